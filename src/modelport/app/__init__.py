@@ -1,0 +1,1 @@
+"""Assemble a running server from settings."""

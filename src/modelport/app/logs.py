@@ -1,0 +1,48 @@
+"""The server's log: one record a line, whatever text a model or a caller put into it."""
+
+import logging
+import re
+import sys
+import time
+from pathlib import Path
+
+from modelport.core.errors import SetupError
+
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028\u2029]")
+
+
+class _Formatter(logging.Formatter):
+    def __init__(self, iso: bool) -> None:
+        super().__init__()
+        self._iso = iso
+
+    def format(self, record: logging.LogRecord) -> str:
+        """Further lines are indented, so that none can pass for a record."""
+        text = _CONTROL.sub(lambda match: ascii(match[0])[1:-1], super().format(record))
+        moment, level = (
+            time.gmtime(record.created),
+            "V" if record.levelno < logging.INFO else record.levelname[0],
+        )
+        if self._iso:
+            start = f"{time.strftime('%Y-%m-%dT%H:%M:%SZ', moment)} {level}"
+        else:
+            micros = int(record.created % 1 * 1e6)
+            start = f"{level}{time.strftime('%m%d %H:%M:%S', moment)}.{micros:06}"
+        return f"{start} {text}".replace("\n", "\n    ")
+
+
+def configure(levels: set[int], iso: bool, file: Path | None) -> None:
+    """Log the given levels, to the file or else to standard error, with Triton's timestamps."""
+    handler: logging.Handler
+    try:
+        handler = (
+            logging.StreamHandler(sys.stderr)
+            if file is None
+            else logging.FileHandler(file, encoding="utf-8", errors="backslashreplace")
+        )
+    except OSError as error:
+        raise SetupError(f"cannot write the log to {file}: {error.strerror}") from None
+    handler.setFormatter(_Formatter(iso))
+    handler.addFilter(lambda record: min(record.levelno, logging.ERROR) in levels)
+    logging.getLogger().addHandler(handler)
+    logging.getLogger("modelport").setLevel(logging.DEBUG)

@@ -1,0 +1,1 @@
+"""Turn flags and environment into settings; one module per command."""

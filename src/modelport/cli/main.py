@@ -1,0 +1,38 @@
+"""The `modelport` command."""
+
+import argparse
+import sys
+from collections.abc import Sequence
+from typing import NoReturn
+
+import modelport
+from modelport.cli import serve
+from modelport.core.errors import SetupError
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        self.exit(2, f"modelport: {message} (see `{self.prog} --help`)\n")
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    parser = _Parser(
+        prog="modelport",
+        description="One model server for the models and clients that you already have.",
+    )
+    parser.add_argument("--version", action="version", version=f"modelport {modelport.__version__}")
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+    serve.add_command(commands.add_parser)
+    given, rest = parser.parse_known_args(arguments)
+    # argparse takes only one run of paths, and leaves those that follow a later flag.
+    if unknown := [word for word in rest if word.startswith("-")]:
+        parser.error(f"unknown flag {unknown[0]}")
+    given.paths += rest
+    try:
+        status: int = given.run(given)
+    except SetupError as error:
+        print(f"modelport: {error}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:  # before the server took over the signal
+        return 130
+    return status

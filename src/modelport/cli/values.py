@@ -1,0 +1,44 @@
+"""The kinds of value that flags take."""
+
+import re
+from argparse import ArgumentTypeError
+from collections.abc import Callable
+
+
+def boolean(text: str) -> bool:
+    """Triton's spellings."""
+    if text.lower() not in ("true", "on", "1", "false", "off", "0"):
+        raise ArgumentTypeError(f"expected true or false, not {text!r}")
+    return text.lower() in ("true", "on", "1")
+
+
+def integer(least: int, most: int | None = None) -> Callable[[str], int]:
+    def parse(text: str) -> int:
+        if not re.fullmatch(r"[0-9]+", text) or not least <= int(text) <= (most or int(text)):
+            expected = f"from {least} to {most}" if most else f"of {least} or more"
+            raise ArgumentTypeError(f"expected a whole number {expected}, not {text!r}")
+        return int(text)
+
+    return parse
+
+
+def seconds(text: str) -> float:
+    if not re.fullmatch(r"[0-9]+(\.[0-9]*)?|\.[0-9]+", text):
+        raise ArgumentTypeError(f"expected a number of seconds, not {text!r}")
+    return float(text)
+
+
+def device(text: str) -> str:
+    name = text.lower().replace("cuda", "gpu")
+    if not re.fullmatch(r"auto|cpu|gpu(:[0-9]{1,4})?", name):
+        raise ArgumentTypeError(f"expected auto, cpu, gpu or gpu:N, not {text!r}")
+    return name
+
+
+def backend_setting(text: str) -> tuple[tuple[str, str], str]:
+    match = re.fullmatch(r"(?:([^,=]*),)?([^,=]+)=(.*)", text)
+    if not match:
+        raise ArgumentTypeError(f"expected BACKEND,SETTING=VALUE, not {text!r}")
+    if match[2] == "default-max-batch-size":
+        integer(0, 2**31 - 1)(match[3])
+    return (match[1] or "", match[2]), match[3]

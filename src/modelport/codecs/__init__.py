@@ -1,0 +1,1 @@
+"""Wire encodings. No I/O."""

@@ -1,0 +1,185 @@
+"""A tensor's elements as a JSON array, in both directions."""
+
+import json
+import math
+import struct
+from typing import Any
+
+import msgspec
+import numpy as np
+import orjson
+
+from modelport.core.errors import ServingError, clip
+from modelport.core.tensor import (
+    BF16,
+    DTYPES,
+    Array,
+    Buffer,
+    Shape,
+    Tensor,
+    bf16_to_float,
+    float_to_bf16,
+    pack_strings,
+    unpack_strings,
+)
+
+try:
+    import simdjson
+except ImportError:  # it has no wheel for some Pythons; msgspec then reads large arrays too
+    simdjson = None
+
+_LARGE = 4096  # bytes of JSON from which simdjson is faster (benchmark `w3-json`)
+_CODES = {name: dtype.char for name, dtype in DTYPES.items() if dtype.kind in "bf"} | {
+    **{f"INT{bits}": code for bits, code in ((8, "b"), (16, "h"), (32, "i"), (64, "q"))},
+    **{f"UINT{bits}": code for bits, code in ((8, "B"), (16, "H"), (32, "I"), (64, "Q"))},
+}
+_KINDS = {name: "f" if name == "BF16" else dtype.kind for name, dtype in DTYPES.items()}
+_ELEMENT: dict[str, Any] = {"b": bool, "i": int, "u": int, "f": float, "O": str}
+_EXPECTED = {
+    "b": "true or false",
+    "i": "an integer",
+    "u": "an integer",
+    "f": "a number",
+    "O": "a string",
+}
+_FLAT = {name: msgspec.json.Decoder(list[_ELEMENT[kind]]).decode for name, kind in _KINDS.items()}  # type: ignore[valid-type]
+
+
+def decode(name: str, datatype: str, shape: Shape, text: msgspec.Raw) -> Buffer:
+    """The quick ways take what is plainly right. Anything else is left to `from_values`."""
+    count = math.prod(shape)
+    try:
+        if len(text) >= _LARGE and simdjson is not None and _KINDS[datatype] in "iuf":
+            data = _decode_large(datatype, text, count)
+            if data is not None:
+                return data
+        elif datatype in _CODES:
+            values = _FLAT[datatype](text)
+            if len(values) == count:
+                return struct.pack(f"<{count}{_CODES[datatype]}", *values)
+    except (
+        ValueError,
+        TypeError,
+        OverflowError,
+        AttributeError,
+        RuntimeError,
+        struct.error,
+        msgspec.DecodeError,
+    ):
+        pass
+    return from_values(name, datatype, shape, json.loads(bytes(text)))
+
+
+def _decode_large(datatype: str, text: msgspec.Raw, count: int) -> Buffer | None:
+    """Straight into a buffer, flat or nested, with no Python object for each number."""
+    kind = _KINDS[datatype]
+    parsed: Any = simdjson.Parser().parse(memoryview(text))
+    wide = np.frombuffer(parsed.as_buffer(of_type="d" if kind == "f" else kind), f"<{kind}8")
+    if len(wide) != count:
+        return None
+    narrow = _narrow(wide, datatype)
+    return None if narrow is None else narrow.view(np.uint8).data
+
+
+def from_values(name: str, datatype: str, shape: Shape, data: object) -> Buffer:
+    """Pack parsed JSON, flat or nested, or say exactly what is wrong with it."""
+    if not isinstance(data, list):
+        raise ServingError(f"input `{name}` has {_show(data)} as its data; expected an array")
+    values = flatten(data)
+    if len(values) != math.prod(shape):
+        raise ServingError(
+            f"input `{name}` has {len(values)} elements; "
+            f"expected {math.prod(shape)} for shape {list(shape)}"
+        )
+    kind = _KINDS[datatype]
+    allowed = {int, float} if kind == "f" else {_ELEMENT[kind]}
+    if not set(map(type, values)) <= allowed:
+        at = next(i for i, value in enumerate(values) if type(value) not in allowed)
+        raise ServingError(
+            f"input `{name}` has {_show(values[at])} at element {at}; "
+            f"expected {_EXPECTED[kind]} for {datatype}"
+        )
+    if kind == "O":
+        try:
+            return pack_strings(value.encode() for value in values)
+        except UnicodeEncodeError:
+            raise ServingError(
+                f"input `{name}` has half a surrogate pair; expected Unicode text"
+            ) from None
+    packed = _pack_numbers(values, datatype)
+    if packed is None:
+        raise _does_not_fit(name, datatype, values)
+    return packed.tobytes()
+
+
+def flatten(data: list[Any]) -> list[Any]:
+    while list in set(map(type, data)):
+        data = [leaf for item in data for leaf in (item if type(item) is list else (item,))]
+    return data
+
+
+def _pack_numbers(values: list[Any], datatype: str) -> Array | None:
+    kind = _KINDS[datatype]
+    if kind == "b" or not values:
+        return np.array(values, bool)
+    if kind == "u" and min(values) < 0:
+        return None
+    try:
+        return _narrow(np.array(values, f"<{kind}8"), datatype)
+    except OverflowError:
+        return None
+
+
+def _narrow(wide: Array, datatype: str) -> Array | None:
+    """None if a value does not fit. Rounding a float is fine; turning it into infinity is not."""
+    dtype = DTYPES[datatype]
+    if dtype.kind in "iu":
+        limits = np.iinfo(dtype)
+        fits = not wide.size or limits.min <= int(wide.min()) <= int(wide.max()) <= limits.max
+        return wide.astype(dtype) if fits else None
+    with np.errstate(over="ignore"):
+        narrow = float_to_bf16(wide) if dtype == BF16 else wide.astype(dtype)
+    infinite = np.isinf(bf16_to_float(narrow) if dtype == BF16 else narrow)
+    return None if infinite.any() and np.isfinite(wide[infinite]).any() else narrow
+
+
+def _does_not_fit(name: str, datatype: str, values: list[Any]) -> ServingError:
+    low, high = 0, len(values)  # halve the range that holds the first bad value
+    while high - low > 1:
+        middle = (low + high) // 2
+        low, high = (
+            (low, middle) if _pack_numbers(values[low:middle], datatype) is None else (middle, high)
+        )
+    dtype = DTYPES[datatype]
+    if dtype.kind in "iu":
+        bounds = f"{np.iinfo(dtype).min} to {np.iinfo(dtype).max}"
+    else:
+        bounds = f"a magnitude up to {np.finfo(np.float32 if dtype == BF16 else dtype).max:g}"
+    return ServingError(
+        f"input `{name}` has {_show(values[low])} at element {low}; "
+        f"expected {bounds} for {datatype}"
+    )
+
+
+def _show(value: object) -> str:
+    return clip(json.dumps(value), 40)
+
+
+def encode(tensor: Tensor) -> bytes:
+    """A flat array. As in Triton, floats that are not finite are `NaN` and `Infinity`."""
+    datatype = tensor.datatype
+    if datatype == "BYTES":
+        try:
+            return orjson.dumps([item.decode() for item in unpack_strings(tensor.data)])
+        except UnicodeDecodeError:
+            raise ServingError(
+                f"output `{tensor.name}` holds bytes that are not UTF-8 text, which JSON cannot "
+                'carry; ask for it with the parameter "binary_data": true'
+            ) from None
+    array = np.frombuffer(tensor.data, DTYPES[datatype])
+    if datatype == "BF16":
+        array = bf16_to_float(array)
+    text = orjson.dumps(array, option=orjson.OPT_SERIALIZE_NUMPY)
+    if b"null" in text:  # what orjson writes for them
+        return json.dumps(array.tolist(), separators=(",", ":")).encode()
+    return text

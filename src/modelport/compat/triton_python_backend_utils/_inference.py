@@ -1,0 +1,289 @@
+"""Requests, responses, response senders, and calls to other models."""
+
+from __future__ import annotations
+
+import _thread
+import contextlib
+import json
+from collections.abc import Iterable
+from enum import IntEnum
+from typing import Any, Callable
+
+from modelport.compat.triton_python_backend_utils import _link
+from modelport.compat.triton_python_backend_utils._errors import TritonError, TritonModelException
+from modelport.compat.triton_python_backend_utils._tensor import Tensor
+from modelport.core.contract import Responses
+from modelport.core.errors import Code, ServingError
+from modelport.core.messages import Parameters, Request, Response
+
+TRITONSERVER_REQUEST_FLAG_SEQUENCE_START = 1
+TRITONSERVER_REQUEST_FLAG_SEQUENCE_END = 2
+TRITONSERVER_RESPONSE_COMPLETE_FINAL = 1
+TRITONSERVER_REQUEST_RELEASE_ALL = 1
+TRITONSERVER_REQUEST_RELEASE_RESCHEDULE = 2
+
+# Parameters on the wire that a model reads through accessors of their own.
+_RESERVED = ("sequence_id", "sequence_start", "sequence_end", "priority", "timeout")
+
+
+class MemoryType(IntEnum):
+    TRITONSERVER_MEMORY_CPU = 0
+    TRITONSERVER_MEMORY_GPU = 2
+
+
+class PreferredMemory:
+    """Only a preference, in Triton too. The answers to calls always come in CPU memory."""
+
+    def __init__(self, preferred_memory_type: MemoryType, preferred_device_id: int = 0) -> None:
+        self.memory_type, self.device_id = preferred_memory_type, preferred_device_id
+
+
+class InferenceTrace:
+    def get_context(self) -> None:
+        """None, as in Triton when tracing is off."""
+
+
+class InferenceResponse:
+    __slots__ = ("_error", "_outputs", "_parameters")
+
+    def __init__(
+        self,
+        output_tensors: Iterable[Tensor] = (),
+        error: TritonError | None = None,
+        parameters: dict[str, Any] | None = None,
+    ) -> None:
+        self._outputs = _tensors(output_tensors)
+        if error is not None and not isinstance(error, TritonError):
+            raise TypeError(f"`error` must be a TritonError, not a {type(error).__name__}")
+        self._error = error
+        self._parameters = _checked(parameters) if parameters else None
+
+    @classmethod
+    def _from_core(cls, response: Response) -> InferenceResponse:
+        error = TritonError(response.error.message, response.error.code) if response.error else None
+        return cls(map(Tensor._from_core, response.outputs or ()), error, response.parameters)
+
+    def _to_core(self, final: bool) -> Response:
+        if self._error is not None:
+            return Response(
+                error=ServingError(self._error.message(), self._error.code()), final=final
+            )
+        return Response(
+            [tensor._to_core() for tensor in self._outputs], self._parameters, None, final
+        )
+
+    def output_tensors(self) -> list[Tensor]:
+        return self._outputs[:]
+
+    def has_error(self) -> bool:
+        return self._error is not None
+
+    def error(self) -> TritonError | None:
+        return self._error
+
+    def parameters(self) -> str:
+        return json.dumps(self._parameters) if self._parameters else ""
+
+
+class InferenceResponseSender:
+    def __init__(self, request: Request) -> None:
+        self._request = request
+        self._closed = False
+        self._answered = False
+
+    def send(self, response: InferenceResponse | None = None, flags: int = 0) -> None:
+        final = bool(flags & TRITONSERVER_RESPONSE_COMPLETE_FINAL)
+        if self._closed:
+            raise TritonModelException("this sender has already sent its final response")
+        if response is None and not final:
+            raise TritonModelException("send() needs a response, the final flag, or both")
+        if not _link.spec.streams:  # its one response ends the request, with the flag or without
+            if self._answered == (response is not None):
+                raise TritonModelException(
+                    "a model that is not decoupled sends exactly one response"
+                )
+            self._answered = True
+        outgoing = Response() if response is None else response._to_core(final or self._answered)
+        self._closed = final
+        _link.host.send(self._request, outgoing)
+
+    def is_cancelled(self) -> bool:
+        return _link.host.cancelled(self._request)
+
+    def _end(self, response: Response) -> None:
+        if not self._closed:
+            self._closed = True
+            _link.host.send(self._request, response)
+
+    def __del__(self) -> None:
+        if not self._closed and not self._answered:
+            error = ServingError(
+                "the model dropped the request without a final response", Code.INTERNAL
+            )
+            _later(_link.host.send, self._request, Response(error=error.about(_link.spec.name)))
+
+
+class ResponseIterator:
+    def __init__(self, responses: Responses) -> None:
+        self._responses = responses
+        self._over = False
+
+    def __iter__(self) -> ResponseIterator:
+        return self
+
+    def __next__(self) -> InferenceResponse:
+        """As in Triton, a stream that ends with only the flag ends with an empty response."""
+        response = next(self._responses)
+        self._over = response.final
+        return InferenceResponse._from_core(response)
+
+    def cancel(self) -> None:
+        self._responses.cancel()
+
+    def __del__(self) -> None:
+        if not self._over:
+            _later(self._responses.cancel)
+
+
+class InferenceRequest:
+    """A request that the model was given, or one that it makes for another model."""
+
+    _sender: InferenceResponseSender | None = None
+    _target: tuple[str, int | None] | None = None
+
+    def __init__(
+        self,
+        request_id: str = "",
+        correlation_id: int | str = 0,
+        inputs: Iterable[Tensor] = (),
+        requested_output_names: Iterable[str] = (),
+        model_name: str = "",
+        model_version: int = -1,
+        flags: int = 0,
+        timeout: int = 0,
+        preferred_memory: PreferredMemory | None = None,
+        trace: InferenceTrace | None = None,
+        parameters: dict[str, Any] | None = None,
+    ) -> None:
+        reserved = {"sequence_id": correlation_id, "timeout": timeout}
+        given = _checked({**(parameters or {}), **{k: v for k, v in reserved.items() if v}})
+        self._request = Request([], str(request_id), given, tuple(map(str, requested_output_names)))
+        self._inputs = _tensors(inputs)
+        self._target = (str(model_name), None if model_version == -1 else int(model_version))
+        self.set_flags(flags)
+
+    @classmethod
+    def _received(cls, request: Request) -> InferenceRequest:
+        made = cls.__new__(cls)
+        made._request = request
+        made._inputs = [Tensor._from_core(tensor) for tensor in request.inputs]
+        return made
+
+    def inputs(self) -> list[Tensor]:
+        return self._inputs[:]
+
+    def request_id(self) -> str:
+        return self._request.id
+
+    def correlation_id(self) -> Any:
+        return self._given().get("sequence_id", 0)
+
+    def timeout(self) -> Any:
+        return self._given().get("timeout", 0)
+
+    def flags(self) -> int:
+        given = self._given()
+        return bool(given.get("sequence_start")) | bool(given.get("sequence_end")) << 1
+
+    def set_flags(self, flags: int) -> None:
+        given = {
+            k: v for k, v in self._given().items() if k not in ("sequence_start", "sequence_end")
+        }
+        if flags & TRITONSERVER_REQUEST_FLAG_SEQUENCE_START:
+            given["sequence_start"] = True
+        if flags & TRITONSERVER_REQUEST_FLAG_SEQUENCE_END:
+            given["sequence_end"] = True
+        self._request.parameters = given
+
+    def parameters(self) -> str:
+        return json.dumps({k: v for k, v in self._given().items() if k not in _RESERVED})
+
+    def requested_output_names(self) -> set[str]:
+        if self._request.outputs or self._target:
+            return set(self._request.outputs)
+        return set(_link.spec.outputs or ())
+
+    def trace(self) -> InferenceTrace:
+        return InferenceTrace()
+
+    def is_cancelled(self) -> bool:
+        return self._target is None and _link.host.cancelled(self._request)
+
+    def get_response_sender(self) -> InferenceResponseSender:
+        if self._target is not None:
+            raise TritonModelException(
+                "only a request that the model was given has a response sender"
+            )
+        if self._sender is None:
+            self._sender = InferenceResponseSender(self._request)
+        return self._sender
+
+    def set_release_flags(self, flags: int) -> None:
+        if flags != TRITONSERVER_REQUEST_RELEASE_ALL:
+            raise TritonModelException("modelport does not support rescheduling a request")
+
+    def exec(self, decoupled: bool = False) -> InferenceResponse | ResponseIterator:
+        model, version = self._target or (_link.spec.name, _link.spec.version)
+        own = self._request
+        request = Request([t._to_core() for t in self._inputs], own.id, own.parameters, own.outputs)
+        responses = _link.host.call(model, version, request, bool(decoupled))
+        return (
+            ResponseIterator(responses)
+            if decoupled
+            else InferenceResponse._from_core(next(responses))
+        )
+
+    def async_exec(self, decoupled: bool = False) -> Any:
+        import asyncio
+
+        return asyncio.get_running_loop().run_in_executor(None, self.exec, decoupled)
+
+    def _given(self) -> Parameters:
+        return self._request.parameters or {}
+
+
+def get_input_tensor_by_name(inference_request: InferenceRequest, name: str) -> Tensor | None:
+    for tensor in inference_request._inputs:
+        if tensor._name == name:
+            return tensor
+    return None
+
+
+def get_output_tensor_by_name(inference_response: InferenceResponse, name: str) -> Tensor | None:
+    return next((tensor for tensor in inference_response._outputs if tensor._name == name), None)
+
+
+def _tensors(given: Iterable[Tensor]) -> list[Tensor]:
+    tensors = list(given)
+    for tensor in tensors:
+        if not isinstance(tensor, Tensor):
+            raise TritonModelException(
+                f"expected a list of Tensor; it holds a {type(tensor).__name__}"
+            )
+    return tensors
+
+
+def _checked(parameters: dict[str, Any]) -> Parameters:
+    for key, value in parameters.items():
+        if not isinstance(key, str) or not isinstance(value, (str, int, float)):
+            raise TritonModelException(
+                f"parameter {key!r} must be a str, int, float or bool, with a str as its name"
+            )
+    exact: Parameters = json.loads(json.dumps(parameters))  # subclasses become the plain types
+    return exact
+
+
+def _later(function: Callable[..., object], *arguments: object) -> None:
+    """For finalizers, which may run while their own thread holds the channel's locks."""
+    with contextlib.suppress(RuntimeError):  # the interpreter is shutting down
+        _thread.start_new_thread(function, arguments)

@@ -1,0 +1,8 @@
+"""The worker that this module speaks for. The runtime sets these before a model is imported."""
+
+from modelport.core.contract import Host, Launch
+from modelport.core.spec import ModelSpec
+
+host: Host
+launch: Launch
+spec: ModelSpec  # from `initialize` on

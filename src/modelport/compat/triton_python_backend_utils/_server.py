@@ -1,0 +1,114 @@
+"""What a model may ask of the server: logs, metrics, and the state of other models."""
+
+from __future__ import annotations
+
+import logging
+import os
+from enum import Enum, IntEnum
+from typing import Any
+
+from modelport.compat.triton_python_backend_utils import _link
+from modelport.compat.triton_python_backend_utils._errors import TritonModelException
+from modelport.core.errors import ServingError
+
+
+class Logger:
+    class LogLevel(IntEnum):
+        VERBOSE = logging.DEBUG
+        INFO = logging.INFO
+        WARNING = logging.WARNING
+        ERROR = logging.ERROR
+
+    VERBOSE, INFO, WARNING, ERROR = LogLevel
+
+    @staticmethod
+    def log(message: object, level: LogLevel = LogLevel.INFO) -> None:
+        _link.host.log(int(level), str(message))
+
+    @staticmethod
+    def log_verbose(message: object) -> None:
+        Logger.log(message, Logger.VERBOSE)
+
+    @staticmethod
+    def log_info(message: object) -> None:
+        Logger.log(message, Logger.INFO)
+
+    @staticmethod
+    def log_warn(message: object) -> None:
+        Logger.log(message, Logger.WARNING)
+
+    @staticmethod
+    def log_error(message: object) -> None:
+        Logger.log(message, Logger.ERROR)
+
+
+class MetricKind(Enum):
+    COUNTER = "counter"
+    GAUGE = "gauge"
+    HISTOGRAM = "histogram"
+
+
+class Metric:
+    """The value lives in the server, so instances that use the same labels share it."""
+
+    def __init__(
+        self, family: str, kind: MetricKind, labels: dict[str, str], buckets: list[float] | None
+    ) -> None:
+        self._kind = kind
+        self._key = (family, tuple(sorted((str(k), str(v)) for k, v in labels.items())))
+        _ask("metric", *self._key, buckets and [float(bound) for bound in buckets])
+
+    def increment(self, value: float) -> None:
+        if value < 0 and self._kind is MetricKind.COUNTER:
+            raise TritonModelException("a counter cannot go down")
+        self._update("increment", value, MetricKind.COUNTER, MetricKind.GAUGE)
+
+    def set(self, value: float) -> None:
+        self._update("set", value, MetricKind.GAUGE)
+
+    def observe(self, value: float) -> None:
+        self._update("observe", value, MetricKind.HISTOGRAM)
+
+    def value(self) -> float:
+        return float(_ask("metric_value", *self._key))
+
+    def _update(self, how: str, value: float, *kinds: MetricKind) -> None:
+        if self._kind not in kinds:
+            raise TritonModelException(f"a {self._kind.value} has no {how}()")
+        _link.host.tell("metric_update", *self._key, how, float(value))
+
+
+class MetricFamily:
+    COUNTER, GAUGE, HISTOGRAM = MetricKind
+
+    def __init__(self, name: str, description: str, kind: MetricKind) -> None:
+        self._name, self._kind = str(name), kind
+        _ask("metric_family", self._name, str(description), kind.value)
+
+    def Metric(  # noqa: N802
+        self, labels: dict[str, str] | None = None, buckets: list[float] | None = None
+    ) -> Metric:
+        return Metric(self._name, self._kind, labels or {}, buckets)
+
+
+def get_model_dir() -> str:
+    return os.path.dirname(_link.launch.path)
+
+
+def is_model_ready(model_name: str, model_version: str = "") -> bool:
+    return bool(_ask("model_ready", str(model_name), int(model_version) if model_version else None))
+
+
+def load_model(model_name: str, config: str = "", files: dict[str, bytes] | None = None) -> None:
+    raise TritonModelException("modelport does not support loading a model from a model")
+
+
+def unload_model(model_name: str, unload_dependents: bool = False) -> None:
+    raise TritonModelException("modelport does not support unloading a model from a model")
+
+
+def _ask(question: str, *arguments: object) -> Any:
+    try:
+        return _link.host.ask(question, *arguments)
+    except ServingError as error:
+        raise TritonModelException(error.message) from None

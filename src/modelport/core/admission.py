@@ -1,0 +1,96 @@
+"""Hold a request against a model's spec, before it may reach the model."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable
+
+from modelport.core.errors import ServingError, clip, listing
+from modelport.core.messages import Request
+from modelport.core.spec import ModelSpec, TensorSpec, fits
+from modelport.core.tensor import Shape
+
+Layout = tuple[tuple[str, str, Shape], ...]  # each input's name, datatype and shape
+
+_REMEMBERED = 256
+
+
+class Admission:
+    """Callers send few distinct layouts, so the verdict on each is kept (benchmark `w1`)."""
+
+    def __init__(self, spec: ModelSpec) -> None:
+        self._spec = spec
+        self._accepted: dict[Layout, tuple[int, Hashable]] = {}
+
+    def check(self, request: Request) -> tuple[int, Hashable]:
+        """Return the request's rows and its kind, or raise. Only one kind shares a batch."""
+        layout = tuple([(t.name, t.datatype, t.shape) for t in request.inputs])
+        verdict = self._accepted.get(layout)
+        if verdict is None:
+            verdict = self._judge(layout)
+            if (
+                self._spec.inputs is not None or len(repr(layout)) < 1024
+            ):  # open names are unbounded
+                if len(self._accepted) >= _REMEMBERED:
+                    self._accepted.clear()
+                self._accepted[layout] = verdict
+        if request.outputs:
+            self._check_outputs(request.outputs)
+        if request.parameters and self._spec.batching.same_parameters:
+            return verdict[0], (verdict[1], repr(sorted(request.parameters.items())))
+        return verdict
+
+    def _judge(self, layout: Layout) -> tuple[int, Hashable]:
+        spec = self._spec
+        kind: dict[str, tuple[str, Shape | None]] = {}
+        for name, datatype, shape in layout:
+            if name in kind:
+                raise ServingError(f"input `{clip(name)}` is given twice; expected it once")
+            declared = TensorSpec(name) if spec.inputs is None else spec.inputs.get(name)
+            if declared is None:
+                expected = listing(spec.inputs or ())
+                raise ServingError(f"there is no input `{clip(name)}`; expected {expected}")
+            self._check_input(declared, datatype, shape)
+            kind[name] = (datatype, None if declared.ragged else shape[1:])
+        required = [t.name for t in (spec.inputs or {}).values() if not t.optional]
+        missing = [name for name in required if name not in kind]
+        if missing:
+            raise ServingError(
+                f"input {listing(missing)} is missing; the request has {listing(kind)}, "
+                f"and the model needs {listing(required)}"
+            )
+        rows = self._rows(layout) if spec.batched and layout else 1
+        return rows, frozenset(kind.items())
+
+    def _check_input(self, declared: TensorSpec, datatype: str, shape: Shape) -> None:
+        name = clip(declared.name)
+        if declared.datatype not in (None, datatype) and datatype not in declared.also:
+            expected = " or ".join([str(declared.datatype), *declared.also])
+            raise ServingError(f"input `{name}` has datatype {datatype}; expected {expected}")
+        pattern = self._spec.shape_of(declared)
+        if pattern is not None and not fits(shape, pattern):
+            raise ServingError(f"input `{name}` has shape {list(shape)}; expected {list(pattern)}")
+        if self._spec.batched and not shape:
+            raise ServingError(f"input `{name}` has shape []; expected a first dimension of rows")
+
+    def _rows(self, layout: Layout) -> int:
+        first, _, shape = layout[0]
+        rows, most = shape[0], self._spec.max_rows
+        for name, _, other in layout:
+            if other[0] != rows:
+                raise ServingError(
+                    f"input `{clip(name)}` has a batch size of {other[0]}; "
+                    f"expected {rows}, as in input `{clip(first)}`"
+                )
+        if rows < 1 or 0 < most < rows:
+            expected = f"1 to {most} (its max_batch_size)" if most else "at least 1"
+            raise ServingError(
+                f"input `{clip(first)}` has a batch size of {rows}; expected {expected}"
+            )
+        return rows
+
+    def _check_outputs(self, names: tuple[str, ...]) -> None:
+        declared = self._spec.outputs
+        for name in names:
+            if declared is not None and name not in declared:
+                expected = listing(declared)
+                raise ServingError(f"there is no output `{clip(name)}`; expected {expected}")

@@ -1,0 +1,91 @@
+"""What a worker and a runtime promise each other."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+from modelport.core.errors import ServingError
+from modelport.core.messages import Request, Response
+from modelport.core.spec import ModelSpec, Signature
+
+
+@dataclass(frozen=True)
+class Launch:
+    """All that a worker is told before it opens a model."""
+
+    runtime: str
+    name: str
+    version: int
+    path: str  # the model's file
+    bare: bool  # it was served as a file, and is in no repository
+    config: dict[str, Any]  # Triton's ModelConfig as JSON, before it is completed
+    instance: str
+    kind: str  # CPU, GPU, or MODEL when the model places itself
+    gpu: int
+    gpu_required: bool  # False when the GPU was picked automatically, and the CPU will do
+    threads: int
+    first: bool  # this instance describes the model, and speaks for all in warnings
+    auto_complete: bool
+
+
+class Responses(Protocol):
+    """The responses to a call, ending with the final one."""
+
+    def __iter__(self) -> Iterator[Response]: ...
+
+    def __next__(self) -> Response: ...
+
+    def cancel(self) -> None: ...
+
+
+class Host(Protocol):
+    """The server, as a runtime sees it. Every method may be used from any thread."""
+
+    def send(self, request: Request, response: Response) -> None:
+        """Answer outside of `Runtime.run`'s result. Blocks while the reader is a window behind."""
+
+    def cancelled(self, request: Request) -> bool:
+        """Whether the request's caller has left."""
+
+    def call(self, model: str, version: int | None, request: Request, stream: bool) -> Responses:
+        """Send a request to another model."""
+
+    def ask(self, question: str, *arguments: object) -> Any:
+        """Put a question to the engine and wait. Raises ServingError if it refuses."""
+
+    def tell(self, question: str, *arguments: object) -> None:
+        """As `ask`, without waiting."""
+
+    def log(self, level: int, text: str) -> None: ...
+
+    def report(self, error: BaseException) -> ServingError:
+        """Log the traceback of an error in the model; return what its caller may be told."""
+
+
+class Runtime(ABC):
+    """Loads and predicts, and nothing else. It is made from a Launch and a Host."""
+
+    def signature(self) -> Signature | None:
+        """What the model's file says of its tensors. Asked of the first instance only."""
+        return None
+
+    def complete_config(self) -> dict[str, Any] | None:
+        """For models that edit their own config. Asked of the first instance only."""
+        return None
+
+    @abstractmethod
+    def start(self, spec: ModelSpec) -> None:
+        """Get ready to serve under the completed spec."""
+
+    @abstractmethod
+    def run(self, requests: list[Request]) -> Sequence[Response | None]:
+        """Return a final response for each request, or None where `Host.send` ends it.
+
+        If this raises for several requests, the engine runs each again alone.
+        """
+
+    def stop(self) -> None:  # noqa: B027
+        """Called once, after the last request, when the server stops in good order."""

@@ -1,0 +1,9 @@
+"""The messages between the server and a template process."""
+
+import struct
+
+MESSAGE = struct.Struct("<BQi")  # kind, the server's number for the worker, exit code
+
+FORK = 1  # to the template, with two descriptors: the channel and the shared memory
+KILL = 2  # to the template
+EXITED = 3  # to the server

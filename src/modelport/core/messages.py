@@ -1,0 +1,54 @@
+"""The one request and one response that every dialect and runtime shares."""
+
+from __future__ import annotations
+
+from typing import Union
+
+from modelport.core.errors import ServingError
+from modelport.core.tensor import Tensor
+
+Parameters = dict[str, Union[str, int, float, bool]]
+
+
+class Request:
+    """`outputs` names the outputs that the caller wants; empty means all of them.
+
+    `key` is set by the engine, and names the request on a worker's channel.
+    """
+
+    __slots__ = ("id", "inputs", "key", "outputs", "parameters")
+
+    def __init__(
+        self,
+        inputs: list[Tensor],
+        id: str = "",
+        parameters: Parameters | None = None,
+        outputs: tuple[str, ...] = (),
+        key: int = 0,
+    ) -> None:
+        self.inputs = inputs
+        self.id = id
+        self.parameters = parameters
+        self.outputs = outputs
+        self.key = key
+
+
+class Response:
+    """An answer, an error, or (with neither) the bare end of a stream.
+
+    A request gets any number of responses, of which exactly the last is `final`.
+    """
+
+    __slots__ = ("error", "final", "outputs", "parameters")
+
+    def __init__(
+        self,
+        outputs: list[Tensor] | None = None,
+        parameters: Parameters | None = None,
+        error: ServingError | None = None,
+        final: bool = True,
+    ) -> None:
+        self.outputs = outputs
+        self.parameters = parameters
+        self.error = error
+        self.final = final

@@ -1,0 +1,100 @@
+"""What a model takes and gives, and how its requests may be batched."""
+
+from __future__ import annotations
+
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+from modelport.core.tensor import Shape
+
+
+@dataclass(frozen=True)
+class TensorSpec:
+    """A `datatype` or `dims` of None is open: anything goes. A dimension of -1 has any size."""
+
+    name: str
+    datatype: str | None = None
+    dims: Shape | None = None
+    reshape: Shape | None = None  # the dims as the model sees them
+    optional: bool = False
+    ragged: bool = False  # requests that differ in this input's shape may share a batch
+    also: tuple[str, ...] = ()  # further datatypes that the input accepts
+    labels: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class Signature:
+    """What a runtime read from the model itself. Here `dims` includes any batch dimension.
+
+    `inputs` or `outputs` is None when the model does not say which there are.
+    """
+
+    inputs: tuple[TensorSpec, ...] | None = None
+    outputs: tuple[TensorSpec, ...] | None = None
+    # Whether a row's answer is free of the other rows; None when that could not be found out.
+    rows_independent: bool | None = None
+    max_rows: int = 0  # the most rows that the model itself can take; 0 for no limit
+    streams: bool = False
+    reads_parameters: bool = False  # one call of the model takes one set of request parameters
+
+    def to_wire(self) -> dict[str, Any]:
+        return asdict(self)
+
+    @classmethod
+    def from_wire(cls, wire: dict[str, Any]) -> Signature:
+        for side in ("inputs", "outputs"):
+            if wire[side] is not None:
+                wire[side] = tuple(TensorSpec(**item) for item in wire[side])
+        return cls(**wire)
+
+
+@dataclass(frozen=True)
+class Batching:
+    """How queued requests are merged. The default merges none."""
+
+    size: int = 0  # the most rows in a merged batch
+    preferred: tuple[int, ...] = ()
+    delay_ns: int = 0
+    same_parameters: bool = False
+    max_queue: int = 0  # 0 leaves the server's own bound
+
+
+@dataclass(frozen=True)
+class ModelSpec:
+    """One loaded version of a model.
+
+    If `batched`, every tensor has a first dimension of rows, which its `dims` leave out.
+    """
+
+    name: str
+    version: int
+    platform: str
+    inputs: dict[str, TensorSpec] | None
+    outputs: dict[str, TensorSpec] | None
+    batched: bool = False
+    max_rows: int = 0  # the most rows in one request; 0 for no limit
+    batching: Batching = Batching()
+    streams: bool = False
+    bare: bool = False  # it was served as a file, and no config describes it
+    config: dict[str, Any] = field(default_factory=dict)  # Triton's ModelConfig, as JSON
+
+    def shape_of(self, tensor: TensorSpec) -> Shape | None:
+        """The whole shape that a caller sees."""
+        if tensor.dims is None:
+            return None
+        return (-1, *tensor.dims) if self.batched else tensor.dims
+
+    def to_wire(self) -> dict[str, Any]:
+        return asdict(self)
+
+    @classmethod
+    def from_wire(cls, wire: dict[str, Any]) -> ModelSpec:
+        for side in ("inputs", "outputs"):
+            if wire[side] is not None:
+                wire[side] = {name: TensorSpec(**item) for name, item in wire[side].items()}
+        wire["batching"] = Batching(**wire["batching"])
+        return cls(**wire)
+
+
+def fits(shape: Shape, pattern: Shape) -> bool:
+    return len(shape) == len(pattern) and all(p in (-1, n) for n, p in zip(shape, pattern))

@@ -1,0 +1,61 @@
+"""The metrics that models define for themselves."""
+
+import re
+from dataclasses import dataclass, field
+
+from modelport.core.errors import ServingError
+from modelport.engine.stats import Histogram
+
+Labels = tuple[tuple[str, str], ...]
+
+METRIC_NAME = re.compile(r"[a-zA-Z_:][a-zA-Z0-9_:]*")
+LABEL_NAME = re.compile(r"[a-zA-Z_][a-zA-Z0-9_]*")
+
+
+@dataclass
+class Family:
+    description: str
+    kind: str  # counter, gauge or histogram
+    values: dict[Labels, float] = field(default_factory=dict)
+    histograms: dict[Labels, Histogram] = field(default_factory=dict)
+
+
+class CustomMetrics:
+    """Declaring a metric again finds the one that exists, so values outlive a worker."""
+
+    def __init__(self) -> None:
+        self.families: dict[str, Family] = {}
+
+    def declare_family(self, name: str, description: str, kind: str) -> None:
+        if not METRIC_NAME.fullmatch(name) or name.startswith(("nv_inference_", "modelport_")):
+            raise ServingError(f"`{name}` cannot be the name of a model's metric")
+        existing = self.families.setdefault(name, Family(description, kind))
+        if existing.kind != kind:
+            raise ServingError(f"metric `{name}` is already a {existing.kind}")
+
+    def declare(self, name: str, labels: Labels, buckets: list[float] | None) -> None:
+        family = self.families[name]
+        for label, _ in labels:
+            if not LABEL_NAME.fullmatch(label):
+                raise ServingError(f"`{label}` cannot be the name of a label")
+        if (family.kind == "histogram") != (buckets is not None):
+            raise ServingError(
+                f"metric `{name}`: histograms need buckets, and other kinds take none"
+            )
+        if buckets is None:
+            family.values.setdefault(labels, 0.0)
+        else:
+            bounds = sorted({bound for bound in buckets if bound < float("inf")})
+            family.histograms.setdefault(labels, Histogram(bounds))
+
+    def update(self, name: str, labels: Labels, how: str, value: float) -> None:
+        family = self.families[name]
+        if how == "observe":
+            family.histograms[labels].observe(value)
+        else:
+            family.values[labels] = value + (family.values[labels] if how == "increment" else 0)
+
+    def value(self, name: str, labels: Labels) -> float:
+        if labels not in self.families[name].values:
+            raise ServingError(f"metric `{name}` is a histogram, and has no single value")
+        return self.families[name].values[labels]

@@ -1,0 +1,155 @@
+"""One worker process, as the engine sees it: its start, the jobs that it holds, and its end."""
+
+import asyncio
+import itertools
+import logging
+from collections.abc import Awaitable, Callable
+from dataclasses import asdict
+from time import monotonic_ns
+from typing import TYPE_CHECKING, Any
+
+from modelport.core import frames
+from modelport.core.contract import Launch
+from modelport.core.errors import SetupError
+from modelport.core.frames import Frame, Tag
+from modelport.core.messages import Request, Response
+from modelport.core.spec import ModelSpec, Signature
+from modelport.core.tensor import Buffer
+from modelport.engine.calls import Calls, Services
+from modelport.engine.job import Job
+from modelport.engine.link import Link
+from modelport.engine.processes import Process
+from modelport.formats.warmup import Sample
+
+if TYPE_CHECKING:
+    from modelport.engine.model import Model
+
+log = logging.getLogger(__name__)
+
+
+class Instance:
+    """It runs one batch at a time. A streaming model's jobs may stay with it after their batch."""
+
+    link: Link
+
+    def __init__(self, model: "Model", launch: Launch, services: Services) -> None:
+        self.model = model
+        self.launch = launch
+        self.batch: list[Job] | None = None
+        self.held: dict[int, Job] = {}  # by their requests' keys
+        self.calls = Calls(self, services)
+        self.gone = asyncio.Event()
+        self._keys = itertools.count(1)
+        self._replies: asyncio.Queue[tuple[int, Any] | None] = asyncio.Queue()
+        self._serving = False
+
+    async def open(
+        self, fork: Callable[[list[int]], Awaitable[Process]]
+    ) -> tuple[Signature | None, Any]:
+        """Have a new worker open the model. Returns what it says of the signature and config."""
+        self.link = await Link.open(fork, self._receive, self._lost)
+        self.link.send(Tag.OPEN, asdict(self.launch))
+        signature, config = await self._reply()
+        return signature and Signature.from_wire(signature), config
+
+    async def start(self, spec: ModelSpec, warmup: list[Sample]) -> None:
+        self.link.send(Tag.START, spec.to_wire())
+        await self._reply()
+        for sample in warmup:
+            for _ in range(sample.count):
+                await self._warm_up(sample)
+        if self.gone.is_set():
+            await self._reply()
+        self._serving = True
+
+    async def stop(self, patience: float) -> None:
+        """Let the model finalize if it is idle, and end the worker."""
+        if self._serving and self.batch is None and not self.gone.is_set():
+            self.link.send(Tag.STOP, None)
+            try:
+                async with asyncio.timeout(patience):
+                    await self.gone.wait()
+            except TimeoutError:
+                log.warning(
+                    "Model `%s` did not stop within %g s, and is killed", self.launch.name, patience
+                )
+        self.kill()
+
+    def kill(self) -> None:
+        if hasattr(self, "link"):
+            self.link.close()
+
+    def run(self, batch: list[Job], now: int) -> None:
+        self.batch = batch
+        buffers: list[Buffer] = []
+        packed = []
+        for job in batch:
+            job.request.key = key = next(self._keys)
+            job.instance, job.started = self, now
+            self.held[key] = job
+            packed.append(frames.pack_request(job.request, buffers))
+        self.link.send(Tag.BATCH, packed, buffers)
+
+    def credit(self, job: Job, count: int) -> None:
+        self.link.send(Tag.CREDIT, (job.request.key, count))
+
+    def cancel(self, job: Job) -> None:
+        self.link.send(Tag.CANCEL, job.request.key)
+
+    async def _reply(self) -> Any:
+        reply = await self._replies.get()
+        if reply is None:
+            raise SetupError(
+                f"its worker {await asyncio.shield(self.link.process.exited)} while loading"
+            )
+        if reply[0] == Tag.FAILED:
+            raise SetupError(reply[1])
+        return reply[1]
+
+    async def _warm_up(self, sample: Sample) -> None:
+        requests = [Request(sample.inputs, key=next(self._keys)) for _ in range(sample.batch_size)]
+        buffers: list[Buffer] = []
+        self.link.send(Tag.BATCH, [frames.pack_request(r, buffers) for r in requests], buffers)
+        unanswered, running = len(requests), True
+        while unanswered or running:
+            responses, is_batch_end = await self._reply()
+            running = running and not is_batch_end
+            for response in responses:
+                if response.error:
+                    raise SetupError(f"warm-up `{sample.name}` failed: {response.error}")
+                unanswered -= response.final
+
+    def _receive(self, frame: Frame) -> None:
+        tag, body, buffers = frame
+        if tag == Tag.DONE:
+            responses = [packed and frames.unpack_response(packed, buffers) for packed in body[0]]
+            if self._serving:
+                batch, self.batch = self.batch or [], None
+                self.model.finish(self, batch, responses, body[1], body[2])
+            else:
+                self._replies.put_nowait((tag, ([r for r in responses if r], True)))
+        elif tag == Tag.PART:
+            self._part(body[0], frames.unpack_response(body[1], buffers))
+        elif tag == Tag.LOG:
+            log.log(body[0], "Model `%s`: %s", self.launch.name, body[1])
+        elif tag in (Tag.OPENED, Tag.STARTED, Tag.FAILED):
+            self._replies.put_nowait((tag, body))
+        else:
+            self.calls.receive(frame)
+
+    def _part(self, key: int, response: Response) -> None:
+        if not self._serving:
+            self.link.send(Tag.CREDIT, (key, 1))
+            self._replies.put_nowait((Tag.PART, ([response], False)))
+        elif job := self.held.get(key):
+            job.repeatable = False
+            if response.final:
+                del self.held[key]
+            self.model.answer(job, response, monotonic_ns())
+
+    def _lost(self) -> None:
+        self.gone.set()
+        self._replies.put_nowait(None)
+        self.calls.cancel_all()
+        if self._serving:
+            self.model.lose(self)

@@ -1,0 +1,57 @@
+"""A request, for as long as the engine holds it."""
+
+from collections.abc import Callable, Hashable
+from typing import TYPE_CHECKING
+
+from modelport.core.messages import Request, Response
+
+if TYPE_CHECKING:
+    from modelport.engine.instance import Instance
+    from modelport.engine.model import Model
+
+Deliver = Callable[[Response], None]
+
+
+class Job:
+    """Its model's queue owns it first, then an instance, then perhaps the queue again.
+
+    `deliver` gets each response, of which exactly the last is final. It is called on the event
+    loop, never before `submit` has returned, and never after `cancel`. It must not raise.
+    """
+
+    __slots__ = (
+        "alone", "arrived", "deliver", "ended", "instance", "kind", "model", "repeatable",
+        "request", "rows", "size", "started",
+    )  # fmt: skip
+
+    def __init__(
+        self,
+        model: "Model",
+        request: Request,
+        deliver: Deliver,
+        rows: int,
+        kind: Hashable,
+        now: int,
+    ) -> None:
+        self.model = model
+        self.request = request
+        self.deliver = deliver
+        self.rows = rows
+        self.kind = kind  # only jobs of one kind share a batch
+        self.size = 0
+        for tensor in request.inputs:
+            self.size += len(tensor.data)
+        self.arrived = self.started = now
+        self.instance: Instance | None = None
+        self.alone = False  # it is being run again, by itself
+        self.repeatable = True  # nothing outside its worker has seen it run
+        self.ended = False
+
+    def cancel(self) -> None:
+        """The caller has left. A queued job never runs; a running one is told to stop."""
+        self.model.cancel(self)
+
+    def acknowledge(self, count: int = 1) -> None:
+        """The caller has taken this many more of a stream's responses."""
+        if self.instance is not None and not self.ended:
+            self.instance.credit(self, count)

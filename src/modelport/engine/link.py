@@ -1,0 +1,77 @@
+"""The server's end of a worker's channel."""
+
+import asyncio
+import mmap
+import os
+import socket
+import tempfile
+from collections.abc import Awaitable, Callable
+from typing import cast
+
+from modelport.core import arena
+from modelport.core.frames import Frame, Framer, Tag
+from modelport.core.tensor import Buffer
+from modelport.engine.processes import Process
+
+
+class Link(asyncio.Protocol):
+    process: Process
+
+    def __init__(
+        self, framer: Framer, receive: Callable[[Frame], None], lost: Callable[[], None]
+    ) -> None:
+        self._framer = framer
+        self._receive = receive
+        self._lost = lost
+        self._closed = False
+
+    @classmethod
+    async def open(
+        cls,
+        fork: Callable[[list[int]], Awaitable[Process]],
+        receive: Callable[[Frame], None],
+        lost: Callable[[], None],
+    ) -> "Link":
+        """Start a worker. `lost` is called once, when no more frames will come."""
+        loop = asyncio.get_running_loop()
+        ours, theirs = socket.socketpair()
+        with theirs, open(_anonymous_file(), "rb") as memory:  # noqa: ASYNC230
+            os.ftruncate(memory.fileno(), 2 * arena.SIZE)
+            framer = Framer(
+                outgoing=mmap.mmap(memory.fileno(), arena.SIZE),
+                incoming=mmap.mmap(memory.fileno(), arena.SIZE, offset=arena.SIZE),
+            )
+            link = cls(framer, receive, lost)
+            link.process = await fork([theirs.fileno(), memory.fileno()])
+        await loop.create_unix_connection(lambda: link, sock=ours)
+        # A process that the model forked may hold the socket open after the worker has died.
+        link.process.exited.add_done_callback(lambda _: loop.call_later(0.1, link.close))
+        return link
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self._transport = cast(asyncio.Transport, transport)
+
+    def data_received(self, data: bytes) -> None:
+        for frame in self._framer.feed(data):
+            self._receive(frame)
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self._closed = True
+        self.process.kill()
+        self._lost()
+
+    def send(self, tag: Tag, body: object, buffers: list[Buffer] | None = None) -> None:
+        if not self._closed and not self._transport.is_closing():
+            self._transport.write(self._framer.encode(tag, body, buffers))
+
+    def close(self) -> None:
+        if not self._closed:
+            self._transport.abort()
+
+
+def _anonymous_file() -> int:
+    """A file with no name, so that nothing is left behind however we end."""
+    if hasattr(os, "memfd_create"):
+        return os.memfd_create("modelport")
+    with tempfile.TemporaryFile() as file:
+        return os.dup(file.fileno())

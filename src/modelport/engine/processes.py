@@ -1,0 +1,125 @@
+"""Start and end worker processes, by way of templates that have imported their framework."""
+
+import asyncio
+import contextlib
+import itertools
+import os
+import signal
+import socket
+import subprocess
+import sys
+from collections.abc import Callable
+from pathlib import Path
+
+from modelport.core.forking import FORK, KILL, MESSAGE
+
+_BOOT = Path(__file__).parent.with_name("worker") / "boot.py"
+_PRELOAD = {
+    "onnx": ("modelport.runtimes.onnx",),
+    "torchscript": ("modelport.runtimes.torch_base",),
+    "torch_export": ("modelport.runtimes.torch_base",),
+    "sklearn": ("modelport.runtimes.estimators", "sklearn.base"),
+    "xgboost": ("modelport.runtimes.trees", "xgboost"),
+    "lightgbm": ("modelport.runtimes.trees", "lightgbm"),
+    "python": ("modelport.runtimes.triton_python",),
+    "triton_python": ("modelport.runtimes.triton_python",),
+}
+_THREAD_VARIABLES = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS")
+
+
+class Process:
+    """A worker. `exited` gets a phrase that says how it ended."""
+
+    def __init__(self, kill: Callable[[], None]) -> None:
+        self.kill = kill
+        self.exited: asyncio.Future[str] = asyncio.get_running_loop().create_future()
+
+
+class Template:
+    def __init__(self, modules: tuple[str, ...], environment: dict[str, str]) -> None:
+        self._control, theirs = socket.socketpair()
+        with theirs:
+            # Its own process group keeps Ctrl-C from it: the server drains first.
+            self._process = subprocess.Popen(
+                [sys.executable, "-u", _BOOT, str(theirs.fileno()), *modules],
+                stdin=subprocess.DEVNULL,
+                env=environment,
+                pass_fds=[theirs.fileno()],
+                process_group=0,
+            )
+        self._workers: dict[int, Process] = {}
+        self._numbers = itertools.count(1)
+        self.alive = True
+        asyncio.get_running_loop().add_reader(self._control.fileno(), self._read)
+
+    def fork(self, fds: list[int]) -> Process:
+        number = next(self._numbers)
+        process = self._workers[number] = Process(lambda: self._send(KILL, number, []))
+        self._send(FORK, number, fds)
+        return process
+
+    async def close(self) -> None:
+        """The template kills its workers as it leaves."""
+        self._disconnect()
+        for _ in range(200):
+            if self._process.poll() is not None:
+                return
+            await asyncio.sleep(0.005)
+        self._process.kill()  # it is still importing, and so has no workers
+        self._process.wait()
+
+    def _send(self, kind: int, number: int, fds: list[int]) -> None:
+        with contextlib.suppress(ConnectionError):  # `_read` finds it gone
+            if self.alive:
+                socket.send_fds(self._control, [MESSAGE.pack(kind, number, 0)], fds)
+
+    def _read(self) -> None:
+        try:
+            data = self._control.recv(MESSAGE.size, socket.MSG_WAITALL)
+        except ConnectionError:
+            data = b""
+        if len(data) < MESSAGE.size:
+            self._disconnect()
+            return
+        _, number, code = MESSAGE.unpack(data)
+        how = (
+            f"was ended by signal {-code} ({signal.strsignal(-code)})"
+            if code < 0
+            else f"exited with status {code}"
+        )
+        self._workers.pop(number).exited.set_result(how)
+
+    def _disconnect(self) -> None:
+        if self.alive:
+            self.alive = False
+            asyncio.get_running_loop().remove_reader(self._control.fileno())
+            self._control.close()
+            for process in self._workers.values():
+                process.exited.set_result("lost its parent process")
+            self._workers.clear()
+
+
+class Templates:
+    """One template for each framework and thread count."""
+
+    def __init__(self) -> None:
+        self._templates: dict[tuple[object, ...], Template] = {}
+
+    async def fork(self, runtime: str, threads: int, forced: bool, fds: list[int]) -> Process:
+        """Thread counts in the environment win over `threads`, unless that is `forced`."""
+        modules = _PRELOAD.get(runtime, ())
+        key = (modules, threads, forced)
+        old = template = self._templates.get(key)
+        if template is None or not template.alive:
+            # onnxruntime sends usage data to its maker unless it is told not to.
+            environment = {"ORT_DISABLE_TELEMETRY": "1", **os.environ}
+            if forced or environment.keys().isdisjoint(_THREAD_VARIABLES):
+                environment |= dict.fromkeys(_THREAD_VARIABLES, str(threads))
+            template = self._templates[key] = Template(modules, environment)
+        if old is not None and old is not template:
+            await old.close()
+        return template.fork(fds)
+
+    async def close(self) -> None:
+        await asyncio.gather(*(template.close() for template in self._templates.values()))
+        self._templates.clear()

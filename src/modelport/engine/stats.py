@@ -1,0 +1,81 @@
+"""What one version of a model has done so far. Durations are in nanoseconds."""
+
+from bisect import bisect_left
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+_SECONDS = (
+    1e-4,
+    2.5e-4,
+    5e-4,
+    0.001,
+    0.0025,
+    0.005,
+    0.01,
+    0.025,
+    0.05,
+    0.1,
+    0.25,
+    0.5,
+    1,
+    2.5,
+    5,
+    10,
+    30,
+    60,
+)
+LATENCY_BOUNDS = tuple(round(seconds * 1e9) for seconds in _SECONDS)
+
+
+class Histogram:
+    __slots__ = ("bounds", "counts", "total")
+
+    def __init__(self, bounds: Sequence[float] = LATENCY_BOUNDS) -> None:
+        self.bounds = bounds
+        self.counts = [0] * (len(bounds) + 1)  # not cumulative; the last is for all above
+        self.total: float = 0
+
+    def observe(self, value: float) -> None:
+        self.counts[bisect_left(self.bounds, value)] += 1
+        self.total += value
+
+    @property
+    def count(self) -> int:
+        return sum(self.counts)
+
+
+@dataclass(slots=True)
+class Compute:
+    """Time in a worker, by Triton's three phases."""
+
+    count: int = 0
+    input_ns: int = 0
+    infer_ns: int = 0
+    output_ns: int = 0
+
+    def add(self, durations: tuple[int, int, int], times: int = 1) -> None:
+        self.count += times
+        self.input_ns += durations[0] * times
+        self.infer_ns += durations[1] * times
+        self.output_ns += durations[2] * times
+
+
+@dataclass(slots=True)
+class Stats:
+    """As in Triton, a request that is refused as malformed is not counted at all."""
+
+    request: Histogram = field(default_factory=Histogram)  # of those that succeeded
+    queue: Histogram = field(default_factory=Histogram)
+    execution: Histogram = field(default_factory=Histogram)  # of batches
+    compute: Compute = field(default_factory=Compute)  # each request counts its whole batch's time
+    by_batch_size: dict[int, Compute] = field(default_factory=dict)
+    failures: dict[str, int] = field(
+        default_factory=lambda: dict.fromkeys(("REJECTED", "CANCELED", "BACKEND", "OTHER"), 0)
+    )
+    failure_ns: int = 0
+    rows: int = 0
+    last_inference: float = 0  # seconds since the epoch
+    restarts: int = 0
+    # The queue right now; filled in when the statistics are read.
+    pending: int = 0
+    pending_bytes: int = 0

@@ -1,0 +1,1 @@
+"""Recognise model artifacts and describe them as a `ModelSpec`."""

@@ -1,0 +1,46 @@
+"""A model as it was found on disk, before any worker has opened it."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from modelport.formats.config_file import ConfigFile
+from modelport.formats.schema import Message
+
+
+@dataclass(frozen=True)
+class LoadOptions:
+    """What the command line says about every model. None leaves it to the config or the default."""
+
+    instances: int | None = None
+    threads: int | None = None
+    max_batch_size: int | None = None
+    device: str | None = None  # auto, cpu, gpu, or gpu:N
+    auto_complete: bool = True
+    config_name: str = ""
+    backend_config: dict[tuple[str, str], str] = field(default_factory=dict)  # by backend, setting
+
+    def backend_setting(self, backend: str, name: str) -> str | None:
+        return self.backend_config.get((backend, name), self.backend_config.get(("", name)))
+
+
+@dataclass(frozen=True)
+class Artifact:
+    """One version of a model."""
+
+    name: str
+    version: int
+    runtime: str
+    path: Path
+    config: Message
+    origin: ConfigFile
+    folder: Path | None = None  # the model's folder in a repository; None for a bare file
+
+
+@dataclass(frozen=True)
+class Source:
+    """A name to serve. `versions` reads the disk, and raises SetupError for a broken model."""
+
+    name: str
+    path: Path
+    versions: Callable[[], list[Artifact]]

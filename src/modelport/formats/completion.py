@@ -1,0 +1,229 @@
+"""Join a config with what the model says of itself, into the spec that it is served under."""
+
+import logging
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+from modelport.core.spec import Batching, ModelSpec, Signature, TensorSpec
+from modelport.formats import schema, support, validation
+from modelport.formats.artifact import Artifact, LoadOptions
+from modelport.formats.config_file import read_text
+from modelport.formats.schema import Message
+
+log = logging.getLogger(__name__)
+
+_TRITON_BATCH_SIZE = 4  # its `default-max-batch-size`
+_BARE_BATCH_SIZE = 32
+_BARE_TABLE_BATCH_SIZE = 1024  # their cost is nearly all per call, and little per row
+_TABLE_RUNTIMES = ("sklearn", "xgboost", "lightgbm", "treelite")
+_TORCH_RUNTIMES = ("torchscript", "torch_export")
+
+
+def complete(
+    artifact: Artifact,
+    signature: Signature | None,
+    edited: dict[str, Any] | None,
+    options: LoadOptions,
+) -> ModelSpec:
+    """`edited` is the config as a model's own `auto_complete_config` left it."""
+    config = artifact.config
+    if edited is not None:
+        try:
+            config = schema.from_json(edited)
+        except ValueError as error:
+            raise artifact.origin.error(
+                f"`auto_complete_config` made an invalid config: {error}"
+            ) from None
+        support.refuse_unsupported(config, artifact.origin)
+    if artifact.folder is None and edited is None:
+        return _from_signature(artifact, signature or Signature(), options)
+    return _from_config(artifact, config, signature or Signature(), options)
+
+
+def _from_signature(artifact: Artifact, signature: Signature, options: LoadOptions) -> ModelSpec:
+    """A bare file keeps the shapes that its framework uses, and takes requests of any size."""
+    config, size = artifact.config, _bare_batch_size(artifact, signature, options)
+    sides = []
+    for tensors, field in ((signature.inputs, config.input), (signature.outputs, config.output)):
+        specs = (
+            None if tensors is None else {t.name: _without_rows(t) if size else t for t in tensors}
+        )
+        for tensor in (specs or {}).values():
+            _write(field.add(), tensor)
+        sides.append(specs)
+    config.max_batch_size = size
+    config.version_policy.latest.num_versions = 1
+    if size > 1:
+        config.dynamic_batching.SetInParent()
+    if signature.streams:
+        config.model_transaction_policy.decoupled = True
+    return ModelSpec(
+        artifact.name,
+        artifact.version,
+        config.platform or config.backend,
+        inputs=sides[0],
+        outputs=sides[1],
+        batched=bool(size),
+        max_rows=signature.max_rows if size else 0,
+        batching=Batching(size, same_parameters=signature.reads_parameters),
+        streams=signature.streams,
+        bare=True,
+        config=schema.to_json(config),
+    )
+
+
+def _bare_batch_size(artifact: Artifact, signature: Signature, options: LoadOptions) -> int:
+    size = options.max_batch_size
+    possible = _has_rows(signature) and signature.rows_independent is not False
+    if size and not possible:
+        reason = (
+            "it has no `max_batch_size`"
+            if artifact.runtime == "python"
+            else "its rows cannot be told apart"
+        )
+        log.warning(
+            "Model `%s` is not batched, despite --max-batch-size: %s", artifact.name, reason
+        )
+    if signature.max_rows and signature.rows_independent and not _has_rows(signature):
+        raise artifact.origin.error(
+            "with a `max_batch_size`, the first size of every shape must be -1"
+        )
+    if not possible or not (size or signature.rows_independent):
+        return 0
+    if size is None:
+        usual = _BARE_TABLE_BATCH_SIZE if artifact.runtime in _TABLE_RUNTIMES else _BARE_BATCH_SIZE
+        size = signature.max_rows if artifact.runtime == "python" else usual
+    return max(1, min(size, signature.max_rows or size))
+
+
+def _from_config(
+    artifact: Artifact, config: Message, signature: Signature, options: LoadOptions
+) -> ModelSpec:
+    origin = artifact.origin
+    if artifact.runtime in _TORCH_RUNTIMES:  # their configs may use names of their own
+        inputs, outputs = (
+            (None if config.input else signature.inputs),
+            (None if config.output else signature.outputs),
+        )
+        signature = replace(signature, inputs=inputs, outputs=outputs)
+    if not (config.input and config.output) and artifact.runtime != "triton_python":
+        if not options.auto_complete:
+            raise origin.error("--disable-auto-complete-config requires both `input` and `output`")
+        _complete_batching(config, signature, options)
+    validation.check_batching(config, origin)
+    batched = config.max_batch_size > 0
+    if batched and options.max_batch_size:
+        config.max_batch_size = options.max_batch_size
+
+    sides: list[dict[str, TensorSpec] | None] = []
+    for side, own in (("input", signature.inputs), ("output", signature.outputs)):
+        field = getattr(config, side)
+        known = {tensor.name: _as_configured(tensor, batched) for tensor in own or ()}
+        if not field:
+            for tensor in known.values():
+                _write(field.add(), tensor)
+            takes_none = side == "input" and config.output and artifact.runtime == "triton_python"
+            specs = known if own is not None or takes_none else None
+        else:
+            for item in field:
+                if item.name in known and options.auto_complete:
+                    _write(item, replace(known[item.name], optional=False))
+            validation.check_tensors(side, field, origin)
+            specs = {item.name: _read(item, artifact) for item in field}
+        if own is not None and specs is not None:
+            validation.check_against_model(side, specs, own, batched, origin)
+        sides.append(specs)
+
+    return ModelSpec(
+        artifact.name,
+        artifact.version,
+        config.platform or config.backend,
+        inputs=sides[0],
+        outputs=sides[1],
+        batched=batched,
+        max_rows=config.max_batch_size,
+        batching=_batching(config),
+        streams=config.backend == "python" and config.model_transaction_policy.decoupled,
+        config=schema.to_json(config),
+    )
+
+
+def _complete_batching(config: Message, signature: Signature, options: LoadOptions) -> None:
+    """As Triton completes an ONNX model, unless a trial showed that batching changes answers."""
+    if signature.rows_independent is False or not _has_rows(signature):
+        return
+    if not config.max_batch_size:
+        ranks = {
+            t.name: len(t.dims)
+            for t in (*(signature.inputs or ()), *(signature.outputs or ()))
+            if t.dims
+        }
+        given = [t for t in (*config.input, *config.output) if t.dims and not t.HasField("reshape")]
+        if not ranks or any(ranks.get(t.name, len(t.dims)) == len(t.dims) for t in given):
+            return  # the config's dims are whole shapes
+        if signature.rows_independent is None and config.backend != "onnxruntime":
+            return
+        size = options.backend_setting(config.backend, "default-max-batch-size")
+        config.max_batch_size = _TRITON_BATCH_SIZE if size is None else int(size)
+    if config.max_batch_size > 1:
+        config.dynamic_batching.SetInParent()
+
+
+def _batching(config: Message) -> Batching:
+    """Also fills in the preferred size, as Triton shows it."""
+    if not config.HasField("dynamic_batching"):
+        return Batching()
+    given, most = config.dynamic_batching, config.max_batch_size
+    if most and not given.preferred_batch_size:
+        given.preferred_batch_size.append(most)
+    preferred = tuple(sorted(size for size in given.preferred_batch_size if size <= most))
+    delay_ns = given.max_queue_delay_microseconds * 1000
+    return Batching(most, preferred, delay_ns, max_queue=given.default_queue_policy.max_queue_size)
+
+
+def _has_rows(signature: Signature) -> bool:
+    tensors: Sequence[TensorSpec] = (*(signature.inputs or ()), *(signature.outputs or ()))
+    return all(tensor.dims is None or tensor.dims[:1] == (-1,) for tensor in tensors)
+
+
+def _without_rows(tensor: TensorSpec) -> TensorSpec:
+    return tensor if tensor.dims is None else replace(tensor, dims=tensor.dims[1:])
+
+
+def _as_configured(tensor: TensorSpec, batched: bool) -> TensorSpec:
+    """A config cannot have empty dims, so Triton shows a single value as [1] and reshapes it."""
+    tensor = _without_rows(tensor) if batched else tensor
+    return replace(tensor, dims=(1,), reshape=()) if tensor.dims == () else tensor
+
+
+def _write(item: Message, tensor: TensorSpec) -> None:
+    """Fill in what the config's tensor leaves unset."""
+    item.name = tensor.name
+    item.data_type = item.data_type or schema.datatype_number(tensor.datatype)
+    if not item.dims:
+        item.dims.extend(tensor.dims or ())
+        if tensor.reshape is not None:
+            item.reshape.SetInParent()
+    if tensor.optional and hasattr(item, "optional"):
+        item.optional = True
+
+
+def _read(item: Message, artifact: Artifact) -> TensorSpec:
+    labels: tuple[str, ...] = ()
+    if getattr(item, "label_filename", ""):
+        path = (artifact.folder or artifact.path.parent) / item.label_filename
+        if not path.is_file():
+            raise artifact.origin.error(
+                f"the label file {path} does not exist", item.name, "label_filename"
+            )
+        labels = tuple(read_text(path).rstrip("\n").split("\n"))
+    return TensorSpec(
+        item.name,
+        schema.datatype_name(item.data_type),
+        tuple(item.dims),
+        tuple(item.reshape.shape) if item.HasField("reshape") else None,
+        getattr(item, "optional", False),
+        getattr(item, "allow_ragged_batch", False) and artifact.config.backend == "python",
+        labels=labels,
+    )

@@ -1,0 +1,80 @@
+"""Which fields of a config we honour. Any other is refused or warned of, never passed over."""
+
+import logging
+from collections.abc import Iterator
+
+from modelport.formats.config_file import ConfigFile
+from modelport.formats.schema import Message, is_map
+
+log = logging.getLogger(__name__)
+
+# Serving without these would give wrong answers, or skip a check that the user relies on.
+_REFUSED = (
+    "sequence_batching",
+    "ensemble_scheduling",
+    "batch_input",
+    "batch_output",
+    "model_repository_agents",
+    "input.is_shape_tensor",
+    "output.is_shape_tensor",
+    "input.is_non_linear_format_io",
+    "output.is_non_linear_format_io",
+)
+# A name covers all that lies beneath it.
+_HONOURED = (
+    *("name", "platform", "backend", "version_policy", "max_batch_size", "default_model_filename"),
+    *("parameters", "model_warmup"),
+    *(f"input.{name}" for name in ("name", "data_type", "dims", "reshape", "format", "optional")),
+    *(f"output.{name}" for name in ("name", "data_type", "dims", "reshape", "label_filename")),
+    *(f"instance_group.{name}" for name in ("name", "kind", "count", "gpus")),
+    "dynamic_batching.preferred_batch_size",
+    "dynamic_batching.max_queue_delay_microseconds",
+    "dynamic_batching.default_queue_policy.max_queue_size",
+    "metric_tags",
+)
+_HONOURED_BY_BACKEND = {
+    "python": ("model_transaction_policy", "input.allow_ragged_batch"),
+    "onnxruntime": ("optimization.graph", "model_operations"),
+}
+
+
+def refuse_unsupported(config: Message, origin: ConfigFile) -> None:
+    for field in _set_fields(config):
+        for name in _REFUSED:
+            if _under(field, name):
+                raise origin.error(f"`{name}` is not supported", *name.split("."))
+    if config.runtime.endswith(".py") and config.backend != "python":
+        raise origin.error(f"`runtime` {config.runtime} is not supported", "runtime")
+
+
+def warn_of_unhonoured(config: Message, origin: ConfigFile) -> None:
+    honoured = (*_HONOURED, *_HONOURED_BY_BACKEND.get(config.backend, ()))
+    for field in dict.fromkeys(_set_fields(config)):
+        if not any(_under(field, name) or _under(name, field) for name in honoured):
+            where = origin.at(*field.split("."))
+            log.warning(
+                "Model `%s`: %s: `%s` is not supported and has no effect", config.name, where, field
+            )
+    if config.backend == "python" and "EXECUTION_ENV_PATH" in config.parameters:
+        log.warning(
+            "Model `%s`: %s: `EXECUTION_ENV_PATH` is not supported; "
+            "the model runs in the server's environment",
+            config.name,
+            origin.at("EXECUTION_ENV_PATH"),
+        )
+
+
+def _under(field: str, name: str) -> bool:
+    return field == name or field.startswith(name + ".")
+
+
+def _set_fields(message: Message, prefix: str = "") -> Iterator[str]:
+    """The dotted names of the innermost fields that differ from their defaults."""
+    for field, value in message.ListFields():
+        name = prefix + field.name
+        if field.message_type is None or is_map(field):
+            yield name
+            continue
+        items = value if hasattr(value, "extend") else [value]
+        inner = [found for item in items for found in _set_fields(item, name + ".")]
+        yield from inner or ([name] if name in _REFUSED else [])

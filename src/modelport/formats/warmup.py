@@ -1,0 +1,73 @@
+"""Turn a config's `model_warmup` into requests."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from modelport.core.admission import Admission
+from modelport.core.errors import ServingError
+from modelport.core.messages import Request
+from modelport.core.spec import ModelSpec
+from modelport.core.tensor import DTYPES, Tensor, check_size, float_to_bf16
+from modelport.formats.artifact import Artifact
+
+
+@dataclass(frozen=True)
+class Sample:
+    """As in Triton, a batch is `batch_size` requests of one row each, and runs `count` times."""
+
+    name: str
+    inputs: list[Tensor]
+    batch_size: int
+    count: int
+
+
+def samples(artifact: Artifact, spec: ModelSpec) -> list[Sample]:
+    found = []
+    for given in spec.config["model_warmup"]:
+        name, size = given["name"], given["batch_size"]
+        try:
+            if size > max(1, spec.max_rows):
+                raise ServingError(
+                    f"`batch_size` is {size}; expected at most {max(1, spec.max_rows)}"
+                )
+            inputs = [_tensor(key, value, artifact, spec) for key, value in given["inputs"].items()]
+            Admission(spec).check(Request(inputs))
+        except ServingError as error:
+            raise artifact.origin.error(
+                f"warm-up `{name}`: {error}", "model_warmup", name
+            ) from None
+        found.append(Sample(name, inputs, max(1, size), max(1, given["count"])))
+    return found
+
+
+def _tensor(name: str, given: dict[str, Any], artifact: Artifact, spec: ModelSpec) -> Tensor:
+    datatype = str(given["data_type"]).removeprefix("TYPE_").replace("STRING", "BYTES")
+    shape = (1, *given["dims"]) if spec.batched else tuple(given["dims"])
+    if datatype not in DTYPES or any(size < 0 for size in shape):
+        raise ServingError(f"input `{name}` needs a `data_type`, and `dims` with no -1")
+    count, dtype = math.prod(shape), DTYPES[datatype]
+    if "input_data_file" in given:
+        path = (artifact.folder or artifact.path.parent) / "warmup" / given["input_data_file"]
+        try:
+            data = path.read_bytes()
+        except OSError as error:
+            raise ServingError(f"{path} cannot be read: {error.strerror}") from None
+        if datatype != "BYTES":
+            data = data[: count * dtype.itemsize]  # Triton reads only as much as it needs
+    elif "zero_data" not in given and "random_data" not in given:
+        raise ServingError(f"input `{name}` needs `zero_data`, `random_data` or `input_data_file`")
+    elif datatype == "BYTES":
+        data = bytes(4 * count)  # empty strings
+    elif given.get("random_data"):
+        values = (
+            np.random.default_rng().random(count) * 2
+        )  # as integers 0 or 1: valid ids and masks
+        data = (float_to_bf16(values) if datatype == "BF16" else values.astype(dtype)).tobytes()
+    else:
+        data = bytes(count * dtype.itemsize)
+    tensor = Tensor(name, datatype, shape, data)
+    check_size(tensor)
+    return tensor

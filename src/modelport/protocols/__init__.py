@@ -1,0 +1,1 @@
+"""One package per dialect. A dialect translates and does nothing else."""

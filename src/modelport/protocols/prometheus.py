@@ -1,0 +1,127 @@
+"""GET /metrics, in Prometheus's text format.
+
+It is written here because prometheus-client adds `_total` to every counter's name, and dashboards
+for Triton expect `nv_inference_count` as it is.
+"""
+
+import itertools
+from collections.abc import Callable, Iterator
+
+from modelport.core.spec import ModelSpec
+from modelport.engine.custom_metrics import LABEL_NAME, Labels
+from modelport.engine.engine import Engine
+from modelport.engine.stats import Histogram, Stats
+from modelport.transport.exchange import Exchange
+from modelport.transport.routes import Routes
+
+_CONTENT_TYPE = b"Content-Type: text/plain; version=0.0.4; charset=utf-8\r\n"
+
+_SINGLE: list[tuple[str, str, str, Callable[[Stats], float]]] = [
+    ("nv_inference_request_success", "counter", "Requests answered", lambda s: s.request.count),
+    ("nv_inference_count", "counter", "Rows inferred", lambda s: s.rows),
+    ("nv_inference_exec_count", "counter", "Batches run", lambda s: s.execution.count),
+    (
+        "nv_inference_request_duration_us",
+        "counter",
+        "Time from queue to answer",
+        lambda s: s.request.total // 1000,
+    ),
+    (
+        "nv_inference_queue_duration_us",
+        "counter",
+        "Time in the queue",
+        lambda s: s.queue.total // 1000,
+    ),
+    (
+        "nv_inference_compute_input_duration_us",
+        "counter",
+        "Time preparing inputs",
+        lambda s: s.compute.input_ns // 1000,
+    ),
+    (
+        "nv_inference_compute_infer_duration_us",
+        "counter",
+        "Time in the model",
+        lambda s: s.compute.infer_ns // 1000,
+    ),
+    (
+        "nv_inference_compute_output_duration_us",
+        "counter",
+        "Time packing outputs",
+        lambda s: s.compute.output_ns // 1000,
+    ),
+    ("nv_inference_pending_request_count", "gauge", "Requests in the queue", lambda s: s.pending),
+    ("modelport_queue_bytes", "gauge", "Bytes of input in the queue", lambda s: s.pending_bytes),
+    ("modelport_worker_restarts_total", "counter", "Workers that died", lambda s: s.restarts),
+]
+_LATENCIES: list[tuple[str, str, Callable[[Stats], Histogram]]] = [
+    ("modelport_request_duration_seconds", "Time from queue to answer", lambda s: s.request),
+    ("modelport_queue_duration_seconds", "Time in the queue", lambda s: s.queue),
+    (
+        "modelport_batch_duration_seconds",
+        "Time that a worker took for a batch",
+        lambda s: s.execution,
+    ),
+]
+
+
+def add_routes(routes: Routes, engine: Engine) -> None:
+    def metrics(exchange: Exchange) -> None:
+        text = "".join(f"{line}\n" for line in _lines(engine))
+        exchange.respond(200, text.encode(errors="replace"), _CONTENT_TYPE)
+
+    routes.add("GET", "/metrics", metrics)
+    routes.add("GET", "/metrics/", metrics)
+
+
+def _lines(engine: Engine) -> Iterator[str]:
+    models = [(_model_labels(spec), stats) for spec, stats in engine.statistics()]
+    for name, kind, description, read in _SINGLE:
+        yield _heading(name, kind, description)
+        yield from (_sample(name, labels, read(stats)) for labels, stats in models)
+    yield _heading("nv_inference_request_failure", "counter", "Requests that failed")
+    for labels, stats in models:
+        for reason, count in stats.failures.items():
+            yield _sample("nv_inference_request_failure", (*labels, ("reason", reason)), count)
+    for name, description, pick in _LATENCIES:
+        yield _heading(name, "histogram", description)
+        for labels, stats in models:
+            yield from _histogram(name, labels, pick(stats), 1e9)
+    for name, family in engine.metrics.families.items():
+        yield _heading(name, family.kind, family.description)
+        yield from (_sample(name, labels, value) for labels, value in family.values.items())
+        for labels, histogram in family.histograms.items():
+            yield from _histogram(name, labels, histogram, 1)
+
+
+def _model_labels(spec: ModelSpec) -> Labels:
+    """As in Triton, a config's `metric_tags` become labels, with `_` in front."""
+    tags = [(f"_{key}", value) for key, value in spec.config["metric_tags"].items()]
+    return (
+        ("model", spec.name),
+        ("version", str(spec.version)),
+        *(t for t in tags if LABEL_NAME.fullmatch(t[0])),
+    )
+
+
+def _heading(name: str, kind: str, description: str) -> str:
+    return f"# HELP {name} {_escape(description)}\n# TYPE {name} {kind}"
+
+
+def _histogram(name: str, labels: Labels, histogram: Histogram, unit: float) -> Iterator[str]:
+    bounds = [*(f"{bound / unit:.12g}" for bound in histogram.bounds), "+Inf"]
+    for bound, count in zip(bounds, itertools.accumulate(histogram.counts), strict=True):
+        yield _sample(f"{name}_bucket", (*labels, ("le", bound)), count)
+    yield _sample(f"{name}_sum", labels, histogram.total / unit)
+    yield _sample(f"{name}_count", labels, histogram.count)
+
+
+def _sample(name: str, labels: Labels, value: float) -> str:
+    pairs = ",".join(
+        '{}="{}"'.format(key, _escape(text).replace('"', r"\"")) for key, text in sorted(labels)
+    )
+    return f"{name}{{{pairs}}} {value}" if pairs else f"{name} {value}"
+
+
+def _escape(text: str) -> str:
+    return text.replace("\\", r"\\").replace("\n", r"\n")

@@ -1,0 +1,89 @@
+"""POST /v2/models/NAME/generate and /generate_stream."""
+
+from modelport.codecs import generate
+from modelport.core.errors import Code, ServingError
+from modelport.core.messages import Request, Response
+from modelport.core.spec import ModelSpec
+from modelport.engine.engine import Engine
+from modelport.protocols.v2.infer import take_body
+from modelport.transport.exchange import JSON, Exchange, error_body, respond_error
+
+_EVENTS = b"Content-Type: text/event-stream; charset=utf-8\r\nCache-Control: no-cache\r\n"
+
+
+class Generate:
+    def __init__(self, engine: Engine, max_body: int) -> None:
+        self._engine = engine
+        self._max_body = max_body
+
+    def once(self, exchange: Exchange, name: str, version: int | None) -> None:
+        """A streaming model may be asked too, as long as it sends exactly one answer."""
+        spec, request = self._read(exchange, name, version)
+        answers: list[bytes] = []
+
+        def deliver(response: Response) -> None:
+            try:
+                if (text := _encode(response, request, spec)) is not None:
+                    answers.append(text)
+                if len(answers) > 1 or (response.final and not answers):
+                    found = "more than one answer" if answers else "no answer"
+                    raise ServingError(
+                        f"it sent {found}; use generate_stream", Code.UNSUPPORTED
+                    ).about(name)
+            except ServingError as error:
+                job.cancel()
+                exchange.on_leave = None
+                respond_error(exchange, error)
+                return
+            if response.final:
+                exchange.on_leave = None
+                exchange.respond(200, answers[0], JSON)
+
+        job = self._engine.submit(spec, request, deliver)
+        exchange.on_leave = job.cancel
+
+    def stream(self, exchange: Exchange, name: str, version: int | None) -> None:
+        """Server-sent events. An error is the status if it comes first, and an event if later."""
+        spec, request = self._read(exchange, name, version)
+        begun = False
+
+        def deliver(response: Response) -> None:
+            nonlocal begun
+            try:
+                text = _encode(response, request, spec)
+            except ServingError as error:
+                if not begun:
+                    job.cancel()
+                    respond_error(exchange, error)
+                    return
+                text = error_body(error.message)
+            if not begun:
+                begun = True
+                exchange.begin(200, _EVENTS)
+            if text is not None:
+                exchange.write(b"data: %b\n\n" % text, job.acknowledge)
+            if response.final:
+                exchange.on_leave = None
+                exchange.end()
+
+        job = self._engine.submit(spec, request, deliver)
+        exchange.on_leave = job.cancel
+
+    def _read(
+        self, exchange: Exchange, name: str, version: int | None
+    ) -> tuple[ModelSpec, Request]:
+        spec = self._engine.spec(name, version)
+        try:
+            return spec, generate.decode(take_body(exchange, self._max_body), spec)
+        except ServingError as error:
+            raise error.about(name) from None
+
+
+def _encode(response: Response, request: Request, spec: ModelSpec) -> bytes | None:
+    """None for the bare end of a stream. Raises the response's error."""
+    if response.error is not None:
+        raise response.error
+    try:
+        return None if response.outputs is None else generate.encode(response, request.id, spec)
+    except ServingError as error:
+        raise error.about(spec.name) from None

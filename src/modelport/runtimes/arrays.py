@@ -1,0 +1,77 @@
+"""The base of runtimes that take one set of arrays and give one: join, predict, split."""
+
+from __future__ import annotations
+
+from abc import abstractmethod
+from collections.abc import Sequence
+
+import numpy as np
+
+from modelport.core.contract import Runtime
+from modelport.core.errors import Code, ServingError
+from modelport.core.messages import Request, Response
+from modelport.core.spec import ModelSpec
+from modelport.core.tensor import Array, Tensor, from_array, to_array
+
+Arrays = dict[str, Array]
+
+
+class ArrayRuntime(Runtime):
+    spec: ModelSpec
+
+    def start(self, spec: ModelSpec) -> None:
+        self.spec = spec
+
+    @abstractmethod
+    def predict(self, inputs: Arrays, wanted: Sequence[str]) -> Arrays:
+        """Compute at least the `wanted` outputs; all of them if that is empty."""
+
+    def run(self, requests: list[Request]) -> Sequence[Response | None]:
+        wanted: list[str] = []
+        if all(request.outputs for request in requests):
+            wanted = list({name: None for request in requests for name in request.outputs})
+        return split(self.predict(join(requests), wanted), requests, self.spec.batched)
+
+
+def join(requests: list[Request]) -> Arrays:
+    """The requests' inputs, one request's rows after another's."""
+    if len(requests) == 1:
+        return {tensor.name: to_array(tensor) for tensor in requests[0].inputs}
+    columns: dict[str, list[Tensor]] = {}
+    for request in requests:
+        for tensor in request.inputs:
+            columns.setdefault(tensor.name, []).append(tensor)
+    arrays = {}
+    for name, tensors in columns.items():
+        shape = (sum([t.shape[0] for t in tensors]), *tensors[0].shape[1:])
+        data = bytearray().join([t.data for t in tensors])
+        arrays[name] = to_array(Tensor(name, tensors[0].datatype, shape, data))
+    return arrays
+
+
+def split(outputs: Arrays, requests: list[Request], batched: bool) -> list[Response]:
+    """Give each request its own rows of each output."""
+    if not batched or not requests[0].inputs:
+        return [Response([from_array(name, array) for name, array in outputs.items()])]
+    counts = [request.inputs[0].shape[0] for request in requests]
+    for name, array in outputs.items():
+        if array.shape[:1] != (sum(counts),):
+            raise ServingError(
+                f"output `{name}` has shape {list(array.shape)}; a model that batches must "
+                f"return one row for each of the {sum(counts)} that it was given",
+                Code.INTERNAL,
+            )
+    responses, at = [], 0
+    for count in counts:
+        responses.append(Response([from_array(k, v[at : at + count]) for k, v in outputs.items()]))
+        at += count
+    return responses
+
+
+def decode_text(name: str, array: Array) -> Array:
+    """An array of `bytes` as an array of `str`."""
+    try:
+        items = [item.decode() if isinstance(item, bytes) else item for item in array.flat]
+    except UnicodeDecodeError as error:
+        raise ServingError(f"input `{name}` is not UTF-8 text: {error}") from None
+    return np.array(items, dtype=object).reshape(array.shape)

@@ -1,0 +1,106 @@
+"""scikit-learn estimators and whatever shares their interface, from joblib or pickle files."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+import joblib
+import numpy as np
+
+from modelport.core.contract import Host, Launch
+from modelport.core.errors import ServingError, SetupError
+from modelport.core.spec import Signature, TensorSpec
+from modelport.core.tensor import Array, datatype_of
+from modelport.runtimes.arrays import ArrayRuntime, Arrays, decode_text
+from modelport.runtimes.independence import rows_independent
+from modelport.runtimes.support import reading
+from modelport.runtimes.trees import INPUT, feature_matrix
+
+
+class EstimatorRuntime(ArrayRuntime):
+    """Each output is named after the method that gives it."""
+
+    def __init__(self, launch: Launch, host: Host) -> None:
+        sys.path.append(os.path.dirname(launch.path))  # the user's own transformers
+        with reading(launch.path, "a joblib or pickle file"):
+            self._model = model = joblib.load(launch.path)
+        self._methods = [name for name in ("predict", "predict_proba") if hasattr(model, name)]
+        if not self._methods and not hasattr(model, "transform"):
+            raise SetupError(
+                f"{launch.path} holds a {type(model).__name__}; "
+                "expected an estimator with a `predict` or `transform` method"
+            )
+        self._methods = self._methods or ["transform"]
+        self._columns = [str(name) for name in getattr(model, "feature_names_in_", ())]
+        self._table: Any = None
+        if self._columns:
+            import pandas as pd
+
+            self._table = pd.DataFrame
+        if type(model).__module__ == "xgboost.core":  # a pickled Booster wants a DMatrix
+            self._model.predict = model.inplace_predict
+        self._inputs = self._describe_inputs()
+
+    def signature(self) -> Signature:
+        outputs = {name: TensorSpec(name) for name in self._methods}
+        with contextlib.suppress(Exception):  # a made-up row may be refused
+            row = {tensor.name: _example(tensor) for tensor in self._inputs}
+            for name, array in self.predict(row, ()).items():
+                outputs[name] = TensorSpec(name, datatype_of(array.dtype), (-1, *array.shape[1:]))
+        # Estimators promise independent rows, so only a trial that disproves it counts.
+        independent = rows_independent(self, self._inputs) is not False
+        return Signature(self._inputs, tuple(outputs.values()), independent)
+
+    def predict(self, inputs: Arrays, wanted: Sequence[str]) -> Arrays:
+        arrays = {k: decode_text(k, v) if v.dtype == object else v for k, v in inputs.items()}
+        if self._inputs[0].name != INPUT or len(self._inputs) > 1:
+            features = self._table({name: arrays[name] for name in self._columns})
+        elif self._columns:
+            features = self._table(arrays[INPUT], columns=self._columns)
+        else:
+            features = arrays[INPUT]
+        try:
+            return {
+                name: _dense(getattr(self._model, name)(features))
+                for name in wanted or self._methods
+            }
+        except ValueError as error:  # how estimators refuse a NaN or an unknown category
+            raise ServingError(str(error)) from None
+
+    def _describe_inputs(self) -> tuple[TensorSpec, ...]:
+        first = self._model
+        while getattr(first, "steps", None):
+            first = first.steps[0][1]
+        if hasattr(first, "build_analyzer"):  # a text vectorizer
+            return (TensorSpec(INPUT, "BYTES", (-1,)),)
+        encodes = hasattr(first, "transformers_") or hasattr(first, "categories_")
+        if encodes and self._columns:  # columns may differ in type, so each is an input
+            return tuple(TensorSpec(name, None, (-1,)) for name in self._columns)
+        width = getattr(self._model, "n_features_in_", None)
+        for method in ("num_features", "num_feature"):  # a Booster of XGBoost, of LightGBM
+            if hasattr(self._model, method):
+                width = getattr(self._model, method)()
+        if width is None:
+            return (TensorSpec(INPUT),)
+        return (
+            TensorSpec(INPUT, None, (-1, int(width)))
+            if encodes
+            else feature_matrix(int(width), "FP64"),
+        )
+
+
+def _example(tensor: TensorSpec) -> Array:
+    shape = tuple(abs(dim) for dim in tensor.dims or ())
+    return np.full(shape, b"a", object) if tensor.datatype == "BYTES" else np.ones(shape)
+
+
+def _dense(result: Any) -> Array:
+    if hasattr(result, "toarray"):
+        result = result.toarray()
+    if isinstance(result, list) and result and np.ndim(result[0]) == 2:
+        return np.hstack(result)  # `predict_proba` of several targets: their classes side by side
+    return np.asarray(result)

@@ -1,0 +1,153 @@
+"""ONNX models, on ONNX Runtime."""
+
+from __future__ import annotations
+
+import ctypes
+import os
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import onnxruntime as ort
+from onnxruntime.capi.onnxruntime_pybind11_state import InvalidArgument
+
+from modelport.core.contract import Host, Launch
+from modelport.core.errors import ServingError, SetupError
+from modelport.core.spec import ModelSpec, Signature, TensorSpec
+from modelport.core.tensor import BF16, Array
+from modelport.runtimes.arrays import ArrayRuntime, Arrays, decode_text
+from modelport.runtimes.independence import rows_independent
+from modelport.runtimes.support import Options, on_gpu, reading
+
+_DATATYPES = {
+    **{
+        f"tensor({kind}{n})": f"{kind.upper()}{n}"
+        for kind in ("int", "uint")
+        for n in (8, 16, 32, 64)
+    },
+    "tensor(bool)": "BOOL",
+    "tensor(float16)": "FP16",
+    "tensor(float)": "FP32",
+    "tensor(double)": "FP64",
+    "tensor(bfloat16)": "BF16",
+    "tensor(string)": "BYTES",
+}
+_ONNX_BF16 = 16  # TensorProto.BFLOAT16
+# Converters from scikit-learn give class scores as a list of dicts. We serve it as a matrix.
+_SCORES = ("seq(map(int64,tensor(float)))", "seq(map(string,tensor(float)))")
+# By Triton's `optimization.graph.level`.
+_LEVELS = {-1: "ORT_ENABLE_BASIC", 1: "ORT_ENABLE_EXTENDED", 2: "ORT_DISABLE_ALL"}
+_CUDA = "CUDAExecutionProvider"
+
+
+class OnnxRuntime(ArrayRuntime):
+    def __init__(self, launch: Launch, host: Host) -> None:
+        providers: list[Any] = ["CPUExecutionProvider"]
+        remedy = "this onnxruntime has no CUDA support; install onnxruntime-gpu in its place"
+        gpu = on_gpu(launch, host, _CUDA in ort.get_available_providers(), remedy)
+        if gpu:
+            providers.insert(0, (_CUDA, {"device_id": launch.gpu}))
+        options = _session_options(launch, Options(launch, host))
+        path = launch.path
+        if os.path.isdir(path):  # Triton's layout for a model with its weights in other files
+            path = os.path.join(path, "model.onnx")
+        with reading(path, "an ONNX model"):
+            self._session = ort.InferenceSession(path, options, providers=providers)
+        if gpu and _CUDA not in self._session.get_providers():  # it falls back by itself
+            on_gpu(launch, host, False, "onnxruntime could not start CUDA")
+        self._session.disable_fallback()
+        self._inputs = [_describe(arg) for arg in self._session.get_inputs()]
+        self._inputs += [
+            replace(_describe(arg), optional=True)
+            for arg in self._session.get_overridable_initializers()
+            if not launch.bare and arg.name in {item["name"] for item in launch.config["input"]}
+        ]
+        self._outputs = [_describe(arg) for arg in self._session.get_outputs()]
+        self._names = [tensor.name for tensor in self._outputs]
+        self._text = [tensor.name for tensor in self._inputs if tensor.datatype == "BYTES"]
+        self._bf16 = any(t.datatype == "BF16" for t in self._inputs + self._outputs)
+        # The trial decides only where no config does.
+        self._try_batching = not (launch.config["input"] and launch.config["output"])
+
+    def signature(self) -> Signature:
+        free = all(t.dims is None or t.dims[:1] == (-1,) for t in self._inputs + self._outputs)
+        independent = rows_independent(self, self._inputs) if free and self._try_batching else None
+        return Signature(tuple(self._inputs), tuple(self._outputs), independent)
+
+    def start(self, spec: ModelSpec) -> None:
+        super().start(spec)
+        self._names = list(spec.outputs or self._names)
+
+    def predict(self, inputs: Arrays, wanted: Sequence[str]) -> Arrays:
+        names = wanted or self._names
+        if self._text:
+            inputs = {k: decode_text(k, v) if k in self._text else v for k, v in inputs.items()}
+        try:
+            results = (
+                self._run_bf16(names, inputs) if self._bf16 else self._session.run(names, inputs)
+            )
+        except InvalidArgument as error:  # a token id past the vocabulary, for one
+            raise ServingError(str(error)) from None
+        return {
+            name: _score_matrix(result) if isinstance(result, list) else result
+            for name, result in zip(names, results)
+        }
+
+    def _run_bf16(self, names: Sequence[str], inputs: Arrays) -> list[Array]:
+        """`run` goes through numpy's types, which lack this one."""
+        feed = {
+            name: ort.OrtValue.ortvalue_from_numpy_with_onnx_type(array.view(np.uint16), _ONNX_BF16)
+            if array.dtype == BF16
+            else ort.OrtValue.ortvalue_from_numpy(array)
+            for name, array in inputs.items()
+        }
+        results = []
+        for value in self._session.run_with_ort_values(names, feed):
+            if value.data_type() == "tensor(bfloat16)":
+                data = ctypes.string_at(value.data_ptr(), value.tensor_size_in_bytes())
+                results.append(np.frombuffer(data, BF16).reshape(value.shape()))
+            else:
+                results.append(value.numpy())
+        return results
+
+
+def _session_options(launch: Launch, given: Options) -> Any:
+    options = ort.SessionOptions()
+    options.log_severity_level = (
+        4  # errors come as exceptions, and are logged with the model's name
+    )
+    options.intra_op_num_threads = given.integer("intra_op_thread_count", 0) or launch.threads
+    options.inter_op_num_threads = given.integer("inter_op_thread_count", 0)
+    if given.integer("execution_mode", 0):
+        options.execution_mode = ort.ExecutionMode.ORT_PARALLEL
+    options.enable_cpu_mem_arena = given.flag("enable_mem_arena", True)
+    options.enable_mem_pattern = given.flag("enable_mem_pattern", True)
+    # Idle threads that spin would take the cores from the server process.
+    for key in ("session.intra_op.allow_spinning", "session.inter_op.allow_spinning"):
+        options.add_session_config_entry(key, given.text(key, "0"))
+    level = launch.config.get("optimization", {}).get("graph", {}).get("level", 0)
+    if level in _LEVELS:
+        options.graph_optimization_level = getattr(ort.GraphOptimizationLevel, _LEVELS[level])
+    for library in launch.config.get("model_operations", {}).get("op_library_filename", ()):
+        with reading(library, "a library of ONNX operators"):
+            options.register_custom_ops_library(library)
+    given.warn_of_the_rest()
+    return options
+
+
+def _describe(arg: Any) -> TensorSpec:
+    if arg.type in _SCORES:
+        return TensorSpec(arg.name, "FP32", (-1, -1))
+    if arg.type not in _DATATYPES:
+        raise SetupError(f"`{arg.name}` has ONNX type {arg.type}, which the protocol cannot carry")
+    dims = tuple(dim if isinstance(dim, int) and dim >= 0 else -1 for dim in arg.shape)
+    # onnxruntime reports a scalar and an unknown rank alike, as [].
+    return TensorSpec(arg.name, _DATATYPES[arg.type], dims or None)
+
+
+def _score_matrix(rows: list[dict[Any, float]]) -> Array:
+    """One column for each class, in the order of the sorted labels."""
+    labels = sorted(rows[0]) if rows else []
+    matrix = np.array([[row[label] for label in labels] for row in rows], np.float32)
+    return matrix.reshape(len(rows), len(labels))

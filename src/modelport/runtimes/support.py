@@ -1,0 +1,73 @@
+"""What the framework runtimes share while they open a model."""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+from collections.abc import Iterator
+
+from modelport.core.contract import Host, Launch
+from modelport.core.errors import SetupError, clip, listing
+
+_TRUTH = {"true": True, "on": True, "1": True, "false": False, "off": False, "0": False}
+
+
+class Options:
+    """A config's `parameters`. Remembers which were read, so that none is dropped in silence."""
+
+    def __init__(self, launch: Launch, host: Host) -> None:
+        self._launch = launch
+        self._host = host
+        self._unread: dict[str, str] = {
+            key: value["string_value"] for key, value in launch.config["parameters"].items()
+        }
+
+    def text(self, key: str, default: str = "") -> str:
+        return self._unread.pop(key, default).strip()
+
+    def number(self, key: str, default: float) -> float:
+        text = self.text(key)
+        try:
+            return float(text) if text else default
+        except ValueError:
+            raise SetupError(f"parameter `{key}` is {text!r}; expected a number") from None
+
+    def integer(self, key: str, default: int) -> int:
+        text = self.text(key)
+        try:
+            return int(text) if text else default
+        except ValueError:
+            raise SetupError(f"parameter `{key}` is {text!r}; expected an integer") from None
+
+    def flag(self, key: str, default: bool) -> bool:
+        text = self.text(key)
+        if text and text.lower() not in _TRUTH:
+            raise SetupError(f"parameter `{key}` is {text!r}; expected true or false")
+        return _TRUTH.get(text.lower(), default)
+
+    def warn_of_the_rest(self) -> None:
+        if self._unread and self._launch.first:
+            names = listing(sorted(self._unread))
+            self._host.log(logging.WARNING, f"parameters that have no effect here: {names}")
+
+
+def on_gpu(launch: Launch, host: Host, able: bool, remedy: str) -> bool:
+    """Whether to run on the instance's GPU, given whether the framework is `able` to."""
+    if launch.kind != "GPU" or able:
+        return launch.kind == "GPU"
+    if launch.gpu_required:
+        raise SetupError(f"it is placed on GPU {launch.gpu}, but {remedy}")
+    host.log(logging.WARNING, f"running on the CPU, because {remedy}")
+    return False
+
+
+@contextlib.contextmanager
+def reading(path: str, what: str) -> Iterator[None]:
+    """Turn a framework's complaint about a file into one line."""
+    try:
+        yield
+    except (ModuleNotFoundError, SetupError):
+        raise
+    except Exception as error:
+        reason = str(error).strip().partition("\n")[0] or type(error).__name__
+        raise SetupError(f"{path} cannot be read as {what}: {clip(reason, 500)}") from None

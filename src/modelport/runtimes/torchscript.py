@@ -1,0 +1,121 @@
+"""TorchScript files, scripted or traced."""
+
+from __future__ import annotations
+
+import contextlib
+import warnings
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+
+from modelport.core.contract import Host, Launch
+from modelport.core.spec import ModelSpec, Signature, TensorSpec
+from modelport.core.tensor import DTYPES, datatype_of
+from modelport.runtimes import torch_base
+from modelport.runtimes.arrays import Arrays
+from modelport.runtimes.independence import rows_independent
+from modelport.runtimes.support import reading
+
+_SCALARS = {"int": "INT64", "float": "FP64", "bool": "BOOL", "str": "BYTES"}
+
+
+class TorchScriptRuntime(torch_base.TorchRuntime):
+    def __init__(self, launch: Launch, host: Host) -> None:
+        super().__init__(launch, host)
+        self._path = launch.path
+        self._described_by_config = bool(launch.config["input"] and launch.config["output"])
+        with reading(launch.path, "a TorchScript model"):
+            self._module = _load(
+                launch.path, None if launch.kind == "MODEL" else self.device
+            ).eval()
+            self._arguments = {arg.name: arg for arg in self._module.forward.schema.arguments[1:]}
+        self._types = {name: str(arg.type) for name, arg in self._arguments.items()}
+        self._takes_dict = list(self._types.values()) == ["Dict[str, Tensor]"]
+        self._input_names = {name: name for name in self._arguments}
+        self._output_names: list[str] | None = None
+
+    def signature(self) -> Signature:
+        """A scripted model declares names only. A traced one also keeps its example's shapes."""
+        if self._described_by_config:
+            return Signature()
+        if self._takes_dict:
+            return Signature(None, self._declared_outputs())
+        examples = self._traced_examples()
+        if examples:
+            with contextlib.suppress(Exception):  # it may refuse an example of zeros
+                return self._signature_by_example(examples)
+        return Signature(
+            tuple(map(self._declared_input, self._arguments)), self._declared_outputs()
+        )
+
+    def start(self, spec: ModelSpec) -> None:
+        super().start(spec)
+        if not self._takes_dict:
+            required = [
+                name for name, arg in self._arguments.items() if not arg.has_default_value()
+            ]
+            names = list(spec.inputs or ())
+            self._input_names = torch_base.match_inputs(names, list(self._arguments), required)
+        self._output_names = None if spec.outputs is None else list(spec.outputs)
+
+    def predict(self, inputs: Arrays, wanted: Sequence[str]) -> Arrays:
+        values = {name: self.to_torch(name, array) for name, array in inputs.items()}
+        with self.no_gradients():
+            if self._takes_dict:
+                result = self._module(values)
+            else:
+                named = {self._input_names[name]: value for name, value in values.items()}
+                result = self._module(**{k: self._argument(k, v) for k, v in named.items()})
+        return torch_base.pick_outputs(result, self._output_names)
+
+    def _argument(self, name: str, value: Any) -> Any:
+        if self._types[name] not in _SCALARS:
+            return value
+        return value[0] if isinstance(value, list) else value.item()
+
+    def _declared_input(self, name: str) -> TensorSpec:
+        kind, optional = self._types[name], self._arguments[name].has_default_value()
+        if kind in _SCALARS:
+            return TensorSpec(name, _SCALARS[kind], (1,), optional=optional)
+        if kind == "List[str]":
+            return TensorSpec(name, "BYTES", (-1,), optional=optional)
+        return TensorSpec(name, optional=optional)
+
+    def _declared_outputs(self) -> tuple[TensorSpec, ...] | None:
+        returns = self._module.forward.schema.returns[0].type
+        plain_tuple = str(returns).startswith("Tuple[")
+        kinds = [str(item) for item in (returns.elements() if plain_tuple else [returns])]
+        if not set(kinds) <= {"Tensor", "List[str]", *_SCALARS}:
+            return None
+        return tuple(TensorSpec(f"OUTPUT__{i}") for i in range(len(kinds)))
+
+    def _traced_examples(self) -> list[TensorSpec]:
+        with contextlib.suppress(Exception):
+            # A module loaded with its shapes is specialised to them, so it is not the one we run.
+            shaped = _load(self._path, torch.device("cpu"), _restore_shapes=True)
+            types = [value.type() for value in shaped.graph.inputs()][1:]
+            return [
+                TensorSpec(name, torch_base.datatype_of(kind.dtype()), tuple(kind.sizes()))
+                for name, kind in zip(self._arguments, types)
+            ]
+        return []
+
+    def _signature_by_example(self, examples: list[TensorSpec]) -> Signature:
+        """Types and ranks are the example's. Sizes stay free: most traces take others too."""
+        zeros = {t.name: np.zeros(t.dims or (), DTYPES[t.datatype or ""]) for t in examples}
+        outputs = tuple(
+            TensorSpec(name, datatype_of(array.dtype), (-1,) * array.ndim)
+            for name, array in self.predict(zeros, ()).items()
+        )
+        inputs = tuple(replace(t, dims=(-1,) * len(t.dims or ())) for t in examples)
+        return Signature(inputs, outputs, rows_independent(self, examples))
+
+
+def _load(path: str, device: torch.device | None, **options: bool) -> Any:
+    load: Any = torch.jit.load
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # that TorchScript is deprecated
+        return load(path, map_location=device, **options)

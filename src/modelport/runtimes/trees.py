@@ -1,0 +1,169 @@
+"""XGBoost, LightGBM and Treelite files: bare, or as models of Triton's `fil` backend."""
+
+from __future__ import annotations
+
+import json
+import logging
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Callable
+
+import numpy as np
+
+from modelport.core.contract import Host, Launch
+from modelport.core.errors import SetupError
+from modelport.core.spec import ModelSpec, Signature, TensorSpec
+from modelport.core.tensor import Array, datatype_of
+from modelport.runtimes.arrays import ArrayRuntime, Arrays
+from modelport.runtimes.support import Options, reading
+
+INPUT = "input"
+
+
+def feature_matrix(width: int, datatype: str) -> TensorSpec:
+    """These frameworks take any numbers, so callers need not convert theirs."""
+    others = tuple(name for name in ("FP32", "FP64", "INT32", "INT64") if name != datatype)
+    return TensorSpec(INPUT, datatype, (-1, width), also=others)
+
+
+@dataclass
+class Forest:
+    width: int
+    predict: Callable[[Array], Array]  # what the framework's own `predict` gives
+    scores: Callable[[Array], Array]  # the same, but never class numbers
+    on_gpu: bool = False
+
+
+class TreeRuntime(ArrayRuntime):
+    def __init__(self, launch: Launch, host: Host) -> None:
+        self._bare = launch.bare
+        given = Options(launch, host)
+        given.text("model_type")  # the server chose the runtime by it
+        self._classifier = given.flag("is_classifier", False) | given.flag("output_class", False)
+        self._probabilities = given.flag("predict_proba", False)
+        self._threshold = given.number("threshold", 0.5)
+        threads = max(given.integer("cpu_nthread", 0), 0) or launch.threads
+        given.warn_of_the_rest()
+        with reading(launch.path, f"a model of {launch.runtime}"):
+            self._forest = _LOADERS[launch.runtime](launch, threads)
+        if launch.kind == "GPU" and not self._forest.on_gpu:
+            host.log(
+                logging.WARNING,
+                f"running on the CPU: this {launch.runtime} cannot predict on a GPU",
+            )
+        self._example = np.zeros((1, self._forest.width), np.float32)
+        self._both_classes = False
+
+    def signature(self) -> Signature:
+        if not self._bare:
+            inputs = (TensorSpec("input__0", "FP32", (-1, self._forest.width)),)
+            return Signature(inputs, (TensorSpec("output__0", "FP32"),), True)
+        result = self._forest.predict(self._example)
+        output = TensorSpec("predict", datatype_of(result.dtype), (-1, *result.shape[1:]))
+        return Signature((feature_matrix(self._forest.width, "FP32"),), (output,), True)
+
+    def start(self, spec: ModelSpec) -> None:
+        super().start(spec)
+        if self._bare or not spec.outputs:
+            return
+        dims = spec.outputs["output__0"].dims
+        self._both_classes = dims is not None and dims[-1:] == (2,)
+        width = self._as_fil(self._example).shape[1]
+        if dims and dims[-1] not in (-1, width):
+            raise SetupError(
+                f"its config gives `output__0` dims {list(dims)}, but with these `is_classifier` "
+                f"and `predict_proba` parameters it returns {width} a row"
+            )
+
+    def predict(self, inputs: Arrays, wanted: Sequence[str]) -> Arrays:
+        if self._bare:
+            return {"predict": self._forest.predict(inputs[INPUT])}
+        return {"output__0": self._as_fil(inputs["input__0"])}
+
+    def _as_fil(self, features: Array) -> Array:
+        scores = self._forest.scores(features).reshape(len(features), -1)
+        binary = scores.shape[1] == 1
+        if self._classifier and not self._probabilities:
+            scores = scores > self._threshold if binary else scores.argmax(axis=1, keepdims=True)
+        elif self._classifier and binary and self._both_classes:
+            scores = np.hstack([1 - scores, scores])
+        return scores.astype(np.float32)
+
+
+def _xgboost(launch: Launch, threads: int) -> Forest:
+    import xgboost
+
+    data = Path(launch.path).read_bytes()
+    encoding = json.detect_encoding(data)
+    if encoding == "utf-8-sig" or data[:2] == b"\xff\xfe":  # JSON that an editor has saved
+        data = data.decode(encoding).encode()
+    if not data.lstrip().startswith(b"{"):  # the old binary format, which XGBoost 3.1 dropped
+        return _from_treelite(
+            _treelite_module().frontend.load_xgboost_model_legacy_binary(launch.path), threads
+        )
+    if data.lstrip()[1:].lstrip().startswith(b'"'):  # XGBoost knows JSON by its first two bytes
+        data = b"{" + data.lstrip()[1:].lstrip()
+    booster: Any = xgboost.Booster({"nthread": threads})
+    booster.load_model(bytearray(data))
+    gpu = launch.kind == "GPU" and bool(xgboost.build_info().get("USE_CUDA"))
+    booster.set_param({"nthread": threads, "device": f"cuda:{launch.gpu}" if gpu else "cpu"})
+    learner = json.loads(booster.save_config())["learner"]
+    in_place = learner["gradient_booster"]["name"] != "gblinear" and not gpu
+
+    def predict(x: Array, margin: bool = False) -> Array:
+        if in_place:
+            kind = "margin" if margin else "value"
+            return np.asarray(
+                booster.inplace_predict(x, predict_type=kind, validate_features=False)
+            )
+        matrix = xgboost.DMatrix(x)
+        return np.asarray(booster.predict(matrix, output_margin=margin, validate_features=False))
+
+    def softmax(x: Array) -> Array:
+        margins = predict(x, margin=True)
+        powers: Array = np.exp(margins - margins.max(axis=1, keepdims=True))
+        powers /= powers.sum(axis=1, keepdims=True)
+        return powers
+
+    gives_classes = learner["objective"]["name"] == "multi:softmax"
+    return Forest(booster.num_features(), predict, softmax if gives_classes else predict, gpu)
+
+
+def _lightgbm(launch: Launch, threads: int) -> Forest:
+    import lightgbm
+
+    # Read as text: LightGBM finds its trees by byte counts, and aborts on a file with CRLF.
+    data = Path(launch.path).read_bytes()
+    text = data.decode(json.detect_encoding(data)).replace("\r\n", "\n")
+    if "\nend of trees" not in text:
+        raise ValueError("it has no `end of trees` line, so it is cut short or of another kind")
+    booster = lightgbm.Booster(model_str=text)
+
+    def predict(x: Array) -> Array:
+        return np.asarray(booster.predict(x, num_threads=threads))
+
+    return Forest(booster.num_feature(), predict, predict)
+
+
+def _treelite_module() -> Any:
+    import treelite
+
+    return treelite
+
+
+def _from_treelite(model: Any, threads: int) -> Forest:
+    def predict(x: Array) -> Array:
+        scores: Array = _treelite_module().gtil.predict(
+            model, x.astype(np.float32), nthread=threads
+        )
+        return scores.reshape(len(x), -1)
+
+    return Forest(model.num_feature, predict, predict)
+
+
+def _treelite(launch: Launch, threads: int) -> Forest:
+    return _from_treelite(_treelite_module().Model.deserialize(launch.path), threads)
+
+
+_LOADERS = {"xgboost": _xgboost, "lightgbm": _lightgbm, "treelite": _treelite}

@@ -1,0 +1,136 @@
+"""Models of Triton's Python backend: a `TritonPythonModel` class in a `model.py`."""
+
+from __future__ import annotations
+
+import importlib
+import inspect
+import json
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from modelport.compat import triton_python_backend_utils as pb_utils
+from modelport.compat.triton_python_backend_utils import _link
+from modelport.core.contract import Host, Launch, Runtime
+from modelport.core.errors import Code, ServingError, SetupError
+from modelport.core.messages import Request, Response
+from modelport.core.spec import ModelSpec
+from modelport.runtimes import user_code
+
+
+def provide_backend_utils(launch: Launch, host: Host) -> None:
+    _link.host, _link.launch = host, launch
+    sys.modules["triton_python_backend_utils"] = sys.modules["c_python_backend_utils"] = pb_utils
+
+
+class TritonPythonRuntime(Runtime):
+    def __init__(self, launch: Launch, host: Host, module: ModuleType | None = None) -> None:
+        self._launch = launch
+        self._host = host
+        path = Path(launch.path)
+        self._folder = path.parent if launch.bare else _version_folder(launch).parent
+        if module is None:
+            provide_backend_utils(launch, host)
+            # As Triton does: the version folder is a package, so `from . import x` works too.
+            sys.path += [str(path.parent), str(self._folder)]
+            module = importlib.import_module(
+                ".".join(path.relative_to(self._folder).with_suffix("").parts)
+            )
+        self._class: Any = getattr(module, "TritonPythonModel", None)
+        if not hasattr(self._class, "execute"):
+            raise SetupError(
+                f"{path} must define a class `TritonPythonModel` with a method `execute`"
+            )
+
+    def complete_config(self) -> dict[str, Any] | None:
+        if not hasattr(self._class, "auto_complete_config"):
+            return None
+        config = self._class.auto_complete_config(
+            pb_utils.ModelConfig(json.dumps(self._launch.config))
+        )
+        if not isinstance(config, pb_utils.ModelConfig):
+            raise SetupError("`auto_complete_config` must return the config that it was given")
+        completed: dict[str, Any] = json.loads(json.dumps(config.as_dict()))
+        return completed
+
+    def start(self, spec: ModelSpec) -> None:
+        _link.spec = self._spec = spec
+        self._model = self._class()
+        if hasattr(self._model, "initialize"):
+            self._model.initialize(
+                {
+                    "model_config": json.dumps(spec.config),
+                    "model_instance_kind": self._launch.kind,
+                    "model_instance_name": self._launch.instance,
+                    "model_instance_device_id": str(self._launch.gpu),
+                    "model_repository": str(self._folder),
+                    "model_version": str(spec.version),
+                    "model_name": spec.name,
+                }
+            )
+
+    def run(self, requests: list[Request]) -> Sequence[Response | None]:
+        wrapped = [pb_utils.InferenceRequest._received(request) for request in requests]
+        if self._spec.streams:
+            self._run_decoupled(wrapped)
+            return [None] * len(requests)
+        results = self._model.execute(wrapped[:])  # a copy, since a model may reorder or empty it
+        if type(results) is not list:
+            results = user_code.resolve(results)
+            results = [None] * len(requests) if results is None else results
+        if not isinstance(results, (list, tuple)) or len(results) != len(requests):
+            found = (
+                f"{len(results)} responses"
+                if isinstance(results, (list, tuple))
+                else f"a {type(results).__name__}"
+            )
+            raise ServingError(
+                f"`execute` returned {found}; expected a list of {len(requests)}", Code.INTERNAL
+            )
+        return [self._response(request, result) for request, result in zip(wrapped, results)]
+
+    def stop(self) -> None:
+        if hasattr(self._model, "finalize"):
+            self._model.finalize()
+
+    def _response(self, request: pb_utils.InferenceRequest, result: object) -> Response | None:
+        if isinstance(result, pb_utils.InferenceResponse):
+            if request._sender is not None:
+                request._sender._closed = True
+            return result._to_core(True)
+        if result is None and request._sender is not None:
+            return None
+        message = (
+            f"`execute` returned a {type(result).__name__} in its list; "
+            "expected an InferenceResponse"
+        )
+        return Response(error=self._host.report(ServingError(message, Code.INTERNAL)))
+
+    def _run_decoupled(self, requests: list[pb_utils.InferenceRequest]) -> None:
+        senders = [request.get_response_sender() for request in requests]
+
+        def fail(error: BaseException | None) -> None:
+            if error is not None:
+                response = Response(error=self._host.report(error))
+                for sender in senders:
+                    sender._end(response)
+
+        try:
+            result = self._model.execute(requests)
+        except (Exception, SystemExit) as error:
+            fail(error)
+            return
+        if inspect.isawaitable(result):  # batches then overlap, as in Triton
+            user_code.schedule(result).add_done_callback(lambda done: fail(done.exception()))
+        elif result is not None and (not isinstance(result, list) or any(result)):
+            message = (
+                "the model is decoupled, so `execute` must return None and use response senders"
+            )
+            fail(ServingError(message, Code.INTERNAL))
+
+
+def _version_folder(launch: Launch) -> Path:
+    depth = len(Path(launch.config["default_model_filename"]).parts)
+    return Path(launch.path).parents[depth - 1]

@@ -1,0 +1,1 @@
+"""HTTP plumbing, beneath every dialect."""

@@ -1,0 +1,56 @@
+"""The request and response that HTTP dialects are written against."""
+
+import json
+from collections.abc import Callable
+from typing import Protocol
+
+from modelport.core.errors import Code, ServingError
+
+# Response headers are whole lines, each ending in CRLF. Callers' text never goes into them.
+JSON = b"Content-Type: application/json\r\n"
+
+_STATUS = {
+    Code.UNKNOWN: 500,
+    Code.INTERNAL: 500,
+    Code.NOT_FOUND: 404,
+    Code.UNAVAILABLE: 503,
+    Code.UNSUPPORTED: 501,
+    Code.TOO_LARGE: 413,
+}
+
+
+class Exchange(Protocol):
+    """One whole request. Answer it once: with `respond`, or with `begin`, `write` and `end`.
+
+    All four do nothing once the caller has left.
+    """
+
+    method: bytes
+    target: bytes  # the path and query, as sent
+    headers: dict[bytes, bytes]  # by names in lower case
+    body: bytes
+    on_leave: Callable[[], None] | None  # set it to hear that the caller left before the end
+
+    def respond(self, status: int, body: bytes = b"", headers: bytes = b"") -> None: ...
+
+    def begin(self, status: int, headers: bytes) -> None: ...
+
+    def write(self, chunk: bytes, taken: Callable[[], None]) -> None:
+        """`taken` is called once the caller is reading fast enough for more."""
+
+    def end(self) -> None: ...
+
+
+Application = Callable[[Exchange], None]
+
+
+def error_body(message: str) -> bytes:
+    return json.dumps({"error": message}).encode()
+
+
+def respond_error(exchange: Exchange, error: ServingError) -> None:
+    exchange.respond(_STATUS.get(error.code, 400), error_body(error.message), JSON)
+
+
+def respond_json(exchange: Exchange, value: object) -> None:
+    exchange.respond(200, json.dumps(value, separators=(",", ":")).encode(), JSON)

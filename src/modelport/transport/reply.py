@@ -1,0 +1,89 @@
+"""Write one HTTP/1.1 response."""
+
+from collections.abc import Callable
+from http import HTTPStatus
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from modelport.transport.connection import Connection
+
+STATUS_LINES = {s.value: f"HTTP/1.1 {s.value} {s.phrase}\r\n".encode() for s in HTTPStatus}
+_CLOSE = b"Connection: close\r\n"
+_KEEP_ALIVE = b"Connection: keep-alive\r\n"
+_COPIED = 16 << 10  # a larger body is sent beside the head, and not joined to it
+
+
+class HttpExchange:
+    """Implements `Exchange` on a connection."""
+
+    __slots__ = (
+        "_connection",
+        "body",
+        "headers",
+        "keep_alive",
+        "method",
+        "old",
+        "on_leave",
+        "target",
+    )
+
+    def __init__(
+        self,
+        connection: "Connection",
+        method: bytes,
+        target: bytes,
+        headers: dict[bytes, bytes],
+        body: bytes,
+        keep_alive: bool,
+        old: bool,
+    ) -> None:
+        self._connection = connection
+        self.method = method
+        self.target = target
+        self.headers = headers
+        self.body = body
+        self.keep_alive = keep_alive
+        self.old = old  # HTTP/1.0: no chunks, and keep-alive only by agreement
+        self.on_leave: Callable[[], None] | None = None
+
+    def respond(self, status: int, body: bytes = b"", headers: bytes = b"") -> None:
+        connection = self._connection
+        if connection.current is not self or connection.transport.is_closing():
+            return
+        if not self.keep_alive or self.old or connection.closing:
+            headers += self._connection_header()
+        head = b"%b%bContent-Length: %d\r\n\r\n" % (STATUS_LINES[status], headers, len(body))
+        if self.method == b"HEAD":
+            connection.transport.write(head)
+        elif len(body) < _COPIED:
+            connection.transport.write(head + body)
+        else:
+            connection.transport.writelines((head, body))
+        connection.finish(self.keep_alive)
+
+    def begin(self, status: int, headers: bytes) -> None:
+        if self.old:
+            self.keep_alive = False
+        else:
+            headers += b"Transfer-Encoding: chunked\r\n"
+        self._send(STATUS_LINES[status] + headers + self._connection_header() + b"\r\n")
+
+    def write(self, chunk: bytes, taken: Callable[[], None]) -> None:
+        if self._send(chunk if self.old else b"%x\r\n%b\r\n" % (len(chunk), chunk)):
+            self._connection.when_writable(taken)
+
+    def end(self) -> None:
+        if self._send(b"" if self.old else b"0\r\n\r\n"):
+            self._connection.finish(self.keep_alive)
+
+    def _send(self, data: bytes) -> bool:
+        connection = self._connection
+        if connection.current is not self or connection.transport.is_closing():
+            return False
+        connection.transport.write(data)
+        return True
+
+    def _connection_header(self) -> bytes:
+        if self._connection.closing and not self._connection.waiting:
+            self.keep_alive = False
+        return _CLOSE if not self.keep_alive else _KEEP_ALIVE if self.old else b""

@@ -1,0 +1,85 @@
+"""One table that says which handler owns each path."""
+
+import asyncio
+import logging
+import re
+from collections.abc import Callable, Coroutine
+from typing import Any
+from urllib.parse import unquote, urlsplit
+
+from modelport.core.errors import Code, ServingError, SetupError, clip
+from modelport.transport.exchange import JSON, Exchange, error_body, respond_error
+
+log = logging.getLogger(__name__)
+
+# It gets the exchange and then the path's variables. It answers at once, or later from a
+# callback, or from the coroutine that it returns. A ServingError that it raises is the answer.
+Handler = Callable[..., Coroutine[Any, Any, None] | None]
+
+_REMEMBERED = 1024
+
+
+class Routes:
+    """An Application. In a path, `{name}` is any one segment and `{version}` is a number."""
+
+    def __init__(self) -> None:
+        self._table: dict[str, tuple[re.Pattern[str], dict[bytes, Handler]]] = {}
+        self._resolved: dict[bytes, tuple[dict[bytes, Handler], tuple[str | int, ...]]] = {}
+        self._tasks: set[asyncio.Task[None]] = set()
+
+    def add(self, method: str, path: str, handler: Handler) -> None:
+        """Where two paths match a request, the one that was added first wins."""
+        pattern = path.replace("{name}", "(?P<name>[^/]+)").replace(
+            "{version}", "(?P<version>[0-9]{1,18})"
+        )
+        handlers = self._table.setdefault(path, (re.compile(pattern), {}))[1]
+        if method.encode() in handlers:
+            raise SetupError(f"two handlers claim {method} {path}")
+        handlers[method.encode()] = handler
+        if method == "GET":
+            handlers[b"HEAD"] = handler
+
+    def __call__(self, exchange: Exchange) -> None:
+        try:
+            handlers, variables = self._resolved.get(exchange.target) or self._resolve(
+                exchange.target
+            )
+            handler = handlers.get(exchange.method)
+            if handler is None:
+                allowed = b", ".join(handlers)
+                message = f"Method Not Allowed: this path takes {allowed.decode()}"
+                exchange.respond(405, error_body(message), b"%bAllow: %b\r\n" % (JSON, allowed))
+            elif (rest := handler(exchange, *variables)) is not None:
+                task = asyncio.create_task(rest)
+                self._tasks.add(task)
+                task.add_done_callback(lambda done: self._finished(done, exchange))
+        except Exception as error:
+            fail(exchange, error)
+
+    def _finished(self, task: asyncio.Task[None], exchange: Exchange) -> None:
+        self._tasks.discard(task)
+        if not task.cancelled() and (error := task.exception()):
+            fail(exchange, error)
+
+    def _resolve(self, target: bytes) -> tuple[dict[bytes, Handler], tuple[str | int, ...]]:
+        text = target.decode(errors="replace")
+        path = text.partition("?")[0] if text.startswith("/") else urlsplit(text).path
+        for pattern, handlers in self._table.values():
+            if match := pattern.fullmatch(path):
+                variables = tuple(
+                    int(v) if k == "version" else unquote(v) for k, v in match.groupdict().items()
+                )
+                if len(self._resolved) >= _REMEMBERED:
+                    self._resolved.clear()
+                if len(target) < 512:
+                    self._resolved[target] = handlers, variables
+                return handlers, variables
+        raise ServingError(f"Not Found: there is no path {clip(path)}", Code.NOT_FOUND)
+
+
+def fail(exchange: Exchange, error: BaseException) -> None:
+    """Answer with an error. One that we did not foresee is logged, and not shown."""
+    if not isinstance(error, ServingError):
+        log.error("A request failed inside the server", exc_info=error)
+        error = ServingError("internal error; the server's log has the details", Code.INTERNAL)
+    respond_error(exchange, error)

@@ -1,0 +1,84 @@
+"""The worker's end of its channel."""
+
+from __future__ import annotations
+
+import mmap
+import os
+import socket
+import threading
+from typing import Callable
+
+from modelport.core import arena
+from modelport.core.frames import Frame, Framer, Tag
+from modelport.core.tensor import Buffer
+
+
+class Channel:
+    """Any thread may send, and any thread may wait.
+
+    There is no reader thread, whose hand-over would delay every batch. A thread that waits for
+    something reads the socket itself, on behalf of all, unless another one is already reading.
+    When the server's end closes, the process exits.
+    """
+
+    def __init__(self, socket_fd: int, memory_fd: int, receive: Callable[[Frame], None]) -> None:
+        os.set_inheritable(socket_fd, False)
+        self._socket = socket.socket(fileno=socket_fd)
+        self._socket.setblocking(True)
+        self._framer = Framer(
+            outgoing=mmap.mmap(memory_fd, arena.SIZE, offset=arena.SIZE),
+            incoming=mmap.mmap(memory_fd, arena.SIZE),
+        )
+        os.close(memory_fd)
+        self._receive = receive
+        self._sending = threading.Lock()
+        self._framing = threading.Lock()
+        # Held while `receive` runs and while a waiter's condition is tested.
+        self.state = threading.RLock()
+        self._changed = threading.Condition(self.state)
+        self._reading = False
+
+    def send(self, tag: Tag, body: object, buffers: list[Buffer] | None = None) -> None:
+        with self._sending:
+            with self._framing:
+                data = self._framer.encode(tag, body, buffers)
+            try:
+                self._socket.sendall(data)
+            except ConnectionError:
+                os._exit(1)
+
+    def wait(self, condition: Callable[[], object]) -> None:
+        """Return once `condition` holds. Do not call this while holding `state`."""
+        with self.state:
+            while not condition():
+                if self._reading:
+                    self._changed.wait()
+                else:
+                    self._read(0)
+
+    def poll(self) -> None:
+        """Take in what has arrived, without waiting."""
+        with self.state:
+            while not self._reading and self._read(socket.MSG_DONTWAIT):
+                pass
+
+    def _read(self, flags: int) -> bool:
+        self._reading = True
+        self.state.release()
+        try:
+            data = self._socket.recv(65536, flags)
+        except BlockingIOError:
+            return False
+        except ConnectionError:
+            data = b""
+        finally:
+            self.state.acquire()
+            self._reading = False
+            self._changed.notify_all()
+        if not data:
+            os._exit(1)
+        with self._framing:
+            frames = self._framer.feed(data)
+        for frame in frames:
+            self._receive(frame)
+        return True

@@ -1,0 +1,199 @@
+"""The server as a runtime sees it: streams, cancellation, calls to other models, and logs."""
+
+from __future__ import annotations
+
+import itertools
+import logging
+import os
+import threading
+import traceback
+from collections import deque
+from typing import Any
+
+from modelport.core import frames
+from modelport.core.errors import Code, ServingError
+from modelport.core.frames import STREAM_WINDOW, Frame, Tag
+from modelport.core.messages import Request, Response
+from modelport.core.tensor import Buffer
+from modelport.worker.channel import Channel
+from modelport.worker.shaping import Shaping
+
+_PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
+
+
+class Call:
+    """A request to another model, and an iterator over its responses."""
+
+    def __init__(self, channel: Channel, key: int, open_calls: dict[int, Call]) -> None:
+        self._channel = channel
+        self._key = key
+        self._open_calls = open_calls
+        self._thread = threading.get_ident()
+        self._credited = 0  # how many of `arrived` the other model was already given credit for
+        self._over = False
+        self.arrived: deque[Response] = deque()
+
+    def __iter__(self) -> Call:
+        return self
+
+    def __next__(self) -> Response:
+        if self._over:
+            raise StopIteration
+        self._thread = threading.get_ident()
+        self._channel.wait(self._ready)
+        with self._channel.state:
+            response = self.arrived[0]
+            self._over = response.final
+            if not self._over:
+                self._credit(1)
+                self._credited -= 1
+            self.arrived.popleft()
+        return response
+
+    def cancel(self) -> None:
+        """The call then ends with a final response, as any other."""
+        if self._key in self._open_calls:
+            self._channel.send(Tag.CANCEL, self._key)
+
+    def _ready(self) -> bool:
+        if not self.arrived:
+            # This thread's other streams must flow on: one may hold the instance that we wait for.
+            for call in self._open_calls.values():
+                if call._thread == self._thread:
+                    call._credit(len(call.arrived))
+        return bool(self.arrived)
+
+    def _credit(self, count: int) -> None:
+        if count > self._credited:
+            self._channel.send(Tag.CREDIT, (self._key, count - self._credited))
+            self._credited = count
+
+
+class WorkerHost:
+    """Implements `core.contract.Host`, and holds the frames that the main loop acts on."""
+
+    shaping: Shaping  # set once the spec is known
+
+    def __init__(self, socket_fd: int, memory_fd: int) -> None:
+        self.channel = Channel(socket_fd, memory_fd, self._receive)
+        self.model = ""
+        self.unanswered: set[int] = set()
+        self._orders: deque[Frame] = deque()
+        self._cancelled: set[int] = set()
+        self._unread: dict[
+            int, int
+        ] = {}  # per stream, the responses that its reader has yet to take
+        self._calls: dict[int, Call] = {}
+        self._answers: dict[int, tuple[Any, str | None]] = {}
+        self._keys = itertools.count(1)
+
+    def next_order(self) -> Frame:
+        self.channel.wait(self._orders.__len__)
+        return self._orders.popleft()
+
+    def forget(self, key: int) -> None:
+        """The request has had its final response."""
+        self.unanswered.discard(key)
+        if self._cancelled or self._unread:
+            with self.channel.state:
+                self._cancelled.discard(key)
+                self._unread.pop(key, None)
+
+    def send(self, request: Request, response: Response) -> None:
+        key = request.key
+        if key not in self.unanswered:
+            return
+        self.shaping.outgoing(request, response)
+        if response.final:
+            self.forget(key)
+        else:
+            self.channel.wait(lambda: self._take_credit(key))
+            if key in self._cancelled:
+                return
+        buffers: list[Buffer] = []
+        self.channel.send(Tag.PART, (key, frames.pack_response(response, buffers)), buffers)
+
+    def cancelled(self, request: Request) -> bool:
+        self.channel.poll()
+        return request.key in self._cancelled
+
+    def call(self, model: str, version: int | None, request: Request, stream: bool) -> Call:
+        request.key = key = next(self._keys)
+        call = Call(self.channel, key, self._calls)
+        with self.channel.state:
+            self._calls[key] = call
+        buffers: list[Buffer] = []
+        packed = frames.pack_request(request, buffers)
+        self.channel.send(Tag.CALL, (model, version, stream, packed), buffers)
+        return call
+
+    def ask(self, question: str, *arguments: object) -> Any:
+        key = next(self._keys)
+        self.channel.send(Tag.ASK, (key, question, arguments))
+        self.channel.wait(lambda: key in self._answers)
+        value, error = self._answers.pop(key)
+        if error is not None:
+            raise ServingError(error)
+        return value
+
+    def tell(self, question: str, *arguments: object) -> None:
+        self.channel.send(Tag.ASK, (None, question, arguments))
+
+    def log(self, level: int, text: str) -> None:
+        self.channel.send(Tag.LOG, (level, text))
+
+    def report(self, error: BaseException) -> ServingError:
+        if isinstance(error, ServingError):  # ours, with a message that is meant for the caller
+            if error.__cause__ is not None:
+                self.log(logging.WARNING, format_traceback(error.__cause__))
+            elif error.code == Code.INTERNAL:
+                self.log(logging.ERROR, error.message)
+            return error.about(self.model)
+        self.log(logging.ERROR, format_traceback(error))
+        return ServingError(summary(error), Code.INTERNAL).about(self.model)
+
+    def _take_credit(self, key: int) -> bool:
+        if key in self._cancelled or key not in self.unanswered:
+            return True
+        unread = self._unread.get(key, 0)
+        if unread < STREAM_WINDOW:
+            self._unread[key] = unread + 1
+        return unread < STREAM_WINDOW
+
+    def _receive(self, frame: Frame) -> None:
+        tag, body, buffers = frame
+        if tag == Tag.BATCH:
+            requests = [frames.unpack_request(packed, buffers) for packed in body]
+            self.unanswered.update([request.key for request in requests])
+            self._orders.append((tag, requests, []))
+        elif tag == Tag.CREDIT:
+            if body[0] in self._unread:
+                self._unread[body[0]] -= body[1]
+        elif tag == Tag.CANCEL:
+            if body in self.unanswered:
+                self._cancelled.add(body)
+        elif tag == Tag.PART:
+            response = frames.unpack_response(body[1], buffers)
+            call = self._calls.pop(body[0]) if response.final else self._calls[body[0]]
+            call.arrived.append(response)
+        elif tag == Tag.ANSWER:
+            self._answers[body[0]] = body[1:]
+        else:
+            self._orders.append(frame)
+
+
+def summary(error: BaseException) -> str:
+    """An exception's type and message, without a traceback that the message itself may hold."""
+    text = str(error).strip()
+    if "Traceback" in text and "\n" in text:  # TorchScript's does, and ends with the cause
+        return text.splitlines()[-1]
+    return f"{type(error).__name__}: {text}" if text else type(error).__name__
+
+
+def format_traceback(error: BaseException) -> str:
+    """The traceback from the first frame that is not ours."""
+    frame = error.__traceback__
+    while frame and frame.tb_frame.f_code.co_filename.startswith((_PACKAGE, "<frozen import")):
+        frame = frame.tb_next
+    lines = traceback.format_exception(type(error), error, frame or error.__traceback__)
+    return "".join(lines).rstrip()
