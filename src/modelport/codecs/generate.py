@@ -5,7 +5,8 @@ import math
 from typing import Any
 
 from modelport.codecs import json_data
-from modelport.codecs.v2_request import check_parameters, parse_json
+from modelport.codecs.v2_envelope import parse_json
+from modelport.codecs.v2_request import check_parameters
 from modelport.core.errors import ServingError
 from modelport.core.messages import Request, Response
 from modelport.core.spec import ModelSpec, TensorSpec
@@ -51,7 +52,7 @@ def _tensor(declared: TensorSpec, value: Any, spec: ModelSpec) -> Tensor:
         declared.name,
         datatype,
         shape,
-        json_data.from_values(declared.name, datatype, shape, values),
+        json_data.decode(declared.name, datatype, shape, values),
     )
 
 

@@ -3,9 +3,10 @@
 import json
 import math
 import struct
+from collections.abc import Callable
+from functools import lru_cache
 from typing import Any
 
-import msgspec
 import numpy as np
 import orjson
 
@@ -23,15 +24,10 @@ from modelport.core.tensor import (
     unpack_strings,
 )
 
-try:
-    import simdjson
-except ImportError:  # it has no wheel for some Pythons; msgspec then reads large arrays too
-    simdjson = None
-
-_LARGE = 4096  # bytes of JSON from which simdjson is faster (benchmark `w3-json`)
-_CODES = {name: dtype.char for name, dtype in DTYPES.items() if dtype.kind in "bf"} | {
-    **{f"INT{bits}": code for bits, code in ((8, "b"), (16, "h"), (32, "i"), (64, "q"))},
-    **{f"UINT{bits}": code for bits, code in ((8, "B"), (16, "H"), (32, "I"), (64, "Q"))},
+_STRUCT_CODES = {
+    **{f"INT{bits}": code for bits, code in zip((8, 16, 32, 64), "bhiq", strict=True)},
+    **{f"UINT{bits}": code for bits, code in zip((8, 16, 32, 64), "BHIQ", strict=True)},
+    **{f"FP{bits}": code for bits, code in zip((16, 32, 64), "efd", strict=True)},
 }
 _KINDS = {name: "f" if name == "BF16" else dtype.kind for name, dtype in DTYPES.items()}
 _ELEMENT: dict[str, Any] = {"b": bool, "i": int, "u": int, "f": float, "O": str}
@@ -42,47 +38,34 @@ _EXPECTED = {
     "f": "a number",
     "O": "a string",
 }
-_FLAT = {name: msgspec.json.Decoder(list[_ELEMENT[kind]]).decode for name, kind in _KINDS.items()}  # type: ignore[valid-type]
+_LETTER_N = ord("n")
 
 
-def decode(name: str, datatype: str, shape: Shape, text: msgspec.Raw) -> Buffer:
-    """The quick ways take what is plainly right. Anything else is left to `from_values`."""
-    count = math.prod(shape)
-    try:
-        if len(text) >= _LARGE and simdjson is not None and _KINDS[datatype] in "iuf":
-            data = _decode_large(datatype, text, count)
-            if data is not None:
-                return data
-        elif datatype in _CODES:
-            values = _FLAT[datatype](text)
-            if len(values) == count:
-                return struct.pack(f"<{count}{_CODES[datatype]}", *values)
-    except (
-        ValueError,
-        TypeError,
-        OverflowError,
-        AttributeError,
-        RuntimeError,
-        struct.error,
-        msgspec.DecodeError,
-    ):
-        pass
-    return from_values(name, datatype, shape, json.loads(bytes(text)))
+@lru_cache(maxsize=1024)
+def packer(datatype: str, shape: Shape) -> Callable[..., bytes]:
+    """A function of the tensor's numbers. It raises if their count is wrong or one does not fit."""
+    return struct.Struct(f"<{math.prod(shape)}{_STRUCT_CODES[datatype]}").pack
 
 
-def _decode_large(datatype: str, text: msgspec.Raw, count: int) -> Buffer | None:
-    """Straight into a buffer, flat or nested, with no Python object for each number."""
+def _decode_lazy(datatype: str, shape: Shape, data: Any) -> Buffer | None:
+    """From simdjson straight into a buffer, flat or nested. None unless all is well."""
     kind = _KINDS[datatype]
-    parsed: Any = simdjson.Parser().parse(memoryview(text))
-    wide = np.frombuffer(parsed.as_buffer(of_type="d" if kind == "f" else kind), f"<{kind}8")
-    if len(wide) != count:
+    if kind not in "iuf":
         return None
-    narrow = _narrow(wide, datatype)
+    try:
+        wide = np.frombuffer(data.as_buffer(of_type="d" if kind == "f" else kind), f"<{kind}8")
+    except (TypeError, ValueError):
+        return None
+    narrow = _narrow(wide, datatype) if len(wide) == math.prod(shape) else None
     return None if narrow is None else narrow.view(np.uint8).data
 
 
-def from_values(name: str, datatype: str, shape: Shape, data: object) -> Buffer:
-    """Pack parsed JSON, flat or nested, or say exactly what is wrong with it."""
+def decode(name: str, datatype: str, shape: Shape, data: Any) -> Buffer:
+    """Pack a parsed JSON array, flat or nested, or say exactly what is wrong with it."""
+    if hasattr(data, "as_buffer"):
+        if (buffer := _decode_lazy(datatype, shape, data)) is not None:
+            return buffer
+        data = data.as_list()
     if not isinstance(data, list):
         raise ServingError(f"input `{name}` has {_show(data)} as its data; expected an array")
     values = flatten(data)
@@ -180,6 +163,6 @@ def encode(tensor: Tensor) -> bytes:
     if datatype == "BF16":
         array = bf16_to_float(array)
     text = orjson.dumps(array, option=orjson.OPT_SERIALIZE_NUMPY)
-    if b"null" in text:  # what orjson writes for them
+    if _LETTER_N in text:  # of the `null` that orjson writes for them
         return json.dumps(array.tolist(), separators=(",", ":")).encode()
     return text

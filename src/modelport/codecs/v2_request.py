@@ -2,39 +2,16 @@
 
 import json
 import math
-import re
-from typing import Any, Generic, TypeVar
+import struct
+from typing import Any
 
 import msgspec
 
-from modelport.codecs import json_data
+from modelport.codecs import json_data, v2_envelope
 from modelport.core.errors import ServingError, clip, listing
 from modelport.core.messages import Parameters, Request
 from modelport.core.spec import ModelSpec
 from modelport.core.tensor import DTYPES, MAX_RANK, Buffer, Shape, Tensor, check_size, pack_strings
-
-Data = TypeVar("Data")
-_ABSENT: Any = msgspec.Raw()
-
-
-class _Input(msgspec.Struct, Generic[Data], gc=False):
-    name: str
-    shape: tuple[int, ...]
-    datatype: str
-    data: Data = _ABSENT
-    parameters: dict[str, Any] | None = None
-
-
-class _Output(msgspec.Struct, gc=False):
-    name: str
-    parameters: dict[str, Any] | None = None
-
-
-class _Body(msgspec.Struct, Generic[Data], gc=False):
-    inputs: list[_Input[Data]]
-    id: str | None = None
-    parameters: dict[str, Any] | None = None
-    outputs: list[_Output] | None = None
 
 
 class Wishes:
@@ -50,7 +27,6 @@ class Wishes:
 
 PLAIN_JSON = Wishes()
 
-_decode_body = msgspec.json.Decoder(_Body[msgspec.Raw]).decode
 _RESERVED_TYPES: dict[str, tuple[type, ...]] = {
     "sequence_id": (int, str),
     "sequence_start": (bool,),
@@ -62,25 +38,34 @@ _RESERVED_TYPES: dict[str, tuple[type, ...]] = {
 
 def decode(body: bytes, json_size: int | None, spec: ModelSpec) -> tuple[Request, Wishes]:
     """`json_size` is the Inference-Header-Content-Length header: where binary data starts."""
-    if json_size is None:
-        head, rest = body, None
-    elif json_size == 0:
-        return Request([_raw_tensor(body, spec)]), Wishes(all_binary=True)
-    elif json_size <= len(body):
-        head, rest = body[:json_size], memoryview(body)[json_size:]
-    else:
-        raise ServingError(
-            f"Inference-Header-Content-Length is {json_size}, but the body has only {len(body)} "
-            "bytes"
-        )
-    try:
+    parsed: v2_envelope.Envelope | v2_envelope.NumbersEnvelope | None = None
+    if json_size is None and len(body) < v2_envelope.LARGE:
+        # Small and plainly right, in two library calls (benchmark `w1`). Else it is read again.
         try:
-            parsed = _decode_body(head)
-        except (msgspec.DecodeError, UnicodeDecodeError):
-            parsed = _decode_leniently(head)
-        request = Request(_tensors(parsed.inputs, rest), parsed.id or "")
-    except RecursionError:
-        raise ServingError("the body's JSON is nested too deeply") from None
+            parsed, tensors = v2_envelope.parse_numbers(body), []
+            for item in parsed.inputs:
+                data = json_data.packer(item.datatype, item.shape)(*item.data)
+                tensors.append(Tensor(item.name, item.datatype, item.shape, data))
+        except (
+            msgspec.DecodeError,
+            struct.error,
+            ArithmeticError,
+            KeyError,
+            ValueError,
+            RecursionError,
+        ):
+            parsed = None
+    if parsed is None:
+        if json_size == 0:
+            return Request([_raw_tensor(body, spec)]), Wishes(all_binary=True)
+        if json_size is not None and json_size > len(body):
+            raise ServingError(
+                f"Inference-Header-Content-Length is {json_size}, but the body has only "
+                f"{len(body)} bytes"
+            )
+        parsed = v2_envelope.parse(body[:json_size])
+        tensors = _tensors(parsed.inputs, memoryview(body)[json_size:] if json_size else None)
+    request = Request(tensors, parsed.id or "")
     if not parsed.parameters and not parsed.outputs:
         return request, PLAIN_JSON
 
@@ -94,17 +79,6 @@ def decode(body: bytes, json_size: int | None, spec: ModelSpec) -> tuple[Request
         if output.parameters:
             _read_wish(output.name, output.parameters, wishes)
     return request, wishes
-
-
-def parse_json(text: bytes) -> Any:
-    """The standard library's parser, which also takes `NaN`, `Infinity` and a byte-order mark."""
-    try:
-        return json.loads(text)
-    except RecursionError:
-        raise ServingError("the body's JSON is nested too deeply") from None
-    except ValueError as error:
-        problem = str(error) if text.strip() else "it is empty"
-        raise ServingError(f"the body is not valid JSON: {problem}") from None
 
 
 def check_parameters(given: dict[str, Any]) -> Parameters:
@@ -122,32 +96,7 @@ def check_parameters(given: dict[str, Any]) -> Parameters:
     return given
 
 
-def _decode_leniently(text: bytes) -> _Body[Any]:
-    tree = parse_json(text)
-    try:
-        parsed = msgspec.convert(tree, _Body[Any])
-        for word in (
-            parsed.id or "",
-            *(item.name for item in (*parsed.inputs, *(parsed.outputs or ()))),
-        ):
-            word.encode()
-    except UnicodeEncodeError:
-        raise ServingError(
-            "a name or the id has half a surrogate pair; expected Unicode text"
-        ) from None
-    except msgspec.ValidationError as error:
-        where = re.search(r"\$\.inputs\[(\d+)\]", str(error))
-        item = tree["inputs"][int(where[1])] if where else None
-        what = (
-            f"input `{clip(item['name'])}`"
-            if isinstance(item, dict) and "name" in item
-            else "the request"
-        )
-        raise ServingError(f"{what} is not as the v2 protocol expects: {error}") from None
-    return parsed
-
-
-def _tensors(inputs: list[_Input[Any]], binary: memoryview | None) -> list[Tensor]:
+def _tensors(inputs: list[v2_envelope.Input], binary: memoryview | None) -> list[Tensor]:
     tensors, used = [], 0
     for item in inputs:
         name, datatype, shape = item.name, item.datatype, item.shape
@@ -174,15 +123,13 @@ def _tensors(inputs: list[_Input[Any]], binary: memoryview | None) -> list[Tenso
                 )
             used += size
             check_size(Tensor(name, datatype, shape, data))
-        elif item.data is _ABSENT:
+        elif item.data is None:
             raise ServingError(
                 f"input `{clip(name)}` has no data; expected `data`, or the parameter "
                 "`binary_data_size`"
             )
-        elif type(item.data) is msgspec.Raw:
-            data = json_data.decode(name, datatype, shape, item.data)
         else:
-            data = json_data.from_values(name, datatype, shape, item.data)
+            data = json_data.decode(name, datatype, shape, item.data)
         tensors.append(Tensor(name, datatype, shape, data))
     if binary is not None and used < len(binary):
         names = listing(clip(item.name) for item in inputs)
@@ -201,11 +148,11 @@ def _check_odd_shape(name: str, shape: Shape) -> None:
         )
 
 
-def _binary_size(item: _Input[Any]) -> int | None:
+def _binary_size(item: v2_envelope.Input) -> int | None:
     given, what = item.parameters or {}, f"input `{clip(item.name)}`"
     _refuse_shared_memory(given, what)
     size: int | None = _typed(given, "binary_data_size", int, what)
-    if size is not None and item.data is not _ABSENT:
+    if size is not None and item.data is not None:
         raise ServingError(f"{what} has both `data` and `binary_data_size`; expected one of them")
     return size
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 from enum import IntEnum
+from typing import Callable
 
 
 class Code(IntEnum):
@@ -31,6 +32,17 @@ class ServingError(Exception):
     def about(self, model: str) -> ServingError:
         """The same error, naming the model."""
         return ServingError(f"Model `{model}`: {self.message}", self.code)
+
+
+class NotYetError(ServingError):
+    """The model is still loading. `retry` takes a function to call when that is over, and returns
+    one that withdraws it."""
+
+    def __init__(
+        self, message: str, retry: Callable[[Callable[[], None]], Callable[[], None]]
+    ) -> None:
+        super().__init__(message, Code.UNAVAILABLE)
+        self.retry = retry
 
 
 class SetupError(Exception):

@@ -40,7 +40,7 @@ class Tag(IntEnum):
     STARTED = 11  # None
     FAILED = 12  # why the model cannot load
     DONE = 13  # ([response or None, ...], whether the batch raised, three durations in ns)
-    CALL = 14  # (model, version, whether the caller reads a stream, request)
+    CALL = 14  # (model, version, whether the caller reads a stream, [request])
     ASK = 15  # (key or None for no answer, question, arguments)
     LOG = 16  # (level, text)
     # Both ways: about the server's requests, or about a worker's calls to other models.
@@ -122,20 +122,25 @@ def _pack_tensors(tensors: list[Tensor], buffers: list[Buffer]) -> list[Any]:
 
 
 def _unpack_tensors(packed: list[Any], buffers: list[Buffer]) -> list[Tensor]:
+    tensors = []
+    for name, datatype, shape, data in packed:
+        tensors.append(
+            Tensor(name, datatype, shape, buffers[data] if type(data) is int else bytearray(data))
+        )
+    return tensors
+
+
+def pack_requests(requests: list[Request], buffers: list[Buffer]) -> list[Any]:
     return [
-        Tensor(name, datatype, shape, buffers[data] if type(data) is int else bytearray(data))
-        for name, datatype, shape, data in packed
+        (_pack_tensors(r.inputs, buffers), r.id, r.parameters, r.outputs, r.key) for r in requests
     ]
 
 
-def pack_request(request: Request, buffers: list[Buffer]) -> tuple[Any, ...]:
-    inputs = _pack_tensors(request.inputs, buffers)
-    return inputs, request.id, request.parameters, request.outputs, request.key
-
-
-def unpack_request(packed: tuple[Any, ...], buffers: list[Buffer]) -> Request:
-    inputs, id, parameters, outputs, key = packed
-    return Request(_unpack_tensors(inputs, buffers), id, parameters, outputs, key)
+def unpack_requests(packed: list[Any], buffers: list[Buffer]) -> list[Request]:
+    return [
+        Request(_unpack_tensors(inputs, buffers), id, parameters, outputs, key)
+        for inputs, id, parameters, outputs, key in packed
+    ]
 
 
 def pack_response(response: Response, buffers: list[Buffer]) -> tuple[Any, ...]:

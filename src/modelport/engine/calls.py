@@ -34,7 +34,7 @@ class Calls:
     def receive(self, frame: Frame) -> None:
         tag, body, buffers = frame
         if tag == Tag.CALL:
-            request = frames.unpack_request(body[3], buffers)
+            (request,) = frames.unpack_requests(body[3], buffers)
             key = request.key
             try:
                 self._call(key, body[0], body[1], body[2], request)

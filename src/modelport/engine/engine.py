@@ -2,16 +2,13 @@
 
 import asyncio
 import logging
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterator, Sequence
 
-from modelport.core.errors import Code, ServingError, SetupError, clip
-from modelport.core.messages import Request
+from modelport.core.errors import Code, NotYetError, ServingError, SetupError, clip
 from modelport.core.spec import ModelSpec
 from modelport.engine import machine
 from modelport.engine.calls import Services
 from modelport.engine.custom_metrics import CustomMetrics
-from modelport.engine.job import Deliver, Job
 from modelport.engine.model import Limits, Model
 from modelport.engine.processes import Templates
 from modelport.engine.stats import Stats
@@ -23,12 +20,23 @@ log = logging.getLogger(__name__)
 _SLOW_LOAD = 3.0  # seconds before the log says that a model is still loading
 
 
-@dataclass
 class _Entry:
-    source: Source
-    versions: dict[int, Model] = field(default_factory=dict)
-    latest: Model | None = None
-    settled: asyncio.Event = field(default_factory=asyncio.Event)  # it has loaded, or failed to
+    def __init__(self, source: Source) -> None:
+        self.source = source
+        self.versions: dict[int, Model] = {}
+        self.latest: Model | None = None
+        self.settled = False  # it has loaded, or failed to
+        self._waiting: dict[Callable[[], None], None] = {}
+
+    def when_settled(self, callback: Callable[[], None]) -> Callable[[], None]:
+        self._waiting[callback] = None
+        return lambda: self._waiting.pop(callback, None)
+
+    def settle(self) -> None:
+        self.settled = True
+        waiting, self._waiting = self._waiting, {}
+        for callback in waiting:
+            callback()
 
 
 class Engine:
@@ -47,7 +55,7 @@ class Engine:
             "metric_update": metrics.update,
             "metric_value": metrics.value,
         }
-        self._services = Services(self._find, questions)  # type: ignore[arg-type]
+        self._services = Services(self.model, questions)  # type: ignore[arg-type]
 
     async def load(self, stop_at_failure: bool) -> bool:
         """Load every model, and log those that fail. Returns whether none did."""
@@ -65,12 +73,7 @@ class Engine:
             await asyncio.gather(*loads, return_exceptions=True)
             self.loading = False
             for entry in self._entries.values():
-                entry.settled.set()
-
-    async def settled(self, name: str) -> None:
-        """Wait until the model, if there is one of this name, has loaded or failed to."""
-        if name in self._entries:
-            await self._entries[name].settled.wait()
+                entry.settle()
 
     def hurry(self) -> None:
         """The server is stopping: no batch should wait for requests that will not come."""
@@ -84,20 +87,12 @@ class Engine:
         await asyncio.gather(*(supervisor.stop(patience) for supervisor in self._supervisors))
         await self._templates.close()
 
-    def spec(self, name: str, version: int | None) -> ModelSpec:
-        """Without a version, the highest. Raises ServingError if it cannot take requests."""
-        return self._find(name, version).spec
-
-    def submit(self, spec: ModelSpec, request: Request, deliver: Deliver) -> Job:
-        """Either raises ServingError, or takes the request; `Job` has the contract."""
-        return self._find(spec.name, spec.version).submit(request, deliver)
-
     def versions(self, name: str) -> list[int]:
         return sorted(self._entries[name].versions)
 
     def is_ready(self, name: str, version: int | None) -> bool:
         try:
-            self._find(name, version)
+            self.model(name, version)
         except ServingError:
             return False
         return True
@@ -114,7 +109,11 @@ class Engine:
         for entry in self._entries.values():
             yield from entry.versions.values()
 
-    def _find(self, name: str, version: int | None) -> Model:
+    def model(self, name: str, version: int | None) -> Model:
+        """Without a version, the highest. Raises ServingError if it cannot take requests.
+
+        A dialect uses its `spec` and its `submit`, and nothing else.
+        """
         entry = self._entries.get(name)
         if entry is None:
             raise ServingError(f"There is no model `{clip(name)}`", Code.NOT_FOUND)
@@ -126,12 +125,12 @@ class Engine:
         if entry.versions:
             message = f"it has no version {version}; it serves {sorted(entry.versions)}"
             raise ServingError(message, Code.NOT_FOUND).about(name)
-        state = (
-            "failed to load; the server's log says why"
-            if entry.settled.is_set()
-            else "is still loading"
+        if not entry.settled:
+            # Triton opens its port only after loading, and scripts rely on that. Ours can wait.
+            raise NotYetError(f"Model `{name}` is still loading", entry.when_settled)
+        raise ServingError(
+            f"Model `{name}` failed to load; the server's log says why", Code.UNAVAILABLE
         )
-        raise ServingError(f"Model `{name}` {state}", Code.UNAVAILABLE)
 
     async def _load(self, entry: _Entry, gpus: int, turns: asyncio.Semaphore) -> bool:
         name, own = entry.source.name, []
@@ -162,5 +161,5 @@ class Engine:
                 entry.latest = entry.versions[max(entry.versions)]
             finally:
                 notice.cancel()
-        entry.settled.set()
+        entry.settle()
         return bool(entry.versions)

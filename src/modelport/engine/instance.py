@@ -81,20 +81,23 @@ class Instance:
 
     def run(self, batch: list[Job], now: int) -> None:
         self.batch = batch
-        buffers: list[Buffer] = []
-        packed = []
+        requests = []
         for job in batch:
             job.request.key = key = next(self._keys)
             job.instance, job.started = self, now
             self.held[key] = job
-            packed.append(frames.pack_request(job.request, buffers))
-        self.link.send(Tag.BATCH, packed, buffers)
+            requests.append(job.request)
+        self._send_batch(requests)
 
     def credit(self, job: Job, count: int) -> None:
         self.link.send(Tag.CREDIT, (job.request.key, count))
 
     def cancel(self, job: Job) -> None:
         self.link.send(Tag.CANCEL, job.request.key)
+
+    def _send_batch(self, requests: list[Request]) -> None:
+        buffers: list[Buffer] = []
+        self.link.send(Tag.BATCH, frames.pack_requests(requests, buffers), buffers)
 
     async def _reply(self) -> Any:
         reply = await self._replies.get()
@@ -108,8 +111,7 @@ class Instance:
 
     async def _warm_up(self, sample: Sample) -> None:
         requests = [Request(sample.inputs, key=next(self._keys)) for _ in range(sample.batch_size)]
-        buffers: list[Buffer] = []
-        self.link.send(Tag.BATCH, [frames.pack_request(r, buffers) for r in requests], buffers)
+        self._send_batch(requests)
         unanswered, running = len(requests), True
         while unanswered or running:
             responses, is_batch_end = await self._reply()

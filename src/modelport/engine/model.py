@@ -61,10 +61,13 @@ class Model:
             if error.code == Code.UNAVAILABLE:
                 self._stats.failures["REJECTED"] += 1
             raise error.about(self.spec.name) from None
-        if self._idle and not self._planned:
-            # No wait is added: this only lets requests that were read together run together.
-            self._planned = True
-            self._loop.call_soon(self._dispatch)
+        if self._idle:
+            if rows * len(self._queue.jobs) >= self.spec.batching.size:
+                self._dispatch()
+            elif not self._planned:
+                # No wait is added: this only lets requests that were read together run together.
+                self._planned = True
+                self._loop.call_soon(self._dispatch)
         return job
 
     def cancel(self, job: Job) -> None:

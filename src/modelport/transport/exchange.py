@@ -19,15 +19,28 @@ _STATUS = {
 }
 
 
+class Head:
+    """A request's line and headers. Requests with the same bytes there share one: read only."""
+
+    __slots__ = ("headers", "keep_alive", "method", "old", "target")
+
+    def __init__(
+        self, method: bytes, target: bytes, headers: dict[bytes, bytes], keep_alive: bool, old: bool
+    ) -> None:
+        self.method = method
+        self.target = target  # the path and query, as sent
+        self.headers = headers  # by names in lower case
+        self.keep_alive = keep_alive
+        self.old = old  # HTTP/1.0: no chunks, and keep-alive only by agreement
+
+
 class Exchange(Protocol):
     """One whole request. Answer it once: with `respond`, or with `begin`, `write` and `end`.
 
     All four do nothing once the caller has left.
     """
 
-    method: bytes
-    target: bytes  # the path and query, as sent
-    headers: dict[bytes, bytes]  # by names in lower case
+    head: Head
     body: bytes
     on_leave: Callable[[], None] | None  # set it to hear that the caller left before the end
 

@@ -60,8 +60,8 @@ class Listener:
 
     def _sweep(self) -> None:
         for connection in list(self.connections):
-            if connection.current is None and not connection.transport.get_write_buffer_size():
-                connection.silent_ticks += 1
-                if connection.silent_ticks > _IDLE_TICKS:
-                    connection.transport.close()
+            answering = connection.current or connection.transport.get_write_buffer_size()
+            connection.silent_ticks = 0 if answering else connection.silent_ticks + 1
+            if connection.silent_ticks > _IDLE_TICKS:
+                connection.transport.close()
         self._sweeper = asyncio.get_running_loop().call_later(_TICK, self._sweep)

@@ -4,6 +4,8 @@ from collections.abc import Callable
 from http import HTTPStatus
 from typing import TYPE_CHECKING
 
+from modelport.transport.exchange import Head
+
 if TYPE_CHECKING:
     from modelport.transport.connection import Connection
 
@@ -16,65 +18,46 @@ _COPIED = 16 << 10  # a larger body is sent beside the head, and not joined to i
 class HttpExchange:
     """Implements `Exchange` on a connection."""
 
-    __slots__ = (
-        "_connection",
-        "body",
-        "headers",
-        "keep_alive",
-        "method",
-        "old",
-        "on_leave",
-        "target",
-    )
+    __slots__ = ("_connection", "_keep_alive", "body", "head", "on_leave")
 
-    def __init__(
-        self,
-        connection: "Connection",
-        method: bytes,
-        target: bytes,
-        headers: dict[bytes, bytes],
-        body: bytes,
-        keep_alive: bool,
-        old: bool,
-    ) -> None:
+    def __init__(self, connection: "Connection", head: Head, body: bytes) -> None:
         self._connection = connection
-        self.method = method
-        self.target = target
-        self.headers = headers
+        self.head = head
         self.body = body
-        self.keep_alive = keep_alive
-        self.old = old  # HTTP/1.0: no chunks, and keep-alive only by agreement
         self.on_leave: Callable[[], None] | None = None
+        self._keep_alive = head.keep_alive
 
     def respond(self, status: int, body: bytes = b"", headers: bytes = b"") -> None:
         connection = self._connection
+        self.on_leave = None  # it leads back here; without the cycle, no collection is needed
         if connection.current is not self or connection.transport.is_closing():
             return
-        if not self.keep_alive or self.old or connection.closing:
+        if not self._keep_alive or self.head.old or connection.closing:
             headers += self._connection_header()
-        head = b"%b%bContent-Length: %d\r\n\r\n" % (STATUS_LINES[status], headers, len(body))
-        if self.method == b"HEAD":
-            connection.transport.write(head)
+        start = b"%b%bContent-Length: %d\r\n\r\n" % (STATUS_LINES[status], headers, len(body))
+        if self.head.method == b"HEAD":
+            connection.transport.write(start)
         elif len(body) < _COPIED:
-            connection.transport.write(head + body)
+            connection.transport.write(start + body)
         else:
-            connection.transport.writelines((head, body))
-        connection.finish(self.keep_alive)
+            connection.transport.writelines((start, body))
+        connection.finish(self._keep_alive)
 
     def begin(self, status: int, headers: bytes) -> None:
-        if self.old:
-            self.keep_alive = False
+        if self.head.old:
+            self._keep_alive = False
         else:
             headers += b"Transfer-Encoding: chunked\r\n"
         self._send(STATUS_LINES[status] + headers + self._connection_header() + b"\r\n")
 
     def write(self, chunk: bytes, taken: Callable[[], None]) -> None:
-        if self._send(chunk if self.old else b"%x\r\n%b\r\n" % (len(chunk), chunk)):
+        if self._send(chunk if self.head.old else b"%x\r\n%b\r\n" % (len(chunk), chunk)):
             self._connection.when_writable(taken)
 
     def end(self) -> None:
-        if self._send(b"" if self.old else b"0\r\n\r\n"):
-            self._connection.finish(self.keep_alive)
+        self.on_leave = None
+        if self._send(b"" if self.head.old else b"0\r\n\r\n"):
+            self._connection.finish(self._keep_alive)
 
     def _send(self, data: bytes) -> bool:
         connection = self._connection
@@ -85,5 +68,5 @@ class HttpExchange:
 
     def _connection_header(self) -> bytes:
         if self._connection.closing and not self._connection.waiting:
-            self.keep_alive = False
-        return _CLOSE if not self.keep_alive else _KEEP_ALIVE if self.old else b""
+            self._keep_alive = False
+        return _CLOSE if not self._keep_alive else _KEEP_ALIVE if self.head.old else b""

@@ -1,20 +1,18 @@
 """One table that says which handler owns each path."""
 
-import asyncio
 import logging
 import re
-from collections.abc import Callable, Coroutine
-from typing import Any
+from collections.abc import Callable
 from urllib.parse import unquote, urlsplit
 
-from modelport.core.errors import Code, ServingError, SetupError, clip
+from modelport.core.errors import Code, NotYetError, ServingError, SetupError, clip
 from modelport.transport.exchange import JSON, Exchange, error_body, respond_error
 
 log = logging.getLogger(__name__)
 
-# It gets the exchange and then the path's variables. It answers at once, or later from a
-# callback, or from the coroutine that it returns. A ServingError that it raises is the answer.
-Handler = Callable[..., Coroutine[Any, Any, None] | None]
+# It gets the exchange and then the path's variables, and answers at once or later. A ServingError
+# that it raises is the answer. If that is a NotYetError, it is called again when the time has come.
+Handler = Callable[..., None]
 
 _REMEMBERED = 1024
 
@@ -25,7 +23,6 @@ class Routes:
     def __init__(self) -> None:
         self._table: dict[str, tuple[re.Pattern[str], dict[bytes, Handler]]] = {}
         self._resolved: dict[bytes, tuple[dict[bytes, Handler], tuple[str | int, ...]]] = {}
-        self._tasks: set[asyncio.Task[None]] = set()
 
     def add(self, method: str, path: str, handler: Handler) -> None:
         """Where two paths match a request, the one that was added first wins."""
@@ -40,25 +37,19 @@ class Routes:
             handlers[b"HEAD"] = handler
 
     def __call__(self, exchange: Exchange) -> None:
+        head = exchange.head
         try:
-            handlers, variables = self._resolved.get(exchange.target) or self._resolve(
-                exchange.target
-            )
-            handler = handlers.get(exchange.method)
-            if handler is None:
-                allowed = b", ".join(handlers)
-                message = f"Method Not Allowed: this path takes {allowed.decode()}"
-                exchange.respond(405, error_body(message), b"%bAllow: %b\r\n" % (JSON, allowed))
-            elif (rest := handler(exchange, *variables)) is not None:
-                task = asyncio.create_task(rest)
-                self._tasks.add(task)
-                task.add_done_callback(lambda done: self._finished(done, exchange))
+            handlers, variables = self._resolved.get(head.target) or self._resolve(head.target)
+            handler = handlers.get(head.method)
+            if handler is not None:
+                handler(exchange, *variables)
+                return
+            allowed = b", ".join(handlers)
+            message = f"Method Not Allowed: this path takes {allowed.decode()}"
+            exchange.respond(405, error_body(message), b"%bAllow: %b\r\n" % (JSON, allowed))
+        except NotYetError as error:
+            exchange.on_leave = error.retry(lambda: self(exchange))
         except Exception as error:
-            fail(exchange, error)
-
-    def _finished(self, task: asyncio.Task[None], exchange: Exchange) -> None:
-        self._tasks.discard(task)
-        if not task.cancelled() and (error := task.exception()):
             fail(exchange, error)
 
     def _resolve(self, target: bytes) -> tuple[dict[bytes, Handler], tuple[str | int, ...]]:

@@ -37,6 +37,7 @@ class Channel:
         self.state = threading.RLock()
         self._changed = threading.Condition(self.state)
         self._reading = False
+        self._waiters = 0
 
     def send(self, tag: Tag, body: object, buffers: list[Buffer] | None = None) -> None:
         with self._sending:
@@ -52,7 +53,9 @@ class Channel:
         with self.state:
             while not condition():
                 if self._reading:
+                    self._waiters += 1
                     self._changed.wait()
+                    self._waiters -= 1
                 else:
                     self._read(0)
 
@@ -74,7 +77,8 @@ class Channel:
         finally:
             self.state.acquire()
             self._reading = False
-            self._changed.notify_all()
+            if self._waiters:
+                self._changed.notify_all()
         if not data:
             os._exit(1)
         with self._framing:

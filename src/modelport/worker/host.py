@@ -123,7 +123,7 @@ class WorkerHost:
         with self.channel.state:
             self._calls[key] = call
         buffers: list[Buffer] = []
-        packed = frames.pack_request(request, buffers)
+        packed = frames.pack_requests([request], buffers)
         self.channel.send(Tag.CALL, (model, version, stream, packed), buffers)
         return call
 
@@ -163,7 +163,7 @@ class WorkerHost:
     def _receive(self, frame: Frame) -> None:
         tag, body, buffers = frame
         if tag == Tag.BATCH:
-            requests = [frames.unpack_request(packed, buffers) for packed in body]
+            requests = frames.unpack_requests(body, buffers)
             self.unanswered.update([request.key for request in requests])
             self._orders.append((tag, requests, []))
         elif tag == Tag.CREDIT:

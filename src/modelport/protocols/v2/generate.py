@@ -16,9 +16,10 @@ class Generate:
         self._engine = engine
         self._max_body = max_body
 
-    def once(self, exchange: Exchange, name: str, version: int | None) -> None:
+    def once(self, exchange: Exchange, name: str, version: int | None = None) -> None:
         """A streaming model may be asked too, as long as it sends exactly one answer."""
-        spec, request = self._read(exchange, name, version)
+        model = self._engine.model(name, version)
+        spec, request = model.spec, self._read(exchange, model.spec)
         answers: list[bytes] = []
 
         def deliver(response: Response) -> None:
@@ -32,19 +33,18 @@ class Generate:
                     ).about(name)
             except ServingError as error:
                 job.cancel()
-                exchange.on_leave = None
                 respond_error(exchange, error)
                 return
             if response.final:
-                exchange.on_leave = None
                 exchange.respond(200, answers[0], JSON)
 
-        job = self._engine.submit(spec, request, deliver)
+        job = model.submit(request, deliver)
         exchange.on_leave = job.cancel
 
-    def stream(self, exchange: Exchange, name: str, version: int | None) -> None:
+    def stream(self, exchange: Exchange, name: str, version: int | None = None) -> None:
         """Server-sent events. An error is the status if it comes first, and an event if later."""
-        spec, request = self._read(exchange, name, version)
+        model = self._engine.model(name, version)
+        spec, request = model.spec, self._read(exchange, model.spec)
         begun = False
 
         def deliver(response: Response) -> None:
@@ -63,20 +63,16 @@ class Generate:
             if text is not None:
                 exchange.write(b"data: %b\n\n" % text, job.acknowledge)
             if response.final:
-                exchange.on_leave = None
                 exchange.end()
 
-        job = self._engine.submit(spec, request, deliver)
+        job = model.submit(request, deliver)
         exchange.on_leave = job.cancel
 
-    def _read(
-        self, exchange: Exchange, name: str, version: int | None
-    ) -> tuple[ModelSpec, Request]:
-        spec = self._engine.spec(name, version)
+    def _read(self, exchange: Exchange, spec: ModelSpec) -> Request:
         try:
-            return spec, generate.decode(take_body(exchange, self._max_body), spec)
+            return generate.decode(take_body(exchange, self._max_body), spec)
         except ServingError as error:
-            raise error.about(name) from None
+            raise error.about(spec.name) from None
 
 
 def _encode(response: Response, request: Request, spec: ModelSpec) -> bytes | None:

@@ -21,12 +21,13 @@ class Infer:
         self._engine = engine
         self._max_body = max_body
 
-    def handle(self, exchange: Exchange, name: str, version: int | None) -> None:
-        spec = self._engine.spec(name, version)
+    def handle(self, exchange: Exchange, name: str, version: int | None = None) -> None:
+        model = self._engine.model(name, version)
+        spec = model.spec
         try:
             if spec.streams:
                 raise ServingError("it streams its answers; use generate_stream", Code.UNSUPPORTED)
-            size = exchange.headers.get(b"inference-header-content-length")
+            size = exchange.head.headers.get(b"inference-header-content-length")
             body = take_body(exchange, self._max_body)
             request, wishes = v2_request.decode(
                 body, None if size is None else _json_size(size), spec
@@ -34,13 +35,13 @@ class Infer:
         except ServingError as error:
             raise error.about(name) from None
         answer = partial(_answer, exchange, request.id, wishes, spec)
-        exchange.on_leave = self._engine.submit(spec, request, answer).cancel
+        exchange.on_leave = model.submit(request, answer).cancel
 
 
 def take_body(exchange: Exchange, limit: int) -> bytes:
     """The body, inflated. The exchange lets go of it, so a queued request is held only once."""
     body, exchange.body = exchange.body, b""
-    encoding = exchange.headers.get(b"content-encoding")
+    encoding = exchange.head.headers.get(b"content-encoding")
     return body if encoding is None else compression.decompress(body, encoding, limit)
 
 
@@ -56,7 +57,6 @@ def _json_size(header: bytes) -> int:
 def _answer(
     exchange: Exchange, request_id: str, wishes: Wishes, spec: ModelSpec, response: Response
 ) -> None:
-    exchange.on_leave = None  # breaks the cycle through the job, so that no collection is needed
     if response.error is not None:
         respond_error(exchange, response.error)
         return
@@ -66,7 +66,7 @@ def _answer(
         fail(exchange, error.about(spec.name) if isinstance(error, ServingError) else error)
         return
     headers = JSON if json_size is None else _BINARY % json_size
-    accepted = exchange.headers.get(b"accept-encoding")
+    accepted = exchange.head.headers.get(b"accept-encoding")
     if accepted and (encoding := compression.choose(accepted)):
         body = compression.compress(body, encoding)
         headers += b"Content-Encoding: %b\r\n" % encoding

@@ -41,13 +41,13 @@ class Metadata:
 
     def model_ready(self, exchange: Exchange, name: str, version: int | None = None) -> None:
         try:
-            self._engine.spec(name, version)
+            self._engine.model(name, version)
         except ServingError as error:
             raise ServingError(error.message) from None
         exchange.respond(200)
 
-    def model(self, exchange: Exchange, name: str, version: int | None) -> None:
-        spec = self._engine.spec(name, version)
+    def model(self, exchange: Exchange, name: str, version: int | None = None) -> None:
+        spec = self._engine.model(name, version).spec
         versions = self._engine.versions(name) if version is None else [version]
         description = {
             "name": name,
@@ -58,10 +58,10 @@ class Metadata:
         }
         respond_json(exchange, description)
 
-    def config(self, exchange: Exchange, name: str, version: int | None) -> None:
-        respond_json(exchange, self._engine.spec(name, version).config)
+    def config(self, exchange: Exchange, name: str, version: int | None = None) -> None:
+        respond_json(exchange, self._engine.model(name, version).spec.config)
 
-    def statistics(self, exchange: Exchange, name: str, version: int | None) -> None:
+    def statistics(self, exchange: Exchange, name: str, version: int | None = None) -> None:
         rows = [
             _statistics(spec, stats)
             for spec, stats in self._engine.statistics()

@@ -1,16 +1,12 @@
 """The paths of the v2 protocol over HTTP."""
 
-from collections.abc import Callable, Coroutine
-from typing import Any
+from collections.abc import Callable
 
 from modelport.engine.engine import Engine
 from modelport.protocols.v2.generate import Generate
 from modelport.protocols.v2.infer import Infer
 from modelport.protocols.v2.metadata import Metadata
-from modelport.transport.exchange import Exchange
-from modelport.transport.routes import Handler, Routes
-
-ModelHandler = Callable[[Exchange, str, int | None], None]
+from modelport.transport.routes import Routes
 
 
 def add_routes(routes: Routes, engine: Engine, is_ready: Callable[[], bool], max_body: int) -> None:
@@ -29,25 +25,4 @@ def add_routes(routes: Routes, engine: Engine, is_ready: Callable[[], bool], max
             ("POST", "/generate", generate.once),
             ("POST", "/generate_stream", generate.stream),
         ):
-            routes.add(method, model + action, _once_loaded(engine, handler))
-
-
-def _once_loaded(engine: Engine, handler: ModelHandler) -> Handler:
-    """Triton opens its port only after loading, and scripts rely on that. We hold the request."""
-
-    async def later(exchange: Exchange, name: str, version: int | None) -> None:
-        left: list[bool] = []
-        exchange.on_leave = lambda: left.append(True)
-        await engine.settled(name)
-        if not left:
-            handler(exchange, name, version)
-
-    def handle(
-        exchange: Exchange, name: str, version: int | None = None
-    ) -> Coroutine[Any, Any, None] | None:
-        if engine.loading:
-            return later(exchange, name, version)
-        handler(exchange, name, version)
-        return None
-
-    return handle
+            routes.add(method, model + action, handler)

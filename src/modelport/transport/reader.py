@@ -1,0 +1,137 @@
+"""Turn a connection's bytes into whole HTTP/1.1 requests. Parsing is llhttp's job."""
+
+from collections.abc import Callable
+
+import httptools
+
+from modelport.transport.exchange import Head
+
+_MAX_HEAD = 64 << 10
+_KEPT_HEADS, _KEPT_HEAD_SIZE = 32, 1024
+
+
+class RefusalError(Exception):
+    """Nothing more can be read from this connection."""
+
+    def __init__(self, status: int, message: str) -> None:
+        self.status = status
+        self.message = message
+
+
+class Reader:
+    """A client repeats the same few heads, so each is parsed only once (benchmark `w1`)."""
+
+    def __init__(
+        self, max_body: int, accept: Callable[[Head, bytes], None], go_on: Callable[[], None]
+    ) -> None:
+        """`go_on` is called when the caller waits for leave to send its body."""
+        self._max_body = max_body
+        self._accept = accept
+        self._go_on = go_on
+        self._parser = httptools.HttpRequestParser(self)
+        self._known: dict[bytes, tuple[Head, int]] = {}  # with its Content-Length
+        self._candidate: bytes | None = None  # the bytes of the next head to be completed
+        self.reading = False  # a request has begun, and is not whole yet
+        self._target = b""
+        self._headers: dict[bytes, bytes] = {}
+        self._chunks: list[bytes] = []
+        self._head_size = 0
+        self._body_size = 0
+        self._unreported = 0
+
+    def feed(self, data: bytes) -> None:
+        """Calls `accept` for each request that is now whole. Raises RefusalError."""
+        if not self.reading:
+            text, found, body = data.partition(b"\r\n\r\n")
+            known = self._known.get(text)
+            if known is not None and found and known[1] == len(body):
+                self._accept(known[0], body)
+                return
+            keep = found and len(text) <= _KEPT_HEAD_SIZE and text[:1].isalpha()
+            self._candidate = text if keep else None
+        self._unreported += len(data)
+        try:
+            self._parser.feed_data(data)
+        except httptools.HttpParserUpgrade as upgrade:
+            self._decline_upgrade(data[upgrade.args[0] :])
+        except httptools.HttpParserError as error:
+            if isinstance(error.__context__, RefusalError):
+                raise error.__context__ from None
+            raise RefusalError(400, f"the request is not valid HTTP/1.1: {error}") from None
+        if self._unreported > _MAX_HEAD:  # the parser holds a header back until it ends
+            raise _head_too_large()
+
+    def close(self) -> None:
+        """Let go of a half-read body now; the parser's cycle would hold it until a collection."""
+        self._reset()
+
+    def on_message_begin(self) -> None:
+        self.reading = True
+
+    def on_url(self, part: bytes) -> None:
+        self._target += part
+
+    def on_header(self, name: bytes, value: bytes) -> None:
+        self._head_size += len(name) + len(value) + 4
+        self._headers[name.lower()] = value
+
+    def on_headers_complete(self) -> None:
+        self._unreported = 0
+        headers = self._headers
+        if len(self._target) + self._head_size > _MAX_HEAD:
+            raise _head_too_large()
+        if int(headers.get(b"content-length", 0)) > self._max_body:
+            raise self._body_too_large(headers[b"content-length"].decode().strip())
+        if b"expect" in headers and not self._parser.should_upgrade():
+            self._go_on()
+
+    def on_body(self, chunk: bytes) -> None:
+        self._unreported = 0
+        self._chunks.append(chunk)
+        self._body_size += len(chunk)
+        if self._body_size > self._max_body:
+            raise self._body_too_large(f"over {self._max_body}")
+
+    def on_message_complete(self) -> None:
+        parser = self._parser
+        if parser.should_upgrade():
+            return
+        old = parser.get_http_version() != "1.1"
+        head = Head(
+            parser.get_method(), self._target, self._headers, parser.should_keep_alive(), old
+        )
+        body = b"".join(self._chunks)
+        if self._candidate and head.keep_alive and b"transfer-encoding" not in head.headers:
+            if len(self._known) >= _KEPT_HEADS:
+                self._known.clear()
+            self._known[self._candidate] = head, len(body)
+        self._reset()
+        self._accept(head, body)
+
+    def _reset(self) -> None:
+        self.reading, self._candidate = False, None
+        self._target, self._headers, self._chunks = b"", {}, []
+        self._head_size = self._body_size = self._unreported = 0
+
+    def _decline_upgrade(self, rest: bytes) -> None:
+        """Java's client and `curl --http2` offer h2c, and the parser then stops short of the body.
+
+        So the request is read again, without the offer.
+        """
+        method, version = self._parser.get_method(), self._parser.get_http_version().encode()
+        if method == b"CONNECT":
+            raise RefusalError(405, "Method Not Allowed: this server is not a proxy")
+        lines = [b"%b: %b\r\n" % item for item in self._headers.items() if item[0] != b"upgrade"]
+        head = b"%b %b HTTP/%b\r\n%b\r\n" % (method, self._target, version, b"".join(lines))
+        self._reset()
+        self._parser = httptools.HttpRequestParser(self)
+        self.feed(head + rest)
+
+    def _body_too_large(self, size: str) -> RefusalError:
+        return RefusalError(
+            413, f"the body has {size} bytes; the limit is {self._max_body} (--http-max-input-size)"
+        )
+
+
+def _head_too_large() -> RefusalError:
+    return RefusalError(431, f"the request's line and headers are longer than {_MAX_HEAD} bytes")
