@@ -23,6 +23,7 @@ class Connection(asyncio.Protocol):
     def __init__(self, listener: "Listener") -> None:
         self._listener = listener
         self._application = listener.application
+        self.turns = listener.turns
         self._reader: Reader | None = Reader(listener.max_body, self._accept, self._go_on)
         self.current: HttpExchange | None = None
         self.waiting: deque[HttpExchange] = deque()
@@ -53,9 +54,16 @@ class Connection(asyncio.Protocol):
             on_leave()
 
     def data_received(self, data: bytes) -> None:
-        if self._reader is None:
-            return
         self.silent_ticks = 0
+        self.turns.read(self, data)
+
+    def eof_received(self) -> None:
+        """The caller has left, or at least sends no more. What can be answered at once still is."""
+        self.turns.take()
+
+    def handle(self, data: bytes) -> None:
+        if self._reader is None or self.transport.is_closing():
+            return
         try:
             self._reader.feed(data)
         except RefusalError as refusal:
@@ -64,9 +72,12 @@ class Connection(asyncio.Protocol):
             self._stop_reading()
             self._next()
 
-    def finish(self, keep_alive: bool) -> None:
-        """The current request has had its whole response."""
+    def finish(self, rest: bytes, keep_alive: bool) -> None:
+        """Send the rest of the current response, and go on to the next request."""
         self.current = None
+        if self.transport.is_closing():
+            return
+        self.transport.write(rest)
         if not keep_alive:
             self.waiting.clear()
             self.transport.close()

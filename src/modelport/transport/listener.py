@@ -8,6 +8,7 @@ import socket
 from modelport.core.errors import SetupError
 from modelport.transport.connection import Connection
 from modelport.transport.exchange import Application
+from modelport.transport.turns import Turns
 
 _TICK = 5.0
 _IDLE_TICKS = 24  # two minutes: longer than a load balancer keeps an idle connection
@@ -20,6 +21,7 @@ class Listener:
         self.max_body = max_body
         self.connections: set[Connection] = set()
         self.draining = False
+        self.turns = Turns()
 
     async def open(self, host: str, port: int, flag: str) -> str:
         """Returns the URL to reach it at. `flag` is what the user can change the port with."""
@@ -55,6 +57,7 @@ class Listener:
     def close(self) -> None:
         self._server.close()
         self._sweeper.cancel()
+        self.turns.take()
         for connection in list(self.connections):
             connection.transport.close()
 

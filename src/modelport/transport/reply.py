@@ -18,7 +18,7 @@ _COPIED = 16 << 10  # a larger body is sent beside the head, and not joined to i
 class HttpExchange:
     """Implements `Exchange` on a connection."""
 
-    __slots__ = ("_connection", "_keep_alive", "body", "head", "on_leave")
+    __slots__ = ("_connection", "_keep_alive", "_over", "body", "head", "on_leave")
 
     def __init__(self, connection: "Connection", head: Head, body: bytes) -> None:
         self._connection = connection
@@ -26,22 +26,24 @@ class HttpExchange:
         self.body = body
         self.on_leave: Callable[[], None] | None = None
         self._keep_alive = head.keep_alive
+        self._over = False
 
     def respond(self, status: int, body: bytes = b"", headers: bytes = b"") -> None:
-        connection = self._connection
-        self.on_leave = None  # it leads back here; without the cycle, no collection is needed
-        if connection.current is not self or connection.transport.is_closing():
+        if self._over:
             return
+        connection = self._connection
         if not self._keep_alive or self.head.old or connection.closing:
             headers += self._connection_header()
         start = b"%b%bContent-Length: %d\r\n\r\n" % (STATUS_LINES[status], headers, len(body))
         if self.head.method == b"HEAD":
-            connection.transport.write(start)
-        elif len(body) < _COPIED:
-            connection.transport.write(start + body)
+            body = b""
+        if len(body) < _COPIED:
+            body = start + body
         else:
-            connection.transport.writelines((start, body))
-        connection.finish(self._keep_alive)
+            self._send(start)
+        # `on_leave` leads back here; without that cycle, no collection is needed.
+        self._over, self.on_leave = True, None
+        connection.turns.write(connection, body, self._keep_alive)
 
     def begin(self, status: int, headers: bytes) -> None:
         if self.head.old:
@@ -55,15 +57,15 @@ class HttpExchange:
             self._connection.when_writable(taken)
 
     def end(self) -> None:
-        self.on_leave = None
-        if self._send(b"" if self.head.old else b"0\r\n\r\n"):
-            self._connection.finish(self._keep_alive)
+        if not self._over:
+            self._over, self.on_leave = True, None
+            rest = b"" if self.head.old else b"0\r\n\r\n"
+            self._connection.turns.write(self._connection, rest, self._keep_alive)
 
     def _send(self, data: bytes) -> bool:
-        connection = self._connection
-        if connection.current is not self or connection.transport.is_closing():
+        if self._over or self._connection.transport.is_closing():
             return False
-        connection.transport.write(data)
+        self._connection.transport.write(data)
         return True
 
     def _connection_header(self) -> bytes:
