@@ -29,6 +29,7 @@ class Launch:
     threads: int
     first: bool  # this instance describes the model, and speaks for all in warnings
     auto_complete: bool
+    trial: bool  # whether to run made-up rows, to learn if the model may be batched
 
 
 class Responses(Protocol):

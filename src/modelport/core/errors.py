@@ -49,6 +49,14 @@ class SetupError(Exception):
     """The server or a model cannot start. The operator gets the message, and no traceback."""
 
 
+def summary(error: BaseException) -> str:
+    """An exception's type and message, without a traceback that the message itself may hold."""
+    text = str(error).strip()
+    if "Traceback" in text and "\n" in text:  # TorchScript's does, and ends with the cause
+        return text.splitlines()[-1]
+    return f"{type(error).__name__}: {text}" if text else type(error).__name__
+
+
 def clip(value: object, limit: int = 80) -> str:
     """A caller's value, short enough to quote in a message."""
     text = str(value)

@@ -83,7 +83,7 @@ class Engine:
     async def stop(self, patience: float) -> None:
         """Each idle model gets `patience` seconds to finalize. Busy workers are killed."""
         for model in self._models():
-            model.refuse_queued("the server is stopping")
+            model.refuse_all("the server is stopping")
         await asyncio.gather(*(supervisor.stop(patience) for supervisor in self._supervisors))
         await self._templates.close()
 

@@ -32,7 +32,7 @@ class Model:
         self._loop = asyncio.get_running_loop()
         self.size = size  # how many instances it should have
         self.instances: list[Instance] = []
-        self.down: str | None = None  # why no instance runs, once a restart has failed
+        self.down: str | None = None  # why it takes no requests
         self._idle: list[Instance] = []
         self._stats = Stats()
         self._planned = False
@@ -70,11 +70,11 @@ class Model:
                 self._loop.call_soon(self._dispatch)
         return job
 
-    def cancel(self, job: Job) -> None:
+    def cancel(self, job: Job, reason: str = "CANCELED") -> None:
         if job.ended:
             return
         job.ended = True
-        self._count_failure(job, "CANCELED", monotonic_ns())
+        self._count_failure(job, reason, monotonic_ns())
         if job.instance is None:
             self._queue.remove(job)
         else:
@@ -155,14 +155,15 @@ class Model:
                 self.answer(job, Response(error=error.about(self.spec.name)), monotonic_ns())
         self._dispatch()
 
-    def refuse_queued(self, reason: str) -> None:
+    def refuse_all(self, reason: str) -> None:
+        """End every request that is queued or running, and take no more."""
+        self.down = reason
         error = ServingError(reason, Code.UNAVAILABLE).about(self.spec.name)
-        while self._queue.jobs:
-            job = self._queue.jobs[0]
-            self._queue.remove(job)
-            job.ended = True
-            self._count_failure(job, "OTHER", monotonic_ns())
-            job.deliver(Response(error=error))
+        running = [job for instance in self.instances for job in instance.held.values()]
+        for job in [*self._queue.jobs, *running]:
+            if not job.ended:
+                self.cancel(job, "OTHER")
+                job.deliver(Response(error=error))
 
     def _may_repeat(self, job: Job) -> bool:
         return self._limits.replay and job.repeatable and not job.alone and not job.ended

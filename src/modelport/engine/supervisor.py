@@ -38,6 +38,8 @@ class Supervisor:
         places = placement.place(artifact, options, gpus)
         threads = options.threads or max(1, machine.cores() // len(places))
         self._fork = partial(templates.fork, artifact.runtime, threads, bool(options.threads))
+        described = bool(artifact.config.input and artifact.config.output)
+        trial = not described and options.max_batch_size not in (0, 1)
         self._launches = [
             Launch(
                 runtime=artifact.runtime,
@@ -53,6 +55,7 @@ class Supervisor:
                 threads=threads,
                 first=False,
                 auto_complete=options.auto_complete,
+                trial=trial,
             )
             for place in places
         ]
@@ -135,10 +138,9 @@ class Supervisor:
                         pause,
                     )
                     if not model.instances:
-                        model.down = (
+                        model.refuse_all(
                             "its worker died and has not restarted; the server's log says why"
                         )
-                        model.refuse_queued(model.down)
             model.add(instance)
 
 

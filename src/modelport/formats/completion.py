@@ -74,26 +74,24 @@ def _from_signature(artifact: Artifact, signature: Signature, options: LoadOptio
 
 
 def _bare_batch_size(artifact: Artifact, signature: Signature, options: LoadOptions) -> int:
-    size = options.max_batch_size
-    possible = _has_rows(signature) and signature.rows_independent is not False
-    if size and not possible:
-        reason = (
-            "it has no `max_batch_size`"
-            if artifact.runtime == "python"
-            else "its rows cannot be told apart"
-        )
-        log.warning(
-            "Model `%s` is not batched, despite --max-batch-size: %s", artifact.name, reason
-        )
-    if signature.max_rows and signature.rows_independent and not _has_rows(signature):
+    """The most rows to merge; 0 if the model is not known to have rows."""
+    size, plain = options.max_batch_size, artifact.runtime == "python"
+    if plain and signature.max_rows and not _has_rows(signature):
         raise artifact.origin.error(
             "with a `max_batch_size`, the first size of every shape must be -1"
         )
-    if not possible or not (size or signature.rows_independent):
+    insisted = size is not None and size > 1
+    independent = insisted if signature.rows_independent is None else signature.rows_independent
+    if not independent or not _has_rows(signature):
+        if insisted:
+            reason = "it has no `max_batch_size`" if plain else "its rows are not independent"
+            log.warning(
+                "Model `%s` is not batched, despite --max-batch-size: %s", artifact.name, reason
+            )
         return 0
     if size is None:
         usual = _BARE_TABLE_BATCH_SIZE if artifact.runtime in _TABLE_RUNTIMES else _BARE_BATCH_SIZE
-        size = signature.max_rows if artifact.runtime == "python" else usual
+        size = signature.max_rows if plain else usual
     return max(1, min(size, signature.max_rows or size))
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import importlib
 
 from modelport.core.contract import Host, Launch, Runtime
-from modelport.core.errors import SetupError
+from modelport.runtimes.support import missing_extra
 
 _CLASSES = {
     "onnx": "onnx.OnnxRuntime",
@@ -18,16 +18,6 @@ _CLASSES = {
     "python": "plain.open_python_file",
     "triton_python": "triton_python.TritonPythonRuntime",
 }
-_EXTRAS = {
-    "onnxruntime": "onnx",
-    "torch": "torch",
-    "sklearn": "sklearn",
-    "joblib": "sklearn",
-    "pandas": "sklearn",
-    "xgboost": "xgboost",
-    "lightgbm": "lightgbm",
-    "treelite": "treelite",
-}
 
 
 def open_model(launch: Launch, host: Host) -> Runtime:
@@ -37,11 +27,5 @@ def open_model(launch: Launch, host: Host) -> Runtime:
             launch, host
         )
     except ModuleNotFoundError as error:
-        package = (error.name or "").partition(".")[0]
-        if package not in _EXTRAS:
-            raise
-        raise SetupError(
-            f"it needs {package}, which is not installed. "
-            f"Install it with: pip install 'modelport[{_EXTRAS[package]}]'"
-        ) from None
+        raise missing_extra(error) or error from None
     return runtime

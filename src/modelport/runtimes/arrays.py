@@ -2,18 +2,23 @@
 
 from __future__ import annotations
 
+import re
 from abc import abstractmethod
 from collections.abc import Sequence
 
 import numpy as np
 
 from modelport.core.contract import Runtime
-from modelport.core.errors import Code, ServingError
+from modelport.core.errors import Code, ServingError, summary
 from modelport.core.messages import Request, Response
 from modelport.core.spec import ModelSpec
 from modelport.core.tensor import Array, Tensor, from_array, to_array
 
 Arrays = dict[str, Array]
+
+# Frameworks raise one class of exception for everything, so its words are all that we have.
+_MISMATCH = re.compile(r"shape|size|dimension|broadcast|dtype|scalar type|of type|out of range")
+_EXHAUSTION = re.compile(r"memory|alloc|cuda error")
 
 
 class ArrayRuntime(Runtime):
@@ -30,7 +35,27 @@ class ArrayRuntime(Runtime):
         wanted: list[str] = []
         if all(request.outputs for request in requests):
             wanted = list({name: None for request in requests for name in request.outputs})
-        return split(self.predict(join(requests), wanted), requests, self.spec.batched)
+        try:
+            outputs = self.predict(join(requests), wanted)
+        except ServingError:
+            raise
+        except Exception as error:
+            if not self._is_callers_fault(error):
+                raise
+            came = [f"input `{t.name}` is {t.datatype} {list(t.shape)}" for t in requests[0].inputs]
+            raise ServingError(
+                f"{', '.join(came)}, and the model says: {summary(error)}"
+            ) from error
+        return split(outputs, requests, self.spec.batched)
+
+    def _is_callers_fault(self, error: Exception) -> bool:
+        """Where a spec leaves sizes or types free, only the framework can find them wrong."""
+        declared = self.spec.inputs
+        free = declared is None or any(
+            t.datatype is None or t.dims is None or -1 in t.dims for t in declared.values()
+        )
+        text = summary(error).lower()
+        return free and bool(_MISMATCH.search(text)) and not _EXHAUSTION.search(text)
 
 
 def join(requests: list[Request]) -> Arrays:

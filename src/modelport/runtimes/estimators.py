@@ -43,6 +43,7 @@ class EstimatorRuntime(ArrayRuntime):
             self._table = pd.DataFrame
         if type(model).__module__ == "xgboost.core":  # a pickled Booster wants a DMatrix
             self._model.predict = model.inplace_predict
+        self._trial = launch.trial
         self._inputs = self._describe_inputs()
 
     def signature(self) -> Signature:
@@ -52,7 +53,7 @@ class EstimatorRuntime(ArrayRuntime):
             for name, array in self.predict(row, ()).items():
                 outputs[name] = TensorSpec(name, datatype_of(array.dtype), (-1, *array.shape[1:]))
         # Estimators promise independent rows, so only a trial that disproves it counts.
-        independent = rows_independent(self, self._inputs) is not False
+        independent = not self._trial or rows_independent(self, self._inputs) is not False
         return Signature(self._inputs, tuple(outputs.values()), independent)
 
     def predict(self, inputs: Arrays, wanted: Sequence[str]) -> Arrays:

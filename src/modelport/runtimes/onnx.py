@@ -67,12 +67,11 @@ class OnnxRuntime(ArrayRuntime):
         self._names = [tensor.name for tensor in self._outputs]
         self._text = [tensor.name for tensor in self._inputs if tensor.datatype == "BYTES"]
         self._bf16 = any(t.datatype == "BF16" for t in self._inputs + self._outputs)
-        # The trial decides only where no config does.
-        self._try_batching = not (launch.config["input"] and launch.config["output"])
+        self._trial = launch.trial
 
     def signature(self) -> Signature:
         free = all(t.dims is None or t.dims[:1] == (-1,) for t in self._inputs + self._outputs)
-        independent = rows_independent(self, self._inputs) if free and self._try_batching else None
+        independent = rows_independent(self, self._inputs) if free and self._trial else None
         return Signature(tuple(self._inputs), tuple(self._outputs), independent)
 
     def start(self, spec: ModelSpec) -> None:

@@ -123,7 +123,7 @@ class PlainRuntime(Runtime):
                 self._any_input = (*typing.get_args(hint), Any, Any)[1]
                 self._slot(self._dict_argument, self._any_input)
                 return None
-            hints, optional = fields, set(hint.__optional_keys__)
+            hints, optional = fields
         slots = {name: self._slot(name, hint) for name, hint in hints.items()}
         return {
             k: replace(s, spec=replace(s.spec, optional=k in optional)) for k, s in slots.items()

@@ -59,15 +59,18 @@ def is_dict(hint: Any) -> bool:
     return isinstance(kind, type) and issubclass(kind, abc.Mapping)
 
 
-def dict_fields(hint: Any) -> dict[str, Any] | None:
-    """The fields of a TypedDict; None for any other dict."""
+def dict_fields(hint: Any) -> tuple[dict[str, Any], set[str]] | None:
+    """The fields of a TypedDict, and which of them are optional. None for any other dict."""
     if not hasattr(hint, "__total__"):
         return None
     fields = typing.get_type_hints(hint, include_extras=True)
+    optional = set(hint.__optional_keys__)  # wrong where annotations are postponed; mended below
     for name, field in fields.items():
-        if getattr(typing.get_origin(field), "_name", "") in ("Required", "NotRequired"):
+        mark = getattr(typing.get_origin(field), "_name", "")
+        if mark in ("Required", "NotRequired"):
             fields[name] = typing.get_args(field)[0]
-    return fields
+            optional = optional - {name} if mark == "Required" else optional | {name}
+    return fields, optional
 
 
 def slot_for(name: str, hint: Any) -> Slot | None:
@@ -129,7 +132,7 @@ def output_specs(hint: Any, streams: bool) -> tuple[TensorSpec, ...] | None:
     fields = dict_fields(hint)
     if fields is None:
         return None
-    slots = {name: slot_for(name, field) for name, field in fields.items()}
+    slots = {name: slot_for(name, field) for name, field in fields[0].items()}
     return tuple(replace(s.spec, also=()) if s else TensorSpec(k) for k, s in slots.items())
 
 

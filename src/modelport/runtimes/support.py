@@ -9,6 +9,16 @@ from collections.abc import Iterator
 from modelport.core.contract import Host, Launch
 from modelport.core.errors import SetupError, clip, listing
 
+_EXTRAS = {
+    "onnxruntime": "onnx",
+    "torch": "torch",
+    "sklearn": "sklearn",
+    "joblib": "sklearn",
+    "pandas": "sklearn",
+    "xgboost": "xgboost",
+    "lightgbm": "lightgbm",
+    "treelite": "treelite",
+}
 _TRUTH = {"true": True, "on": True, "1": True, "false": False, "off": False, "0": False}
 
 
@@ -61,12 +71,27 @@ def on_gpu(launch: Launch, host: Host, able: bool, remedy: str) -> bool:
     return False
 
 
+def missing_extra(error: ModuleNotFoundError) -> SetupError | None:
+    package = (error.name or "").partition(".")[0]
+    if package not in _EXTRAS:
+        return None
+    return SetupError(
+        f"it needs {package}, which is not installed. "
+        f"Install it with: pip install 'modelport[{_EXTRAS[package]}]'"
+    )
+
+
 @contextlib.contextmanager
 def reading(path: str, what: str) -> Iterator[None]:
     """Turn a framework's complaint about a file into one line."""
     try:
         yield
-    except (ModuleNotFoundError, SetupError):
+    except ModuleNotFoundError as error:  # a pickle names the modules that it needs
+        problem = f"it needs the module `{error.name}`, which is neither installed nor beside it"
+        raise missing_extra(error) or SetupError(
+            f"{path} cannot be read as {what}: {problem}"
+        ) from None
+    except SetupError:
         raise
     except Exception as error:
         reason = str(error).strip().partition("\n")[0] or type(error).__name__

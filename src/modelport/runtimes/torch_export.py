@@ -20,7 +20,6 @@ from modelport.runtimes.support import reading
 class TorchExportRuntime(torch_base.TorchRuntime):
     def __init__(self, launch: Launch, host: Host) -> None:
         super().__init__(launch, host)
-        self._described_by_config = bool(launch.config["input"] and launch.config["output"])
         with reading(launch.path, "a torch.export program"), open(launch.path, "rb") as file:
             program: Any = torch.export.load(file)
         if self.device.type == "cuda":
@@ -48,11 +47,9 @@ class TorchExportRuntime(torch_base.TorchRuntime):
         self._output_names: list[str] | None = None
 
     def signature(self) -> Signature:
-        if self._described_by_config:
-            return Signature()
         inputs = tuple(_describe(name, value) for name, value in self._tensors.items())
         outputs = tuple(_describe(name, value) for name, value in self._results.items())
-        if not all(tensor.dims and tensor.dims[0] == -1 for tensor in inputs):
+        if not self.trial or not all(tensor.dims and tensor.dims[0] == -1 for tensor in inputs):
             return Signature(inputs, outputs)
         ranges = [
             self._program.range_constraints.get(v.shape[0].node.expr)

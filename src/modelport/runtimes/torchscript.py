@@ -111,7 +111,7 @@ class TorchScriptRuntime(torch_base.TorchRuntime):
             for name, array in self.predict(zeros, ()).items()
         )
         inputs = tuple(replace(t, dims=(-1,) * len(t.dims or ())) for t in examples)
-        return Signature(inputs, outputs, rows_independent(self, examples))
+        return Signature(inputs, outputs, rows_independent(self, examples) if self.trial else None)
 
 
 def _load(path: str, device: torch.device | None, **options: bool) -> Any:

@@ -11,7 +11,7 @@ from collections import deque
 from typing import Any
 
 from modelport.core import frames
-from modelport.core.errors import Code, ServingError
+from modelport.core.errors import Code, ServingError, summary
 from modelport.core.frames import STREAM_WINDOW, Frame, Tag
 from modelport.core.messages import Request, Response
 from modelport.core.tensor import Buffer
@@ -180,14 +180,6 @@ class WorkerHost:
             self._answers[body[0]] = body[1:]
         else:
             self._orders.append(frame)
-
-
-def summary(error: BaseException) -> str:
-    """An exception's type and message, without a traceback that the message itself may hold."""
-    text = str(error).strip()
-    if "Traceback" in text and "\n" in text:  # TorchScript's does, and ends with the cause
-        return text.splitlines()[-1]
-    return f"{type(error).__name__}: {text}" if text else type(error).__name__
 
 
 def format_traceback(error: BaseException) -> str:

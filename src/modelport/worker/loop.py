@@ -12,12 +12,12 @@ from time import perf_counter_ns
 from modelport import runtimes
 from modelport.core import frames
 from modelport.core.contract import Launch, Runtime
-from modelport.core.errors import SetupError
+from modelport.core.errors import SetupError, summary
 from modelport.core.frames import Tag
 from modelport.core.messages import Request, Response
 from modelport.core.spec import ModelSpec
 from modelport.core.tensor import Buffer
-from modelport.worker.host import WorkerHost, format_traceback, summary
+from modelport.worker.host import WorkerHost, format_traceback
 from modelport.worker.shaping import Shaping
 
 

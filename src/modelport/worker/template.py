@@ -13,6 +13,7 @@ import select
 import signal
 import socket
 import sys
+import threading
 
 from modelport.core.forking import EXITED, FORK, KILL, MESSAGE
 from modelport.worker import loop
@@ -23,7 +24,7 @@ _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 def main(control_fd: int, modules: list[str]) -> None:
     # Service managers signal every process at once. The server drains, then stops us.
     for number in _STOP_SIGNALS:
-        signal.signal(number, lambda *_: None)
+        signal.signal(number, _ignore)
     for module in modules:
         with contextlib.suppress(Exception):  # the worker meets the same error, and reports it
             importlib.import_module(module)
@@ -32,10 +33,8 @@ def main(control_fd: int, modules: list[str]) -> None:
     gc.freeze()  # so that collections in a worker leave the shared pages shared
 
     fds = _fork_on_request(socket.socket(fileno=control_fd))
-    if fds is None:
-        os._exit(0)
     del sys.argv[1:]
-    os.register_at_fork(after_in_child=_restore_signals)
+    _let_descendants_be_stopped()
     if "numpy.random" in sys.modules:
         sys.modules["numpy.random"].seed()
     loop.main(*fds)
@@ -52,20 +51,37 @@ def _safe_to_fork() -> bool:
     return len(os.listdir("/proc/self/task")) == 1
 
 
-def _restore_signals() -> None:
-    """Processes that a model forks must still end when it terminates them."""
-    for number in _STOP_SIGNALS:
-        signal.signal(number, signal.SIG_DFL)
+def _ignore(*_: object) -> None:
+    """Unlike SIG_IGN, this does not pass to the programs that a model runs."""
 
 
-def _fork_on_request(control: socket.socket) -> list[int] | None:
-    """Return a worker's descriptors in that worker, and None in the template when it is over."""
+def _let_descendants_be_stopped() -> None:
+    """A process that a model forks must end when told to, even in its very first instant."""
+    saved = threading.local()
+
+    def block() -> None:
+        saved.mask = signal.pthread_sigmask(signal.SIG_BLOCK, _STOP_SIGNALS)
+
+    def unblock() -> None:
+        signal.pthread_sigmask(signal.SIG_SETMASK, saved.mask)
+
+    def restore() -> None:
+        for number in _STOP_SIGNALS:
+            if signal.getsignal(number) is _ignore:
+                signal.signal(number, signal.SIG_DFL)
+        unblock()
+
+    os.register_at_fork(before=block, after_in_parent=unblock, after_in_child=restore)
+
+
+def _fork_on_request(control: socket.socket) -> list[int]:
+    """Returns only in a new worker, with its descriptors."""
     woken, waker = socket.socketpair()
     waker.setblocking(False)
     signal.set_wakeup_fd(waker.fileno(), warn_on_full_buffer=False)
-    signal.signal(signal.SIGCHLD, lambda *_: None)
+    signal.signal(signal.SIGCHLD, _ignore)
     workers: dict[int, int] = {}  # the server's number for a worker: its pid
-    with control, woken, waker, contextlib.suppress(ConnectionError):
+    with contextlib.suppress(ConnectionError):
         while True:
             readable, _, _ = select.select([control, woken], [], [])
             if woken in readable:
@@ -85,6 +101,8 @@ def _fork_on_request(control: socket.socket) -> list[int] | None:
                     signal.set_wakeup_fd(-1)
                     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
                     os.setpgid(0, 0)
+                    for inherited in (control, woken, waker):
+                        inherited.close()
                     return fds
                 workers[worker] = pid
                 for fd in fds:
@@ -92,7 +110,7 @@ def _fork_on_request(control: socket.socket) -> list[int] | None:
     for pid in workers.values():
         _kill(pid)
         os.waitpid(pid, 0)
-    return None
+    os._exit(0)
 
 
 def _reap(workers: dict[int, int], control: socket.socket) -> None:

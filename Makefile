@@ -1,0 +1,43 @@
+PYTHON ?= $(shell command -v python3 || echo python)
+BIN := .venv/bin
+INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check -c constraints.txt
+
+.PHONY: serve test lint bench schema constraints
+
+# Serve the example repository. ARGS passes flags: make serve ARGS="--http-port 9000"
+serve: .venv/.serve
+	@exec $(BIN)/modelport serve --model-repository examples/models $(ARGS)
+
+test: .venv/.dev
+	$(BIN)/pytest -n 2 --dist loadfile $(ARGS)
+
+lint: .venv/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+bench: .venv/.dev
+	$(BIN)/python benchmarks/run.py $(ARGS)
+
+schema: .venv/.dev
+	$(BIN)/python -m grpc_tools.protoc -I src/modelport/formats \
+		--descriptor_set_out=src/modelport/formats/model_config.binpb model_config.proto
+
+# Pin what .venv holds now.
+constraints: .venv/.dev
+	{ echo "# The versions that development and CI use. Rewrite with: make constraints"; \
+	  $(BIN)/python -m pip list --format freeze --exclude modelport --exclude pip | sed 's/+.*//'; \
+	} > constraints.txt
+
+$(BIN)/python:
+	@$(PYTHON) -c 'import sys; sys.exit(0 if sys.version_info >= (3, 11) else "modelport needs Python 3.11 or later; name one: make PYTHON=python3.11")'
+	$(PYTHON) -m venv .venv
+
+.venv/.serve: pyproject.toml constraints.txt | $(BIN)/python
+	$(INSTALL) -e '.[onnx]'
+	@touch $@
+
+.venv/.dev: pyproject.toml constraints.txt | $(BIN)/python
+	$(INSTALL) -e '.[dev]'
+	@touch $@

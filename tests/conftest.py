@@ -1,0 +1,49 @@
+import os
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from harness import Gate
+
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    return tmp_path_factory.mktemp("models")
+
+
+@pytest.fixture
+def pool():
+    with ThreadPoolExecutor(16) as executor:
+        yield executor
+
+
+@pytest.fixture
+def gate(tmp_path, pool):
+    """It depends on `pool`, so that it opens before the pool waits for its threads."""
+    made = Gate(tmp_path / "gate")
+    yield made
+    made.open()
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "gpu: needs a GPU, and so may skip even in CI")
+
+
+def fail_a_skip_in_ci(report):
+    if report.skipped and os.environ.get("CI") and "gpu" not in getattr(report, "keywords", ()):
+        report.outcome = "failed"
+        report.longrepr = f"CI allows no skip: {report.longrepr}"
+    return report
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport():
+    return fail_a_skip_in_ci((yield))
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_make_collect_report():
+    return fail_a_skip_in_ci((yield))

@@ -1,0 +1,166 @@
+"""Flags, and what a user is told when the server cannot start."""
+
+import re
+import socket
+import subprocess
+import sys
+
+import psutil
+import pytest
+
+from harness import ROOT, Server, one_line, outputs, python_model, write
+
+EXAMPLES = ROOT / "examples/models"
+
+
+@pytest.fixture
+def model(tmp_path):
+    body = """
+    def one(self, request):
+        pb.Logger.log_verbose("chatter")
+        pb.Logger.log_info("news")
+        return info(os.environ["OMP_NUM_THREADS"])
+    """
+    return python_model(tmp_path / "models", "m", body)
+
+
+def addresses(server):
+    return [
+        c.laddr.ip
+        for c in psutil.Process(server.process.pid).net_connections()
+        if c.status == "LISTEN"
+    ]
+
+
+def test_listeners_bind_loopback_unless_told_otherwise(model):
+    with Server(model) as server:
+        assert addresses(server) == ["127.0.0.1"] * 2
+    with Server(
+        model,
+        "--allow-metrics=false",
+        "--http-address",
+        "localhost",
+        env={"MODELPORT_HOST": "127.0.0.2"},
+    ) as server:
+        assert addresses(server) == ["127.0.0.1"]
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="other systems have one loopback address")
+def test_the_host_variable(model):
+    with Server(model, "--http-address", "127.0.0.1", "--metrics-address", "127.0.0.3") as server:
+        assert sorted(addresses(server)) == ["127.0.0.1", "127.0.0.3"]
+    with Server(model, env={"MODELPORT_HOST": "127.0.0.2"}) as server:
+        assert addresses(server) == ["127.0.0.2"] * 2
+
+
+def test_a_triton_command_line_is_accepted_and_what_has_no_effect_is_named(model):
+    flags = """
+        --grpc-address 127.0.0.1 --grpc-port=8001 --exit-on-error true --exit-timeout-secs 5
+        --strict-readiness=1 --strict-model-config=false --log-verbose=1 --log-info=off
+        --backend-config=python,shm-default-byte-size=1 --pinned-memory-pool-byte-size=9
+        --allow-gpu-metrics=false --log-format ISO8601 --threads 3
+    """
+    with Server(f"--model-store={model.parent}", *flags.split()) as server:
+        assert server.info("m") == "3"
+        assert re.search(r"^\d{4}-\d\d-\d\dT\S+Z V Model `m`: chatter$", server.log, re.MULTILINE)
+        assert "news" not in server.log
+        assert "no effect: --grpc-address, --grpc-port\n" in server.log
+        assert (
+            "no effect: --pinned-memory-pool-byte-size, --backend-config "
+            "python,shm-default-byte-size\n" in server.log
+        )
+
+
+def test_the_log_may_go_to_a_file(model, tmp_path):
+    with Server(model, "--log-file", tmp_path / "log") as server:
+        server.info("m")
+        assert "news" not in server.log
+    assert re.search(
+        r"^I\d{4} [\d:.]+ Model `m`: news$", (tmp_path / "log").read_text(), re.MULTILINE
+    )
+
+
+def test_paths_may_stand_between_flags_and_a_list_of_models_may_be_given(model):
+    with Server(
+        model,
+        "--instances",
+        1,
+        EXAMPLES,
+        "--model-control-mode=explicit",
+        "--load-model=m",
+        "--load-model",
+        "iris",
+    ) as server:
+        assert [server.ready(name) for name in ("m", "iris", "word_count")] == [True, True, False]
+        assert outputs(server.send("m", [1]))
+
+
+@pytest.mark.parametrize("flag", ["--http-port", "--metrics-port"])
+def test_a_busy_port(model, flag):
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        port = taken.getsockname()[1]
+        expected = (
+            f"modelport: port {port} on 127.0.0.1 is already in use; choose another with {flag}\n"
+        )
+        assert one_line(model, flag, port, "--grpc-port", 1) == expected
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ([], "nothing to serve"),
+        (["absent.onnx"], "absent.onnx does not exist"),
+        (["--model-repository", "absent"], "absent does not exist"),
+        (["--model-repository", EXAMPLES / "iris"], "is a model, not a repository"),
+        (["--model-repository", "s3://bucket/models"], "only local paths"),
+        ([ROOT / "LICENSE"], "not a kind of model that modelport knows"),
+        ([EXAMPLES, "--http-port", "http"], "--http-port: expected a whole number from 0 to 65535"),
+        ([EXAMPLES, "--exit-on-error", "maybe"], "expected true or false"),
+        ([EXAMPLES, "--device", "tpu"], "expected auto, cpu, gpu or gpu:N"),
+        ([EXAMPLES, "--nonsense"], "unknown flag --nonsense"),
+        ([EXAMPLES, "--http-restricted-api=health:k=v"], "would leave those routes open"),
+        ([EXAMPLES, "--model-control-mode=explicit", "--load-model=x"], "names `x`"),
+        ([EXAMPLES, "--log-file", "/absent/log"], "cannot write the log"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_a_mistake_gets_one_line(arguments, message):
+    assert message in one_line(*arguments)
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("m.onnx", b"", "is empty"),
+        ("m.onnx", b"version https://git-lfs.github.com/spec/v1\n", "git lfs pull"),
+        ("m.plan", b"x", "TensorRT"),
+        ("m.pt", b"PK\3\4cut", "not a whole PyTorch archive"),
+        ("m.json", b'{"a": 1}', "not a kind of model"),
+        ("m.pkl", b"\x80\4cut", "cannot be read as a joblib or pickle file"),
+    ],
+)
+def test_a_file_that_is_no_model_gets_one_line(tmp_path, name, content, message):
+    assert message in one_line(write(tmp_path / name, content))
+
+
+@pytest.mark.parametrize(
+    ("package", "name", "content", "extra"),
+    [
+        ("onnxruntime", "m.onnx", b"x", "onnx"),
+        ("joblib", "m.joblib", b"x", "sklearn"),
+        ("xgboost", "m.ubj", b"{L", "xgboost"),
+        ("lightgbm", "m.txt", b"tree\n", "lightgbm"),
+    ],
+)
+def test_a_missing_extra_gets_one_line(tmp_path, package, name, content, extra):
+    write(tmp_path / "hide/sitecustomize.py", f"import sys; sys.modules[{package!r}] = None")
+    line = one_line(write(tmp_path / name, content), env={"PYTHONPATH": str(tmp_path / "hide")})
+    assert line.endswith(f"pip install 'modelport[{extra}]'\n")
+
+
+def test_every_flag_in_the_help_is_in_the_manual():
+    command = [sys.executable, "-m", "modelport", "serve", "--help"]
+    flags = set(re.findall(r"--[a-z][a-z-]+", subprocess.check_output(command, text=True)))
+    manual = (ROOT / "docs/serving.md").read_text()
+    assert len(flags) > 25
+    assert [flag for flag in sorted(flags - {"--help"}) if f"`{flag}" not in manual] == []

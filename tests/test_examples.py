@@ -1,0 +1,70 @@
+"""The example repository, and the code and commands that the docs show."""
+
+import json
+import re
+import shutil
+import subprocess
+
+import numpy as np
+import pytest
+from sklearn.datasets import load_iris
+
+from harness import ROOT, Server, write
+
+pytestmark = pytest.mark.skipif(not shutil.which("curl"), reason="needs curl")
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+BLOCKS = [
+    block
+    for page in PAGES
+    for block in re.findall(r"```\w+\n(.*?)```", page.read_text(), re.DOTALL)
+]
+# A block that starts with a file's name is a model. A `$ curl` is followed by what it prints.
+MODELS = dict(
+    match.groups()
+    for block in BLOCKS
+    if (match := re.match(r"# (\w+\.py)\n(.*)", block, re.DOTALL))
+)
+CALLS = [
+    call
+    for block in BLOCKS
+    for call in re.findall(r"^\$ (curl (?:.*\\\n)*.*)\n((?:[^$].*\n|\n)*)", block, re.MULTILINE)
+]
+
+
+@pytest.fixture(scope="module")
+def server(folder):
+    files = [write(folder / name, source) for name, source in MODELS.items()]
+    with Server("--model-repository", ROOT / "examples/models", *files) as running:
+        yield running
+
+
+def shell(command):
+    return subprocess.run(command, shell=True, capture_output=True, text=True, check=True).stdout
+
+
+def test_the_classifier_knows_its_flowers(server):
+    features, species = load_iris(return_X_y=True)
+    scores = server.infer("iris", {"measurements": features[::3].astype(np.float32)})["species"]
+    assert (scores.argmax(axis=1) == species[::3]).mean() > 0.9
+
+
+def test_the_python_model(server):
+    assert server.infer("word_count", {"text": np.array([["a b c"], [""]], object)})[
+        "words"
+    ].tolist() == [[3], [0]]
+
+
+@pytest.mark.parametrize("name", ["iris", "word_count"])
+def test_the_printed_curl_line_works(name):
+    with Server(ROOT / "examples/models" / name) as server:
+        answer = json.loads(shell(server.log.splitlines()[-1]))
+    assert answer["model_name"] == name
+    assert answer["outputs"][0]["data"]
+
+
+def test_the_docs_show_what_the_server_answers(server):
+    assert len(CALLS) >= 5
+    for command, shown in CALLS:
+        printed = shell(command.replace("localhost:8000", server.url))
+        assert "".join(printed.split()) == "".join(shown.split()), command
