@@ -206,6 +206,16 @@ def test_concurrent_callers_each_get_their_own_answer(server, pool):
     assert server.stats("echo")["inference_stats"]["success"]["count"] == 480
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_the_memory_of_a_huge_tensor_is_given_back(tmp_path):
+    x = np.arange(25 << 20, dtype=np.int32)
+    with Server(python_model(tmp_path, "m")) as server:
+        assert np.array_equal(server.infer("m", {"X": x})["Y"], x)
+        assert outputs(server.send("m", [1])) == {"Y": [1]}
+        regions = psutil.Process(server.process.pid).memory_maps()
+        assert 0 < sum(region.rss for region in regions if "memfd" in region.path) <= 64 << 20
+
+
 @pytest.mark.parametrize("how", ["SIGTERM", "SIGINT to the group", "SIGTERM to every process"])
 def test_a_signal_drains_and_finalizes(tmp_path, gate, line_up, how):
     with Server(python_model(tmp_path, "m", REPORTER, BATCHING)) as server:

@@ -226,6 +226,23 @@ def test_a_models_own_processes_can_be_terminated(server):
     assert value(server, code) == -15
 
 
+def test_a_spawned_process_can_import_the_model(server):
+    code = (
+        "import multiprocessing;;context = multiprocessing.get_context('spawn');;"
+        "p = context.Process(target=info, args=(1,)); p.start(); p.join(60);;p.exitcode"
+    )
+    assert value(server, code) == 0
+
+
+def test_bytes_serve_wherever_a_string_does(server):
+    code = (
+        "call = pb.InferenceRequest(model_name=b'awaits', requested_output_names=[b'Y'], "
+        "inputs=[pb.Tensor(b'X', x)]);;"
+        "[call.exec().output_tensors()[0].as_numpy().tolist(), pb.is_model_ready(b'awaits', b'1')]"
+    )
+    assert value(server, code) == [[2, 3], True]
+
+
 def test_custom_metrics(server):
     code = (
         "F = pb.MetricFamily;;"

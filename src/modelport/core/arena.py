@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import mmap
 from collections import deque
 
@@ -42,5 +43,6 @@ class Arena:
             self._held.popleft()
             self._freed += 1
         if self._touched > _KEPT and not self._held and hasattr(mmap, "MADV_REMOVE"):
-            self.memory.madvise(mmap.MADV_REMOVE, _KEPT, self._touched - _KEPT)
+            with contextlib.suppress(OSError):  # some sandboxes lack it
+                self.memory.madvise(mmap.MADV_REMOVE, _KEPT, self._touched - _KEPT)
             self._touched = _KEPT

@@ -36,6 +36,7 @@ def complete(
                 f"`auto_complete_config` made an invalid config: {error}"
             ) from None
         support.refuse_unsupported(config, artifact.origin)
+        support.warn_of_unhonoured(config, artifact.origin, artifact.config)
     if artifact.folder is None and edited is None:
         return _from_signature(artifact, signature or Signature(), options)
     return _from_config(artifact, config, signature or Signature(), options)
@@ -113,6 +114,10 @@ def _from_config(
     batched = config.max_batch_size > 0
     if batched and options.max_batch_size:
         config.max_batch_size = options.max_batch_size
+
+    for name in ("input_pinned_memory", "output_pinned_memory"):  # defaults that Triton shows
+        if not config.optimization.HasField(name):
+            getattr(config.optimization, name).enable = True
 
     sides: list[dict[str, TensorSpec] | None] = []
     for side, own in (("input", signature.inputs), ("output", signature.outputs)):

@@ -47,15 +47,20 @@ def refuse_unsupported(config: Message, origin: ConfigFile) -> None:
         raise origin.error(f"`runtime` {config.runtime} is not supported", "runtime")
 
 
-def warn_of_unhonoured(config: Message, origin: ConfigFile) -> None:
-    honoured = (*_HONOURED, *_HONOURED_BY_BACKEND.get(config.backend, ()))
+def warn_of_unhonoured(config: Message, origin: ConfigFile, earlier: Message = None) -> None:
+    """`earlier` is a form of the config that was already warned of."""
+    honoured = (
+        *_HONOURED,
+        *(_set_fields(earlier) if earlier else ()),
+        *_HONOURED_BY_BACKEND.get(config.backend, ()),
+    )
     for field in dict.fromkeys(_set_fields(config)):
         if not any(_under(field, name) or _under(name, field) for name in honoured):
             where = origin.at(*field.split("."))
             log.warning(
                 "Model `%s`: %s: `%s` is not supported and has no effect", config.name, where, field
             )
-    if config.backend == "python" and "EXECUTION_ENV_PATH" in config.parameters:
+    if not earlier and config.backend == "python" and "EXECUTION_ENV_PATH" in config.parameters:
         log.warning(
             "Model `%s`: %s: `EXECUTION_ENV_PATH` is not supported; "
             "the model runs in the server's environment",

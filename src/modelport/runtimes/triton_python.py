@@ -22,6 +22,7 @@ from modelport.runtimes import user_code
 
 def provide_backend_utils(launch: Launch, host: Host) -> None:
     _link.host, _link.launch = host, launch
+    sys.path.append(str(Path(pb_utils.__file__).parents[1]))  # for processes that a model spawns
     sys.modules["triton_python_backend_utils"] = sys.modules["c_python_backend_utils"] = pb_utils
 
 

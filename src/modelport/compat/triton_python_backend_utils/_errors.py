@@ -5,6 +5,11 @@ from __future__ import annotations
 from modelport.core.errors import Code
 
 
+def as_text(value: object) -> str:
+    """Triton takes `bytes` wherever it takes a string, and models pass on what a tensor holds."""
+    return value.decode(errors="replace") if isinstance(value, bytes) else str(value)
+
+
 class TritonModelException(Exception):  # noqa: N818
     pass
 
@@ -20,9 +25,7 @@ class TritonError:
     CANCELLED = Code.CANCELLED
 
     def __init__(self, message: object, code: Code = Code.INTERNAL) -> None:
-        self._message = (
-            message.decode(errors="replace") if isinstance(message, bytes) else str(message)
-        )
+        self._message = as_text(message)
         self._code = Code(code)
 
     def message(self) -> str:

@@ -10,7 +10,11 @@ from enum import IntEnum
 from typing import Any, Callable
 
 from modelport.compat.triton_python_backend_utils import _link
-from modelport.compat.triton_python_backend_utils._errors import TritonError, TritonModelException
+from modelport.compat.triton_python_backend_utils._errors import (
+    TritonError,
+    TritonModelException,
+    as_text,
+)
 from modelport.compat.triton_python_backend_utils._tensor import Tensor
 from modelport.core.contract import Responses
 from modelport.core.errors import Code, ServingError
@@ -167,9 +171,11 @@ class InferenceRequest:
     ) -> None:
         reserved = {"sequence_id": correlation_id, "timeout": timeout}
         given = _checked({**(parameters or {}), **{k: v for k, v in reserved.items() if v}})
-        self._request = Request([], str(request_id), given, tuple(map(str, requested_output_names)))
+        self._request = Request(
+            [], as_text(request_id), given, tuple(map(as_text, requested_output_names))
+        )
         self._inputs = _tensors(inputs)
-        self._target = (str(model_name), None if model_version == -1 else int(model_version))
+        self._target = (as_text(model_name), None if model_version == -1 else int(model_version))
         self.set_flags(flags)
 
     @classmethod

@@ -8,7 +8,7 @@ from enum import Enum, IntEnum
 from typing import Any
 
 from modelport.compat.triton_python_backend_utils import _link
-from modelport.compat.triton_python_backend_utils._errors import TritonModelException
+from modelport.compat.triton_python_backend_utils._errors import TritonModelException, as_text
 from modelport.core.errors import ServingError
 
 
@@ -23,7 +23,7 @@ class Logger:
 
     @staticmethod
     def log(message: object, level: LogLevel = LogLevel.INFO) -> None:
-        _link.host.log(int(level), str(message))
+        _link.host.log(int(level), as_text(message))
 
     @staticmethod
     def log_verbose(message: object) -> None:
@@ -55,7 +55,7 @@ class Metric:
         self, family: str, kind: MetricKind, labels: dict[str, str], buckets: list[float] | None
     ) -> None:
         self._kind = kind
-        self._key = (family, tuple(sorted((str(k), str(v)) for k, v in labels.items())))
+        self._key = (family, tuple(sorted((as_text(k), as_text(v)) for k, v in labels.items())))
         _ask("metric", *self._key, buckets and [float(bound) for bound in buckets])
 
     def increment(self, value: float) -> None:
@@ -82,8 +82,8 @@ class MetricFamily:
     COUNTER, GAUGE, HISTOGRAM = MetricKind
 
     def __init__(self, name: str, description: str, kind: MetricKind) -> None:
-        self._name, self._kind = str(name), kind
-        _ask("metric_family", self._name, str(description), kind.value)
+        self._name, self._kind = as_text(name), kind
+        _ask("metric_family", self._name, as_text(description), kind.value)
 
     def Metric(  # noqa: N802
         self, labels: dict[str, str] | None = None, buckets: list[float] | None = None
@@ -96,7 +96,9 @@ def get_model_dir() -> str:
 
 
 def is_model_ready(model_name: str, model_version: str = "") -> bool:
-    return bool(_ask("model_ready", str(model_name), int(model_version) if model_version else None))
+    return bool(
+        _ask("model_ready", as_text(model_name), int(model_version) if model_version else None)
+    )
 
 
 def load_model(model_name: str, config: str = "", files: dict[str, bytes] | None = None) -> None:

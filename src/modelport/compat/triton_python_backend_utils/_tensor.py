@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from modelport.compat.triton_python_backend_utils._errors import TritonModelException
+from modelport.compat.triton_python_backend_utils._errors import TritonModelException, as_text
 from modelport.compat.triton_python_backend_utils._types import TYPE_NUMBERS
 from modelport.core import tensor as core
 from modelport.core.tensor import BF16, DATATYPES, Array
@@ -27,7 +27,7 @@ class Tensor:
             raise TritonModelException(
                 f"tensor `{name}` has numpy type {array.dtype}, which is not supported"
             )
-        self._name = str(name)
+        self._name = as_text(name)
         self._array = array
         self._on_gpu: Any = None  # a torch tensor; `_array` then gives only its type and shape
 
