@@ -10,6 +10,7 @@ from contextlib import suppress
 
 from modelport.app.banner import banner
 from modelport.app.settings import Settings
+from modelport.core.allocator import keep_freed_memory
 from modelport.core.errors import SetupError, listing
 from modelport.engine.engine import Engine
 from modelport.formats.artifact import Source
@@ -38,6 +39,7 @@ class Server:
         for number in (signal.SIGINT, signal.SIGTERM):
             loop.add_signal_handler(number, self._signalled)
         _allow_many_files()
+        keep_freed_memory()
         patience = self._settings.exit_timeout
         try:
             url, metrics_url = await self._listen()

@@ -7,6 +7,9 @@ if TYPE_CHECKING:
     from modelport.transport.connection import Connection
 
 
+_LARGE = 16 << 10  # handled at once, while these bytes are still in the cache
+
+
 class Turns:
     """What one pass of the event loop read is handled in one go, and written in one go.
 
@@ -22,7 +25,9 @@ class Turns:
 
     def read(self, connection: "Connection", data: bytes) -> None:
         self._reads.append((connection, data))
-        if not self._planned:
+        if len(data) >= _LARGE:
+            self.take()
+        elif not self._planned:
             self._planned = True
             self._loop.call_soon(self.take)
 

@@ -11,6 +11,7 @@ from time import perf_counter_ns
 
 from modelport import runtimes
 from modelport.core import frames
+from modelport.core.allocator import keep_freed_memory
 from modelport.core.contract import Launch, Runtime
 from modelport.core.errors import SetupError, summary
 from modelport.core.frames import Tag
@@ -23,6 +24,7 @@ from modelport.worker.shaping import Shaping
 
 def main(socket_fd: int, memory_fd: int) -> None:
     faulthandler.enable()  # a crash in native code still leaves a Python traceback
+    keep_freed_memory()
     host = WorkerHost(socket_fd, memory_fd)
     try:
         runtime = _load(host)
