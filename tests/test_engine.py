@@ -166,6 +166,16 @@ def test_a_killed_process_is_replaced_and_no_request_fails(server, gate, line_up
     wait_for(lambda: not alive(worker))
 
 
+def test_dead_workers_leave_no_shared_memory_open(tmp_path):
+    with Server(python_model(tmp_path, "m", REPORTER, BATCHING)) as server:
+        server.info("m", [[1]])
+        before = psutil.Process(server.process.pid).num_fds()
+        for _ in range(3):
+            assert "its worker died" in error(server.send("m", [[-2]]), 500)
+        server.info("m", [[1]])
+        assert psutil.Process(server.process.pid).num_fds() <= before
+
+
 def test_a_model_that_cannot_restart_says_so_and_recovers_once_mended(server, folder):
     server.info("mendable", [[1]])
     (folder / "mendable/broken").touch()
@@ -280,6 +290,25 @@ def test_while_a_model_loads_the_server_is_live_and_its_requests_wait(tmp_path, 
         wait_for(lambda: "`m` is still loading" in server.log)
         (model / "go").touch()
         assert outputs(early.result()) == {"Y": [4]}
+
+
+def test_an_instance_that_dies_while_its_sibling_loads_is_replaced(tmp_path):
+    body = """
+    def initialize(self, args):
+        mark = args["model_repository"] + "/pid"
+        if args["model_instance_name"] == "m_0_0" and not os.path.islink(mark):
+            os.symlink(str(os.getpid()), mark)
+            threading.Timer(0.2, os._exit, [1]).start()
+        while args["model_instance_name"] == "m_0_1":
+            if os.path.islink(mark) and not os.path.exists("/proc/" + os.readlink(mark)):
+                return time.sleep(0.2)
+            time.sleep(0.01)
+    """
+    with Server(
+        python_model(tmp_path, "m", body, "instance_group { count: 2 kind: KIND_CPU }")
+    ) as server:
+        assert [outputs(server.send("m", [n])) for n in range(4)] == [{"Y": [n]} for n in range(4)]
+        assert server.metric("modelport_worker_restarts") == 1
 
 
 def test_a_signal_while_loading(tmp_path):

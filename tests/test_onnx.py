@@ -252,6 +252,14 @@ def test_flags_and_backend_config(tmp_path):
         assert server.get("models/m/config")["max_batch_size"] == 16
 
 
+def test_an_output_that_is_no_tensor_is_left_out_by_name(tmp_path):
+    nodes = [node("Identity", ["x"], ["y"]), node("SequenceConstruct", ["x"], ["s"])]
+    results = [("y", FLOAT, [1]), helper.make_tensor_sequence_value_info("s", FLOAT, [1])]
+    with Server(save(tmp_path / "m.onnx", nodes, [("x", FLOAT, [1])], results)) as server:
+        assert outputs(server.post("m", tensor("x", "FP32", [2]))) == {"y": [2]}
+        assert "left out: `s` has ONNX type seq(tensor(float))" in server.log
+
+
 def test_a_damaged_file(tmp_path):
     path = linear(tmp_path / "cut.onnx")
     path.write_bytes(path.read_bytes()[:50])

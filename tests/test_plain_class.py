@@ -95,7 +95,7 @@ MODELS = {
 }
 BROKEN = {
     "no_predict": ("pass", "must define one class with a `predict` method"),
-    "odd_type": ("def predict(self, when: Path): pass", "`when: pathlib.Path`"),
+    "odd_type": ("def predict(self, z: complex): pass", "`z: complex`"),
     "odd_load": ("def load(self, path): pass\ndef predict(self): pass", "`load` takes `path`"),
     "starred": ("def predict(self, **inputs): pass", "only named arguments"),
     "single_rows": ("max_batch_size = 2\ndef predict(self, text: str): pass", "make it a list"),
@@ -211,7 +211,14 @@ def test_value_error_is_the_callers_mistake_and_anything_else_is_ours(server):
         == "Model `returns`: ZeroDivisionError: division by zero"
     )
     assert "gave a set for output `output`" in error(server.generate("returns", code="{1}"), 500)
-    assert server.log.count("Model `returns`: Traceback") == 2
+    assert "Model `returns`: Traceback" in server.log
+    assert "\n    ValueError: invalid literal" in server.log
+    assert "\n    ZeroDivisionError: division by zero" in server.log
+
+
+@pytest.mark.parametrize("code", ["None", "(1, 2)"])
+def test_none_and_tuples_are_not_guessed_at(server, code):
+    assert "or a dict of outputs" in error(server.generate("returns", code=code), 500)
 
 
 def test_keyword_only_arguments_are_request_parameters(server):

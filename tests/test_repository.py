@@ -30,6 +30,7 @@ SAVINGS = {
     "cr": lambda text: text.replace("\n", "\r").encode(),
     "bom": lambda text: text.encode("utf-8-sig"),
     "utf16": lambda text: text.encode("utf-16"),
+    "spaces": lambda text: text.replace("\n", " \n").encode(),
     "tabs": lambda text: text.replace(": ", ":\t").rstrip().encode(),
 }
 WARM_UP = """
@@ -39,6 +40,7 @@ model_warmup [
     inputs { key: "X" value { data_type: TYPE_INT32 dims: 1 zero_data: true } } },
   { name: "file" batch_size: 1
     inputs { key: "X" value { data_type: TYPE_INT32 dims: 2 input_data_file: "x" } } },
+  { name: "unsized" },
   { name: "random" batch_size: 1
     inputs { key: "X" value { data_type: TYPE_INT32 dims: 3 random_data: true } } }
 ]
@@ -191,6 +193,7 @@ def test_warm_up_runs_first_and_is_not_counted(server):
     assert fixed == [[[[0]], [[0]]], [[[0]], [[0]]], [[[7, 9]]]]
     assert (np.shape(random), own) == ((1, 1, 3), [[[5]]])
     assert server.stats("warmed")["inference_count"] == 1
+    assert "warm-up `unsized` is skipped" in server.log
 
 
 def test_a_model_completes_its_config_and_is_given_the_result(server):

@@ -67,7 +67,7 @@ def decode(name: str, datatype: str, shape: Shape, data: Any) -> Buffer:
             return buffer
         data = data.as_list()
     if not isinstance(data, list):
-        raise ServingError(f"input `{name}` has {_show(data)} as its data; expected an array")
+        raise ServingError(f"input `{name}` has {show(data)} as its data; expected an array")
     values = flatten(data)
     if len(values) != math.prod(shape):
         raise ServingError(
@@ -79,7 +79,7 @@ def decode(name: str, datatype: str, shape: Shape, data: Any) -> Buffer:
     if not set(map(type, values)) <= allowed:
         at = next(i for i, value in enumerate(values) if type(value) not in allowed)
         raise ServingError(
-            f"input `{name}` has {_show(values[at])} at element {at}; "
+            f"input `{name}` has {show(values[at])} at element {at}; "
             f"expected {_EXPECTED[kind]} for {datatype}"
         )
     if kind == "O":
@@ -139,13 +139,16 @@ def _does_not_fit(name: str, datatype: str, values: list[Any]) -> ServingError:
     else:
         bounds = f"a magnitude up to {np.finfo(np.float32 if dtype == BF16 else dtype).max:g}"
     return ServingError(
-        f"input `{name}` has {_show(values[low])} at element {low}; "
-        f"expected {bounds} for {datatype}"
+        f"input `{name}` has {show(values[low])} at element {low}; expected {bounds} for {datatype}"
     )
 
 
-def _show(value: object) -> str:
-    return clip(json.dumps(value), 40)
+def show(value: object) -> str:
+    """A caller's JSON value, to quote in a message."""
+    try:
+        return clip(json.dumps(value), 40)
+    except RecursionError:
+        return "a deeply nested value"
 
 
 def encode(tensor: Tensor) -> bytes:

@@ -1,6 +1,5 @@
 """Read the body of a v2 inference request: JSON, JSON with binary tensors, or raw bytes."""
 
-import json
 import math
 import struct
 from typing import Any
@@ -87,7 +86,7 @@ def check_parameters(given: dict[str, Any]) -> Parameters:
         if type(value) not in allowed:
             expected = " or ".join(kind.__name__ for kind in allowed)
             raise ServingError(
-                f"parameter `{clip(name)}` is {clip(json.dumps(value))}; expected {expected}"
+                f"parameter `{clip(name)}` is {json_data.show(value)}; expected {expected}"
             )
         if name.startswith("triton_"):
             raise ServingError(
@@ -177,7 +176,7 @@ def _typed(given: dict[str, Any], key: str, kind: type[int], what: str) -> Any:
     value: Any = given.get(key)
     if value is not None and (type(value) is not kind or value < 0):
         expected = "true or false" if kind is bool else "an integer of 0 or more"
-        raise ServingError(f"{what} has `{key}` {clip(json.dumps(value))}; expected {expected}")
+        raise ServingError(f"{what} has `{key}` {json_data.show(value)}; expected {expected}")
     return value
 
 

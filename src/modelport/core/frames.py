@@ -100,6 +100,10 @@ class Framer:
             frames.append((tag, body, buffers))
         return frames
 
+    def close(self) -> None:
+        self._arena.memory.close()
+        self._incoming.close()
+
 
 def _copy_out(source: mmap.mmap | bytearray, at: int, sizes: list[int]) -> list[Buffer]:
     buffers: list[Buffer] = []

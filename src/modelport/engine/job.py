@@ -17,6 +17,7 @@ class Job:
 
     `deliver` gets each response, of which exactly the last is final. It is called on the event
     loop, never before `submit` has returned, and never after `cancel`. It must not raise.
+    The request is the engine's from `submit` on, and its inputs are let go when the job ends.
     """
 
     __slots__ = (

@@ -57,6 +57,7 @@ class Link(asyncio.Protocol):
 
     def connection_lost(self, exc: Exception | None) -> None:
         self._closed = True
+        self._framer.close()
         self.process.kill()
         self._lost()
 

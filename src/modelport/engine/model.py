@@ -73,7 +73,7 @@ class Model:
     def cancel(self, job: Job, reason: str = "CANCELED") -> None:
         if job.ended:
             return
-        job.ended = True
+        job.ended, job.request.inputs = True, []
         self._count_failure(job, reason, monotonic_ns())
         if job.instance is None:
             self._queue.remove(job)
@@ -86,6 +86,8 @@ class Model:
         self._dispatch()
 
     def add(self, instance: Instance) -> None:
+        if instance.gone.is_set():  # it died while its siblings were loading
+            return
         self.instances.append(instance)
         self._idle.append(instance)
         self.down = None
@@ -130,7 +132,7 @@ class Model:
         if job.ended:
             return
         if response.final:
-            job.ended = True
+            job.ended, job.request.inputs = True, []
             if response.error is None:
                 stats = self._stats
                 stats.rows += job.rows

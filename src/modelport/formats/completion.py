@@ -220,7 +220,7 @@ def _read(item: Message, artifact: Artifact) -> TensorSpec:
             raise artifact.origin.error(
                 f"the label file {path} does not exist", item.name, "label_filename"
             )
-        labels = tuple(read_text(path).rstrip("\n").split("\n"))
+        labels = tuple(line.rstrip() for line in read_text(path).split("\n"))
     return TensorSpec(
         item.name,
         schema.datatype_name(item.data_type),

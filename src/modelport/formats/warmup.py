@@ -1,5 +1,6 @@
 """Turn a config's `model_warmup` into requests."""
 
+import logging
 import math
 from dataclasses import dataclass
 from typing import Any
@@ -12,6 +13,8 @@ from modelport.core.messages import Request
 from modelport.core.spec import ModelSpec
 from modelport.core.tensor import DTYPES, Tensor, check_size, float_to_bf16
 from modelport.formats.artifact import Artifact
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -28,6 +31,11 @@ def samples(artifact: Artifact, spec: ModelSpec) -> list[Sample]:
     found = []
     for given in spec.config["model_warmup"]:
         name, size = given["name"], given["batch_size"]
+        if not size:  # as Triton does
+            log.warning(
+                "Model `%s`: warm-up `%s` is skipped: it has no `batch_size`", spec.name, name
+            )
+            continue
         try:
             if size > max(1, spec.max_rows):
                 raise ServingError(
@@ -39,7 +47,7 @@ def samples(artifact: Artifact, spec: ModelSpec) -> list[Sample]:
             raise artifact.origin.error(
                 f"warm-up `{name}`: {error}", "model_warmup", name
             ) from None
-        found.append(Sample(name, inputs, max(1, size), max(1, given["count"])))
+        found.append(Sample(name, inputs, size, max(1, given["count"])))
     return found
 
 

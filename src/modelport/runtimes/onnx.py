@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import logging
 import os
 from collections.abc import Sequence
 from dataclasses import replace
@@ -63,7 +64,14 @@ class OnnxRuntime(ArrayRuntime):
             for arg in self._session.get_overridable_initializers()
             if not launch.bare and arg.name in {item["name"] for item in launch.config["input"]}
         ]
-        self._outputs = [_describe(arg) for arg in self._session.get_outputs()]
+        self._outputs = []
+        for arg in self._session.get_outputs():
+            try:
+                self._outputs.append(_describe(arg))
+            except SetupError as error:
+                host.log(logging.WARNING, f"an output is left out: {error}")
+        if not self._outputs:
+            raise SetupError("none of its outputs is a tensor")
         self._names = [tensor.name for tensor in self._outputs]
         self._text = [tensor.name for tensor in self._inputs if tensor.datatype == "BYTES"]
         self._bf16 = any(t.datatype == "BF16" for t in self._inputs + self._outputs)

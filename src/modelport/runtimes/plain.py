@@ -169,6 +169,10 @@ class PlainRuntime(Runtime):
         return values
 
     def _arrays(self, result: Any) -> Arrays:
+        if result is None or isinstance(result, tuple):
+            found = "None" if result is None else "a tuple"
+            message = f"`predict` gave {found}; expected one value, or a dict of outputs"
+            raise ServingError(message, Code.INTERNAL)
         named = result if isinstance(result, Mapping) else {plain_types.OUTPUT: result}
         arrays = {str(k): plain_types.as_array(k, v) for k, v in named.items() if v is not None}
         for name, array in arrays.items():
