@@ -29,7 +29,7 @@ class TritonPythonModel:
 
 @dataclass(frozen=True)
 class Workload:
-    """`batch` and `instances` are the settings at which Triton was found to be fastest."""
+    """`batch` and `instances` are the best settings known for Triton; both servers get them."""
 
     model: str  # echo, mean or minilm
     connections: int
