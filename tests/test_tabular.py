@@ -11,6 +11,7 @@ import pytest
 import treelite
 import tritonclient.http as triton
 import xgboost
+from sklearn.cluster import KMeans
 from sklearn.compose import make_column_transformer
 from sklearn.datasets import load_iris
 from sklearn.ensemble import RandomForestClassifier
@@ -41,6 +42,7 @@ def models():
     return {
         "forest": RandomForestClassifier(5, random_state=0).fit(X, NAMES),
         "ridge": Ridge().fit(FRAME, Y),
+        "clusters": KMeans(3, random_state=0).fit(X32),
         "scaler": StandardScaler().fit(X),
         "mixed": make_pipeline(columns, Ridge()).fit(MIXED, X[:, 1]),
         "text": make_pipeline(TfidfVectorizer(), LogisticRegression()).fit(TEXTS, [1, 0, 1, 0]),
@@ -70,7 +72,7 @@ def fil_config(width, **parameters):
 def server(folder, models):
     bare, repository = folder / "bare", folder / "repository"
     bare.mkdir()
-    for name in ("forest", "scaler", "mixed", "text", "wrapped"):
+    for name in ("forest", "clusters", "scaler", "mixed", "text", "wrapped"):
         joblib.dump(models[name], bare / f"{name}.joblib", compress=3)
     for name, file in (
         ("ridge", "ridge.pkl"),
@@ -161,6 +163,7 @@ def test_an_estimator_describes_itself(server):
 def test_other_estimators(server, models):
     for name, inputs, method, features in [
         ("ridge", {"input": X}, "predict", FRAME),
+        ("clusters", {"input": X}, "predict", X32),
         ("scaler", {"input": X}, "transform", X),
         ("wrapped", {"input": X}, "predict_proba", X),
         ("text", {"input": np.array(TEXTS, object)}, "predict_proba", TEXTS),
@@ -208,6 +211,7 @@ def test_the_fil_backend(server, models):
         np.testing.assert_allclose(
             found, expected.astype(np.float32), atol=1e-6, err_msg=name, strict=True
         )
+    assert server.signature("fil_no_config", "outputs") == {"output__0": ("FP32", [-1, 1])}
     found = server.infer("fil_no_config", {"input__0": X32[:4]})["output__0"]
     np.testing.assert_allclose(found[:, 0], models["linear"].predict(matrix)[:4])
 

@@ -45,6 +45,9 @@ class EstimatorRuntime(ArrayRuntime):
             self._model.predict = model.inplace_predict
         self._trial = launch.trial
         self._inputs = self._describe_inputs()
+        self._precision: type | None = None
+        if self._inputs[0].datatype == "FP64":
+            self._precision = self._only_precision()
 
     def signature(self) -> Signature:
         outputs = {name: TensorSpec(name) for name in self._methods}
@@ -61,9 +64,11 @@ class EstimatorRuntime(ArrayRuntime):
         if self._inputs[0].name != INPUT or len(self._inputs) > 1:
             features = self._table({name: arrays[name] for name in self._columns})
         elif self._columns:
-            features = self._table(arrays[INPUT], columns=self._columns)
+            features = self._table(
+                np.asarray(arrays[INPUT], self._precision), columns=self._columns
+            )
         else:
-            features = arrays[INPUT]
+            features = np.asarray(arrays[INPUT], self._precision)
         try:
             return {
                 name: _dense(getattr(self._model, name)(features))
@@ -71,6 +76,15 @@ class EstimatorRuntime(ArrayRuntime):
             }
         except ValueError as error:  # how estimators refuse a NaN or an unknown category
             raise ServingError(str(error)) from None
+
+    def _only_precision(self) -> type | None:
+        """Some estimators, KMeans among them, take only the float type that they were fitted on."""
+        taken = []
+        for kind in (np.float32, np.float64):
+            with contextlib.suppress(Exception):
+                self.predict({INPUT: _example(self._inputs[0]).astype(kind)}, ())
+                taken.append(kind)
+        return taken[0] if len(taken) == 1 else None
 
     def _describe_inputs(self) -> tuple[TensorSpec, ...]:
         first = self._model

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import warnings
+import zipfile
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
@@ -93,6 +94,9 @@ class TorchScriptRuntime(torch_base.TorchRuntime):
         return tuple(TensorSpec(f"OUTPUT__{i}") for i in range(len(kinds)))
 
     def _traced_examples(self) -> list[TensorSpec]:
+        with zipfile.ZipFile(self._path) as archive:
+            if not any(name.endswith("/traced_inputs.pkl") for name in archive.namelist()):
+                return []
         with contextlib.suppress(Exception):
             # A module loaded with its shapes is specialised to them, so it is not the one we run.
             shaped = _load(self._path, torch.device("cpu"), _restore_shapes=True)

@@ -38,6 +38,7 @@ class Forest:
 class TreeRuntime(ArrayRuntime):
     def __init__(self, launch: Launch, host: Host) -> None:
         self._bare = launch.bare
+        self._configured = any(output["dims"] for output in launch.config["output"])
         given = Options(launch, host)
         given.text("model_type")  # the server chose the runtime by it
         self._classifier = given.flag("is_classifier", False) | given.flag("output_class", False)
@@ -58,7 +59,9 @@ class TreeRuntime(ArrayRuntime):
     def signature(self) -> Signature:
         if not self._bare:
             inputs = (TensorSpec("input__0", "FP32", (-1, self._forest.width)),)
-            return Signature(inputs, (TensorSpec("output__0", "FP32"),), True)
+            # A config may ask a binary classifier for one score or for two; `start` checks that.
+            dims = None if self._configured else (-1, self._as_fil(self._example).shape[1])
+            return Signature(inputs, (TensorSpec("output__0", "FP32", dims),), True)
         result = self._forest.predict(self._example)
         output = TensorSpec("predict", datatype_of(result.dtype), (-1, *result.shape[1:]))
         return Signature((feature_matrix(self._forest.width, "FP32"),), (output,), True)
