@@ -54,9 +54,8 @@ class Server:
                 flush=True,
             )
             gc.freeze()  # what start-up made is never garbage, so collections need not walk it
-            gc.set_threshold(
-                5000
-            )  # above what the requests in flight hold, which is not garbage either
+            # Above what the requests in flight hold, which is not garbage either.
+            gc.set_threshold(5000)
 
             await self._stopping.wait()
             began = loop.time()

@@ -164,7 +164,7 @@ def _add_limit_flags(add: Callable[..., object]) -> None:
 def _add_log_flags(add: Callable[..., object]) -> None:
     add(
         "--log-verbose",
-        type=lambda text: text.lower() not in ("0", "false", "off"),
+        type=values.not_off,
         default=False,
         metavar="LEVEL",
         help="above 0, log models' verbose lines too",

@@ -3,6 +3,8 @@
 import argparse
 import logging
 
+from modelport.cli.values import not_off
+
 log = logging.getLogger(__name__)
 
 _GRPC = """
@@ -41,11 +43,7 @@ def warn(given: argparse.Namespace) -> None:
     def used(names: str) -> list[str]:
         """A feature that is switched off is as asked."""
         values = {name: vars(given)[name] for name in names.split()}
-        return [
-            f"--{k}"
-            for k, v in values.items()
-            if v is not None and v.lower() not in ("false", "off", "0")
-        ]
+        return [f"--{k}" for k, v in values.items() if v is not None and not_off(v)]
 
     unused = used(_OTHERS) + [
         f"--backend-config {backend},{name}"

@@ -4,12 +4,17 @@ import re
 from argparse import ArgumentTypeError
 from collections.abc import Callable
 
+_ON, _OFF = ("true", "on", "1"), ("false", "off", "0")  # Triton's spellings
+
+
+def not_off(text: str) -> bool:
+    return text.lower() not in _OFF
+
 
 def boolean(text: str) -> bool:
-    """Triton's spellings."""
-    if text.lower() not in ("true", "on", "1", "false", "off", "0"):
+    if text.lower() not in (*_ON, *_OFF):
         raise ArgumentTypeError(f"expected true or false, not {text!r}")
-    return text.lower() in ("true", "on", "1")
+    return not_off(text)
 
 
 def integer(least: int, most: int | None = None) -> Callable[[str], int]:

@@ -69,8 +69,11 @@ class Host(Protocol):
 class Runtime(ABC):
     """Loads and predicts, and nothing else. It is made from a Launch and a Host."""
 
-    def signature(self) -> Signature | None:
-        """What the model's file says of its tensors. Asked of the first instance only."""
+    def signature(self, trial: bool) -> Signature | None:
+        """What the model's file says of its tensors. Asked of the first instance only.
+
+        `trial` is that of the Launch.
+        """
         return None
 
     def complete_config(self) -> dict[str, Any] | None:

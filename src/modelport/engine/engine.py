@@ -87,28 +87,6 @@ class Engine:
         await asyncio.gather(*(supervisor.stop(patience) for supervisor in self._supervisors))
         await self._templates.close()
 
-    def versions(self, name: str) -> list[int]:
-        return sorted(self._entries[name].versions)
-
-    def is_ready(self, name: str, version: int | None) -> bool:
-        try:
-            self.model(name, version)
-        except ServingError:
-            return False
-        return True
-
-    def all_ready(self) -> bool:
-        return all(e.versions for e in self._entries.values()) and not any(
-            m.down for m in self._models()
-        )
-
-    def statistics(self) -> list[tuple[ModelSpec, Stats]]:
-        return [(model.spec, model.stats()) for model in self._models()]
-
-    def _models(self) -> Iterator[Model]:
-        for entry in self._entries.values():
-            yield from entry.versions.values()
-
     def model(self, name: str, version: int | None) -> Model:
         """Without a version, the highest. Raises ServingError if it cannot take requests.
 
@@ -131,6 +109,28 @@ class Engine:
         raise ServingError(
             f"Model `{name}` failed to load; the server's log says why", Code.UNAVAILABLE
         )
+
+    def versions(self, name: str) -> list[int]:
+        return sorted(self._entries[name].versions)
+
+    def is_ready(self, name: str, version: int | None) -> bool:
+        try:
+            self.model(name, version)
+        except ServingError:
+            return False
+        return True
+
+    def all_ready(self) -> bool:
+        return all(e.versions for e in self._entries.values()) and not any(
+            m.down for m in self._models()
+        )
+
+    def statistics(self) -> list[tuple[ModelSpec, Stats]]:
+        return [(model.spec, model.stats()) for model in self._models()]
+
+    def _models(self) -> Iterator[Model]:
+        for entry in self._entries.values():
+            yield from entry.versions.values()
 
     async def _load(self, entry: _Entry, gpus: int, turns: asyncio.Semaphore) -> bool:
         name, own = entry.source.name, []

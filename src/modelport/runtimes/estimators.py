@@ -43,32 +43,29 @@ class EstimatorRuntime(ArrayRuntime):
             self._table = pd.DataFrame
         if type(model).__module__ == "xgboost.core":  # a pickled Booster wants a DMatrix
             self._model.predict = model.inplace_predict
-        self._trial = launch.trial
         self._inputs = self._describe_inputs()
         self._precision: type | None = None
         if self._inputs[0].datatype == "FP64":
             self._precision = self._only_precision()
 
-    def signature(self) -> Signature:
+    def signature(self, trial: bool) -> Signature:
         outputs = {name: TensorSpec(name) for name in self._methods}
         with contextlib.suppress(Exception):  # a made-up row may be refused
             row = {tensor.name: _example(tensor) for tensor in self._inputs}
             for name, array in self.predict(row, ()).items():
                 outputs[name] = TensorSpec(name, datatype_of(array.dtype), (-1, *array.shape[1:]))
         # Estimators promise independent rows, so only a trial that disproves it counts.
-        independent = not self._trial or rows_independent(self, self._inputs) is not False
+        independent = not trial or rows_independent(self, self._inputs) is not False
         return Signature(self._inputs, tuple(outputs.values()), independent)
 
     def predict(self, inputs: Arrays, wanted: Sequence[str]) -> Arrays:
         arrays = {k: decode_text(k, v) if v.dtype == object else v for k, v in inputs.items()}
         if self._inputs[0].name != INPUT or len(self._inputs) > 1:
             features = self._table({name: arrays[name] for name in self._columns})
-        elif self._columns:
-            features = self._table(
-                np.asarray(arrays[INPUT], self._precision), columns=self._columns
-            )
         else:
             features = np.asarray(arrays[INPUT], self._precision)
+            if self._columns:
+                features = self._table(features, columns=self._columns)
         try:
             return {
                 name: _dense(getattr(self._model, name)(features))

@@ -75,11 +75,10 @@ class OnnxRuntime(ArrayRuntime):
         self._names = [tensor.name for tensor in self._outputs]
         self._text = [tensor.name for tensor in self._inputs if tensor.datatype == "BYTES"]
         self._bf16 = any(t.datatype == "BF16" for t in self._inputs + self._outputs)
-        self._trial = launch.trial
 
-    def signature(self) -> Signature:
+    def signature(self, trial: bool) -> Signature:
         free = all(t.dims is None or t.dims[:1] == (-1,) for t in self._inputs + self._outputs)
-        independent = rows_independent(self, self._inputs) if free and self._trial else None
+        independent = rows_independent(self, self._inputs) if free and trial else None
         return Signature(tuple(self._inputs), tuple(self._outputs), independent)
 
     def start(self, spec: ModelSpec) -> None:

@@ -67,7 +67,7 @@ class PlainRuntime(Runtime):
         self._slots = self._read_inputs([a for a in arguments if a.kind != a.KEYWORD_ONLY])
         self._outputs = plain_types.output_specs(hints.get("return", Any), self._streams)
 
-    def signature(self) -> Signature:
+    def signature(self, trial: bool) -> Signature:
         inputs = None if self._slots is None else tuple(s.spec for s in self._slots.values())
         batches = bool(self._max_rows)
         return Signature(

@@ -23,7 +23,6 @@ class TorchRuntime(ArrayRuntime):
         remedy = "this build of torch cannot use CUDA"
         gpu = on_gpu(launch, host, launch.kind == "GPU" and torch.cuda.is_available(), remedy)
         self.device = torch.device("cuda", launch.gpu) if gpu else torch.device("cpu")
-        self.trial = launch.trial
         if gpu:
             torch.cuda.set_device(self.device)
         torch.seed()  # workers forked from one template would otherwise draw the same numbers

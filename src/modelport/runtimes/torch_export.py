@@ -46,10 +46,10 @@ class TorchExportRuntime(torch_base.TorchRuntime):
         self._input_names = {name: name for name in self._tensors}
         self._output_names: list[str] | None = None
 
-    def signature(self) -> Signature:
+    def signature(self, trial: bool) -> Signature:
         inputs = tuple(_describe(name, value) for name, value in self._tensors.items())
         outputs = tuple(_describe(name, value) for name, value in self._results.items())
-        if not self.trial or not all(tensor.dims and tensor.dims[0] == -1 for tensor in inputs):
+        if not trial or not all(tensor.dims and tensor.dims[0] == -1 for tensor in inputs):
             return Signature(inputs, outputs)
         ranges = [
             self._program.range_constraints.get(v.shape[0].node.expr)

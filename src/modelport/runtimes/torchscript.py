@@ -38,7 +38,7 @@ class TorchScriptRuntime(torch_base.TorchRuntime):
         self._input_names = {name: name for name in self._arguments}
         self._output_names: list[str] | None = None
 
-    def signature(self) -> Signature:
+    def signature(self, trial: bool) -> Signature:
         """A scripted model declares names only. A traced one also keeps its example's shapes."""
         if self._described_by_config:
             return Signature()
@@ -47,7 +47,7 @@ class TorchScriptRuntime(torch_base.TorchRuntime):
         examples = self._traced_examples()
         if examples:
             with contextlib.suppress(Exception):  # it may refuse an example of zeros
-                return self._signature_by_example(examples)
+                return self._signature_by_example(examples, trial)
         return Signature(
             tuple(map(self._declared_input, self._arguments)), self._declared_outputs()
         )
@@ -107,7 +107,7 @@ class TorchScriptRuntime(torch_base.TorchRuntime):
             ]
         return []
 
-    def _signature_by_example(self, examples: list[TensorSpec]) -> Signature:
+    def _signature_by_example(self, examples: list[TensorSpec], trial: bool) -> Signature:
         """Types and ranks are the example's. Sizes stay free: most traces take others too."""
         zeros = {t.name: np.zeros(t.dims or (), DTYPES[t.datatype or ""]) for t in examples}
         outputs = tuple(
@@ -115,7 +115,7 @@ class TorchScriptRuntime(torch_base.TorchRuntime):
             for name, array in self.predict(zeros, ()).items()
         )
         inputs = tuple(replace(t, dims=(-1,) * len(t.dims or ())) for t in examples)
-        return Signature(inputs, outputs, rows_independent(self, examples) if self.trial else None)
+        return Signature(inputs, outputs, rows_independent(self, examples) if trial else None)
 
 
 def _load(path: str, device: torch.device | None, **options: bool) -> Any:

@@ -56,7 +56,7 @@ class TreeRuntime(ArrayRuntime):
         self._example = np.zeros((1, self._forest.width), np.float32)
         self._both_classes = False
 
-    def signature(self) -> Signature:
+    def signature(self, trial: bool) -> Signature:
         if not self._bare:
             inputs = (TensorSpec("input__0", "FP32", (-1, self._forest.width)),)
             # A config may ask a binary classifier for one score or for two; `start` checks that.

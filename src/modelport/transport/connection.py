@@ -21,13 +21,12 @@ class Connection(asyncio.Protocol):
     transport: asyncio.Transport
 
     def __init__(self, listener: "Listener") -> None:
-        self._listener = listener
+        self.listener = listener
         self._application = listener.application
         self.turns = listener.turns
         self._reader: Reader | None = Reader(listener.max_body, self._accept, self._go_on)
         self.current: HttpExchange | None = None
         self.waiting: deque[HttpExchange] = deque()
-        self.closing = listener.draining  # the next response is the last
         self.silent_ticks = 0
         self._refusal: RefusalError | None = None
         self._blocked: list[Callable[[], None]] | None = None  # while the caller reads too slowly
@@ -42,10 +41,10 @@ class Connection(asyncio.Protocol):
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self.transport = cast(asyncio.Transport, transport)
-        self._listener.connections.add(self)
+        self.listener.connections.add(self)
 
     def connection_lost(self, exc: Exception | None) -> None:
-        self._listener.connections.discard(self)
+        self.listener.connections.discard(self)
         self._stop_reading()
         exchange, self.current = self.current, None
         self.waiting.clear()

@@ -20,7 +20,7 @@ class Listener:
         self.application = application
         self.max_body = max_body
         self.connections: set[Connection] = set()
-        self.draining = False
+        self.draining = False  # if so, each connection's next response is its last
         self.turns = Turns()
 
     async def open(self, host: str, port: int, flag: str) -> str:
@@ -48,8 +48,6 @@ class Listener:
         """Take no new connection, and return when every request that has begun is answered."""
         self.draining = True
         self._server.close()
-        for connection in self.connections:
-            connection.closing = True
         await asyncio.sleep(_LAST_CALL)
         while any(connection.busy for connection in self.connections):  # noqa: ASYNC110
             await asyncio.sleep(0.01)

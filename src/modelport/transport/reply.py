@@ -32,7 +32,7 @@ class HttpExchange:
         if self._over:
             return
         connection = self._connection
-        if not self._keep_alive or self.head.old or connection.closing:
+        if not self._keep_alive or self.head.old or connection.listener.draining:
             headers += self._connection_header()
         start = b"%b%bContent-Length: %d\r\n\r\n" % (STATUS_LINES[status], headers, len(body))
         if self.head.method == b"HEAD":
@@ -69,6 +69,6 @@ class HttpExchange:
         return True
 
     def _connection_header(self) -> bytes:
-        if self._connection.closing and not self._connection.waiting:
+        if self._connection.listener.draining and not self._connection.waiting:
             self._keep_alive = False
         return _CLOSE if not self._keep_alive else _KEEP_ALIVE if self.head.old else b""

@@ -52,7 +52,7 @@ def _load(host: WorkerHost) -> Runtime:
     launch = Launch(**host.next_order()[1])
     host.model = launch.name
     runtime = runtimes.open_model(launch, host)
-    signature = runtime.signature() if launch.first else None
+    signature = runtime.signature(launch.trial) if launch.first else None
     config = runtime.complete_config() if launch.first and launch.auto_complete else None
     host.channel.send(Tag.OPENED, (signature and signature.to_wire(), config))
 
