@@ -23,6 +23,9 @@ bench: .venv/.dev
 schema: .venv/.dev
 	$(BIN)/python -m grpc_tools.protoc -I src/modelport/formats \
 		--descriptor_set_out=src/modelport/formats/model_config.binpb model_config.proto
+	$(BIN)/python -m grpc_tools.protoc -I src/modelport/formats -I src/modelport/codecs/protos \
+		--include_imports --descriptor_set_out=src/modelport/codecs/protos/services.binpb \
+		inference.proto health.proto reflection.proto
 
 # Pin what .venv holds now.
 constraints: .venv/.dev

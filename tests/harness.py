@@ -20,7 +20,8 @@ from prometheus_client.parser import text_string_to_metric_families
 from tritonclient.utils import np_to_triton_dtype
 
 ROOT = Path(__file__).parent.parent
-SERVE = [sys.executable, "-m", "modelport", "serve", "--http-port", "0", "--metrics-port", "0"]
+FREE_PORTS = ["--http-port", "0", "--grpc-port", "0", "--metrics-port", "0"]
+SERVE = [sys.executable, "-m", "modelport", "serve", *FREE_PORTS]
 TOLERANT = ("--exit-on-error=false", "--strict-readiness=false")
 
 PRELUDE = """\

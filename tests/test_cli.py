@@ -34,7 +34,7 @@ def addresses(server):
 
 def test_listeners_bind_loopback_unless_told_otherwise(model):
     with Server(model) as server:
-        assert addresses(server) == ["127.0.0.1"] * 2
+        assert addresses(server) == ["127.0.0.1"] * 3
     with Server(
         model,
         "--allow-metrics=false",
@@ -48,14 +48,14 @@ def test_listeners_bind_loopback_unless_told_otherwise(model):
 @pytest.mark.skipif(sys.platform != "linux", reason="other systems have one loopback address")
 def test_the_host_variable(model):
     with Server(model, "--http-address", "127.0.0.1", "--metrics-address", "127.0.0.3") as server:
-        assert sorted(addresses(server)) == ["127.0.0.1", "127.0.0.3"]
+        assert sorted(addresses(server)) == ["127.0.0.1", "127.0.0.1", "127.0.0.3"]
     with Server(model, env={"MODELPORT_HOST": "127.0.0.2"}) as server:
-        assert addresses(server) == ["127.0.0.2"] * 2
+        assert addresses(server) == ["127.0.0.2"] * 3
 
 
 def test_a_triton_command_line_is_accepted_and_what_has_no_effect_is_named(model):
     flags = """
-        --grpc-address 127.0.0.1 --grpc-port=8001 --exit-on-error true --exit-timeout-secs 5
+        --grpc-address 127.0.0.1 --grpc-keepalive-time=9 --exit-on-error true --exit-timeout-secs 5
         --strict-readiness=1 --strict-model-config=false --log-verbose=1 --log-info=off
         --backend-config=python,shm-default-byte-size=1 --pinned-memory-pool-byte-size=9
         --allow-gpu-metrics=false --log-format ISO8601 --threads 3
@@ -64,11 +64,8 @@ def test_a_triton_command_line_is_accepted_and_what_has_no_effect_is_named(model
         assert server.info("m") == "3"
         assert re.search(r"^\d{4}-\d\d-\d\dT\S+Z V Model `m`: chatter$", server.log, re.MULTILINE)
         assert "news" not in server.log
-        assert "no effect: --grpc-address, --grpc-port\n" in server.log
-        assert (
-            "no effect: --pinned-memory-pool-byte-size, --backend-config "
-            "python,shm-default-byte-size\n" in server.log
-        )
+        assert "no effect: --grpc-keepalive-time, --pinned-memory-pool-byte-size\n" in server.log
+        assert "--backend-config python,shm-default-byte-size is not supported" in server.log
 
 
 def test_the_log_may_go_to_a_file(model, tmp_path):
@@ -95,14 +92,14 @@ def test_paths_may_stand_between_flags_and_a_list_of_models_may_be_given(model):
         assert outputs(server.send("m", [1]))
 
 
-@pytest.mark.parametrize("flag", ["--http-port", "--metrics-port"])
+@pytest.mark.parametrize("flag", ["--http-port", "--grpc-port", "--metrics-port"])
 def test_a_busy_port(model, flag):
     with socket.create_server(("127.0.0.1", 0)) as taken:
         port = taken.getsockname()[1]
         expected = (
             f"modelport: port {port} on 127.0.0.1 is already in use; choose another with {flag}\n"
         )
-        assert one_line(model, flag, port, "--grpc-port", 1) == expected
+        assert one_line(model, flag, port) == expected
 
 
 @pytest.mark.parametrize(
@@ -112,13 +109,20 @@ def test_a_busy_port(model, flag):
         (["absent.onnx"], "absent.onnx does not exist"),
         (["--model-repository", "absent"], "absent does not exist"),
         (["--model-repository", EXAMPLES / "iris"], "is a model, not a repository"),
-        (["--model-repository", "s3://bucket/models"], "only local paths"),
+        (["--model-repository", "gs://bucket/models"], "gs:// is not supported"),
         ([ROOT / "LICENSE"], "not a kind of model that modelport knows"),
         ([EXAMPLES, "--http-port", "http"], "--http-port: expected a whole number from 0 to 65535"),
         ([EXAMPLES, "--exit-on-error", "maybe"], "expected true or false"),
         ([EXAMPLES, "--device", "tpu"], "expected auto, cpu, gpu or gpu:N"),
         ([EXAMPLES, "--nonsense"], "unknown flag --nonsense"),
-        ([EXAMPLES, "--http-restricted-api=health:k=v"], "would leave those routes open"),
+        ([EXAMPLES, "--http-restricted-api=helth:k=v"], "has no area `helth`"),
+        ([EXAMPLES, "--grpc-restricted-protocol=health"], "takes AREA,AREA:HEADER=VALUE"),
+        ([EXAMPLES, "--cache-config=local,size=1GB"], "expected a whole number"),
+        ([EXAMPLES, "--trace-config=level=TIMESTAMPS"], "--trace-config triton,file=FILE"),
+        ([EXAMPLES, "--http-header-forward-pattern=("], "not a regular expression"),
+        ([EXAMPLES, "--grpc-use-ssl=true"], "--grpc-server-cert"),
+        ([EXAMPLES, "--allow-http=0", "--allow-grpc=0"], "nothing to serve on"),
+        ([EXAMPLES, "--load-model=iris"], "needs --model-control-mode explicit"),
         ([EXAMPLES, "--model-control-mode=explicit", "--load-model=x"], "names `x`"),
         ([EXAMPLES, "--log-file", "/absent/log"], "cannot write the log"),
     ],

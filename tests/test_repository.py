@@ -58,7 +58,7 @@ def one(self, request):
     return info(json.loads(self.args["model_config"]))
 """
 UNHONOURED = """
-response_cache { enable: true }
+cc_model_filenames { key: "7.5" value: "a" }
 dynamic_batching { priority_levels: 2 }
 optimization { cuda { graphs: true } }
 instance_group { kind: KIND_CPU rate_limiter { priority: 1 } }
@@ -88,7 +88,7 @@ BROKEN = {
         5,
         "expected 1 to",
     ),
-    "sequence": ("sequence_batching {}", 4, "`sequence_batching` is not supported"),
+    "sequence": ('sequence_batching { state { input_name: "S" } }', 4, "a `state` needs"),
     "agents": ('model_repository_agents { agents { name: "checksum" } }', 4, "is not supported"),
     "policy": ("version_policy { specific { versions: 7 } }", 4, "versions [7]; there are [1]"),
     "warmup": ('model_warmup { name: "w" batch_size: 1 }', 4, "warm-up `w`: input `X` is missing"),
@@ -222,7 +222,7 @@ def test_files_as_people_save_them(server, name):
 
 def test_fields_that_we_do_not_honour_are_named(server, folder):
     fields = {
-        5: "response_cache.enable",
+        5: "cc_model_filenames",
         6: "dynamic_batching.priority_levels",
         7: "optimization.cuda.graphs",
         8: "instance_group.rate_limiter.priority",

@@ -1,8 +1,57 @@
 """modelport: one model server for the models and clients that you already have.
 
-Every submodule is private. The public surface is the `modelport` command, its routes, and the
-plain model class described in docs/python-models.md.
+The names here are public, as are the `modelport` command, its routes, and the plain model class.
+Every submodule is private. Each name is imported when it is first used, since workers import this
+file too, and the command's `--help` should not wait for the engine.
 """
 
-__all__ = ["__version__"]
+import importlib
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from modelport.app.errors import (
+        AlreadyExistsError,
+        CancelledError,
+        DeadlineExceededError,
+        Error,
+        InternalError,
+        InvalidArgumentError,
+        NotFoundError,
+        UnavailableError,
+        UnsupportedError,
+    )
+    from modelport.app.requests import Stream
+    from modelport.app.server import Server
+    from modelport.app.values import BatchProperties, InstanceKind, Result, TransactionProperties
+
 __version__ = "0.1.0"
+__all__ = [
+    "AlreadyExistsError",
+    "BatchProperties",
+    "CancelledError",
+    "DeadlineExceededError",
+    "Error",
+    "InstanceKind",
+    "InternalError",
+    "InvalidArgumentError",
+    "NotFoundError",
+    "Result",
+    "Server",
+    "Stream",
+    "TransactionProperties",
+    "UnavailableError",
+    "UnsupportedError",
+    "__version__",
+]
+
+
+def __getattr__(name: str) -> object:
+    if name not in __all__:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    usual = "errors" if name.endswith("Error") else "values"
+    module = {"Server": "server", "Stream": "requests"}.get(name, usual)
+    return getattr(importlib.import_module(f"{__name__}.app.{module}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

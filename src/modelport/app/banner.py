@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 import shlex
 from urllib.parse import quote
 
@@ -10,14 +11,19 @@ from modelport.core.spec import ModelSpec, TensorSpec
 _MOST_ELEMENTS = 64  # a longer example is no help on a terminal
 
 
-def banner(specs: list[ModelSpec], url: str, metrics_url: str | None) -> str:
-    lines = [
-        f"modelport is serving on {url}"
-        + (f" (metrics: {metrics_url}/metrics)" if metrics_url else "")
-    ]
+def banner(specs: list[ModelSpec], addresses: dict[str, str], loopback: bool) -> str:
+    forms = {"http": "http://{}", "grpc": "gRPC: {}", "metrics": "metrics: http://{}/metrics"}
+    first, *others = (forms[name].format(address) for name, address in addresses.items())
+    lines = [f"modelport is serving on {first}" + (f" ({', '.join(others)})" if others else "")]
+    if loopback:
+        lines.append("Only this machine can reach it; --http-address 0.0.0.0 opens every port.")
     width = max((len(spec.name) for spec in specs), default=0)
     lines += [f"  {spec.name:{width}}  version {spec.version}  {spec.platform}" for spec in specs]
-    url = url.replace("//0.0.0.0:", "//127.0.0.1:").replace("//[::]:", "//[::1]:")
+    address = re.sub(r"^0\.0\.0\.0:", "127.0.0.1:", next(iter(addresses.values())))
+    address = address.replace("[::]:", "[::1]:")
+    if "http" not in addresses:
+        return "\n".join([*lines, "Try it:", f"  grpcurl -plaintext {shlex.quote(address)} list"])
+    url = f"http://{address}"
     examples = (line for spec in specs if (line := _example(spec, url)))
     fallback = _model_url(specs[0], url) if specs else f"{url}/v2"
     return "\n".join([*lines, "Try it:", "  " + next(examples, f"curl {shlex.quote(fallback)}")])
@@ -28,7 +34,7 @@ def _model_url(spec: ModelSpec, url: str) -> str:
 
 
 def _example(spec: ModelSpec, url: str) -> str | None:
-    if spec.inputs is None:
+    if spec.inputs is None or "sequence_batching" in spec.config:
         return None
     required = [tensor for tensor in spec.inputs.values() if not tensor.optional]
     shapes = [spec.shape_of(tensor) for tensor in required]

@@ -4,17 +4,17 @@ import logging
 import re
 import sys
 import time
-from pathlib import Path
 
 from modelport.core.errors import SetupError
+from modelport.protocols.v2.log_settings import LogSettings
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028\u2029]")
 
 
 class _Formatter(logging.Formatter):
-    def __init__(self, iso: bool) -> None:
+    def __init__(self, settings: LogSettings) -> None:
         super().__init__()
-        self._iso = iso
+        self._settings = settings
 
     def format(self, record: logging.LogRecord) -> str:
         """Further lines are indented, so that none can pass for a record."""
@@ -23,7 +23,7 @@ class _Formatter(logging.Formatter):
             time.gmtime(record.created),
             "V" if record.levelno < logging.INFO else record.levelname[0],
         )
-        if self._iso:
+        if self._settings.log_format == "ISO8601":
             start = f"{time.strftime('%Y-%m-%dT%H:%M:%SZ', moment)} {level}"
         else:
             micros = int(record.created % 1 * 1e6)
@@ -31,8 +31,9 @@ class _Formatter(logging.Formatter):
         return f"{start} {text}".replace("\n", "\n    ")
 
 
-def configure(levels: set[int], iso: bool, file: Path | None) -> None:
-    """Log the given levels, to the file or else to standard error, with Triton's timestamps."""
+def configure(settings: LogSettings) -> None:
+    """Log to the file or else to standard error. Later changes of the settings take effect."""
+    file = settings.log_file or None
     handler: logging.Handler
     try:
         handler = (
@@ -42,7 +43,7 @@ def configure(levels: set[int], iso: bool, file: Path | None) -> None:
         )
     except OSError as error:
         raise SetupError(f"cannot write the log to {file}: {error.strerror}") from None
-    handler.setFormatter(_Formatter(iso))
-    handler.addFilter(lambda record: min(record.levelno, logging.ERROR) in levels)
+    handler.setFormatter(_Formatter(settings))
+    handler.addFilter(lambda record: settings.shows(record.levelno))
     logging.getLogger().addHandler(handler)
-    logging.getLogger("modelport").setLevel(logging.DEBUG)
+    settings.apply()

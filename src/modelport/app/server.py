@@ -1,138 +1,296 @@
-"""A server's life: open its ports, load its models, serve until a signal, and drain."""
+"""`modelport.Server`: the engine inside a Python program. See docs/python-api.md."""
 
 import asyncio
-import gc
-import logging
-import resource
-import signal
-from collections.abc import Callable
-from contextlib import suppress
+import contextlib
+import copy
+import json
+import operator
+import os
+import weakref
+from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping
+from dataclasses import replace
+from functools import partial
+from typing import Any, Self, TypeVar, cast
 
-from modelport.app.banner import banner
-from modelport.app.settings import Settings
-from modelport.core.allocator import keep_freed_memory
-from modelport.core.errors import SetupError, listing
-from modelport.engine.engine import Engine
-from modelport.formats.artifact import Source
-from modelport.formats.discovery import discover
+from numpy.typing import ArrayLike
+
+from modelport.app import ports, settings
+from modelport.app.asgi_app import AsgiApp
+from modelport.app.background import Background
+from modelport.app.errors import UnavailableError, translate
+from modelport.app.node import Node
+from modelport.app.requests import Passage, Stream, make_request
+from modelport.app.values import BatchProperties, Result, TransactionProperties
+from modelport.core.errors import ServingError, SetupError
+from modelport.core.spec import ModelSpec
+from modelport.formats import overrides
 from modelport.protocols import prometheus
-from modelport.protocols.v2 import routes as v2
-from modelport.transport.listener import Listener
-from modelport.transport.routes import Routes
+from modelport.protocols.v2.log_settings import LogSettings
 
-log = logging.getLogger(__name__)
-
-_FINALIZE_AT_LEAST = 1.0  # seconds, even when draining used up the exit timeout
+T = TypeVar("T")
+Json = dict[str, Any]
+Inputs = Mapping[str, ArrayLike]
+Parameters = Mapping[str, str | int | float | bool]
+Config = Mapping[str, Any] | str
+Files = Mapping[str, bytes]
 
 
 class Server:
-    def __init__(self, settings: Settings) -> None:
-        self._settings = settings
-        self._engine = Engine(_sources(settings), settings.options, settings.limits)
-        self._listeners: list[Listener] = []
-        self._stopping = asyncio.Event()
-        self._impatient = asyncio.Event()  # a second signal
+    """Serves models to the program that made it, with no socket unless `listen` is called.
 
-    async def run(self, on_ready: Callable[[], None]) -> int:
-        """Returns the exit status. Raises SetupError if a port cannot be opened."""
-        loop = asyncio.get_running_loop()
-        for number in (signal.SIGINT, signal.SIGTERM):
-            loop.add_signal_handler(number, self._signalled)
-        _allow_many_files()
-        keep_freed_memory()
-        patience = self._settings.exit_timeout
-        try:
-            url, metrics_url = await self._listen()
-            loading = asyncio.create_task(self._engine.load(self._settings.exit_on_error))
-            if not await _unless(self._stopping, loading):
-                return 0
-            if not loading.result() and self._settings.exit_on_error:
-                return 1
-            on_ready()
-            print(
-                banner([spec for spec, _ in self._engine.statistics()], url, metrics_url),
-                flush=True,
-            )
-            gc.freeze()  # what start-up made is never garbage, so collections need not walk it
-            # Above what the requests in flight hold, which is not garbage either.
-            gc.set_threshold(5000)
+    `paths` and `options` are those of `modelport serve`: `--load-model` is `load_model`. Any thread
+    may use it. A `version` of -1 is the highest that the model's policy serves. Every failure is a
+    `modelport.Error`. A method that can take long has a twin that ends in `_async`.
+    """
 
-            await self._stopping.wait()
-            began = loop.time()
-            drained = await self._drain()
-            patience = max(_FINALIZE_AT_LEAST, patience - (loop.time() - began))
-            return 0 if drained else 1
-        finally:
-            await self._engine.stop(max(patience, _FINALIZE_AT_LEAST))
-            for listener in self._listeners:
-                listener.close()
-
-    def _signalled(self) -> None:
-        (self._impatient if self._stopping.is_set() else self._stopping).set()
-
-    def _is_ready(self) -> bool:
-        if self._engine.loading or self._stopping.is_set():
-            return False
-        return not self._settings.strict_readiness or self._engine.all_ready()
-
-    async def _listen(self) -> tuple[str, str | None]:
-        settings, routes = self._settings, Routes()
-        v2.add_routes(routes, self._engine, self._is_ready, settings.max_body)
-        metrics = routes if settings.metrics == settings.http and settings.http.port else Routes()
-        prometheus.add_routes(metrics, self._engine)
-        url = await self._open(routes, settings.http.host, settings.http.port, "--http-port")
-        if settings.metrics is None or metrics is routes:
-            return url, url if settings.metrics else None
-        return url, await self._open(
-            metrics, settings.metrics.host, settings.metrics.port, "--metrics-port"
+    def __init__(self, *paths: str | os.PathLike[str], **options: Any) -> None:
+        with _typed_errors():
+            given = settings.read(settings.Settings, options)
+        self._background = Background(
+            partial(Node, [os.fspath(path) for path in paths], given, LogSettings())
         )
+        weakref.finalize(self, self._background.stop).atexit = False
 
-    async def _open(self, routes: Routes, host: str, port: int, flag: str) -> str:
-        listener = Listener(routes, self._settings.max_body)
-        url = await listener.open(host, port, flag)
-        self._listeners.append(listener)
-        return url
+    def __enter__(self) -> Self:
+        return self.start()
 
-    async def _drain(self) -> bool:
-        """Whether every accepted request was answered. Metrics are served meanwhile."""
-        limit = self._settings.exit_timeout
-        log.info("Stopping: requests in flight have %g s to finish", limit)
-        self._engine.hurry()
-        with suppress(TimeoutError):
-            async with asyncio.timeout(max(limit, 0.1)):
-                if await _unless(self._impatient, asyncio.create_task(self._listeners[0].drain())):
-                    return True
-        log.warning("Stopping with requests unanswered; --exit-timeout-secs sets how long they get")
-        return False
+    def __exit__(self, *_: object) -> None:
+        self.stop()
+
+    async def __aenter__(self) -> Self:
+        return await self.start_async()
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.stop_async()
+
+    def start(self) -> Self:
+        """Returns when the models have loaded. If that fails or is interrupted, it stops."""
+        with self._stopping_on_failure():
+            self._background.start().result()
+        return self
+
+    async def start_async(self) -> Self:
+        with self._stopping_on_failure():
+            await asyncio.wrap_future(self._background.start())
+        return self
+
+    def stop(self) -> None:
+        """Requests in flight may finish, within `exit_timeout_secs`. It cannot restart."""
+        self._background.stop().result()
+
+    async def stop_async(self) -> None:
+        await asyncio.wrap_future(self._background.stop())
+
+    def is_live(self) -> bool:
+        return self._background.running
+
+    def is_ready(self) -> bool:
+        return self._holds(lambda node: node.service.is_ready())
+
+    def is_model_ready(self, model: str, version: int = -1) -> bool:
+        return self._holds(lambda node: node.engine.is_ready(model, _version(version)))
+
+    def metadata(self) -> Json:
+        return self._ask(lambda node: node.service.server())
+
+    def model_metadata(self, model: str, version: int = -1) -> Json:
+        return self._ask(lambda node: node.service.metadata(model, _version(version)))
+
+    def model_config(self, model: str, version: int = -1) -> Json:
+        return copy.deepcopy(self._spec(model, version).config)
+
+    def batch_properties(self, model: str, version: int = -1) -> BatchProperties:
+        batched = self._spec(model, version).batched
+        return BatchProperties.FIRST_DIMENSION if batched else BatchProperties.UNKNOWN
+
+    def transaction_properties(self, model: str, version: int = -1) -> TransactionProperties:
+        streams = self._spec(model, version).streams
+        return TransactionProperties.DECOUPLED if streams else TransactionProperties.ONE_TO_ONE
+
+    def statistics(self, model: str = "", version: int = -1) -> list[Json]:
+        """One item for each version; of every model, if none is named."""
+        return self._ask(lambda node: node.service.statistics(model, _version(version)))
+
+    def metrics(self) -> str:
+        """In Prometheus's text format."""
+        return self._ask(lambda node: prometheus.text(node.engine))
+
+    def index(self, *, ready_only: bool = False) -> list[Json]:
+        return self._wait(lambda node: node.service.index(ready_only))
+
+    async def index_async(self, *, ready_only: bool = False) -> list[Json]:
+        return await self._await(lambda node: node.service.index(ready_only))
+
+    def load(
+        self,
+        model: str,
+        *,
+        version: int = -1,
+        config: Config | None = None,
+        files: Files | None = None,
+    ) -> None:
+        """Returns when the model serves. A loaded one is loaded again, and loses no request.
+
+        With a `version`, exactly that one is served. `config` takes the place of config.pbtxt, and
+        `files`, by their paths, that of the model's folder.
+        """
+        self._wait(partial(_load, model, version, config, files))
+
+    async def load_async(
+        self,
+        model: str,
+        *,
+        version: int = -1,
+        config: Config | None = None,
+        files: Files | None = None,
+    ) -> None:
+        await self._await(partial(_load, model, version, config, files))
+
+    def unload(self, model: str, *, dependents: bool = False) -> None:
+        """Returns at once; requests in flight finish. The model need not be loaded.
+
+        With `dependents`, so go the models that were loaded only as this ensemble's steps.
+        """
+        self._ask(lambda node: node.engine.unload(model, dependents))
+
+    def poll(self) -> None:
+        """Take in the repositories' changes now. Returns when they are loaded."""
+        self._wait(lambda node: node.engine.poll())
+
+    async def poll_async(self) -> None:
+        await self._await(lambda node: node.engine.poll())
+
+    def infer(
+        self,
+        model: str,
+        inputs: Inputs,
+        *,
+        version: int = -1,
+        outputs: Iterable[str] = (),
+        parameters: Parameters | None = None,
+        id: str = "",
+        timeout: float | None = None,
+    ) -> Result:
+        """`outputs` are all by default. After `timeout` seconds the request is cancelled."""
+        with self._send(False, model, inputs, version, outputs, parameters, id, timeout) as stream:
+            return next(stream)
+
+    async def infer_async(
+        self,
+        model: str,
+        inputs: Inputs,
+        *,
+        version: int = -1,
+        outputs: Iterable[str] = (),
+        parameters: Parameters | None = None,
+        id: str = "",
+        timeout: float | None = None,  # noqa: ASYNC109 - as its twin
+    ) -> Result:
+        with self._send(False, model, inputs, version, outputs, parameters, id, timeout) as stream:
+            return await anext(stream)
+
+    def stream(
+        self,
+        model: str,
+        inputs: Inputs,
+        *,
+        version: int = -1,
+        outputs: Iterable[str] = (),
+        parameters: Parameters | None = None,
+        id: str = "",
+        timeout: float | None = None,
+    ) -> Stream:
+        """Send a request to any model, decoupled or not, and return without waiting."""
+        return self._send(True, model, inputs, version, outputs, parameters, id, timeout)
+
+    def listen(self, **options: Any) -> dict[str, str]:
+        """Open the ports. Returns `host:port` by `http`, `grpc` and `metrics`."""
+        return self._wait(lambda node: node.ports.open(settings.read(settings.Network, options)))
+
+    def asgi(self, **options: Any) -> Callable[..., Awaitable[None]]:
+        """An ASGI app with the HTTP routes and `/metrics`."""
+        with _typed_errors():
+            web = settings.read(settings.Web, options)
+            ports.web_rules(web)
+        return AsgiApp(self, self._background, web)
+
+    def _send(
+        self,
+        many: bool,
+        model: str,
+        inputs: Inputs,
+        version: int,
+        outputs: Iterable[str],
+        parameters: Parameters | None,
+        id: str,
+        timeout: float | None,
+    ) -> Stream:
+        passage = Passage(self._background)
+        with _typed_errors():
+            request = make_request(inputs, outputs, parameters or {}, id)
+            if timeout is not None and not (isinstance(timeout, int | float) and timeout >= 0):
+                raise ServingError(f"`timeout` is {timeout!r}; expected seconds, or None")
+            passage.send(model, _version(version), request, many, timeout)
+        return Stream(passage, self)
+
+    def _spec(self, model: str, version: int) -> ModelSpec:
+        return self._ask(lambda node: node.engine.model(model, _version(version)).spec)
+
+    def _holds(self, question: Callable[[Node], bool]) -> bool:
+        try:
+            return self._ask(question)
+        except UnavailableError:
+            return False
+
+    def _ask(self, function: Callable[[Node], T]) -> T:
+        with _typed_errors():
+            result: T = self._background.call(function).result()
+        return result
+
+    def _wait(self, function: Callable[[Node], Awaitable[T]]) -> T:
+        return cast(T, self._ask(function))
+
+    async def _await(self, function: Callable[[Node], Awaitable[T]]) -> T:
+        with _typed_errors():
+            result: T = await asyncio.wrap_future(self._background.call(function))
+        return result
+
+    @contextlib.contextmanager
+    def _stopping_on_failure(self) -> Iterator[None]:
+        try:
+            with _typed_errors():
+                yield
+        except BaseException:
+            self._background.stop()
+            raise
 
 
-async def _unless(event: asyncio.Event, task: asyncio.Task[object]) -> bool:
-    """Wait for the task, or cancel it once the event is set. Returns whether it finished."""
-    waiter = asyncio.create_task(event.wait())
+@contextlib.contextmanager
+def _typed_errors() -> Iterator[None]:
     try:
-        await asyncio.wait([task, waiter], return_when=asyncio.FIRST_COMPLETED)
-        return task.done()
-    finally:
-        waiter.cancel()
-        task.cancel()
-        await asyncio.wait([task, waiter])
+        yield
+    except (ServingError, SetupError) as error:
+        raise translate(error) from None
 
 
-def _sources(settings: Settings) -> list[Source]:
-    sources = discover(settings.paths, settings.repositories, settings.options)
-    if settings.only is not None:
-        if unknown := settings.only - {source.name for source in sources}:
-            raise SetupError(
-                f"--load-model names {listing(sorted(unknown))}, which no repository holds"
-            )
-        sources = [source for source in sources if source.name in settings.only]
-    if not sources:
-        log.warning("There are no models to serve")
-    return sources
+def _version(version: int) -> int | None:
+    try:
+        number = operator.index(version)
+    except TypeError:
+        number = -2
+    if number < -1:
+        raise ServingError(f"`version` is {version!r}; expected a number, or -1 for the highest")
+    return None if number == -1 else number
 
 
-def _allow_many_files() -> None:
-    """Each connection is a descriptor, and the usual soft limit is only 1024."""
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    with suppress(ValueError, OSError):
-        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, 65536)), hard))
+async def _load(
+    model: str, version: int, config: Config | None, files: Files | None, node: Node
+) -> None:
+    parameters: dict[str, object] = {f"file:{path}": data for path, data in (files or {}).items()}
+    try:
+        if config is not None:
+            parameters["config"] = config if isinstance(config, str) else json.dumps(dict(config))
+    except (TypeError, ValueError) as error:
+        raise ServingError(f"`config` cannot be written as JSON: {error}") from None
+    override = replace(overrides.parse(model, parameters), version=_version(version))
+    await node.engine.load(model, override)

@@ -1,28 +1,100 @@
-"""All that a server is told."""
+"""All that a server is told. Each field is a flag of `modelport serve`, and a Python option."""
 
-from dataclasses import dataclass
-from pathlib import Path
+import difflib
+import os
+from collections.abc import Mapping
+from typing import Annotated, Literal, TypeVar
 
-from modelport.engine.model import Limits
-from modelport.formats.artifact import LoadOptions
+import msgspec
+from msgspec import Meta
+
+from modelport.core.errors import SetupError
+
+_Count = Annotated[int, Meta(ge=1)]
+_Seconds = Annotated[float, Meta(ge=0, le=1e9)]
+_Port = Annotated[int, Meta(ge=0, le=65535)]
 
 
-@dataclass(frozen=True)
-class Address:
-    host: str
-    port: int
+class Settings(msgspec.Struct, frozen=True, kw_only=True):
+    model_repository: tuple[str, ...] = ()
+    model_control_mode: Literal["none", "explicit", "poll"] = "none"
+    load_model: tuple[str, ...] = ()
+    repository_poll_secs: _Seconds = 15
+    instances: Annotated[int, Meta(ge=1, le=1024)] | None = None
+    threads: Annotated[int, Meta(ge=1, le=4096)] | None = None
+    max_batch_size: Annotated[int, Meta(ge=0, lt=2**31)] | None = None
+    device: Annotated[str, Meta(pattern=r"^(auto|cpu|gpu(:[0-9]{1,4})?)$")] | None = None
+    model_config_name: str = ""
+    disable_auto_complete_config: bool = False
+    backend_config: tuple[str, ...] = ()
+    cache_config: tuple[str, ...] = ()
+    trace_config: tuple[str, ...] = ()
+    allow_client_shm: bool = False
+    model_load_thread_count: _Count = 4
+    max_queue_size: _Count = 10_000
+    max_queue_bytes: _Count = 1 << 30
+    load_timeout: _Seconds = 600
+    exit_timeout_secs: _Seconds = 30
+    exit_on_error: bool = True
+    strict_readiness: bool = True
+    no_replay: bool = False
 
 
-@dataclass(frozen=True)
-class Settings:
-    paths: tuple[Path, ...]
-    repositories: tuple[Path, ...]
-    http: Address
-    metrics: Address | None
-    max_body: int
-    exit_timeout: float
-    exit_on_error: bool
-    strict_readiness: bool
-    only: frozenset[str] | None  # the models to load; None for all that are found
-    options: LoadOptions
-    limits: Limits
+class Web(msgspec.Struct, frozen=True, kw_only=True):
+    """What applies to HTTP, on a port of ours or in an ASGI app."""
+
+    http_max_input_size: _Count = 256 << 20
+    http_header_forward_pattern: str = ""
+    http_restricted_api: tuple[str, ...] = ()
+    allow_remote_management: bool = False
+
+
+class Network(Web, frozen=True, kw_only=True):
+    allow_http: bool = True
+    http_address: str | None = None
+    http_port: _Port = 8000
+    reuse_http_port: bool = False
+    allow_grpc: bool = True
+    grpc_address: str | None = None
+    grpc_port: _Port = 8001
+    reuse_grpc_port: bool = False
+    grpc_max_input_size: _Count = 2**31 - 1
+    grpc_header_forward_pattern: str = ""
+    grpc_restricted_protocol: tuple[str, ...] = ()
+    grpc_infer_response_compression_level: Literal["none", "low", "medium", "high"] = "none"
+    grpc_use_ssl: bool = False
+    grpc_use_ssl_mutual: bool = False
+    grpc_server_cert: str = ""
+    grpc_server_key: str = ""
+    grpc_root_cert: str = ""
+    allow_metrics: bool = True
+    metrics_address: str | None = None
+    metrics_port: _Port = 8002
+
+
+Kind = TypeVar("Kind", Settings, Web, Network)
+
+
+def read(kind: type[Kind], given: Mapping[str, object]) -> Kind:
+    """One value may stand for a list of one, and a Path for its text. Raises SetupError."""
+    defaults, values = kind(), {}
+    for name, value in given.items():
+        if name not in kind.__struct_fields__:
+            close = difflib.get_close_matches(name, kind.__struct_fields__, 1)
+            raise SetupError(
+                f"there is no option `{name}`" + (f"; did you mean `{close[0]}`?" if close else "")
+            )
+        if isinstance(getattr(defaults, name), tuple):
+            items = value if isinstance(value, list | tuple) else [value]
+            values[name] = [_plain(item) for item in items]
+        else:
+            values[name] = _plain(value)  # type: ignore[assignment]
+    try:
+        return msgspec.convert(values, kind)
+    except msgspec.ValidationError as error:
+        problem, _, where = str(error).partition(" - at `$.")
+        raise SetupError(f"option `{where} is not valid: {problem}") from None
+
+
+def _plain(value: object) -> object:
+    return os.fspath(value) if isinstance(value, os.PathLike) else value

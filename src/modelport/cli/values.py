@@ -40,10 +40,6 @@ def device(text: str) -> str:
     return name
 
 
-def backend_setting(text: str) -> tuple[tuple[str, str], str]:
-    match = re.fullmatch(r"(?:([^,=]*),)?([^,=]+)=(.*)", text)
-    if not match:
-        raise ArgumentTypeError(f"expected BACKEND,SETTING=VALUE, not {text!r}")
-    if match[2] == "default-max-batch-size":
-        integer(0, 2**31 - 1)(match[3])
-    return (match[1] or "", match[2]), match[3]
+def level(text: str) -> int:
+    """Triton takes a boolean here too."""
+    return int(text) if re.fullmatch(r"[0-9]{1,9}", text) else int(not_off(text))

@@ -8,8 +8,8 @@ from modelport.core.errors import Code, ServingError, clip
 _GZIP, _ZLIB = 16 + zlib.MAX_WBITS, zlib.MAX_WBITS
 
 
-def decompress(body: bytes, encoding: bytes, limit: int) -> bytes:
-    """Never holds more than `limit` inflated bytes."""
+def decompress(body: bytes, encoding: bytes, limit: int, flag: str) -> bytes:
+    """Never holds more than `limit` inflated bytes. `flag` is what sets that."""
     name = encoding.strip().lower().decode("latin-1")
     if name in ("", "identity"):
         return body
@@ -24,7 +24,7 @@ def decompress(body: bytes, encoding: bytes, limit: int) -> bytes:
         raise ServingError(f"the body is not valid {name} data: {error}") from None
     if len(data) > limit:
         raise ServingError(
-            f"the body inflates to more than {limit} bytes; see --http-max-input-size",
+            f"the body inflates to more than {limit} bytes; see {flag}",
             Code.TOO_LARGE,
         )
     if not inflater.eof or inflater.unused_data:

@@ -6,7 +6,7 @@ from typing import Any
 
 from modelport.codecs import json_data
 from modelport.codecs.v2_envelope import parse_json
-from modelport.codecs.v2_request import check_parameters
+from modelport.codecs.v2_parameters import check_parameters
 from modelport.core.errors import ServingError
 from modelport.core.messages import Request, Response
 from modelport.core.spec import ModelSpec, TensorSpec
@@ -67,7 +67,7 @@ def _nesting(data: Any) -> Shape:
 def encode(response: Response, request_id: str, spec: ModelSpec) -> bytes:
     """As in Triton, arrays are flat, and an output of one element is that element."""
     fields = {"id": request_id} if request_id else {}
-    fields |= {"model_name": spec.name, "model_version": str(spec.version)}
+    fields |= {"model_name": spec.name, "model_version": str(response.version or spec.version)}
     texts = {
         name: json.dumps(value).encode()
         for name, value in {**(response.parameters or {}), **fields}.items()

@@ -3,15 +3,14 @@
 import json
 from functools import lru_cache
 
-import numpy as np
 import orjson
 
 from modelport.codecs import json_data
-from modelport.codecs.v2_request import Wishes
-from modelport.core.errors import ServingError
+from modelport.codecs.classification import classify
+from modelport.codecs.v2_parameters import Wishes
 from modelport.core.messages import Response
 from modelport.core.spec import ModelSpec
-from modelport.core.tensor import BF16, Buffer, Shape, Tensor, bf16_to_float, pack_strings, to_array
+from modelport.core.tensor import Buffer, Shape
 
 
 def encode(
@@ -24,12 +23,15 @@ def encode(
         if tensor.name in wishes.classes:
             tensor = classify(tensor, wishes.classes[tensor.name], spec)  # noqa: PLW2901
         head = _tensor_head(tensor.name, tensor.datatype, tensor.shape)
-        if wishes.binary.get(tensor.name, wishes.all_binary):
+        if tensor.name in wishes.shared:
+            wishes.shared[tensor.name].write(tensor)
+            described.append(head[:-1] + b"}")
+        elif wishes.binary.get(tensor.name, wishes.all_binary):
             described.append(b'%b"parameters":{"binary_data_size":%d}}' % (head, len(tensor.data)))
             binary.append(tensor.data)
         else:
             described.append(b'%b"data":%b}' % (head, json_data.encode(tensor)))
-    start = _model_head(spec.name, spec.version)
+    start = _model_head(spec.name, response.version or spec.version)
     if request_id:
         start += b'"id":%b,' % orjson.dumps(request_id)
     if response.parameters:
@@ -48,36 +50,3 @@ def _model_head(name: str, version: int) -> bytes:
 def _tensor_head(name: str, datatype: str, shape: Shape) -> bytes:
     fields = {"name": name, "datatype": datatype, "shape": shape}
     return json.dumps(fields, separators=(",", ":")).encode()[:-1] + b","
-
-
-def classify(tensor: Tensor, count: int, spec: ModelSpec) -> Tensor:
-    """Each row's `count` highest values, as `value:index` or `value:index:label`."""
-    if tensor.datatype in ("BYTES", "BOOL"):
-        raise ServingError(
-            f"output `{tensor.name}` is {tensor.datatype}; classification expects numbers"
-        )
-    array = to_array(tensor)
-    array = bf16_to_float(array) if array.dtype == BF16 else array
-    # A bare file that is not batched still has rows, if it has a matrix of scores.
-    has_rows = array.ndim > 0 if spec.batched else spec.bare and array.ndim > 1
-    rows = (
-        array.reshape(len(array), array.size // max(1, len(array)))
-        if has_rows
-        else array.reshape(1, -1)
-    )
-    is_float = array.dtype.kind == "f"
-    best = np.argsort(-rows if is_float else ~rows, axis=1, kind="stable")[
-        :, : min(count, rows.size)
-    ]
-    declared = (spec.outputs or {}).get(tensor.name)
-    labels = declared.labels if declared else ()
-    items = []
-    for row, indexes in zip(rows, best.tolist(), strict=True):
-        for index in indexes:
-            text = f"{row[index]:f}:{index}" if is_float else f"{row[index]}:{index}"
-            if index < len(labels) and labels[index]:
-                text += f":{labels[index]}"
-            items.append(text.encode(errors="surrogateescape"))
-    return Tensor(
-        tensor.name, "BYTES", best.shape if has_rows else best.shape[1:], pack_strings(items)
-    )

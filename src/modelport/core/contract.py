@@ -51,6 +51,9 @@ class Host(Protocol):
     def cancelled(self, request: Request) -> bool:
         """Whether the request's caller has left."""
 
+    def reschedule(self, request: Request) -> None:
+        """Have a request of the running batch come again in a later one. It stays unanswered."""
+
     def call(self, model: str, version: int | None, request: Request, stream: bool) -> Responses:
         """Send a request to another model."""
 

@@ -19,6 +19,9 @@ class Code(IntEnum):
     ALREADY_EXISTS = 6
     CANCELLED = 7
     TOO_LARGE = 8
+    DEADLINE_EXCEEDED = 9
+    UNAUTHENTICATED = 10
+    FORBIDDEN = 11
 
 
 class ServingError(Exception):

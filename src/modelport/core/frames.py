@@ -35,11 +35,12 @@ class Tag(IntEnum):
     BATCH = 3  # [request, ...]
     ANSWER = 4  # (key, value, error message) for an ASK
     STOP = 5  # None
+    DROP = 6  # the key of a rescheduled request that will not come again
     # Worker to server.
     OPENED = 10  # (Signature or None, config or None)
     STARTED = 11  # None
     FAILED = 12  # why the model cannot load
-    DONE = 13  # ([response or None, ...], whether the batch raised, three durations in ns)
+    DONE = 13  # ([response or None, ...], whether it raised, three durations, keys to reschedule)
     CALL = 14  # (model, version, whether the caller reads a stream, [request])
     ASK = 15  # (key or None for no answer, question, arguments)
     LOG = 16  # (level, text)

@@ -36,10 +36,11 @@ class Request:
 class Response:
     """An answer, an error, or (with neither) the bare end of a stream.
 
-    A request gets any number of responses, of which exactly the last is `final`.
+    A request gets any number of responses, of which exactly the last is `final`. `version` is set
+    only if another version answered than the one that was asked, to go on with its own sequence.
     """
 
-    __slots__ = ("error", "final", "outputs", "parameters")
+    __slots__ = ("error", "final", "outputs", "parameters", "version")
 
     def __init__(
         self,
@@ -52,3 +53,4 @@ class Response:
         self.parameters = parameters
         self.error = error
         self.final = final
+        self.version: int | None = None

@@ -49,6 +49,16 @@ class Signature:
 
 
 @dataclass(frozen=True)
+class QueuePolicy:
+    """For the requests of one priority level."""
+
+    max_size: int = 0  # 0 leaves the server's own bound
+    timeout_ns: int = 0
+    overridable: bool = False  # whether a request's `timeout` may shorten that
+    demote: bool = False  # a request that times out goes behind the others, and is not refused
+
+
+@dataclass(frozen=True)
 class Batching:
     """How queued requests are merged. The default merges none."""
 
@@ -56,7 +66,11 @@ class Batching:
     preferred: tuple[int, ...] = ()
     delay_ns: int = 0
     same_parameters: bool = False
-    max_queue: int = 0  # 0 leaves the server's own bound
+    ordered: bool = False  # answers leave in the order in which their requests left the queue
+    levels: int = 0  # of priority; 1 is the most urgent
+    default_level: int = 0
+    policy: QueuePolicy = QueuePolicy()
+    policies: dict[int, QueuePolicy] = field(default_factory=dict)  # where a level has its own
 
 
 @dataclass(frozen=True)
@@ -73,7 +87,10 @@ class ModelSpec:
     outputs: dict[str, TensorSpec] | None
     batched: bool = False
     max_rows: int = 0  # the most rows in one request; 0 for no limit
-    batching: Batching = Batching()
+    batching: Batching = field(default_factory=Batching)
+    # Tensors that callers do not see: a sequence's controls and state, a ragged batch's sizes.
+    inner_inputs: dict[str, TensorSpec] = field(default_factory=dict)
+    inner_outputs: dict[str, TensorSpec] = field(default_factory=dict)
     streams: bool = False
     bare: bool = False  # it was served as a file, and no config describes it
     config: dict[str, Any] = field(default_factory=dict)  # Triton's ModelConfig, as JSON
@@ -85,14 +102,20 @@ class ModelSpec:
         return (-1, *tensor.dims) if self.batched else tensor.dims
 
     def to_wire(self) -> dict[str, Any]:
-        return asdict(self)
+        """The spec as a worker sees it: with the inner tensors, and with no word of queues."""
+        wire = asdict(self)
+        del wire["batching"]
+        for side in ("inputs", "outputs"):
+            inner = wire.pop(f"inner_{side}")
+            if wire[side] is not None:
+                wire[side].update({k: v for k, v in inner.items() if k not in wire[side]})
+        return wire
 
     @classmethod
     def from_wire(cls, wire: dict[str, Any]) -> ModelSpec:
         for side in ("inputs", "outputs"):
             if wire[side] is not None:
                 wire[side] = {name: TensorSpec(**item) for name, item in wire[side].items()}
-        wire["batching"] = Batching(**wire["batching"])
         return cls(**wire)
 
 

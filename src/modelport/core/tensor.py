@@ -65,6 +65,12 @@ def check_size(tensor: Tensor) -> None:
         )
 
 
+def zeros(name: str, datatype: str, shape: Shape) -> Tensor:
+    """For BYTES, empty strings."""
+    width = _LENGTH.size if datatype == "BYTES" else DTYPES[datatype].itemsize
+    return Tensor(name, datatype, shape, bytes(math.prod(shape) * width))
+
+
 def pack_strings(items: Iterable[bytes]) -> bytes:
     return b"".join([part for item in items for part in (_LENGTH.pack(len(item)), item)])
 

@@ -12,20 +12,16 @@ _MOST_SKIPPED = 256  # how far a batch looks past requests of other shapes
 class Batcher:
     def __init__(self, batching: Batching, max_jobs: int, max_bytes: int) -> None:
         self._batching = batching
-        self._max_jobs = batching.max_queue or max_jobs
+        self._max_jobs = max_jobs
+        self._most_skipped = 1 if batching.ordered else _MOST_SKIPPED
         self._max_bytes = max_bytes
         self.jobs: deque[Job] = deque()
         self.bytes = 0
+        self.next_deadline = 0  # no job's time in the queue is up before this; 0 for never
 
     def add(self, job: Job) -> None:
-        """Raises if the queue is full. An empty queue takes a request of any size."""
-        if len(self.jobs) >= self._max_jobs:
-            setting = (
-                "max_queue_size in its config" if self._batching.max_queue else "--max-queue-size"
-            )
-            raise _full(f"{self._max_jobs} requests; see {setting}")
-        if self.jobs and self.bytes + job.size > self._max_bytes:
-            raise _full(f"{self._max_bytes} bytes; see --max-queue-bytes")
+        """Raises if the queue is full."""
+        check_room(len(self.jobs), self.bytes, job, self._max_jobs, self._max_bytes)
         self.jobs.append(job)
         self.bytes += job.size
 
@@ -38,10 +34,14 @@ class Batcher:
         self.jobs.remove(job)
         self.bytes -= job.size
 
+    def expire(self, now: int) -> list[Job]:
+        """Take out the jobs that have waited too long, and are to be refused."""
+        return []
+
     def take(self, now: int, hurry: bool = False) -> list[Job] | int:
         """The next batch, or the time at which to ask again. The queue must not be empty.
 
-        The oldest request is always in the batch, so none starves. Only a config's
+        The first request is always in the batch, so no shape starves. Only a config's
         `max_queue_delay_microseconds` makes a batch wait, and `hurry` overrides that.
         """
         jobs, batching = self.jobs, self._batching
@@ -56,9 +56,9 @@ class Batcher:
         for job in jobs:
             if job.alone or (job.kind is not kind and job.kind != kind):
                 skipped += 1
-                if skipped < _MOST_SKIPPED:
+                if skipped < self._most_skipped:
                     continue
-            if skipped >= _MOST_SKIPPED or rows + job.rows > batching.size:
+            if skipped >= self._most_skipped or rows + job.rows > batching.size:
                 can_grow = False
                 break
             batch.append(job)
@@ -66,7 +66,7 @@ class Batcher:
             if rows in batching.preferred:
                 at_preferred = len(batch)
 
-        due = first.arrived + batching.delay_ns
+        due = batching.delay_ns and batching.delay_ns + min([job.arrived for job in batch])
         overdue = batching.delay_ns and now >= due
         if at_preferred and not overdue:
             del batch[at_preferred:]
@@ -80,7 +80,15 @@ class Batcher:
         return batch
 
 
-def _full(limit: str) -> ServingError:
+def check_room(count: int, size: int, job: Job, max_jobs: int, max_bytes: int) -> None:
+    """For a queue that holds `count` jobs of `size` bytes. An empty one takes any request."""
+    if count >= max_jobs:
+        raise queue_full(f"{max_jobs} requests; see --max-queue-size")
+    if count and size + job.size > max_bytes:
+        raise queue_full(f"{max_bytes} bytes; see --max-queue-bytes")
+
+
+def queue_full(limit: str) -> ServingError:
     return ServingError(
         f"its queue is full (the limit is {limit}); try again later", Code.UNAVAILABLE
     )

@@ -27,7 +27,9 @@ class CustomMetrics:
         self.families: dict[str, Family] = {}
 
     def declare_family(self, name: str, description: str, kind: str) -> None:
-        if not METRIC_NAME.fullmatch(name) or name.startswith(("nv_inference_", "modelport_")):
+        if not METRIC_NAME.fullmatch(name) or name.startswith(
+            ("nv_inference_", "nv_cache_", "modelport_")
+        ):
             raise ServingError(f"`{name}` cannot be the name of a model's metric")
         existing = self.families.setdefault(name, Family(description, kind))
         if existing.kind != kind:

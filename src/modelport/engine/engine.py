@@ -1,117 +1,154 @@
-"""The models that a server holds, by name and version. Dialects reach them only through here."""
+"""The models that a server holds. Dialects reach and manage them only through here."""
 
 import asyncio
 import logging
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Collection, Mapping
 
-from modelport.core.errors import Code, NotYetError, ServingError, SetupError, clip
+from modelport.core.errors import Code, ServingError, SetupError, clip
 from modelport.core.spec import ModelSpec
-from modelport.engine import machine
+from modelport.engine.assembly import Assembly
 from modelport.engine.calls import Services
 from modelport.engine.custom_metrics import CustomMetrics
-from modelport.engine.model import Limits, Model
-from modelport.engine.processes import Templates
+from modelport.engine.lifecycle import Lifecycle
+from modelport.engine.loader import Loader, Order, When
+from modelport.engine.model import Shared
+from modelport.engine.polling import Poller
+from modelport.engine.registry import Registry, Row
 from modelport.engine.stats import Stats
-from modelport.engine.supervisor import Supervisor
-from modelport.formats.artifact import LoadOptions, Source
+from modelport.engine.threads import in_thread
+from modelport.formats import overrides
+from modelport.formats.artifact import LoadOptions
+from modelport.formats.discovery import Catalog
+from modelport.formats.overrides import Override
+from modelport.formats.sources import Source, Uploaded
 
 log = logging.getLogger(__name__)
 
-_SLOW_LOAD = 3.0  # seconds before the log says that a model is still loading
-
-
-class _Entry:
-    def __init__(self, source: Source) -> None:
-        self.source = source
-        self.versions: dict[int, Model] = {}
-        self.latest: Model | None = None
-        self.settled = False  # it has loaded, or failed to
-        self._waiting: dict[Callable[[], None], None] = {}
-
-    def when_settled(self, callback: Callable[[], None]) -> Callable[[], None]:
-        self._waiting[callback] = None
-        return lambda: self._waiting.pop(callback, None)
-
-    def settle(self) -> None:
-        self.settled = True
-        waiting, self._waiting = self._waiting, {}
-        for callback in waiting:
-            callback()
+_SECOND_LOOK = 0.5  # seconds that a change must hold still, when polling was asked for by a call
 
 
 class Engine:
-    def __init__(self, sources: Sequence[Source], options: LoadOptions, limits: Limits) -> None:
-        self._entries = {source.name: _Entry(source) for source in sources}
-        self._options = options
-        self._limits = limits
-        self._templates = Templates()
-        self._supervisors: list[Supervisor] = []
-        self.loading = True
+    def __init__(self, catalog: Catalog, mode: str, options: LoadOptions, shared: Shared) -> None:
+        """`mode` is that of --model-control-mode."""
+        self._catalog = catalog
+        self._mode = mode
+        self._registry = registry = Registry(explicit=mode == "explicit")
+        self.model = registry.model
+        self.all_ready = registry.all_ready
+        self.tracer = shared.tracer
         self.metrics = metrics = CustomMetrics()
         questions = {
             "model_ready": self.is_ready,
+            "load_model": self._load_for_a_model,
+            "unload_model": self.unload,
             "metric_family": metrics.declare_family,
             "metric": metrics.declare,
             "metric_update": metrics.update,
             "metric_value": metrics.value,
         }
-        self._services = Services(self.model, questions)  # type: ignore[arg-type]
+        self._lifecycle = Lifecycle(options, shared, Services(self.model, questions))  # type: ignore[arg-type]
+        assembly = Assembly(registry, self._lifecycle, shared)
+        self._loader = Loader(registry, self._lifecycle, assembly, options, shared.limits)
+        self._poller = Poller(catalog, registry, self._loader)
+        self._polling: asyncio.Task[None] | None = None
+        self.loading = True
+        self.stopping = False
 
-    async def load(self, stop_at_failure: bool) -> bool:
-        """Load every model, and log those that fail. Returns whether none did."""
-        gpus = 0 if self._options.device == "cpu" else await machine.count_gpus()
-        turns = asyncio.Semaphore(self._limits.load_threads)
-        loads = [asyncio.create_task(self._load(e, gpus, turns)) for e in self._entries.values()]
+    def expect(self, names: Collection[str]) -> None:
+        """Requests for these wait until `start` has loaded them."""
+        for name in names:
+            self._registry.entry(name).hold_requests()
+
+    async def start(
+        self, sources: Mapping[str, Source], names: Collection[str], stop_at_failure: bool
+    ) -> dict[str, str]:
+        """Load the named models. Returns why each failed that did; the log has that too."""
+        loads: dict[asyncio.Task[str | None], str] = {}
         try:
+            if self._mode == "poll":
+                names = sources = await self._poller.whole(sources)
+            order = Order(sources, When.UNLESS_TRIED)
+            loads = {asyncio.create_task(self._loader.load(name, order)): name for name in names}
             for load in asyncio.as_completed(loads):
-                if not await load and stop_at_failure:
-                    return False
-            return all(load.result() for load in loads)
+                if await load and stop_at_failure:
+                    break
+            return {name: why for t, name in loads.items() if t.done() and (why := t.result())}
         finally:
             for task in loads:
                 task.cancel()
-            await asyncio.gather(*loads, return_exceptions=True)
-            self.loading = False
-            for entry in self._entries.values():
+            self.loading, self._loader.announce = False, True
+            for entry in list(self._registry.entries.values()):
                 entry.settle()
 
+    def keep_polling(self, interval: float) -> None:
+        if self._mode == "poll" and interval:
+            self._polling = asyncio.create_task(self._poller.run(interval))
+
     def hurry(self) -> None:
-        """The server is stopping: no batch should wait for requests that will not come."""
-        for model in self._models():
-            model.hurry()
+        """The server is stopping: nothing should wait for requests that will not come."""
+        self.stopping = True
+        if self._polling is not None:
+            self._polling.cancel()
+        for model in (*self._registry.models(), *self._lifecycle.leaving()):
+            model.hurry(for_good=True)
+
+    @property
+    def answering(self) -> bool:
+        return any(m.answering for m in (*self._registry.models(), *self._lifecycle.leaving()))
 
     async def stop(self, patience: float) -> None:
-        """Each idle model gets `patience` seconds to finalize. Busy workers are killed."""
-        for model in self._models():
+        """What is unanswered fails. Each idle model gets `patience` seconds to finalize."""
+        self.hurry()
+        await self._loader.cancel_all()
+        models = [*self._registry.models(), *self._lifecycle.leaving()]
+        for pool in {pool for model in models for pool in model.pools}:
+            pool.down = "the server is stopping"
+        for model in models:
             model.refuse_all("the server is stopping")
-        await asyncio.gather(*(supervisor.stop(patience) for supervisor in self._supervisors))
-        await self._templates.close()
+        await self._lifecycle.stop(patience)
+        self._catalog.close()
 
-    def model(self, name: str, version: int | None) -> Model:
-        """Without a version, the highest. Raises ServingError if it cannot take requests.
-
-        A dialect uses its `spec` and its `submit`, and nothing else.
-        """
-        entry = self._entries.get(name)
-        if entry is None:
-            raise ServingError(f"There is no model `{clip(name)}`", Code.NOT_FOUND)
-        model = entry.latest if version is None else entry.versions.get(version)
-        if model is not None and model.down is None:
-            return model
-        if model is not None:
-            raise ServingError(str(model.down), Code.UNAVAILABLE).about(name)
-        if entry.versions:
-            message = f"it has no version {version}; it serves {sorted(entry.versions)}"
-            raise ServingError(message, Code.NOT_FOUND).about(name)
-        if not entry.settled:
-            # Triton opens its port only after loading, and scripts rely on that. Ours can wait.
-            raise NotYetError(f"Model `{name}` is still loading", entry.when_settled)
-        raise ServingError(
-            f"Model `{name}` failed to load; the server's log says why", Code.UNAVAILABLE
+    async def load(self, name: str, override: Override, urgent: bool = False) -> None:
+        """Returns when the model serves. If it was loaded, it is loaded again."""
+        self._require("explicit", "Loading a model")
+        sources = await self._scan()
+        if override.files:
+            sources[name] = Uploaded(name, override)
+        if name not in sources:
+            raise ServingError(f"There is no model `{clip(name)}` to load", Code.NOT_FOUND)
+        self._require("explicit", "Loading a model")  # the server may have begun to stop
+        failure = await self._loader.load(
+            name, Order(sources, When.ALWAYS, override, urgent=urgent)
         )
+        if failure:
+            raise ServingError(f"Model `{name}` failed to load: {failure}")
+
+    def unload(self, name: str, steps_too: bool) -> None:
+        """Returns at once. The model takes no new request, and finishes those that it has."""
+        self._require("explicit", "Unloading a model")
+        self._loader.unload(name, steps_too)
+
+    async def poll(self) -> None:
+        """Take in the repositories' changes now. Raises if one of them failed to load."""
+        self._require("poll", "Polling")
+        try:
+            unsettled, failures = await self._poller.look()
+            if unsettled:
+                await asyncio.sleep(_SECOND_LOOK)
+                self._require("poll", "Polling")
+                failures |= (await self._poller.look())[1]
+        except SetupError as error:
+            raise ServingError(str(error), Code.UNAVAILABLE) from None
+        if failures:
+            raise ServingError(
+                "; ".join(f"Model `{k}` failed to load: {v}" for k, v in failures.items())
+            )
+
+    async def index(self) -> list[Row]:
+        return self._registry.index(await self._scan())
 
     def versions(self, name: str) -> list[int]:
-        return sorted(self._entries[name].versions)
+        return sorted(self._registry.entries[name].versions)
 
     def is_ready(self, name: str, version: int | None) -> bool:
         try:
@@ -120,46 +157,25 @@ class Engine:
             return False
         return True
 
-    def all_ready(self) -> bool:
-        return all(e.versions for e in self._entries.values()) and not any(
-            m.down for m in self._models()
-        )
-
     def statistics(self) -> list[tuple[ModelSpec, Stats]]:
-        return [(model.spec, model.stats()) for model in self._models()]
+        return [(model.spec, model.stats()) for model in self._registry.models()]
 
-    def _models(self) -> Iterator[Model]:
-        for entry in self._entries.values():
-            yield from entry.versions.values()
+    async def _load_for_a_model(self, name: str, config: str, files: dict[str, bytes]) -> None:
+        await self.load(name, overrides.parse(name, {"config": config, **files}), urgent=True)
 
-    async def _load(self, entry: _Entry, gpus: int, turns: asyncio.Semaphore) -> bool:
-        name, own = entry.source.name, []
-        async with turns:
-            notice = asyncio.get_running_loop().call_later(
-                _SLOW_LOAD, log.info, "Model `%s` is still loading", name
+    async def _scan(self) -> dict[str, Source]:
+        try:
+            return await in_thread(self._catalog.scan)
+        except SetupError as error:
+            log.error("%s", error)
+            message = "A model repository cannot be read; the server's log says why"
+            raise ServingError(message, Code.UNAVAILABLE) from None
+
+    def _require(self, mode: str, what: str) -> None:
+        if self._mode != mode:
+            raise ServingError(
+                f"{what} needs --model-control-mode {mode}; the mode is {self._mode}",
+                Code.UNAVAILABLE,
             )
-            try:
-                for artifact in entry.source.versions():
-                    supervisor = Supervisor(
-                        artifact, gpus, self._options, self._limits, self._templates, self._services
-                    )
-                    own.append(supervisor)
-                    self._supervisors.append(supervisor)
-                    await supervisor.start()
-            except Exception as error:
-                log.error(
-                    "Model `%s` failed to load: %s",
-                    name,
-                    error,
-                    exc_info=not isinstance(error, SetupError),
-                )
-                await asyncio.gather(
-                    *(supervisor.stop(self._limits.load_timeout) for supervisor in own)
-                )
-            else:
-                entry.versions = {s.model.spec.version: s.model for s in own}
-                entry.latest = entry.versions[max(entry.versions)]
-            finally:
-                notice.cancel()
-        entry.settle()
-        return bool(entry.versions)
+        if self.stopping:
+            raise ServingError("The server is stopping", Code.UNAVAILABLE)

@@ -5,7 +5,6 @@ import itertools
 import logging
 from collections.abc import Awaitable, Callable
 from dataclasses import asdict
-from time import monotonic_ns
 from typing import TYPE_CHECKING, Any
 
 from modelport.core import frames
@@ -13,7 +12,7 @@ from modelport.core.contract import Launch
 from modelport.core.errors import SetupError
 from modelport.core.frames import Frame, Tag
 from modelport.core.messages import Request, Response
-from modelport.core.spec import ModelSpec, Signature
+from modelport.core.spec import Signature
 from modelport.core.tensor import Buffer
 from modelport.engine.calls import Calls, Services
 from modelport.engine.job import Job
@@ -22,7 +21,7 @@ from modelport.engine.processes import Process
 from modelport.formats.warmup import Sample
 
 if TYPE_CHECKING:
-    from modelport.engine.model import Model
+    from modelport.engine.pool import Pool
 
 log = logging.getLogger(__name__)
 
@@ -31,17 +30,19 @@ class Instance:
     """It runs one batch at a time. A streaming model's jobs may stay with it after their batch."""
 
     link: Link
+    model: "Pool"
 
-    def __init__(self, model: "Model", launch: Launch, services: Services) -> None:
-        self.model = model
+    def __init__(self, launch: Launch, seat: int, services: Services) -> None:
+        """`seat` is its number among its model's instances. A replacement has the same."""
         self.launch = launch
+        self.seat = seat
         self.batch: list[Job] | None = None
         self.held: dict[int, Job] = {}  # by their requests' keys
         self.calls = Calls(self, services)
         self.gone = asyncio.Event()
         self._keys = itertools.count(1)
         self._replies: asyncio.Queue[tuple[int, Any] | None] = asyncio.Queue()
-        self._serving = False
+        self.serving = False
 
     async def open(
         self, fork: Callable[[list[int]], Awaitable[Process]]
@@ -52,19 +53,20 @@ class Instance:
         signature, config = await self._reply()
         return signature and Signature.from_wire(signature), config
 
-    async def start(self, spec: ModelSpec, warmup: list[Sample]) -> None:
-        self.link.send(Tag.START, spec.to_wire())
+    async def start(self, model: "Pool", warmup: list[Sample]) -> None:
+        self.model = model
+        self.link.send(Tag.START, model.spec.to_wire())
         await self._reply()
         for sample in warmup:
             for _ in range(sample.count):
                 await self._warm_up(sample)
         if self.gone.is_set():
             await self._reply()
-        self._serving = True
+        self.serving = True
 
-    async def stop(self, patience: float) -> None:
-        """Let the model finalize if it is idle, and end the worker."""
-        if self._serving and self.batch is None and not self.gone.is_set():
+    async def stop(self, patience: float, after_batch: bool) -> None:
+        """Let the model finalize, and end the worker. A busy one does so only `after_batch`."""
+        if self.serving and (self.batch is None or after_batch) and not self.gone.is_set():
             self.link.send(Tag.STOP, None)
             try:
                 async with asyncio.timeout(patience):
@@ -83,9 +85,10 @@ class Instance:
         self.batch = batch
         requests = []
         for job in batch:
-            job.request.key = key = next(self._keys)
-            job.instance, job.started = self, now
-            self.held[key] = job
+            if job.instance is None:  # or else it was rescheduled, and its stream goes on
+                job.request.key = key = next(self._keys)
+                job.instance, job.started = self, now
+                self.held[key] = job
             requests.append(job.request)
         self._send_batch(requests)
 
@@ -94,6 +97,11 @@ class Instance:
 
     def cancel(self, job: Job) -> None:
         self.link.send(Tag.CANCEL, job.request.key)
+
+    def abandon(self, job: Job) -> None:
+        """A rescheduled job will not come again."""
+        self.held.pop(job.request.key, None)
+        self.link.send(Tag.DROP, job.request.key)
 
     def _send_batch(self, requests: list[Request]) -> None:
         buffers: list[Buffer] = []
@@ -114,8 +122,11 @@ class Instance:
         self._send_batch(requests)
         unanswered, running = len(requests), True
         while unanswered or running:
-            responses, is_batch_end = await self._reply()
-            running = running and not is_batch_end
+            responses, rescheduled = await self._reply()
+            if rescheduled:
+                self._send_batch([request for request in requests if request.key in rescheduled])
+            elif rescheduled is not None:
+                running = False
             for response in responses:
                 if response.error:
                     raise SetupError(f"warm-up `{sample.name}` failed: {response.error}")
@@ -125,11 +136,11 @@ class Instance:
         tag, body, buffers = frame
         if tag == Tag.DONE:
             responses = [packed and frames.unpack_response(packed, buffers) for packed in body[0]]
-            if self._serving:
+            if self.serving:
                 batch, self.batch = self.batch or [], None
-                self.model.finish(self, batch, responses, body[1], body[2])
+                self.model.finish(self, batch, responses, body[1], body[2], body[3])
             else:
-                self._replies.put_nowait((tag, ([r for r in responses if r], True)))
+                self._replies.put_nowait((tag, ([r for r in responses if r], body[3])))
         elif tag == Tag.PART:
             self._part(body[0], frames.unpack_response(body[1], buffers))
         elif tag == Tag.LOG:
@@ -140,18 +151,18 @@ class Instance:
             self.calls.receive(frame)
 
     def _part(self, key: int, response: Response) -> None:
-        if not self._serving:
+        if not self.serving:
             self.link.send(Tag.CREDIT, (key, 1))
-            self._replies.put_nowait((Tag.PART, ([response], False)))
+            self._replies.put_nowait((Tag.PART, ([response], None)))
         elif job := self.held.get(key):
             job.repeatable = False
             if response.final:
                 del self.held[key]
-            self.model.answer(job, response, monotonic_ns())
+            self.model.part(job, response)
 
     def _lost(self) -> None:
         self.gone.set()
         self._replies.put_nowait(None)
         self.calls.cancel_all()
-        if self._serving:
+        if self.serving:
             self.model.lose(self)

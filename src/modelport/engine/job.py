@@ -8,6 +8,7 @@ from modelport.core.messages import Request, Response
 if TYPE_CHECKING:
     from modelport.engine.instance import Instance
     from modelport.engine.model import Model
+    from modelport.engine.sequences import Step
 
 Deliver = Callable[[Response], None]
 
@@ -21,9 +22,14 @@ class Job:
     """
 
     __slots__ = (
-        "alone", "arrived", "deliver", "ended", "instance", "kind", "model", "repeatable",
-        "request", "rows", "size", "started",
+        "alone", "arrived", "deadline", "decided", "deliver", "ended", "instance", "kind", "model",
+        "rank", "repeatable", "request", "rows", "size", "started", "step",
     )  # fmt: skip
+
+    # Set only by the queues that use them.
+    rank: tuple[int, bool]  # its priority level, and whether it has timed out there
+    deadline: int  # when its time in the queue is up; 0 for never
+    step: "Step"
 
     def __init__(
         self,
@@ -46,6 +52,7 @@ class Job:
         self.instance: Instance | None = None
         self.alone = False  # it is being run again, by itself
         self.repeatable = True  # nothing outside its worker has seen it run
+        self.decided = False  # it is in no queue, and its final response is on its way
         self.ended = False
 
     def cancel(self) -> None:
@@ -54,5 +61,5 @@ class Job:
 
     def acknowledge(self, count: int = 1) -> None:
         """The caller has taken this many more of a stream's responses."""
-        if self.instance is not None and not self.ended:
-            self.instance.credit(self, count)
+        if not self.ended:
+            self.model.acknowledge(self, count)

@@ -1,7 +1,7 @@
 """What this machine offers."""
 
-import asyncio
 import os
+import subprocess
 import sys
 
 # In a process of its own, so that the server never loads the CUDA driver.
@@ -19,10 +19,8 @@ def cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
-async def count_gpus() -> int:
+def count_gpus() -> int:
     """The driver's own count, which respects CUDA_VISIBLE_DEVICES."""
-    process = await asyncio.create_subprocess_exec(
-        sys.executable, "-I", "-S", "-c", _COUNT_GPUS, stdout=asyncio.subprocess.PIPE
-    )
-    output, _ = await process.communicate()
+    command = [sys.executable, "-I", "-S", "-c", _COUNT_GPUS]
+    output = subprocess.run(command, stdout=subprocess.PIPE, check=False).stdout
     return int(output) if output.strip().isdigit() else 0

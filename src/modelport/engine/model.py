@@ -1,18 +1,27 @@
-"""One version of a model at work: admit a request, hand it to an instance, and end it once."""
+"""One version of a model at work: admit a request, and end it once."""
 
 import asyncio
+import logging
 import time
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from time import monotonic_ns
+from typing import TYPE_CHECKING
 
 from modelport.core.admission import Admission
 from modelport.core.errors import Code, ServingError
 from modelport.core.messages import Request, Response
 from modelport.core.spec import ModelSpec
-from modelport.engine.batcher import Batcher
-from modelport.engine.instance import Instance
+from modelport.engine.cache import Cache
 from modelport.engine.job import Deliver, Job
-from modelport.engine.stats import Compute, Stats
+from modelport.engine.stats import Stats
+from modelport.engine.tracing import Tracer
+
+if TYPE_CHECKING:
+    from modelport.engine.pool import Pool
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -21,177 +30,164 @@ class Limits:
     max_queue_bytes: int
     load_timeout: float
     load_threads: int  # how many models load at once
+    finalize_timeout: float  # for a model that is unloaded
     replay: bool  # whether a request may run a second time
 
 
-class Model:
-    spec: ModelSpec
+@dataclass(frozen=True)
+class Shared:
+    """What all of a server's models have in common."""
 
-    def __init__(self, limits: Limits, size: int) -> None:
-        self._limits = limits
-        self._loop = asyncio.get_running_loop()
-        self.size = size  # how many instances it should have
-        self.instances: list[Instance] = []
-        self.down: str | None = None  # why it takes no requests
-        self._idle: list[Instance] = []
-        self._stats = Stats()
-        self._planned = False
-        self._timer: asyncio.TimerHandle | None = None
-        self._hurry = False
+    limits: Limits
+    cache: Cache | None
+    tracer: Tracer
 
-    def describe(self, spec: ModelSpec) -> None:
-        """Called once, when the first worker has opened the model."""
+
+class Model(ABC):
+    """A dialect uses `spec` and `submit`, and nothing else."""
+
+    down: str | None = None  # why it takes no requests
+    pools: Sequence["Pool"]  # the workers that its requests need
+
+    def __init__(self, spec: ModelSpec, shared: Shared) -> None:
         self.spec = spec
+        self.counts = Stats()  # a reload passes them on
+        self.holders = 0  # the ensembles that have it as a step
+        self.earlier: Sequence[Model] = ()  # those that took this name's requests before it
+        self._loop = asyncio.get_running_loop()
         self._admission = Admission(spec)
-        self._queue = Batcher(
-            spec.batching, self._limits.max_queue_size, self._limits.max_queue_bytes
-        )
-
-    def stats(self) -> Stats:
-        self._stats.pending, self._stats.pending_bytes = len(self._queue.jobs), self._queue.bytes
-        return self._stats
+        self._tracer = shared.tracer
+        self._cache = _cache_for(spec, shared.cache)
+        self._cache_owner = object()  # so that a reloaded model finds no old answers
 
     def submit(self, request: Request, deliver: Deliver) -> Job:
         """Either raises ServingError, or takes the request and owes it a final response."""
         try:
             rows, kind = self._admission.check(request)
             job = Job(self, request, deliver, rows, kind, monotonic_ns())
-            self._queue.add(job)
+            if self._cache is None or not self._recall(job, self._cache):
+                self._accept(job)
         except ServingError as error:
             if error.code == Code.UNAVAILABLE:
-                self._stats.failures["REJECTED"] += 1
+                self.counts.failures["REJECTED"] += 1
             raise error.about(self.spec.name) from None
-        if self._idle:
-            if rows * len(self._queue.jobs) >= self.spec.batching.size:
-                self._dispatch()
-            elif not self._planned:
-                # No wait is added: this only lets requests that were read together run together.
-                self._planned = True
-                self._loop.call_soon(self._dispatch)
         return job
 
     def cancel(self, job: Job, reason: str = "CANCELED") -> None:
         if job.ended:
             return
-        job.ended, job.request.inputs = True, []
+        job.ended, job.deliver = True, _nobody
         self._count_failure(job, reason, monotonic_ns())
-        if job.instance is None:
-            self._queue.remove(job)
-        else:
-            job.instance.cancel(job)
+        if not job.decided:
+            self._withdraw(job)
+        if job.instance is None:  # or else its worker may have it rescheduled
+            job.request.inputs = []
 
-    def hurry(self) -> None:
-        """From now on no batch waits for more requests."""
-        self._hurry = True
-        self._dispatch()
-
-    def add(self, instance: Instance) -> None:
-        if instance.gone.is_set():  # it died while its siblings were loading
-            return
-        self.instances.append(instance)
-        self._idle.append(instance)
-        self.down = None
-        self._dispatch()
-
-    def finish(
-        self,
-        instance: Instance,
-        batch: list[Job],
-        responses: list[Response | None],
-        raised: bool,
-        durations: tuple[int, int, int],
-    ) -> None:
-        """An instance has run a batch. If the batch raised, its requests run again, one by one."""
-        ended, again = [], []
-        for job, response in zip(batch, responses, strict=True):
-            if response is not None and instance.held.pop(job.request.key, None) is not None:
-                if raised and len(batch) > 1 and self._may_repeat(job):
-                    again.append(job)
-                else:
-                    ended.append((job, response))
-        if again:
-            self._repeat(again)
-        self._idle.append(instance)
-        self._dispatch()  # first, so that the worker runs while the answers are written
-
-        stats, now, succeeded = self._stats, monotonic_ns(), 0
-        for job, response in ended:
-            succeeded += response.error is None and not job.ended
-            self.answer(job, response, now)
-        succeeded += responses.count(None)
-        stats.last_inference = time.time()
-        if succeeded:
-            stats.compute.add(durations, succeeded)
-            stats.execution.observe(sum(durations))
-            rows = sum([job.rows for job in batch])
-            if rows not in stats.by_batch_size:
-                stats.by_batch_size[rows] = Compute()
-            stats.by_batch_size[rows].add(durations)
-
-    def answer(self, job: Job, response: Response, now: int) -> None:
-        if job.ended:
-            return
+    def answer(self, job: Job, response: Response, now: int, reason: str = "BACKEND") -> None:
+        """`reason` is what a failure is counted under."""
+        deliver = job.deliver
         if response.final:
-            job.ended, job.request.inputs = True, []
+            # `deliver` may lead back to the job; without that cycle, no collection is needed.
+            job.request.inputs, job.deliver = [], _nobody
+            if job.ended:
+                return
+            job.ended = True
             if response.error is None:
-                stats = self._stats
-                stats.rows += job.rows
-                stats.request.observe(now - job.arrived)
-                stats.queue.observe(job.started - job.arrived)
+                counts = self.counts
+                counts.rows += job.rows
+                counts.request.observe(now - job.arrived)
+                counts.queue.observe(job.started - job.arrived)
             else:
-                self._count_failure(job, "BACKEND", now)
-        job.deliver(response)
-
-    def lose(self, instance: Instance) -> None:
-        """An instance is gone. What it held runs again, so only a request that kills it fails."""
-        for members in (self.instances, self._idle):
-            if instance in members:
-                members.remove(instance)
-        held = list(instance.held.values())
-        instance.held.clear()
-        again = [job for job in held if self._may_repeat(job)]
-        self._repeat(again)
-        error = ServingError("its worker died while running this request", Code.INTERNAL)
-        for job in held:
-            if job.instance is instance:
-                self.answer(job, Response(error=error.about(self.spec.name)), monotonic_ns())
-        self._dispatch()
+                self._count_failure(job, reason, now)
+            if self._tracer.on:
+                self._tracer.record(self.spec, job.request.id, job.arrived, job.started, now)
+        deliver(response)
 
     def refuse_all(self, reason: str) -> None:
-        """End every request that is queued or running, and take no more."""
-        self.down = reason
+        """End every request that is queued or running."""
         error = ServingError(reason, Code.UNAVAILABLE).about(self.spec.name)
-        running = [job for instance in self.instances for job in instance.held.values()]
-        for job in [*self._queue.jobs, *running]:
+        for job in list(self._open_jobs()):
             if not job.ended:
+                deliver = job.deliver
                 self.cancel(job, "OTHER")
-                job.deliver(Response(error=error))
+                deliver(Response(error=error))
 
-    def _may_repeat(self, job: Job) -> bool:
-        return self._limits.replay and job.repeatable and not job.alone and not job.ended
+    def stats(self) -> Stats:
+        return self.counts
 
-    def _repeat(self, jobs: list[Job]) -> None:
-        for job in jobs:
-            job.alone, job.instance = True, None
-        self._queue.put_back(jobs)
+    @property
+    def answering(self) -> bool:
+        return any(not job.ended for job in self._open_jobs())
+
+    @property
+    def busy(self) -> bool:
+        """Whether anything would be lost if it stopped now."""
+        return bool(self.holders) or self.answering
+
+    def hurry(self, for_good: bool) -> None:  # noqa: B027
+        """New requests go elsewhere, so no batch should wait for them.
+
+        If that is `for_good`, nothing should wait for the next step of a sequence either.
+        """
+
+    @abstractmethod
+    def acknowledge(self, job: Job, count: int) -> None: ...
+
+    @abstractmethod
+    def _accept(self, job: Job) -> None:
+        """Take on the job, or raise."""
+
+    @abstractmethod
+    def _withdraw(self, job: Job) -> None:
+        """The job has just been cancelled."""
+
+    @abstractmethod
+    def _open_jobs(self) -> Iterable[Job]: ...
+
+    def _decide(self, job: Job, response: Response, reason: str = "REJECTED") -> None:
+        """End a job that is in no queue, from where `deliver` may not be called at once."""
+        job.decided = True
+        self._loop.call_soon(self.answer, job, response, monotonic_ns(), reason)
+
+    def _recall(self, job: Job, cache: Cache) -> bool:
+        """Whether the cache has the answer. If not, it will get it."""
+        key = cache.key(self._cache_owner, job.request)
+        if key is None:
+            return False
+        response, deliver = cache.get(key), job.deliver
+        took = monotonic_ns() - job.arrived
+        if response is not None:
+            self.counts.cache_hits.add(took)
+            self.counts.last_inference, job.rows = time.time(), 0
+            self._decide(job, response)
+            return True
+
+        def keep(response: Response) -> None:
+            if response.error is None:
+                self.counts.cache_misses.add(took)
+                cache.put(key, response)
+            deliver(response)
+
+        job.deliver = keep
+        return False
 
     def _count_failure(self, job: Job, reason: str, now: int) -> None:
-        self._stats.failures[reason] += 1
-        self._stats.failure_ns += now - job.arrived
+        self.counts.failures[reason] += 1
+        self.counts.failure_ns += now - job.arrived
 
-    def _dispatch(self) -> None:
-        self._planned = False
-        while self._idle and self._queue.jobs:
-            now = monotonic_ns()
-            batch = self._queue.take(now, self._hurry)
-            if isinstance(batch, int):
-                if self._timer is None:  # the loop's timers count whole milliseconds
-                    self._timer = self._loop.call_later(
-                        max(0.001, (batch - now) / 1e9), self._on_timer
-                    )
-                return
-            self._idle.pop(0).run(batch, now)
 
-    def _on_timer(self) -> None:
-        self._timer = None
-        self._dispatch()
+def _nobody(response: Response) -> None:
+    pass
+
+
+def _cache_for(spec: ModelSpec, cache: Cache | None) -> Cache | None:
+    if not spec.config.get("response_cache", {}).get("enable"):
+        return None
+    if cache is None:
+        why = "without --cache-config local,size=BYTES"
+    elif "sequence_batching" in spec.config:
+        why = "on sequences"
+    else:
+        return cache
+    log.warning("Model `%s`: `response_cache` has no effect %s", spec.name, why)
+    return None

@@ -8,10 +8,11 @@ import signal
 import socket
 import subprocess
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from modelport.core.forking import FORK, KILL, MESSAGE
+from modelport.formats.environments import Environment
 
 _BOOT = Path(__file__).parent.with_name("worker") / "boot.py"
 _PRELOAD = {
@@ -36,12 +37,14 @@ class Process:
 
 
 class Template:
-    def __init__(self, modules: tuple[str, ...], environment: dict[str, str]) -> None:
+    def __init__(
+        self, python: Sequence[str], modules: tuple[str, ...], environment: dict[str, str]
+    ) -> None:
         self._control, theirs = socket.socketpair()
         with theirs:
             # Its own process group keeps Ctrl-C from it: the server drains first.
             self._process = subprocess.Popen(
-                [sys.executable, "-u", _BOOT, str(theirs.fileno()), *modules],
+                [*python, "-u", _BOOT, str(theirs.fileno()), *modules],
                 stdin=subprocess.DEVNULL,
                 env=environment,
                 pass_fds=[theirs.fileno()],
@@ -93,6 +96,8 @@ class Template:
         if self.alive:
             self.alive = False
             asyncio.get_running_loop().remove_reader(self._control.fileno())
+            with contextlib.suppress(OSError):  # a fork of our program may hold the socket too
+                self._control.shutdown(socket.SHUT_RDWR)
             self._control.close()
             for process in self._workers.values():
                 process.exited.set_result("lost its parent process")
@@ -102,7 +107,10 @@ class Template:
 class Templates:
     """One template for each framework and thread count."""
 
-    def __init__(self) -> None:
+    def __init__(self, own: Environment | None = None) -> None:
+        """Workers run in the server's Python environment, or in a model's `own`."""
+        self._python = own.python if own else (sys.executable,)
+        self._variables = own.variables if own else os.environ
         self._templates: dict[tuple[object, ...], Template] = {}
 
     async def fork(self, runtime: str, threads: int, forced: bool, fds: list[int]) -> Process:
@@ -112,10 +120,10 @@ class Templates:
         old = template = self._templates.get(key)
         if template is None or not template.alive:
             # onnxruntime sends usage data to its maker unless it is told not to.
-            environment = {"ORT_DISABLE_TELEMETRY": "1", **os.environ}
+            environment = {"ORT_DISABLE_TELEMETRY": "1", **self._variables}
             if forced or environment.keys().isdisjoint(_THREAD_VARIABLES):
                 environment |= dict.fromkeys(_THREAD_VARIABLES, str(threads))
-            template = self._templates[key] = Template(modules, environment)
+            template = self._templates[key] = Template(self._python, modules, environment)
         if old is not None and old is not template:
             await old.close()
         return template.fork(fds)

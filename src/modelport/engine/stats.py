@@ -61,6 +61,16 @@ class Compute:
 
 
 @dataclass(slots=True)
+class Duration:
+    count: int = 0
+    ns: int = 0
+
+    def add(self, ns: int) -> None:
+        self.count += 1
+        self.ns += ns
+
+
+@dataclass(slots=True)
 class Stats:
     """As in Triton, a request that is refused as malformed is not counted at all."""
 
@@ -73,6 +83,8 @@ class Stats:
         default_factory=lambda: dict.fromkeys(("REJECTED", "CANCELED", "BACKEND", "OTHER"), 0)
     )
     failure_ns: int = 0
+    cache_hits: Duration = field(default_factory=Duration)  # the time is that of looking up
+    cache_misses: Duration = field(default_factory=Duration)
     rows: int = 0
     last_inference: float = 0  # seconds since the epoch
     restarts: int = 0

@@ -3,17 +3,23 @@
 import asyncio
 import logging
 from dataclasses import replace
-from functools import partial
+from typing import Any
 
 from modelport.core.contract import Launch
 from modelport.core.errors import SetupError
-from modelport.engine import machine
+from modelport.core.spec import Signature
+from modelport.engine import controls, machine
+from modelport.engine.batch_pool import BatchPool
 from modelport.engine.calls import Services
 from modelport.engine.instance import Instance
-from modelport.engine.model import Limits, Model
-from modelport.engine.processes import Templates
-from modelport.formats import completion, placement, schema, warmup
+from modelport.engine.model import Shared
+from modelport.engine.pool import Pool
+from modelport.engine.processes import Process, Templates
+from modelport.engine.sequence_pool import SequencePool
+from modelport.engine.threads import in_thread
+from modelport.formats import completion, environments, placement, schema, sequences, warmup
 from modelport.formats.artifact import Artifact, LoadOptions
+from modelport.formats.store import Hold
 
 log = logging.getLogger(__name__)
 
@@ -22,22 +28,25 @@ _SETTLED = 1.0  # a worker that dies sooner than this, holding no request, faile
 
 
 class Supervisor:
+    _model: Pool  # from when the first worker has opened the model
+
     def __init__(
         self,
         artifact: Artifact,
         gpus: int,
         options: LoadOptions,
-        limits: Limits,
+        shared: Shared,
         templates: Templates,
         services: Services,
     ) -> None:
         self._artifact = artifact
         self._options = options
-        self._limits = limits
+        self._shared = shared
+        self._limits = shared.limits
+        self._templates = templates
         self._services = services
         places = placement.place(artifact, options, gpus)
         threads = options.threads or max(1, machine.cores() // len(places))
-        self._fork = partial(templates.fork, artifact.runtime, threads, bool(options.threads))
         described = bool(artifact.config.input and artifact.config.output)
         trial = not described and options.max_batch_size not in (0, 1)
         self._launches = [
@@ -59,42 +68,81 @@ class Supervisor:
             )
             for place in places
         ]
-        self.model = Model(limits, len(places))
         self._described = asyncio.Event()
         self._warmup: list[warmup.Sample] = []
         self._started: set[Instance] = set()
         self._keepers: list[asyncio.Task[None]] = []
+        self._holds: list[Hold] = []
+        self._own_templates = False
 
-    async def start(self) -> None:
-        """Returns when every instance is warm. After a SetupError, call `stop`."""
+    async def start(self, hold: Hold | None) -> Pool:
+        """Returns when every instance is warm. If it raises, it has left nothing running.
+
+        It keeps its own copy of `hold`, since a worker that replaces another reads the files anew.
+        """
         launches = [replace(self._launches[0], first=True), *self._launches[1:]]
         try:
+            self._holds += [hold.copy()] if hold else []
+            await self._enter_own_environment()
             async with asyncio.TaskGroup() as group:
-                starts = [group.create_task(self._start(launch)) for launch in launches]
-        except ExceptionGroup as errors:
-            raise errors.exceptions[0] from None
-        for launch, start in zip(self._launches, starts, strict=True):
-            self.model.add(start.result())
-            self._keepers.append(asyncio.create_task(self._keep(launch, start.result())))
+                starts = [group.create_task(self._start(*item)) for item in enumerate(launches)]
+        except BaseException as error:
+            patience = self._limits.finalize_timeout if isinstance(error, Exception) else 0
+            await self.stop(patience, after_batch=False)
+            raise (error.exceptions[0] if isinstance(error, ExceptionGroup) else error) from None
+        for start in starts:
+            self._model.add(start.result())
+            self._keepers.append(asyncio.create_task(self._keep(start.result())))
+        return self._model
 
-    async def stop(self, patience: float) -> None:
+    async def stop(self, patience: float, after_batch: bool) -> None:
         for keeper in self._keepers:
             keeper.cancel()
         await asyncio.gather(*self._keepers, return_exceptions=True)
-        await asyncio.gather(*(instance.stop(patience) for instance in self._started))
+        try:
+            if patience:
+                await asyncio.gather(*(i.stop(patience, after_batch) for i in self._started))
+        finally:
+            for instance in self._started:
+                instance.kill()
+            if self._own_templates:
+                await self._templates.close()
+            while self._holds:
+                self._holds.pop().release()
 
-    async def _start(self, launch: Launch) -> Instance:
-        instance = Instance(self.model, launch, self._services)
+    async def _enter_own_environment(self) -> None:
+        if environments.is_named(self._artifact):
+            environment = await in_thread(environments.prepare, self._artifact)
+            self._templates, self._own_templates = Templates(environment), True
+            self._holds += [environment.hold] if environment.hold else []
+
+    async def _fork(self, fds: list[int]) -> Process:
+        launch = self._launches[0]
+        return await self._templates.fork(
+            launch.runtime, launch.threads, bool(self._options.threads), fds
+        )
+
+    def _describe(self, signature: Signature | None, edited: dict[str, Any] | None) -> None:
+        artifact, size = self._artifact, len(self._launches)
+        spec = completion.complete(artifact, signature, edited, self._options)
+        rules = sequences.read(artifact, spec)
+        self._warmup = warmup.samples(artifact, spec, controls.first(rules) if rules else ())
+        self._model = (
+            SequencePool(spec, self._shared, size, rules)
+            if rules
+            else BatchPool(spec, self._shared, size)
+        )
+        self._described.set()
+
+    async def _start(self, seat: int, launch: Launch) -> Instance:
+        instance = Instance(launch, seat, self._services)
         try:
             async with asyncio.timeout(self._limits.load_timeout):
                 signature, edited = await instance.open(self._fork)
                 if launch.first:
-                    spec = completion.complete(self._artifact, signature, edited, self._options)
-                    self._warmup = warmup.samples(self._artifact, spec)
-                    self.model.describe(spec)
-                    self._described.set()
+                    self._describe(signature, edited)
                 await self._described.wait()
-                await instance.start(self.model.spec, self._warmup)
+                await instance.start(self._model, self._warmup)
         except BaseException as error:
             instance.kill()
             if isinstance(error, TimeoutError):
@@ -108,9 +156,10 @@ class Supervisor:
         self._started.add(instance)
         return instance
 
-    async def _keep(self, launch: Launch, instance: Instance) -> None:
+    async def _keep(self, instance: Instance) -> None:
         """Keep one instance alive. Requests wait for a replacement, unless it fails to start."""
-        model, clock, pause = self.model, asyncio.get_running_loop().time, 0.0
+        model, clock, pause = self._model, asyncio.get_running_loop().time, 0.0
+        seat, launch = instance.seat, self._launches[instance.seat]
         while True:
             began = clock()
             await instance.gone.wait()
@@ -122,12 +171,12 @@ class Supervisor:
                 launch.instance,
                 how,
             )
-            model.stats().restarts += 1
+            model.counts.restarts += 1
             pause = _longer(pause) if clock() - began < _SETTLED and instance.batch is None else 0
             while True:
                 await asyncio.sleep(pause)
                 try:
-                    instance = await self._start(launch)
+                    instance = await self._start(seat, launch)
                     break
                 except SetupError as error:
                     pause = _longer(pause)
@@ -137,10 +186,7 @@ class Supervisor:
                         error,
                         pause,
                     )
-                    if not model.instances:
-                        model.refuse_all(
-                            "its worker died and has not restarted; the server's log says why"
-                        )
+                    model.stall(seat)
             model.add(instance)
 
 

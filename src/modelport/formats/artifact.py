@@ -1,6 +1,5 @@
 """A model as it was found on disk, before any worker has opened it."""
 
-from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -35,12 +34,3 @@ class Artifact:
     config: Message
     origin: ConfigFile
     folder: Path | None = None  # the model's folder in a repository; None for a bare file
-
-
-@dataclass(frozen=True)
-class Source:
-    """A name to serve. `versions` reads the disk, and raises SetupError for a broken model."""
-
-    name: str
-    path: Path
-    versions: Callable[[], list[Artifact]]

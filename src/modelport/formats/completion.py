@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 from modelport.core.spec import Batching, ModelSpec, Signature, TensorSpec
-from modelport.formats import schema, support, validation
+from modelport.formats import batching, schema, sequences, support, validation
 from modelport.formats.artifact import Artifact, LoadOptions
 from modelport.formats.config_file import read_text
 from modelport.formats.schema import Message
@@ -106,7 +106,8 @@ def _from_config(
             (None if config.output else signature.outputs),
         )
         signature = replace(signature, inputs=inputs, outputs=outputs)
-    if not (config.input and config.output) and artifact.runtime != "triton_python":
+    self_described = artifact.runtime not in ("triton_python", "ensemble")
+    if not (config.input and config.output) and self_described:
         if not options.auto_complete:
             raise origin.error("--disable-auto-complete-config requires both `input` and `output`")
         _complete_batching(config, signature, options)
@@ -116,17 +117,24 @@ def _from_config(
         config.max_batch_size = options.max_batch_size
 
     for name in ("input_pinned_memory", "output_pinned_memory"):  # defaults that Triton shows
-        if not config.optimization.HasField(name):
+        if not config.optimization.HasField(name) and artifact.runtime != "ensemble":
             getattr(config.optimization, name).enable = True
+    sequences.fill_defaults(config)
+    validation.check_cache(config, origin)
+    inner_inputs, inner_outputs = sequences.inner_tensors(config, origin)
+    inner_inputs |= batching.size_inputs(config, origin)
 
     sides: list[dict[str, TensorSpec] | None] = []
-    for side, own in (("input", signature.inputs), ("output", signature.outputs)):
+    for side, own, inner in (
+        ("input", signature.inputs, inner_inputs),
+        ("output", signature.outputs, inner_outputs),
+    ):
         field = getattr(config, side)
-        known = {tensor.name: _as_configured(tensor, batched) for tensor in own or ()}
+        known = {t.name: _as_configured(t, batched) for t in own or () if t.name not in inner}
         if not field:
             for tensor in known.values():
                 _write(field.add(), tensor)
-            takes_none = side == "input" and config.output and artifact.runtime == "triton_python"
+            takes_none = side == "input" and config.output and not self_described
             specs = known if own is not None or takes_none else None
         else:
             for item in field:
@@ -135,9 +143,11 @@ def _from_config(
             validation.check_tensors(side, field, origin)
             specs = {item.name: _read(item, artifact) for item in field}
         if own is not None and specs is not None:
-            validation.check_against_model(side, specs, own, batched, origin)
+            seen = _as_the_model_sees({**inner, **specs}, side, config)
+            validation.check_against_model(side, seen, own, batched, origin)
         sides.append(specs)
 
+    merging = batching.read(config, origin)
     return ModelSpec(
         artifact.name,
         artifact.version,
@@ -146,7 +156,9 @@ def _from_config(
         outputs=sides[1],
         batched=batched,
         max_rows=config.max_batch_size,
-        batching=_batching(config),
+        batching=merging,
+        inner_inputs=inner_inputs,
+        inner_outputs=inner_outputs,
         streams=config.backend == "python" and config.model_transaction_policy.decoupled,
         config=schema.to_json(config),
     )
@@ -169,20 +181,21 @@ def _complete_batching(config: Message, signature: Signature, options: LoadOptio
             return
         size = options.backend_setting(config.backend, "default-max-batch-size")
         config.max_batch_size = _TRITON_BATCH_SIZE if size is None else int(size)
-    if config.max_batch_size > 1:
+    if config.max_batch_size > 1 and not config.HasField("sequence_batching"):
         config.dynamic_batching.SetInParent()
 
 
-def _batching(config: Message) -> Batching:
-    """Also fills in the preferred size, as Triton shows it."""
-    if not config.HasField("dynamic_batching"):
-        return Batching()
-    given, most = config.dynamic_batching, config.max_batch_size
-    if most and not given.preferred_batch_size:
-        given.preferred_batch_size.append(most)
-    preferred = tuple(sorted(size for size in given.preferred_batch_size if size <= most))
-    delay_ns = given.max_queue_delay_microseconds * 1000
-    return Batching(most, preferred, delay_ns, max_queue=given.default_queue_policy.max_queue_size)
+def _as_the_model_sees(
+    specs: dict[str, TensorSpec], side: str, config: Message
+) -> dict[str, TensorSpec]:
+    """A ragged input and a scattered output are flat there, whatever their `dims`."""
+    scattered = {name for given in config.batch_output for name in given.target_name}
+    return {
+        name: replace(tensor, dims=None, reshape=None)
+        if tensor.ragged or (side == "output" and name in scattered)
+        else tensor
+        for name, tensor in specs.items()
+    }
 
 
 def _has_rows(signature: Signature) -> bool:
@@ -227,6 +240,7 @@ def _read(item: Message, artifact: Artifact) -> TensorSpec:
         tuple(item.dims),
         tuple(item.reshape.shape) if item.HasField("reshape") else None,
         getattr(item, "optional", False),
-        getattr(item, "allow_ragged_batch", False) and artifact.config.backend == "python",
+        getattr(item, "allow_ragged_batch", False)
+        and artifact.config.backend in ("python", *batching.RAGGED_BACKENDS),
         labels=labels,
     )

@@ -2,13 +2,16 @@
 
 import logging
 import re
+from collections.abc import Iterable
+from copy import deepcopy
 from pathlib import Path
 
 from modelport.core.errors import SetupError, listing
 from modelport.formats import files, support
 from modelport.formats.artifact import Artifact, LoadOptions
 from modelport.formats.config_file import ConfigFile, read_text
-from modelport.formats.schema import Message, ModelConfig
+from modelport.formats.overrides import Override
+from modelport.formats.schema import Message
 
 log = logging.getLogger(__name__)
 
@@ -42,14 +45,14 @@ _SUPPORTED = ("python", "onnxruntime", "pytorch", "fil")
 _VERSION = re.compile(r"0|[1-9][0-9]{0,17}")
 
 
+def may_hold_a_model(name: str) -> bool:
+    return name[0] != "." and name not in ("__pycache__", "__MACOSX", "lost+found")
+
+
 def subfolders(path: Path) -> list[Path]:
     try:
         return sorted(
-            child
-            for child in path.iterdir()
-            if child.is_dir()
-            and child.name[0] != "."
-            and child.name not in ("__pycache__", "__MACOSX", "lost+found")
+            child for child in path.iterdir() if child.is_dir() and may_hold_a_model(child.name)
         )
     except OSError as error:
         raise SetupError(f"{path} cannot be read: {error.strerror}") from None
@@ -62,16 +65,36 @@ def is_model_folder(path: Path) -> bool:
     )
 
 
-def versions(folder: Path, options: LoadOptions) -> list[Artifact]:
+def is_model_listing(paths: Iterable[str]) -> bool:
+    """As `is_model_folder`, from the paths of the files in it."""
+    return any(
+        top == "config.pbtxt" or (_VERSION.fullmatch(top) and rest and rest[0] in _BACKEND_OF_FILE)
+        for top, *rest in (path.split("/") for path in paths)
+    )
+
+
+def versions(folder: Path, options: LoadOptions, override: Override) -> list[Artifact]:
     """The versions that the model's policy says to serve."""
-    origin = _config_file(folder, options)
-    config = origin.parse()
+    if override.config is None:
+        origin = _config_file(folder, options)
+        config = origin.parse()
+    else:
+        origin, config = ConfigFile(Path("the `config` parameter")), deepcopy(override.config)
+    if override.version is not None:
+        config.version_policy.specific.versions[:] = [override.version]
     if config.name not in ("", folder.name):
         message = f"the name is `{config.name}`; expected `{folder.name}`, the name of its folder"
         raise origin.error(message, "name", config.name)
     config.name = folder.name
     support.refuse_unsupported(config, origin)
     numbers = _chosen_versions(folder, config, origin)
+    if _is_ensemble(config):
+        _settle_ensemble(config, origin)
+        support.warn_of_unhonoured(config, origin)
+        return [
+            Artifact(folder.name, n, "ensemble", folder, deepcopy(config), origin, folder)
+            for n in numbers
+        ]
     _settle_backend(config, origin, folder / str(numbers[-1]), options)
     support.warn_of_unhonoured(config, origin)
     _apply_backend_config(config, options)
@@ -82,8 +105,7 @@ def versions(folder: Path, options: LoadOptions) -> list[Artifact]:
             raise SetupError(
                 f"{path} does not exist; put the model there, or set `default_model_filename`"
             )
-        own = ModelConfig()
-        own.CopyFrom(config)
+        own = deepcopy(config)
         artifacts.append(
             Artifact(folder.name, number, _runtime(config, path), path, own, origin, folder)
         )
@@ -116,6 +138,8 @@ def _chosen_versions(folder: Path, config: Message, origin: ConfigFile) -> list[
                 folder.name,
                 name,
             )
+    if not present and _is_ensemble(config):  # its folder is empty, so git and S3 drop it
+        present = [1]
     if not present:
         raise SetupError(
             f"{folder} has no version; the model's files belong in a numbered folder, such as "
@@ -142,6 +166,21 @@ def _chosen_versions(folder: Path, config: Message, origin: ConfigFile) -> list[
             "`num_versions` is 0; expected at least 1", "version_policy", "num_versions"
         )
     return present[-policy.latest.num_versions :]
+
+
+def _is_ensemble(config: Message) -> bool:
+    return "ensemble" in (config.platform, config.backend) or config.HasField("ensemble_scheduling")
+
+
+def _settle_ensemble(config: Message, origin: ConfigFile) -> None:
+    for field in ("platform", "backend"):
+        if getattr(config, field) not in ("", "ensemble"):
+            raise origin.error(f"an ensemble cannot have {field} `{getattr(config, field)}`", field)
+    if not (config.ensemble_scheduling.step and config.output):
+        raise origin.error("an ensemble needs an `output`, and steps in `ensemble_scheduling`")
+    if not all(step.model_name for step in config.ensemble_scheduling.step):
+        raise origin.error("a step has no `model_name`", "ensemble_scheduling")
+    config.platform = "ensemble"
 
 
 def _settle_backend(

@@ -55,7 +55,7 @@ def from_json(config: dict[str, Any]) -> Message:
 
     try:
         return json_format.ParseDict(config, ModelConfig())
-    except json_format.ParseError as error:
+    except (json_format.ParseError, TypeError) as error:
         raise ValueError(str(error).partition("\n")[0]) from None
 
 

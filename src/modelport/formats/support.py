@@ -10,16 +10,14 @@ log = logging.getLogger(__name__)
 
 # Serving without these would give wrong answers, or skip a check that the user relies on.
 _REFUSED = (
-    "sequence_batching",
-    "ensemble_scheduling",
-    "batch_input",
-    "batch_output",
     "model_repository_agents",
     "input.is_shape_tensor",
     "output.is_shape_tensor",
     "input.is_non_linear_format_io",
     "output.is_non_linear_format_io",
 )
+_STEP_FIELDS = ("model_name", "model_version", "input_map", "output_map")
+_RAGGED = ("input.allow_ragged_batch", "batch_input", "batch_output")
 # A name covers all that lies beneath it.
 _HONOURED = (
     *("name", "platform", "backend", "version_policy", "max_batch_size", "default_model_filename"),
@@ -27,14 +25,16 @@ _HONOURED = (
     *(f"input.{name}" for name in ("name", "data_type", "dims", "reshape", "format", "optional")),
     *(f"output.{name}" for name in ("name", "data_type", "dims", "reshape", "label_filename")),
     *(f"instance_group.{name}" for name in ("name", "kind", "count", "gpus")),
-    "dynamic_batching.preferred_batch_size",
-    "dynamic_batching.max_queue_delay_microseconds",
-    "dynamic_batching.default_queue_policy.max_queue_size",
-    "metric_tags",
+    *("dynamic_batching", "sequence_batching", "response_cache", "metric_tags"),
+    *(f"ensemble_scheduling.step.{name}" for name in _STEP_FIELDS),
+    # Defaults that a completed config shows, and so come back in a load call.
+    *("optimization.input_pinned_memory", "optimization.output_pinned_memory"),
 )
 _HONOURED_BY_BACKEND = {
     "python": ("model_transaction_policy", "input.allow_ragged_batch"),
-    "onnxruntime": ("optimization.graph", "model_operations"),
+    "onnxruntime": ("optimization.graph", "model_operations", *_RAGGED),
+    "pytorch": _RAGGED,
+    "ensemble": ("model_transaction_policy", "input.allow_ragged_batch"),
 }
 
 
@@ -52,7 +52,7 @@ def warn_of_unhonoured(config: Message, origin: ConfigFile, earlier: Message = N
     honoured = (
         *_HONOURED,
         *(_set_fields(earlier) if earlier else ()),
-        *_HONOURED_BY_BACKEND.get(config.backend, ()),
+        *_HONOURED_BY_BACKEND.get(config.backend or config.platform, ()),
     )
     for field in dict.fromkeys(_set_fields(config)):
         if not any(_under(field, name) or _under(name, field) for name in honoured):
@@ -60,13 +60,6 @@ def warn_of_unhonoured(config: Message, origin: ConfigFile, earlier: Message = N
             log.warning(
                 "Model `%s`: %s: `%s` is not supported and has no effect", config.name, where, field
             )
-    if not earlier and config.backend == "python" and "EXECUTION_ENV_PATH" in config.parameters:
-        log.warning(
-            "Model `%s`: %s: `EXECUTION_ENV_PATH` is not supported; "
-            "the model runs in the server's environment",
-            config.name,
-            origin.at("EXECUTION_ENV_PATH"),
-        )
 
 
 def _under(field: str, name: str) -> bool:

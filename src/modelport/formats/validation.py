@@ -14,12 +14,18 @@ def check_batching(config: Message, origin: ConfigFile) -> None:
     most = config.max_batch_size
     if most < 0:
         raise origin.error(f"`max_batch_size` is {most}; expected 0 or more", "max_batch_size")
-    for size in config.dynamic_batching.preferred_batch_size:
+    oldest = config.sequence_batching.oldest
+    for size in (*config.dynamic_batching.preferred_batch_size, *oldest.preferred_batch_size):
         if not 0 < size <= most:
             message = (
                 f"`preferred_batch_size` is {size}; expected 1 to `max_batch_size`, which is {most}"
             )
             raise origin.error(message, "preferred_batch_size")
+
+
+def check_cache(config: Message, origin: ConfigFile) -> None:
+    if config.response_cache.enable and config.model_transaction_policy.decoupled:
+        raise origin.error("a decoupled model cannot use the `response_cache`", "response_cache")
 
 
 def check_tensors(side: str, tensors: Sequence[Message], origin: ConfigFile) -> None:

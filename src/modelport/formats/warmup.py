@@ -2,6 +2,7 @@
 
 import logging
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -27,7 +28,8 @@ class Sample:
     count: int
 
 
-def samples(artifact: Artifact, spec: ModelSpec) -> list[Sample]:
+def samples(artifact: Artifact, spec: ModelSpec, defaults: Sequence[Tensor]) -> list[Sample]:
+    """`defaults` are for the controls and states that a sample leaves out."""
     found = []
     for given in spec.config["model_warmup"]:
         name, size = given["name"], given["batch_size"]
@@ -42,11 +44,12 @@ def samples(artifact: Artifact, spec: ModelSpec) -> list[Sample]:
                     f"`batch_size` is {size}; expected at most {max(1, spec.max_rows)}"
                 )
             inputs = [_tensor(key, value, artifact, spec) for key, value in given["inputs"].items()]
-            Admission(spec).check(Request(inputs))
+            Admission(spec).check(Request([t for t in inputs if t.name not in spec.inner_inputs]))
         except ServingError as error:
             raise artifact.origin.error(
                 f"warm-up `{name}`: {error}", "model_warmup", name
             ) from None
+        inputs += [tensor for tensor in defaults if tensor.name not in given["inputs"]]
         found.append(Sample(name, inputs, size, max(1, given["count"])))
     return found
 

@@ -11,6 +11,7 @@ from modelport.core.spec import ModelSpec
 from modelport.engine.custom_metrics import LABEL_NAME, Labels
 from modelport.engine.engine import Engine
 from modelport.engine.stats import Histogram, Stats
+from modelport.transport.access import Area
 from modelport.transport.exchange import Exchange
 from modelport.transport.routes import Routes
 
@@ -51,6 +52,30 @@ _SINGLE: list[tuple[str, str, str, Callable[[Stats], float]]] = [
         lambda s: s.compute.output_ns // 1000,
     ),
     ("nv_inference_pending_request_count", "gauge", "Requests in the queue", lambda s: s.pending),
+    (
+        "nv_cache_num_hits_per_model",
+        "counter",
+        "Answers from the cache",
+        lambda s: s.cache_hits.count,
+    ),
+    (
+        "nv_cache_num_misses_per_model",
+        "counter",
+        "Answers put into the cache",
+        lambda s: s.cache_misses.count,
+    ),
+    (
+        "nv_cache_hit_duration_per_model",
+        "counter",
+        "Microseconds finding hits",
+        lambda s: s.cache_hits.ns // 1000,
+    ),
+    (
+        "nv_cache_miss_duration_per_model",
+        "counter",
+        "Microseconds finding misses",
+        lambda s: s.cache_misses.ns // 1000,
+    ),
     ("modelport_queue_bytes", "gauge", "Bytes of input in the queue", lambda s: s.pending_bytes),
     ("modelport_worker_restarts_total", "counter", "Workers that died", lambda s: s.restarts),
 ]
@@ -67,11 +92,14 @@ _LATENCIES: list[tuple[str, str, Callable[[Stats], Histogram]]] = [
 
 def add_routes(routes: Routes, engine: Engine) -> None:
     def metrics(exchange: Exchange) -> None:
-        text = "".join(f"{line}\n" for line in _lines(engine))
-        exchange.respond(200, text.encode(errors="replace"), _CONTENT_TYPE)
+        exchange.respond(200, text(engine).encode(errors="replace"), _CONTENT_TYPE)
 
-    routes.add("GET", "/metrics", metrics)
-    routes.add("GET", "/metrics/", metrics)
+    routes.add("GET", "/metrics", metrics, Area.STATISTICS)
+    routes.add("GET", "/metrics/", metrics, Area.STATISTICS)
+
+
+def text(engine: Engine) -> str:
+    return "".join(f"{line}\n" for line in _lines(engine))
 
 
 def _lines(engine: Engine) -> Iterator[str]:

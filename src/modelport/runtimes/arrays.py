@@ -13,6 +13,7 @@ from modelport.core.errors import Code, ServingError, summary
 from modelport.core.messages import Request, Response
 from modelport.core.spec import ModelSpec
 from modelport.core.tensor import Array, Tensor, from_array, to_array
+from modelport.runtimes.ragged import Ragged
 
 Arrays = dict[str, Array]
 
@@ -26,6 +27,7 @@ class ArrayRuntime(Runtime):
 
     def start(self, spec: ModelSpec) -> None:
         self.spec = spec
+        self._ragged = Ragged(spec) if Ragged.applies_to(spec) else None
 
     @abstractmethod
     def predict(self, inputs: Arrays, wanted: Sequence[str]) -> Arrays:
@@ -36,7 +38,7 @@ class ArrayRuntime(Runtime):
         if all(request.outputs for request in requests):
             wanted = list({name: None for request in requests for name in request.outputs})
         try:
-            outputs = self.predict(join(requests), wanted)
+            outputs = self.predict(self._join(requests), wanted)
         except ServingError:
             raise
         except Exception as error:
@@ -46,7 +48,18 @@ class ArrayRuntime(Runtime):
             raise ServingError(
                 f"{', '.join(came)}, and the model says: {summary(error)}"
             ) from error
-        return split(outputs, requests, self.spec.batched)
+        if self._ragged is None:
+            return split(outputs, requests, self.spec.batched)
+        scattered = self._ragged.scatter(outputs, requests)
+        responses = split(outputs, requests, self.spec.batched)
+        for response, own in zip(responses, scattered):
+            response.outputs = [*(response.outputs or ()), *own]
+        return responses
+
+    def _join(self, requests: list[Request]) -> Arrays:
+        if self._ragged is None:
+            return join(requests)
+        return {**join(self._ragged.flatten(requests)), **self._ragged.sizes(requests)}
 
     def _is_callers_fault(self, error: Exception) -> bool:
         """Where a spec leaves sizes or types free, only the framework can find them wrong."""
@@ -77,7 +90,8 @@ def join(requests: list[Request]) -> Arrays:
 def split(outputs: Arrays, requests: list[Request], batched: bool) -> list[Response]:
     """Give each request its own rows of each output."""
     if not batched or not requests[0].inputs:
-        return [Response([from_array(name, array) for name, array in outputs.items()])]
+        tensors = [from_array(name, array) for name, array in outputs.items()]
+        return [Response(tensors) for _ in requests]
     counts = [request.inputs[0].shape[0] for request in requests]
     for name, array in outputs.items():
         if array.shape[:1] != (sum(counts),):

@@ -5,6 +5,7 @@ from __future__ import annotations
 import importlib
 import inspect
 import json
+import logging
 import sys
 from collections.abc import Sequence
 from pathlib import Path
@@ -22,7 +23,7 @@ from modelport.runtimes import user_code
 
 def provide_backend_utils(launch: Launch, host: Host) -> None:
     _link.host, _link.launch = host, launch
-    sys.path.append(str(Path(pb_utils.__file__).parents[1]))  # for processes that a model spawns
+    sys.path.append(str(Path(pb_utils.__file__).parents[1] / "spawned"))
     sys.modules["triton_python_backend_utils"] = sys.modules["c_python_backend_utils"] = pb_utils
 
 
@@ -35,6 +36,7 @@ class TritonPythonRuntime(Runtime):
         if module is None:
             provide_backend_utils(launch, host)
             # As Triton does: the version folder is a package, so `from . import x` works too.
+            user_code.never_cache(self._folder)
             sys.path += [str(path.parent), str(self._folder)]
             module = importlib.import_module(
                 ".".join(path.relative_to(self._folder).with_suffix("").parts)
@@ -58,7 +60,10 @@ class TritonPythonRuntime(Runtime):
 
     def start(self, spec: ModelSpec) -> None:
         _link.spec = self._spec = spec
+        self._iterative = spec.config.get("sequence_batching", {}).get("iterative_sequence", False)
         self._model = self._class()
+        if self._launch.first and hasattr(self._model, "is_ready"):
+            self._host.log(logging.WARNING, "its `is_ready` is not called, as in Triton 2.51")
         if hasattr(self._model, "initialize"):
             self._model.initialize(
                 {
@@ -97,6 +102,8 @@ class TritonPythonRuntime(Runtime):
             self._model.finalize()
 
     def _response(self, request: pb_utils.InferenceRequest, result: object) -> Response | None:
+        if request._reschedule:
+            return self._reschedule(request, result)
         if isinstance(result, pb_utils.InferenceResponse):
             if request._sender is not None:
                 request._sender._closed = True
@@ -109,6 +116,19 @@ class TritonPythonRuntime(Runtime):
         )
         return Response(error=self._host.report(ServingError(message, Code.INTERNAL)))
 
+    def _reschedule(self, request: pb_utils.InferenceRequest, result: object) -> Response | None:
+        if not self._iterative:
+            needs = "`sequence_batching { iterative_sequence: true }` in its config"
+        elif result is not None:
+            needs = "None in that request's place in the list that `execute` returns"
+        else:
+            if request._sender is not None:
+                request._sender._rescheduled = True
+            self._host.reschedule(request._request)
+            return None
+        error = ServingError(f"it rescheduled a request, which needs {needs}")
+        return Response(error=error.about(self._spec.name))
+
     def _run_decoupled(self, requests: list[pb_utils.InferenceRequest]) -> None:
         senders = [request.get_response_sender() for request in requests]
 
@@ -119,10 +139,15 @@ class TritonPythonRuntime(Runtime):
                     sender._end(response)
 
         try:
-            result = self._model.execute(requests)
+            result = self._model.execute(requests[:])
+            if self._iterative:  # only its end tells which requests come again
+                result = user_code.resolve(result)
         except (Exception, SystemExit) as error:
             fail(error)
             return
+        for request, sender in zip(requests, senders):
+            if request._reschedule and (refusal := self._reschedule(request, None)):
+                sender._end(refusal)
         if inspect.isawaitable(result):  # batches then overlap, as in Triton
             user_code.schedule(result).add_done_callback(lambda done: fail(done.exception()))
         elif result is not None and (not isinstance(result, list) or any(result)):

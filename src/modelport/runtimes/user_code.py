@@ -5,11 +5,21 @@ from __future__ import annotations
 import functools
 import importlib.util
 import inspect
+import re
 import sys
 import threading
 from collections.abc import Awaitable
+from importlib.machinery import (
+    BYTECODE_SUFFIXES,
+    EXTENSION_SUFFIXES,
+    SOURCE_SUFFIXES,
+    ExtensionFileLoader,
+    FileFinder,
+    SourceFileLoader,
+    SourcelessFileLoader,
+)
 from pathlib import Path
-from types import ModuleType
+from types import CodeType, ModuleType
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
@@ -17,13 +27,42 @@ if TYPE_CHECKING:
     from concurrent.futures import Future
 
 
+_INSTALLED = re.compile(r"/lib(64)?/python3[.0-9t]*(/|$)")  # an environment inside the folder
+
+
+class _FreshLoader(SourceFileLoader):
+    def get_code(self, fullname: str) -> CodeType:
+        return compile(self.get_data(self.path), self.path, "exec", dont_inherit=True)
+
+
+def never_cache(folder: Path) -> None:
+    """Compile the Python files under `folder` at each import.
+
+    Python trusts cached bytecode while a file's size and second of change stay the same, so a
+    reload could otherwise run the old code.
+    """
+    finder = FileFinder.path_hook(
+        (ExtensionFileLoader, EXTENSION_SUFFIXES),
+        (_FreshLoader, SOURCE_SUFFIXES),
+        (SourcelessFileLoader, BYTECODE_SUFFIXES),
+    )
+
+    def hook(path: str) -> Any:
+        if not Path(path).is_relative_to(folder) or _INSTALLED.search(path):
+            raise ImportError(path)
+        return finder(path)
+
+    sys.path_hooks.insert(0, hook)
+
+
 def import_file(path: Path) -> ModuleType:
     """The module takes the file's stem, as pickles expect, unless another module has that name."""
     name = path.stem
     if not name.isidentifier() or name in sys.modules or importlib.util.find_spec(name):
         name = "modelport_model"
+    never_cache(path.parent)
     sys.path.append(str(path.parent))
-    spec = importlib.util.spec_from_file_location(name, path)
+    spec = importlib.util.spec_from_file_location(name, path, loader=_FreshLoader(name, str(path)))
     assert spec
     assert spec.loader
     module = sys.modules[name] = importlib.util.module_from_spec(spec)

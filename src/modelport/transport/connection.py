@@ -5,7 +5,7 @@ from collections import deque
 from collections.abc import Callable
 from typing import TYPE_CHECKING, cast
 
-from modelport.transport.exchange import JSON, Head, error_body
+from modelport.transport.exchange import JSON, Application, Head, error_body
 from modelport.transport.reader import Reader, RefusalError
 from modelport.transport.reply import STATUS_LINES, HttpExchange
 
@@ -20,24 +20,32 @@ class Connection(asyncio.Protocol):
 
     transport: asyncio.Transport
 
-    def __init__(self, listener: "Listener") -> None:
+    def __init__(self, application: Application, max_body: int, listener: "Listener") -> None:
         self.listener = listener
-        self._application = listener.application
+        self._application = application
         self.turns = listener.turns
-        self._reader: Reader | None = Reader(listener.max_body, self._accept, self._go_on)
+        self._reader: Reader | None = Reader(max_body, self._accept, self._go_on)
         self.current: HttpExchange | None = None
         self.waiting: deque[HttpExchange] = deque()
         self.silent_ticks = 0
+        self.rest = b"", True  # of the current response, and whether the connection stays open
         self._refusal: RefusalError | None = None
         self._blocked: list[Callable[[], None]] | None = None  # while the caller reads too slowly
 
     @property
     def busy(self) -> bool:
-        """Whether closing now would lose a request or a part of a response."""
         reading = self._reader is not None and self._reader.reading
-        return bool(
-            self.current or self.waiting or reading or self.transport.get_write_buffer_size()
-        )
+        return self.answering or bool(self.waiting) or reading
+
+    @property
+    def answering(self) -> bool:
+        return bool(self.current or self.transport.get_write_buffer_size())
+
+    def wind_down(self) -> None:
+        """Its next response will say that it is the last."""
+
+    def close(self) -> None:
+        self.transport.close()
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self.transport = cast(asyncio.Transport, transport)
@@ -71,9 +79,9 @@ class Connection(asyncio.Protocol):
             self._stop_reading()
             self._next()
 
-    def finish(self, rest: bytes, keep_alive: bool) -> None:
+    def flush(self) -> None:
         """Send the rest of the current response, and go on to the next request."""
-        self.current = None
+        (rest, keep_alive), self.rest, self.current = self.rest, (b"", True), None
         if self.transport.is_closing():
             return
         self.transport.write(rest)

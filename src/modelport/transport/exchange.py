@@ -1,7 +1,7 @@
 """The request and response that HTTP dialects are written against."""
 
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Protocol
 
 from modelport.core.errors import Code, ServingError
@@ -16,13 +16,16 @@ _STATUS = {
     Code.UNAVAILABLE: 503,
     Code.UNSUPPORTED: 501,
     Code.TOO_LARGE: 413,
+    Code.DEADLINE_EXCEEDED: 504,
+    Code.UNAUTHENTICATED: 401,
+    Code.FORBIDDEN: 403,
 }
 
 
 class Head:
     """A request's line and headers. Requests with the same bytes there share one: read only."""
 
-    __slots__ = ("headers", "keep_alive", "method", "old", "target")
+    __slots__ = ("headers", "keep_alive", "method", "names", "old", "target")
 
     def __init__(
         self, method: bytes, target: bytes, headers: dict[bytes, bytes], keep_alive: bool, old: bool
@@ -32,6 +35,10 @@ class Head:
         self.headers = headers  # by names in lower case
         self.keep_alive = keep_alive
         self.old = old  # HTTP/1.0: no chunks, and keep-alive only by agreement
+        self.names: Sequence[bytes] = ()  # of the headers, in the caller's own case
+
+    def as_sent(self) -> dict[bytes, bytes]:
+        return {name: self.headers[name.lower()] for name in self.names or self.headers}
 
 
 class Exchange(Protocol):
@@ -62,7 +69,8 @@ def error_body(message: str) -> bytes:
 
 
 def respond_error(exchange: Exchange, error: ServingError) -> None:
-    exchange.respond(_STATUS.get(error.code, 400), error_body(error.message), JSON)
+    challenge = b"WWW-Authenticate: Bearer\r\n" if error.code == Code.UNAUTHENTICATED else b""
+    exchange.respond(_STATUS.get(error.code, 400), error_body(error.message), JSON + challenge)
 
 
 def respond_json(exchange: Exchange, value: object) -> None:

@@ -34,6 +34,7 @@ class Reader:
         self.reading = False  # a request has begun, and is not whole yet
         self._target = b""
         self._headers: dict[bytes, bytes] = {}
+        self._names: list[bytes] = []
         self._chunks: list[bytes] = []
         self._head_size = 0
         self._body_size = 0
@@ -74,6 +75,7 @@ class Reader:
     def on_header(self, name: bytes, value: bytes) -> None:
         self._head_size += len(name) + len(value) + 4
         self._headers[name.lower()] = value
+        self._names.append(name)
 
     def on_headers_complete(self) -> None:
         self._unreported = 0
@@ -100,7 +102,7 @@ class Reader:
         head = Head(
             parser.get_method(), self._target, self._headers, parser.should_keep_alive(), old
         )
-        body = b"".join(self._chunks)
+        head.names, body = self._names, b"".join(self._chunks)
         if self._candidate and head.keep_alive and b"transfer-encoding" not in head.headers:
             if len(self._known) >= _KEPT_HEADS:
                 self._known.clear()
@@ -110,7 +112,7 @@ class Reader:
 
     def _reset(self) -> None:
         self.reading, self._candidate = False, None
-        self._target, self._headers, self._chunks = b"", {}, []
+        self._target, self._headers, self._names, self._chunks = b"", {}, [], []
         self._head_size = self._body_size = self._unreported = 0
 
     def _decline_upgrade(self, rest: bytes) -> None:
@@ -121,7 +123,8 @@ class Reader:
         method, version = self._parser.get_method(), self._parser.get_http_version().encode()
         if method == b"CONNECT":
             raise RefusalError(405, "Method Not Allowed: this server is not a proxy")
-        lines = [b"%b: %b\r\n" % item for item in self._headers.items() if item[0] != b"upgrade"]
+        names = {name.lower(): name for name in self._names if name.lower() != b"upgrade"}
+        lines = [b"%b: %b\r\n" % (name, self._headers[key]) for key, name in names.items()]
         head = b"%b %b HTTP/%b\r\n%b\r\n" % (method, self._target, version, b"".join(lines))
         self._reset()
         self._parser = httptools.HttpRequestParser(self)

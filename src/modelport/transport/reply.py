@@ -43,7 +43,8 @@ class HttpExchange:
             self._send(start)
         # `on_leave` leads back here; without that cycle, no collection is needed.
         self._over, self.on_leave = True, None
-        connection.turns.write(connection, body, self._keep_alive)
+        connection.rest = body, self._keep_alive
+        connection.turns.write(connection)
 
     def begin(self, status: int, headers: bytes) -> None:
         if self.head.old:
@@ -59,8 +60,8 @@ class HttpExchange:
     def end(self) -> None:
         if not self._over:
             self._over, self.on_leave = True, None
-            rest = b"" if self.head.old else b"0\r\n\r\n"
-            self._connection.turns.write(self._connection, rest, self._keep_alive)
+            self._connection.rest = b"" if self.head.old else b"0\r\n\r\n", self._keep_alive
+            self._connection.turns.write(self._connection)
 
     def _send(self, data: bytes) -> bool:
         if self._over or self._connection.transport.is_closing():

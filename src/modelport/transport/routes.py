@@ -1,18 +1,21 @@
 """One table that says which handler owns each path."""
 
-import logging
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Coroutine
+from functools import partial
+from typing import Any
 from urllib.parse import unquote, urlsplit
 
 from modelport.core.errors import Code, NotYetError, ServingError, SetupError, clip
+from modelport.transport.access import Access, Area, Guard
 from modelport.transport.exchange import JSON, Exchange, error_body, respond_error
+from modelport.transport.failures import Tasks, public
 
-log = logging.getLogger(__name__)
-
+_Work = Coroutine[Any, Any, None] | None
 # It gets the exchange and then the path's variables, and answers at once or later. A ServingError
 # that it raises is the answer. If that is a NotYetError, it is called again when the time has come.
-Handler = Callable[..., None]
+# A handler that must wait for something other than a model is `async`.
+Handler = Callable[..., _Work]
 
 _REMEMBERED = 1024
 
@@ -20,12 +23,18 @@ _REMEMBERED = 1024
 class Routes:
     """An Application. In a path, `{name}` is any one segment and `{version}` is a number."""
 
-    def __init__(self) -> None:
+    def __init__(self, access: Access) -> None:
+        self._access = access
+        self._tasks = Tasks()
         self._table: dict[str, tuple[re.Pattern[str], dict[bytes, Handler]]] = {}
         self._resolved: dict[bytes, tuple[dict[bytes, Handler], tuple[str | int, ...]]] = {}
 
-    def add(self, method: str, path: str, handler: Handler) -> None:
+    def add(
+        self, method: str, path: str, handler: Handler, area: Area, manages: bool = False
+    ) -> None:
         """Where two paths match a request, the one that was added first wins."""
+        if guard := self._access.guard(area, manages):
+            handler = partial(_guarded, guard, handler)
         pattern = path.replace("{name}", "(?P<name>[^/]+)").replace(
             "{version}", "(?P<version>[0-9]{1,18})"
         )
@@ -42,7 +51,8 @@ class Routes:
             handlers, variables = self._resolved.get(head.target) or self._resolve(head.target)
             handler = handlers.get(head.method)
             if handler is not None:
-                handler(exchange, *variables)
+                if (work := handler(exchange, *variables)) is not None:
+                    self._tasks.run(work, partial(respond_error, exchange))
                 return
             allowed = b", ".join(handlers)
             message = f"Method Not Allowed: this path takes {allowed.decode()}"
@@ -69,8 +79,9 @@ class Routes:
 
 
 def fail(exchange: Exchange, error: BaseException) -> None:
-    """Answer with an error. One that we did not foresee is logged, and not shown."""
-    if not isinstance(error, ServingError):
-        log.error("A request failed inside the server", exc_info=error)
-        error = ServingError("internal error; the server's log has the details", Code.INTERNAL)
-    respond_error(exchange, error)
+    respond_error(exchange, public(error))
+
+
+def _guarded(guard: Guard, handler: Handler, exchange: Exchange, *variables: object) -> _Work:
+    guard(exchange.head.headers)
+    return handler(exchange, *variables)

@@ -1,13 +1,15 @@
 """Keep a listener's system calls apart from its Python work."""
 
 import asyncio
-from typing import TYPE_CHECKING
-
-if TYPE_CHECKING:
-    from modelport.transport.connection import Connection
-
+from typing import Protocol
 
 _LARGE = 16 << 10  # handled at once, while these bytes are still in the cache
+
+
+class Connection(Protocol):
+    def handle(self, data: bytes) -> None: ...
+
+    def flush(self) -> None: ...
 
 
 class Turns:
@@ -20,10 +22,10 @@ class Turns:
     def __init__(self) -> None:
         self._loop = asyncio.get_running_loop()
         self._reads: list[tuple[Connection, bytes]] = []
-        self._writes: list[tuple[Connection, bytes, bool]] = []
+        self._writes: list[Connection] = []
         self._planned = False
 
-    def read(self, connection: "Connection", data: bytes) -> None:
+    def read(self, connection: Connection, data: bytes) -> None:
         self._reads.append((connection, data))
         if len(data) >= _LARGE:
             self.take()
@@ -31,9 +33,9 @@ class Turns:
             self._planned = True
             self._loop.call_soon(self.take)
 
-    def write(self, connection: "Connection", rest: bytes, keep_alive: bool) -> None:
-        """Send the rest of the connection's current response."""
-        self._writes.append((connection, rest, keep_alive))
+    def write(self, connection: Connection) -> None:
+        """Have the connection send what it has ready."""
+        self._writes.append(connection)
         if not self._planned:
             self._planned = True
             self._loop.call_soon(self.take)
@@ -50,5 +52,5 @@ class Turns:
     def _flush(self) -> None:
         while self._writes:
             writes, self._writes = self._writes, []
-            for connection, rest, keep_alive in writes:
-                connection.finish(rest, keep_alive)
+            for connection in writes:
+                connection.flush()

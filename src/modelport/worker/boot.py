@@ -8,16 +8,21 @@ import importlib.util
 import os
 import sys
 
+_HERE = os.path.dirname(os.path.realpath(__file__))
 
-def _boot() -> None:
-    here = os.path.dirname(os.path.realpath(__file__))
-    sys.path[:] = [entry for entry in sys.path if os.path.realpath(entry) != here]
-    init = os.path.join(os.path.dirname(here), "__init__.py")
+
+def provide_package() -> None:
+    init = os.path.join(os.path.dirname(_HERE), "__init__.py")
     spec = importlib.util.spec_from_file_location("modelport", init)
     assert spec
     assert spec.loader
     sys.modules["modelport"] = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(sys.modules["modelport"])
+
+
+def _boot() -> None:
+    sys.path[:] = [entry for entry in sys.path if os.path.realpath(entry) != _HERE]
+    provide_package()
 
     from modelport.worker.template import main
 

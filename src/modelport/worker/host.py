@@ -14,9 +14,9 @@ from modelport.core import frames
 from modelport.core.errors import Code, ServingError, summary
 from modelport.core.frames import STREAM_WINDOW, Frame, Tag
 from modelport.core.messages import Request, Response
+from modelport.core.shaping import Shaping
 from modelport.core.tensor import Buffer
 from modelport.worker.channel import Channel
-from modelport.worker.shaping import Shaping
 
 _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 
@@ -80,9 +80,8 @@ class WorkerHost:
         self.unanswered: set[int] = set()
         self._orders: deque[Frame] = deque()
         self._cancelled: set[int] = set()
-        self._unread: dict[
-            int, int
-        ] = {}  # per stream, the responses that its reader has yet to take
+        self._unread: dict[int, int] = {}  # per stream, what its reader has yet to take
+        self.rescheduled: list[int] = []  # of the running batch
         self._calls: dict[int, Call] = {}
         self._answers: dict[int, tuple[Any, str | None]] = {}
         self._keys = itertools.count(1)
@@ -116,6 +115,13 @@ class WorkerHost:
     def cancelled(self, request: Request) -> bool:
         self.channel.poll()
         return request.key in self._cancelled
+
+    def reschedule(self, request: Request) -> None:
+        if self.cancelled(request):
+            error = ServingError("the request was cancelled", Code.CANCELLED)
+            self.send(request, Response(error=error))
+        elif request.key in self.unanswered:
+            self.rescheduled.append(request.key)
 
     def call(self, model: str, version: int | None, request: Request, stream: bool) -> Call:
         request.key = key = next(self._keys)
@@ -172,6 +178,8 @@ class WorkerHost:
         elif tag == Tag.CANCEL:
             if body in self.unanswered:
                 self._cancelled.add(body)
+        elif tag == Tag.DROP:
+            self.forget(body)
         elif tag == Tag.PART:
             response = frames.unpack_response(body[1], buffers)
             call = self._calls.pop(body[0]) if response.final else self._calls[body[0]]

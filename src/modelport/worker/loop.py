@@ -16,10 +16,10 @@ from modelport.core.contract import Launch, Runtime
 from modelport.core.errors import SetupError, summary
 from modelport.core.frames import Tag
 from modelport.core.messages import Request, Response
+from modelport.core.shaping import Shaping
 from modelport.core.spec import ModelSpec
 from modelport.core.tensor import Buffer
 from modelport.worker.host import WorkerHost, format_traceback
-from modelport.worker.shaping import Shaping
 
 
 def main(socket_fd: int, memory_fd: int) -> None:
@@ -86,4 +86,5 @@ def _run(host: WorkerHost, runtime: Runtime, requests: list[Request]) -> None:
             host.forget(request.key)
             packed.append(frames.pack_response(response, buffers))
     durations = (called - began, returned - called, perf_counter_ns() - returned)
-    host.channel.send(Tag.DONE, (packed, raised, durations), buffers)
+    host.channel.send(Tag.DONE, (packed, raised, durations, host.rescheduled), buffers)
+    host.rescheduled.clear()

@@ -94,6 +94,7 @@ class InferenceResponseSender:
         self._request = request
         self._closed = False
         self._answered = False
+        self._rescheduled = False  # a later batch's sender ends the request
 
     def send(self, response: InferenceResponse | None = None, flags: int = 0) -> None:
         final = bool(flags & TRITONSERVER_RESPONSE_COMPLETE_FINAL)
@@ -120,7 +121,7 @@ class InferenceResponseSender:
             _link.host.send(self._request, response)
 
     def __del__(self) -> None:
-        if not self._closed and not self._answered:
+        if not (self._closed or self._answered or self._rescheduled):
             error = ServingError(
                 "the model dropped the request without a final response", Code.INTERNAL
             )
@@ -154,6 +155,7 @@ class InferenceRequest:
 
     _sender: InferenceResponseSender | None = None
     _target: tuple[str, int | None] | None = None
+    _reschedule = False
 
     def __init__(
         self,
@@ -235,8 +237,7 @@ class InferenceRequest:
         return self._sender
 
     def set_release_flags(self, flags: int) -> None:
-        if flags != TRITONSERVER_REQUEST_RELEASE_ALL:
-            raise TritonModelException("modelport does not support rescheduling a request")
+        self._reschedule = bool(flags & TRITONSERVER_REQUEST_RELEASE_RESCHEDULE)
 
     def exec(self, decoupled: bool = False) -> InferenceResponse | ResponseIterator:
         model, version = self._target or (_link.spec.name, _link.spec.version)

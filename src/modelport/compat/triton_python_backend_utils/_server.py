@@ -96,17 +96,21 @@ def get_model_dir() -> str:
 
 
 def is_model_ready(model_name: str, model_version: str = "") -> bool:
-    return bool(
-        _ask("model_ready", as_text(model_name), int(model_version) if model_version else None)
-    )
+    version = int(model_version) if model_version else -1
+    return bool(_ask("model_ready", as_text(model_name), None if version == -1 else version))
 
 
 def load_model(model_name: str, config: str = "", files: dict[str, bytes] | None = None) -> None:
-    raise TritonModelException("modelport does not support loading a model from a model")
+    """`config` is JSON. Each key of `files` is `file:` and a path in the model's folder."""
+    contents = {
+        as_text(key): data.encode() if isinstance(data, str) else bytes(data)
+        for key, data in (files or {}).items()
+    }
+    _ask("load_model", as_text(model_name), as_text(config or ""), contents)
 
 
 def unload_model(model_name: str, unload_dependents: bool = False) -> None:
-    raise TritonModelException("modelport does not support unloading a model from a model")
+    _ask("unload_model", as_text(model_name), bool(unload_dependents))
 
 
 def _ask(question: str, *arguments: object) -> Any:

@@ -5,16 +5,16 @@ from modelport.core.errors import Code, ServingError
 from modelport.core.messages import Request, Response
 from modelport.core.spec import ModelSpec
 from modelport.engine.engine import Engine
-from modelport.protocols.v2.infer import take_body
+from modelport.protocols.v2.infer import Intake
 from modelport.transport.exchange import JSON, Exchange, error_body, respond_error
 
 _EVENTS = b"Content-Type: text/event-stream; charset=utf-8\r\nCache-Control: no-cache\r\n"
 
 
 class Generate:
-    def __init__(self, engine: Engine, max_body: int) -> None:
+    def __init__(self, engine: Engine, intake: Intake) -> None:
         self._engine = engine
-        self._max_body = max_body
+        self._intake = intake
 
     def once(self, exchange: Exchange, name: str, version: int | None = None) -> None:
         """A streaming model may be asked too, as long as it sends exactly one answer."""
@@ -70,9 +70,11 @@ class Generate:
 
     def _read(self, exchange: Exchange, spec: ModelSpec) -> Request:
         try:
-            return generate.decode(take_body(exchange, self._max_body), spec)
+            request = generate.decode(self._intake.body(exchange), spec)
         except ServingError as error:
             raise error.about(spec.name) from None
+        self._intake.add_headers(exchange, request)
+        return request
 
 
 def _encode(response: Response, request: Request, spec: ModelSpec) -> bytes | None:

@@ -1,48 +1,69 @@
 """POST /v2/models/NAME/infer."""
 
+import re
 from functools import partial
 
 from modelport.codecs import compression, v2_request, v2_response
-from modelport.codecs.v2_request import Wishes
+from modelport.codecs.v2_parameters import Wishes
 from modelport.core.errors import Code, ServingError, clip
-from modelport.core.messages import Response
+from modelport.core.messages import Request, Response
 from modelport.core.spec import ModelSpec
-from modelport.engine.engine import Engine
+from modelport.protocols.v2.forwarding import forward
+from modelport.protocols.v2.service import Service
 from modelport.transport.exchange import JSON, Exchange, respond_error
 from modelport.transport.routes import fail
 
 _BINARY = b"Content-Type: application/octet-stream\r\nInference-Header-Content-Length: %d\r\n"
 
 
+class Intake:
+    """What is done to every request's body and headers."""
+
+    def __init__(self, max_body: int, forwarded: re.Pattern[str] | None) -> None:
+        self._max_body = max_body
+        self.forwarded = forwarded
+
+    def body(self, exchange: Exchange) -> bytes:
+        """Inflated. The exchange lets go of it, so a queued request is held only once."""
+        body, exchange.body = exchange.body, b""
+        encoding = exchange.head.headers.get(b"content-encoding")
+        if encoding is None:
+            return body
+        return compression.decompress(body, encoding, self._max_body, "--http-max-input-size")
+
+    def add_headers(self, exchange: Exchange, request: Request) -> None:
+        if self.forwarded is not None:
+            forward(self.forwarded, exchange.head.as_sent(), request)
+
+
 class Infer:
     """It answers from a callback: a task for each request would show in benchmark `w1`."""
 
-    def __init__(self, engine: Engine, max_body: int) -> None:
-        self._engine = engine
-        self._max_body = max_body
+    def __init__(self, service: Service, intake: Intake) -> None:
+        self._engine = service.engine
+        self._locate = service.regions.locate
+        self._intake = intake
 
     def handle(self, exchange: Exchange, name: str, version: int | None = None) -> None:
         model = self._engine.model(name, version)
-        spec = model.spec
+        spec, intake = model.spec, self._intake
         try:
             if spec.streams:
-                raise ServingError("it streams its answers; use generate_stream", Code.UNSUPPORTED)
+                message = "it is decoupled, and streams its answers; use generate_stream"
+                raise ServingError(message, Code.UNSUPPORTED)
             size = exchange.head.headers.get(b"inference-header-content-length")
-            body = take_body(exchange, self._max_body)
             request, wishes = v2_request.decode(
-                body, None if size is None else _json_size(size), spec
+                intake.body(exchange),
+                None if size is None else _json_size(size),
+                spec,
+                self._locate,
             )
         except ServingError as error:
             raise error.about(name) from None
+        if intake.forwarded is not None:
+            intake.add_headers(exchange, request)
         answer = partial(_answer, exchange, request.id, wishes, spec)
         exchange.on_leave = model.submit(request, answer).cancel
-
-
-def take_body(exchange: Exchange, limit: int) -> bytes:
-    """The body, inflated. The exchange lets go of it, so a queued request is held only once."""
-    body, exchange.body = exchange.body, b""
-    encoding = exchange.head.headers.get(b"content-encoding")
-    return body if encoding is None else compression.decompress(body, encoding, limit)
 
 
 def _json_size(header: bytes) -> int:

@@ -1,28 +1,49 @@
 """The paths of the v2 protocol over HTTP."""
 
+import re
 from collections.abc import Callable
+from functools import partial
 
-from modelport.engine.engine import Engine
 from modelport.protocols.v2.generate import Generate
-from modelport.protocols.v2.infer import Infer
-from modelport.protocols.v2.metadata import Metadata
+from modelport.protocols.v2.infer import Infer, Intake
+from modelport.protocols.v2.management import Management
+from modelport.protocols.v2.service import Service
+from modelport.transport.access import Area
+from modelport.transport.exchange import Exchange, respond_json
 from modelport.transport.routes import Routes
 
 
-def add_routes(routes: Routes, engine: Engine, is_ready: Callable[[], bool], max_body: int) -> None:
-    metadata, generate = Metadata(engine, is_ready), Generate(engine, max_body)
-    routes.add("GET", "/v2", metadata.server)
-    routes.add("GET", "/v2/health/live", metadata.live)
-    routes.add("GET", "/v2/health/ready", metadata.ready)
-    routes.add("GET", "/v2/models/stats", metadata.all_statistics)
+def add_routes(
+    routes: Routes, service: Service, max_body: int, forwarded: re.Pattern[str] | None
+) -> None:
+    """`forwarded` picks the headers that become parameters."""
+    intake = Intake(max_body, forwarded)
+    infer, generate = Infer(service, intake), Generate(service.engine, intake)
+
+    def statistics(name: str = "", version: int | None = None) -> object:
+        return {"model_stats": service.statistics(name, version)}
+
+    def ready(exchange: Exchange) -> None:
+        exchange.respond(200 if service.is_ready() else 400)  # Triton's "not ready"
+
+    def model_ready(exchange: Exchange, name: str, version: int | None = None) -> None:
+        service.check_ready(name, version)
+        exchange.respond(200)
+
+    routes.add("GET", "/v2", partial(_show, service.server), Area.METADATA)
+    routes.add("GET", "/v2/health/live", lambda exchange: exchange.respond(200), Area.HEALTH)
+    routes.add("GET", "/v2/health/ready", ready, Area.HEALTH)
+    routes.add("GET", "/v2/models/stats", partial(_show, statistics), Area.STATISTICS)
     for model in ("/v2/models/{name}", "/v2/models/{name}/versions/{version}"):
-        routes.add("GET", f"{model}/ready", metadata.model_ready)
-        for method, action, handler in (
-            ("GET", "", metadata.model),
-            ("GET", "/config", metadata.config),
-            ("GET", "/stats", metadata.statistics),
-            ("POST", "/infer", Infer(engine, max_body).handle),
-            ("POST", "/generate", generate.once),
-            ("POST", "/generate_stream", generate.stream),
-        ):
-            routes.add(method, model + action, handler)
+        routes.add("GET", f"{model}/ready", model_ready, Area.HEALTH)
+        routes.add("GET", model, partial(_show, service.metadata), Area.METADATA)
+        routes.add("GET", f"{model}/config", partial(_show, service.config), Area.MODEL_CONFIG)
+        routes.add("GET", f"{model}/stats", partial(_show, statistics), Area.STATISTICS)
+        routes.add("POST", f"{model}/infer", infer.handle, Area.INFERENCE)
+        routes.add("POST", f"{model}/generate", generate.once, Area.INFERENCE)
+        routes.add("POST", f"{model}/generate_stream", generate.stream, Area.INFERENCE)
+    Management(service, intake).add_routes(routes)
+
+
+def _show(describe: Callable[..., object], exchange: Exchange, *variables: object) -> None:
+    respond_json(exchange, describe(*variables))

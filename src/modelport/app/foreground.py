@@ -1,0 +1,70 @@
+"""The life of a server that owns its process: load, serve until a signal, and drain."""
+
+import asyncio
+import gc
+import logging
+import resource
+import signal
+from collections.abc import Callable
+from contextlib import suppress
+
+from modelport.app.banner import banner
+from modelport.app.node import Node
+from modelport.app.settings import Network
+from modelport.core.allocator import keep_freed_memory
+
+log = logging.getLogger(__name__)
+
+
+async def run(node: Node, network: Network, on_ready: Callable[[], None]) -> int:
+    """Returns the exit status. Raises SetupError if a port cannot be opened."""
+    stopping, impatient = asyncio.Event(), asyncio.Event()  # the first signal, and a second
+
+    def signalled() -> None:
+        (impatient if stopping.is_set() else stopping).set()
+
+    for number in (signal.SIGINT, signal.SIGTERM):
+        asyncio.get_running_loop().add_signal_handler(number, signalled)
+    _allow_many_files()
+    keep_freed_memory()
+    try:
+        addresses = await node.ports.open(network)
+        loading = asyncio.create_task(node.load())
+        if not await _unless(stopping, loading):
+            return 0
+        if loading.result():
+            return 1
+        on_ready()
+        specs = [spec for spec, _ in node.engine.statistics()]
+        print(banner(specs, addresses, node.ports.loopback_only), flush=True)
+        gc.freeze()  # what start-up made is seldom garbage, so collections need not walk it
+        gc.set_threshold(5000)  # above what the requests in flight hold, which is not garbage
+
+        await stopping.wait()
+        log.info("Stopping: requests in flight may finish")
+        draining = asyncio.create_task(node.drain())
+        if await _unless(impatient, draining) and draining.result():
+            return 0
+        log.warning("Stopping with requests unanswered; --exit-timeout-secs sets how long they get")
+        return 1
+    finally:
+        await node.stop()
+
+
+async def _unless(event: asyncio.Event, task: asyncio.Task[object]) -> bool:
+    """Wait for the task, or cancel it once the event is set. Returns whether it finished."""
+    waiter = asyncio.create_task(event.wait())
+    try:
+        await asyncio.wait([task, waiter], return_when=asyncio.FIRST_COMPLETED)
+        return task.done()
+    finally:
+        waiter.cancel()
+        task.cancel()
+        await asyncio.wait([task, waiter])
+
+
+def _allow_many_files() -> None:
+    """Each connection is a descriptor, and the usual soft limit is only 1024."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with suppress(ValueError, OSError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, 65536)), hard))

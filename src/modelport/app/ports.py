@@ -1,0 +1,126 @@
+"""Open a server's ports, and put the routes and methods behind them."""
+
+import asyncio
+import os
+import re
+from functools import partial
+
+from modelport.app import compound_flags
+from modelport.app.settings import Network, Web
+from modelport.core.errors import Code, SetupError
+from modelport.protocols import prometheus
+from modelport.protocols.v2 import routes as v2
+from modelport.protocols.v2.service import Service
+from modelport.protocols.v2_grpc import methods as v2_grpc
+from modelport.transport.access import Access, Area
+from modelport.transport.connection import Connection
+from modelport.transport.grpc.methods import Methods
+from modelport.transport.listener import Listener
+from modelport.transport.routes import Routes
+
+_GZIP_LEVELS = {"none": 0, "low": 1, "medium": 6, "high": 9}
+_METRICS_BODY = 1 << 20  # it takes none
+
+
+class Ports:
+    def __init__(self, service: Service) -> None:
+        self._service = service
+        self._listeners: dict[str, Listener] = {}
+
+    @property
+    def loopback_only(self) -> bool:
+        return all(listener.loopback for listener in self._listeners.values())
+
+    async def open(self, network: Network) -> dict[str, str]:
+        """Returns `host:port` for each of http, grpc and metrics that is on. All open, or none."""
+        if self._listeners:
+            raise SetupError("the server is listening already")
+        if not network.allow_http and not network.allow_grpc:
+            raise SetupError("with both HTTP and gRPC off, there is nothing to serve on")
+        host = network.http_address or os.environ.get("MODELPORT_HOST") or "127.0.0.1"
+        metrics = network.metrics_address or host, network.metrics_port
+        one_port = network.allow_http and network.http_port and metrics == (host, network.http_port)
+        try:
+            if network.allow_http:
+                await self._open_http(network, host, bool(one_port and network.allow_metrics))
+            if network.allow_grpc:
+                await self._open_grpc(network, network.grpc_address or host)
+            if network.allow_metrics and not one_port:
+                await self._open_metrics(*metrics)
+        except BaseException:
+            self.close()
+            raise
+        addresses = {name: listener.address for name, listener in self._listeners.items()}
+        if network.allow_metrics and one_port:
+            addresses["metrics"] = addresses["http"]
+        return addresses
+
+    def routes(self, web: Web, loopback: bool, metrics: bool) -> Routes:
+        restricted, forwarded = web_rules(web)
+        routes = Routes(Access(_keys(), restricted, loopback or web.allow_remote_management))
+        v2.add_routes(routes, self._service, web.http_max_input_size, forwarded)
+        if metrics:
+            prometheus.add_routes(routes, self._service.engine)
+        return routes
+
+    async def drain(self) -> None:
+        """Metrics are served meanwhile."""
+        serving = (listener for name, listener in self._listeners.items() if name != "metrics")
+        await asyncio.gather(*(listener.drain() for listener in serving))
+
+    def close(self) -> None:
+        while self._listeners:
+            self._listeners.popitem()[1].close()
+
+    async def _open_http(self, network: Network, host: str, metrics: bool) -> None:
+        listener = self._bind("http", host, network.http_port, network.reuse_http_port)
+        routes = self.routes(network, listener.loopback, metrics)
+        await listener.open(partial(Connection, routes, network.http_max_input_size))
+
+    async def _open_grpc(self, network: Network, host: str) -> None:
+        listener = self._bind("grpc", host, network.grpc_port, network.reuse_grpc_port)
+        restricted = compound_flags.restrictions(
+            "--grpc-restricted-protocol", network.grpc_restricted_protocol, "triton-grpc-protocol-"
+        )
+        is_open = listener.loopback or network.allow_remote_management
+        methods = Methods(
+            Access(_keys(), restricted, is_open, refusal=Code.UNAVAILABLE),
+            network.grpc_max_input_size,
+            _GZIP_LEVELS[network.grpc_infer_response_compression_level],
+        )
+        forwarded = compound_flags.header_pattern(
+            "--grpc-header-forward-pattern", network.grpc_header_forward_pattern
+        )
+        v2_grpc.add_methods(methods, self._service, forwarded)
+        context = None
+        if network.grpc_use_ssl or network.grpc_use_ssl_mutual:
+            from modelport.transport import tls
+
+            authority = network.grpc_root_cert if network.grpc_use_ssl_mutual else None
+            context = tls.grpc_context(network.grpc_server_cert, network.grpc_server_key, authority)
+        await listener.open(methods.connection, context)
+
+    async def _open_metrics(self, host: str, port: int) -> None:
+        routes = Routes(Access((), {}, open_management=False))
+        prometheus.add_routes(routes, self._service.engine)
+        await self._bind("metrics", host, port).open(partial(Connection, routes, _METRICS_BODY))
+
+    def _bind(self, name: str, host: str, port: int, shared: bool = False) -> Listener:
+        self._listeners[name] = Listener(host, port, f"--{name}-port", shared)
+        return self._listeners[name]
+
+
+def web_rules(web: Web) -> tuple[dict[Area, tuple[str, str]], re.Pattern[str] | None]:
+    """The restricted areas, and the headers to forward. Raises SetupError."""
+    return (
+        compound_flags.restrictions("--http-restricted-api", web.http_restricted_api),
+        compound_flags.header_pattern(
+            "--http-header-forward-pattern", web.http_header_forward_pattern
+        ),
+    )
+
+
+def _keys() -> list[str]:
+    return [
+        key.strip() for key in os.environ.get("MODELPORT_API_KEYS", "").split(",") if key.strip()
+    ]

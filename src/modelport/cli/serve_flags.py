@@ -1,0 +1,130 @@
+"""The flags of `modelport serve`. Their names and defaults are those of `app.settings`."""
+
+import argparse
+from collections.abc import Callable
+from typing import Any
+
+import msgspec
+
+from modelport.app.settings import Network, Settings
+from modelport.cli import values
+
+_DEFAULTS = msgspec.structs.asdict(Settings()) | msgspec.structs.asdict(Network())
+
+
+class _Group:
+    """A flag that is not given is None, so that the default of its setting holds."""
+
+    def __init__(self, parser: argparse.ArgumentParser, title: str) -> None:
+        self._add = parser.add_argument_group(title).add_argument
+
+    def value(
+        self, flag: str, metavar: str, what: str, kind: Callable[[str], object] = str, **more: Any
+    ) -> None:
+        default = _DEFAULTS.get(flag[2:].replace("-", "_"), more.get("default"))
+        shown = "" if default in (None, "") else f" (default: {str(default).lower()})"
+        self._add(flag, metavar=metavar, type=kind, help=what + shown, **more)
+
+    def switch(self, flag: str, what: str, **more: Any) -> None:
+        self.value(flag, "BOOL", what, values.boolean, **more)
+
+    def number(self, flag: str, what: str, least: int = 1, most: int | None = None) -> None:
+        self.value(flag, "N", what, values.integer(least, most))
+
+    def seconds(self, flag: str, what: str) -> None:
+        self.value(flag, "SECONDS", what, values.seconds)
+
+    def choice(self, flag: str, what: str, *choices: str) -> None:
+        self.value(flag, "|".join(choices), what, str.lower, choices=choices)
+
+    def repeated(self, flag: str, metavar: str, what: str, *aliases: str) -> None:
+        self._add(flag, *aliases, action="append", metavar=metavar, help=f"{what}; may be repeated")
+
+    def bare(self, flag: str, what: str) -> None:
+        self._add(flag, action="store_true", default=None, help=what)
+
+
+def add_flags(parser: argparse.ArgumentParser) -> None:
+    _models(_Group(parser, "models"))
+    _network(_Group(parser, "network"))
+    _access(_Group(parser, "access"))
+    _limits(_Group(parser, "limits and failures"))
+    _log(_Group(parser, "log"))
+
+
+def _models(add: _Group) -> None:
+    add.repeated("--model-repository", "DIR", "a Triton repository, or its URL", "--model-store")
+    add.choice(
+        "--model-control-mode",
+        "load all at start; load and unload by calls; or follow the repositories",
+        *("none", "explicit", "poll"),
+    )
+    add.repeated("--load-model", "NAME", "in explicit mode, a model to load at start, or * for all")
+    add.seconds("--repository-poll-secs", "time between looks in poll mode")
+    add.number("--instances", "worker processes for each model", most=1024)
+    add.number("--threads", "threads in each worker (default: its share of the cores)", most=4096)
+    add.number("--max-batch-size", "the most rows in a batch; 1 turns merging off", 0, 2**31 - 1)
+    add.value("--device", "DEVICE", "auto, cpu, gpu (an instance on each) or gpu:N", values.device)
+    add.value("--model-config-name", "NAME", "read configs/NAME.pbtxt where a model has it")
+    add.bare("--disable-auto-complete-config", "do not complete configs from their models")
+    add.repeated("--backend-config", "BACKEND,KEY=VALUE", "a setting for a backend")
+    add.repeated("--cache-config", "local,size=BYTES", "the response cache")
+    add.number("--model-load-thread-count", "how many models load at once")
+
+
+def _network(add: _Group) -> None:
+    for name, title, address in (
+        ("http", "HTTP", "MODELPORT_HOST, or else 127.0.0.1"),
+        ("grpc", "gRPC", "the HTTP address"),
+        ("metrics", "Prometheus metrics", "the HTTP address"),
+    ):
+        add.switch(f"--allow-{name}", f"serve {title}")
+        add.value(f"--{name}-address", "HOST", f"(default: {address})")
+        add.number(f"--{name}-port", "0 picks a free port", 0, 65535)
+    for name in ("http", "grpc"):
+        add.switch(f"--reuse-{name}-port", "let other servers bind the same port")
+        add.value(f"--{name}-header-forward-pattern", "REGEX", "headers that become parameters")
+    add.choice(
+        "--grpc-infer-response-compression-level",
+        "gzip for answers",
+        *("none", "low", "medium", "high"),
+    )
+
+
+def _access(add: _Group) -> None:
+    add.switch(
+        "--allow-remote-management",
+        "beyond loopback, let callers with no key load models and change settings",
+        nargs="?",
+        const=True,
+    )
+    add.switch("--allow-client-shm", "let callers use shared memory", nargs="?", const=True)
+    for flag in ("--http-restricted-api", "--grpc-restricted-protocol"):
+        add.repeated(flag, "AREA,...:HEADER=VALUE", "calls that need this header")
+    add.switch("--grpc-use-ssl", "serve gRPC over TLS")
+    add.switch("--grpc-use-ssl-mutual", "and ask callers for a certificate")
+    add.value("--grpc-server-cert", "FILE", "the server's certificate, as PEM")
+    add.value("--grpc-server-key", "FILE", "its key")
+    add.value("--grpc-root-cert", "FILE", "what callers' certificates must be signed by")
+
+
+def _limits(add: _Group) -> None:
+    add.number("--http-max-input-size", "bytes in a request's body, once inflated")
+    add.number("--grpc-max-input-size", "bytes in a message, once inflated")
+    add.number("--max-queue-size", "requests that may wait for each model")
+    add.number("--max-queue-bytes", "bytes of input that may wait for each model")
+    add.seconds("--load-timeout", "time for an instance to load and warm up")
+    add.seconds("--exit-timeout-secs", "time for requests to finish after SIGTERM")
+    add.switch("--exit-on-error", "exit if a model fails to load at start")
+    add.switch("--strict-readiness", "report ready only while every model is")
+    add.bare("--no-replay", "never run a request again after its worker died or its batch raised")
+
+
+def _log(add: _Group) -> None:
+    add.value("--log-verbose", "LEVEL", "above 0, log verbose lines too", values.level, default=0)
+    for level in ("info", "warning", "error"):
+        add.switch(f"--log-{level}", f"log {level} lines", default=True)
+    formats = ("default", "ISO8601")
+    add.value("--log-format", "|".join(formats), "timestamps", choices=formats, default="default")
+    add.value("--log-file", "FILE", "log there, and not to standard error", default="")
+    add.repeated("--trace-config", "[triton,]KEY=VALUE", "a setting for tracing")

@@ -1,0 +1,196 @@
+"""Read a ModelInferRequest, and write a ModelInferResponse."""
+
+import math
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+
+from modelport.codecs import v2_parameters
+from modelport.codecs.classification import classify
+from modelport.codecs.grpc_schema import Message, message_class, plain_values
+from modelport.codecs.v2_parameters import NO_WISHES, Locate, Wishes
+from modelport.core.errors import ServingError, clip
+from modelport.core.messages import Parameters, Request, Response
+from modelport.core.spec import ModelSpec
+from modelport.core.tensor import DTYPES, Buffer, Shape, Tensor, check_size, pack_strings
+
+InferRequest = message_class("inference.ModelInferRequest")
+_InferResponse = message_class("inference.ModelInferResponse")
+_StreamResponse = message_class("inference.ModelStreamInferResponse")
+
+EMPTY_FINAL = "triton_enable_empty_final_response"
+_FINAL = "triton_final_response"
+_CONTENTS = {
+    "BOOL": "bool_contents",
+    **dict.fromkeys(("INT8", "INT16", "INT32"), "int_contents"),
+    "INT64": "int64_contents",
+    **dict.fromkeys(("UINT8", "UINT16", "UINT32"), "uint_contents"),
+    "UINT64": "uint64_contents",
+    "FP32": "fp32_contents",
+    "FP64": "fp64_contents",
+    "BYTES": "bytes_contents",
+}
+# A message is its fields one after another, in any order. So a tensor's bytes need only these
+# tags and a length in front, and are not copied into a message and out again.
+_RAW_OUTPUT, _INFER_RESPONSE = b"\x32", b"\x12"
+
+
+def version_number(text: str) -> int | None:
+    if text and not (text.isascii() and text.isdigit() and len(text) <= 18):
+        raise ServingError(f"the version is `{clip(text)}`; expected a number, or nothing")
+    return int(text) if text else None
+
+
+def decode(message: Message, locate: Locate) -> tuple[Request, Wishes]:
+    raw, tensors, used = message.raw_input_contents[:], [], 0
+    for item in message.inputs[:]:  # a slice is quicker to walk than the field
+        name, datatype, shape = item.name, item.datatype, tuple(item.shape[:])
+        size = _raw_size(name, datatype, shape)
+        tensor = None
+        if item.parameters:
+            given = plain_values(item.parameters)
+            tensor = v2_parameters.shared_input(name, datatype, shape, given, locate)
+        if (tensor or raw) and item.HasField("contents") and item.contents.ListFields():
+            raise ServingError(
+                f"input `{clip(name)}` has `contents` beside raw or shared data; expected just one"
+            )
+        if tensor is None and raw:
+            if used == len(raw):
+                raise ServingError(f"input `{clip(name)}` has no entry in `raw_input_contents`")
+            tensor, used = Tensor(name, datatype, shape, raw[used]), used + 1
+            if len(tensor.data) != size:
+                check_size(tensor)
+        tensors.append(tensor or _typed_input(name, datatype, shape, item.contents))
+    if used < len(raw):
+        raise ServingError(f"`raw_input_contents` has {len(raw)} entries; expected {used}")
+    request, wishes = Request(tensors, message.id), NO_WISHES
+    if message.parameters:
+        given = plain_values(message.parameters)
+        given.pop(EMPTY_FINAL, None)
+        given.pop("binary_data_output", None)  # KServe's client sends it on both protocols
+        request.parameters = v2_parameters.check_parameters(given)
+    if outputs := message.outputs[:]:
+        request.outputs, wishes = tuple(dict.fromkeys([item.name for item in outputs])), Wishes()
+        for item in outputs:
+            if item.parameters:
+                wishes.read(item.name, plain_values(item.parameters), locate)
+    return request, wishes
+
+
+def encode(response: Response, request_id: str, wishes: Wishes, spec: ModelSpec) -> list[Buffer]:
+    """The parts of a ModelInferResponse."""
+    parts: list[Buffer] = [_model_head(spec.name, response.version or spec.version)]
+    if request_id or response.parameters:
+        parts.append(_details(request_id, response.parameters or {}))
+    for made in response.outputs or ():
+        tensor, data = made, made.data
+        if made.name in wishes.classes:
+            tensor = classify(made, wishes.classes[made.name], spec)
+            data = tensor.data
+        elif made.name in wishes.shared:
+            wishes.shared[made.name].write(made)
+            data = b""
+        parts += _tensor_head(tensor.name, tensor.datatype, tensor.shape, len(data)), data
+    return parts
+
+
+def stream_response(parts: list[Buffer], final: bool) -> bytes:
+    """A ModelStreamInferResponse around the parts that `encode` gave."""
+    parts = [*parts, _FINAL_FLAGS[final]]
+    return b"".join([_INFER_RESPONSE, _varint(sum(map(len, parts))), *parts])
+
+
+def stream_error(error: ServingError, model: str, version: str, id: str, final: bool) -> bytes:
+    message = _StreamResponse(error_message=_text(error.message) or "the model gave no reason")
+    about = message.infer_response
+    about.model_name, about.model_version, about.id = model, version, id
+    about.parameters[_FINAL].bool_param = final
+    data: bytes = message.SerializeToString()
+    return data
+
+
+# The same few tensors are described in every request and answer (benchmark `w2`).
+def _raw_size(name: str, datatype: str, shape: Shape) -> int:
+    """In bytes, or -1 if the shape does not tell."""
+    size = _SIZES.get((datatype, shape))
+    if size is None:
+        v2_parameters.check_input(name, datatype, shape)
+        size = -1 if datatype == "BYTES" else math.prod(shape) * DTYPES[datatype].itemsize
+        if len(_SIZES) >= 1024:
+            _SIZES.clear()
+        _SIZES[datatype, shape] = size
+    return size
+
+
+@lru_cache(maxsize=1024)
+def _model_head(name: str, version: int) -> bytes:
+    data: bytes = _InferResponse(
+        model_name=_text(name), model_version=str(version)
+    ).SerializeToString()
+    return data
+
+
+@lru_cache(maxsize=1024)
+def _tensor_head(name: str, datatype: str, shape: Shape, size: int) -> bytes:
+    output = {"name": _text(name), "datatype": datatype, "shape": shape}
+    described: bytes = _InferResponse(outputs=[output]).SerializeToString()
+    return described + _RAW_OUTPUT + _varint(size)
+
+
+def _details(request_id: str, parameters: Parameters) -> bytes:
+    message = _InferResponse(id=request_id)
+    for name, value in parameters.items():
+        parameter = message.parameters[_text(name)]
+        if isinstance(value, bool):
+            parameter.bool_param = value
+        elif isinstance(value, float):
+            parameter.double_param = value
+        elif isinstance(value, int) and -(2**63) <= value < 2**63:
+            parameter.int64_param = value
+        elif isinstance(value, int) and 0 <= value < 2**64:
+            parameter.uint64_param = value
+        else:
+            parameter.string_param = _text(str(value))
+    data: bytes = message.SerializeToString()
+    return data
+
+
+def _typed_input(name: str, datatype: str, shape: Shape, contents: Any) -> Tensor:
+    what, count = f"input `{clip(name)}`", math.prod(shape)
+    if datatype not in _CONTENTS and count:
+        raise ServingError(f"{what} is {datatype}, which must come in `raw_input_contents`")
+    field = _CONTENTS.get(datatype, "bytes_contents")
+    values = getattr(contents, field)[:]
+    if len(values) != count:
+        raise ServingError(
+            f"{what} has {len(values)} elements in `{field}`; "
+            f"expected {count} for shape {list(shape)}"
+        )
+    if datatype == "BYTES" or not values:
+        return Tensor(name, datatype, shape, pack_strings(values))
+    dtype = DTYPES[datatype]
+    if dtype.kind in "iu" and dtype.itemsize < 4:
+        limits = np.iinfo(dtype)
+        for value in (min(values), max(values)):
+            if not limits.min <= value <= limits.max:
+                raise ServingError(f"{what} has {value}, which does not fit in {datatype}")
+    return Tensor(name, datatype, shape, np.array(values, dtype).tobytes())
+
+
+def _text(text: str) -> str:
+    """Protobuf takes only whole Unicode."""
+    return text if text.isascii() else text.encode(errors="replace").decode()
+
+
+def _varint(number: int) -> bytes:
+    groups = bytearray()
+    while number > 127:
+        groups.append(number & 127 | 128)
+        number >>= 7
+    groups.append(number)
+    return bytes(groups)
+
+
+_SIZES: dict[tuple[str, Shape], int] = {}
+_FINAL_FLAGS = [_details("", {_FINAL: final}) for final in (False, True)]

@@ -1,0 +1,59 @@
+"""Let answers out in the order of their requests."""
+
+from __future__ import annotations
+
+from collections import OrderedDict, deque
+from collections.abc import Hashable
+from typing import Callable, Generic, TypeVar
+
+Key = TypeVar("Key", bound=Hashable)
+Value = TypeVar("Value")
+
+
+class Line(Generic[Key, Value]):
+    """A key's values are held until every key that joined before it has had its last, or left."""
+
+    def __init__(self, release: Callable[[Key, Value], None]) -> None:
+        """`release` may use the line again."""
+        self._release = release
+        self._held: OrderedDict[Key, deque[tuple[Value, bool]]] = OrderedDict()
+        self._advancing = False
+
+    def __bool__(self) -> bool:
+        return bool(self._held)
+
+    def join(self, key: Key) -> None:
+        """A key that is in the line keeps its place."""
+        self._held.setdefault(key, deque())
+
+    def is_first(self, key: Key) -> bool:
+        return next(iter(self._held), None) is key
+
+    def put(self, key: Key, value: Value, last: bool = True) -> None:
+        """The value of a key that is not in the line goes out at once."""
+        if key in self._held:
+            self._held[key].append((value, last))
+            self._advance()
+        else:
+            self._release(key, value)
+
+    def leave(self, key: Key) -> None:
+        """What the key has waiting is dropped."""
+        if self._held.pop(key, None) is not None:
+            self._advance()
+
+    def _advance(self) -> None:
+        if self._advancing:
+            return
+        self._advancing = True
+        try:
+            while self._held:
+                key, values = next(iter(self._held.items()))
+                if not values:
+                    break
+                value, last = values.popleft()
+                if last:
+                    del self._held[key]
+                self._release(key, value)
+        finally:
+            self._advancing = False

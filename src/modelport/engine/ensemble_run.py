@@ -1,0 +1,192 @@
+"""One request's way through an ensemble. Each step starts as soon as its inputs are there."""
+
+from collections import deque
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from modelport.core.errors import Code, ServingError
+from modelport.core.frames import STREAM_WINDOW
+from modelport.core.line import Line
+from modelport.core.messages import Request, Response
+from modelport.core.spec import ModelSpec, TensorSpec, fits
+from modelport.core.tensor import Tensor
+from modelport.engine.job import Job
+from modelport.engine.model import Model
+from modelport.formats.ensembles import Level, Plan
+
+if TYPE_CHECKING:
+    from modelport.engine.ensemble import Ensemble
+
+Values = dict[str, Tensor | None]  # None for a tensor that its source left out
+
+
+@dataclass(eq=False)
+class _Scope:
+    """The work for the request itself, or for one response of a decoupled step."""
+
+    level: Level
+    values: Values
+    todo: dict[int, frozenset[str]]
+    parent: "_Scope | None" = None
+    source: Job | None = None  # the decoupled step, which gets credit once this is passed on
+    open: int = 0  # its steps that run, and its inner scopes
+
+
+class Run:
+    """A decoupled step stays a window ahead of the steps after it, and so of the reader."""
+
+    def __init__(self, ensemble: "Ensemble", job: Job, plan: Plan) -> None:
+        self._ensemble = ensemble
+        self._job = job
+        self._plan = plan
+        self.jobs: dict[Job, int] = {}  # the steps that run now, with their numbers
+        self._scopes: set[_Scope] = set()
+        self._line = Line[_Scope, None](self._pass_on)
+        self._ready: list[Response] = []
+        self._owed: deque[Job] = deque()
+        self._unread = 0
+        self._done = False
+
+    def start(self) -> None:
+        """Raises if a first step refuses. It delivers nothing."""
+        values: Values = dict.fromkeys(self._ensemble.spec.inputs or ())
+        values |= {tensor.name: tensor for tensor in self._job.request.inputs}
+        try:
+            self._open((), values, None, None)
+        except ServingError:
+            self.cancel()
+            raise
+
+    def cancel(self) -> None:
+        jobs, self.jobs = self.jobs, {}
+        for job in jobs:
+            job.cancel()
+        while self._scopes:
+            self._scopes.pop().values.clear()
+
+    def taken(self, count: int) -> None:
+        self._unread -= count
+        while self._owed and self._unread < STREAM_WINDOW:
+            self._owed.popleft().acknowledge()
+
+    def later(self) -> Iterator[Model]:
+        """The steps that have yet to start."""
+        return (self._ensemble.steps[number] for scope in self._scopes for number in scope.todo)
+
+    def flush(self) -> None:
+        ready, self._ready = self._ready, []
+        if self._done:
+            ready = ready or [Response()]
+            ready[-1].final = True
+        self._unread += len(ready)
+        for response in ready:
+            self._ensemble.emit(self._job, response)
+        self.taken(0)
+
+    def _open(
+        self, level: Level, values: Values, parent: _Scope | None, source: Job | None
+    ) -> None:
+        scope = _Scope(level, values, dict(self._plan.steps.get(level, ())), parent, source)
+        self._scopes.add(scope)
+        if parent is not None:
+            parent.open += 1
+        if level == self._plan.level:
+            self._line.join(scope)
+        self._advance(scope)
+
+    def _advance(self, scope: _Scope) -> None:
+        while ready := [n for n, needs in scope.todo.items() if needs <= scope.values.keys()]:
+            for number in ready:
+                del scope.todo[number]
+                self._start_step(scope, number)
+        if not scope.open:
+            self._scopes.discard(scope)
+            self._line.put(scope, None)
+
+    def _pass_on(self, scope: _Scope, _: None) -> None:
+        """The scope's work is done, and so is that of the responses before it."""
+        spec = self._ensemble.spec
+        if scope.level == self._plan.level:
+            outputs = [
+                _adapt(tensor, name, spec)
+                for name in self._plan.outputs
+                if (tensor := scope.values.get(name)) is not None
+            ]
+            if outputs or not spec.streams:
+                self._ready.append(Response(outputs, final=False))
+        if scope.source is not None:
+            self._owed.append(scope.source)
+        if scope.parent is None:
+            self._done = True
+        else:
+            self._leave(scope.parent)
+
+    def _leave(self, scope: _Scope) -> None:
+        scope.open -= 1
+        self._advance(scope)
+
+    def _start_step(self, scope: _Scope, number: int) -> None:
+        step, model = self._ensemble.graph.steps[number], self._ensemble.steps[number]
+        inputs = [
+            _adapt(tensor, key, model.spec)
+            for key, name in step.reads.items()
+            if (tensor := scope.values[name]) is not None
+        ]
+        if scope.level and _lacks_inputs(inputs, model.spec):  # a stream's response may be partial
+            scope.values |= dict.fromkeys(step.writes.values())
+            return
+        if model.down is not None:
+            raise ServingError(model.down, Code.UNAVAILABLE).about(step.model)
+        own = self._job.request
+        request = Request(inputs, own.id, own.parameters, tuple(step.writes))
+        job: Job = model.submit(request, lambda response: self._receive(scope, job, response))
+        self.jobs[job] = number
+        scope.open += 1
+
+    def _receive(self, scope: _Scope, job: Job, response: Response) -> None:
+        number = self.jobs.pop(job) if response.final else self.jobs[job]
+        try:
+            if response.error is not None:
+                raise response.error
+            made = {tensor.name: tensor for tensor in response.outputs or ()}
+            writes = self._ensemble.graph.steps[number].writes
+            values: Values = {name: made.get(key) for key, name in writes.items()}
+            if not job.model.spec.streams:
+                scope.values |= values
+            elif made:
+                source = None if self._is_needed_again(job.model) else job
+                self._open((*scope.level, number), scope.values | values, scope, source)
+                if source is None:
+                    job.acknowledge()
+            else:
+                job.acknowledge()
+            if response.final:
+                self._leave(scope)
+        except ServingError as error:
+            self.cancel()
+            self._done = True
+            self._ready.append(Response(error=error.about(self._ensemble.spec.name)))
+        self.flush()
+
+    def _is_needed_again(self, model: Model) -> bool:
+        """If so, its sender must not wait for steps that wait for its instance."""
+        pools = self._ensemble.pools
+        return any(pool.spec.streams and pools.count(pool) > 1 for pool in model.pools)
+
+
+def _lacks_inputs(inputs: list[Tensor], spec: ModelSpec) -> bool:
+    required = {tensor.name for tensor in (spec.inputs or {}).values() if not tensor.optional}
+    return not inputs or not required <= {tensor.name for tensor in inputs}
+
+
+def _adapt(tensor: Tensor, name: str, spec: ModelSpec) -> Tensor:
+    """As in Triton, a single row passes between a model that batches and one that does not."""
+    declared = (spec.inputs or {}).get(name) or (spec.outputs or {}).get(name) or TensorSpec(name)
+    shape = tensor.shape
+    if declared.dims is not None:
+        if spec.batched and fits(shape, declared.dims):
+            shape = (1, *shape)
+        elif not spec.batched and shape[:1] == (1,) and fits(shape[1:], declared.dims):
+            shape = shape[1:]
+    return Tensor(name, tensor.datatype, shape, tensor.data)

@@ -1,0 +1,94 @@
+"""Start versions, put them in the place of others, and stop those once they owe nothing."""
+
+import asyncio
+import logging
+from collections.abc import Iterator
+
+from modelport.engine import machine
+from modelport.engine.calls import Services
+from modelport.engine.ensemble import Ensemble
+from modelport.engine.model import Model, Shared
+from modelport.engine.processes import Templates
+from modelport.engine.registry import UNLOADED, Entry, State
+from modelport.engine.supervisor import Supervisor
+from modelport.engine.threads import in_thread
+from modelport.formats.artifact import Artifact, LoadOptions
+from modelport.formats.store import Hold
+
+log = logging.getLogger(__name__)
+
+
+class Lifecycle:
+    def __init__(self, options: LoadOptions, shared: Shared, services: Services) -> None:
+        self._options = options
+        self._shared = shared
+        self._services = services
+        self._templates = Templates()
+        self._gpus: asyncio.Task[int] | None = None
+        self._supervisors: dict[Model, Supervisor] = {}
+        self._leaving: dict[Model, asyncio.Task[None]] = {}
+
+    async def start(self, artifact: Artifact, hold: Hold | None) -> Model:
+        """A warm version that takes no requests yet. `swap` it in, or `discard` it."""
+        if self._gpus is None and self._options.device != "cpu":
+            self._gpus = asyncio.create_task(in_thread(machine.count_gpus))
+        gpus = await asyncio.shield(self._gpus) if self._gpus else 0
+        supervisor = Supervisor(
+            artifact, gpus, self._options, self._shared, self._templates, self._services
+        )
+        model = await supervisor.start(hold)
+        self._supervisors[model] = supervisor
+        return model
+
+    def swap(self, entry: Entry, versions: dict[int, Model]) -> None:
+        """From now on these take the name's requests. Those that they replace finish their own."""
+        before, was_latest = entry.versions, entry.latest
+        entry.versions, entry.latest = versions, versions[max(versions)] if versions else None
+        for number, model in versions.items():
+            entry.others.pop(number, None)
+            model.earlier = entry.former
+            if number in before:
+                model.counts = before[number].counts
+        for number, model in before.items():
+            leaves = versions.get(number) is not model
+            if (leaves or model is was_latest) and model not in entry.former:
+                entry.former.append(model)
+            if leaves:
+                if number not in versions:
+                    entry.others[number] = State.UNLOADING, ""
+                self.discard(entry, model)
+        for model in entry.former:
+            if model in self._leaving:
+                model.hurry(for_good=not versions)
+
+    def discard(self, entry: Entry, model: Model) -> None:
+        self._leaving[model] = asyncio.create_task(self._retire(entry, model))
+
+    def leaving(self) -> Iterator[Model]:
+        return iter(self._leaving)
+
+    async def stop(self, patience: float) -> None:
+        """Each idle model gets `patience` seconds to finalize. Busy workers are killed."""
+        tasks = [*self._leaving.values(), *filter(None, [self._gpus])]
+        for task in tasks:
+            task.cancel()
+        await asyncio.gather(*tasks, return_exceptions=True)
+        await asyncio.gather(*(s.stop(patience, False) for s in self._supervisors.values()))
+        await self._templates.close()
+
+    async def _retire(self, entry: Entry, model: Model) -> None:
+        while model.busy:  # noqa: ASYNC110 - looking costs less than a count in every request
+            await asyncio.sleep(0.02)
+        if isinstance(model, Ensemble):
+            model.close()
+        else:
+            await self._supervisors[model].stop(self._shared.limits.finalize_timeout, True)
+            del self._supervisors[model]
+        del self._leaving[model]
+        if model in entry.former:
+            entry.former.remove(model)
+        number = model.spec.version
+        last = not any(other.spec.version == number for other in entry.former)
+        if last and entry.others.get(number) == (State.UNLOADING, ""):
+            entry.others[number] = State.UNAVAILABLE, UNLOADED
+            log.info("Model `%s` version %d is unloaded", entry.name, number)

@@ -1,0 +1,188 @@
+"""A model that runs in workers: hand batches to its instances, and take their answers."""
+
+import asyncio
+import time
+from abc import abstractmethod
+from collections.abc import Collection, Iterable
+from time import monotonic_ns
+from typing import Protocol
+
+from modelport.core.errors import Code, ServingError
+from modelport.core.line import Line
+from modelport.core.messages import Response
+from modelport.core.spec import ModelSpec
+from modelport.engine.instance import Instance
+from modelport.engine.job import Job
+from modelport.engine.model import Model, Shared
+from modelport.engine.stats import Compute, Stats
+
+
+class Queue(Protocol):
+    bytes: int
+
+    @property
+    def jobs(self) -> Collection[Job]: ...
+
+
+class Pool(Model):
+    """A subclass brings the queue, and says what runs next."""
+
+    _queue: Queue
+
+    def __init__(self, spec: ModelSpec, shared: Shared, size: int, ordered: bool) -> None:
+        super().__init__(spec, shared)
+        self.pools = (self,)
+        self.size = size  # how many instances it should have
+        self.instances: list[Instance] = []
+        self._idle: list[Instance] = []
+        self._line = Line[Job, Response](self._release) if ordered else None
+        self._advanced: dict[Job, int] = {}  # credit that was given before the reader earned it
+        self._planned = False
+        self._timer: asyncio.TimerHandle | None = None
+        self._timer_due = 0
+        self._hurry = False
+
+    def stats(self) -> Stats:
+        self.counts.pending, self.counts.pending_bytes = len(self._queue.jobs), self._queue.bytes
+        return self.counts
+
+    def hurry(self, for_good: bool) -> None:
+        self._hurry = True
+        self._dispatch()
+
+    def acknowledge(self, job: Job, count: int) -> None:
+        if advanced := self._advanced.pop(job, 0):
+            if advanced > count:
+                self._advanced[job] = advanced - count
+            count -= advanced
+        if job.instance is not None and count > 0:
+            job.instance.credit(job, count)
+
+    def add(self, instance: Instance) -> None:
+        if instance.gone.is_set():  # it died while its siblings were loading
+            return
+        self.instances.append(instance)
+        self._idle.append(instance)
+        self.down = None
+        self._dispatch()
+
+    def finish(
+        self,
+        instance: Instance,
+        batch: list[Job],
+        responses: list[Response | None],
+        raised: bool,
+        durations: tuple[int, int, int],
+        rescheduled: list[int],
+    ) -> None:
+        """An instance has run a batch. If the batch raised, its requests run again, one by one."""
+        ended: dict[Job, Response] = {}
+        for job, response in zip(batch, responses, strict=True):
+            if response is not None and instance.held.pop(job.request.key, None) is not None:
+                ended[job] = response
+        if raised and len(batch) > 1:
+            ended = {job: ended[job] for job in self._repeat(list(ended))}
+        self._idle.append(instance)
+        self._dispatch()  # first, so that the worker runs while the answers are written
+
+        counts, now, succeeded = self.counts, monotonic_ns(), responses.count(None)
+        for job, response in ended.items():
+            succeeded += response.error is None and not job.ended
+            if self._line is None:
+                self.answer(job, response, now)
+            else:
+                self._line.put(job, response)
+        counts.last_inference = time.time()
+        if succeeded:
+            counts.compute.add(durations, succeeded)
+            counts.execution.observe(sum(durations))
+            rows = sum([job.rows for job in batch])
+            if rows not in counts.by_batch_size:
+                counts.by_batch_size[rows] = Compute()
+            counts.by_batch_size[rows].add(durations)
+
+    def part(self, job: Job, response: Response) -> None:
+        """A response that came apart from its batch's."""
+        if self._line is None:
+            self.answer(job, response, monotonic_ns())
+            return
+        if not (response.final or job.ended or self._line.is_first(job)) and job.instance:
+            # Its sender must not wait: it may be the thread that owes the earlier answers.
+            job.instance.credit(job, 1)
+            self._advanced[job] = self._advanced.get(job, 0) + 1
+        self._line.put(job, response, response.final)
+
+    def lose(self, instance: Instance) -> None:
+        """An instance is gone. What it held runs again, so only a request that kills it fails."""
+        for members in (self.instances, self._idle):
+            if instance in members:
+                members.remove(instance)
+        held = list(instance.held.values())
+        instance.held.clear()
+        error = ServingError("its worker died while running this request", Code.INTERNAL)
+        for job in self._repeat(held):
+            Pool.part(self, job, Response(error=error.about(self.spec.name)))
+        self._dispatch()
+
+    def stall(self, seat: int) -> None:
+        """The instance of this number died, and another has failed to start in its place."""
+        if not self.instances:
+            self.down = "its worker died and has not restarted; the server's log says why"
+            self.refuse_all(self.down)
+
+    @abstractmethod
+    def _dispatch(self) -> None:
+        """Give each idle instance a batch, if there is one. It resets `_planned`."""
+
+    @abstractmethod
+    def _dequeue(self, job: Job) -> None: ...
+
+    @abstractmethod
+    def _repeat(self, jobs: list[Job]) -> list[Job]:
+        """Queue those that may run again, each by itself. Returns the others."""
+
+    def _withdraw(self, job: Job) -> None:
+        if job.instance is None:
+            self._dequeue(job)
+        else:
+            job.instance.cancel(job)
+        if self._line is not None:
+            self._advanced.pop(job, None)
+            self._line.leave(job)
+
+    def _open_jobs(self) -> Iterable[Job]:
+        yield from self._queue.jobs
+        for instance in self.instances:
+            yield from instance.held.values()
+
+    def _release(self, job: Job, response: Response) -> None:
+        if response.final:
+            self._advanced.pop(job, None)
+        self.answer(job, response, monotonic_ns())
+
+    def _run(self, instance: Instance, batch: list[Job], now: int) -> None:
+        if self._line is not None:
+            for job in batch:
+                if not job.ended:
+                    self._line.join(job)
+        self._idle.remove(instance)
+        instance.run(batch, now)
+
+    def _dispatch_soon(self) -> None:
+        """No wait is added: this only lets requests that were read together run together."""
+        if not self._planned:
+            self._planned = True
+            self._loop.call_soon(self._dispatch)
+
+    def _dispatch_at(self, due: int) -> None:
+        if self._timer is not None:
+            if self._timer_due <= due:
+                return
+            self._timer.cancel()
+        # The loop's timers count whole milliseconds.
+        delay = min(max(0.001, (due - monotonic_ns()) / 1e9), 3600)
+        self._timer, self._timer_due = self._loop.call_later(delay, self._on_timer), due
+
+    def _on_timer(self) -> None:
+        self._timer = None
+        self._dispatch()

@@ -1,0 +1,130 @@
+"""The models that a server knows of, by name, and the state of each version."""
+
+import asyncio
+from collections.abc import Callable, Iterable, Iterator
+from enum import StrEnum
+from typing import NamedTuple
+
+from modelport.core.errors import Code, NotYetError, ServingError, clip
+from modelport.core.spec import ModelSpec
+from modelport.engine.model import Model
+from modelport.formats.artifact import Artifact
+from modelport.formats.sources import Stamp
+
+UNLOADED = "unloaded"  # Triton's reason for a version that was told to go
+
+Blueprint = list[tuple[Artifact, ModelSpec]]  # the versions of an ensemble, without their steps
+
+
+class State(StrEnum):
+    """A version is LOADING, then READY or UNAVAILABLE. From READY it leaves by UNLOADING."""
+
+    LOADING = "LOADING"
+    READY = "READY"
+    UNLOADING = "UNLOADING"
+    UNAVAILABLE = "UNAVAILABLE"
+
+
+class Row(NamedTuple):
+    """One line of the index. A model that was never asked for has only its name."""
+
+    name: str
+    version: int | None = None
+    state: State | None = None
+    reason: str = ""
+
+
+class Entry:
+    """All that is known of one name."""
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+        self.wanted = False
+        self.pinned = False  # it was asked for by name, and not only as an ensemble's step
+        self.overridden = False  # a load call gave its config
+        self.versions: dict[int, Model] = {}  # those that take requests
+        self.latest: Model | None = None
+        self.former: list[Model] = []  # those that are leaving, or were once the latest
+        self.others: dict[int | None, tuple[State, str]] = {}  # None for a failure of all versions
+        self.failure: str | None = None  # of the last load
+        self.tried: Stamp | None = None  # its files at the last load
+        self.blueprint: Blueprint = []
+        self.loads: set[asyncio.Task[str | None]] = set()
+        self.lock = asyncio.Lock()
+        self._waiting: dict[Callable[[], None], None] | None = None
+
+    @property
+    def starting(self) -> bool:
+        return self._waiting is not None
+
+    def hold_requests(self) -> None:
+        self._waiting = {}
+
+    def when_settled(self, callback: Callable[[], None]) -> Callable[[], None]:
+        waiting = self._waiting
+        assert waiting is not None
+        waiting[callback] = None
+        return lambda: waiting.pop(callback, None)
+
+    def settle(self) -> None:
+        waiting, self._waiting = self._waiting or {}, None
+        for callback in list(waiting):
+            if callback in waiting:
+                callback()
+
+    def rows(self) -> Iterator[Row]:
+        states = self.others | {
+            number: (State.UNAVAILABLE, model.down) if model.down else (State.READY, "")
+            for number, model in self.versions.items()
+        }
+        for number in sorted(states, key=lambda number: number or 0):
+            yield Row(self.name, number, *states[number])
+
+
+class Registry:
+    def __init__(self, explicit: bool) -> None:
+        self._explicit = explicit
+        self.entries: dict[str, Entry] = {}
+
+    def entry(self, name: str) -> Entry:
+        if name not in self.entries:
+            self.entries[name] = Entry(name)
+        return self.entries[name]
+
+    def model(self, name: str, version: int | None) -> Model:
+        """Without a version, the highest. Raises ServingError if it cannot take requests."""
+        entry = self.entries.get(name)
+        if entry is None:
+            loaded = " among those that are loaded" if self._explicit else ""
+            raise ServingError(f"There is no model `{clip(name)}`{loaded}", Code.NOT_FOUND)
+        model = entry.latest if version is None else entry.versions.get(version)
+        if model is not None and model.down is None:
+            return model
+        if model is not None:
+            raise ServingError(str(model.down), Code.UNAVAILABLE).about(name)
+        if entry.versions:
+            message = f"it has no version {version}; it serves {sorted(entry.versions)}"
+            raise ServingError(message, Code.NOT_FOUND).about(name)
+        if entry.starting:
+            # Triton opens its port only after loading, and scripts rely on that. Ours can wait.
+            raise NotYetError(f"Model `{name}` is still loading", entry.when_settled)
+        if entry.loads:
+            what = "is still loading"
+        else:
+            what = "failed to load; the server's log says why" if entry.failure else "is not loaded"
+        raise ServingError(f"Model `{name}` {what}", Code.NOT_FOUND)
+
+    def models(self) -> Iterator[Model]:
+        for entry in self.entries.values():
+            yield from entry.versions.values()
+
+    def all_ready(self) -> bool:
+        """A load that is under way does not count, nor a failed one with an older version up."""
+        failed = any(e.wanted and e.failure and not e.versions for e in self.entries.values())
+        return not failed and not any(model.down for model in self.models())
+
+    def index(self, found: Iterable[str]) -> list[Row]:
+        """Of the models that are `found` in the repositories, and of those that still run."""
+        names = {*found, *(e.name for e in self.entries.values() if e.wanted or e.former)}
+        known = {name: list(entry.rows()) for name, entry in self.entries.items()}
+        return [row for name in sorted(names) for row in known.get(name) or [Row(name)]]

@@ -1,0 +1,152 @@
+"""The pool of a stateful model: all of a sequence's steps run on one instance, in order."""
+
+from functools import partial
+from time import monotonic_ns
+
+from modelport.core.errors import Code, ServingError
+from modelport.core.messages import Request, Response
+from modelport.core.spec import ModelSpec
+from modelport.core.tensor import Tensor
+from modelport.engine import controls
+from modelport.engine.instance import Instance
+from modelport.engine.job import Deliver, Job
+from modelport.engine.model import Shared
+from modelport.engine.pool import Pool
+from modelport.engine.sequences import Sequences
+from modelport.formats.sequences import Sequencing
+
+
+class SequencePool(Pool):
+    _queue: Sequences
+
+    def __init__(self, spec: ModelSpec, shared: Shared, size: int, rules: Sequencing) -> None:
+        super().__init__(spec, shared, size, rules.batching.ordered)
+        limits = shared.limits
+        self._rules = rules
+        self._queue = Sequences(rules, size, limits.max_queue_size, limits.max_queue_bytes)
+        self._closing = False
+
+    def submit(self, request: Request, deliver: Deliver) -> Job:
+        """A sequence that began before a reload goes on where its state is."""
+        given = request.parameters or {}
+        id = given.get("sequence_id")
+        if not given.get("sequence_start") and not self._queue.awaits(id):
+            for model in reversed(self.earlier):
+                if isinstance(model, SequencePool) and model._queue.awaits(id):
+                    return model.submit(request, partial(_signed, model.spec.version, deliver))
+        return super().submit(request, deliver)
+
+    @property
+    def busy(self) -> bool:
+        return (bool(self._queue.live) and not self._closing) or super().busy
+
+    def hurry(self, for_good: bool) -> None:
+        self._closing |= for_good
+        super().hurry(for_good)
+
+    def finish(
+        self,
+        instance: Instance,
+        batch: list[Job],
+        responses: list[Response | None],
+        raised: bool,
+        durations: tuple[int, int, int],
+        rescheduled: list[int],
+    ) -> None:
+        now = monotonic_ns()
+        for job, response in zip(batch, responses, strict=True):
+            if not job.rows:  # a filler
+                continue
+            if response is not None:
+                self._keep_state(job, response)
+            unanswered = response is None and job.request.key in instance.held
+            again = unanswered and job.request.key in rescheduled
+            if again or not (unanswered and self._rules.states):  # or else `part` releases it
+                self._queue.release(job, again, now)
+        super().finish(instance, batch, responses, raised, durations, rescheduled)
+
+    def part(self, job: Job, response: Response) -> None:
+        if job.rows:
+            self._keep_state(job, response)
+            running = job.instance is not None and job in (job.instance.batch or ())
+            if response.final and job in self._queue.jobs:  # rescheduled, and answered after all
+                self._break_off(job)
+            elif response.final and not running:
+                self._queue.release(job, False, monotonic_ns())
+                self._dispatch_soon()
+        super().part(job, response)
+
+    def lose(self, instance: Instance) -> None:
+        self._drop(self._queue.lose(instance.seat, unbegun_too=False), "its worker died")
+        super().lose(instance)
+
+    def stall(self, seat: int) -> None:
+        super().stall(seat)
+        self._drop(self._queue.lose(seat, unbegun_too=True), "its worker has not restarted")
+
+    def _accept(self, job: Job) -> None:
+        request = job.request
+        self._queue.add(job)
+        job.step.wanted = request.outputs or tuple(self.spec.outputs or ())
+        if request.outputs:
+            request.outputs = tuple(dict.fromkeys([*request.outputs, *self._rules.states]))
+        self._dispatch_soon()
+
+    def _dequeue(self, job: Job) -> None:
+        self._break_off(job)
+
+    def _repeat(self, jobs: list[Job]) -> list[Job]:
+        """None may: the step may have changed the model's state."""
+        return jobs
+
+    def _dispatch(self) -> None:
+        self._planned = False
+        queue, now = self._queue, monotonic_ns()
+        self._drop(queue.expire(now, self._closing), "its timeout expired while it had no slot")
+        for instance in list(self._idle):
+            rows = queue.take(instance.seat, now, self._hurry)
+            if isinstance(rows, int):
+                self._dispatch_at(rows)
+            elif last := rows and rows[-1]:
+                self._run(instance, [job or self._filler(last) for job in rows], now)
+        if queue.next_deadline:
+            self._dispatch_at(queue.next_deadline)
+
+    def _filler(self, like: Job) -> Job:
+        request = Request(controls.filler(self._rules, like.request.inputs))
+        job = Job(self, request, like.deliver, 0, like.kind, like.arrived)
+        job.ended = True
+        return job
+
+    def _keep_state(self, job: Job, response: Response) -> None:
+        """The caller gets a state only if the config lists it as an output too."""
+        states, step = self._rules.states, job.step
+        if not states or not response.outputs:
+            return
+        for t in response.outputs:
+            if t.name in states and step.sequence.current is job:
+                kept = Tensor(states[t.name].name, t.datatype, t.shape, bytes(t.data))
+                step.sequence.state[t.name] = kept
+        response.outputs = [
+            t for t in response.outputs if t.name not in states or t.name in step.wanted
+        ]
+
+    def _break_off(self, job: Job) -> None:
+        """As in Triton, a sequence that misses a step is over."""
+        others = [other for other in self._queue.end(job.step.sequence) if other is not job]
+        self._drop(others, "another of its requests was cancelled", Code.CANCELLED)
+        self._dispatch_soon()
+
+    def _drop(self, jobs: list[Job], why: str, code: Code = Code.UNAVAILABLE) -> None:
+        for job in jobs:
+            error = ServingError(f"the sequence has ended, because {why}", code)
+            self._decide(job, Response(error=error.about(self.spec.name)))
+            if job.instance is not None:  # it was rescheduled
+                job.instance.abandon(job)
+                if self._line is not None:
+                    self._line.leave(job)
+
+
+def _signed(version: int, deliver: Deliver, response: Response) -> None:
+    response.version = version
+    deliver(response)

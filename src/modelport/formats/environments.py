@@ -1,0 +1,91 @@
+"""A model's own Python environment: `EXECUTION_ENV_PATH`."""
+
+import os
+import subprocess
+from dataclasses import dataclass
+from pathlib import Path
+
+from modelport.core.errors import SetupError
+from modelport.formats import archives
+from modelport.formats.artifact import Artifact
+from modelport.formats.store import Hold
+
+_KEY = "EXECUTION_ENV_PATH"
+# The script gets no arguments, since conda's would take them for the name of an environment.
+_ACTIVATE = 'script=$0 command=("$@"); set --; . "$script" >&2; exec "${command[@]}"'
+_PROBE = """\
+import sys
+if sys.version_info < (3, 9):
+    sys.exit("it has Python %d.%d, and a model needs 3.9 or later" % sys.version_info[:2])
+try:
+    import numpy
+except ImportError as error:
+    sys.exit("it needs numpy (%s)" % str(error).strip().splitlines()[-1])
+"""
+
+
+@dataclass(frozen=True)
+class Environment:
+    python: tuple[str, ...]  # the command that starts it
+    variables: dict[str, str]
+    hold: Hold | None
+
+
+def is_named(artifact: Artifact) -> bool:
+    return artifact.runtime == "triton_python" and _KEY in artifact.config.parameters
+
+
+def prepare(artifact: Artifact) -> Environment:
+    """Unpacks it if it is an archive, and checks that a worker can start there. Blocks."""
+    given = artifact.config.parameters[_KEY].string_value.strip()
+    path = Path(given.replace("$$TRITON_MODEL_DIRECTORY", str(artifact.folder))).expanduser()
+    path, hold = path.absolute(), None
+    try:
+        if not given or not path.exists():
+            raise SetupError("it does not exist")
+        if not path.is_dir():
+            identity = f"{artifact.name}/{given}" if "$$" in given else given
+            hold = archives.unpacked(path, identity, links_out=True)
+        environment = _describe(_top(hold.folder) if hold else path, hold)
+        _probe(environment)
+    except SetupError as error:
+        if hold is not None:
+            hold.release()
+        raise artifact.origin.error(f"the environment {path}: {error}", _KEY) from None
+    return environment
+
+
+def _top(folder: Path) -> Path:
+    """An archive may hold the environment's folder, or just what is in that."""
+    while not (folder / "bin").is_dir() and len(children := list(folder.glob("*/"))) == 1:
+        folder = children[0]
+    return folder
+
+
+def _describe(root: Path, hold: Hold | None) -> Environment:
+    found = [path for name in ("python3", "python") if (path := root / "bin" / name).exists()]
+    if not found:
+        raise SetupError("it has no bin/python; expected a virtual or conda environment")
+    variables = {k: v for k, v in os.environ.items() if k != "PYTHONHOME"}
+    variables["PYTHONNOUSERSITE"] = "1"
+    for name, folder in (("PATH", "bin"), ("LD_LIBRARY_PATH", "lib")):  # as Triton sets them
+        variables[name] = os.pathsep.join(filter(None, [str(root / folder), variables.get(name)]))
+    activate = root / "bin" / "activate"
+    shell = ("bash", "-c", _ACTIVATE, str(activate)) if activate.is_file() else ()
+    return Environment((*shell, str(found[0])), variables, hold)
+
+
+def _probe(environment: Environment) -> None:
+    try:
+        done = subprocess.run(
+            [*environment.python, "-c", _PROBE],
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            env=environment.variables,
+            check=False,
+        )
+    except OSError as error:
+        raise SetupError(f"{error.filename} cannot be run: {error.strerror}") from None
+    if done.returncode:
+        lines = done.stderr.decode(errors="replace").strip().splitlines()
+        raise SetupError(lines[-1] if lines else f"its Python exited with status {done.returncode}")

@@ -1,0 +1,53 @@
+"""What every kind of remote place can do."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from modelport.core.errors import SetupError
+
+CHUNK = 1 << 20
+TIMEOUT = 60.0  # seconds for a connection, and for each read
+
+
+class Item(NamedTuple):
+    size: int  # -1 if it is not known
+    tag: str  # changes whenever the content does; empty if the place cannot tell
+
+
+class Listing(NamedTuple):
+    """A folder's files by their paths in it. A path that ends in `/` is an empty folder.
+
+    For a URL that names a `file`, it is that file and those that hold its weights.
+    """
+
+    items: dict[str, Item]
+    file: str | None = None
+
+
+class UnreachableError(SetupError):
+    """The place gave no answer, so a copy in the cache may stand in."""
+
+
+class Place(ABC):
+    """Both methods raise SetupError."""
+
+    url: str  # fit for a log: it has no password and no query
+
+    @abstractmethod
+    def list(self) -> Listing: ...
+
+    @abstractmethod
+    def read(self, path: str, item: Item) -> Iterator[bytes]: ...
+
+
+def belongs_to(file: str, other: str) -> bool:
+    """ONNX keeps large weights beside the graph, as `model.onnx.data` or `model.onnx_data`."""
+    return other == file or other.startswith((f"{file}.data", f"{file}_data"))
+
+
+def missing_extra(url: str, package: str, extra: str) -> SetupError:
+    return SetupError(
+        f"{url} needs {package}, which is not installed. "
+        f"Install it with: pip install 'modelport[{extra}]'"
+    )

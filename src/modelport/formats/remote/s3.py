@@ -1,0 +1,73 @@
+"""`s3://BUCKET/PATH`, and Triton's `s3://[https://]HOST:PORT/BUCKET/PATH` for other stores."""
+
+import contextlib
+import os
+import re
+from collections.abc import Iterator
+
+from modelport.core.errors import SetupError
+from modelport.formats.remote import place
+from modelport.formats.remote.place import Item, Listing, Place, UnreachableError
+
+_URL = re.compile(r"s3://(?:(https?://)?([^/]+:[0-9]+)/)?([^/:]+)/*(.*?)/*")
+
+
+class S3(Place):
+    def __init__(self, url: str) -> None:
+        self.url = url
+        match = _URL.fullmatch(url)
+        if not match:
+            raise SetupError(f"{url} is not an S3 address; expected s3://BUCKET/PATH")
+        try:
+            import botocore.config
+            import botocore.session
+        except ImportError:
+            raise place.missing_extra(url, "botocore", "s3") from None
+        scheme, host, self._bucket, self._key = match.groups()
+        self._prefix = f"{self._key}/" if self._key else ""
+        with self._explained():
+            self._client = botocore.session.get_session().create_client(
+                "s3",
+                region_name=os.environ.get("AWS_REGION") or None,
+                endpoint_url=host and f"{scheme or 'http://'}{host}",
+                config=botocore.config.Config(
+                    connect_timeout=10, read_timeout=place.TIMEOUT, retries={"mode": "standard"}
+                ),
+            )
+
+    def list(self) -> Listing:
+        with self._explained():
+            if items := self._objects(self._prefix, self._prefix):
+                return Listing({path: item for path, item in items.items() if path})
+            folder, slash, name = self._key.rpartition("/")
+            items = self._objects(self._key, folder + slash) if name else {}
+        if name in items:
+            self._prefix = folder + slash
+            return Listing({k: v for k, v in items.items() if place.belongs_to(name, k)}, name)
+        return Listing({})
+
+    def read(self, path: str, item: Item) -> Iterator[bytes]:
+        with self._explained():
+            key = self._prefix + path
+            found = self._client.get_object(Bucket=self._bucket, Key=key, IfMatch=item.tag)
+            with contextlib.closing(found["Body"]) as body:
+                yield from body.iter_chunks(place.CHUNK)
+
+    def _objects(self, prefix: str, strip: str) -> dict[str, Item]:
+        pages = self._client.get_paginator("list_objects_v2")
+        return {
+            found["Key"].removeprefix(strip): Item(found["Size"], found["ETag"])
+            for page in pages.paginate(Bucket=self._bucket, Prefix=prefix)
+            for found in page.get("Contents", ())
+        }
+
+    @contextlib.contextmanager
+    def _explained(self) -> Iterator[None]:
+        from botocore import exceptions
+
+        try:
+            yield
+        except exceptions.ConnectionError as error:
+            raise UnreachableError(f"{self.url} cannot be reached: {error}") from None
+        except (exceptions.BotoCoreError, exceptions.ClientError) as error:
+            raise SetupError(f"{self.url} cannot be read: {error}") from None

@@ -1,0 +1,159 @@
+"""Where a model's files are, what they look like now, and the versions that they hold."""
+
+import contextlib
+import os
+import stat
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+from modelport.core.errors import SetupError
+from modelport.formats import files, repository
+from modelport.formats.artifact import Artifact, LoadOptions
+from modelport.formats.overrides import Override
+from modelport.formats.remote.mirror import Mirror
+from modelport.formats.remote.place import Item
+from modelport.formats.store import Hold
+from modelport.formats.writers import has_writer
+
+# By each file's path in the model's folder, something that changes when the file does.
+Stamp = Mapping[str, object]
+
+
+@dataclass(frozen=True)
+class Found:
+    """The versions to serve. Whoever gets this releases the `hold` on their files."""
+
+    artifacts: list[Artifact]
+    hold: Hold | None
+    path: Path
+    where: str
+
+    def explain(self, error: SetupError) -> SetupError:
+        """Name the files as the user knows them, and not by their copies in the cache."""
+        return SetupError(str(error).replace(str(self.path), self.where))
+
+
+class Source(ABC):
+    """A name to serve. Its methods block."""
+
+    name: str
+    where: str
+
+    @abstractmethod
+    def stamp(self) -> Stamp: ...
+
+    @abstractmethod
+    def _fetch(self) -> tuple[Path, Hold | None]:
+        """The model's folder or file on this machine."""
+
+    def being_written(self, paths: Iterable[str]) -> str | None:
+        """One of these files that some process has open for writing."""
+        return None
+
+    def read(self, options: LoadOptions, override: Override) -> Found:
+        """Raises SetupError for a broken model."""
+        path, hold = self._fetch()
+        found = Found([], hold, path, self.where)
+        try:
+            if path.is_dir():
+                found.artifacts.extend(repository.versions(path, options, override))
+            elif override.config is None and override.version in (None, 1):
+                found.artifacts.extend(files.versions(path))
+            else:
+                raise SetupError("it is a single file, which has no config and only version 1")
+        except SetupError as error:
+            if hold is not None:
+                hold.release()
+            raise found.explain(error) from None
+        return found
+
+    def without_place(self, text: str) -> str:
+        """With the model's files named from its own folder on, so that callers may read it."""
+        return text.replace(self.where, self.where.rpartition("/")[2])
+
+
+class Local(Source):
+    def __init__(self, path: Path, hold: Hold | None = None) -> None:
+        """`hold` is on the archive that it came out of."""
+        self._path = path.resolve() if path.name in ("", "..") else path.absolute()
+        self._hold = hold
+        self.name = self._path.name if path.is_dir() else path.stem
+        self.where = str(self._path)
+
+    def stamp(self) -> Stamp:
+        found: dict[str, object] = {}
+        seen, paths = set(), [""]
+        while paths:
+            path = paths.pop()
+            with contextlib.suppress(OSError):  # it went just now, or is a link to nothing
+                whole = f"{self.where}/{path}" if path else self.where
+                status, mark = os.stat(whole), None
+                if not stat.S_ISDIR(status.st_mode):
+                    mark = status.st_size, status.st_mtime_ns, status.st_ino
+                elif (status.st_dev, status.st_ino) not in seen:  # links may form a cycle
+                    seen.add((status.st_dev, status.st_ino))
+                    names = [name for name in os.listdir(whole) if name != "__pycache__"]
+                    paths += [f"{path}/{name}" if path else name for name in sorted(names)]
+                found[path] = mark
+        return found
+
+    def being_written(self, paths: Iterable[str]) -> str | None:
+        return next((str(self._path / p) for p in paths if has_writer(self._path / p)), None)
+
+    def _fetch(self) -> tuple[Path, Hold | None]:
+        try:
+            return self._path, self._hold and self._hold.copy()
+        except FileNotFoundError:
+            raise SetupError("its archive changed while it was being read") from None
+
+
+class Remote(Source):
+    def __init__(
+        self, mirror: Mirror, name: str, prefix: str, items: dict[str, Item], file: str = ""
+    ) -> None:
+        self.name = name
+        self.where = f"{mirror.url.rstrip('/')}/{prefix}".rstrip("/")
+        self._mirror, self._prefix, self._items, self._file = mirror, prefix, items, file
+
+    def stamp(self) -> Stamp:
+        return self._items
+
+    def _fetch(self) -> tuple[Path, Hold | None]:
+        folder, hold = self._mirror.fetch(self.name, self._prefix, self._items)
+        return folder / self._file, hold
+
+
+class Uploaded(Source):
+    """The files of a load call."""
+
+    def __init__(self, name: str, override: Override) -> None:
+        self.name = self.where = name
+        self._override = override
+
+    def stamp(self) -> Stamp:
+        return {}
+
+    def _fetch(self) -> tuple[Path, Hold | None]:
+        return self._override.write_files(self.name)
+
+
+class Clash(Source):
+    def __init__(self, first: Source, second: Source) -> None:
+        self.name, self.where, self._other = first.name, first.where, second.where
+
+    def stamp(self) -> Stamp:
+        return {"": self._other}
+
+    def _fetch(self) -> tuple[Path, Hold | None]:
+        raise SetupError(f"both {self.where} and {self._other} have this name; rename one")
+
+
+def of_version(stamp: Stamp, version: int) -> Stamp:
+    """Without the files of other versions."""
+
+    def counts(top: str) -> bool:
+        return not top.isdecimal() or top == str(version)
+
+    return {path: mark for path, mark in stamp.items() if counts(path.partition("/")[0])}

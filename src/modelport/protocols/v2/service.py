@@ -1,0 +1,156 @@
+"""The calls of the v2 protocol other than inference, in plain values.
+
+HTTP, gRPC and the Python API only translate these. Each raises ServingError.
+"""
+
+from collections.abc import Mapping
+from dataclasses import asdict
+from typing import Any
+
+import modelport
+from modelport.core.errors import Code, ServingError, clip
+from modelport.core.spec import ModelSpec, TensorSpec
+from modelport.engine.engine import Engine
+from modelport.engine.registry import State
+from modelport.engine.stats import Compute, Stats
+from modelport.formats import overrides
+from modelport.protocols.v2.log_settings import LogSettings
+from modelport.protocols.v2.regions import Regions
+
+Json = dict[str, Any]
+
+_EXTENSIONS = """
+    binary_tensor_data classification generate logging model_configuration model_repository
+    model_repository(unload_dependents) parameters schedule_policy sequence statistics trace
+"""
+
+
+class Service:
+    def __init__(self, engine: Engine, strict: bool, regions: Regions, logs: LogSettings) -> None:
+        """If `strict`, the server is ready only while every model is."""
+        self.engine = engine
+        self.regions = regions
+        self._strict = strict
+        self._logs = logs
+
+    def is_ready(self) -> bool:
+        engine = self.engine
+        return not (engine.loading or engine.stopping) and (not self._strict or engine.all_ready())
+
+    def server(self) -> Json:
+        extensions = _EXTENSIONS.split() + ["system_shared_memory"] * self.regions.allowed
+        return {"name": "modelport", "version": modelport.__version__, "extensions": extensions}
+
+    def check_ready(self, name: str, version: int | None) -> None:
+        """As in Triton, a model that is not ready is a bad argument here, whatever the reason."""
+        try:
+            self.engine.model(name, version)
+        except ServingError as error:
+            raise ServingError(error.message) from None
+
+    def metadata(self, name: str, version: int | None = None) -> Json:
+        spec = self.engine.model(name, version).spec
+        versions = self.engine.versions(name) if version is None else [version]
+        return {
+            "name": name,
+            "versions": [str(number) for number in versions],
+            "platform": spec.platform,
+            "inputs": [_tensor(tensor, spec) for tensor in (spec.inputs or {}).values()],
+            "outputs": [_tensor(tensor, spec) for tensor in (spec.outputs or {}).values()],
+        }
+
+    def config(self, name: str, version: int | None = None) -> Json:
+        return self.engine.model(name, version).spec.config
+
+    def statistics(self, name: str, version: int | None) -> list[Json]:
+        """Of every model, if `name` is empty."""
+        rows = [
+            _statistics(spec, stats)
+            for spec, stats in self.engine.statistics()
+            if not name or (spec.name == name and version in (None, spec.version))
+        ]
+        if name and not rows:
+            self.check_ready(name, version)  # which raises, with the reason
+        return rows
+
+    async def index(self, ready_only: bool) -> list[Json]:
+        return [
+            {field: str(value) for field, value in row._asdict().items() if value not in (None, "")}
+            for row in await self.engine.index()
+            if row.state is State.READY or not ready_only
+        ]
+
+    async def load(self, name: str, parameters: Mapping[str, object]) -> None:
+        await self.engine.load(name, overrides.parse(name, parameters))
+
+    def unload(self, name: str, parameters: Mapping[str, object]) -> None:
+        steps_too = parameters.get("unload_dependents", False)
+        if not isinstance(steps_too, bool):
+            found = clip(repr(steps_too))
+            raise ServingError(f"`unload_dependents` is {found}; expected true or false")
+        self.engine.unload(name, steps_too)
+
+    def log_settings(self, changes: Mapping[str, object]) -> Json:
+        self._logs.update(changes)
+        return asdict(self._logs)
+
+    def trace_settings(self, name: str, changes: Mapping[str, object]) -> Json:
+        """Of the whole server, if `name` is empty."""
+        if name:
+            self.check_ready(name, None)
+        if changes:
+            self.engine.tracer.update(name or None, changes)
+        return self.engine.tracer.settings(name or None)
+
+    @staticmethod
+    def cuda_regions(name: str) -> list[Json]:
+        """There are none. Clients list and clear them before they use any kind."""
+        if name:
+            raise ServingError(f"there is no CUDA region `{clip(name)}`", Code.NOT_FOUND)
+        return []
+
+    @staticmethod
+    def register_cuda_region() -> None:
+        message = "CUDA shared memory is not supported; use system shared memory"
+        raise ServingError(message, Code.UNSUPPORTED)
+
+
+def _tensor(tensor: TensorSpec, spec: ModelSpec) -> dict[str, Any]:
+    """The protocol has no word for an open type or rank, so those read `ANY` and `[-1]`."""
+    shape = spec.shape_of(tensor)
+    return {
+        "name": tensor.name,
+        "datatype": tensor.datatype or "ANY",
+        "shape": [-1] if shape is None else list(shape),
+    }
+
+
+def _statistics(spec: ModelSpec, stats: Stats) -> dict[str, Any]:
+    return {
+        "name": spec.name,
+        "version": str(spec.version),
+        "last_inference": int(stats.last_inference * 1000),
+        "inference_count": stats.rows,
+        "execution_count": stats.execution.count,
+        "inference_stats": {
+            "success": {"count": stats.request.count, "ns": stats.request.total},
+            "fail": {"count": sum(stats.failures.values()), "ns": stats.failure_ns},
+            "queue": {"count": stats.queue.count, "ns": stats.queue.total},
+            **_phases(stats.compute),
+            "cache_hit": asdict(stats.cache_hits),
+            "cache_miss": asdict(stats.cache_misses),
+        },
+        "response_stats": {},
+        "batch_stats": [
+            {"batch_size": n, **_phases(times)} for n, times in sorted(stats.by_batch_size.items())
+        ],
+        "memory_usage": [],
+    }
+
+
+def _phases(times: Compute) -> dict[str, dict[str, int]]:
+    return {
+        "compute_input": {"count": times.count, "ns": times.input_ns},
+        "compute_infer": {"count": times.count, "ns": times.infer_ns},
+        "compute_output": {"count": times.count, "ns": times.output_ns},
+    }

@@ -1,0 +1,60 @@
+"""ModelInfer."""
+
+import re
+from functools import partial
+
+from modelport.codecs import grpc_schema, v2_grpc
+from modelport.codecs.grpc_schema import Message
+from modelport.codecs.v2_parameters import Wishes
+from modelport.core.errors import Code, ServingError
+from modelport.core.messages import Request, Response
+from modelport.core.spec import ModelSpec
+from modelport.engine.model import Model
+from modelport.protocols.v2.forwarding import forward
+from modelport.protocols.v2.service import Service
+from modelport.transport.failures import public
+from modelport.transport.grpc.call import Call
+
+
+class Infer:
+    def __init__(self, service: Service, forwarded: re.Pattern[str] | None) -> None:
+        self._engine = service.engine
+        self._locate = service.regions.locate
+        self._forwarded = forwarded
+
+    def handle(self, call: Call, data: bytes) -> None:
+        model, request, wishes = self.read(call, grpc_schema.parse(v2_grpc.InferRequest, data))
+        spec = model.spec
+        if spec.streams:
+            message = "it is decoupled, and streams its answers; use ModelStreamInfer"
+            raise ServingError(message, Code.UNSUPPORTED).about(spec.name)
+        call.on_leave = model.submit(
+            request, partial(_answer, call, request.id, wishes, spec)
+        ).cancel
+
+    def read(self, call: Call, message: Message) -> tuple[Model, Request, Wishes]:
+        version = message.model_version
+        model = self._engine.model(
+            message.model_name, v2_grpc.version_number(version) if version else None
+        )
+        try:
+            request, wishes = v2_grpc.decode(message, self._locate)
+        except ServingError as error:
+            raise error.about(model.spec.name) from None
+        if self._forwarded is not None:
+            forward(self._forwarded, call.headers, request)
+        return model, request, wishes
+
+
+def _answer(
+    call: Call, request_id: str, wishes: Wishes, spec: ModelSpec, response: Response
+) -> None:
+    if response.error is not None:
+        call.end(response.error)
+        return
+    try:
+        parts = v2_grpc.encode(response, request_id, wishes, spec)
+    except Exception as error:
+        call.end(public(error).about(spec.name))
+        return
+    call.reply(b"".join(parts))

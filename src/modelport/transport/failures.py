@@ -1,0 +1,37 @@
+"""What a caller is told when a handler raises, at once or in a task."""
+
+import asyncio
+import logging
+from collections.abc import Callable, Coroutine
+from typing import Any
+
+from modelport.core.errors import Code, ServingError
+
+log = logging.getLogger(__name__)
+
+
+def public(error: BaseException) -> ServingError:
+    """An error that we did not foresee is logged, and not shown."""
+    if isinstance(error, ServingError):
+        return error
+    log.error("A request failed inside the server", exc_info=error)
+    return ServingError("internal error; the server's log has the details", Code.INTERNAL)
+
+
+class Tasks:
+    """Handlers that await. Each runs to its end, even if its caller leaves."""
+
+    def __init__(self) -> None:
+        self._running: set[asyncio.Task[None]] = set()
+
+    def run(self, work: Coroutine[Any, Any, None], fail: Callable[[ServingError], None]) -> None:
+        def done(task: asyncio.Task[None]) -> None:
+            self._running.discard(task)
+            if task.cancelled():
+                fail(ServingError("the server is stopping", Code.UNAVAILABLE))
+            elif error := task.exception():
+                fail(public(error))
+
+        task = asyncio.create_task(work)
+        self._running.add(task)
+        task.add_done_callback(done)

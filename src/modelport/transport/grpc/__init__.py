@@ -1,0 +1,1 @@
+"""gRPC calls on HTTP/2 streams. They carry bytes, and know no schema."""

@@ -1,0 +1,184 @@
+"""One gRPC call, as a service sees it: messages in, messages out, and a status."""
+
+import asyncio
+import zlib
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+from modelport.core.errors import Code, ServingError, clip
+from modelport.core.tensor import Buffer
+from modelport.transport.grpc import status
+from modelport.transport.grpc.messages import PREFIX, MessageReader
+from modelport.transport.http2.connection import Connection
+from modelport.transport.http2.frames import CANCEL
+from modelport.transport.http2.headers import Headers
+from modelport.transport.http2.stream import Stream
+
+if TYPE_CHECKING:
+    from modelport.transport.grpc.methods import Methods
+
+_SECONDS = {b"H": 3600, b"M": 60, b"S": 1, b"m": 1e-3, b"u": 1e-6, b"n": 1e-9}
+_WORTH_COMPRESSING = 256
+
+
+class Conversation:
+    """What serves a call on which the caller may send many messages."""
+
+    def __init__(self, call: "Call") -> None:
+        self.call = call
+
+    def hear(self, message: bytes) -> None:
+        """An error that this raises ends the call."""
+
+    def hear_end(self) -> None:
+        """The caller has sent its last message."""
+        self.call.end()
+
+    def wind_down(self) -> None:
+        self.call.end(ServingError("the server is stopping", Code.UNAVAILABLE))
+
+
+class Call(Stream):
+    """Answer it with `reply`, or with `send` and `end`. They do nothing once it is `over`.
+
+    Set `on_leave` to hear that it ended in any other way than with success.
+    """
+
+    __slots__ = ("_begun", "_conversation", "_methods", "_reader", "_request", "_timer", "on_leave")
+
+    def __init__(
+        self, methods: "Methods", connection: Connection, id: int, headers: Headers
+    ) -> None:
+        super().__init__(connection, id, headers)
+        self._methods = methods
+        self.on_leave: Callable[[], None] | None = None
+        self._conversation: Conversation | None = None
+        self._reader: MessageReader | None = None
+        self._request: bytes | None = None
+        self._timer: asyncio.TimerHandle | None = None
+        self._begun = False
+
+    def reply(self, message: bytes) -> None:
+        if self.over:
+            return
+        if self._methods.compression:
+            self.send(message)
+            self.end()
+            return
+        self._let_go()
+        self.send_whole(status.HEAD, PREFIX.pack(0, len(message)) + message, status.OK)
+
+    def send(self, message: bytes, taken: Callable[[], None] | None = None) -> None:
+        """`taken` is called once the caller is reading fast enough for more."""
+        if self.over:
+            return
+        level = self._methods.compression
+        level = level if b"gzip" in self.headers.get(b"grpc-accept-encoding", b"") else 0
+        if not self._begun:
+            self._begun = True
+            self.send_head(status.GZIP_HEAD if level else status.HEAD)
+        compressed = bool(level) and len(message) >= _WORTH_COMPRESSING
+        if compressed:
+            message = zlib.compress(message, level, 16 + zlib.MAX_WBITS)
+        self.send_data(PREFIX.pack(compressed, len(message)) + message, taken)
+
+    def end(self, error: ServingError | None = None) -> None:
+        if self.over:
+            return
+        on_leave = self.on_leave
+        self._let_go()
+        self.send_trailers((b"" if self._begun else status.BARE_HEAD) + status.trailers(error))
+        if error is not None and on_leave is not None:
+            on_leave()
+
+    def pause(self) -> None:
+        """Hear no more messages for now. The caller can send a window more, and then waits."""
+        self.paused = True
+
+    def resume(self) -> None:
+        if self.paused and not self.over:
+            self.paused = False
+            self.received(b"")
+            self.count(0)
+
+    def opened(self) -> None:
+        headers = self.headers
+        if not headers.get(b"content-type", b"").startswith(b"application/grpc"):
+            self.send_trailers(status.not_grpc(415))
+        elif headers.get(b":method") != b"POST":
+            self.send_trailers(status.not_grpc(405))
+        else:
+            try:
+                if b"grpc-timeout" in headers:
+                    seconds = _seconds(headers[b"grpc-timeout"])
+                    self._timer = asyncio.get_running_loop().call_later(seconds, self._time_out)
+                self._conversation = self._methods.open(self)
+            except Exception as error:
+                self._methods.fail(self, error)
+
+    def received(self, data: Buffer) -> None:
+        try:
+            if self._reader is None and self._conversation is None and self.half_closed:
+                # The usual call: one small message in one frame (benchmark `w2`).
+                size = len(data) - PREFIX.size
+                if 0 <= size <= self._methods.max_message and PREFIX.unpack_from(data) == (0, size):
+                    self._methods.serve(self, bytes(data[PREFIX.size :]))
+                    return
+            self._read(data)
+        except Exception as error:
+            self._methods.fail(self, error)
+
+    def left(self) -> None:
+        on_leave = self.on_leave
+        self._let_go()
+        if on_leave is not None:
+            on_leave()
+
+    def wind_down(self) -> None:
+        if self._conversation is not None:
+            self._conversation.wind_down()
+
+    def _read(self, data: Buffer) -> None:
+        if self._reader is None:
+            encoding = self.headers.get(b"grpc-encoding", b"identity")
+            self._reader = MessageReader(encoding, self._methods.max_message)
+        reader = self._reader
+        reader.add(data)
+        while not (self.paused or self.over) and (message := reader.take()) is not None:
+            if self._conversation is not None:
+                self._conversation.hear(message)
+            elif self._request is None:
+                self._request = message
+            else:
+                raise ServingError("this method takes one message, and got more", Code.INTERNAL)
+        if not self.half_closed or self.paused or self.over:
+            return
+        request, self._request = self._request, None
+        if not reader.empty:
+            raise ServingError("the call ended in the middle of a message", Code.INTERNAL)
+        if self._conversation is not None:
+            self._conversation.hear_end()
+        elif request is None:
+            raise ServingError("this method takes one message, and got none", Code.INTERNAL)
+        else:
+            self._methods.serve(self, request)
+
+    def _time_out(self) -> None:
+        self.end(ServingError("the call's deadline has passed", Code.DEADLINE_EXCEEDED))
+        if self.backlog:  # the status cannot overtake what the caller does not read
+            self.reset(CANCEL)
+
+    def _let_go(self) -> None:
+        """These lead back here; without those cycles, no collection is needed."""
+        self.on_leave = self._conversation = self._reader = None
+        if self._timer is not None:
+            self._timer.cancel()
+
+
+def _seconds(timeout: bytes) -> float:
+    amount, unit = timeout[:-1], timeout[-1:]
+    if not amount.isdigit() or len(amount) > 10 or unit not in _SECONDS:
+        raise ServingError(
+            f"grpc-timeout `{clip(timeout.decode('latin-1'))}` is not valid", Code.INTERNAL
+        )
+    return int(amount) * _SECONDS[unit] + 0.001  # the loop's timers may fire this much early

@@ -1,0 +1,70 @@
+"""Cut a call's bytes into messages, each of which has a flag and a length in front."""
+
+import struct
+from collections import deque
+
+from modelport.codecs import compression
+from modelport.core.errors import Code, ServingError, clip
+from modelport.core.tensor import Buffer
+
+PREFIX = struct.Struct(">BI")  # whether it is compressed, and its size
+ENCODINGS = (b"identity", b"deflate", b"gzip")
+FLAG = "--grpc-max-input-size"
+
+
+class MessageReader:
+    __slots__ = ("_chunks", "_encoding", "_limit", "_next", "size")
+
+    def __init__(self, encoding: bytes, limit: int) -> None:
+        self._encoding = encoding
+        self._limit = limit
+        self._chunks: deque[Buffer] = deque()
+        self._next: tuple[int, int] | None = None  # the prefix of the message that has begun
+        self.size = 0
+
+    @property
+    def empty(self) -> bool:
+        return not self.size and self._next is None
+
+    def add(self, data: Buffer) -> None:
+        if data:
+            self._chunks.append(data)
+            self.size += len(data)
+
+    def take(self) -> bytes | None:
+        """The next message, if it is whole. Raises ServingError."""
+        if self._next is None:
+            if self.size < PREFIX.size:
+                return None
+            self._next = PREFIX.unpack(self._cut(PREFIX.size))
+            self._check(*self._next)
+        compressed, size = self._next
+        if self.size < size:
+            return None
+        self._next, message = None, self._cut(size)
+        if compressed:
+            return compression.decompress(message, self._encoding, self._limit, FLAG)
+        return message
+
+    def _check(self, compressed: int, size: int) -> None:
+        if size > self._limit:
+            message = f"the message has {size} bytes; the limit is {self._limit} ({FLAG})"
+            raise ServingError(message, Code.TOO_LARGE)
+        if compressed and self._encoding not in ENCODINGS:
+            found = clip(self._encoding.decode("latin-1"))
+            message = f"grpc-encoding is `{found}`; expected gzip or deflate"
+            raise ServingError(message, Code.UNSUPPORTED)
+        if compressed > (self._encoding != b"identity"):
+            raise ServingError("a message's flag does not go with grpc-encoding", Code.INTERNAL)
+
+    def _cut(self, size: int) -> bytes:
+        self.size -= size
+        pieces = []
+        while size:
+            chunk = self._chunks.popleft()
+            if len(chunk) > size:
+                self._chunks.appendleft(memoryview(chunk)[size:])
+                chunk = chunk[:size]
+            pieces.append(chunk)
+            size -= len(chunk)
+        return b"".join(pieces)

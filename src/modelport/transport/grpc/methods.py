@@ -1,0 +1,68 @@
+"""One table that says which handler owns each gRPC method."""
+
+import asyncio
+from collections.abc import Callable, Coroutine
+from functools import partial
+from typing import Any
+
+from modelport.core.errors import Code, NotYetError, ServingError, SetupError, clip
+from modelport.transport.access import Access, Area, Guard
+from modelport.transport.failures import Tasks, public
+from modelport.transport.grpc.call import Call, Conversation
+from modelport.transport.http2.connection import Connection
+from modelport.transport.listener import Listener
+
+# It gets the call and its one message, and answers at once or later, as a route's handler does.
+Handler = Callable[[Call, bytes], Coroutine[Any, Any, None] | None]
+Opener = Callable[[Call], Conversation]
+
+
+class Methods:
+    def __init__(self, access: Access, max_message: int, compression: int) -> None:
+        """`compression` is the level of gzip for answers; 0 for none."""
+        self.max_message = max_message
+        self.compression = compression
+        self.access = access
+        self._guards: dict[bytes, Guard | None] = {}
+        self._handlers: dict[bytes, Handler] = {}
+        self._openers: dict[bytes, Opener] = {}
+        self._tasks = Tasks()
+
+    def add(self, path: str, handler: Handler, area: Area, manages: bool = False) -> None:
+        self._handlers[self._claim(path, area, manages)] = handler
+
+    def add_conversation(self, path: str, opener: Opener, area: Area) -> None:
+        self._openers[self._claim(path, area, False)] = opener
+
+    def connection(self, listener: Listener) -> asyncio.Protocol:
+        return Connection(listener, partial(Call, self))
+
+    def open(self, call: Call) -> Conversation | None:
+        """Before any message is read. Raises unless the method exists and the caller may use it."""
+        path = call.headers.get(b":path", b"")
+        if path not in self._guards:
+            shown = clip(path.decode(errors="replace"))
+            raise ServingError(f"there is no method {shown}", Code.UNSUPPORTED)
+        if guard := self._guards[path]:
+            guard(call.headers)
+        return self._openers[path](call) if path in self._openers else None
+
+    def serve(self, call: Call, message: bytes) -> None:
+        try:
+            work = self._handlers[call.headers[b":path"]](call, message)
+            if work is not None:
+                self._tasks.run(work, call.end)
+        except NotYetError as error:
+            call.on_leave = error.retry(lambda: self.serve(call, message))
+        except Exception as error:
+            self.fail(call, error)
+
+    @staticmethod
+    def fail(call: Call, error: Exception) -> None:
+        call.end(public(error))
+
+    def _claim(self, path: str, area: Area, manages: bool) -> bytes:
+        if path.encode() in self._guards:
+            raise SetupError(f"two handlers claim {path}")
+        self._guards[path.encode()] = self.access.guard(area, manages)
+        return path.encode()

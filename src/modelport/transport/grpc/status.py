@@ -1,0 +1,45 @@
+"""The header blocks that begin and end a call."""
+
+from urllib.parse import quote
+
+from modelport.core.errors import Code, ServingError
+from modelport.transport.grpc.messages import ENCODINGS
+from modelport.transport.http2.headers import encode
+
+_STATUS = {
+    Code.CANCELLED: 1,
+    Code.UNKNOWN: 2,
+    Code.INVALID_ARG: 3,
+    Code.DEADLINE_EXCEEDED: 4,
+    Code.NOT_FOUND: 5,
+    Code.ALREADY_EXISTS: 6,
+    Code.FORBIDDEN: 7,
+    Code.TOO_LARGE: 8,
+    Code.UNSUPPORTED: 12,
+    Code.INTERNAL: 13,
+    Code.UNAVAILABLE: 14,
+    Code.UNAUTHENTICATED: 16,
+}
+_PLAIN = "".join(chr(code) for code in range(0x20, 0x7F) if chr(code) != "%")
+_LONGEST = 7000  # clients refuse metadata over 8 KiB, and would then show no reason at all
+
+HEAD = encode([(b":status", b"200"), (b"content-type", b"application/grpc")])
+GZIP_HEAD = HEAD + encode([(b"grpc-encoding", b"gzip")])
+BARE_HEAD = HEAD + encode([(b"grpc-accept-encoding", b",".join(ENCODINGS))])  # with no message
+OK = encode([(b"grpc-status", b"0")])
+
+
+def trailers(error: ServingError | None) -> bytes:
+    if error is None:
+        return OK
+    text = error.message[:_LONGEST]
+    while len(quoted := quote(text, _PLAIN, errors="replace").strip()) > _LONGEST:
+        text = text[: len(text) * 3 // 4]
+    quoted += "..." if len(text) < len(error.message) else ""
+    return encode(
+        [(b"grpc-status", b"%d" % _STATUS[error.code]), (b"grpc-message", quoted.encode())]
+    )
+
+
+def not_grpc(status: int) -> bytes:
+    return encode([(b":status", b"%d" % status)])

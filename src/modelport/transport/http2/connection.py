@@ -1,0 +1,322 @@
+"""One HTTP/2 connection: its settings, its streams, and who may write next."""
+
+import asyncio
+import struct
+from collections.abc import Callable
+from typing import TYPE_CHECKING, cast
+
+from modelport.core.tensor import Buffer
+from modelport.transport.http2 import frames, headers
+from modelport.transport.http2.frames import (
+    MAX_31_BITS,
+    WORD,
+    FrameReader,
+    NotHttp2Error,
+    ProtocolError,
+    frame,
+)
+from modelport.transport.http2.headers import HeaderReader, Headers
+from modelport.transport.http2.stream import WINDOW, Stream
+
+if TYPE_CHECKING:
+    from modelport.transport.listener import Listener
+
+MAX_STREAMS = 10_000
+
+_SETTING = struct.Struct(">HI")
+_MAX_CONCURRENT_STREAMS, _INITIAL_WINDOW_SIZE, _MAX_FRAME_SIZE, _MAX_HEADER_LIST_SIZE = range(3, 7)
+_FIRST_WINDOW = 65535
+_OUR_WINDOW = 1 << 30  # the connection's never holds a caller back; only a stream's does
+_OUR_SETTINGS = {
+    _MAX_CONCURRENT_STREAMS: MAX_STREAMS,
+    _INITIAL_WINDOW_SIZE: WINDOW,
+    _MAX_HEADER_LIST_SIZE: headers.MAX_HEADERS,
+}
+_HELLO = frame(
+    frames.SETTINGS, 0, 0, b"".join(_SETTING.pack(*item) for item in _OUR_SETTINGS.items())
+) + frame(frames.WINDOW_UPDATE, 0, 0, WORD.pack(_OUR_WINDOW - _FIRST_WINDOW))
+_SIZES = {frames.PRIORITY: 5, frames.RST_STREAM: 4, frames.PING: 8, frames.WINDOW_UPDATE: 4}
+_WRONG_PORT = (
+    b"HTTP/1.1 400 Bad Request\r\nContent-Type: application/json\r\nConnection: close\r\n\r\n"
+    b'{"error": "this port speaks gRPC; HTTP is on the port of --http-port"}'
+)
+_LINGER = 2.0  # seconds for a refused caller to stop sending and read why
+
+
+class Connection(asyncio.Protocol):
+    """While the caller does not read, neither do we."""
+
+    transport: asyncio.Transport
+
+    def __init__(
+        self, listener: "Listener", accept: Callable[["Connection", int, Headers], Stream]
+    ) -> None:
+        self._listener = listener
+        self._accept = accept
+        self.streams: dict[int, Stream] = {}
+        self.silent_ticks = 0
+        # What the caller allows.
+        self.window = self.stream_window = _FIRST_WINDOW
+        self.max_frame = frames.MAX_FRAME
+        self.primed = False  # a header block has been sent
+        self._reader: FrameReader | None = FrameReader()
+        self._headers = HeaderReader()
+        self._greeted = False
+        self._last_id = 0
+        self._block: tuple[int, int, bytearray] | None = None  # stream, flags, fragments so far
+        self._unread = 0
+        self._out: list[Buffer] = []
+        self._sending: dict[Stream, None] = {}
+        self._planned = False
+        self._blocked = False
+
+    @property
+    def answering(self) -> bool:
+        return bool(self.streams or self._out or self.transport.get_write_buffer_size())
+
+    busy = answering
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self.transport = cast(asyncio.Transport, transport)
+        self._listener.connections.add(self)
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self._listener.connections.discard(self)
+        self._stop()
+
+    def data_received(self, data: bytes) -> None:
+        self.silent_ticks = 0
+        self._listener.turns.read(self, data)
+
+    def pause_writing(self) -> None:
+        self._blocked = True
+        self.transport.pause_reading()
+
+    def resume_writing(self) -> None:
+        self._blocked = False
+        self.transport.resume_reading()
+        self._plan()
+
+    def wind_down(self) -> None:
+        """The caller is told to go elsewhere. Calls that are on their way are still taken."""
+        self.write(frame(frames.GOAWAY, 0, 0, WORD.pack(MAX_31_BITS) + WORD.pack(frames.NO_ERROR)))
+        for stream in list(self.streams.values()):
+            stream.wind_down()
+
+    def close(self) -> None:
+        if self._reader is not None:
+            self._say_goodbye(frames.NO_ERROR, "")
+        self.transport.close()
+
+    def handle(self, data: bytes) -> None:
+        if self._reader is None:
+            return
+        try:
+            arrived = self._reader.feed(data)
+            if arrived and not self._greeted:
+                self._greet(arrived[0][0])
+            for kind, flags, id, payload in arrived:
+                if self._block is not None:
+                    self._continuation(kind, flags, id, payload)
+                elif kind == frames.DATA:
+                    self._data(flags, id, payload)
+                elif kind == frames.HEADERS:
+                    self._first_fragment(flags, id, payload)
+                else:
+                    self._control(kind, flags, id, bytes(payload))
+        except NotHttp2Error:
+            self._stop()
+            self.transport.write(_WRONG_PORT)
+            self._linger()
+        except ProtocolError as error:
+            self._say_goodbye(error.code, error.message)
+            self._linger()
+
+    def write(self, data: Buffer) -> None:
+        if self._greeted and self._reader is not None:
+            self._out.append(data)
+            if not self._planned:
+                self._plan()
+
+    def write_headers(self, id: int, block: bytes, flags: int) -> None:
+        """The block must fit in one frame."""
+        opening, self.primed = (b"" if self.primed else headers.NO_TABLE), True
+        self.write(frame(frames.HEADERS, flags, id, opening + block))
+
+    def schedule(self, stream: Stream) -> None:
+        """The stream has data to send."""
+        self._sending[stream] = None
+        self._plan()
+
+    def flush(self) -> None:
+        """Streams take turns, until the windows or the socket are full."""
+        self._send()
+        while self._sending and not self._blocked and not self.transport.is_closing():
+            stream, window = next(iter(self._sending)), self.window
+            del self._sending[stream]
+            if stream.pump():
+                self._sending[stream] = None
+                if window <= 0:
+                    break
+            if len(self._out) > 64 or window - self.window > frames.MAX_FRAME:
+                self._send()
+        self._send()
+        self._planned = False
+
+    def _send(self) -> None:
+        out, self._out = self._out, []
+        if out and not self.transport.is_closing():
+            self.transport.write(b"".join(out))
+
+    def _plan(self) -> None:
+        if not self._planned:
+            self._planned = True
+            self._listener.turns.write(self)
+
+    def _greet(self, first: int) -> None:
+        self._greeted = True
+        self.write(_HELLO)
+        if first != frames.SETTINGS:
+            raise ProtocolError("the first frame must be SETTINGS")
+
+    def _data(self, flags: int, id: int, payload: Buffer) -> None:
+        size = len(payload)
+        self._unread += size
+        if self._unread >= _OUR_WINDOW // 2:
+            self.write(frame(frames.WINDOW_UPDATE, 0, 0, WORD.pack(self._unread)))
+            self._unread = 0
+        stream = self.streams.get(id)
+        if stream is None:  # it may have been on its way when we ended the stream
+            self._check_known(id)
+        elif stream.half_closed:
+            stream.reset(frames.STREAM_CLOSED)
+        else:
+            if flags & frames.END_STREAM:
+                stream.half_closed = True
+            else:
+                stream.count(size)
+            if not stream.over:
+                stream.received(frames.unpadded(payload) if flags & frames.PADDED else payload)
+
+    def _first_fragment(self, flags: int, id: int, payload: Buffer) -> None:
+        if not id & 1:
+            raise ProtocolError("a caller's streams have odd numbers")
+        if flags & frames.PADDED:
+            payload = frames.unpadded(payload)
+        if flags & frames.PRIORITIZED:
+            payload = payload[5:]
+        if flags & frames.END_HEADERS:
+            self._whole_block(flags, id, bytes(payload))
+        else:
+            self._block = id, flags, bytearray(payload)
+
+    def _continuation(self, kind: int, flags: int, id: int, payload: Buffer) -> None:
+        assert self._block is not None
+        expected, first_flags, block = self._block
+        if kind != frames.CONTINUATION or id != expected:
+            raise ProtocolError("another frame came in the middle of a header block")
+        block += payload
+        if len(block) > headers.MAX_HEADERS:
+            raise headers.too_large()
+        if flags & frames.END_HEADERS:
+            self._block = None
+            self._whole_block(first_flags, id, bytes(block))
+
+    def _whole_block(self, flags: int, id: int, block: bytes) -> None:
+        fields = self._headers.read(block)  # in any case, since it may change the table
+        if id > self._last_id:
+            self._last_id = id
+            if len(self.streams) >= MAX_STREAMS:
+                self.write(frame(frames.RST_STREAM, 0, id, WORD.pack(frames.REFUSED_STREAM)))
+                return
+            stream = self.streams[id] = self._accept(self, id, fields)
+            stream.opened()
+            if self._listener.draining:
+                stream.wind_down()
+        elif id in self.streams and not flags & frames.END_STREAM:  # trailers must be the end
+            self.streams[id].reset(frames.PROTOCOL_ERROR)
+        if flags & frames.END_STREAM:
+            self._data(frames.END_STREAM, id, b"")
+
+    def _control(self, kind: int, flags: int, id: int, payload: bytes) -> None:
+        """Priorities, a caller's GOAWAY and frames of unknown types call for nothing."""
+        if len(payload) != _SIZES.get(kind, len(payload)):
+            raise ProtocolError(
+                f"a frame of type {kind} has the wrong size", frames.FRAME_SIZE_ERROR
+            )
+        if kind in (frames.PUSH_PROMISE, frames.CONTINUATION) or (
+            id and kind in (frames.SETTINGS, frames.PING, frames.GOAWAY)
+        ):
+            raise ProtocolError(f"a frame of type {kind} is out of place")
+        if kind == frames.WINDOW_UPDATE:
+            self._widen(id, int.from_bytes(payload) & MAX_31_BITS)
+        elif kind == frames.RST_STREAM:
+            self._check_known(id)
+            if id in self.streams:
+                self.streams[id].reset(None)
+        elif kind == frames.PING and not flags & frames.ACK:
+            self.write(frame(frames.PING, frames.ACK, 0, payload))
+        elif kind == frames.SETTINGS and not flags & frames.ACK:
+            self._settings(payload)
+
+    def _widen(self, id: int, increment: int) -> None:
+        if not id:
+            self.window += increment
+            if not increment or self.window > MAX_31_BITS:
+                raise ProtocolError("a window is out of range", _window_error(increment))
+            if self._sending:
+                self._plan()
+        elif (stream := self.streams.get(id)) is None:
+            self._check_known(id)
+        else:
+            stream.window += increment
+            if not increment or stream.window > MAX_31_BITS:
+                stream.reset(_window_error(increment))
+            elif stream.backlog:
+                self.schedule(stream)
+
+    def _settings(self, payload: bytes) -> None:
+        if len(payload) % _SETTING.size:
+            raise ProtocolError("SETTINGS has the wrong size", frames.FRAME_SIZE_ERROR)
+        given = dict(_SETTING.iter_unpack(payload))
+        window = given.get(_INITIAL_WINDOW_SIZE, self.stream_window)
+        self.max_frame = given.get(_MAX_FRAME_SIZE, self.max_frame)
+        if window > MAX_31_BITS:
+            raise ProtocolError("a window is out of range", frames.FLOW_CONTROL_ERROR)
+        if not frames.MAX_FRAME <= self.max_frame < 1 << 24:
+            raise ProtocolError("the largest size of a frame is out of range")
+        change, self.stream_window = window - self.stream_window, window
+        self.write(frame(frames.SETTINGS, frames.ACK, 0))
+        for stream in self.streams.values() if change else ():
+            stream.window += change
+            if stream.backlog:
+                self.schedule(stream)
+
+    def _check_known(self, id: int) -> None:
+        if not id & 1 or id > self._last_id:
+            raise ProtocolError(f"stream {id} was never opened")
+
+    def _say_goodbye(self, code: int, why: str) -> None:
+        """The number of the last stream tells the caller which calls it may safely make again."""
+        self.write(
+            frame(frames.GOAWAY, 0, 0, WORD.pack(self._last_id) + WORD.pack(code) + why.encode())
+        )
+        self._send()
+        self._stop()
+
+    def _stop(self) -> None:
+        self._reader = None
+        self._sending.clear()
+        self._out.clear()
+        for stream in list(self.streams.values()):
+            stream.reset(None)
+
+    def _linger(self) -> None:
+        """Closing with unread data would reset the connection, and the caller would lose why."""
+        if self.transport.can_write_eof() and not self.transport.is_closing():
+            self.transport.write_eof()
+        asyncio.get_running_loop().call_later(_LINGER, self.transport.close)
+
+
+def _window_error(increment: int) -> int:
+    return frames.FLOW_CONTROL_ERROR if increment else frames.PROTOCOL_ERROR

@@ -1,0 +1,143 @@
+"""One HTTP/2 stream: what it has yet to send, and its two windows."""
+
+from abc import ABC, abstractmethod
+from collections import deque
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+from modelport.core.tensor import Buffer
+from modelport.transport.http2 import frames
+from modelport.transport.http2.frames import HEAD, WORD, frame
+from modelport.transport.http2.headers import Headers
+
+if TYPE_CHECKING:
+    from modelport.transport.http2.connection import Connection
+
+WINDOW = 4 << 20  # what a caller may send on a stream that we have stopped reading
+_TURN = 256 << 10  # what one stream sends before the next has its turn
+_LAST = frames.END_HEADERS | frames.END_STREAM
+
+
+class Stream(ABC):
+    """Once it is `over`, whatever is sent is dropped. It stays open until the rest is written."""
+
+    __slots__ = (
+        "_queue", "_trailers", "_unread", "backlog", "connection", "half_closed", "headers", "id",
+        "over", "paused", "window",
+    )  # fmt: skip
+
+    def __init__(self, connection: "Connection", id: int, headers: Headers) -> None:
+        self.connection = connection
+        self.id = id
+        self.headers = headers
+        self.window = connection.stream_window  # what the caller will take
+        self.half_closed = False  # the caller sends no more
+        self.over = False
+        self.paused = False
+        self.backlog = 0  # bytes that wait to be written
+        self._unread = 0  # bytes that came, for which the caller has had no new window
+        self._queue: deque[memoryview | Callable[[], None]] | None = None
+        self._trailers: bytes | None = None
+
+    @abstractmethod
+    def opened(self) -> None: ...
+
+    @abstractmethod
+    def received(self, data: Buffer) -> None:
+        """Also called, with no data, when `half_closed` becomes true."""
+
+    @abstractmethod
+    def left(self) -> None:
+        """The stream was reset, or the connection lost. It is `over` already."""
+
+    @abstractmethod
+    def wind_down(self) -> None:
+        """The server is stopping."""
+
+    def count(self, size: int) -> None:
+        """The caller has used this much of its window. It gets that back, unless we are paused."""
+        self._unread += size
+        if self._unread > WINDOW:
+            self.reset(frames.FLOW_CONTROL_ERROR)
+        elif self._unread >= WINDOW // 4 and not self.paused and not self.half_closed:
+            self.connection.write(frame(frames.WINDOW_UPDATE, 0, self.id, WORD.pack(self._unread)))
+            self._unread = 0
+
+    def send_head(self, block: bytes) -> None:
+        self.connection.write_headers(self.id, block, frames.END_HEADERS)
+
+    def send_data(self, data: bytes, taken: Callable[[], None] | None = None) -> None:
+        """`taken` is called once the data is written and the caller is ready for more."""
+        if self._queue is None:
+            self._queue = deque()
+        if data:
+            self._queue.append(memoryview(data))
+            self.backlog += len(data)
+        if taken is not None:
+            self._queue.append(taken)
+        self.connection.schedule(self)
+
+    def send_trailers(self, block: bytes) -> None:
+        self.over, self._trailers = True, block
+        if not self._queue:
+            self.pump()
+
+    def send_whole(self, head: bytes, data: bytes, trailers: bytes) -> None:
+        """A small answer takes one write, and no queue (benchmark `w2`)."""
+        connection, size = self.connection, len(data)
+        fits = size <= frames.MAX_FRAME and size <= self.window and size <= connection.window
+        if not (fits and self.half_closed and connection.primed):
+            self.send_head(head)
+            self.send_data(data)
+            self.send_trailers(trailers)
+            return
+        connection.window -= size
+        self.over = True
+        del connection.streams[self.id]
+        pack, id = HEAD.pack, self.id
+        parts = (
+            pack(len(head) << 8 | frames.HEADERS, frames.END_HEADERS, id), head,
+            pack(size << 8, 0, id), data,
+            pack(len(trailers) << 8 | frames.HEADERS, _LAST, id), trailers,
+        )  # fmt: skip
+        connection.write(b"".join(parts))
+
+    def pump(self) -> bool:
+        """Write what the windows allow, for one turn. Returns whether it wants another."""
+        connection, queue, turn = self.connection, self._queue, _TURN
+        while queue:
+            item = queue[0]
+            if not isinstance(item, memoryview):
+                queue.popleft()
+                item()
+                continue
+            size = min(len(item), self.window, connection.window, connection.max_frame, turn)
+            if size <= 0:
+                return self.window > 0  # or else a new window schedules it
+            connection.write(HEAD.pack(size << 8, 0, self.id))
+            connection.write(item[:size])
+            self.window -= size
+            self.backlog -= size
+            connection.window -= size
+            turn -= size
+            if size < len(item):
+                queue[0] = item[size:]
+            else:
+                queue.popleft()
+        if self._trailers is not None and self.id in connection.streams:
+            del connection.streams[self.id]
+            connection.write_headers(self.id, self._trailers, _LAST)
+            if not self.half_closed:
+                connection.write(frame(frames.RST_STREAM, 0, self.id, WORD.pack(frames.NO_ERROR)))
+        return False
+
+    def reset(self, code: int | None) -> None:
+        """With no `code`, the caller knows already."""
+        if self.connection.streams.pop(self.id, None) is None:
+            return
+        if code is not None:
+            self.connection.write(frame(frames.RST_STREAM, 0, self.id, WORD.pack(code)))
+        if self._queue:
+            self._queue.clear()
+        self.over = True
+        self.left()
