@@ -68,7 +68,10 @@ def sized(name, datatype, shape, size):
         ([GOOD | {"data": 5}], "input `X` has 5 as its data; expected an array"),
         ([GOOD | {"data": None}], "input `X` has no data"),
         ([GOOD | {"data": [1, 128]}], "`X` has 128 at element 1; expected -128 to 127 for INT8"),
-        ([GOOD | {"parameters": {"shared_memory_region": "r"}}], "`X` needs a name as `shared_memory_region`"),
+        (
+            [GOOD | {"parameters": {"shared_memory_region": "r"}}],
+            "`X` needs a name as `shared_memory_region`",
+        ),
         ([sized("X", "INT8", [1, 2], 2)], "Inference-Header-Content-Length is missing"),
     ],
 )

@@ -42,7 +42,7 @@ def test_listeners_bind_loopback_unless_told_otherwise(model):
         "localhost",
         env={"MODELPORT_HOST": "127.0.0.2"},
     ) as server:
-        assert addresses(server) == ["127.0.0.1"]
+        assert addresses(server) == ["127.0.0.1"] * 2
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="other systems have one loopback address")

@@ -59,10 +59,9 @@ def one(self, request):
 """
 UNHONOURED = """
 cc_model_filenames { key: "7.5" value: "a" }
-dynamic_batching { priority_levels: 2 }
+response_cache { enable: true }
 optimization { cuda { graphs: true } }
 instance_group { kind: KIND_CPU rate_limiter { priority: 1 } }
-parameters { key: "EXECUTION_ENV_PATH" value { string_value: "env.tar.gz" } }
 """
 # The config after line 3, the line at fault, and what is said of it.
 BROKEN = {
@@ -223,14 +222,13 @@ def test_files_as_people_save_them(server, name):
 def test_fields_that_we_do_not_honour_are_named(server, folder):
     fields = {
         5: "cc_model_filenames",
-        6: "dynamic_batching.priority_levels",
         7: "optimization.cuda.graphs",
         8: "instance_group.rate_limiter.priority",
-        9: "EXECUTION_ENV_PATH",
     }
     for line, field in fields.items():
         assert f"{folder}/unhonoured/config.pbtxt:{line}: `{field}` is not supported" in server.log
-    assert server.log.count("is not supported and has no effect") == 4
+    assert server.log.count("is not supported and has no effect") == 3
+    assert "`response_cache` has no effect without --cache-config" in server.log
     assert server.ready("unhonoured")
 
 
@@ -256,7 +254,7 @@ def test_a_broken_config_is_reported_with_its_file_and_line(server, folder, name
 )
 def test_other_failures_to_load(server, folder, name, message):
     assert message in failure(server, name)
-    told = error(server.send(name, [1]), 503)
+    told = error(server.send(name, [1]), 404)
     assert name in told
     assert str(folder) not in told
 

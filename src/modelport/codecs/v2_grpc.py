@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from modelport.codecs import v2_parameters
+from modelport.codecs import grpc_schema, v2_parameters
 from modelport.codecs.classification import classify
 from modelport.codecs.grpc_schema import Message, message_class, plain_values
 from modelport.codecs.v2_parameters import NO_WISHES, Locate, Wishes
@@ -15,7 +15,7 @@ from modelport.core.messages import Parameters, Request, Response
 from modelport.core.spec import ModelSpec
 from modelport.core.tensor import DTYPES, Buffer, Shape, Tensor, check_size, pack_strings
 
-InferRequest = message_class("inference.ModelInferRequest")
+_InferRequest = message_class("inference.ModelInferRequest")
 _InferResponse = message_class("inference.ModelInferResponse")
 _StreamResponse = message_class("inference.ModelStreamInferResponse")
 
@@ -34,6 +34,11 @@ _CONTENTS = {
 # A message is its fields one after another, in any order. So a tensor's bytes need only these
 # tags and a length in front, and are not copied into a message and out again.
 _RAW_OUTPUT, _INFER_RESPONSE = b"\x32", b"\x12"
+_RAW_INPUT = 0x3A
+_TAGS = range(0x0A, _RAW_INPUT + 1, 8)  # of a request's seven fields; a length follows each
+_LARGE = 32 << 10
+
+Parsed = tuple[Message, list[Buffer]]  # a request, and its `raw_input_contents`
 
 
 def version_number(text: str) -> int | None:
@@ -42,8 +47,15 @@ def version_number(text: str) -> int | None:
     return int(text) if text else None
 
 
-def decode(message: Message, locate: Locate) -> tuple[Request, Wishes]:
-    raw, tensors, used = message.raw_input_contents[:], [], 0
+def parse(data: bytes) -> Parsed:
+    """Protobuf would copy a large tensor twice, so that is left where it is (`w3-grpc`)."""
+    apart = _set_raw_apart(data) if len(data) > _LARGE else None
+    message = grpc_schema.parse(_InferRequest, data if apart is None else apart[0])
+    return message, message.raw_input_contents[:] if apart is None else apart[1]
+
+
+def decode(parsed: Parsed, locate: Locate) -> tuple[Request, Wishes]:
+    (message, raw), tensors, used = parsed, [], 0
     for item in message.inputs[:]:  # a slice is quicker to walk than the field
         name, datatype, shape = item.name, item.datatype, tuple(item.shape[:])
         size = _raw_size(name, datatype, shape)
@@ -176,6 +188,30 @@ def _typed_input(name: str, datatype: str, shape: Shape, contents: Any) -> Tenso
             if not limits.min <= value <= limits.max:
                 raise ServingError(f"{what} has {value}, which does not fit in {datatype}")
     return Tensor(name, datatype, shape, np.array(values, dtype).tobytes())
+
+
+def _set_raw_apart(data: bytes) -> tuple[bytes, list[Buffer]] | None:
+    """A request without its raw contents, and those. None leaves anything unusual to protobuf."""
+    view, at = memoryview(data), 0
+    rest: list[Buffer] = []
+    raw: list[Buffer] = []
+    while at < len(data):
+        if data[at] not in _TAGS or len(rest) + len(raw) > 256:
+            return None
+        size = 0
+        for place, byte in enumerate(data[at + 1 : at + 6]):
+            size |= (byte & 127) << 7 * place
+            if byte < 128:
+                break
+        else:
+            return None
+        start = at + place + 2
+        if data[at] == _RAW_INPUT:
+            raw.append(view[start : start + size])
+        else:
+            rest.append(view[at : start + size])
+        at = start + size
+    return (b"".join(rest), raw) if raw and at == len(data) else None
 
 
 def _text(text: str) -> str:

@@ -3,8 +3,7 @@
 import re
 from functools import partial
 
-from modelport.codecs import grpc_schema, v2_grpc
-from modelport.codecs.grpc_schema import Message
+from modelport.codecs import v2_grpc
 from modelport.codecs.v2_parameters import Wishes
 from modelport.core.errors import Code, ServingError
 from modelport.core.messages import Request, Response
@@ -23,7 +22,7 @@ class Infer:
         self._forwarded = forwarded
 
     def handle(self, call: Call, data: bytes) -> None:
-        model, request, wishes = self.read(call, grpc_schema.parse(v2_grpc.InferRequest, data))
+        model, request, wishes = self.read(call, v2_grpc.parse(data))
         spec = model.spec
         if spec.streams:
             message = "it is decoupled, and streams its answers; use ModelStreamInfer"
@@ -32,13 +31,14 @@ class Infer:
             request, partial(_answer, call, request.id, wishes, spec)
         ).cancel
 
-    def read(self, call: Call, message: Message) -> tuple[Model, Request, Wishes]:
+    def read(self, call: Call, parsed: v2_grpc.Parsed) -> tuple[Model, Request, Wishes]:
+        message = parsed[0]
         version = message.model_version
         model = self._engine.model(
             message.model_name, v2_grpc.version_number(version) if version else None
         )
         try:
-            request, wishes = v2_grpc.decode(message, self._locate)
+            request, wishes = v2_grpc.decode(parsed, self._locate)
         except ServingError as error:
             raise error.about(model.spec.name) from None
         if self._forwarded is not None:

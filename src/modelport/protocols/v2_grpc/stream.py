@@ -5,8 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 
-from modelport.codecs import grpc_schema, v2_grpc
-from modelport.codecs.grpc_schema import Message
+from modelport.codecs import v2_grpc
 from modelport.codecs.v2_parameters import NO_WISHES, Wishes
 from modelport.core.errors import Code, NotYetError, ServingError
 from modelport.core.line import Line
@@ -58,7 +57,7 @@ class InferStream(Conversation):
         call.on_leave = self._cancel_all
 
     def hear(self, message: bytes) -> None:
-        self._take(grpc_schema.parse(v2_grpc.InferRequest, message), len(message))
+        self._take(v2_grpc.parse(message), len(message))
 
     def hear_end(self) -> None:
         self._heard_all = True
@@ -69,21 +68,21 @@ class InferStream(Conversation):
         self._stopping = True
         self._review()
 
-    def _take(self, message: Message, size: int) -> None:
-        self._withdraw = None
+    def _take(self, parsed: v2_grpc.Parsed, size: int) -> None:
+        self._withdraw, message = None, parsed[0]
         flag = message.parameters.get(v2_grpc.EMPTY_FINAL)
         wants_empty_final = flag is not None and flag.bool_param
         item = _Item(message.model_name, message.model_version, message.id, size, wants_empty_final)
         failure = None
         try:
-            model, request, item.wishes = self._infer.read(self.call, message)
+            model, request, item.wishes = self._infer.read(self.call, parsed)
             given = request.parameters or {}
             if self._stopping and (item.model, given.get("sequence_id")) not in self._sequences:
                 raise ServingError("the server is stopping", Code.UNAVAILABLE)
             item.job = model.submit(request, partial(self._deliver, item))
             self._follow(item.model, given)
         except NotYetError as error:
-            self._withdraw = error.retry(partial(self._take_again, message, size))
+            self._withdraw = error.retry(partial(self._take_again, parsed, size))
             self.call.pause()
             return
         except Exception as error:
@@ -97,8 +96,8 @@ class InferStream(Conversation):
         if self._is_full():
             self.call.pause()
 
-    def _take_again(self, message: Message, size: int) -> None:
-        self._take(message, size)
+    def _take_again(self, parsed: v2_grpc.Parsed, size: int) -> None:
+        self._take(parsed, size)
         self._review()
 
     def _follow(self, model: str, given: Parameters) -> None:

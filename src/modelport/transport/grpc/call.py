@@ -98,7 +98,7 @@ class Call(Stream):
     def resume(self) -> None:
         if self.paused and not self.over:
             self.paused = False
-            self.received(b"")
+            self.received([])
             self.count(0)
 
     def opened(self) -> None:
@@ -116,15 +116,16 @@ class Call(Stream):
             except Exception as error:
                 self._methods.fail(self, error)
 
-    def received(self, data: Buffer) -> None:
+    def received(self, pieces: list[Buffer]) -> None:
         try:
             if self._reader is None and self._conversation is None and self.half_closed:
                 # The usual call: one small message in one frame (benchmark `w2`).
+                data = pieces[0] if pieces else b""
                 size = len(data) - PREFIX.size
                 if 0 <= size <= self._methods.max_message and PREFIX.unpack_from(data) == (0, size):
                     self._methods.serve(self, bytes(data[PREFIX.size :]))
                     return
-            self._read(data)
+            self._read(pieces)
         except Exception as error:
             self._methods.fail(self, error)
 
@@ -138,12 +139,12 @@ class Call(Stream):
         if self._conversation is not None:
             self._conversation.wind_down()
 
-    def _read(self, data: Buffer) -> None:
+    def _read(self, pieces: list[Buffer]) -> None:
         if self._reader is None:
             encoding = self.headers.get(b"grpc-encoding", b"identity")
             self._reader = MessageReader(encoding, self._methods.max_message)
         reader = self._reader
-        reader.add(data)
+        reader.add(pieces)
         while not (self.paused or self.over) and (message := reader.take()) is not None:
             if self._conversation is not None:
                 self._conversation.hear(message)

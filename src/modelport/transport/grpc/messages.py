@@ -26,10 +26,10 @@ class MessageReader:
     def empty(self) -> bool:
         return not self.size and self._next is None
 
-    def add(self, data: Buffer) -> None:
-        if data:
-            self._chunks.append(data)
-            self.size += len(data)
+    def add(self, pieces: list[Buffer]) -> None:
+        if size := sum(map(len, pieces)):
+            self._chunks += pieces
+            self.size += size
 
     def take(self) -> bytes | None:
         """The next message, if it is whole. Raises ServingError."""
@@ -59,7 +59,11 @@ class MessageReader:
 
     def _cut(self, size: int) -> bytes:
         self.size -= size
-        pieces = []
+        pieces: list[Buffer] = []
+        if not self.size:
+            pieces += self._chunks
+            self._chunks.clear()
+            size = 0
         while size:
             chunk = self._chunks.popleft()
             if len(chunk) > size:

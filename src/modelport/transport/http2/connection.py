@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, cast
 
 from modelport.core.tensor import Buffer
+from modelport.transport.failures import public
 from modelport.transport.http2 import frames, headers
 from modelport.transport.http2.frames import (
     MAX_31_BITS,
@@ -119,17 +120,23 @@ class Connection(asyncio.Protocol):
                 if self._block is not None:
                     self._continuation(kind, flags, id, payload)
                 elif kind == frames.DATA:
-                    self._data(flags, id, payload)
+                    data = frames.unpadded(payload) if flags & frames.PADDED else payload
+                    self._data(flags, id, len(payload), [data])
+                elif kind == frames.RUN:
+                    self._data(flags, id, len(payload) * frames.MAX_FRAME, payload)
                 elif kind == frames.HEADERS:
                     self._first_fragment(flags, id, payload)
                 else:
-                    self._control(kind, flags, id, bytes(payload))
+                    self._control(kind, flags, id, payload)
         except NotHttp2Error:
             self._stop()
             self.transport.write(_WRONG_PORT)
             self._linger()
         except ProtocolError as error:
             self._say_goodbye(error.code, error.message)
+            self._linger()
+        except Exception as error:  # it must not cost other connections their turn
+            self._say_goodbye(frames.INTERNAL_ERROR, public(error).message)
             self._linger()
 
     def write(self, data: Buffer) -> None:
@@ -179,8 +186,7 @@ class Connection(asyncio.Protocol):
         if first != frames.SETTINGS:
             raise ProtocolError("the first frame must be SETTINGS")
 
-    def _data(self, flags: int, id: int, payload: Buffer) -> None:
-        size = len(payload)
+    def _data(self, flags: int, id: int, size: int, pieces: list[Buffer]) -> None:
         self._unread += size
         if self._unread >= _OUR_WINDOW // 2:
             self.write(frame(frames.WINDOW_UPDATE, 0, 0, WORD.pack(self._unread)))
@@ -196,9 +202,9 @@ class Connection(asyncio.Protocol):
             else:
                 stream.count(size)
             if not stream.over:
-                stream.received(frames.unpadded(payload) if flags & frames.PADDED else payload)
+                stream.received(pieces)
 
-    def _first_fragment(self, flags: int, id: int, payload: Buffer) -> None:
+    def _first_fragment(self, flags: int, id: int, payload: bytes) -> None:
         if not id & 1:
             raise ProtocolError("a caller's streams have odd numbers")
         if flags & frames.PADDED:
@@ -206,11 +212,11 @@ class Connection(asyncio.Protocol):
         if flags & frames.PRIORITIZED:
             payload = payload[5:]
         if flags & frames.END_HEADERS:
-            self._whole_block(flags, id, bytes(payload))
+            self._whole_block(flags, id, payload)
         else:
             self._block = id, flags, bytearray(payload)
 
-    def _continuation(self, kind: int, flags: int, id: int, payload: Buffer) -> None:
+    def _continuation(self, kind: int, flags: int, id: int, payload: bytes) -> None:
         assert self._block is not None
         expected, first_flags, block = self._block
         if kind != frames.CONTINUATION or id != expected:
@@ -236,7 +242,7 @@ class Connection(asyncio.Protocol):
         elif id in self.streams and not flags & frames.END_STREAM:  # trailers must be the end
             self.streams[id].reset(frames.PROTOCOL_ERROR)
         if flags & frames.END_STREAM:
-            self._data(frames.END_STREAM, id, b"")
+            self._data(frames.END_STREAM, id, 0, [])
 
     def _control(self, kind: int, flags: int, id: int, payload: bytes) -> None:
         """Priorities, a caller's GOAWAY and frames of unknown types call for nothing."""

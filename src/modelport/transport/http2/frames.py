@@ -1,8 +1,7 @@
 """Cut a connection's bytes into frames (RFC 9113, section 4)."""
 
 import struct
-
-from modelport.core.tensor import Buffer
+from typing import Any
 
 DATA, HEADERS, PRIORITY, RST_STREAM, SETTINGS, PUSH_PROMISE, PING, GOAWAY = range(8)
 WINDOW_UPDATE, CONTINUATION = 8, 9
@@ -17,9 +16,12 @@ WORD = struct.Struct(">I")
 MAX_FRAME = 16384  # the protocol's default, which we keep
 MAX_31_BITS = 2**31 - 1
 
-_VIEWED = 4096  # a larger payload is not copied out of what was read (benchmark `w3-grpc`)
+# A large message is a run of full DATA frames. They are passed on as one, and their payloads are
+# not copied out of what was read (benchmark `w3-grpc`).
+RUN = -1
+_FULL_DATA = MAX_FRAME << 8 | DATA
 
-Frame = tuple[int, int, int, Buffer]  # type, flags, stream, payload
+Frame = tuple[int, int, int, Any]  # type, flags, stream, payload: bytes, or a RUN's list of views
 
 
 class ProtocolError(Exception):
@@ -38,7 +40,7 @@ def frame(kind: int, flags: int, stream: int, payload: bytes = b"") -> bytes:
     return HEAD.pack(len(payload) << 8 | kind, flags, stream) + payload
 
 
-def unpadded(payload: Buffer) -> Buffer:
+def unpadded(payload: bytes) -> bytes:
     if not payload or payload[0] >= len(payload):
         raise ProtocolError("a frame has more padding than payload")
     return payload[1 : len(payload) - payload[0]]
@@ -78,7 +80,13 @@ class FrameReader:
             end = at + 9 + size
             if end > total:
                 break
-            payload = data[at + 9 : end] if size < _VIEWED else memoryview(data)[at + 9 : end]
-            frames.append((word & 255, flags, stream & MAX_31_BITS, payload))
-            at = end
+            if word == _FULL_DATA and not flags:
+                head, view, run = data[at : at + 9], memoryview(data), []
+                while end <= total and data.startswith(head, at):
+                    run.append(view[at + 9 : end])
+                    at, end = end, end + 9 + size
+                frames.append((RUN, 0, stream & MAX_31_BITS, run))
+            else:
+                frames.append((word & 255, flags, stream & MAX_31_BITS, data[at + 9 : end]))
+                at = end
         self._rest = data[at:]

@@ -43,8 +43,8 @@ class Stream(ABC):
     def opened(self) -> None: ...
 
     @abstractmethod
-    def received(self, data: Buffer) -> None:
-        """Also called, with no data, when `half_closed` becomes true."""
+    def received(self, pieces: list[Buffer]) -> None:
+        """Also called, with no pieces, when `half_closed` becomes true."""
 
     @abstractmethod
     def left(self) -> None:
