@@ -3,7 +3,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from harness import Gate
+from harness import AsgiServer, Gate, Server
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
@@ -28,6 +28,12 @@ def own_cache(tmp_path_factory):
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
     return tmp_path_factory.mktemp("models")
+
+
+@pytest.fixture(scope="module", params=[Server, AsgiServer], ids=["listener", "asgi"])
+def door(request):
+    """What starts a server, for tests that hold on our own listener and under uvicorn alike."""
+    return request.param
 
 
 @pytest.fixture

@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import queue
 import re
 import socket
 import subprocess
@@ -15,9 +16,11 @@ from pathlib import Path
 import httpx
 import numpy as np
 import psutil
+import pytest
+import tritonclient.grpc as triton_grpc
 import tritonclient.http as triton
 from prometheus_client.parser import text_string_to_metric_families
-from tritonclient.utils import np_to_triton_dtype
+from tritonclient.utils import InferenceServerException, np_to_triton_dtype
 
 ROOT = Path(__file__).parent.parent
 FREE_PORTS = ["--http-port", "0", "--grpc-port", "0", "--metrics-port", "0"]
@@ -63,6 +66,39 @@ class Base:
 class TritonPythonModel(Base):
 """
 
+DECOUPLED = "model_transaction_policy { decoupled: true }"
+# The body of a decoupled model that answers X with 0, 1, ... X - 1.
+COUNT = """
+def execute(self, requests):
+    for request in requests:
+        if params(request).get("raise"):
+            raise KeyError("early")
+        if params(request).get("block"):
+            self.count(request)
+        else:
+            threading.Thread(target=self.count, args=(request,)).start()
+
+def count(self, request):
+    sender, options = request.get_response_sender(), params(request)
+    for n in range(get(request).item()):
+        if sender.is_cancelled():
+            open(options["progress"] + ".cancelled", "w").close()
+            break
+        sender.send(reply(Y=np.full(options.get("width", 1), n, np.int32)))
+        if "progress" in options:
+            with open(options["progress"], "a") as file:
+                file.write(".")
+        pause(request)
+    if "fail" in options:
+        sender.send(pb.InferenceResponse(error=pb.TritonError("ran dry")), FINAL)
+    elif "forget" not in options:
+        sender.send(flags=FINAL)
+"""
+
+
+def times(factor):
+    return f"def one(self, request): pause(request); return reply(Y=get(request) * {factor})"
+
 
 def declare(side, name, dtype="INT32", dims="[-1]", extra=""):
     return f'{side} {{ name: "{name}" data_type: TYPE_{dtype} dims: {dims} {extra} }}\n'
@@ -85,6 +121,36 @@ def python_model(repository, name, body="pass", extra="", tensors=X_TO_Y, versio
     for version in versions:
         write(repository / name / str(version) / "model.py", source)
     return repository / name
+
+
+def ensemble(repository, name, *steps, tensors=X_TO_Y, extra=""):
+    """A step is "MODEL INPUT=tensor ... > OUTPUT=tensor ...". MODEL:N names a version."""
+    lines = []
+    for step in steps:
+        (model, *reads), writes = (side.split() for side in step.split(">"))
+        model, _, version = model.partition(":")
+        lines.append(f'step {{ model_name: "{model}" model_version: {version or -1}')
+        for field, pairs in (("input_map", reads), ("output_map", writes)):
+            lines += [
+                f'{field} {{{{ key: "{{}}" value: "{{}}" }}}}'.format(*p.split("=")) for p in pairs
+            ]
+        lines.append("}")
+    graph = "\n".join(["ensemble_scheduling {", *lines, "}"])
+    write(repository / name / "config.pbtxt", f'platform: "ensemble"\n{tensors}{extra}\n{graph}\n')
+
+
+def grpc_inputs(**arrays):
+    return [
+        triton_grpc.InferInput(name, x.shape, np_to_triton_dtype(x.dtype)).set_data_from_numpy(x)
+        for name, x in arrays.items()
+    ]
+
+
+def failure(function, *arguments, **options):
+    """The status and message of a client's call that must fail."""
+    with pytest.raises(InferenceServerException) as caught:
+        function(*arguments, **options)
+    return f"{caught.value.status().removeprefix('StatusCode.')}: {caught.value.message()}"
 
 
 def tensor(name, datatype, data, shape=None):
@@ -142,11 +208,17 @@ def one_line(*arguments, env=None):
 
 
 class Server:
+    program = SERVE
+
     def __init__(self, *arguments, env=None, port=None):
         """With a `port`, it returns once that is open, and does not wait for the models."""
         self._folder = tempfile.TemporaryDirectory()
         self._log = Path(self._folder.name) / "log"
-        command = [*SERVE, *map(str, arguments), *(["--http-port", str(port)] if port else [])]
+        command = [
+            *self.program,
+            *map(str, arguments),
+            *(["--http-port", str(port)] if port else []),
+        ]
         with self._log.open("wb") as log:
             self.process = subprocess.Popen(
                 command,
@@ -157,6 +229,7 @@ class Server:
             )
         try:
             self.url = f"http://127.0.0.1:{port}" if port else wait_for(self._announced, 180)
+            self.url = self.url.replace("0.0.0.0", "127.0.0.1")
             host, _, number = self.url.removeprefix("http://").rpartition(":")
             self._address = host, int(number)
             wait_for(self.listening)
@@ -197,6 +270,47 @@ class Server:
             result = client.infer(model, inputs, **options)
         return {
             item["name"]: result.as_numpy(item["name"]) for item in result.get_response()["outputs"]
+        }
+
+    @property
+    def grpc_address(self):
+        return re.search(r"gRPC: ([^\s,)]+)", self.log)[1].replace("0.0.0.0", "127.0.0.1")
+
+    def grpc(self, **options):
+        return triton_grpc.InferenceServerClient(self.grpc_address, **options)
+
+    def call(self, model, x=(1,), **options):
+        """For models of X_TO_Y, over gRPC. `x` may also be arrays by name."""
+        arrays = x if isinstance(x, dict) else {"X": np.array(x, np.int32)}
+        with self.grpc() as client:
+            return client.infer(model, grpc_inputs(**arrays), **{"client_timeout": 60, **options})
+
+    def y(self, model, x=(1,), **options):
+        return self.call(model, x, **options).as_numpy("Y").tolist()
+
+    @contextlib.contextmanager
+    def talk(self, **options):
+        with self.grpc() as client:
+            try:
+                yield GrpcStream(client, **options)
+            finally:
+                client.stop_stream(cancel_requests=True)
+
+    def control(self, action, model, **parameters):
+        path = f"/v2/repository/models/{model}/{action}"
+        return self.web.post(path, json={"parameters": parameters})
+
+    def load(self, model, **parameters):
+        response = self.control("load", model, **parameters)
+        assert response.status_code == 200, response.text
+
+    def index(self, model):
+        """By version: the state, and the reason if there is one."""
+        rows = self.web.post("/v2/repository/index").json()
+        return {
+            row.get("version"): f"{row.get('state')} {row.get('reason', '')}".strip()
+            for row in rows
+            if row["name"] == model
         }
 
     def post(self, model, *tensors, **fields):
@@ -268,6 +382,28 @@ class Server:
             "never retrieved",
         ):
             assert sign not in log, log
+
+
+class AsgiServer(Server):
+    program = (sys.executable, ROOT / "tests/asgi_host.py")
+
+
+class GrpcStream:
+    """A ModelStreamInfer call. `take` gives results and errors in the order they came."""
+
+    def __init__(self, client, **options):
+        self.client = client
+        self.arrived = queue.Queue()
+        client.start_stream(lambda result, error: self.arrived.put(error or result), **options)
+
+    def send(self, model, x=(1,), **options):
+        self.client.async_stream_infer(model, grpc_inputs(X=np.array(x, np.int32)), **options)
+
+    def take(self, count=1):
+        return [self.arrived.get(timeout=60) for _ in range(count)]
+
+    def ys(self, count):
+        return [result.as_numpy("Y").tolist() for result in self.take(count)]
 
 
 def outputs(response):

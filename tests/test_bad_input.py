@@ -8,7 +8,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from harness import Server, declare, error, outputs, python_model, tensor
+from harness import declare, error, outputs, python_model, tensor
 
 COUNTER = """
 calls = 0
@@ -21,12 +21,12 @@ GOOD = tensor("X", "INT8", [[1, 2]])
 
 
 @pytest.fixture(scope="module")
-def server(folder):
+def server(folder, door):
     tensors = declare("input", "X", "INT8", "[2]") + declare("output", "Y")
     for name in ("STRING", "BOOL", "UINT64", "INT64", "FP16", "FP32", "BF16"):
         tensors += declare("input", name, name, "[-1]", "optional: true")
     python_model(folder, "strict", COUNTER, "max_batch_size: 2", tensors)
-    with Server(folder, "--http-max-input-size", 100_000) as running:
+    with door(folder, "--http-max-input-size", 100_000) as running:
         yield running
 
 

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 import tritonclient.http as triton
 
-from harness import Server, declare, error, ints, outputs, python_model, tensor, write
+from harness import declare, error, ints, outputs, python_model, tensor, write
 
 SAMPLES = {
     "BOOL": np.array([True, False, True]),
@@ -32,7 +32,7 @@ def one(self, request):
 
 
 @pytest.fixture(scope="module")
-def server(folder):
+def server(folder, door):
     names = [*SAMPLES, "BF16"]
     tensors = [declare("input", n, n, "[-1, -1]", "optional: true") for n in names]
     tensors += [declare("output", n, n, "[-1, -1]") for n in names]
@@ -46,7 +46,7 @@ def server(folder):
     python_model(folder, "blob", ECHO, tensors=blob)
     python_model(folder, "a b+é")
     python_model(folder, "mirror", "def one(self, r): return info([r.request_id(), params(r)])")
-    with Server("--model-repository", folder) as running:
+    with door(folder) as running:
         yield running
 
 

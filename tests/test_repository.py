@@ -160,7 +160,7 @@ def server(folder, tmp_path_factory):
         yield running
 
 
-def failure(server, name):
+def logged_failure(server, name):
     (line,) = [line for line in server.log.splitlines() if f"`{name}` failed to load" in line]
     assert not server.ready(name)
     return line
@@ -235,8 +235,8 @@ def test_fields_that_we_do_not_honour_are_named(server, folder):
 @pytest.mark.parametrize("name", BROKEN)
 def test_a_broken_config_is_reported_with_its_file_and_line(server, folder, name):
     _, line, message = BROKEN[name]
-    assert f"{folder}/{name}/config.pbtxt:{line}: " in failure(server, name)
-    assert message in failure(server, name)
+    assert f"{folder}/{name}/config.pbtxt:{line}: " in logged_failure(server, name)
+    assert message in logged_failure(server, name)
 
 
 @pytest.mark.parametrize(
@@ -253,7 +253,7 @@ def test_a_broken_config_is_reported_with_its_file_and_line(server, folder, name
     ],
 )
 def test_other_failures_to_load(server, folder, name, message):
-    assert message in failure(server, name)
+    assert message in logged_failure(server, name)
     told = error(server.send(name, [1]), 404)
     assert name in told
     assert str(folder) not in told

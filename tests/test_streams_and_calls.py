@@ -3,35 +3,8 @@
 import numpy as np
 import pytest
 
-from harness import Server, error, events, outputs, python_model, wait_for
+from harness import COUNT, DECOUPLED, error, events, outputs, python_model, wait_for
 
-DECOUPLED = "model_transaction_policy { decoupled: true }"
-COUNT = """
-def execute(self, requests):
-    for request in requests:
-        if params(request).get("raise"):
-            raise KeyError("early")
-        if params(request).get("block"):
-            self.count(request)
-        else:
-            threading.Thread(target=self.count, args=(request,)).start()
-
-def count(self, request):
-    sender, options = request.get_response_sender(), params(request)
-    for n in range(get(request).item()):
-        if sender.is_cancelled():
-            open(options["progress"] + ".cancelled", "w").close()
-            break
-        sender.send(reply(Y=np.full(options.get("width", 1), n, np.int32)))
-        if "progress" in options:
-            with open(options["progress"], "a") as file:
-                file.write(".")
-        pause(request)
-    if "fail" in options:
-        sender.send(pb.InferenceResponse(error=pb.TritonError("ran dry")), FINAL)
-    elif "forget" not in options:
-        sender.send(flags=FINAL)
-"""
 CALLER = """
 def inner(self, request, model, **given):
     return pb.InferenceRequest(
@@ -65,7 +38,7 @@ async def execute(self, requests):
 
 
 @pytest.fixture(scope="module")
-def server(folder):
+def server(folder, door):
     python_model(folder, "count", COUNT, DECOUPLED)
     python_model(folder, "double", "def one(self, request): return reply(Y=get(request) * 2)")
     python_model(folder, "dies", "def one(self, request): os._exit(1)")
@@ -73,7 +46,7 @@ def server(folder):
     python_model(folder, "b", CALLER)
     python_model(folder, "pair", CALLER, "instance_group { count: 2 kind: KIND_CPU }")
     python_model(folder, "fan_out", FAN_OUT)
-    with Server(folder) as running:
+    with door(folder) as running:
         yield running
 
 

@@ -1,6 +1,7 @@
 """Open a server's ports, and put the routes and methods behind them."""
 
 import asyncio
+import logging
 import os
 import re
 from functools import partial
@@ -17,6 +18,8 @@ from modelport.transport.connection import Connection
 from modelport.transport.grpc.methods import Methods
 from modelport.transport.listener import Listener
 from modelport.transport.routes import Routes
+
+log = logging.getLogger(__name__)
 
 _GZIP_LEVELS = {"none": 0, "low": 1, "medium": 6, "high": 9}
 _METRICS_BODY = 1 << 20  # it takes none
@@ -50,6 +53,7 @@ class Ports:
         except BaseException:
             self.close()
             raise
+        self._warn_if_unmanageable(network)
         addresses = {name: listener.address for name, listener in self._listeners.items()}
         if network.allow_metrics and one_port:
             addresses["metrics"] = addresses["http"]
@@ -104,6 +108,19 @@ class Ports:
         routes = Routes(Access((), {}, open_management=False))
         prometheus.add_routes(routes, self._service.engine)
         await self._bind("metrics", host, port).open(partial(Connection, routes, _METRICS_BODY))
+
+    def _warn_if_unmanageable(self, network: Network) -> None:
+        exposed = any(not v.loopback for k, v in self._listeners.items() if k != "metrics")
+        keyed = _keys() or network.http_restricted_api or network.grpc_restricted_protocol
+        if (
+            exposed
+            and self._service.engine.mode == "explicit"
+            and not (keyed or network.allow_remote_management)
+        ):
+            log.warning(
+                "Beyond loopback, load and unload calls need a key in MODELPORT_API_KEYS, "
+                "or --allow-remote-management=true"
+            )
 
     def _bind(self, name: str, host: str, port: int, shared: bool = False) -> Listener:
         self._listeners[name] = Listener(host, port, f"--{name}-port", shared)

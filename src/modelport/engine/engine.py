@@ -31,7 +31,7 @@ class Engine:
     def __init__(self, catalog: Catalog, mode: str, options: LoadOptions, shared: Shared) -> None:
         """`mode` is that of --model-control-mode."""
         self._catalog = catalog
-        self._mode = mode
+        self.mode = mode
         self._registry = registry = Registry(explicit=mode == "explicit")
         self.model = registry.model
         self.all_ready = registry.all_ready
@@ -65,7 +65,7 @@ class Engine:
         """Load the named models. Returns why each failed that did; the log has that too."""
         loads: dict[asyncio.Task[str | None], str] = {}
         try:
-            if self._mode == "poll":
+            if self.mode == "poll":
                 names = sources = await self._poller.whole(sources)
             order = Order(sources, When.UNLESS_TRIED)
             loads = {asyncio.create_task(self._loader.load(name, order)): name for name in names}
@@ -81,7 +81,7 @@ class Engine:
                 entry.settle()
 
     def keep_polling(self, interval: float) -> None:
-        if self._mode == "poll" and interval:
+        if self.mode == "poll" and interval:
             self._polling = asyncio.create_task(self._poller.run(interval))
 
     def hurry(self) -> None:
@@ -172,9 +172,9 @@ class Engine:
             raise ServingError(message, Code.UNAVAILABLE) from None
 
     def _require(self, mode: str, what: str) -> None:
-        if self._mode != mode:
+        if self.mode != mode:
             raise ServingError(
-                f"{what} needs --model-control-mode {mode}; the mode is {self._mode}",
+                f"{what} needs --model-control-mode {mode}; the mode is {self.mode}",
                 Code.UNAVAILABLE,
             )
         if self.stopping:

@@ -40,6 +40,7 @@ class Run:
         self._ensemble = ensemble
         self._job = job
         self._plan = plan
+        self._has_rows = ensemble.graph.has_rows
         self.jobs: dict[Job, int] = {}  # the steps that run now, with their numbers
         self._scopes: set[_Scope] = set()
         self._line = Line[_Scope, None](self._pass_on)
@@ -109,7 +110,7 @@ class Run:
         spec = self._ensemble.spec
         if scope.level == self._plan.level:
             outputs = [
-                _adapt(tensor, name, spec)
+                _adapt(tensor, self._has_rows[name], name, spec)
                 for name in self._plan.outputs
                 if (tensor := scope.values.get(name)) is not None
             ]
@@ -129,7 +130,7 @@ class Run:
     def _start_step(self, scope: _Scope, number: int) -> None:
         step, model = self._ensemble.graph.steps[number], self._ensemble.steps[number]
         inputs = [
-            _adapt(tensor, key, model.spec)
+            _adapt(tensor, self._has_rows[name], key, model.spec)
             for key, name in step.reads.items()
             if (tensor := scope.values[name]) is not None
         ]
@@ -180,11 +181,11 @@ def _lacks_inputs(inputs: list[Tensor], spec: ModelSpec) -> bool:
     return not inputs or not required <= {tensor.name for tensor in inputs}
 
 
-def _adapt(tensor: Tensor, name: str, spec: ModelSpec) -> Tensor:
+def _adapt(tensor: Tensor, has_rows: bool, name: str, spec: ModelSpec) -> Tensor:
     """As in Triton, a single row passes between a model that batches and one that does not."""
     declared = (spec.inputs or {}).get(name) or (spec.outputs or {}).get(name) or TensorSpec(name)
     shape = tensor.shape
-    if declared.dims is not None:
+    if declared.dims is not None and has_rows != spec.batched:
         if spec.batched and fits(shape, declared.dims):
             shape = (1, *shape)
         elif not spec.batched and shape[:1] == (1,) and fits(shape[1:], declared.dims):

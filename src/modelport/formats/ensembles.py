@@ -56,6 +56,9 @@ class Graph:
         self._sort()
         self._check_tensors()
         self._deepest(spec.outputs or (), "the outputs")
+        # Whether each tensor comes with a first dimension of rows.
+        self.has_rows = dict.fromkeys(spec.inputs or (), spec.batched)
+        self.has_rows |= {name: specs[number].batched for name, number in self._makers.items()}
         self.streams = any(step.streams for step in specs)
 
     def plan(self, wanted: Collection[str]) -> Plan:

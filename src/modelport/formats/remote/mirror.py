@@ -53,7 +53,7 @@ class Mirror:
         """A folder called `name`, with these `items` of the remote folder `prefix`."""
         hold = store.entry(
             f"remote-{store.digest((self._identity, prefix))}",
-            store.digest((name, sorted(items.items()))),
+            store.digest((name, sorted((path, *item) for path, item in items.items()))),
             partial(self._fill, name, prefix, items),
         )
         return hold.folder / "files" / name, hold
