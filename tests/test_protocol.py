@@ -235,13 +235,14 @@ TEXT = json.dumps({"inputs": [tensor("STRING", "BYTES", [["é"]])]}, ensure_asci
         (TEXT.encode(), {"Content-Type": "application/x-www-form-urlencoded"}),
         (TEXT.replace("\n", "\r\n").encode("utf-8-sig"), {}),
         (TEXT.encode("utf-16"), {}),
-        (iter([TEXT.encode()[:9], TEXT.encode()[9:]]), {}),
+        ([TEXT.encode()[:9], TEXT.encode()[9:]], {}),
         (gzip.compress(TEXT.encode()), {"Content-Encoding": "GZIP"}),
         (zlib.compress(TEXT.encode(), wbits=-15), {"Content-Encoding": "deflate"}),
     ],
     ids=["curl's type", "bom and crlf", "utf-16", "chunked", "gzip", "bare deflate"],
 )
 def test_bodies_as_people_send_them(server, body, headers):
+    body = iter(body) if isinstance(body, list) else body  # which httpx sends in chunks
     assert outputs(server.web.post("/v2/models/echo/infer", content=body, headers=headers)) == {
         "STRING": ["é"]
     }

@@ -33,6 +33,7 @@ def execute(self, requests):
     answers = []
     for row, request in enumerate(requests):
         pause(request)
+        assert bool(request.requested_output_names()) == bool(request.correlation_id())
         id, x = request.correlation_id(), int(get(request).flat[0])
         if x == -1:
             raise ValueError("unlucky")

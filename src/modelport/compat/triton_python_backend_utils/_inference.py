@@ -217,7 +217,13 @@ class InferenceRequest:
         return json.dumps({k: v for k, v in self._given().items() if k not in _RESERVED})
 
     def requested_output_names(self) -> set[str]:
-        if self._request.outputs or self._target:
+        """As in Triton, a row of a batch that holds no step of a sequence asks for none."""
+        is_filler = (
+            not self._target
+            and "sequence_batching" in _link.spec.config
+            and not self.correlation_id()
+        )
+        if self._request.outputs or self._target or is_filler:
             return set(self._request.outputs)
         return set(_link.spec.outputs or ())
 
