@@ -11,7 +11,8 @@ from statistics import median
 from typing import Any, TypeVar
 
 import numpy as np
-from servers import Result, running
+from servers import running
+from wires import Result
 from workloads import CORES, WORKLOADS, Workload, minilm_session
 
 MODELPORT = [sys.executable, "-m", "modelport", "serve"]
@@ -90,7 +91,7 @@ def main() -> None:
     names = given.names or known
     if unknown := set(names) - set(known):
         parser.error(f"there is no workload {', '.join(sorted(unknown))}")
-    for program in ["wrk", *([given.triton] if names != ["w5"] else [])]:
+    for program in ["wrk", "h2load", *([given.triton] if names != ["w5"] else [])]:
         if not shutil.which(program):
             parser.error(f"{program} is not installed; see docs/performance.md")
     for name in names:

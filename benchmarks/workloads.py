@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
+from tritonclient.grpc.service_pb2 import ModelInferRequest
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 
@@ -35,7 +36,7 @@ class Workload:
     connections: int
     batch: int
     instances: int = 1
-    binary: bool = False
+    wire: str = "json"  # or binary, or grpc
 
     def input(self) -> NDArray[Any]:
         random = np.random.default_rng(0)
@@ -52,12 +53,20 @@ class Workload:
     def request(self) -> tuple[bytes, dict[str, str]]:
         x = self.input()
         tensor: dict[str, Any] = {"name": "x", "shape": x.shape, "datatype": _datatype(x)}
-        if self.binary:
+        if self.wire == "grpc":
+            message = ModelInferRequest(
+                model_name="m", inputs=[tensor], raw_input_contents=[x.tobytes()]
+            )
+            return message.SerializeToString(), {
+                "content-type": "application/grpc",
+                "te": "trailers",
+            }
+        if self.wire == "binary":
             tensor["parameters"] = {"binary_data_size": x.nbytes}
         else:  # each number with the fewest digits that keep its value
             tensor["data"] = [json.loads(str(value)) for value in x.flat]
         head = json.dumps({"inputs": [tensor]}, separators=(",", ":")).encode()
-        if self.binary:
+        if self.wire == "binary":
             return head + x.tobytes(), {"Inference-Header-Content-Length": str(len(head))}
         return head, {"Content-Type": "application/json"}
 
@@ -86,7 +95,10 @@ CORES = len(os.sched_getaffinity(0))
 WORKLOADS = {
     "w1": Workload("echo", connections=64, batch=32),
     "w1-c1": Workload("echo", connections=1, batch=1),
-    "w3-binary": Workload("mean", connections=8, batch=8, binary=True),
+    "w2": Workload("echo", connections=64, batch=32, instances=2, wire="grpc"),
+    "w2-c1": Workload("echo", connections=1, batch=1, wire="grpc"),
+    "w3-binary": Workload("mean", connections=8, batch=8, wire="binary"),
+    "w3-grpc": Workload("mean", connections=8, batch=1, instances=2, wire="grpc"),
     "w3-json": Workload("mean", connections=8, batch=1),
     "w5": Workload("minilm", connections=16 * CORES, batch=16, instances=CORES),
 }
