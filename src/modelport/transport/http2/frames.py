@@ -82,6 +82,8 @@ class FrameReader:
                 break
             if word == _FULL_DATA and not flags:
                 head, view, run = data[at : at + 9], memoryview(data), []
+                if frames and frames[-1][:3] == (RUN, 0, stream):  # the last read ended in it
+                    run = frames.pop()[3]
                 while end <= total and data.startswith(head, at):
                     run.append(view[at + 9 : end])
                     at, end = end, end + 9 + size
