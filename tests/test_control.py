@@ -234,7 +234,7 @@ def test_files_of_a_load_call_live_as_long_as_their_model(server, protocol):
         ("m", {"config": "[]"}, "expected a JSON object"),
         ("m", {"config": '{"inputs": []}'}, 'no field named "inputs"'),
         ("m", {"config": {}}, "expected `config` with JSON text"),
-        ("m", {"other": "x"}, "parameter `other` is not one of a load call"),
+        ("m", {"other": "x"}, "cannot take `other` as str"),
         ("m", {"config": "{}", "file:a": "!"}, "not base64"),
         ("m", {"config": "{}", "file:../a": "eA=="}, "stays inside"),
         ("m", {"config": "{}", "file:/a": "eA=="}, "stays inside"),

@@ -86,6 +86,18 @@ def test_a_copy_that_stalls_is_not_loaded_nor_is_its_ensemble(server, folder, pu
     assert server.y("graph") == [5]
 
 
+def test_a_changed_ensemble_waits_for_its_new_step(server, folder, publish):
+    publish("old_step", times(2))
+    ensemble(folder, "early", "old_step X=X > Y=Y")
+    wait_for(lambda: server.ready("early"))
+    ensemble(folder, "early", "new_step X=X > Y=Y")
+    wait_for(lambda: "it needs `new_step`" in server.index("early").get(None, ""))
+    assert server.y("early") == [2]
+    publish("new_step", times(3))
+    wait_for(lambda: server.y("early") == [3])
+    assert server.index("early") == {"1": "READY"}
+
+
 def test_a_file_that_keeps_growing_is_not_loaded(tmp_path):
     repository = tmp_path / "models"
     python_model(repository, "m", times(1))

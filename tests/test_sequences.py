@@ -185,6 +185,22 @@ def test_many_sequences_take_turns_on_few_slots(server, pool, model):
     assert len(set(pool.map(whole, range(1, 25)))) == 2
 
 
+def test_another_model_may_drive_a_sequence(server, folder):
+    body = """
+    def one(self, request):
+        for marks in (pb.TRITONSERVER_REQUEST_FLAG_SEQUENCE_START, 0, 2):
+            call = pb.InferenceRequest(
+                model_name="texts", requested_output_names=["Y"], inputs=request.inputs(),
+                correlation_id="mine", flags=marks,
+            )
+            response = call.exec()
+        return pb.InferenceResponse(response.output_tensors(), response.error())
+    """
+    python_model(folder, "driver", body, "max_batch_size: 1", TO_TEXT)
+    server.load("driver")
+    assert server.info("driver", [[5]])["total"] == 15
+
+
 def test_an_id_may_start_again_at_any_time(server):
     with server.talk() as stream:
         for marks in ("<", "", "<", ">", "<", ">"):

@@ -1,5 +1,6 @@
 """Keep each ensemble joined to the versions of its steps that serve now."""
 
+import contextlib
 import logging
 
 from modelport.core.errors import SetupError
@@ -28,7 +29,8 @@ class Assembly:
         return list({step.model: None for artifact, _ in blueprint for step in steps_of(artifact)})
 
     def users(self, name: str) -> list[Entry]:
-        return [e for e in self._registry.entries.values() if name in self.steps(e.blueprint)]
+        entries = self._registry.entries.values()
+        return [e for e in entries if name in self.steps([*e.blueprint, *e.proposal])]
 
     def build(self, entry: Entry, blueprint: Blueprint) -> bool:
         """Serve the blueprint, or raise SetupError. Returns whether anything changed."""
@@ -44,8 +46,9 @@ class Assembly:
             for ensemble in built.values():
                 ensemble.close()
             raise
-        entry.blueprint, entry.failure = blueprint, None
-        entry.others.pop(None, None)
+        if blueprint is not entry.blueprint or not entry.versions:
+            entry.blueprint, entry.proposal, entry.failure = blueprint, [], None
+            entry.others.pop(None, None)
         self._lifecycle.swap(entry, dict(built))
         return True
 
@@ -62,7 +65,7 @@ class Assembly:
         if not entry.blueprint or entry.loads:  # a load ends with a repair of its own
             return
         try:
-            changed = self.build(entry, entry.blueprint)
+            changed = self._adopt_proposal(entry) or self.build(entry, entry.blueprint)
         except _MissingStepError:
             changed = bool(entry.versions)
             self._lifecycle.swap(entry, {})
@@ -74,6 +77,11 @@ class Assembly:
                 )
         if changed:
             self.follow(entry.name)
+
+    def _adopt_proposal(self, entry: Entry) -> bool:
+        with contextlib.suppress(SetupError):  # the log has had the reason
+            return bool(entry.proposal) and self.build(entry, entry.proposal)
+        return False
 
     def _find(self, artifact: Artifact, step: Step) -> Model:
         entry = self._registry.entries.get(step.model) or Entry(step.model)

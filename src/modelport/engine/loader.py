@@ -75,7 +75,7 @@ class Loader:
             return
         steps = self._assembly.steps(entry.blueprint)
         entry.wanted = entry.pinned = entry.overridden = False
-        entry.failure, entry.tried, entry.blueprint = None, None, []
+        entry.failure, entry.tried, entry.blueprint, entry.proposal = None, None, [], []
         for task in entry.loads:
             task.cancel()
         self._close_loading_rows(entry, UNLOADED)
@@ -100,7 +100,7 @@ class Loader:
             async with entry.lock, contextlib.nullcontext() if order.urgent else self._turns:
                 stamp = await in_thread(source.stamp)
                 if self._is_due(entry, stamp, order):
-                    entry.tried = stamp
+                    entry.tried, entry.proposal = stamp, []
                     blueprint = await self._read_and_start(entry, source, stamp, order)
                 elif not (blueprint := entry.blueprint):
                     return None if entry.versions else entry.failure
@@ -182,6 +182,8 @@ class Loader:
             raise SetupError(f"ensembles contain each other in a cycle: {path}")
         if not entry.versions:
             entry.blueprint = blueprint  # so that it comes up once its steps do
+        elif order.when is When.UNLESS_TRIED and blueprint is not entry.blueprint:
+            entry.proposal = blueprint
         when = When.UNLESS_TRIED if order.when is When.UNLESS_TRIED else When.UNLESS_CURRENT
         inner = replace(order, when=when, override=Override(), chain=chain)
         steps = [step for step in steps if step in order.sources]

@@ -49,6 +49,7 @@ class Entry:
         self.failure: str | None = None  # of the last load
         self.tried: Stamp | None = None  # its files at the last load
         self.blueprint: Blueprint = []
+        self.proposal: Blueprint = []  # a newer one that polling found before its steps would do
         self.loads: set[asyncio.Task[str | None]] = set()
         self.lock = asyncio.Lock()
         self._waiting: dict[Callable[[], None], None] | None = None

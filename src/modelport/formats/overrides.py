@@ -37,13 +37,13 @@ def parse(name: str, parameters: Mapping[str, object]) -> Override:
     """From the parameters of Triton's load call: `config` as JSON, and `file:PATH` as bytes."""
     config, files = None, {}
     for key, value in parameters.items():
-        if key == "config" and isinstance(value, str):
-            config = _config(value) if value.strip() else None
+        if key == "config" and isinstance(value, str | None):
+            config = _config(value) if value and value.strip() else None
         elif key.startswith(_FILE) and isinstance(value, bytes):
             files[_inside(key.removeprefix(_FILE), "a file's path")] = value
         else:
             raise ServingError(
-                f"parameter `{clip(key)}` is not one of a load call; "
+                f"a load call cannot take `{clip(key)}` as {type(value).__name__}; "
                 "expected `config` with JSON text, or `file:PATH` with bytes"
             )
     if files and config is None:

@@ -30,6 +30,7 @@ _HONOURED = (
     # Defaults that a completed config shows, and so come back in a load call.
     *("optimization.input_pinned_memory", "optimization.output_pinned_memory"),
 )
+_WORKERS_ONLY = ("instance_group", "model_warmup", "default_model_filename", "optimization")
 _HONOURED_BY_BACKEND = {
     "python": ("model_transaction_policy", "input.allow_ragged_batch"),
     "onnxruntime": ("optimization.graph", "model_operations", *_RAGGED),
@@ -49,8 +50,9 @@ def refuse_unsupported(config: Message, origin: ConfigFile) -> None:
 
 def warn_of_unhonoured(config: Message, origin: ConfigFile, earlier: Message = None) -> None:
     """`earlier` is a form of the config that was already warned of."""
+    workers_only = _WORKERS_ONLY if config.platform == "ensemble" else ()
     honoured = (
-        *_HONOURED,
+        *(name for name in _HONOURED if not name.startswith(workers_only)),
         *(_set_fields(earlier) if earlier else ()),
         *_HONOURED_BY_BACKEND.get(config.backend or config.platform, ()),
     )

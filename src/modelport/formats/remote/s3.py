@@ -24,7 +24,7 @@ class S3(Place):
         except ImportError:
             raise place.missing_extra(url, "botocore", "s3") from None
         scheme, host, self._bucket, self._key = match.groups()
-        self._prefix = f"{self._key}/" if self._key else ""
+        self._prefix = f"{self._key}/" if self._key else ""  # of the paths in the last listing
         with self._explained():
             self._client = botocore.session.get_session().create_client(
                 "s3",
@@ -37,7 +37,9 @@ class S3(Place):
 
     def list(self) -> Listing:
         with self._explained():
-            if items := self._objects(self._prefix, self._prefix):
+            inside = f"{self._key}/" if self._key else ""
+            if items := self._objects(inside, inside):
+                self._prefix = inside
                 return Listing({path: item for path, item in items.items() if path})
             folder, slash, name = self._key.rpartition("/")
             items = self._objects(self._key, folder + slash) if name else {}

@@ -35,7 +35,11 @@ class Web(Place):
         return Listing({name: item}, name)
 
     def read(self, path: str, item: Item) -> Iterator[bytes]:
-        with self._open(self._addresses.get(path) or self._whole, "GET") as response:
+        if path not in self._addresses:  # the listing is the cache's
+            raise UnreachableError(
+                f"{self.url} cannot be reached, and `{path}` is not in the cache"
+            )
+        with self._open(self._addresses[path], "GET") as response:
             while chunk := response.read(place.CHUNK):
                 yield chunk
             if response.length:  # `read` passes over a connection that closed early

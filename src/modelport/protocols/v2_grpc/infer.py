@@ -53,8 +53,6 @@ def _answer(
         call.end(response.error)
         return
     try:
-        parts = v2_grpc.encode(response, request_id, wishes, spec)
+        call.reply(b"".join(v2_grpc.encode(response, request_id, wishes, spec)))
     except Exception as error:
         call.end(public(error).about(spec.name))
-        return
-    call.reply(b"".join(parts))
