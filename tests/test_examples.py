@@ -4,6 +4,7 @@ import json
 import re
 import shutil
 import subprocess
+import sys
 
 import numpy as np
 import pytest
@@ -61,6 +62,12 @@ def test_the_printed_curl_line_works(name):
         answer = json.loads(shell(server.log.splitlines()[-1]))
     assert answer["model_name"] == name
     assert answer["outputs"][0]["data"]
+
+
+def test_the_manuals_programs_run():
+    programs = [block for block in BLOCKS if "modelport.Server(" in block]
+    printed = [subprocess.check_output([sys.executable, "-c", p], cwd=ROOT, text=True) for p in programs]
+    assert printed == ["0\n", "[[4]]\n"]
 
 
 def test_the_docs_show_what_the_server_answers(server):

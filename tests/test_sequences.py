@@ -342,6 +342,18 @@ def test_a_new_request_joins_the_batch_of_a_rescheduled_one(server, gate):
     assert by_id["short"].tolist() == [[1, 2], [0, 2]]
 
 
+def test_a_request_that_is_rescheduled_into_a_broken_sequence_still_ends(server, gate, pool):
+    options = {"parameters": {"gate": gate.name}, **flags(77, "<")}
+    running = pool.submit(failure, server.y, "again", [[5]], **options)
+    gate.wait_until_reached()
+    with server.talk() as stream:
+        stream.send("again", [[1]], **flags(77, ""))
+        wait_for(lambda: server.queued("again") == 1)
+    wait_for(lambda: server.queued("again") == 0)
+    gate.open()
+    assert "another of its requests was cancelled" in running.result()
+
+
 def test_cancelling_frees_the_slot_of_a_request_that_would_go_on_for_ever(server):
     for _ in range(5):
         with server.talk() as stream:

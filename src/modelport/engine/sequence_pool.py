@@ -15,6 +15,8 @@ from modelport.engine.pool import Pool
 from modelport.engine.sequences import Sequences
 from modelport.formats.sequences import Sequencing
 
+_BROKEN_OFF = "another of its requests was cancelled"
+
 
 class SequencePool(Pool):
     _queue: Sequences
@@ -61,7 +63,9 @@ class SequencePool(Pool):
                 self._keep_state(job, response)
             unanswered = response is None and job.request.key in instance.held
             again = unanswered and job.request.key in rescheduled
-            if again or not (unanswered and self._rules.states):  # or else `part` releases it
+            if again and job.step.sequence.current is not job:  # it was broken off meanwhile
+                self._drop([job], _BROKEN_OFF, Code.CANCELLED)
+            elif again or not (unanswered and self._rules.states):  # or else `part` releases it
                 self._queue.release(job, again, now)
         super().finish(instance, batch, responses, raised, durations, rescheduled)
 
@@ -134,7 +138,7 @@ class SequencePool(Pool):
     def _break_off(self, job: Job) -> None:
         """As in Triton, a sequence that misses a step is over."""
         others = [other for other in self._queue.end(job.step.sequence) if other is not job]
-        self._drop(others, "another of its requests was cancelled", Code.CANCELLED)
+        self._drop(others, _BROKEN_OFF, Code.CANCELLED)
         self._dispatch_soon()
 
     def _drop(self, jobs: list[Job], why: str, code: Code = Code.UNAVAILABLE) -> None:
