@@ -66,7 +66,9 @@ def test_the_printed_curl_line_works(name):
 
 def test_the_manuals_programs_run():
     programs = [block for block in BLOCKS if "modelport.Server(" in block]
-    printed = [subprocess.check_output([sys.executable, "-c", p], cwd=ROOT, text=True) for p in programs]
+    printed = [
+        subprocess.check_output([sys.executable, "-c", p], cwd=ROOT, text=True) for p in programs
+    ]
     assert printed == ["0\n", "[[4]]\n"]
 
 

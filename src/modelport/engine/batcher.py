@@ -21,9 +21,11 @@ class Batcher:
 
     def add(self, job: Job) -> None:
         """Raises if the queue is full."""
-        check_room(len(self.jobs), self.bytes, job, self._max_jobs, self._max_bytes)
+        size = self.bytes + job.size
+        if len(self.jobs) >= self._max_jobs or size > self._max_bytes:
+            check_room(len(self.jobs), self.bytes, job, self._max_jobs, self._max_bytes)
         self.jobs.append(job)
-        self.bytes += job.size
+        self.bytes = size
 
     def put_back(self, jobs: list[Job]) -> None:
         """These were accepted once, so they go to the front, full or not."""
@@ -52,18 +54,18 @@ class Batcher:
 
         batch: list[Job] = []
         rows = skipped = at_preferred = 0
-        kind, can_grow = first.kind, True
+        kind, can_grow, size, preferred = first.kind, True, batching.size, batching.preferred
         for job in jobs:
             if job.alone or (job.kind is not kind and job.kind != kind):
                 skipped += 1
                 if skipped < self._most_skipped:
                     continue
-            if skipped >= self._most_skipped or rows + job.rows > batching.size:
+            if rows + job.rows > size or skipped >= self._most_skipped:
                 can_grow = False
                 break
             batch.append(job)
             rows += job.rows
-            if rows in batching.preferred:
+            if rows in preferred:
                 at_preferred = len(batch)
 
         due = batching.delay_ns and batching.delay_ns + min([job.arrived for job in batch])
@@ -71,7 +73,7 @@ class Batcher:
         if at_preferred and not overdue:
             del batch[at_preferred:]
         elif now < due and can_grow and not skipped and not hurry:
-            enough = batching.preferred[-1] if batching.preferred else batching.size
+            enough = preferred[-1] if preferred else size
             if rows < enough:
                 return due
         for job in batch:

@@ -93,10 +93,7 @@ class Model(ABC):
                 return
             job.ended = True
             if response.error is None:
-                counts = self.counts
-                counts.rows += job.rows
-                counts.request.observe(now - job.arrived)
-                counts.queue.observe(job.started - job.arrived)
+                self.counts.succeed(job.rows, job.started - job.arrived, now - job.arrived)
             else:
                 self._count_failure(job, reason, now)
             if self._tracer.on:

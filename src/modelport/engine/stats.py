@@ -91,3 +91,12 @@ class Stats:
     # The queue right now; filled in when the statistics are read.
     pending: int = 0
     pending_bytes: int = 0
+
+    def succeed(self, rows: int, queued: int, took: int) -> None:
+        """`observe` twice over, in one call (benchmark `w1`)."""
+        request, queue = self.request, self.queue
+        self.rows += rows
+        request.counts[bisect_left(LATENCY_BOUNDS, took)] += 1
+        request.total += took
+        queue.counts[bisect_left(LATENCY_BOUNDS, queued)] += 1
+        queue.total += queued

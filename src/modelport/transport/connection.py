@@ -12,6 +12,7 @@ from modelport.transport.reply import STATUS_LINES, HttpExchange
 if TYPE_CHECKING:
     from modelport.transport.listener import Listener
 
+_NOTHING = b"", True
 _LINGER = 2.0  # seconds for a refused caller to stop sending and read why
 
 
@@ -28,7 +29,7 @@ class Connection(asyncio.Protocol):
         self.current: HttpExchange | None = None
         self.waiting: deque[HttpExchange] = deque()
         self.silent_ticks = 0
-        self.rest = b"", True  # of the current response, and whether the connection stays open
+        self.rest = _NOTHING  # of the current response, and whether the connection stays open
         self._refusal: RefusalError | None = None
         self._blocked: list[Callable[[], None]] | None = None  # while the caller reads too slowly
 
@@ -81,7 +82,8 @@ class Connection(asyncio.Protocol):
 
     def flush(self) -> None:
         """Send the rest of the current response, and go on to the next request."""
-        (rest, keep_alive), self.rest, self.current = self.rest, (b"", True), None
+        rest, keep_alive = self.rest
+        self.current, self.rest = None, _NOTHING
         if self.transport.is_closing():
             return
         self.transport.write(rest)
