@@ -104,6 +104,9 @@ def test_headers_that_match_become_parameters_in_the_callers_own_case(model):
         server.web.headers.update({"X-User": "Ada", "priority": "u=1", "Other": "no"})
         assert server.info("m", a=1) == {"a": 1, "X-User": "Ada"}
         assert "Ada" in server.generate("m", X=1).json()["Y"]
+    with Server(model, "--http-header-forward-pattern=(?-i)^x-") as server:
+        server.web.headers.update({"X-User": "Ada", "x-team": "red"})
+        assert server.info("m") == {"x-team": "red"}
 
 
 @pytest.mark.parametrize("mutual", [False, True])

@@ -68,6 +68,26 @@ def test_a_triton_command_line_is_accepted_and_what_has_no_effect_is_named(model
         assert "--backend-config python,shm-default-byte-size is not supported" in server.log
 
 
+def test_tritons_older_flags_stand_for_their_newer_ones(tmp_path):
+    flags = [f"--trace-file={tmp_path / 'trace'}", "--trace-level=timestamps", "--trace-rate=3"]
+    cached = python_model(tmp_path, "cached", extra="response_cache { enable: true }")
+    with Server(cached, "--response-cache-byte-size=9999", *flags) as server:
+        settings = server.get("trace/setting")
+        assert (settings["trace_level"], settings["trace_rate"]) == (["TIMESTAMPS"], "3")
+        assert [server.y("cached") for _ in range(2)] == [[1], [1]]
+        assert server.stats("cached")["inference_stats"]["cache_hit"]["count"] == 1
+
+
+@pytest.mark.parametrize("name", ["http", "grpc"])
+def test_a_port_may_be_shared(model, name):
+    with socket.create_server(("127.0.0.1", 0), reuse_port=True) as other:
+        port = other.getsockname()[1]
+        with Server(model, f"--{name}-port={port}", f"--reuse-{name}-port=true") as server:
+            other.close()
+            assert f"127.0.0.1:{port}" in server.log
+            assert (server.ready("m"), len(server.y("m"))) == (True, 1)
+
+
 def test_the_log_may_go_to_a_file(model, tmp_path):
     with Server(model, "--log-file", tmp_path / "log") as server:
         server.info("m")
