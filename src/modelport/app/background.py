@@ -13,6 +13,7 @@ import uvloop
 
 from modelport.app.node import Node
 from modelport.core.errors import Code, ServingError, SetupError
+from modelport.engine.engine import load_failures
 from modelport.engine.threads import in_thread
 
 _STOPPED = "the server has stopped, and cannot restart; make a new one"
@@ -142,9 +143,7 @@ class Background:
     async def _start(self) -> None:
         self.node = await in_thread(self._make)
         if failures := await self.node.load():
-            raise SetupError(
-                "; ".join(f"Model `{k}` failed to load: {v}" for k, v in failures.items())
-            )
+            raise SetupError(load_failures(failures))
 
     async def _drain(self) -> None:
         draining = asyncio.create_task(self.node.drain())

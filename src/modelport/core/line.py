@@ -19,9 +19,6 @@ class Line(Generic[Key, Value]):
         self._held: OrderedDict[Key, deque[tuple[Value, bool]]] = OrderedDict()
         self._advancing = False
 
-    def __bool__(self) -> bool:
-        return bool(self._held)
-
     def join(self, key: Key) -> None:
         """A key that is in the line keeps its place."""
         self._held.setdefault(key, deque())

@@ -11,7 +11,7 @@ from modelport.engine.calls import Services
 from modelport.engine.custom_metrics import CustomMetrics
 from modelport.engine.lifecycle import Lifecycle
 from modelport.engine.loader import Loader, Order, When
-from modelport.engine.model import Shared
+from modelport.engine.model import Model, Shared
 from modelport.engine.polling import Poller
 from modelport.engine.registry import Registry, Row
 from modelport.engine.stats import Stats
@@ -25,6 +25,10 @@ from modelport.formats.sources import Source, Uploaded
 log = logging.getLogger(__name__)
 
 _SECOND_LOOK = 0.5  # seconds that a change must hold still, when polling was asked for by a call
+
+
+def load_failures(failures: Mapping[str, str]) -> str:
+    return "; ".join(f"Model `{name}` failed to load: {why}" for name, why in failures.items())
 
 
 class Engine:
@@ -89,18 +93,18 @@ class Engine:
         self.stopping = True
         if self._polling is not None:
             self._polling.cancel()
-        for model in (*self._registry.models(), *self._lifecycle.leaving()):
+        for model in self._running():
             model.hurry(for_good=True)
 
     @property
     def answering(self) -> bool:
-        return any(m.answering for m in (*self._registry.models(), *self._lifecycle.leaving()))
+        return any(model.answering for model in self._running())
 
     async def stop(self, patience: float) -> None:
         """What is unanswered fails. Each idle model gets `patience` seconds to finalize."""
         self.hurry()
         await self._loader.cancel_all()
-        models = [*self._registry.models(), *self._lifecycle.leaving()]
+        models = self._running()
         for pool in {pool for model in models for pool in model.pools}:
             pool.down = "the server is stopping"
         for model in models:
@@ -121,7 +125,7 @@ class Engine:
             name, Order(sources, When.ALWAYS, override, urgent=urgent)
         )
         if failure:
-            raise ServingError(f"Model `{name}` failed to load: {failure}")
+            raise ServingError(load_failures({name: failure}))
 
     def unload(self, name: str, steps_too: bool) -> None:
         """Returns at once. The model takes no new request, and finishes those that it has."""
@@ -140,9 +144,7 @@ class Engine:
         except SetupError as error:
             raise ServingError(str(error), Code.UNAVAILABLE) from None
         if failures:
-            raise ServingError(
-                "; ".join(f"Model `{k}` failed to load: {v}" for k, v in failures.items())
-            )
+            raise ServingError(load_failures(failures))
 
     async def index(self) -> list[Row]:
         return self._registry.index(await self._scan())
@@ -170,6 +172,10 @@ class Engine:
             log.error("%s", error)
             message = "A model repository cannot be read; the server's log says why"
             raise ServingError(message, Code.UNAVAILABLE) from None
+
+    def _running(self) -> list[Model]:
+        """Those that serve, and those that are finishing what they had accepted."""
+        return [*self._registry.models(), *self._lifecycle.leaving()]
 
     def _require(self, mode: str, what: str) -> None:
         if self.mode != mode:

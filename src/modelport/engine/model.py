@@ -141,10 +141,10 @@ class Model(ABC):
     @abstractmethod
     def _open_jobs(self) -> Iterable[Job]: ...
 
-    def _decide(self, job: Job, response: Response, reason: str = "REJECTED") -> None:
+    def _decide(self, job: Job, response: Response) -> None:
         """End a job that is in no queue, from where `deliver` may not be called at once."""
         job.decided = True
-        self._loop.call_soon(self.answer, job, response, monotonic_ns(), reason)
+        self._loop.call_soon(self.answer, job, response, monotonic_ns(), "REJECTED")
 
     def _recall(self, job: Job, cache: Cache) -> bool:
         """Whether the cache has the answer. If not, it will get it."""

@@ -34,3 +34,7 @@ class Artifact:
     config: Message
     origin: ConfigFile
     folder: Path | None = None  # the model's folder in a repository; None for a bare file
+
+    def beside(self, *parts: str) -> Path:
+        """A file that its config names."""
+        return (self.folder or self.path.parent).joinpath(*parts)

@@ -228,7 +228,7 @@ def _write(item: Message, tensor: TensorSpec) -> None:
 def _read(item: Message, artifact: Artifact) -> TensorSpec:
     labels: tuple[str, ...] = ()
     if getattr(item, "label_filename", ""):
-        path = (artifact.folder or artifact.path.parent) / item.label_filename
+        path = artifact.beside(item.label_filename)
         if not path.is_file():
             raise artifact.origin.error(
                 f"the label file {path} does not exist", item.name, "label_filename"

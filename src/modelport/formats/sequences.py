@@ -8,8 +8,8 @@ import numpy as np
 
 from modelport.core.errors import ServingError
 from modelport.core.spec import Batching, ModelSpec, TensorSpec, fits
-from modelport.core.tensor import DTYPES, Tensor, check_size, from_array, zeros
-from modelport.formats import batching, schema
+from modelport.core.tensor import DTYPES, Tensor, from_array, zeros
+from modelport.formats import batching, schema, tensor_file
 from modelport.formats.artifact import Artifact
 from modelport.formats.config_file import ConfigFile
 from modelport.formats.schema import Message
@@ -170,17 +170,11 @@ def _first_value(state: Message, artifact: Artifact, batched: bool) -> Tensor:
             raise ServingError(
                 f"its `dims` are {list(dims)}; expected {list(state.dims)}, with no -1"
             )
-        tensor = zeros(name, datatype, (*lead, *dims))
-        if initial.data_file:
-            path = (artifact.folder or artifact.path.parent) / "initial_state" / initial.data_file
-            try:
-                data = path.read_bytes()
-            except OSError as error:
-                raise ServingError(f"{path} cannot be read: {error.strerror}") from None
-            tensor.data = data if datatype == "BYTES" else data[: len(tensor.data)]
-            check_size(tensor)
+        if not initial.data_file:
+            return zeros(name, datatype, (*lead, *dims))
+        path = artifact.beside("initial_state", initial.data_file)
+        return tensor_file.read(path, name, datatype, (*lead, *dims))
     except ServingError as error:
         raise artifact.origin.error(
             f"the `initial_state` of `{name}`: {error}", name, "initial_state"
         ) from None
-    return tensor

@@ -12,7 +12,8 @@ from modelport.core.admission import Admission
 from modelport.core.errors import ServingError
 from modelport.core.messages import Request
 from modelport.core.spec import ModelSpec
-from modelport.core.tensor import DTYPES, Tensor, check_size, float_to_bf16
+from modelport.core.tensor import DTYPES, Tensor, float_to_bf16, zeros
+from modelport.formats import tensor_file
 from modelport.formats.artifact import Artifact
 
 log = logging.getLogger(__name__)
@@ -59,26 +60,14 @@ def _tensor(name: str, given: dict[str, Any], artifact: Artifact, spec: ModelSpe
     shape = (1, *given["dims"]) if spec.batched else tuple(given["dims"])
     if datatype not in DTYPES or any(size < 0 for size in shape):
         raise ServingError(f"input `{name}` needs a `data_type`, and `dims` with no -1")
-    count, dtype = math.prod(shape), DTYPES[datatype]
     if "input_data_file" in given:
-        path = (artifact.folder or artifact.path.parent) / "warmup" / given["input_data_file"]
-        try:
-            data = path.read_bytes()
-        except OSError as error:
-            raise ServingError(f"{path} cannot be read: {error.strerror}") from None
-        if datatype != "BYTES":
-            data = data[: count * dtype.itemsize]  # Triton reads only as much as it needs
-    elif "zero_data" not in given and "random_data" not in given:
+        path = artifact.beside("warmup", given["input_data_file"])
+        return tensor_file.read(path, name, datatype, shape)
+    if "zero_data" not in given and "random_data" not in given:
         raise ServingError(f"input `{name}` needs `zero_data`, `random_data` or `input_data_file`")
-    elif datatype == "BYTES":
-        data = bytes(4 * count)  # empty strings
-    elif given.get("random_data"):
-        values = (
-            np.random.default_rng().random(count) * 2
-        )  # as integers 0 or 1: valid ids and masks
-        data = (float_to_bf16(values) if datatype == "BF16" else values.astype(dtype)).tobytes()
-    else:
-        data = bytes(count * dtype.itemsize)
-    tensor = Tensor(name, datatype, shape, data)
-    check_size(tensor)
-    return tensor
+    if datatype == "BYTES" or not given.get("random_data"):
+        return zeros(name, datatype, shape)
+    # As integers these are 0 or 1, which are valid ids and masks.
+    values = np.random.default_rng().random(math.prod(shape)) * 2
+    typed = float_to_bf16(values) if datatype == "BF16" else values.astype(DTYPES[datatype])
+    return Tensor(name, datatype, shape, typed.tobytes())

@@ -5,6 +5,7 @@ from collections import deque
 from collections.abc import Callable
 from typing import TYPE_CHECKING, cast
 
+from modelport.transport.closing import linger
 from modelport.transport.exchange import JSON, Application, Head, error_body
 from modelport.transport.reader import Reader, RefusalError
 from modelport.transport.reply import STATUS_LINES, HttpExchange
@@ -13,7 +14,6 @@ if TYPE_CHECKING:
     from modelport.transport.listener import Listener
 
 _NOTHING = b"", True
-_LINGER = 2.0  # seconds for a refused caller to stop sending and read why
 
 
 class Connection(asyncio.Protocol):
@@ -143,6 +143,4 @@ class Connection(asyncio.Protocol):
         body = error_body(refusal.message)
         head = b"%bConnection: close\r\nContent-Length: %d\r\n\r\n" % (JSON, len(body))
         self.transport.write(STATUS_LINES[refusal.status] + head + body)
-        # Closing with unread data would reset the connection, and the caller would lose the reason.
-        self.transport.write_eof()
-        asyncio.get_running_loop().call_later(_LINGER, self.transport.close)
+        linger(self.transport)

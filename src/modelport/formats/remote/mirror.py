@@ -52,7 +52,7 @@ class Mirror:
     def fetch(self, name: str, prefix: str, items: dict[str, Item]) -> tuple[Path, store.Hold]:
         """A folder called `name`, with these `items` of the remote folder `prefix`."""
         hold = store.entry(
-            f"remote-{store.digest((self._identity, prefix))}",
+            self._family(prefix),
             store.digest((name, sorted((path, *item) for path, item in items.items()))),
             partial(self._fill, name, prefix, items),
         )
@@ -89,8 +89,11 @@ class Mirror:
             file.flush()
             os.fsync(file.fileno())
 
+    def _family(self, prefix: str) -> str:
+        return f"remote-{store.digest((self._identity, prefix))}"
+
     def _listing_path(self) -> Path:
-        return store.family(f"remote-{store.digest((self._identity, ''))}") / "listing.json"
+        return store.family(self._family("")) / "listing.json"
 
     def _saved_listing(self) -> Listing | None:
         try:

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, cast
 
 from modelport.core.tensor import Buffer
+from modelport.transport.closing import linger
 from modelport.transport.failures import public
 from modelport.transport.http2 import frames, headers
 from modelport.transport.http2.frames import (
@@ -41,7 +42,6 @@ _WRONG_PORT = (
     b"HTTP/1.1 400 Bad Request\r\nContent-Type: application/json\r\nConnection: close\r\n\r\n"
     b'{"error": "this port speaks gRPC; HTTP is on the port of --http-port"}'
 )
-_LINGER = 2.0  # seconds for a refused caller to stop sending and read why
 
 
 class Connection(asyncio.Protocol):
@@ -131,13 +131,13 @@ class Connection(asyncio.Protocol):
         except NotHttp2Error:
             self._stop()
             self.transport.write(_WRONG_PORT)
-            self._linger()
+            linger(self.transport)
         except ProtocolError as error:
             self._say_goodbye(error.code, error.message)
-            self._linger()
+            linger(self.transport)
         except Exception as error:  # it must not cost other connections their turn
             self._say_goodbye(frames.INTERNAL_ERROR, public(error).message)
-            self._linger()
+            linger(self.transport)
 
     def write(self, data: Buffer) -> None:
         if self._greeted and self._reader is not None:
@@ -316,12 +316,6 @@ class Connection(asyncio.Protocol):
         self._out.clear()
         for stream in list(self.streams.values()):
             stream.reset(None)
-
-    def _linger(self) -> None:
-        """Closing with unread data would reset the connection, and the caller would lose why."""
-        if self.transport.can_write_eof() and not self.transport.is_closing():
-            self.transport.write_eof()
-        asyncio.get_running_loop().call_later(_LINGER, self.transport.close)
 
 
 def _window_error(increment: int) -> int:
