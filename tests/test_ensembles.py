@@ -173,6 +173,7 @@ def test_a_reader_that_stalls_holds_the_first_step_back(server, tmp_path):
     progress = tmp_path / "progress"
     parameters = {"progress": str(progress), "width": 100_000}
     with server.stream("relay", X=2000, parameters=parameters):
+        wait_for(progress.exists)  # the model makes it after its first answer
         sent = -1
         while sent != (sent := progress.stat().st_size):
             time.sleep(0.5)

@@ -116,8 +116,9 @@ def test_a_reader_that_stalls_holds_the_model_back_and_cancelling_frees_it(serve
         async with triton_aio.InferenceServerClient(server.grpc_address) as client:
             answers = client.stream_infer(requests())
             await anext(answers)
+            await asyncio.to_thread(wait_for, progress.exists)
             sent = -1
-            while sent != (sent := progress.exists() and progress.stat().st_size):  # noqa: ASYNC110
+            while sent != (sent := progress.stat().st_size):  # noqa: ASYNC110
                 await asyncio.sleep(0.5)
             answers.cancel()
             return sent
