@@ -12,7 +12,7 @@ from typing import Any
 import uvloop
 
 from modelport.app.node import Node
-from modelport.core.errors import Code, ServingError, SetupError
+from modelport.core.errors import Code, NotYetError, ServingError, SetupError
 from modelport.engine.engine import load_failures
 from modelport.engine.threads import in_thread
 
@@ -77,15 +77,22 @@ class Background:
         """The function's result, awaited if need be. It runs to its end, whoever waits."""
         result = _uncancellable()
 
-        async def run() -> None:
+        async def run(value: Any) -> None:
             try:
-                value = function(self.node)
                 result.set_result(await value if inspect.isawaitable(value) else value)
             except Exception as error:
                 result.set_exception(error)
 
         def begin() -> None:
-            task = asyncio.create_task(run())
+            try:
+                value = function(self.node)
+            except NotYetError as error:
+                error.retry(begin)
+                return
+            except Exception as error:
+                result.set_exception(error)
+                return
+            task = asyncio.create_task(run(value))
             self._tasks.add(task)
             task.add_done_callback(self._tasks.discard)
             task.add_done_callback(lambda _: _fail(result, self._not_running()))

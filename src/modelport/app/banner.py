@@ -6,34 +6,53 @@ import re
 import shlex
 from urllib.parse import quote
 
+from modelport.core.errors import clip
 from modelport.core.spec import ModelSpec, TensorSpec
 
 _MOST_ELEMENTS = 64  # a longer example is no help on a terminal
 
 
-def banner(specs: list[ModelSpec], addresses: dict[str, str], loopback: bool) -> str:
-    forms = {"http": "http://{}", "grpc": "gRPC: {}", "metrics": "metrics: http://{}/metrics"}
+def banner(
+    specs: list[ModelSpec], addresses: dict[str, str], loopback: bool, waiting: list[str]
+) -> str:
+    """`waiting` are the models that load on demand."""
+    forms = {
+        "http": "http://{}",
+        "sagemaker": "SageMaker: http://{}" if "http" in addresses else "http://{}",
+        "grpc": "gRPC: {}",
+        "metrics": "metrics: http://{}/metrics",
+    }
+    addresses = {name: addresses[name] for name in forms if name in addresses}
     first, *others = (forms[name].format(address) for name, address in addresses.items())
     lines = [f"modelport is serving on {first}" + (f" ({', '.join(others)})" if others else "")]
     if loopback:
         lines.append("Only this machine can reach it; --http-address 0.0.0.0 opens every port.")
     width = max((len(spec.name) for spec in specs), default=0)
     lines += [f"  {spec.name:{width}}  version {spec.version}  {spec.platform}" for spec in specs]
+    if waiting:
+        lines.append(f"  On demand ({len(waiting)}): {clip(', '.join(waiting))}")
     address = re.sub(r"^0\.0\.0\.0:", "127.0.0.1:", next(iter(addresses.values())))
     address = address.replace("[::]:", "[::1]:")
-    if "http" not in addresses:
-        return "\n".join([*lines, "Try it:", f"  grpcurl -plaintext {shlex.quote(address)} list"])
-    url = f"http://{address}"
-    examples = (line for spec in specs if (line := _example(spec, url)))
-    fallback = _model_url(specs[0], url) if specs else f"{url}/v2"
-    return "\n".join([*lines, "Try it:", "  " + next(examples, f"curl {shlex.quote(fallback)}")])
+    url, names = f"http://{address}", [*(spec.name for spec in specs), *waiting]
+    if "http" in addresses:
+        examples = (line for spec in specs if (line := _example(spec, url)))
+        fallback = _model_url(names[0], url) if names else f"{url}/v2"
+        example = next(examples, f"curl {shlex.quote(fallback)}")
+    elif "sagemaker" in addresses:
+        example = f"curl -i {shlex.quote(f'{url}/ping')}"
+    else:
+        example = f"grpcurl -plaintext {shlex.quote(address)} list"
+    return "\n".join([*lines, "Try it:", f"  {example}"])
 
 
-def _model_url(spec: ModelSpec, url: str) -> str:
-    return f"{url}/v2/models/{quote(spec.name, safe='', errors='replace')}"
+def _model_url(name: str, url: str, start: str = "v2/models") -> str:
+    return f"{url}/{start}/{quote(name, safe='', errors='replace')}"
 
 
 def _example(spec: ModelSpec, url: str) -> str | None:
+    if spec.payload:
+        target = shlex.quote(_model_url(spec.name, url, "endpoints") + "/invocations")
+        return f"curl {target} -H 'Content-Type: application/json' -d @request.json"
     if spec.inputs is None or "sequence_batching" in spec.config:
         return None
     required = [tensor for tensor in spec.inputs.values() if not tensor.optional]
@@ -58,7 +77,7 @@ def _example(spec: ModelSpec, url: str) -> str | None:
             "generate_stream",
             json.dumps({item["name"]: item["data"] for item in inputs}),
         )
-    return f"curl {shlex.quote(f'{_model_url(spec, url)}/{action}')} -d {shlex.quote(body)}"
+    return f"curl {shlex.quote(f'{_model_url(spec.name, url)}/{action}')} -d {shlex.quote(body)}"
 
 
 def _element(tensor: TensorSpec) -> object:

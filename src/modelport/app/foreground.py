@@ -36,7 +36,8 @@ async def run(node: Node, network: Network, on_ready: Callable[[], None]) -> int
             return 1
         on_ready()
         specs = [spec for spec, _ in node.engine.statistics()]
-        print(banner(specs, addresses, node.ports.loopback_only), flush=True)
+        waiting = list(node.engine.demand.found) if node.engine.demand else []
+        print(banner(specs, addresses, node.ports.loopback_only, waiting), flush=True)
         gc.freeze()  # what start-up made is seldom garbage, so collections need not walk it
         gc.set_threshold(5000)  # above what the requests in flight hold, which is not garbage
 

@@ -2,18 +2,22 @@
 
 import asyncio
 import logging
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
+from dataclasses import replace
 
-from modelport.app import compound_flags
+from modelport.app import compound_flags, hosting
 from modelport.app.ports import Ports
 from modelport.app.settings import Settings
 from modelport.core.errors import ServingError, SetupError, listing
+from modelport.engine import memory
 from modelport.engine.cache import Cache
 from modelport.engine.engine import Engine
+from modelport.engine.eviction import DemandRules
 from modelport.engine.model import Limits, Shared
 from modelport.engine.tracing import Tracer
 from modelport.formats.artifact import LoadOptions
 from modelport.formats.discovery import Catalog
+from modelport.protocols.sagemaker.endpoint import Endpoint
 from modelport.protocols.v2.log_settings import LogSettings
 from modelport.protocols.v2.regions import Regions
 from modelport.protocols.v2.service import Service
@@ -26,29 +30,33 @@ _FINALIZE_AT_LEAST = 1.0  # seconds, even when draining used up the exit timeout
 class Node:
     """Making one looks for the models, which blocks, and may raise SetupError."""
 
-    def __init__(self, paths: Sequence[str], settings: Settings, logs: LogSettings) -> None:
-        mode = settings.model_control_mode
-        if settings.load_model and mode != "explicit":
-            raise SetupError("--load-model needs --model-control-mode explicit")
+    def __init__(
+        self,
+        paths: Sequence[str],
+        settings: Settings,
+        logs: LogSettings,
+        container: Endpoint | None = None,
+    ) -> None:
+        """As a SageMaker `container`, it also serves what the platform puts under /opt/ml."""
         self._settings = settings
-        options, shared = _load_options(settings), _shared(settings)
-        catalog = Catalog(paths, settings.model_repository)
+        on_demand = _demand_rules(settings)
+        endpoint = container or hosting.endpoint()
+        single = container is not None and not endpoint.multi_model
+        options = _load_options(settings, endpoint, alone=single and not on_demand)
+        artifact = endpoint.root / "model" if single else None
+        catalog = Catalog(paths, settings.model_repository, options, settings.on_demand, artifact)
         self._sources = catalog.scan()
-        self._first = list(self._sources)
-        if mode == "explicit":
-            if unknown := sorted(set(settings.load_model) - {"*", *self._sources}):
-                raise SetupError(
-                    f"--load-model names {listing(unknown)}, which no repository holds"
-                )
-            if "*" not in settings.load_model:
-                self._first = list(dict.fromkeys(settings.load_model))
-        elif not self._first:
-            log.warning("There are no models to serve")
-        self.engine = Engine(catalog, mode, options, shared)
-        self.engine.expect(self._first)
+        default = _default_model(endpoint, catalog.hosted, self._sources, settings.on_demand)
+        self._first = _first_models(
+            settings, self._sources, [default] if single and default else []
+        )
+        self.engine = Engine(
+            catalog, settings.model_control_mode, options, _shared(settings), on_demand
+        )
+        self.engine.expect(self._sources, self._first)
         regions = Regions(settings.allow_client_shm)
         self.service = Service(self.engine, settings.strict_readiness, regions, logs)
-        self.ports = Ports(self.service)
+        self.ports = Ports(self.service, replace(endpoint, default_model=default))
         self._patience = settings.exit_timeout_secs
 
     async def load(self) -> dict[str, str]:
@@ -81,7 +89,50 @@ class Node:
         self.service.regions.unregister("")
 
 
-def _load_options(settings: Settings) -> LoadOptions:
+def _demand_rules(settings: Settings) -> DemandRules | None:
+    if not settings.on_demand:
+        if settings.memory_budget or settings.idle_unload:
+            raise SetupError("--memory-budget and --idle-unload need --on-demand")
+        return None
+    if settings.model_control_mode == "poll":
+        raise SetupError("--on-demand finds new models by itself; leave out the `poll` mode")
+    if settings.memory_budget and not memory.is_measurable():
+        raise SetupError("--memory-budget needs Linux's /proc, to measure memory")
+    return DemandRules(settings.memory_budget, settings.idle_unload)
+
+
+def _default_model(
+    endpoint: Endpoint, hosted: list[str], names: Collection[str], on_demand: bool
+) -> str:
+    """The model behind /invocations, if that can be told. `hosted` are those of /opt/ml/model."""
+    named, variable = endpoint.default_model, "SAGEMAKER_TRITON_DEFAULT_MODEL_NAME"
+    if endpoint.multi_model:
+        return ""
+    if named and hosted and named not in names:
+        raise SetupError(f"{variable} is `{named}`; the models are {listing(hosted)}")
+    if named or on_demand:
+        return named
+    if len(hosted) > 1:
+        raise SetupError(f"there are {listing(hosted)}; set {variable} to the one that answers")
+    return next(iter(hosted or names)) if len(hosted or names) == 1 else ""
+
+
+def _first_models(settings: Settings, names: Collection[str], hosted: list[str]) -> list[str]:
+    """Those that load at start."""
+    if settings.model_control_mode != "explicit" and not settings.on_demand:
+        if settings.load_model:
+            raise SetupError("--load-model needs --model-control-mode explicit")
+        if not names:
+            log.warning("There are no models to serve")
+        return list(names)
+    if unknown := sorted(set(settings.load_model) - {"*", *names}):
+        raise SetupError(f"--load-model names {listing(unknown)}, which no repository holds")
+    if "*" in settings.load_model:
+        return list(names)
+    return list(dict.fromkeys([*hosted, *settings.load_model]))
+
+
+def _load_options(settings: Settings, endpoint: Endpoint, alone: bool) -> LoadOptions:
     return LoadOptions(
         instances=settings.instances,
         threads=settings.threads,
@@ -90,6 +141,10 @@ def _load_options(settings: Settings) -> LoadOptions:
         auto_complete=not settings.disable_auto_complete_config,
         config_name=settings.model_config_name,
         backend_config=compound_flags.backend_config(settings.backend_config),
+        max_archive_size=settings.max_archive_size,
+        crowd=settings.on_demand or endpoint.multi_model,
+        default_model=endpoint.default_model,
+        script=hosting.script(alone),
     )
 
 

@@ -6,11 +6,16 @@ import os
 import re
 from functools import partial
 
+import msgspec
+
 from modelport.app import compound_flags
 from modelport.app.settings import Network, Web
 from modelport.core.errors import Code, SetupError
 from modelport.protocols import prometheus
+from modelport.protocols.sagemaker import routes as sagemaker
+from modelport.protocols.sagemaker.endpoint import Endpoint
 from modelport.protocols.v2 import routes as v2
+from modelport.protocols.v2.infer import Intake
 from modelport.protocols.v2.service import Service
 from modelport.protocols.v2_grpc import methods as v2_grpc
 from modelport.transport.access import Access, Area
@@ -26,8 +31,9 @@ _METRICS_BODY = 1 << 20  # it takes none
 
 
 class Ports:
-    def __init__(self, service: Service) -> None:
+    def __init__(self, service: Service, endpoint: Endpoint) -> None:
         self._service = service
+        self._endpoint = endpoint
         self._listeners: dict[str, Listener] = {}
 
     @property
@@ -35,15 +41,18 @@ class Ports:
         return all(listener.loopback for listener in self._listeners.values())
 
     async def open(self, network: Network) -> dict[str, str]:
-        """Returns `host:port` for each of http, grpc and metrics that is on. All open, or none."""
+        """Returns `host:port` for each kind of port that is on. All open, or none."""
         if self._listeners:
             raise SetupError("the server is listening already")
-        if not network.allow_http and not network.allow_grpc:
+        if not (network.allow_http or network.allow_grpc or network.allow_sagemaker):
             raise SetupError("with both HTTP and gRPC off, there is nothing to serve on")
+        network = _within_safe_range(network)
         host = network.http_address or os.environ.get("MODELPORT_HOST") or "127.0.0.1"
         metrics = network.metrics_address or host, network.metrics_port
         one_port = network.allow_http and network.http_port and metrics == (host, network.http_port)
         try:
+            if network.allow_sagemaker:
+                await self._open_sagemaker(network, network.sagemaker_address or host)
             if network.allow_http:
                 await self._open_http(network, host, bool(one_port and network.allow_metrics))
             if network.allow_grpc:
@@ -62,7 +71,9 @@ class Ports:
     def routes(self, web: Web, loopback: bool, metrics: bool) -> Routes:
         restricted, forwarded = web_rules(web)
         routes = Routes(Access(_keys(), restricted, loopback or web.allow_remote_management))
-        v2.add_routes(routes, self._service, web.http_max_input_size, forwarded)
+        intake = Intake(web.http_max_input_size, forwarded)
+        v2.add_routes(routes, self._service, intake)
+        sagemaker.add_routes(routes, self._service, intake, self._endpoint, own_port=False)
         if metrics:
             prometheus.add_routes(routes, self._service.engine)
         return routes
@@ -79,6 +90,15 @@ class Ports:
     async def _open_http(self, network: Network, host: str, metrics: bool) -> None:
         listener = self._bind("http", host, network.http_port, network.reuse_http_port)
         routes = self.routes(network, listener.loopback, metrics)
+        await listener.open(partial(Connection, routes, network.http_max_input_size))
+
+    async def _open_sagemaker(self, network: Network, host: str) -> None:
+        """The platform loads models from beyond loopback, and has no key to give."""
+        restricted, forwarded = web_rules(network)
+        routes = Routes(Access(_keys(), restricted, open_management=True))
+        intake = Intake(network.http_max_input_size, forwarded)
+        sagemaker.add_routes(routes, self._service, intake, self._endpoint, own_port=True)
+        listener = self._bind("sagemaker", host, network.sagemaker_port)
         await listener.open(partial(Connection, routes, network.http_max_input_size))
 
     async def _open_grpc(self, network: Network, host: str) -> None:
@@ -110,7 +130,7 @@ class Ports:
         await self._bind("metrics", host, port).open(partial(Connection, routes, _METRICS_BODY))
 
     def _warn_if_unmanageable(self, network: Network) -> None:
-        exposed = any(not v.loopback for k, v in self._listeners.items() if k != "metrics")
+        exposed = any(not v.loopback for k, v in self._listeners.items() if k in ("http", "grpc"))
         keyed = _keys() or network.http_restricted_api or network.grpc_restricted_protocol
         if (
             exposed
@@ -135,6 +155,25 @@ def web_rules(web: Web) -> tuple[dict[Area, tuple[str, str]], re.Pattern[str] | 
             "--http-header-forward-pattern", web.http_header_forward_pattern
         ),
     )
+
+
+def _within_safe_range(network: Network) -> Network:
+    """Containers that share a host each get a range. A port that was left as it is moves there."""
+    if not network.sagemaker_safe_port_range:
+        return network
+    first, last = map(int, network.sagemaker_safe_port_range.split("-"))
+    safe, moved = range(first, last + 1), {}
+    ports = {name: getattr(network, f"{name}_port") for name in ("http", "grpc", "metrics")}
+    free = (port for port in safe if port not in (network.sagemaker_port, *ports.values()))
+    for name, port in ports.items():
+        if getattr(network, f"allow_{name}") and port not in safe:
+            chosen = port not in (0, getattr(Network(), f"{name}_port"))
+            moved[f"{name}_port"] = None if chosen else next(free, None)
+            if moved[f"{name}_port"] is None:
+                raise SetupError(
+                    f"the {name} port {port} is outside SageMaker's safe port range, {first}-{last}"
+                )
+    return msgspec.structs.replace(network, **moved)
 
 
 def _keys() -> list[str]:

@@ -5,7 +5,7 @@ import contextlib
 import threading
 import time
 from collections import deque
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import Future, InvalidStateError
 from typing import Any, Self
 
@@ -15,7 +15,7 @@ from modelport.app.background import Background
 from modelport.app.errors import translate
 from modelport.app.values import Result
 from modelport.codecs.v2_parameters import check_parameters
-from modelport.core.errors import Code, ServingError
+from modelport.core.errors import Code, NotYetError, ServingError
 from modelport.core.messages import Request, Response
 from modelport.core.tensor import BF16, Array, Tensor, bf16_to_float, from_array, to_array
 from modelport.engine.job import Job
@@ -58,6 +58,7 @@ class Passage:
         self._arrival: Future[None] | None = None
         self._moved = time.monotonic()  # when the reader last took one, or had none to take
         self._job: Job | None = None
+        self._withdraw: Callable[[], None] | None = None  # from its model, or from waiting for it
         self._timer: asyncio.TimerHandle | None = None
         self._version = 0
         self.over = False  # the reader will get no more
@@ -68,6 +69,7 @@ class Passage:
         """`many` says whether the reader takes any number of responses."""
 
         def submit() -> None:
+            self._withdraw = None
             try:
                 model = self._background.node.engine.model(name, version)
                 if model.spec.streams and not many:
@@ -75,9 +77,13 @@ class Passage:
                     raise ServingError(message, Code.UNSUPPORTED).about(name)
                 self._version = model.spec.version
                 self._job = model.submit(request, self._put)
+                self._withdraw = self._job.cancel
+            except NotYetError as error:
+                self._withdraw = error.retry(submit)
             except Exception as error:
                 self._put(Response(error=public(error)))
-                return
+
+        def begin() -> None:
             self._background.while_draining.add(self._end_if_abandoned)
             if timeout is not None:
                 late = ServingError(
@@ -86,8 +92,9 @@ class Passage:
                 self._timer = asyncio.get_running_loop().call_later(
                     timeout, self._end, late.about(name)
                 )
+            submit()
 
-        self._background.offer(submit)
+        self._background.offer(begin)
 
     def arrival(self) -> Future[None]:
         """Done once `take` has something. Giving up the wait loses nothing."""
@@ -129,7 +136,7 @@ class Passage:
 
     def _put(self, response: Response) -> None:
         if response.final:
-            self._job = None
+            self._job = self._withdraw = None
             self._background.while_draining.discard(self._end_if_abandoned)
             if self._timer is not None:
                 self._timer.cancel()
@@ -143,8 +150,8 @@ class Passage:
                 arrival.set_result(None)
 
     def _end(self, error: ServingError) -> None:
-        if self._job is not None:
-            self._job.cancel()
+        if self._withdraw is not None:
+            self._withdraw()
             self._put(Response(error=error))
 
     def _end_if_abandoned(self) -> None:

@@ -2,6 +2,7 @@
 
 import difflib
 import os
+import re
 from collections.abc import Mapping
 from typing import Annotated, Literal, TypeVar
 
@@ -13,6 +14,7 @@ from modelport.core.errors import SetupError
 _Count = Annotated[int, Meta(ge=1)]
 _Seconds = Annotated[float, Meta(ge=0, le=1e9)]
 _Port = Annotated[int, Meta(ge=0, le=65535)]
+_SIZES = ("memory_budget", "max_archive_size")  # in bytes, or as text with a unit
 
 
 class Settings(msgspec.Struct, frozen=True, kw_only=True):
@@ -20,6 +22,10 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
     model_control_mode: Literal["none", "explicit", "poll"] = "none"
     load_model: tuple[str, ...] = ()
     repository_poll_secs: _Seconds = 15
+    on_demand: bool = False
+    memory_budget: _Count | None = None
+    idle_unload: Annotated[float, Meta(gt=0, le=1e9)] | None = None
+    max_archive_size: _Count | None = None
     instances: Annotated[int, Meta(ge=1, le=1024)] | None = None
     threads: Annotated[int, Meta(ge=1, le=4096)] | None = None
     max_batch_size: Annotated[int, Meta(ge=0, lt=2**31)] | None = None
@@ -70,6 +76,10 @@ class Network(Web, frozen=True, kw_only=True):
     allow_metrics: bool = True
     metrics_address: str | None = None
     metrics_port: _Port = 8002
+    allow_sagemaker: bool = False
+    sagemaker_address: str | None = None
+    sagemaker_port: _Port = 8080
+    sagemaker_safe_port_range: Annotated[str, Meta(pattern=r"^([0-9]{1,5}-[0-9]{1,5})?$")] = ""
 
 
 Kind = TypeVar("Kind", Settings, Web, Network)
@@ -77,23 +87,35 @@ Kind = TypeVar("Kind", Settings, Web, Network)
 
 def read(kind: type[Kind], given: Mapping[str, object]) -> Kind:
     """One value may stand for a list of one, and a Path for its text. Raises SetupError."""
-    defaults, values = kind(), {}
+    defaults = kind()
+    values: dict[str, object] = {}
     for name, value in given.items():
         if name not in kind.__struct_fields__:
             close = difflib.get_close_matches(name, kind.__struct_fields__, 1)
             raise SetupError(
                 f"there is no option `{name}`" + (f"; did you mean `{close[0]}`?" if close else "")
             )
-        if isinstance(getattr(defaults, name), tuple):
+        if name in _SIZES and isinstance(value, str):
+            values[name] = _bytes(name, value)
+        elif isinstance(getattr(defaults, name), tuple):
             items = value if isinstance(value, list | tuple) else [value]
             values[name] = [_plain(item) for item in items]
         else:
-            values[name] = _plain(value)  # type: ignore[assignment]
+            values[name] = _plain(value)
     try:
         return msgspec.convert(values, kind)
     except msgspec.ValidationError as error:
         problem, _, where = str(error).partition(" - at `$.")
         raise SetupError(f"option `{where} is not valid: {problem}") from None
+
+
+def _bytes(name: str, text: str) -> int:
+    """`GB` is a power of ten. `GiB` is one of two, and so is `G`, as it is to Docker."""
+    match = re.fullmatch(r"([0-9]{1,19}(?:\.[0-9]+)?) ?(?:([kmgt])(i?b?)|b?)", text.strip().lower())
+    if not match:
+        raise SetupError(f"option `{name}` is {text!r}; expected a size such as 4GiB or 500MB")
+    power = " kmgt".index(match[2] or " ")
+    return int(float(match[1]) * (1000 if match[3] == "b" else 1024) ** power)
 
 
 def _plain(value: object) -> object:

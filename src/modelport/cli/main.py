@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import NoReturn
 
 import modelport
-from modelport.cli import serve
+from modelport.cli import sagemaker, serve
 from modelport.core.errors import SetupError
 
 
@@ -23,7 +23,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
     parser.add_argument("--version", action="version", version=f"modelport {modelport.__version__}")
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
     serve.add_command(commands.add_parser)
-    given, rest = parser.parse_known_args(arguments)
+    sagemaker.add_command(commands.add_parser)
+    words = list(sys.argv[1:] if arguments is None else arguments)
+    given, rest = parser.parse_known_args(words, argparse.Namespace(words=words))
     # argparse takes only one run of paths, and leaves those that follow a later flag.
     if unknown := [word for word in rest if word.startswith("-")]:
         parser.error(f"unknown flag {unknown[0]}")

@@ -2,15 +2,21 @@
 
 import argparse
 from collections.abc import Callable
+from typing import TYPE_CHECKING
 
 from modelport.app import settings
 from modelport.cli import serve_flags, triton_flags
 from modelport.core.errors import SetupError
 
+if TYPE_CHECKING:
+    from modelport.protocols.sagemaker.endpoint import Endpoint
+
 _EXAMPLES = """\
 examples:
   modelport serve model.onnx
   modelport serve classifier.joblib handler.py --instances 2
+  modelport serve model.tar.gz
+  modelport serve ./tenants --on-demand --memory-budget 4GiB
   modelport serve --model-repository ./models --http-address 0.0.0.0
   modelport serve --model-repository s3://bucket/models --model-control-mode poll
 
@@ -33,11 +39,24 @@ def add_command(add_parser: Callable[..., argparse.ArgumentParser]) -> None:
         metavar="PATH",
         help="a model file, a model's folder, a repository, or the URL of one",
     )
+    add_flags(parser)
+
+
+def add_flags(parser: argparse.ArgumentParser) -> None:
     serve_flags.add_flags(parser)
     triton_flags.add_flags(parser)
 
 
 def run(given: argparse.Namespace) -> int:
+    if not given.paths and not given.model_repository:
+        raise SetupError("nothing to serve; give a model file, or --model-repository DIR")
+    return start(given, None, lambda: None)
+
+
+def start(
+    given: argparse.Namespace, container: "Endpoint | None", on_ready: Callable[[], None]
+) -> int:
+    """See `Node` for the `container`."""
     # Imported here, so that `--help` does not wait for numpy.
     import uvloop
 
@@ -45,8 +64,10 @@ def run(given: argparse.Namespace) -> int:
     from modelport.app.node import Node
     from modelport.protocols.v2.log_settings import LogSettings
 
-    if not given.paths and not given.model_repository:
-        raise SetupError("nothing to serve; give a model file, or --model-repository DIR")
+    def ready() -> None:
+        triton_flags.warn(given)
+        on_ready()
+
     log_settings = LogSettings(
         given.log_file,
         given.log_info,
@@ -57,8 +78,8 @@ def run(given: argparse.Namespace) -> int:
     )
     logs.configure(log_settings)
     network = _chosen(settings.Network, given)
-    node = Node(given.paths, _chosen(settings.Settings, given), log_settings)
-    status = uvloop.run(foreground.run(node, network, lambda: triton_flags.warn(given)))
+    node = Node(given.paths, _chosen(settings.Settings, given), log_settings, container)
+    status = uvloop.run(foreground.run(node, network, ready))
     if status and given.log_file:
         raise SetupError(f"stopped on an error; see {given.log_file}")
     return status

@@ -61,6 +61,9 @@ def _models(add: _Group) -> None:
     )
     add.repeated("--load-model", "NAME", "in explicit mode, a model to load at start, or * for all")
     add.seconds("--repository-poll-secs", "time between looks in poll mode")
+    add.bare("--on-demand", "load each model at its first request")
+    add.value("--memory-budget", "SIZE", "with that, unload the least recently used to stay within")
+    add.seconds("--idle-unload", "with that, unload a model that has had no request for so long")
     add.number("--instances", "worker processes for each model", most=1024)
     add.number("--threads", "threads in each worker (default: its share of the cores)", most=4096)
     add.number("--max-batch-size", "the most rows in a batch; 1 turns merging off", 0, 2**31 - 1)
@@ -77,10 +80,14 @@ def _network(add: _Group) -> None:
         ("http", "HTTP", "MODELPORT_HOST, or else 127.0.0.1"),
         ("grpc", "gRPC", "the HTTP address"),
         ("metrics", "Prometheus metrics", "the HTTP address"),
+        ("sagemaker", "SageMaker's container contract on a port of its own", "the HTTP address"),
     ):
         add.switch(f"--allow-{name}", f"serve {title}")
         add.value(f"--{name}-address", "HOST", f"(default: {address})")
         add.number(f"--{name}-port", "0 picks a free port", 0, 65535)
+    add.value(
+        "--sagemaker-safe-port-range", "FIRST-LAST", "where the other ports lie", values.port_range
+    )
     for name in ("http", "grpc"):
         add.switch(f"--reuse-{name}-port", "let other servers bind the same port")
         add.value(f"--{name}-header-forward-pattern", "REGEX", "headers that become parameters")
@@ -113,6 +120,11 @@ def _limits(add: _Group) -> None:
     add.number("--grpc-max-input-size", "bytes in a message, once inflated")
     add.number("--max-queue-size", "requests that may wait for each model")
     add.number("--max-queue-bytes", "bytes of input that may wait for each model")
+    add.value(
+        "--max-archive-size",
+        "SIZE",
+        "what an archive may expand to (default: 100 times its size, and at least 1GiB)",
+    )
     add.seconds("--load-timeout", "time for an instance to load and warm up")
     add.seconds("--exit-timeout-secs", "time for requests to finish after SIGTERM")
     add.switch("--exit-on-error", "exit if a model fails to load at start")

@@ -14,7 +14,6 @@ _UNUSED = """
     grpc-keepalive-time grpc-keepalive-timeout grpc-keepalive-permit-without-calls
     grpc-http2-max-pings-without-data grpc-http2-min-recv-ping-interval-without-data
     grpc-http2-max-ping-strikes grpc-max-connection-age grpc-max-connection-age-grace
-    allow-sagemaker sagemaker-address sagemaker-port sagemaker-safe-port-range
     sagemaker-thread-count allow-vertex-ai vertex-ai-port vertex-ai-thread-count
     vertex-ai-default-model allow-gpu-metrics allow-cpu-metrics metrics-interval-ms metrics-config
     backend-directory repoagent-directory cache-directory rate-limit rate-limit-resource

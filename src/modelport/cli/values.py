@@ -33,6 +33,13 @@ def seconds(text: str) -> float:
     return float(text)
 
 
+def port_range(text: str) -> str:
+    match = re.fullmatch(r"([0-9]{1,5})-([0-9]{1,5})", text)
+    if not match or not 1 <= int(match[1]) <= int(match[2]) <= 65535:
+        raise ArgumentTypeError(f"expected ports as FIRST-LAST, not {text!r}")
+    return text
+
+
 def device(text: str) -> str:
     name = text.lower().replace("cuda", "gpu")
     if not re.fullmatch(r"auto|cpu|gpu(:[0-9]{1,4})?", name):

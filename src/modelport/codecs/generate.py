@@ -5,9 +5,9 @@ import math
 from typing import Any
 
 from modelport.codecs import json_data
-from modelport.codecs.v2_envelope import parse_json
 from modelport.codecs.v2_parameters import check_parameters
 from modelport.core.errors import ServingError
+from modelport.core.media import read_json
 from modelport.core.messages import Request, Response
 from modelport.core.spec import ModelSpec, TensorSpec
 from modelport.core.tensor import MAX_RANK, Shape, Tensor
@@ -17,7 +17,7 @@ _GUESSES = ((str, "BYTES"), (float, "FP64"), (int, "INT64"), (bool, "BOOL"))
 
 def decode(body: bytes, spec: ModelSpec) -> Request:
     """A field that names an input is that input. Any other is a parameter."""
-    fields = parse_json(body)
+    fields = read_json(body)
     if not isinstance(fields, dict):
         raise ServingError("the body is not a JSON object; expected one field for each input")
     request = Request([], parameters={})

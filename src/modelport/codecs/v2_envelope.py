@@ -1,13 +1,13 @@
 """Parse the JSON of a v2 inference request, by the quickest parser that can take it."""
 
 import contextlib
-import json
 import re
 from typing import Annotated, Any
 
 import msgspec
 
 from modelport.core.errors import ServingError, clip
+from modelport.core.media import read_json
 from modelport.core.tensor import MAX_RANK
 
 try:
@@ -69,17 +69,6 @@ def parse(text: bytes) -> Envelope:
     return _parse_leniently(text)
 
 
-def parse_json(text: bytes) -> Any:
-    """The standard library's parser, which also takes `NaN`, `Infinity` and a byte-order mark."""
-    try:
-        return json.loads(text)
-    except RecursionError:
-        raise ServingError("the body's JSON is nested too deeply") from None
-    except ValueError as error:
-        problem = str(error) if text.strip() else "it is empty"
-        raise ServingError(f"the body is not valid JSON: {problem}") from None
-
-
 def _parse_lazily(text: bytes) -> Envelope:
     """Each input's data stays inside simdjson, so that no number becomes a Python object."""
 
@@ -107,7 +96,7 @@ def _plain(node: Any) -> Any:
 
 
 def _parse_leniently(text: bytes) -> Envelope:
-    tree = parse_json(text)
+    tree = read_json(text)
     try:
         parsed = msgspec.convert(tree, Envelope)
         names = [item.name for item in parsed.inputs] + [item.name for item in parsed.outputs or ()]

@@ -64,9 +64,10 @@ def check_parameters(given: dict[str, Any]) -> Parameters:
             raise ServingError(
                 f"parameter `{clip(name)}` is {json_data.show(value)}; expected {expected}"
             )
-        if name.startswith("triton_"):
+        if name.startswith(("triton_", ":")):
             raise ServingError(
-                f"parameter `{clip(name)}` has a reserved name; expected no `triton_` in front"
+                f"parameter `{clip(name)}` has a reserved name; "
+                "expected no `triton_` or `:` in front"
             )
     return given
 

@@ -47,8 +47,8 @@ def decode(
             return Request([_raw_tensor(body, spec)]), Wishes(all_binary=True)
         if json_size is not None and json_size > len(body):
             raise ServingError(
-                f"Inference-Header-Content-Length is {json_size}, but the body has only "
-                f"{len(body)} bytes"
+                f"the JSON is said to take {json_size} bytes, "
+                f"but the body has only {len(body)} bytes"
             )
         parsed = v2_envelope.parse(body[:json_size])
         tensors = _tensors(
@@ -90,7 +90,8 @@ def _tensors(
             if binary is None:
                 raise ServingError(
                     f"input `{clip(name)}` is binary, but the header "
-                    "Inference-Header-Content-Length is missing"
+                    "Inference-Header-Content-Length "
+                    "is missing, or on SageMaker the `json-header-size` of Content-Type"
                 )
             data = binary[used : used + size]
             if len(data) < size:

@@ -18,6 +18,7 @@ class Launch:
 
     runtime: str
     name: str
+    scope: str  # the bundle in which its calls to other models look first, if it is in one
     version: int
     path: str  # the model's file
     bare: bool  # it was served as a file, and is in no repository
@@ -30,6 +31,7 @@ class Launch:
     first: bool  # this instance describes the model, and speaks for all in warnings
     auto_complete: bool
     trial: bool  # whether to run made-up rows, to learn if the model may be batched
+    extras: dict[str, str]  # what its format found out for its runtime; callers never see this
 
 
 class Responses(Protocol):

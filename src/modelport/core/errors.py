@@ -2,9 +2,16 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterable
 from enum import IntEnum
 from typing import Callable
+
+_OUT_OF_MEMORY = re.compile(
+    r"(?i:out.?of.?memory|(failed to|cannot|can't) allocate memory)|MemoryError|\bOOM\b|bad_alloc"
+    r"|(Dst|Src) tensor is not initialized|(CUDNN|CUBLAS)_STATUS_(NOT_INITIALIZED|ALLOC_FAILED)"
+    r"|No space left on device|ended by signal 9\b"  # which is how the kernel reclaims memory
+)
 
 
 class Code(IntEnum):
@@ -27,14 +34,16 @@ class Code(IntEnum):
 class ServingError(Exception):
     """A request failed. The caller gets the message, so it holds no traceback and no path."""
 
-    def __init__(self, message: str, code: Code = Code.INVALID_ARG) -> None:
+    def __init__(self, message: str, code: Code = Code.INVALID_ARG, status: int = 0) -> None:
+        """`status` is for HTTP, where a convention has a finer one than the code's own."""
         super().__init__(message)
         self.message = message
         self.code = code
+        self.status = status
 
     def about(self, model: str) -> ServingError:
         """The same error, naming the model."""
-        return ServingError(f"Model `{model}`: {self.message}", self.code)
+        return ServingError(f"Model `{model}`: {self.message}", self.code, self.status)
 
 
 class NotYetError(ServingError):
@@ -58,6 +67,11 @@ def summary(error: BaseException) -> str:
     if "Traceback" in text and "\n" in text:  # TorchScript's does, and ends with the cause
         return text.splitlines()[-1]
     return f"{type(error).__name__}: {text}" if text else type(error).__name__
+
+
+def is_out_of_memory(text: str) -> bool:
+    """By an error's words, which are all that frameworks and native libraries have in common."""
+    return bool(_OUT_OF_MEMORY.search(text))
 
 
 def clip(value: object, limit: int = 80) -> str:

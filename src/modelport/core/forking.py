@@ -2,8 +2,9 @@
 
 import struct
 
-MESSAGE = struct.Struct("<BQi")  # kind, the server's number for the worker, exit code
+MESSAGE = struct.Struct("<BQi")  # kind, the server's number for the worker, exit code or pid
 
 FORK = 1  # to the template, with two descriptors: the channel and the shared memory
 KILL = 2  # to the template
 EXITED = 3  # to the server
+FORKED = 4  # to the server

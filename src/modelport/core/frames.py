@@ -153,7 +153,7 @@ def pack_response(response: Response, buffers: list[Buffer]) -> tuple[Any, ...]:
     return (
         outputs and _pack_tensors(outputs, buffers),
         response.parameters,
-        error and (error.message, int(error.code)),
+        error and (error.message, int(error.code), error.status),
         response.final,
     )
 
@@ -163,6 +163,6 @@ def unpack_response(packed: tuple[Any, ...], buffers: list[Buffer]) -> Response:
     return Response(
         outputs and _unpack_tensors(outputs, buffers),
         parameters,
-        error and ServingError(error[0], Code(error[1])),
+        error and ServingError(error[0], Code(error[1]), error[2]),
         final,
     )

@@ -20,6 +20,7 @@ class TensorSpec:
     ragged: bool = False  # requests that differ in this input's shape may share a batch
     also: tuple[str, ...] = ()  # further datatypes that the input accepts
     labels: tuple[str, ...] = ()
+    columns: tuple[str, ...] = ()  # of a matrix: the model's own names for its features
 
 
 @dataclass(frozen=True)
@@ -36,6 +37,8 @@ class Signature:
     max_rows: int = 0  # the most rows that the model itself can take; 0 for no limit
     streams: bool = False
     reads_parameters: bool = False  # one call of the model takes one set of request parameters
+    payload: bool = False  # it takes and gives a body with headers; see `core.payload`
+    traits: dict[str, Any] = field(default_factory=dict)  # what only some dialect cares about
 
     def to_wire(self) -> dict[str, Any]:
         return asdict(self)
@@ -93,6 +96,8 @@ class ModelSpec:
     inner_outputs: dict[str, TensorSpec] = field(default_factory=dict)
     streams: bool = False
     bare: bool = False  # it was served as a file, and no config describes it
+    payload: bool = False
+    traits: dict[str, Any] = field(default_factory=dict)
     config: dict[str, Any] = field(default_factory=dict)  # Triton's ModelConfig, as JSON
 
     def shape_of(self, tensor: TensorSpec) -> Shape | None:

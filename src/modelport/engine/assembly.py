@@ -29,7 +29,7 @@ class Assembly:
         return list({step.model: None for artifact, _ in blueprint for step in steps_of(artifact)})
 
     def users(self, name: str) -> list[Entry]:
-        entries = self._registry.entries.values()
+        entries = (e for e in self._registry.entries.values() if e.blueprint or e.proposal)
         return [e for e in entries if name in self.steps([*e.blueprint, *e.proposal])]
 
     def build(self, entry: Entry, blueprint: Blueprint) -> bool:

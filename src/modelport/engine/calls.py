@@ -20,10 +20,13 @@ from modelport.engine.model import Model
 if TYPE_CHECKING:
     from modelport.engine.instance import Instance
 
+_ABOUT_A_MODEL = ("model_ready", "load_model", "unload_model")
+
 
 @dataclass(frozen=True)
 class Services:
     find: Callable[[str, int | None], Model]
+    scoped: Callable[[str, str], str]  # see `Registry.scoped`
     questions: Mapping[str, Callable[..., object]]
 
 
@@ -76,7 +79,7 @@ class Calls:
         self, key: int, name: str, version: int | None, stream: bool, request: Request
     ) -> None:
         caller = self._instance
-        target = self._services.find(name, version)
+        target = self._services.find(self._services.scoped(name, caller.launch.scope), version)
         check_parameters({k: v for k, v in (request.parameters or {}).items() if k in RESERVED})
         if target.spec.streams and not stream:
             raise ServingError("it is decoupled; call it with decoupled=True").about(name)
@@ -99,6 +102,9 @@ class Calls:
     def _ask(self, key: int | None, question: str, arguments: tuple[object, ...]) -> None:
         caller = self._instance
         try:
+            if question in _ABOUT_A_MODEL:
+                name = self._services.scoped(str(arguments[0]), caller.launch.scope)
+                arguments = (name, *arguments[1:])
             if (
                 question == "load_model"
                 and arguments[0] == caller.launch.name

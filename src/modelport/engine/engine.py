@@ -2,16 +2,19 @@
 
 import asyncio
 import logging
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 
 from modelport.core.errors import Code, ServingError, SetupError, clip
 from modelport.core.spec import ModelSpec
 from modelport.engine.assembly import Assembly
 from modelport.engine.calls import Services
 from modelport.engine.custom_metrics import CustomMetrics
+from modelport.engine.demand import Demand
+from modelport.engine.eviction import DemandRules, Evictor
 from modelport.engine.lifecycle import Lifecycle
 from modelport.engine.loader import Loader, Order, When
 from modelport.engine.model import Model, Shared
+from modelport.engine.mounts import Mounts
 from modelport.engine.polling import Poller
 from modelport.engine.registry import Registry, Row
 from modelport.engine.stats import Stats
@@ -32,12 +35,19 @@ def load_failures(failures: Mapping[str, str]) -> str:
 
 
 class Engine:
-    def __init__(self, catalog: Catalog, mode: str, options: LoadOptions, shared: Shared) -> None:
+    def __init__(
+        self,
+        catalog: Catalog,
+        mode: str,
+        options: LoadOptions,
+        shared: Shared,
+        on_demand: DemandRules | None,
+    ) -> None:
         """`mode` is that of --model-control-mode."""
         self._catalog = catalog
         self.mode = mode
         self._registry = registry = Registry(explicit=mode == "explicit")
-        self.model = registry.model
+        self.model: Callable[[str, int | None], Model] = registry.model  # which may begin a load
         self.all_ready = registry.all_ready
         self.tracer = shared.tracer
         self.metrics = metrics = CustomMetrics()
@@ -50,16 +60,25 @@ class Engine:
             "metric_update": metrics.update,
             "metric_value": metrics.value,
         }
-        self._lifecycle = Lifecycle(options, shared, Services(self.model, questions))  # type: ignore[arg-type]
+        services = Services(self._find_for_a_model, registry.scoped, questions)  # type: ignore[arg-type]
+        self._lifecycle = Lifecycle(options, shared, services)
         assembly = Assembly(registry, self._lifecycle, shared)
         self._loader = Loader(registry, self._lifecycle, assembly, options, shared.limits)
         self._poller = Poller(catalog, registry, self._loader)
+        self.mounts = Mounts(registry, self._lifecycle, self._loader)
+        self.demand: Demand | None = None
+        if on_demand is not None:
+            evictor = Evictor(registry, self._lifecycle, assembly, self._loader, on_demand)
+            self.demand = Demand(registry, self._loader, evictor, self.mounts.sources, self._scan)
+            self.model = self.demand.model
         self._polling: asyncio.Task[None] | None = None
         self.loading = True
         self.stopping = False
 
-    def expect(self, names: Collection[str]) -> None:
-        """Requests for these wait until `start` has loaded them."""
+    def expect(self, sources: Mapping[str, Source], names: Collection[str]) -> None:
+        """Requests for the named ones wait until `start` has loaded them."""
+        if self.demand is not None:
+            self.demand.found = sources
         for name in names:
             self._registry.entry(name).hold_requests()
 
@@ -68,7 +87,10 @@ class Engine:
     ) -> dict[str, str]:
         """Load the named models. Returns why each failed that did; the log has that too."""
         loads: dict[asyncio.Task[str | None], str] = {}
+        expected = list(names)
         try:
+            if self.demand is not None:
+                self.demand.start()
             if self.mode == "poll":
                 names = sources = await self._poller.whole(sources)
             order = Order(sources, When.UNLESS_TRIED)
@@ -81,8 +103,8 @@ class Engine:
             for task in loads:
                 task.cancel()
             self.loading, self._loader.announce = False, True
-            for entry in list(self._registry.entries.values()):
-                entry.settle()
+            for name in expected:
+                self._registry.entry(name).settle()
 
     def keep_polling(self, interval: float) -> None:
         if self.mode == "poll" and interval:
@@ -98,11 +120,14 @@ class Engine:
 
     @property
     def answering(self) -> bool:
-        return any(model.answering for model in self._running())
+        waiting = self.demand is not None and self.demand.awaited
+        return waiting or any(model.answering for model in self._running())
 
     async def stop(self, patience: float) -> None:
         """What is unanswered fails. Each idle model gets `patience` seconds to finalize."""
         self.hurry()
+        if self.demand is not None:
+            await self.demand.stop()
         await self._loader.cancel_all()
         models = self._running()
         for pool in {pool for model in models for pool in model.pools}:
@@ -115,7 +140,8 @@ class Engine:
     async def load(self, name: str, override: Override, urgent: bool = False) -> None:
         """Returns when the model serves. If it was loaded, it is loaded again."""
         self._require("explicit", "Loading a model")
-        sources = await self._scan()
+        bundle = self._registry.entries.get(name.partition("/")[0])
+        sources = {**await self._scan(), **(bundle.members if bundle else {})}
         if override.files:
             sources[name] = Uploaded(name, override)
         if name not in sources:
@@ -152,9 +178,26 @@ class Engine:
     def versions(self, name: str) -> list[int]:
         return sorted(self._registry.entries[name].versions)
 
+    def knows(self, name: str) -> bool:
+        """Whether a model of this name serves, or is on its way, or would load for a request."""
+        entry = self._registry.entries.get(name)
+        coming = entry is not None and (entry.wanted or entry.waiting is not None)
+        return coming or (self.demand is not None and self.demand.knows(name))
+
+    def entrances(self) -> list[str]:
+        """The models that serve, and are no part of another."""
+        serving = self._registry.models()
+        return list({m.spec.name: None for m in serving if not m.holders})
+
+    def check_ready(self, name: str, version: int | None) -> None:
+        """Raises ServingError unless a request would be taken. It loads nothing."""
+        entry = self._registry.entries.get(name)
+        if (entry and entry.versions) or not (self.demand and self.demand.is_loadable(name)):
+            self._registry.model(name, version)
+
     def is_ready(self, name: str, version: int | None) -> bool:
         try:
-            self.model(name, version)
+            self.check_ready(name, version)
         except ServingError:
             return False
         return True
@@ -162,16 +205,22 @@ class Engine:
     def statistics(self) -> list[tuple[ModelSpec, Stats]]:
         return [(model.spec, model.stats()) for model in self._registry.models()]
 
+    def _find_for_a_model(self, name: str, version: int | None) -> Model:
+        return self.model(name, version)
+
     async def _load_for_a_model(self, name: str, config: str, files: dict[str, bytes]) -> None:
         await self.load(name, overrides.parse(name, {"config": config, **files}), urgent=True)
 
     async def _scan(self) -> dict[str, Source]:
         try:
-            return await in_thread(self._catalog.scan)
+            sources = await in_thread(self._catalog.scan)
         except SetupError as error:
             log.error("%s", error)
             message = "A model repository cannot be read; the server's log says why"
             raise ServingError(message, Code.UNAVAILABLE) from None
+        if self.demand is not None:
+            self.demand.found = sources
+        return sources
 
     def _running(self) -> list[Model]:
         """Those that serve, and those that are finishing what they had accepted."""

@@ -32,8 +32,13 @@ class Instance:
     link: Link
     model: "Pool"
 
-    def __init__(self, launch: Launch, seat: int, services: Services) -> None:
-        """`seat` is its number among its model's instances. A replacement has the same."""
+    def __init__(
+        self, launch: Launch, seat: int, services: Services, time_limit: float | None
+    ) -> None:
+        """`seat` is its number among its model's instances. A replacement has the same.
+
+        `time_limit` is for a batch, and begins anew with each part of a stream.
+        """
         self.launch = launch
         self.seat = seat
         self.batch: list[Job] | None = None
@@ -43,6 +48,9 @@ class Instance:
         self._keys = itertools.count(1)
         self._replies: asyncio.Queue[tuple[int, Any] | None] = asyncio.Queue()
         self.serving = False
+        self._time_limit = time_limit
+        self._alarm: asyncio.TimerHandle | None = None
+        self.overran = ""  # if it was killed for its time limit, a phrase that says so
 
     async def open(
         self, fork: Callable[[list[int]], Awaitable[Process]]
@@ -76,6 +84,7 @@ class Instance:
                     "Model `%s` did not stop within %g s, and is killed", self.launch.name, patience
                 )
         self.kill()
+        await asyncio.wait([self.link.process.exited], timeout=patience)
 
     def kill(self) -> None:
         if hasattr(self, "link"):
@@ -91,6 +100,8 @@ class Instance:
                 self.held[key] = job
             requests.append(job.request)
         self._send_batch(requests)
+        if self._time_limit:
+            self._set_alarm()
 
     def credit(self, job: Job, count: int) -> None:
         self.link.send(Tag.CREDIT, (job.request.key, count))
@@ -102,6 +113,20 @@ class Instance:
         """A rescheduled job will not come again."""
         self.held.pop(job.request.key, None)
         self.link.send(Tag.DROP, job.request.key)
+
+    def _set_alarm(self) -> None:
+        """For the running batch. With none, it is taken away."""
+        if self._alarm is not None:
+            self._alarm.cancel()
+        if self._time_limit and self.batch is not None:
+            self._alarm = asyncio.get_running_loop().call_later(self._time_limit, self._overrun)
+
+    def _overrun(self) -> None:
+        if not self.gone.is_set():
+            self.overran = f"did not answer within {self._time_limit:g} s"
+            if self.batch is not None and len(self.batch) == 1:  # so it is the culprit
+                self.batch[0].repeatable = False
+            self.kill()
 
     def _send_batch(self, requests: list[Request]) -> None:
         buffers: list[Buffer] = []
@@ -138,6 +163,8 @@ class Instance:
             responses = [packed and frames.unpack_response(packed, buffers) for packed in body[0]]
             if self.serving:
                 batch, self.batch = self.batch or [], None
+                if self._time_limit:
+                    self._set_alarm()
                 self.model.finish(self, batch, responses, body[1], body[2], body[3])
             else:
                 self._replies.put_nowait((tag, ([r for r in responses if r], body[3])))
@@ -156,6 +183,8 @@ class Instance:
             self._replies.put_nowait((Tag.PART, ([response], None)))
         elif job := self.held.get(key):
             job.repeatable = False
+            if self._time_limit:
+                self._set_alarm()
             if response.final:
                 del self.held[key]
             self.model.part(job, response)

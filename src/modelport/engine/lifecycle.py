@@ -2,7 +2,7 @@
 
 import asyncio
 import logging
-from collections.abc import Iterator
+from collections.abc import Callable, Collection, Iterator
 
 from modelport.engine import machine
 from modelport.engine.calls import Services
@@ -23,7 +23,7 @@ class Lifecycle:
         self._options = options
         self._shared = shared
         self._services = services
-        self._templates = Templates()
+        self._templates = Templates(crowd=options.crowd)
         self._gpus: asyncio.Task[int] | None = None
         self._supervisors: dict[Model, Supervisor] = {}
         self._leaving: dict[Model, asyncio.Task[None]] = {}
@@ -66,6 +66,27 @@ class Lifecycle:
 
     def leaving(self) -> Iterator[Model]:
         return iter(self._leaving)
+
+    async def left(self, chosen: Callable[[str], bool], patience: float | None) -> None:
+        """Returns when no model of a `chosen` name is leaving. Past `patience`, they are killed."""
+        leaving = {m: task for m, task in self._leaving.items() if chosen(m.spec.name)}
+        if leaving and (await asyncio.wait(leaving.values(), timeout=patience))[1]:
+            for model in leaving:
+                model.refuse_all("it was unloaded before this request was answered")
+                if model in self._supervisors:
+                    self._supervisors[model].kill()
+            await asyncio.wait(leaving.values())
+
+    def running(self) -> Collection[Model]:
+        """Those that have workers, whether they serve or are leaving."""
+        return self._supervisors.keys()
+
+    def worker_pids(self, model: Model) -> list[int]:
+        return self._supervisors[model].pids() if model in self._supervisors else []
+
+    def template_pids(self) -> list[int]:
+        """Of those that models share."""
+        return self._templates.pids()
 
     async def stop(self, patience: float) -> None:
         """Each idle model gets `patience` seconds to finalize. Busy workers are killed."""

@@ -38,6 +38,7 @@ class Order:
     stamps: Mapping[str, Stamp] | None = None  # load only while the files still look like this
     urgent: bool = False  # a model asks, and may itself hold the last turn to load
     chain: tuple[str, ...] = ()  # the ensembles that this is for
+    settles: bool = True  # whether its end lets the requests go on that wait for the model
 
 
 class Loader:
@@ -81,12 +82,15 @@ class Loader:
         self._close_loading_rows(entry, UNLOADED)
         entry.others.pop(None, None)
         self._lifecycle.swap(entry, {})
-        entry.settle()
         self._assembly.follow(name)
+        members, entry.members = entry.members, {}
+        for member in members:
+            self.unload(member, steps_too=False)
         for step in steps if steps_too else ():
             needed = self._assembly.users(step) or self._registry.entry(step).pinned
             if not needed:
                 self.unload(step, steps_too)
+        entry.settle()
 
     async def cancel_all(self) -> None:
         tasks = [task for entry in self._registry.entries.values() for task in entry.loads]
@@ -112,7 +116,8 @@ class Loader:
             failure = self._fail(entry, source, error)
         finally:
             entry.loads.discard(asyncio.current_task())
-            entry.settle()
+            if order.settles:
+                entry.settle()
         if failure:
             self._assembly.repair(entry)
         self._assembly.follow(entry.name)
@@ -138,6 +143,7 @@ class Loader:
             found = await in_thread(source.read, self._options, order.override)
             if found.hold is not None:
                 stack.callback(found.hold.release)
+            entry.members = found.members
             for artifact in found.artifacts:
                 if artifact.version not in entry.versions:
                     entry.others[artifact.version] = State.LOADING, ""
@@ -185,8 +191,9 @@ class Loader:
         elif order.when is When.UNLESS_TRIED and blueprint is not entry.blueprint:
             entry.proposal = blueprint
         when = When.UNLESS_TRIED if order.when is When.UNLESS_TRIED else When.UNLESS_CURRENT
-        inner = replace(order, when=when, override=Override(), chain=chain)
-        steps = [step for step in steps if step in order.sources]
+        sources = {**order.sources, **entry.members}
+        inner = replace(order, sources=sources, when=when, override=Override(), chain=chain)
+        steps = [step for step in steps if step in sources]
         failures = await asyncio.gather(*(self.load(step, inner) for step in steps))
         for step, failure in zip(steps, failures, strict=True):
             if failure:

@@ -37,6 +37,7 @@ class Pool(Model):
         self._idle: list[Instance] = []
         self._line = Line[Job, Response](self._release) if ordered else None
         self._advanced: dict[Job, int] = {}  # credit that was given before the reader earned it
+        self._dying: set[Job] = set()  # they fail once it is known how their worker ended
         self._planned = False
         self._timer: asyncio.TimerHandle | None = None
         self._timer_due = 0
@@ -119,9 +120,11 @@ class Pool(Model):
                 members.remove(instance)
         held = list(instance.held.values())
         instance.held.clear()
-        error = ServingError("its worker died while running this request", Code.INTERNAL)
-        for job in self._repeat(held):
-            Pool.part(self, job, Response(error=error.about(self.spec.name)))
+        if failed := self._repeat(held):
+            self._dying.update(failed)
+            instance.link.process.exited.add_done_callback(
+                lambda exited: self._fail(failed, instance.overran, exited.result())
+            )
         self._dispatch()
 
     def stall(self, seat: int) -> None:
@@ -152,8 +155,21 @@ class Pool(Model):
 
     def _open_jobs(self) -> Iterable[Job]:
         yield from self._queue.jobs
+        yield from self._dying
         for instance in self.instances:
             yield from instance.held.values()
+
+    def _fail(self, jobs: list[Job], overran: str, how: str) -> None:
+        error = (
+            ServingError(f"it {overran}", Code.DEADLINE_EXCEEDED)
+            if overran
+            else ServingError(
+                f"its worker died while running this request: it {how}", Code.INTERNAL
+            )
+        )
+        for job in jobs:
+            self._dying.discard(job)
+            Pool.part(self, job, Response(error=error.about(self.spec.name)))
 
     def _release(self, job: Job, response: Response) -> None:
         if response.final:

@@ -11,7 +11,7 @@ import sys
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from modelport.core.forking import FORK, KILL, MESSAGE
+from modelport.core.forking import FORK, FORKED, KILL, MESSAGE
 from modelport.formats.environments import Environment
 
 _BOOT = Path(__file__).parent.with_name("worker") / "boot.py"
@@ -25,6 +25,40 @@ _PRELOAD = {
     "python": ("modelport.runtimes.triton_python",),
     "triton_python": ("modelport.runtimes.triton_python",),
 }
+_PRELOAD |= {
+    f"sagemaker_{framework}": ("modelport.runtimes.sagemaker.runtime", *modules)
+    for framework, modules in {
+        "pytorch": ("torch",),
+        "huggingface": ("torch",),  # transformers reads variables that a script may yet set
+        "sklearn": ("joblib", "sklearn.base"),
+        "xgboost": ("xgboost",),
+        "generic": (),
+    }.items()
+}
+# Where models come and go, each worker would otherwise import these itself, into its own memory
+# (benchmark `on-demand`).
+_ESTIMATORS = tuple(
+    f"sklearn.{name}"
+    for name in [
+        "cluster",
+        "compose",
+        "decomposition",
+        "ensemble",
+        "feature_extraction.text",
+        "feature_selection",
+        "impute",
+        "linear_model",
+        "model_selection",
+        "multiclass",
+        "naive_bayes",
+        "neighbors",
+        "neural_network",
+        "pipeline",
+        "preprocessing",
+        "svm",
+        "tree",
+    ]
+)
 _THREAD_VARIABLES = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS")
 
 
@@ -33,6 +67,7 @@ class Process:
 
     def __init__(self, kill: Callable[[], None]) -> None:
         self.kill = kill
+        self.pid: int | None = None  # from when it has been forked
         self.exited: asyncio.Future[str] = asyncio.get_running_loop().create_future()
 
 
@@ -50,6 +85,7 @@ class Template:
                 pass_fds=[theirs.fileno()],
                 process_group=0,
             )
+        self.pid = self._process.pid
         self._workers: dict[int, Process] = {}
         self._numbers = itertools.count(1)
         self.alive = True
@@ -84,7 +120,10 @@ class Template:
         if len(data) < MESSAGE.size:
             self._disconnect()
             return
-        _, number, code = MESSAGE.unpack(data)
+        kind, number, code = MESSAGE.unpack(data)
+        if kind == FORKED:
+            self._workers[number].pid = code
+            return
         how = (
             f"was ended by signal {-code} ({signal.strsignal(-code)})"
             if code < 0
@@ -107,8 +146,9 @@ class Template:
 class Templates:
     """One template for each framework and thread count."""
 
-    def __init__(self, own: Environment | None = None) -> None:
+    def __init__(self, own: Environment | None = None, crowd: bool = False) -> None:
         """Workers run in the server's Python environment, or in a model's `own`."""
+        self._crowd = crowd
         self._python = own.python if own else (sys.executable,)
         self._variables = own.variables if own else os.environ
         self._templates: dict[tuple[object, ...], Template] = {}
@@ -116,6 +156,8 @@ class Templates:
     async def fork(self, runtime: str, threads: int, forced: bool, fds: list[int]) -> Process:
         """Thread counts in the environment win over `threads`, unless that is `forced`."""
         modules = _PRELOAD.get(runtime, ())
+        if self._crowd and "sklearn.base" in modules:
+            modules += _ESTIMATORS
         key = (modules, threads, forced)
         old = template = self._templates.get(key)
         if template is None or not template.alive:
@@ -127,6 +169,9 @@ class Templates:
         if old is not None and old is not template:
             await old.close()
         return template.fork(fds)
+
+    def pids(self) -> list[int]:
+        return [template.pid for template in self._templates.values()]
 
     async def close(self) -> None:
         await asyncio.gather(*(template.close() for template in self._templates.values()))

@@ -1,15 +1,16 @@
 """The models that a server knows of, by name, and the state of each version."""
 
 import asyncio
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from enum import StrEnum
 from typing import NamedTuple
 
 from modelport.core.errors import Code, NotYetError, ServingError, clip
 from modelport.core.spec import ModelSpec
 from modelport.engine.model import Model
+from modelport.engine.waiting import Waiting
 from modelport.formats.artifact import Artifact
-from modelport.formats.sources import Stamp
+from modelport.formats.sources import Source, Stamp
 
 UNLOADED = "unloaded"  # Triton's reason for a version that was told to go
 
@@ -52,26 +53,16 @@ class Entry:
         self.proposal: Blueprint = []  # a newer one that polling found before its steps would do
         self.loads: set[asyncio.Task[str | None]] = set()
         self.lock = asyncio.Lock()
-        self._waiting: dict[Callable[[], None], None] | None = None
-
-    @property
-    def starting(self) -> bool:
-        return self._waiting is not None
+        self.members: Mapping[str, Source] = {}  # the other models of its bundle
+        self.waiting: Waiting | None = None  # the requests that wait for it to load
 
     def hold_requests(self) -> None:
-        self._waiting = {}
-
-    def when_settled(self, callback: Callable[[], None]) -> Callable[[], None]:
-        waiting = self._waiting
-        assert waiting is not None
-        waiting[callback] = None
-        return lambda: waiting.pop(callback, None)
+        self.waiting = Waiting()
 
     def settle(self) -> None:
-        waiting, self._waiting = self._waiting or {}, None
-        for callback in list(waiting):
-            if callback in waiting:
-                callback()
+        waiting, self.waiting = self.waiting, None
+        if waiting is not None:
+            waiting.release()
 
     def rows(self) -> Iterator[Row]:
         states = self.others | {
@@ -106,14 +97,19 @@ class Registry:
         if entry.versions:
             message = f"it has no version {version}; it serves {sorted(entry.versions)}"
             raise ServingError(message, Code.NOT_FOUND).about(name)
-        if entry.starting:
+        if entry.waiting is not None:
             # Triton opens its port only after loading, and scripts rely on that. Ours can wait.
-            raise NotYetError(f"Model `{name}` is still loading", entry.when_settled)
+            raise NotYetError(f"Model `{name}` is still loading", entry.waiting.add)
         if entry.loads:
             what = "is still loading"
         else:
             what = "failed to load; the server's log says why" if entry.failure else "is not loaded"
         raise ServingError(f"Model `{name}` {what}", Code.NOT_FOUND)
+
+    def scoped(self, name: str, scope: str) -> str:
+        """What a model of the bundle `scope` means by a name."""
+        bundle, inner = self.entries.get(scope), f"{scope}/{name}"
+        return inner if bundle is not None and inner in bundle.members else name
 
     def models(self) -> Iterator[Model]:
         for entry in self.entries.values():

@@ -45,7 +45,7 @@ class Supervisor:
         self._limits = shared.limits
         self._templates = templates
         self._services = services
-        places = placement.place(artifact, options, gpus)
+        places = placement.place(artifact, options, gpus, machine.cores())
         threads = options.threads or max(1, machine.cores() // len(places))
         described = bool(artifact.config.input and artifact.config.output)
         trial = not described and options.max_batch_size not in (0, 1)
@@ -53,6 +53,7 @@ class Supervisor:
             Launch(
                 runtime=artifact.runtime,
                 name=artifact.name,
+                scope=artifact.scope,
                 version=artifact.version,
                 path=str(artifact.path),
                 bare=artifact.folder is None,
@@ -65,6 +66,7 @@ class Supervisor:
                 first=False,
                 auto_complete=options.auto_complete,
                 trial=trial,
+                extras=artifact.extras,
             )
             for place in places
         ]
@@ -96,6 +98,7 @@ class Supervisor:
         return self._model
 
     async def stop(self, patience: float, after_batch: bool) -> None:
+        """With any `patience`, it returns only when the workers' memory is free."""
         for keeper in self._keepers:
             keeper.cancel()
         await asyncio.gather(*self._keepers, return_exceptions=True)
@@ -103,16 +106,29 @@ class Supervisor:
             if patience:
                 await asyncio.gather(*(i.stop(patience, after_batch) for i in self._started))
         finally:
-            for instance in self._started:
-                instance.kill()
+            self.kill()
             if self._own_templates:
                 await self._templates.close()
             while self._holds:
                 self._holds.pop().release()
 
+    def kill(self) -> None:
+        """End every worker now, and replace none."""
+        for keeper in self._keepers:
+            keeper.cancel()
+        for instance in self._started:
+            instance.kill()
+
+    def pids(self) -> list[int]:
+        """The processes that are its own. Their descendants are too."""
+        if self._own_templates:
+            return self._templates.pids()
+        return [pid for instance in self._started if (pid := instance.link.process.pid)]
+
     async def _enter_own_environment(self) -> None:
-        if environments.is_named(self._artifact):
-            environment = await in_thread(environments.prepare, self._artifact)
+        if environments.is_named(self._artifact) and (
+            environment := await in_thread(environments.prepare, self._artifact, self._options)
+        ):
             self._templates, self._own_templates = Templates(environment), True
             self._holds += [environment.hold] if environment.hold else []
 
@@ -135,7 +151,7 @@ class Supervisor:
         self._described.set()
 
     async def _start(self, seat: int, launch: Launch) -> Instance:
-        instance = Instance(launch, seat, self._services)
+        instance = Instance(launch, seat, self._services, self._artifact.time_limit)
         try:
             async with asyncio.timeout(self._limits.load_timeout):
                 signature, edited = await instance.open(self._fork)
@@ -169,7 +185,7 @@ class Supervisor:
                 "Model `%s`: the worker of instance %s %s; starting another",
                 launch.name,
                 launch.instance,
-                how,
+                instance.overran or how,
             )
             model.counts.restarts += 1
             pause = _longer(pause) if clock() - began < _SETTLED and instance.batch is None else 0

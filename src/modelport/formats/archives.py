@@ -1,12 +1,18 @@
-"""Unpack an archive into the cache. No member can land outside its folder."""
+"""Unpack an archive into the cache, unless it reaches outside its folder or is too large."""
 
+import os
+import shutil
+import stat
 import zlib
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 
-from modelport.core.errors import SetupError
+from modelport.core.errors import SetupError, clip
 from modelport.formats import store
 
 _SUFFIXES = (".tar.gz", ".tgz", ".tar.bz2", ".tar.xz", ".tar", ".zip")
+# Weights hardly compress, and code and pickled trees about tenfold.
+_MOST_GROWTH, _ALWAYS_ALLOWED = 100, 1 << 30
+_MOST_MEMBERS = 1_000_000
 
 
 def stem(path: Path) -> str | None:
@@ -15,8 +21,8 @@ def stem(path: Path) -> str | None:
     return next((name[: -len(s)] for s in _SUFFIXES if name.lower().endswith(s)), None)
 
 
-def unpacked(path: Path, identity: str, links_out: bool = False) -> store.Hold:
-    """The entry holds one folder, named after the archive.
+def unpacked(path: Path, identity: str, limit: int | None, links_out: bool = False) -> store.Hold:
+    """The entry holds one folder, named after the archive. `limit` is --max-archive-size.
 
     A newer archive of the same `identity` takes the older one's place. With `links_out`, a symbolic
     link may point anywhere, as a virtual environment's `python` does.
@@ -25,35 +31,121 @@ def unpacked(path: Path, identity: str, links_out: bool = False) -> store.Hold:
         status = path.stat()
     except OSError as error:
         raise SetupError(f"{path} cannot be read: {error.strerror}") from None
+    limit = limit or max(_ALWAYS_ALLOWED, _MOST_GROWTH * status.st_size)
     return store.entry(
         f"unpacked-{store.digest(identity)}",
         store.digest((path.name, status.st_size, status.st_mtime_ns)),
-        lambda folder: _extract(path, folder / (stem(path) or "files"), links_out),
+        lambda entry: _extract(path, _Target(entry / (stem(path) or "files"), limit, links_out)),
     )
 
 
-def _extract(path: Path, folder: Path, links_out: bool) -> None:
+class _RefusalError(Exception):
+    pass
+
+
+class _Target:
+    """The folder that is being filled. Links are made last, so nothing is written through one."""
+
+    def __init__(self, folder: Path, limit: int, links_out: bool) -> None:
+        self.folder = folder
+        self._limit = limit
+        self._links_out = links_out
+        self._links: dict[str, str] = {}
+        self._members = self._bytes = 0
+        folder.mkdir()
+        self._free = shutil.disk_usage(folder).free
+
+    def admit(self, name: str, size: int) -> bool:
+        """Whether to write the member. What macOS adds to an archive is left out."""
+        parts = self.inside(name)
+        self._members += 1
+        self._bytes += size
+        if self._members > _MOST_MEMBERS:
+            raise _RefusalError(f"it has over {_MOST_MEMBERS} members")
+        if self._bytes > self._limit:
+            raise _RefusalError(f"it expands past {self._limit} bytes; raise --max-archive-size")
+        if self._bytes > self._free:
+            raise _RefusalError(
+                f"it expands past the {self._free} bytes that are free; "
+                "MODELPORT_CACHE_DIR moves the cache"
+            )
+        return bool(parts) and not any(p.startswith("._") or p == "__MACOSX" for p in parts)
+
+    @staticmethod
+    def inside(name: str) -> tuple[str, ...]:
+        path = PurePosixPath(name)
+        if path.is_absolute() or ".." in path.parts:
+            raise _RefusalError(f"`{clip(name)}` would be outside the destination")
+        return path.parts
+
+    def link(self, name: str, target: str) -> None:
+        self._links[name] = target
+
+    def make_links(self) -> None:
+        top = os.path.realpath(self.folder)
+        for name, target in self._links.items():
+            path = Path(top, name)
+            if os.path.lexists(path) or os.path.realpath(path.parent) != str(path.parent):
+                raise _RefusalError(f"`{clip(name)}` is a link, and other members go through it")
+            path.parent.mkdir(parents=True, exist_ok=True)
+            path.symlink_to(target)
+        for name, target in () if self._links_out else self._links.items():
+            if os.path.isabs(target) or not Path(os.path.realpath(Path(top, name))).is_relative_to(
+                top
+            ):
+                raise _RefusalError(
+                    f"`{clip(name)}` links to `{clip(target)}`, outside the destination"
+                )
+
+
+def _extract(path: Path, target: _Target) -> None:
     import lzma
     import tarfile
     import zipfile
 
-    folder.mkdir()
+    broken = (tarfile.TarError, zipfile.BadZipFile, zlib.error, lzma.LZMAError, EOFError)
+    odd = (FileExistsError, IsADirectoryError, NotADirectoryError, KeyError, RuntimeError)
     try:
-        if path.suffix.lower() == ".zip":
-            with zipfile.ZipFile(path) as zipped:
-                for member in zipped.infolist():
-                    made = Path(zipped.extract(member, folder))  # which drops `..` and a first `/`
-                    if member.external_attr >> 16 & 0o100:
-                        made.chmod(0o755)
-        elif not hasattr(tarfile, "data_filter"):
-            raise SetupError(f"unpacking {path.name} safely needs Python 3.11.4 or later")
-        else:
-            with tarfile.open(path) as tarred:
-                tarred.extractall(folder, filter="tar" if links_out else "data")
-    except (tarfile.TarError, zipfile.BadZipFile, zlib.error, lzma.LZMAError, EOFError) as error:
-        reason = str(error).partition("\n")[0].rstrip(":")
+        (_unzip if path.suffix.lower() == ".zip" else _untar)(path, target)
+        target.make_links()
+    except (_RefusalError, OSError, *broken, *odd) as error:
+        if getattr(error, "errno", None) is not None and not isinstance(error, odd):
+            raise  # the disk's, and not gzip's
+        reason = (getattr(error, "strerror", None) or str(error)).partition("\n")[0].rstrip(":")
         raise SetupError(f"{path.name} cannot be unpacked: {reason}") from None
-    except OSError as error:
-        if error.errno is not None:  # the disk's, and not gzip's
-            raise
-        raise SetupError(f"{path.name} cannot be unpacked: {error}") from None
+
+
+def _unzip(path: Path, target: _Target) -> None:
+    import zipfile
+
+    with zipfile.ZipFile(path) as zipped:
+        for member in [m for m in zipped.infolist() if target.admit(m.filename, m.file_size)]:
+            mode = member.external_attr >> 16
+            if stat.S_ISLNK(mode):
+                target.link(member.filename, os.fsdecode(zipped.read(member)))
+                continue
+            made = Path(zipped.extract(member, target.folder))
+            if mode & 0o100:
+                made.chmod(0o755)
+
+
+def _untar(path: Path, target: _Target) -> None:
+    import tarfile
+
+    if not hasattr(tarfile, "data_filter"):
+        raise _RefusalError("doing that safely needs Python 3.11.4 or later")
+    with tarfile.open(path) as tarred:
+        for member in tarred:
+            if not target.admit(member.name, member.size):
+                continue
+            if member.issym():
+                target.link(member.name, member.linkname)
+                continue
+            if (
+                member.islnk()
+                and not target.folder.joinpath(*target.inside(member.linkname)).is_file()
+            ):
+                raise _RefusalError(f"`{clip(member.name)}` is a hard link to no earlier file")
+            tarred.extract(member, target.folder, filter="data")
+        assert tarred.fileobj
+        tarred.fileobj.read(1 << 20)  # the checksum is tested only at the very end

@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from modelport.formats.config_file import ConfigFile
+from modelport.formats.sagemaker.options import ScriptOptions
 from modelport.formats.schema import Message
 
 
@@ -18,6 +19,10 @@ class LoadOptions:
     auto_complete: bool = True
     config_name: str = ""
     backend_config: dict[tuple[str, str], str] = field(default_factory=dict)  # by backend, setting
+    max_archive_size: int | None = None
+    crowd: bool = False  # models come and go in numbers
+    default_model: str = ""  # which model of a SageMaker artifact answers
+    script: ScriptOptions = field(default_factory=ScriptOptions)
 
     def backend_setting(self, backend: str, name: str) -> str | None:
         return self.backend_config.get((backend, name), self.backend_config.get(("", name)))
@@ -34,6 +39,11 @@ class Artifact:
     config: Message
     origin: ConfigFile
     folder: Path | None = None  # the model's folder in a repository; None for a bare file
+    scope: str = ""  # the bundle that it shares with other models
+    time_limit: float | None = None  # seconds for one call
+    workers: int | None = None  # see `ScriptOptions`
+    requirements: Path | None = None
+    extras: dict[str, str] = field(default_factory=dict)  # see `Launch`
 
     def beside(self, *parts: str) -> Path:
         """A file that its config names."""

@@ -70,6 +70,8 @@ def _from_signature(artifact: Artifact, signature: Signature, options: LoadOptio
         batching=Batching(size, same_parameters=signature.reads_parameters),
         streams=signature.streams,
         bare=True,
+        payload=signature.payload,
+        traits=signature.traits,
         config=schema.to_json(config),
     )
 
@@ -84,7 +86,7 @@ def _bare_batch_size(artifact: Artifact, signature: Signature, options: LoadOpti
     insisted = size is not None and size > 1
     independent = insisted if signature.rows_independent is None else signature.rows_independent
     if not independent or not _has_rows(signature):
-        if insisted:
+        if insisted and not signature.payload:
             reason = "it has no `max_batch_size`" if plain else "its rows are not independent"
             log.warning(
                 "Model `%s` is not batched, despite --max-batch-size: %s", artifact.name, reason

@@ -2,12 +2,14 @@
 
 import os
 import threading
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from pathlib import Path
 from urllib.parse import unquote
 
 from modelport.core.errors import SetupError
-from modelport.formats import archives, repository
+from modelport.formats import archives, files, layout, repository, store
+from modelport.formats.artifact import LoadOptions
+from modelport.formats.bundles import Bundle
 from modelport.formats.remote.mirror import Mirror
 from modelport.formats.remote.place import Item
 from modelport.formats.sources import Clash, Local, Remote, Source
@@ -17,10 +19,25 @@ from modelport.formats.store import Hold
 class Catalog:
     """A path is a model file, a model's folder, a repository of such folders, or their archive."""
 
-    def __init__(self, paths: Iterable[str], repositories: Iterable[str]) -> None:
+    def __init__(
+        self,
+        paths: Iterable[str],
+        repositories: Iterable[str],
+        options: LoadOptions,
+        on_demand: bool = False,
+        artifact: Path | None = None,
+    ) -> None:
+        """For loading `on_demand`, each file, archive and folder in a folder is a model.
+
+        The `artifact` is a SageMaker endpoint's folder, which is read as an unpacked archive is.
+        """
         self._places = [(path, False) for path in paths] + [(path, True) for path in repositories]
         self._mirrors = {place: Mirror(place) for place, _ in self._places if "://" in place}
         self._paths = {place: Path(place).expanduser().absolute() for place, _ in self._places}
+        self._options = options
+        self._on_demand = on_demand
+        self._artifact = artifact
+        self.hosted: list[str] = []  # the models of the artifact
         self._unpacked: dict[str, Hold] = {}
         self._scanning = threading.Lock()
         self._scanned = False
@@ -32,12 +49,15 @@ class Catalog:
         """
         by_name: dict[str, Source] = {}
         with self._scanning:
+            found = self._endpoint(self._artifact) if self._artifact else []
+            self.hosted = [source.name for source in found]
             for place, is_repository in self._places:
                 look = self._remote if place in self._mirrors else self._local
-                for source in look(place, is_repository):
-                    other = by_name.setdefault(source.name, source)
-                    if os.path.realpath(other.where) != os.path.realpath(source.where):
-                        by_name[source.name] = Clash(other, source)
+                found += look(place, is_repository)
+            for source in found:
+                other = by_name.setdefault(source.name, source)
+                if other is not source and not _same_place(other, source):
+                    by_name[source.name] = Clash(other, source)
             self._scanned = True
         return by_name
 
@@ -45,52 +65,88 @@ class Catalog:
         while self._unpacked:
             self._unpacked.popitem()[1].release()
 
+    def _endpoint(self, folder: Path) -> list[Source]:
+        if not folder.is_dir() and not self._options.script.hub_model:
+            raise SetupError(
+                f"{folder} does not exist; put the model there, or move /opt/ml with "
+                "MODELPORT_ML_ROOT"
+            )
+        name = self._options.default_model or folder.name
+        if not folder.is_dir():  # the model comes from the Hub
+            folder = store.family("empty")
+        inside = [path for path in folder.iterdir() if repository.may_hold_a_model(path.name)]
+        if len(inside) == 1 and inside[0].is_file() and archives.stem(inside[0]):
+            return self._archive(str(folder), inside[0], name)
+        return self._contents(folder, name, None)
+
     def _local(self, place: str, is_repository: bool) -> list[Source]:
         path = self._paths[place]
-        if path.is_file() and archives.stem(path):
-            return self._archive(place, path)
+        if path.is_file() and (name := archives.stem(path)):
+            return self._archive(place, path, name)
         if is_repository:
             if not path.is_dir():
                 problem = "is not a folder" if path.exists() else "does not exist"
                 raise SetupError(f"the model repository {place} {problem}")
             if (path / "config.pbtxt").is_file():
                 raise _not_a_repository(place)
-            return [Local(folder) for folder in repository.subfolders(path)]
-        found = _models_at(path, None) if path.exists() else []
-        if not found and not self._scanned:
+            return self._members(path, None)
+        if not path.exists():
+            found = []
+        elif not path.is_dir() or layout.is_model(path, self._options.script):
+            return [Local(path)]
+        else:
+            found = self._members(path, None)
+        if not (found or self._scanned or (self._on_demand and path.is_dir())):
             raise _nothing_at(place, path.exists())
         return found
 
-    def _archive(self, place: str, path: Path) -> list[Source]:
+    def _archive(self, place: str, path: Path, name: str) -> list[Source]:
         mirror = self._mirrors.get(place)
-        hold = archives.unpacked(path, mirror.url if mirror else str(path))
+        identity = mirror.url if mirror else str(path)
+        hold = archives.unpacked(path, identity, self._options.max_archive_size)
         if earlier := self._unpacked.get(place):
             earlier.release()
         self._unpacked[place] = hold
-        top = next(hold.folder.iterdir())
-        while top.is_dir() and not repository.is_model_folder(top):
-            members = [m for m in top.iterdir() if m.name[0] != "." and m.name != "__MACOSX"]
-            if len(members) != 1:
-                break
-            top = members[0]
-        if found := _models_at(top, hold):
-            return found
-        raise SetupError(f"{path.name} holds no model folder, repository or single model file")
+        return self._contents(next(hold.folder.iterdir()), name, hold, identity)
+
+    def _contents(
+        self, folder: Path, name: str, hold: Hold | None, where: str = ""
+    ) -> list[Source]:
+        """Models in a repository keep their names. Any other artifact is one model, `name`."""
+        script = self._options.script
+        top = layout.top(folder, script)
+        if layout.is_repository(top):
+            folders = repository.subfolders(top)
+            return [Local(path, hold) for path in folders if layout.is_model(path, script)]
+        if self._on_demand and not layout.is_model(top, script) and hold is None:
+            return self._members(folder, hold)
+        return [Bundle(name, Local(folder, hold), where)]
+
+    def _members(self, folder: Path, hold: Hold | None) -> list[Source]:
+        folders = [Local(path, hold) for path in repository.subfolders(folder)]
+        if not self._on_demand:
+            return list(folders)
+        found: list[Source] = [Bundle(local.name, local) for local in folders]
+        for path in sorted(folder.iterdir()):
+            name = archives.stem(path) if path.name[0] != "." else None
+            if name or files.is_model_file(path):
+                found.append(Bundle(name or path.stem, Local(path, hold)))
+        return found
 
     def _remote(self, place: str, is_repository: bool) -> list[Source]:
         mirror = self._mirrors[place]
         items, file = mirror.list()
-        if file is not None and archives.stem(Path(file)):
+        if file is not None and (stem := archives.stem(Path(file))):
             folder, hold = mirror.fetch("archive", "", items)
             try:
-                return self._archive(place, folder / file)
+                return self._archive(place, folder / file, stem)
             finally:
                 hold.release()
         if file is not None and is_repository:
             raise SetupError(f"the model repository {mirror.url} is not a folder or an archive")
         if file is not None:
             return [Remote(mirror, Path(file).stem, "", items, file)]
-        if repository.is_model_listing(items):
+        if _is_model_listing(items):
             if is_repository:
                 raise _not_a_repository(mirror.url)
             name = unquote(mirror.url.rstrip("/").rpartition("/")[2]).partition("@")[0]
@@ -100,25 +156,35 @@ class Catalog:
             name, slash, rest = path.partition("/")
             if slash and rest and repository.may_hold_a_model(name):
                 folders.setdefault(name, {})[rest] = item
-        if not (
-            self._scanned
-            or is_repository
-            or any(map(repository.is_model_listing, folders.values()))
-        ):
+        found: list[Source] = [
+            Remote(mirror, name, f"{name}/", own) for name, own in sorted(folders.items())
+        ]
+        if self._on_demand:
+            for path, item in items.items():
+                stem = archives.stem(Path(path))
+                if "/" not in path and (stem or files.has_a_models_name(Path(path))):
+                    name = stem or Path(path).stem
+                    found.append(Remote(mirror, name, "", {path: item}, path, one_of_many=True))
+            return [Bundle(source.name, source) for source in found]
+        if not (self._scanned or is_repository or any(map(_is_model_listing, folders.values()))):
             raise _nothing_at(mirror.url, bool(items))
-        return [Remote(mirror, name, f"{name}/", own) for name, own in sorted(folders.items())]
+        return found
 
 
-def _models_at(path: Path, hold: Hold | None) -> list[Source]:
-    if not path.is_dir() or repository.is_model_folder(path):
-        return [Local(path, hold)]
-    return [Local(folder, hold) for folder in repository.subfolders(path)]
+def _same_place(one: Source, other: Source) -> bool:
+    return os.path.realpath(one.where) == os.path.realpath(other.where)
+
+
+def _is_model_listing(paths: Collection[str]) -> bool:
+    return repository.is_model_listing(paths) or "code/inference.py" in paths
 
 
 def _nothing_at(place: str, exists: bool) -> SetupError:
     if not exists:
         return SetupError(f"{place} does not exist")
-    return SetupError(f"{place} holds no model folders; to serve files in it, name each file")
+    return SetupError(
+        f"{place} holds no model folders; to serve files in it, name each file or pass --on-demand"
+    )
 
 
 def _not_a_repository(place: str) -> SetupError:

@@ -1,4 +1,4 @@
-"""A model's own Python environment: `EXECUTION_ENV_PATH`."""
+"""A model's own Python environment: `EXECUTION_ENV_PATH`, or its requirements.txt."""
 
 import os
 import subprocess
@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from modelport.core.errors import SetupError
-from modelport.formats import archives
-from modelport.formats.artifact import Artifact
+from modelport.formats import archives, requirements
+from modelport.formats.artifact import Artifact, LoadOptions
 from modelport.formats.store import Hold
 
 _KEY = "EXECUTION_ENV_PATH"
@@ -32,11 +32,24 @@ class Environment:
 
 
 def is_named(artifact: Artifact) -> bool:
-    return artifact.runtime == "triton_python" and _KEY in artifact.config.parameters
+    packed = artifact.runtime == "triton_python" and _KEY in artifact.config.parameters
+    return packed or artifact.requirements is not None
 
 
-def prepare(artifact: Artifact) -> Environment:
-    """Unpacks it if it is an archive, and checks that a worker can start there. Blocks."""
+def prepare(artifact: Artifact, options: LoadOptions) -> Environment | None:
+    """Installs or unpacks it. None if the server's own will do. Blocks."""
+    if artifact.requirements is None:
+        return _unpack(artifact, options)
+    hold = requirements.installed(artifact.requirements, artifact.path)
+    if hold is None:
+        return None
+    programs = hold.folder / "bin"
+    variables = {**os.environ, "PATH": os.pathsep.join([str(programs), *os.get_exec_path()])}
+    return Environment((str(programs / "python"),), variables, hold)
+
+
+def _unpack(artifact: Artifact, options: LoadOptions) -> Environment:
+    """It also checks that a worker can start there."""
     given = artifact.config.parameters[_KEY].string_value.strip()
     path = Path(given.replace("$$TRITON_MODEL_DIRECTORY", str(artifact.folder))).expanduser()
     path, hold = path.absolute(), None
@@ -45,7 +58,7 @@ def prepare(artifact: Artifact) -> Environment:
             raise SetupError("it does not exist")
         if not path.is_dir():
             identity = f"{artifact.name}/{given}" if "$$" in given else given
-            hold = archives.unpacked(path, identity, links_out=True)
+            hold = archives.unpacked(path, identity, options.max_archive_size, links_out=True)
         environment = _describe(_top(hold.folder) if hold else path, hold)
         _probe(environment)
     except SetupError as error:

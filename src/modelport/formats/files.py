@@ -1,9 +1,12 @@
 """Tell what kind of model a file holds, without running any of it."""
 
+import contextlib
 import json
+import re
+from dataclasses import replace
 from pathlib import Path
 
-from modelport.core.errors import SetupError
+from modelport.core.errors import SetupError, clip, listing
 from modelport.formats.artifact import Artifact
 from modelport.formats.config_file import ConfigFile
 from modelport.formats.schema import ModelConfig
@@ -29,6 +32,53 @@ _UNSUPPORTED = {
     ".tflite": "TensorFlow Lite",
 }
 _BACKENDS = {"onnx": "onnxruntime", "torchscript": "pytorch", "torch_export": "pytorch"}
+TORCH_SUFFIXES = (".pt", ".pth", ".pt2")
+_XGBOOST_NAME = re.compile(r"xgboost-model(-[0-9]+)?")  # from SageMaker; numbered by fold
+_MAYBE_A_MODEL = ("", ".json", ".txt", ".model", ".sav")
+
+
+def has_a_models_name(path: Path) -> bool:
+    """A Python file is more often code around a model than a model itself."""
+    known = {*_BY_SUFFIX, *TORCH_SUFFIXES, *_UNSUPPORTED} - {".py"}
+    return path.suffix.lower() in known and not path.name.startswith(".")
+
+
+def is_model_file(path: Path) -> bool:
+    """It is opened only where its name does not tell, since a folder may hold thousands."""
+    if has_a_models_name(path):
+        return path.is_file()
+    if path.suffix.lower() in _MAYBE_A_MODEL and not path.name.startswith(".") and path.is_file():
+        with contextlib.suppress(SetupError):
+            return bool(recognise(path))
+    return False
+
+
+def model_files(folder: Path) -> list[Path]:
+    return sorted(filter(is_model_file, folder.iterdir()))
+
+
+def main_file(paths: list[Path]) -> Path | None:
+    """The only one, or the only one that has a model's usual name."""
+    usual = [path for path in paths if path.stem in ("model", "xgboost-model")]
+    return (usual or paths)[0] if len(usual or paths) == 1 else None
+
+
+def versions_in(folder: Path) -> list[Artifact]:
+    """Of the one model file in a folder. The folds of a cross-validation count as one."""
+    paths = model_files(folder) or list(folder.glob("model.py"))
+    if len(paths) > 1 and all(_XGBOOST_NAME.fullmatch(path.name) for path in paths):
+        return [replace(versions(paths[0])[0], extras={"folds": "/".join(p.name for p in paths)})]
+    if file := main_file(paths):
+        return versions(file)
+    if paths:
+        raise SetupError(
+            f"{folder} holds {clip(listing(path.name for path in paths), 300)}; "
+            "expected one model file, or a code/inference.py that loads them"
+        )
+    raise SetupError(
+        f"{folder} holds no model; expected a Triton model or repository, code/inference.py, "
+        "a Hugging Face model, or one model file"
+    )
 
 
 def versions(path: Path) -> list[Artifact]:
@@ -62,7 +112,7 @@ def recognise(path: Path) -> str:
         )
     if suffix == ".py":
         return "python"
-    if head.startswith(b"PK\x03\x04") or suffix in (".pt", ".pth", ".pt2"):
+    if head.startswith(b"PK\x03\x04") or suffix in TORCH_SUFFIXES:
         return recognise_torch(path)
     if text.split()[:1] == ["tree"]:
         return "lightgbm"
@@ -74,7 +124,7 @@ def recognise(path: Path) -> str:
         return "sklearn"
     if suffix in _BY_SUFFIX:
         return _BY_SUFFIX[suffix]
-    if suffix == ".model" or path.name == "xgboost-model":  # XGBoost's old format has no mark
+    if suffix == ".model" or _XGBOOST_NAME.fullmatch(path.name):  # the old format has no mark
         return "xgboost"
     raise SetupError(
         f"{path} is not a kind of model that modelport knows; expected ONNX, TorchScript, "

@@ -7,7 +7,7 @@ from modelport.formats.artifact import Artifact, LoadOptions
 from modelport.formats.schema import Message
 
 _AUTO, _GPU, _CPU, _MODEL = range(4)  # ModelInstanceGroup.Kind
-_CPU_ONLY = ("sklearn", "lightgbm", "treelite")
+_CPU_ONLY = ("sklearn", "lightgbm", "treelite", "sagemaker_sklearn")
 
 
 @dataclass(frozen=True)
@@ -18,7 +18,7 @@ class Placement:
     gpu_required: bool
 
 
-def place(artifact: Artifact, options: LoadOptions, gpus: int) -> list[Placement]:
+def place(artifact: Artifact, options: LoadOptions, gpus: int, cores: int) -> list[Placement]:
     """One Placement for each instance. Also writes the outcome into the config, as Triton does."""
     config = artifact.config
     groups = config.instance_group
@@ -32,6 +32,9 @@ def place(artifact: Artifact, options: LoadOptions, gpus: int) -> list[Placement
         kind, _, number = options.device.partition(":")
         groups[0].kind = {"auto": _AUTO, "cpu": _CPU, "gpu": _GPU}[kind]
         groups[0].gpus[:] = [int(number)] if number else []
+
+    if artifact.workers is not None and not options.instances:
+        return _spread(groups[0], artifact, options, gpus, cores)
 
     placements = []
     for index, group in enumerate(groups):
@@ -53,6 +56,22 @@ def place(artifact: Artifact, options: LoadOptions, gpus: int) -> list[Placement
                 Placement(f"{group.name}_{copy}", kind, gpu, required) for gpu in group.gpus or [0]
             ]
     return placements
+
+
+def _spread(
+    group: Message, artifact: Artifact, options: LoadOptions, gpus: int, cores: int
+) -> list[Placement]:
+    """SageMaker counts workers over all devices, where Triton counts them on each."""
+    required = group.kind == _GPU
+    _settle_kind(group, artifact, gpus, options)
+    devices = list(group.gpus)
+    count = artifact.workers or len(devices) or cores
+    group.count = -(-count // max(1, len(devices)))
+    kind = "GPU" if devices else "CPU"
+    return [
+        Placement(f"{group.name}_{n}", kind, devices[n % len(devices)] if devices else 0, required)
+        for n in range(count)
+    ]
 
 
 def _settle_kind(group: Message, artifact: Artifact, gpus: int, options: LoadOptions) -> None:

@@ -73,8 +73,16 @@ def is_model_listing(paths: Iterable[str]) -> bool:
     )
 
 
-def versions(folder: Path, options: LoadOptions, override: Override) -> list[Artifact]:
-    """The versions that the model's policy says to serve."""
+def step_names(folder: Path, options: LoadOptions) -> list[str]:
+    """Empty unless the model is an ensemble."""
+    config = _config_file(folder, options).parse()
+    return [step.model_name for step in config.ensemble_scheduling.step]
+
+
+def versions(
+    folder: Path, options: LoadOptions, override: Override, any_name: bool = False
+) -> list[Artifact]:
+    """Those that the model's policy says to serve. With `any_name`, the folder's is arbitrary."""
     if override.config is None:
         origin = _config_file(folder, options)
         config = origin.parse()
@@ -82,7 +90,7 @@ def versions(folder: Path, options: LoadOptions, override: Override) -> list[Art
         origin, config = ConfigFile(Path("the `config` parameter")), deepcopy(override.config)
     if override.version is not None:
         config.version_policy.specific.versions[:] = [override.version]
-    if config.name not in ("", folder.name):
+    if config.name not in ("", folder.name) and not any_name:
         message = f"the name is `{config.name}`; expected `{folder.name}`, the name of its folder"
         raise origin.error(message, "name", config.name)
     config.name = folder.name

@@ -5,19 +5,21 @@ import os
 import stat
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from modelport.core.errors import SetupError
-from modelport.formats import files, repository
+from modelport.formats import files, layout, repository
 from modelport.formats.artifact import Artifact, LoadOptions
 from modelport.formats.overrides import Override
 from modelport.formats.remote.mirror import Mirror
 from modelport.formats.remote.place import Item
+from modelport.formats.sagemaker import scripts
 from modelport.formats.store import Hold
 from modelport.formats.writers import has_writer
 
-# By each file's path in the model's folder, something that changes when the file does.
+# By each file's path in the model's folder, something that changes when the file does:
+# a tuple that begins with its size.
 Stamp = Mapping[str, object]
 
 
@@ -29,6 +31,7 @@ class Found:
     hold: Hold | None
     path: Path
     where: str
+    members: dict[str, "Source"] = field(default_factory=dict)  # the other models of a bundle
 
     def explain(self, error: SetupError) -> SetupError:
         """Name the files as the user knows them, and not by their copies in the cache."""
@@ -45,8 +48,12 @@ class Source(ABC):
     def stamp(self) -> Stamp: ...
 
     @abstractmethod
-    def _fetch(self) -> tuple[Path, Hold | None]:
+    def fetch(self, options: LoadOptions) -> tuple[Path, Hold | None]:
         """The model's folder or file on this machine."""
+
+    def size(self) -> int:
+        """Of its files, in bytes."""
+        return sum(max(0, mark[0]) for mark in self.stamp().values() if isinstance(mark, tuple))
 
     def being_written(self, paths: Iterable[str]) -> str | None:
         """One of these files that some process has open for writing."""
@@ -54,20 +61,26 @@ class Source(ABC):
 
     def read(self, options: LoadOptions, override: Override) -> Found:
         """Raises SetupError for a broken model."""
-        path, hold = self._fetch()
+        path, hold = self.fetch(options)
         found = Found([], hold, path, self.where)
         try:
-            if path.is_dir():
-                found.artifacts.extend(repository.versions(path, options, override))
-            elif override.config is None and override.version in (None, 1):
-                found.artifacts.extend(files.versions(path))
-            else:
+            found.artifacts.extend(self.describe(found, options, override))
+            overridden = override.config is not None or override.version not in (None, 1)
+            if overridden and found.artifacts[0].folder is None:
                 raise SetupError("it is a single file, which has no config and only version 1")
         except SetupError as error:
             if hold is not None:
                 hold.release()
             raise found.explain(error) from None
         return found
+
+    def describe(self, found: Found, options: LoadOptions, override: Override) -> list[Artifact]:
+        path = found.path
+        if not path.is_dir():
+            return files.versions(path)
+        if layout.is_model(path, options.script) and not repository.is_model_folder(path):
+            return scripts.versions(path, options)
+        return repository.versions(path, options, override)
 
     def without_place(self, text: str) -> str:
         """With the model's files named from its own folder on, so that callers may read it."""
@@ -102,7 +115,7 @@ class Local(Source):
     def being_written(self, paths: Iterable[str]) -> str | None:
         return next((str(self._path / p) for p in paths if has_writer(self._path / p)), None)
 
-    def _fetch(self) -> tuple[Path, Hold | None]:
+    def fetch(self, options: LoadOptions) -> tuple[Path, Hold | None]:
         try:
             return self._path, self._hold and self._hold.copy()
         except FileNotFoundError:
@@ -111,17 +124,25 @@ class Local(Source):
 
 class Remote(Source):
     def __init__(
-        self, mirror: Mirror, name: str, prefix: str, items: dict[str, Item], file: str = ""
+        self,
+        mirror: Mirror,
+        name: str,
+        prefix: str,
+        items: dict[str, Item],
+        file: str = "",
+        one_of_many: bool = False,
     ) -> None:
+        """A `file` is what the URL names, or `one_of_many` in the folder that it names."""
         self.name = name
-        self.where = f"{mirror.url.rstrip('/')}/{prefix}".rstrip("/")
+        self._part = file if one_of_many else ""
+        self.where = f"{mirror.url.rstrip('/')}/{prefix}{self._part}".rstrip("/")
         self._mirror, self._prefix, self._items, self._file = mirror, prefix, items, file
 
     def stamp(self) -> Stamp:
         return self._items
 
-    def _fetch(self) -> tuple[Path, Hold | None]:
-        folder, hold = self._mirror.fetch(self.name, self._prefix, self._items)
+    def fetch(self, options: LoadOptions) -> tuple[Path, Hold | None]:
+        folder, hold = self._mirror.fetch(self.name, self._prefix, self._items, self._part)
         return folder / self._file, hold
 
 
@@ -135,7 +156,7 @@ class Uploaded(Source):
     def stamp(self) -> Stamp:
         return {}
 
-    def _fetch(self) -> tuple[Path, Hold | None]:
+    def fetch(self, options: LoadOptions) -> tuple[Path, Hold | None]:
         return self._override.write_files(self.name)
 
 
@@ -146,7 +167,7 @@ class Clash(Source):
     def stamp(self) -> Stamp:
         return {"": self._other}
 
-    def _fetch(self) -> tuple[Path, Hold | None]:
+    def fetch(self, options: LoadOptions) -> tuple[Path, Hold | None]:
         raise SetupError(f"both {self.where} and {self._other} have this name; rename one")
 
 

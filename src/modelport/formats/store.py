@@ -77,6 +77,8 @@ def entry(name: str, key: str, fill: Callable[[Path], None], temporary: bool = F
             hold = Hold(folder, temporary)
         finally:
             draft.release()
+            with contextlib.suppress(OSError):  # unless a failed fill has left it empty
+                folder.parent.rmdir()
     except OSError as error:
         raise SetupError(
             f"the cache cannot be written: {error.strerror}; MODELPORT_CACHE_DIR moves it"
@@ -90,8 +92,8 @@ def entry(name: str, key: str, fill: Callable[[Path], None], temporary: bool = F
 def _draft(parent: Path) -> Hold:
     while True:
         folder = parent / f".{uuid.uuid4().hex}"
-        folder.mkdir()
         with contextlib.suppress(FileNotFoundError):  # taken for a leftover before it was held
+            folder.mkdir(parents=True)
             return Hold(folder, temporary=True)
 
 

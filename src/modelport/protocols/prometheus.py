@@ -115,6 +115,20 @@ def _lines(engine: Engine) -> Iterator[str]:
         yield _heading(name, "histogram", description)
         for labels, stats in models:
             yield from _histogram(name, labels, pick(stats), 1e9)
+    if engine.demand is not None:
+        evictor = engine.demand.evictor
+        for name, kind, description, value in (
+            ("demand_loads_total", "counter", "Loads that a request caused", engine.demand.loads),
+            (
+                "evictions_total",
+                "counter",
+                "Models unloaded as idle or for room",
+                evictor.evictions,
+            ),
+            ("memory_bytes", "gauge", "What counts against the budget", evictor.ledger.total()),
+        ):
+            yield _heading(f"modelport_{name}", kind, description)
+            yield _sample(f"modelport_{name}", (), value)
     for name, family in engine.metrics.families.items():
         yield _heading(name, family.kind, family.description)
         yield from (_sample(name, labels, value) for labels, value in family.values.items())

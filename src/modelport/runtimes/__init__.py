@@ -17,15 +17,20 @@ _CLASSES = {
     "treelite": "trees.TreeRuntime",
     "python": "plain.open_python_file",
     "triton_python": "triton_python.TritonPythonRuntime",
+    "sagemaker": "sagemaker.runtime.ScriptRuntime",
 }
 
 
 def open_model(launch: Launch, host: Host) -> Runtime:
-    module, _, name = _CLASSES[launch.runtime].partition(".")
+    kind = "sagemaker" if launch.runtime.startswith("sagemaker_") else launch.runtime
+    module, _, name = _CLASSES[kind].rpartition(".")
     try:
         runtime: Runtime = getattr(importlib.import_module(f"{__name__}.{module}"), name)(
             launch, host
         )
     except ModuleNotFoundError as error:
+        if kind == "sagemaker" and (extra := missing_extra(error)):  # a script's own traceback
+            host.report(error)
+            raise extra from None
         raise missing_extra(error) or error from None
     return runtime

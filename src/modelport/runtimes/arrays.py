@@ -67,8 +67,13 @@ class ArrayRuntime(Runtime):
         free = declared is None or any(
             t.datatype is None or t.dims is None or -1 in t.dims for t in declared.values()
         )
-        text = summary(error).lower()
-        return free and bool(_MISMATCH.search(text)) and not _EXHAUSTION.search(text)
+        return free and is_mismatch(error)
+
+
+def is_mismatch(error: Exception) -> bool:
+    """Whether a framework's error is about the shapes or types that it was given."""
+    text = summary(error).lower()
+    return bool(_MISMATCH.search(text)) and not _EXHAUSTION.search(text)
 
 
 def join(requests: list[Request]) -> Arrays:

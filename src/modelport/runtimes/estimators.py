@@ -6,6 +6,7 @@ import contextlib
 import os
 import sys
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import joblib
@@ -17,8 +18,8 @@ from modelport.core.spec import Signature, TensorSpec
 from modelport.core.tensor import Array, datatype_of
 from modelport.runtimes.arrays import ArrayRuntime, Arrays, decode_text
 from modelport.runtimes.independence import rows_independent
-from modelport.runtimes.support import reading
-from modelport.runtimes.trees import INPUT, feature_matrix
+from modelport.runtimes.support import feature_names, reading
+from modelport.runtimes.trees import INPUT, feature_matrix, xgboost_traits
 
 
 class EstimatorRuntime(ArrayRuntime):
@@ -41,8 +42,10 @@ class EstimatorRuntime(ArrayRuntime):
             import pandas as pd
 
             self._table = pd.DataFrame
+        self._traits = {}
         if type(model).__module__ == "xgboost.core":  # a pickled Booster wants a DMatrix
-            self._model.predict = model.inplace_predict
+            self._model.predict = partial(model.inplace_predict, validate_features=False)
+            self._traits = xgboost_traits(model)
         self._inputs = self._describe_inputs()
         self._precision: type | None = None
         if self._inputs[0].datatype == "FP64":
@@ -56,7 +59,7 @@ class EstimatorRuntime(ArrayRuntime):
                 outputs[name] = TensorSpec(name, datatype_of(array.dtype), (-1, *array.shape[1:]))
         # Estimators promise independent rows, so only a trial that disproves it counts.
         independent = not trial or rows_independent(self, self._inputs) is not False
-        return Signature(self._inputs, tuple(outputs.values()), independent)
+        return Signature(self._inputs, tuple(outputs.values()), independent, traits=self._traits)
 
     def predict(self, inputs: Arrays, wanted: Sequence[str]) -> Arrays:
         arrays = {k: decode_text(k, v) if v.dtype == object else v for k, v in inputs.items()}
@@ -101,7 +104,7 @@ class EstimatorRuntime(ArrayRuntime):
         return (
             TensorSpec(INPUT, None, (-1, int(width)))
             if encodes
-            else feature_matrix(int(width), "FP64"),
+            else feature_matrix(int(width), "FP64", feature_names(self._model)),
         )
 
 

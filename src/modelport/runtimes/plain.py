@@ -199,14 +199,5 @@ def _callers_mistakes() -> Iterator[None]:
 
 
 def _items(generator: Any) -> typing.Generator[Any, None, None]:
-    """A generator's items, whether it is async or not. Closing this closes it."""
     with _callers_mistakes():
-        if not inspect.isasyncgen(generator):
-            yield from generator
-            return
-        try:
-            with contextlib.suppress(StopAsyncIteration):
-                while True:
-                    yield user_code.resolve(generator.__anext__())
-        finally:
-            user_code.resolve(generator.aclose())
+        yield from user_code.items(generator)

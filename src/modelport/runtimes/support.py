@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import logging
 from collections.abc import Iterator
+from typing import Any
 
 from modelport.core.contract import Host, Launch
 from modelport.core.errors import SetupError, clip, listing
@@ -18,6 +19,8 @@ _EXTRAS = {
     "xgboost": "xgboost",
     "lightgbm": "lightgbm",
     "treelite": "treelite",
+    "transformers": "transformers",
+    "PIL": "transformers",
 }
 _TRUTH = {"true": True, "on": True, "1": True, "false": False, "off": False, "0": False}
 
@@ -69,6 +72,18 @@ def on_gpu(launch: Launch, host: Host, able: bool, remedy: str) -> bool:
         raise SetupError(f"it is placed on GPU {launch.gpu}, but {remedy}")
     host.log(logging.WARNING, f"running on the CPU, because {remedy}")
     return False
+
+
+def feature_names(model: Any) -> tuple[str, ...]:
+    """Of an estimator or a booster; empty if it was fitted on columns with no names."""
+    names = getattr(model, "feature_names_in_", getattr(model, "feature_names", None))
+    if names is None and type(model).__module__.startswith("lightgbm"):
+        names = getattr(model, "feature_name", list)()
+    try:
+        found = tuple(map(str, () if names is None else names))
+    except TypeError:  # a user's own object, with something else under that name
+        return ()
+    return () if found[:1] == ("Column_0",) else found  # which LightGBM makes up
 
 
 def missing_extra(error: ModuleNotFoundError) -> SetupError | None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import logging
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Callable
 
@@ -16,15 +16,22 @@ from modelport.core.errors import SetupError
 from modelport.core.spec import ModelSpec, Signature, TensorSpec
 from modelport.core.tensor import Array, datatype_of
 from modelport.runtimes.arrays import ArrayRuntime, Arrays
-from modelport.runtimes.support import Options, reading
+from modelport.runtimes.support import Options, feature_names, reading
 
 INPUT = "input"
 
 
-def feature_matrix(width: int, datatype: str) -> TensorSpec:
+def feature_matrix(width: int, datatype: str, columns: tuple[str, ...]) -> TensorSpec:
     """These frameworks take any numbers, so callers need not convert theirs."""
     others = tuple(name for name in ("FP32", "FP64", "INT32", "INT64") if name != datatype)
-    return TensorSpec(INPUT, datatype, (-1, width), also=others)
+    return TensorSpec(INPUT, datatype, (-1, width), also=others, columns=columns)
+
+
+def xgboost_traits(booster: Any) -> dict[str, Any]:
+    """What SageMaker's answers depend on."""
+    learner = json.loads(booster.save_config())["learner"]
+    classes = int(learner["learner_model_param"]["num_class"])
+    return {"xgboost": {"objective": learner["objective"]["name"], "classes": classes}}
 
 
 @dataclass
@@ -33,6 +40,8 @@ class Forest:
     predict: Callable[[Array], Array]  # what the framework's own `predict` gives
     scores: Callable[[Array], Array]  # the same, but never class numbers
     on_gpu: bool = False
+    columns: tuple[str, ...] = ()
+    traits: dict[str, Any] = field(default_factory=dict)
 
 
 class TreeRuntime(ArrayRuntime):
@@ -47,7 +56,12 @@ class TreeRuntime(ArrayRuntime):
         threads = max(given.integer("cpu_nthread", 0), 0) or launch.threads
         given.warn_of_the_rest()
         with reading(launch.path, f"a model of {launch.runtime}"):
-            self._forest = _LOADERS[launch.runtime](launch, threads)
+            folds = launch.extras.get("folds")
+            self._forest = (
+                _averaged(launch, threads, folds.split("/"))
+                if folds
+                else _LOADERS[launch.runtime](launch, threads)
+            )
         if launch.kind == "GPU" and not self._forest.on_gpu:
             host.log(
                 logging.WARNING,
@@ -64,7 +78,8 @@ class TreeRuntime(ArrayRuntime):
             return Signature(inputs, (TensorSpec("output__0", "FP32", dims),), True)
         result = self._forest.predict(self._example)
         output = TensorSpec("predict", datatype_of(result.dtype), (-1, *result.shape[1:]))
-        return Signature((feature_matrix(self._forest.width, "FP32"),), (output,), True)
+        matrix = feature_matrix(self._forest.width, "FP32", self._forest.columns)
+        return Signature((matrix,), (output,), True, traits=self._forest.traits)
 
     def start(self, spec: ModelSpec) -> None:
         super().start(spec)
@@ -130,7 +145,24 @@ def _xgboost(launch: Launch, threads: int) -> Forest:
         return powers
 
     gives_classes = learner["objective"]["name"] == "multi:softmax"
-    return Forest(booster.num_features(), predict, softmax if gives_classes else predict, gpu)
+    scores, names = softmax if gives_classes else predict, feature_names(booster)
+    return Forest(booster.num_features(), predict, scores, gpu, names, xgboost_traits(booster))
+
+
+def _averaged(launch: Launch, threads: int, files: list[str]) -> Forest:
+    """The folds of SageMaker's cross-validation. Where they give classes, they vote."""
+    paths = [str(Path(launch.path).with_name(name)) for name in files]
+    folds = [_xgboost(replace(launch, path=path), threads) for path in paths]
+    objective = folds[0].traits.get("xgboost", {}).get("objective")
+
+    def predict(x: Array) -> Array:
+        each = np.stack([fold.predict(x) for fold in folds])
+        if objective not in ("multi:softmax", "binary:hinge"):
+            return np.asarray(each.mean(axis=0))
+        votes = [np.bincount(row).argmax() for row in each.T.astype(int)]
+        return np.array(votes, each.dtype)
+
+    return replace(folds[0], predict=predict)
 
 
 def _lightgbm(launch: Launch, threads: int) -> Forest:
@@ -146,7 +178,7 @@ def _lightgbm(launch: Launch, threads: int) -> Forest:
     def predict(x: Array) -> Array:
         return np.asarray(booster.predict(x, num_threads=threads))
 
-    return Forest(booster.num_feature(), predict, predict)
+    return Forest(booster.num_feature(), predict, predict, columns=feature_names(booster))
 
 
 def _treelite_module() -> Any:

@@ -73,7 +73,7 @@ class TritonPythonRuntime(Runtime):
                     "model_instance_device_id": str(self._launch.gpu),
                     "model_repository": str(self._folder),
                     "model_version": str(spec.version),
-                    "model_name": spec.name,
+                    "model_name": spec.name.removeprefix(f"{self._launch.scope}/"),
                 }
             )
 

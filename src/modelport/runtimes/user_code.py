@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import importlib.util
 import inspect
 import re
 import sys
 import threading
-from collections.abc import Awaitable
+from collections.abc import Awaitable, Generator
 from importlib.machinery import (
     BYTECODE_SUFFIXES,
     EXTENSION_SUFFIXES,
@@ -55,13 +56,20 @@ def never_cache(folder: Path) -> None:
     sys.path_hooks.insert(0, hook)
 
 
-def import_file(path: Path) -> ModuleType:
-    """The module takes the file's stem, as pickles expect, unless another module has that name."""
+def import_file(path: Path, first: bool = False) -> ModuleType:
+    """The module takes the file's stem, as pickles expect, unless another module has that name.
+
+    With `first`, the modules beside it come before those that are installed.
+    """
     name = path.stem
-    if not name.isidentifier() or name in sys.modules or importlib.util.find_spec(name):
+    if (
+        not name.isidentifier()
+        or name in sys.modules
+        or (not first and importlib.util.find_spec(name))
+    ):
         name = "modelport_model"
     never_cache(path.parent)
-    sys.path.append(str(path.parent))
+    sys.path.insert(0 if first else len(sys.path), str(path.parent))
     spec = importlib.util.spec_from_file_location(name, path, loader=_FreshLoader(name, str(path)))
     assert spec
     assert spec.loader
@@ -73,6 +81,19 @@ def import_file(path: Path) -> ModuleType:
 def resolve(result: Any) -> Any:
     """What a user's function gave, awaited if need be."""
     return schedule(result).result() if inspect.isawaitable(result) else result
+
+
+def items(generator: Any) -> Generator[Any, None, None]:
+    """A generator's items, whether it is async or not. Closing this closes it."""
+    if not inspect.isasyncgen(generator):
+        yield from generator
+        return
+    try:
+        with contextlib.suppress(StopAsyncIteration):
+            while True:
+                yield resolve(generator.__anext__())
+    finally:
+        resolve(generator.aclose())
 
 
 def schedule(awaitable: Awaitable[Any]) -> Future[Any]:

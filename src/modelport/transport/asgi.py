@@ -14,6 +14,8 @@ Message = MutableMapping[str, Any]
 Receive = Callable[[], Awaitable[Message]]
 Send = Callable[[Message], Awaitable[None]]
 
+_CUT: Message = {}
+
 
 class Bridge(Protocol):
     """Has a function called on the engine's loop, or raises ServingError if that cannot be."""
@@ -50,6 +52,10 @@ class _Exchange:
 
     def end(self) -> None:
         self._finish(b"")
+
+    def cut(self, error: ServingError) -> None:
+        self._put(_CUT)
+        self._over, self.on_leave = True, None
 
     def leave(self) -> None:
         on_leave, self.on_leave, self._over = self.on_leave, None, True
@@ -127,6 +133,8 @@ async def _read(receive: Receive, limit: int) -> bytes | None:
 async def _write(exchange: _Exchange, bridge: Bridge, send: Send) -> None:
     while True:
         message, taken = await exchange.events.get()
+        if message is _CUT:  # the ASGI server closes a connection whose response is unfinished
+            return
         await send(message)
         if taken is not None:
             with contextlib.suppress(ServingError):

@@ -1,14 +1,19 @@
 """The request and response that HTTP dialects are written against."""
 
 import json
-from collections.abc import Callable, Sequence
+import re
+from collections.abc import Callable, Mapping, Sequence
+from functools import lru_cache
 from typing import Protocol
 
 from modelport.core.errors import Code, ServingError
 
-# Response headers are whole lines, each ending in CRLF. Callers' text never goes into them.
+# Response headers are whole lines, each ending in CRLF. Others' text needs `header_lines`.
 JSON = b"Content-Type: application/json\r\n"
 
+_TOKEN = re.compile(r"[-!#$%&'*+.^_`|~0-9A-Za-z]+")
+_CONTROL = re.compile(r"[\x00-\x1f\x7f]")
+_FRAMING = ("connection", "content-length", "keep-alive", "trailer", "transfer-encoding", "upgrade")
 _STATUS = {
     Code.UNKNOWN: 500,
     Code.INTERNAL: 500,
@@ -44,7 +49,7 @@ class Head:
 class Exchange(Protocol):
     """One whole request. Answer it once: with `respond`, or with `begin`, `write` and `end`.
 
-    All four do nothing once the caller has left.
+    They all do nothing once the caller has left.
     """
 
     head: Head
@@ -60,6 +65,9 @@ class Exchange(Protocol):
 
     def end(self) -> None: ...
 
+    def cut(self, error: ServingError) -> None:
+        """In the place of `end`: the caller must not take what it got for the whole answer."""
+
 
 Application = Callable[[Exchange], None]
 
@@ -70,7 +78,20 @@ def error_body(message: str) -> bytes:
 
 def respond_error(exchange: Exchange, error: ServingError) -> None:
     challenge = b"WWW-Authenticate: Bearer\r\n" if error.code == Code.UNAUTHENTICATED else b""
-    exchange.respond(_STATUS.get(error.code, 400), error_body(error.message), JSON + challenge)
+    status = error.status or _STATUS.get(error.code, 400)
+    exchange.respond(status, error_body(error.message), JSON + challenge)
+
+
+def header_lines(headers: Mapping[str, object]) -> bytes:
+    """For headers that a model chose. None can begin another line, or change the framing."""
+    return b"".join([_header_line(name, str(value)) for name, value in headers.items()])
+
+
+@lru_cache(maxsize=256)
+def _header_line(name: str, value: str) -> bytes:
+    if not _TOKEN.fullmatch(name) or name.lower() in _FRAMING:
+        return b""
+    return f"{name}: {_CONTROL.sub(' ', value).strip()}\r\n".encode(errors="replace")
 
 
 def respond_json(exchange: Exchange, value: object) -> None:

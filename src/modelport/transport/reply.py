@@ -4,12 +4,14 @@ from collections.abc import Callable
 from http import HTTPStatus
 from typing import TYPE_CHECKING
 
+from modelport.core.errors import ServingError
 from modelport.transport.exchange import Head
 
 if TYPE_CHECKING:
     from modelport.transport.connection import Connection
 
-STATUS_LINES = {s.value: f"HTTP/1.1 {s.value} {s.phrase}\r\n".encode() for s in HTTPStatus}
+_PHRASES = {status.value: status.phrase for status in HTTPStatus}
+STATUS_LINES = {n: f"HTTP/1.1 {n} {_PHRASES.get(n, '')}\r\n".encode() for n in range(100, 600)}
 _CLOSE = b"Connection: close\r\n"
 _KEEP_ALIVE = b"Connection: keep-alive\r\n"
 _COPIED = 16 << 10  # a larger body is sent beside the head, and not joined to it
@@ -61,6 +63,12 @@ class HttpExchange:
         if not self._over:
             self._over, self.on_leave = True, None
             self._connection.rest = b"" if self.head.old else b"0\r\n\r\n", self._keep_alive
+            self._connection.turns.write(self._connection)
+
+    def cut(self, error: ServingError) -> None:
+        if not self._over:
+            self._over, self.on_leave = True, None
+            self._connection.rest = b"", False
             self._connection.turns.write(self._connection)
 
     def _send(self, data: bytes) -> bool:

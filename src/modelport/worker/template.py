@@ -15,7 +15,7 @@ import socket
 import sys
 import threading
 
-from modelport.core.forking import EXITED, FORK, KILL, MESSAGE
+from modelport.core.forking import EXITED, FORK, FORKED, KILL, MESSAGE
 from modelport.worker import loop
 
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
@@ -107,6 +107,7 @@ def _fork_on_request(control: socket.socket) -> list[int]:
                 workers[worker] = pid
                 for fd in fds:
                     os.close(fd)
+                control.sendall(MESSAGE.pack(FORKED, worker, pid))
     for pid in workers.values():
         _kill(pid)
         os.waitpid(pid, 0)

@@ -49,10 +49,15 @@ class Mirror:
             draft.replace(self._listing_path())
         return listing
 
-    def fetch(self, name: str, prefix: str, items: dict[str, Item]) -> tuple[Path, store.Hold]:
-        """A folder called `name`, with these `items` of the remote folder `prefix`."""
+    def fetch(
+        self, name: str, prefix: str, items: dict[str, Item], file: str = ""
+    ) -> tuple[Path, store.Hold]:
+        """A folder called `name`, with these `items` of the remote folder `prefix`.
+
+        Where that holds many models, each a `file`, their copies are kept apart.
+        """
         hold = store.entry(
-            self._family(prefix),
+            self._family(prefix + file),
             store.digest((name, sorted((path, *item) for path, item in items.items()))),
             partial(self._fill, name, prefix, items),
         )

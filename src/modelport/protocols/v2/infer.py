@@ -8,6 +8,7 @@ from modelport.codecs.v2_parameters import Wishes
 from modelport.core.errors import Code, ServingError, clip
 from modelport.core.messages import Request, Response
 from modelport.core.spec import ModelSpec
+from modelport.engine.model import Model
 from modelport.protocols.v2.forwarding import forward
 from modelport.protocols.v2.service import Service
 from modelport.transport.exchange import JSON, Exchange, respond_error
@@ -20,6 +21,7 @@ class Intake:
     """What is done to every request's body and headers."""
 
     def __init__(self, max_body: int, forwarded: re.Pattern[str] | None) -> None:
+        """`forwarded` picks the headers that become parameters."""
         self._max_body = max_body
         self.forwarded = forwarded
 
@@ -46,23 +48,31 @@ class Infer:
 
     def handle(self, exchange: Exchange, name: str, version: int | None = None) -> None:
         model = self._engine.model(name, version)
+        header = exchange.head.headers.get(b"inference-header-content-length")
+        try:
+            body, size = self._intake.body(exchange), None if header is None else _json_size(header)
+        except ServingError as error:
+            raise error.about(name) from None
+        self.run(exchange, model, body, size, _BINARY)
+
+    def run(
+        self, exchange: Exchange, model: Model, body: bytes, size: int | None, binary: bytes
+    ) -> None:
+        """`size` is that of the body's JSON, if binary tensors follow it.
+
+        `binary` has the headers of an answer with binary tensors, and `%d` for its JSON's size.
+        """
         spec, intake = model.spec, self._intake
         try:
             if spec.streams:
                 message = "it is decoupled, and streams its answers; use generate_stream"
                 raise ServingError(message, Code.UNSUPPORTED)
-            size = exchange.head.headers.get(b"inference-header-content-length")
-            request, wishes = v2_request.decode(
-                intake.body(exchange),
-                None if size is None else _json_size(size),
-                spec,
-                self._locate,
-            )
+            request, wishes = v2_request.decode(body, size, spec, self._locate)
         except ServingError as error:
-            raise error.about(name) from None
+            raise error.about(spec.name) from None
         if intake.forwarded is not None:
             intake.add_headers(exchange, request)
-        answer = partial(_answer, exchange, request.id, wishes, spec)
+        answer = partial(_answer, exchange, request.id, wishes, spec, binary)
         exchange.on_leave = model.submit(request, answer).cancel
 
 
@@ -76,7 +86,12 @@ def _json_size(header: bytes) -> int:
 
 
 def _answer(
-    exchange: Exchange, request_id: str, wishes: Wishes, spec: ModelSpec, response: Response
+    exchange: Exchange,
+    request_id: str,
+    wishes: Wishes,
+    spec: ModelSpec,
+    binary: bytes,
+    response: Response,
 ) -> None:
     if response.error is not None:
         respond_error(exchange, response.error)
@@ -86,7 +101,7 @@ def _answer(
     except Exception as error:
         fail(exchange, error.about(spec.name) if isinstance(error, ServingError) else error)
         return
-    headers = JSON if json_size is None else _BINARY % json_size
+    headers = JSON if json_size is None else binary % json_size
     accepted = exchange.head.headers.get(b"accept-encoding")
     if accepted and (encoding := compression.choose(accepted)):
         body = compression.compress(body, encoding)

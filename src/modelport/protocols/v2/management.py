@@ -3,9 +3,9 @@
 import base64
 from typing import Any
 
-from modelport.codecs.v2_envelope import parse_json
 from modelport.codecs.v2_parameters import typed
 from modelport.core.errors import ServingError, clip
+from modelport.core.media import read_json
 from modelport.protocols.v2.infer import Intake
 from modelport.protocols.v2.service import Json, Service
 from modelport.transport.access import Area
@@ -88,7 +88,7 @@ class Management:
     def _fields(self, exchange: Exchange) -> Json:
         """A GET has none, whatever its body: it is not guarded as a change is."""
         body = self._intake.body(exchange) if exchange.head.method == b"POST" else b""
-        return _object(parse_json(body) if body.strip() else None, "the body")
+        return _object(read_json(body) if body.strip() else None, "the body")
 
     def _parameters(self, exchange: Exchange) -> Json:
         return _object(self._fields(exchange).get("parameters"), "`parameters`")

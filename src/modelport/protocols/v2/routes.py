@@ -1,6 +1,5 @@
 """The paths of the v2 protocol over HTTP."""
 
-import re
 from collections.abc import Callable
 from functools import partial
 
@@ -13,11 +12,7 @@ from modelport.transport.exchange import Exchange, respond_json
 from modelport.transport.routes import Routes
 
 
-def add_routes(
-    routes: Routes, service: Service, max_body: int, forwarded: re.Pattern[str] | None
-) -> None:
-    """`forwarded` picks the headers that become parameters."""
-    intake = Intake(max_body, forwarded)
+def add_routes(routes: Routes, service: Service, intake: Intake) -> None:
     infer, generate = Infer(service, intake), Generate(service.engine, intake)
 
     def statistics(name: str = "", version: int | None = None) -> object:

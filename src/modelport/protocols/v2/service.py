@@ -44,7 +44,7 @@ class Service:
     def check_ready(self, name: str, version: int | None) -> None:
         """As in Triton, a model that is not ready is a bad argument here, whatever the reason."""
         try:
-            self.engine.model(name, version)
+            self.engine.check_ready(name, version)
         except ServingError as error:
             raise ServingError(error.message) from None
 

@@ -1,0 +1,113 @@
+"""`modelport sagemaker serve`: `modelport serve`, with its flags taken from the environment."""
+
+import argparse
+import logging
+import os
+import shlex
+from collections.abc import Callable
+from functools import partial
+
+from modelport.cli import serve, values
+from modelport.core.errors import SetupError
+
+log = logging.getLogger(__name__)
+
+_DESCRIPTION = """\
+Serve /opt/ml/model as a SageMaker container does: /ping and /invocations on port 8080, or the
+multi-model calls if SAGEMAKER_MULTI_MODEL is true. The flags of `modelport serve` win over the
+SAGEMAKER_* variables."""
+_EXAMPLES = """\
+examples:
+  modelport sagemaker serve
+  MODELPORT_ML_ROOT=./ml MODELPORT_HOST=127.0.0.1 modelport sagemaker serve --model-name churn"""
+
+_SWITCH, _PORT = values.boolean, values.integer(0, 65535)
+_FLAGS: dict[str, tuple[str, Callable[[str], object]]] = {
+    "SAGEMAKER_BIND_TO_PORT": ("--sagemaker-port", _PORT),
+    "SAGEMAKER_SAFE_PORT_RANGE": ("--sagemaker-safe-port-range", values.port_range),
+    "SAGEMAKER_STARTUP_TIMEOUT": ("--load-timeout", values.seconds),
+    "SAGEMAKER_TRITON_ALLOW_GRPC": ("--allow-grpc", _SWITCH),
+    "SAGEMAKER_TRITON_GRPC_PORT": ("--grpc-port", _PORT),
+    "SAGEMAKER_TRITON_ALLOW_METRICS": ("--allow-metrics", _SWITCH),
+    "SAGEMAKER_TRITON_METRICS_PORT": ("--metrics-port", _PORT),
+    "SAGEMAKER_TRITON_LOG_VERBOSE": ("--log-verbose", values.level),
+    "SAGEMAKER_TRITON_LOG_INFO": ("--log-info", _SWITCH),
+    "SAGEMAKER_TRITON_LOG_WARNING": ("--log-warning", _SWITCH),
+    "SAGEMAKER_TRITON_LOG_ERROR": ("--log-error", _SWITCH),
+}
+_UNUSED = """
+    TRITON_BUFFER_MANAGER_THREAD_COUNT TRITON_THREAD_COUNT TRITON_SHM_DEFAULT_BYTE_SIZE
+    TRITON_SHM_GROWTH_BYTE_SIZE TRITON_TENSORFLOW_VERSION TRITON_MODEL_LOAD_GPU_LIMIT
+    TRITON_DISABLE_MODEL_NAMESPACING MODEL_SERVER_VMARGS TS_BATCH_SIZE TS_MAX_BATCH_DELAY
+    TS_MAX_WORKERS HANDLER INFERENCE_ENSEMBLE
+"""
+_MORE = "SAGEMAKER_TRITON_ADDITIONAL_ARGS"
+
+
+def add_command(add_parser: Callable[..., argparse.ArgumentParser]) -> None:
+    group = add_parser("sagemaker", help="be a SageMaker container's entry point")
+    commands = group.add_subparsers(dest="action", required=True, metavar="COMMAND")
+    parser = commands.add_parser(
+        "serve",
+        help="serve the model under /opt/ml",
+        description=_DESCRIPTION,
+        usage="modelport sagemaker serve [flags]",
+        epilog=_EXAMPLES,
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
+    parser.set_defaults(run=partial(_run, parser), paths=[])
+    parser.add_argument(
+        "--model-name",
+        metavar="NAME",
+        help="the model of a repository that answers, or the name that any other model gets "
+        "(default: SAGEMAKER_TRITON_DEFAULT_MODEL_NAME, or else `model`)",
+    )
+    serve.add_flags(parser)
+
+
+def _run(parser: argparse.ArgumentParser, given: argparse.Namespace) -> int:
+    from dataclasses import replace
+
+    from modelport.app import hosting
+
+    if given.paths:
+        raise SetupError(
+            f"`sagemaker serve` takes no path; use `modelport serve {given.paths[0]}`, "
+            "or move /opt/ml with MODELPORT_ML_ROOT"
+        )
+    given, rest = parser.parse_known_args([*_from_environment(), *given.words[2:]])
+    if rest:
+        raise SetupError(f"{_MORE} has `{rest[0]}`, which is no flag of `modelport serve`")
+    endpoint = hosting.endpoint()
+    endpoint = replace(endpoint, default_model=given.model_name or endpoint.default_model)
+    return serve.start(given, endpoint, _warn_of_unused)
+
+
+def _from_environment() -> list[str]:
+    from modelport.app import hosting
+
+    level = hosting.log_level()
+    words = [
+        *("--allow-sagemaker=true", "--allow-http=false", "--allow-grpc=false"),
+        *("--allow-metrics=false", "--model-control-mode=explicit"),
+        f"--http-address={hosting.text('MODELPORT_HOST') or '0.0.0.0'}",
+        f"--log-info={level <= logging.INFO}",
+        f"--log-warning={level <= logging.WARNING}",
+    ]
+    for name, (flag, check) in _FLAGS.items():
+        if value := hosting.text(name):
+            try:
+                check(value)
+            except argparse.ArgumentTypeError as error:
+                raise SetupError(f"{name}: {error}") from None
+            words.append(f"{flag}={value}")
+    try:
+        return [*words, *shlex.split(hosting.text(_MORE))]
+    except ValueError as error:
+        raise SetupError(f"{_MORE} cannot be split into words: {error}") from None
+
+
+def _warn_of_unused() -> None:
+    names = [f"SAGEMAKER_{name}" for name in _UNUSED.split()]
+    if unused := [name for name in names if os.environ.get(name)]:
+        log.warning("These variables have no effect here: %s", ", ".join(unused))

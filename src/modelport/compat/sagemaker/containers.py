@@ -1,0 +1,48 @@
+"""What scripts for the scikit-learn and XGBoost containers take from `sagemaker_containers`."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from modelport.compat.sagemaker import toolkit
+from modelport.core import media
+
+
+class Response:
+    """In the containers this is Flask's, and a script may return that as well."""
+
+    def __init__(
+        self,
+        response: Any = None,
+        accept: str | None = None,
+        status: int = 200,
+        headers: Any = None,
+        mimetype: str | None = None,
+        direct_passthrough: bool = False,
+    ) -> None:
+        self.response = b"" if response is None else response
+        self.status_code = status
+        self.headers = {"Content-Type": mimetype or accept or media.JSON, **dict(headers or {})}
+
+
+def decode(obj: Any, content_type: str) -> Any:
+    csv = media.parse(content_type or "").name == media.CSV
+    return csv_to_numpy(obj) if csv else toolkit.decode(obj, content_type)
+
+
+def csv_to_numpy(string_like: Any, dtype: Any = None) -> Any:
+    """Unlike the toolkit's, whole numbers are floats too."""
+    array = toolkit.decode(string_like, media.CSV)
+    return array.astype(dtype or (str if array.dtype == object else np.float64))
+
+
+ENCODERS = {
+    "decode": decode,
+    "encode": toolkit.encode,
+    "csv_to_numpy": csv_to_numpy,
+    "json_to_numpy": toolkit.decoder_of(media.JSON),
+    "npy_to_numpy": toolkit.decoder_of(media.NPY),
+    **{k[1:]: v for k, v in toolkit.ENCODER.items() if k.startswith("_array_to_")},
+}

@@ -1,0 +1,175 @@
+"""Arrays in the bodies of requests and answers: JSON, CSV, NPY, NPZ and LIBSVM."""
+
+from __future__ import annotations
+
+import io
+import math
+import zipfile
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from modelport.core import media, tables
+from modelport.core.errors import ServingError, clip
+from modelport.core.tensor import Array, Buffer
+
+READABLE = (media.JSON, media.CSV, media.NPY, media.NPZ)
+WRITABLE = (media.JSON, media.CSV, media.NPY)
+
+_MOST_INFLATED = 1 << 30  # bytes that a sparse body may stand for
+
+
+def read(body: Buffer | str, kind: str, names: Sequence[str] = (), numbers: bool = False) -> Any:
+    """An array, or for NPZ a sparse matrix. `names` and `numbers` are as in `tables.read`."""
+    given = media.parse(kind)
+    if given.name == media.JSON:
+        return from_lists(media.read_json(media.text(body, given.charset)), numbers)
+    if given.name == media.CSV:
+        return tables.read(media.text(body, given.charset), names, numbers)
+    if given.name in (media.NPY, media.NPZ) and not isinstance(body, str):
+        return read_npy(body) if given.name == media.NPY else read_npz(body)
+    raise media.unsupported(given.name, READABLE)
+
+
+def write(value: Any, kind: str) -> bytes | str:
+    """`kind` is one of WRITABLE."""
+    if kind == media.JSON:
+        return media.write_json(value)
+    if hasattr(value, "toarray"):
+        value = value.toarray()
+    if kind == media.CSV:
+        return tables.write(value)
+    array, out = np.asarray(value), io.BytesIO()
+    if array.dtype == object and all(isinstance(item, str) for item in array.flat):
+        array = array.astype(str)  # which a reader need not unpickle
+    np.save(out, array)
+    return out.getvalue()
+
+
+def from_lists(value: Any, numbers: bool = False) -> Array:
+    """Where `numbers` are required, null is NaN."""
+    try:
+        array = np.array(value)
+    except ValueError:
+        raise ServingError("the JSON's rows differ in length or in depth") from None
+    return as_numbers(array) if numbers else array
+
+
+def as_numbers(array: Array) -> Array:
+    if array.dtype.kind in "biuf":
+        return array
+    for item in array.ravel().tolist():
+        try:
+            float("nan" if item is None else item)
+        except (ValueError, TypeError, OverflowError):
+            raise ServingError(f"the body has `{clip(item)}`; expected a number") from None
+    return array.astype(float)
+
+
+def narrow(array: Any, dtype: Any) -> Any:
+    """Rounding a float is fine. Making it infinite, or changing an integer, is not."""
+    with np.errstate(over="ignore", invalid="ignore"):
+        result = array.astype(dtype)
+    changed = np.isinf(result) & np.isfinite(array) if result.dtype.kind == "f" else result != array
+    if changed.any():
+        raise ServingError(
+            f"the body has {array[changed].flat[0]}, which does not fit {np.dtype(dtype)}"
+        )
+    return result
+
+
+def read_npy(body: Buffer) -> Array:
+    """The header is held against the body before anything is sized by it."""
+    stream, formats = io.BytesIO(body), np.lib.format
+    try:
+        old = formats.read_magic(stream) == (1, 0)
+        header = formats.read_array_header_1_0 if old else formats.read_array_header_2_0
+        shape, _, dtype = header(stream)
+        if dtype.hasobject:
+            raise ServingError(
+                "the NPY body holds pickled Python objects, which are never read; "
+                "send an array of numbers, or of dtype str"
+            )
+        found, wanted = len(body) - stream.tell(), math.prod(shape) * dtype.itemsize
+        if found != wanted or math.prod(filter(None, shape)) > max(found, 1 << 20):
+            raise ValueError(f"it has {found} bytes of data, for {dtype} of shape {list(shape)}")
+        stream.seek(0)
+        array: Array = np.load(stream, allow_pickle=False)
+    except (ServingError, MemoryError):
+        raise
+    except Exception as error:  # the header is Python's syntax, and fails in all its ways
+        raise ServingError(f"the body is not valid NPY: {clip(error, 200)}") from None
+    return array.astype(array.dtype.newbyteorder("="), copy=False)
+
+
+def read_npz(body: Buffer) -> Any:
+    try:
+        from scipy import sparse
+    except ImportError:
+        raise ServingError("NPZ needs scipy, which is not installed", status=415) from None
+    try:
+        with zipfile.ZipFile(io.BytesIO(body)) as archive:
+            if sum(member.file_size for member in archive.infolist()) > _MOST_INFLATED:
+                raise ValueError(f"it inflates past {_MOST_INFLATED} bytes")
+            for member in archive.infolist():
+                read_npy(archive.read(member))
+        matrix = sparse.load_npz(io.BytesIO(body))
+        if hasattr(matrix, "check_format"):
+            matrix.check_format(full_check=True)  # or a wrong index would reach native code
+    except (ServingError, MemoryError):
+        raise
+    except Exception as error:
+        raise ServingError(
+            f"the body is not a matrix from scipy.sparse.save_npz: {clip(error, 200)}"
+        ) from None
+    return matrix
+
+
+def read_libsvm(body: str, width: int | None) -> Any:
+    """A sparse matrix. A label in front of a row is left out.
+
+    Indexes are column numbers, as XGBoost takes them in training. Only where each row has exactly
+    1 to `width` do they count from 1.
+    """
+    from scipy import sparse
+
+    rows: list[dict[int, float]] = []
+    for number, line in enumerate(body.splitlines(), 1):
+        words = line.partition("#")[0].split()
+        try:
+            if words and ":" not in words[0]:
+                float(words[0])
+            pairs = [w.split(":") for w in words[words != [] and ":" not in words[0] :]]
+            row = {int(key): float(value) for key, value in pairs if key != "qid"}
+            if not all(0 <= key < 2**31 - 1 for key in row):
+                raise ValueError
+        except ValueError:
+            raise ServingError(
+                f"line {number} is `{clip(line)}`; expected INDEX:VALUE pairs, after a label or not"
+            ) from None
+        rows += [row] if words else []
+    if not rows:
+        raise ServingError("the body has no rows")
+    first = int(all(len(row) == width and 0 not in row for row in rows))
+    columns = [key - first for row in rows for key in row]
+    needed = max(columns, default=0) + 1
+    if width is not None and needed > width:
+        raise ServingError(f"the body has index {needed - 1 + first}; expected 0 to {width - 1}")
+    values = [value for row in rows for value in row.values()]
+    starts = np.cumsum([0, *map(len, rows)])
+    return sparse.csr_matrix((values, columns, starts), (len(rows), width or needed), float)
+
+
+def densify(matrix: Any, absent: float) -> Array:
+    if math.prod(matrix.shape) * 8 > _MOST_INFLATED:
+        raise ServingError(
+            f"the sparse body has shape {list(matrix.shape)}, which takes over {_MOST_INFLATED} "
+            "bytes when dense; send fewer rows",
+            status=413,
+        )
+    entries = matrix.tocoo()
+    entries.sum_duplicates()
+    dense = np.full(matrix.shape, absent, float)
+    dense[entries.row, entries.col] = as_numbers(entries.data)
+    return dense

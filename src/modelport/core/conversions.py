@@ -1,0 +1,197 @@
+"""Between payloads and tensors, by a model's signature. The rules are in docs/sagemaker.md."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from modelport.core import array_formats, media, tables
+from modelport.core.errors import Code, ServingError, clip, listing
+from modelport.core.spec import ModelSpec, TensorSpec, fits
+from modelport.core.tensor import (
+    DTYPES,
+    Array,
+    Tensor,
+    bf16_to_float,
+    datatype_of,
+    float_to_bf16,
+    from_array,
+    to_array,
+)
+
+READABLE = (*array_formats.READABLE, *media.LIBSVM)
+
+_WRAPPERS = ("instances", "inputs")  # the one key of an object that holds the real body
+_SPARSE_IS_MISSING = ("xgboost", "fil")  # to other frameworks, an absent value is a zero
+_TORCH = ("pytorch", "pytorch_libtorch")
+
+
+def to_tensors(body: bytes, kind: media.MediaType, spec: ModelSpec) -> list[Tensor]:
+    inputs = [t for t in (spec.inputs or {}).values() if not t.optional]
+    inputs = inputs or list((spec.inputs or {}).values())[:1]
+    if kind.name == media.JSON:
+        arrays = _from_json(media.read_json(media.text(body, kind.charset)), inputs, spec)
+    elif kind.name == media.CSV:
+        arrays = _from_csv(media.text(body, kind.charset), inputs, spec)
+    elif kind.name == media.NPY:
+        arrays = _spread(array_formats.read_npy(body), inputs, spec)
+    elif kind.name in READABLE:
+        width = (inputs[0].dims or (-1,))[-1] if len(inputs) == 1 else -1
+        matrix = (
+            array_formats.read_npz(body)
+            if kind.name == media.NPZ
+            else array_formats.read_libsvm(media.text(body), width if width > 0 else None)
+        )
+        missing = spec.platform in _SPARSE_IS_MISSING or "xgboost" in spec.traits
+        arrays = _spread(array_formats.densify(matrix, math.nan if missing else 0), inputs, spec)
+    else:
+        raise media.unsupported(kind.name, READABLE)
+    declared, typed = spec.inputs or {}, kind.name == media.NPY
+    return [
+        _tensor(declared.get(name) or TensorSpec(name), array, spec, typed)
+        for name, array in arrays.items()
+    ]
+
+
+def to_body(outputs: Sequence[Tensor], kind: str) -> bytes | str:
+    """One output is its array. Several are an object in JSON, and side by side in CSV."""
+    arrays = {tensor.name: _plain_array(tensor) for tensor in outputs}
+    if len(arrays) == 1:
+        return array_formats.write(arrays[outputs[0].name], kind)
+    if kind == media.JSON:
+        return media.write_json(arrays)
+    columns = [np.atleast_1d(array) for array in arrays.values()]
+    if kind == media.NPY or len({len(column) for column in columns}) != 1:
+        raise ServingError(
+            f"its outputs {listing(arrays)} do not make one `{kind}` body; accept `{media.JSON}`",
+            status=406,
+        )
+    return tables.write(np.hstack([c.reshape(len(c), -1).astype(str) for c in columns]))
+
+
+def _from_json(value: Any, inputs: list[TensorSpec], spec: ModelSpec) -> dict[str, Array]:
+    names = _feature_names(inputs)
+    if isinstance(value, dict) and len(value) == 1:
+        ((key, inner),) = value.items()
+        if key in _WRAPPERS and key not in (spec.inputs or ()) and key not in names:
+            value = inner
+    if isinstance(value, list) and value and all(isinstance(item, dict) for item in value):
+        if any(item.keys() != value[0].keys() for item in value):
+            raise ServingError("the JSON's objects differ in their keys")
+        value = {key: [item[key] for item in value] for key in value[0]}
+    if not isinstance(value, dict):
+        return _spread(_array(value), inputs, spec)
+    if spec.inputs is None or value.keys() <= spec.inputs.keys():
+        return {name: _array(item) for name, item in value.items()}
+    order = tables.match(list(value), names)
+    if order is None:
+        raise ServingError(
+            f"the JSON has the keys {clip(listing(value), 200)}; "
+            f"expected an array, or the keys {clip(listing(names or spec.inputs), 300)}"
+        )
+    items = list(value.values())
+    return _spread(np.atleast_2d(_array([items[at] for at in order]).T), inputs, spec)
+
+
+def _from_csv(body: str, inputs: list[TensorSpec], spec: ModelSpec) -> dict[str, Array]:
+    names = _feature_names(inputs)
+    if len(inputs) == 1 and inputs[0].datatype != "BYTES":
+        numbers = inputs[0].datatype is not None or spec.platform in _TORCH
+        return {inputs[0].name: tables.read(body, names, numbers)}
+    table = tables.Table(body, names, text=all(t.datatype == "BYTES" for t in inputs))
+    if len(inputs) == 1:
+        return {inputs[0].name: np.array(table.rows, object)}
+    _check_width(table.width, inputs)
+    readers = {None: table.column, "BYTES": table.strings}
+    return {t.name: readers.get(t.datatype, table.numbers)(at) for at, t in enumerate(inputs)}
+
+
+def _feature_names(inputs: list[TensorSpec]) -> Sequence[str]:
+    return inputs[0].columns if len(inputs) == 1 else [tensor.name for tensor in inputs]
+
+
+def _array(value: Any) -> Array:
+    """numpy would turn the numbers beside a string into strings."""
+    array = array_formats.from_lists(value)
+    return np.array(value, object) if array.dtype.kind == "U" else array
+
+
+def _spread(array: Array, inputs: list[TensorSpec], spec: ModelSpec) -> dict[str, Array]:
+    """All of it to the only input, or a column to each."""
+    if len(inputs) == 1:
+        return {inputs[0].name: array}
+    array = np.atleast_2d(array)
+    _check_width(array.shape[1] if array.ndim == 2 else -1, inputs)
+    return {tensor.name: array[:, at] for at, tensor in enumerate(inputs)}
+
+
+def _check_width(width: int, inputs: list[TensorSpec]) -> None:
+    if not inputs:
+        raise ServingError("it does not declare its inputs; send a JSON object that names them")
+    if width != len(inputs):
+        raise ServingError(
+            f"it takes {clip(listing(t.name for t in inputs), 300)}; send a column for each, "
+            "or a JSON object with those keys"
+        )
+
+
+def _tensor(declared: TensorSpec, array: Array, spec: ModelSpec, typed: bool) -> Tensor:
+    """`typed` says whether the caller chose the array's type."""
+    if not array.size:
+        raise ServingError(f"the body has no values for input `{clip(declared.name)}`")
+    datatype, own = declared.datatype, datatype_of(array.dtype)
+    if own is None:
+        raise ServingError(f"the body is an array of {array.dtype}; expected numbers or text")
+    if typed and own in declared.also:
+        datatype = own
+    elif datatype is None and not typed and spec.platform in _TORCH:
+        datatype = "FP32"
+    elif datatype is None and array.dtype == object:
+        words = any(isinstance(item, str) for item in array.flat)
+        array = array if words else array_formats.as_numbers(np.array(array.tolist()))
+    if datatype == "BYTES" or (datatype is None and array.dtype.kind in "OSU"):
+        _check_text(declared.name, array)
+    elif datatype == "BF16":
+        array = float_to_bf16(array_formats.as_numbers(array))
+    elif datatype is not None and array.dtype != DTYPES[datatype]:
+        array = array_formats.narrow(array_formats.as_numbers(array), DTYPES[datatype])
+    try:
+        return from_array(declared.name, _reshaped(array, spec.shape_of(declared)))
+    except UnicodeEncodeError:
+        raise ServingError("the body has half a surrogate pair; expected Unicode text") from None
+
+
+def _check_text(name: str, array: Array) -> None:
+    for item in array.flat:
+        if not isinstance(item, (str, bytes)):
+            raise ServingError(f"input `{clip(name)}` has `{clip(item)}`; expected text")
+
+
+def _reshaped(array: Array, pattern: tuple[int, ...] | None) -> Array:
+    """The first reading that fits. If none does, admission says what was expected."""
+    shape = array.shape
+    if pattern is None or fits(shape, pattern):
+        return array
+    readings = [(1,) * (len(pattern) - len(shape)) + shape]  # one row
+    if len(shape) == 1:
+        readings.append((*shape, 1))  # one column
+    if len(shape) == 2 and 1 in shape:
+        readings.append((array.size,))
+    if len(shape) == 2 and len(pattern) > 2 and min(pattern[1:]) > 0:
+        readings.append((shape[0], *pattern[1:]))  # each row is flat
+    right = (r for r in readings if fits(r, pattern) and math.prod(r) == array.size)
+    return array.reshape(next(right, shape))
+
+
+def _plain_array(tensor: Tensor) -> Array:
+    array = to_array(tensor)
+    if tensor.datatype != "BYTES":
+        return bf16_to_float(array) if tensor.datatype == "BF16" else array
+    try:
+        return np.array([item.decode() for item in array.flat], object).reshape(array.shape)
+    except UnicodeDecodeError:
+        message = f"output `{tensor.name}` is not UTF-8 text; ask for it as a binary tensor"
+        raise ServingError(message, Code.INVALID_ARG, 406) from None

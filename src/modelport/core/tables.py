@@ -1,0 +1,188 @@
+"""CSV, as people really send it. What could be read in two ways is refused, with its line."""
+
+from __future__ import annotations
+
+import csv
+import io
+import re
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from modelport.core.errors import ServingError, clip, listing
+from modelport.core.tensor import Array
+
+# float() takes more: `1_000`, and the digits of other scripts.
+_NUMBER = re.compile(r"\s*[-+]?((\d+(\.\d*)?|\.\d+)(e[-+]?\d+)?|nan|inf(inity)?)\s*", re.I | re.A)
+_INTEGER = re.compile(r"\s*[-+]?\d{1,18}\s*", re.A)
+_PLAIN = re.compile(r"[-+.,0-9eE\r\n]+")
+_OTHER_SEPARATORS = ";\t|"
+
+
+class Table:
+    """Rows of equal length, without the header. Their columns are in the order of `names`.
+
+    `names` are the model's own for its features, if it has any. With `text`, every column is
+    expected to be text, so only those names can make the first row a header.
+    """
+
+    def __init__(self, body: str, names: Sequence[str] = (), text: bool = False) -> None:
+        self._lines: list[int] = []
+        self.rows: list[list[str]] = []
+        self._split(body, "," if text else _separator(body))
+        if not self.rows:
+            raise ServingError("the CSV has no rows")
+        self._drop_header(names, text)
+        self.width = len(self.rows[0])
+        for line, row in zip(self._lines, self.rows):
+            if len(row) != self.width:
+                raise ServingError(
+                    f"line {line} of the CSV has {len(row)} fields; "
+                    f"expected {self.width}, as in line {self._lines[0]}"
+                )
+
+    def numbers(self, at: int) -> Array:
+        """A column, of integers if all are. An empty field is NaN."""
+        cells = [row[at] for row in self.rows]
+        if all(map(_INTEGER.fullmatch, cells)):
+            return np.array(list(map(int, cells)), np.int64)
+        for line, cell in zip(self._lines, cells):
+            if not _is_number(cell):
+                raise ServingError(
+                    f"line {line} of the CSV has `{clip(cell)}` in field {at + 1}; "
+                    "expected a number"
+                )
+        return np.array([float(cell.strip() or "nan") for cell in cells])
+
+    def strings(self, at: int) -> Array:
+        return np.array([row[at] for row in self.rows], object)
+
+    def column(self, at: int) -> Array:
+        """Numbers, unless a field is something else."""
+        numeric = all(_is_number(row[at]) for row in self.rows)
+        return self.numbers(at) if numeric else self.strings(at)
+
+    def _split(self, body: str, separator: str) -> None:
+        reader = csv.reader(io.StringIO(body, newline=""), delimiter=separator, strict=True)
+        gap = 0  # the first blank line after a row
+        try:
+            for row in reader:
+                if not row or (len(row) == 1 and row[0].isspace()):
+                    gap = gap or (reader.line_num if self.rows else 0)
+                    continue
+                if gap and len(row) == 1:  # of one column: is it a gap, or a missing value?
+                    raise _no_values(gap)
+                if len(row) > 1 and not "".join(row).strip():
+                    raise _no_values(reader.line_num)
+                self.rows.append(row)
+                self._lines.append(reader.line_num)
+        except csv.Error as error:
+            raise ServingError(f"line {reader.line_num} is not valid CSV: {error}") from None
+
+    def _drop_header(self, names: Sequence[str], text: bool) -> None:
+        first = self.rows[0]
+        order = match(first, names)
+        # pandas calls unnamed columns 0, 1, 2, which could as well be a row of data.
+        if order is not None and not all(map(_is_number, first)):
+            if len(self.rows) == 1:
+                raise ServingError("the CSV has a header, and no rows")
+            del self.rows[0], self._lines[0]
+            self.rows = [[r[at] for at in order] if len(r) == len(order) else r for r in self.rows]
+            if len(self.rows[0]) != len(order):
+                raise ServingError(
+                    f"line {self._lines[0]} of the CSV has {len(self.rows[0])} fields; "
+                    f"expected {len(order)}, as in its header"
+                )
+        elif not text and self._begins_with_header(names):
+            found = clip(listing(first), 200)
+            expected = f"{clip(listing(names), 300)}, or none" if names else "none"
+            why = "" if names else ", since the model has no names for its features"
+            raise ServingError(f"the CSV has the header {found}; expected {expected}{why}")
+
+    def _begins_with_header(self, names: Sequence[str]) -> bool:
+        """Whether it has a feature's name, or a word above a column of numbers."""
+        first, *rest = self.rows
+        known = {_folded(name) for name in names}
+        for at, cell in enumerate(first):
+            if _is_number(cell):
+                continue
+            below = [row[at] for row in rest if at < len(row) and row[at].strip()]
+            if _folded(cell) in known or (below and all(map(_is_number, below))):
+                return True
+        return False
+
+
+def read(body: str, names: Sequence[str] = (), numbers: bool = False) -> Array:
+    """Always a matrix. Unless `numbers` are required, one with words in it holds objects."""
+    if (quick := _read_plain(body)) is not None:
+        return quick
+    table = Table(body, names)
+    columns = [table.numbers(at) if numbers else table.column(at) for at in range(table.width)]
+    return np.stack(columns, axis=1)
+
+
+def write(value: Any) -> str:
+    """A row for each item of the first dimension."""
+    array = np.atleast_1d(np.asarray(value))
+    rows = array.reshape(len(array), -1) if array.size else array.reshape(0, 0)
+    if array.dtype.kind == "f" and array.dtype.itemsize < 8:
+        rows = rows.astype(str)  # or they would be written with the digits of a double
+    elif array.dtype.kind in "OS":
+        rows = np.frompyfunc(lambda x: x.decode() if isinstance(x, bytes) else x, 1, 1)(rows)
+    out = io.StringIO()
+    csv.writer(out, lineterminator="\n").writerows(rows.tolist())
+    return out.getvalue()
+
+
+def match(given: Sequence[str], names: Sequence[str]) -> list[int] | None:
+    """Where each of `names` is in `given`, if they are the same but for order, case and spaces."""
+    for fold in (str, _folded):
+        places = {fold(name): at for at, name in enumerate(given)}
+        if len(given) == len(names) == len(places) and places.keys() == set(map(fold, names)):
+            return [places[fold(name)] for name in names]
+    return None
+
+
+def _read_plain(body: str) -> Array | None:
+    """Nothing but numbers, which is the usual body. None leaves it to `Table`."""
+    lines = body.strip().splitlines() if _PLAIN.fullmatch(body) else []
+    if not lines or "" in lines:
+        return None
+    whole = not ("." in body or "e" in body or "E" in body)
+    try:
+        if len(body) > 1024:
+            return np.loadtxt(lines, np.int64 if whole else float, delimiter=",", ndmin=2)
+        kind: Any = int if whole else float
+        return np.array([list(map(kind, line.split(","))) for line in lines], kind)
+    except (ValueError, OverflowError):
+        return None
+
+
+def _separator(body: str) -> str:
+    """Another than the comma counts if the last line is numbers, with it between them."""
+    last = body.rstrip().rpartition("\n")[2]
+    for separator in _OTHER_SEPARATORS:
+        cells = last.split(separator)
+        if len(cells) > 1 and all(_is_number(c.strip('"').replace(",", "")) for c in cells):
+            if re.search(r"\d,\d", body) and not all(map(_is_number, last.split(","))):
+                raise ServingError(
+                    f"the CSV has {separator!r} between its fields and commas in its numbers; "
+                    "expected commas between the fields, and decimal points"
+                )
+            return "," if "," in last else separator
+    return ","
+
+
+def _is_number(cell: str) -> bool:
+    return not cell.strip() or _NUMBER.fullmatch(cell) is not None
+
+
+def _folded(name: str) -> str:
+    return name.strip().casefold()
+
+
+def _no_values(line: int) -> ServingError:
+    return ServingError(
+        f"line {line} of the CSV has no values; leave it out, or write `nan` for missing ones"
+    )

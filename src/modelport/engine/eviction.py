@@ -1,0 +1,153 @@
+"""Unload the models that are idle, or that have to make room: least recently used first."""
+
+import asyncio
+import contextlib
+import logging
+import time
+from collections import OrderedDict
+from collections.abc import AsyncIterator, Callable
+from dataclasses import dataclass
+
+from modelport.engine.assembly import Assembly
+from modelport.engine.ledger import Ledger
+from modelport.engine.lifecycle import Lifecycle
+from modelport.engine.loader import Loader
+from modelport.engine.registry import Entry, Registry
+from modelport.engine.threads import in_thread
+
+log = logging.getLogger(__name__)
+
+_TICK = 0.1
+_FILL = 0.95  # of the budget; the rest is for growth, and lets a small load start without waiting
+_PATIENCE = 10.0  # seconds that a load waits for models to come out of use
+_LEAST = 4 << 20  # bytes of any worker
+
+
+@dataclass(frozen=True)
+class DemandRules:
+    budget: int | None  # in bytes
+    idle: float | None  # seconds without a request, after which a model is unloaded
+
+
+class Evictor:
+    def __init__(
+        self,
+        registry: Registry,
+        lifecycle: Lifecycle,
+        assembly: Assembly,
+        loader: Loader,
+        rules: DemandRules,
+    ) -> None:
+        self._registry = registry
+        self._lifecycle = lifecycle
+        self._assembly = assembly
+        self._loader = loader
+        self._budget = rules.budget
+        self._idle = rules.idle
+        self.ledger = Ledger(lifecycle)
+        self.evictions = 0
+        self._used: OrderedDict[str, float] = OrderedDict()  # the least recent first
+        self._sizes: dict[str, int] = {}  # of each model when it was last loaded
+        self._usual = _LEAST  # what the last small model took
+        self._reserved = 0  # for the loads that are under way
+        self._door = asyncio.Lock()
+        self._measuring = asyncio.Lock()
+        self._warned = False
+
+    def touch(self, name: str) -> None:
+        self._used[name] = time.monotonic()
+        self._used.move_to_end(name)
+
+    async def run(self) -> None:
+        while self._budget or self._idle:
+            await asyncio.sleep(_TICK)
+            self._note_use()
+            if self._idle:
+                self._evict_idle(time.monotonic() - self._idle)
+            if self._budget:
+                await self._measure()
+                self._trim(self._budget)
+
+    @contextlib.asynccontextmanager
+    async def room_for(self, name: str, on_disk: Callable[[], int]) -> AsyncIterator[None]:
+        """Holds room for a load, by what the model took before or else by the size of its files."""
+        if not self._budget:
+            yield
+            return
+        files = 0 if name in self._sizes else await in_thread(on_disk)
+        async with self._door:
+            expected = await self._make_room(name, files, self._budget)
+            self._reserved += expected
+        try:
+            yield
+            await self._measure()
+        finally:
+            self._reserved -= expected
+        if entry := self._registry.entries.get(name):
+            pools = {pool for model in entry.versions.values() for pool in model.pools}
+            if size := self.ledger.size(pools):
+                self._sizes[name] = size
+                if files:
+                    self._usual = max(_LEAST, size - files)
+        self._trim(self._budget)
+
+    async def _make_room(self, name: str, files: int, budget: int) -> int:
+        """Returns the bytes that the model is expected to take."""
+        until = time.monotonic() + _PATIENCE
+        while True:
+            expected = self._sizes.get(name) or files + self._usual
+            self._evict_down_to(int(budget * _FILL) - self._reserved - expected, spare_newest=False)
+            alone = not (self._reserved or self._lifecycle.running())
+            # Until one model has been measured, nobody knows how many may load at once.
+            blind = self._reserved and not self._sizes
+            if alone or (not blind and self.ledger.total() + self._reserved + expected <= budget):
+                return expected
+            if time.monotonic() > until:  # those in use may be waiting for this very model
+                log.warning("Model `%s` loads beyond --memory-budget: the others are in use", name)
+                return expected
+            await asyncio.sleep(0.005)
+
+    async def _measure(self) -> None:
+        async with self._measuring:
+            await self.ledger.update()
+
+    def _trim(self, budget: int) -> None:
+        self._evict_down_to(int(budget * _FILL) - self._reserved, spare_newest=True)
+        if not self._warned and len(self._used) <= 1 and self.ledger.total() > budget:
+            self._warned = True
+            log.warning(
+                "With at most one model loaded, the server takes %d MiB; --memory-budget is %d MiB",
+                self.ledger.total() >> 20,
+                budget >> 20,
+            )
+
+    def _evict_down_to(self, goal: int, spare_newest: bool) -> None:
+        """The newest is spared unless another needs its place: it would only be loaded again."""
+        for name in list(self._used)[: -1 if spare_newest else None]:
+            if self.ledger.total() - self.ledger.size(self._lifecycle.leaving()) <= goal:
+                return
+            self._evict(name)
+
+    def _evict_idle(self, since: float) -> None:
+        for name in [name for name, used in self._used.items() if used < since]:
+            self._evict(name)
+
+    def _evict(self, name: str) -> None:
+        entry = self._registry.entries.get(name)
+        if entry is None or not (entry.versions or entry.loads):
+            del self._used[name]
+        elif not self._in_use(entry):
+            del self._used[name]
+            self.evictions += 1
+            self._loader.unload(name, steps_too=True)
+
+    def _in_use(self, entry: Entry) -> bool:
+        busy = entry.loads or any(model.busy for model in entry.versions.values())
+        return bool(busy or self._assembly.users(entry.name))
+
+    def _note_use(self) -> None:
+        """A long request is use until it ends, and a model may have been loaded by a call."""
+        for model in self._lifecycle.running():
+            name = model.spec.name
+            if name not in self._used or model.busy:
+                self.touch(name)

@@ -1,0 +1,97 @@
+"""An artifact that is served under one name, whatever it holds and however that is called.
+
+If it holds several Triton models, one is the way in. The others are named `BUNDLE/MODEL`, so that
+two bundles never collide, and the bundle's own models still reach them by their plain names.
+"""
+
+from collections.abc import Iterable
+from dataclasses import replace
+from pathlib import Path
+
+from modelport.core.errors import SetupError, listing
+from modelport.formats import archives, files, layout, repository
+from modelport.formats.artifact import Artifact, LoadOptions
+from modelport.formats.overrides import Override
+from modelport.formats.sagemaker import scripts
+from modelport.formats.sources import Found, Local, Source, Stamp
+from modelport.formats.store import Hold
+
+
+class Bundle(Source):
+    def __init__(self, name: str, content: Source, where: str = "") -> None:
+        """`content` is a folder, an archive or a model file, which the user knows as `where`."""
+        self.name, self.where, self._content = name, where or content.where, content
+
+    def stamp(self) -> Stamp:
+        return self._content.stamp()
+
+    def being_written(self, paths: Iterable[str]) -> str | None:
+        return self._content.being_written(paths)
+
+    def fetch(self, options: LoadOptions) -> tuple[Path, Hold | None]:
+        path, hold = self._content.fetch(options)
+        if path.is_dir() or not archives.stem(path):
+            return path, hold
+        try:
+            unpacked = archives.unpacked(path, self.where, options.max_archive_size)
+        finally:
+            if hold is not None:
+                hold.release()
+        return next(unpacked.folder.iterdir()), unpacked
+
+    def describe(self, found: Found, options: LoadOptions, override: Override) -> list[Artifact]:
+        path = layout.top(found.path, options.script) if found.path.is_dir() else found.path
+        if path.is_dir() and layout.is_repository(path):
+            folders = [f for f in repository.subfolders(path) if repository.is_model_folder(f)]
+            path = _way_in(folders, options)
+            for folder in folders:
+                if folder != path:
+                    member = _Member(self.name, folder, found.hold)
+                    found.members[member.name] = member
+        if not path.is_dir():
+            artifacts = files.versions(path)
+        elif repository.is_model_folder(path):
+            artifacts = repository.versions(path, options, override, any_name=True)
+        else:
+            artifacts = scripts.versions(path, options) or files.versions_in(path)
+        if not (artifacts[0].folder or artifacts[0].time_limit):
+            given = options.script  # a bare file batches, so one worker is the default
+            artifacts = [
+                replace(a, workers=given.workers or None, time_limit=given.timeout)
+                for a in artifacts
+            ]
+        scope = self.name if found.members else ""
+        return [_renamed(artifact, self.name, scope) for artifact in artifacts]
+
+
+class _Member(Local):
+    def __init__(self, scope: str, folder: Path, hold: Hold | None) -> None:
+        super().__init__(folder, hold)
+        self.name, self._scope = f"{scope}/{folder.name}", scope
+
+    def describe(self, found: Found, options: LoadOptions, override: Override) -> list[Artifact]:
+        artifacts = super().describe(found, options, override)
+        return [_renamed(artifact, self.name, self._scope) for artifact in artifacts]
+
+
+def _renamed(artifact: Artifact, name: str, scope: str) -> Artifact:
+    artifact.config.name = name
+    for step in artifact.config.ensemble_scheduling.step if scope else ():
+        step.model_name = f"{scope}/{step.model_name}"
+    return replace(artifact, name=name, scope=scope)
+
+
+def _way_in(folders: list[Path], options: LoadOptions) -> Path:
+    """The only model, the one that is named, or the ensemble that no other contains."""
+    named = [folder for folder in folders if folder.name == options.default_model]
+    if len(folders) == 1 or named:
+        return (named or folders)[0]
+    steps = {folder: repository.step_names(folder, options) for folder in folders}
+    inner = {name for names in steps.values() for name in names}
+    outer = [folder for folder, names in steps.items() if names and folder.name not in inner]
+    if len(outer) != 1:
+        raise SetupError(
+            f"it holds {listing(folder.name for folder in folders)}, and no one ensemble of them; "
+            "SAGEMAKER_TRITON_DEFAULT_MODEL_NAME names the one that answers"
+        )
+    return outer[0]

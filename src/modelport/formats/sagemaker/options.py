@@ -1,0 +1,66 @@
+"""What SageMaker's environment variables say about a model's script."""
+
+import threading
+from dataclasses import dataclass
+from pathlib import Path
+
+from modelport.core.errors import SetupError
+from modelport.formats import archives
+from modelport.formats.remote.mirror import Mirror
+from modelport.formats.store import Hold
+
+ML_ROOT = Path("/opt/ml")
+FRAMEWORKS = ("pytorch", "sklearn", "xgboost", "huggingface", "generic")
+
+
+def relocated(path: Path, root: Path) -> Path:
+    """A path as the platform writes it, on a machine where /opt/ml is at `root`."""
+    moved = path.is_relative_to(ML_ROOT) and not path.is_relative_to(root)
+    return root / path.relative_to(ML_ROOT) if moved else path
+
+
+class Submitted:
+    """SAGEMAKER_SUBMIT_DIRECTORY: a folder or an archive, here or remote. It is fetched once."""
+
+    def __init__(self, place: str, root: Path) -> None:
+        self._place = place.removeprefix("file://")
+        self._root = root
+        self._lock = threading.Lock()
+        self._folder: Path | None = None
+        self._holds: list[Hold] = []  # for as long as the server lives
+
+    def folder(self, archive_limit: int | None) -> Path:
+        """It need not exist. Blocks, and raises SetupError."""
+        with self._lock:
+            try:
+                self._folder = self._folder or self._fetch(archive_limit)
+            except SetupError as error:
+                raise SetupError(f"SAGEMAKER_SUBMIT_DIRECTORY: {error}") from None
+            return self._folder
+
+    def _fetch(self, archive_limit: int | None) -> Path:
+        if "://" in self._place:
+            mirror = Mirror(self._place)
+            items, file = mirror.list()
+            folder, hold = mirror.fetch("code", "", items)
+            self._holds.append(hold)
+            path, identity = folder / (file or ""), mirror.url
+        else:
+            path = relocated(Path(self._place).expanduser().absolute(), self._root)
+            identity = str(path)
+        if not path.is_file():
+            return path
+        self._holds.append(archives.unpacked(path, identity, archive_limit))
+        return next(self._holds[-1].folder.iterdir())
+
+
+@dataclass(frozen=True)
+class ScriptOptions:
+    program: str = ""  # empty leaves it at inference.py, which may then be missing
+    submitted: Submitted | None = None
+    framework: str = ""  # one of FRAMEWORKS; empty to detect it
+    hub_model: bool = False  # HF_MODEL_ID names one, so the folder may be empty
+    workers: int | None = None  # in all, over every device; 0 for one on each core or GPU
+    timeout: float | None = None
+    default_accept: str = ""
+    log_level: int = 20

@@ -1,0 +1,149 @@
+"""One invocation of any kind of model, whichever route it came by."""
+
+import re
+from functools import partial
+
+from modelport.codecs import xgboost_answers
+from modelport.core import array_formats, conversions, media, payload
+from modelport.core.errors import ServingError, clip
+from modelport.core.messages import Request, Response
+from modelport.core.spec import ModelSpec
+from modelport.core.tensor import to_array
+from modelport.engine.job import Job
+from modelport.engine.model import Model
+from modelport.protocols.sagemaker.endpoint import Endpoint
+from modelport.protocols.v2.generate import Generate
+from modelport.protocols.v2.infer import Infer, Intake
+from modelport.protocols.v2.service import Service
+from modelport.transport.exchange import Exchange, header_lines, respond_error
+from modelport.transport.routes import fail
+
+_BINARY_TYPE = "application/vnd.sagemaker-triton.binary+json"
+_BINARY = f"Content-Type: {_BINARY_TYPE};json-header-size=%d\r\n".encode()
+_JSON_SIZE = re.compile(r';\s*json-header-size\s*=\s*"?([0-9]{1,18})"?\s*(;|$)', re.IGNORECASE)
+_FIRST_BYTE = re.compile(rb"[\s\xef\xbb\xbf\xff\xfe\0]*(.?)", re.DOTALL)  # past a byte-order mark
+_NOT_FOR_MODELS = (b"authorization", b"x-amz-security-token", b"content-encoding")
+
+
+class Invoker:
+    def __init__(self, service: Service, intake: Intake, endpoint: Endpoint) -> None:
+        self._intake = intake
+        self._endpoint = endpoint
+        self._infer = Infer(service, intake)
+        self._generate = Generate(service.engine, intake)
+
+    def invoke(self, exchange: Exchange, model: Model) -> None:
+        """Answers the exchange, or raises ServingError."""
+        spec, headers = model.spec, exchange.head.headers
+        if spec.payload:
+            self._hand_over(exchange, model)
+        elif self._endpoint.inference_type == "generate":
+            self._generate.once(exchange, spec.name)
+        elif self._endpoint.inference_type == "generate_stream" or spec.streams:
+            self._generate.stream(exchange, spec.name)
+        else:
+            kind = media.parse(headers.get(b"content-type", b"").decode("latin-1"))
+            body = self._intake.body(exchange)
+            if kind.name == _BINARY_TYPE:
+                self._infer.run(exchange, model, body, _json_size(kind), _BINARY)
+            elif _is_v2(body, kind, spec):
+                self._infer.run(exchange, model, body, None, _BINARY)
+            else:
+                self._convert(exchange, model, body, kind)
+
+    def _hand_over(self, exchange: Exchange, model: Model) -> None:
+        request = Request(payload.wrap(self._intake.body(exchange)))
+        request.parameters = {
+            name.decode("latin-1"): value.decode(errors="replace")
+            for name, value in exchange.head.as_sent().items()
+            if name.lower() not in _NOT_FOR_MODELS
+        }
+        request.parameters[payload.STREAM] = True
+        answer = _PayloadAnswer(exchange)
+        answer.job = model.submit(request, answer.deliver)
+        exchange.on_leave = answer.job.cancel
+
+    def _convert(
+        self, exchange: Exchange, model: Model, body: bytes, kind: media.MediaType
+    ) -> None:
+        spec = model.spec
+        offered = xgboost_answers.WRITABLE if "xgboost" in spec.traits else array_formats.WRITABLE
+        try:
+            request = Request(conversions.to_tensors(body, kind, spec))
+            accept = exchange.head.headers.get(b"accept", b"").decode("latin-1")
+            wanted = media.negotiate(accept, offered, self._endpoint.default_accept or offered[0])
+        except ServingError as error:
+            raise error.about(spec.name) from None
+        if spec.bare and "predict" in (spec.outputs or ()):  # and not `predict_proba` too
+            request.outputs = ("predict",)
+        self._intake.add_headers(exchange, request)
+        answer = partial(self._answer_arrays, exchange, spec, wanted)
+        exchange.on_leave = model.submit(request, answer).cancel
+
+    def _answer_arrays(
+        self, exchange: Exchange, spec: ModelSpec, kind: str, response: Response
+    ) -> None:
+        if response.error is not None:
+            respond_error(exchange, response.error)
+            return
+        outputs, given = response.outputs or [], self._endpoint
+        try:
+            if learner := spec.traits.get("xgboost"):
+                scores = to_array(outputs[0])
+                body = xgboost_answers.write(
+                    scores, kind, learner, given.selected_outputs, given.batch
+                )
+            else:
+                body = conversions.to_body(outputs, kind)
+        except Exception as error:
+            fail(exchange, error.about(spec.name) if isinstance(error, ServingError) else error)
+            return
+        content = body.encode() if isinstance(body, str) else body
+        exchange.respond(200, content, header_lines({"Content-Type": kind}))
+
+
+class _PayloadAnswer:
+    """A handler's answer: whole, or in pieces of which the first has the status and headers."""
+
+    job: Job
+
+    def __init__(self, exchange: Exchange) -> None:
+        self._exchange = exchange
+        self._begun = False
+
+    def deliver(self, response: Response) -> None:
+        exchange, headers = self._exchange, response.parameters or {}
+        if response.error is not None:
+            (exchange.cut if self._begun else partial(respond_error, exchange))(response.error)
+            return
+        body = bytes(payload.unwrap(response.outputs)) if response.outputs else b""
+        if not self._begun:
+            status = int(headers.get(payload.STATUS, 200))
+            if response.final or status in (204, 304):
+                self.job.cancel()  # unless it has ended
+                exchange.respond(
+                    status, b"" if status in (204, 304) else body, header_lines(headers)
+                )
+                return
+            self._begun = True
+            exchange.begin(status, header_lines(headers))
+        if body:
+            exchange.write(body, self.job.acknowledge)
+        if response.final:
+            exchange.end()
+
+
+def _json_size(kind: media.MediaType) -> int:
+    if match := _JSON_SIZE.search(kind.clean):
+        return int(match[1])
+    raise ServingError(
+        f"Content-Type is `{clip(kind.clean, 120)}`; expected `json-header-size=` and a number"
+    )
+
+
+def _is_v2(body: bytes, kind: media.MediaType, spec: ModelSpec) -> bool:
+    """Triton reads any body as a v2 request, whatever its type, and its clients rely on that."""
+    found = _FIRST_BYTE.match(body)
+    if found is None or found[1] != b"{":
+        return False
+    return b'"datatype"' in body or not (spec.bare or kind.name == media.JSON)

@@ -1,0 +1,124 @@
+"""The calls by which the platform manages a multi-model endpoint."""
+
+import bisect
+import os
+from pathlib import Path
+from urllib.parse import parse_qs
+
+from modelport.core.errors import Code, ServingError, clip, is_out_of_memory
+from modelport.core.media import read_json
+from modelport.engine.engine import Engine
+from modelport.formats.bundles import Bundle
+from modelport.formats.sagemaker.options import relocated
+from modelport.formats.sources import Local
+from modelport.protocols.sagemaker.endpoint import Endpoint
+from modelport.protocols.sagemaker.invoke import Invoker
+from modelport.protocols.sagemaker.relay import MemoryWatch
+from modelport.protocols.sagemaker.targets import Targets
+from modelport.protocols.v2.infer import Intake
+from modelport.transport.access import Area
+from modelport.transport.exchange import Exchange, respond_json
+from modelport.transport.routes import Routes
+
+_PAGE = 100
+_DELETE_PATIENCE = 350.0  # the platform gives up after 360 s
+
+
+class MultiModel:
+    def __init__(
+        self, engine: Engine, intake: Intake, invoker: Invoker, targets: Targets, endpoint: Endpoint
+    ) -> None:
+        self._engine = engine
+        self._intake = intake
+        self._invoker = invoker
+        self._targets = targets
+        self._root = endpoint.root
+        self._urls: dict[str, str] = {}
+
+    def add_routes(self, routes: Routes) -> None:
+        control = Area.MODEL_REPOSITORY
+        routes.add("POST", "/models", self._load, control, manages=True)
+        routes.add("GET", "/models", self._list, control)
+        routes.add("GET", "/models/{name}", self._describe, control)
+        routes.add("DELETE", "/models/{name}", self._delete, control, manages=True)
+        routes.add("POST", "/models/{name}/invoke", self._invoke, Area.INFERENCE)
+
+    async def _load(self, exchange: Exchange) -> None:
+        given = read_json(self._intake.body(exchange))
+        name, url = (_text(given, key) for key in ("model_name", "url"))
+        if "/" in name:
+            raise ServingError(f"`model_name` is `{clip(name)}`; expected a name without `/`")
+        if self._engine.stopping:
+            raise ServingError("The server is stopping", Code.UNAVAILABLE)
+        try:
+            if name in self._urls:
+                raise ServingError(f"Model `{clip(name)}` is loaded already", Code.ALREADY_EXISTS)
+            await self._engine.mounts.add(Bundle(name, Local(self._confined(url))))
+        except ServingError as error:
+            if error.code == Code.ALREADY_EXISTS:
+                error.status = 409
+            elif error.code == Code.INTERNAL:
+                error.status = 507 if is_out_of_memory(error.message.replace(name, "", 1)) else 400
+            raise
+        self._urls[name] = url
+        self._targets.note(exchange, name)
+        respond_json(exchange, self._entry(name))
+
+    def _list(self, exchange: Exchange) -> None:
+        """The token is the last name, so a load or a delete between pages skips no other model."""
+        query = parse_qs(exchange.head.target.decode(errors="replace").partition("?")[2])
+        token, limit = (query.get(key, [""])[-1] for key in ("next_page_token", "limit"))
+        try:
+            after, size = bytes.fromhex(token).decode(), int(limit or _PAGE)
+            if size < 1:
+                raise ValueError
+        except ValueError:
+            raise ServingError(
+                "expected the `nextPageToken` of an earlier page, and a `limit` of 1 or more"
+            ) from None
+        names = sorted(self._urls)
+        rest = names[bisect.bisect_right(names, after) :]
+        page: dict[str, object] = {"models": [self._entry(name) for name in rest[:size]]}
+        if len(rest) > size:
+            page["nextPageToken"] = rest[size - 1].encode().hex()
+        respond_json(exchange, page)
+
+    def _describe(self, exchange: Exchange, name: str) -> None:
+        respond_json(exchange, self._entry(name))
+
+    async def _delete(self, exchange: Exchange, name: str) -> None:
+        entry = self._entry(name)
+        del self._urls[name]
+        self._targets.forget(name)
+        await self._engine.mounts.remove(name, _DELETE_PATIENCE)
+        respond_json(exchange, entry)
+
+    def _invoke(self, exchange: Exchange, name: str) -> None:
+        """`name` decides. The X-Amzn-SageMaker-Target-Model header only goes on to the model."""
+        self._entry(name)
+        model = self._engine.model(name, None)
+        self._invoker.invoke(MemoryWatch(exchange), model)
+
+    def _entry(self, name: str) -> dict[str, str]:
+        if name not in self._urls:
+            raise ServingError(f"There is no model `{clip(name)}`", Code.NOT_FOUND)
+        return {"modelName": name, "modelUrl": self._urls[name]}
+
+    def _confined(self, url: str) -> Path:
+        """The route is open to anyone who reaches it, so it runs only what the platform has put."""
+        folder = Path(os.path.realpath(self._root / "models"))
+        path = Path(os.path.realpath(relocated(Path(url), self._root)))
+        if not os.path.isabs(url) or folder not in path.parents:
+            raise ServingError(
+                f"`url` is `{clip(url, 200)}`; expected a path inside the models folder"
+            )
+        if not os.path.exists(path):
+            raise ServingError(f"`url` is `{clip(url, 200)}`, which does not exist")
+        return path
+
+
+def _text(given: object, key: str) -> str:
+    value = given.get(key) if isinstance(given, dict) else None
+    if not isinstance(value, str) or not value or not value.isprintable() or len(value) > 4096:
+        raise ServingError(f"the body needs a `{key}`, as one line of text")
+    return value

@@ -1,0 +1,57 @@
+"""The paths of SageMaker's container contract."""
+
+from modelport.core.errors import NotYetError, ServingError
+from modelport.protocols.sagemaker.endpoint import Endpoint
+from modelport.protocols.sagemaker.invoke import Invoker
+from modelport.protocols.sagemaker.multi_model import MultiModel
+from modelport.protocols.sagemaker.runtime_api import RuntimeApi
+from modelport.protocols.sagemaker.targets import Targets
+from modelport.protocols.v2.infer import Intake
+from modelport.protocols.v2.service import Service
+from modelport.transport.access import Area
+from modelport.transport.exchange import Exchange, respond_json
+from modelport.transport.routes import Routes
+
+_MOST_MB_AT_ONCE = 100  # the platform refuses a transform job that asks for more
+
+
+def add_routes(
+    routes: Routes, service: Service, intake: Intake, endpoint: Endpoint, own_port: bool
+) -> None:
+    """The multi-model calls are only on SageMaker's `own_port`."""
+    engine = service.engine
+    invoker, targets = Invoker(service, intake, endpoint), Targets(engine, endpoint.default_model)
+
+    def ping(exchange: Exchange) -> None:
+        well = service.is_ready() if endpoint.ping_mode == "ready" else not engine.stopping
+        exchange.respond(200 if well else 503)
+
+    def invocations(exchange: Exchange) -> None:
+        invoker.invoke(exchange, targets.for_invocations(exchange))
+
+    def execution_parameters(exchange: Exchange) -> None:
+        workers, whole_requests, own = 1, False, {}
+        try:
+            model = targets.for_invocations(exchange)
+            workers, own = min(pool.size for pool in model.pools), model.spec.traits
+            whole_requests = not model.spec.bare  # two v2 requests do not make one
+        except NotYetError:
+            raise
+        except ServingError:
+            pass  # there is no one model to ask
+        payload = endpoint.max_payload_mb
+        most = max(1, _MOST_MB_AT_ONCE // payload) if payload else workers
+        parameters = {
+            "MaxConcurrentTransforms": min(workers, most),
+            "BatchStrategy": "SINGLE_RECORD" if whole_requests else "MULTI_RECORD",
+            "MaxPayloadInMB": payload,
+        }
+        respond_json(exchange, own.get("execution_parameters", parameters))
+
+    for method in ("GET", "POST"):  # the contract has both
+        routes.add(method, "/ping", ping, Area.HEALTH)
+    routes.add("POST", "/invocations", invocations, Area.INFERENCE)
+    routes.add("GET", "/execution-parameters", execution_parameters, Area.METADATA)
+    RuntimeApi(engine, invoker, targets).add_routes(routes)
+    if own_port and endpoint.multi_model:
+        MultiModel(engine, intake, invoker, targets, endpoint).add_routes(routes)

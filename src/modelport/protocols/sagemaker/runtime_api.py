@@ -1,0 +1,177 @@
+"""InvokeEndpoint and InvokeEndpointWithResponseStream: what AWS does in front of a container."""
+
+import json
+import uuid
+from collections.abc import Callable
+
+from modelport.codecs import event_stream
+from modelport.core.errors import Code, NotYetError, ServingError, clip
+from modelport.engine.engine import Engine
+from modelport.engine.model import Model
+from modelport.protocols.sagemaker.invoke import Invoker
+from modelport.protocols.sagemaker.relay import Relay
+from modelport.protocols.sagemaker.targets import Targets
+from modelport.transport.access import Area
+from modelport.transport.exchange import JSON, Exchange, Head, respond_error
+from modelport.transport.routes import Routes
+
+_OWN = b"x-amzn-sagemaker-"
+_VARIANT = b"x-Amzn-Invoked-Production-Variant: AllTraffic\r\n"
+_MOST_MESSAGE = 2048  # by botocore's model of the API
+
+
+class RuntimeApi:
+    def __init__(self, engine: Engine, invoker: Invoker, targets: Targets) -> None:
+        self._engine = engine
+        self._invoker = invoker
+        self._targets = targets
+
+    def add_routes(self, routes: Routes) -> None:
+        path = "/endpoints/{name}/invocations"
+        routes.add("POST", path, self._whole, Area.INFERENCE)
+        routes.add("POST", f"{path}-response-stream", self._stream, Area.INFERENCE)
+
+    def _whole(self, exchange: Exchange, name: str) -> None:
+        self._invoke(exchange, name, _Whole)
+
+    def _stream(self, exchange: Exchange, name: str) -> None:
+        self._invoke(exchange, name, _Streamed)
+
+    def _invoke(self, exchange: Exchange, name: str, kind: type["_Whole"]) -> None:
+        try:
+            model = self._find(exchange, name)
+        except NotYetError:
+            raise
+        except ServingError as error:
+            if error.code == Code.NOT_FOUND:
+                message = f"Endpoint {clip(name)} not found: {error.message}"
+                _refuse(exchange, 400, "ValidationError", {"Message": message})
+            else:
+                respond_error(kind(exchange), error)
+            return
+        relay = kind(exchange)
+        try:
+            self._invoker.invoke(relay, model)
+        except ServingError as error:
+            respond_error(relay, error)
+
+    def _find(self, exchange: Exchange, name: str) -> Model:
+        component = exchange.head.headers.get(_OWN + b"inference-component", b"").decode("latin-1")
+        return self._targets.by_header(exchange) or self._engine.model(
+            component if self._engine.knows(component) else name, None
+        )
+
+
+class _Whole(Relay):
+    """Only the headers that AWS passes on get through, in either direction.
+
+    An answer that comes in pieces is gathered, so that a late failure is still a ModelError.
+    """
+
+    def __init__(self, outer: Exchange) -> None:
+        super().__init__(outer)
+        sent = outer.head.as_sent()
+        if accept := outer.head.headers.get(_OWN + b"accept"):
+            sent = {k: v for k, v in sent.items() if k.lower() != b"accept"} | {b"Accept": accept}
+        sent = {k: v for k, v in sent.items() if _is_passed(k.lower(), b"accept")}
+        self.head = Head(
+            b"POST", b"/invocations", {k.lower(): v for k, v in sent.items()}, True, False
+        )
+        self.head.names = list(sent)
+        self._gathered: tuple[int, bytes, list[bytes]] | None = None
+
+    def respond(self, status: int, body: bytes = b"", headers: bytes = b"") -> None:
+        if status >= 300:
+            _model_error(self._outer, status, body)
+        else:
+            self._outer.respond(200, body, _passed(headers) + _VARIANT + _request_id())
+
+    def begin(self, status: int, headers: bytes) -> None:
+        self._gathered = status, headers, []
+
+    def write(self, chunk: bytes, taken: Callable[[], None]) -> None:
+        assert self._gathered
+        self._gathered[2].append(chunk)
+        taken()
+
+    def end(self) -> None:
+        assert self._gathered
+        status, headers, chunks = self._gathered
+        self.respond(status, b"".join(chunks), headers)
+
+    def cut(self, error: ServingError) -> None:
+        respond_error(self, error)
+
+
+class _Streamed(_Whole):
+    """A failure's body is gathered, as it is for a whole answer."""
+
+    def respond(self, status: int, body: bytes = b"", headers: bytes = b"") -> None:
+        if status >= 300:
+            super().respond(status, body, headers)
+        else:
+            self._outer.respond(200, event_stream.parts(body), _stream_headers(headers))
+
+    def begin(self, status: int, headers: bytes) -> None:
+        if status >= 300:
+            super().begin(status, headers)
+        else:
+            self._outer.begin(200, _stream_headers(headers))
+
+    def write(self, chunk: bytes, taken: Callable[[], None]) -> None:
+        if self._gathered:
+            super().write(chunk, taken)
+        else:
+            self._outer.write(event_stream.parts(chunk), taken)
+
+    def end(self) -> None:
+        (super().end if self._gathered else self._outer.end)()
+
+    def cut(self, error: ServingError) -> None:
+        if self._gathered:
+            super().cut(error)
+            return
+        late = error.code == Code.DEADLINE_EXCEEDED
+        code = "ModelInvocationTimeExceeded" if late else "StreamBroken"
+        message = clip(error.message, _MOST_MESSAGE)
+        self._outer.write(event_stream.stream_error(message, code), lambda: None)
+        self._outer.end()
+
+
+def _is_passed(name: bytes, *more: bytes) -> bool:
+    return name == b"content-type" or name.startswith(_OWN) or name in more
+
+
+def _passed(headers: bytes) -> bytes:
+    lines = headers.splitlines(keepends=True)
+    return b"".join([line for line in lines if _is_passed(line.partition(b":")[0].lower())])
+
+
+def _stream_headers(headers: bytes) -> bytes:
+    """The model's Content-Type goes by another name, since the framing has its own."""
+    lines = _passed(headers).splitlines(keepends=True)
+    own = [line if line.lower().startswith(_OWN) else b"X-Amzn-SageMaker-" + line for line in lines]
+    return b"".join(
+        [*own, b"Content-Type: %b\r\n" % event_stream.CONTENT_TYPE, _VARIANT, _request_id()]
+    )
+
+
+def _model_error(exchange: Exchange, status: int, body: bytes) -> None:
+    original = clip(body.decode(errors="replace"), _MOST_MESSAGE)
+    side, code = ("client", "CLIENT_ERROR") if status < 500 else ("server", "INTERNAL_FAILURE")
+    fields = {
+        "Message": f'Received {side} error ({status}) from primary with message "{original}".',
+        "ErrorCode": f"{code}_FROM_MODEL",
+        "OriginalStatusCode": status,
+        "OriginalMessage": original,
+    }
+    _refuse(exchange, 424, "ModelError", fields)
+
+
+def _refuse(exchange: Exchange, status: int, kind: str, fields: object) -> None:
+    headers = b"%bx-amzn-ErrorType: %b\r\n%b" % (JSON, kind.encode(), _request_id())
+    exchange.respond(status, json.dumps(fields).encode(), headers)
+
+
+def _request_id() -> bytes:
+    return f"x-amzn-RequestId: {uuid.uuid4()}\r\n".encode()

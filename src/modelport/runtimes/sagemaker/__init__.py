@@ -1,0 +1,1 @@
+"""SageMaker inference scripts, and what each container does where a script is silent."""

@@ -1,0 +1,93 @@
+"""The defaults of SageMaker's Hugging Face container: a transformers pipeline."""
+
+from __future__ import annotations
+
+import json
+import os
+from pathlib import Path
+from typing import Any
+
+from modelport.compat.sagemaker import hugging_face
+from modelport.core import media
+from modelport.core.contract import Launch
+from modelport.core.errors import ServingError, SetupError, summary
+from modelport.runtimes.sagemaker.defaults import Defaults
+from modelport.runtimes.sagemaker.pytorch import claim_device
+
+_TASKS = {  # by the end of the architecture's name; the first that fits counts
+    "TapasForQuestionAnswering": "table-question-answering",
+    "ForQuestionAnswering": "question-answering",
+    "ForTokenClassification": "token-classification",
+    "ForSequenceClassification": "text-classification",
+    "ForImageClassification": "image-classification",
+    "ForObjectDetection": "object-detection",
+    "ForMaskedLM": "fill-mask",
+    "ForCausalLM": "text-generation",
+    "GPT2LMHeadModel": "text-generation",
+    "ForCTC": "automatic-speech-recognition",
+    "WhisperForConditionalGeneration": "automatic-speech-recognition",
+    "ForConditionalGeneration": "text2text-generation",
+    "MTModel": "text2text-generation",
+    "EncoderDecoderModel": "text2text-generation",
+    "T5WithLMHeadModel": "text2text-generation",
+}
+
+
+class HuggingFace(Defaults):
+    error_status = 400  # as its container answers every exception
+
+    def __init__(self, launch: Launch) -> None:
+        super().__init__(launch)
+        self._device = claim_device(launch)
+
+    def model_fn(self, model_dir: str) -> Any:
+        import transformers
+
+        config, options = Path(model_dir, "config.json"), {}
+        task, source = os.environ.get("HF_TASK") or None, os.environ.get("HF_MODEL_ID")
+        if config.is_file() or not source:
+            task, source = task or _task_of(config), model_dir
+        else:
+            options["revision"] = os.environ.get("HF_MODEL_REVISION") or None
+            options["token"] = os.environ.get("HF_API_TOKEN") or None
+        trusted = os.environ.get("HF_TRUST_REMOTE_CODE", "").lower() in ("1", "true", "yes", "on")
+        try:
+            return transformers.pipeline(
+                task, source, device=self._device, trust_remote_code=trusted, **options
+            )
+        except KeyError as error:
+            if "Unknown task" not in str(error):
+                raise
+            raise SetupError(
+                f"transformers {transformers.__version__} has no pipeline for `{task}`; "
+                "set HF_TASK, "
+                "or pin the version that the model ran on in code/requirements.txt"
+            ) from None
+
+    def input_fn(self, body: Any, content_type: str) -> Any:
+        return hugging_face.decode(body, content_type)
+
+    def predict(self, data: Any, model: Any) -> Any:
+        if not isinstance(data, dict):
+            return model(data)
+        parameters = data.pop("parameters", None) or {}
+        if not isinstance(parameters, dict):
+            raise ServingError("`parameters` is not a JSON object")
+        return model(data.pop("inputs", data), **parameters)
+
+    def output_fn(self, prediction: Any, accept: str) -> Any:
+        kind = media.negotiate(accept, hugging_face.WRITABLE, self.accept)
+        return hugging_face.encode(prediction, kind), kind
+
+
+def _task_of(config: Path) -> str:
+    try:
+        architecture = (json.loads(config.read_bytes()).get("architectures") or [""])[0]
+    except (OSError, ValueError) as error:
+        raise SetupError(
+            f"there is no `model_fn`, and {config} cannot be read: {summary(error)}"
+        ) from None
+    for ending, task in _TASKS.items():
+        if architecture.endswith(ending):
+            return task
+    raise SetupError(f"its task cannot be told from the architecture `{architecture}`; set HF_TASK")
