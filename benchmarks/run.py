@@ -11,7 +11,7 @@ from statistics import median
 from typing import Any, TypeVar
 
 import numpy as np
-from servers import running
+from servers import memory_mb, running
 from wires import Result
 from workloads import CORES, WORKLOADS, Workload, minilm_session
 
@@ -71,7 +71,7 @@ def footprint(triton: list[str], rounds: int) -> None:
     def measure(command: list[str]) -> tuple[float, float]:
         with running(command, WORKLOADS["w1-c1"]) as server:
             time.sleep(1)
-            return server.start_seconds, server.memory_mb()
+            return server.start_seconds, memory_mb(server.process)
 
     pairs = in_turns(partial(measure, MODELPORT), partial(measure, triton), rounds)
     report("footprint", "start s", [(a[0], b[0]) for a, b in pairs], "Triton")

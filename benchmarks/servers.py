@@ -59,10 +59,14 @@ class Server:
         self.check()
         return result
 
-    def memory_mb(self) -> float:
-        """Proportional set size of all its processes, so shared pages count once."""
-        processes = [self.process, *self.process.children(recursive=True)]
-        return sum(process.memory_full_info().pss for process in processes) / 2**20
+
+def memory_mb(server: psutil.Process) -> float:
+    """Proportional set size of all its processes, so shared pages count once."""
+    total = 0
+    for process in [server, *server.children(recursive=True)]:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            total += process.memory_full_info().pss
+    return total / 2**20
 
 
 @contextlib.contextmanager

@@ -50,6 +50,7 @@ class Evictor:
         self._sizes: dict[str, int] = {}  # of each model when it was last loaded
         self._usual = _LEAST  # what the last small model took
         self._reserved = 0  # for the loads that are under way
+        self._loading: set[str] = set()
         self._door = asyncio.Lock()
         self._measuring = asyncio.Lock()
         self._warned = False
@@ -78,17 +79,22 @@ class Evictor:
         async with self._door:
             expected = await self._make_room(name, files, self._budget)
             self._reserved += expected
+        self._loading.add(name)
         try:
             yield
+            models = list(self._registry.entry(name).versions.values())
+            for _ in range(10):  # so that it is measured once, with what its first answer took
+                if any(model.answering for model in models):
+                    await asyncio.sleep(0.005)
+            self._loading.discard(name)
             await self._measure()
         finally:
+            self._loading.discard(name)
             self._reserved -= expected
-        if entry := self._registry.entries.get(name):
-            pools = {pool for model in entry.versions.values() for pool in model.pools}
-            if size := self.ledger.size(pools):
-                self._sizes[name] = size
-                if files:
-                    self._usual = max(_LEAST, size - files)
+        if size := self.ledger.size({pool for model in models for pool in model.pools}):
+            self._sizes[name] = size
+            if files:
+                self._usual = max(_LEAST, size - files)
         self._trim(self._budget)
 
     async def _make_room(self, name: str, files: int, budget: int) -> int:
@@ -109,7 +115,7 @@ class Evictor:
 
     async def _measure(self) -> None:
         async with self._measuring:
-            await self.ledger.update()
+            await self.ledger.update(self._loading)
 
     def _trim(self, budget: int) -> None:
         self._evict_down_to(int(budget * _FILL) - self._reserved, spare_newest=True)
@@ -123,8 +129,9 @@ class Evictor:
 
     def _evict_down_to(self, goal: int, spare_newest: bool) -> None:
         """The newest is spared unless another needs its place: it would only be loaded again."""
+        total = self.ledger.total()
         for name in list(self._used)[: -1 if spare_newest else None]:
-            if self.ledger.total() - self.ledger.size(self._lifecycle.leaving()) <= goal:
+            if total - self.ledger.size(self._lifecycle.leaving()) <= goal:
                 return
             self._evict(name)
 

@@ -2,7 +2,7 @@
 
 import os
 import time
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 from dataclasses import dataclass
 
 from modelport.engine import memory
@@ -42,8 +42,8 @@ class Ledger:
         """With the models that are leaving, until their workers have ended."""
         return self._common + self.size(self._lifecycle.running())
 
-    async def update(self) -> None:
-        """Measure the models that are new. Measure others as far as there is time for that."""
+    async def update(self, loading: Container[str]) -> None:
+        """Measure as much as there is time for, and any new model that is not `loading`."""
         running, now = self._lifecycle.running(), time.monotonic()
         self._readings = {m: self._readings[m] for m in running if m in self._readings}
         used = [m for m, reading in self._readings.items() if reading.calls != _calls(m)]
@@ -51,9 +51,9 @@ class Ledger:
         if now >= due or self._lifecycle.template_pids() != self._templates:
             await self._sweep(list(running))
             return
-        chosen = [model for model in running if model not in self._readings]
-        # A worker grows most in its first calls, as it writes to pages that it shared.
-        chosen += [model for model in used if self._readings[model].calls < 2]
+        chosen = [m for m in running if m not in self._readings and m.spec.name not in loading]
+        # A worker grows most in its first call, as it writes to pages that it shared.
+        chosen += [model for model in used if not self._readings[model].calls]
         if used and now >= self._refresh_due:
             chosen += sorted(used, key=lambda model: self._readings[model].at)[:4]
             await self._read(chosen)

@@ -35,30 +35,6 @@ _PRELOAD |= {
         "generic": (),
     }.items()
 }
-# Where models come and go, each worker would otherwise import these itself, into its own memory
-# (benchmark `on-demand`).
-_ESTIMATORS = tuple(
-    f"sklearn.{name}"
-    for name in [
-        "cluster",
-        "compose",
-        "decomposition",
-        "ensemble",
-        "feature_extraction.text",
-        "feature_selection",
-        "impute",
-        "linear_model",
-        "model_selection",
-        "multiclass",
-        "naive_bayes",
-        "neighbors",
-        "neural_network",
-        "pipeline",
-        "preprocessing",
-        "svm",
-        "tree",
-    ]
-)
 _THREAD_VARIABLES = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS")
 
 
@@ -157,7 +133,7 @@ class Templates:
         """Thread counts in the environment win over `threads`, unless that is `forced`."""
         modules = _PRELOAD.get(runtime, ())
         if self._crowd and "sklearn.base" in modules:
-            modules += _ESTIMATORS
+            modules += ("modelport.runtimes.estimators_preload",)
         key = (modules, threads, forced)
         old = template = self._templates.get(key)
         if template is None or not template.alive:
