@@ -8,7 +8,11 @@ from harness import AsgiServer, Gate, Server
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 # No test may reach AWS or a machine's metadata service, nor use a developer's keys or cache.
-for name in [name for name in os.environ if name.startswith(("AWS_", "MODELPORT_"))]:
+for name in [
+    name
+    for name in os.environ
+    if name.startswith(("AWS_", "MODELPORT_", "SAGEMAKER_", "CA_REPOSITORY_"))
+]:
     del os.environ[name]
 os.environ |= {
     "AWS_EC2_METADATA_DISABLED": "true",

@@ -209,6 +209,7 @@ def one_line(*arguments, env=None):
 
 class Server:
     program = SERVE
+    port_flag = "--http-port"
 
     def __init__(self, *arguments, env=None, port=None):
         """With a `port`, it returns once that is open, and does not wait for the models."""
@@ -217,7 +218,7 @@ class Server:
         command = [
             *self.program,
             *map(str, arguments),
-            *(["--http-port", str(port)] if port else []),
+            *([self.port_flag, str(port)] if port else []),
         ]
         with self._log.open("wb") as log:
             self.process = subprocess.Popen(

@@ -23,6 +23,7 @@ import pytest
 import trustme
 from moto.server import ThreadedMotoServer
 
+from endpoints import DOUBLER, Endpoint, pack
 from harness import ROOT, SERVE, Server, ensemble, one_line, python_model, times, wait_for, write
 from modelport.formats.store import digest
 
@@ -286,3 +287,23 @@ def test_a_file_on_the_hub():
         assert server.infer("model", inputs)["last_hidden_state"].shape == (1, 3, 384)
     assert "does not exist" in one_line("hf://Xenova/all-MiniLM-L6-v2/onnx/absent.onnx")
     assert "name each file" in one_line("hf://Xenova/all-MiniLM-L6-v2")
+
+
+def test_archives_in_a_bucket_are_fetched_one_by_one_on_demand(bucket, tmp_path, cache):
+    for factor in (2, 3):
+        folder = python_model(tmp_path / str(factor), "scorer", times(factor))
+        archive = pack(tmp_path / "model.tar.gz", folder.parent)
+        bucket.put(f"tenants/x{factor}.tar.gz", archive.read_bytes())
+    with Server(f"s3://{bucket.name}/tenants", "--on-demand", env=bucket.env) as server:
+        assert server.y("x3") == [3]
+        assert [path.name for path in cache.rglob("*.tar.gz")] == ["x3.tar.gz"]
+        assert server.y("x2") == [2]
+        assert len(list(cache.rglob("*.tar.gz"))) == 2
+
+
+def test_a_script_that_was_submitted_to_a_bucket(bucket, tmp_path):
+    bucket.put("sourcedir.tar.gz", pack(tmp_path / "a.tar.gz", {"run.py": DOUBLER}).read_bytes())
+    (tmp_path / "model").mkdir()
+    place = {"SAGEMAKER_SUBMIT_DIRECTORY": f"s3://{bucket.name}/sourcedir.tar.gz"}
+    with Endpoint(tmp_path, SAGEMAKER_PROGRAM="run.py", **place, **bucket.env) as server:
+        assert server.invoke([1]).json() == [2]

@@ -159,7 +159,10 @@ def _tensor(declared: TensorSpec, array: Array, spec: ModelSpec, typed: bool) ->
     elif datatype is not None and array.dtype != DTYPES[datatype]:
         array = array_formats.narrow(array_formats.as_numbers(array), DTYPES[datatype])
     try:
-        return from_array(declared.name, _reshaped(array, spec.shape_of(declared)))
+        return from_array(
+            declared.name,
+            _reshaped(array, spec.shape_of(declared), spec.batched or array.dtype == object),
+        )
     except UnicodeEncodeError:
         raise ServingError("the body has half a surrogate pair; expected Unicode text") from None
 
@@ -170,15 +173,18 @@ def _check_text(name: str, array: Array) -> None:
             raise ServingError(f"input `{clip(name)}` has `{clip(item)}`; expected text")
 
 
-def _reshaped(array: Array, pattern: tuple[int, ...] | None) -> Array:
-    """The first reading that fits. If none does, admission says what was expected."""
+def _reshaped(array: Array, pattern: tuple[int, ...] | None, rows: bool) -> Array:
+    """The first reading that fits. If none does, admission says what was expected.
+
+    Where the pattern begins with `rows`, the fields of one row are not taken for many.
+    """
     shape = array.shape
     if pattern is None or fits(shape, pattern):
         return array
     readings = [(1,) * (len(pattern) - len(shape)) + shape]  # one row
     if len(shape) == 1:
         readings.append((*shape, 1))  # one column
-    if len(shape) == 2 and 1 in shape:
+    if len(shape) == 2 and (shape[1] == 1 or (shape[0] == 1 and not rows)):
         readings.append((array.size,))
     if len(shape) == 2 and len(pattern) > 2 and min(pattern[1:]) > 0:
         readings.append((shape[0], *pattern[1:]))  # each row is flat

@@ -30,7 +30,7 @@ class Table:
     def __init__(self, body: str, names: Sequence[str] = (), text: bool = False) -> None:
         self._lines: list[int] = []
         self.rows: list[list[str]] = []
-        self._split(body, "," if text else _separator(body))
+        self._split(body, "," if text else _separator(body), trim=not text)
         if not self.rows:
             raise ServingError("the CSV has no rows")
         self._drop_header(names, text)
@@ -63,8 +63,9 @@ class Table:
         numeric = all(_is_number(row[at]) for row in self.rows)
         return self.numbers(at) if numeric else self.strings(at)
 
-    def _split(self, body: str, separator: str) -> None:
-        reader = csv.reader(io.StringIO(body, newline=""), delimiter=separator, strict=True)
+    def _split(self, body: str, separator: str, trim: bool) -> None:
+        stream = io.StringIO(body, newline="")
+        reader = csv.reader(stream, delimiter=separator, skipinitialspace=trim, strict=True)
         gap = 0  # the first blank line after a row
         try:
             for row in reader:
@@ -83,7 +84,6 @@ class Table:
     def _drop_header(self, names: Sequence[str], text: bool) -> None:
         first = self.rows[0]
         order = match(first, names)
-        # pandas calls unnamed columns 0, 1, 2, which could as well be a row of data.
         if order is not None and not all(map(_is_number, first)):
             if len(self.rows) == 1:
                 raise ServingError("the CSV has a header, and no rows")
@@ -94,21 +94,23 @@ class Table:
                     f"line {self._lines[0]} of the CSV has {len(self.rows[0])} fields; "
                     f"expected {len(order)}, as in its header"
                 )
-        elif not text and self._begins_with_header(names):
+        elif self._begins_with_header(names, text):
             found = clip(listing(first), 200)
             expected = f"{clip(listing(names), 300)}, or none" if names else "none"
             why = "" if names else ", since the model has no names for its features"
             raise ServingError(f"the CSV has the header {found}; expected {expected}{why}")
 
-    def _begins_with_header(self, names: Sequence[str]) -> bool:
+    def _begins_with_header(self, names: Sequence[str], text: bool) -> bool:
         """Whether it has a feature's name, or a word above a column of numbers."""
         first, *rest = self.rows
+        if rest and _is_numbering(first, rest):
+            return True
         known = {_folded(name) for name in names}
         for at, cell in enumerate(first):
             if _is_number(cell):
                 continue
             below = [row[at] for row in rest if at < len(row) and row[at].strip()]
-            if _folded(cell) in known or (below and all(map(_is_number, below))):
+            if _folded(cell) in known or (below and not text and all(map(_is_number, below))):
                 return True
         return False
 
@@ -147,7 +149,7 @@ def match(given: Sequence[str], names: Sequence[str]) -> list[int] | None:
 def _read_plain(body: str) -> Array | None:
     """Nothing but numbers, which is the usual body. None leaves it to `Table`."""
     lines = body.strip().splitlines() if _PLAIN.fullmatch(body) else []
-    if not lines or "" in lines:
+    if not lines or "" in lines or body.startswith("0,1,2"):
         return None
     whole = not ("." in body or "e" in body or "E" in body)
     try:
@@ -172,6 +174,16 @@ def _separator(body: str) -> str:
                 )
             return "," if "," in last else separator
     return ","
+
+
+def _is_numbering(first: list[str], rest: list[list[str]]) -> bool:
+    """pandas calls unnamed columns 0, 1, 2. That is a header above its index, or above floats."""
+    indexed = first[0] == ""
+    if first[indexed:] != [str(n) for n in range(len(first) - indexed)] or len(first) < 2:
+        return False
+    if indexed:
+        return all(_INTEGER.fullmatch(row[0]) for row in rest)
+    return len(first) > 2 and not any(_INTEGER.fullmatch(cell) for row in rest for cell in row)
 
 
 def _is_number(cell: str) -> bool:

@@ -49,8 +49,7 @@ class Evictor:
         self._used: OrderedDict[str, float] = OrderedDict()  # the least recent first
         self._sizes: dict[str, int] = {}  # of each model when it was last loaded
         self._usual = _LEAST  # what the last small model took
-        self._reserved = 0  # for the loads that are under way
-        self._loading: set[str] = set()
+        self._expected: dict[str, int] = {}  # of each load that is under way
         self._door = asyncio.Lock()
         self._measuring = asyncio.Lock()
         self._warned = False
@@ -77,20 +76,16 @@ class Evictor:
             return
         files = 0 if name in self._sizes else await in_thread(on_disk)
         async with self._door:
-            expected = await self._make_room(name, files, self._budget)
-            self._reserved += expected
-        self._loading.add(name)
+            self._expected[name] = await self._make_room(name, files, self._budget)
         try:
             yield
             models = list(self._registry.entry(name).versions.values())
             for _ in range(10):  # so that it is measured once, with what its first answer took
                 if any(model.answering for model in models):
                     await asyncio.sleep(0.005)
-            self._loading.discard(name)
-            await self._measure()
+            await self._measure(name)
         finally:
-            self._loading.discard(name)
-            self._reserved -= expected
+            self._expected.pop(name, None)
         if size := self.ledger.size({pool for model in models for pool in model.pools}):
             self._sizes[name] = size
             if files:
@@ -102,23 +97,34 @@ class Evictor:
         until = time.monotonic() + _PATIENCE
         while True:
             expected = self._sizes.get(name) or files + self._usual
-            self._evict_down_to(int(budget * _FILL) - self._reserved - expected, spare_newest=False)
-            alone = not (self._reserved or self._lifecycle.running())
+            needed = self._reserved() + expected
+            self._evict_down_to(int(budget * _FILL) - needed, spare_newest=False)
+            alone = not (self._expected or self._lifecycle.running())
             # Until one model has been measured, nobody knows how many may load at once.
-            blind = self._reserved and not self._sizes
-            if alone or (not blind and self.ledger.total() + self._reserved + expected <= budget):
+            blind = self._expected and not self._sizes
+            if alone or (not blind and self.ledger.total() + needed <= budget):
                 return expected
             if time.monotonic() > until:  # those in use may be waiting for this very model
                 log.warning("Model `%s` loads beyond --memory-budget: the others are in use", name)
                 return expected
             await asyncio.sleep(0.005)
 
-    async def _measure(self) -> None:
+    def _reserved(self) -> int:
+        """What the loads under way are expected to take, beyond what has been measured of them."""
+        total = 0
+        for name, expected in self._expected.items():
+            parts = [name, *self._assembly.steps(self._registry.entry(name).blueprint)]
+            entries = filter(None, map(self._registry.entries.get, parts))
+            pools = {pool for e in entries for model in e.versions.values() for pool in model.pools}
+            total += max(0, expected - self.ledger.size(pools))
+        return total
+
+    async def _measure(self, loaded: str = "") -> None:
         async with self._measuring:
-            await self.ledger.update(self._loading)
+            await self.ledger.update(self._expected.keys() - {loaded})
 
     def _trim(self, budget: int) -> None:
-        self._evict_down_to(int(budget * _FILL) - self._reserved, spare_newest=True)
+        self._evict_down_to(int(budget * _FILL) - self._reserved(), spare_newest=True)
         if not self._warned and len(self._used) <= 1 and self.ledger.total() > budget:
             self._warned = True
             log.warning(

@@ -5,7 +5,7 @@ import os
 from pathlib import Path
 from urllib.parse import parse_qs
 
-from modelport.core.errors import Code, ServingError, clip, is_out_of_memory
+from modelport.core.errors import Code, ServingError, clip
 from modelport.core.media import read_json
 from modelport.engine.engine import Engine
 from modelport.formats.bundles import Bundle
@@ -13,7 +13,7 @@ from modelport.formats.sagemaker.options import relocated
 from modelport.formats.sources import Local
 from modelport.protocols.sagemaker.endpoint import Endpoint
 from modelport.protocols.sagemaker.invoke import Invoker
-from modelport.protocols.sagemaker.relay import MemoryWatch
+from modelport.protocols.sagemaker.relay import MemoryWatch, is_full
 from modelport.protocols.sagemaker.targets import Targets
 from modelport.protocols.v2.infer import Intake
 from modelport.transport.access import Area
@@ -58,7 +58,7 @@ class MultiModel:
             if error.code == Code.ALREADY_EXISTS:
                 error.status = 409
             elif error.code == Code.INTERNAL:
-                error.status = 507 if is_out_of_memory(error.message.replace(name, "", 1)) else 400
+                error.status = 507 if is_full(name, error.message) else 400
             raise
         self._urls[name] = url
         self._targets.note(exchange, name)
@@ -97,7 +97,7 @@ class MultiModel:
         """`name` decides. The X-Amzn-SageMaker-Target-Model header only goes on to the model."""
         self._entry(name)
         model = self._engine.model(name, None)
-        self._invoker.invoke(MemoryWatch(exchange), model)
+        self._invoker.invoke(MemoryWatch(exchange, name), model)
 
     def _entry(self, name: str) -> dict[str, str]:
         if name not in self._urls:

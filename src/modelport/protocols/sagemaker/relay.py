@@ -38,12 +38,20 @@ class Relay:
         self._outer.cut(error)
 
 
+def is_full(name: str, message: str) -> bool:
+    return is_out_of_memory(message.replace(f"`{name}`", ""))
+
+
 class MemoryWatch(Relay):
     """On a 507 the platform unloads another model, and tries again.
 
     Only a failure of the model counts, since a refusal may quote the caller's own words.
     """
 
+    def __init__(self, outer: Exchange, name: str) -> None:
+        super().__init__(outer)
+        self._name = name
+
     def respond(self, status: int, body: bytes = b"", headers: bytes = b"") -> None:
-        full = status == 500 and is_out_of_memory(body.decode(errors="replace"))
+        full = status == 500 and is_full(self._name, body.decode(errors="replace"))
         super().respond(507 if full else status, body, headers)
