@@ -21,6 +21,7 @@ from scipy import sparse
 from sklearn.compose import make_column_transformer
 from sklearn.datasets import load_iris
 from sklearn.feature_extraction.text import CountVectorizer
+from sklearn.impute import SimpleImputer
 from sklearn.linear_model import LinearRegression, LogisticRegression
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import OneHotEncoder
@@ -271,8 +272,9 @@ def test_a_bare_estimator_takes_every_form_of_its_rows(server, name):
 
 
 def test_a_bare_pipeline_with_columns_of_words(server, name):
-    frame = pd.DataFrame({"size": [1.0, 2, 3, 4], "colour": ["red", "blue", "red", "a,b"]})
-    encode = make_column_transformer((OneHotEncoder(), ["colour"]), remainder="passthrough")
+    frame = pd.DataFrame({"size": [1.0, 2, 3, 4], "colour": ["red", "007", "red", "a,b"]})
+    words = make_pipeline(SimpleImputer(strategy="most_frequent"), OneHotEncoder())
+    encode = make_column_transformer((words, ["colour"]), remainder="passthrough")
     model = make_pipeline(encode, LinearRegression()).fit(frame, [1, 5, 2, 9])
     joblib.dump(model, server.folder(name) / "model.joblib")
     server.must_add(name)
@@ -281,6 +283,9 @@ def test_a_bare_pipeline_with_columns_of_words(server, name):
     assert answer(server.ask(name, frame.iloc[:, ::-1].to_csv(index=False), CSV)) == expected
     assert answer(server.ask(name, frame.to_numpy().tolist())) == expected
     assert answer(server.ask(name, frame.to_dict("records"))) == expected
+    assert answer(server.ask(name, frame.to_csv(index=False, sep=";"), CSV)) == expected
+    assert answer(server.ask(name, "2,007", CSV)) == pytest.approx(expected.expected[1:2])
+    assert answer(server.ask(name, "1,", CSV)) == pytest.approx(expected.expected[:1])
     assert "the header `size`, `color`" in error(server.ask(name, "size,color\n1,red", CSV))
 
 

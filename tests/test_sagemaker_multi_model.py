@@ -1,5 +1,7 @@
 """The calls that the platform makes on a multi-model endpoint."""
 
+import sys
+
 import psutil
 import pytest
 
@@ -111,6 +113,26 @@ def test_delete_waits_for_a_running_request_and_then_for_the_process(server, gat
     gate.open()
     assert deleted.result().status_code == 200
     assert not psutil.pid_exists(outputs(running.result())["Y"][0])
+
+
+def test_delete_kills_a_model_that_outlasts_its_patience(tmp_path, gate, pool):
+    class Impatient(MultiModel):
+        start = """if True:
+            from modelport.cli.main import main
+            from modelport.protocols.sagemaker import multi_model
+            multi_model._DELETE_PATIENCE = 0.2
+            main()
+            """
+        program = (sys.executable, "-c", start, "sagemaker", "serve")
+
+    with Impatient(tmp_path) as server:
+        python_model(server.folder("hung"), "m", times(2))
+        server.must_add("hung")
+        running = pool.submit(server.ask, "hung", ONE | {"parameters": {"gate": gate.name}})
+        gate.wait_until_reached()
+        assert server.delete("hung").status_code == 200
+        assert len(server.descendants()) == 1  # the template
+        assert "it was unloaded" in error(running.result(), 503)
 
 
 EXHAUSTIONS = [

@@ -98,6 +98,19 @@ def test_the_toolkits_defaults_keep_whole_numbers_whole(server, body, kind, expe
     assert server.ask("doubler", body, kind).text == expected
 
 
+@pytest.mark.parametrize(
+    ("body", "message"),
+    [
+        ("1,2\n3,(4)", "`(4)` in field 2"),
+        ('1,"1,250.5"', "`1,250.5` in field 2"),
+        ("1;1\xa0250,5", "commas in its numbers"),
+        ("1,2,\n3,4,", "ends with a separator"),
+    ],
+)
+def test_a_number_in_another_notation_is_not_passed_on_as_a_word(server, body, message):
+    assert message in error(server.ask("doubler", body, CSV))
+
+
 def test_a_sparse_matrix_stays_sparse_and_a_corrupt_one_is_refused(server):
     matrix, file = sparse.csr_matrix([[0, 1], [3, 0]]), io.BytesIO()
     sparse.save_npz(file, matrix)

@@ -98,7 +98,9 @@ def _demand_rules(settings: Settings) -> DemandRules | None:
         raise SetupError("--on-demand finds new models by itself; leave out the `poll` mode")
     if settings.memory_budget and not memory.is_measurable():
         raise SetupError("--memory-budget needs Linux's /proc, to measure memory")
-    return DemandRules(settings.memory_budget, settings.idle_unload)
+    return DemandRules(
+        settings.memory_budget, settings.idle_unload, settings.model_load_thread_count
+    )
 
 
 def _default_model(

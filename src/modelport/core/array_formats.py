@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import io
 import math
-import zipfile
 from collections.abc import Sequence
 from typing import Any
 
@@ -104,6 +103,8 @@ def read_npy(body: Buffer) -> Array:
 
 
 def read_npz(body: Buffer) -> Any:
+    import zipfile
+
     try:
         from scipy import sparse
     except ImportError:

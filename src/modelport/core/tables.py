@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import csv
 import io
 import re
@@ -13,9 +14,9 @@ import numpy as np
 from modelport.core.errors import ServingError, clip, listing
 from modelport.core.tensor import Array
 
-# float() takes more: `1_000`, and the digits of other scripts.
 _NUMBER = re.compile(r"\s*[-+]?((\d+(\.\d*)?|\.\d+)(e[-+]?\d+)?|nan|inf(inity)?)\s*", re.I | re.A)
 _INTEGER = re.compile(r"\s*[-+]?\d{1,18}\s*", re.A)
+_GROUPED = re.compile(r"[-\u2212(]?\d{1,3}([,\s]\d{3})+(\.\d+)?\)?|\u2212[\d.]+")
 _PLAIN = re.compile(r"[-+.,0-9eE\r\n]+")
 _OTHER_SEPARATORS = ";\t|"
 
@@ -30,7 +31,7 @@ class Table:
     def __init__(self, body: str, names: Sequence[str] = (), text: bool = False) -> None:
         self._lines: list[int] = []
         self.rows: list[list[str]] = []
-        self._split(body, "," if text else _separator(body), trim=not text)
+        self._split(body, _separator(body, names, text), trim=not text)
         if not self.rows:
             raise ServingError("the CSV has no rows")
         self._drop_header(names, text)
@@ -45,8 +46,12 @@ class Table:
     def numbers(self, at: int) -> Array:
         """A column, of integers if all are. An empty field is NaN."""
         cells = [row[at] for row in self.rows]
-        if all(map(_INTEGER.fullmatch, cells)):
-            return np.array(list(map(int, cells)), np.int64)
+        joined = "".join(cells)
+        if joined.isascii() and "_" not in joined:  # or Python would take `1_000`
+            with contextlib.suppress(ValueError, OverflowError):
+                return np.array(list(map(int, cells)), np.int64)
+            with contextlib.suppress(ValueError):
+                return np.array([float(cell or "nan") for cell in cells])
         for line, cell in zip(self._lines, cells):
             if not _is_number(cell):
                 raise ServingError(
@@ -59,8 +64,14 @@ class Table:
         return np.array([row[at] for row in self.rows], object)
 
     def column(self, at: int) -> Array:
-        """Numbers, unless a field is something else."""
-        numeric = all(_is_number(row[at]) for row in self.rows)
+        """Of a type that nobody has declared: numbers, if any field is meant as one."""
+        cells = [row[at] for row in self.rows if row[at].strip()]
+        if not cells and at == self.width - 1:
+            raise ServingError(
+                "every line of the CSV ends with a separator; "
+                "leave it out, or write `nan` for a missing value"
+            )
+        numeric = not cells or any(_is_number(c) or _GROUPED.fullmatch(c) for c in cells)
         return self.numbers(at) if numeric else self.strings(at)
 
     def _split(self, body: str, separator: str, trim: bool) -> None:
@@ -69,7 +80,7 @@ class Table:
         gap = 0  # the first blank line after a row
         try:
             for row in reader:
-                if not row or (len(row) == 1 and row[0].isspace()):
+                if not row or (len(row) == 1 and not row[0].strip()):
                     gap = gap or (reader.line_num if self.rows else 0)
                     continue
                 if gap and len(row) == 1:  # of one column: is it a gap, or a missing value?
@@ -161,12 +172,14 @@ def _read_plain(body: str) -> Array | None:
         return None
 
 
-def _separator(body: str) -> str:
-    """Another than the comma counts if the last line is numbers, with it between them."""
-    last = body.rstrip().rpartition("\n")[2]
+def _separator(body: str, names: Sequence[str], text: bool) -> str:
+    """Another than the comma counts if it stands between `names`, or the last line's numbers."""
+    first, last = body.lstrip().partition("\n")[0], body.rstrip().rpartition("\n")[2]
     for separator in _OTHER_SEPARATORS:
-        cells = last.split(separator)
-        if len(cells) > 1 and all(_is_number(c.strip('"').replace(",", "")) for c in cells):
+        if separator in first and match(first.replace('"', "").split(separator), names):
+            return separator
+        cells = [re.sub(r'[,"\s]', "", cell) for cell in last.split(separator)]
+        if len(cells) > 1 and not text and all(map(_is_number, cells)):
             if re.search(r"\d,\d", body) and not all(map(_is_number, last.split(","))):
                 raise ServingError(
                     f"the CSV has {separator!r} between its fields and commas in its numbers; "

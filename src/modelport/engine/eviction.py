@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import logging
 import time
-from collections import OrderedDict
+from collections import OrderedDict, deque
 from collections.abc import AsyncIterator, Callable
 from dataclasses import dataclass
 
@@ -20,6 +20,7 @@ log = logging.getLogger(__name__)
 _TICK = 0.1
 _FILL = 0.95  # of the budget; the rest is for growth, and lets a small load start without waiting
 _PATIENCE = 10.0  # seconds that a load waits for models to come out of use
+_FIRST_LOOK = 3.0  # seconds that loads wait for the first one, to learn what a model takes
 _LEAST = 4 << 20  # bytes of any worker
 
 
@@ -27,6 +28,7 @@ _LEAST = 4 << 20  # bytes of any worker
 class DemandRules:
     budget: int | None  # in bytes
     idle: float | None  # seconds without a request, after which a model is unloaded
+    load_threads: int
 
 
 class Evictor:
@@ -48,10 +50,12 @@ class Evictor:
         self.evictions = 0
         self._used: OrderedDict[str, float] = OrderedDict()  # the least recent first
         self._sizes: dict[str, int] = {}  # of each model when it was last loaded
-        self._usual = _LEAST  # what the last small model took
+        self._overheads = deque[int](maxlen=9)  # what recent models took beyond their files
+        self._at_once = asyncio.Semaphore(2 * rules.load_threads)  # so that estimates stay fresh
         self._expected: dict[str, int] = {}  # of each load that is under way
         self._door = asyncio.Lock()
         self._measuring = asyncio.Lock()
+        self._first = 0.0  # when the first load began
         self._warned = False
 
     def touch(self, name: str) -> None:
@@ -75,34 +79,37 @@ class Evictor:
             yield
             return
         files = 0 if name in self._sizes else await in_thread(on_disk)
-        async with self._door:
-            self._expected[name] = await self._make_room(name, files, self._budget)
-        try:
-            yield
-            models = list(self._registry.entry(name).versions.values())
-            for _ in range(10):  # so that it is measured once, with what its first answer took
-                if any(model.answering for model in models):
-                    await asyncio.sleep(0.005)
-            await self._measure(name)
-        finally:
-            self._expected.pop(name, None)
+        async with self._at_once:
+            async with self._door:
+                self._expected[name] = await self._make_room(name, files, self._budget)
+            try:
+                yield
+                models = list(self._registry.entry(name).versions.values())
+                for _ in range(10):  # so that it is measured once, with what its first answer took
+                    if any(model.answering for model in models):
+                        await asyncio.sleep(0.005)
+                await self._measure(name)
+            finally:
+                self._expected.pop(name, None)
         if size := self.ledger.size({pool for model in models for pool in model.pools}):
             self._sizes[name] = size
             if files:
-                self._usual = max(_LEAST, size - files)
+                self._overheads.append(max(_LEAST, size - files))
         self._trim(self._budget)
 
     async def _make_room(self, name: str, files: int, budget: int) -> int:
         """Returns the bytes that the model is expected to take."""
+        while self._expected and not self._sizes and time.monotonic() < self._first + _FIRST_LOOK:  # noqa: ASYNC110
+            await asyncio.sleep(0.005)
+        self._first = self._first or time.monotonic()
         until = time.monotonic() + _PATIENCE
         while True:
-            expected = self._sizes.get(name) or files + self._usual
+            overheads = sorted(self._overheads) or [_LEAST]
+            expected = self._sizes.get(name) or files + overheads[len(overheads) // 2]
             needed = self._reserved() + expected
             self._evict_down_to(int(budget * _FILL) - needed, spare_newest=False)
             alone = not (self._expected or self._lifecycle.running())
-            # Until one model has been measured, nobody knows how many may load at once.
-            blind = self._expected and not self._sizes
-            if alone or (not blind and self.ledger.total() + needed <= budget):
+            if alone or self.ledger.total() + needed <= budget:
                 return expected
             if time.monotonic() > until:  # those in use may be waiting for this very model
                 log.warning("Model `%s` loads beyond --memory-budget: the others are in use", name)
@@ -139,6 +146,8 @@ class Evictor:
         for name in list(self._used)[: -1 if spare_newest else None]:
             if total - self.ledger.size(self._lifecycle.leaving()) <= goal:
                 return
+            if name in self._expected:  # what it would free is not known for another moment
+                return
             self._evict(name)
 
     def _evict_idle(self, since: float) -> None:
@@ -160,7 +169,7 @@ class Evictor:
 
     def _note_use(self) -> None:
         """A long request is use until it ends, and a model may have been loaded by a call."""
-        for model in self._lifecycle.running():
+        for model in self._registry.models():
             name = model.spec.name
-            if name not in self._used or model.busy:
+            if not model.holders and (name not in self._used or model.busy):
                 self.touch(name)

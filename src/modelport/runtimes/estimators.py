@@ -46,6 +46,7 @@ class EstimatorRuntime(ArrayRuntime):
         if type(model).__module__ == "xgboost.core":  # a pickled Booster wants a DMatrix
             self._model.predict = partial(model.inplace_predict, validate_features=False)
             self._traits = xgboost_traits(model)
+        self._imputed: list[str] = []
         self._inputs = self._describe_inputs()
         self._precision: type | None = None
         if self._inputs[0].datatype == "FP64":
@@ -64,6 +65,8 @@ class EstimatorRuntime(ArrayRuntime):
     def predict(self, inputs: Arrays, wanted: Sequence[str]) -> Arrays:
         arrays = {k: decode_text(k, v) if v.dtype == object else v for k, v in inputs.items()}
         if self._inputs[0].name != INPUT or len(self._inputs) > 1:
+            for name in self._imputed:  # a text tensor has no NaN, and an empty one stands for it
+                arrays[name] = np.where(arrays[name] == "", np.nan, arrays[name])
             features = self._table({name: arrays[name] for name in self._columns})
         else:
             features = np.asarray(arrays[INPUT], self._precision)
@@ -94,7 +97,11 @@ class EstimatorRuntime(ArrayRuntime):
             return (TensorSpec(INPUT, "BYTES", (-1,)),)
         encodes = hasattr(first, "transformers_") or hasattr(first, "categories_")
         if encodes and self._columns:  # columns may differ in type, so each is an input
-            return tuple(TensorSpec(name, None, (-1,)) for name in self._columns)
+            words = _text_columns(first, self._columns)
+            self._imputed = [name for name, imputed in words.items() if imputed]
+            return tuple(
+                TensorSpec(c, "BYTES" if c in words else None, (-1,)) for c in self._columns
+            )
         width = getattr(self._model, "n_features_in_", None)
         for method in ("num_features", "num_feature"):  # a Booster of XGBoost, of LightGBM
             if hasattr(self._model, method):
@@ -106,6 +113,29 @@ class EstimatorRuntime(ArrayRuntime):
             if encodes
             else feature_matrix(int(width), "FP64", feature_names(self._model)),
         )
+
+
+def _text_columns(step: Any, columns: Sequence[Any]) -> dict[Any, bool]:
+    """Those that were fitted as text, and whether each has an imputer in front of its encoder.
+
+    Read as a number, a code such as 01234 would be an unknown category.
+    """
+    if hasattr(step, "steps"):
+        real = [inner for _, inner in step.steps if type(inner).__name__ != "SimpleImputer"]
+        imputed = real[:1] != [step.steps[0][1]]
+        return dict.fromkeys(_text_columns(real[0], columns) if real else (), imputed)
+    if hasattr(step, "transformers_"):
+        found: dict[Any, bool] = {}
+        for _, inner, chosen in step.transformers_:
+            own = [chosen] if isinstance(chosen, str) else getattr(inner, "feature_names_in_", ())
+            found |= _text_columns(inner, list(own))
+        return found
+    if hasattr(step, "build_analyzer"):
+        return dict.fromkeys(columns, False)
+    pairs = zip(columns, getattr(step, "categories_", ()))
+    return {
+        name: False for name, values in pairs if any(isinstance(value, str) for value in values)
+    }
 
 
 def _example(tensor: TensorSpec) -> Array:
