@@ -38,6 +38,8 @@ SEEN = (
     "def predict_fn(data, model):\n    return [type(data).__name__, str(getattr(data, 'dtype', "
     "''))]\n"
 )
+# Stumps on random rows, saved by the XGBoost version in each name, with that version's answers.
+OLD = json.loads((ROOT / "tests/old_xgboost/expected.json").read_text())
 RANKER = "cross-encoder/ms-marco-MiniLM-L6-v2"
 
 
@@ -217,6 +219,14 @@ def test_a_bare_booster_answers_as_the_built_in_algorithm_does(server, name, sav
     assert libsvm("0 1:5.1 2:3.5 3:1.4 4:0.2") == libsvm("0:5.1 1:3.5 2:1.4 3:0.2") == scores[0]
     assert "index 4; expected 0 to 3" in error(server.ask(name, "4:1", "text/libsvm"))
     assert "line 2" in error(server.ask(name, "1:1\n1,2", "text/libsvm"))
+
+
+@pytest.mark.parametrize("file", sorted(OLD["answers"]))
+def test_models_that_old_versions_of_xgboost_wrote(server, name, file):
+    shutil.copy(ROOT / "tests/old_xgboost" / file, server.folder(name) / "xgboost-model")
+    server.must_add(name)
+    got = np.loadtxt(io.StringIO(server.ask(name, OLD["rows"]).text), delimiter=",")
+    np.testing.assert_allclose(got, OLD["answers"][file], atol=1e-6)
 
 
 @pytest.mark.parametrize("objective", ["binary:logistic", "multi:softmax"])

@@ -34,6 +34,7 @@ import numpy as np
 from mms.service import PredictionException
 from sagemaker_containers.beta.framework import encoders, env, modules, transformer, worker
 from sagemaker_inference import content_types, decoder, encoder, errors, utils
+from sagemaker_xgboost_container.data_utils import get_dmatrix
 
 def model_fn(model_dir, context):
     return context
@@ -187,6 +188,7 @@ def test_what_a_script_may_return(server, expression, status, kind, body):
         ("errors.GenericInferenceToolkitError(77)", 500, "Invalid Request"),
         ("PredictionException('too long', 413)", 413, "too long"),
         ("errors.UnsupportedFormatError(kind)", 415, "application/json is not supported"),
+        ("get_dmatrix('train')", 500, "data_utils.get_dmatrix` for serving"),
         ("ValueError('odd')", 500, "ValueError: odd"),
         ("SystemExit(3)", 500, "SystemExit: 3"),
     ],

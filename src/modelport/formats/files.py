@@ -120,8 +120,8 @@ def recognise(path: Path) -> str:
         text.startswith("{") and ("learner" in text or '"Config"' in text)
     ):
         return "xgboost"
-    if head[0] == 0x80:  # a pickle
-        return "sklearn"
+    if head[0] == 0x80:  # a pickle; of an old Booster, XGBoost itself cannot read it
+        return "xgboost" if head[2:].startswith(b"cxgboost.core\nBooster\n") else "sklearn"
     if suffix in _BY_SUFFIX:
         return _BY_SUFFIX[suffix]
     if suffix == ".model" or _XGBOOST_NAME.fullmatch(path.name):  # the old format has no mark

@@ -15,6 +15,7 @@ from modelport.core.contract import Host, Launch
 from modelport.core.errors import SetupError
 from modelport.core.spec import ModelSpec, Signature, TensorSpec
 from modelport.core.tensor import Array, datatype_of
+from modelport.runtimes import xgboost_legacy
 from modelport.runtimes.arrays import ArrayRuntime, Arrays
 from modelport.runtimes.support import Options, feature_names, reading
 
@@ -30,8 +31,11 @@ def feature_matrix(width: int, datatype: str, columns: tuple[str, ...]) -> Tenso
 def xgboost_traits(booster: Any) -> dict[str, Any]:
     """What SageMaker's answers depend on."""
     learner = json.loads(booster.save_config())["learner"]
-    classes = int(learner["learner_model_param"]["num_class"])
-    return {"xgboost": {"objective": learner["objective"]["name"], "classes": classes}}
+    return _traits(learner["objective"]["name"], int(learner["learner_model_param"]["num_class"]))
+
+
+def _traits(objective: str, classes: int) -> dict[str, Any]:
+    return {"xgboost": {"objective": objective, "classes": classes}}
 
 
 @dataclass
@@ -113,13 +117,13 @@ def _xgboost(launch: Launch, threads: int) -> Forest:
     import xgboost
 
     data = Path(launch.path).read_bytes()
+    if data[:1] == b"\x80" and data[2:].startswith(b"cxgboost"):
+        data = xgboost_legacy.unpickled(data)
     encoding = json.detect_encoding(data)
     if encoding == "utf-8-sig" or data[:2] == b"\xff\xfe":  # JSON that an editor has saved
         data = data.decode(encoding).encode()
-    if not data.lstrip().startswith(b"{"):  # the old binary format, which XGBoost 3.1 dropped
-        return _from_treelite(
-            _treelite_module().frontend.load_xgboost_model_legacy_binary(launch.path), threads
-        )
+    if not data.lstrip().startswith(b"{"):
+        return _old_xgboost(data, threads)
     if data.lstrip()[1:].lstrip().startswith(b'"'):  # XGBoost knows JSON by its first two bytes
         data = b"{" + data.lstrip()[1:].lstrip()
     booster: Any = xgboost.Booster({"nthread": threads})
@@ -149,11 +153,24 @@ def _xgboost(launch: Launch, threads: int) -> Forest:
     return Forest(booster.num_features(), predict, scores, gpu, names, xgboost_traits(booster))
 
 
+def _old_xgboost(data: bytes, threads: int) -> Forest:
+    model, objective, classes = xgboost_legacy.load(data)
+    forest = _from_treelite(model, threads)
+
+    def predict(x: Array) -> Array:
+        scores = forest.scores(x)
+        if objective == "multi:softmax" and scores.shape[1] > 1:
+            return np.asarray(scores.argmax(axis=1), scores.dtype)
+        return scores[:, 0] if scores.shape[1] == 1 else scores
+
+    return replace(forest, predict=predict, traits=_traits(objective, classes))
+
+
 def _averaged(launch: Launch, threads: int, files: list[str]) -> Forest:
     """The folds of SageMaker's cross-validation. Where they give classes, they vote."""
     paths = [str(Path(launch.path).with_name(name)) for name in files]
     folds = [_xgboost(replace(launch, path=path), threads) for path in paths]
-    objective = folds[0].traits.get("xgboost", {}).get("objective")
+    objective = folds[0].traits["xgboost"]["objective"]
 
     def predict(x: Array) -> Array:
         each = np.stack([fold.predict(x) for fold in folds])

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import sys
 from collections.abc import Mapping
+from functools import partial
 from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
@@ -20,6 +21,13 @@ _TYPES = {
     "OCTET_STREAM": "application/octet-stream",
     "ANY": "*/*",
     "UTF8_TYPES": [media.JSON, media.CSV],
+}
+# A script often is the training script too, or a container's entry point, and imports these.
+_ONLY_IMPORTED = {
+    "sagemaker_containers": "entry_point",
+    "sagemaker_containers.beta.framework": "entry_point modules server transformer",
+    "sagemaker_inference": "default_handler_service model_server transformer",
+    "sagemaker_xgboost_container": "callback checkpointing data_utils distributed",
 }
 
 
@@ -43,8 +51,6 @@ def provide(model_dir: str, code_dir: str) -> None:
         "errors": errors.OF_CONTAINERS,
         "worker": {"Response": containers.Response},
         "env": folders,
-        # A much-copied example imports these, and uses none.
-        **{name: {} for name in ("modules", "transformer", "server")},
     }.items():
         _install(f"sagemaker_containers._{name}", members)
         _install(f"sagemaker_containers.beta.framework.{name}", members)
@@ -54,6 +60,20 @@ def provide(model_dir: str, code_dir: str) -> None:
         "sagemaker_huggingface_inference_toolkit.content_types", {**_TYPES, **hugging_face.TYPES}
     )
     _install("mms.service", {"PredictionException": errors.PredictionException})
+    for package, names in _ONLY_IMPORTED.items():
+        for name in names.split():
+            _install(f"{package}.{name}", {"__getattr__": partial(_absent, f"{package}.{name}")})
+
+
+def _absent(module: str, name: str) -> type:
+    """Something to import or to subclass, which says what it is once it is called."""
+    if name.startswith("__"):
+        raise AttributeError(name)
+
+    def refuse(*_: object, **__: object) -> None:
+        raise NotImplementedError(f"modelport has no `{module}.{name}` for serving")
+
+    return type(name, (), {"__init__": refuse})
 
 
 def _install(name: str, members: Mapping[str, Any]) -> None:
