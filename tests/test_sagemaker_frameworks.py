@@ -26,7 +26,7 @@ from sklearn.linear_model import LinearRegression, LogisticRegression
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import OneHotEncoder
 
-from endpoints import CSV, JSON, NPY, NPZ, Endpoint, MultiModel, answer, npy, script
+from endpoints import CSV, JSON, NPY, NPZ, Endpoint, MultiModel, answer, npy, refused, script
 from harness import ROOT, error, outputs, tensor, write
 
 X, Y = load_iris(return_X_y=True)
@@ -78,6 +78,7 @@ def predicted(model, rows=ROWS):
         ("from torch import nn\nimport sklearn", None, ["Tensor", "torch.float32"]),
         ("import network", None, ["Tensor", "torch.float32"]),
         ("", "model.pth", ["Tensor", "torch.float32"]),
+        ("import torch, transformers", "model.pth", ["Tensor", "torch.float32"]),
         ("import xgboost, sklearn", None, ["DMatrix", ""]),
     ],
 )
@@ -358,6 +359,12 @@ def test_hugging_faces_task_and_model_may_come_from_variables(tmp_path):
     given = {"HF_MODEL_ID": RANKER, "HF_TASK": "feature-extraction"}
     with Endpoint(tmp_path, **given) as server:
         assert np.shape(answer(server.invoke({"inputs": "cat"}))) == (1, 3, 384)
+
+
+def test_a_task_that_transformers_has_dropped_names_the_remedy(pretrained):
+    log = refused(pretrained.parent, HF_TASK="question-answering")
+    assert "no pipeline for `question-answering`" in log
+    assert "code/requirements.txt" in log
 
 
 def test_a_hugging_face_script_gets_images_and_may_give_them(server, name):

@@ -74,6 +74,8 @@ class Catalog:
         name = self._options.default_model or folder.name
         if not folder.is_dir():  # the model comes from the Hub
             folder = store.family("empty")
+        if self._on_demand and not layout.is_model(folder, self._options.script):
+            return self._members(folder)
         inside = [path for path in folder.iterdir() if repository.may_hold_a_model(path.name)]
         if len(inside) == 1 and inside[0].is_file() and archives.stem(inside[0]):
             return self._archive(str(folder), inside[0], name)
@@ -89,13 +91,13 @@ class Catalog:
                 raise SetupError(f"the model repository {place} {problem}")
             if (path / "config.pbtxt").is_file():
                 raise _not_a_repository(place)
-            return self._members(path, None)
+            return self._members(path)
         if not path.exists():
             found = []
         elif not path.is_dir() or layout.is_model(path, self._options.script):
             return [Local(path)]
         else:
-            found = self._members(path, None)
+            found = self._members(path)
         if not (found or self._scanned or (self._on_demand and path.is_dir())):
             raise _nothing_at(place, path.exists())
         return found
@@ -118,19 +120,17 @@ class Catalog:
         if layout.is_repository(top):
             folders = repository.subfolders(top)
             return [Local(path, hold) for path in folders if layout.is_model(path, script)]
-        if self._on_demand and not layout.is_model(top, script) and hold is None:
-            return self._members(folder, hold)
         return [Bundle(name, Local(folder, hold), where)]
 
-    def _members(self, folder: Path, hold: Hold | None) -> list[Source]:
-        folders = [Local(path, hold) for path in repository.subfolders(folder)]
+    def _members(self, folder: Path) -> list[Source]:
+        folders = [Local(path) for path in repository.subfolders(folder)]
         if not self._on_demand:
             return list(folders)
         found: list[Source] = [Bundle(local.name, local) for local in folders]
         for path in sorted(folder.iterdir()):
             name = archives.stem(path) if path.name[0] != "." else None
             if name or files.is_model_file(path):
-                found.append(Bundle(name or path.stem, Local(path, hold)))
+                found.append(Bundle(name or path.stem, Local(path)))
         return found
 
     def _remote(self, place: str, is_repository: bool) -> list[Source]:

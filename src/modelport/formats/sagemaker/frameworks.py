@@ -30,11 +30,13 @@ def detect(script: Path | None, file: Path | None, pretrained: bool) -> str:
         return "huggingface"
     imported = _imports(script, set())
     framework = next((kind for name, kind in _BY_IMPORT.items() if name in imported), None)
+    saved_by_torch = file is not None and file.suffix.lower() in files.TORCH_SUFFIXES
+    in_its_container = "sagemaker_huggingface_inference_toolkit" in imported
+    if saved_by_torch and framework in (None, "huggingface") and not in_its_container:
+        return "pytorch"
     if framework == "xgboost" and _wraps_its_input(script):
         return "sklearn"
     if framework is None and file is not None:
-        if file.suffix.lower() in files.TORCH_SUFFIXES:
-            return "pytorch"
         with contextlib.suppress(SetupError):
             framework = _BY_RUNTIME.get(files.recognise(file))
     return framework or "generic"

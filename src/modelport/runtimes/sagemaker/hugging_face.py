@@ -56,7 +56,7 @@ class HuggingFace(Defaults):
                 task, source, device=self._device, trust_remote_code=trusted, **options
             )
         except KeyError as error:
-            if "Unknown task" not in str(error):
+            if task is None or f"task {task}" not in str(error):
                 raise
             raise SetupError(
                 f"transformers {transformers.__version__} has no pipeline for `{task}`; "
