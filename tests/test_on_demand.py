@@ -189,6 +189,18 @@ def test_new_models_are_found_and_broken_ones_fail_alone_until_mended(tmp_path):
         wait_for(lambda: server.send("late", [1]).status_code == 200)
 
 
+def test_a_load_whose_worker_is_killed_is_tried_once_more(tmp_path):
+    once = f"""
+    def initialize(self, args):
+        if not os.path.exists({str(tmp_path / "tried")!r}):
+            open({str(tmp_path / "tried")!r}, "w").close()
+            os.kill(os.getpid(), 9)
+    """
+    python_model(tmp_path / "m", "unlucky", once)
+    with Server(tmp_path / "m", "--on-demand") as server:
+        assert server.y("unlucky") == [1]
+
+
 def test_a_model_may_call_one_that_is_not_loaded(tmp_path):
     caller = """
     def one(self, request):

@@ -6,7 +6,7 @@ import time
 from collections.abc import Awaitable, Callable, Coroutine, Mapping
 from typing import Any
 
-from modelport.core.errors import Code, NotYetError, ServingError, clip
+from modelport.core.errors import Code, NotYetError, ServingError, clip, is_out_of_memory
 from modelport.engine.eviction import Evictor
 from modelport.engine.loader import Loader, Order, When
 from modelport.engine.model import Model
@@ -95,7 +95,10 @@ class Demand:
         try:
             async with self.evictor.room_for(name, source.size):
                 order = Order(sources, When.UNLESS_CURRENT, settles=False)
-                if self.knows(name) and (failure := await self._loader.load(name, order)):
+                failure = await self._loader.load(name, order) if self.knows(name) else None
+                if failure and is_out_of_memory(failure):  # as a rule, it is not the model's fault
+                    failure = await self._loader.load(name, order)
+                if failure:
                     self._failures[name] = time.monotonic(), failure
                     self._loader.unload(name, steps_too=True)  # so the server stays ready
                 entry.settle()

@@ -1,13 +1,17 @@
 """Tell which of SageMaker's containers a script was written for, without running it."""
 
-import ast
 import contextlib
-import warnings
+import os
+import re
 from pathlib import Path
 
 from modelport.core.errors import SetupError
 from modelport.formats import files
+from modelport.formats.config_file import read_text
 
+# Not by `ast`: Python 3.11's fails now and then when two threads use it at once.
+_IMPORT = re.compile(r"(?:^|;)[ \t]*(?:from +\.*(\w+)[\w.]* +import\b|import +([\w., ]+))", re.M)
+_PREDICT_FN = re.compile(r"^def predict_fn\(.*?(?=^\w|\Z)", re.M | re.S)
 _BY_IMPORT = {  # the first that is there counts
     "sagemaker_xgboost_container": "xgboost",
     "sagemaker_huggingface_inference_toolkit": "huggingface",
@@ -46,31 +50,15 @@ def _imports(script: Path, seen: set[Path]) -> set[str]:
     """The packages that it imports, itself or through the modules beside it."""
     seen.add(script)
     found = set()
-    for node in ast.walk(_parse(script)):
-        if isinstance(node, ast.Import):
-            found |= {alias.name.partition(".")[0] for alias in node.names}
-        elif isinstance(node, ast.ImportFrom) and node.module:
-            found.add(node.module.partition(".")[0])
+    for single, several in _IMPORT.findall(read_text(script)):
+        found |= {single, *re.findall(r"(?:^|,)\s*(\w+)", several)} - {""}
     for sibling in [script.with_name(f"{name}.py") for name in found]:
-        if sibling not in seen and sibling.is_file():
+        if sibling not in seen and os.path.isfile(sibling):
             found |= _imports(sibling, seen)
     return found
 
 
 def _wraps_its_input(script: Path) -> bool:
     """A `predict_fn` that makes the DMatrix itself expects an array, as scikit-learn's gives."""
-    return any(
-        isinstance(node, ast.FunctionDef)
-        and node.name == "predict_fn"
-        and "DMatrix(" in ast.unparse(node)
-        for node in _parse(script).body
-    )
-
-
-def _parse(script: Path) -> ast.Module:
-    """Empty for one that cannot be read: its worker gives the traceback."""
-    try:
-        with warnings.catch_warnings(action="ignore"):
-            return ast.parse(script.read_bytes())
-    except (OSError, SyntaxError, ValueError, RecursionError):
-        return ast.Module([], [])
+    function = _PREDICT_FN.search(read_text(script))
+    return function is not None and "DMatrix(" in function[0]
