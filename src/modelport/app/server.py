@@ -204,7 +204,7 @@ class Server:
         return self._send(True, model, inputs, version, outputs, parameters, id, timeout)
 
     def listen(self, **options: Any) -> dict[str, str]:
-        """Open the ports. Returns `host:port` by `http`, `grpc` and `metrics`."""
+        """Open the ports. Returns `host:port` by `http`, `grpc`, `metrics` and `sagemaker`."""
         return self._wait(lambda node: node.ports.open(settings.read(settings.Network, options)))
 
     def asgi(self, **options: Any) -> Callable[..., Awaitable[None]]:
