@@ -2,7 +2,7 @@ PYTHON ?= $(shell command -v python3 || echo python)
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check -c constraints.txt
 
-.PHONY: serve test lint bench schema constraints
+.PHONY: serve test lint bench bench-on-demand schema constraints
 
 # Serve the example repository. ARGS passes flags: make serve ARGS="--http-port 9000"
 serve: .venv/.serve
@@ -19,6 +19,9 @@ lint: .venv/.dev
 
 bench: .venv/.dev
 	$(BIN)/python benchmarks/run.py $(ARGS)
+
+bench-on-demand: .venv/.dev
+	$(BIN)/python benchmarks/on_demand.py $(ARGS)
 
 schema: .venv/.dev
 	$(BIN)/python -m grpc_tools.protoc -I src/modelport/formats \

@@ -307,3 +307,6 @@ def test_a_script_that_was_submitted_to_a_bucket(bucket, tmp_path):
     place = {"SAGEMAKER_SUBMIT_DIRECTORY": f"s3://{bucket.name}/sourcedir.tar.gz"}
     with Endpoint(tmp_path, SAGEMAKER_PROGRAM="run.py", **place, **bucket.env) as server:
         assert server.invoke([1]).json() == [2]
+    write(tmp_path / "model/code/run.py", DOUBLER.replace("return 2", "return 3"))
+    with Endpoint(tmp_path, SAGEMAKER_PROGRAM="run.py", **place, **bucket.env) as server:
+        assert server.invoke([1]).json() == [3]

@@ -59,6 +59,14 @@ def test_each_model_gets_its_own_versions_and_the_server_keeps_its(tmp_path):
     assert not (tmp_path / "never").exists()
 
 
+def test_a_bare_model_may_have_requirements_too(tmp_path):
+    source = "import tqdm\nclass Model:\n    def predict(self, x: int): return x * tqdm.VERSION"
+    write(tmp_path / "model/model.py", source)
+    write(tmp_path / "model/code/requirements.txt", str(wheel(tmp_path, "tqdm", 4)))
+    with Endpoint(tmp_path) as server:
+        assert answer(server.invoke([2])) == [8]
+
+
 def test_what_cannot_be_installed_is_named_and_leaves_nothing(tmp_path):
     with MultiModel(tmp_path) as server:
         write(script(server.folder("m"), REPORT) / "code/requirements.txt", "no-such-thing==9")

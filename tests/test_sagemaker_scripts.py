@@ -251,6 +251,22 @@ def test_a_caller_who_leaves_ends_the_generator(server, tmp_path):
     assert act(server, "'next'").text == "next"
 
 
+def test_a_predict_fn_may_yield_and_a_model_may_be_any_object(server):
+    source = """
+        class Settings(dict):
+            __getattr__ = dict.__getitem__
+        unset = Settings()
+        def model_fn(model_dir):
+            return Settings(step=2)
+        async def predict_fn(data, model):
+            for row in data:
+                yield row * model.step
+        """
+    script(server.folder("yields"), source)
+    server.must_add("yields")
+    assert server.ask("yields", "1,2\n3,4", CSV).text == "[2, 4]\n[6, 8]\n"
+
+
 def test_functions_take_a_context_only_where_they_ask_for_one(server):
     source = """
         def pre_model_fn(model_dir, context=None):

@@ -49,16 +49,12 @@ class Bundle(Source):
                     member = _Member(self.name, folder, found.hold)
                     found.members[member.name] = member
         if not path.is_dir():
-            artifacts = files.versions(path)
+            artifacts = [_bare(artifact, options, None) for artifact in files.versions(path)]
         elif repository.is_model_folder(path):
             artifacts = repository.versions(path, options, override, any_name=True)
         else:
-            artifacts = scripts.versions(path, options) or files.versions_in(path)
-        if not (artifacts[0].folder or artifacts[0].time_limit):
-            given = options.script  # a bare file batches, so one worker is the default
-            artifacts = [
-                replace(a, workers=given.workers or None, time_limit=given.timeout)
-                for a in artifacts
+            artifacts = scripts.versions(path, options) or [
+                _bare(files.version_in(path), options, path / "code/requirements.txt")
             ]
         scope = self.name if found.members else ""
         return [_renamed(artifact, self.name, scope) for artifact in artifacts]
@@ -72,6 +68,16 @@ class _Member(Local):
     def describe(self, found: Found, options: LoadOptions, override: Override) -> list[Artifact]:
         artifacts = super().describe(found, options, override)
         return [_renamed(artifact, self.name, self._scope) for artifact in artifacts]
+
+
+def _bare(artifact: Artifact, options: LoadOptions, requirements: Path | None) -> Artifact:
+    """It batches, so unlike a script it has one worker by default."""
+    return replace(
+        artifact,
+        workers=options.script.workers or None,
+        time_limit=options.script.timeout,
+        requirements=requirements if requirements and requirements.is_file() else None,
+    )
 
 
 def _renamed(artifact: Artifact, name: str, scope: str) -> Artifact:

@@ -40,7 +40,8 @@ def prepare(artifact: Artifact, options: LoadOptions) -> Environment | None:
     """Installs or unpacks it. None if the server's own will do. Blocks."""
     if artifact.requirements is None:
         return _unpack(artifact, options)
-    hold = requirements.installed(artifact.requirements, artifact.path)
+    folder = artifact.path if artifact.path.is_dir() else artifact.path.parent
+    hold = requirements.installed(artifact.requirements, folder)
     if hold is None:
         return None
     programs = hold.folder / "bin"

@@ -63,13 +63,13 @@ def main_file(paths: list[Path]) -> Path | None:
     return (usual or paths)[0] if len(usual or paths) == 1 else None
 
 
-def versions_in(folder: Path) -> list[Artifact]:
+def version_in(folder: Path) -> Artifact:
     """Of the one model file in a folder. The folds of a cross-validation count as one."""
     paths = model_files(folder) or list(folder.glob("model.py"))
     if len(paths) > 1 and all(_XGBOOST_NAME.fullmatch(path.name) for path in paths):
-        return [replace(versions(paths[0])[0], extras={"folds": "/".join(p.name for p in paths)})]
+        return replace(versions(paths[0])[0], extras={"folds": "/".join(p.name for p in paths)})
     if file := main_file(paths):
-        return versions(file)
+        return versions(file)[0]
     if paths:
         raise SetupError(
             f"{folder} holds {clip(listing(path.name for path in paths), 300)}; "

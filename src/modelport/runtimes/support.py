@@ -76,12 +76,12 @@ def on_gpu(launch: Launch, host: Host, able: bool, remedy: str) -> bool:
 
 def feature_names(model: Any) -> tuple[str, ...]:
     """Of an estimator or a booster; empty if it was fitted on columns with no names."""
-    names = getattr(model, "feature_names_in_", getattr(model, "feature_names", None))
-    if names is None and type(model).__module__.startswith("lightgbm"):
-        names = getattr(model, "feature_name", list)()
     try:
+        names = getattr(model, "feature_names_in_", getattr(model, "feature_names", None))
+        if names is None and type(model).__module__.startswith("lightgbm"):
+            names = model.feature_name()
         found = tuple(map(str, () if names is None else names))
-    except TypeError:  # a user's own object, with something else under that name
+    except Exception:  # a user's own object may do anything when it is asked
         return ()
     return () if found[:1] == ("Column_0",) else found  # which LightGBM makes up
 

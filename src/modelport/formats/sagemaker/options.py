@@ -24,6 +24,7 @@ class Submitted:
 
     def __init__(self, place: str, root: Path) -> None:
         self._place = place.removeprefix("file://")
+        self.remote = "://" in self._place
         self._root = root
         self._lock = threading.Lock()
         self._folder: Path | None = None
@@ -39,7 +40,7 @@ class Submitted:
             return self._folder
 
     def _fetch(self, archive_limit: int | None) -> Path:
-        if "://" in self._place:
+        if self.remote:
             mirror = Mirror(self._place)
             items, file = mirror.list()
             folder, hold = mirror.fetch("code", "", items)

@@ -37,7 +37,8 @@ def versions(folder: Path, options: LoadOptions) -> list[Artifact]:
     """Empty if the folder is neither a script's nor a Hugging Face model."""
     given = options.script
     places = [folder / "code", folder]
-    if given.submitted:
+    # The SDK packs a copy for the containers that fetch nothing, and may then allow no network.
+    if given.submitted and not (given.submitted.remote and own(folder, given)):
         places.insert(0, given.submitted.folder(options.max_archive_size))
     script = _among(places, given)
     pretrained = is_hugging_face(folder) or given.hub_model

@@ -51,8 +51,6 @@ class MultiModel:
         if self._engine.stopping:
             raise ServingError("The server is stopping", Code.UNAVAILABLE)
         try:
-            if name in self._urls:
-                raise ServingError(f"Model `{clip(name)}` is loaded already", Code.ALREADY_EXISTS)
             await self._engine.mounts.add(Bundle(name, Local(self._confined(url))))
         except ServingError as error:
             if error.code == Code.ALREADY_EXISTS:

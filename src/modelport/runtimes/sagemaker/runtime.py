@@ -8,8 +8,9 @@ import inspect
 import logging
 import os
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import AsyncIterator, Iterator, Sequence
 from pathlib import Path
+from types import FunctionType
 from typing import Any, Callable
 
 from modelport.compat import sagemaker
@@ -63,7 +64,8 @@ class ScriptRuntime(Runtime):
         if "pre_model_fn" in own:
             own["pre_model_fn"](launch.path)
         self._model = own.get("model_fn", self._defaults.model_fn)(launch.path)
-        self._defaults.loaded(self._model)
+        if "transform_fn" not in own and not {"input_fn", "predict_fn"} <= own.keys():
+            self._defaults.loaded(self._model)
         if "model_warmup_fn" in own:
             own["model_warmup_fn"](launch.path, self._model)
 
@@ -103,7 +105,7 @@ class ScriptRuntime(Runtime):
             read, predict, write = self._steps
             result = predict(read(content, kind.clean), self._model)
             self._writing = True
-            if "output_fn" in self._own or not isinstance(result, Iterator):
+            if "output_fn" in self._own or not isinstance(result, (Iterator, AsyncIterator)):
                 result = write(result, accept)
         return answers.unpack(result, accept, state)
 
@@ -136,7 +138,10 @@ class ScriptRuntime(Runtime):
         module = user_code.import_file(Path(path), first=True)
         # It often was the training script too, whose pickles name its classes under `__main__`.
         for name, value in vars(module).items():
-            if getattr(value, "__module__", None) == module.__name__:
+            if (
+                issubclass(type(value), (type, FunctionType))
+                and value.__module__ == module.__name__
+            ):
                 vars(sys.modules["__main__"]).setdefault(name, value)
         found = {name: getattr(module, name, None) for name in _ARGUMENTS}
         return {name: self._bind(name, f) for name, f in found.items() if f is not None}
