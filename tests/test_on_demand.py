@@ -240,6 +240,15 @@ def test_the_python_api(tmp_path, gate):
         np.testing.assert_array_equal(server.infer("slow", {"X": ints(1)})["Y"], [1])
 
 
+def test_a_stop_ends_the_requests_that_wait_for_a_load(tmp_path, gate):
+    python_model(tmp_path / "m", "slow", slow_to_load(gate))
+    with modelport.Server(tmp_path / "m", on_demand=True, exit_timeout_secs=0) as server:
+        waiting = server.stream("slow", {"X": ints(1)})
+        gate.wait_until_reached()
+    with pytest.raises(modelport.UnavailableError, match="stopping"):
+        next(waiting)
+
+
 def test_a_sagemaker_endpoint_of_many_archives(tmp_path):
     for factor in (2, 3):
         source = DOUBLER.replace("return 2", f"return {factor}")

@@ -69,6 +69,11 @@ class Demand:
         for task in self._tasks:
             task.cancel()
         await asyncio.gather(*self._tasks, return_exceptions=True)
+        # A task that was cancelled before it began has told nobody.
+        for entry in list(self._registry.entries.values()):
+            entry.settle()
+        if self._next_scan is not None:
+            self._next_scan.release()
 
     def knows(self, name: str) -> bool:
         return name in self.found or name in self._mounted
