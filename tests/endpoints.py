@@ -2,8 +2,6 @@
 
 import io
 import json
-import os
-import subprocess
 import sys
 import tarfile
 import textwrap
@@ -13,7 +11,7 @@ import boto3
 import numpy as np
 from botocore.config import Config
 
-from harness import Server, write
+from harness import Server, refusal, write
 
 JSON, CSV, NPY, NPZ = "application/json", "text/csv", "application/x-npy", "application/x-npz"
 ATTRIBUTES = "X-Amzn-SageMaker-Custom-Attributes"
@@ -100,17 +98,7 @@ def runtime(server):
 
 
 def refused(root, *arguments, **more):
-    """All that an endpoint printed before it gave up."""
-    done = subprocess.run(
-        [*COMMAND, *arguments],
-        capture_output=True,
-        text=True,
-        timeout=120,
-        check=False,
-        env=os.environ | variables(root, more),
-    )
-    assert done.returncode in (1, 2), done
-    return done.stdout + done.stderr
+    return refusal(*arguments, env=variables(root, more), program=COMMAND)
 
 
 class Endpoint(Server):

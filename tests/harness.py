@@ -186,9 +186,9 @@ def alive(process):
         return False
 
 
-def refusal(*arguments, env=None):
+def refusal(*arguments, env=None, program=SERVE):
     """All that a server printed before it gave up."""
-    command = [*SERVE, *map(str, arguments)]
+    command = [*program, *map(str, arguments)]
     done = subprocess.run(
         command,
         capture_output=True,

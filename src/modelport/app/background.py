@@ -13,7 +13,7 @@ import uvloop
 
 from modelport.app.node import Node
 from modelport.core.errors import Code, NotYetError, ServingError, SetupError
-from modelport.engine.engine import load_failures
+from modelport.engine.loader import load_failures
 from modelport.engine.threads import in_thread
 
 _STOPPED = "the server has stopped, and cannot restart; make a new one"

@@ -39,7 +39,9 @@ class Node:
     ) -> None:
         """As a SageMaker `container`, it also serves what the platform puts under /opt/ml."""
         self._settings = settings
-        on_demand = _demand_rules(settings)
+        if settings.load_model and not _loads_by_name(settings):
+            raise SetupError("--load-model needs --model-control-mode explicit")
+        on_demand, shared = _demand_rules(settings), _shared(settings)
         endpoint = container or hosting.endpoint()
         single = container is not None and not endpoint.multi_model
         options = _load_options(settings, endpoint, alone=single and not on_demand)
@@ -50,9 +52,7 @@ class Node:
         self._first = _first_models(
             settings, self._sources, [default] if single and default else []
         )
-        self.engine = Engine(
-            catalog, settings.model_control_mode, options, _shared(settings), on_demand
-        )
+        self.engine = Engine(catalog, settings.model_control_mode, options, shared, on_demand)
         self.engine.expect(self._sources, self._first)
         regions = Regions(settings.allow_client_shm)
         self.service = Service(self.engine, settings.strict_readiness, regions, logs)
@@ -119,11 +119,13 @@ def _default_model(
     return next(iter(hosted or names)) if len(hosted or names) == 1 else ""
 
 
+def _loads_by_name(settings: Settings) -> bool:
+    return settings.model_control_mode == "explicit" or settings.on_demand
+
+
 def _first_models(settings: Settings, names: Collection[str], hosted: list[str]) -> list[str]:
     """Those that load at start."""
-    if settings.model_control_mode != "explicit" and not settings.on_demand:
-        if settings.load_model:
-            raise SetupError("--load-model needs --model-control-mode explicit")
+    if not _loads_by_name(settings):
         if not names:
             log.warning("There are no models to serve")
         return list(names)

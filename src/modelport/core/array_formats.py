@@ -14,6 +14,7 @@ from modelport.core.errors import ServingError, clip
 from modelport.core.tensor import Array, Buffer
 
 READABLE = (media.JSON, media.CSV, media.NPY, media.NPZ)
+READABLE_OR_LIBSVM = (*READABLE, *media.LIBSVM)
 WRITABLE = (media.JSON, media.CSV, media.NPY)
 
 _MOST_INFLATED = 1 << 30  # bytes that a sparse body may stand for
@@ -138,10 +139,12 @@ def read_libsvm(body: str, width: int | None) -> Any:
     rows: list[dict[int, float]] = []
     for number, line in enumerate(body.splitlines(), 1):
         words = line.partition("#")[0].split()
+        if not words:
+            continue
         try:
-            if words and ":" not in words[0]:
-                float(words[0])
-            pairs = [w.split(":") for w in words[words != [] and ":" not in words[0] :]]
+            if ":" not in words[0]:
+                float(words.pop(0))
+            pairs = [word.split(":") for word in words]
             row = {int(key): float(value) for key, value in pairs if key != "qid"}
             if not all(0 <= key < 2**31 - 1 for key in row):
                 raise ValueError
@@ -149,7 +152,7 @@ def read_libsvm(body: str, width: int | None) -> Any:
             raise ServingError(
                 f"line {number} is `{clip(line)}`; expected INDEX:VALUE pairs, after a label or not"
             ) from None
-        rows += [row] if words else []
+        rows.append(row)
     if not rows:
         raise ServingError("the body has no rows")
     first = int(all(len(row) == width and 0 not in row for row in rows))

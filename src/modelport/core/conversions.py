@@ -22,8 +22,6 @@ from modelport.core.tensor import (
     to_array,
 )
 
-READABLE = (*array_formats.READABLE, *media.LIBSVM)
-
 _WRAPPERS = ("instances", "inputs")  # the one key of an object that holds the real body
 _SPARSE_IS_MISSING = ("xgboost", "fil")  # to other frameworks, an absent value is a zero
 _TORCH = ("pytorch", "pytorch_libtorch")
@@ -37,8 +35,8 @@ def to_tensors(body: bytes, kind: media.MediaType, spec: ModelSpec) -> list[Tens
     elif kind.name == media.CSV:
         arrays = _from_csv(media.text(body, kind.charset), inputs, spec)
     elif kind.name == media.NPY:
-        arrays = _spread(array_formats.read_npy(body), inputs, spec)
-    elif kind.name in READABLE:
+        arrays = _spread(array_formats.read_npy(body), inputs)
+    elif kind.name in array_formats.READABLE_OR_LIBSVM:
         width = (inputs[0].dims or (-1,))[-1] if len(inputs) == 1 else -1
         matrix = (
             array_formats.read_npz(body)
@@ -46,9 +44,9 @@ def to_tensors(body: bytes, kind: media.MediaType, spec: ModelSpec) -> list[Tens
             else array_formats.read_libsvm(media.text(body), width if width > 0 else None)
         )
         missing = spec.platform in _SPARSE_IS_MISSING or "xgboost" in spec.traits
-        arrays = _spread(array_formats.densify(matrix, math.nan if missing else 0), inputs, spec)
+        arrays = _spread(array_formats.densify(matrix, math.nan if missing else 0), inputs)
     else:
-        raise media.unsupported(kind.name, READABLE)
+        raise media.unsupported(kind.name, array_formats.READABLE_OR_LIBSVM)
     declared, typed = spec.inputs or {}, kind.name == media.NPY
     return [
         _tensor(declared.get(name) or TensorSpec(name), array, spec, typed)
@@ -83,7 +81,7 @@ def _from_json(value: Any, inputs: list[TensorSpec], spec: ModelSpec) -> dict[st
             raise ServingError("the JSON's objects differ in their keys")
         value = {key: [item[key] for item in value] for key in value[0]}
     if not isinstance(value, dict):
-        return _spread(_array(value), inputs, spec)
+        return _spread(_array(value), inputs)
     if spec.inputs is None or value.keys() <= spec.inputs.keys():
         return {name: _array(item) for name, item in value.items()}
     order = tables.match(list(value), names)
@@ -93,7 +91,7 @@ def _from_json(value: Any, inputs: list[TensorSpec], spec: ModelSpec) -> dict[st
             f"expected an array, or the keys {clip(listing(names or spec.inputs), 300)}"
         )
     items = list(value.values())
-    return _spread(np.atleast_2d(_array([items[at] for at in order]).T), inputs, spec)
+    return _spread(np.atleast_2d(_array([items[at] for at in order]).T), inputs)
 
 
 def _from_csv(body: str, inputs: list[TensorSpec], spec: ModelSpec) -> dict[str, Array]:
@@ -119,7 +117,7 @@ def _array(value: Any) -> Array:
     return np.array(value, object) if array.dtype.kind == "U" else array
 
 
-def _spread(array: Array, inputs: list[TensorSpec], spec: ModelSpec) -> dict[str, Array]:
+def _spread(array: Array, inputs: list[TensorSpec]) -> dict[str, Array]:
     """All of it to the only input, or a column to each."""
     if len(inputs) == 1:
         return {inputs[0].name: array}

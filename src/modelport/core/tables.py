@@ -6,7 +6,7 @@ import contextlib
 import csv
 import io
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -75,22 +75,17 @@ class Table:
         return self.numbers(at) if numeric else self.strings(at)
 
     def _split(self, body: str, separator: str, trim: bool) -> None:
-        stream = io.StringIO(body, newline="")
-        reader = csv.reader(stream, delimiter=separator, skipinitialspace=trim, strict=True)
         gap = 0  # the first blank line after a row
-        try:
-            for row in reader:
-                if not row or (len(row) == 1 and not row[0].strip()):
-                    gap = gap or (reader.line_num if self.rows else 0)
-                    continue
-                if gap and len(row) == 1:  # of one column: is it a gap, or a missing value?
-                    raise _no_values(gap)
-                if len(row) > 1 and not "".join(row).strip():
-                    raise _no_values(reader.line_num)
-                self.rows.append(row)
-                self._lines.append(reader.line_num)
-        except csv.Error as error:
-            raise ServingError(f"line {reader.line_num} is not valid CSV: {error}") from None
+        for line, row in numbered_rows(body, separator, trim):
+            if not row or (len(row) == 1 and not row[0].strip()):
+                gap = gap or (line if self.rows else 0)
+                continue
+            if gap and len(row) == 1:  # of one column: is it a gap, or a missing value?
+                raise _no_values(gap)
+            if len(row) > 1 and not "".join(row).strip():
+                raise _no_values(line)
+            self.rows.append(row)
+            self._lines.append(line)
 
     def _drop_header(self, names: Sequence[str], text: bool) -> None:
         first = self.rows[0]
@@ -133,6 +128,19 @@ def read(body: str, names: Sequence[str] = (), numbers: bool = False) -> Array:
     table = Table(body, names)
     columns = [table.numbers(at) if numbers else table.column(at) for at in range(table.width)]
     return np.stack(columns, axis=1)
+
+
+def numbered_rows(
+    body: str, separator: str = ",", trim: bool = False
+) -> Iterator[tuple[int, list[str]]]:
+    """Each row, blank ones too, with the line that it ends on."""
+    stream = io.StringIO(body, newline="")
+    reader = csv.reader(stream, delimiter=separator, skipinitialspace=trim, strict=True)
+    try:
+        for row in reader:
+            yield reader.line_num, row
+    except csv.Error as error:
+        raise ServingError(f"line {reader.line_num} is not valid CSV: {error}") from None
 
 
 def write(value: Any) -> str:

@@ -8,7 +8,7 @@ from typing import Any
 
 from modelport.core.errors import Code, NotYetError, ServingError, clip, is_out_of_memory
 from modelport.engine.eviction import Evictor
-from modelport.engine.loader import Loader, Order, When
+from modelport.engine.loader import Loader, Order, When, load_failures
 from modelport.engine.model import Model
 from modelport.engine.registry import Registry
 from modelport.engine.waiting import Waiting
@@ -88,7 +88,7 @@ class Demand:
             raise NotYetError(f"Model `{clip(name)}` is being looked for", self._next_scan.add)
         failed, why = self._failures.get(name, (-_RETRY, ""))
         if time.monotonic() < failed + _RETRY:
-            raise ServingError(f"Model `{name}` failed to load: {why}", Code.INTERNAL)
+            raise ServingError(load_failures({name: why}), Code.INTERNAL)
         self._registry.entry(name).hold_requests()
         self._run(self._load(name, self.found if name in self.found else dict(self._mounted)))
 

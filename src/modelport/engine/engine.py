@@ -12,7 +12,7 @@ from modelport.engine.custom_metrics import CustomMetrics
 from modelport.engine.demand import Demand
 from modelport.engine.eviction import DemandRules, Evictor
 from modelport.engine.lifecycle import Lifecycle
-from modelport.engine.loader import Loader, Order, When
+from modelport.engine.loader import Loader, Order, When, load_failures
 from modelport.engine.model import Model, Shared
 from modelport.engine.mounts import Mounts
 from modelport.engine.polling import Poller
@@ -28,10 +28,6 @@ from modelport.formats.sources import Source, Uploaded
 log = logging.getLogger(__name__)
 
 _SECOND_LOOK = 0.5  # seconds that a change must hold still, when polling was asked for by a call
-
-
-def load_failures(failures: Mapping[str, str]) -> str:
-    return "; ".join(f"Model `{name}` failed to load: {why}" for name, why in failures.items())
 
 
 class Engine:

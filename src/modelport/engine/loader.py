@@ -24,6 +24,10 @@ log = logging.getLogger(__name__)
 _SLOW_LOAD = 3.0  # seconds before the log says that a model is still loading
 
 
+def load_failures(failures: Mapping[str, str]) -> str:
+    return "; ".join(f"Model `{name}` failed to load: {why}" for name, why in failures.items())
+
+
 class When(Enum):
     ALWAYS = auto()
     UNLESS_CURRENT = auto()  # unless it serves, and its files have not changed

@@ -22,7 +22,7 @@ def is_measurable() -> bool:
 
 
 def measure(pids: Iterable[int]) -> Usage:
-    """Blocks for a millisecond or so for each process. One that is gone holds nothing."""
+    """Blocks for a few milliseconds for each process. One that is gone holds nothing."""
     share = private = 0
     for pid in pids:
         for name, size in _FIELD.findall(_maps(pid)):

@@ -2,7 +2,7 @@
 
 from modelport.core.errors import Code, ServingError, clip
 from modelport.engine.lifecycle import Lifecycle
-from modelport.engine.loader import Loader, Order, When
+from modelport.engine.loader import Loader, Order, When, load_failures
 from modelport.engine.registry import Registry
 from modelport.formats.sources import Source
 
@@ -24,7 +24,7 @@ class Mounts:
         try:
             if failure := await self._loader.load(name, Order({name: source}, When.ALWAYS)):
                 await self._clear(name, None)
-                raise ServingError(f"Model `{name}` failed to load: {failure}", Code.INTERNAL)
+                raise ServingError(load_failures({name: failure}), Code.INTERNAL)
             self.sources[name] = source
         finally:
             self._changing.discard(name)

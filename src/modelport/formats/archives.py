@@ -39,6 +39,11 @@ def unpacked(path: Path, identity: str, limit: int | None, links_out: bool = Fal
     )
 
 
+def contents(entry: store.Hold) -> Path:
+    """The one folder in what `unpacked` returned."""
+    return next(entry.folder.iterdir())
+
+
 class _RefusalError(Exception):
     pass
 

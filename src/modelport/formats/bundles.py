@@ -37,7 +37,7 @@ class Bundle(Source):
         finally:
             if hold is not None:
                 hold.release()
-        return next(unpacked.folder.iterdir()), unpacked
+        return archives.contents(unpacked), unpacked
 
     def describe(self, found: Found, options: LoadOptions, override: Override) -> list[Artifact]:
         path = layout.top(found.path, options.script) if found.path.is_dir() else found.path
@@ -49,7 +49,7 @@ class Bundle(Source):
                     member = _Member(self.name, folder, found.hold)
                     found.members[member.name] = member
         if not path.is_dir():
-            artifacts = [_bare(artifact, options, None) for artifact in files.versions(path)]
+            artifacts = [_bare(files.version_of(path), options, None)]
         elif repository.is_model_folder(path):
             artifacts = repository.versions(path, options, override, any_name=True)
         else:

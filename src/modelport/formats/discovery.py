@@ -109,7 +109,7 @@ class Catalog:
         if earlier := self._unpacked.get(place):
             earlier.release()
         self._unpacked[place] = hold
-        return self._contents(next(hold.folder.iterdir()), name, hold, identity)
+        return self._contents(archives.contents(hold), name, hold, identity)
 
     def _contents(
         self, folder: Path, name: str, hold: Hold | None, where: str = ""

@@ -34,13 +34,13 @@ _UNSUPPORTED = {
 _BACKENDS = {"onnx": "onnxruntime", "torchscript": "pytorch", "torch_export": "pytorch"}
 TORCH_SUFFIXES = (".pt", ".pth", ".pt2")
 _XGBOOST_NAME = re.compile(r"xgboost-model(-[0-9]+)?")  # from SageMaker; numbered by fold
+# A Python file is more often code around a model than a model itself.
+_SURELY_A_MODEL = {*_BY_SUFFIX, *TORCH_SUFFIXES, *_UNSUPPORTED} - {".py"}
 _MAYBE_A_MODEL = ("", ".json", ".txt", ".model", ".sav")
 
 
 def has_a_models_name(path: Path) -> bool:
-    """A Python file is more often code around a model than a model itself."""
-    known = {*_BY_SUFFIX, *TORCH_SUFFIXES, *_UNSUPPORTED} - {".py"}
-    return path.suffix.lower() in known and not path.name.startswith(".")
+    return path.suffix.lower() in _SURELY_A_MODEL and not path.name.startswith(".")
 
 
 def is_model_file(path: Path) -> bool:
@@ -67,9 +67,9 @@ def version_in(folder: Path) -> Artifact:
     """Of the one model file in a folder. The folds of a cross-validation count as one."""
     paths = model_files(folder) or list(folder.glob("model.py"))
     if len(paths) > 1 and all(_XGBOOST_NAME.fullmatch(path.name) for path in paths):
-        return replace(versions(paths[0])[0], extras={"folds": "/".join(p.name for p in paths)})
+        return replace(version_of(paths[0]), extras={"folds": "/".join(p.name for p in paths)})
     if file := main_file(paths):
-        return versions(file)[0]
+        return version_of(file)
     if paths:
         raise SetupError(
             f"{folder} holds {clip(listing(path.name for path in paths), 300)}; "
@@ -81,14 +81,14 @@ def version_in(folder: Path) -> Artifact:
     )
 
 
-def versions(path: Path) -> list[Artifact]:
+def version_of(path: Path) -> Artifact:
     runtime = recognise(path)
     config = ModelConfig(name=path.stem, backend=_BACKENDS.get(runtime, runtime))
     config.platform = {"onnx": "onnxruntime_onnx", "torchscript": "pytorch_libtorch"}.get(
         runtime, ""
     )
     config.default_model_filename = path.name
-    return [Artifact(path.stem, 1, runtime, path, config, ConfigFile(path))]
+    return Artifact(path.stem, 1, runtime, path, config, ConfigFile(path))
 
 
 def recognise(path: Path) -> str:

@@ -15,9 +15,11 @@ def top(folder: Path, script: ScriptOptions) -> Path:
         if len(inside) != 1 or inside[0].is_symlink() or inside[0].name == "code":
             break
         path = inside[0]
+    if not script.submitted:
+        return path
     triton = repository.is_model_folder(path) or is_repository(path)
     # A script that was submitted apart knows its way from the very top.
-    return folder if script.submitted and not (triton or scripts.own(path, script)) else path
+    return path if triton or scripts.own(path, script) else folder
 
 
 def is_model(folder: Path, script: ScriptOptions) -> bool:

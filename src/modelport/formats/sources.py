@@ -77,7 +77,7 @@ class Source(ABC):
     def describe(self, found: Found, options: LoadOptions, override: Override) -> list[Artifact]:
         path = found.path
         if not path.is_dir():
-            return files.versions(path)
+            return [files.version_of(path)]
         if layout.is_model(path, options.script) and not repository.is_model_folder(path):
             return scripts.versions(path, options)
         return repository.versions(path, options, override)

@@ -9,7 +9,7 @@ import io
 from typing import Any, Callable
 
 from modelport.compat.sagemaker.errors import UnsupportedFormatError
-from modelport.core import array_formats, media
+from modelport.core import array_formats, media, tables
 from modelport.core.errors import ServingError, clip, listing
 
 _IMAGES = {name: f"image/{name.lower()}" for name in ("JPEG", "PNG", "TIFF", "BMP", "GIF", "WEBP")}
@@ -60,11 +60,7 @@ def encode(content: Any, accept_type: str = media.JSON) -> bytes | str:
 
 
 def _read_csv(text: str) -> dict[str, Any]:
-    reader = csv.reader(io.StringIO(text, newline=""), strict=True)
-    try:
-        rows = [(reader.line_num, row) for row in reader if "".join(row).strip()]
-    except csv.Error as error:
-        raise ServingError(f"line {reader.line_num} is not valid CSV: {error}") from None
+    rows = [(line, row) for line, row in tables.numbered_rows(text) if "".join(row).strip()]
     header = [name.strip().lower() for name in rows[0][1]] if rows else []
     if len(rows) < 2 or not {"inputs", "question", "context"} & set(header):
         raise ServingError(

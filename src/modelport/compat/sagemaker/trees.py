@@ -17,7 +17,7 @@ def features(obj: Any, content_type: str, names: Sequence[str], width: int | Non
     if kind.name in media.LIBSVM:
         return array_formats.read_libsvm(media.text(obj, kind.charset), width)
     if kind.name not in array_formats.READABLE:
-        raise media.unsupported(kind.name, (*array_formats.READABLE, *media.LIBSVM))
+        raise media.unsupported(kind.name, array_formats.READABLE_OR_LIBSVM)
     matrix = array_formats.read(obj, content_type, names, numbers=True)
     return matrix if kind.name == media.NPZ else np.atleast_2d(matrix)
 
@@ -25,7 +25,7 @@ def features(obj: Any, content_type: str, names: Sequence[str], width: int | Non
 def decode(obj: Any, content_type: str) -> Any:
     import xgboost
 
-    if media.parse(content_type).name not in (*array_formats.READABLE, *media.LIBSVM):
+    if media.parse(content_type).name not in array_formats.READABLE_OR_LIBSVM:
         raise UnsupportedFormatError(content_type)
     return xgboost.DMatrix(features(obj, content_type, (), None))
 

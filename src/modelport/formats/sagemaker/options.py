@@ -52,7 +52,7 @@ class Submitted:
         if not path.is_file():
             return path
         self._holds.append(archives.unpacked(path, identity, archive_limit))
-        return next(self._holds[-1].folder.iterdir())
+        return archives.contents(self._holds[-1])
 
 
 @dataclass(frozen=True)
