@@ -28,7 +28,8 @@ schema: .venv/.dev
 		--descriptor_set_out=src/modelport/formats/model_config.binpb model_config.proto
 	$(BIN)/python -m grpc_tools.protoc -I src/modelport/formats -I src/modelport/codecs/protos \
 		--include_imports --descriptor_set_out=src/modelport/codecs/protos/services.binpb \
-		inference.proto health.proto reflection.proto
+		inference.proto health.proto reflection.proto kserve.proto \
+		torchserve_inference.proto torchserve_management.proto
 
 # Pin what .venv holds now.
 constraints: .venv/.dev

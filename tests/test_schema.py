@@ -14,6 +14,7 @@ from modelport.codecs.grpc_schema import POOL
 from modelport.formats.schema import ModelConfig
 
 FORMATS, PROTOS = ROOT / "src/modelport/formats", ROOT / "src/modelport/codecs/protos"
+SERVICES = "inference health reflection kserve torchserve_inference torchserve_management"
 
 
 def outline(descriptor):
@@ -58,7 +59,7 @@ def test_each_service_equals_the_clients(module):
     ("compiled", "sources"),
     [
         (FORMATS / "model_config.binpb", ["model_config.proto"]),
-        (PROTOS / "services.binpb", ["inference.proto", "health.proto", "reflection.proto"]),
+        (PROTOS / "services.binpb", [f"{name}.proto" for name in SERVICES.split()]),
     ],
     ids=["config", "services"],
 )

@@ -51,7 +51,8 @@ def _model_url(name: str, url: str, start: str = "v2/models") -> str:
 
 def _example(spec: ModelSpec, url: str) -> str | None:
     if spec.payload:
-        target = shlex.quote(_model_url(spec.name, url, "endpoints") + "/invocations")
+        target = _model_url(spec.name, url, "endpoints") + "/invocations"
+        target = shlex.quote(target if spec.inputs else _model_url(spec.name, url, "predictions"))
         return f"curl {target} -H 'Content-Type: application/json' -d @request.json"
     if spec.inputs is None or "sequence_batching" in spec.config:
         return None

@@ -5,8 +5,9 @@ import gc
 import logging
 import resource
 import signal
-from collections.abc import Callable
+from collections.abc import Callable, Coroutine
 from contextlib import suppress
+from typing import Any
 
 from modelport.app.banner import banner
 from modelport.app.node import Node
@@ -15,8 +16,22 @@ from modelport.core.allocator import keep_freed_memory
 
 log = logging.getLogger(__name__)
 
+# It opens the ports and loads. It returns the banner, or None if the server cannot go on.
+Start = Callable[[], Coroutine[Any, Any, str | None]]
 
-async def run(node: Node, network: Network, on_ready: Callable[[], None]) -> int:
+
+async def start(node: Node, network: Network, on_loaded: Callable[[], None]) -> str | None:
+    """That of `modelport serve`."""
+    addresses = await node.ports.open(network)
+    if await node.load():
+        return None
+    on_loaded()
+    specs = [spec for spec, _ in node.engine.statistics()]
+    waiting = list(node.engine.demand.found) if node.engine.demand else []
+    return banner(specs, addresses, node.ports.loopback_only, waiting)
+
+
+async def run(node: Node, start: Start, on_ready: Callable[[], None] = lambda: None) -> int:
     """Returns the exit status. Raises SetupError if a port cannot be opened."""
     stopping, impatient = asyncio.Event(), asyncio.Event()  # the first signal, and a second
 
@@ -28,16 +43,13 @@ async def run(node: Node, network: Network, on_ready: Callable[[], None]) -> int
     _allow_many_files()
     keep_freed_memory()
     try:
-        addresses = await node.ports.open(network)
-        loading = asyncio.create_task(node.load())
-        if not await _unless(stopping, loading):
+        starting = asyncio.create_task(start())
+        if not await _unless(stopping, starting):
             return 0
-        if loading.result():
+        if starting.result() is None:
             return 1
+        print(starting.result(), flush=True)
         on_ready()
-        specs = [spec for spec, _ in node.engine.statistics()]
-        waiting = list(node.engine.demand.found) if node.engine.demand else []
-        print(banner(specs, addresses, node.ports.loopback_only, waiting), flush=True)
         gc.freeze()  # what start-up made is seldom garbage, so collections need not walk it
         gc.set_threshold(5000)  # above what the requests in flight hold, which is not garbage
 

@@ -10,6 +10,7 @@ from modelport.app.ports import Ports
 from modelport.app.settings import Settings
 from modelport.core.errors import ServingError, SetupError, listing
 from modelport.engine import memory
+from modelport.engine.batcher import Room
 from modelport.engine.cache import Cache
 from modelport.engine.engine import Engine
 from modelport.engine.eviction import DemandRules
@@ -149,13 +150,13 @@ def _load_options(settings: Settings, endpoint: Endpoint, alone: bool) -> LoadOp
         crowd=settings.on_demand or endpoint.multi_model,
         default_model=endpoint.default_model,
         script=hosting.script(alone),
+        archive_requirements=hosting.switch("TS_INSTALL_PY_DEP_PER_MODEL"),
     )
 
 
 def _shared(settings: Settings) -> Shared:
     limits = Limits(
-        max_queue_size=settings.max_queue_size,
-        max_queue_bytes=settings.max_queue_bytes,
+        room=Room(settings.max_queue_size, settings.max_queue_bytes),
         load_timeout=settings.load_timeout,
         load_threads=settings.model_load_thread_count,
         finalize_timeout=max(settings.exit_timeout_secs, _FINALIZE_AT_LEAST),

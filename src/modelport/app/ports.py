@@ -4,6 +4,8 @@ import asyncio
 import logging
 import os
 import re
+from collections import Counter
+from dataclasses import replace
 from functools import partial
 
 import msgspec
@@ -12,8 +14,14 @@ from modelport.app import compound_flags
 from modelport.app.settings import Network, Web
 from modelport.core.errors import Code, SetupError
 from modelport.protocols import prometheus
+from modelport.protocols.kserve import v1
+from modelport.protocols.lookup import EngineLookup
 from modelport.protocols.sagemaker import routes as sagemaker
 from modelport.protocols.sagemaker.endpoint import Endpoint
+from modelport.protocols.sagemaker.invoke import Invoker
+from modelport.protocols.torchserve import grpc_inference, inference
+from modelport.protocols.torchserve.front import Front
+from modelport.protocols.torchserve.predict import Predictor
 from modelport.protocols.v2 import routes as v2
 from modelport.protocols.v2.infer import Intake
 from modelport.protocols.v2.service import Service
@@ -22,12 +30,13 @@ from modelport.transport.access import Access, Area
 from modelport.transport.connection import Connection
 from modelport.transport.grpc.methods import Methods
 from modelport.transport.listener import Listener
+from modelport.transport.reader import BodyLimit
 from modelport.transport.routes import Routes
 
 log = logging.getLogger(__name__)
 
 _GZIP_LEVELS = {"none": 0, "low": 1, "medium": 6, "high": 9}
-_METRICS_BODY = 1 << 20  # it takes none
+NO_BODY = BodyLimit(1 << 20)  # for a port that takes none
 
 
 class Ports:
@@ -70,13 +79,24 @@ class Ports:
 
     def routes(self, web: Web, loopback: bool, metrics: bool) -> Routes:
         restricted, forwarded = web_rules(web)
-        routes = Routes(Access(_keys(), restricted, loopback or web.allow_remote_management))
-        intake = Intake(web.http_max_input_size, forwarded)
+        access = Access(api_keys(), restricted, loopback or web.allow_remote_management)
+        routes, intake = Routes(access), Intake(web.http_max_input_size, forwarded)
         v2.add_routes(routes, self._service, intake)
         sagemaker.add_routes(routes, self._service, intake, self._endpoint, own_port=False)
+        self._add_archive_routes(routes, access, intake)
         if metrics:
             prometheus.add_routes(routes, self._service.engine)
         return routes
+
+    def bind(self, name: str, host: str, port: int, setting: str, shared: bool = False) -> Listener:
+        """Its caller opens it. It drains and closes with the others."""
+        self._listeners[name] = Listener(host, port, setting, shared)
+        return self._listeners[name]
+
+    def predictor(self, intake: Intake, keyed: bool) -> Predictor:
+        """Models that are no archives read a body as they do on /invocations."""
+        plain = replace(self._endpoint, inference_type="infer", default_accept="")
+        return Predictor(Invoker(self._service, intake, plain).invoke, keyed)
 
     async def drain(self) -> None:
         """Metrics are served meanwhile."""
@@ -90,16 +110,16 @@ class Ports:
     async def _open_http(self, network: Network, host: str, metrics: bool) -> None:
         listener = self._bind("http", host, network.http_port, network.reuse_http_port)
         routes = self.routes(network, listener.loopback, metrics)
-        await listener.open(partial(Connection, routes, network.http_max_input_size))
+        await listener.open(partial(Connection, routes, BodyLimit(network.http_max_input_size)))
 
     async def _open_sagemaker(self, network: Network, host: str) -> None:
         """The platform loads models from beyond loopback, and has no key to give."""
         restricted, forwarded = web_rules(network)
-        routes = Routes(Access(_keys(), restricted, open_management=True))
+        routes = Routes(Access(api_keys(), restricted, open_management=True))
         intake = Intake(network.http_max_input_size, forwarded)
         sagemaker.add_routes(routes, self._service, intake, self._endpoint, own_port=True)
         listener = self._bind("sagemaker", host, network.sagemaker_port)
-        await listener.open(partial(Connection, routes, network.http_max_input_size))
+        await listener.open(partial(Connection, routes, BodyLimit(network.http_max_input_size)))
 
     async def _open_grpc(self, network: Network, host: str) -> None:
         listener = self._bind("grpc", host, network.grpc_port, network.reuse_grpc_port)
@@ -108,7 +128,7 @@ class Ports:
         )
         is_open = listener.loopback or network.allow_remote_management
         methods = Methods(
-            Access(_keys(), restricted, is_open, refusal=Code.UNAVAILABLE),
+            Access(api_keys(), restricted, is_open, refusal=Code.UNAVAILABLE),
             network.grpc_max_input_size,
             _GZIP_LEVELS[network.grpc_infer_response_compression_level],
         )
@@ -116,22 +136,30 @@ class Ports:
             "--grpc-header-forward-pattern", network.grpc_header_forward_pattern
         )
         v2_grpc.add_methods(methods, self._service, forwarded)
+        lookup = EngineLookup(self._service.engine)
+        grpc_inference.add_methods(methods, lookup, self._service.is_ready)
         context = None
         if network.grpc_use_ssl or network.grpc_use_ssl_mutual:
             from modelport.transport import tls
 
             authority = network.grpc_root_cert if network.grpc_use_ssl_mutual else None
-            context = tls.grpc_context(network.grpc_server_cert, network.grpc_server_key, authority)
+            context = tls.server_context(
+                "h2",
+                network.grpc_server_cert,
+                network.grpc_server_key,
+                ("--grpc-server-cert", "--grpc-server-key"),
+                authority,
+            )
         await listener.open(methods.connection, context)
 
     async def _open_metrics(self, host: str, port: int) -> None:
         routes = Routes(Access((), {}, open_management=False))
         prometheus.add_routes(routes, self._service.engine)
-        await self._bind("metrics", host, port).open(partial(Connection, routes, _METRICS_BODY))
+        await self._bind("metrics", host, port).open(partial(Connection, routes, NO_BODY))
 
     def _warn_if_unmanageable(self, network: Network) -> None:
         exposed = any(not v.loopback for k, v in self._listeners.items() if k in ("http", "grpc"))
-        keyed = _keys() or network.http_restricted_api or network.grpc_restricted_protocol
+        keyed = api_keys() or network.http_restricted_api or network.grpc_restricted_protocol
         if (
             exposed
             and self._service.engine.mode == "explicit"
@@ -143,8 +171,20 @@ class Ports:
             )
 
     def _bind(self, name: str, host: str, port: int, shared: bool = False) -> Listener:
-        self._listeners[name] = Listener(host, port, f"--{name}-port", shared)
-        return self._listeners[name]
+        return self.bind(name, host, port, f"--{name}-port", shared)
+
+    def _add_archive_routes(self, routes: Routes, access: Access, intake: Intake) -> None:
+        """TorchServe's predictions, and KServe v1."""
+        lookup, predictor = (
+            EngineLookup(self._service.engine),
+            self.predictor(intake, bool(access.keys)),
+        )
+        predictions, kserve = Routes(access), Routes(access)
+        inference.add_predictions(predictions, lookup, predictor)
+        v1.add_routes(kserve, lookup, predictor, unwraps=True)
+        for start in ("predictions", "explanations"):
+            routes.mount(f"/{start}/{{rest}}", Front(predictions, Counter()))
+        routes.mount("/v1/models{rest}", Front(kserve, Counter(), own_errors=False))
 
 
 def web_rules(web: Web) -> tuple[dict[Area, tuple[str, str]], re.Pattern[str] | None]:
@@ -176,7 +216,7 @@ def _within_safe_range(network: Network) -> Network:
     return msgspec.structs.replace(network, **moved)
 
 
-def _keys() -> list[str]:
+def api_keys() -> list[str]:
     return [
         key.strip() for key in os.environ.get("MODELPORT_API_KEYS", "").split(",") if key.strip()
     ]

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import NoReturn
 
 import modelport
-from modelport.cli import sagemaker, serve
+from modelport.cli import kserve, sagemaker, serve, torchserve
 from modelport.core.errors import SetupError
 
 
@@ -23,6 +23,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
     parser.add_argument("--version", action="version", version=f"modelport {modelport.__version__}")
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
     serve.add_command(commands.add_parser)
+    torchserve.add_command(commands.add_parser)
+    kserve.add_command(commands.add_parser)
     sagemaker.add_command(commands.add_parser)
     words = list(sys.argv[1:] if arguments is None else arguments)
     given, rest = parser.parse_known_args(words, argparse.Namespace(words=words))

@@ -59,7 +59,7 @@ class Admission:
                 f"and the model needs {listing(required)}"
             )
         rows = self._rows(layout) if spec.batched and layout else 1
-        return rows, frozenset(kind.items())
+        return rows, None if spec.payload else frozenset(kind.items())
 
     def _check_input(self, declared: TensorSpec, datatype: str, shape: Shape) -> None:
         name = clip(declared.name)

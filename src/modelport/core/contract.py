@@ -31,7 +31,7 @@ class Launch:
     first: bool  # this instance describes the model, and speaks for all in warnings
     auto_complete: bool
     trial: bool  # whether to run made-up rows, to learn if the model may be batched
-    extras: dict[str, str]  # what its format found out for its runtime; callers never see this
+    extras: dict[str, Any]  # what its format found out for its runtime; callers never see this
 
 
 class Responses(Protocol):
@@ -62,8 +62,8 @@ class Host(Protocol):
     def ask(self, question: str, *arguments: object) -> Any:
         """Put a question to the engine and wait. Raises ServingError if it refuses."""
 
-    def tell(self, question: str, *arguments: object) -> None:
-        """As `ask`, without waiting."""
+    def tell(self, question: str, *arguments: object, soon: bool = False) -> None:
+        """As `ask`, without waiting. `soon` lets it travel with the running batch's answers."""
 
     def log(self, level: int, text: str) -> None: ...
 

@@ -10,6 +10,7 @@ import numpy as np
 
 from modelport.core import array_formats, media, tables
 from modelport.core.errors import Code, ServingError, clip, listing
+from modelport.core.messages import Request
 from modelport.core.spec import ModelSpec, TensorSpec, fits
 from modelport.core.tensor import (
     DTYPES,
@@ -52,6 +53,27 @@ def to_tensors(body: bytes, kind: media.MediaType, spec: ModelSpec) -> list[Tens
         _tensor(declared.get(name) or TensorSpec(name), array, spec, typed)
         for name, array in arrays.items()
     ]
+
+
+def to_request(body: bytes, kind: media.MediaType, spec: ModelSpec) -> Request:
+    try:
+        request = Request(to_tensors(body, kind, spec))
+    except ServingError as error:
+        raise error.about(spec.name) from None
+    if spec.bare and "predict" in (spec.outputs or ()):  # and not `predict_proba` too
+        request.outputs = ("predict",)
+    return request
+
+
+def to_rows(outputs: Sequence[Tensor]) -> str:
+    """As JSON. Several outputs make an object for each row, if they have the same rows."""
+    arrays = {tensor.name: _plain_array(tensor) for tensor in outputs}
+    if len(arrays) == 1:
+        return media.write_json(*arrays.values())
+    if len({array.shape[:1] for array in arrays.values()}) != 1 or not outputs[0].shape:
+        return media.write_json(arrays)
+    rows = zip(*(array.tolist() for array in arrays.values()))
+    return media.write_json([dict(zip(arrays, row)) for row in rows])
 
 
 def to_body(outputs: Sequence[Tensor], kind: str) -> bytes | str:

@@ -32,6 +32,11 @@ class Request:
         self.outputs = outputs
         self.key = key
 
+    def number(self, name: str) -> int:
+        """A parameter that steers a queue; 0 if there is none. A header of that name is text."""
+        value = (self.parameters or {}).get(name, 0)
+        return max(0, value) if isinstance(value, int) else 0
+
 
 class Response:
     """An answer, an error, or (with neither) the bare end of a stream.

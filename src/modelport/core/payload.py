@@ -1,30 +1,43 @@
 """The calling convention of handlers: a body with headers, in and out.
 
 The body is a BYTES tensor of one element, and the headers are the parameters. So a payload model
-is queued like any other, and answers callers that send tensors too.
+is queued like any other, and answers callers that send tensors too. One with open inputs also takes
+further parts, each by its name.
 """
 
 from __future__ import annotations
 
+import struct
 from typing import Any
 
 from modelport.core.spec import Signature, TensorSpec
-from modelport.core.tensor import Buffer, Tensor, pack_strings
+from modelport.core.tensor import Buffer, Tensor
 
 BODY = "body"
+BODY_SPEC = TensorSpec(BODY, "BYTES", (1,))
+RAW = ":"  # before a tensor's name: it is the part of that name, and no header describes it
 # No header has a colon in its name, and callers cannot send a parameter with one in front.
 STATUS = ":status"  # of a response; 200 if it is missing
 STREAM = ":stream"  # of a request whose caller takes the answer in pieces
+INSTANCES = ":instances"  # of a request whose body is KServe v1's, for a model with no envelope
+LAST = ":last"  # of a response that ends its sequence
+
+_LENGTH = struct.Struct("<I")
 
 
-def signature(traits: dict[str, Any]) -> Signature:
-    tensors = (TensorSpec(BODY, "BYTES", (1,)),)
-    return Signature(tensors, tensors, rows_independent=False, payload=True, traits=traits)
+def signature(traits: dict[str, Any], parts: bool = False) -> Signature:
+    inputs = None if parts else (BODY_SPEC,)
+    return Signature(inputs, (BODY_SPEC,), rows_independent=False, payload=True, traits=traits)
 
 
-def wrap(body: bytes) -> list[Tensor]:
-    return [Tensor(BODY, "BYTES", (1,), pack_strings([body]))]
+def status(chosen: object) -> int:
+    """One that a handler chose. What no answer can have is a 500."""
+    return int(chosen) if isinstance(chosen, int) and 200 <= chosen <= 599 else 500
+
+
+def wrap(body: Buffer, name: str = BODY) -> list[Tensor]:
+    return [Tensor(name, "BYTES", (1,), _LENGTH.pack(len(body)) + body)]
 
 
 def unwrap(tensors: list[Tensor]) -> Buffer:
-    return tensors[0].data[4:]
+    return tensors[0].data[_LENGTH.size :]

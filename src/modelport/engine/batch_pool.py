@@ -19,7 +19,7 @@ class BatchPool(Pool):
         batching, limits = spec.batching, shared.limits
         super().__init__(spec, shared, size, batching.ordered)
         kind = RankedBatcher if RankedBatcher.is_needed(batching) else Batcher
-        self._queue = kind(batching, limits.max_queue_size, limits.max_queue_bytes)
+        self._queue = kind(batching, limits.room)
         self._replay = limits.replay
 
     def _accept(self, job: Job) -> None:

@@ -1,6 +1,8 @@
 """A model's queue, and the policy that cuts it into batches. It has no clock and does no I/O."""
 
+import sys
 from collections import deque
+from typing import NamedTuple
 
 from modelport.core.errors import Code, ServingError
 from modelport.core.spec import Batching
@@ -9,12 +11,27 @@ from modelport.engine.job import Job
 _MOST_SKIPPED = 256  # how far a batch looks past requests of other shapes
 
 
+class Room(NamedTuple):
+    """What a queue may hold."""
+
+    jobs: int = sys.maxsize
+    bytes: int = sys.maxsize
+    setting: str = "--max-queue-size"  # where `jobs` comes from
+
+    def check(self, count: int, size: int, job: Job) -> None:
+        """For a queue that holds `count` jobs of `size` bytes. An empty one takes any request."""
+        if count >= self.jobs:
+            raise queue_full(f"{self.jobs} requests; see {self.setting}")
+        if count and size + job.size > self.bytes:
+            raise queue_full(f"{self.bytes} bytes; see --max-queue-bytes")
+
+
 class Batcher:
-    def __init__(self, batching: Batching, max_jobs: int, max_bytes: int) -> None:
+    def __init__(self, batching: Batching, room: Room) -> None:
         self._batching = batching
-        self._max_jobs = max_jobs
+        self._room = room
+        self._max_jobs, self._max_bytes = room.jobs, room.bytes
         self._most_skipped = 1 if batching.ordered else _MOST_SKIPPED
-        self._max_bytes = max_bytes
         self.jobs: deque[Job] = deque()
         self.bytes = 0
         self.next_deadline = 0  # no job's time in the queue is up before this; 0 for never
@@ -23,7 +40,7 @@ class Batcher:
         """Raises if the queue is full."""
         size = self.bytes + job.size
         if len(self.jobs) >= self._max_jobs or size > self._max_bytes:
-            check_room(len(self.jobs), self.bytes, job, self._max_jobs, self._max_bytes)
+            self._room.check(len(self.jobs), self.bytes, job)
         self.jobs.append(job)
         self.bytes = size
 
@@ -80,14 +97,6 @@ class Batcher:
             jobs.remove(job)  # found at or near the front
             self.bytes -= job.size
         return batch
-
-
-def check_room(count: int, size: int, job: Job, max_jobs: int, max_bytes: int) -> None:
-    """For a queue that holds `count` jobs of `size` bytes. An empty one takes any request."""
-    if count >= max_jobs:
-        raise queue_full(f"{max_jobs} requests; see --max-queue-size")
-    if count and size + job.size > max_bytes:
-        raise queue_full(f"{max_bytes} bytes; see --max-queue-bytes")
 
 
 def queue_full(limit: str) -> ServingError:

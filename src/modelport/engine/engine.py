@@ -17,6 +17,7 @@ from modelport.engine.model import Model, Shared
 from modelport.engine.mounts import Mounts
 from modelport.engine.polling import Poller
 from modelport.engine.registry import Registry, Row
+from modelport.engine.samples import Samples
 from modelport.engine.stats import Stats
 from modelport.engine.threads import in_thread
 from modelport.formats import overrides
@@ -47,6 +48,7 @@ class Engine:
         self.all_ready = registry.all_ready
         self.tracer = shared.tracer
         self.metrics = metrics = CustomMetrics()
+        self.samples = Samples(metrics)
         questions = {
             "model_ready": self.is_ready,
             "load_model": self._load_for_a_model,
@@ -55,9 +57,11 @@ class Engine:
             "metric": metrics.declare,
             "metric_update": metrics.update,
             "metric_value": metrics.value,
+            "metric_sample": self.samples.take,
         }
         services = Services(self._find_for_a_model, registry.scoped, questions)  # type: ignore[arg-type]
         self._lifecycle = Lifecycle(options, shared, services)
+        self.gpus = self._lifecycle.gpus
         assembly = Assembly(registry, self._lifecycle, shared)
         self._loader = Loader(registry, self._lifecycle, assembly, options, shared.limits)
         self._poller = Poller(catalog, registry, self._loader)

@@ -1,5 +1,6 @@
 """One request's way through an ensemble. Each step starts as soon as its inputs are there."""
 
+import asyncio
 from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -42,6 +43,7 @@ class Run:
         self._plan = plan
         self._has_rows = ensemble.graph.has_rows
         self.jobs: dict[Job, int] = {}  # the steps that run now, with their numbers
+        self._alarms: dict[Job, asyncio.TimerHandle] = {}
         self._scopes: set[_Scope] = set()
         self._line = Line[_Scope, None](self._pass_on)
         self._ready: list[Response] = []
@@ -63,6 +65,8 @@ class Run:
         jobs, self.jobs = self.jobs, {}
         for job in jobs:
             job.cancel()
+        while self._alarms:
+            self._alarms.popitem()[1].cancel()
         while self._scopes:
             self._scopes.pop().values.clear()
 
@@ -127,7 +131,7 @@ class Run:
         scope.open -= 1
         self._advance(scope)
 
-    def _start_step(self, scope: _Scope, number: int) -> None:
+    def _start_step(self, scope: _Scope, number: int, tried: int = 0) -> None:
         step, model = self._ensemble.graph.steps[number], self._ensemble.steps[number]
         inputs = [
             _adapt(tensor, self._has_rows[name], key, model.spec)
@@ -141,15 +145,30 @@ class Run:
             raise ServingError(model.down, Code.UNAVAILABLE).about(step.model)
         own = self._job.request
         request = Request(inputs, own.id, own.parameters, tuple(step.writes))
-        job: Job = model.submit(request, lambda response: self._receive(scope, job, response))
+        job: Job = model.submit(request, lambda answer: self._receive(scope, job, tried, answer))
         self.jobs[job] = number
         scope.open += 1
+        if step.seconds:
+            call_later = asyncio.get_running_loop().call_later
+            self._alarms[job] = call_later(step.seconds, self._overrun, scope, job, tried)
 
-    def _receive(self, scope: _Scope, job: Job, response: Response) -> None:
+    def _overrun(self, scope: _Scope, job: Job, tried: int) -> None:
+        step = self._ensemble.graph.steps[self.jobs[job]]
+        job.cancel()
+        late = ServingError(f"it did not answer within {step.seconds:g} s", Code.DEADLINE_EXCEEDED)
+        self._receive(scope, job, tried, Response(error=late.about(step.model)))
+
+    def _receive(self, scope: _Scope, job: Job, tried: int, response: Response) -> None:
         number = self.jobs.pop(job) if response.final else self.jobs[job]
+        if self._alarms and job in self._alarms:
+            self._alarms.pop(job).cancel()
         try:
             if response.error is not None:
-                raise response.error
+                if tried == self._ensemble.graph.steps[number].retries:
+                    raise response.error
+                self._start_step(scope, number, tried + 1)
+                scope.open -= 1
+                return
             made = {tensor.name: tensor for tensor in response.outputs or ()}
             writes = self._ensemble.graph.steps[number].writes
             values: Values = {name: made.get(key) for key, name in writes.items()}

@@ -3,6 +3,7 @@
 import asyncio
 import itertools
 import logging
+import time
 from collections.abc import Awaitable, Callable
 from dataclasses import asdict
 from typing import TYPE_CHECKING, Any
@@ -24,6 +25,8 @@ if TYPE_CHECKING:
     from modelport.engine.pool import Pool
 
 log = logging.getLogger(__name__)
+
+_NUMBERS = itertools.count()
 
 
 class Instance:
@@ -48,6 +51,10 @@ class Instance:
         self._keys = itertools.count(1)
         self._replies: asyncio.Queue[tuple[int, Any] | None] = asyncio.Queue()
         self.serving = False
+        self.dismissed = False
+        self.number = next(_NUMBERS)
+        self.born = time.time()
+        self.load_seconds = 0.0
         self._time_limit = time_limit
         self._alarm: asyncio.TimerHandle | None = None
         self.overran = ""  # if it was killed for its time limit, a phrase that says so
@@ -70,7 +77,7 @@ class Instance:
                 await self._warm_up(sample)
         if self.gone.is_set():
             await self._reply()
-        self.serving = True
+        self.serving, self.load_seconds = True, time.time() - self.born
 
     async def stop(self, patience: float, after_batch: bool) -> None:
         """Let the model finalize, and end the worker. A busy one does so only `after_batch`."""

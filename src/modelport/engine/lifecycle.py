@@ -28,17 +28,23 @@ class Lifecycle:
         self._supervisors: dict[Model, Supervisor] = {}
         self._leaving: dict[Model, asyncio.Task[None]] = {}
 
-    async def start(self, artifact: Artifact, hold: Hold | None) -> Model:
-        """A warm version that takes no requests yet. `swap` it in, or `discard` it."""
+    async def gpus(self) -> int:
         if self._gpus is None and self._options.device != "cpu":
             self._gpus = asyncio.create_task(in_thread(machine.count_gpus))
-        gpus = await asyncio.shield(self._gpus) if self._gpus else 0
+        return await asyncio.shield(self._gpus) if self._gpus else 0
+
+    async def start(self, artifact: Artifact, hold: Hold | None) -> Model:
+        """A warm version that takes no requests yet. `swap` it in, or `discard` it."""
+        gpus = await self.gpus()
         supervisor = Supervisor(
             artifact, gpus, self._options, self._shared, self._templates, self._services
         )
         model = await supervisor.start(hold)
         self._supervisors[model] = supervisor
         return model
+
+    async def resize(self, model: Model, workers: int) -> None:
+        await self._supervisors[model].resize(workers)
 
     def swap(self, entry: Entry, versions: dict[int, Model]) -> None:
         """From now on these take the name's requests. Those that they replace finish their own."""

@@ -7,12 +7,13 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from time import monotonic_ns
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Protocol
 
 from modelport.core.admission import Admission
 from modelport.core.errors import Code, ServingError
 from modelport.core.messages import Request, Response
 from modelport.core.spec import ModelSpec
+from modelport.engine.batcher import Room
 from modelport.engine.cache import Cache
 from modelport.engine.job import Deliver, Job
 from modelport.engine.stats import Stats
@@ -26,8 +27,7 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class Limits:
-    max_queue_size: int
-    max_queue_bytes: int
+    room: Room  # of each queue
     load_timeout: float
     load_threads: int  # how many models load at once
     finalize_timeout: float  # for a model that is unloaded
@@ -43,9 +43,15 @@ class Shared:
     tracer: Tracer
 
 
-class Model(ABC):
-    """A dialect uses `spec` and `submit`, and nothing else."""
+class Target(Protocol):
+    """All that a dialect uses of a model."""
 
+    spec: ModelSpec
+
+    def submit(self, request: Request, deliver: Deliver) -> Job: ...
+
+
+class Model(ABC):
     down: str | None = None  # why it takes no requests
     pools: Sequence["Pool"]  # the workers that its requests need
 

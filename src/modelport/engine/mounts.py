@@ -1,8 +1,10 @@
 """Models that a call brings from outside the repositories, as on a multi-model endpoint."""
 
-from modelport.core.errors import Code, ServingError, clip
+from modelport.core.errors import Code, ServingError, SetupError, clip
+from modelport.engine.batch_pool import BatchPool
 from modelport.engine.lifecycle import Lifecycle
 from modelport.engine.loader import Loader, Order, When, load_failures
+from modelport.engine.model import Model
 from modelport.engine.registry import Registry
 from modelport.formats.sources import Source
 
@@ -28,6 +30,32 @@ class Mounts:
             self.sources[name] = source
         finally:
             self._changing.discard(name)
+
+    async def resize(self, source: Source, workers: int) -> None:
+        """`source` describes the same model with that many `workers`. A failure changes nothing.
+
+        Sequences have their places among the workers, so such a model is loaded anew.
+        """
+        name = source.name
+        model = self._registry.entries[name].latest
+        if isinstance(model, BatchPool):
+            try:
+                await self._lifecycle.resize(model, workers)
+            except SetupError as error:
+                failure = source.without_place(str(error))
+                raise ServingError(load_failures({name: failure}), Code.INTERNAL) from None
+        elif why := await self._loader.load(name, Order({name: source}, When.ALWAYS)):
+            raise ServingError(load_failures({name: why}), Code.INTERNAL)
+        self.sources[name] = source
+
+    def call_off(self, name: str) -> None:
+        """An `add` that is under way fails now."""
+        if name in self._changing and name not in self.sources:
+            self._loader.unload(name, steps_too=True)
+
+    def serving(self, name: str) -> Model | None:
+        entry = self._registry.entries.get(name)
+        return entry.latest if entry else None
 
     async def remove(self, name: str, patience: float) -> None:
         """Returns when its workers have ended. After `patience` seconds they are killed."""

@@ -34,6 +34,7 @@ class Pool(Model):
         self.pools = (self,)
         self.size = size  # how many instances it should have
         self.instances: list[Instance] = []
+        self.down_since = 0.0
         self._idle: list[Instance] = []
         self._line = Line[Job, Response](self._release) if ordered else None
         self._advanced: dict[Job, int] = {}  # credit that was given before the reader earned it
@@ -67,6 +68,12 @@ class Pool(Model):
         self.down = None
         self._dispatch()
 
+    def dismiss(self, instance: Instance) -> None:
+        """It gets no further batch."""
+        instance.dismissed = True
+        if instance in self._idle:
+            self._idle.remove(instance)
+
     def finish(
         self,
         instance: Instance,
@@ -83,7 +90,8 @@ class Pool(Model):
                 ended[job] = response
         if raised and len(batch) > 1:
             ended = {job: ended[job] for job in self._repeat(list(ended))}
-        self._idle.append(instance)
+        if not instance.dismissed:
+            self._idle.append(instance)
         self._dispatch()  # first, so that the worker runs while the answers are written
 
         counts, now, succeeded = self.counts, monotonic_ns(), responses.count(None)
@@ -130,6 +138,7 @@ class Pool(Model):
     def stall(self, seat: int) -> None:
         """The instance of this number died, and another has failed to start in its place."""
         if not self.instances:
+            self.down_since = self.down_since if self.down else time.monotonic()
             self.down = "its worker died and has not restarted; the server's log says why"
             self.refuse_all(self.down)
 

@@ -6,7 +6,7 @@ from collections import Counter, deque
 from operator import attrgetter
 
 from modelport.core.spec import Batching, QueuePolicy
-from modelport.engine.batcher import Batcher, check_room, queue_full
+from modelport.engine.batcher import Batcher, Room, queue_full
 from modelport.engine.job import Job
 
 _RANK = attrgetter("rank")
@@ -16,8 +16,8 @@ _AGAIN = (-1, False)  # the rank of what runs a second time
 class RankedBatcher(Batcher):
     """`jobs` is kept in order of rank, and of arrival within a rank."""
 
-    def __init__(self, batching: Batching, max_jobs: int, max_bytes: int) -> None:
-        super().__init__(batching, max_jobs, max_bytes)
+    def __init__(self, batching: Batching, room: Room) -> None:
+        super().__init__(batching, room)
         self._sizes: Counter[int] = Counter()
 
     @staticmethod
@@ -25,15 +25,15 @@ class RankedBatcher(Batcher):
         return bool(batching.levels) or batching.policy != QueuePolicy()
 
     def add(self, job: Job) -> None:
-        batching, given = self._batching, job.request.parameters or {}
-        level = int(given.get("priority", 0))
+        batching, level = self._batching, job.request.number("priority")
         level = level if 1 <= level <= batching.levels else batching.default_level
         policy = self._policy(level)
         if policy.max_size and self._sizes[level] >= policy.max_size:
             raise queue_full(f"{policy.max_size} requests; see max_queue_size in its config")
-        most = sys.maxsize if policy.max_size else self._max_jobs  # a config's bound wins
-        check_room(len(self.jobs), self.bytes, job, most, self._max_bytes)
-        asked = max(0, int(given.get("timeout", 0))) * 1000 if policy.overridable else 0
+        # A config's bound wins.
+        room = self._room._replace(jobs=sys.maxsize) if policy.max_size else self._room
+        room.check(len(self.jobs), self.bytes, job)
+        asked = job.request.number("timeout") * 1000 if policy.overridable else 0
         timeout = min(filter(None, (asked, policy.timeout_ns)), default=0)
         job.rank, job.deadline = (level, False), timeout and job.arrived + timeout
         if job.deadline:

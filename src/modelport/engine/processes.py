@@ -25,6 +25,8 @@ _PRELOAD = {
     "python": ("modelport.runtimes.triton_python",),
     "triton_python": ("modelport.runtimes.triton_python",),
 }
+_PRELOAD["torchserve"] = ("modelport.runtimes.torchserve.runtime",)
+_PRELOAD["torchserve_torch"] = (*_PRELOAD["torchserve"], "torch")
 _PRELOAD |= {
     f"sagemaker_{framework}": ("modelport.runtimes.sagemaker.runtime", *modules)
     for framework, modules in {

@@ -3,6 +3,7 @@
 from functools import partial
 from time import monotonic_ns
 
+from modelport.core import payload
 from modelport.core.errors import Code, ServingError
 from modelport.core.messages import Request, Response
 from modelport.core.spec import ModelSpec
@@ -23,9 +24,8 @@ class SequencePool(Pool):
 
     def __init__(self, spec: ModelSpec, shared: Shared, size: int, rules: Sequencing) -> None:
         super().__init__(spec, shared, size, rules.batching.ordered)
-        limits = shared.limits
         self._rules = rules
-        self._queue = Sequences(rules, size, limits.max_queue_size, limits.max_queue_bytes)
+        self._queue = Sequences(rules, size, shared.limits.room)
         self._closing = False
 
     def submit(self, request: Request, deliver: Deliver) -> Job:
@@ -125,6 +125,8 @@ class SequencePool(Pool):
     def _keep_state(self, job: Job, response: Response) -> None:
         """The caller gets a state only if the config lists it as an output too."""
         states, step = self._rules.states, job.step
+        if response.parameters and response.parameters.pop(payload.LAST, False):
+            step.sequence.open = False
         if not states or not response.outputs:
             return
         for t in response.outputs:

@@ -2,7 +2,6 @@
 
 import heapq
 import itertools
-import sys
 from collections import OrderedDict, deque
 from collections.abc import Hashable
 from dataclasses import dataclass, field
@@ -10,7 +9,7 @@ from dataclasses import dataclass, field
 from modelport.core.errors import ServingError, clip
 from modelport.core.tensor import Tensor
 from modelport.engine import controls
-from modelport.engine.batcher import Batcher, check_room
+from modelport.engine.batcher import Batcher, Room
 from modelport.engine.controls import SequenceId
 from modelport.engine.job import Job
 from modelport.engine.slots import Slots
@@ -41,10 +40,10 @@ class Step:
 class Sequences:
     """Methods that return jobs have dropped those from the queue: they can no longer run."""
 
-    def __init__(self, rules: Sequencing, instances: int, max_jobs: int, max_bytes: int) -> None:
+    def __init__(self, rules: Sequencing, instances: int, room: Room) -> None:
         self._rules = rules
         self._instances = instances
-        self._limits = max_jobs, max_bytes
+        self._room = room
         self.jobs: dict[Job, None] = {}  # all that wait
         self.bytes = 0
         self.live: dict[SequenceId, Sequence] = {}
@@ -57,7 +56,7 @@ class Sequences:
         self._ready: list[Slots | Batcher] = [
             Slots(rules.least_ready, rules.batching.delay_ns)
             if rules.direct
-            else Batcher(rules.batching, sys.maxsize, sys.maxsize)
+            else Batcher(rules.batching, Room())
             for _ in range(instances)
         ]
 
@@ -68,7 +67,7 @@ class Sequences:
         """Raises unless the job is the first step of a sequence, or the next of an open one."""
         request = job.request
         given = request.parameters = dict(request.parameters or {})
-        if self._rules.iterative and not given.get("sequence_id"):
+        if self._rules.iterative and (self._rules.start_is_implied or not given.get("sequence_id")):
             given |= {"sequence_id": self._new_id(), "sequence_start": True}
         id, start = given.get("sequence_id"), bool(given.get("sequence_start"))
         if not id or not isinstance(id, SequenceId):
@@ -78,19 +77,19 @@ class Sequences:
         controls.check_id(self._rules, id)
         if job.rows != 1:
             raise ServingError(f"the batch size is {job.rows}; expected 1 in a sequence")
-        if not start and not self.awaits(id):
+        if not (start or self._rules.start_is_implied or self.awaits(id)):
             raise ServingError(
                 f"sequence `{clip(id)}` was never started, or has ended or been idle too long; "
                 "its first request must have the START flag, `sequence_start`"
             )
-        check_room(len(self.jobs), self.bytes, job, *self._limits)
+        self._room.check(len(self.jobs), self.bytes, job)
         if id not in self.live:
             self.live[id] = Sequence(id)
             self._backlog[self.live[id]] = None
         sequence, end = self.live[id], bool(given.get("sequence_end"))
         sequence.open = not end
         job.step = Step(sequence, start, end, request.inputs, job.kind)
-        timeout = max(0, int(given.get("timeout", 0))) * 1000
+        timeout = request.number("timeout") * 1000
         job.deadline = timeout and job.arrived + timeout
         self._enqueue(job)
         sequence.waiting.append(job)

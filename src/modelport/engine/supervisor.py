@@ -3,6 +3,7 @@
 import asyncio
 import logging
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from modelport.core.contract import Launch
@@ -12,7 +13,7 @@ from modelport.engine import controls, machine
 from modelport.engine.batch_pool import BatchPool
 from modelport.engine.calls import Services
 from modelport.engine.instance import Instance
-from modelport.engine.model import Shared
+from modelport.engine.model import Limits, Shared
 from modelport.engine.pool import Pool
 from modelport.engine.processes import Process, Templates
 from modelport.engine.sequence_pool import SequencePool
@@ -41,35 +42,12 @@ class Supervisor:
     ) -> None:
         self._artifact = artifact
         self._options = options
-        self._shared = shared
-        self._limits = shared.limits
+        self._limits = limits = _own_limits(shared.limits, artifact)
+        self._shared = replace(shared, limits=limits)
         self._templates = templates
         self._services = services
-        places = placement.place(artifact, options, gpus, machine.cores())
-        threads = options.threads or max(1, machine.cores() // len(places))
-        described = bool(artifact.config.input and artifact.config.output)
-        trial = not described and options.max_batch_size not in (0, 1)
-        self._launches = [
-            Launch(
-                runtime=artifact.runtime,
-                name=artifact.name,
-                scope=artifact.scope,
-                version=artifact.version,
-                path=str(artifact.path),
-                bare=artifact.folder is None,
-                config=schema.to_json(artifact.config),
-                instance=place.name,
-                kind=place.kind,
-                gpu=place.gpu,
-                gpu_required=place.gpu_required,
-                threads=threads,
-                first=False,
-                auto_complete=options.auto_complete,
-                trial=trial,
-                extras=artifact.extras,
-            )
-            for place in places
-        ]
+        self._gpus = gpus
+        self._launches = self._plan(artifact)
         self._described = asyncio.Event()
         self._warmup: list[warmup.Sample] = []
         self._started: set[Instance] = set()
@@ -82,20 +60,24 @@ class Supervisor:
 
         It keeps its own copy of `hold`, since a worker that replaces another reads the files anew.
         """
-        launches = [replace(self._launches[0], first=True), *self._launches[1:]]
         try:
             self._holds += [hold.copy()] if hold else []
             await self._enter_own_environment()
-            async with asyncio.TaskGroup() as group:
-                starts = [group.create_task(self._start(*item)) for item in enumerate(launches)]
+            await self._fill([replace(self._launches[0], first=True), *self._launches[1:]])
         except BaseException as error:
             patience = self._limits.finalize_timeout if isinstance(error, Exception) else 0
             await self.stop(patience, after_batch=False)
-            raise (error.exceptions[0] if isinstance(error, ExceptionGroup) else error) from None
-        for start in starts:
-            self._model.add(start.result())
-            self._keepers.append(asyncio.create_task(self._keep(start.result())))
+            raise
         return self._model
+
+    async def resize(self, count: int) -> None:
+        """Instances that stay are not disturbed. If a new one fails to start, none is added."""
+        before = len(self._keepers)
+        self._launches += self._plan(replace(self._artifact, workers=count))[before:]
+        try:
+            await self._fill(self._launches[before:count])
+        finally:
+            await self._vacate(min(count, len(self._keepers)))
 
     async def stop(self, patience: float, after_batch: bool) -> None:
         """With any `patience`, it returns only when the workers' memory is free."""
@@ -125,6 +107,34 @@ class Supervisor:
             return self._templates.pids()
         return [pid for instance in self._started if (pid := instance.link.process.pid)]
 
+    def _plan(self, artifact: Artifact) -> list[Launch]:
+        options = self._options
+        places = placement.place(artifact, options, self._gpus, machine.cores())
+        threads = options.threads or max(1, machine.cores() // len(places))
+        described = bool(artifact.config.input and artifact.config.output)
+        trial = not described and options.max_batch_size not in (0, 1)
+        return [
+            Launch(
+                runtime=artifact.runtime,
+                name=artifact.name,
+                scope=artifact.scope,
+                version=artifact.version,
+                path=str(artifact.path),
+                bare=artifact.folder is None,
+                config=schema.to_json(artifact.config),
+                instance=place.name,
+                kind=place.kind,
+                gpu=place.gpu,
+                gpu_required=place.gpu_required,
+                threads=threads,
+                first=False,
+                auto_complete=options.auto_complete,
+                trial=trial,
+                extras=artifact.extras,
+            )
+            for place in places
+        ]
+
     async def _enter_own_environment(self) -> None:
         if environments.is_named(self._artifact) and (
             environment := await in_thread(environments.prepare, self._artifact, self._options)
@@ -132,8 +142,35 @@ class Supervisor:
             self._templates, self._own_templates = Templates(environment), True
             self._holds += [environment.hold] if environment.hold else []
 
-    async def _fork(self, fds: list[int]) -> Process:
-        launch = self._launches[0]
+    async def _fill(self, launches: list[Launch]) -> None:
+        """The next seats. They take requests once all of them are warm."""
+        seats = enumerate(launches, len(self._keepers))
+        try:
+            async with asyncio.TaskGroup() as group:
+                starts = [group.create_task(self._start(*seat)) for seat in seats]
+        except ExceptionGroup as failures:
+            raise failures.exceptions[0] from None
+        for start in starts:
+            self._model.add(start.result())
+            self._keepers.append(asyncio.create_task(self._keep(start.result())))
+
+    async def _vacate(self, seats: int) -> None:
+        """Stop the instances beyond the first `seats`, each once it holds no request."""
+        keepers = self._keepers[seats:]
+        del self._keepers[seats:], self._launches[seats:]
+        self._model.size = seats
+        for keeper in keepers:
+            keeper.cancel()
+        await asyncio.gather(*keepers, return_exceptions=True)
+        leaving = [instance for instance in self._started if instance.seat >= seats]
+        for instance in leaving:
+            self._model.dismiss(instance)
+        while any(instance.held for instance in leaving):  # noqa: ASYNC110
+            await asyncio.sleep(0.02)
+        await asyncio.gather(*(i.stop(self._limits.finalize_timeout, True) for i in leaving))
+        self._started.difference_update(leaving)
+
+    async def _fork(self, launch: Launch, fds: list[int]) -> Process:
         return await self._templates.fork(
             launch.runtime, launch.threads, bool(self._options.threads), fds
         )
@@ -154,7 +191,7 @@ class Supervisor:
         instance = Instance(launch, seat, self._services, self._artifact.time_limit)
         try:
             async with asyncio.timeout(self._limits.load_timeout):
-                signature, edited = await instance.open(self._fork)
+                signature, edited = await instance.open(partial(self._fork, launch))
                 if launch.first:
                     self._describe(signature, edited)
                 await self._described.wait()
@@ -163,9 +200,8 @@ class Supervisor:
             instance.kill()
             if isinstance(error, TimeoutError):
                 limit = self._limits.load_timeout
-                raise SetupError(
-                    f"it did not load within {limit:g} s; raise --load-timeout"
-                ) from None
+                setting = "its startupTimeout" if self._artifact.load_timeout else "--load-timeout"
+                raise SetupError(f"it did not load within {limit:g} s; raise {setting}") from None
             if isinstance(error, OSError):
                 raise SetupError(f"its worker could not be started: {error.strerror}") from None
             raise
@@ -204,6 +240,13 @@ class Supervisor:
                     )
                     model.stall(seat)
             model.add(instance)
+
+
+def _own_limits(limits: Limits, artifact: Artifact) -> Limits:
+    room = limits.room
+    if artifact.queue_size:
+        room = room._replace(jobs=artifact.queue_size, setting="job_queue_size or jobQueueSize")
+    return replace(limits, room=room, load_timeout=artifact.load_timeout or limits.load_timeout)
 
 
 def _longer(pause: float) -> float:

@@ -3,13 +3,16 @@
 import os
 import shutil
 import stat
+import uuid
 import zlib
+from functools import partial
 from pathlib import Path, PurePosixPath
 
 from modelport.core.errors import SetupError, clip
 from modelport.formats import store
 
 _SUFFIXES = (".tar.gz", ".tgz", ".tar.bz2", ".tar.xz", ".tar", ".zip")
+_ZIPPED = (".zip", ".mar", ".model", ".war")
 # Weights hardly compress, and code and pickled trees about tenfold.
 _MOST_GROWTH, _ALWAYS_ALLOWED = 100, 1 << 30
 _MOST_MEMBERS = 1_000_000
@@ -27,21 +30,42 @@ def unpacked(path: Path, identity: str, limit: int | None, links_out: bool = Fal
     A newer archive of the same `identity` takes the older one's place. With `links_out`, a symbolic
     link may point anywhere, as a virtual environment's `python` does.
     """
-    try:
-        status = path.stat()
-    except OSError as error:
-        raise SetupError(f"{path} cannot be read: {error.strerror}") from None
-    limit = limit or max(_ALWAYS_ALLOWED, _MOST_GROWTH * status.st_size)
+    status = _status(path)
     return store.entry(
         f"unpacked-{store.digest(identity)}",
         store.digest((path.name, status.st_size, status.st_mtime_ns)),
-        lambda entry: _extract(path, _Target(entry / (stem(path) or "files"), limit, links_out)),
+        partial(_fill, path, limit, links_out),
     )
+
+
+def own_copy(path: Path, limit: int | None) -> store.Hold:
+    """As `unpacked`, for a model that may write in its folder. It goes with its last hold.
+
+    `path` may also be a folder.
+    """
+
+    def copy(entry: Path) -> None:
+        shutil.copytree(path, entry / path.name, symlinks=True)
+
+    fill = copy if path.is_dir() else partial(_fill, path, limit, False)
+    return store.entry("own", uuid.uuid4().hex, fill, temporary=True)
 
 
 def contents(entry: store.Hold) -> Path:
     """The one folder in what `unpacked` returned."""
     return next(entry.folder.iterdir())
+
+
+def _status(path: Path) -> os.stat_result:
+    try:
+        return path.stat()
+    except OSError as error:
+        raise SetupError(f"{path} cannot be read: {error.strerror}") from None
+
+
+def _fill(path: Path, limit: int | None, links_out: bool, entry: Path) -> None:
+    limit = limit or max(_ALWAYS_ALLOWED, _MOST_GROWTH * _status(path).st_size)
+    _extract(path, _Target(entry / (stem(path) or path.stem), limit, links_out))
 
 
 class _RefusalError(Exception):
@@ -111,7 +135,7 @@ def _extract(path: Path, target: _Target) -> None:
     broken = (tarfile.TarError, zipfile.BadZipFile, zlib.error, lzma.LZMAError, EOFError)
     odd = (FileExistsError, IsADirectoryError, NotADirectoryError, KeyError, RuntimeError)
     try:
-        (_unzip if path.suffix.lower() == ".zip" else _untar)(path, target)
+        (_unzip if path.suffix.lower() in _ZIPPED else _untar)(path, target)
         target.make_links()
     except (_RefusalError, OSError, *broken, *odd) as error:
         if getattr(error, "errno", None) is not None and not isinstance(error, odd):

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 from modelport.formats.config_file import ConfigFile
 from modelport.formats.sagemaker.options import ScriptOptions
@@ -23,6 +24,7 @@ class LoadOptions:
     crowd: bool = False  # models come and go in numbers
     default_model: str = ""  # which model of a SageMaker artifact answers
     script: ScriptOptions = field(default_factory=ScriptOptions)
+    archive_requirements: bool = False  # whether those of a TorchServe archive are installed
 
     def backend_setting(self, backend: str, name: str) -> str | None:
         return self.backend_config.get((backend, name), self.backend_config.get(("", name)))
@@ -41,9 +43,13 @@ class Artifact:
     folder: Path | None = None  # the model's folder in a repository; None for a bare file
     scope: str = ""  # the bundle that it shares with other models
     time_limit: float | None = None  # seconds for one call
+    load_timeout: float | None = None
+    queue_size: int | None = None
     workers: int | None = None  # see `ScriptOptions`
     requirements: Path | None = None
-    extras: dict[str, str] = field(default_factory=dict)  # see `Launch`
+    extras: dict[str, Any] = field(default_factory=dict)  # see `Launch`
+    # Of a workflow: for each step's model, how often it may be tried again, and its seconds.
+    patience: dict[str, tuple[int, float]] = field(default_factory=dict)
 
     def beside(self, *parts: str) -> Path:
         """A file that its config names."""

@@ -53,7 +53,11 @@ def _from_signature(artifact: Artifact, signature: Signature, options: LoadOptio
         for tensor in (specs or {}).values():
             _write(field.add(), tensor)
         sides.append(specs)
-    config.max_batch_size = size
+    merging = Batching(size, same_parameters=signature.reads_parameters)
+    if signature.payload:  # it has no rows, and a batch is as many requests as its format says
+        merging = batching.read(config, artifact.origin)
+    else:
+        config.max_batch_size = size
     config.version_policy.latest.num_versions = 1
     if size > 1:
         config.dynamic_batching.SetInParent()
@@ -67,7 +71,7 @@ def _from_signature(artifact: Artifact, signature: Signature, options: LoadOptio
         outputs=sides[1],
         batched=bool(size),
         max_rows=signature.max_rows if size else 0,
-        batching=Batching(size, same_parameters=signature.reads_parameters),
+        batching=merging,
         streams=signature.streams,
         bare=True,
         payload=signature.payload,

@@ -125,7 +125,7 @@ class Catalog:
     def _members(self, folder: Path) -> list[Source]:
         folders = [Local(path) for path in repository.subfolders(folder)]
         if not self._on_demand:
-            return list(folders)
+            return [*folders, *map(Local, sorted(filter(Path.is_file, folder.glob("[!.]*.mar"))))]
         found: list[Source] = [Bundle(local.name, local) for local in folders]
         for path in sorted(folder.iterdir()):
             name = archives.stem(path) if path.name[0] != "." else None
@@ -176,7 +176,9 @@ def _same_place(one: Source, other: Source) -> bool:
 
 
 def _is_model_listing(paths: Collection[str]) -> bool:
-    return repository.is_model_listing(paths) or "code/inference.py" in paths
+    return repository.is_model_listing(paths) or any(
+        name in paths for name in ("code/inference.py", "MAR-INF/MANIFEST.json")
+    )
 
 
 def _nothing_at(place: str, exists: bool) -> SetupError:

@@ -19,6 +19,8 @@ class Step:
     version: int | None
     reads: dict[str, str]  # by the model's input: the ensemble's tensor
     writes: dict[str, str]  # by the model's output
+    retries: int = 0
+    seconds: float = 0  # for each try; 0 for no limit
 
 
 @dataclass(frozen=True)
@@ -37,6 +39,7 @@ def steps_of(artifact: Artifact) -> list[Step]:
             given.model_version if given.model_version > 0 else None,
             dict(sorted(given.input_map.items())),
             dict(sorted(given.output_map.items())),
+            *artifact.patience.get(given.model_name, ()),
         )
         for given in artifact.config.ensemble_scheduling.step
     ]

@@ -35,7 +35,7 @@ _BACKENDS = {"onnx": "onnxruntime", "torchscript": "pytorch", "torch_export": "p
 TORCH_SUFFIXES = (".pt", ".pth", ".pt2")
 _XGBOOST_NAME = re.compile(r"xgboost-model(-[0-9]+)?")  # from SageMaker; numbered by fold
 # A Python file is more often code around a model than a model itself.
-_SURELY_A_MODEL = {*_BY_SUFFIX, *TORCH_SUFFIXES, *_UNSUPPORTED} - {".py"}
+_SURELY_A_MODEL = {*_BY_SUFFIX, *TORCH_SUFFIXES, *_UNSUPPORTED, ".mar"} - {".py"}
 _MAYBE_A_MODEL = ("", ".json", ".txt", ".model", ".sav")
 
 
@@ -128,7 +128,7 @@ def recognise(path: Path) -> str:
         return "xgboost"
     raise SetupError(
         f"{path} is not a kind of model that modelport knows; expected ONNX, TorchScript, "
-        "torch.export, joblib or pickle, XGBoost, LightGBM, or a .py file"
+        "torch.export, joblib or pickle, XGBoost, LightGBM, a .mar archive, or a .py file"
     )
 
 

@@ -23,10 +23,29 @@ def top(folder: Path, script: ScriptOptions) -> Path:
 
 
 def is_model(folder: Path, script: ScriptOptions) -> bool:
-    """A Triton model's folder, or a SageMaker model's. A repository may hold a stray script."""
-    return repository.is_model_folder(folder) or (
-        scripts.is_model(folder, script) and not is_repository(folder)
+    """Triton's, TorchServe's or SageMaker's. A repository may hold a stray script."""
+    return (
+        repository.is_model_folder(folder)
+        or _is_unpacked_archive(folder)
+        or (scripts.is_model(folder, script) and not is_repository(folder))
     )
+
+
+def archive_in(path: Path, script: ScriptOptions) -> Path | None:
+    """The TorchServe archive that it is or only wraps: a .mar file, or an unpacked one."""
+    if path.is_dir():
+        path = top(path, script)
+        if _is_unpacked_archive(path):
+            return path
+        found = list(path.glob("[!.]*.mar"))
+        if len(found) != 1 or is_model(path, script) or is_repository(path):
+            return None
+        path = found[0]
+    return path if path.suffix.lower() == ".mar" else None
+
+
+def _is_unpacked_archive(folder: Path) -> bool:
+    return (folder / "MAR-INF").is_dir()
 
 
 def is_repository(folder: Path) -> bool:

@@ -30,6 +30,7 @@ class Sequencing:
     least_ready: int  # if direct, a batch with fewer steps waits for `batching.delay_ns`
     idle_ns: int
     iterative: bool
+    start_is_implied: bool  # as in TorchServe, an id that is not known begins a sequence
     start: Flag | None
     ready: Flag | None
     end: Flag | None
@@ -110,6 +111,7 @@ def read(artifact: Artifact, spec: ModelSpec) -> Sequencing | None:
         least_ready=math.ceil(given.direct.minimum_slot_utilization * rows - 1e-4),
         idle_ns=given.max_sequence_idle_microseconds * 1000,
         iterative=given.iterative_sequence,
+        start_is_implied=spec.payload,
         start=flag(_START),
         ready=flag(_READY),
         end=flag(_END),

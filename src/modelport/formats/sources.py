@@ -4,7 +4,7 @@ import contextlib
 import os
 import stat
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -64,7 +64,16 @@ class Source(ABC):
         path, hold = self.fetch(options)
         found = Found([], hold, path, self.where)
         try:
-            found.artifacts.extend(self.describe(found, options, override))
+            if packed := layout.archive_in(path, options.script):
+                from modelport.formats.torchserve import archive
+
+                folder, own = archive.unpack(packed, options.max_archive_size, hold is not None)
+                if hold is not None:
+                    hold.release()
+                found, hold = Found([], own, folder, self.where), own
+                found.artifacts.append(archive.version_in(folder, self.name, options))
+            else:
+                found.artifacts.extend(self.describe(found, options, override))
             overridden = override.config is not None or override.version not in (None, 1)
             if overridden and found.artifacts[0].folder is None:
                 raise SetupError("it is a single file, which has no config and only version 1")
@@ -158,6 +167,27 @@ class Uploaded(Source):
 
     def fetch(self, options: LoadOptions) -> tuple[Path, Hold | None]:
         return self._override.write_files(self.name)
+
+
+class Described(Source):
+    """A model that its caller has found, and keeps the files of."""
+
+    def __init__(self, name: str, where: str, path: Path, describe: Callable[[], Artifact]) -> None:
+        self.name, self.where, self._path, self._describe = name, where, path, describe
+
+    def stamp(self) -> Stamp:
+        return {}
+
+    def fetch(self, options: LoadOptions) -> tuple[Path, Hold | None]:
+        return self._path, None
+
+    def read(self, options: LoadOptions, override: Override) -> Found:
+        found = Found([], None, self._path, self.where)
+        try:
+            found.artifacts.append(self._describe())
+        except SetupError as error:
+            raise found.explain(error) from None
+        return found
 
 
 class Clash(Source):

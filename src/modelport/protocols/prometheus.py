@@ -5,7 +5,7 @@ for Triton expect `nv_inference_count` as it is.
 """
 
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 
 from modelport.core.spec import ModelSpec
 from modelport.engine.custom_metrics import LABEL_NAME, Labels
@@ -92,14 +92,25 @@ _LATENCIES: list[tuple[str, str, Callable[[Stats], Histogram]]] = [
 
 def add_routes(routes: Routes, engine: Engine) -> None:
     def metrics(exchange: Exchange) -> None:
-        exchange.respond(200, text(engine).encode(errors="replace"), _CONTENT_TYPE)
+        respond(exchange, text(engine))
 
     routes.add("GET", "/metrics", metrics, Area.STATISTICS)
     routes.add("GET", "/metrics/", metrics, Area.STATISTICS)
 
 
-def text(engine: Engine) -> str:
-    return "".join(f"{line}\n" for line in _lines(engine))
+def respond(exchange: Exchange, page: str) -> None:
+    exchange.respond(200, page.encode(errors="replace"), _CONTENT_TYPE)
+
+
+def text(engine: Engine, names: Collection[str] = ()) -> str:
+    """With `names`, only those metrics."""
+    lines, shown = [], True
+    for line in _lines(engine):
+        if names and line.startswith("# HELP"):
+            shown = line.split()[2] in names
+        if shown:
+            lines.append(f"{line}\n")
+    return "".join(lines)
 
 
 def _lines(engine: Engine) -> Iterator[str]:

@@ -18,18 +18,22 @@ _CLASSES = {
     "python": "plain.open_python_file",
     "triton_python": "triton_python.TritonPythonRuntime",
     "sagemaker": "sagemaker.runtime.ScriptRuntime",
+    "torchserve": "torchserve.runtime.HandlerRuntime",
 }
+
+_CONVENTIONS = ("sagemaker", "torchserve")  # a runtime's name may go on with a framework's
 
 
 def open_model(launch: Launch, host: Host) -> Runtime:
-    kind = "sagemaker" if launch.runtime.startswith("sagemaker_") else launch.runtime
+    family = launch.runtime.partition("_")[0]
+    kind = family if family in _CONVENTIONS else launch.runtime
     module, _, name = _CLASSES[kind].rpartition(".")
     try:
         runtime: Runtime = getattr(importlib.import_module(f"{__name__}.{module}"), name)(
             launch, host
         )
     except ModuleNotFoundError as error:
-        if kind == "sagemaker" and (extra := missing_extra(error)):  # a script's own traceback
+        if kind in _CONVENTIONS and (extra := missing_extra(error)):  # a script's own traceback
             host.report(error)
             raise extra from None
         raise missing_extra(error) or error from None

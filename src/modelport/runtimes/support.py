@@ -20,7 +20,7 @@ _EXTRAS = {
     "lightgbm": "lightgbm",
     "treelite": "treelite",
     "transformers": "transformers",
-    "PIL": "transformers",
+    "PIL": "torchserve",
 }
 _TRUTH = {"true": True, "on": True, "1": True, "false": False, "off": False, "0": False}
 

@@ -51,8 +51,7 @@ class Access:
         return check
 
     def _check_key(self, headers: Mapping[bytes, bytes]) -> None:
-        scheme, _, given = headers.get(b"authorization", b"").partition(b" ")
-        if scheme.lower() != b"bearer" or not any([_equal(given, key) for key in self.keys]):  # noqa: C419
+        if not is_bearer(headers, self.keys):
             raise ServingError(
                 "This needs one of the server's MODELPORT_API_KEYS, "
                 "in the header `Authorization: Bearer KEY`",
@@ -72,6 +71,12 @@ class Access:
                 "A web page may manage the server only with a key; see MODELPORT_API_KEYS",
                 Code.FORBIDDEN,
             )
+
+
+def is_bearer(headers: Mapping[bytes, bytes], keys: Sequence[str]) -> bool:
+    """Whether the request bears one of the keys."""
+    scheme, _, given = headers.get(b"authorization", b"").partition(b" ")
+    return scheme.lower() == b"bearer" and any([_equal(given, key) for key in keys])  # noqa: C419
 
 
 def _equal(given: bytes, secret: str) -> bool:

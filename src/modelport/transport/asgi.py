@@ -8,7 +8,7 @@ from typing import Any, Protocol
 from urllib.parse import quote
 
 from modelport.core.errors import Code, ServingError
-from modelport.transport.exchange import Application, Head, respond_error
+from modelport.transport.exchange import Application, Exchange, Head
 
 Message = MutableMapping[str, Any]
 Receive = Callable[[], Awaitable[Message]]
@@ -27,8 +27,8 @@ class Bridge(Protocol):
         """For work that was accepted before."""
 
 
-class _Exchange:
-    """Implements `Exchange`. It is used on the engine's loop, and read on the ASGI server's."""
+class _Exchange(Exchange):
+    """It is used on the engine's loop, and read on the ASGI server's."""
 
     def __init__(self, head: Head) -> None:
         self.head = head
@@ -90,7 +90,7 @@ async def serve(
         del body
         bridge.offer(partial(application, exchange))
     except ServingError as error:
-        respond_error(exchange, error)
+        exchange.refuse(error)
     tasks = [
         asyncio.create_task(_write(exchange, bridge, send)),
         asyncio.create_task(_until_gone(receive)),

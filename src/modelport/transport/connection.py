@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, cast
 
 from modelport.transport.closing import linger
 from modelport.transport.exchange import JSON, Application, Head, error_body
-from modelport.transport.reader import Reader, RefusalError
+from modelport.transport.reader import BodyLimit, Reader, RefusalError
 from modelport.transport.reply import STATUS_LINES, HttpExchange
 
 if TYPE_CHECKING:
@@ -21,11 +21,11 @@ class Connection(asyncio.Protocol):
 
     transport: asyncio.Transport
 
-    def __init__(self, application: Application, max_body: int, listener: "Listener") -> None:
+    def __init__(self, application: Application, limit: BodyLimit, listener: "Listener") -> None:
         self.listener = listener
         self._application = application
         self.turns = listener.turns
-        self._reader: Reader | None = Reader(max_body, self._accept, self._go_on)
+        self._reader: Reader | None = Reader(limit, self._accept, self._go_on)
         self.current: HttpExchange | None = None
         self.waiting: deque[HttpExchange] = deque()
         self.silent_ticks = 0

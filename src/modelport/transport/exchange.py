@@ -2,9 +2,10 @@
 
 import json
 import re
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from functools import lru_cache
-from typing import Protocol
+from typing import TYPE_CHECKING
 
 from modelport.core.errors import Code, ServingError
 
@@ -27,6 +28,14 @@ _STATUS = {
 }
 
 
+class NoRouteError(ServingError):
+    """No handler has the path, or it has only the methods that are `allowed`."""
+
+    def __init__(self, message: str, allowed: bytes = b"") -> None:
+        super().__init__(message, Code.NOT_FOUND, 405 if allowed else 404)
+        self.allowed = allowed
+
+
 class Head:
     """A request's line and headers. Requests with the same bytes there share one: read only."""
 
@@ -46,27 +55,39 @@ class Head:
         return {name: self.headers[name.lower()] for name in self.names or self.headers}
 
 
-class Exchange(Protocol):
+class Exchange(ABC):
     """One whole request. Answer it once: with `respond`, or with `begin`, `write` and `end`.
 
     They all do nothing once the caller has left.
     """
 
+    if not TYPE_CHECKING:  # mypy would allow no attribute
+        __slots__ = ()
+
     head: Head
     body: bytes
     on_leave: Callable[[], None] | None  # set it to hear that the caller left before the end
 
+    @abstractmethod
     def respond(self, status: int, body: bytes = b"", headers: bytes = b"") -> None: ...
 
+    @abstractmethod
     def begin(self, status: int, headers: bytes) -> None: ...
 
+    @abstractmethod
     def write(self, chunk: bytes, taken: Callable[[], None]) -> None:
         """`taken` is called once the caller is reading fast enough for more."""
 
+    @abstractmethod
     def end(self) -> None: ...
 
+    @abstractmethod
     def cut(self, error: ServingError) -> None:
         """In the place of `end`: the caller must not take what it got for the whole answer."""
+
+    def refuse(self, error: ServingError) -> None:
+        """In the place of `respond`. A dialect with error bodies of its own overrides this."""
+        self.respond(status_of(error), error_body(error.message), JSON + error_lines(error))
 
 
 Application = Callable[[Exchange], None]
@@ -76,10 +97,14 @@ def error_body(message: str) -> bytes:
     return json.dumps({"error": message}).encode()
 
 
-def respond_error(exchange: Exchange, error: ServingError) -> None:
-    challenge = b"WWW-Authenticate: Bearer\r\n" if error.code == Code.UNAUTHENTICATED else b""
-    status = error.status or _STATUS.get(error.code, 400)
-    exchange.respond(status, error_body(error.message), JSON + challenge)
+def status_of(error: ServingError) -> int:
+    return error.status or _STATUS.get(error.code, 400)
+
+
+def error_lines(error: ServingError) -> bytes:
+    if isinstance(error, NoRouteError) and error.allowed:
+        return b"Allow: %b\r\n" % error.allowed
+    return b"WWW-Authenticate: Bearer\r\n" if error.code == Code.UNAUTHENTICATED else b""
 
 
 def header_lines(headers: Mapping[str, object]) -> bytes:

@@ -6,6 +6,7 @@ import ipaddress
 import os
 import socket
 from collections.abc import Callable
+from pathlib import Path
 from typing import TYPE_CHECKING, Protocol
 
 from modelport.core.errors import SetupError
@@ -41,11 +42,18 @@ class Listener:
     """Making one binds the port, or raises SetupError."""
 
     def __init__(self, host: str, port: int, flag: str, shared: bool = False) -> None:
-        """`flag` is what the user can change the port with. Others may bind a `shared` port too."""
-        self._socket = _bind(host, port, flag, shared)
-        bound, port = self._socket.getsockname()[:2]
-        self.address = f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
-        self.loopback = ipaddress.ip_address(bound).is_loopback
+        """`flag` is what the user can change the port with. Others may bind a `shared` port too.
+
+        A `host` that begins with `/` is the path of a Unix socket.
+        """
+        if host.startswith("/"):
+            self._socket = _bind_path(host, flag)
+            self.address, self.loopback = f"unix:{host}", True
+        else:
+            self._socket = _bind(host, port, flag, shared)
+            bound, port = self._socket.getsockname()[:2]
+            self.address = f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+            self.loopback = ipaddress.ip_address(bound).is_loopback
         self.connections: set[Accepted] = set()
         self.draining = False  # if so, each connection's next response is its last
         self.turns = Turns()
@@ -54,9 +62,10 @@ class Listener:
     async def open(
         self, connect: Callable[["Listener"], asyncio.Protocol], tls: "SSLContext | None" = None
     ) -> None:
-        self._server = await asyncio.get_running_loop().create_server(
-            lambda: connect(self), sock=self._socket, backlog=4096, ssl=tls
-        )
+        loop = asyncio.get_running_loop()
+        is_path = self._socket.family == socket.AF_UNIX
+        create = loop.create_unix_server if is_path else loop.create_server
+        self._server = await create(lambda: connect(self), sock=self._socket, backlog=4096, ssl=tls)
         self._sweep()
 
     async def drain(self) -> None:
@@ -86,6 +95,18 @@ class Listener:
             if connection.silent_ticks > _IDLE_TICKS:
                 connection.close()
         self._sweeper = asyncio.get_running_loop().call_later(_TICK, self._sweep)
+
+
+def _bind_path(path: str, flag: str) -> socket.socket:
+    """A socket's file outlives its server, so one that nobody answers on is taken over."""
+    with socket.socket(socket.AF_UNIX) as probe:
+        try:
+            if Path(path).is_socket() and probe.connect_ex(path) == errno.ECONNREFUSED:
+                os.unlink(path)
+            return socket.create_server(path, family=socket.AF_UNIX)
+        except OSError as error:
+            reason = os.strerror(error.errno) if error.errno else error
+            raise SetupError(f"cannot listen on {path}: {reason}; see {flag}") from None
 
 
 def _bind(host: str, port: int, flag: str, shared: bool) -> socket.socket:

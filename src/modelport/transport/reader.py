@@ -1,6 +1,7 @@
 """Turn a connection's bytes into whole HTTP/1.1 requests. Parsing is llhttp's job."""
 
 from collections.abc import Callable
+from typing import NamedTuple
 
 import httptools
 
@@ -8,6 +9,11 @@ from modelport.transport.exchange import Head
 
 _MAX_HEAD = 64 << 10
 _KEPT_HEADS, _KEPT_HEAD_SIZE = 32, 1024
+
+
+class BodyLimit(NamedTuple):
+    size: int
+    setting: str = "--http-max-input-size"
 
 
 class RefusalError(Exception):
@@ -22,10 +28,10 @@ class Reader:
     """A client repeats the same few heads, so each is parsed only once (benchmark `w1`)."""
 
     def __init__(
-        self, max_body: int, accept: Callable[[Head, bytes], None], go_on: Callable[[], None]
+        self, limit: BodyLimit, accept: Callable[[Head, bytes], None], go_on: Callable[[], None]
     ) -> None:
         """`go_on` is called when the caller waits for leave to send its body."""
-        self._max_body = max_body
+        self._max_body, self._setting = limit
         self._accept = accept
         self._go_on = go_on
         self._parser = httptools.HttpRequestParser(self)
@@ -132,7 +138,7 @@ class Reader:
 
     def _body_too_large(self, size: str) -> RefusalError:
         return RefusalError(
-            413, f"the body has {size} bytes; the limit is {self._max_body} (--http-max-input-size)"
+            413, f"the body has {size} bytes; the limit is {self._max_body} ({self._setting})"
         )
 
 

@@ -5,7 +5,7 @@ from http import HTTPStatus
 from typing import TYPE_CHECKING
 
 from modelport.core.errors import ServingError
-from modelport.transport.exchange import Head
+from modelport.transport.exchange import Exchange, Head
 
 if TYPE_CHECKING:
     from modelport.transport.connection import Connection
@@ -17,9 +17,7 @@ _KEEP_ALIVE = b"Connection: keep-alive\r\n"
 _COPIED = 16 << 10  # a larger body is sent beside the head, and not joined to it
 
 
-class HttpExchange:
-    """Implements `Exchange` on a connection."""
-
+class HttpExchange(Exchange):
     __slots__ = ("_connection", "_keep_alive", "_over", "body", "head", "on_leave")
 
     def __init__(self, connection: "Connection", head: Head, body: bytes) -> None:

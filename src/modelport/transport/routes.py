@@ -6,9 +6,9 @@ from functools import partial
 from typing import Any
 from urllib.parse import unquote, urlsplit
 
-from modelport.core.errors import Code, NotYetError, ServingError, SetupError, clip
+from modelport.core.errors import NotYetError, SetupError, clip
 from modelport.transport.access import Access, Area, Guard
-from modelport.transport.exchange import JSON, Exchange, error_body, respond_error
+from modelport.transport.exchange import Application, Exchange, NoRouteError
 from modelport.transport.failures import Tasks, public
 
 _Work = Coroutine[Any, Any, None] | None
@@ -18,10 +18,15 @@ _Work = Coroutine[Any, Any, None] | None
 Handler = Callable[..., _Work]
 
 _REMEMBERED = 1024
+_FORMS = {"version": "[0-9]{1,18}", "rest": ".*"}
 
 
 class Routes:
-    """An Application. In a path, `{name}` is any one segment and `{version}` is a number."""
+    """An Application. The method `*` stands for all that the path has no other handler for.
+
+    In a path, `{version}` is a number, `{rest}` is all that follows, and any other word in braces
+    is one segment.
+    """
 
     def __init__(self, access: Access) -> None:
         self._access = access
@@ -35,9 +40,14 @@ class Routes:
         """Where two paths match a request, the one that was added first wins."""
         if guard := self._access.guard(area, manages):
             handler = partial(_guarded, guard, handler)
-        pattern = path.replace("{name}", "(?P<name>[^/]+)").replace(
-            "{version}", "(?P<version>[0-9]{1,18})"
-        )
+        self._claim(method, path, handler)
+
+    def mount(self, path: str, application: Application) -> None:
+        """Hand these requests to another table, which guards them itself."""
+        self._claim("*", path, lambda exchange, *_: application(exchange))
+
+    def _claim(self, method: str, path: str, handler: Handler) -> None:
+        pattern = re.sub(r"{(\w+)}", lambda m: f"(?P<{m[1]}>{_FORMS.get(m[1], '[^/]+')})", path)
         handlers = self._table.setdefault(path, (re.compile(pattern), {}))[1]
         if method.encode() in handlers:
             raise SetupError(f"two handlers claim {method} {path}")
@@ -45,18 +55,21 @@ class Routes:
         if method == "GET":
             handlers[b"HEAD"] = handler
 
+    def paths(self) -> dict[str, list[str]]:
+        """The methods of each."""
+        return {path: [m.decode() for m in found] for path, (_, found) in self._table.items()}
+
     def __call__(self, exchange: Exchange) -> None:
         head = exchange.head
         try:
             handlers, variables = self._resolved.get(head.target) or self._resolve(head.target)
-            handler = handlers.get(head.method)
-            if handler is not None:
-                if (work := handler(exchange, *variables)) is not None:
-                    self._tasks.run(work, partial(respond_error, exchange))
-                return
-            allowed = b", ".join(handlers)
-            message = f"Method Not Allowed: this path takes {allowed.decode()}"
-            exchange.respond(405, error_body(message), b"%bAllow: %b\r\n" % (JSON, allowed))
+            handler = handlers.get(head.method) or handlers.get(b"*")
+            if handler is None:
+                allowed = b", ".join(handlers)
+                message = f"Method Not Allowed: this path takes {allowed.decode()}"
+                raise NoRouteError(message, allowed)
+            if (work := handler(exchange, *variables)) is not None:
+                self._tasks.run(work, exchange.refuse)
         except NotYetError as error:
             exchange.on_leave = error.retry(lambda: self(exchange))
         except Exception as error:
@@ -75,11 +88,11 @@ class Routes:
                 if len(target) < 512:
                     self._resolved[target] = handlers, variables
                 return handlers, variables
-        raise ServingError(f"Not Found: there is no path {clip(path)}", Code.NOT_FOUND)
+        raise NoRouteError(f"Not Found: there is no path {clip(path)}")
 
 
 def fail(exchange: Exchange, error: BaseException) -> None:
-    respond_error(exchange, public(error))
+    exchange.refuse(public(error))
 
 
 def _guarded(guard: Guard, handler: Handler, exchange: Exchange, *variables: object) -> _Work:

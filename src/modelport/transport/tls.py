@@ -1,15 +1,24 @@
-"""TLS for the gRPC port."""
+"""TLS for a port."""
 
 import ssl
 
 from modelport.core.errors import SetupError
 
 
-def grpc_context(certificate: str, key: str, client_authority: str | None) -> ssl.SSLContext:
-    """With a `client_authority`, callers must show a certificate that it signed."""
+def server_context(
+    protocol: str,
+    certificate: str,
+    key: str,
+    settings: tuple[str, str],
+    client_authority: str | None = None,
+) -> ssl.SSLContext:
+    """`settings` are what the user named the two files with.
+
+    With a `client_authority`, callers must show a certificate that it signed.
+    """
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
-    context.set_alpn_protocols(["h2"])
-    what = f"--grpc-server-cert {certificate!r} with --grpc-server-key {key!r}"
+    context.set_alpn_protocols([protocol])
+    what = f"{settings[0]} {certificate!r} with {settings[1]} {key!r}"
     try:
         context.load_cert_chain(certificate, key, password="")
         if client_authority is not None:

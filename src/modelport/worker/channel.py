@@ -36,13 +36,20 @@ class Channel:
         # Held while `receive` runs and while a waiter's condition is tested.
         self.state = threading.RLock()
         self._changed = threading.Condition(self.state)
+        self._held = b""
         self._reading = False
         self._waiters = 0
 
-    def send(self, tag: Tag, body: object, buffers: list[Buffer] | None = None) -> None:
+    def send(
+        self, tag: Tag, body: object, buffers: list[Buffer] | None = None, hold: bool = False
+    ) -> None:
+        """With `hold`, the frame leaves with the next, which spares the server a wake-up."""
         with self._sending:
             with self._framing:
-                data = self._framer.encode(tag, body, buffers)
+                data = self._held + self._framer.encode(tag, body, buffers)
+            self._held = data if hold else b""
+            if hold:
+                return
             try:
                 self._socket.sendall(data)
             except ConnectionError:

@@ -142,8 +142,8 @@ class WorkerHost:
             raise ServingError(error)
         return value
 
-    def tell(self, question: str, *arguments: object) -> None:
-        self.channel.send(Tag.ASK, (None, question, arguments))
+    def tell(self, question: str, *arguments: object, soon: bool = False) -> None:
+        self.channel.send(Tag.ASK, (None, question, arguments), hold=soon)
 
     def log(self, level: int, text: str) -> None:
         self.channel.send(Tag.LOG, (level, text))
@@ -152,7 +152,7 @@ class WorkerHost:
         if isinstance(error, ServingError):  # ours, with a message that is meant for the caller
             if error.__cause__ is not None:
                 self.log(logging.WARNING, format_traceback(error.__cause__))
-            elif error.code == Code.INTERNAL:
+            elif error.code == Code.INTERNAL or (error.code == Code.UNKNOWN and not error.status):
                 self.log(logging.ERROR, error.message)
             return error.about(self.model)
         self.log(logging.ERROR, format_traceback(error))

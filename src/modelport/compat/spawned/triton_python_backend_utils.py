@@ -1,10 +1,6 @@
-"""What a process that a model spawns finds under this name. Its Python may lack modelport."""
+"""What a process that a model spawns finds under this name."""
 
 import importlib
-import runpy
 import sys
-from pathlib import Path
 
-if "modelport" not in sys.modules:
-    runpy.run_path(str(Path(__file__).parents[2] / "worker" / "boot.py"))["provide_package"]()
-sys.modules[__name__] = importlib.import_module("modelport.compat.triton_python_backend_utils")
+sys.modules[__name__] = importlib.import_module("_modelport_compat").load(__name__)

@@ -63,6 +63,22 @@ class Mirror:
         )
         return hold.folder / "files" / name, hold
 
+    def save(self, target: Path) -> None:
+        """Download the one file that the URL names, and keep no copy. It appears whole."""
+        items, file = self._place.list()
+        if file is None:
+            raise SetupError(f"{self.url} is a folder; expected a file")
+        draft = target.with_name(f".{uuid.uuid4().hex}")
+        try:
+            with _progress(self.url, max(0, items[file].size)) as advance:
+                self._download(file, items[file], draft, advance)
+            draft.replace(target)
+        except OSError as error:
+            raise SetupError(f"{target.name} cannot be written: {error.strerror}") from None
+        finally:
+            with contextlib.suppress(OSError):
+                draft.unlink()
+
     def _fill(self, name: str, prefix: str, items: dict[str, Item], entry: Path) -> None:
         folder, missing = entry / "files" / name, {}
         folder.mkdir(parents=True)

@@ -9,13 +9,13 @@ from modelport.core.errors import ServingError, clip
 from modelport.core.messages import Request, Response
 from modelport.core.spec import ModelSpec
 from modelport.core.tensor import to_array
-from modelport.engine.job import Job
-from modelport.engine.model import Model
+from modelport.engine.model import Target
+from modelport.protocols import payloads
 from modelport.protocols.sagemaker.endpoint import Endpoint
 from modelport.protocols.v2.generate import Generate
 from modelport.protocols.v2.infer import Infer, Intake
 from modelport.protocols.v2.service import Service
-from modelport.transport.exchange import Exchange, header_lines, respond_error
+from modelport.transport.exchange import Exchange, header_lines
 from modelport.transport.routes import fail
 
 _BINARY_TYPE = "application/vnd.sagemaker-triton.binary+json"
@@ -32,7 +32,7 @@ class Invoker:
         self._infer = Infer(service, intake)
         self._generate = Generate(service.engine, intake)
 
-    def invoke(self, exchange: Exchange, model: Model) -> None:
+    def invoke(self, exchange: Exchange, model: Target) -> None:
         """Answers the exchange, or raises ServingError."""
         spec, headers = model.spec, exchange.head.headers
         if spec.payload:
@@ -51,31 +51,22 @@ class Invoker:
             else:
                 self._convert(exchange, model, body, kind)
 
-    def _hand_over(self, exchange: Exchange, model: Model) -> None:
-        request = Request(payload.wrap(self._intake.body(exchange)))
-        request.parameters = {
-            name.decode("latin-1"): value.decode(errors="replace")
-            for name, value in exchange.head.as_sent().items()
-            if name.lower() not in _NOT_FOR_MODELS
-        }
-        request.parameters[payload.STREAM] = True
-        answer = _PayloadAnswer(exchange)
-        answer.job = model.submit(request, answer.deliver)
-        exchange.on_leave = answer.job.cancel
+    def _hand_over(self, exchange: Exchange, model: Target) -> None:
+        headers = payloads.parameters(exchange.head, _NOT_FOR_MODELS, ((payload.STREAM, True),))
+        request = Request(payload.wrap(self._intake.body(exchange)), "", headers)
+        payloads.hand_over(exchange, model, request)
 
     def _convert(
-        self, exchange: Exchange, model: Model, body: bytes, kind: media.MediaType
+        self, exchange: Exchange, model: Target, body: bytes, kind: media.MediaType
     ) -> None:
         spec = model.spec
         offered = xgboost_answers.WRITABLE if "xgboost" in spec.traits else array_formats.WRITABLE
+        request = conversions.to_request(body, kind, spec)
         try:
-            request = Request(conversions.to_tensors(body, kind, spec))
             accept = exchange.head.headers.get(b"accept", b"").decode("latin-1")
             wanted = media.negotiate(accept, offered, self._endpoint.default_accept or offered[0])
         except ServingError as error:
             raise error.about(spec.name) from None
-        if spec.bare and "predict" in (spec.outputs or ()):  # and not `predict_proba` too
-            request.outputs = ("predict",)
         self._intake.add_headers(exchange, request)
         answer = partial(self._answer_arrays, exchange, spec, wanted)
         exchange.on_leave = model.submit(request, answer).cancel
@@ -84,7 +75,7 @@ class Invoker:
         self, exchange: Exchange, spec: ModelSpec, kind: str, response: Response
     ) -> None:
         if response.error is not None:
-            respond_error(exchange, response.error)
+            exchange.refuse(response.error)
             return
         outputs, given = response.outputs or [], self._endpoint
         try:
@@ -100,37 +91,6 @@ class Invoker:
             return
         content = body.encode() if isinstance(body, str) else body
         exchange.respond(200, content, header_lines({"Content-Type": kind}))
-
-
-class _PayloadAnswer:
-    """A handler's answer: whole, or in pieces of which the first has the status and headers."""
-
-    job: Job
-
-    def __init__(self, exchange: Exchange) -> None:
-        self._exchange = exchange
-        self._begun = False
-
-    def deliver(self, response: Response) -> None:
-        exchange, headers = self._exchange, response.parameters or {}
-        if response.error is not None:
-            (exchange.cut if self._begun else partial(respond_error, exchange))(response.error)
-            return
-        body = bytes(payload.unwrap(response.outputs)) if response.outputs else b""
-        if not self._begun:
-            status = int(headers.get(payload.STATUS, 200))
-            if response.final or status in (204, 304):
-                self.job.cancel()  # unless it has ended
-                exchange.respond(
-                    status, b"" if status in (204, 304) else body, header_lines(headers)
-                )
-                return
-            self._begun = True
-            exchange.begin(status, header_lines(headers))
-        if body:
-            exchange.write(body, self.job.acknowledge)
-        if response.final:
-            exchange.end()
 
 
 def _json_size(kind: media.MediaType) -> int:

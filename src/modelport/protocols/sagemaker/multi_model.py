@@ -13,7 +13,7 @@ from modelport.formats.sagemaker.options import relocated
 from modelport.formats.sources import Local
 from modelport.protocols.sagemaker.endpoint import Endpoint
 from modelport.protocols.sagemaker.invoke import Invoker
-from modelport.protocols.sagemaker.relay import MemoryWatch, is_full
+from modelport.protocols.sagemaker.out_of_memory import MemoryWatch, is_full
 from modelport.protocols.sagemaker.targets import Targets
 from modelport.protocols.v2.infer import Intake
 from modelport.transport.access import Area

@@ -9,10 +9,10 @@ from modelport.core.errors import Code, NotYetError, ServingError, clip
 from modelport.engine.engine import Engine
 from modelport.engine.model import Model
 from modelport.protocols.sagemaker.invoke import Invoker
-from modelport.protocols.sagemaker.relay import Relay
 from modelport.protocols.sagemaker.targets import Targets
 from modelport.transport.access import Area
-from modelport.transport.exchange import JSON, Exchange, Head, respond_error
+from modelport.transport.exchange import JSON, Exchange, Head
+from modelport.transport.relay import Relay
 from modelport.transport.routes import Routes
 
 _OWN = b"x-amzn-sagemaker-"
@@ -47,13 +47,13 @@ class RuntimeApi:
                 message = f"Endpoint {clip(name)} not found: {error.message}"
                 _refuse(exchange, 400, "ValidationError", {"Message": message})
             else:
-                respond_error(kind(exchange), error)
+                kind(exchange).refuse(error)
             return
         relay = kind(exchange)
         try:
             self._invoker.invoke(relay, model)
         except ServingError as error:
-            respond_error(relay, error)
+            relay.refuse(error)
 
     def _find(self, exchange: Exchange, name: str) -> Model:
         component = exchange.head.headers.get(_OWN + b"inference-component", b"").decode("latin-1")
@@ -100,7 +100,7 @@ class _Whole(Relay):
         self.respond(status, b"".join(chunks), headers)
 
     def cut(self, error: ServingError) -> None:
-        respond_error(self, error)
+        self.refuse(error)
 
 
 class _Streamed(_Whole):

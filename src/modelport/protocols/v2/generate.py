@@ -6,7 +6,7 @@ from modelport.core.messages import Request, Response
 from modelport.core.spec import ModelSpec
 from modelport.engine.engine import Engine
 from modelport.protocols.v2.infer import Intake
-from modelport.transport.exchange import JSON, Exchange, error_body, respond_error
+from modelport.transport.exchange import JSON, Exchange, error_body
 
 _EVENTS = b"Content-Type: text/event-stream; charset=utf-8\r\nCache-Control: no-cache\r\n"
 
@@ -33,7 +33,7 @@ class Generate:
                     ).about(name)
             except ServingError as error:
                 job.cancel()
-                respond_error(exchange, error)
+                exchange.refuse(error)
                 return
             if response.final:
                 exchange.respond(200, answers[0], JSON)
@@ -54,7 +54,7 @@ class Generate:
             except ServingError as error:
                 if not begun:
                     job.cancel()
-                    respond_error(exchange, error)
+                    exchange.refuse(error)
                     return
                 text = error_body(error.message)
             if not begun:

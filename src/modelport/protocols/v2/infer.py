@@ -8,10 +8,10 @@ from modelport.codecs.v2_parameters import Wishes
 from modelport.core.errors import Code, ServingError, clip
 from modelport.core.messages import Request, Response
 from modelport.core.spec import ModelSpec
-from modelport.engine.model import Model
+from modelport.engine.model import Target
 from modelport.protocols.v2.forwarding import forward
 from modelport.protocols.v2.service import Service
-from modelport.transport.exchange import JSON, Exchange, respond_error
+from modelport.transport.exchange import JSON, Exchange
 from modelport.transport.routes import fail
 
 _BINARY = b"Content-Type: application/octet-stream\r\nInference-Header-Content-Length: %d\r\n"
@@ -47,16 +47,18 @@ class Infer:
         self._intake = intake
 
     def handle(self, exchange: Exchange, name: str, version: int | None = None) -> None:
-        model = self._engine.model(name, version)
+        self.serve(exchange, self._engine.model(name, version))
+
+    def serve(self, exchange: Exchange, model: Target) -> None:
         header = exchange.head.headers.get(b"inference-header-content-length")
         try:
             body, size = self._intake.body(exchange), None if header is None else _json_size(header)
         except ServingError as error:
-            raise error.about(name) from None
+            raise error.about(model.spec.name) from None
         self.run(exchange, model, body, size, _BINARY)
 
     def run(
-        self, exchange: Exchange, model: Model, body: bytes, size: int | None, binary: bytes
+        self, exchange: Exchange, model: Target, body: bytes, size: int | None, binary: bytes
     ) -> None:
         """`size` is that of the body's JSON, if binary tensors follow it.
 
@@ -94,7 +96,7 @@ def _answer(
     response: Response,
 ) -> None:
     if response.error is not None:
-        respond_error(exchange, response.error)
+        exchange.refuse(response.error)
         return
     try:
         body, json_size = v2_response.encode(response, request_id, wishes, spec)

@@ -8,6 +8,7 @@ from dataclasses import asdict
 from typing import Any
 
 import modelport
+from modelport.core import payload
 from modelport.core.errors import Code, ServingError, clip
 from modelport.core.spec import ModelSpec, TensorSpec
 from modelport.engine.engine import Engine
@@ -51,11 +52,12 @@ class Service:
     def metadata(self, name: str, version: int | None = None) -> Json:
         spec = self.engine.model(name, version).spec
         versions = self.engine.versions(name) if version is None else [version]
+        inputs = [payload.BODY_SPEC] if spec.payload else (spec.inputs or {}).values()
         return {
             "name": name,
             "versions": [str(number) for number in versions],
             "platform": spec.platform,
-            "inputs": [_tensor(tensor, spec) for tensor in (spec.inputs or {}).values()],
+            "inputs": [_tensor(tensor, spec) for tensor in inputs],
             "outputs": [_tensor(tensor, spec) for tensor in (spec.outputs or {}).values()],
         }
 

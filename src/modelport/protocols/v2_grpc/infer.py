@@ -8,7 +8,7 @@ from modelport.codecs.v2_parameters import Wishes
 from modelport.core.errors import Code, ServingError
 from modelport.core.messages import Request, Response
 from modelport.core.spec import ModelSpec
-from modelport.engine.model import Model
+from modelport.engine.model import Model, Target
 from modelport.protocols.v2.forwarding import forward
 from modelport.protocols.v2.service import Service
 from modelport.transport.failures import public
@@ -22,14 +22,7 @@ class Infer:
         self._forwarded = forwarded
 
     def handle(self, call: Call, data: bytes) -> None:
-        model, request, wishes = self.read(call, v2_grpc.parse(data))
-        spec = model.spec
-        if spec.streams:
-            message = "it is decoupled, and streams its answers; use ModelStreamInfer"
-            raise ServingError(message, Code.UNSUPPORTED).about(spec.name)
-        call.on_leave = model.submit(
-            request, partial(_answer, call, request.id, wishes, spec)
-        ).cancel
+        submit(call, *self.read(call, v2_grpc.parse(data)))
 
     def read(self, call: Call, parsed: v2_grpc.Parsed) -> tuple[Model, Request, Wishes]:
         message = parsed[0]
@@ -44,6 +37,14 @@ class Infer:
         if self._forwarded is not None:
             forward(self._forwarded, call.headers, request)
         return model, request, wishes
+
+
+def submit(call: Call, model: Target, request: Request, wishes: Wishes) -> None:
+    spec = model.spec
+    if spec.streams:
+        message = "it is decoupled, and streams its answers; use ModelStreamInfer"
+        raise ServingError(message, Code.UNSUPPORTED).about(spec.name)
+    call.on_leave = model.submit(request, partial(_answer, call, request.id, wishes, spec)).cancel
 
 
 def _answer(

@@ -32,14 +32,18 @@ def add_methods(methods: Methods, service: Service, forwarded: re.Pattern[str] |
     methods.add_conversation(
         _SERVICE + "ModelStreamInfer", partial(InferStream, infer), Area.INFERENCE
     )
-    for area, answers in _answers(service).items():
+    add_answers(methods, _answers(service))
+    health.add_methods(methods, service.is_ready)
+    reflection.add_methods(methods)
+
+
+def add_answers(methods: Methods, by_area: dict[Area, dict[str, Answer]]) -> None:
+    for area, answers in by_area.items():
         for name, answer in answers.items():
             changes = name in ("RepositoryModelLoad", "RepositoryModelUnload")
             # One method both reads and changes settings, so its message decides.
             guard = methods.access.guard(area, True) if area in (Area.LOGGING, Area.TRACE) else None
             methods.add(_SERVICE + name, partial(_handle, name, answer, guard), area, changes)
-    health.add_methods(methods, service.is_ready)
-    reflection.add_methods(methods)
 
 
 def _answers(service: Service) -> dict[Area, dict[str, Answer]]:

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from modelport.compat.sagemaker import errors
-from modelport.compat.sagemaker.context import RequestProcessor
+from modelport.compat.ts.context import RequestProcessor
 from modelport.core import media, payload
 from modelport.core.errors import Code, ServingError, is_out_of_memory, summary
 from modelport.core.messages import Parameters
@@ -22,17 +22,17 @@ def unpack(result: Any, accept: str, request: RequestProcessor) -> Any:
     if hasattr(result, "status_code") and hasattr(result, "response"):  # as Flask's
         request.report_status(result.status_code)
         for name, value in result.headers.items():
-            request.response.replace(name, value)
+            request.add_response_property(name, value)
         whole = isinstance(result.response, list) and hasattr(result, "get_data")
         result = result.get_data() if whole else result.response
     if inspect.isasyncgen(result):
         result = user_code.items(result)
-    if kind is None and request.response.get("Content-Type") is None:
+    if kind is None and request.get_response_header("Content-Type") is None:
         kind = next((name for name in media.accepted(accept) if "*" not in name), media.JSON)
         is_json = not isinstance(result, (str, bytes, bytearray, memoryview, Iterator))
         kind = media.JSON if is_json and "json" not in kind else kind
     if kind is not None:
-        request.response.replace("Content-Type", kind)
+        request.add_response_property("Content-Type", kind)
     return result
 
 
@@ -46,7 +46,7 @@ def to_bytes(value: Any, piece: bool = False) -> bytes:
 
 
 def head(request: RequestProcessor) -> Parameters:
-    return {**request.response, payload.STATUS: _checked(request.status[0])}
+    return {**request.response, payload.STATUS: payload.status(request.status)}
 
 
 def failure(error: BaseException, usual: int, writing: bool) -> BaseException:
@@ -54,7 +54,7 @@ def failure(error: BaseException, usual: int, writing: bool) -> BaseException:
     if isinstance(error, errors.UnsupportedFormatError):
         return ServingError(error.message, status=406 if writing else 415)
     if isinstance(error, errors.BaseInferenceToolkitError):
-        message, status = str(error.message), _checked(error.status_code)
+        message, status = str(error.message), payload.status(error.status_code)
     elif usual == 500 or isinstance(error, ServingError) or is_out_of_memory(summary(error)):
         return error
     else:
@@ -63,7 +63,3 @@ def failure(error: BaseException, usual: int, writing: bool) -> BaseException:
     if not (isinstance(error, errors.BaseInferenceToolkitError) and status < 500):
         found.__cause__ = error  # so that the log has its traceback
     return found
-
-
-def _checked(status: Any) -> int:
-    return int(status) if isinstance(status, int) and 200 <= status <= 599 else 500

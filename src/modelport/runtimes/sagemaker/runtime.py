@@ -8,17 +8,19 @@ import inspect
 import logging
 import os
 import sys
+import uuid
 from collections.abc import AsyncIterator, Iterator, Sequence
 from pathlib import Path
 from types import FunctionType
 from typing import Any, Callable
 
 from modelport.compat import sagemaker
-from modelport.compat.sagemaker.context import Context, RequestProcessor
+from modelport.compat.sagemaker.context import Headers, make_context
+from modelport.compat.ts.context import RequestProcessor
 from modelport.core import media, payload
 from modelport.core.contract import Host, Launch, Runtime
 from modelport.core.errors import SetupError
-from modelport.core.messages import Request, Response
+from modelport.core.messages import Parameters, Request, Response
 from modelport.core.spec import ModelSpec, Signature
 from modelport.runtimes import user_code
 from modelport.runtimes.sagemaker import answers
@@ -47,7 +49,8 @@ _STEPS = ("input_fn", "predict_fn", "output_fn")
 class ScriptRuntime(Runtime):
     def __init__(self, launch: Launch, host: Host) -> None:
         self._host = host
-        self._context = Context(launch)
+        self._context = make_context(launch, host)
+        self._begin({})
         self._writing = False  # whether the running request has come to `output_fn`
         _prepare_process(launch)
         module, _, name = _DEFAULTS[launch.runtime].partition(".")
@@ -81,9 +84,7 @@ class ScriptRuntime(Runtime):
 
     def run(self, requests: list[Request]) -> Sequence[Response | None]:
         (request,) = requests
-        given = request.parameters or {}
-        state = RequestProcessor({k: str(v) for k, v in given.items() if k != payload.STREAM})
-        self._context.request_processor, self._writing = [state], False
+        state, self._writing = self._begin(request.parameters or {}), False
         try:
             body = self._transform(payload.unwrap(request.inputs), state)
             if not isinstance(body, Iterator):
@@ -92,6 +93,12 @@ class ScriptRuntime(Runtime):
         except (Exception, SystemExit) as error:
             found = answers.failure(error, self._defaults.error_status, self._writing)
             return [Response(error=self._host.report(found))]
+
+    def _begin(self, given: Parameters) -> RequestProcessor:
+        state = RequestProcessor(Headers({k: str(v) for k, v in given.items() if k[:1] != ":"}))
+        self._context.request_processor = [state]
+        self._context.request_ids = {0: str(uuid.uuid4())}
+        return state
 
     def _transform(self, body: Any, state: RequestProcessor) -> Any:
         headers = state.request

@@ -34,6 +34,9 @@ class Methods:
     def add_conversation(self, path: str, opener: Opener, area: Area) -> None:
         self._openers[self._claim(path, area, False)] = opener
 
+    def services(self) -> list[str]:
+        return sorted({path.split(b"/")[1].decode() for path in self._guards})
+
     def connection(self, listener: Listener) -> asyncio.Protocol:
         return Connection(listener, partial(Call, self))
 

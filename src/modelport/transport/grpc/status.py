@@ -29,6 +29,14 @@ BARE_HEAD = HEAD + encode([(b"grpc-accept-encoding", b",".join(ENCODINGS))])  # 
 OK = encode([(b"grpc-status", b"0")])
 
 
+class StatusError(ServingError):
+    """For a dialect that chooses gRPC's status itself."""
+
+    def __init__(self, message: str, number: int) -> None:
+        super().__init__(message)
+        self.number = number
+
+
 def trailers(error: ServingError | None) -> bytes:
     if error is None:
         return OK
@@ -36,9 +44,8 @@ def trailers(error: ServingError | None) -> bytes:
     while len(quoted := quote(text, _PLAIN, errors="replace").strip()) > _LONGEST:
         text = text[: len(text) * 3 // 4]
     quoted += "..." if len(text) < len(error.message) else ""
-    return encode(
-        [(b"grpc-status", b"%d" % _STATUS[error.code]), (b"grpc-message", quoted.encode())]
-    )
+    number = error.number if isinstance(error, StatusError) else _STATUS[error.code]
+    return encode([(b"grpc-status", b"%d" % number), (b"grpc-message", quoted.encode())])
 
 
 def not_grpc(status: int) -> bytes:

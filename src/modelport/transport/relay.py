@@ -1,13 +1,15 @@
-"""Stand between a caller and a handler, as the platform stands in front of a container."""
+"""Stand between a caller and a handler."""
 
 from collections.abc import Callable
 
-from modelport.core.errors import ServingError, is_out_of_memory
+from modelport.core.errors import ServingError
 from modelport.transport.exchange import Exchange
 
 
-class Relay:
+class Relay(Exchange):
     """An Exchange that passes everything on. A subclass changes what it needs to."""
+
+    __slots__ = ("_outer", "body", "head")
 
     def __init__(self, outer: Exchange) -> None:
         self._outer = outer
@@ -36,22 +38,3 @@ class Relay:
 
     def cut(self, error: ServingError) -> None:
         self._outer.cut(error)
-
-
-def is_full(name: str, message: str) -> bool:
-    return is_out_of_memory(message.replace(f"`{name}`", ""))
-
-
-class MemoryWatch(Relay):
-    """On a 507 the platform unloads another model, and tries again.
-
-    Only a failure of the model counts, since a refusal may quote the caller's own words.
-    """
-
-    def __init__(self, outer: Exchange, name: str) -> None:
-        super().__init__(outer)
-        self._name = name
-
-    def respond(self, status: int, body: bytes = b"", headers: bytes = b"") -> None:
-        full = status == 500 and is_full(self._name, body.decode(errors="replace"))
-        super().respond(507 if full else status, body, headers)

@@ -1,0 +1,1 @@
+"""Assemble `modelport torchserve` and `modelport kserve`."""

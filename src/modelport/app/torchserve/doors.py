@@ -1,0 +1,198 @@
+"""TorchServe's five ports and KServe's two, and the routes and methods behind each."""
+
+import os
+import shlex
+from functools import partial
+from typing import TYPE_CHECKING, NamedTuple
+from urllib.parse import quote
+
+from modelport.app.node import Node
+from modelport.app.ports import api_keys
+from modelport.core.errors import SetupError
+from modelport.formats.torchserve.config import Address
+from modelport.protocols.kserve import v1
+from modelport.protocols.kserve.listed import Listed
+from modelport.protocols.kserve.v2 import V2
+from modelport.protocols.torchserve import (
+    grpc_inference,
+    grpc_management,
+    inference,
+    management_routes,
+)
+from modelport.protocols.torchserve.front import Front, describe_api
+from modelport.protocols.torchserve.management import Management
+from modelport.protocols.torchserve.metrics import Metrics
+from modelport.protocols.torchserve.tokens import TokenAccess, Tokens
+from modelport.protocols.v2.infer import Infer, Intake
+from modelport.protocols.v2_grpc import reflection
+from modelport.transport.access import Access, Area
+from modelport.transport.connection import Connection
+from modelport.transport.exchange import header_lines
+from modelport.transport.grpc.methods import Methods
+from modelport.transport.listener import Listener
+from modelport.transport.reader import BodyLimit
+from modelport.transport.routes import Routes
+
+if TYPE_CHECKING:
+    from ssl import SSLContext
+
+_EVERYWHERE = ("0.0.0.0", "::")
+
+
+class KServePorts(NamedTuple):
+    http: int
+    grpc: int
+    protocol: str  # which only the banner goes by: all are served
+
+
+class Doors:
+    def __init__(
+        self, node: Node, management: Management, metrics: Metrics, kserve: KServePorts | None
+    ) -> None:
+        self._node = node
+        self._management = management
+        self._roster, self._config = management.roster, management.roster.config
+        self._metrics = metrics
+        self._kserve = kserve
+        self._listeners: dict[str, tuple[Listener, SSLContext | None]] = {}
+        self._tokens: Tokens | None = None
+
+    def bind(self) -> None:
+        """Callers that come before `open` wait. Keys are written only once the ports are ours."""
+        config, first = self._config, 8085 if self._kserve else 8080
+        inference = _address(config.inference_address, first)
+        management = _address(config.management_address, 8085 if self._kserve else 8081)
+        grpc_host = inference.host if self._kserve and inference.port else ""
+        self._bind("inference", inference, "inference_address")
+        if management[:2] != inference[:2] or not (inference.port or inference.host[0] == "/"):
+            self._bind("management", management, "management_address")
+        if config.enable_metrics_api:
+            self._bind("metrics", _address(config.metrics_address, 8082), "metrics_address")
+        for name, host, port in (
+            ("inference", config.grpc_inference_address or grpc_host, config.grpc_inference_port),
+            ("management", config.grpc_management_address, config.grpc_management_port),
+        ):
+            address = _address(Address(host, port, config.enable_grpc_ssl), port)
+            self._bind(f"gRPC {name}", address, f"grpc_{name}_port")
+        if self._kserve:
+            for name, port in (("http", self._kserve.http), ("grpc", self._kserve.grpc)):
+                address = _address(Address(_EVERYWHERE[0], port), port)
+                self._bind("KServe" if name == "http" else "gRPC KServe", address, f"--{name}_port")
+        if not config.disable_token_authorization:
+            self._tokens = Tokens(config.token_expiration_min)
+
+    async def open(self) -> None:
+        config, management, roster = self._config, self._management, self._roster
+        keys, pages = api_keys(), bool(config.cors_allowed_origin)
+        access = TokenAccess(keys, {}, True, tokens=self._tokens, for_pages=pages)
+        intake = Intake(config.max_request_size, None)
+        predictor = self._node.ports.predictor(intake, keyed=bool(keys or self._tokens))
+        listed = Listed(roster, management.records)
+        v2 = V2(listed, self._node.service)
+
+        serving, methods = Routes(access), self._methods(access)
+        managing = Routes(access) if "management" in self._listeners else serving
+        if config.ts_open_inference_protocol:
+            v2.add_probes(serving)
+            v2.add_methods(methods, manages=False)
+        inference.add_routes(serving, management, predictor)
+        management_routes.add_routes(managing, management)
+        if self._tokens is not None:
+            self._tokens.add_routes(managing)
+        for routes in {serving, managing}:
+            routes.add("OPTIONS", "/", describe_api(routes), Area.HEALTH)
+            routes.add("GET", "/api-description", describe_api(routes), Area.HEALTH)
+        grpc_inference.add_methods(methods, roster, management.healthy)
+        reflection.add_methods(methods)
+        managing_methods = self._methods(access)
+        grpc_management.add_methods(managing_methods, management)
+        reflection.add_methods(managing_methods)
+        page = Routes(Access((), {}, open_management=False))
+        self._metrics.add_routes(page)
+        if managing is serving and config.enable_metrics_api:
+            self._metrics.add_routes(serving)
+        tables: dict[str, Routes | Methods] = {
+            "inference": serving,
+            "management": managing,
+            "metrics": page,
+            "gRPC inference": methods,
+            "gRPC management": managing_methods,
+        }
+        if self._kserve:
+            tables["KServe"] = front = Routes(access)
+            v1.add_routes(front, listed, predictor, unwraps=False)
+            v2.add_routes(front, predictor, Infer(self._node.service, intake))
+            tables["gRPC KServe"] = front_methods = self._methods(access)
+            v2.add_methods(front_methods, manages=True)
+        for name in self._listeners:
+            await self._open(name, tables[name])
+
+    def close(self) -> None:
+        if self._tokens is not None:
+            self._tokens.close()
+
+    def banner(self) -> str:
+        urls = {name: _url(name, *own) for name, own in self._listeners.items()}
+        main = urls.pop("KServe" if self._kserve else "inference")
+        others = ", ".join(f"{name}: {url}" for name, url in urls.items())
+        lines = [f"modelport is serving on {main} ({others})"]
+        lines += [f"  {each.name}  version {each.version}" for each in self._roster]
+        if self._tokens is not None:
+            lines.append(f"Calls need the keys in {self._tokens.path}, or --disable-token-auth.")
+        path = "/ping"
+        if self._kserve:
+            name = quote(next(iter(self._roster.names()), "model"), safe="")
+            path = f"/v1/models/{name}" if self._kserve.protocol == "v1" else "/v2/health/ready"
+        target = [main.replace("//0.0.0.0:", "//127.0.0.1:") + path]
+        if main.startswith("unix:"):
+            target = ["--unix-socket", main.removeprefix("unix:"), f"http://localhost{path}"]
+        return "\n".join([*lines, "Try it:", f"  curl {shlex.join(target)}"])
+
+    def _bind(self, name: str, address: Address, setting: str) -> None:
+        context = self._tls(name, setting) if address.secure else None
+        self._listeners[name] = self._node.ports.bind(name, *address[:2], setting), context
+
+    def _tls(self, name: str, setting: str) -> "SSLContext":
+        from modelport.transport import tls
+
+        files = self._config.certificate_file, self._config.private_key_file
+        if not all(files):
+            raise SetupError(
+                f"{'enable_grpc_ssl' if 'gRPC' in name else setting} asks for TLS, which needs "
+                "`certificate_file` and `private_key_file` in PEM; "
+                "`openssl pkcs12 -nodes` gets them out of a `keystore`"
+            )
+        protocol = "h2" if "gRPC" in name else "http/1.1"
+        return tls.server_context(protocol, *files, ("certificate_file", "private_key_file"))
+
+    def _methods(self, access: Access) -> Methods:
+        return Methods(access, self._config.max_request_size, 0)
+
+    async def _open(self, name: str, table: Routes | Methods) -> None:
+        (listener, context), config = self._listeners[name], self._config
+        if isinstance(table, Methods):
+            await listener.open(table.connection, context)
+            return
+        allowed = {
+            "Origin": config.cors_allowed_origin,
+            "Methods": config.cors_allowed_methods,
+            "Headers": config.cors_allowed_headers,
+        }
+        cors = header_lines({f"Access-Control-Allow-{k}": v for k, v in allowed.items() if v})
+        front = Front(table, self._metrics.statuses, cors, own_errors=name != "KServe")
+        limit = BodyLimit(config.max_request_size, "max_request_size")
+        await listener.open(partial(Connection, front, limit), context)
+
+
+def _address(given: Address | None, port: int) -> Address:
+    """MODELPORT_HOST stands for a host that is not given, or that is every one."""
+    given, chosen = given or Address("", port), os.environ.get("MODELPORT_HOST")
+    if chosen and given.host in ("", *_EVERYWHERE):
+        return given._replace(host=chosen)
+    return given._replace(host=given.host or "127.0.0.1")
+
+
+def _url(name: str, listener: Listener, context: "SSLContext | None") -> str:
+    if "gRPC" in name or listener.address.startswith("unix:"):
+        return listener.address
+    return f"{'https' if context else 'http'}://{listener.address}"

@@ -1,0 +1,143 @@
+"""`modelport torchserve`, with TorchServe's flags."""
+
+import argparse
+import contextlib
+import logging
+import os
+from collections.abc import Callable, Mapping
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import modelport
+from modelport.core.errors import SetupError
+
+if TYPE_CHECKING:
+    from modelport.app.torchserve.station import Station
+    from modelport.formats.torchserve.properties import Value
+
+log = logging.getLogger(__name__)
+
+_EXAMPLES = """\
+examples:
+  modelport torchserve --start --model-store store --models all
+  modelport torchserve --start --foreground --ts-config config.properties
+  modelport torchserve --stop"""
+_FOR_JAVA = (("--log-config",), ("--cpp-log-config",), ("--plugins-path", "--ppath"))
+
+
+def add_command(add_parser: Callable[..., argparse.ArgumentParser]) -> None:
+    parser = add_parser(
+        "torchserve",
+        help="serve .mar archives in TorchServe's place",
+        description="Serve .mar archives on TorchServe's APIs, with its flags and its config.",
+        epilog=_EXAMPLES,
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
+    parser.set_defaults(run=_run, paths=[])
+    action = parser.add_mutually_exclusive_group()
+    version = f"modelport {modelport.__version__}, for TorchServe 0.12.0"
+    action.add_argument("-v", "--version", action="version", version=version)
+    action.add_argument("--start", action="store_true", help="return once the ports are open")
+    action.add_argument("--stop", action="store_true", help="return once the server has ended")
+    parser.add_argument("--foreground", action="store_true", help="serve until a signal comes")
+    parser.add_argument("--ts-config", metavar="FILE", help="config.properties, or a snapshot")
+    add_flags(parser)
+
+
+def add_flags(parser: argparse.ArgumentParser) -> None:
+    """Those that `modelport kserve` takes too."""
+    add = parser.add_argument
+    add("--model-store", metavar="DIR", help="where the archives are")
+    add(
+        "--workflow-store", metavar="DIR", help="where the workflows are (default: the model store)"
+    )
+    add("--models", metavar="[NAME=]ARCHIVE", nargs="+", help="load these at start, or `all`")
+    add(
+        "--ncs",
+        "--no-config-snapshots",
+        action="store_true",
+        help="neither restore a snapshot nor write one",
+    )
+    add("--disable-token-auth", "--dt", action="store_true", help="take calls that have no key")
+    add("--enable-model-api", action="store_true", help="allow registering and unregistering")
+    for names in _FOR_JAVA:
+        add(*names, metavar="PATH", help="has no effect, as there is no Java")
+
+
+def read_values(path: Path | None, given: argparse.Namespace) -> dict[str, "Value"]:
+    """The file's properties, then the flags, then the TS_* variables."""
+    from modelport.formats.torchserve import config, properties, snapshots
+
+    values = properties.read(path) if path else {}
+    snapshots.check_version(values)
+    flags = {
+        "model_store": given.model_store,
+        "workflow_store": given.workflow_store,
+        "load_models": ",".join(given.models or ()),
+        "disable_token_authorization": given.disable_token_auth and "true",
+        "enable_model_api": given.enable_model_api and "true",
+    }
+    values |= {key: properties.Value(text, "a flag") for key, text in flags.items() if text}
+    return config.with_variables(values)
+
+
+def serve(station: "Station", on_ready: Callable[[], None]) -> int:
+    import uvloop
+
+    from modelport.app import foreground
+
+    async def live() -> int:
+        try:
+            return await foreground.run(station.node, station.start, on_ready)
+        finally:
+            await station.close()
+
+    return uvloop.run(live())
+
+
+def notice_unused(values: Mapping[str, "Value"], given: argparse.Namespace) -> None:
+    from modelport.formats.torchserve import config
+
+    flags = [names[0] for names in _FOR_JAVA if getattr(given, names[0][2:].replace("-", "_"))]
+    if unused := [*flags, *config.unused(values)]:
+        log.warning("These settings have no effect here, with no Java: %s", ", ".join(unused))
+
+
+def _run(given: argparse.Namespace) -> int:
+    from modelport.app.torchserve import daemon
+
+    if given.paths:
+        raise SetupError(f"`{given.paths[0]}` is no flag; archives go after --models")
+    if given.stop:
+        print(daemon.stop())
+        return 0
+    return daemon.run(partial(_start, given), given.foreground)
+
+
+def _start(given: argparse.Namespace, on_ready: Callable[[], None]) -> int:
+    from modelport.app import logs
+    from modelport.app.torchserve.station import Station
+    from modelport.formats.torchserve import config, snapshots
+    from modelport.protocols.v2.log_settings import LogSettings
+
+    log_settings = LogSettings()
+    logs.configure(log_settings)
+    named = os.environ.get("TS_CONFIG_FILE") or given.ts_config
+    snapshot = None if named or given.ncs else snapshots.latest()
+    usual = Path("config.properties")
+    path = Path(named) if named else snapshot or (usual if usual.is_file() else None)
+    values = read_values(path, given)
+    chosen = config.read(values)
+    if not chosen.model_store:
+        raise SetupError("there is no model store; pass --model-store DIR, or set `model_store`")
+    station = Station(chosen, None if given.ncs else values, log_settings)
+    with contextlib.suppress(OSError, SetupError):  # standard error has it all too
+        snapshots.log_folder().mkdir(parents=True, exist_ok=True)
+        logs.configure(LogSettings(str(snapshots.log_folder() / "ts_log.log")))
+    notice_unused(values, given)
+    if snapshot:
+        log.info("The settings and models are those of %s; --ncs starts afresh", snapshot)
+    if chosen.model_snapshot is not None and given.models:
+        log.warning("As in TorchServe, --models has no effect where there is a `model_snapshot`")
+    return serve(station, on_ready)

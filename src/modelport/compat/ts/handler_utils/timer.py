@@ -1,0 +1,35 @@
+"""Time the steps of a handler, if model-config.yaml has `handler: {profile: true}`."""
+
+from __future__ import annotations
+
+import functools
+import sys
+import time
+from typing import Any, Callable, TypeVar, cast
+
+Step = TypeVar("Step", bound=Callable[..., Any])
+
+
+def timed(func: Step) -> Step:
+    """The metric is `ts_handler_` and the step's name."""
+
+    @functools.wraps(func)
+    def step(self: Any, *arguments: Any, **options: Any) -> Any:
+        context = getattr(self, "context", None)
+        own = (getattr(context, "model_yaml_config", None) or {}).get("handler")
+        if context is None or not (isinstance(own, dict) and own.get("profile")):
+            return func(self, *arguments, **options)
+        began = _now()
+        result = func(self, *arguments, **options)
+        context.metrics.add_time(f"ts_handler_{func.__name__}", (_now() - began) * 1000)
+        return result
+
+    return cast(Step, step)
+
+
+def _now() -> float:
+    """Once the GPU has done what it was given."""
+    torch = sys.modules.get("torch")
+    if torch is not None and torch.cuda.is_initialized():
+        torch.cuda.synchronize()
+    return time.perf_counter()

@@ -1,0 +1,1 @@
+"""The handlers to subclass, and those that an archive may name."""

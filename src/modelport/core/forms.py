@@ -1,0 +1,75 @@
+"""The fields and files of an HTML form. Workers read them, and have only the standard library."""
+
+from __future__ import annotations
+
+import re
+from functools import lru_cache
+from typing import NamedTuple
+from urllib.parse import unquote_to_bytes
+
+from modelport.core.errors import ServingError
+
+URLENCODED = "application/x-www-form-urlencoded"
+MULTIPART = "multipart/form-data"
+
+_PARAMETER = re.compile(r';\s*([\w*-]+)\s*=\s*(?:"((?:\\.|[^"\\])*)"|([^;\s]*))')
+_END_OF_HEAD = re.compile(rb"\r?\n\r?\n")
+
+
+class Part(NamedTuple):
+    name: str
+    kind: str  # a file's Content-Type; empty for a field
+    data: bytes
+
+
+def read(body: bytes, content_type: str) -> list[Part]:
+    """Empty if the body is no form. Raises ServingError if it is one that was cut."""
+    name, boundary = _form_type(content_type)
+    if name == URLENCODED:
+        # `curl -d` gives this type to anything, and JSON may hold a `=`.
+        return [] if body.lstrip()[:1] in (b"{", b"[") else fields(body)
+    return _multipart(body, boundary) if name == MULTIPART and boundary else []
+
+
+def fields(text: bytes) -> list[Part]:
+    """Of a query, or of a body that is written as one."""
+    pairs = (item.replace(b"+", b" ").partition(b"=") for item in text.split(b"&"))
+    return [
+        Part(unquote_to_bytes(name).decode(errors="replace"), "", unquote_to_bytes(value))
+        for name, found, value in pairs
+        if found
+    ]
+
+
+@lru_cache(maxsize=64)
+def _form_type(header: str) -> tuple[str, bytes]:
+    boundary = _parameters(header).get("boundary", "")
+    return header.partition(";")[0].strip().lower(), boundary.encode()
+
+
+def _parameters(header: str) -> dict[str, str]:
+    return {
+        name.lower(): bare or re.sub(r'\\(["\\])', r"\1", quoted)
+        for name, quoted, bare in _PARAMETER.findall(header)
+    }
+
+
+def _multipart(body: bytes, boundary: bytes) -> list[Part]:
+    parts: list[Part] = []
+    for section in (b"\n" + body).split(b"\n--" + boundary)[1:]:
+        if section.startswith(b"--"):
+            return parts
+        split = _END_OF_HEAD.search(section)
+        if split is None:
+            break
+        head = section[: split.start()].decode(errors="replace")
+        lines = (line.partition(":") for line in head.split("\n"))
+        headers = {name.strip().lower(): value.strip() for name, _, value in lines}
+        about = _parameters(headers.get("content-disposition", ""))
+        if "name" not in about:
+            raise ServingError(f"part {len(parts) + 1} of the form has no name")
+        is_file = "filename" in about or "filename*" in about
+        kind = headers.get("content-type", "application/octet-stream") if is_file else ""
+        crlf = split[0].startswith(b"\r") and section.endswith(b"\r")
+        parts.append(Part(about["name"], kind, section[split.end() : len(section) - crlf]))
+    raise ServingError("the form ends before its closing boundary; it may have been cut")

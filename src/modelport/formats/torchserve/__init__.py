@@ -1,0 +1,1 @@
+"""TorchServe's files: archives, workflows, config.properties and snapshots."""

@@ -1,0 +1,50 @@
+"""Read the JSON and YAML files of TorchServe's formats, and say where one is broken."""
+
+import json
+import re
+from pathlib import Path
+from typing import Any, TypeVar
+
+import msgspec
+
+from modelport.core.errors import SetupError, clip
+from modelport.formats.config_file import read_text
+
+T = TypeVar("T")
+
+
+def text_of(path: Path) -> str:
+    """Bytes that are not UTF-8 are as a rule in a comment, and must not spoil the rest."""
+    return re.sub("[\udc80-\udcff]", "\ufffd", read_text(path))
+
+
+def parse_json(text: str, where: object) -> Any:
+    try:
+        return json.loads(text)
+    except json.JSONDecodeError as error:
+        near = " ".join(text[max(0, error.pos - 25) : error.pos + 15].split())
+        raise SetupError(f"{where} is not valid JSON: {error.msg}, near `{near}`") from None
+    except (RecursionError, ValueError) as error:
+        raise SetupError(f"{where} is not valid JSON: {clip(error)}") from None
+
+
+def parse_yaml(text: str, path: Path) -> dict[Any, Any]:
+    import yaml
+
+    try:
+        value = yaml.load(text, getattr(yaml, "CSafeLoader", yaml.SafeLoader))
+    except (yaml.YAMLError, ValueError, RecursionError) as error:
+        mark, problem = getattr(error, "problem_mark", None), getattr(error, "problem", None)
+        line = f":{mark.line + 1}" if mark else ""
+        raise SetupError(f"{path}{line} is not valid YAML: {problem or clip(error)}") from None
+    if not isinstance(value, dict | None):
+        raise SetupError(f"{path} is not a mapping; expected lines of `key: value`")
+    return value or {}
+
+
+def shaped(value: object, kind: type[T], where: object) -> T:
+    """A number or a boolean may be written as text."""
+    try:
+        return msgspec.convert(value, kind, strict=False)
+    except msgspec.ValidationError as error:
+        raise SetupError(f"{where} is not valid: {error}") from None

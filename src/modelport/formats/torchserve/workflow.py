@@ -1,0 +1,132 @@
+"""Read a workflow archive, and describe its graph as an ensemble."""
+
+import graphlib
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated
+
+import msgspec
+from msgspec import Meta
+
+from modelport.core import payload
+from modelport.core.errors import SetupError, listing
+from modelport.formats.artifact import Artifact
+from modelport.formats.config_file import ConfigFile
+from modelport.formats.schema import ModelConfig
+from modelport.formats.torchserve import archive, documents
+from modelport.formats.torchserve.errors import NamedError
+from modelport.formats.torchserve.tuning import MOST_WORKERS
+
+_MANIFEST = "WAR-INF/MANIFEST.json"
+_Number = Annotated[int, Meta(ge=0, lt=2**31)]
+_Workers = Annotated[int, Meta(ge=1, le=MOST_WORKERS)]
+
+
+class Node(msgspec.Struct, frozen=True, rename="kebab"):
+    """With no `url` it is a function of the workflow's own handler."""
+
+    url: str = ""
+    min_workers: _Workers = 1
+    max_workers: _Workers = 1
+    batch_size: _Number = 1
+    max_batch_delay: _Number = 50
+    retry_attempts: _Number = 1
+    timeout_ms: _Number = 10_000
+
+
+class _About(msgspec.Struct, rename="camel"):
+    spec_file: str
+    workflow_name: str = ""
+    handler: str = ""
+
+
+class _Manifest(msgspec.Struct):
+    workflow: _About
+
+
+class _Spec(msgspec.Struct):
+    dag: dict[str, list[str | None] | None]
+    models: dict[str, object] | None = None
+
+
+@dataclass(frozen=True)
+class Workflow:
+    name: str
+    folder: Path
+    handler: str
+    defaults: Node
+    nodes: dict[str, Node]
+    dag: dict[str, list[str]]  # the nodes that each one leads to
+
+    def parents(self, node: str) -> list[str]:
+        return [other for other, children in self.dag.items() if node in children]
+
+
+def read(folder: Path) -> Workflow:
+    """Raises SetupError, or NamedError for a graph that cannot run."""
+    folder = archive.top(folder, _MANIFEST)
+    path = folder / _MANIFEST
+    about = documents.shaped(
+        documents.parse_json(documents.text_of(path), path), _Manifest, path
+    ).workflow
+    path = archive.member(folder, about.spec_file)
+    spec = documents.shaped(documents.parse_yaml(documents.text_of(path), path), _Spec, path)
+    given = spec.models or {}
+    common = {key: value for key, value in given.items() if not isinstance(value, dict)}
+    defaults = documents.shaped(common, Node, f"{path}: `models`")
+    function = Node(retry_attempts=defaults.retry_attempts, timeout_ms=defaults.timeout_ms)
+    dag = {
+        node: list(dict.fromkeys(child for child in children or () if child and child.strip()))
+        for node, children in spec.dag.items()
+    }
+    nodes = {}
+    for node in [*dag, *(child for children in dag.values() for child in children)]:
+        nodes[node] = function
+        if isinstance(own := given.get(node), dict):
+            nodes[node] = documents.shaped(common | own, Node, f"{path}: model `{node}`")
+            if not nodes[node].url:
+                raise SetupError(f"{path}: model `{node}` has no `url`")
+    found = Workflow(about.workflow_name, folder, about.handler, defaults, nodes, dag)
+    _check(found)
+    return found
+
+
+def ensemble(workflow: Workflow, name: str, models: Mapping[str, str]) -> Artifact:
+    """`models` has the engine's name for each node. Each last node is an output.
+
+    The first node gets the caller's body. Any other gets its parent's answer as `body`, or those
+    of several parents under their names, and all undecoded.
+    """
+    config = ModelConfig(name=name, platform="ensemble")
+    config.input.add(name=payload.RAW, data_type="TYPE_STRING", dims=[1])
+    for node in workflow.nodes:
+        parents = workflow.parents(node)
+        reads = {payload.RAW + (p if len(parents) > 1 else payload.BODY): p for p in parents}
+        config.ensemble_scheduling.step.add(
+            model_name=models[node],
+            input_map=reads or {payload.BODY: payload.RAW},
+            output_map={payload.BODY: node},
+        )
+        if not workflow.dag.get(node):
+            config.output.add(name=node, data_type="TYPE_STRING", dims=[1])
+    patience = {
+        models[node]: (own.retry_attempts, own.timeout_ms / 1000)
+        for node, own in workflow.nodes.items()
+    }
+    folder = workflow.folder
+    return Artifact(
+        name, 1, "ensemble", folder, config, ConfigFile(folder), folder, patience=patience
+    )
+
+
+def _check(workflow: Workflow) -> None:
+    first = [node for node in workflow.nodes if not workflow.parents(node)]
+    if len(first) != 1:
+        message = f"DAG should have only one start node; it has {listing(first)}"
+        raise NamedError("InvalidDAG", message)
+    try:
+        graphlib.TopologicalSorter(workflow.dag).prepare()
+    except graphlib.CycleError as error:
+        message = f"Not a valid DAG: it has the cycle {' -> '.join(reversed(error.args[1]))}"
+        raise NamedError("InvalidDAG", message) from None

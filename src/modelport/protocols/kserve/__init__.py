@@ -1,0 +1,1 @@
+"""KServe v1, and the v2 of KServe's own server, which differs from Triton's."""

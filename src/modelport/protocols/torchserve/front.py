@@ -1,0 +1,133 @@
+"""What TorchServe does to every HTTP answer: its request id, its headers and its error bodies."""
+
+import itertools
+import json
+import uuid
+from collections import Counter
+from collections.abc import Callable
+from urllib.parse import parse_qsl
+
+from modelport.core.errors import Code, ServingError
+from modelport.formats.torchserve.errors import NamedError
+from modelport.transport.exchange import JSON, Exchange, NoRouteError, error_lines, status_of
+from modelport.transport.relay import Relay
+from modelport.transport.routes import Routes
+
+_NO_CACHE = (
+    b"Pragma: no-cache\r\nCache-Control: no-cache; no-store, must-revalidate, private\r\n"
+    b"Expires: Thu, 01 Jan 1970 00:00:00 UTC\r\n"
+)
+_BY_ROUTE = {
+    404: ("ResourceNotFoundException", "Requested resource is not found"),
+    405: ("MethodNotAllowedException", "Requested method is not allowed"),
+}
+_BY_CODE = {
+    Code.UNAVAILABLE: "ServiceUnavailableException",
+    Code.INVALID_ARG: "BadRequestException",
+    Code.NOT_FOUND: "ModelNotFoundException",
+    Code.FORBIDDEN: "InvalidKeyException",
+    Code.UNAUTHENTICATED: "InvalidKeyException",
+}
+_ID_PREFIX, _ID_NUMBERS = str(uuid.uuid4())[:24], itertools.count()
+
+
+def new_id() -> str:
+    """A UUID in form, and quicker to make than a random one."""
+    return f"{_ID_PREFIX}{next(_ID_NUMBERS):012x}"
+
+
+class Front:
+    """An Application around `routes`, whose handlers are given a `Stamped`."""
+
+    def __init__(
+        self, routes: Routes, statuses: Counter[int], cors: bytes = b"", own_errors: bool = True
+    ) -> None:
+        """`statuses` counts the answers. Without `own_errors`, errors keep our usual body."""
+        self.routes = routes
+        self.statuses = statuses
+        self.cors = cors
+        self.own_errors = own_errors
+
+    def __call__(self, exchange: Exchange) -> None:
+        self.routes(Stamped(exchange, self))
+
+
+class Stamped(Relay):
+    __slots__ = ("_front", "id")
+
+    def __init__(self, outer: Exchange, front: Front) -> None:
+        self._outer, self._front, self.head = outer, front, outer.head
+        self.body, outer.body = outer.body, b""
+        self.id = new_id()
+
+    def respond(self, status: int, body: bytes = b"", headers: bytes = b"") -> None:
+        self._outer.respond(status, body, self._stamp(status, headers))
+
+    def begin(self, status: int, headers: bytes) -> None:
+        self._outer.begin(status, self._stamp(status, headers))
+
+    def refuse(self, error: ServingError) -> None:
+        if not self._front.own_errors:
+            super().refuse(error)
+            return
+        status, kind, message = explain(error)
+        body = pretty({"code": status, "type": kind, "message": message})
+        self.respond(status, f"{body}\n".encode(), JSON + error_lines(error))
+
+    def _stamp(self, status: int, own: bytes) -> bytes:
+        """A handler's own headers win."""
+        front = self._front
+        front.statuses[status] += 1
+        added = b"x-request-id: %b\r\n%b%b" % (self.id.encode(), _NO_CACHE, front.cors)
+        if own in (b"", JSON):
+            return own + added
+        names = {line.partition(b":")[0].lower() for line in own.splitlines()}
+        lines = added.splitlines(keepends=True)
+        return own + b"".join([x for x in lines if x.partition(b":")[0].lower() not in names])
+
+
+def explain(error: ServingError) -> tuple[int, str, str]:
+    """The status, the exception's name and the message, as TorchServe would give them."""
+    if isinstance(error, NamedError):
+        return error.status, error.kind, error.message
+    if isinstance(error, NoRouteError):
+        kind, message = _BY_ROUTE[error.status]
+        return error.status, kind, f"{message}, please refer to API document."
+    if error.status or error.code == Code.UNKNOWN:  # from the handler, whose words stand alone
+        text = error.message
+        text = text.partition("`: ")[2] if text.startswith("Model `") else text
+        status = {0: 503, 413: 507}.get(error.status, error.status)
+        return status, "InternalServerException", text
+    status = 500 if error.code == Code.DEADLINE_EXCEEDED else status_of(error)
+    return status, _BY_CODE.get(error.code, "InternalServerException"), error.message
+
+
+def pretty(value: object) -> str:
+    return json.dumps(value, indent=2)
+
+
+def respond(exchange: Exchange, value: object, status: int = 200) -> None:
+    exchange.respond(status, f"{pretty(value)}\n".encode(), JSON)
+
+
+def query(exchange: Exchange) -> dict[str, str]:
+    """Of a name that is given twice, the first counts."""
+    text = exchange.head.target.partition(b"?")[2].decode(errors="replace")
+    return dict(reversed(parse_qsl(text, keep_blank_values=True)))
+
+
+def describe_api(routes: Routes) -> Callable[..., None]:
+    """The handler of `OPTIONS`, which also answers a browser's preflight."""
+
+    def handle(exchange: Exchange, *_: object) -> None:
+        answers = {"responses": {"200": {"description": "OK"}}}
+        paths = {
+            path.removesuffix("/?"): {
+                method.lower().replace("*", "post"): answers for method in methods
+            }
+            for path, methods in routes.paths().items()
+        }
+        about = {"title": "TorchServe APIs", "version": "0.12.0"}
+        respond(exchange, {"openapi": "3.0.1", "info": about, "paths": paths})
+
+    return handle

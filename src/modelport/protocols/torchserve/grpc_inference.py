@@ -1,0 +1,193 @@
+"""The methods of `InferenceAPIsService`."""
+
+from collections.abc import Callable
+from functools import partial
+
+from modelport.codecs import grpc_schema
+from modelport.codecs.grpc_schema import Message, message_class
+from modelport.core import conversions, media, payload
+from modelport.core.errors import NotYetError, ServingError
+from modelport.core.forms import Part
+from modelport.core.messages import Parameters, Request, Response
+from modelport.core.spec import ModelSpec
+from modelport.engine.job import Job
+from modelport.formats.torchserve.errors import NamedError
+from modelport.protocols import payloads
+from modelport.protocols.lookup import Lookup
+from modelport.protocols.torchserve import front, inference, predict
+from modelport.transport.access import Area
+from modelport.transport.failures import public
+from modelport.transport.grpc.call import Call, Conversation
+from modelport.transport.grpc.methods import Methods
+from modelport.transport.grpc.status import StatusError
+
+_PACKAGE = "org.pytorch.serve.grpc.inference."
+_SERVICE = f"/{_PACKAGE}InferenceAPIsService/"
+_Request = message_class(f"{_PACKAGE}PredictionsRequest")
+_Response = message_class(f"{_PACKAGE}PredictionResponse")
+# gRPC's status by HTTP's, as TorchServe has it. Any other 4xx is 9, and any other 5xx is 13.
+_STATUS = {
+    400: 3,
+    401: 16,
+    403: 7,
+    404: 5,
+    409: 10,
+    416: 11,
+    429: 8,
+    499: 1,
+    501: 12,
+    503: 14,
+    504: 4,
+}
+_MOST_OPEN = 1000  # requests of one call
+
+
+def add_methods(methods: Methods, lookup: Lookup, healthy: Callable[[], bool]) -> None:
+    def ping(call: Call, _: bytes) -> None:
+        reply = message_class(f"{_PACKAGE}TorchServeHealthResponse")
+        call.reply(reply(health=front.pretty(inference.health(healthy()))).SerializeToString())
+
+    def predictions(live: bool, call: Call, data: bytes) -> None:
+        try:
+            answer = _Answer(lookup, grpc_schema.parse(_Request, data), call, live, call.end)
+        except NotYetError:
+            raise
+        except ServingError as error:
+            raise _status(error) from None
+        call.on_leave = answer.job.cancel
+
+    methods.add(_SERVICE + "Ping", ping, Area.HEALTH)
+    methods.add(_SERVICE + "Predictions", partial(predictions, False), Area.INFERENCE)
+    methods.add(_SERVICE + "StreamPredictions", partial(predictions, True), Area.INFERENCE)
+    methods.add_conversation(
+        _SERVICE + "StreamPredictions2", partial(_Many, lookup), Area.INFERENCE
+    )
+
+
+class _Answer:
+    """Making one submits the request, or raises. `done` hears of its end."""
+
+    __slots__ = ("_call", "_done", "_sequence", "_spec", "_unary", "job")
+
+    def __init__(
+        self,
+        lookup: Lookup,
+        message: Message,
+        call: Call,
+        live: bool,
+        done: Callable[[StatusError | None], None],
+    ) -> None:
+        if not message.model_name:
+            raise NamedError("BadRequest", "Parameter model_name is required.")
+        model = lookup.model(message.model_name, message.model_version or None)
+        self._spec, self._call, self._done, self._unary = model.spec, call, done, not live
+        request = _request(message, model.spec, live)
+        self._sequence = (request.parameters or {}).get("sequence_id")
+        self.job: Job = model.submit(request, self._deliver)
+
+    def _deliver(self, response: Response) -> None:
+        try:
+            if response.error is not None:
+                raise response.error
+            body = _body(response, self._spec)
+        except Exception as error:
+            self.job.cancel()
+            self._done(_status(public(error)))
+            return
+        if body is not None:
+            message = _Response(prediction=body, sequence_id=self._sequence).SerializeToString()
+            if self._unary:
+                self._call.reply(message)
+                return
+            self._call.send(message, self.job.acknowledge)
+        if response.final:
+            self._done(None)
+
+
+class _Many(Conversation):
+    """StreamPredictions2. A request that fails gets a `status`, and the call goes on."""
+
+    def __init__(self, lookup: Lookup, call: Call) -> None:
+        super().__init__(call)
+        self._lookup = lookup
+        self._open: dict[object, Callable[[], None]] = {}  # how to withdraw each request
+        self._ending = False
+        call.on_leave = self._withdraw
+
+    def hear(self, message: bytes) -> None:
+        self._submit(object(), grpc_schema.parse(_Request, message))
+
+    def hear_end(self) -> None:
+        self._ending = True
+        if not self._open:
+            self.call.end()
+
+    def wind_down(self) -> None:
+        self.call.pause()
+        self._ending = True
+        if not self._open:
+            super().wind_down()
+
+    def _submit(self, key: object, message: Message) -> None:
+        done = partial(self._finish, key)
+        try:
+            self._open[key] = _Answer(self._lookup, message, self.call, True, done).job.cancel
+        except NotYetError as error:
+            self._open[key] = error.retry(partial(self._submit, key, message))
+        except ServingError as error:
+            done(_status(error))
+        if len(self._open) >= _MOST_OPEN:
+            self.call.pause()
+
+    def _finish(self, key: object, error: StatusError | None) -> None:
+        self._open.pop(key, None)
+        if error is not None:
+            text = error.message.encode(errors="replace").decode()
+            reply = _Response(status={"code": error.number, "message": text})
+            self.call.send(reply.SerializeToString())
+        if not self._ending:
+            if len(self._open) == _MOST_OPEN - 1:
+                self.call.resume()
+        elif not self._open:
+            self.call.end()
+
+    def _withdraw(self) -> None:
+        while self._open:
+            self._open.popitem()[1]()
+
+
+def _request(message: Message, spec: ModelSpec, live: bool) -> Request:
+    given: Parameters = {payload.STREAM: live}
+    if spec.payload and spec.inputs is None:
+        inputs = [payload.wrap(v, payload.RAW + k)[0] for k, v in message.input.items()]
+        request = Request(inputs, front.new_id(), given)
+        if names := spec.traits.get("sequence_headers"):
+            given[names[0]] = message.sequence_id
+            given |= {name: "true" for name in names[1:] if _is_true(message.input.get(name))}
+            payloads.join_sequence(request, spec)
+        return request
+    if spec.streams and not live:
+        raise ServingError("it streams its answers; use StreamPredictions").about(spec.name)
+    body = predict.main_part([Part(name, "", data) for name, data in message.input.items()]).data
+    kind = predict.sniff("", body)
+    if spec.payload:
+        return Request(payload.wrap(body), "", {"Content-Type": kind, **(given if live else {})})
+    return conversions.to_request(body, media.parse(kind), spec)
+
+
+def _is_true(value: bytes | None) -> bool:
+    return value is not None and value.lower() == b"true"
+
+
+def _body(response: Response, spec: ModelSpec) -> bytes | None:
+    if response.outputs is None:
+        return None
+    if spec.payload:
+        return bytes(payload.unwrap(response.outputs))
+    body = conversions.to_body(response.outputs, media.JSON)
+    return body.encode() if isinstance(body, str) else body
+
+
+def _status(error: ServingError) -> StatusError:
+    status, _, message = front.explain(error)
+    return StatusError(message, _STATUS.get(status, 9 if status < 500 else 13))

@@ -1,0 +1,112 @@
+"""The paths of the inference API."""
+
+import json
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+from modelport.core import forms, payload
+from modelport.core.messages import Response
+from modelport.formats.torchserve.errors import NamedError
+from modelport.protocols.lookup import Lookup
+from modelport.protocols.payloads import Pairs
+from modelport.protocols.torchserve import front
+from modelport.protocols.torchserve.front import Stamped
+from modelport.protocols.torchserve.predict import EXPLAIN, PREDICT, STREAM, Predictor
+from modelport.transport.access import Area
+from modelport.transport.exchange import JSON, Exchange
+from modelport.transport.routes import Handler, Routes
+
+if TYPE_CHECKING:  # `modelport serve` has no need of it
+    from modelport.protocols.torchserve.management import Management
+
+
+def add_predictions(routes: Routes, lookup: Lookup, predictor: Predictor) -> None:
+    """Those that `modelport serve` has too."""
+
+    def predict(
+        added: Pairs, exchange: Stamped, name: str, version: str | None = None, rest: str = ""
+    ) -> None:
+        added = (*added[:2], ("url_path", rest.strip("/"))) if rest else added
+        predictor.run(exchange, lookup.model(name, version), added)
+
+    for start, added in (("predictions", PREDICT), ("explanations", EXPLAIN)):
+        for end in ("/?", "/{label}/?", "/{label}/{rest}"):
+            _add(routes, f"/{start}/{{name}}{end}", partial(predict, (*added, ("url_path", ""))))
+
+
+def add_routes(routes: Routes, service: "Management", predictor: Predictor) -> None:
+    lookup = service.roster
+
+    def ping(exchange: Exchange) -> None:
+        well = service.healthy()
+        front.respond(exchange, health(well), 200 if well else 500)
+
+    def kserve(added: Pairs, exchange: Stamped, name: str) -> None:
+        predictor.run(exchange, lookup.model(name), added)
+
+    def invoke(exchange: Stamped, name: str = "", version: str | None = None) -> None:
+        """Here the query's fields are parts of the row too."""
+        name = name or _invoked(exchange, service.records.first)
+        fields = forms.fields(exchange.head.target.partition(b"?")[2])
+        predictor.run(exchange, lookup.model(name, version), STREAM, fields)
+
+    def run_workflow(exchange: Stamped, name: str) -> None:
+        model = service.workflows.model(name)
+        request = predictor.request(exchange, (), payload.RAW)
+        exchange.on_leave = model.submit(request, partial(_answer_workflow, exchange)).cancel
+
+    routes.add("*", "/ping/?", ping, Area.HEALTH)
+    add_predictions(routes, lookup, predictor)
+    handlers: dict[str, Handler] = {
+        "/invocations/?": invoke,
+        "/models/{name}/invoke/?": invoke,
+        "/wfpredict/{name}/?": run_workflow,
+        "/v1/models/{name}:predict": partial(kserve, PREDICT),
+        "/v1/models/{name}:explain": partial(kserve, EXPLAIN),
+        "/v2/models/{name}/infer": partial(kserve, PREDICT),
+        "/v2/models/{name}/explain": partial(kserve, EXPLAIN),
+        "/{name}/predict": invoke,  # these two are from the Multi Model Server
+        "/{name}/{label}/predict": invoke,
+    }
+    for path, handler in handlers.items():
+        _add(routes, path, handler)
+
+
+def health(well: bool) -> dict[str, str]:
+    return {"status": "Healthy" if well else "Unhealthy"}
+
+
+def _add(routes: Routes, path: str, handler: Handler) -> None:
+    routes.add("*", path, handler, Area.INFERENCE)
+    routes.add("OPTIONS", path, front.describe_api(routes), Area.HEALTH)
+
+
+def _invoked(exchange: Exchange, first: list[str]) -> str:
+    if name := front.query(exchange).get("model_name"):
+        return name
+    if len(first) == 1:
+        return first[0]
+    kind = exchange.head.headers.get(b"content-type", b"").decode("latin-1")
+    for part in forms.read(exchange.body, kind):
+        if part.name == "model_name":
+            return part.data.decode(errors="replace")
+    raise NamedError("BadRequest", "Parameter model_name is required.")
+
+
+def _answer_workflow(exchange: Exchange, response: Response) -> None:
+    """One last node's answer as it is, or those of several by their names."""
+    if response.error is not None:
+        exchange.refuse(NamedError("InternalServer", response.error.message))
+        return
+    bodies = {t.name: bytes(payload.unwrap([t])) for t in response.outputs or ()}
+    if len(bodies) == 1:
+        exchange.respond(200, bodies.popitem()[1], JSON)
+    else:
+        front.respond(exchange, {name: _value(body) for name, body in bodies.items()})
+
+
+def _value(body: bytes) -> Any:
+    try:
+        return json.loads(body)
+    except (ValueError, RecursionError):
+        return body.decode(errors="replace")

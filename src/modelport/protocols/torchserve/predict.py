@@ -1,0 +1,88 @@
+"""One prediction over HTTP, by any kind of model."""
+
+import copy
+from collections.abc import Callable
+
+from modelport.core import forms, media, payload
+from modelport.core.errors import Code, ServingError, clip, listing
+from modelport.core.forms import Part
+from modelport.core.messages import Request
+from modelport.engine.model import Target
+from modelport.protocols import payloads
+from modelport.protocols.payloads import Pairs
+from modelport.protocols.torchserve.front import Stamped
+from modelport.transport.exchange import Exchange
+
+STREAM: Pairs = ((payload.STREAM, True),)
+PREDICT: Pairs = (*STREAM, ("explain", "False"))
+EXPLAIN: Pairs = (*STREAM, ("explain", "True"))
+
+_UNTYPED = ("", "application/octet-stream", "text/plain", forms.URLENCODED)
+
+
+class Predictor:
+    def __init__(self, invoke: Callable[[Exchange, Target], None], keyed: bool) -> None:
+        """`invoke` answers for a model that is no archive. If the server is `keyed`, a caller's
+        Authorization is not for the handler to see."""
+        self._invoke = invoke
+        self._hidden = (b"authorization",) if keyed else ()
+
+    def run(
+        self,
+        exchange: Stamped,
+        model: Target,
+        added: Pairs,
+        fields: list[Part] | None = None,
+        kind: bytes = b"",
+    ) -> None:
+        """A handler also gets the `added` headers and the `fields`. `kind` is for `hand_over`."""
+        spec = model.spec
+        if spec.payload and spec.inputs is None:
+            request = self.request(exchange, added)
+            for part in fields or ():
+                request.inputs[-1:-1] = payload.wrap(part.data, payload.RAW + part.name)
+            payloads.hand_over(exchange, model, request, kind)
+        elif EXPLAIN[-1] in added:
+            raise cannot_explain(spec.name)
+        else:
+            if not spec.payload:
+                _unwrap_form(exchange)
+            self._invoke(exchange, model)
+
+    def request(self, exchange: Stamped, added: Pairs, name: str = payload.BODY) -> Request:
+        body, exchange.body = exchange.body, b""
+        headers = payloads.parameters(exchange.head, self._hidden, added)
+        return Request(payload.wrap(body, name), exchange.id, headers)
+
+
+def cannot_explain(name: str) -> ServingError:
+    return ServingError("only an archive's handler can explain", Code.UNSUPPORTED).about(name)
+
+
+def main_part(parts: list[Part]) -> Part:
+    """For a model that takes one body."""
+    usual = [part for part in parts if part.name in ("data", payload.BODY)]
+    if len(usual or parts) != 1:
+        names = clip(listing(part.name for part in parts), 200)
+        raise ServingError(f"the request has the parts {names}; expected just one, or `data`")
+    return (usual or parts)[0]
+
+
+def sniff(kind: str, body: bytes) -> str:
+    """TorchServe's clients seldom say what they send."""
+    if kind.partition(";")[0].strip().lower() not in _UNTYPED:
+        return kind
+    if body.startswith(b"\x93NUMPY"):
+        return media.NPY
+    first = body[:256].lstrip(b" \t\r\n\xef\xbb\xbf\xff\xfe\0")[:1]
+    return media.JSON if first in (b"[", b"{", b"") else media.CSV
+
+
+def _unwrap_form(exchange: Stamped) -> None:
+    kind = exchange.head.headers.get(b"content-type", b"").decode("latin-1")
+    if parts := forms.read(exchange.body, kind):
+        _, kind, exchange.body = main_part(parts)
+    if b"content-encoding" not in exchange.head.headers:
+        exchange.head = head = copy.copy(exchange.head)
+        head.headers = {**head.headers, b"content-type": sniff(kind, exchange.body).encode()}
+        head.names = ()

@@ -1,0 +1,1 @@
+"""Run the handler of a TorchServe archive."""

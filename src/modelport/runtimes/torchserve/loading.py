@@ -1,0 +1,86 @@
+"""Find the function or class that an archive names as its handler."""
+
+from __future__ import annotations
+
+import importlib
+import importlib.util
+import logging
+import os
+import re
+import sys
+from pathlib import Path
+from types import ModuleType
+from typing import Any, Callable
+
+from modelport.compat.ts.utils.util import list_classes_from_module
+from modelport.core.errors import SetupError, listing
+from modelport.runtimes import user_code
+
+_BUILT_IN = ("image_classifier", "image_segmenter", "object_detector", "text_classifier")
+
+
+def load(handler: str, folder: Path, context: Any) -> Callable[[Any, Any], Any]:
+    """`handler` is `MODULE` or `MODULE:FUNCTION`. What is returned has been initialized."""
+    place, _, function = handler.partition(":")
+    module = _import(place, folder)
+    found = getattr(module, function or "handle", None)
+    if callable(found) and not isinstance(found, type):
+        user_code.resolve(found(None, context))
+        return found  # type: ignore[no-any-return]
+    instance = (found or _handler_class(module, function))()
+    handle: Callable[[Any, Any], Any] = instance.handle  # as in TorchServe, before `initialize`
+    if hasattr(instance, "initialize"):
+        user_code.resolve(instance.initialize(context))
+    return handle
+
+
+def _import(place: str, folder: Path) -> ModuleType:
+    """From the archive, else from beside the path that was given, else from Python's path."""
+    directory, _, name = place.removesuffix(".py").rpartition("/")
+    for path in (folder / f"{name}.py", folder / directory / f"{name}.py"):
+        if path.is_file():
+            return user_code.import_file(path, first=True)
+    own = f"ts.torch_handler.{name}"
+    try:
+        if name not in _BUILT_IN and importlib.util.find_spec(name):
+            return importlib.import_module(name)
+        return importlib.import_module(own)
+    except ModuleNotFoundError as error:
+        if name in _BUILT_IN and error.name == own:
+            raise SetupError(str(error)) from None
+        if error.name not in (own, name.partition(".")[0], own.rpartition(".")[0]):
+            raise
+    raise SetupError(
+        f"its handler `{place}` is not in the archive, nor on PYTHONPATH; "
+        f"the built-in ones are {listing(_BUILT_IN[:3])}"
+    )
+
+
+def _handler_class(module: ModuleType, function: str) -> Any:
+    """TorchServe takes a module's only class. Here helpers and base classes may stand beside it."""
+    able = [kind for kind in list_classes_from_module(module) if hasattr(kind, "handle")]
+    last = [kind for kind in able if not any(kind in other.__mro__[1:] for other in able)]
+    if len(last) == 1:
+        return last[0]
+    file = os.path.basename(module.__file__ or module.__name__)
+    if last:
+        names = listing(kind.__name__ for kind in last)
+        raise SetupError(
+            f"{file} has the handlers {names}; name one, as `{file}:{last[0].__name__}`"
+        )
+    raise SetupError(
+        f"{file} has neither a function `{function or 'handle'}` nor a class with a method `handle`"
+    )
+
+
+def enter(folder: Path, hidden_variables: str) -> None:
+    """Make the process what a handler finds under TorchServe."""
+    for name in list(os.environ) if hidden_variables else ():
+        if re.fullmatch(hidden_variables, name):
+            del os.environ[name]
+    os.chdir(folder)
+    paths = filter(None, [os.environ.get("PYTHONPATH"), str(folder)])
+    os.environ["PYTHONPATH"] = os.pathsep.join(paths)
+    user_code.never_cache(folder)
+    sys.path.insert(0, str(folder))
+    logging.basicConfig(stream=sys.stdout, level=logging.INFO, format="%(message)s")

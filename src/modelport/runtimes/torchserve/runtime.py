@@ -1,0 +1,168 @@
+"""Give a batch's rows to the handler, and turn its results into answers."""
+
+from __future__ import annotations
+
+import time
+import uuid
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from modelport.compat import ts
+from modelport.compat.ts.context import Context
+from modelport.compat.ts.metrics.metrics_store import MetricsStore
+from modelport.compat.ts.utils.util import PredictionException
+from modelport.core import payload
+from modelport.core.contract import Host, Launch, Runtime
+from modelport.core.errors import Code, ServingError, is_out_of_memory, summary
+from modelport.core.handler_setup import HandlerSetup
+from modelport.core.messages import Request, Response
+from modelport.core.spec import ModelSpec, Signature
+from modelport.runtimes import user_code
+from modelport.runtimes.torchserve import envelopes, loading
+from modelport.runtimes.torchserve.answers import Answers, refusal
+from modelport.runtimes.torchserve.envelopes import Envelope
+from modelport.runtimes.torchserve.rows import Call
+
+
+class HandlerRuntime(Runtime):
+    def __init__(self, launch: Launch, host: Host) -> None:
+        self._host = host
+        self._setup = setup = HandlerSetup.from_wire(launch.extras)
+        self._rules = rules = setup.rules
+        self._envelope = envelopes.BY_NAME.get(rules.envelope)
+        self._own_ids = str(uuid.uuid4())[:24]
+        self._metrics = MetricsStore(host, setup.model_name, rules.metrics)
+        self._context = context = Context(
+            setup.model_name,
+            launch.path,
+            setup.manifest,
+            setup.batch_size,
+            launch.gpu if launch.kind == "GPU" else None,
+            ts.__version__,
+            rules.limit_image_pixels,
+            self._metrics,
+            _read_yaml(setup.yaml),
+        )
+        context.header_key_sequence_id = rules.sequence_id
+        context.header_key_sequence_start = rules.sequence_start
+        context.header_key_sequence_end = rules.sequence_end
+        context.cl_socket = self._answers = Answers(host, setup)
+        ts.provide()
+        loading.enter(Path(launch.path), rules.hidden_variables)
+        self._handle = loading.load(setup.handler, Path(launch.path), context)
+
+    def signature(self, trial: bool) -> Signature:
+        rules = self._rules
+        traits: dict[str, Any] = {"version": self._setup.version, "envelope": rules.envelope}
+        if self._setup.stateful:
+            traits["sequence_headers"] = rules.sequence_id, rules.sequence_start, rules.sequence_end
+        return payload.signature(traits, parts=True)
+
+    def start(self, spec: ModelSpec) -> None:
+        pass
+
+    def run(self, requests: list[Request]) -> Sequence[Response | None]:
+        """A request that cannot be read fails here, and the handler sees only the others.
+
+        Handlers tell from the first row what a whole batch is for, so a request to explain or to
+        describe runs by itself.
+        """
+        responses: dict[Request, Response | None] = {}
+        groups: list[list[tuple[Call, Envelope | None]]] = [[]]
+        for request in requests:
+            try:
+                call, envelope = self._read(request)
+            except ServingError as error:
+                responses[request] = Response(error=self._host.report(error))
+                continue
+            if "True" in (call.request.get("explain"), call.request.get("describe")):
+                groups.append([(call, envelope)])
+            else:
+                groups[0].append((call, envelope))
+        self._metrics.running = True
+        try:
+            for group in filter(None, groups):
+                for (call, _), response in zip(group, self._predict(group)):
+                    responses[call.source] = response
+        finally:
+            self._metrics.running = False
+            self._answers.calls = {}
+        return [responses[request] for request in requests]
+
+    def _read(self, request: Request) -> tuple[Call, Envelope | None]:
+        # A caller with tensors chooses the id itself, and two may choose the same.
+        given = request.id if payload.STREAM in (request.parameters or ()) else ""
+        call = Call(request, given or f"{self._own_ids}{request.key:012x}", self._rules.decode)
+        if self._setup.stateful:
+            call.request.setdefault(self._rules.sequence_id, str(call.request["sequence_id"]))
+            call.response[self._rules.sequence_id] = call.request[self._rules.sequence_id]
+        kind = self._envelope or (envelopes.Instances if call.instances else None)
+        if kind is None or call.request.get("describe") == "True":
+            return call, None
+        return call, kind(call, self._context)
+
+    def _predict(self, group: list[tuple[Call, Envelope | None]]) -> list[Response | None]:
+        rows: list[Any] = []
+        owners: list[Call] = []
+        for call, envelope in group:
+            if envelope is None:
+                rows.append(call.row)
+                owners.append(call)
+            else:
+                rows += envelope.rows
+                owners += [call] * len(envelope.rows)
+        context, wanted = self._context, len(rows)
+        context.request_processor = owners
+        context.request_ids = self._metrics.request_ids = dict(enumerate([c.id for c in owners]))
+        self._answers.calls = {call.id: call for call in owners}
+        results = self._call_handler(rows)
+        # Alone in its envelope, a request may have any number of results.
+        free = len(group) == 1 and group[0][1] is not None
+        if not (isinstance(results, list) or (free and isinstance(group[0][1], envelopes.KServe))):
+            kind = type(results).__name__
+            message = f"Invalid model predict output: the handler returned a {kind}, not a list"
+            raise ServingError(message, Code.UNKNOWN)
+        if not free and len(results) != wanted:
+            raise envelopes.mismatch(len(results), wanted)
+        responses, at = [], 0
+        for call, envelope in group:
+            count = 1 if envelope is None else len(envelope.rows)
+            try:
+                if envelope is None:
+                    result = results[at]
+                else:
+                    result = envelope.wrap(results if free else results[at : at + count])
+                if self._setup.continuous and context.stopping_criteria:
+                    stop = context.stopping_criteria[at](result)
+                    responses.append(self._answers.step(call, result, stop is None or bool(stop)))
+                else:
+                    responses.append(self._answers.last(call, result))
+            except ServingError as error:
+                responses.append(Response(error=self._host.report(error)))
+            at += count
+        return responses
+
+    def _call_handler(self, rows: list[Any]) -> Any:
+        began = time.perf_counter()
+        try:
+            results = self._handle(rows, self._context)
+            if type(results) is not list:
+                results = user_code.resolve(results)
+        except PredictionException as error:
+            raise refusal(error.message, error.error_code) from None
+        except (Exception, SystemExit) as error:
+            cause = summary(error)
+            if is_out_of_memory(cause) or "CUDA" in cause:
+                raise ServingError(f"Out of resources: {cause}", Code.INTERNAL, 507) from error
+            raise ServingError(f"Prediction failed: {cause}", Code.UNKNOWN) from error
+        self._metrics.add_time("PredictionTime", round((time.perf_counter() - began) * 1000, 2))
+        return results
+
+
+def _read_yaml(text: str) -> Any:
+    if not text:
+        return {}
+    import yaml
+
+    return yaml.load(text, getattr(yaml, "CSafeLoader", yaml.SafeLoader)) or {}
