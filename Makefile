@@ -2,13 +2,13 @@ PYTHON ?= $(shell command -v python3 || echo python)
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check -c constraints.txt
 
-.PHONY: serve test lint bench bench-on-demand schema constraints
+.PHONY: serve test lint bench bench-on-demand bench-torchserve schema constraints
 
 # Serve the example repository. ARGS passes flags: make serve ARGS="--http-port 9000"
 serve: .venv/.serve
 	@exec $(BIN)/modelport serve --model-repository examples/models $(ARGS)
 
-test: .venv/.dev
+test: .venv/.dev .venv/.kserve
 	$(BIN)/pytest -n 2 --dist loadfile $(ARGS)
 
 lint: .venv/.dev
@@ -22,6 +22,9 @@ bench: .venv/.dev
 
 bench-on-demand: .venv/.dev
 	$(BIN)/python benchmarks/on_demand.py $(ARGS)
+
+bench-torchserve: .venv/.dev
+	$(BIN)/python benchmarks/torchserve.py $(ARGS)
 
 schema: .venv/.dev
 	$(BIN)/python -m grpc_tools.protoc -I src/modelport/formats \
@@ -43,6 +46,12 @@ $(BIN)/python:
 
 .venv/.serve: pyproject.toml constraints.txt | $(BIN)/python
 	$(INSTALL) -e '.[onnx]'
+	@touch $@
+
+# KServe's clients, which tests/kserve_client.py runs apart from the rest.
+.venv/.kserve: | $(BIN)/python
+	$(BIN)/python -m venv .venv/kserve
+	.venv/kserve/bin/python -m pip install --quiet --disable-pip-version-check --no-compile kserve==0.21.0
 	@touch $@
 
 .venv/.dev: pyproject.toml constraints.txt | $(BIN)/python

@@ -1,6 +1,7 @@
 """Measure modelport beside Triton, and beside bare onnxruntime. See docs/performance.md."""
 
 import argparse
+import os
 import shutil
 import sys
 import time
@@ -94,13 +95,14 @@ def main() -> None:
     for program in ["wrk", "h2load", *([given.triton] if names != ["w5"] else [])]:
         if not shutil.which(program):
             parser.error(f"{program} is not installed; see docs/performance.md")
+    triton = [os.path.abspath(shutil.which(given.triton) or given.triton)]
     for name in names:
         if name == "footprint":
-            footprint([given.triton], given.rounds)
+            footprint(triton, given.rounds)
         elif WORKLOADS[name].model == "minilm":
             beside_bare(name, WORKLOADS[name], given.seconds, given.rounds)
         else:
-            beside_triton(name, [given.triton], given.seconds, given.rounds)
+            beside_triton(name, triton, given.seconds, given.rounds)
 
 
 if __name__ == "__main__":

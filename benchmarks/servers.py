@@ -6,7 +6,7 @@ import signal
 import socket
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import numpy as np
@@ -16,36 +16,12 @@ from workloads import Workload
 
 
 class Server:
-    def __init__(self, command: list[str], workload: Workload, folder: Path) -> None:
-        self._folder = folder
-        self._answer = workload.answer()
-        workload.write_repository(folder / "models")
-        with contextlib.ExitStack() as stack:
-            probes = [stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(3)]
-            ports = [probe.getsockname()[1] for probe in probes]
-        kind, port = (Grpc, ports[1]) if workload.wire == "grpc" else (Http, ports[0])
-        self._wire = kind(workload, port, folder)
-        flags = [f"--model-repository={folder / 'models'}"]
-        for name, port in zip(("http", "grpc", "metrics"), ports, strict=True):
-            flags += [f"--{name}-address=127.0.0.1", f"--{name}-port={port}"]
-        environment = os.environ | {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
-        self._launched = time.monotonic()
-        self.start_seconds = 0.0
-        with (folder / "log").open("w") as log:
-            self.process = psutil.Popen(
-                [*command, *flags], stdout=log, stderr=log, env=environment, start_new_session=True
-            )
+    process: psutil.Popen
+    start_seconds: float
 
-    def wait(self) -> None:
-        """Until the first right answer."""
-        while True:
-            with contextlib.suppress(OSError):
-                self.check()
-                self.start_seconds = time.monotonic() - self._launched
-                return
-            if self.process.poll() is not None or time.monotonic() > self._launched + 120:
-                raise SystemExit(f"the server did not start:\n{(self._folder / 'log').read_text()}")
-            time.sleep(0.01)
+    def __init__(self, workload: Workload, wire: Http) -> None:
+        self._answer = workload.answer()
+        self._wire = wire
 
     def check(self) -> int:
         """Raise unless an answer is right. Returns its size."""
@@ -60,25 +36,59 @@ class Server:
         return result
 
 
+def free_ports(count: int) -> list[int]:
+    with contextlib.ExitStack() as stack:
+        probes = [stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(count)]
+        return [probe.getsockname()[1] for probe in probes]
+
+
 def memory_mb(server: psutil.Process) -> float:
     """Proportional set size of all its processes, so shared pages count once."""
     total = 0
-    for process in [server, *server.children(recursive=True)]:
+    for each in [server, *server.children(recursive=True)]:
         with contextlib.suppress(psutil.NoSuchProcess):
-            total += process.memory_full_info().pss
+            total += each.memory_full_info().pss
     return total / 2**20
 
 
 @contextlib.contextmanager
+def process(
+    command: list[str], folder: Path, variables: dict[str, str], check: Callable[[], object]
+) -> Iterator[tuple[psutil.Popen, float]]:
+    """Also gives the seconds from its launch until `check` first raised no OSError."""
+    environment = os.environ | {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"} | variables
+    launched = time.monotonic()
+    with (folder / "log").open("w") as log:
+        started = psutil.Popen(
+            command, cwd=folder, stdout=log, stderr=log, env=environment, start_new_session=True
+        )
+    try:
+        while True:
+            with contextlib.suppress(OSError):
+                check()
+                break
+            if started.poll() is not None or time.monotonic() > launched + 120:
+                raise SystemExit(f"the server did not start:\n{(folder / 'log').read_text()}")
+            time.sleep(0.01)
+        yield started, time.monotonic() - launched
+    finally:
+        with contextlib.suppress(psutil.NoSuchProcess, ProcessLookupError):
+            everyone = [started, *started.children(recursive=True)]
+            os.killpg(started.pid, signal.SIGTERM)
+            for left in psutil.wait_procs(everyone, 40)[1]:
+                left.kill()
+
+
+@contextlib.contextmanager
 def running(command: list[str], workload: Workload) -> Iterator[Server]:
-    with tempfile.TemporaryDirectory() as folder:
-        server = Server(command, workload, Path(folder))
-        try:
-            server.wait()
+    with tempfile.TemporaryDirectory() as name:
+        folder, ports = Path(name), free_ports(3)
+        workload.write_repository(folder / "models")
+        kind, port = (Grpc, ports[1]) if workload.wire == "grpc" else (Http, ports[0])
+        server = Server(workload, kind(workload, port, folder))
+        flags = [f"--model-repository={folder / 'models'}"]
+        for door, port in zip(("http", "grpc", "metrics"), ports, strict=True):
+            flags += [f"--{door}-address=127.0.0.1", f"--{door}-port={port}"]
+        with process([*command, *flags], folder, {}, server.check) as started:
+            server.process, server.start_seconds = started
             yield server
-        finally:
-            server.process.terminate()
-            try:
-                server.process.wait(40)
-            except psutil.TimeoutExpired:
-                os.killpg(server.process.pid, signal.SIGKILL)

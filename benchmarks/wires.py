@@ -7,15 +7,13 @@ import re
 import subprocess
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 import grpc
 import numpy as np
 from tritonclient.grpc.service_pb2 import ModelInferResponse
-from workloads import Workload
 
 METHOD = "/inference.GRPCInferenceService/ModelInfer"
-PATH = "/v2/models/m/infer"
 SCRIPT = """\
 wrk.method = "POST"
 wrk.body = io.open("body", "rb"):read("*a")
@@ -25,6 +23,13 @@ function done(summary, latency)
         e.status + e.connect + e.read + e.write + e.timeout)
 end
 """
+
+
+class Sendable(Protocol):
+    connections: int
+    path: str
+
+    def request(self) -> tuple[bytes, dict[str, str]]: ...
 
 
 @dataclass(frozen=True)
@@ -37,21 +42,27 @@ class Result:
 class Http:
     program = "wrk"
 
-    def __init__(self, workload: Workload, port: int, folder: Path) -> None:
+    def __init__(self, workload: Sendable, port: int, folder: Path) -> None:
         self._workload, self._port, self._folder = workload, port, folder
         self._body, self._headers = workload.request()
 
     def ask(self) -> tuple[bytes, Any]:
+        reply = self.post()[1]
+        return reply, json.loads(reply)["outputs"][0]["data"]
+
+    def post(self) -> tuple[int, bytes]:
         with contextlib.closing(
             http.client.HTTPConnection("127.0.0.1", self._port, timeout=60)
         ) as link:
-            link.request("POST", PATH, self._body, self._headers)
-            reply = link.getresponse().read()
-        return reply, json.loads(reply)["outputs"][0]["data"]
+            link.request("POST", self._workload.path, self._body, self._headers)
+            reply = link.getresponse()
+            return reply.status, reply.read()
 
     def load(self, seconds: int, reply_size: int) -> Result:
         (self._folder / "post.lua").write_text(SCRIPT)
-        output = self._run(self._body, PATH, "-t1", f"-d{seconds}s", "--timeout=30s", "-spost.lua")
+        output = self._run(
+            self._body, self._workload.path, "-t1", f"-d{seconds}s", "--timeout=30s", "-spost.lua"
+        )
         rate, p50, p99, errors = map(float, output.splitlines()[-1].split())
         if errors:
             raise SystemExit(f"{errors:.0f} requests failed:\n{output}")

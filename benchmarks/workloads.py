@@ -37,6 +37,7 @@ class Workload:
     batch: int
     instances: int = 1
     wire: str = "json"  # or binary, or grpc
+    path = "/v2/models/m/infer"
 
     def input(self) -> NDArray[Any]:
         random = np.random.default_rng(0)

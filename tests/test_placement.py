@@ -1,12 +1,14 @@
 """Instances on devices. A stand-in for the CUDA driver reports two GPUs."""
 
+import os
 import shutil
 import subprocess
 import sys
 
 import pytest
 
-from harness import ROOT, TOLERANT, Server, one_line, python_model, write
+from harness import ROOT, TOLERANT, Server, one_line, python_model, wait_for, write
+from torchserves import OPEN, TorchServe, mar
 
 DRIVER = "int cuInit(unsigned f) { return 0; } int cuDeviceGetCount(int *n) { *n = 2; return 0; }"
 WHERE = """
@@ -42,6 +44,37 @@ def two_gpus(tmp_path_factory):
         check=True,
     )
     return {"LD_LIBRARY_PATH": str(folder)}
+
+
+def test_torchserves_workers_take_the_gpus_in_turn(tmp_path, two_gpus):
+    smi = write(tmp_path / "bin/nvidia-smi", "#!/bin/sh\necho '1, 40, 250, 1000'\n")
+    smi.chmod(0o755)
+    env = {**two_gpus, "PATH": f"{smi.parent}:{os.environ['PATH']}"}
+    source = "def handle(data, context): return [context.system_properties['gpu_id']]"
+    configs = {"a": "", "b": "", "one": "deviceIds: [1]", "absent": "deviceIds: [5]"}
+    for name, config in (configs | {"cpu": "deviceType: cpu"}).items():
+        mar(tmp_path / "store", name, source, config)
+
+    def gpus(server, name):
+        server.text(name)
+        return [worker["gpuUsage"][-1] for worker in server.describe(name)["workers"]]
+
+    with TorchServe(tmp_path, *OPEN, env=env, metrics_mode="prometheus") as server:
+        for name in ("a", "b", "one", "absent", "cpu"):
+            server.register(f"{name}.mar", initial_workers=1).raise_for_status()
+        assert [server.text(name) for name in ("a", "b", "one", "cpu")] == ["0", "1", "1", "null"]
+        for name in ("a", "one", "absent"):
+            server.scale(name, 3).raise_for_status()
+        assert ["".join(gpus(server, name)) for name in ("a", "one", "absent")] == [
+            "010",
+            "111",
+            "101",
+        ]
+    for most, expected in ((9, "01"), (1, "0")):
+        values = {"number_of_gpu": most, "metrics_mode": "prometheus"}
+        with TorchServe(tmp_path, *OPEN, "--models", "a.mar", env=env, **values) as server:
+            assert "".join(gpus(server, "a")) == expected
+            wait_for(lambda: server.metric("GPUMemoryUtilization", DeviceId="1") == 25)
 
 
 def test_instance_groups(tmp_path, two_gpus):

@@ -5,7 +5,6 @@ import logging
 import os
 import re
 from collections import Counter
-from dataclasses import replace
 from functools import partial
 
 import msgspec
@@ -95,8 +94,7 @@ class Ports:
 
     def predictor(self, intake: Intake, keyed: bool) -> Predictor:
         """Models that are no archives read a body as they do on /invocations."""
-        plain = replace(self._endpoint, inference_type="infer", default_accept="")
-        return Predictor(Invoker(self._service, intake, plain).invoke, keyed)
+        return Predictor(Invoker(self._service, intake, None).invoke, keyed)
 
     async def drain(self) -> None:
         """Metrics are served meanwhile."""

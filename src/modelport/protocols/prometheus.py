@@ -121,7 +121,11 @@ def _lines(engine: Engine) -> Iterator[str]:
     yield _heading("nv_inference_request_failure", "counter", "Requests that failed")
     for labels, stats in models:
         for reason, count in stats.failures.items():
-            yield _sample("nv_inference_request_failure", (*labels, ("reason", reason)), count)
+            yield _sample(
+                "nv_inference_request_failure",
+                (*labels[:-1], ("reason", reason), labels[-1]),
+                count,
+            )
     for name, description, pick in _LATENCIES:
         yield _heading(name, "histogram", description)
         for labels, stats in models:
@@ -150,11 +154,8 @@ def _lines(engine: Engine) -> Iterator[str]:
 def _model_labels(spec: ModelSpec) -> Labels:
     """As in Triton, a config's `metric_tags` become labels, with `_` in front."""
     tags = [(f"_{key}", value) for key, value in spec.config["metric_tags"].items()]
-    return (
-        ("model", spec.name),
-        ("version", str(spec.version)),
-        *(t for t in tags if LABEL_NAME.fullmatch(t[0])),
-    )
+    own = sorted(tag for tag in tags if LABEL_NAME.fullmatch(tag[0]))
+    return (*own, ("model", spec.name), ("version", str(spec.version)))
 
 
 def _heading(name: str, kind: str, description: str) -> str:
@@ -171,7 +172,7 @@ def _histogram(name: str, labels: Labels, histogram: Histogram, unit: float) -> 
 
 def _sample(name: str, labels: Labels, value: float) -> str:
     pairs = ",".join(
-        '{}="{}"'.format(key, _escape(text).replace('"', r"\"")) for key, text in sorted(labels)
+        '{}="{}"'.format(key, _escape(text).replace('"', r"\"")) for key, text in labels
     )
     return f"{name}{{{pairs}}} {value}" if pairs else f"{name} {value}"
 

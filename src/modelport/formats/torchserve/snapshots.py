@@ -21,6 +21,7 @@ from modelport.formats.torchserve.config import Saved
 from modelport.formats.torchserve.properties import Value
 
 _VERSION_KEY, _VERSION = "modelport_snapshot_version", "1"
+_UNSET = ("", -1)
 _NAME = re.compile(r"([0-9]{17})-.*\.cfg")
 
 
@@ -55,7 +56,7 @@ def save(kind: str, values: Mapping[str, Value], models: Mapping[str, Mapping[st
         "created": int(time.time() * 1000),
         "models": {
             model: {
-                version: {k: v for k, v in msgspec.to_builtins(saved).items() if v != ""}
+                version: {k: v for k, v in msgspec.to_builtins(saved).items() if v not in _UNSET}
                 for version, saved in versions.items()
             }
             for model, versions in models.items()

@@ -26,7 +26,8 @@ _NOT_FOR_MODELS = (b"authorization", b"x-amz-security-token", b"content-encoding
 
 
 class Invoker:
-    def __init__(self, service: Service, intake: Intake, endpoint: Endpoint) -> None:
+    def __init__(self, service: Service, intake: Intake, endpoint: Endpoint | None) -> None:
+        """With no `endpoint`, a model answers in plain arrays, and not as its container would."""
         self._intake = intake
         self._endpoint = endpoint
         self._infer = Infer(service, intake)
@@ -35,11 +36,12 @@ class Invoker:
     def invoke(self, exchange: Exchange, model: Target) -> None:
         """Answers the exchange, or raises ServingError."""
         spec, headers = model.spec, exchange.head.headers
+        mode = self._endpoint.inference_type if self._endpoint else "infer"
         if spec.payload:
             self._hand_over(exchange, model)
-        elif self._endpoint.inference_type == "generate":
+        elif mode == "generate":
             self._generate.once(exchange, spec.name)
-        elif self._endpoint.inference_type == "generate_stream" or spec.streams:
+        elif mode == "generate_stream" or spec.streams:
             self._generate.stream(exchange, spec.name)
         else:
             kind = media.parse(headers.get(b"content-type", b"").decode("latin-1"))
@@ -59,12 +61,15 @@ class Invoker:
     def _convert(
         self, exchange: Exchange, model: Target, body: bytes, kind: media.MediaType
     ) -> None:
-        spec = model.spec
-        offered = xgboost_answers.WRITABLE if "xgboost" in spec.traits else array_formats.WRITABLE
+        spec, given = model.spec, self._endpoint
+        as_xgboost = given and "xgboost" in spec.traits
+        offered = xgboost_answers.WRITABLE if as_xgboost else array_formats.WRITABLE
         request = conversions.to_request(body, kind, spec)
         try:
             accept = exchange.head.headers.get(b"accept", b"").decode("latin-1")
-            wanted = media.negotiate(accept, offered, self._endpoint.default_accept or offered[0])
+            wanted = media.negotiate(
+                accept, offered, (given and given.default_accept) or offered[0]
+            )
         except ServingError as error:
             raise error.about(spec.name) from None
         self._intake.add_headers(exchange, request)
@@ -79,7 +84,7 @@ class Invoker:
             return
         outputs, given = response.outputs or [], self._endpoint
         try:
-            if learner := spec.traits.get("xgboost"):
+            if given and (learner := spec.traits.get("xgboost")):
                 scores = to_array(outputs[0])
                 body = xgboost_answers.write(
                     scores, kind, learner, given.selected_outputs, given.batch
