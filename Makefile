@@ -1,6 +1,8 @@
 PYTHON ?= $(shell command -v python3 || echo python)
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check -c constraints.txt
+# pip does this for a package that is not editable. Where Python may not, a start takes far longer.
+COMPILE := $(BIN)/python -m compileall -q src
 
 .PHONY: serve test lint bench bench-on-demand bench-torchserve schema constraints
 
@@ -46,6 +48,7 @@ $(BIN)/python:
 
 .venv/.serve: pyproject.toml constraints.txt | $(BIN)/python
 	$(INSTALL) -e '.[onnx]'
+	$(COMPILE)
 	@touch $@
 
 # KServe's clients, which tests/kserve_client.py runs apart from the rest.
@@ -56,4 +59,5 @@ $(BIN)/python:
 
 .venv/.dev: pyproject.toml constraints.txt | $(BIN)/python
 	$(INSTALL) -e '.[dev]'
+	$(COMPILE)
 	@touch $@

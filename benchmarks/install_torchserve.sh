@@ -5,6 +5,5 @@ set -euo pipefail
 target=$(realpath -m "${1:?usage: install_torchserve.sh FOLDER}")
 
 "${PYTHON:-python3}" -m venv "$target"
-"$target/bin/pip" install --quiet torchserve==0.12.0 torch torchvision captum \
-  -e "$(dirname "$0")/.."
+"$target/bin/pip" install --quiet torchserve==0.12.0 torch torchvision captum "$(dirname "$0")/.."
 echo "$target"

@@ -9,8 +9,11 @@ import grpc
 import httpx
 import pytest
 import torch
+from hypothesis import given
+from hypothesis import strategies as st
 
 from harness import wait_for, write
+from modelport.runtimes.torchserve.results import to_bytes
 from torchserves import ECHO, GATED, OPEN, TorchServe, fault, mar
 
 ROWS = """
@@ -123,6 +126,18 @@ def test_only_the_invocation_routes_add_the_query_to_the_row(server):
 def test_results_are_written_as_torchserve_writes_them(server, result, body):
     response = server.ask("eval", f"[{result}]")
     assert (response.content, response.headers.get("Content-Type")) == (body, None)
+
+
+SCALARS = st.none() | st.booleans() | st.integers() | st.floats() | st.text()
+
+
+@given(
+    st.recursive(
+        SCALARS, lambda each: st.lists(each) | st.tuples(each) | st.dictionaries(SCALARS, each)
+    )
+)
+def test_json_is_indented_as_the_standard_library_does_it(value):
+    assert to_bytes([value]) == json.dumps([value], indent=2).encode()
 
 
 def test_a_tensor_comes_without_the_rest_of_its_batch(server):

@@ -4,7 +4,6 @@ import asyncio
 import logging
 import os
 import re
-from collections import Counter
 from functools import partial
 
 import msgspec
@@ -181,8 +180,8 @@ class Ports:
         inference.add_predictions(predictions, lookup, predictor)
         v1.add_routes(kserve, lookup, predictor, unwraps=True)
         for start in ("predictions", "explanations"):
-            routes.mount(f"/{start}/{{rest}}", Front(predictions, Counter()))
-        routes.mount("/v1/models{rest}", Front(kserve, Counter(), own_errors=False))
+            routes.mount(f"/{start}/{{rest}}", Front(predictions))
+        routes.mount("/v1/models{rest}", Front(kserve, own_errors=False))
 
 
 def web_rules(web: Web) -> tuple[dict[Area, tuple[str, str]], re.Pattern[str] | None]:

@@ -34,6 +34,7 @@ def add_command(add_parser: Callable[..., argparse.ArgumentParser]) -> None:
     torchserve.add_flags(parser)
 
 
+@torchserve.head_start()
 def _run(given: argparse.Namespace) -> int:
     from modelport.app import logs
     from modelport.app.torchserve.doors import KServePorts

@@ -2,9 +2,11 @@
 
 import argparse
 import contextlib
+import gc
+import importlib
 import logging
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -115,6 +117,20 @@ def _run(given: argparse.Namespace) -> int:
     return daemon.run(partial(_start, given), given.foreground)
 
 
+@contextlib.contextmanager
+def head_start() -> Iterator[None]:
+    """For a worker of one thread, as each is when a model has TorchServe's one on every core."""
+    from modelport.engine import spawning
+
+    with spawning.head_start("modelport.runtimes.torchserve.runtime", threads=1):
+        gc.disable()  # imports make no garbage, and collections take a tenth of their time
+        importlib.import_module("modelport.app.torchserve.station")
+        gc.freeze()
+        gc.enable()
+        yield
+
+
+@head_start()
 def _start(given: argparse.Namespace, on_ready: Callable[[], None]) -> int:
     from modelport.app import logs
     from modelport.app.torchserve.station import Station

@@ -6,6 +6,7 @@ from collections.abc import Hashable
 
 from modelport.core.errors import ServingError, clip, listing
 from modelport.core.messages import Request
+from modelport.core.payload import BODY
 from modelport.core.spec import ModelSpec, TensorSpec, fits
 from modelport.core.tensor import Shape
 
@@ -23,6 +24,10 @@ class Admission:
 
     def check(self, request: Request) -> tuple[int, Hashable]:
         """Return the request's rows and its kind, or raise. Only one kind shares a batch."""
+        if self._spec.payload and len(request.inputs) == 1 and not request.outputs:
+            (only,) = request.inputs
+            if only.name == BODY and only.shape == (1,) and only.datatype == "BYTES":
+                return 1, None
         layout = tuple([(t.name, t.datatype, t.shape) for t in request.inputs])
         verdict = self._accepted.get(layout)
         if verdict is None:

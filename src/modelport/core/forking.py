@@ -8,3 +8,5 @@ FORK = 1  # to the template, with two descriptors: the channel and the shared me
 KILL = 2  # to the template
 EXITED = 3  # to the server
 FORKED = 4  # to the server
+
+MORE_MODULES = "-"  # among those that a template is to import: further names follow on its input

@@ -37,7 +37,7 @@ class Shaping:
 
     def outgoing(self, request: Request, response: Response) -> None:
         """A response that cannot be shaped becomes an error."""
-        if not response.outputs:
+        if not response.outputs or (self._spec.payload and not request.outputs):
             return
         wanted = request.outputs or self._spec.outputs
         if wanted is not None:

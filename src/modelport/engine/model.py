@@ -68,6 +68,7 @@ class Model(ABC):
 
     def submit(self, request: Request, deliver: Deliver) -> Job:
         """Either raises ServingError, or takes the request and owes it a final response."""
+        self.counts.arrivals += 1
         try:
             rows, kind = self._admission.check(request)
             job = Job(self, request, deliver, rows, kind, monotonic_ns())

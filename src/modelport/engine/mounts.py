@@ -4,7 +4,6 @@ from modelport.core.errors import Code, ServingError, SetupError, clip
 from modelport.engine.batch_pool import BatchPool
 from modelport.engine.lifecycle import Lifecycle
 from modelport.engine.loader import Loader, Order, When, load_failures
-from modelport.engine.model import Model
 from modelport.engine.registry import Registry
 from modelport.formats.sources import Source
 
@@ -52,10 +51,6 @@ class Mounts:
         """An `add` that is under way fails now."""
         if name in self._changing and name not in self.sources:
             self._loader.unload(name, steps_too=True)
-
-    def serving(self, name: str) -> Model | None:
-        entry = self._registry.entries.get(name)
-        return entry.latest if entry else None
 
     async def remove(self, name: str, patience: float) -> None:
         """Returns when its workers have ended. After `patience` seconds they are killed."""

@@ -6,15 +6,13 @@ import itertools
 import os
 import signal
 import socket
-import subprocess
 import sys
 from collections.abc import Callable, Sequence
-from pathlib import Path
 
 from modelport.core.forking import FORK, FORKED, KILL, MESSAGE
+from modelport.engine import spawning
 from modelport.formats.environments import Environment
 
-_BOOT = Path(__file__).parent.with_name("worker") / "boot.py"
 _PRELOAD = {
     "onnx": ("modelport.runtimes.onnx",),
     "torchscript": ("modelport.runtimes.torch_base",),
@@ -37,7 +35,6 @@ _PRELOAD |= {
         "generic": (),
     }.items()
 }
-_THREAD_VARIABLES = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS")
 
 
 class Process:
@@ -53,16 +50,7 @@ class Template:
     def __init__(
         self, python: Sequence[str], modules: tuple[str, ...], environment: dict[str, str]
     ) -> None:
-        self._control, theirs = socket.socketpair()
-        with theirs:
-            # Its own process group keeps Ctrl-C from it: the server drains first.
-            self._process = subprocess.Popen(
-                [*python, "-u", _BOOT, str(theirs.fileno()), *modules],
-                stdin=subprocess.DEVNULL,
-                env=environment,
-                pass_fds=[theirs.fileno()],
-                process_group=0,
-            )
+        self._process, self._control = spawning.spawn(python, modules, environment)
         self.pid = self._process.pid
         self._workers: dict[int, Process] = {}
         self._numbers = itertools.count(1)
@@ -132,17 +120,13 @@ class Templates:
         self._templates: dict[tuple[object, ...], Template] = {}
 
     async def fork(self, runtime: str, threads: int, forced: bool, fds: list[int]) -> Process:
-        """Thread counts in the environment win over `threads`, unless that is `forced`."""
         modules = _PRELOAD.get(runtime, ())
         if self._crowd and "sklearn.base" in modules:
             modules += ("modelport.runtimes.estimators_preload",)
         key = (modules, threads, forced)
         old = template = self._templates.get(key)
         if template is None or not template.alive:
-            # onnxruntime sends usage data to its maker unless it is told not to.
-            environment = {"ORT_DISABLE_TELEMETRY": "1", **self._variables}
-            if forced or environment.keys().isdisjoint(_THREAD_VARIABLES):
-                environment |= dict.fromkeys(_THREAD_VARIABLES, str(threads))
+            environment = spawning.environment(self._variables, threads, forced)
             template = self._templates[key] = Template(self._python, modules, environment)
         if old is not None and old is not template:
             await old.close()

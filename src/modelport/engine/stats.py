@@ -85,6 +85,7 @@ class Stats:
     failure_ns: int = 0
     cache_hits: Duration = field(default_factory=Duration)  # the time is that of looking up
     cache_misses: Duration = field(default_factory=Duration)
+    arrivals: int = 0  # the malformed too
     rows: int = 0
     last_inference: float = 0  # seconds since the epoch
     restarts: int = 0

@@ -14,8 +14,9 @@ import signal
 import socket
 import sys
 import threading
+from collections.abc import Iterator
 
-from modelport.core.forking import EXITED, FORK, FORKED, KILL, MESSAGE
+from modelport.core.forking import EXITED, FORK, FORKED, KILL, MESSAGE, MORE_MODULES
 from modelport.worker import loop
 
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
@@ -25,7 +26,7 @@ def main(control_fd: int, modules: list[str]) -> None:
     # Service managers signal every process at once. The server drains, then stops us.
     for number in _STOP_SIGNALS:
         signal.signal(number, _ignore)
-    for module in modules:
+    for module in _named(modules):
         with contextlib.suppress(Exception):  # the worker meets the same error, and reports it
             importlib.import_module(module)
     if modules and not _safe_to_fork():
@@ -38,6 +39,14 @@ def main(control_fd: int, modules: list[str]) -> None:
     if "numpy.random" in sys.modules:
         sys.modules["numpy.random"].seed()
     loop.main(*fds)
+
+
+def _named(modules: list[str]) -> Iterator[str]:
+    for module in modules:
+        if module != MORE_MODULES:
+            yield module
+            continue
+        yield from sys.stdin.read().split()  # which then is at its end, as /dev/null would be
 
 
 def _safe_to_fork() -> bool:

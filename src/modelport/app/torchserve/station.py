@@ -10,6 +10,7 @@ from modelport.app.torchserve.doors import Doors, KServePorts
 from modelport.app.torchserve.metric_log import MetricLog
 from modelport.core.errors import SetupError
 from modelport.core.handler_setup import HandlerRules
+from modelport.engine import spawning
 from modelport.engine.roster.records import Records
 from modelport.engine.roster.roster import Roster
 from modelport.engine.roster.workflows import Workflows
@@ -21,6 +22,8 @@ from modelport.formats.torchserve.properties import Value
 from modelport.protocols.torchserve.management import Management
 from modelport.protocols.torchserve.metrics import Metrics
 from modelport.protocols.v2.log_settings import LogSettings
+
+_SPARE_SECONDS = 1.0  # by then each of the first models has asked for its template
 
 
 class Station:
@@ -62,6 +65,7 @@ class Station:
         await self._doors.open()
         await self._records.save("startup")
         self._started = True
+        asyncio.get_running_loop().call_later(_SPARE_SECONDS, spawning.dismiss)
         if not self._config.disable_system_metrics:
             watch = self._metrics.watch_host(self._config.metric_time_interval)
             self._tasks.append(asyncio.create_task(watch))

@@ -12,6 +12,7 @@ from modelport.core.errors import NotYetError, ServingError, clip
 from modelport.engine.engine import Engine
 from modelport.engine.model import Model
 from modelport.engine.pool import Pool
+from modelport.engine.roster.metering import Meter
 from modelport.engine.waiting import Waiting
 from modelport.formats.artifact import Artifact
 from modelport.formats.sources import Described
@@ -59,7 +60,8 @@ class Registration:
         self.at_startup = self.in_workflow = False
         self.failure = ""  # of the last try to start its workers
         self._engine = engine
-        self._serving = partial(engine.mounts.serving, self.key)
+        self._model: Model | None = None  # while it has workers
+        self.meter = Meter()
         self._describe = describe
         self._patience = patience
         self._lock = asyncio.Lock()
@@ -71,8 +73,7 @@ class Registration:
 
     @property
     def pool(self) -> Pool | None:
-        model = self._serving()
-        return model.pools[0] if model else None
+        return self._model.pools[0] if self._model else None
 
     @property
     def ready(self) -> bool:
@@ -87,7 +88,7 @@ class Registration:
 
     def model(self) -> Model:
         """Raises ServingError unless it takes requests."""
-        model = self._serving()
+        model = self._model
         if model is not None and model.down is None:
             return model
         if model is None and self._changes and self.tuning.min_workers and not self.failure:
@@ -158,8 +159,9 @@ class Registration:
         where = self.origin.path.name if self.origin.path else self.name
         source = Described(self.key, where, self.archive.folder, describe)
         if have and not wanted:
+            self._model = None
             await mounts.remove(self.key, self._patience)
-        elif wanted and not have:
-            await mounts.add(source)
         elif wanted != have:
-            await mounts.resize(source, wanted)
+            await (mounts.resize(source, wanted) if have else mounts.add(source))
+            self._model = self._engine.model(self.key, None)
+            self._model.counts = self.meter.counts

@@ -1,8 +1,7 @@
 """The registered models, and which version of each is its default."""
 
 import asyncio
-from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from modelport.core.errors import clip
@@ -10,7 +9,7 @@ from modelport.core.handler_setup import HandlerRules
 from modelport.engine.engine import Engine
 from modelport.engine.model import Target
 from modelport.engine.roster import opening
-from modelport.engine.roster.metering import Metered, Tally
+from modelport.engine.roster.metering import Named
 from modelport.engine.roster.opening import Wish
 from modelport.engine.roster.registration import Origin, Registration
 from modelport.engine.threads import in_thread
@@ -31,7 +30,7 @@ class Roster:
         self.config = config
         self.store = ModelStore(Path(config.model_store).absolute(), config.allowed_urls, "Model")
         self.defaults: dict[str, Registration] = {}
-        self.tallies: defaultdict[tuple[str, str | None], Tally] = defaultdict(Tally)
+        self.before_leaving: Callable[[Registration], None] = lambda _: None
         self.gpus = 0  # known once a model has been registered
         self._versions: dict[str, dict[str, Registration]] = {}
         self._rules = rules
@@ -53,7 +52,10 @@ class Roster:
         return list(self._versions[self.find(name).name].values())
 
     def model(self, name: str, version: str | None = None) -> Target:
-        return Metered(self.find(name, version).model(), self.tallies[name, version])
+        if version is None:
+            return (self.defaults.get(name) or self.find(name)).model()
+        found = self.find(name, version)
+        return Named(found.model(), found.meter)
 
     def names(self) -> list[str]:
         """A workflow's functions are left out."""
@@ -109,6 +111,7 @@ class Roster:
         self._leaving[gone.key] = asyncio.Event()
         try:
             await gone.scale(0, 0)
+            self.before_leaving(gone)
             await in_thread(gone.origin.release)
         finally:
             self._leaving.pop(gone.key).set()

@@ -3,7 +3,6 @@
 import itertools
 import json
 import uuid
-from collections import Counter
 from collections.abc import Callable
 from urllib.parse import parse_qsl
 
@@ -28,24 +27,30 @@ _BY_CODE = {
     Code.FORBIDDEN: "InvalidKeyException",
     Code.UNAUTHENTICATED: "InvalidKeyException",
 }
-_ID_PREFIX, _ID_NUMBERS = str(uuid.uuid4())[:24], itertools.count()
+STATUSES = 600
+_ID, _ID_NUMBERS = f"{str(uuid.uuid4())[:24]}%012x", itertools.count()
 
 
 def new_id() -> str:
     """A UUID in form, and quicker to make than a random one."""
-    return f"{_ID_PREFIX}{next(_ID_NUMBERS):012x}"
+    return _ID % next(_ID_NUMBERS)
 
 
 class Front:
     """An Application around `routes`, whose handlers are given a `Stamped`."""
 
     def __init__(
-        self, routes: Routes, statuses: Counter[int], cors: bytes = b"", own_errors: bool = True
+        self,
+        routes: Routes,
+        statuses: list[int] | None = None,
+        cors: bytes = b"",
+        own_errors: bool = True,
     ) -> None:
-        """`statuses` counts the answers. Without `own_errors`, errors keep our usual body."""
+        """`statuses` counts answers by status. Without `own_errors`, errors keep our usual body."""
         self.routes = routes
-        self.statuses = statuses
-        self.cors = cors
+        self.statuses = statuses or [0] * STATUSES
+        # To be filled with the number of a request's id.
+        self.lines = b"x-request-id: %b\r\n" % _ID.encode() + _NO_CACHE + cors.replace(b"%", b"%%")
         self.own_errors = own_errors
 
     def __call__(self, exchange: Exchange) -> None:
@@ -53,12 +58,13 @@ class Front:
 
 
 class Stamped(Relay):
-    __slots__ = ("_front", "id")
+    __slots__ = ("_front", "_number", "id")
 
     def __init__(self, outer: Exchange, front: Front) -> None:
         self._outer, self._front, self.head = outer, front, outer.head
         self.body, outer.body = outer.body, b""
-        self.id = new_id()
+        self._number = number = next(_ID_NUMBERS)
+        self.id = _ID % number
 
     def respond(self, status: int, body: bytes = b"", headers: bytes = b"") -> None:
         self._outer.respond(status, body, self._stamp(status, headers))
@@ -76,9 +82,8 @@ class Stamped(Relay):
 
     def _stamp(self, status: int, own: bytes) -> bytes:
         """A handler's own headers win."""
-        front = self._front
-        front.statuses[status] += 1
-        added = b"x-request-id: %b\r\n%b%b" % (self.id.encode(), _NO_CACHE, front.cors)
+        self._front.statuses[status] += 1
+        added = self._front.lines % self._number
         if own in (b"", JSON):
             return own + added
         names = {line.partition(b":")[0].lower() for line in own.splitlines()}

@@ -1,16 +1,17 @@
 """The server's own metrics under TorchServe's names, and the page that shows all."""
 
 import asyncio
-from collections import Counter
 from collections.abc import Iterable, Iterator
 from urllib.parse import parse_qs
 
+from modelport.engine.roster.registration import Registration
 from modelport.engine.roster.roster import Roster
 from modelport.engine.samples import HOSTNAME, Sink
 from modelport.engine.threads import in_thread
 from modelport.formats.torchserve.metrics_config import MetricsConfig
 from modelport.protocols import prometheus
 from modelport.protocols.torchserve import description
+from modelport.protocols.torchserve.front import STATUSES
 from modelport.protocols.torchserve.host_metrics import HostMetrics, Reading
 from modelport.transport.access import Area
 from modelport.transport.exchange import Exchange
@@ -22,11 +23,12 @@ class Metrics:
 
     def __init__(self, roster: Roster, declared: MetricsConfig, log: Sink | None) -> None:
         """With a `log`, samples go there and the page stays empty, as in TorchServe."""
-        self.statuses = Counter[int]()
+        self.statuses = [0] * STATUSES
         self._roster = roster
         self._declared = declared.server
         self._exposed = log is None
         self._reported: set[int] = set()  # the workers whose load time has been
+        roster.before_leaving = lambda gone: self._report(_requests(gone))
         samples = roster.engine.samples
         self._sink = log or samples.expose
         samples.configure(declared.handlers, roster.config.model_metrics_auto_detect, self._sink)
@@ -62,21 +64,17 @@ class Metrics:
 
     def _readings(self) -> Iterator[Reading]:
         """Counters give what they have grown by."""
-        for status, count in self.statuses.items():
-            yield f"Requests{status // 100 if status // 100 in (2, 4) else 5}XX", ("Host",), count
-        self.statuses.clear()
-        busy = False
-        for (name, version), tally in self._roster.tallies.items():
-            labels = name, version or "default"
-            if tally.requests:
-                yield "ts_inference_requests_total", labels, tally.requests
-            if tally.last_queued is not None:
-                busy = True
-                yield "ts_inference_latency_microseconds", labels, tally.latency / 1e3
-                yield "ts_queue_latency_microseconds", labels, tally.queued / 1e3
-                yield "QueueTime", ("Host",), tally.last_queued / 1e6
-            tally.reset()
-        if busy:
+        for status, count in enumerate(self.statuses):
+            if count:
+                self.statuses[status] = 0
+                yield (
+                    f"Requests{status // 100 if status // 100 in (2, 4) else 5}XX",
+                    ("Host",),
+                    count,
+                )
+        requests = [reading for each in self._roster for reading in _requests(each)]
+        yield from requests
+        if requests:
             yield "WorkerThreadTime", ("Host",), self._overhead() / 1e6
         workers = [(r, i) for r in self._roster if r.pool for i in r.pool.instances]
         for each, instance in workers:
@@ -94,3 +92,14 @@ class Metrics:
             total += stats.request.total - stats.queue.total - spent
             count += stats.request.count
         return max(0, total) / max(1, count)
+
+
+def _requests(each: Registration) -> Iterator[Reading]:
+    for version, tally in zip(("default", each.version), each.meter.read(), strict=True):
+        labels = each.name, version
+        if tally.requests:
+            yield "ts_inference_requests_total", labels, tally.requests
+        if tally.answered:
+            yield "ts_inference_latency_microseconds", labels, tally.latency / 1e3
+            yield "ts_queue_latency_microseconds", labels, tally.queued / 1e3
+            yield "QueueTime", ("Host",), tally.queued / tally.answered / 1e6

@@ -10,7 +10,8 @@ from modelport.core.contract import Host
 from modelport.core.errors import Code, ServingError
 from modelport.core.handler_setup import HandlerSetup
 from modelport.core.messages import Parameters, Response
-from modelport.runtimes.torchserve.rows import Call, to_bytes
+from modelport.runtimes.torchserve.results import to_bytes
+from modelport.runtimes.torchserve.rows import Call
 
 
 class Answers:
@@ -37,8 +38,9 @@ class Answers:
                 self._host.send(call.source, self.last(call, message.results[place]))
 
     def last(self, call: Call, result: Any) -> Response:
-        body = self._checked(call.held + to_bytes(result) if call.held else to_bytes(result))
-        return Response(payload.wrap(body), self._head(call))
+        body = call.held + to_bytes(result) if call.held else to_bytes(result)
+        head = self._head(call) if call.response or call.status != 200 else None
+        return Response(payload.wrap(self._checked(body)), head)
 
     def step(self, call: Call, result: Any, done: bool) -> Response | None:
         """Under continuous batching, a request comes again in each batch until it is `done`."""
@@ -55,15 +57,13 @@ class Answers:
 
     def _piece(self, call: Call, result: Any) -> None:
         data = self._checked(to_bytes(result))
-        if call.live:
-            head = {**(self._head(call) or {}), "ts_stream_next": "true"}
+        if call.given.get(payload.STREAM):
+            head = {**self._head(call), "ts_stream_next": "true"}
             self._host.send(call.source, Response(payload.wrap(data), head, final=False))
         else:
             call.held = bytes(self._checked(call.held + data))
 
-    def _head(self, call: Call) -> Parameters | None:
-        if call.status == 200 and not call.response:
-            return None
+    def _head(self, call: Call) -> Parameters:
         head: Parameters = {str(name): str(value) for name, value in call.response.items()}
         if self._setup.stateful and self._setup.rules.sequence_end in head:
             head[payload.LAST] = True

@@ -35,7 +35,7 @@ class KServe(Envelope):
         return _listed(_document(body), "instances")
 
     def wrap(self, results: list[Any]) -> Any:
-        explains = self.call.request.get("explain") == "True"
+        explains = self.call.given.get("explain") == "True"
         return {"explanations" if explains else "predictions": results}
 
 
@@ -66,7 +66,7 @@ class Instances(Json):
         ]
 
     def wrap(self, results: list[Any]) -> Any:
-        explains = self.call.request.get("explain") == "True"
+        explains = self.call.given.get("explain") == "True"
         try:
             return media.write_json({"explanations" if explains else "predictions": results})
         except (TypeError, UnicodeError) as error:

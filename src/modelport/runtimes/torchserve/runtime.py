@@ -76,7 +76,7 @@ class HandlerRuntime(Runtime):
             except ServingError as error:
                 responses[request] = Response(error=self._host.report(error))
                 continue
-            if "True" in (call.request.get("explain"), call.request.get("describe")):
+            if "True" in (call.given.get("explain"), call.given.get("describe")):
                 groups.append([(call, envelope)])
             else:
                 groups[0].append((call, envelope))
@@ -97,8 +97,10 @@ class HandlerRuntime(Runtime):
         if self._setup.stateful:
             call.request.setdefault(self._rules.sequence_id, str(call.request["sequence_id"]))
             call.response[self._rules.sequence_id] = call.request[self._rules.sequence_id]
-        kind = self._envelope or (envelopes.Instances if call.instances else None)
-        if kind is None or call.request.get("describe") == "True":
+        kind = self._envelope or (
+            envelopes.Instances if call.given.get(payload.INSTANCES) else None
+        )
+        if kind is None or call.given.get("describe") == "True":
             return call, None
         return call, kind(call, self._context)
 
