@@ -269,6 +269,13 @@ def test_a_bad_row_fails_alone(server, pool):
     assert fault(bad, 422) == "InternalServer: unreadable"
 
 
+def test_with_no_replay_its_batch_fails_with_it(tmp_path, pool):
+    with TorchServe(tmp_path, *OPEN, "--no-replay") as server:
+        server.deploy("batched", BATCHED, config="batchSize: 2\nmaxBatchDelay: 60000")
+        answers = together(server, pool, *[(tag, "predictions", tag) for tag in ("a", "bad")])
+    assert [fault(answer, 422) for answer in answers] == ["InternalServer: unreadable"] * 2
+
+
 def test_an_explanation_never_shares_a_call_with_predictions(server, pool):
     calls = [("a", "explanations", "x"), ("b", "predictions", "x"), ("c", "predictions", "x")]
     answers = [response.json() for response in together(server, pool, *calls)]

@@ -63,6 +63,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     )
     add("--disable-token-auth", "--dt", action="store_true", help="take calls that have no key")
     add("--enable-model-api", action="store_true", help="allow registering and unregistering")
+    add("--no-replay", action="store_true", help="never run a request a second time")
     for names in _FOR_JAVA:
         add(*names, metavar="PATH", help="has no effect, as there is no Java")
 
@@ -79,6 +80,7 @@ def read_values(path: Path | None, given: argparse.Namespace) -> dict[str, "Valu
         "load_models": ",".join(given.models or ()),
         "disable_token_authorization": given.disable_token_auth and "true",
         "enable_model_api": given.enable_model_api and "true",
+        "no_replay": given.no_replay and "true",
     }
     values |= {key: properties.Value(text, "a flag") for key, text in flags.items() if text}
     return config.with_variables(values)

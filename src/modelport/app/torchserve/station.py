@@ -44,7 +44,8 @@ class Station:
         if config.metrics_config:
             declared = metrics_config.read(Path(config.metrics_config))
         self._config = config
-        self.node = Node([], Settings(model_control_mode="explicit"), logs)
+        settings = Settings(model_control_mode="explicit", no_replay=config.no_replay)
+        self.node = Node([], settings, logs)
         self._roster = roster = Roster(self.node.engine, config, _rules(config, declared))
         self._records = Records(roster, values)
         self._workflows = Workflows(roster)

@@ -87,6 +87,7 @@ class Config(msgspec.Struct, frozen=True, kw_only=True):
     job_queue_size: _Count = 100
     number_of_gpu: Annotated[int, Meta(ge=0)] | None = None
     install_py_dep_per_model: bool = False
+    no_replay: bool = False  # TorchServe has no such key, and never runs a request again
 
     default_service_handler: str = ""
     service_envelope: str = ""

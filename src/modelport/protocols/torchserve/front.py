@@ -67,7 +67,11 @@ class Stamped(Relay):
         self.id = _ID % number
 
     def respond(self, status: int, body: bytes = b"", headers: bytes = b"") -> None:
-        self._outer.respond(status, body, self._stamp(status, headers))
+        if headers:
+            self._outer.respond(status, body, self._stamp(status, headers))
+        else:  # the usual prediction (benchmark `echo`)
+            self._front.statuses[status] += 1
+            self._outer.respond(status, body, self._front.lines % self._number)
 
     def begin(self, status: int, headers: bytes) -> None:
         self._outer.begin(status, self._stamp(status, headers))
