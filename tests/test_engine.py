@@ -22,7 +22,8 @@ from harness import (
     wait_for,
 )
 
-# A first value of -1 raises, and -2 kills the worker. Every run is written to a file.
+# A first value of -1 raises, and -2 kills the worker. So does -3, when it first runs alone.
+# Every run is written to a file.
 REPORTER = """
 def initialize(self, args):
     self.folder = args["model_repository"]
@@ -38,7 +39,7 @@ def execute(self, requests):
         get(request)[:] = 99
     if -1 in firsts:
         raise ValueError("poison")
-    if -2 in firsts:
+    if -2 in firsts or (firsts == [-3] and open(file.name).readlines().count("-3\\n") == 1):
         os._exit(1)
     return [info({"own": first, "batch": firsts, "pid": os.getpid()}) for first in firsts]
 
@@ -142,6 +143,13 @@ def test_a_request_that_raises_or_crashes_fails_alone(server, gate, line_up, cul
     gate.open()
     assert message in error(bad.result(), 500)
     assert [report(future)["own"] for future in (before, after)] == [1, 2]
+
+
+def test_a_request_whose_batch_was_split_still_outlives_a_worker(server, gate, line_up):
+    _, bad, unlucky = line_up(server, "eager", [[-1]], [[-3]])
+    gate.open()
+    assert "poison" in error(bad.result(), 500)
+    assert report(unlucky)["batch"] == [-3]
 
 
 def test_no_replay_runs_a_request_at_most_once(tmp_path, gate, line_up):

@@ -25,7 +25,7 @@ from endpoints import (
     refused,
     script,
 )
-from harness import error, free_port, outputs, tensor, wait_for, write
+from harness import Server, error, free_port, outputs, tensor, wait_for, write
 
 # It answers with whatever the expression in the request's attributes gives, or raises.
 PUPPET = f"""
@@ -284,6 +284,19 @@ def test_functions_take_a_context_only_where_they_ask_for_one(server):
     script(server.folder("contexts"), source)
     server.must_add("contexts")
     assert answer(server.ask("contexts", "x")) == ["pre", "cpu", "x"]
+
+
+def test_a_scripts_metrics_are_shown(tmp_path):
+    source = """
+        def model_fn(model_dir): pass
+        def transform_fn(model, body, kind, accept, context):
+            context.metrics.add_counter("Letters", len(body))
+            return body
+        """
+    script(tmp_path / "m", source)
+    with Server(tmp_path / "m") as server:
+        assert [invoke(server, "abc").status_code for _ in range(2)] == [200, 200]
+        assert server.metric("Letters") == 6
 
 
 @pytest.mark.parametrize(

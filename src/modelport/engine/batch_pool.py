@@ -39,7 +39,7 @@ class BatchPool(Pool):
     def _repeat(self, jobs: list[Job]) -> list[Job]:
         again, others = [], []
         for job in jobs:
-            if self._replay and job.repeatable and not job.alone and not job.ended:
+            if self._replay and job.repeatable and not job.ended:
                 job.alone, job.instance = True, None
                 again.append(job)
             else:

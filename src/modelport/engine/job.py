@@ -51,7 +51,7 @@ class Job:
         self.arrived = self.started = now
         self.instance: Instance | None = None
         self.alone = False  # it is being run again, by itself
-        self.repeatable = True  # nothing outside its worker has seen it run
+        self.repeatable = True  # nothing outside its worker has seen it run, and none died on it
         self.decided = False  # it is in no queue, and its final response is on its way
         self.ended = False
 

@@ -133,6 +133,8 @@ class Pool(Model):
             instance.link.process.exited.add_done_callback(
                 lambda exited: self._fail(failed, instance.overran, exited.result())
             )
+        for job in held:
+            job.repeatable = False
         self._dispatch()
 
     def stall(self, seat: int) -> None:
