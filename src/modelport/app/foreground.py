@@ -7,11 +7,8 @@ import resource
 import signal
 from collections.abc import Callable, Coroutine
 from contextlib import suppress
-from typing import Any
+from typing import Any, Protocol
 
-from modelport.app.banner import banner
-from modelport.app.node import Node
-from modelport.app.settings import Network
 from modelport.core.allocator import keep_freed_memory
 
 log = logging.getLogger(__name__)
@@ -20,18 +17,14 @@ log = logging.getLogger(__name__)
 Start = Callable[[], Coroutine[Any, Any, str | None]]
 
 
-async def start(node: Node, network: Network, on_loaded: Callable[[], None]) -> str | None:
-    """That of `modelport serve`."""
-    addresses = await node.ports.open(network)
-    if await node.load():
-        return None
-    on_loaded()
-    specs = [spec for spec, _ in node.engine.statistics()]
-    waiting = list(node.engine.demand.found) if node.engine.demand else []
-    return banner(specs, addresses, node.ports.loopback_only, waiting)
+class Stoppable(Protocol):
+    async def drain(self) -> bool:
+        """Returns whether every accepted request was answered in time."""
+
+    async def stop(self) -> None: ...
 
 
-async def run(node: Node, start: Start, on_ready: Callable[[], None] = lambda: None) -> int:
+async def run(node: Stoppable, start: Start, on_ready: Callable[[], None] = lambda: None) -> int:
     """Returns the exit status. Raises SetupError if a port cannot be opened."""
     stopping, impatient = asyncio.Event(), asyncio.Event()  # the first signal, and a second
 
@@ -40,7 +33,7 @@ async def run(node: Node, start: Start, on_ready: Callable[[], None] = lambda: N
 
     for number in (signal.SIGINT, signal.SIGTERM):
         asyncio.get_running_loop().add_signal_handler(number, signalled)
-    _allow_many_files()
+    allow_files(65536)
     keep_freed_memory()
     try:
         starting = asyncio.create_task(start())
@@ -76,8 +69,9 @@ async def _unless(event: asyncio.Event, task: asyncio.Task[object]) -> bool:
         await asyncio.wait([task, waiter])
 
 
-def _allow_many_files() -> None:
-    """Each connection is a descriptor, and the usual soft limit is only 1024."""
+def allow_files(wanted: int) -> int:
+    """Each connection is one, and the usual soft limit is only 1024. Returns the new limit."""
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     with suppress(ValueError, OSError):
-        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, 65536)), hard))
+        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, wanted)), hard))
+    return resource.getrlimit(resource.RLIMIT_NOFILE)[0]

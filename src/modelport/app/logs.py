@@ -43,6 +43,10 @@ def configure(settings: LogSettings) -> None:
         )
     except OSError as error:
         raise SetupError(f"cannot write the log to {file}: {error.strerror}") from None
+    attach(handler, settings)
+
+
+def attach(handler: logging.Handler, settings: LogSettings) -> None:
     handler.setFormatter(_Formatter(settings))
     handler.addFilter(lambda record: settings.shows(record.levelno))
     logging.getLogger().addHandler(handler)

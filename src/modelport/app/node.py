@@ -2,12 +2,13 @@
 
 import asyncio
 import logging
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
 
 from modelport.app import compound_flags, hosting
+from modelport.app.banner import banner
 from modelport.app.ports import Ports
-from modelport.app.settings import Settings
+from modelport.app.settings import Network, Settings
 from modelport.core.errors import ServingError, SetupError, listing
 from modelport.engine import memory
 from modelport.engine.batcher import Room
@@ -59,6 +60,16 @@ class Node:
         self.service = Service(self.engine, settings.strict_readiness, regions, logs)
         self.ports = Ports(self.service, replace(endpoint, default_model=default))
         self._patience = settings.exit_timeout_secs
+
+    async def start(self, network: Network, on_loaded: Callable[[], None]) -> str | None:
+        """Listen, and then load. Returns the banner, or None if the server cannot go on."""
+        addresses = await self.ports.open(network)
+        if await self.load():
+            return None
+        on_loaded()
+        specs = [spec for spec, _ in self.engine.statistics()]
+        waiting = list(self.engine.demand.found) if self.engine.demand else []
+        return banner(specs, addresses, self.ports.loopback_only, waiting)
 
     async def load(self) -> dict[str, str]:
         """Returns the failures that the server must stop for, by model."""

@@ -80,7 +80,7 @@ def start(
     logs.configure(log_settings)
     network = _chosen(settings.Network, given)
     node = Node(given.paths, _chosen(settings.Settings, given), log_settings, container)
-    status = uvloop.run(foreground.run(node, partial(foreground.start, node, network, ready)))
+    status = uvloop.run(foreground.run(node, partial(node.start, network, ready)))
     if status and given.log_file:
         raise SetupError(f"stopped on an error; see {given.log_file}")
     return status

@@ -4,7 +4,7 @@ import re
 from dataclasses import dataclass, field
 
 from modelport.core.errors import ServingError
-from modelport.engine.stats import Histogram
+from modelport.core.histogram import Histogram
 
 Labels = tuple[tuple[str, str], ...]
 

@@ -1,8 +1,10 @@
 """What one version of a model has done so far. Durations are in nanoseconds."""
 
 from bisect import bisect_left
-from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import partial
+
+from modelport.core.histogram import Histogram
 
 _SECONDS = (
     1e-4,
@@ -25,23 +27,6 @@ _SECONDS = (
     60,
 )
 LATENCY_BOUNDS = tuple(round(seconds * 1e9) for seconds in _SECONDS)
-
-
-class Histogram:
-    __slots__ = ("bounds", "counts", "total")
-
-    def __init__(self, bounds: Sequence[float] = LATENCY_BOUNDS) -> None:
-        self.bounds = bounds
-        self.counts = [0] * (len(bounds) + 1)  # not cumulative; the last is for all above
-        self.total: float = 0
-
-    def observe(self, value: float) -> None:
-        self.counts[bisect_left(self.bounds, value)] += 1
-        self.total += value
-
-    @property
-    def count(self) -> int:
-        return sum(self.counts)
 
 
 @dataclass(slots=True)
@@ -74,9 +59,11 @@ class Duration:
 class Stats:
     """As in Triton, a request that is refused as malformed is not counted at all."""
 
-    request: Histogram = field(default_factory=Histogram)  # of those that succeeded
-    queue: Histogram = field(default_factory=Histogram)
-    execution: Histogram = field(default_factory=Histogram)  # of batches
+    request: Histogram = field(
+        default_factory=partial(Histogram, LATENCY_BOUNDS)
+    )  # of those that succeeded
+    queue: Histogram = field(default_factory=partial(Histogram, LATENCY_BOUNDS))
+    execution: Histogram = field(default_factory=partial(Histogram, LATENCY_BOUNDS))  # of batches
     compute: Compute = field(default_factory=Compute)  # each request counts its whole batch's time
     by_batch_size: dict[int, Compute] = field(default_factory=dict)
     failures: dict[str, int] = field(

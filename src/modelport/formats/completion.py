@@ -8,7 +8,7 @@ from typing import Any
 from modelport.core.spec import Batching, ModelSpec, Signature, TensorSpec
 from modelport.formats import batching, schema, sequences, support, validation
 from modelport.formats.artifact import Artifact, LoadOptions
-from modelport.formats.config_file import read_text
+from modelport.formats.documents import read_text
 from modelport.formats.schema import Message
 
 log = logging.getLogger(__name__)

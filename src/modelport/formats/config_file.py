@@ -1,7 +1,6 @@
 """Read a config.pbtxt, and point at the line that is wrong."""
 
 import difflib
-import json
 import re
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,18 +11,6 @@ from modelport.core.errors import SetupError, clip
 from modelport.formats.schema import Message, ModelConfig
 
 _NO_SUCH_FIELD = re.compile(r'Message type "([\w.]+)" has no field named "(\w+)"')
-
-
-def read_text(path: Path) -> str:
-    """A byte-order mark decides the encoding. Bytes that are not UTF-8 pass through."""
-    try:
-        data = path.read_bytes()
-        text = data.decode(json.detect_encoding(data), "surrogateescape")
-    except OSError as error:
-        raise SetupError(f"{path} cannot be read: {error.strerror}") from None
-    except UnicodeDecodeError as error:
-        raise SetupError(f"{path} is not a text file: {error}") from None
-    return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
 @dataclass(frozen=True)

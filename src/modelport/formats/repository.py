@@ -9,7 +9,8 @@ from pathlib import Path
 from modelport.core.errors import SetupError, listing
 from modelport.formats import files, support
 from modelport.formats.artifact import Artifact, LoadOptions
-from modelport.formats.config_file import ConfigFile, read_text
+from modelport.formats.config_file import ConfigFile
+from modelport.formats.documents import read_text
 from modelport.formats.overrides import Override
 from modelport.formats.schema import Message
 

@@ -16,7 +16,7 @@ from pathlib import Path
 
 from modelport.core.errors import SetupError, clip
 from modelport.formats import store
-from modelport.formats.config_file import read_text
+from modelport.formats.documents import read_text
 from modelport.formats.remote import codeartifact
 
 log = logging.getLogger(__name__)

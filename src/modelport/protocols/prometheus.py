@@ -1,21 +1,16 @@
-"""GET /metrics, in Prometheus's text format.
+"""GET /metrics of a server that runs models."""
 
-It is written here because prometheus-client adds `_total` to every counter's name, and dashboards
-for Triton expect `nv_inference_count` as it is.
-"""
-
-import itertools
 from collections.abc import Callable, Collection, Iterator
 
+from modelport.codecs import exposition
+from modelport.core.histogram import Histogram
 from modelport.core.spec import ModelSpec
 from modelport.engine.custom_metrics import LABEL_NAME, Labels
 from modelport.engine.engine import Engine
-from modelport.engine.stats import Histogram, Stats
+from modelport.engine.stats import Stats
 from modelport.transport.access import Area
 from modelport.transport.exchange import Exchange
 from modelport.transport.routes import Routes
-
-_CONTENT_TYPE = b"Content-Type: text/plain; version=0.0.4; charset=utf-8\r\n"
 
 _SINGLE: list[tuple[str, str, str, Callable[[Stats], float]]] = [
     ("nv_inference_request_success", "counter", "Requests answered", lambda s: s.request.count),
@@ -99,7 +94,7 @@ def add_routes(routes: Routes, engine: Engine) -> None:
 
 
 def respond(exchange: Exchange, page: str) -> None:
-    exchange.respond(200, page.encode(errors="replace"), _CONTENT_TYPE)
+    exchange.respond(200, page.encode(errors="replace"), exposition.CONTENT_TYPE)
 
 
 def text(engine: Engine, names: Collection[str] = ()) -> str:
@@ -116,20 +111,20 @@ def text(engine: Engine, names: Collection[str] = ()) -> str:
 def _lines(engine: Engine) -> Iterator[str]:
     models = [(_model_labels(spec), stats) for spec, stats in engine.statistics()]
     for name, kind, description, read in _SINGLE:
-        yield _heading(name, kind, description)
-        yield from (_sample(name, labels, read(stats)) for labels, stats in models)
-    yield _heading("nv_inference_request_failure", "counter", "Requests that failed")
+        yield exposition.heading(name, kind, description)
+        yield from (exposition.sample(name, labels, read(stats)) for labels, stats in models)
+    yield exposition.heading("nv_inference_request_failure", "counter", "Requests that failed")
     for labels, stats in models:
         for reason, count in stats.failures.items():
-            yield _sample(
+            yield exposition.sample(
                 "nv_inference_request_failure",
                 (*labels[:-1], ("reason", reason), labels[-1]),
                 count,
             )
     for name, description, pick in _LATENCIES:
-        yield _heading(name, "histogram", description)
+        yield exposition.heading(name, "histogram", description)
         for labels, stats in models:
-            yield from _histogram(name, labels, pick(stats), 1e9)
+            yield from exposition.histogram(name, labels, pick(stats), 1e9)
     if engine.demand is not None:
         evictor = engine.demand.evictor
         for name, kind, description, value in (
@@ -142,13 +137,15 @@ def _lines(engine: Engine) -> Iterator[str]:
             ),
             ("memory_bytes", "gauge", "What counts against the budget", evictor.ledger.total()),
         ):
-            yield _heading(f"modelport_{name}", kind, description)
-            yield _sample(f"modelport_{name}", (), value)
+            yield exposition.heading(f"modelport_{name}", kind, description)
+            yield exposition.sample(f"modelport_{name}", (), value)
     for name, family in engine.metrics.families.items():
-        yield _heading(name, family.kind, family.description)
-        yield from (_sample(name, labels, value) for labels, value in family.values.items())
+        yield exposition.heading(name, family.kind, family.description)
+        yield from (
+            exposition.sample(name, labels, value) for labels, value in family.values.items()
+        )
         for labels, histogram in family.histograms.items():
-            yield from _histogram(name, labels, histogram, 1)
+            yield from exposition.histogram(name, labels, histogram, 1)
 
 
 def _model_labels(spec: ModelSpec) -> Labels:
@@ -156,26 +153,3 @@ def _model_labels(spec: ModelSpec) -> Labels:
     tags = [(f"_{key}", value) for key, value in spec.config["metric_tags"].items()]
     own = sorted(tag for tag in tags if LABEL_NAME.fullmatch(tag[0]))
     return (*own, ("model", spec.name), ("version", str(spec.version)))
-
-
-def _heading(name: str, kind: str, description: str) -> str:
-    return f"# HELP {name} {_escape(description)}\n# TYPE {name} {kind}"
-
-
-def _histogram(name: str, labels: Labels, histogram: Histogram, unit: float) -> Iterator[str]:
-    bounds = [*(f"{bound / unit:.12g}" for bound in histogram.bounds), "+Inf"]
-    for bound, count in zip(bounds, itertools.accumulate(histogram.counts), strict=True):
-        yield _sample(f"{name}_bucket", (*labels, ("le", bound)), count)
-    yield _sample(f"{name}_sum", labels, histogram.total / unit)
-    yield _sample(f"{name}_count", labels, histogram.count)
-
-
-def _sample(name: str, labels: Labels, value: float) -> str:
-    pairs = ",".join(
-        '{}="{}"'.format(key, _escape(text).replace('"', r"\"")) for key, text in labels
-    )
-    return f"{name}{{{pairs}}} {value}" if pairs else f"{name} {value}"
-
-
-def _escape(text: str) -> str:
-    return text.replace("\\", r"\\").replace("\n", r"\n")

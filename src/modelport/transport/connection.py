@@ -21,7 +21,15 @@ class Connection(asyncio.Protocol):
 
     transport: asyncio.Transport
 
-    def __init__(self, application: Application, limit: BodyLimit, listener: "Listener") -> None:
+    def __init__(
+        self,
+        application: Application,
+        limit: BodyLimit,
+        listener: "Listener",
+        explain: Callable[[int, str], bytes] = lambda _, message: error_body(message),
+    ) -> None:
+        """`explain` makes the body for a request that cannot be read, from a status and why."""
+        self._explain = explain
         self.listener = listener
         self._application = application
         self.turns = listener.turns
@@ -140,7 +148,7 @@ class Connection(asyncio.Protocol):
 
     def _send_refusal(self, refusal: RefusalError) -> None:
         self._refusal = None
-        body = error_body(refusal.message)
+        body = self._explain(refusal.status, refusal.message)
         head = b"%bConnection: close\r\nContent-Length: %d\r\n\r\n" % (JSON, len(body))
         self.transport.write(STATUS_LINES[refusal.status] + head + body)
         linger(self.transport)

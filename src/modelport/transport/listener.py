@@ -15,8 +15,8 @@ from modelport.transport.turns import Turns
 if TYPE_CHECKING:
     from ssl import SSLContext
 
-_TICK = 5.0
-_IDLE_TICKS = 24  # two minutes: longer than a load balancer keeps an idle connection
+_IDLE_TICKS = 24
+_IDLE_SECONDS = 120.0  # longer than a load balancer keeps an idle connection
 _LAST_CALL = 0.05  # seconds for requests that were on their way when draining began
 
 
@@ -60,8 +60,12 @@ class Listener:
         self._server: asyncio.Server | None = None
 
     async def open(
-        self, connect: Callable[["Listener"], asyncio.Protocol], tls: "SSLContext | None" = None
+        self,
+        connect: Callable[["Listener"], asyncio.Protocol],
+        tls: "SSLContext | None" = None,
+        idle_seconds: float = _IDLE_SECONDS,
     ) -> None:
+        self._tick = idle_seconds / _IDLE_TICKS
         loop = asyncio.get_running_loop()
         is_path = self._socket.family == socket.AF_UNIX
         create = loop.create_unix_server if is_path else loop.create_server
@@ -94,7 +98,7 @@ class Listener:
             connection.silent_ticks = 0 if connection.answering else connection.silent_ticks + 1
             if connection.silent_ticks > _IDLE_TICKS:
                 connection.close()
-        self._sweeper = asyncio.get_running_loop().call_later(_TICK, self._sweep)
+        self._sweeper = asyncio.get_running_loop().call_later(self._tick, self._sweep)
 
 
 def _bind_path(path: str, flag: str) -> socket.socket:

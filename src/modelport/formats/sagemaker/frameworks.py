@@ -7,7 +7,7 @@ from pathlib import Path
 
 from modelport.core.errors import SetupError
 from modelport.formats import files
-from modelport.formats.config_file import read_text
+from modelport.formats.documents import read_text
 
 # Not by `ast`: Python 3.11's fails now and then when two threads use it at once.
 _IMPORT = re.compile(r"(?:^|;)[ \t]*(?:from +\.*(\w+)[\w.]* +import\b|import +([\w., ]+))", re.M)

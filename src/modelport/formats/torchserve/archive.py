@@ -12,12 +12,12 @@ import msgspec
 
 from modelport.core.errors import SetupError
 from modelport.core.handler_setup import HandlerRules, HandlerSetup
-from modelport.formats import archives, files, repository
+from modelport.formats import archives, documents, files, repository
 from modelport.formats.artifact import Artifact, LoadOptions
-from modelport.formats.config_file import ConfigFile, read_text
+from modelport.formats.config_file import ConfigFile
+from modelport.formats.documents import read_text
 from modelport.formats.schema import Message, ModelConfig
 from modelport.formats.store import Hold
-from modelport.formats.torchserve import documents
 from modelport.formats.torchserve.tuning import DEFAULTS, ModelYaml, Tuning, read_model_yaml
 
 log = logging.getLogger(__name__)

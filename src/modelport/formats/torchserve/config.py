@@ -11,7 +11,7 @@ from msgspec import Meta
 
 from modelport.core.errors import SetupError, clip, listing
 from modelport.core.handler_setup import ENVELOPES
-from modelport.formats.torchserve import documents
+from modelport.formats import documents
 from modelport.formats.torchserve.properties import Value
 from modelport.formats.torchserve.tuning import MOST_WORKERS, Tuning
 

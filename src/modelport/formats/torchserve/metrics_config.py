@@ -5,7 +5,7 @@ from typing import Literal, NamedTuple
 
 import msgspec
 
-from modelport.formats.torchserve import documents
+from modelport.formats import documents
 
 Table = dict[str, tuple[str, str, tuple[str, ...]]]  # by name: the kind, unit and dimensions
 

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from modelport.core.errors import SetupError
-from modelport.formats.config_file import read_text
+from modelport.formats.documents import read_text
 
 _BLANK = " \t\f"
 _PAIR = re.compile(r"((?:\\.|[^\\=: \t\f])*)[ \t\f]*[=:]?[ \t\f]*(.*)", re.DOTALL)

@@ -11,10 +11,11 @@ from msgspec import Meta
 
 from modelport.core import payload
 from modelport.core.errors import SetupError, listing
+from modelport.formats import documents
 from modelport.formats.artifact import Artifact
 from modelport.formats.config_file import ConfigFile
 from modelport.formats.schema import ModelConfig
-from modelport.formats.torchserve import archive, documents
+from modelport.formats.torchserve import archive
 from modelport.formats.torchserve.errors import NamedError
 from modelport.formats.torchserve.tuning import MOST_WORKERS
 

@@ -1,4 +1,4 @@
-"""Read the JSON and YAML files of TorchServe's formats, and say where one is broken."""
+"""Read the text, JSON and YAML files that people write, and say where one is broken."""
 
 import json
 import re
@@ -8,9 +8,20 @@ from typing import Any, TypeVar
 import msgspec
 
 from modelport.core.errors import SetupError, clip
-from modelport.formats.config_file import read_text
 
 T = TypeVar("T")
+
+
+def read_text(path: Path) -> str:
+    """A byte-order mark decides the encoding. Bytes that are not UTF-8 pass through."""
+    try:
+        data = path.read_bytes()
+        text = data.decode(json.detect_encoding(data), "surrogateescape")
+    except OSError as error:
+        raise SetupError(f"{path} cannot be read: {error.strerror}") from None
+    except UnicodeDecodeError as error:
+        raise SetupError(f"{path} is not a text file: {error}") from None
+    return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
 def text_of(path: Path) -> str:

@@ -1,0 +1,107 @@
+"""What is read of an OpenAI request on its way to a model, and OpenAI's errors."""
+
+import json
+from typing import Any, NamedTuple
+
+import msgspec
+
+from modelport.core.errors import ServingError, clip
+
+_TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
+_MOST_MESSAGE = 2000
+
+
+class Api(NamedTuple):
+    path: str  # after /v1
+    field: str  # that only its requests have
+
+
+APIS = (
+    Api("/chat/completions", "messages"),
+    Api("/completions", "prompt"),
+    Api("/embeddings", "input"),
+)
+
+
+class OpenAIError(ServingError):
+    def __init__(self, status: int, message: str, lines: bytes = b"", **fields: Any) -> None:
+        """`lines` are headers. `fields` may be `type`, `param` and `code`."""
+        super().__init__(message, status=status)
+        self.lines = lines
+        self.fields = fields
+
+
+class _StreamOptions(msgspec.Struct, gc=False):
+    include_usage: bool | None = None
+
+
+class Envelope(msgspec.Struct, gc=False):
+    model: str
+    stream: bool | None = None
+    stream_options: _StreamOptions | None = None
+    messages: msgspec.Raw = msgspec.Raw()
+    prompt: msgspec.Raw = msgspec.Raw()
+    input: msgspec.Raw = msgspec.Raw()
+
+
+_ENVELOPE = msgspec.json.Decoder(Envelope)
+_FIELDS = msgspec.json.Decoder(dict[str, msgspec.Raw])
+
+
+def read(body: bytes, api: Api) -> tuple[bytes, Envelope]:
+    """The body comes back in UTF-8, with no byte-order mark. Raises OpenAIError."""
+    try:
+        if body[:2] != b'{"' or not body.isascii():
+            body = body.decode(json.detect_encoding(body)).encode()
+        envelope = _ENVELOPE.decode(body)
+    except msgspec.ValidationError as error:
+        raise OpenAIError(400, f"The request is not valid: {error}") from None
+    except (ValueError, msgspec.DecodeError, RecursionError) as error:
+        problem = clip(error, 200) if body.strip() else "it is empty"
+        raise OpenAIError(400, f"The body is not valid JSON in UTF-8: {problem}") from None
+    first = bytes(memoryview(getattr(envelope, api.field))[:1])
+    if first != b"[" and (first != b'"' or api.field == "messages"):
+        expected = "a list" if api.field == "messages" else "text or a list"
+        raise OpenAIError(400, f"The request needs `{api.field}`, as {expected}", param=api.field)
+    return body, envelope
+
+
+def edit(body: bytes, model: str | None, ask_usage: bool) -> bytes:
+    """Every other field keeps its very bytes."""
+    fields: dict[str, Any] = _FIELDS.decode(body)
+    if model is not None:
+        fields["model"] = model
+    if ask_usage:
+        options = json.loads(bytes(fields.get("stream_options", b"null"))) or {}
+        fields["stream_options"] = options | {"include_usage": True}
+    return msgspec.json.encode(fields)
+
+
+def unknown_model(name: str) -> OpenAIError:
+    message = f"The model `{clip(name)}` does not exist; GET /v1/models lists those that do"
+    return OpenAIError(404, message, param="model", code="model_not_found")
+
+
+def model_entry(name: str, created: int) -> dict[str, object]:
+    return {"id": name, "object": "model", "created": created, "owned_by": "modelport"}
+
+
+def error_body(status: int, message: str, **fields: Any) -> bytes:
+    kind = _TYPES.get(status, "invalid_request_error" if status < 500 else "server_error")
+    error = {"message": message, "type": kind, "param": None, "code": None, **fields}
+    return json.dumps({"error": error}).encode()
+
+
+def read_error(body: bytes | str) -> tuple[str, dict[str, Any]]:
+    """The message and the other fields of a server's error, in any of the usual shapes."""
+    text = body if isinstance(body, str) else body.decode(errors="replace")
+    try:
+        top = json.loads(text)
+    except (ValueError, RecursionError):
+        top = None
+    if not isinstance(top, dict):
+        return clip(text.strip(), _MOST_MESSAGE), {}
+    error = top["error"] if isinstance(top.get("error"), dict) else top
+    said = next(filter(None, map(error.get, ("message", "error", "detail"))), text)
+    fields = {name: error[name] for name in ("type", "param", "code") if error.get(name)}
+    return clip(said if isinstance(said, str) else json.dumps(said), _MOST_MESSAGE), fields

@@ -1,0 +1,1 @@
+"""Route OpenAI requests to other servers: keys, limits, balancing and failover."""

@@ -1,0 +1,145 @@
+"""The gateway's routes, and what a request passes on its way in: key, model, room and limits."""
+
+import time
+from collections.abc import Callable, Coroutine
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+from modelport.codecs import compression, exposition, openai
+from modelport.codecs.openai import Api, OpenAIError
+from modelport.gateway.balancing import Balancer
+from modelport.gateway.call import BYTES_PER_TOKEN, Call, Rules
+from modelport.gateway.journal import Journal
+from modelport.gateway.keys import Keys
+from modelport.gateway.limits import Buckets
+from modelport.gateway.plan import Key, Plan
+from modelport.gateway.table import Model, Table
+from modelport.gateway.visit import Visit
+from modelport.transport.access import Access, Area
+from modelport.transport.exchange import JSON, Exchange, respond_json
+from modelport.transport.reader import BodyLimit
+from modelport.transport.routes import Routes
+
+if TYPE_CHECKING:
+    from modelport.gateway.shared_limits import SharedBuckets
+
+
+class Gateway:
+    """An Application. Making one may raise SetupError."""
+
+    def __init__(
+        self, plan: Plan, table: Table, journal: Journal, most_open: int, limit: BodyLimit
+    ) -> None:
+        self._table = table
+        self._journal = journal
+        self._most_open = most_open
+        self._limit = limit
+        self._keys = Keys(plan.keys)
+        self._rules = Rules(Balancer(plan.least_busy, plan.cooldown), plan.timeout, journal.failed)
+        self._buckets = Buckets()
+        self._shared: SharedBuckets | None = None
+        if plan.redis_url and any(key.is_limited for key in plan.keys):
+            from modelport.gateway import shared_limits
+
+            self._shared = shared_limits.SharedBuckets(plan.redis_url, self._buckets)
+        self._open: set[Visit] = set()
+        self._created = int(time.time())
+        self._routes = Routes(Access((), {}, open_management=False))
+        for start in ("/v1", ""):  # LiteLLM answers without it too
+            for api in openai.APIS:
+                self._add("POST", start + api.path, partial(self._ask, api), Area.INFERENCE)
+            self._add("GET", f"{start}/models", self._list, Area.METADATA)
+            self._add("GET", f"{start}/models/{{rest}}", self._describe, Area.METADATA)
+        self._add("GET", "/metrics", self._metrics, Area.STATISTICS)
+        self._add("GET", "/check_health", lambda to: to.respond(200, b'"OK"', JSON), Area.HEALTH)
+
+    def __call__(self, exchange: Exchange) -> None:
+        self._routes(Visit(exchange, self._closed))
+
+    async def close(self) -> None:
+        for visit in list(self._open):
+            visit.break_off(OpenAIError(503, "The gateway is stopping"))
+        if self._shared is not None:
+            await self._shared.close()
+
+    def _add(self, method: str, path: str, handler: Callable[..., Any], area: Area) -> None:
+        shown = path.replace("{rest}", "NAME")
+
+        def guarded(visit: Visit, *variables: str) -> Any:
+            visit.path = shown
+            if area is not Area.HEALTH:
+                visit.key = self._keys.check(visit.head.headers)
+            return handler(visit, *variables)
+
+        self._routes.add(method, f"{path}/?", guarded, area)
+
+    def _ask(self, api: Api, visit: Visit) -> Coroutine[Any, Any, None] | None:
+        body, visit.body, key = visit.body, b"", visit.key
+        assert key
+        if encoding := visit.head.headers.get(b"content-encoding"):
+            body = compression.decompress(body, encoding, *self._limit)
+        body, envelope = openai.read(body, api)
+        model = self._model(visit, envelope.model)
+        if len(self._open) >= self._most_open:
+            message = f"The gateway holds {self._most_open} requests; see --max-requests"
+            raise OpenAIError(503, message, b"Retry-After: 1\r\n", code="overloaded")
+        self._open.add(visit)
+        groups = model.groups
+        if key.models is not None:
+            groups = [each.upstreams for each in model.chain if key.allows(each.name)]
+        call = Call(visit, api, body, envelope, groups, self._rules)
+        if key.is_limited:  # a guess is paid now, so that a burst cannot all get in for free
+            tokens = min(len(body) // BYTES_PER_TOKEN, key.tokens_per_minute)
+            if self._shared is not None:
+                return self._start_shared(self._shared, call, key, tokens)
+            self._buckets.take(key, tokens, time.monotonic())
+            visit.charged = tokens
+        call.start()
+        return None
+
+    async def _start_shared(
+        self, shared: "SharedBuckets", call: Call, key: Key, tokens: int
+    ) -> None:
+        await shared.take(key, tokens)
+        call.visit.charged = tokens
+        if call.visit.status:  # it has ended meanwhile
+            self._settle(call.visit)
+        else:
+            call.start()
+
+    def _model(self, visit: Visit, name: str) -> Model:
+        model = self._table.models.get(name.casefold())
+        if model is None:
+            raise openai.unknown_model(name)
+        visit.model = model.name
+        if visit.key and not visit.key.allows(name):
+            message = f"The key `{visit.key.name}` may not use the model `{model.name}`"
+            raise OpenAIError(403, message, param="model", code="model_not_allowed")
+        return model
+
+    def _list(self, visit: Visit) -> None:
+        assert visit.key
+        names = filter(visit.key.allows, (model.name for model in self._table.models.values()))
+        data = [openai.model_entry(name, self._created) for name in names]
+        respond_json(visit, {"object": "list", "data": data})
+
+    def _describe(self, visit: Visit, name: str) -> None:
+        respond_json(visit, openai.model_entry(self._model(visit, name).name, self._created))
+
+    def _metrics(self, visit: Visit) -> None:
+        page = self._journal.metrics.text(self._table, len(self._open))
+        visit.respond(200, page.encode(), exposition.CONTENT_TYPE)
+
+    def _closed(self, visit: Visit) -> None:
+        self._open.discard(visit)
+        if visit.charged is not None:
+            self._settle(visit)
+        if visit.status != 200 or visit.path not in ("/check_health", "/metrics"):
+            self._journal.record(visit)
+
+    def _settle(self, visit: Visit) -> None:
+        owed = visit.prompt_tokens + visit.completion_tokens - (visit.charged or 0)
+        if owed and visit.key and visit.key.tokens_per_minute:
+            self._buckets.charge(visit.key, 0, owed, time.monotonic())
+            if self._shared is not None:
+                self._shared.charge(visit.key, owed)

@@ -1,0 +1,61 @@
+"""The gateway's /metrics. Every label is the operator's own text, so their number is bounded."""
+
+import time
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+
+from modelport.codecs import exposition
+from modelport.core.histogram import Histogram
+from modelport.gateway.table import Table
+from modelport.gateway.visit import Visit
+
+_PREFIX = "modelport_gateway_"
+_SECONDS = (0.001, 0.005, 0.025, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300)
+
+
+class Metrics:
+    def __init__(self) -> None:
+        self.failures: dict[tuple[object, ...], int] = defaultdict(int)
+        self._requests: dict[tuple[object, ...], int] = defaultdict(int)
+        self._prompt: dict[tuple[object, ...], int] = defaultdict(int)
+        self._completion: dict[tuple[object, ...], int] = defaultdict(int)
+        self._durations: dict[str, Histogram] = defaultdict(lambda: Histogram(_SECONDS))
+
+    def count(self, visit: Visit, key: str, seconds: float) -> None:
+        self._requests[key, visit.model, visit.endpoint, visit.status] += 1
+        if visit.tries:
+            self._prompt[key, visit.model] += visit.prompt_tokens
+            self._completion[key, visit.model] += visit.completion_tokens
+            self._durations[visit.model].observe(seconds)
+
+    def text(self, table: Table, open_requests: int) -> str:
+        busy: dict[tuple[object, ...], int] = defaultdict(int)
+        cooling: dict[tuple[object, ...], int] = {}
+        for model in table.models.values():
+            for upstream in model.upstreams:
+                busy[model.name, upstream.label] += upstream.busy
+                cooling[model.name, upstream.label] = int(upstream.cool_until > time.monotonic())
+        name = f"{_PREFIX}request_duration_seconds"
+        lines = [
+            *_family("requests_total", "Requests", "key model endpoint status", self._requests),
+            *_family("prompt_tokens_total", "Tokens read", "key model", self._prompt),
+            *_family("completion_tokens_total", "Tokens written", "key model", self._completion),
+            *_family("failures_total", "Failed tries", "model endpoint reason", self.failures),
+            *_family("open_requests", "What counts against the limit", "", {(): open_requests}),
+            *_family("endpoint_requests", "Requests open at each", "model endpoint", busy),
+            *_family("endpoint_cooling", "1 after a failure", "model endpoint", cooling),
+            exposition.heading(name, "histogram", "Time to an answer's last byte"),
+        ]
+        for label, histogram in self._durations.items():
+            lines += exposition.histogram(name, (("model", label),), histogram, 1)
+        return "\n".join([*lines, ""])
+
+
+def _family(
+    name: str, description: str, labels: str, values: Mapping[tuple[object, ...], int]
+) -> Iterator[str]:
+    kind = "counter" if name.endswith("_total") else "gauge"
+    yield exposition.heading(_PREFIX + name, kind, description)
+    for texts, value in values.items():
+        pairs = tuple(zip(labels.split(), map(str, texts), strict=True))
+        yield exposition.sample(_PREFIX + name, pairs, value)

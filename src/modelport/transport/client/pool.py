@@ -1,0 +1,125 @@
+"""The connections to each server. There are as many as requests need, so none ever queues."""
+
+import asyncio
+import os
+import ssl
+from abc import ABC, abstractmethod
+from functools import partial
+
+from modelport.transport.client import dialing
+from modelport.transport.client.connection import Connection
+from modelport.transport.client.dialing import Origin
+
+_TICK = 0.25  # one timer serves every connection (benchmark `w6`)
+
+
+class Trip(ABC):
+    """One request and its answer. It ends once: with `finish`, with `fail`, or by `cancel`."""
+
+    __slots__ = ("connection", "dialing", "message", "timeout")
+
+    def __init__(self, message: bytes, timeout: float) -> None:
+        """`message` is the whole request. `timeout` is for connecting, and for each read."""
+        self.message = message
+        self.timeout = timeout
+        self.connection: Connection | None = None
+        self.dialing: asyncio.Task[None] | None = None
+
+    def cancel(self) -> None:
+        if self.connection is not None:
+            self.connection.drop()
+        elif self.dialing is not None:
+            self.dialing.cancel()
+
+    @abstractmethod
+    def receive_head(self, status: int, headers: dict[bytes, bytes]) -> None: ...
+
+    @abstractmethod
+    def receive(self, data: bytes) -> None: ...
+
+    @abstractmethod
+    def finish(self) -> None: ...
+
+    @abstractmethod
+    def fail(self, what: str, late: bool) -> None:
+        """`what` is what the server did, with no address in it."""
+
+
+class Pool:
+    def __init__(self, origin: Origin) -> None:
+        self._origin = origin
+        self._dialing: set[asyncio.Task[None]] = set()
+        self.all: set[Connection] = set()
+        self.idle: dict[Connection, None] = {}  # the last is used first, so that spare ones expire
+
+    def send(self, trip: Trip) -> None:
+        """None of the trip's methods is called before this returns."""
+        while self.idle:
+            connection = self.idle.popitem()[0]
+            if not connection.transport.is_closing():
+                connection.carry(trip)
+                return
+        self.dial(trip)
+
+    def dial(self, trip: Trip) -> None:
+        trip.dialing = task = asyncio.create_task(self._dial(trip))
+        self._dialing.add(task)
+        task.add_done_callback(self._dialing.discard)
+
+    def forget(self, connection: Connection) -> None:
+        self.all.discard(connection)
+        self.idle.pop(connection, None)
+
+    async def _dial(self, trip: Trip) -> None:
+        try:
+            async with asyncio.timeout(trip.timeout):
+                connection = await dialing.connect(
+                    self._origin, partial(Connection, self), trip.timeout
+                )
+            if connection.transport.is_closing():
+                raise ConnectionError("it closed the connection")
+        except (OSError, UnicodeError) as error:
+            trip.dialing = None
+            trip.fail(f"could not be reached: {_reason(error)}", isinstance(error, TimeoutError))
+        else:
+            trip.dialing = None
+            self.all.add(connection)
+            connection.carry(trip)
+
+
+class Pools:
+    """They are used between `start` and `close`."""
+
+    def __init__(self) -> None:
+        self._pools: dict[Origin, Pool] = {}
+        self._timer: asyncio.TimerHandle | None = None
+
+    def to(self, origin: Origin) -> Pool:
+        return self._pools.setdefault(origin, Pool(origin))
+
+    def start(self) -> None:
+        loop = asyncio.get_running_loop()
+        self._timer, now = loop.call_later(_TICK, self.start), loop.time()
+        for connection in self._connections():
+            if connection.deadline < now:
+                connection.expire()
+
+    def close(self) -> None:
+        if self._timer is not None:
+            self._timer.cancel()
+        for connection in self._connections():
+            connection.drop()
+
+    def _connections(self) -> list[Connection]:
+        return [connection for pool in self._pools.values() for connection in pool.all]
+
+
+def _reason(error: Exception) -> str:
+    if isinstance(error, ssl.SSLCertVerificationError):
+        return f"its certificate is not trusted ({error.verify_message.partition(',')[0]})"
+    if isinstance(error, ssl.SSLError):
+        return f"TLS failed ({error.reason})"
+    if isinstance(error, TimeoutError):
+        return "connecting timed out"
+    number = getattr(error, "errno", None) or 0
+    return os.strerror(number) if number > 0 else getattr(error, "strerror", None) or str(error)
