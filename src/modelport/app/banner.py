@@ -6,6 +6,7 @@ import re
 import shlex
 from urllib.parse import quote
 
+from modelport.codecs import openai
 from modelport.core.errors import clip
 from modelport.core.spec import ModelSpec, TensorSpec
 
@@ -50,6 +51,11 @@ def _model_url(name: str, url: str, start: str = "v2/models") -> str:
 
 
 def _example(spec: ModelSpec, url: str) -> str | None:
+    if fields := spec.traits.get("openai"):
+        api = next(api for api in openai.APIS if api.field in fields)
+        text = [{"role": "user", "content": "Hello"}] if api.field == "messages" else "Hello"
+        body = json.dumps({"model": spec.name, api.field: text})
+        return f"curl {shlex.quote(f'{url}/v1{api.path}')} -d {shlex.quote(body)}"
     if spec.payload:
         target = _model_url(spec.name, url, "endpoints") + "/invocations"
         target = shlex.quote(target if spec.inputs else _model_url(spec.name, url, "predictions"))

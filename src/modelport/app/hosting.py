@@ -38,7 +38,7 @@ def endpoint() -> Endpoint:
     )
 
 
-def script(alone: bool) -> ScriptOptions:
+def script(alone: bool, trusted: bool) -> ScriptOptions:
     """A model that has the machine `alone` gets a worker on each core, as in the toolkit."""
     submitted = text("SAGEMAKER_SUBMIT_DIRECTORY")
     workers = number(
@@ -52,6 +52,8 @@ def script(alone: bool) -> ScriptOptions:
         submitted=Submitted(submitted, root()) if submitted else None,
         framework=_choice(("MODELPORT_SAGEMAKER_FRAMEWORK",), FRAMEWORKS),
         hub_model=alone and bool(text("HF_MODEL_ID")),
+        task=text("HF_TASK"),
+        trusted=trusted or text("HF_TRUST_REMOTE_CODE").lower() in ("1", "true", "yes", "on"),
         workers=workers or (0 if alone else None),
         timeout=number(
             "SAGEMAKER_TS_RESPONSE_TIMEOUT",

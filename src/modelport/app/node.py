@@ -160,7 +160,7 @@ def _load_options(settings: Settings, endpoint: Endpoint, alone: bool) -> LoadOp
         max_archive_size=settings.max_archive_size,
         crowd=settings.on_demand or endpoint.multi_model,
         default_model=endpoint.default_model,
-        script=hosting.script(alone),
+        script=hosting.script(alone, settings.trust_remote_code),
         archive_requirements=hosting.switch("TS_INSTALL_PY_DEP_PER_MODEL"),
     )
 

@@ -14,6 +14,7 @@ from modelport.core.errors import Code, SetupError
 from modelport.protocols import prometheus
 from modelport.protocols.kserve import v1
 from modelport.protocols.lookup import EngineLookup
+from modelport.protocols.openai import OpenAI
 from modelport.protocols.sagemaker import routes as sagemaker
 from modelport.protocols.sagemaker.endpoint import Endpoint
 from modelport.protocols.sagemaker.invoke import Invoker
@@ -81,7 +82,7 @@ class Ports:
         routes, intake = Routes(access), Intake(web.http_max_input_size, forwarded)
         v2.add_routes(routes, self._service, intake)
         sagemaker.add_routes(routes, self._service, intake, self._endpoint, own_port=False)
-        self._add_archive_routes(routes, access, intake)
+        self._add_body_routes(routes, access, intake)
         if metrics:
             prometheus.add_routes(routes, self._service.engine)
         return routes
@@ -170,8 +171,8 @@ class Ports:
     def _bind(self, name: str, host: str, port: int, shared: bool = False) -> Listener:
         return self.bind(name, host, port, f"--{name}-port", shared)
 
-    def _add_archive_routes(self, routes: Routes, access: Access, intake: Intake) -> None:
-        """TorchServe's predictions, and KServe v1."""
+    def _add_body_routes(self, routes: Routes, access: Access, intake: Intake) -> None:
+        """TorchServe's predictions, KServe v1 and OpenAI's routes."""
         lookup, predictor = (
             EngineLookup(self._service.engine),
             self.predictor(intake, bool(access.keys)),
@@ -181,7 +182,9 @@ class Ports:
         v1.add_routes(kserve, lookup, predictor, unwraps=True)
         for start in ("predictions", "explanations"):
             routes.mount(f"/{start}/{{rest}}", Front(predictions))
-        routes.mount("/v1/models{rest}", Front(kserve, own_errors=False))
+        OpenAI(self._service.engine, intake).add_routes(
+            routes, access, Front(kserve, own_errors=False)
+        )
 
 
 def web_rules(web: Web) -> tuple[dict[Area, tuple[str, str]], re.Pattern[str] | None]:

@@ -50,6 +50,12 @@ class Host(Protocol):
     def send(self, request: Request, response: Response) -> None:
         """Answer outside of `Runtime.run`'s result. Blocks while the reader is a window behind."""
 
+    def has_room(self, request: Request) -> bool:
+        """Whether `send` would take another response without blocking."""
+
+    def is_open(self, key: int) -> bool:
+        """Whether the request of that key is still owed its final response."""
+
     def cancelled(self, request: Request) -> bool:
         """Whether the request's caller has left."""
 

@@ -20,6 +20,7 @@ RAW = ":"  # before a tensor's name: it is the part of that name, and no header 
 STATUS = ":status"  # of a response; 200 if it is missing
 STREAM = ":stream"  # of a request whose caller takes the answer in pieces
 INSTANCES = ":instances"  # of a request whose body is KServe v1's, for a model with no envelope
+OPENAI = ":openai"  # of a request to one of its routes: the field that only that route has
 LAST = ":last"  # of a response that ends its sequence
 
 _LENGTH = struct.Struct("<I")

@@ -20,6 +20,8 @@ _PRELOAD = {
     "sklearn": ("modelport.runtimes.estimators", "sklearn.base"),
     "xgboost": ("modelport.runtimes.trees", "xgboost"),
     "lightgbm": ("modelport.runtimes.trees", "lightgbm"),
+    "generation": ("modelport.runtimes.language.generation",),
+    "embedding": ("modelport.runtimes.language.embedding",),
     "python": ("modelport.runtimes.triton_python",),
     "triton_python": ("modelport.runtimes.triton_python",),
 }

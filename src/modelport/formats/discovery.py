@@ -7,7 +7,7 @@ from pathlib import Path
 from urllib.parse import unquote
 
 from modelport.core.errors import SetupError
-from modelport.formats import archives, files, layout, repository, store
+from modelport.formats import archives, files, layout, pretrained, repository, store
 from modelport.formats.artifact import LoadOptions
 from modelport.formats.bundles import Bundle
 from modelport.formats.remote.mirror import Mirror
@@ -150,6 +150,8 @@ class Catalog:
             if is_repository:
                 raise _not_a_repository(mirror.url)
             name = unquote(mirror.url.rstrip("/").rpartition("/")[2]).partition("@")[0]
+            if mirror.url.startswith("hf://") and pretrained.is_listing(items):
+                items = pretrained.needed(items, mirror.url, self._options.script.trusted)
             return [Remote(mirror, name, "", items)]
         folders: dict[str, dict[str, Item]] = {}
         for path, item in items.items():
@@ -176,9 +178,8 @@ def _same_place(one: Source, other: Source) -> bool:
 
 
 def _is_model_listing(paths: Collection[str]) -> bool:
-    return repository.is_model_listing(paths) or any(
-        name in paths for name in ("code/inference.py", "MAR-INF/MANIFEST.json")
-    )
+    marked = any(name in paths for name in ("code/inference.py", "MAR-INF/MANIFEST.json"))
+    return marked or repository.is_model_listing(paths) or pretrained.is_listing(paths)
 
 
 def _nothing_at(place: str, exists: bool) -> SetupError:

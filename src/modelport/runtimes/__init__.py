@@ -15,8 +15,10 @@ _CLASSES = {
     "xgboost": "trees.TreeRuntime",
     "lightgbm": "trees.TreeRuntime",
     "treelite": "trees.TreeRuntime",
-    "python": "plain.open_python_file",
+    "python": "python_file.open_python_file",
     "triton_python": "triton_python.TritonPythonRuntime",
+    "generation": "language.generation.GenerationRuntime",
+    "embedding": "language.embedding.EmbeddingRuntime",
     "sagemaker": "sagemaker.runtime.ScriptRuntime",
     "torchserve": "torchserve.runtime.HandlerRuntime",
 }

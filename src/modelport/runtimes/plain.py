@@ -1,4 +1,4 @@
-"""A `.py` file that holds a plain class with `load` and `predict`; see docs/python-models.md."""
+"""A plain class with `load` and `predict`; see docs/python-models.md."""
 
 from __future__ import annotations
 
@@ -12,35 +12,12 @@ from typing import Any
 
 from modelport.core.contract import Host, Launch, Runtime
 from modelport.core.errors import Code, ServingError, SetupError, clip, listing
-from modelport.core.messages import Parameters, Request, Response
+from modelport.core.messages import Request, Response
 from modelport.core.spec import ModelSpec, Signature
 from modelport.core.tensor import DTYPES
 from modelport.runtimes import plain_types, user_code
 from modelport.runtimes.arrays import Arrays, join, split
 from modelport.runtimes.plain_types import Slot
-from modelport.runtimes.triton_python import TritonPythonRuntime, provide_backend_utils
-
-
-def open_python_file(launch: Launch, host: Host) -> Runtime:
-    provide_backend_utils(launch, host)
-    module = user_code.import_file(Path(launch.path))
-    if hasattr(module, "TritonPythonModel"):
-        return TritonPythonRuntime(launch, host, module)
-    classes = [
-        value
-        for value in dict.fromkeys(v for v in vars(module).values() if isinstance(v, type))
-        if value.__module__ == module.__name__ and callable(getattr(value, "predict", None))
-    ]
-    classes = [c for c in classes if not any(c in other.__mro__[1:] for other in classes)]
-    classes = [c for c in classes if hasattr(c, "load")] or classes
-    if callable(getattr(getattr(module, "Model", None), "predict", None)) and len(classes) != 1:
-        classes = [module.Model]
-    if len(classes) != 1:
-        raise SetupError(
-            f"{launch.path} must define one class with a `predict` method, or name the one to "
-            f"serve `Model`; found {listing(c.__name__ for c in classes)}"
-        )
-    return PlainRuntime(launch, host, classes[0])
 
 
 class PlainRuntime(Runtime):
@@ -64,8 +41,9 @@ class PlainRuntime(Runtime):
         ]
         self._settings = {a.name: a for a in arguments if a.kind == a.KEYWORD_ONLY}
         self._dict_argument = ""
+        self._returns = hints.get("return", Any)
+        self._outputs = plain_types.output_specs(self._returns, self._streams)
         self._slots = self._read_inputs([a for a in arguments if a.kind != a.KEYWORD_ONLY])
-        self._outputs = plain_types.output_specs(hints.get("return", Any), self._streams)
 
     def signature(self, trial: bool) -> Signature:
         inputs = None if self._slots is None else tuple(s.spec for s in self._slots.values())
@@ -80,14 +58,14 @@ class PlainRuntime(Runtime):
     def run(self, requests: list[Request]) -> Sequence[Response | None]:
         arguments = {
             **self._inputs(join(requests)),
-            **self._parameters(requests[0].parameters or {}),
+            **pick(self._settings, requests[0].parameters or {}),
         }
-        with _callers_mistakes():
+        with callers_mistakes():
             result = user_code.resolve(self._model.predict(**arguments))
         if not self._streams:
             return split(self._arrays(result), requests, self._spec.batched)
-        with contextlib.closing(_items(result)) as items:
-            for item in items:
+        with contextlib.closing(items(result)) as yielded:
+            for item in yielded:
                 (response,) = split(self._arrays(item), requests, False)
                 response.final = False
                 self._host.send(requests[0], response)
@@ -151,23 +129,6 @@ class PlainRuntime(Runtime):
         values = {name: slots[name].convert(array) for name, array in arrays.items()}
         return {self._dict_argument: values} if self._dict_argument else values
 
-    def _parameters(self, given: Parameters) -> dict[str, Any]:
-        values = {}
-        for name, argument in self._settings.items():
-            if name not in given:
-                if argument.default is argument.empty:
-                    raise ServingError(f"request parameter `{name}` is missing")
-                continue
-            value, kind = given[name], plain_types.without_none(argument.annotation)
-            if kind is float and type(value) is int:
-                value = float(value)
-            if kind in (str, int, float, bool) and type(value) is not kind:
-                raise ServingError(
-                    f"request parameter `{name}` is {clip(repr(value))}; expected {kind.__name__}"
-                )
-            values[name] = value
-        return values
-
     def _arrays(self, result: Any) -> Arrays:
         if result is None or isinstance(result, tuple):
             found = "None" if result is None else "a tuple"
@@ -190,14 +151,33 @@ class PlainRuntime(Runtime):
         return arrays
 
 
+def pick(settings: dict[str, inspect.Parameter], given: Mapping[str, Any]) -> dict[str, Any]:
+    """The values for those arguments of `predict`, from a request's parameters."""
+    values = {}
+    for name, argument in settings.items():
+        if name not in given:
+            if argument.default is argument.empty:
+                raise ServingError(f"request parameter `{name}` is missing")
+            continue
+        value, kind = given[name], plain_types.without_none(argument.annotation)
+        if kind is float and type(value) is int:
+            value = float(value)
+        if kind in (str, int, float, bool) and type(value) is not kind:
+            raise ServingError(
+                f"request parameter `{name}` is {clip(repr(value))}; expected {kind.__name__}"
+            )
+        values[name] = value
+    return values
+
+
 @contextlib.contextmanager
-def _callers_mistakes() -> Iterator[None]:
+def callers_mistakes() -> Iterator[None]:
     try:
         yield
     except ValueError as error:
         raise ServingError(str(error) or "the request was refused") from error
 
 
-def _items(generator: Any) -> typing.Generator[Any, None, None]:
-    with _callers_mistakes():
+def items(generator: Any) -> typing.Generator[Any, None, None]:
+    with callers_mistakes():
         yield from user_code.items(generator)

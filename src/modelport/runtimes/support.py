@@ -20,6 +20,7 @@ _EXTRAS = {
     "lightgbm": "lightgbm",
     "treelite": "treelite",
     "transformers": "transformers",
+    "sentence_transformers": "transformers",
     "PIL": "torchserve",
 }
 _TRUTH = {"true": True, "on": True, "1": True, "false": False, "off": False, "0": False}
@@ -94,6 +95,13 @@ def missing_extra(error: ModuleNotFoundError) -> SetupError | None:
         f"it needs {package}, which is not installed. "
         f"Install it with: pip install 'modelport[{_EXTRAS[package]}]'"
     )
+
+
+def untrusted(error: Exception) -> SetupError | None:
+    """If that is why Hugging Face's libraries would not open a model."""
+    if "trust_remote_code" not in str(error):
+        return None
+    return SetupError("it needs code of its own; read that, and then pass --trust-remote-code")
 
 
 @contextlib.contextmanager

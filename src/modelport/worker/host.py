@@ -112,6 +112,12 @@ class WorkerHost:
         buffers: list[Buffer] = []
         self.channel.send(Tag.PART, (key, frames.pack_response(response, buffers)), buffers)
 
+    def has_room(self, request: Request) -> bool:
+        return self._unread.get(request.key, 0) < STREAM_WINDOW
+
+    def is_open(self, key: int) -> bool:
+        return key in self.unanswered
+
     def cancelled(self, request: Request) -> bool:
         self.channel.poll()
         return request.key in self._cancelled

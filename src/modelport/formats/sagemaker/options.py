@@ -61,6 +61,8 @@ class ScriptOptions:
     submitted: Submitted | None = None
     framework: str = ""  # one of FRAMEWORKS; empty to detect it
     hub_model: bool = False  # HF_MODEL_ID names one, so the folder may be empty
+    task: str = ""  # HF_TASK
+    trusted: bool = False  # whether a Hugging Face model's own code may run
     workers: int | None = None  # in all, over every device; 0 for one on each core or GPU
     timeout: float | None = None
     default_accept: str = ""

@@ -1,10 +1,9 @@
 """Find a folder's inference script, and describe the model that it makes."""
 
-import json
 from pathlib import Path
 
 from modelport.core.errors import SetupError
-from modelport.formats import files
+from modelport.formats import files, pretrained
 from modelport.formats.artifact import Artifact, LoadOptions
 from modelport.formats.config_file import ConfigFile
 from modelport.formats.sagemaker import frameworks
@@ -13,24 +12,15 @@ from modelport.formats.schema import ModelConfig
 
 _USUAL = "inference.py"
 _TIMEOUT = 60.0  # the toolkit's
-_WEIGHTS = ("*.safetensors", "pytorch_model*.bin")
 
 
 def is_model(folder: Path, given: ScriptOptions) -> bool:
     """By what it holds itself. A script that was submitted apart makes any folder one."""
-    return bool(own(folder, given)) or is_hugging_face(folder)
+    return bool(own(folder, given)) or pretrained.is_model(folder)
 
 
 def own(folder: Path, given: ScriptOptions) -> Path | None:
     return _among([folder / "code", folder], given)
-
-
-def is_hugging_face(folder: Path) -> bool:
-    try:
-        described = "model_type" in json.loads((folder / "config.json").read_bytes())
-    except (OSError, ValueError, TypeError):
-        return False
-    return described and any(any(folder.glob(pattern)) for pattern in _WEIGHTS)
 
 
 def versions(folder: Path, options: LoadOptions) -> list[Artifact]:
@@ -41,37 +31,39 @@ def versions(folder: Path, options: LoadOptions) -> list[Artifact]:
     if given.submitted and not (given.submitted.remote and own(folder, given)):
         places.insert(0, given.submitted.folder(options.max_archive_size))
     script = _among(places, given)
-    pretrained = is_hugging_face(folder) or given.hub_model
+    is_pretrained = pretrained.is_model(folder) or given.hub_model
     if script is None and given.program:
         raise SetupError(
             f"SAGEMAKER_PROGRAM names `{given.program}`, which is in none of "
             + ", ".join(map(str, places))
         )
-    if script is None and not pretrained:
+    if script is None and not is_pretrained:
         return []
     file = files.main_file(files.model_files(folder))
-    framework = given.framework or frameworks.detect(script, file, pretrained)
+    framework = given.framework or frameworks.detect(script, file, is_pretrained)
     code = [place for place in places if place != folder or (script and script.parent == folder)]
     requirements = next((p for at in code if (p := at / "requirements.txt").is_file()), None)
-    return [
-        Artifact(
-            folder.name,
-            1,
-            f"sagemaker_{framework}",
-            folder,
-            ModelConfig(name=folder.name, backend=f"sagemaker_{framework}"),
-            ConfigFile(script or folder),
-            time_limit=given.timeout or _TIMEOUT,
-            workers=given.workers,
-            requirements=requirements,
-            extras={
-                "script": str(script or ""),
-                "file": str(file or ""),
-                "accept": given.default_accept,
-                "log_level": str(given.log_level),
-            },
-        )
-    ]
+    artifact = Artifact(
+        folder.name,
+        1,
+        f"sagemaker_{framework}",
+        folder,
+        ModelConfig(name=folder.name, backend=f"sagemaker_{framework}"),
+        ConfigFile(script or folder),
+        time_limit=given.timeout or _TIMEOUT,
+        workers=given.workers,
+        requirements=requirements,
+        extras={
+            "script": str(script or ""),
+            "file": str(file or ""),
+            "accept": given.default_accept,
+            "log_level": str(given.log_level),
+            "trusted": given.trusted,
+        },
+    )
+    # Requirements may pin a transformers that is too old for anything but its pipeline.
+    as_it_is = script or requirements or framework != "huggingface"
+    return [artifact if as_it_is else pretrained.for_openai(artifact, options)]
 
 
 def _among(places: list[Path], given: ScriptOptions) -> Path | None:

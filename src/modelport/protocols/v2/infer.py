@@ -27,11 +27,15 @@ class Intake:
 
     def body(self, exchange: Exchange) -> bytes:
         """Inflated. The exchange lets go of it, so a queued request is held only once."""
-        body, exchange.body = exchange.body, b""
-        encoding = exchange.head.headers.get(b"content-encoding")
-        if encoding is None:
-            return body
-        return compression.decompress(body, encoding, self._max_body, "--http-max-input-size")
+        packed = b"content-encoding" in exchange.head.headers
+        body, exchange.body = self.inflated(exchange) if packed else exchange.body, b""
+        return body
+
+    def inflated(self, exchange: Exchange) -> bytes:
+        encoding = exchange.head.headers.get(b"content-encoding", b"")
+        return compression.decompress(
+            exchange.body, encoding, self._max_body, "--http-max-input-size"
+        )
 
     def add_headers(self, exchange: Exchange, request: Request) -> None:
         if self.forwarded is not None:

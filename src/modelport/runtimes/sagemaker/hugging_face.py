@@ -13,6 +13,7 @@ from modelport.core.contract import Launch
 from modelport.core.errors import ServingError, SetupError, summary
 from modelport.runtimes.sagemaker.defaults import Defaults
 from modelport.runtimes.sagemaker.pytorch import claim_device
+from modelport.runtimes.support import untrusted
 
 _TASKS = {  # by the end of the architecture's name; the first that fits counts
     "TapasForQuestionAnswering": "table-question-answering",
@@ -50,11 +51,14 @@ class HuggingFace(Defaults):
         else:
             options["revision"] = os.environ.get("HF_MODEL_REVISION") or None
             options["token"] = os.environ.get("HF_API_TOKEN") or None
-        trusted = os.environ.get("HF_TRUST_REMOTE_CODE", "").lower() in ("1", "true", "yes", "on")
+        trusted = self.launch.extras["trusted"]
+        transformers.logging.disable_progress_bar()
         try:
             return transformers.pipeline(
                 task, source, device=self._device, trust_remote_code=trusted, **options
             )
+        except ValueError as error:
+            raise untrusted(error) or error from None
         except KeyError as error:
             if task is None or f"task {task}" not in str(error):
                 raise

@@ -47,7 +47,8 @@ _STEPS = ("input_fn", "predict_fn", "output_fn")
 
 
 class ScriptRuntime(Runtime):
-    def __init__(self, launch: Launch, host: Host) -> None:
+    def __init__(self, launch: Launch, host: Host, model: Any = None) -> None:
+        """A `model` that is open already takes the place of what `model_fn` gives."""
         self._host = host
         self._context = make_context(launch, host)
         self._begin({})
@@ -66,7 +67,8 @@ class ScriptRuntime(Runtime):
         self._steps = [own.get(name) or getattr(self._defaults, name) for name in _STEPS]
         if "pre_model_fn" in own:
             own["pre_model_fn"](launch.path)
-        self._model = own.get("model_fn", self._defaults.model_fn)(launch.path)
+        load = own.get("model_fn", self._defaults.model_fn)
+        self._model = load(launch.path) if model is None else model
         if "transform_fn" not in own and not {"input_fn", "predict_fn"} <= own.keys():
             self._defaults.loaded(self._model)
         if "model_warmup_fn" in own:

@@ -1,0 +1,108 @@
+"""OpenAI's routes. The model's worker reads the request, and writes the answer."""
+
+import time
+from collections.abc import Callable
+from functools import partial
+
+from modelport.codecs import openai
+from modelport.codecs.openai import Api, OpenAIError
+from modelport.core import payload
+from modelport.core.errors import ServingError
+from modelport.core.messages import Request
+from modelport.core.spec import ModelSpec
+from modelport.engine.engine import Engine
+from modelport.protocols import payloads
+from modelport.protocols.lookup import EngineLookup
+from modelport.protocols.v2.infer import Intake
+from modelport.transport.access import Access, Area
+from modelport.transport.exchange import Exchange, respond_json
+from modelport.transport.openai import OpenAIExchange
+from modelport.transport.routes import Routes
+
+
+class _Exchange(OpenAIExchange):
+    __slots__ = ()
+
+    def refuse(self, error: ServingError) -> None:
+        if "its maximum context length is" in error.message[:400]:
+            error = OpenAIError(400, error.message, code="context_length_exceeded")
+        super().refuse(error)
+
+
+class OpenAI:
+    def __init__(self, engine: Engine, intake: Intake) -> None:
+        self._engine = engine
+        self._lookup = EngineLookup(engine)
+        self._intake = intake
+        self._created = int(time.time())
+
+    def add_routes(self, outer: Routes, access: Access, kserve: Callable[[Exchange], None]) -> None:
+        """`kserve` has the rest of /v1/models. Where both claim a path, it has both's fields."""
+        routes = Routes(access)
+
+        def enter(exchange: Exchange) -> None:
+            routes(_Exchange(exchange))
+
+        def one_model(exchange: Exchange, rest: str) -> None:
+            name = exchange.head.method in (b"GET", b"HEAD") and self._name(rest)
+            # KServe asks this for readiness, with no key.
+            if not name or not self._answers(name) or not self._engine.is_ready(name, None):
+                kserve(exchange)
+                return
+            entry = openai.model_entry(name, self._created)
+            respond_json(exchange, {"name": name, "ready": True, **entry})
+
+        for api in openai.APIS:
+            routes.add("POST", f"/v1{api.path}/?", partial(self._ask, api), Area.INFERENCE)
+            outer.mount(f"/v1{api.path}/?", enter)
+        routes.add("GET", "/v1/models/?", self._list, Area.METADATA)
+        outer.mount("/v1/models/?", enter)
+        outer.add("*", "/v1/models/{rest}", one_model, Area.HEALTH)
+
+    def _ask(self, api: Api, exchange: Exchange) -> None:
+        """It is called again after a load, so the body stays until the model is there."""
+        body, envelope = openai.read(self._intake.inflated(exchange), api)
+        name = self._name(envelope.model)
+        if name is None:
+            raise openai.unknown_model(envelope.model)
+        model = self._lookup.model(name)
+        traits = model.spec.traits
+        if not _may_answer(model.spec, api):
+            own = [
+                f"/v1{each.path}" for each in openai.APIS if each.field in traits.get("openai", ())
+            ]
+            where = " and ".join(own) or f"none of OpenAI's routes; see /v2/models/{name}"
+            raise OpenAIError(400, f"Model `{name}` answers on {where}", param="model")
+        exchange.body = b""
+        inputs = payload.wrap(body, traits.get("openai_input", payload.BODY))
+        request = Request(inputs, "", {payload.OPENAI: api.field, payload.STREAM: True})
+        payloads.hand_over(exchange, model, request)
+
+    def _list(self, exchange: Exchange) -> None:
+        names, specs = self._lookup.names(), self._specs()
+        shown = [name for name in names if name not in specs or "openai" in specs[name].traits]
+        data = [openai.model_entry(name, self._created) for name in shown]
+        respond_json(exchange, {"object": "list", "data": data, "models": names})
+
+    def _name(self, asked: str) -> str | None:
+        """A model from the Hub may be asked for with its owner in front, and in any letter case."""
+        if self._engine.knows(asked):
+            return asked
+        short = asked.rpartition("/")[2]
+        alike = [name for name in self._lookup.names() if name.casefold() == short.casefold()]
+        if self._engine.knows(short) or len(alike) == 1:
+            return short if self._engine.knows(short) else alike[0]
+        return asked if self._engine.demand is not None else None  # which then looks again
+
+    def _answers(self, name: str) -> bool:
+        spec = self._specs().get(name)
+        return spec is not None and "openai" in spec.traits
+
+    def _specs(self) -> dict[str, ModelSpec]:
+        return {spec.name: spec for spec, _ in self._engine.statistics()}
+
+
+def _may_answer(spec: ModelSpec, api: Api) -> bool:
+    """A model with no chat template is let through, since it says so best itself."""
+    own = spec.traits.get("openai", ())
+    return api.field in own or (api.field == "messages" and "prompt" in own)

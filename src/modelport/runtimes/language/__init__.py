@@ -1,0 +1,1 @@
+"""Models that answer OpenAI's requests: text generation and embeddings."""

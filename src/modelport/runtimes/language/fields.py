@@ -1,0 +1,114 @@
+"""Read the fields of an OpenAI request, and refuse those that would go unheeded."""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+from typing import Any
+
+from modelport.core import media, payload
+from modelport.core.errors import ServingError, clip
+from modelport.core.messages import Request
+
+# These change no answer.
+_LABELS = (
+    "model", "user", "metadata", "store", "service_tier", "safety_identifier", "prompt_cache_key",
+    "prompt_cache_retention", "parallel_tool_calls",
+)  # fmt: skip
+# Clients send these as a matter of course, at the values that ask for nothing.
+_NEUTRAL: dict[str, tuple[object, ...]] = {
+    "tools": ([],),
+    "functions": ([],),
+    "tool_choice": ("none", "auto"),
+    "function_call": ("none", "auto"),
+    "response_format": ({"type": "text"},),
+    "modalities": (["text"],),
+    "logprobs": (False,),
+    "top_logprobs": (0,),
+    "echo": (False,),
+    "suffix": ("",),
+    "best_of": (1,),
+    "stream": (False,),
+}
+
+
+class Fields:
+    """Null is the same as absent. Every method may raise ServingError."""
+
+    def __init__(self, request: Request) -> None:
+        given = media.read_json(bytes(payload.unwrap(request.inputs)))
+        if not isinstance(given, dict):
+            raise ServingError("the body is not a JSON object")
+        self.all = {name: value for name, value in given.items() if value is not None}
+        self._unread = dict(self.all)
+        # Where the route does not say which API is meant, the fields do.
+        usual = (name for name in ("messages", "prompt", "input") if name in self.all)
+        self.main = str((request.parameters or {}).get(payload.OPENAI) or next(usual, ""))
+
+    def take(self, name: str, default: Any = None) -> Any:
+        return self._unread.pop(name, default)
+
+    def number(self, name: str, least: float, most: float) -> float | None:
+        value = self.take(name)
+        if value is not None and not (type(value) in (int, float) and least <= value <= most):
+            raise wrong(name, value, f"a number from {least} to {most}")
+        return value  # type: ignore[no-any-return]
+
+    def integer(self, name: str, least: int, most: int) -> int | None:
+        value = self.take(name)
+        value = int(value) if isinstance(value, float) and value.is_integer() else value
+        if value is not None and not (type(value) is int and least <= value <= most):
+            raise wrong(name, value, f"a whole number from {least} to {most}")
+        return value
+
+    def flag(self, name: str) -> bool:
+        value = self.take(name, False)
+        if not isinstance(value, bool):
+            raise wrong(name, value, "true or false")
+        return value
+
+    def texts_or_tokens(self, name: str, most: int) -> list[Any]:
+        """Each item is a text, or a list of token ids."""
+        value = self.take(name)
+        items = [value] if isinstance(value, str) or _is_tokens(value) else value
+        if not (isinstance(items, list) and items) or not (
+            all(isinstance(item, str) for item in items) or all(map(_is_tokens, items))
+        ):
+            raise ServingError(
+                f"`{name}` must be a text, a list of token ids, or a list of either, and not empty"
+            )
+        if len(items) > most:
+            raise ServingError(f"`{name}` has {len(items)} items; the limit is {most}")
+        return [unicode(name, item) if isinstance(item, str) else item for item in items]
+
+    def refuse_the_rest(self, own: Collection[str] = ()) -> None:
+        """But for those that the model reads on its `own`."""
+        if self.all.get("tool_choice") == "none":
+            self.take("tools")
+        for name, value in self._unread.items():
+            neutral = any(type(value) is type(x) and value == x for x in _NEUTRAL.get(name, ()))
+            if not (neutral or name in _LABELS or name in own):
+                raise ServingError(f"the parameter `{clip(name)}` is not supported; leave it out")
+
+
+def wrong(name: str, value: object, expected: str) -> ServingError:
+    return ServingError(f"`{name}` is {clip(repr(value))}; expected {expected}")
+
+
+def unicode(name: str, text: str) -> str:
+    try:
+        text.encode()
+    except UnicodeError:
+        raise ServingError(f"`{name}` has half of a character: a lone surrogate") from None
+    return text
+
+
+def check_tokens(name: str, tokens: Collection[int], vocabulary: int) -> None:
+    if tokens and not 0 <= min(tokens) <= max(tokens) < vocabulary:
+        raise ServingError(
+            f"`{name}` has a token id outside 0 to {vocabulary - 1}; "
+            "ids must come from this model's own tokenizer"
+        )
+
+
+def _is_tokens(value: object) -> bool:
+    return isinstance(value, list) and bool(value) and all(type(item) is int for item in value)

@@ -1,0 +1,25 @@
+"""What opening any pretrained model takes."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+import transformers
+
+from modelport.core.contract import Host, Launch
+from modelport.runtimes.support import on_gpu, reading, untrusted
+
+
+@contextlib.contextmanager
+def opening(launch: Launch, host: Host, what: str) -> Iterator[tuple[Any, Any]]:
+    """Gives the device and the type of number. Most CPUs are slow in 16 bits."""
+    transformers.logging.disable_progress_bar()
+    gpu = on_gpu(launch, host, torch.cuda.is_available(), "this torch has no CUDA")
+    with reading(launch.path, what):
+        try:
+            yield (torch.device("cuda", launch.gpu), "auto") if gpu else ("cpu", torch.float32)
+        except ValueError as error:
+            raise untrusted(error) or error from None

@@ -1,0 +1,173 @@
+"""Run a language model one step for many texts, each of which keeps its own cache.
+
+transformers has a continuous-batching manager, but all of its requests share one random generator,
+so it cannot honour a `seed`. docs/performance.md compares the two.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import inspect
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+import transformers
+from torch.nn.functional import scaled_dot_product_attention
+
+_NAME = "modelport"
+_ROOM = 128  # tokens that a cache grows by, at the least
+_PLAIN_LAYERS = {"full_attention", "sliding_attention"}
+
+
+class Row:
+    """One text. The model has read the first `read` of its `tokens`."""
+
+    def __init__(self, tokens: list[int]) -> None:
+        self.tokens = list(tokens)
+        self.read = 0
+        self.cache: dict[object, Any] = {}
+
+
+Work = Sequence[tuple[Row, int]]  # each row with the number of tokens that it reads now
+
+
+class OneByOne:
+    """Any model can do this: a call for each row, with the model's own kind of cache."""
+
+    packs = False  # so a row must read all that it has
+
+    def __init__(self, model: Any) -> None:
+        self._model = model
+        takes = "logits_to_keep" in inspect.signature(model.forward).parameters
+        self._options = {"use_cache": True, **({"logits_to_keep": 1} if takes else {})}
+
+    def step(self, work: Work) -> Any:
+        """The logits after each row's last token, on the CPU. The caller moves `read` on."""
+        return torch.stack([self._step(row).float().cpu() for row, _ in work])
+
+    def as_usual(self) -> contextlib.AbstractContextManager[None]:
+        """Within this, the model may be called in any other way."""
+        return contextlib.nullcontext()
+
+    def _step(self, row: Row) -> Any:
+        model, cache = self._model, row.cache
+        past = {"past_key_values": cache["past"]} if cache.get("past") is not None else {}
+        tokens = torch.tensor([row.tokens[row.read if past else 0 :]], device=model.device)
+        if not model.config.is_encoder_decoder:
+            result = model(input_ids=tokens, **past, **self._options)
+        else:
+            if not past:
+                cache["encoded"] = model.get_encoder()(input_ids=tokens)
+                tokens = tokens.new_tensor([[model.generation_config.decoder_start_token_id]])
+            given = {"encoder_outputs": cache["encoded"], "decoder_input_ids": tokens}
+            result = model(**given, **past, **self._options)
+        cache["past"] = getattr(result, "past_key_values", None)
+        return result.logits[0, -1]
+
+
+class Packed(OneByOne):
+    """All rows' new tokens go through the model as one text, with no padding.
+
+    Only attention must keep them apart, so ours takes the place of the model's. A step that raises
+    may be made again.
+    """
+
+    packs = True
+
+    def __init__(self, model: Any) -> None:
+        super().__init__(model)
+        self._usual = model.config._attn_implementation
+        self._work: Work = ()
+        self._counts: list[int] = []
+        self._layer = 0
+        config = model.config.get_text_config()
+        self._has_window = bool(getattr(config, "sliding_window", None))
+        transformers.AttentionInterface.register(_NAME, self._attend)
+
+    def step(self, work: Work) -> Any:
+        model = self._model
+        self._work, self._counts, self._layer = work, [count for _, count in work], 0
+        tokens = [token for row, count in work for token in row.tokens[row.read : row.read + count]]
+        places = [at for row, count in work for at in range(row.read, row.read + count)]
+        try:
+            result = model(
+                input_ids=torch.tensor([tokens], device=model.device),
+                position_ids=torch.tensor([places], device=model.device),
+                logits_to_keep=torch.tensor(self._counts, device=model.device).cumsum(0) - 1,
+                use_cache=False,
+            )
+        finally:
+            self._work = ()
+        return result.logits[0].float().cpu()
+
+    @contextlib.contextmanager
+    def as_usual(self) -> Iterator[None]:
+        self._model.set_attn_implementation(self._usual)
+        try:
+            yield
+        finally:
+            self._model.set_attn_implementation(_NAME)
+
+    def _attend(self, _: Any, query: Any, key: Any, value: Any, mask: Any, **more: Any) -> Any:
+        """The tensors are [1, heads, tokens, width]."""
+        unknown = mask is not None or any(more.get(x) is not None for x in ("softcap", "s_aux"))
+        if unknown or (self._has_window and "sliding_window" not in more):
+            raise NotImplementedError("its attention has more to it than we know")
+        window, width, layer = more.get("sliding_window"), key.shape[-1], self._layer
+        self._layer += 1
+        options = {"scale": more.get("scaling"), "enable_gqa": query.shape[1] != key.shape[1]}
+        pieces = query.split(self._counts, 2), torch.cat([key, value], 3).split(self._counts, 2)
+        results = []
+        for (row, count), asked, new in zip(self._work, *pieces):
+            first, end = max(0, row.read - window + 1) if window else 0, row.read + count
+            cache = _stored(row, layer, new, end)
+            keys, values = cache[:, :, first:end, :width], cache[:, :, first:end, width:]
+            seen = None if count == 1 else _visible(first, row.read, end, window, key.device)
+            results.append(scaled_dot_product_attention(asked, keys, values, seen, **options))
+        return torch.cat(results, 2).transpose(1, 2).contiguous(), None
+
+
+def _stored(row: Row, layer: int, new: Any, end: int) -> Any:
+    """The row's keys and values of that layer, side by side, with the `new` ones."""
+    cache = row.cache.get(layer)
+    if cache is None or cache.shape[2] < end:
+        room = len(row.tokens) + max(_ROOM, len(row.tokens) // 4)
+        larger = row.cache[layer] = new.new_empty((1, new.shape[1], room, new.shape[3]))
+        if cache is not None:
+            larger[:, :, : row.read] = cache[:, :, : row.read]
+        cache = larger
+    cache[:, :, row.read : end] = new
+    return cache
+
+
+def _visible(first: int, read: int, end: int, window: int | None, device: Any) -> Any:
+    ago = torch.arange(read, end, device=device)[:, None] - torch.arange(first, end, device=device)
+    return (ago >= 0) & (ago < window) if window else ago >= 0
+
+
+def best_for(model: Any) -> tuple[OneByOne, str]:
+    """Packed only if a trial gives the model's own logits. If not, it also says why."""
+    plain, config = OneByOne(model), model.config.get_text_config()
+    rope = str(getattr(config, "rope_parameters", ""))
+    if model.config.is_encoder_decoder:
+        return plain, "it has an encoder"
+    if not set(getattr(config, "layer_types", None) or ()) <= _PLAIN_LAYERS:
+        return plain, "it has layers that are not plain attention"
+    if "'dynamic'" in rope or "'longrope'" in rope:
+        return plain, "its positions depend on the longest text"
+    texts = list(range(10, 22)), list(range(40, 33, -1))
+    expected = plain.step([(Row(text), len(text)) for text in texts])
+    packed, (long, short) = Packed(model), map(Row, texts)
+    try:
+        model.set_attn_implementation(_NAME)
+        packed.step([(long, 5), (short, 6)])
+        long.read, short.read = 5, 6
+        error = (packed.step([(long, 7), (short, 1)]) - expected).abs().max()
+        if error <= expected.abs().max() * (1e-3 if model.dtype == torch.float32 else 0.05):
+            return packed, ""
+        why = "a trial gave other answers in a batch"
+    except Exception as failure:  # a model's own code may do anything
+        why = str(failure).partition("\n")[0] or type(failure).__name__
+    model.set_attn_implementation(packed._usual)
+    return plain, why

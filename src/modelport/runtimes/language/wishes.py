@@ -1,0 +1,97 @@
+"""What a chat or completion request asks for."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from modelport.core.errors import ServingError, clip
+from modelport.runtimes.language.fields import Fields, unicode, wrong
+
+_MOST_CHOICES = 128
+_MOST_STOPS, _LONGEST_STOP = 32, 256
+_ROLES = {"system": "system", "developer": "system", "user": "user", "assistant": "assistant"}
+
+
+class Wish:
+    """Making one raises ServingError. A setting that is None is left to the model."""
+
+    def __init__(self, fields: Fields) -> None:
+        self.chat = fields.main == "messages"
+        self.messages = _messages(fields.take("messages")) if self.chat else []
+        self.prompts = [] if self.chat else fields.texts_or_tokens("prompt", _MOST_CHOICES)
+        self.n = fields.integer("n", 1, _MOST_CHOICES // (len(self.prompts) or 1)) or 1
+        old = fields.integer("max_tokens", 1, 2**31 - 1)
+        self.max_tokens = fields.integer("max_completion_tokens", 1, 2**31 - 1) or old
+        self.stops = _stops(fields.take("stop", []))
+        self.stream = fields.flag("stream")
+        options = fields.take("stream_options", {})
+        if not isinstance(options, dict):
+            raise wrong("stream_options", options, "an object")
+        self.include_usage = bool(options.get("include_usage"))
+
+        self.temperature = fields.number("temperature", 0, 2)
+        self.top_p = fields.number("top_p", 0, 1)
+        self.top_k = fields.integer("top_k", -1, 2**31 - 1)
+        self.seed = fields.integer("seed", -(2**63), 2**64 - 1)
+        self.presence_penalty = fields.number("presence_penalty", -2, 2) or 0
+        self.frequency_penalty = fields.number("frequency_penalty", -2, 2) or 0
+        self.repetition_penalty = fields.number("repetition_penalty", 0.01, 100)
+        self.logit_bias = _bias(fields.take("logit_bias", {}))
+
+
+def _messages(given: Any) -> list[dict[str, str]]:
+    if not isinstance(given, list) or not given:
+        raise ServingError("`messages` must be a list, and not empty")
+    messages = []
+    for n, message in enumerate(given):
+        where = f"messages[{n}]"
+        if not isinstance(message, dict):
+            raise wrong(where, message, "an object with `role` and `content`")
+        role = message.get("role")
+        if (
+            role in ("tool", "function")
+            or message.get("tool_calls")
+            or message.get("function_call")
+        ):
+            raise ServingError(f"`{where}` belongs to a tool call, and those are not supported")
+        if not isinstance(role, str) or role not in _ROLES:
+            raise wrong(f"{where}.role", role, "system, developer, user or assistant")
+        content = message.get("content")
+        content = _text(
+            f"{where}.content", "" if content is None and role == "assistant" else content
+        )
+        name = message.get("name")
+        named = {"name": unicode(f"{where}.name", name)} if isinstance(name, str) else {}
+        messages.append({"role": _ROLES[role], "content": content, **named})
+    return messages
+
+
+def _text(where: str, content: Any) -> str:
+    parts = [{"type": "text", "text": content}] if isinstance(content, str) else content
+    if not isinstance(parts, list) or not all(isinstance(part, dict) for part in parts):
+        raise wrong(where, content, "text, or a list of text parts")
+    for part in parts:
+        if part.get("type") != "text":
+            kind = clip(part.get("type"))
+            raise ServingError(f"`{where}` has a part of type `{kind}`; only `text` is supported")
+        if not isinstance(part.get("text"), str):
+            raise ServingError(f"`{where}` has a part with no `text`")
+    return unicode(where, "".join(part["text"] for part in parts))
+
+
+def _stops(given: Any) -> list[str]:
+    stops = [given] if isinstance(given, str) else given
+    if not (isinstance(stops, list) and len(stops) <= _MOST_STOPS) or not all(
+        isinstance(stop, str) and len(stop) <= _LONGEST_STOP for stop in stops
+    ):
+        raise wrong("stop", given, f"up to {_MOST_STOPS} texts of up to {_LONGEST_STOP} characters")
+    return [stop for stop in stops if stop]
+
+
+def _bias(given: Any) -> dict[int, float]:
+    if isinstance(given, dict) and all(
+        key.isdecimal() and len(key) < 10 and type(value) in (int, float) and abs(value) <= 100
+        for key, value in given.items()
+    ):
+        return {int(key): value for key, value in given.items()}
+    raise wrong("logit_bias", given, "token ids, each with a number from -100 to 100")
