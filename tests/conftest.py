@@ -3,6 +3,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from gateways import Upstream
 from harness import AsgiServer, Gate, Server
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
@@ -11,7 +12,9 @@ os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 for name in [
     name
     for name in os.environ
-    if name.startswith(("AWS_", "MODELPORT_", "SAGEMAKER_", "CA_REPOSITORY_"))
+    if name.startswith(
+        ("AWS_", "MODELPORT_", "SAGEMAKER_", "CA_REPOSITORY_", "ENV_", "OPENAI_", "LITELLM_")
+    )
 ]:
     del os.environ[name]
 os.environ |= {
@@ -38,6 +41,12 @@ def folder(tmp_path_factory):
 def door(request):
     """What starts a server, for tests that hold on our own listener and under uvicorn alike."""
     return request.param
+
+
+@pytest.fixture(scope="module")
+def upstream():
+    with Upstream() as running:
+        yield running
 
 
 @pytest.fixture

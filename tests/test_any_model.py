@@ -164,7 +164,7 @@ def test_errors_have_each_dialects_form(server):
     assert "absent" in error(server.web.post("/v1/models/absent:predict"), 404)
     assert "`instances`" in error(server.web.post("/v1/models/archive:predict", json=[1]))
     assert "Prediction failed" in error(server.post("archive", tensor("data", "BYTES", ["{"])), 500)
-    assert server.web.get("/v1/models").json() == {"models": sorted(KINDS.values())}
+    assert server.web.get("/v1/models").json()["models"] == sorted(KINDS.values())
 
 
 def test_archives_in_each_form_and_on_demand(tmp_path):

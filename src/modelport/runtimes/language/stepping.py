@@ -17,6 +17,7 @@ from torch.nn.functional import scaled_dot_product_attention
 
 _NAME = "modelport"
 _ROOM = 128  # tokens that a cache grows by, at the least
+_CACHE_NAMES = ("cache", "past_key_values", "cache_params")  # by model and version
 _PLAIN_LAYERS = {"full_attention", "sliding_attention"}
 
 
@@ -39,8 +40,10 @@ class OneByOne:
 
     def __init__(self, model: Any) -> None:
         self._model = model
-        takes = "logits_to_keep" in inspect.signature(model.forward).parameters
-        self._options = {"use_cache": True, **({"logits_to_keep": 1} if takes else {})}
+        takes = inspect.signature(model.forward).parameters
+        self._options = {"logits_to_keep": 1} if "logits_to_keep" in takes else {}
+        # With none, the model reads the whole text again for each token.
+        self._cache_name = next((name for name in _CACHE_NAMES if name in takes), "")
 
     def step(self, work: Work) -> Any:
         """The logits after each row's last token, on the CPU. The caller moves `read` on."""
@@ -52,17 +55,17 @@ class OneByOne:
 
     def _step(self, row: Row) -> Any:
         model, cache = self._model, row.cache
-        past = {"past_key_values": cache["past"]} if cache.get("past") is not None else {}
+        past = {self._cache_name: cache["past"]} if cache.get("past") is not None else {}
         tokens = torch.tensor([row.tokens[row.read if past else 0 :]], device=model.device)
         if not model.config.is_encoder_decoder:
-            result = model(input_ids=tokens, **past, **self._options)
+            result = model(input_ids=tokens, use_cache=True, **past, **self._options)
         else:
             if not past:
                 cache["encoded"] = model.get_encoder()(input_ids=tokens)
                 tokens = tokens.new_tensor([[model.generation_config.decoder_start_token_id]])
             given = {"encoder_outputs": cache["encoded"], "decoder_input_ids": tokens}
-            result = model(**given, **past, **self._options)
-        cache["past"] = getattr(result, "past_key_values", None)
+            result = model(**given, use_cache=True, **past, **self._options)
+        cache["past"] = getattr(result, self._cache_name, None)
         return result.logits[0, -1]
 
 

@@ -1,0 +1,14 @@
+"""The small real models that several tests use, from the Hugging Face Hub."""
+
+import pytest
+from huggingface_hub import snapshot_download
+
+SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+MINI = "sentence-transformers/all-MiniLM-L6-v2"
+
+
+def download(name):
+    try:
+        return snapshot_download(name, allow_patterns=["*.json", "*.txt", "model.safetensors"])
+    except OSError as error:
+        pytest.skip(f"{name} cannot be had: {error}")

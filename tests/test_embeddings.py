@@ -1,0 +1,105 @@
+"""sentence-transformers models beside that library's own vectors, and other pipelines."""
+
+import json
+import shutil
+
+import numpy as np
+import pytest
+from sentence_transformers import SentenceTransformer
+from sentence_transformers.sentence_transformer.modules import Dense, Pooling
+
+from gateways import client, complaint
+from harness import Server, write
+from pretrained import MINI, download
+
+SENTIMENT = "distilbert-base-uncased-finetuned-sst-2-english"
+TEXTS = ["A cat sat.", "", " Łódź 東京 🚀 ", "many words " * 40, "too many words " * 400, "b"]
+
+
+@pytest.fixture(scope="module")
+def models(folder):
+    mini = SentenceTransformer(download(MINI), device="cpu")
+    modules = [mini[0], Pooling(384, "cls"), Dense(384, 8)]
+    other = SentenceTransformer(modules=modules, prompts={"q": "query: "}, default_prompt_name="q")
+    other.save(str(folder / "other"), create_model_card=False)
+    return {MINI: mini, "other": other}
+
+
+@pytest.fixture(scope="module")
+def server(folder, models):
+    shutil.copytree(folder / "other", foreign := folder / "foreign")
+    write(foreign / "mine.py", "open(__file__ + '.ran', 'w').close()")
+    write(
+        foreign / "modules.json",
+        json.dumps([{"idx": 0, "name": "0", "path": "", "type": "mine.M"}]),
+    )
+    with Server(f"hf://{MINI}", f"hf://distilbert/{SENTIMENT}", folder, "--on-demand") as running:
+        running.embed = client(running).embeddings.create
+        yield running
+
+
+def vectors(answer):
+    assert [item.index for item in answer.data] == list(range(len(answer.data)))
+    return np.array([item.embedding for item in answer.data])
+
+
+@pytest.mark.parametrize("name", [MINI, "other"])
+@pytest.mark.parametrize("options", [{}, {"encoding_format": "float"}])
+def test_the_vectors_are_the_librarys(server, models, name, options):
+    answer = server.embed(model=name, input=TEXTS, **options)
+    assert vectors(answer) == pytest.approx(models[name].encode(TEXTS), abs=1e-5)
+    assert "cut at 256 tokens" in server.log
+
+
+def test_tokens_with_their_marks_or_without(server, models):
+    model, texts = models[MINI], [text for text in TEXTS if text]
+    as_text = server.embed(model=MINI, input=texts)
+    for marks in True, False:
+        tokens = model.tokenizer(texts, add_special_tokens=marks)["input_ids"]
+        answer = server.embed(model=MINI, input=tokens)
+        assert vectors(answer) == pytest.approx(model.encode(texts), abs=1e-5)
+        assert answer.usage == as_text.usage
+    assert server.embed(model=MINI, input=tokens[0], dimensions=384).usage.prompt_tokens == 6
+
+
+def test_requests_share_a_batch_and_a_bad_one_fails_alone(server, models, pool):
+    texts = [f"{n} words " * n for n in range(1, 64)]
+
+    def ask(text):
+        body = {"model": MINI, "input": 5 * [[]] if text == texts[7] else text}
+        return server.web.post("/v1/embeddings", json=body)
+
+    name, answers = MINI.partition("/")[2], list(pool.map(ask, texts))
+    complaint(answers.pop(7), 400)
+    expected = np.delete(models[MINI].encode(texts), 7, 0)
+    assert [a.json()["data"][0]["embedding"] for a in answers] == pytest.approx(expected, abs=1e-5)
+    assert max(int(batch["batch_size"]) for batch in server.stats(name)["batch_stats"]) > 1
+
+
+@pytest.mark.parametrize(
+    ("fields", "cause"),
+    [
+        ({"input": []}, "not empty"),
+        ({"input": ["a", [1]]}, "a list of either"),
+        ({"input": ["a"] * 2049}, "the limit is 2048"),
+        ({"input": [100_000]}, "this model's own tokenizer"),
+        ({"dimensions": 64}, "expected 384"),
+        ({"encoding_format": "hex"}, "float or base64"),
+        ({"instruction": "x"}, "`instruction` is not supported"),
+        ({"model": SENTIMENT}, "none of OpenAI's routes"),
+    ],
+)
+def test_a_bad_request_says_why(server, fields, cause):
+    body = {"model": MINI, "input": "a", **fields}
+    assert cause in complaint(server.web.post("/v1/embeddings", json=body), 400)
+
+
+def test_a_module_of_the_models_own_is_not_run(server, folder):
+    response = server.web.post("/v1/embeddings", json={"model": "foreign", "input": "a"})
+    assert "--trust-remote-code" in complaint(response, 500)
+    assert not (folder / "foreign/mine.py.ran").exists()
+
+
+def test_another_pipeline_from_the_hub_answers_as_a_payload_model(server):
+    answer = server.web.post(f"/predictions/{SENTIMENT}", json={"inputs": ["Superb!", "Awful."]})
+    assert [row["label"] for row in answer.json()] == ["POSITIVE", "NEGATIVE"]
