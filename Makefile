@@ -4,7 +4,8 @@ INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check -c c
 # pip does this for a package that is not editable. Where Python may not, a start takes far longer.
 COMPILE := $(BIN)/python -m compileall -q src
 
-.PHONY: serve test lint bench bench-on-demand bench-torchserve schema constraints
+.PHONY: serve test lint bench bench-on-demand bench-torchserve bench-gateway bench-language
+.PHONY: schema constraints
 
 # Serve the example repository. ARGS passes flags: make serve ARGS="--http-port 9000"
 serve: .venv/.serve
@@ -27,6 +28,13 @@ bench-on-demand: .venv/.dev
 
 bench-torchserve: .venv/.dev
 	$(BIN)/python benchmarks/torchserve.py $(ARGS)
+
+# In a network namespace that has only loopback.
+bench-gateway: .venv/.dev
+	unshare -rn sh -c 'ip link set lo up && exec "$$@"' sh $(BIN)/python benchmarks/gateway.py $(ARGS)
+
+bench-language: .venv/.dev
+	$(BIN)/python benchmarks/language.py $(ARGS)
 
 schema: .venv/.dev
 	$(BIN)/python -m grpc_tools.protoc -I src/modelport/formats \

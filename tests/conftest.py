@@ -44,6 +44,19 @@ def door(request):
 
 
 @pytest.fixture(scope="module")
+def one_thread():
+    """Torch's threads spin while they wait, so two test files with many each would crawl."""
+    import torch
+
+    before = torch.get_num_threads()
+    torch.set_num_threads(1)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("OMP_NUM_THREADS", "1")
+        yield
+    torch.set_num_threads(before)
+
+
+@pytest.fixture(scope="module")
 def upstream():
     with Upstream() as running:
         yield running

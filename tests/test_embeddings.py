@@ -12,6 +12,8 @@ from gateways import client, complaint
 from harness import Server, write
 from pretrained import MINI, download
 
+pytestmark = pytest.mark.usefixtures("one_thread")
+
 SENTIMENT = "distilbert-base-uncased-finetuned-sst-2-english"
 TEXTS = ["A cat sat.", "", " Łódź 東京 🚀 ", "many words " * 40, "too many words " * 400, "b"]
 

@@ -14,6 +14,8 @@ from modelport.core.errors import SetupError
 from modelport.formats import pretrained
 from pretrained import SMOL, download
 
+pytestmark = pytest.mark.usefixtures("one_thread")
+
 SIZES = {
     "hidden_size": 32,
     "num_hidden_layers": 2,
@@ -41,7 +43,13 @@ IN_TURNS = {
     "gemma2": MIXED,
     "bloom": {},
     "mamba": {},
-    "t5": {"d_ff": 32, "d_kv": 8, "decoder_start_token_id": 0, "initializer_factor": 3.0},
+    "t5": {
+        "d_ff": 32,
+        "num_decoder_layers": 2,
+        "d_kv": 8,
+        "decoder_start_token_id": 0,
+        "initializer_factor": 3.0,
+    },
 }
 OWN_CODE = """
 import transformers

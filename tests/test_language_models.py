@@ -11,6 +11,8 @@ from gateways import Gateway, client, complaint, text_of
 from harness import Server, wait_for, write
 from pretrained import SMOL, download
 
+pytestmark = pytest.mark.usefixtures("one_thread")
+
 NAME = "SmolLM2-135M-Instruct"
 FRANCE = "What is the capital of France?"
 STORY = "Write a very long story about a dragon."
@@ -147,9 +149,14 @@ def test_completions(server, generate, tokenizer):
     assert "".join(piece.choices[0].text for piece in pieces) == texts[0]
     varied = complete(server, prompts[1], extra_body={"repetition_penalty": 2}).choices[0].text
     assert texts[1] != varied == generate(prompts[1], 16, False, repetition_penalty=2.0)[0]
-    assert complete(server, prompts[1], frequency_penalty=2).choices[0].text.count("la") < texts[
-        1
-    ].count("la")
+
+    def penalize(tokens, scores):
+        written = tokens[0, len(tokenizer.encode(prompts[0])) :]
+        counts = torch.bincount(written, minlength=scores.shape[1])
+        return scores - 2 * counts - 0.5 * (counts > 0)
+
+    varied = complete(server, prompts[0], frequency_penalty=2, presence_penalty=0.5).choices[0].text
+    assert texts[0] != varied == generate(prompts[0], 16, False, logits_processor=[penalize])[0]
     assert complete(server, "", max_tokens=1).usage.total_tokens == 2
 
 
