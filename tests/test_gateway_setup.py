@@ -52,6 +52,11 @@ def test_a_routes_file_and_its_turns(tmp_path, upstream, encoding):
     )
 
 
+def test_a_name_that_the_locale_lacks(tmp_path, upstream):
+    with from_file(tmp_path, upstream, "crème brulee", PYTHONIOENCODING="ascii") as gateway:
+        assert gateway.who("CRÈME") == "brulee"
+
+
 def test_only_a_whole_and_good_edit_counts(tmp_path, upstream):
     path, go_on = tmp_path / "endpoints.txt", threading.Event()
     upstream.play("old", [sse(chunk("a")), go_on, sse(chunk("b", "stop"))])

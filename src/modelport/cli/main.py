@@ -1,6 +1,7 @@
 """The `modelport` command."""
 
 import argparse
+import io
 import sys
 from collections.abc import Sequence
 from typing import NoReturn
@@ -16,6 +17,8 @@ class _Parser(argparse.ArgumentParser):
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a model's name may not fit the locale
+        sys.stdout.reconfigure(errors="backslashreplace")
     parser = _Parser(
         prog="modelport",
         description="One model server for the models and clients that you already have.",
