@@ -2,11 +2,11 @@
 
 import os
 import re
-from pathlib import Path
 
 from modelport.codecs.xgboost_answers import SELECTABLE
 from modelport.core.errors import SetupError, clip, listing
-from modelport.formats.sagemaker.options import FRAMEWORKS, ML_ROOT, ScriptOptions, Submitted
+from modelport.formats.sagemaker.options import FRAMEWORKS, ScriptOptions, Submitted
+from modelport.formats.sagemaker.places import root
 from modelport.protocols.sagemaker.endpoint import Endpoint
 
 _LEVELS = {"DEBUG": 10, "INFO": 20, "WARN": 30, "WARNING": 30, "ERROR": 40, "CRITICAL": 50}
@@ -63,11 +63,6 @@ def script(alone: bool, trusted: bool) -> ScriptOptions:
         default_accept=text("SAGEMAKER_DEFAULT_INVOCATIONS_ACCEPT"),
         log_level=log_level(),
     )
-
-
-def root() -> Path:
-    given = text("MODELPORT_ML_ROOT") or text("SAGEMAKER_BASE_DIR")
-    return Path(given).expanduser().absolute() if given else ML_ROOT
 
 
 def log_level() -> int:

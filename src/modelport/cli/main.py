@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import NoReturn
 
 import modelport
-from modelport.cli import gateway, kserve, sagemaker, serve, torchserve
+from modelport.cli import gateway, kserve, sagemaker, serve, torchserve, train
 from modelport.core.errors import SetupError
 
 
@@ -30,6 +30,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     kserve.add_command(commands.add_parser)
     sagemaker.add_command(commands.add_parser)
     gateway.add_command(commands.add_parser)
+    train.add_command(commands.add_parser)
     words = list(sys.argv[1:] if arguments is None else arguments)
     given, rest = parser.parse_known_args(words, argparse.Namespace(words=words))
     # argparse takes only one run of paths, and leaves those that follow a later flag.

@@ -1,4 +1,4 @@
-"""`modelport sagemaker serve`: `modelport serve`, with its flags taken from the environment."""
+"""`modelport sagemaker`. Its `serve` is `modelport serve`, with flags from the environment."""
 
 import argparse
 import logging
@@ -16,6 +16,8 @@ _DESCRIPTION = """\
 Serve /opt/ml/model as a SageMaker container does: /ping and /invocations on port 8080, or the
 multi-model calls if SAGEMAKER_MULTI_MODEL is true. The flags of `modelport serve` win over the
 SAGEMAKER_* variables."""
+_TRAINING = """\
+Run the training job that SageMaker has laid out under /opt/ml, which MODELPORT_ML_ROOT moves."""
 _EXAMPLES = """\
 examples:
   modelport sagemaker serve
@@ -63,6 +65,17 @@ def add_command(add_parser: Callable[..., argparse.ArgumentParser]) -> None:
         "(default: SAGEMAKER_TRITON_DEFAULT_MODEL_NAME, or else `model`)",
     )
     serve.add_flags(parser)
+    train = commands.add_parser("train", help="run the job under /opt/ml", description=_TRAINING)
+    train.set_defaults(run=_train, paths=[])
+
+
+def _train(given: argparse.Namespace) -> int:
+    from modelport.formats.sagemaker import places
+    from modelport.training import launcher
+
+    if given.paths:
+        raise SetupError(f"`sagemaker train` takes no path; use `modelport train {given.paths[0]}`")
+    return launcher.run(places.root())
 
 
 def _run(parser: argparse.ArgumentParser, given: argparse.Namespace) -> int:

@@ -3,6 +3,7 @@
 import os
 import shutil
 import stat
+import sys
 import uuid
 import zlib
 from functools import partial
@@ -51,6 +52,12 @@ def own_copy(path: Path, limit: int | None) -> store.Hold:
     return store.entry("own", uuid.uuid4().hex, fill, temporary=True)
 
 
+def unpack_into(path: Path, folder: Path) -> None:
+    """Beside what that holds already. Only the disk limits it."""
+    _status(path)
+    _extract(path, _Target(folder, sys.maxsize, links_out=False))
+
+
 def contents(entry: store.Hold) -> Path:
     """The one folder in what `unpacked` returned."""
     return next(entry.folder.iterdir())
@@ -81,7 +88,7 @@ class _Target:
         self._links_out = links_out
         self._links: dict[str, str] = {}
         self._members = self._bytes = 0
-        folder.mkdir()
+        folder.mkdir(exist_ok=True)
         self._free = shutil.disk_usage(folder).free
 
     def admit(self, name: str, size: int) -> bool:

@@ -4,6 +4,7 @@ import contextlib
 import os
 import re
 from collections.abc import Iterator
+from pathlib import Path
 
 from modelport.core.errors import SetupError
 from modelport.formats.remote import place
@@ -13,7 +14,8 @@ _URL = re.compile(r"s3://(?:(https?://)?([^/]+:[0-9]+)/)?([^/:]+)/*(.*?)/*")
 
 
 class S3(Place):
-    def __init__(self, url: str) -> None:
+    def __init__(self, url: str, region: str = "", address: str | None = None) -> None:
+        """The last two count where neither the URL nor AWS_REGION says."""
         self.url = url
         match = _URL.fullmatch(url)
         if not match:
@@ -28,8 +30,8 @@ class S3(Place):
         with self._explained():
             self._client = botocore.session.get_session().create_client(
                 "s3",
-                region_name=os.environ.get("AWS_REGION") or None,
-                endpoint_url=host and f"{scheme or 'http://'}{host}",
+                region_name=os.environ.get("AWS_REGION") or region or None,
+                endpoint_url=f"{scheme or 'http://'}{host}" if host else address or None,
                 config=botocore.config.Config(
                     connect_timeout=10, read_timeout=place.TIMEOUT, retries={"mode": "standard"}
                 ),
@@ -54,6 +56,12 @@ class S3(Place):
             found = self._client.get_object(Bucket=self._bucket, Key=key, IfMatch=item.tag)
             with contextlib.closing(found["Body"]) as body:
                 yield from body.iter_chunks(place.CHUNK)
+
+    def save(self, target: Path) -> None:
+        """The one object that the URL names. It needs no right to list the bucket."""
+        with self._explained(), target.open("wb") as file:
+            found = self._client.get_object(Bucket=self._bucket, Key=self._key)
+            file.writelines(found["Body"].iter_chunks(place.CHUNK))
 
     def _objects(self, prefix: str, strip: str) -> dict[str, Item]:
         pages = self._client.get_paginator("list_objects_v2")

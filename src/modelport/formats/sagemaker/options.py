@@ -7,16 +7,10 @@ from pathlib import Path
 from modelport.core.errors import SetupError
 from modelport.formats import archives
 from modelport.formats.remote.mirror import Mirror
+from modelport.formats.sagemaker.places import relocated
 from modelport.formats.store import Hold
 
-ML_ROOT = Path("/opt/ml")
 FRAMEWORKS = ("pytorch", "sklearn", "xgboost", "huggingface", "generic")
-
-
-def relocated(path: Path, root: Path) -> Path:
-    """A path as the platform writes it, on a machine where /opt/ml is at `root`."""
-    moved = path.is_relative_to(ML_ROOT) and not path.is_relative_to(root)
-    return root / path.relative_to(ML_ROOT) if moved else path
 
 
 class Submitted:

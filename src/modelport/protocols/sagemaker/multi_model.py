@@ -9,7 +9,7 @@ from modelport.core.errors import Code, ServingError, clip
 from modelport.core.media import read_json
 from modelport.engine.engine import Engine
 from modelport.formats.bundles import Bundle
-from modelport.formats.sagemaker.options import relocated
+from modelport.formats.sagemaker.places import relocated
 from modelport.formats.sources import Local
 from modelport.protocols.sagemaker.endpoint import Endpoint
 from modelport.protocols.sagemaker.invoke import Invoker

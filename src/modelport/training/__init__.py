@@ -1,0 +1,1 @@
+"""Run a SageMaker training job. It imports no framework, and little else."""

@@ -1,0 +1,192 @@
+"""Read a job's output as it passes, for why it failed. It keeps a bounded amount."""
+
+import re
+import signal
+import time
+from collections import deque
+from dataclasses import dataclass, field
+
+from modelport.training.job import Outcome
+
+_TAIL, _LONGEST_LINE = 8192, 4096
+_MOST_STREAMS, _MOST_MESSAGE = 64, 6
+_RECENT = 200 << 10  # bytes after a traceback, past which it was not the end of its process
+_SIGNS = (
+    b"Traceback (",
+    b"SyntaxError",
+    b"exitcode",
+    b"closing signal",
+    b"MPI_ABORT",
+    b"mpirun ",
+    b"Process name:",
+)
+_NOISE = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]|[\x00-\x08\x0b-\x1f\x7f]")
+# mpirun's tag, and then the one that torch gives an exception that nothing caught.
+_TAG = re.compile(r"(?:\[[^\s,]+,(\d+)\]<std(?:err|out)>:)?(?:\[rank(\d+)\]: ?)?")
+_EXCEPTION = re.compile(r"[A-Za-z_][\w.<>]*(: .*|:)?")
+_LAUNCHERS = re.compile(r"torch\.distributed\.elastic\.\S*(ChildFailedError|SignalException)")
+_ECHO = re.compile(
+    r"Connection (closed|reset) by (remote )?peer|Dist(Network|Store)Error|ncclRemoteError"
+    r"|gloo/transport|remote process exited"
+)
+_TORCHRUN = re.compile(r"failed \(exitcode: (-?\d+)\)|^ *exitcode *: (-?\d+)")
+_MPI_SIGNAL = re.compile(r"mpirun noticed that process rank (\d+) .* exited on signal (\d+)")
+_MPI_RANK = re.compile(r"MPI_ABORT was invoked on rank (\d+)|Process name: \[.*,(\d+)\]")
+_MEMORY = (
+    "The kernel sends that when memory runs out: try a smaller batch, fewer data loader workers, "
+    "or a larger instance."
+)
+
+
+@dataclass
+class _Traceback:
+    moment: float
+    offset: int
+    rank: str
+    frames: deque[str] = field(default_factory=lambda: deque(maxlen=24))
+    message: list[str] = field(default_factory=list)
+
+
+class Causes:
+    def __init__(self, distributed: bool) -> None:
+        self._distributed = distributed
+        self._size = 0
+        self._tail = b""
+        self._open: dict[str, _Traceback] = {}  # by rank
+        self._found: dict[str, _Traceback] = {}  # the last of each rank
+        self._closing = False  # the launcher has begun to end the other ranks
+        self._codes: list[int] = []  # of the ranks that failed by themselves
+        self._rank = ""  # the one that mpirun blames
+        self._moment = 0.0
+        self._watch = 0  # the offset up to which every line is read
+
+    def read(self, data: bytes) -> None:
+        text = (
+            self._tail[max(self._tail.rfind(b"\n") + 1, len(self._tail) - _LONGEST_LINE) :] + data
+        )
+        self._size += len(data)
+        self._tail = (self._tail + data[-_TAIL:])[-_TAIL:]
+        if any(sign in text for sign in _SIGNS):
+            self._watch = self._size + _RECENT
+        if self._size - len(data) < self._watch:
+            for line in text.split(b"\n")[:-1]:
+                self._line(_clean(line)[:_LONGEST_LINE])
+            for rank in [rank for rank, each in self._open.items() if each.message]:
+                del self._open[rank]  # a message is written all at once
+
+    def outcome(self, status: int, stopped: bool) -> Outcome:
+        """`status` is the command's, or minus its signal."""
+        if not status:
+            return Outcome()
+        found = self._traceback()
+        echo = (
+            found is not None and self._distributed and bool(_ECHO.search(" ".join(found.message)))
+        )
+        # An echo is an exception, and so exits with 1.
+        own = sorted(self._codes, key=lambda code: (code == 1) == (echo or found is None))
+        status = next(iter(own), status)
+        number = -status if status < 0 else status - 128 if 128 < status < 160 else 0
+        code, rank = (
+            (128 + number if number else status),
+            self._rank or (found.rank if found and not echo else ""),
+        )
+        who = f"Rank {rank}" if rank else "A rank" if self._distributed else "The script"
+        if found and (status == 1 or not (echo or number)):
+            lines = [*found.message, f"{who} exited with status {code}.", "", *found.frames]
+            return Outcome(code, "\n".join(lines), found.moment, echo)
+        how = f"exited with status {code}"
+        if number:
+            how = (
+                f"was killed by {_name(number)}"
+                if status < 0
+                else f"{how}, which means {_name(number)}"
+            )
+        gist = f"{who} {how}" + (", as the job was stopped." if stopped else ".")
+        gist += f" {_MEMORY}" if number == signal.SIGKILL and not stopped else ""
+        last = "\n".join(filter(None, map(_clean, self._tail.split(b"\n"))))[-500:]
+        ending = f"\nIts output ended:\n{last}" if last and not self._distributed else ""
+        return Outcome(code, gist + ending, self._moment or time.time())
+
+    def _traceback(self) -> _Traceback | None:
+        recent = [each for each in self._found.values() if self._size - each.offset < _RECENT]
+        if self._rank:
+            recent = [each for each in recent if each.rank == self._rank]
+        return min(
+            recent,
+            key=lambda each: (
+                bool(_ECHO.search(" ".join(each.message))),
+                not each.rank,
+                each.moment,
+            ),
+            default=None,
+        )
+
+    def _line(self, line: str) -> None:
+        tag = _TAG.match(line)
+        assert tag
+        rank, text = tag[1] or tag[2] or "", line[tag.end() :]
+        current = self._open.get(rank)
+        if text.endswith("Traceback (most recent call last):") or (
+            current is None and text.startswith('  File "')  # a SyntaxError has no first line
+        ):
+            if len(self._open) < _MOST_STREAMS and not (
+                current and "Exception Group" in str(current.frames) and not current.message
+            ):
+                self._open[rank] = current = _Traceback(time.time(), self._size, rank)
+            if current:
+                current.frames.append(text)
+        elif current is not None:
+            self._continue(current, text)
+        if not rank:
+            self._verdict(text)
+
+    def _continue(self, current: _Traceback, text: str) -> None:
+        text = text.removeprefix("  | ")  # in an exception group
+        if current.message:
+            if (
+                text
+                and len(current.message) < _MOST_MESSAGE
+                and not re.match(r"[WEI]\d{4} |-{20}", text)
+            ):
+                current.message.append(text)
+            else:
+                del self._open[current.rank]
+        elif not _EXCEPTION.fullmatch(text):
+            if text[:1] == " ":
+                current.frames.append(text[:200])
+        elif _LAUNCHERS.match(text) or (self._closing and (self._found or self._codes)):
+            del self._open[current.rank]
+        else:
+            current.message.append(text)
+            earlier = self._found.get(current.rank)
+            hides = earlier and self._distributed and not current.rank and _ECHO.search(text)
+            if not hides and (earlier or len(self._found) < _MOST_STREAMS):
+                self._found[current.rank] = current
+
+    def _verdict(self, text: str) -> None:
+        """What torchrun and mpirun say of their ranks."""
+        if failed := _TORCHRUN.search(text):
+            code = int(failed[1] or failed[2])
+            if len(self._codes) < _MOST_STREAMS and not (self._codes and code == -signal.SIGTERM):
+                self._codes.append(code)
+        elif killed := _MPI_SIGNAL.search(text):
+            self._rank, self._codes = killed[1], [-int(killed[2])]
+        elif blamed := _MPI_RANK.search(text):
+            self._rank = self._rank or blamed[1] or blamed[2]
+            return
+        elif "closing signal" not in text:
+            return
+        self._closing, self._moment = True, self._moment or time.time()
+
+
+def _clean(line: bytes) -> str:
+    """As a terminal would show it, where a progress bar writes over itself."""
+    return _NOISE.sub("", line.rstrip().rpartition(b"\r")[2].decode(errors="replace"))
+
+
+def _name(number: int) -> str:
+    return (
+        signal.Signals(number).name
+        if number in signal.Signals.__members__.values()
+        else f"signal {number}"
+    )

@@ -1,0 +1,87 @@
+"""The processes of a job, from /proc: which of them a signal should go to."""
+
+import contextlib
+import ctypes
+import os
+import re
+import signal
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+_SHELLS = ("sh", "bash", "dash", "zsh", "ksh", "busybox")
+_RANK = re.compile(rb"(^|\0)(TORCHELASTIC_RUN_ID|OMPI_COMM_WORLD_RANK)=")
+_SET_DEATH_SIGNAL, _SET_SUBREAPER = 1, 36
+
+
+def adopt_orphans() -> None:
+    """So that a process that a script has left behind is still our descendant."""
+    ctypes.CDLL(None).prctl(_SET_SUBREAPER, 1, 0, 0, 0)
+
+
+def end_with_parent() -> None:
+    ctypes.CDLL(None).prctl(_SET_DEATH_SIGNAL, int(signal.SIGTERM), 0, 0, 0)
+
+
+def send(pids: Iterable[int], number: int) -> None:
+    for pid in pids:
+        with contextlib.suppress(OSError):
+            os.kill(pid, number)
+
+
+class Family:
+    """Who lives now. With a `mark`, a line of the environment, those that bear it belong too."""
+
+    def __init__(self, mark: bytes = b"") -> None:
+        self._children: dict[int, list[int]] = defaultdict(list)
+        for name in filter(str.isdecimal, os.listdir("/proc")):
+            with contextlib.suppress(OSError, ValueError):
+                state, parent = (
+                    Path(f"/proc/{name}/stat").read_bytes().rpartition(b")")[2].split()[:2]
+                )
+                if state != b"Z" or len(os.listdir(f"/proc/{name}/task")) > 1:
+                    self._children[int(parent)].append(int(name))
+        self.all = set(self._below(os.getpid()))
+        if mark:  # those that a login began, under an sshd that is not ours
+            everyone = [pid for pids in self._children.values() for pid in pids]
+            self.all |= {pid for pid in everyone if mark in _environment(pid)}
+
+    def ranks(self) -> list[int]:
+        found = {pid for pid in self.all if _RANK.search(_environment(pid))}
+        inner = {child for pid in found for child in self._below(pid)}
+        return sorted(found - inner)
+
+    def to_stop(self, pid: int) -> Iterator[int]:
+        """Those who have work to save, and not their helpers, such as a data loader's workers.
+
+        A shell passes no signal on, and torchrun and mpirun give their ranks only seconds.
+        """
+        below = set(self._below(pid))
+        is_rank = _RANK.search(_environment(pid))
+        if _is_shell(pid):
+            yield pid
+            inner = self._children[pid]
+        elif is_rank or not (inner := [rank for rank in self.ranks() if rank in below]):
+            yield pid
+            return
+        for each in inner:
+            yield from self.to_stop(each)
+
+    def _below(self, pid: int) -> Iterator[int]:
+        for child in self._children.get(pid, ()):
+            yield child
+            yield from self._below(child)
+
+
+def _environment(pid: int) -> bytes:
+    try:
+        return Path(f"/proc/{pid}/environ").read_bytes()
+    except OSError:
+        return b""
+
+
+def _is_shell(pid: int) -> bool:
+    try:
+        return os.path.basename(os.readlink(f"/proc/{pid}/exe")) in _SHELLS
+    except OSError:
+        return False

@@ -1,0 +1,197 @@
+"""One host's part in a job, from its files to its exit status."""
+
+import logging
+import os
+import re
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
+
+from modelport.core.errors import SetupError, clip
+from modelport.training import commands, inputs, mpi, toolkit, trainer
+from modelport.training.causes import Causes
+from modelport.training.job import Job, Outcome, Way
+from modelport.training.masking import Mask
+from modelport.training.meeting import Meeting
+from modelport.training.running import Runner, StoppedError, write_out
+
+log = logging.getLogger(__name__)
+
+_STOPPED = Outcome(143, "The job was stopped by SIGTERM before its script began.")
+_OWN_WORD, _OTHERS_WORD = 2.0, 10.0  # seconds that a host waits to hear of a failure
+_MOST_GIST = 700  # SageMaker shows 1,024 characters
+
+
+class _Console(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        """Further lines are indented, so that none can pass for a record."""
+        text = re.sub(r"[\x00-\x09\x0b-\x1f\x7f]", lambda m: ascii(m[0])[1:-1], self.format(record))
+        write_out(f"modelport: {text}".replace("\n", "\n    ").encode(errors="replace") + b"\n")
+
+
+def log_to_console(level: int) -> None:
+    own = logging.getLogger("modelport")
+    own.handlers, own.propagate = [_Console()], False
+    own.setLevel(level or logging.DEBUG)
+
+
+def read(root: Path, scratch: Path) -> Job:
+    given = inputs.Inputs(root)
+    if inputs.read(root / trainer.DRIVERS / "sourcecode.json"):
+        return trainer.read(given, scratch)
+    if toolkit.program_of(given):
+        return toolkit.read(given, scratch)
+    raise SetupError(
+        f"nothing says what to run: there is no {root / trainer.DRIVERS / 'sourcecode.json'}, and "
+        "no `sagemaker_program`. MODELPORT_ML_ROOT moves /opt/ml"
+    )
+
+
+def run(root: Path) -> int:
+    """It takes over the process's signals and log."""
+    log_to_console(logging.INFO)
+    with tempfile.TemporaryDirectory(prefix="modelport-", ignore_cleanup_errors=True) as scratch:
+        outcome = _Launch(root, Path(scratch)).run()
+    if outcome.code:
+        log.error("The job failed: %s", outcome.reason.partition("\n")[0])
+    try:
+        _record(root / "output", outcome)
+    except OSError as error:
+        log.error("The job's result cannot be written: %s", error)
+    return outcome.code
+
+
+def _record(folder: Path, outcome: Outcome) -> None:
+    path = folder / ("failure" if outcome.code else "success")
+    if not folder.parent.is_dir() or (path.exists() and path.stat().st_size):  # the script's own
+        return
+    gist, _, rest = outcome.reason.partition("\n\n")
+    name = clip(os.environ.get("TRAINING_JOB_NAME") or "(no name)", 100)
+    about = (
+        f"Training job {name}; its log is in the CloudWatch log group aws/sagemaker/TrainingJobs."
+    )
+    text = "\n".join([clip(gist, _MOST_GIST), about, "", rest]).rstrip() + "\n"
+    folder.mkdir(exist_ok=True)
+    path.write_text(text if outcome.code else "", "utf-8", "replace")
+
+
+class _Launch:
+    _job: Job
+    _meeting: Meeting
+
+    def __init__(self, root: Path, scratch: Path) -> None:
+        self._root, self._scratch = root, scratch
+        self._runner = Runner()
+        self._mask = Mask()
+        self._trouble: Outcome | None = None  # for which we stopped the job ourselves
+        self._heard = 0.0  # when another host's failure became known
+
+    def run(self) -> Outcome:
+        outcome = self._guarded(self._work)
+        self._runner.interruptible = False
+        if hasattr(self, "_meeting"):
+            outcome = self._agree(outcome)
+            self._meeting.close()
+        self._runner.sweep()
+        return outcome
+
+    def _guarded(self, work: Callable[[], Outcome]) -> Outcome:
+        try:
+            return work()
+        except StoppedError:
+            return _STOPPED
+        except (SetupError, OSError) as error:
+            return Outcome(1, self._mask.text(str(error)), time.time())
+
+    def _work(self) -> Outcome:
+        self._job = job = read(self._root, self._scratch)
+        log_to_console(job.log_level)
+        self._mask = Mask(os.environ, job.hyperparameters)
+        alone = replace(job.cluster, hosts=[job.cluster.current])
+        self._meeting = Meeting(alone if job.way is Way.ALONE else job.cluster)
+        for folder in ("model", "output/data"):
+            (self._root / folder).mkdir(parents=True, exist_ok=True)
+        if (packages := job.prepare()) and (outcome := self._install(packages)).code:
+            return outcome
+        added = commands.added_variables(job)
+        shown = (self._mask.variable(name, added[name]) for name in sorted(added))
+        log.info("The job's variables:\n%s", "\n".join(shown))
+        variables = os.environ | added
+        if job.way is Way.MPI and len(job.cluster.hosts) > 1:
+            variables |= mpi.own_variables(job)
+            if not job.cluster.is_master:
+                return self._follow(variables)
+            return self._run(mpi.gather(job, self._meeting, self._scratch), variables, True)
+        self._meeting.arrive()
+        return self._run(commands.command(job), variables, job.way is not Way.ALONE)
+
+    def _install(self, packages: list[str]) -> Outcome:
+        from modelport.formats.remote import codeartifact
+
+        pip = [sys.executable, "-m", "pip", "install", "--no-input", *packages]
+        outcome = self._run(pip, os.environ | codeartifact.pip_variables(), False)
+        self._runner.interruptible = True
+        if self._runner.signalled:
+            return _STOPPED
+        told = outcome.reason.removeprefix("The script ")
+        return replace(outcome, reason=f"`pip install {' '.join(packages)}` failed: {told}")
+
+    def _run(self, command: list[str], variables: dict[str, str], distributed: bool) -> Outcome:
+        log.info("Running %s", self._mask.command(command))
+        causes = Causes(distributed)
+        status = self._runner.run(command, self._job.folder, variables, causes.read, self._look)
+        stopped = self._runner.signalled or self._meeting.stop_asked
+        outcome = causes.outcome(status, stopped)
+        return self._trouble or replace(outcome, reason=self._mask.text(outcome.reason))
+
+    def _look(self) -> None:
+        """A job stops or fails on all of its hosts together."""
+        meeting, runner = self._meeting, self._runner
+        try:
+            meeting.look(patient=self._trouble is not None)
+        except SetupError as error:
+            self._trouble = Outcome(1, str(error), time.time())
+        if runner.signalled:
+            meeting.ask_to_stop()
+        if meeting.failure and not meeting.stop_asked:
+            self._heard = self._heard or time.monotonic()
+            if time.monotonic() > self._heard + _OWN_WORD:
+                self._trouble = self._trouble or meeting.failure
+        if self._trouble or meeting.stop_asked:
+            runner.stop()
+
+    def _follow(self, variables: dict[str, str]) -> Outcome:
+        """The master's mpirun starts this host's ranks."""
+        meeting, runner, cluster = self._meeting, self._runner, self._job.cluster
+        daemon = mpi.admit_master(self._job, meeting, runner, self._scratch, variables)
+        runner.interruptible, master = False, cluster.hosts[0]
+        log.info("Waiting for `%s` to run the job and tell of its end", master)
+        while master not in meeting.ended and not self._trouble:
+            if runner.signalled and meeting.missing:
+                return _STOPPED
+            if daemon and runner.has_ended(daemon):
+                raise SetupError(f"the sshd of `{cluster.current}` has ended; see the log")
+            self._look()
+            time.sleep(0.05)
+        return self._trouble or meeting.ended[master]
+
+    def _agree(self, own: Outcome) -> Outcome:
+        """Every host reports the failure that came first, and was no echo of another."""
+        meeting, cluster = self._meeting, self._job.cluster
+        if self._runner.signalled:
+            meeting.ask_to_stop()
+        is_ours = own.code and own not in meeting.ended.values()
+        if is_ours and self._job.way is Way.TORCHRUN and len(cluster.hosts) > 1:
+            gist, newline, rest = own.reason.partition("\n")
+            own = replace(own, reason=f"{gist} (on `{cluster.current}`){newline}{rest}")
+        meeting.tell(own)
+        deadline = time.monotonic() + (_OTHERS_WORD if own.echo else _OWN_WORD)
+        others = set(meeting.ready) - {cluster.current}
+        while own.code and others - set(meeting.ended) and time.monotonic() < deadline:
+            time.sleep(0.05)
+            meeting.look(patient=True)
+        failures = [each for each in (own, *meeting.ended.values()) if each.code]
+        return min(failures, key=lambda each: (each.echo, each.moment)) if own.code else own

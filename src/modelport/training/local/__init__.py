@@ -1,0 +1,1 @@
+"""`modelport train`: do what the platform does around a job, on plain machines."""

@@ -1,0 +1,52 @@
+"""Find what is to be run."""
+
+import logging
+import os
+import shutil
+import sys
+from pathlib import Path
+
+from modelport.core.errors import SetupError, clip, listing
+
+log = logging.getLogger(__name__)
+
+
+def find(name: str, remedy: str) -> str:
+    """On PATH, else beside Python, else where daemons are."""
+    places = [os.environ.get("PATH", os.defpath), os.path.dirname(sys.executable), "/usr/sbin"]
+    if found := shutil.which(name, path=os.pathsep.join(places)):
+        return name if shutil.which(name) and name != "sshd" else found  # sshd insists on a path
+    raise SetupError(f"`{name}` is not on PATH; {remedy}")
+
+
+def check_file(folder: Path, name: str, what: str) -> None:
+    if not os.path.isfile(folder / name):
+        there = sorted(os.listdir(folder)) if folder.is_dir() else []
+        raise SetupError(
+            f"the {what} `{name}` is not in {folder}, which has {clip(listing(there), 300)}"
+        )
+
+
+def relative(name: str) -> str:
+    """So that it cannot be taken for a flag."""
+    return f"./{name}" if name.startswith("-") else name
+
+
+def executable(folder: Path, name: str, scratch: Path) -> list[str]:
+    """A script needs no execute bit, and may have been saved on Windows."""
+    path, word = folder / name, os.path.join(".", name)
+    with path.open("rb") as file:
+        start = file.read(1024)
+    if b"\0" in start:
+        if not os.access(path, os.X_OK):
+            path.chmod(path.stat().st_mode | 0o111)
+        return [word]
+    first = start.removeprefix(b"\xef\xbb\xbf").partition(b"\n")[0]
+    if first.endswith(b"\r") or not start.startswith(first):
+        word = str(scratch / path.name)
+        Path(word).write_bytes(
+            path.read_bytes().removeprefix(b"\xef\xbb\xbf").replace(b"\r\n", b"\n")
+        )
+        log.info("%s was saved on Windows, so a copy with plain line ends runs", name)
+    named = os.fsdecode(first[2:].strip()).split(None, 1) if first.startswith(b"#!") else []
+    return [*(named or ["/bin/sh"]), word]

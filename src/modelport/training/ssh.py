@@ -1,0 +1,55 @@
+"""How mpirun reaches the other hosts, so that each one's ranks get that host's own environment."""
+
+import os
+import shlex
+import socket
+from collections.abc import Mapping
+from contextlib import suppress
+from pathlib import Path
+
+from modelport.training import programs
+
+_PORT = 22
+_SSH = "ssh -x -o BatchMode=yes -o StrictHostKeyChecking=accept-new -o ConnectTimeout=30"
+_REMEDY = "MPI on several hosts needs OpenSSH"
+
+
+def is_this_machine(host: str) -> bool:
+    """As in a rehearsal, where no ssh is needed."""
+    return host == "localhost" or host.startswith("127.")
+
+
+def answers(host: str) -> bool:
+    with suppress(OSError, UnicodeError), socket.create_connection((host, _PORT), 2) as link:
+        return link.recv(4) == b"SSH-"
+    return False
+
+
+def daemon() -> list[str]:
+    """The command, for a host that has none running. Its keys and settings are the image's."""
+    with suppress(OSError):
+        os.makedirs("/run/sshd", exist_ok=True)
+    return [programs.find("sshd", _REMEDY), "-D", "-e", "-o", "LogLevel=ERROR"]
+
+
+def write_environment(path: Path, variables: Mapping[str, str]) -> None:
+    """`path` is in a folder that only we can read."""
+    names = [name for name in variables if name.isidentifier() and name.isascii()]
+    lines = [
+        f"command export {name}={shlex.quote(variables[name])} 2> /dev/null\n" for name in names
+    ]
+    path.write_bytes(os.fsencode("".join(lines)))
+
+
+def write_agent(path: Path, files: Mapping[str, str]) -> None:
+    """mpirun calls it with a host and a command. `files` has each host's environment."""
+    if not all(map(is_this_machine, files)):
+        programs.find("ssh", _REMEDY)
+    lines = ["#!/bin/sh", "host=$1; shift", "case $host in"]
+    for host, file in files.items():
+        way = "/bin/sh -c" if is_this_machine(host) else f'{_SSH} -- "$host"'
+        names = dict.fromkeys([host, host if host[0].isdigit() else host.partition(".")[0]])
+        start = shlex.quote(f". {shlex.quote(file)};")
+        lines.append(f'{"|".join(map(shlex.quote, names))}) exec {way} {start}" $*";;')
+    path.write_text("\n".join([*lines, "esac", 'echo "no such host: $host" >&2; exit 1', ""]))
+    path.chmod(0o700)

@@ -1,0 +1,222 @@
+"""A job in the estimators' older convention.
+
+The reference is sagemaker-training 5.1, under sagemaker-pytorch-training 3.0.
+"""
+
+import json
+import os
+import shutil
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from modelport.core.errors import SetupError
+from modelport.formats.sagemaker.places import relocated
+from modelport.training import inputs, job, programs, waiting
+from modelport.training.inputs import Inputs
+from modelport.training.job import Cluster, Job, Way
+
+# The toolkit reads these itself. The others with its prefix are the framework's.
+_OWN = (
+    "program", "submit_directory", "enable_cloudwatch_metrics", "region", "container_log_level",
+    "job_name", "s3_output",
+)  # fmt: skip
+_UNPREFIXED = ("default_user_module_name", "_tuning_objective_metric")
+_WAYS = {
+    "mpi": Way.MPI,
+    "pytorch_ddp": Way.TORCHRUN,
+    "torch_distributed": Way.TORCHRUN,
+    "distributed_dataparallel": Way.TORCHRUN,
+    "parameter_server": None,
+    "pytorch_xla_multi_worker": None,
+    "multi_worker_mirrored_strategy": None,
+}
+
+
+def program_of(given: Inputs) -> str:
+    named = inputs.decoded(given.hyperparameters.get("sagemaker_program"))
+    return os.environ.get("SAGEMAKER_PROGRAM") or str(named or "")
+
+
+def read(given: Inputs, scratch: Path) -> Job:
+    """Raises SetupError."""
+    every = {name: inputs.decoded(value) for name, value in given.hyperparameters.items()}
+    own = {k.removeprefix("sagemaker_"): v for k, v in every.items() if k.startswith("sagemaker_")}
+    values = {
+        k: v for k, v in every.items() if not (k.startswith("sagemaker_") or k in _UNPREFIXED)
+    }
+    switch = next(
+        (name for name in _WAYS if own.get(f"{name}_enabled") not in (None, False, "False")), ""
+    )
+    if switch and _WAYS[switch] is None:
+        raise SetupError(f"`sagemaker_{switch}_enabled` is not supported; use torchrun or MPI")
+    code, program = given.root / "code", program_of(given)
+    place = str(own.get("submit_directory") or os.environ.get("SAGEMAKER_SUBMIT_DIRECTORY") or code)
+    level = job.log_level(own.get("container_log_level", 20))
+    facts: dict[str, Any] = _facts(given, own, bool(switch)) | {
+        "hyperparameters": values,
+        "log_level": level,
+        "module_dir": place,
+        "module_name": program.removesuffix(".py"),
+        "user_entry_point": program,
+    }
+    arguments = [w for k in sorted(values) for w in ("-" * min(2, len(k)) + k, _word(values[k]))]
+    takes_part = switch and given.current in facts["distribution_hosts"]
+    hosts = facts["distribution_hosts"] if takes_part else given.hosts
+    cluster = Cluster(hosts, given.current, given.instance_type, given.interface)
+    variables = _variables(facts, arguments) | {
+        "CURRENT_HOST": given.current,
+        "SAGEMAKER_JOB_NAME": str(own.get("job_name", "")),
+        "SAGEMAKER_REGION": str(own.get("region") or os.environ.get("AWS_DEFAULT_REGION", "")),
+        "PYTHONPATH": os.pathsep.join(filter(None, [str(code), os.environ.get("PYTHONPATH")])),
+    }
+    found = Job(cluster, code, variables, values, level, arguments=arguments)
+    found.defaults = {  # the PyTorch container's, on which `init_process_group()` relies
+        "MASTER_ADDR": facts["master_hostname"],
+        "MASTER_PORT": str(cluster.port),
+        "NCCL_SOCKET_IFNAME": given.interface,
+        "NCCL_IB_DISABLE": "1",
+        "NCCL_DEBUG": "WARN",
+    }
+    if takes_part:
+        found.way = _WAYS[switch] or Way.ALONE
+        name = "mpi_num_of_processes_per_host"
+        found.per_host = given.devices.processes(own.get(name), f"`sagemaker_{name}`")
+        found.total = inputs.count(own.get("mpi_num_processes"), "`sagemaker_mpi_num_processes`")
+        _read_mpi_options(found, str(own.get("mpi_custom_mpi_options") or ""))
+    found.script = [programs.relative(program)] if program.endswith(".py") else []
+    found.prepare = partial(_prepare, found, given, program, place, scratch)
+    return found
+
+
+def _read_mpi_options(found: Job, text: str) -> None:
+    """`--NCCL_DEBUG` is the toolkit's own."""
+    words = text.replace("--NCCL_DEBUG=", "--NCCL_DEBUG ").split()
+    if "--NCCL_DEBUG" in words[:-1]:
+        at = words.index("--NCCL_DEBUG")
+        words[at : at + 2] = "-x", f"NCCL_DEBUG={words[at + 1]}"
+    for names, value in ((("-bind-to", "--bind-to"), "none"), (("-map-by", "--map-by"), "slot")):
+        words += [] if set(names) & set(words) else [names[0], value]
+    found.mpi_options = words
+
+
+def _prepare(found: Job, given: Inputs, program: str, place: str, scratch: Path) -> list[str]:
+    code = found.folder
+    code.mkdir(parents=True, exist_ok=True)
+    if not os.listdir(code):
+        _fetch(place, given.root, scratch, found.variables["SAGEMAKER_REGION"])
+    if len(given.hosts) > 1:
+        waiting.until_named(given.hosts)
+    requirements = ["-r", "requirements.txt"] * (code / "requirements.txt").is_file()
+    if (code / "setup.py").is_file() and not program.endswith(".sh"):
+        found.script = ["-m", program.removesuffix(".py")]
+        return [".", *requirements]
+    programs.check_file(code, program, "program")
+    if not found.script:
+        if found.way is Way.TORCHRUN:
+            raise SetupError(f"the program is `{program}`; expected .py, as torchrun runs it")
+        found.program = programs.executable(code, program, scratch)
+    return requirements if found.script else []
+
+
+def _fetch(place: str, root: Path, scratch: Path, region: str) -> None:
+    import tarfile
+
+    from modelport.formats import archives
+
+    code, path = root / "code", Path(place.removeprefix("file://"))
+    if place.startswith("s3://"):
+        from modelport.formats.remote.s3 import S3
+
+        path = scratch / "sourcedir.tar.gz"
+        S3(place, region, os.environ.get("S3_ENDPOINT_URL")).save(path)
+    else:
+        path = relocated(path, root)
+    if not path.exists():
+        raise SetupError(f"the `sagemaker_submit_directory` {place} does not exist")
+    if path.is_dir():
+        shutil.copytree(path, code, dirs_exist_ok=True)
+    elif archives.stem(path) or tarfile.is_tarfile(path):
+        archives.unpack_into(path, code)
+    else:
+        shutil.copy2(path, code)
+
+
+def _word(value: object) -> str:
+    if isinstance(value, dict):
+        return ",".join(f"{key}={value[key]}" for key in sorted(value))
+    return "" if value is None else str(value)
+
+
+def _facts(given: Inputs, own: dict[str, Any], distributed: bool) -> dict[str, Any]:
+    """Most of SM_TRAINING_ENV."""
+    root, resources = given.root, given.resources
+    group = resources.get("current_group_name", "homogeneousCluster")
+    chosen = own.get("distribution_instance_groups", [group] * distributed)
+    try:
+        groups = {
+            each["instance_group_name"]: each for each in resources.get("instance_groups") or ()
+        }
+        hosts = [host for name, each in groups.items() if name in chosen for host in each["hosts"]]
+    except (KeyError, TypeError):
+        raise SetupError(
+            "resourceconfig.json: each of `instance_groups` needs a name and hosts"
+        ) from None
+    hosts = hosts if groups else given.hosts
+    master = (hosts or given.hosts)[0]
+    return {
+        "additional_framework_parameters": {
+            f"sagemaker_{k}": v for k, v in own.items() if k not in _OWN
+        },
+        "channel_input_dirs": given.channel_folders(),
+        "current_host": given.current,
+        "current_instance_group": group,
+        "current_instance_group_hosts": groups.get(group, {}).get("hosts", []),
+        "current_instance_type": given.instance_type,
+        "distribution_hosts": hosts,
+        "distribution_instance_groups": chosen,
+        "framework_module": os.environ.get("SAGEMAKER_TRAINING_MODULE"),
+        "hosts": given.hosts,
+        "input_config_dir": str(root / "input/config"),
+        "input_data_config": given.channels,
+        "input_dir": str(root / "input"),
+        "instance_groups": list(groups),
+        "instance_groups_dict": groups,
+        "is_hetero": len(groups) > 1,
+        "is_master": given.current == master,
+        "is_modelparallel_enabled": None,
+        "is_smddpmprun_installed": bool(shutil.which("smddpmprun")),
+        "is_smddprun_installed": bool(shutil.which("smddprun")),
+        "job_name": os.environ.get("TRAINING_JOB_NAME"),
+        "master_hostname": master,
+        "model_dir": str(root / "model"),
+        "network_interface_name": given.interface,
+        **given.devices._asdict(),
+        "output_data_dir": str(root / "output/data"),
+        "output_dir": str(root / "output"),
+        "output_intermediate_dir": str(root / "output/intermediate"),
+        "resource_config": resources,
+        "topology": resources.get("topology", []),
+    }
+
+
+def _variables(facts: dict[str, Any], arguments: list[str]) -> dict[str, str]:
+    named = dict(facts)
+    values, channels = named.pop("hyperparameters"), named.pop("channel_input_dirs")
+    named["framework_params"] = named.pop("additional_framework_parameters")
+    for name in facts:  # which only SM_TRAINING_ENV has
+        inner = name.startswith("is_") and name != "is_hetero"
+        if inner or name in ("distribution_hosts", "job_name", "master_hostname"):
+            del named[name]
+    if not named["topology"]:
+        del named["topology"]
+    named |= {"hps": values, "channels": sorted(channels), "user_args": arguments}
+    named |= {f"channel_{name}": path for name, path in channels.items()}
+    named |= {f"hp_{name}": value for name, value in values.items()} | {"training_env": facts}
+
+    def text(value: object) -> str:
+        if value is None or isinstance(value, str):
+            return value or ""
+        return json.dumps(value, sort_keys=True, separators=(",", ":"))
+
+    return {f"SM_{name.upper()}": text(value) for name, value in named.items()}
