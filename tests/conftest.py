@@ -13,7 +13,7 @@ for name in [
     name
     for name in os.environ
     if name.startswith(
-        ("AWS_", "MODELPORT_", "SAGEMAKER_", "CA_REPOSITORY_", "ENV_", "OPENAI_", "LITELLM_")
+        ("AWS_", "MODELPORT_", "SAGEMAKER_", "CA_REPOSITORY_", "ENV_", "OPENAI_", "LITELLM_", "SM_")
     )
 ]:
     del os.environ[name]
@@ -60,6 +60,16 @@ def one_thread():
 def upstream():
     with Upstream() as running:
         yield running
+
+
+@pytest.fixture(scope="module")
+def moto():
+    from moto.server import ThreadedMotoServer
+
+    server = ThreadedMotoServer("127.0.0.1", 0, verbose=False)
+    server.start()
+    yield "http://{}:{}".format(*server.get_host_and_port())
+    server.stop()
 
 
 @pytest.fixture

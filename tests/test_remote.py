@@ -21,7 +21,6 @@ import botocore.session
 import numpy as np
 import pytest
 import trustme
-from moto.server import ThreadedMotoServer
 
 from endpoints import DOUBLER, Endpoint, pack
 from harness import ROOT, SERVE, Server, ensemble, one_line, python_model, times, wait_for, write
@@ -61,14 +60,6 @@ class Bucket:
         for path in (root / under).rglob("*"):
             if path.is_file():
                 self.put(str(path.relative_to(root)), path.read_bytes())
-
-
-@pytest.fixture(scope="module")
-def moto():
-    server = ThreadedMotoServer("127.0.0.1", 0, verbose=False)
-    server.start()
-    yield "http://{}:{}".format(*server.get_host_and_port())
-    server.stop()
 
 
 @pytest.fixture

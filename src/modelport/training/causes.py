@@ -13,8 +13,9 @@ _MOST_STREAMS, _MOST_MESSAGE = 64, 6
 _RECENT = 200 << 10  # bytes after a traceback, past which it was not the end of its process
 _SIGNS = (
     b"Traceback (",
-    b"SyntaxError",
+    b'  File "',
     b"exitcode",
+    b"(local_rank",
     b"closing signal",
     b"MPI_ABORT",
     b"mpirun ",
@@ -30,6 +31,7 @@ _ECHO = re.compile(
     r"|gloo/transport|remote process exited"
 )
 _TORCHRUN = re.compile(r"failed \(exitcode: (-?\d+)\)|^ *exitcode *: (-?\d+)")
+_TORCHRUN_RANK = re.compile(r" *rank *: (\d+) \(local_rank")
 _MPI_SIGNAL = re.compile(r"mpirun noticed that process rank (\d+) .* exited on signal (\d+)")
 _MPI_RANK = re.compile(r"MPI_ABORT was invoked on rank (\d+)|Process name: \[.*,(\d+)\]")
 _MEMORY = (
@@ -51,19 +53,23 @@ class Causes:
     def __init__(self, distributed: bool) -> None:
         self._distributed = distributed
         self._size = 0
-        self._tail = b""
+        self._tail = self._begun = b""
         self._open: dict[str, _Traceback] = {}  # by rank
         self._found: dict[str, _Traceback] = {}  # the last of each rank
         self._closing = False  # the launcher has begun to end the other ranks
         self._codes: list[int] = []  # of the ranks that failed by themselves
         self._rank = ""  # the one that mpirun blames
+        self._reported = ""  # the rank that torchrun's report has come to
+        self._ranks: dict[int, str] = {}  # by their statuses in that report
         self._moment = 0.0
         self._watch = 0  # the offset up to which every line is read
 
     def read(self, data: bytes) -> None:
-        text = (
-            self._tail[max(self._tail.rfind(b"\n") + 1, len(self._tail) - _LONGEST_LINE) :] + data
-        )
+        text = self._begun + data
+        # Of a long line its start is kept, or that of a progress bar's last state.
+        start = text.rfind(b"\n") + 1
+        start = max(start, text.rfind(b"\r", start, -1) + 1)
+        self._begun = text[start : start + _LONGEST_LINE]
         self._size += len(data)
         self._tail = (self._tail + data[-_TAIL:])[-_TAIL:]
         if any(sign in text for sign in _SIGNS):
@@ -72,7 +78,8 @@ class Causes:
             for line in text.split(b"\n")[:-1]:
                 self._line(_clean(line)[:_LONGEST_LINE])
             for rank in [rank for rank, each in self._open.items() if each.message]:
-                del self._open[rank]  # a message is written all at once
+                if not self._begun:  # a message is written at once, but for its last line's end
+                    del self._open[rank]
 
     def outcome(self, status: int, stopped: bool) -> Outcome:
         """`status` is the command's, or minus its signal."""
@@ -86,10 +93,8 @@ class Causes:
         own = sorted(self._codes, key=lambda code: (code == 1) == (echo or found is None))
         status = next(iter(own), status)
         number = -status if status < 0 else status - 128 if 128 < status < 160 else 0
-        code, rank = (
-            (128 + number if number else status),
-            self._rank or (found.rank if found and not echo else ""),
-        )
+        code = 128 + number if number else status
+        rank = self._rank or (found.rank if found and not echo else "") or self._ranks.get(status)
         who = f"Rank {rank}" if rank else "A rank" if self._distributed else "The script"
         if found and (status == 1 or not (echo or number)):
             lines = [*found.message, f"{who} exited with status {code}.", "", *found.frames]
@@ -167,8 +172,12 @@ class Causes:
         """What torchrun and mpirun say of their ranks."""
         if failed := _TORCHRUN.search(text):
             code = int(failed[1] or failed[2])
+            if failed[2] and abs(code) < 256:  # the first to fail is reported last
+                self._ranks[code] = self._reported
             if len(self._codes) < _MOST_STREAMS and not (self._codes and code == -signal.SIGTERM):
                 self._codes.append(code)
+        elif reported := _TORCHRUN_RANK.match(text):
+            self._reported = reported[1]
         elif killed := _MPI_SIGNAL.search(text):
             self._rank, self._codes = killed[1], [-int(killed[2])]
         elif blamed := _MPI_RANK.search(text):

@@ -22,6 +22,7 @@ log = logging.getLogger(__name__)
 
 _STOPPED = Outcome(143, "The job was stopped by SIGTERM before its script began.")
 _OWN_WORD, _OTHERS_WORD = 2.0, 10.0  # seconds that a host waits to hear of a failure
+_UNPASSABLE = re.compile(r"[\x00\ud800-\udc7f\udd00-\udfff]")
 _MOST_GIST = 700  # SageMaker shows 1,024 characters
 
 
@@ -39,22 +40,30 @@ def log_to_console(level: int) -> None:
 
 
 def read(root: Path, scratch: Path) -> Job:
-    given = inputs.Inputs(root)
-    if inputs.read(root / trainer.DRIVERS / "sourcecode.json"):
-        return trainer.read(given, scratch)
-    if toolkit.program_of(given):
-        return toolkit.read(given, scratch)
-    raise SetupError(
-        f"nothing says what to run: there is no {root / trainer.DRIVERS / 'sourcecode.json'}, and "
-        "no `sagemaker_program`. MODELPORT_ML_ROOT moves /opt/ml"
-    )
+    given, source = inputs.Inputs(root), root / trainer.DRIVERS / "sourcecode.json"
+    if inputs.read(source):
+        found = trainer.read(given, scratch)
+    elif toolkit.program_of(given):
+        found = toolkit.read(given, scratch)
+    else:
+        raise SetupError(
+            f"nothing says what to run: there is no {source}, and no `sagemaker_program`. "
+            "MODELPORT_ML_ROOT moves /opt/ml"
+        )
+    for name, value in found.hyperparameters.items():
+        if _UNPASSABLE.search(f"{name}{value}"):
+            raise SetupError(
+                f"the hyperparameter `{clip(name)}` holds a null character or half of a surrogate "
+                "pair, which no argument can carry"
+            )
+    return found
 
 
-def run(root: Path) -> int:
-    """It takes over the process's signals and log."""
+def run(root: Path, detail: int = logging.INFO) -> int:
+    """It takes over the process's signals and log. The variables are logged at level `detail`."""
     log_to_console(logging.INFO)
     with tempfile.TemporaryDirectory(prefix="modelport-", ignore_cleanup_errors=True) as scratch:
-        outcome = _Launch(root, Path(scratch)).run()
+        outcome = _Launch(root, Path(scratch), detail).run()
     if outcome.code:
         log.error("The job failed: %s", outcome.reason.partition("\n")[0])
     try:
@@ -82,8 +91,8 @@ class _Launch:
     _job: Job
     _meeting: Meeting
 
-    def __init__(self, root: Path, scratch: Path) -> None:
-        self._root, self._scratch = root, scratch
+    def __init__(self, root: Path, scratch: Path, detail: int) -> None:
+        self._root, self._scratch, self._detail = root, scratch, detail
         self._runner = Runner()
         self._mask = Mask()
         self._trouble: Outcome | None = None  # for which we stopped the job ourselves
@@ -118,7 +127,7 @@ class _Launch:
             return outcome
         added = commands.added_variables(job)
         shown = (self._mask.variable(name, added[name]) for name in sorted(added))
-        log.info("The job's variables:\n%s", "\n".join(shown))
+        log.log(self._detail, "The job's variables:\n%s", "\n".join(shown))
         variables = os.environ | added
         if job.way is Way.MPI and len(job.cluster.hosts) > 1:
             variables |= mpi.own_variables(job)
@@ -189,8 +198,7 @@ class _Launch:
             own = replace(own, reason=f"{gist} (on `{cluster.current}`){newline}{rest}")
         meeting.tell(own)
         deadline = time.monotonic() + (_OTHERS_WORD if own.echo else _OWN_WORD)
-        others = set(meeting.ready) - {cluster.current}
-        while own.code and others - set(meeting.ended) and time.monotonic() < deadline:
+        while own.code and not meeting.all_have_ended and time.monotonic() < deadline:
             time.sleep(0.05)
             meeting.look(patient=True)
         failures = [each for each in (own, *meeting.ended.values()) if each.code]

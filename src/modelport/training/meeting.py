@@ -44,6 +44,10 @@ class Meeting:
         return next((outcome for outcome in self.ended.values() if outcome.code), None)
 
     @property
+    def all_have_ended(self) -> bool:
+        return len(self.ended.keys() - {self._cluster.current}) == len(self._cluster.hosts) - 1
+
+    @property
     def missing(self) -> list[str]:
         """Only the master knows who else has come."""
         hosts = self._cluster.hosts

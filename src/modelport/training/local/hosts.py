@@ -1,5 +1,6 @@
 """Run a launcher for each host of this machine, and bring their output together."""
 
+import logging
 import os
 import select
 import signal
@@ -70,7 +71,7 @@ class Hosts:
                 os.dup2(into, number)
             os.environ.update(variables)
             signal.pthread_sigmask(signal.SIG_UNBLOCK, _SIGNALS)
-            code = launcher.run(root)
+            code = launcher.run(root, logging.DEBUG)
         except BaseException:
             traceback.print_exc()
         finally:
