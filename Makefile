@@ -5,7 +5,7 @@ INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check -c c
 COMPILE := $(BIN)/python -m compileall -q src
 
 .PHONY: serve test lint bench bench-on-demand bench-torchserve bench-gateway bench-language
-.PHONY: schema constraints
+.PHONY: bench-training schema constraints
 
 # Serve the example repository. ARGS passes flags: make serve ARGS="--http-port 9000"
 serve: .venv/.serve
@@ -35,6 +35,9 @@ bench-gateway: .venv/.dev
 
 bench-language: .venv/.dev
 	$(BIN)/python benchmarks/language.py $(ARGS)
+
+bench-training: .venv/.dev
+	$(BIN)/python benchmarks/training.py
 
 schema: .venv/.dev
 	$(BIN)/python -m grpc_tools.protoc -I src/modelport/formats \

@@ -135,6 +135,11 @@ def test_a_file_from_windows(tmp_path, encoding):
     assert job.report()["argv"] == ["--a", "é"]
 
 
+def test_text_arrives_as_utf8_in_an_ascii_locale(tmp_path):
+    job = Layout(tmp_path, {"a": "é"}).trainer('echo "<$2 $SM_HP_A>"', "run.sh")
+    assert "<é é>" in job.start(LC_ALL="C", PYTHONUTF8=0, PYTHONCOERCECLOCALE=0).ends().log
+
+
 def test_secrets_reach_the_script_and_not_the_log(tmp_path):
     settings = {"hf_token": "hf-abcdef", "db": '{"password": "pw12"}', "url": "https://u:s3c@h/"}
     job = Layout(tmp_path, settings).trainer(REPORT + "sys.exit(0)")

@@ -47,8 +47,8 @@ def read(root: Path, scratch: Path) -> Job:
         found = toolkit.read(given, scratch)
     else:
         raise SetupError(
-            f"nothing says what to run: there is no {source}, and no `sagemaker_program`. "
-            "MODELPORT_ML_ROOT moves /opt/ml"
+            f"nothing says what to run: {source} is missing or empty, and there is no "
+            "`sagemaker_program`. MODELPORT_ML_ROOT moves /opt/ml"
         )
     for name, value in found.hyperparameters.items():
         if _UNPASSABLE.search(f"{name}{value}"):

@@ -26,6 +26,14 @@ class StoppedError(BaseException):
     """A signal came while nothing ran that could be told."""
 
 
+def encoded(text: str) -> bytes:
+    """As UTF-8 where the locale has no way to write it."""
+    try:
+        return os.fsencode(text)
+    except UnicodeEncodeError:
+        return text.encode(errors="surrogateescape")
+
+
 def write_out(data: bytes) -> None:
     """A reader that has left ends no job."""
     with contextlib.suppress(OSError):
@@ -108,9 +116,9 @@ class Runner:
         """Returns its id. In a session of its own, Ctrl-C reaches it only through us."""
         try:
             child = subprocess.Popen(
-                command,
+                list(map(encoded, command)),
                 cwd=folder,
-                env=variables,
+                env={encoded(name): encoded(value) for name, value in variables.items()},
                 stdout=output,
                 stderr=output,
                 start_new_session=True,

@@ -8,6 +8,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from modelport.training import programs
+from modelport.training.running import encoded
 
 _PORT = 22
 _SSH = "ssh -x -o BatchMode=yes -o StrictHostKeyChecking=accept-new -o ConnectTimeout=30"
@@ -38,7 +39,7 @@ def write_environment(path: Path, variables: Mapping[str, str]) -> None:
     lines = [
         f"command export {name}={shlex.quote(variables[name])} 2> /dev/null\n" for name in names
     ]
-    path.write_bytes(os.fsencode("".join(lines)))
+    path.write_bytes(b"".join(map(encoded, lines)))
 
 
 def write_agent(path: Path, files: Mapping[str, str]) -> None:
