@@ -13,6 +13,7 @@ import pytest
 
 from harness import wait_for, write
 from jobs import MPI, TORCHRUN, Layout, Run, none_alive
+from modelport.training.causes import Causes
 
 pytestmark = pytest.mark.skipif(not shutil.which("mpirun"), reason="needs Open MPI")
 
@@ -91,8 +92,22 @@ def test_two_ranks_have_the_gradients_of_one(tmp_path):
 @pytest.mark.parametrize("how", list(ENDS))
 def test_the_first_rank_to_fail_is_the_cause(tmp_path, way, how):
     status, told = ENDS[how]
-    two_ranks(tmp_path, way, how).ends(status)
+    run = two_ranks(tmp_path, way, how).ends(status)
+    if how == "exit" and "show_help.c" in run.log:  # Open MPI 4.1 garbled the line with the rank
+        told = told.replace("Rank 1", "A rank")
     assert (tmp_path / "out/failure").read_text().startswith(told)
+
+
+def test_a_line_that_mpirun_read_in_pieces_is_put_together():
+    causes = Causes(distributed=True)
+    for piece in [
+        "1]<stderr>:Traceback (most recent call last):\n",
+        '1]<stderr>:  File "train.py", line 9, in <module>\n',
+        *("1]<stderr>:ValueError", "1]<stderr>:: ", "0]<stdout>:step 7\n"),
+        *("1]<stderr>:a bad batch", "1]<stderr>:\n"),
+    ]:
+        causes.read(f"[1,{piece}".encode())
+    assert causes.outcome(1, False).reason.startswith("ValueError: a bad batch\nRank 1 exited")
 
 
 @either

@@ -23,6 +23,7 @@ _SIGNS = (
 )
 _NOISE = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]|[\x00-\x08\x0b-\x1f\x7f]")
 # mpirun's tag, and then the one that torch gives an exception that nothing caught.
+_MPI_TAG = re.compile(r"(\[[^\s,\[\]]+,\d+\]<std(?:err|out)>:)")
 _TAG = re.compile(r"(?:\[[^\s,]+,(\d+)\]<std(?:err|out)>:)?(?:\[rank(\d+)\]: ?)?")
 _EXCEPTION = re.compile(r"[A-Za-z_][\w.<>]*(: .*|:)?")
 _LAUNCHERS = re.compile(r"torch\.distributed\.elastic\.\S*(ChildFailedError|SignalException)")
@@ -54,6 +55,7 @@ class Causes:
         self._distributed = distributed
         self._size = 0
         self._tail = self._begun = b""
+        self._pieces: dict[str, str] = {}  # by mpirun's tag, the start of a line
         self._open: dict[str, _Traceback] = {}  # by rank
         self._found: dict[str, _Traceback] = {}  # the last of each rank
         self._closing = False  # the launcher has begun to end the other ranks
@@ -76,7 +78,7 @@ class Causes:
             self._watch = self._size + _RECENT
         if self._size - len(data) < self._watch:
             for line in text.split(b"\n")[:-1]:
-                self._line(_clean(line)[:_LONGEST_LINE])
+                self._line(self._joined(_clean(line))[:_LONGEST_LINE])
             for rank in [rank for rank, each in self._open.items() if each.message]:
                 if not self._begun:  # a message is written at once, but for its last line's end
                     del self._open[rank]
@@ -125,6 +127,17 @@ class Causes:
             ),
             default=None,
         )
+
+    def _joined(self, line: str) -> str:
+        """mpirun tags each piece that it reads, and Python writes an exception's line in four."""
+        _, *parts = _MPI_TAG.split(line)
+        if not parts:
+            return line
+        for tag, piece in zip(parts[::2], parts[1::2], strict=True):
+            if len(self._pieces) >= 2 * _MOST_STREAMS and tag not in self._pieces:
+                self._pieces.clear()
+            self._pieces[tag] = (self._pieces.get(tag, "") + piece)[:_LONGEST_LINE]
+        return tag + self._pieces.pop(tag)
 
     def _line(self, line: str) -> None:
         tag = _TAG.match(line)
