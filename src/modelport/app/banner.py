@@ -14,14 +14,20 @@ _MOST_ELEMENTS = 64  # a longer example is no help on a terminal
 
 
 def banner(
-    specs: list[ModelSpec], addresses: dict[str, str], loopback: bool, waiting: list[str]
+    specs: list[ModelSpec],
+    addresses: dict[str, str],
+    loopback: bool,
+    secure: list[str],
+    waiting: list[str],
 ) -> str:
-    """`waiting` are the models that load on demand."""
+    """`secure` are the ports that have TLS, and `waiting` the models that load on demand."""
+    web = "https://" if {"http", "sagemaker"} & {*secure} else "http://"
+    one_port = addresses.get("metrics") == addresses.get("http")
     forms = {
-        "http": "http://{}",
-        "sagemaker": "SageMaker: http://{}" if "http" in addresses else "http://{}",
+        "http": web + "{}",
+        "sagemaker": "SageMaker: " * ("http" in addresses) + web + "{}",
         "grpc": "gRPC: {}",
-        "metrics": "metrics: http://{}/metrics",
+        "metrics": f"metrics: {web if one_port else 'http://'}{{}}/metrics",
     }
     addresses = {name: addresses[name] for name in forms if name in addresses}
     first, *others = (forms[name].format(address) for name, address in addresses.items())
@@ -34,7 +40,7 @@ def banner(
         lines.append(f"  On demand ({len(waiting)}): {clip(', '.join(waiting))}")
     address = re.sub(r"^0\.0\.0\.0:", "127.0.0.1:", next(iter(addresses.values())))
     address = address.replace("[::]:", "[::1]:")
-    url, names = f"http://{address}", [*(spec.name for spec in specs), *waiting]
+    url, names = web + address, [*(spec.name for spec in specs), *waiting]
     if "http" in addresses:
         examples = (line for spec in specs if (line := _example(spec, url)))
         fallback = _model_url(names[0], url) if names else f"{url}/v2"
@@ -42,7 +48,7 @@ def banner(
     elif "sagemaker" in addresses:
         example = f"curl -i {shlex.quote(f'{url}/ping')}"
     else:
-        example = f"grpcurl -plaintext {shlex.quote(address)} list"
+        example = f"grpcurl {'' if secure else '-plaintext '}{shlex.quote(address)} list"
     return "\n".join([*lines, "Try it:", f"  {example}"])
 
 

@@ -12,10 +12,11 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
-from modelport.app import foreground, logs
+from modelport.app import certificates, foreground, logs
+from modelport.app.settings import Network
 from modelport.codecs import openai
 from modelport.core.errors import SetupError, clip
-from modelport.gateway import config, keys, sinks
+from modelport.gateway import config, keys, log_files
 from modelport.gateway.gateway import Gateway
 from modelport.gateway.journal import Journal
 from modelport.gateway.plan import Plan
@@ -26,6 +27,7 @@ from modelport.transport.client.pool import Pools
 from modelport.transport.connection import Connection
 from modelport.transport.listener import Listener
 from modelport.transport.reader import BodyLimit
+from modelport.transport.sink import console
 
 log = logging.getLogger(__name__)
 
@@ -44,18 +46,17 @@ class Options:
     timeout: float | None
     max_requests: int
     max_body_size: int
-    keep_alive: float
     exit_timeout_secs: float
 
 
 @contextlib.contextmanager
 def open_log() -> Iterator[Journal]:
     """access.log has the requests' lines, and the others have everything."""
-    everything = [sinks.console()]
+    everything = [console(2)]
     every_sink = list(everything)
     if folder := os.environ.get("ENV_LOG_DIR"):
-        everything.append(sinks.file(Path(folder, f"serving-{os.getpid()}.log")))
-        every_sink = [*everything, sinks.file(Path(folder, "access.log"))]
+        everything.append(log_files.sink(Path(folder, f"serving-{os.getpid()}.log")))
+        every_sink = [*everything, log_files.sink(Path(folder, "access.log"))]
     for sink in everything:
         logs.attach(logging.StreamHandler(sink), LogSettings(log_format="ISO8601"))
     journal = Journal(every_sink)
@@ -70,7 +71,10 @@ def open_log() -> Iterator[Journal]:
 class Portal:
     """Making one reads the files, and may raise SetupError."""
 
-    def __init__(self, options: Options, journal: Journal) -> None:
+    def __init__(self, options: Options, network: Network, journal: Journal) -> None:
+        """Of the `network`, only TLS and the limits on connections count."""
+        certificates.check(network)
+        self._network = network
         self._options = options
         self._plan = plan = _plan(options)
         self._host = options.host or os.environ.get("MODELPORT_HOST") or "127.0.0.1"
@@ -103,15 +107,17 @@ class Portal:
                 "%d requests need %d open files, and the hard limit (ulimit -Hn) is %d",
                 *(options.max_requests, needed, allowed),
             )
-        self._listener = listener = Listener(self._host, options.port, "--port")
+        self._listener = listener = Listener(
+            self._host, options.port, "--port", self._network.limits()
+        )
         await asyncio.gather(*(identity.refresh() for identity in identities))
         work = [identity.keep_fresh() for identity in identities]
         work += [self._file.follow(self._table.update)] if self._file else []
         self._tasks = list(map(asyncio.create_task, work))
         self._pools.start()
         connect = partial(Connection, self._gateway, self._limit, explain=openai.error_body)
-        await listener.open(connect, idle_seconds=options.keep_alive)
-        return self._banner(listener.address)
+        await listener.open(connect, certificates.context(self._network, certificates.HTTP))
+        return self._banner("https://" if listener.secure else "http://", listener.address)
 
     async def drain(self) -> bool:
         assert self._listener
@@ -131,12 +137,12 @@ class Portal:
             self._listener.close()
         self._pools.close()
 
-    def _banner(self, address: str) -> str:
-        lines = [f"modelport is serving on http://{address}"]
+    def _banner(self, scheme: str, address: str) -> str:
+        lines = [f"modelport is serving on {scheme}{address}"]
         for model in self._table.models.values():
             labels = ", ".join(upstream.label for upstream in model.upstreams)
             lines.append(f"  {model.name}: {clip(labels)}")
-        url = "http://" + address.replace("0.0.0.0:", "127.0.0.1:").replace("[::]:", "[::1]:")
+        url = scheme + address.replace("0.0.0.0:", "127.0.0.1:").replace("[::]:", "[::1]:")
         key = ' -H "Authorization: Bearer $KEY"' if self._plan.keys else ""
         return "\n".join([*lines, "Try it:", f"  curl {shlex.quote(f'{url}/v1/models')}{key}"])
 

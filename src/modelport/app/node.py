@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import threading
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
 
@@ -10,13 +11,16 @@ from modelport.app.banner import banner
 from modelport.app.ports import Ports
 from modelport.app.settings import Network, Settings
 from modelport.core.errors import ServingError, SetupError, listing
+from modelport.core.screening import Rules
 from modelport.engine import memory
 from modelport.engine.batcher import Room
 from modelport.engine.cache import Cache
 from modelport.engine.engine import Engine
 from modelport.engine.eviction import DemandRules
-from modelport.engine.model import Limits, Shared
+from modelport.engine.limits import Limits, TimeLimit
+from modelport.engine.model import Shared
 from modelport.engine.tracing import Tracer
+from modelport.formats import archives, store
 from modelport.formats.artifact import LoadOptions
 from modelport.formats.discovery import Catalog
 from modelport.protocols.sagemaker.endpoint import Endpoint
@@ -57,7 +61,10 @@ class Node:
         self.engine = Engine(catalog, settings.model_control_mode, options, shared, on_demand)
         self.engine.expect(self._sources, self._first)
         regions = Regions(settings.allow_client_shm)
-        self.service = Service(self.engine, settings.strict_readiness, regions, logs)
+        rules = Rules(
+            settings.max_json_depth, settings.max_form_parts, settings.max_tensor_elements
+        )
+        self.service = Service(self.engine, settings.strict_readiness, regions, logs, rules)
         self.ports = Ports(self.service, replace(endpoint, default_model=default))
         self._patience = settings.exit_timeout_secs
 
@@ -69,13 +76,14 @@ class Node:
         on_loaded()
         specs = [spec for spec, _ in self.engine.statistics()]
         waiting = list(self.engine.demand.found) if self.engine.demand else []
-        return banner(specs, addresses, self.ports.loopback_only, waiting)
+        return banner(specs, addresses, self.ports.loopback_only, self.ports.secure, waiting)
 
     async def load(self) -> dict[str, str]:
         """Returns the failures that the server must stop for, by model."""
         fatal = self._settings.exit_on_error
+        threading.Thread(target=store.sweep, name="modelport-files", daemon=True).start()
         failures = await self.engine.start(self._sources, self._first, fatal)
-        self.engine.keep_polling(self._settings.repository_poll_secs)
+        self.engine.keep_polling(self._settings.repository_poll_secs, failures)
         return failures if fatal else {}
 
     async def drain(self) -> bool:
@@ -99,6 +107,7 @@ class Node:
         await asyncio.sleep(0)  # for the refusals that are on their way
         self.ports.close()
         self.service.regions.unregister("")
+        self.service.helpers.close()
 
 
 def _demand_rules(settings: Settings) -> DemandRules | None:
@@ -157,7 +166,7 @@ def _load_options(settings: Settings, endpoint: Endpoint, alone: bool) -> LoadOp
         auto_complete=not settings.disable_auto_complete_config,
         config_name=settings.model_config_name,
         backend_config=compound_flags.backend_config(settings.backend_config),
-        max_archive_size=settings.max_archive_size,
+        archive_limit=archives.Limit(settings.max_archive_size, settings.max_archive_entries),
         crowd=settings.on_demand or endpoint.multi_model,
         default_model=endpoint.default_model,
         script=hosting.script(alone, settings.trust_remote_code),
@@ -166,12 +175,18 @@ def _load_options(settings: Settings, endpoint: Endpoint, alone: bool) -> LoadOp
 
 
 def _shared(settings: Settings) -> Shared:
+    seconds = settings.execution_timeout
     limits = Limits(
         room=Room(settings.max_queue_size, settings.max_queue_bytes),
         load_timeout=settings.load_timeout,
         load_threads=settings.model_load_thread_count,
         finalize_timeout=max(settings.exit_timeout_secs, _FINALIZE_AT_LEAST),
         replay=not settings.no_replay,
+        execution=None if seconds is None else TimeLimit(seconds),
+        request_timeout=settings.request_timeout or 0,
+        tensor_elements=settings.max_tensor_elements,
+        worker_memory=settings.max_worker_memory,
+        worker_failures=settings.max_worker_failures,
     )
     cache_size = compound_flags.cache_size(settings.cache_config)
     try:

@@ -8,10 +8,11 @@ from functools import partial
 
 import msgspec
 
-from modelport.app import compound_flags
+from modelport.app import certificates, compound_flags
 from modelport.app.settings import Network, Web
 from modelport.core.errors import Code, SetupError
 from modelport.protocols import prometheus
+from modelport.protocols.intake import Intake
 from modelport.protocols.kserve import v1
 from modelport.protocols.lookup import EngineLookup
 from modelport.protocols.openai import OpenAI
@@ -22,12 +23,13 @@ from modelport.protocols.torchserve import grpc_inference, inference
 from modelport.protocols.torchserve.front import Front
 from modelport.protocols.torchserve.predict import Predictor
 from modelport.protocols.v2 import routes as v2
-from modelport.protocols.v2.infer import Intake
 from modelport.protocols.v2.service import Service
 from modelport.protocols.v2_grpc import methods as v2_grpc
+from modelport.transport import keys
 from modelport.transport.access import Access, Area
 from modelport.transport.connection import Connection
 from modelport.transport.grpc.methods import Methods
+from modelport.transport.limits import Limits
 from modelport.transport.listener import Listener
 from modelport.transport.reader import BodyLimit
 from modelport.transport.routes import Routes
@@ -45,6 +47,10 @@ class Ports:
         self._listeners: dict[str, Listener] = {}
 
     @property
+    def secure(self) -> list[str]:
+        return [name for name, listener in self._listeners.items() if listener.secure]
+
+    @property
     def loopback_only(self) -> bool:
         return all(listener.loopback for listener in self._listeners.values())
 
@@ -54,6 +60,7 @@ class Ports:
             raise SetupError("the server is listening already")
         if not (network.allow_http or network.allow_grpc or network.allow_sagemaker):
             raise SetupError("with both HTTP and gRPC off, there is nothing to serve on")
+        certificates.check(network)
         network = _within_safe_range(network)
         host = network.http_address or os.environ.get("MODELPORT_HOST") or "127.0.0.1"
         metrics = network.metrics_address or host, network.metrics_port
@@ -66,7 +73,7 @@ class Ports:
             if network.allow_grpc:
                 await self._open_grpc(network, network.grpc_address or host)
             if network.allow_metrics and not one_port:
-                await self._open_metrics(*metrics)
+                await self._open_metrics(network, *metrics)
         except BaseException:
             self.close()
             raise
@@ -78,8 +85,8 @@ class Ports:
 
     def routes(self, web: Web, loopback: bool, metrics: bool) -> Routes:
         restricted, forwarded = web_rules(web)
-        access = Access(api_keys(), restricted, loopback or web.allow_remote_management)
-        routes, intake = Routes(access), Intake(web.http_max_input_size, forwarded)
+        access = Access(keys.read(), restricted, loopback, web.allow_remote_management)
+        routes, intake = Routes(access), Intake(self._service, web.http_max_input_size, forwarded)
         v2.add_routes(routes, self._service, intake)
         sagemaker.add_routes(routes, self._service, intake, self._endpoint, own_port=False)
         self._add_body_routes(routes, access, intake)
@@ -87,14 +94,16 @@ class Ports:
             prometheus.add_routes(routes, self._service.engine)
         return routes
 
-    def bind(self, name: str, host: str, port: int, setting: str, shared: bool = False) -> Listener:
+    def bind(
+        self, name: str, host: str, port: int, setting: str, limits: Limits, shared: bool = False
+    ) -> Listener:
         """Its caller opens it. It drains and closes with the others."""
-        self._listeners[name] = Listener(host, port, setting, shared)
+        self._listeners[name] = Listener(host, port, setting, limits, shared)
         return self._listeners[name]
 
     def predictor(self, intake: Intake, keyed: bool) -> Predictor:
         """Models that are no archives read a body as they do on /invocations."""
-        return Predictor(Invoker(self._service, intake, None).invoke, keyed)
+        return Predictor(intake, Invoker(self._service, intake, None).invoke, keyed)
 
     async def drain(self) -> None:
         """Metrics are served meanwhile."""
@@ -106,27 +115,28 @@ class Ports:
             self._listeners.popitem()[1].close()
 
     async def _open_http(self, network: Network, host: str, metrics: bool) -> None:
-        listener = self._bind("http", host, network.http_port, network.reuse_http_port)
+        listener = self._bind(network, "http", host, network.http_port, network.reuse_http_port)
         routes = self.routes(network, listener.loopback, metrics)
-        await listener.open(partial(Connection, routes, BodyLimit(network.http_max_input_size)))
+        await _serve(listener, routes, network)
 
     async def _open_sagemaker(self, network: Network, host: str) -> None:
         """The platform loads models from beyond loopback, and has no key to give."""
         restricted, forwarded = web_rules(network)
-        routes = Routes(Access(api_keys(), restricted, open_management=True))
-        intake = Intake(network.http_max_input_size, forwarded)
+        listener = self._bind(network, "sagemaker", host, network.sagemaker_port)
+        is_open = not listener.loopback or network.allow_remote_management
+        routes = Routes(Access(keys.read(), restricted, listener.loopback, is_open))
+        intake = Intake(self._service, network.http_max_input_size, forwarded)
         sagemaker.add_routes(routes, self._service, intake, self._endpoint, own_port=True)
-        listener = self._bind("sagemaker", host, network.sagemaker_port)
-        await listener.open(partial(Connection, routes, BodyLimit(network.http_max_input_size)))
+        await _serve(listener, routes, network)
 
     async def _open_grpc(self, network: Network, host: str) -> None:
-        listener = self._bind("grpc", host, network.grpc_port, network.reuse_grpc_port)
+        listener = self._bind(network, "grpc", host, network.grpc_port, network.reuse_grpc_port)
         restricted = compound_flags.restrictions(
             "--grpc-restricted-protocol", network.grpc_restricted_protocol, "triton-grpc-protocol-"
         )
-        is_open = listener.loopback or network.allow_remote_management
+        is_open = network.allow_remote_management
         methods = Methods(
-            Access(api_keys(), restricted, is_open, refusal=Code.UNAVAILABLE),
+            Access(keys.read(), restricted, listener.loopback, is_open, refusal=Code.UNAVAILABLE),
             network.grpc_max_input_size,
             _GZIP_LEVELS[network.grpc_infer_response_compression_level],
         )
@@ -135,29 +145,26 @@ class Ports:
         )
         v2_grpc.add_methods(methods, self._service, forwarded)
         lookup = EngineLookup(self._service.engine)
-        grpc_inference.add_methods(methods, lookup, self._service.is_ready)
-        context = None
+        intake = Intake(self._service, network.http_max_input_size, None)
+        grpc_inference.add_methods(methods, lookup, intake, self._service.is_ready)
+        own = callers = None
         if network.grpc_use_ssl or network.grpc_use_ssl_mutual:
-            from modelport.transport import tls
-
-            authority = network.grpc_root_cert if network.grpc_use_ssl_mutual else None
-            context = tls.server_context(
-                "h2",
-                network.grpc_server_cert,
-                network.grpc_server_key,
-                ("--grpc-server-cert", "--grpc-server-key"),
-                authority,
-            )
+            certificate = "--grpc-server-cert", network.grpc_server_cert
+            own = certificate, ("--grpc-server-key", network.grpc_server_key)
+        if network.grpc_use_ssl_mutual:
+            callers = "--grpc-root-cert", network.grpc_root_cert
+        context = certificates.context(network, certificates.GRPC, own, callers)
         await listener.open(methods.connection, context)
 
-    async def _open_metrics(self, host: str, port: int) -> None:
-        routes = Routes(Access((), {}, open_management=False))
+    async def _open_metrics(self, network: Network, host: str, port: int) -> None:
+        routes = Routes(Access())
         prometheus.add_routes(routes, self._service.engine)
-        await self._bind("metrics", host, port).open(partial(Connection, routes, NO_BODY))
+        listener = self._bind(network, "metrics", host, port)
+        await listener.open(partial(Connection, routes, NO_BODY))
 
     def _warn_if_unmanageable(self, network: Network) -> None:
         exposed = any(not v.loopback for k, v in self._listeners.items() if k in ("http", "grpc"))
-        keyed = api_keys() or network.http_restricted_api or network.grpc_restricted_protocol
+        keyed = keys.read() or network.http_restricted_api or network.grpc_restricted_protocol
         if (
             exposed
             and self._service.engine.mode == "explicit"
@@ -168,8 +175,10 @@ class Ports:
                 "or --allow-remote-management=true"
             )
 
-    def _bind(self, name: str, host: str, port: int, shared: bool = False) -> Listener:
-        return self.bind(name, host, port, f"--{name}-port", shared)
+    def _bind(
+        self, network: Network, name: str, host: str, port: int, shared: bool = False
+    ) -> Listener:
+        return self.bind(name, host, port, f"--{name}-port", network.limits(), shared)
 
     def _add_body_routes(self, routes: Routes, access: Access, intake: Intake) -> None:
         """TorchServe's predictions, KServe v1 and OpenAI's routes."""
@@ -185,6 +194,11 @@ class Ports:
         OpenAI(self._service.engine, intake).add_routes(
             routes, access, Front(kserve, own_errors=False)
         )
+
+
+async def _serve(listener: Listener, routes: Routes, network: Network) -> None:
+    connect = partial(Connection, routes, BodyLimit(network.http_max_input_size))
+    await listener.open(connect, certificates.context(network, certificates.HTTP))
 
 
 def web_rules(web: Web) -> tuple[dict[Area, tuple[str, str]], re.Pattern[str] | None]:
@@ -214,9 +228,3 @@ def _within_safe_range(network: Network) -> Network:
                     f"the {name} port {port} is outside SageMaker's safe port range, {first}-{last}"
                 )
     return msgspec.structs.replace(network, **moved)
-
-
-def api_keys() -> list[str]:
-    return [
-        key.strip() for key in os.environ.get("MODELPORT_API_KEYS", "").split(",") if key.strip()
-    ]

@@ -86,6 +86,7 @@ class Passage:
         def begin() -> None:
             self._background.while_draining.add(self._end_if_abandoned)
             if timeout is not None:
+                request.deadline = time.monotonic_ns() + int(min(timeout, 1e9) * 1e9)
                 late = ServingError(
                     f"it did not finish within {timeout:g} s", Code.DEADLINE_EXCEEDED
                 )

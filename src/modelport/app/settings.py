@@ -2,19 +2,21 @@
 
 import difflib
 import os
-import re
 from collections.abc import Mapping
 from typing import Annotated, Literal, TypeVar
 
 import msgspec
 from msgspec import Meta
 
+from modelport.core import units
 from modelport.core.errors import SetupError
+from modelport.transport.limits import Limits
 
 _Count = Annotated[int, Meta(ge=1)]
 _Seconds = Annotated[float, Meta(ge=0, le=1e9)]
+_SomeSeconds = Annotated[float, Meta(gt=0, le=1e9)]
 _Port = Annotated[int, Meta(ge=0, le=65535)]
-_SIZES = ("memory_budget", "max_archive_size")  # in bytes, or as text with a unit
+_SIZES = ("memory_budget", "max_archive_size", "max_worker_memory")  # bytes, or text with a unit
 
 
 class Settings(msgspec.Struct, frozen=True, kw_only=True):
@@ -24,8 +26,9 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
     repository_poll_secs: _Seconds = 15
     on_demand: bool = False
     memory_budget: _Count | None = None
-    idle_unload: Annotated[float, Meta(gt=0, le=1e9)] | None = None
+    idle_unload: _SomeSeconds | None = None
     max_archive_size: _Count | None = None
+    max_archive_entries: _Count = 1_000_000
     instances: Annotated[int, Meta(ge=1, le=1024)] | None = None
     threads: Annotated[int, Meta(ge=1, le=4096)] | None = None
     max_batch_size: Annotated[int, Meta(ge=0, lt=2**31)] | None = None
@@ -40,6 +43,13 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
     model_load_thread_count: _Count = 4
     max_queue_size: _Count = 10_000
     max_queue_bytes: _Count = 1 << 30
+    max_json_depth: Annotated[int, Meta(ge=8, le=900)] = 256
+    max_form_parts: _Count = 10_000
+    max_tensor_elements: Annotated[int, Meta(ge=1, le=2**40)] = 2**32
+    max_worker_memory: _Count | None = None
+    max_worker_failures: Annotated[int, Meta(ge=0)] = 10
+    execution_timeout: _Seconds | None = None
+    request_timeout: _Seconds | None = None
     load_timeout: _Seconds = 600
     exit_timeout_secs: _Seconds = 30
     exit_on_error: bool = True
@@ -81,6 +91,19 @@ class Network(Web, frozen=True, kw_only=True):
     sagemaker_address: str | None = None
     sagemaker_port: _Port = 8080
     sagemaker_safe_port_range: Annotated[str, Meta(pattern=r"^([0-9]{1,5}-[0-9]{1,5})?$")] = ""
+    tls_cert: str = ""
+    tls_key: str = ""
+    tls_client_ca: str = ""
+    max_header_size: Annotated[int, Meta(ge=1024, lt=2**31)] = Limits.max_header_size
+    max_connections: _Count = Limits.max_connections
+    max_pipelined_requests: _Count = Limits.max_pipelined_requests
+    max_streams: Annotated[int, Meta(ge=1, lt=2**31)] = Limits.max_streams
+    max_stream_resets: _Count = Limits.max_stream_resets
+    stall_timeout: _SomeSeconds = Limits.stall_timeout
+    keep_alive: _SomeSeconds = Limits.keep_alive
+
+    def limits(self) -> Limits:
+        return Limits(**{name: getattr(self, name) for name in Limits.__dataclass_fields__})
 
 
 Kind = TypeVar("Kind", Settings, Web, Network)
@@ -111,12 +134,15 @@ def read(kind: type[Kind], given: Mapping[str, object]) -> Kind:
 
 
 def _bytes(name: str, text: str) -> int:
-    """`GB` is a power of ten. `GiB` is one of two, and so is `G`, as it is to Docker."""
-    match = re.fullmatch(r"([0-9]{1,19}(?:\.[0-9]+)?) ?(?:([kmgt])(i?b?)|b?)", text.strip().lower())
-    if not match:
+    if (size := units.size(text)) is None:
         raise SetupError(f"option `{name}` is {text!r}; expected a size such as 4GiB or 500MB")
-    power = " kmgt".index(match[2] or " ")
-    return int(float(match[1]) * (1000 if match[3] == "b" else 1024) ** power)
+    return size
+
+
+def from_flags(kind: type[Kind], flags: object) -> Kind:
+    """A flag that a command lacks, or that is None, is left at its default."""
+    values = {name: getattr(flags, name, None) for name in kind.__struct_fields__}
+    return read(kind, {name: value for name, value in values.items() if value is not None})
 
 
 def _plain(value: object) -> object:

@@ -4,7 +4,7 @@ import argparse
 import dataclasses
 from collections.abc import Callable
 
-from modelport.cli import values
+from modelport.cli import serve_flags, values
 from modelport.core.errors import SetupError
 
 _EXAMPLES = """\
@@ -44,8 +44,8 @@ def add_command(add_parser: Callable[..., argparse.ArgumentParser]) -> None:
     )
     add("--max-requests", "N", values.integer(1, 10**6), 1000, "open at once; more get a 503")
     add("--max-body-size", "N", values.integer(1), 64 << 20, "bytes in a request")
-    add("--keep-alive", "SECONDS", _some_seconds, 60, "for which a caller's connection may idle")
     add("--exit-timeout-secs", "SECONDS", values.seconds, 30, "for requests to end after a signal")
+    serve_flags.add_port_flags(parser, keep_alive=60)
 
 
 def _some_seconds(text: str) -> float:
@@ -57,12 +57,12 @@ def _some_seconds(text: str) -> float:
 def _run(given: argparse.Namespace) -> int:
     import uvloop
 
-    from modelport.app import foreground, gateway
+    from modelport.app import foreground, gateway, settings
 
     if given.paths:
         raise SetupError(f"`{given.paths[0]}` is no flag; a config goes after --config")
     names = [field.name for field in dataclasses.fields(gateway.Options)]
     options = gateway.Options(**{name: getattr(given, name) for name in names})
     with gateway.open_log() as journal:
-        portal = gateway.Portal(options, journal)
+        portal = gateway.Portal(options, settings.from_flags(settings.Network, given), journal)
         return uvloop.run(foreground.run(portal, portal.start))

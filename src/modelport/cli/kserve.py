@@ -7,6 +7,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from modelport.app import output
 from modelport.cli import torchserve, values
 from modelport.core.errors import SetupError, clip, listing
 
@@ -34,6 +35,7 @@ def add_command(add_parser: Callable[..., argparse.ArgumentParser]) -> None:
     torchserve.add_flags(parser)
 
 
+@output.relayed()
 @torchserve.head_start()
 def _run(given: argparse.Namespace) -> int:
     from modelport.app import logs
@@ -64,7 +66,8 @@ def _run(given: argparse.Namespace) -> int:
     found = usual | {key: value for key, value in found.items() if value.text.strip()}
     found["disable_token_authorization"] = Value("true", "the default")
     ports = KServePorts(given.http_port, given.grpc_port, protocol)
-    station = Station(_with_a_model(config.read(found)), None, log_settings, ports)
+    chosen, flags = _with_a_model(config.read(found)), torchserve.read_flags(given)
+    station = Station(chosen, None, log_settings, flags, ports)
     torchserve.notice_unused(found, given)
     return torchserve.serve(station, lambda: None)
 

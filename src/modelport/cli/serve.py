@@ -5,7 +5,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import TYPE_CHECKING
 
-from modelport.app import settings
+from modelport.app import output, settings
 from modelport.cli import serve_flags, triton_flags
 from modelport.core.errors import SetupError
 
@@ -54,6 +54,7 @@ def run(given: argparse.Namespace) -> int:
     return start(given, None, lambda: None)
 
 
+@output.relayed()
 def start(
     given: argparse.Namespace, container: "Endpoint | None", on_ready: Callable[[], None]
 ) -> int:
@@ -78,14 +79,9 @@ def start(
         given.log_format,
     )
     logs.configure(log_settings)
-    network = _chosen(settings.Network, given)
-    node = Node(given.paths, _chosen(settings.Settings, given), log_settings, container)
+    network = settings.from_flags(settings.Network, given)
+    node = Node(given.paths, settings.from_flags(settings.Settings, given), log_settings, container)
     status = uvloop.run(foreground.run(node, partial(node.start, network, ready)))
     if status and given.log_file:
         raise SetupError(f"stopped on an error; see {given.log_file}")
     return status
-
-
-def _chosen(kind: type[settings.Kind], given: argparse.Namespace) -> settings.Kind:
-    values = {name: getattr(given, name) for name in kind.__struct_fields__}
-    return settings.read(kind, {name: v for name, v in values.items() if v is not None})

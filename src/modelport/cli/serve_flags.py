@@ -1,4 +1,7 @@
-"""The flags of `modelport serve`. Their names and defaults are those of `app.settings`."""
+"""The flags of `modelport serve`, some of which other commands share.
+
+Their names and defaults are those of `app.settings`.
+"""
 
 import argparse
 from collections.abc import Callable
@@ -15,13 +18,15 @@ _DEFAULTS = msgspec.structs.asdict(Settings()) | msgspec.structs.asdict(Network(
 class _Group:
     """A flag that is not given is None, so that the default of its setting holds."""
 
-    def __init__(self, parser: argparse.ArgumentParser, title: str) -> None:
+    def __init__(self, parser: argparse.ArgumentParser, title: str, **defaults: float) -> None:
         self._add = parser.add_argument_group(title).add_argument
+        self._defaults = _DEFAULTS | defaults
+        parser.set_defaults(**defaults)
 
     def value(
         self, flag: str, metavar: str, what: str, kind: Callable[[str], object] = str, **more: Any
     ) -> None:
-        default = _DEFAULTS.get(flag[2:].replace("-", "_"), more.get("default"))
+        default = self._defaults.get(flag[2:].replace("-", "_"), more.get("default"))
         shown = "" if default in (None, "") else f" (default: {str(default).lower()})"
         self._add(flag, metavar=metavar, type=kind, help=what + shown, **more)
 
@@ -49,7 +54,51 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     _network(_Group(parser, "network"))
     _access(_Group(parser, "access"))
     _limits(_Group(parser, "limits and failures"))
+    add_shared_flags(parser)
     _log(_Group(parser, "log"))
+
+
+def add_shared_flags(parser: argparse.ArgumentParser) -> None:
+    """For every command that runs models."""
+    add = _Group(parser, "deadlines, workers and bodies")
+    add.seconds("--execution-timeout", "time for a call to a model; 0 for no limit (default: 600)")
+    add.seconds("--request-timeout", "the deadline of a request that brings none")
+    add.value(
+        "--max-worker-memory", "SIZE", "replace a larger worker (default: 80%% of the memory)"
+    )
+    add.number("--max-worker-failures", "replace a worker after so many in a row; 0 for never", 0)
+    add.number("--max-json-depth", "arrays and objects inside each other", 8, 900)
+    add.number("--max-form-parts", "parts of a multipart form")
+    add.number("--max-tensor-elements", "elements of an input", 1, 2**40)
+    add.value(
+        "--max-archive-size",
+        "SIZE",
+        "what an archive may expand to (default: 100 times its size, and at least 1GiB)",
+    )
+    add.number("--max-archive-entries", "files and folders in an archive")
+    add = add_port_flags(parser)
+    add.number("--max-streams", "open gRPC calls on a connection")
+    add.number("--max-stream-resets", "calls that a connection may cancel in ten seconds")
+    add.switch(
+        "--allow-remote-management",
+        "beyond loopback, let callers with no key load models and change settings",
+        nargs="?",
+        const=True,
+    )
+
+
+def add_port_flags(parser: argparse.ArgumentParser, **defaults: float) -> _Group:
+    """For every command that listens."""
+    add = _Group(parser, "connections", **defaults)
+    add.value("--tls-cert", "FILE", "serve over TLS, with this certificate in PEM")
+    add.value("--tls-key", "FILE", "its key, unless that is in the same file")
+    add.value("--tls-client-ca", "FILE", "take only callers with a certificate that this signed")
+    add.number("--max-header-size", "bytes in a request's line and headers", 1024)
+    add.number("--max-connections", "on each port")
+    add.number("--max-pipelined-requests", "requests that may wait on one connection")
+    add.seconds("--stall-timeout", "for which a caller may hardly send, or not read")
+    add.seconds("--keep-alive", "for which a connection may idle")
+    return add
 
 
 def _models(add: _Group) -> None:
@@ -100,12 +149,6 @@ def _network(add: _Group) -> None:
 
 
 def _access(add: _Group) -> None:
-    add.switch(
-        "--allow-remote-management",
-        "beyond loopback, let callers with no key load models and change settings",
-        nargs="?",
-        const=True,
-    )
     add.switch("--allow-client-shm", "let callers use shared memory", nargs="?", const=True)
     for flag in ("--http-restricted-api", "--grpc-restricted-protocol"):
         add.repeated(flag, "AREA,...:HEADER=VALUE", "calls that need this header")
@@ -121,11 +164,6 @@ def _limits(add: _Group) -> None:
     add.number("--grpc-max-input-size", "bytes in a message, once inflated")
     add.number("--max-queue-size", "requests that may wait for each model")
     add.number("--max-queue-bytes", "bytes of input that may wait for each model")
-    add.value(
-        "--max-archive-size",
-        "SIZE",
-        "what an archive may expand to (default: 100 times its size, and at least 1GiB)",
-    )
     add.seconds("--load-timeout", "time for an instance to load and warm up")
     add.seconds("--exit-timeout-secs", "time for requests to finish after SIGTERM")
     add.switch("--exit-on-error", "exit if a model fails to load at start")

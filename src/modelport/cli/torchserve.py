@@ -12,6 +12,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 import modelport
+from modelport.app import output, settings
+from modelport.app.settings import Network, Settings
+from modelport.cli import serve_flags
 from modelport.core.errors import SetupError
 
 if TYPE_CHECKING:
@@ -66,6 +69,12 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     add("--no-replay", action="store_true", help="never run a request a second time")
     for names in _FOR_JAVA:
         add(*names, metavar="PATH", help="has no effect, as there is no Java")
+    serve_flags.add_shared_flags(parser)
+
+
+def read_flags(given: argparse.Namespace) -> tuple[Settings, Network]:
+    """Those that are modelport's own."""
+    return settings.from_flags(Settings, given), settings.from_flags(Network, given)
 
 
 def read_values(path: Path | None, given: argparse.Namespace) -> dict[str, "Value"]:
@@ -132,6 +141,7 @@ def head_start() -> Iterator[None]:
         yield
 
 
+@output.relayed()
 @head_start()
 def _start(given: argparse.Namespace, on_ready: Callable[[], None]) -> int:
     from modelport.app import logs
@@ -149,7 +159,7 @@ def _start(given: argparse.Namespace, on_ready: Callable[[], None]) -> int:
     chosen = config.read(values)
     if not chosen.model_store:
         raise SetupError("there is no model store; pass --model-store DIR, or set `model_store`")
-    station = Station(chosen, None if given.ncs else values, log_settings)
+    station = Station(chosen, None if given.ncs else values, log_settings, read_flags(given))
     with contextlib.suppress(OSError, SetupError):  # standard error has it all too
         snapshots.log_folder().mkdir(parents=True, exist_ok=True)
         logs.configure(LogSettings(str(snapshots.log_folder() / "ts_log.log")))

@@ -5,6 +5,8 @@ from functools import lru_cache
 
 from modelport.core.errors import Code, ServingError, clip
 
+SMALL = 1 << 20  # bytes that take a few milliseconds, either way
+
 _GZIP, _ZLIB = 16 + zlib.MAX_WBITS, zlib.MAX_WBITS
 
 
@@ -30,6 +32,16 @@ def decompress(body: bytes, encoding: bytes, limit: int, flag: str) -> bytes:
     if not inflater.eof or inflater.unused_data:
         raise ServingError(f"the body is not one whole {name} stream")
     return data
+
+
+def decompress_small(body: bytes, encoding: bytes, limit: int, flag: str) -> bytes | None:
+    """None if it is so large that other requests should not wait for it."""
+    try:
+        return decompress(body, encoding, min(limit, SMALL), flag)
+    except ServingError as error:
+        if error.code == Code.TOO_LARGE and limit > SMALL:
+            return None
+        raise
 
 
 @lru_cache(maxsize=64)

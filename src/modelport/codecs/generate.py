@@ -9,14 +9,16 @@ from modelport.codecs.v2_parameters import check_parameters
 from modelport.core.errors import ServingError
 from modelport.core.media import read_json
 from modelport.core.messages import Request, Response
+from modelport.core.screening import Rules, check_depth
 from modelport.core.spec import ModelSpec, TensorSpec
 from modelport.core.tensor import MAX_RANK, Shape, Tensor
 
 _GUESSES = ((str, "BYTES"), (float, "FP64"), (int, "INT64"), (bool, "BOOL"))
 
 
-def decode(body: bytes, spec: ModelSpec) -> Request:
+def decode(body: bytes, spec: ModelSpec, rules: Rules) -> Request:
     """A field that names an input is that input. Any other is a parameter."""
+    check_depth(body, rules.json_depth)
     fields = read_json(body)
     if not isinstance(fields, dict):
         raise ServingError("the body is not a JSON object; expected one field for each input")

@@ -9,11 +9,11 @@ import numpy as np
 from modelport.codecs import grpc_schema, v2_parameters
 from modelport.codecs.classification import classify
 from modelport.codecs.grpc_schema import Message, message_class, plain_values
-from modelport.codecs.v2_parameters import NO_WISHES, Locate, Wishes
+from modelport.codecs.v2_parameters import MANY_ELEMENTS, NO_WISHES, Locate, SlowError, Wishes
 from modelport.core.errors import ServingError, clip
 from modelport.core.messages import Parameters, Request, Response
 from modelport.core.spec import ModelSpec
-from modelport.core.tensor import DTYPES, Buffer, Shape, Tensor, check_size, pack_strings
+from modelport.core.tensor import DTYPES, MAX_RANK, Buffer, Shape, Tensor, check_size, pack_strings
 
 _InferRequest = message_class("inference.ModelInferRequest")
 _InferResponse = message_class("inference.ModelInferResponse")
@@ -38,7 +38,7 @@ _RAW_INPUT = 0x3A
 _TAGS = range(0x0A, _RAW_INPUT + 1, 8)  # of a request's seven fields; a length follows each
 _LARGE = 32 << 10
 
-Parsed = tuple[Message, list[Buffer]]  # a request, and its `raw_input_contents`
+Parsed = tuple[Message, list[Buffer], bytes]  # a request, its `raw_input_contents`, and its bytes
 
 
 def version_number(text: str) -> int | None:
@@ -51,14 +51,23 @@ def parse(data: bytes) -> Parsed:
     """Protobuf would copy a large tensor twice, so that is left where it is (`w3-grpc`)."""
     apart = _set_raw_apart(data) if len(data) > _LARGE else None
     message = grpc_schema.parse(_InferRequest, data if apart is None else apart[0])
-    return message, message.raw_input_contents[:] if apart is None else apart[1]
+    return message, message.raw_input_contents[:] if apart is None else apart[1], data
 
 
-def decode(parsed: Parsed, locate: Locate) -> tuple[Request, Wishes]:
-    (message, raw), tensors, used = parsed, [], 0
+def read_patiently(data: bytes, most_elements: int) -> tuple[Request, Wishes]:
+    return decode(parse(data), v2_parameters.nowhere, most_elements, patient=True)
+
+
+def decode(
+    parsed: Parsed, locate: Locate, most_elements: int, patient: bool = False
+) -> tuple[Request, Wishes]:
+    """Unless it is `patient`, it may raise SlowError."""
+    (message, raw, data), tensors, used = parsed, [], 0
+    if len(data) > MANY_ELEMENTS and not patient and _is_slow(message, bool(raw)):
+        raise SlowError
     for item in message.inputs[:]:  # a slice is quicker to walk than the field
         name, datatype, shape = item.name, item.datatype, tuple(item.shape[:])
-        size = _raw_size(name, datatype, shape)
+        size = _raw_size(name, datatype, shape, most_elements)
         tensor = None
         if item.parameters:
             given = plain_values(item.parameters)
@@ -123,11 +132,11 @@ def stream_error(error: ServingError, model: str, version: str, id: str, final: 
 
 
 # The same few tensors are described in every request and answer (benchmark `w2`).
-def _raw_size(name: str, datatype: str, shape: Shape) -> int:
+def _raw_size(name: str, datatype: str, shape: Shape, most_elements: int) -> int:
     """In bytes, or -1 if the shape does not tell."""
     size = _SIZES.get((datatype, shape))
     if size is None:
-        v2_parameters.check_input(name, datatype, shape)
+        v2_parameters.check_input(name, datatype, shape, most_elements)
         size = -1 if datatype == "BYTES" else math.prod(shape) * DTYPES[datatype].itemsize
         if len(_SIZES) >= 1024:
             _SIZES.clear()
@@ -166,6 +175,17 @@ def _details(request_id: str, parameters: Parameters) -> bytes:
             parameter.string_param = _text(str(value))
     data: bytes = message.SerializeToString()
     return data
+
+
+def _is_slow(message: Message, has_raw: bool) -> bool:
+    """Strings and typed contents are read one by one; numbers a tenth as slowly."""
+    count = len(message.inputs) * 10
+    for item in message.inputs[:1000]:
+        if has_raw and item.datatype == "BYTES":
+            count += math.prod(item.shape[:MAX_RANK])
+        for field, values in item.contents.ListFields():
+            count += len(values) // (1 if field.name == "bytes_contents" else 10)
+    return count > MANY_ELEMENTS
 
 
 def _typed_input(name: str, datatype: str, shape: Shape, contents: Any) -> Tensor:

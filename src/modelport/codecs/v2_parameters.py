@@ -1,14 +1,14 @@
 """What the parameters of a v2 request mean, over HTTP and gRPC alike."""
 
-import math
 from collections.abc import Callable
 from typing import Any, Protocol
 
 from modelport.codecs import json_data
 from modelport.core.errors import ServingError, clip
 from modelport.core.messages import Parameters
-from modelport.core.tensor import DTYPES, MAX_RANK, Shape, Tensor, check_size
+from modelport.core.tensor import DTYPES, MAX_RANK, Shape, Tensor, check_elements, check_size
 
+MANY_ELEMENTS = 30_000  # one by one, they take some 10 ms
 RESERVED: dict[str, tuple[type, ...]] = {
     "sequence_id": (int, str),
     "sequence_start": (bool,),
@@ -56,6 +56,15 @@ class Wishes:
 NO_WISHES = Wishes()
 
 
+class SlowError(Exception):
+    """Reading or writing this takes long, so other requests should not wait for it."""
+
+
+def nowhere(region: str, offset: int, size: int) -> Window:
+    """A `Locate` for another process, which has no regions."""
+    raise ServingError("shared memory cannot be used beside so much other data")
+
+
 def check_parameters(given: dict[str, Any]) -> Parameters:
     for name, value in given.items():
         allowed = RESERVED.get(name, (str, int, float, bool))
@@ -72,20 +81,19 @@ def check_parameters(given: dict[str, Any]) -> Parameters:
     return given
 
 
-def check_input(name: str, datatype: str, shape: Shape) -> None:
+def check_input(name: str, datatype: str, shape: Shape, most_elements: int) -> None:
     """Before anything is sized by the shape."""
     if datatype not in DTYPES:
         raise ServingError(
             f"input `{clip(name)}` has datatype `{clip(datatype)}`; "
             f"expected one of {', '.join(DTYPES)}"
         )
-    if not shape or (min(shape) > 0 and len(shape) <= MAX_RANK and max(shape) <= 1 << 40):
-        return
-    if len(shape) > MAX_RANK or min(shape) < 0 or math.prod(size or 1 for size in shape) > 1 << 40:
+    if len(shape) > MAX_RANK or min(shape, default=0) < 0:
         raise ServingError(
             f"input `{clip(name)}` has shape {clip(list(shape))}; expected at most {MAX_RANK} "
             "sizes, none negative, that match its data"
         )
+    check_elements(name, shape, most_elements)
 
 
 def shared_input(

@@ -7,8 +7,10 @@ import msgspec
 
 from modelport.codecs import json_data, v2_envelope
 from modelport.codecs.v2_parameters import (
+    MANY_ELEMENTS,
     NO_WISHES,
     Locate,
+    SlowError,
     Wishes,
     check_input,
     check_parameters,
@@ -17,16 +19,29 @@ from modelport.codecs.v2_parameters import (
 )
 from modelport.core.errors import ServingError, clip, listing
 from modelport.core.messages import Request
+from modelport.core.screening import Rules, check_depth
 from modelport.core.spec import ModelSpec
 from modelport.core.tensor import DTYPES, Buffer, Tensor, check_size, pack_strings
 
+_MUCH_JSON = 4 << 20  # bytes of numbers that take some 15 ms
+
 
 def decode(
-    body: bytes, json_size: int | None, spec: ModelSpec, locate: Locate
+    body: bytes,
+    json_size: int | None,
+    spec: ModelSpec,
+    locate: Locate,
+    rules: Rules,
+    patient: bool = False,
 ) -> tuple[Request, Wishes]:
-    """`json_size` is the Inference-Header-Content-Length header: where binary data starts."""
+    """`json_size` is the Inference-Header-Content-Length header: where binary data starts.
+
+    Unless it is `patient`, it may raise SlowError.
+    """
     parsed: v2_envelope.Envelope | v2_envelope.NumbersEnvelope | None = None
     if json_size is None and len(body) < v2_envelope.LARGE:
+        if len(body) > rules.json_depth:
+            check_depth(body, rules.json_depth)
         # Small and plainly right, in two library calls (benchmark `w1`). Else it is read again.
         try:
             parsed, tensors = v2_envelope.parse_numbers(body), []
@@ -50,7 +65,16 @@ def decode(
                 f"the JSON is said to take {json_size} bytes, "
                 f"but the body has only {len(body)} bytes"
             )
-        parsed = v2_envelope.parse(body[:json_size])
+        text = body[:json_size]
+        if len(text) > _MUCH_JSON and not patient:
+            raise SlowError
+        check_depth(text, rules.json_depth)
+        parsed = v2_envelope.parse(text)
+        for given_input in parsed.inputs:
+            name, datatype, shape = given_input.name, given_input.datatype, given_input.shape
+            check_input(name, datatype, shape, rules.tensor_elements)
+        if not patient and _is_slow(parsed.inputs, len(body)):
+            raise SlowError
         tensors = _tensors(
             parsed.inputs, memoryview(body)[json_size:] if json_size else None, locate
         )
@@ -70,13 +94,18 @@ def decode(
     return request, wishes
 
 
+def _is_slow(inputs: list[v2_envelope.Input], size: int) -> bool:
+    """Strings, and booleans in JSON, are read one by one."""
+    slow = (i for i in inputs if i.datatype == "BYTES" or (i.datatype == "BOOL" and i.data))
+    return min(size, sum(math.prod(item.shape) for item in slow)) > MANY_ELEMENTS
+
+
 def _tensors(
     inputs: list[v2_envelope.Input], binary: memoryview | None, locate: Locate
 ) -> list[Tensor]:
     tensors, used = [], 0
     for item in inputs:
         name, datatype, shape = item.name, item.datatype, item.shape
-        check_input(name, datatype, shape)
         size = _binary_size(item) if item.parameters else None
         if item.parameters and (
             shared := shared_input(name, datatype, shape, item.parameters, locate)

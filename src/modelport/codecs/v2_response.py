@@ -7,16 +7,21 @@ import orjson
 
 from modelport.codecs import json_data
 from modelport.codecs.classification import classify
-from modelport.codecs.v2_parameters import Wishes
+from modelport.codecs.v2_parameters import SlowError, Wishes
 from modelport.core.messages import Response
 from modelport.core.spec import ModelSpec
 from modelport.core.tensor import Buffer, Shape
 
+_MUCH_DATA = 1 << 20  # bytes of floats that take some 15 ms to write as JSON
+
 
 def encode(
-    response: Response, request_id: str, wishes: Wishes, spec: ModelSpec
+    response: Response, request_id: str, wishes: Wishes, spec: ModelSpec, patient: bool = False
 ) -> tuple[bytes, int | None]:
-    """The body, and the size of its JSON part if binary tensors follow that."""
+    """The body, and the size of its JSON part if binary tensors follow that.
+
+    Unless it is `patient`, it may raise SlowError.
+    """
     described = []
     binary: list[Buffer] = []
     for tensor in response.outputs or ():
@@ -29,6 +34,8 @@ def encode(
         elif wishes.binary.get(tensor.name, wishes.all_binary):
             described.append(b'%b"parameters":{"binary_data_size":%d}}' % (head, len(tensor.data)))
             binary.append(tensor.data)
+        elif len(tensor.data) > _MUCH_DATA and not patient:
+            raise SlowError
         else:
             described.append(b'%b"data":%b}' % (head, json_data.encode(tensor)))
     start = _model_head(spec.name, response.version or spec.version)

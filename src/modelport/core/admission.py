@@ -8,7 +8,7 @@ from modelport.core.errors import ServingError, clip, listing
 from modelport.core.messages import Request
 from modelport.core.payload import BODY
 from modelport.core.spec import ModelSpec, TensorSpec, fits
-from modelport.core.tensor import Shape
+from modelport.core.tensor import Shape, check_elements
 
 Layout = tuple[tuple[str, str, Shape], ...]  # each input's name, datatype and shape
 
@@ -18,8 +18,9 @@ _REMEMBERED = 256
 class Admission:
     """Callers send few distinct layouts, so the verdict on each is kept (benchmark `w1`)."""
 
-    def __init__(self, spec: ModelSpec) -> None:
+    def __init__(self, spec: ModelSpec, most_elements: int) -> None:
         self._spec = spec
+        self._most_elements = most_elements
         self._accepted: dict[Layout, tuple[int, Hashable]] = {}
 
     def check(self, request: Request) -> tuple[int, Hashable]:
@@ -54,6 +55,7 @@ class Admission:
             if declared is None:
                 expected = listing(spec.inputs or ())
                 raise ServingError(f"there is no input `{clip(name)}`; expected {expected}")
+            check_elements(name, shape, self._most_elements)
             self._check_input(declared, datatype, shape)
             kind[name] = (datatype, None if declared.ragged else shape[1:])
         required = [t.name for t in (spec.inputs or {}).values() if not t.optional]

@@ -18,6 +18,7 @@ READABLE_OR_LIBSVM = (*READABLE, *media.LIBSVM)
 WRITABLE = (media.JSON, media.CSV, media.NPY)
 
 _MOST_INFLATED = 1 << 30  # bytes that a sparse body may stand for
+_SETTING = "four times --http-max-input-size"
 
 
 def read(body: Buffer | str, kind: str, names: Sequence[str] = (), numbers: bool = False) -> Any:
@@ -103,7 +104,7 @@ def read_npy(body: Buffer) -> Array:
     return array.astype(array.dtype.newbyteorder("="), copy=False)
 
 
-def read_npz(body: Buffer) -> Any:
+def read_npz(body: Buffer, most: int | None = None) -> Any:
     import zipfile
 
     try:
@@ -112,8 +113,8 @@ def read_npz(body: Buffer) -> Any:
         raise ServingError("NPZ needs scipy, which is not installed", status=415) from None
     try:
         with zipfile.ZipFile(io.BytesIO(body)) as archive:
-            if sum(member.file_size for member in archive.infolist()) > _MOST_INFLATED:
-                raise ValueError(f"it inflates past {_MOST_INFLATED} bytes")
+            if sum(member.file_size for member in archive.infolist()) > (most or _MOST_INFLATED):
+                raise ValueError(f"it inflates past {_limit(most)}")
             for member in archive.infolist():
                 read_npy(archive.read(member))
         matrix = sparse.load_npz(io.BytesIO(body))
@@ -165,11 +166,11 @@ def read_libsvm(body: str, width: int | None) -> Any:
     return sparse.csr_matrix((values, columns, starts), (len(rows), width or needed), float)
 
 
-def densify(matrix: Any, absent: float) -> Array:
-    if math.prod(matrix.shape) * 8 > _MOST_INFLATED:
+def densify(matrix: Any, absent: float, most: int | None = None) -> Array:
+    if math.prod(matrix.shape) * 8 > (most or _MOST_INFLATED):
         raise ServingError(
-            f"the sparse body has shape {list(matrix.shape)}, which takes over {_MOST_INFLATED} "
-            "bytes when dense; send fewer rows",
+            f"the sparse body has shape {list(matrix.shape)}, which when dense takes over "
+            f"{_limit(most)}; send fewer rows",
             status=413,
         )
     entries = matrix.tocoo()
@@ -177,3 +178,7 @@ def densify(matrix: Any, absent: float) -> Array:
     dense = np.full(matrix.shape, absent, float)
     dense[entries.row, entries.col] = as_numbers(entries.data)
     return dense
+
+
+def _limit(most: int | None) -> str:
+    return f"{most} bytes ({_SETTING})" if most else f"{_MOST_INFLATED} bytes"

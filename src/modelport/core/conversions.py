@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from modelport.core import array_formats, media, tables
+from modelport.core import array_formats, media, screening, tables
 from modelport.core.errors import Code, ServingError, clip, listing
 from modelport.core.messages import Request
 from modelport.core.spec import ModelSpec, TensorSpec, fits
@@ -28,7 +28,7 @@ _SPARSE_IS_MISSING = ("xgboost", "fil")  # to other frameworks, an absent value 
 _TORCH = ("pytorch", "pytorch_libtorch")
 
 
-def to_tensors(body: bytes, kind: media.MediaType, spec: ModelSpec) -> list[Tensor]:
+def _to_tensors(body: bytes, kind: media.MediaType, spec: ModelSpec, most: int) -> list[Tensor]:
     inputs = [t for t in (spec.inputs or {}).values() if not t.optional]
     inputs = inputs or list((spec.inputs or {}).values())[:1]
     if kind.name == media.JSON:
@@ -40,12 +40,12 @@ def to_tensors(body: bytes, kind: media.MediaType, spec: ModelSpec) -> list[Tens
     elif kind.name in array_formats.READABLE_OR_LIBSVM:
         width = (inputs[0].dims or (-1,))[-1] if len(inputs) == 1 else -1
         matrix = (
-            array_formats.read_npz(body)
+            array_formats.read_npz(body, most)
             if kind.name == media.NPZ
             else array_formats.read_libsvm(media.text(body), width if width > 0 else None)
         )
         missing = spec.platform in _SPARSE_IS_MISSING or "xgboost" in spec.traits
-        arrays = _spread(array_formats.densify(matrix, math.nan if missing else 0), inputs)
+        arrays = _spread(array_formats.densify(matrix, math.nan if missing else 0, most), inputs)
     else:
         raise media.unsupported(kind.name, array_formats.READABLE_OR_LIBSVM)
     declared, typed = spec.inputs or {}, kind.name == media.NPY
@@ -55,9 +55,21 @@ def to_tensors(body: bytes, kind: media.MediaType, spec: ModelSpec) -> list[Tens
     ]
 
 
-def to_request(body: bytes, kind: media.MediaType, spec: ModelSpec) -> Request:
+def effort(body: bytes, kind: media.MediaType, spec: ModelSpec) -> float:
+    """About as many bytes of CSV would take as long to read."""
+    if kind.name in media.LIBSVM:
+        width = max([(t.dims or (-1,))[-1] for t in (spec.inputs or {}).values()], default=-1)
+        return len(body) + (body.count(b"\n") + 1) * width / 8 if width > 0 else math.inf
+    return {media.NPZ: math.inf, media.NPY: len(body) / 32}.get(kind.name, len(body))
+
+
+def to_request(
+    body: bytes, kind: media.MediaType, spec: ModelSpec, rules: screening.Rules, max_body: int
+) -> Request:
     try:
-        request = Request(to_tensors(body, kind, spec))
+        if kind.name == media.JSON:
+            screening.check_depth(body, rules.json_depth)
+        request = Request(_to_tensors(body, kind, spec, 4 * max_body))
     except ServingError as error:
         raise error.about(spec.name) from None
     if spec.bare and "predict" in (spec.outputs or ()):  # and not `predict_proba` too

@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import os
 import re
 from collections.abc import Iterable
 from enum import IntEnum
+from functools import cache
 from typing import Callable
 
+_PATH = re.compile(r"""(?<![\w./-])/([^\s/'"`]+)/(?:[^\s/'"`]+/)*([^\s/'"`]*)""")
 _OUT_OF_MEMORY = re.compile(
     r"(?i:out.?of.?memory|(failed to|cannot|can't) allocate memory)|MemoryError|\bOOM\b|bad_alloc"
     r"|(Dst|Src) tensor is not initialized|(CUDNN|CUBLAS)_STATUS_(NOT_INITIALIZED|ALLOC_FAILED)"
@@ -34,21 +37,28 @@ class Code(IntEnum):
 class ServingError(Exception):
     """A request failed. The caller gets the message, so it holds no traceback and no path."""
 
-    def __init__(self, message: str, code: Code = Code.INVALID_ARG, status: int = 0) -> None:
-        """`status` is for HTTP, where a convention has a finer one than the code's own."""
+    def __init__(
+        self, message: str, code: Code = Code.INVALID_ARG, status: int = 0, retry_after: int = 0
+    ) -> None:
+        """`status` is for HTTP, where a convention has a finer one than the code's own.
+
+        `retry_after` is in seconds, for a request that was refused and never ran.
+        """
         super().__init__(message)
         self.message = message
         self.code = code
         self.status = status
+        self.retry_after = retry_after
 
     def about(self, model: str) -> ServingError:
         """The same error, naming the model."""
-        return ServingError(f"Model `{model}`: {self.message}", self.code, self.status)
+        message = f"Model `{model}`: {self.message}"
+        return ServingError(message, self.code, self.status, self.retry_after)
 
 
 class NotYetError(ServingError):
-    """The model is still loading. `retry` takes a function to call when that is over, and returns
-    one that withdraws it."""
+    """The request must wait, as for its model to load. `retry` takes a function to call when that
+    is over, and returns one that withdraws it."""
 
     def __init__(
         self, message: str, retry: Callable[[Callable[[], None]], Callable[[], None]]
@@ -56,17 +66,30 @@ class NotYetError(ServingError):
         super().__init__(message, Code.UNAVAILABLE)
         self.retry = retry
 
+    def about(self, model: str) -> ServingError:
+        return self
+
 
 class SetupError(Exception):
     """The server or a model cannot start. The operator gets the message, and no traceback."""
 
 
 def summary(error: BaseException) -> str:
-    """An exception's type and message, without a traceback that the message itself may hold."""
-    text = str(error).strip()
+    """An exception's type and message, without a traceback or a path that the message may hold."""
+    text = without_paths(str(error).strip())
     if "Traceback" in text and "\n" in text:  # TorchScript's does, and ends with the cause
         return text.splitlines()[-1]
     return f"{type(error).__name__}: {text}" if text else type(error).__name__
+
+
+def without_paths(text: str) -> str:
+    """Only a file's own name stays. `/v2/models` is no path, unless this machine has a `/v2`."""
+    return _PATH.sub(lambda found: found[2] if found[1] in _top_folders() else found[0], text)
+
+
+@cache
+def _top_folders() -> frozenset[str]:
+    return frozenset(os.listdir("/"))
 
 
 def is_out_of_memory(text: str) -> bool:

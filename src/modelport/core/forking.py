@@ -7,6 +7,6 @@ MESSAGE = struct.Struct("<BQi")  # kind, the server's number for the worker, exi
 FORK = 1  # to the template, with two descriptors: the channel and the shared memory
 KILL = 2  # to the template
 EXITED = 3  # to the server
-FORKED = 4  # to the server
+FORKED = 4  # to the server; if it failed, with the negated errno in the place of a pid
 
 MORE_MODULES = "-"  # among those that a template is to import: further names follow on its input

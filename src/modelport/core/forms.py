@@ -31,6 +31,12 @@ def read(body: bytes, content_type: str) -> list[Part]:
     return _multipart(body, boundary) if name == MULTIPART and boundary else []
 
 
+def boundary_of(content_type: str) -> bytes:
+    """Empty unless it is that of a multipart form."""
+    name, boundary = _form_type(content_type)
+    return boundary if name == MULTIPART else b""
+
+
 def fields(text: bytes) -> list[Part]:
     """Of a query, or of a body that is written as one."""
     pairs = (item.replace(b"+", b" ").partition(b"=") for item in text.split(b"&"))

@@ -13,10 +13,11 @@ Parameters = dict[str, Union[str, int, float, bool]]
 class Request:
     """`outputs` names the outputs that the caller wants; empty means all of them.
 
-    `key` is set by the engine, and names the request on a worker's channel.
+    `key` is set by the engine, and names the request on a worker's channel. `deadline` is by
+    `time.monotonic_ns`, or 0 for none; it stays in the server.
     """
 
-    __slots__ = ("id", "inputs", "key", "outputs", "parameters")
+    __slots__ = ("deadline", "id", "inputs", "key", "outputs", "parameters")
 
     def __init__(
         self,
@@ -31,6 +32,7 @@ class Request:
         self.parameters = parameters
         self.outputs = outputs
         self.key = key
+        self.deadline = 0
 
     def number(self, name: str) -> int:
         """A parameter that steers a queue; 0 if there is none. A header of that name is text."""

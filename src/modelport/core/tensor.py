@@ -10,7 +10,7 @@ from typing import Any, Union
 import numpy as np
 from numpy.typing import NDArray
 
-from modelport.core.errors import Code, ServingError
+from modelport.core.errors import Code, ServingError, clip
 
 Array = NDArray[Any]
 Buffer = Union[bytes, bytearray, memoryview]
@@ -31,6 +31,7 @@ DATATYPES = {dtype: name for name, dtype in DTYPES.items()}
 MAX_RANK = 32  # the most that numpy 1.x can hold
 
 _LENGTH = struct.Struct("<I")
+_EXCESS = 1000  # strings that are counted beyond a shape's, for the message
 
 
 class Tensor:
@@ -48,12 +49,25 @@ class Tensor:
         self.data = data
 
 
+def check_elements(name: str, shape: Shape, most: int) -> None:
+    """A size of 0 counts as 1, since a model may size its work by the other dimensions."""
+    if math.prod([size or 1 for size in shape]) > most:
+        raise ServingError(
+            f"input `{clip(name)}` has shape {clip(list(shape))}; "
+            f"expected at most {most} elements (--max-tensor-elements)"
+        )
+
+
 def check_size(tensor: Tensor) -> None:
     """Raise unless the buffer holds exactly the elements that the shape calls for."""
     count = math.prod(tensor.shape)
     if tensor.datatype == "BYTES":
         try:
-            found, wanted, unit = len(unpack_strings(tensor.data)), count, "strings"
+            found, wanted, unit = (
+                len(unpack_strings(tensor.data, count + _EXCESS)),
+                count,
+                "strings",
+            )
         except ValueError as error:
             raise ServingError(f"input `{tensor.name}` is not valid BYTES data: {error}") from None
     else:
@@ -75,11 +89,13 @@ def pack_strings(items: Iterable[bytes]) -> bytes:
     return b"".join([part for item in items for part in (_LENGTH.pack(len(item)), item)])
 
 
-def unpack_strings(data: Buffer) -> list[bytes]:
+def unpack_strings(data: Buffer, most: float = math.inf) -> list[bytes]:
     whole = bytes(data)
     items: list[bytes] = []
     at, end = 0, len(whole)
     while at < end:
+        if len(items) > most:
+            raise ValueError(f"it has over {most} strings")
         if at + 4 > end:
             raise ValueError(f"string {len(items)} is cut inside its 4-byte length")
         (size,) = _LENGTH.unpack_from(whole, at)

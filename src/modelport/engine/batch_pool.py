@@ -1,15 +1,21 @@
 """The pool of a model whose requests are independent: one queue feeds every instance."""
 
+import logging
 from time import monotonic_ns
 
 from modelport.core.errors import Code, ServingError
 from modelport.core.messages import Response
 from modelport.core.spec import ModelSpec
 from modelport.engine.batcher import Batcher
+from modelport.engine.deadlines import Deadlines
+from modelport.engine.instance import Instance
 from modelport.engine.job import Job
 from modelport.engine.model import Shared
 from modelport.engine.pool import Pool
 from modelport.engine.priorities import RankedBatcher
+from modelport.engine.reruns import Reruns
+
+log = logging.getLogger(__name__)
 
 
 class BatchPool(Pool):
@@ -21,17 +27,42 @@ class BatchPool(Pool):
         kind = RankedBatcher if RankedBatcher.is_needed(batching) else Batcher
         self._queue = kind(batching, limits.room)
         self._replay = limits.replay
+        self._reruns = Reruns()
+        self._deadlines = Deadlines(batching.size, self._running)
+        self._learn = self._deadlines.costs.learn
+        self._timed = False  # whether a request with a deadline may be in the queue
+
+    def lose(self, instance: Instance) -> None:
+        if held := list(instance.held.values()):
+            reran = any(job.alone and not job.repeatable for job in held)
+            now = monotonic_ns()
+            if len(held) == 1 and now < self._reruns.wary_until:
+                held[0].repeatable = False
+            if self._replay and self._reruns.note_death(reran, now):
+                log.warning(
+                    "Model `%s`: requests keep killing its workers, so for now each runs alone, "
+                    "and only once",
+                    self.spec.name,
+                )
+        super().lose(instance)
 
     def _accept(self, job: Job) -> None:
         queue = self._queue
+        if job.request.deadline:
+            try:
+                self._deadlines.admit(job, queue, bool(self._idle))
+            except ServingError:
+                self.counts.shed += 1
+                raise
+            self._timed = True
         queue.add(job)
         if self._idle:
             if job.rows * len(queue.jobs) >= self.spec.batching.size:
                 self._dispatch()
             elif not self._planned:
                 self._dispatch_soon()
-        elif queue.next_deadline:
-            self._dispatch_at(queue.next_deadline)
+        elif queue.next_expiry:
+            self._dispatch_at(queue.next_expiry)
 
     def _dequeue(self, job: Job) -> None:
         self._queue.remove(job)
@@ -45,26 +76,48 @@ class BatchPool(Pool):
             else:
                 others.append(job)
         self._queue.put_back(again)
+        self.counts.reruns += len(again)
+        self._timed = True
         return others
 
     def _dispatch(self) -> None:
         self._planned = False
         queue = self._queue
-        if queue.next_deadline:
+        if queue.next_expiry:
             self._expire()
         while self._idle and queue.jobs:
             now = monotonic_ns()
-            batch = queue.take(now, self._hurry)
+            if self._timed:
+                self._drop_hopeless(now)
+            if now < self._reruns.wary_until:
+                queue.jobs[0].alone = True
+            batch = queue.take(now, self._hurry, self._deadlines if self._timed else None)
             if isinstance(batch, int):
                 self._dispatch_at(batch)
                 return
             self._run(self._idle[0], batch, now)
+        if not queue.jobs:
+            self._timed = False
+
+    def _running(self) -> list[tuple[int, int] | None]:
+        serving = (instance for instance in self.instances if not instance.dismissed)
+        return [(i.batch and (i.began, sum(job.rows for job in i.batch))) or None for i in serving]
+
+    def _drop_hopeless(self, now: int) -> None:
+        """The last job runs in any case: it holds nobody up, and the estimate may be wrong."""
+        queue = self._queue
+        while len(queue.jobs) > 1 and self._deadlines.is_hopeless(job := queue.jobs[0], now):
+            queue.remove(job)
+            self.counts.late += 1
+            message = "the request's deadline would pass before its batch could end"
+            error = ServingError(message, Code.DEADLINE_EXCEEDED).about(self.spec.name)
+            self._decide(job, Response(error=error))
 
     def _expire(self) -> None:
         for job in self._queue.expire(monotonic_ns()):
-            waited = (job.deadline - job.arrived) // 1000
+            waited = (job.expiry - job.arrived) // 1000
             message = f"the request's timeout expired after {waited} microseconds in the queue"
             error = ServingError(message, Code.UNAVAILABLE).about(self.spec.name)
             self._decide(job, Response(error=error))
-        if self._queue.next_deadline:
-            self._dispatch_at(self._queue.next_deadline)
+        if self._queue.next_expiry:
+            self._dispatch_at(self._queue.next_expiry)

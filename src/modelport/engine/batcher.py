@@ -2,10 +2,12 @@
 
 import sys
 from collections import deque
+from collections.abc import Iterable
 from typing import NamedTuple
 
 from modelport.core.errors import Code, ServingError
 from modelport.core.spec import Batching
+from modelport.engine.deadlines import Deadlines
 from modelport.engine.job import Job
 
 _MOST_SKIPPED = 256  # how far a batch looks past requests of other shapes
@@ -34,7 +36,7 @@ class Batcher:
         self._most_skipped = 1 if batching.ordered else _MOST_SKIPPED
         self.jobs: deque[Job] = deque()
         self.bytes = 0
-        self.next_deadline = 0  # no job's time in the queue is up before this; 0 for never
+        self.next_expiry = 0  # no job's time in the queue is up before this; 0 for never
 
     def add(self, job: Job) -> None:
         """Raises if the queue is full."""
@@ -57,11 +59,22 @@ class Batcher:
         """Take out the jobs that have waited too long, and are to be refused."""
         return []
 
-    def take(self, now: int, hurry: bool = False) -> list[Job] | int:
+    def level(self, job: Job) -> int:
+        """Its priority."""
+        return 0
+
+    def ahead_of(self, level: int) -> Iterable[Job]:
+        """Those that would run before a new job of this level."""
+        return self.jobs
+
+    def take(
+        self, now: int, hurry: bool = False, deadlines: Deadlines | None = None
+    ) -> list[Job] | int:
         """The next batch, or the time at which to ask again. The queue must not be empty.
 
         The first request is always in the batch, so no shape starves. Only a config's
-        `max_queue_delay_microseconds` makes a batch wait, and `hurry` overrides that.
+        `max_queue_delay_microseconds` makes a batch wait, and `hurry` overrides that. `deadlines`
+        may cut a batch, or its wait, short.
         """
         jobs, batching = self.jobs, self._batching
         first = jobs[0]
@@ -86,6 +99,9 @@ class Batcher:
                 at_preferred = len(batch)
 
         due = batching.delay_ns and batching.delay_ns + min([job.arrived for job in batch])
+        if deadlines is not None:
+            can_grow &= not deadlines.trim(batch, now)
+            due = due and deadlines.latest_start(batch, due)
         overdue = batching.delay_ns and now >= due
         if at_preferred and not overdue:
             del batch[at_preferred:]
@@ -100,6 +116,5 @@ class Batcher:
 
 
 def queue_full(limit: str) -> ServingError:
-    return ServingError(
-        f"its queue is full (the limit is {limit}); try again later", Code.UNAVAILABLE
-    )
+    message = f"its queue is full (the limit is {limit}); try again later"
+    return ServingError(message, Code.UNAVAILABLE, retry_after=1)

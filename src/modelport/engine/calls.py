@@ -89,8 +89,11 @@ class Calls:
                 "raise `count` in its instance_group",
                 Code.UNAVAILABLE,
             ).about(name)
+        # We cannot tell which of its requests the call is for, so the latest deadline counts.
+        due = [job.request.deadline for job in caller.held.values()]
+        request.deadline = max(due) if due and all(due) else 0
         self.open[key] = target.submit(request, partial(self._respond, key))
-        for job in caller.held.values():  # we cannot tell which of them made the call
+        for job in caller.held.values():
             job.repeatable = False
 
     def _respond(self, key: int, response: Response) -> None:

@@ -43,6 +43,7 @@ class Engine:
         """`mode` is that of --model-control-mode."""
         self._catalog = catalog
         self.mode = mode
+        self.archive_limit = options.archive_limit
         self._registry = registry = Registry(explicit=mode == "explicit")
         self.model: Callable[[str, int | None], Model] = registry.model  # which may begin a load
         self.all_ready = registry.all_ready
@@ -106,9 +107,12 @@ class Engine:
             for name in expected:
                 self._registry.entry(name).settle()
 
-    def keep_polling(self, interval: float) -> None:
-        if self.mode == "poll" and interval:
-            self._polling = asyncio.create_task(self._poller.run(interval))
+    def keep_polling(self, interval: float, failed: Collection[str]) -> None:
+        """In any other mode, only the models that `failed` at start are followed."""
+        if self.mode == "poll":
+            self._polling = asyncio.create_task(self._poller.run(interval)) if interval else None
+        elif failed and interval and self.demand is None:
+            self._polling = asyncio.create_task(self._poller.mend(failed, interval))
 
     def hurry(self) -> None:
         """The server is stopping: nothing should wait for requests that will not come."""

@@ -30,6 +30,7 @@ class Ensemble(Model):
                 "response_cache",
             )
         config = spec.config | {"model_transaction_policy": {"decoupled": streams}}
+        shared = replace(shared, limits=shared.limits.for_model(artifact))
         super().__init__(replace(spec, streams=streams, config=config), shared)
         self.steps = steps
         self.pools = tuple(pool for step in steps for pool in step.pools)

@@ -6,19 +6,22 @@ import logging
 import time
 from collections.abc import Awaitable, Callable
 from dataclasses import asdict
+from time import monotonic_ns
 from typing import TYPE_CHECKING, Any
 
 from modelport.core import frames
 from modelport.core.contract import Launch
 from modelport.core.errors import SetupError
-from modelport.core.frames import Frame, Tag
+from modelport.core.frames import STREAM_WINDOW, Frame, Tag
 from modelport.core.messages import Request, Response
 from modelport.core.spec import Signature
 from modelport.core.tensor import Buffer
 from modelport.engine.calls import Calls, Services
 from modelport.engine.job import Job
+from modelport.engine.limits import USUAL_TIME_LIMIT, Limits
 from modelport.engine.link import Link
 from modelport.engine.processes import Process
+from modelport.engine.wear import Wear
 from modelport.formats.warmup import Sample
 
 if TYPE_CHECKING:
@@ -36,11 +39,11 @@ class Instance:
     model: "Pool"
 
     def __init__(
-        self, launch: Launch, seat: int, services: Services, time_limit: float | None
+        self, launch: Launch, seat: int, services: Services, limits: Limits, tolerance: int
     ) -> None:
         """`seat` is its number among its model's instances. A replacement has the same.
 
-        `time_limit` is for a batch, and begins anew with each part of a stream.
+        See `Wear` for the `tolerance`.
         """
         self.launch = launch
         self.seat = seat
@@ -48,6 +51,10 @@ class Instance:
         self.held: dict[int, Job] = {}  # by their requests' keys
         self.calls = Calls(self, services)
         self.gone = asyncio.Event()
+        self.unfit = asyncio.Event()  # it is gone, or worn
+        self.wear = Wear(limits, tolerance, self.unfit.set)
+        self.began = 0  # its latest batch
+        self._heard = 0  # when one of its streams last moved
         self._keys = itertools.count(1)
         self._replies: asyncio.Queue[tuple[int, Any] | None] = asyncio.Queue()
         self.serving = False
@@ -55,7 +62,7 @@ class Instance:
         self.number = next(_NUMBERS)
         self.born = time.time()
         self.load_seconds = 0.0
-        self._time_limit = time_limit
+        self._time_limit = limits.execution or USUAL_TIME_LIMIT
         self._alarm: asyncio.TimerHandle | None = None
         self.overran = ""  # if it was killed for its time limit, a phrase that says so
 
@@ -93,12 +100,15 @@ class Instance:
         self.kill()
         await asyncio.wait([self.link.process.exited], timeout=patience)
 
+    def pid(self) -> int | None:
+        return self.link.process.pid if hasattr(self, "link") else None
+
     def kill(self) -> None:
         if hasattr(self, "link"):
             self.link.close()
 
     def run(self, batch: list[Job], now: int) -> None:
-        self.batch = batch
+        self.batch, self.began = batch, now
         requests = []
         for job in batch:
             if job.instance is None:  # or else it was rescheduled, and its stream goes on
@@ -107,13 +117,16 @@ class Instance:
                 self.held[key] = job
             requests.append(job.request)
         self._send_batch(requests)
-        if self._time_limit:
-            self._set_alarm()
+        if self._alarm is None and self._time_limit.seconds:
+            self._watch()
 
     def credit(self, job: Job, count: int) -> None:
+        job.unread, self._heard = job.unread - count, monotonic_ns()
         self.link.send(Tag.CREDIT, (job.request.key, count))
 
     def cancel(self, job: Job) -> None:
+        if job.unread:
+            job.unread, self._heard = 0, monotonic_ns()
         self.link.send(Tag.CANCEL, job.request.key)
 
     def abandon(self, job: Job) -> None:
@@ -121,19 +134,27 @@ class Instance:
         self.held.pop(job.request.key, None)
         self.link.send(Tag.DROP, job.request.key)
 
-    def _set_alarm(self) -> None:
-        """For the running batch. With none, it is taken away."""
-        if self._alarm is not None:
-            self._alarm.cancel()
-        if self._time_limit and self.batch is not None:
-            self._alarm = asyncio.get_running_loop().call_later(self._time_limit, self._overrun)
+    def _watch(self) -> None:
+        """Kill a worker that has owed an answer for the time limit, and sent no part of any.
 
-    def _overrun(self) -> None:
-        if not self.gone.is_set():
-            self.overran = f"did not answer within {self._time_limit:g} s"
-            if self.batch is not None and len(self.batch) == 1:  # so it is the culprit
-                self.batch[0].repeatable = False
-            self.kill()
+        A worker that waits for a slow reader owes nothing. One timer serves for many batches.
+        """
+        self._alarm, now = None, monotonic_ns()
+        owed = [job.started for job in self.held.values() if not job.ended]
+        owed += [self.began] if self.batch is not None else []
+        if not owed or self.gone.is_set():
+            return
+        if any(job.unread >= STREAM_WINDOW for job in self.held.values()):
+            self._heard = now
+        seconds, setting = self._time_limit
+        left = seconds - (now - max(min(owed), self._heard)) / 1e9
+        if left > 0:
+            self._alarm = asyncio.get_running_loop().call_later(left + 0.001, self._watch)
+            return
+        self.overran = f"did not answer within {seconds:g} s" + (setting and f" ({setting})")
+        if len(self.held) == 1:  # so it is the culprit
+            next(iter(self.held.values())).repeatable = False
+        self.kill()
 
     def _send_batch(self, requests: list[Request]) -> None:
         buffers: list[Buffer] = []
@@ -170,9 +191,8 @@ class Instance:
             responses = [packed and frames.unpack_response(packed, buffers) for packed in body[0]]
             if self.serving:
                 batch, self.batch = self.batch or [], None
-                if self._time_limit:
-                    self._set_alarm()
                 self.model.finish(self, batch, responses, body[1], body[2], body[3])
+                self._note(responses, self.began)
             else:
                 self._replies.put_nowait((tag, ([r for r in responses if r], body[3])))
         elif tag == Tag.PART:
@@ -190,14 +210,22 @@ class Instance:
             self._replies.put_nowait((Tag.PART, ([response], None)))
         elif job := self.held.get(key):
             job.repeatable = False
-            if self._time_limit:
-                self._set_alarm()
+            job.unread, self._heard = job.unread + (not job.ended), monotonic_ns()
             if response.final:
                 del self.held[key]
+            self._note([response], self._heard)
             self.model.part(job, response)
+
+    def _note(self, responses: list[Response | None], now: int) -> None:
+        self.wear.note(responses)
+        if now >= self.wear.next_look:
+            self.wear.weigh(self.pid(), now)
 
     def _lost(self) -> None:
         self.gone.set()
+        self.unfit.set()
+        if self._alarm is not None:
+            self._alarm.cancel()
         self._replies.put_nowait(None)
         self.calls.cancel_all()
         if self.serving:

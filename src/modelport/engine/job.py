@@ -1,5 +1,6 @@
 """A request, for as long as the engine holds it."""
 
+import asyncio
 from collections.abc import Callable, Hashable
 from typing import TYPE_CHECKING
 
@@ -22,13 +23,13 @@ class Job:
     """
 
     __slots__ = (
-        "alone", "arrived", "deadline", "decided", "deliver", "ended", "instance", "kind", "model",
-        "rank", "repeatable", "request", "rows", "size", "started", "step",
+        "alarm", "alone", "arrived", "decided", "deliver", "ended", "expiry", "instance", "kind",
+        "model", "rank", "repeatable", "request", "rows", "size", "started", "step", "unread",
     )  # fmt: skip
 
     # Set only by the queues that use them.
     rank: tuple[int, bool]  # its priority level, and whether it has timed out there
-    deadline: int  # when its time in the queue is up; 0 for never
+    expiry: int  # when its time in the queue is up; 0 for never
     step: "Step"
 
     def __init__(
@@ -54,6 +55,8 @@ class Job:
         self.repeatable = True  # nothing outside its worker has seen it run, and none died on it
         self.decided = False  # it is in no queue, and its final response is on its way
         self.ended = False
+        self.alarm: asyncio.TimerHandle | None = None  # for its deadline
+        self.unread = 0  # parts of its stream that its worker has had no credit for
 
     def cancel(self) -> None:
         """The caller has left. A queued job never runs; a running one is told to stop."""

@@ -33,13 +33,16 @@ class Lifecycle:
             self._gpus = asyncio.create_task(in_thread(machine.count_gpus))
         return await asyncio.shield(self._gpus) if self._gpus else 0
 
-    async def start(self, artifact: Artifact, hold: Hold | None) -> Model:
-        """A warm version that takes no requests yet. `swap` it in, or `discard` it."""
+    async def start(self, artifact: Artifact, hold: Hold | None, replaces: bool = False) -> Model:
+        """A warm version that takes no requests yet. `swap` it in, or `discard` it.
+
+        One that `replaces` another is given up before it can take the last of the memory.
+        """
         gpus = await self.gpus()
         supervisor = Supervisor(
             artifact, gpus, self._options, self._shared, self._templates, self._services
         )
-        model = await supervisor.start(hold)
+        model = await supervisor.start(hold, replaces)
         self._supervisors[model] = supervisor
         return model
 

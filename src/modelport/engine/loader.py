@@ -8,10 +8,11 @@ from dataclasses import dataclass, field, replace
 from enum import Enum, auto
 from weakref import WeakKeyDictionary
 
-from modelport.core.errors import ServingError, SetupError
+from modelport.core.errors import ServingError, SetupError, without_paths
 from modelport.engine.assembly import Assembly
 from modelport.engine.lifecycle import Lifecycle
-from modelport.engine.model import Limits, Model
+from modelport.engine.limits import Limits
+from modelport.engine.model import Model
 from modelport.engine.registry import UNLOADED, Blueprint, Entry, Registry, State
 from modelport.engine.threads import in_thread
 from modelport.formats import completion
@@ -172,7 +173,7 @@ class Loader:
                     entry.versions.get(artifact.version),
                 )
                 if model is None or order.when is When.ALWAYS or self._stamps.get(model) != own:
-                    model = await self._lifecycle.start(artifact, found.hold)
+                    model = await self._lifecycle.start(artifact, found.hold, bool(entry.versions))
                     self._stamps[model] = own
                 versions[artifact.version] = model
         except BaseException:
@@ -213,7 +214,8 @@ class Loader:
     def _fail(self, entry: Entry, source: Source, error: Exception) -> str:
         """The log gets the whole story. Callers get it without the repository's place."""
         foreseen = isinstance(error, SetupError | ServingError)
-        failure = source.without_place(str(error)) if foreseen else "the server's log says why"
+        told = source.without_place(str(error)) if foreseen else "the server's log says why"
+        failure = without_paths(told)
         if failure != entry.failure or self.announce:
             rest = "; what was loaded before goes on serving" if entry.versions else ""
             log.error(

@@ -1,13 +1,22 @@
-"""Measure what a server's processes hold. Linux only."""
+"""Measure what a server's processes hold, and what the machine has left. Linux only."""
 
 import contextlib
+import mmap
 import os
 import re
 from collections.abc import Iterable, Iterator
+from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
 _FIELD = re.compile(rb"^(Pss|Private_Clean|Private_Dirty): +([0-9]+) kB", re.MULTILINE)
+# A container's limit, its use, its statistics and their prefix, in cgroups 2 and 1.
+_NEW, _OLD = "/sys/fs/cgroup/memory.", "/sys/fs/cgroup/memory/memory."
+_GROUPS = (
+    (f"{_NEW}max", f"{_NEW}current", f"{_NEW}stat", ""),
+    (f"{_OLD}limit_in_bytes", f"{_OLD}usage_in_bytes", f"{_OLD}stat", "total_"),
+)
+_CACHED = ("active", "inactive")
 
 
 class Usage(NamedTuple):
@@ -47,3 +56,47 @@ def _maps(pid: int) -> bytes:
         with contextlib.suppress(OSError):
             return Path(f"/proc/{pid}/{name}").read_bytes()
     return b""
+
+
+def own(pid: int) -> int:
+    """What a process holds, less the files that it has mapped. Quick, and 0 if it is not known."""
+    try:
+        with open(f"/proc/{pid}/statm", "rb", buffering=0) as file:
+            _, resident, shared, *_ = map(int, file.read().split())
+    except (OSError, ValueError):
+        return 0
+    return (resident - shared) * mmap.PAGESIZE
+
+
+@cache
+def total() -> int:
+    """The machine's, or the container's if that is less. 0 if it is not known."""
+    machine = _field("/proc/meminfo", "MemTotal:") << 10
+    return min([machine, *filter(None, (_field(files[0]) for files in _GROUPS))])
+
+
+def available() -> int:
+    """What can yet be taken before the kernel ends a process."""
+    found = [_field("/proc/meminfo", "MemAvailable:") << 10]
+    found[0] += _field("/proc/meminfo", "SwapFree:") << 10
+    for most, used, statistics, prefix in _GROUPS:
+        if limit := _field(most):
+            files = sum(_field(statistics, f"{prefix}{kind}_file") for kind in _CACHED)
+            found.append(limit - _field(used) + files)
+    return min(found)
+
+
+def sacrifice(pid: int, first: bool) -> None:
+    """Whether the kernel should end this process `first`, if memory runs out."""
+    with contextlib.suppress(OSError):
+        usual = Path("/proc/self/oom_score_adj").read_text()
+        Path(f"/proc/{pid}/oom_score_adj").write_text("1000" if first else usual)
+
+
+def _field(path: str, name: str = "") -> int:
+    """The number that follows `name` at the start of a line, or 0."""
+    try:
+        found = re.search(rf"^{name}\s*\b([0-9]+)", Path(path).read_text(), re.MULTILINE)
+    except OSError:
+        return 0
+    return int(found[1]) if found else 0

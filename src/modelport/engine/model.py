@@ -13,9 +13,10 @@ from modelport.core.admission import Admission
 from modelport.core.errors import Code, ServingError
 from modelport.core.messages import Request, Response
 from modelport.core.spec import ModelSpec
-from modelport.engine.batcher import Room
+from modelport.engine import deadlines
 from modelport.engine.cache import Cache
 from modelport.engine.job import Deliver, Job
+from modelport.engine.limits import Limits
 from modelport.engine.stats import Stats
 from modelport.engine.tracing import Tracer
 
@@ -23,15 +24,6 @@ if TYPE_CHECKING:
     from modelport.engine.pool import Pool
 
 log = logging.getLogger(__name__)
-
-
-@dataclass(frozen=True)
-class Limits:
-    room: Room  # of each queue
-    load_timeout: float
-    load_threads: int  # how many models load at once
-    finalize_timeout: float  # for a model that is unloaded
-    replay: bool  # whether a request may run a second time
 
 
 @dataclass(frozen=True)
@@ -61,7 +53,8 @@ class Model(ABC):
         self.holders = 0  # the ensembles that have it as a step
         self.earlier: Sequence[Model] = ()  # those that took this name's requests before it
         self._loop = asyncio.get_running_loop()
-        self._admission = Admission(spec)
+        self._admission = Admission(spec, shared.limits.tensor_elements)
+        self._timeout = int(shared.limits.request_timeout * 1e9)
         self._tracer = shared.tracer
         self._cache = _cache_for(spec, shared.cache)
         self._cache_owner = object()  # so that a reloaded model finds no old answers
@@ -73,9 +66,12 @@ class Model(ABC):
             rows, kind = self._admission.check(request)
             job = Job(self, request, deliver, rows, kind, monotonic_ns())
             if self._cache is None or not self._recall(job, self._cache):
-                self._accept(job)
+                if request.deadline or self._timeout:
+                    self._accept_with_deadline(job)
+                else:
+                    self._accept(job)
         except ServingError as error:
-            if error.code == Code.UNAVAILABLE:
+            if error.code in (Code.UNAVAILABLE, Code.DEADLINE_EXCEEDED):
                 self.counts.failures["REJECTED"] += 1
             raise error.about(self.spec.name) from None
         return job
@@ -84,6 +80,8 @@ class Model(ABC):
         if job.ended:
             return
         job.ended, job.deliver = True, _nobody
+        if job.alarm is not None:
+            job.alarm.cancel()
         self._count_failure(job, reason, monotonic_ns())
         if not job.decided:
             self._withdraw(job)
@@ -99,6 +97,8 @@ class Model(ABC):
             if job.ended:
                 return
             job.ended = True
+            if job.alarm is not None:
+                job.alarm.cancel()
             if response.error is None:
                 self.counts.succeed(job.rows, job.started - job.arrived, now - job.arrived)
             else:
@@ -111,10 +111,7 @@ class Model(ABC):
         """End every request that is queued or running."""
         error = ServingError(reason, Code.UNAVAILABLE).about(self.spec.name)
         for job in list(self._open_jobs()):
-            if not job.ended:
-                deliver = job.deliver
-                self.cancel(job, "OTHER")
-                deliver(Response(error=error))
+            self._break_in(job, error, "OTHER")
 
     def stats(self) -> Stats:
         return self.counts
@@ -147,6 +144,27 @@ class Model(ABC):
 
     @abstractmethod
     def _open_jobs(self) -> Iterable[Job]: ...
+
+    def _accept_with_deadline(self, job: Job) -> None:
+        request = job.request
+        request.deadline = request.deadline or job.arrived + self._timeout
+        if request.deadline <= job.arrived:
+            raise deadlines.passed()
+        self._accept(job)
+        # The loop's timers may fire a millisecond early.
+        seconds = (request.deadline - job.arrived) / 1e9 + 0.001
+        job.alarm = self._loop.call_later(seconds, self._time_out, job)
+
+    def _time_out(self, job: Job) -> None:
+        self.counts.late += 1
+        self._break_in(job, deadlines.passed().about(self.spec.name), "CANCELED")
+
+    def _break_in(self, job: Job, error: ServingError, reason: str) -> None:
+        """End a job wherever it is."""
+        if not job.ended:
+            deliver = job.deliver
+            self.cancel(job, reason)
+            deliver(Response(error=error))
 
     def _decide(self, job: Job, response: Response) -> None:
         """End a job that is in no queue, from where `deliver` may not be called at once."""

@@ -1,8 +1,9 @@
 """Follow the repositories. A change counts once it has held still from one look to the next."""
 
 import asyncio
+import contextlib
 import logging
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 
 from modelport.core.errors import SetupError
 from modelport.engine.loader import Loader, Order, When
@@ -12,6 +13,8 @@ from modelport.formats.discovery import Catalog
 from modelport.formats.sources import Source, Stamp
 
 log = logging.getLogger(__name__)
+
+_LONGEST_MENDING = 4.0  # seconds between looks at a model that failed at start
 
 
 class Poller:
@@ -36,6 +39,21 @@ class Poller:
                 self._said.pop("", None)
             except (SetupError, OSError) as error:
                 self._say("", logging.WARNING, f"Polling failed, and changes nothing: {error}")
+
+    async def mend(self, names: Collection[str], longest: float) -> None:
+        """Load each of these once its files have changed, until it serves or is unloaded."""
+        pause, entries = 0.25, self._registry.entries
+        while names := [n for n in names if entries[n].failure and not entries[n].versions]:
+            await asyncio.sleep(pause := min(2 * pause, longest, _LONGEST_MENDING))
+            with contextlib.suppress(SetupError, OSError):
+                sources = await in_thread(self._catalog.scan)
+                own = {name: sources[name] for name in names if name in sources}
+                before, self._seen = self._seen, await in_thread(_stamps, own)
+                for name, stamp in self._seen.items():
+                    entry = entries[name]
+                    changed = stamp == before.get(name) and stamp != entry.tried
+                    if changed and await self._is_whole(own[name], stamp, {}) and entry.failure:
+                        await self._loader.load(name, Order(sources, When.UNLESS_TRIED))
 
     async def look(self) -> tuple[bool, dict[str, str]]:
         """Returns whether a change has yet to hold still, and why each load failed that did."""

@@ -3,7 +3,7 @@
 import asyncio
 import time
 from abc import abstractmethod
-from collections.abc import Collection, Iterable
+from collections.abc import Callable, Collection, Iterable
 from time import monotonic_ns
 from typing import Protocol
 
@@ -28,6 +28,8 @@ class Pool(Model):
     """A subclass brings the queue, and says what runs next."""
 
     _queue: Queue
+    _learn: Callable[[int, int, int], None] | None = None  # see `Costs.learn`
+    pinned = False  # whether requests belong to one instance, so that no other can stand in
 
     def __init__(self, spec: ModelSpec, shared: Shared, size: int, ordered: bool) -> None:
         super().__init__(spec, shared)
@@ -68,6 +70,13 @@ class Pool(Model):
         self.down = None
         self._dispatch()
 
+    def spare(self, instance: Instance, wanted: bool) -> None:
+        """Whether to keep new work from an instance that a `pinned` pool wants to replace."""
+
+    def needs(self, instance: Instance) -> bool:
+        """Whether anything would be lost if the instance stopped now."""
+        return bool(instance.held)
+
     def dismiss(self, instance: Instance) -> None:
         """It gets no further batch."""
         instance.dismissed = True
@@ -92,9 +101,13 @@ class Pool(Model):
             ended = {job: ended[job] for job in self._repeat(list(ended))}
         if not instance.dismissed:
             self._idle.append(instance)
+        began, now = instance.began, monotonic_ns()
         self._dispatch()  # first, so that the worker runs while the answers are written
 
-        counts, now, succeeded = self.counts, monotonic_ns(), responses.count(None)
+        rows = sum([job.rows for job in batch])
+        if self._learn is not None and not raised:
+            self._learn(rows, now - began, now)
+        counts, succeeded = self.counts, responses.count(None)
         for job, response in ended.items():
             succeeded += response.error is None and not job.ended
             if self._line is None:
@@ -105,7 +118,6 @@ class Pool(Model):
         if succeeded:
             counts.compute.add(durations, succeeded)
             counts.execution.observe(sum(durations))
-            rows = sum([job.rows for job in batch])
             if rows not in counts.by_batch_size:
                 counts.by_batch_size[rows] = Compute()
             counts.by_batch_size[rows].add(durations)
@@ -137,11 +149,11 @@ class Pool(Model):
             job.repeatable = False
         self._dispatch()
 
-    def stall(self, seat: int) -> None:
+    def stall(self, seat: int, why: str) -> None:
         """The instance of this number died, and another has failed to start in its place."""
         if not self.instances:
             self.down_since = self.down_since if self.down else time.monotonic()
-            self.down = "its worker died and has not restarted; the server's log says why"
+            self.down = f"its worker died and has not restarted: {why}"
             self.refuse_all(self.down)
 
     @abstractmethod

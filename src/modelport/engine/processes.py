@@ -89,8 +89,11 @@ class Template:
             self._disconnect()
             return
         kind, number, code = MESSAGE.unpack(data)
-        if kind == FORKED:
+        if kind == FORKED and code > 0:
             self._workers[number].pid = code
+            return
+        if kind == FORKED:
+            self._workers.pop(number).exited.set_result(f"could not begin ({os.strerror(-code)})")
             return
         how = (
             f"was ended by signal {-code} ({signal.strsignal(-code)})"

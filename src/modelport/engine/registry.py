@@ -93,7 +93,7 @@ class Registry:
         if model is not None and model.down is None:
             return model
         if model is not None:
-            raise ServingError(str(model.down), Code.UNAVAILABLE).about(name)
+            raise ServingError(str(model.down), Code.UNAVAILABLE, retry_after=1).about(name)
         if entry.versions:
             message = f"it has no version {version}; it serves {sorted(entry.versions)}"
             raise ServingError(message, Code.NOT_FOUND).about(name)
@@ -103,7 +103,7 @@ class Registry:
         if entry.loads:
             what = "is still loading"
         else:
-            what = "failed to load; the server's log says why" if entry.failure else "is not loaded"
+            what = f"failed to load: {entry.failure}" if entry.failure else "is not loaded"
         raise ServingError(f"Model `{name}` {what}", Code.NOT_FOUND)
 
     def scoped(self, name: str, scope: str) -> str:

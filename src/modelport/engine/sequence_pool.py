@@ -21,6 +21,7 @@ _BROKEN_OFF = "another of its requests was cancelled"
 
 class SequencePool(Pool):
     _queue: Sequences
+    pinned = True
 
     def __init__(self, spec: ModelSpec, shared: Shared, size: int, rules: Sequencing) -> None:
         super().__init__(spec, shared, size, rules.batching.ordered)
@@ -84,8 +85,15 @@ class SequencePool(Pool):
         self._drop(self._queue.lose(instance.seat, unbegun_too=False), "its worker died")
         super().lose(instance)
 
-    def stall(self, seat: int) -> None:
-        super().stall(seat)
+    def spare(self, instance: Instance, wanted: bool) -> None:
+        self._queue.close(instance.seat, wanted)
+        self._dispatch_soon()
+
+    def needs(self, instance: Instance) -> bool:
+        return bool(self._queue.seated(instance.seat)) or super().needs(instance)
+
+    def stall(self, seat: int, why: str) -> None:
+        super().stall(seat, why)
         self._drop(self._queue.lose(seat, unbegun_too=True), "its worker has not restarted")
 
     def _accept(self, job: Job) -> None:
@@ -113,8 +121,8 @@ class SequencePool(Pool):
                 self._dispatch_at(rows)
             elif last := rows and rows[-1]:
                 self._run(instance, [job or self._filler(last) for job in rows], now)
-        if queue.next_deadline:
-            self._dispatch_at(queue.next_deadline)
+        if queue.next_expiry:
+            self._dispatch_at(queue.next_expiry)
 
     def _filler(self, like: Job) -> Job:
         request = Request(controls.filler(self._rules, like.request.inputs))

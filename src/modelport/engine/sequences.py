@@ -51,6 +51,7 @@ class Sequences:
         self._idle: OrderedDict[Sequence, int] = OrderedDict()  # with the time at which each ends
         self._freed: list[int] = []  # a heap of places; those from `_unused` on are free too
         self._unused = 0
+        self._closed: dict[int, list[int]] = {}  # instances that take no new one, and their places
         self._next_timeout = 0
         self._own_ids = itertools.count(1)
         self._ready: list[Slots | Batcher] = [
@@ -90,14 +91,14 @@ class Sequences:
         sequence.open = not end
         job.step = Step(sequence, start, end, request.inputs, job.kind)
         timeout = request.number("timeout") * 1000
-        job.deadline = timeout and job.arrived + timeout
+        job.expiry = timeout and job.arrived + timeout
         self._enqueue(job)
         sequence.waiting.append(job)
         self._idle.pop(sequence, None)
         self._promote(sequence)
         self._seat()
-        if job.deadline and sequence.place is None:
-            self._next_timeout = min(self._next_timeout or job.deadline, job.deadline)
+        if job.expiry and sequence.place is None:
+            self._next_timeout = min(self._next_timeout or job.expiry, job.expiry)
 
     def take(self, instance: int, now: int, hurry: bool) -> list[Job | None] | int:
         """The instance's next batch, which may be empty, or the time at which to ask again."""
@@ -155,13 +156,24 @@ class Sequences:
 
     def lose(self, instance: int, unbegun_too: bool) -> list[Job]:
         """The instance has died, and with it what it knew of its sequences."""
-        lost = [
+        lost = [sequence for sequence in self.seated(instance) if sequence.begun or unbegun_too]
+        return [job for sequence in lost for job in self.end(sequence)]
+
+    def seated(self, instance: int) -> list[Sequence]:
+        return [
             sequence
             for sequence in self.live.values()
             if sequence.place is not None and sequence.place % self._instances == instance
-            if sequence.begun or unbegun_too
         ]
-        return [job for sequence in lost for job in self.end(sequence)]
+
+    def close(self, instance: int, closed: bool) -> None:
+        """Whether the instance is to get no further sequence."""
+        if closed:
+            self._closed.setdefault(instance, [])
+            return
+        for place in self._closed.pop(instance, ()):
+            heapq.heappush(self._freed, place)
+        self._seat()
 
     def expire(self, now: int, closing: bool) -> list[Job]:
         """End the sequences that were idle too long, or waited too long for a slot.
@@ -177,7 +189,7 @@ class Sequences:
         if 0 < self._next_timeout <= now:
             self._next_timeout = 0
             for sequence in list(self._backlog):
-                due = min((job.deadline for job in sequence.waiting if job.deadline), default=0)
+                due = min((job.expiry for job in sequence.waiting if job.expiry), default=0)
                 if 0 < due <= now:
                     dropped += self.end(sequence)
                 elif due:
@@ -185,7 +197,7 @@ class Sequences:
         return dropped
 
     @property
-    def next_deadline(self) -> int:
+    def next_expiry(self) -> int:
         """When `expire` is next due; 0 for never."""
         return min(
             filter(None, (next(iter(self._idle.values()), 0), self._next_timeout)), default=0
@@ -212,11 +224,15 @@ class Sequences:
     def _seat(self) -> None:
         """Lowest place first, which spreads sequences over instances and keeps batches short."""
         while self._backlog and (self._freed or self._unused < self._rules.slots * self._instances):
-            sequence = self._backlog.popitem(last=False)[0]
             if self._freed:
-                sequence.place = heapq.heappop(self._freed)
+                place = heapq.heappop(self._freed)
             else:
-                sequence.place, self._unused = self._unused, self._unused + 1
+                place, self._unused = self._unused, self._unused + 1
+            if place % self._instances in self._closed:
+                self._closed[place % self._instances].append(place)
+                continue
+            sequence = self._backlog.popitem(last=False)[0]
+            sequence.place = place
             self._promote(sequence)
 
     def _promote(self, sequence: Sequence) -> None:

@@ -21,6 +21,7 @@ def environment(variables: Mapping[str, str], threads: int, forced: bool) -> dic
     """Thread counts among the `variables` win over `threads`, unless that is `forced`."""
     # onnxruntime sends usage data to its maker unless it is told not to.
     chosen = {"ORT_DISABLE_TELEMETRY": "1", **variables}
+    chosen.pop("MODELPORT_API_KEYS", None)  # so that no model's error or log can show them
     if forced or chosen.keys().isdisjoint(_THREAD_VARIABLES):
         chosen |= dict.fromkeys(_THREAD_VARIABLES, str(threads))
     return chosen

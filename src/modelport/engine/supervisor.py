@@ -1,7 +1,6 @@
-"""Bring up a model's instances, replace those that die, and stop them."""
+"""Bring up a model's instances, and stop them."""
 
 import asyncio
-import logging
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -13,7 +12,9 @@ from modelport.engine import controls, machine
 from modelport.engine.batch_pool import BatchPool
 from modelport.engine.calls import Services
 from modelport.engine.instance import Instance
-from modelport.engine.model import Limits, Shared
+from modelport.engine.keeper import Keeper
+from modelport.engine.loading_guard import guarded
+from modelport.engine.model import Shared
 from modelport.engine.pool import Pool
 from modelport.engine.processes import Process, Templates
 from modelport.engine.sequence_pool import SequencePool
@@ -21,11 +22,6 @@ from modelport.engine.threads import in_thread
 from modelport.formats import completion, environments, placement, schema, sequences, warmup
 from modelport.formats.artifact import Artifact, LoadOptions
 from modelport.formats.store import Hold
-
-log = logging.getLogger(__name__)
-
-_FIRST_PAUSE, _LONGEST_PAUSE = 0.1, 10.0  # seconds between starts that keep failing
-_SETTLED = 1.0  # a worker that dies sooner than this, holding no request, failed to start
 
 
 class Supervisor:
@@ -42,7 +38,7 @@ class Supervisor:
     ) -> None:
         self._artifact = artifact
         self._options = options
-        self._limits = limits = _own_limits(shared.limits, artifact)
+        self._limits = limits = shared.limits.for_model(artifact)
         self._shared = replace(shared, limits=limits)
         self._templates = templates
         self._services = services
@@ -55,15 +51,16 @@ class Supervisor:
         self._holds: list[Hold] = []
         self._own_templates = False
 
-    async def start(self, hold: Hold | None) -> Pool:
+    async def start(self, hold: Hold | None, beside: bool) -> Pool:
         """Returns when every instance is warm. If it raises, it has left nothing running.
 
         It keeps its own copy of `hold`, since a worker that replaces another reads the files anew.
+        `beside` says that another version serves meanwhile.
         """
         try:
             self._holds += [hold.copy()] if hold else []
             await self._enter_own_environment()
-            await self._fill([replace(self._launches[0], first=True), *self._launches[1:]])
+            await self._fill([replace(self._launches[0], first=True), *self._launches[1:]], beside)
         except BaseException as error:
             patience = self._limits.finalize_timeout if isinstance(error, Exception) else 0
             await self.stop(patience, after_batch=False)
@@ -75,7 +72,7 @@ class Supervisor:
         before = len(self._keepers)
         self._launches += self._plan(replace(self._artifact, workers=count))[before:]
         try:
-            await self._fill(self._launches[before:count])
+            await self._fill(self._launches[before:count], beside=True)
         finally:
             await self._vacate(min(count, len(self._keepers)))
 
@@ -105,7 +102,7 @@ class Supervisor:
         """The processes that are its own. Their descendants are too."""
         if self._own_templates:
             return self._templates.pids()
-        return [pid for instance in self._started if (pid := instance.link.process.pid)]
+        return [pid for instance in self._started if (pid := instance.pid())]
 
     def _plan(self, artifact: Artifact) -> list[Launch]:
         options = self._options
@@ -142,17 +139,20 @@ class Supervisor:
             self._templates, self._own_templates = Templates(environment), True
             self._holds += [environment.hold] if environment.hold else []
 
-    async def _fill(self, launches: list[Launch]) -> None:
+    async def _fill(self, launches: list[Launch], beside: bool) -> None:
         """The next seats. They take requests once all of them are warm."""
         seats = enumerate(launches, len(self._keepers))
         try:
             async with asyncio.TaskGroup() as group:
-                starts = [group.create_task(self._start(*seat)) for seat in seats]
+                starts = [group.create_task(self._start(*seat, 1, beside)) for seat in seats]
         except ExceptionGroup as failures:
             raise failures.exceptions[0] from None
         for start in starts:
-            self._model.add(start.result())
-            self._keepers.append(asyncio.create_task(self._keep(start.result())))
+            instance = start.result()
+            self._model.add(instance)
+            again = partial(self._start, instance.seat, self._launches[instance.seat])
+            keeper = Keeper(self._model, again, self._started, self._limits.finalize_timeout)
+            self._keepers.append(asyncio.create_task(keeper.keep(instance)))
 
     async def _vacate(self, seats: int) -> None:
         """Stop the instances beyond the first `seats`, each once it holds no request."""
@@ -187,15 +187,16 @@ class Supervisor:
         )
         self._described.set()
 
-    async def _start(self, seat: int, launch: Launch) -> Instance:
-        instance = Instance(launch, seat, self._services, self._artifact.time_limit)
+    async def _start(self, seat: int, launch: Launch, tolerance: int, beside: bool) -> Instance:
+        instance = Instance(launch, seat, self._services, self._limits, tolerance)
         try:
-            async with asyncio.timeout(self._limits.load_timeout):
-                signature, edited = await instance.open(partial(self._fork, launch))
-                if launch.first:
-                    self._describe(signature, edited)
-                await self._described.wait()
-                await instance.start(self._model, self._warmup)
+            with guarded(instance.pid, instance.kill, self._limits.worker_memory, beside):
+                async with asyncio.timeout(self._limits.load_timeout):
+                    signature, edited = await instance.open(partial(self._fork, launch))
+                    if launch.first:
+                        self._describe(signature, edited)
+                    await self._described.wait()
+                    await instance.start(self._model, self._warmup)
         except BaseException as error:
             instance.kill()
             if isinstance(error, TimeoutError):
@@ -207,47 +208,3 @@ class Supervisor:
             raise
         self._started.add(instance)
         return instance
-
-    async def _keep(self, instance: Instance) -> None:
-        """Keep one instance alive. Requests wait for a replacement, unless it fails to start."""
-        model, clock, pause = self._model, asyncio.get_running_loop().time, 0.0
-        seat, launch = instance.seat, self._launches[instance.seat]
-        while True:
-            began = clock()
-            await instance.gone.wait()
-            self._started.discard(instance)
-            how = await asyncio.shield(instance.link.process.exited)
-            log.error(
-                "Model `%s`: the worker of instance %s %s; starting another",
-                launch.name,
-                launch.instance,
-                instance.overran or how,
-            )
-            model.counts.restarts += 1
-            pause = _longer(pause) if clock() - began < _SETTLED and instance.batch is None else 0
-            while True:
-                await asyncio.sleep(pause)
-                try:
-                    instance = await self._start(seat, launch)
-                    break
-                except SetupError as error:
-                    pause = _longer(pause)
-                    log.error(
-                        "Model `%s` failed to restart: %s; trying again in %g s",
-                        launch.name,
-                        error,
-                        pause,
-                    )
-                    model.stall(seat)
-            model.add(instance)
-
-
-def _own_limits(limits: Limits, artifact: Artifact) -> Limits:
-    room = limits.room
-    if artifact.queue_size:
-        room = room._replace(jobs=artifact.queue_size, setting="job_queue_size or jobQueueSize")
-    return replace(limits, room=room, load_timeout=artifact.load_timeout or limits.load_timeout)
-
-
-def _longer(pause: float) -> float:
-    return min(max(2 * pause, _FIRST_PAUSE), _LONGEST_PAUSE)

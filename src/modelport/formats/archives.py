@@ -8,6 +8,7 @@ import uuid
 import zlib
 from functools import partial
 from pathlib import Path, PurePosixPath
+from typing import NamedTuple
 
 from modelport.core.errors import SetupError, clip
 from modelport.formats import store
@@ -16,7 +17,11 @@ _SUFFIXES = (".tar.gz", ".tgz", ".tar.bz2", ".tar.xz", ".tar", ".zip")
 _ZIPPED = (".zip", ".mar", ".model", ".war")
 # Weights hardly compress, and code and pickled trees about tenfold.
 _MOST_GROWTH, _ALWAYS_ALLOWED = 100, 1 << 30
-_MOST_MEMBERS = 1_000_000
+
+
+class Limit(NamedTuple):
+    size: int | None = None  # None for a multiple of the archive's own
+    entries: int = 1_000_000
 
 
 def stem(path: Path) -> str | None:
@@ -25,8 +30,8 @@ def stem(path: Path) -> str | None:
     return next((name[: -len(s)] for s in _SUFFIXES if name.lower().endswith(s)), None)
 
 
-def unpacked(path: Path, identity: str, limit: int | None, links_out: bool = False) -> store.Hold:
-    """The entry holds one folder, named after the archive. `limit` is --max-archive-size.
+def unpacked(path: Path, identity: str, limit: Limit, links_out: bool = False) -> store.Hold:
+    """The entry holds one folder, named after the archive.
 
     A newer archive of the same `identity` takes the older one's place. With `links_out`, a symbolic
     link may point anywhere, as a virtual environment's `python` does.
@@ -39,7 +44,7 @@ def unpacked(path: Path, identity: str, limit: int | None, links_out: bool = Fal
     )
 
 
-def own_copy(path: Path, limit: int | None) -> store.Hold:
+def own_copy(path: Path, limit: Limit) -> store.Hold:
     """As `unpacked`, for a model that may write in its folder. It goes with its last hold.
 
     `path` may also be a folder.
@@ -49,13 +54,13 @@ def own_copy(path: Path, limit: int | None) -> store.Hold:
         shutil.copytree(path, entry / path.name, symlinks=True)
 
     fill = copy if path.is_dir() else partial(_fill, path, limit, False)
-    return store.entry("own", uuid.uuid4().hex, fill, temporary=True)
+    return store.entry("own", uuid.uuid4().hex, fill)
 
 
 def unpack_into(path: Path, folder: Path) -> None:
     """Beside what that holds already. Only the disk limits it."""
     _status(path)
-    _extract(path, _Target(folder, sys.maxsize, links_out=False))
+    _extract(path, _Target(folder, sys.maxsize, sys.maxsize, links_out=False))
 
 
 def contents(entry: store.Hold) -> Path:
@@ -70,9 +75,9 @@ def _status(path: Path) -> os.stat_result:
         raise SetupError(f"{path} cannot be read: {error.strerror}") from None
 
 
-def _fill(path: Path, limit: int | None, links_out: bool, entry: Path) -> None:
-    limit = limit or max(_ALWAYS_ALLOWED, _MOST_GROWTH * _status(path).st_size)
-    _extract(path, _Target(entry / (stem(path) or path.stem), limit, links_out))
+def _fill(path: Path, limit: Limit, links_out: bool, entry: Path) -> None:
+    size = limit.size or max(_ALWAYS_ALLOWED, _MOST_GROWTH * _status(path).st_size)
+    _extract(path, _Target(entry / (stem(path) or path.stem), size, limit.entries, links_out))
 
 
 class _RefusalError(Exception):
@@ -82,9 +87,9 @@ class _RefusalError(Exception):
 class _Target:
     """The folder that is being filled. Links are made last, so nothing is written through one."""
 
-    def __init__(self, folder: Path, limit: int, links_out: bool) -> None:
+    def __init__(self, folder: Path, limit: int, entries: int, links_out: bool) -> None:
         self.folder = folder
-        self._limit = limit
+        self._limit, self._entries = limit, entries
         self._links_out = links_out
         self._links: dict[str, str] = {}
         self._members = self._bytes = 0
@@ -96,8 +101,8 @@ class _Target:
         parts = self.inside(name)
         self._members += 1
         self._bytes += size
-        if self._members > _MOST_MEMBERS:
-            raise _RefusalError(f"it has over {_MOST_MEMBERS} members")
+        if self._members > self._entries:
+            raise _RefusalError(f"it has over {self._entries} members; raise --max-archive-entries")
         if self._bytes > self._limit:
             raise _RefusalError(f"it expands past {self._limit} bytes; raise --max-archive-size")
         if self._bytes > self._free:

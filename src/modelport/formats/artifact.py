@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from modelport.formats.archives import Limit
 from modelport.formats.config_file import ConfigFile
 from modelport.formats.sagemaker.options import ScriptOptions
 from modelport.formats.schema import Message
@@ -20,7 +21,7 @@ class LoadOptions:
     auto_complete: bool = True
     config_name: str = ""
     backend_config: dict[tuple[str, str], str] = field(default_factory=dict)  # by backend, setting
-    max_archive_size: int | None = None
+    archive_limit: Limit = field(default_factory=Limit)
     crowd: bool = False  # models come and go in numbers
     default_model: str = ""  # which model of a SageMaker artifact answers
     script: ScriptOptions = field(default_factory=ScriptOptions)

@@ -33,7 +33,7 @@ class Bundle(Source):
         if path.is_dir() or not archives.stem(path):
             return path, hold
         try:
-            unpacked = archives.unpacked(path, self.where, options.max_archive_size)
+            unpacked = archives.unpacked(path, self.where, options.archive_limit)
         finally:
             if hold is not None:
                 hold.release()

@@ -105,7 +105,7 @@ class Catalog:
     def _archive(self, place: str, path: Path, name: str) -> list[Source]:
         mirror = self._mirrors.get(place)
         identity = mirror.url if mirror else str(path)
-        hold = archives.unpacked(path, identity, self._options.max_archive_size)
+        hold = archives.unpacked(path, identity, self._options.archive_limit)
         if earlier := self._unpacked.get(place):
             earlier.release()
         self._unpacked[place] = hold

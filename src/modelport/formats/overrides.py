@@ -29,7 +29,7 @@ class Override:
                 path.parent.mkdir(parents=True, exist_ok=True)
                 path.write_bytes(content)
 
-        hold = store.entry("uploads", uuid.uuid4().hex, fill, temporary=True)
+        hold = store.entry("uploads", uuid.uuid4().hex, fill)
         return hold.folder / name, hold
 
 

@@ -67,7 +67,7 @@ class Source(ABC):
             if packed := layout.archive_in(path, options.script):
                 from modelport.formats.torchserve import archive
 
-                folder, own = archive.unpack(packed, options.max_archive_size, hold is not None)
+                folder, own = archive.unpack(packed, options.archive_limit, hold is not None)
                 if hold is not None:
                     hold.release()
                 found, hold = Found([], own, folder, self.where), own

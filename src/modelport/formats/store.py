@@ -18,6 +18,7 @@ from pathlib import Path
 from modelport.core.errors import SetupError
 
 _FORMAT = "v1"
+_TEMPORARY = ("own", "uploads")  # the families whose entries go with their last hold
 
 
 class Hold:
@@ -60,8 +61,9 @@ def family(name: str) -> Path:
     return path
 
 
-def entry(name: str, key: str, fill: Callable[[Path], None], temporary: bool = False) -> Hold:
+def entry(name: str, key: str, fill: Callable[[Path], None]) -> Hold:
     """The entry, which `fill` writes if it is not there yet."""
+    temporary = name in _TEMPORARY
     try:
         folder = family(name) / key
         with contextlib.suppress(FileNotFoundError):
@@ -87,6 +89,16 @@ def entry(name: str, key: str, fill: Callable[[Path], None], temporary: bool = F
         if other.is_dir():
             _remove_unless_held(other)
     return hold
+
+
+def sweep() -> None:
+    """Remove what a process that was killed has left: drafts, and temporary entries."""
+    with contextlib.suppress(OSError, SetupError):
+        top = _root() / _FORMAT
+        for pattern in (*(f"{name}/*" for name in _TEMPORARY), "*/.*"):
+            for folder in top.glob(pattern):
+                if folder.is_dir():
+                    _remove_unless_held(folder)
 
 
 def _draft(parent: Path) -> Hold:

@@ -2,6 +2,7 @@
 
 import logging
 import math
+import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -45,7 +46,9 @@ def samples(artifact: Artifact, spec: ModelSpec, defaults: Sequence[Tensor]) -> 
                     f"`batch_size` is {size}; expected at most {max(1, spec.max_rows)}"
                 )
             inputs = [_tensor(key, value, artifact, spec) for key, value in given["inputs"].items()]
-            Admission(spec).check(Request([t for t in inputs if t.name not in spec.inner_inputs]))
+            Admission(spec, sys.maxsize).check(
+                Request([t for t in inputs if t.name not in spec.inner_inputs])
+            )
         except ServingError as error:
             raise artifact.origin.error(
                 f"warm-up `{name}`: {error}", "model_warmup", name

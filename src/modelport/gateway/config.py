@@ -12,9 +12,9 @@ from msgspec import Meta
 
 from modelport.core.errors import SetupError, clip, listing
 from modelport.formats import documents
-from modelport.gateway import keys
 from modelport.gateway.plan import Account, Key, OpenAIRoute, Plan, Route, SageMakerRoute
 from modelport.gateway.routes_file import ENDPOINT
+from modelport.transport import keys
 
 log = logging.getLogger(__name__)
 

@@ -44,7 +44,7 @@ class Gateway:
             self._shared = shared_limits.SharedBuckets(plan.redis_url, self._buckets)
         self._open: set[Visit] = set()
         self._created = int(time.time())
-        self._routes = Routes(Access((), {}, open_management=False))
+        self._routes = Routes(Access())
         for start in ("/v1", ""):  # LiteLLM answers without it too
             for api in openai.APIS:
                 self._add("POST", start + api.path, partial(self._ask, api), Area.INFERENCE)

@@ -9,8 +9,8 @@ from functools import lru_cache
 
 from modelport.gateway.failures import Failure, Kind
 from modelport.gateway.metrics import Metrics
-from modelport.gateway.sinks import Sink
 from modelport.gateway.visit import Visit
+from modelport.transport.sink import Sink
 
 _GATHER_SECONDS = 0.05  # one write for many lines (benchmark `w6`)
 

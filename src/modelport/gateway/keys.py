@@ -2,45 +2,33 @@
 
 import hashlib
 import hmac
-import os
-import re
 from collections.abc import Mapping, Sequence
 
 from modelport.codecs.openai import OpenAIError
 from modelport.core.errors import SetupError
 from modelport.gateway.plan import Key
+from modelport.transport import keys
 
-_HASHED = "sha256:"
 _ANYONE = Key("-", b"")
 
 
-def digest(key: str, where: str) -> bytes:
-    """Of a key, or of one that is stored as `sha256:HEX`. No message shows it."""
-    if not key.strip():
-        raise SetupError(f"{where} is empty")
-    if not key.lower().startswith(_HASHED):
-        return hashlib.sha256(key.strip().encode(errors="surrogateescape")).digest()
-    if not re.fullmatch(r"[0-9a-fA-F]{64}", key[len(_HASHED) :]):
-        raise SetupError(f"{where} begins with `{_HASHED}`; expected 64 hex digits after that")
-    return bytes.fromhex(key[len(_HASHED) :])
-
-
 def from_environment() -> list[Key]:
-    given = filter(None, map(str.strip, os.environ.get("MODELPORT_API_KEYS", "").split(",")))
-    return [
-        Key(f"key-{n}", digest(key, f"key {n} of MODELPORT_API_KEYS"))
-        for n, key in enumerate(given, 1)
-    ]
+    """Raises SetupError."""
+    given = keys.read()
+    own = [key for key in given if key.rights & keys.Right.INFERENCE]
+    if given and not own:
+        raise SetupError("MODELPORT_API_KEYS has no key with the right to inference")
+    return [Key(f"key-{n}", key.digest) for n, key in enumerate(own, 1)]
 
 
 class Keys:
     """With none, anyone may call."""
 
-    def __init__(self, keys: Sequence[Key]) -> None:
+    def __init__(self, given: Sequence[Key]) -> None:
         """Raises SetupError."""
         self._keys: dict[bytes, Key] = {}  # by the start of their digests
         names = set()
-        for key in keys:
+        for key in given:
             other = self._keys.setdefault(key.digest[:8], key)
             if key.name in names:
                 raise SetupError(f"two keys are named `{key.name}`")

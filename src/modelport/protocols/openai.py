@@ -12,8 +12,8 @@ from modelport.core.messages import Request
 from modelport.core.spec import ModelSpec
 from modelport.engine.engine import Engine
 from modelport.protocols import payloads
+from modelport.protocols.intake import Intake
 from modelport.protocols.lookup import EngineLookup
-from modelport.protocols.v2.infer import Intake
 from modelport.transport.access import Access, Area
 from modelport.transport.exchange import Exchange, respond_json
 from modelport.transport.openai import OpenAIExchange
@@ -60,8 +60,9 @@ class OpenAI:
         outer.add("*", "/v1/models/{rest}", one_model, Area.HEALTH)
 
     def _ask(self, api: Api, exchange: Exchange) -> None:
-        """It is called again after a load, so the body stays until the model is there."""
-        body, envelope = openai.read(self._intake.inflated(exchange), api)
+        body = self._intake.body(exchange)
+        self._intake.screen(exchange, body, is_json=True)
+        body, envelope = openai.read(body, api)
         name = self._name(envelope.model)
         if name is None:
             raise openai.unknown_model(envelope.model)
@@ -73,7 +74,6 @@ class OpenAI:
             ]
             where = " and ".join(own) or f"none of OpenAI's routes; see /v2/models/{name}"
             raise OpenAIError(400, f"Model `{name}` answers on {where}", param="model")
-        exchange.body = b""
         inputs = payload.wrap(body, traits.get("openai_input", payload.BODY))
         request = Request(inputs, "", {payload.OPENAI: api.field, payload.STREAM: True})
         payloads.hand_over(exchange, model, request)

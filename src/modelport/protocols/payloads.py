@@ -9,6 +9,7 @@ from modelport.core.messages import Parameters, Request, Response
 from modelport.core.spec import ModelSpec
 from modelport.engine.job import Job
 from modelport.engine.model import Target
+from modelport.protocols.intake import send
 from modelport.transport.exchange import Exchange, Head, header_lines
 
 Pairs = tuple[tuple[str, str | bool], ...]
@@ -45,8 +46,7 @@ def hand_over(exchange: Exchange, model: Target, request: Request, kind: bytes =
     if "sequence_headers" in model.spec.traits:
         join_sequence(request, model.spec)
     answer = _Answer(exchange, kind)
-    answer.job = job = model.submit(request, answer.deliver)
-    exchange.on_leave = job.cancel
+    answer.job = send(exchange, model, request, answer.deliver)
 
 
 class _Answer:

@@ -73,6 +73,10 @@ _SINGLE: list[tuple[str, str, str, Callable[[Stats], float]]] = [
     ),
     ("modelport_queue_bytes", "gauge", "Bytes of input in the queue", lambda s: s.pending_bytes),
     ("modelport_worker_restarts_total", "counter", "Workers that died", lambda s: s.restarts),
+    ("modelport_worker_renewals_total", "counter", "Unfit workers replaced", lambda s: s.renewals),
+    ("modelport_reruns_total", "counter", "Requests run again", lambda s: s.reruns),
+    ("modelport_deadline_refusals_total", "counter", "Refused as too late", lambda s: s.shed),
+    ("modelport_deadline_misses_total", "counter", "Accepted, and too late", lambda s: s.late),
 ]
 _LATENCIES: list[tuple[str, str, Callable[[Stats], Histogram]]] = [
     ("modelport_request_duration_seconds", "Time from queue to answer", lambda s: s.request),

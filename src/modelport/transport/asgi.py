@@ -8,7 +8,7 @@ from typing import Any, Protocol
 from urllib.parse import quote
 
 from modelport.core.errors import Code, ServingError
-from modelport.transport.exchange import Application, Exchange, Head
+from modelport.transport.exchange import Application, Exchange, Head, deadline_of
 
 Message = MutableMapping[str, Any]
 Receive = Callable[[], Awaitable[Message]]
@@ -33,6 +33,7 @@ class _Exchange(Exchange):
     def __init__(self, head: Head) -> None:
         self.head = head
         self.body = b""
+        self.deadline = 0
         self.on_leave: Callable[[], None] | None = None
         self.events: asyncio.Queue[tuple[Message, Callable[[], None] | None]] = asyncio.Queue()
         self._loop = asyncio.get_running_loop()
@@ -86,7 +87,7 @@ async def serve(
         body = await _read(receive, max_body)
         if body is None:
             return
-        exchange.body = body
+        exchange.body, exchange.deadline = body, deadline_of(exchange.head)
         del body
         bridge.offer(partial(application, exchange))
     except ServingError as error:
@@ -109,11 +110,15 @@ async def serve(
 def _head(scope: Message) -> Head:
     """The path is taken from where the app is mounted."""
     path: bytes = (scope.get("raw_path") or quote(scope["path"]).encode()).partition(b"?")[0]
+    query = scope.get("query_string", b"")
+    whole = path + (query and b"?" + query)
     root = quote(scope.get("root_path", "")).encode().rstrip(b"/")
     if path.startswith(root + b"/"):
         path = path[len(root) :]
     headers = {name.lower(): value for name, value in scope["headers"]}
-    return Head(scope["method"].encode(), path, headers, keep_alive=True, old=False)
+    head = Head(scope["method"].encode(), path, headers, keep_alive=True, old=False)
+    head.signed = whole
+    return head
 
 
 async def _read(receive: Receive, limit: int) -> bytes | None:

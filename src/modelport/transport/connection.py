@@ -5,8 +5,10 @@ from collections import deque
 from collections.abc import Callable
 from typing import TYPE_CHECKING, cast
 
+from modelport.transport import pace
 from modelport.transport.closing import linger
 from modelport.transport.exchange import JSON, Application, Head, error_body
+from modelport.transport.pace import Pace
 from modelport.transport.reader import BodyLimit, Reader, RefusalError
 from modelport.transport.reply import STATUS_LINES, HttpExchange
 
@@ -33,7 +35,12 @@ class Connection(asyncio.Protocol):
         self.listener = listener
         self._application = application
         self.turns = listener.turns
-        self._reader: Reader | None = Reader(limit, self._accept, self._go_on)
+        self._reader: Reader | None = Reader(
+            limit, listener.limits.max_header_size, self._accept, self._go_on
+        )
+        self._surplus = ""
+        self._sending, self._taking = Pace(), Pace()
+        self._resumed = 0
         self.current: HttpExchange | None = None
         self.waiting: deque[HttpExchange] = deque()
         self.silent_ticks = 0
@@ -44,11 +51,19 @@ class Connection(asyncio.Protocol):
     @property
     def busy(self) -> bool:
         reading = self._reader is not None and self._reader.reading
-        return self.answering or bool(self.waiting) or reading
+        return reading or bool(
+            self.current or self.waiting or self.transport.get_write_buffer_size()
+        )
 
-    @property
-    def answering(self) -> bool:
-        return bool(self.current or self.transport.get_write_buffer_size())
+    def check_pace(self, now: float) -> None:
+        patience, reader = self.listener.limits.stall_timeout, self._reader
+        unsent = self.transport.get_write_buffer_size()
+        sent = reader.progress if reader and reader.reading and not self.waiting else None
+        if self._taking.has_stalled(unsent + self._resumed if unsent else None, 1, now, patience):
+            self.listener.complain(pace.NOT_READ)
+            self.transport.abort()
+        elif self._sending.has_stalled(sent, pace.LEAST_RATE * patience, now, patience):
+            self._refuse(RefusalError(408, pace.too_slow(patience)))
 
     def wind_down(self) -> None:
         """Its next response will say that it is the last."""
@@ -58,7 +73,7 @@ class Connection(asyncio.Protocol):
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self.transport = cast(asyncio.Transport, transport)
-        self.listener.connections.add(self)
+        self._surplus = self.listener.welcome(self)
 
     def connection_lost(self, exc: Exception | None) -> None:
         self.listener.connections.discard(self)
@@ -83,10 +98,7 @@ class Connection(asyncio.Protocol):
         try:
             self._reader.feed(data)
         except RefusalError as refusal:
-            # Requests that came whole before the bad one are still answered, in order.
-            self._refusal = refusal
-            self._stop_reading()
-            self._next()
+            self._refuse(refusal)
 
     def flush(self) -> None:
         """Send the rest of the current response, and go on to the next request."""
@@ -111,19 +123,33 @@ class Connection(asyncio.Protocol):
         self._blocked = []
 
     def resume_writing(self) -> None:
+        self._resumed += pace.WHOLE
         callbacks, self._blocked = self._blocked or [], None
         for callback in callbacks:
             callback()
         self._next()
 
     def _accept(self, head: Head, body: bytes) -> None:
+        if self._surplus:
+            if head.method not in (b"GET", b"HEAD"):
+                raise RefusalError(503, self._surplus)
+            head.keep_alive = False
         exchange = HttpExchange(self, head, body)
         if self.current is None and not self.waiting and self._blocked is None:
             self.current = exchange
             self._application(exchange)
-        else:
+        elif len(self.waiting) < (most := self.listener.limits.max_pipelined_requests):
             self.waiting.append(exchange)
             self.transport.pause_reading()
+        else:
+            message = f"{most} requests wait on this connection (--max-pipelined-requests)"
+            raise RefusalError(429, message)
+
+    def _refuse(self, refusal: RefusalError) -> None:
+        """Requests that came whole before this one are still answered, in order."""
+        self._refusal = refusal
+        self._stop_reading()
+        self._next()
 
     def _go_on(self) -> None:
         if self.current is None and not self.waiting:
@@ -150,5 +176,6 @@ class Connection(asyncio.Protocol):
         self._refusal = None
         body = self._explain(refusal.status, refusal.message)
         head = b"%bConnection: close\r\nContent-Length: %d\r\n\r\n" % (JSON, len(body))
+        head = b"Retry-After: 1\r\n" * (refusal.status in (429, 503)) + head
         self.transport.write(STATUS_LINES[refusal.status] + head + body)
         linger(self.transport)

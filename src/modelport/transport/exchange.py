@@ -5,12 +5,17 @@ import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from functools import lru_cache
+from time import monotonic_ns
 from typing import TYPE_CHECKING
 
+from modelport.core import units
 from modelport.core.errors import Code, ServingError
 
 # Response headers are whole lines, each ending in CRLF. Others' text needs `header_lines`.
 JSON = b"Content-Type: application/json\r\n"
+
+TIMEOUT = b"x-request-timeout-seconds"
+NOT_A_TIME = -1
 
 _TOKEN = re.compile(r"[-!#$%&'*+.^_`|~0-9A-Za-z]+")
 _CONTROL = re.compile(r"[\x00-\x1f\x7f]")
@@ -36,10 +41,20 @@ class NoRouteError(ServingError):
         self.allowed = allowed
 
 
+class SignatureError(ServingError):
+    """In the form that makes boto3 show the message."""
+
+    def __init__(self, message: str) -> None:
+        super().__init__(message, Code.FORBIDDEN)
+
+    def body(self) -> bytes:
+        return json.dumps({"error": self.message, "message": self.message}).encode()
+
+
 class Head:
     """A request's line and headers. Requests with the same bytes there share one: read only."""
 
-    __slots__ = ("headers", "keep_alive", "method", "names", "old", "target")
+    __slots__ = ("headers", "keep_alive", "method", "names", "old", "signed", "target", "timeout")
 
     def __init__(
         self, method: bytes, target: bytes, headers: dict[bytes, bytes], keep_alive: bool, old: bool
@@ -50,6 +65,8 @@ class Head:
         self.keep_alive = keep_alive
         self.old = old  # HTTP/1.0: no chunks, and keep-alive only by agreement
         self.names: Sequence[bytes] = ()  # of the headers, in the caller's own case
+        self.signed = target  # with the part in front, where an app is mounted
+        self.timeout = _nanoseconds(headers[TIMEOUT]) if TIMEOUT in headers else 0
 
     def as_sent(self) -> dict[bytes, bytes]:
         return {name: self.headers[name.lower()] for name in self.names or self.headers}
@@ -66,6 +83,7 @@ class Exchange(ABC):
 
     head: Head
     body: bytes
+    deadline: int  # by `time.monotonic_ns`; 0 for none, or NOT_A_TIME
     on_leave: Callable[[], None] | None  # set it to hear that the caller left before the end
 
     @abstractmethod
@@ -87,10 +105,21 @@ class Exchange(ABC):
 
     def refuse(self, error: ServingError) -> None:
         """In the place of `respond`. A dialect with error bodies of its own overrides this."""
-        self.respond(status_of(error), error_body(error.message), JSON + error_lines(error))
+        body = error.body() if isinstance(error, SignatureError) else error_body(error.message)
+        self.respond(status_of(error), body, JSON + error_lines(error))
 
 
 Application = Callable[[Exchange], None]
+
+
+def deadline_of(head: Head) -> int:
+    """For a request that has just come."""
+    return head.timeout + monotonic_ns() if head.timeout > 0 else head.timeout
+
+
+def _nanoseconds(header: bytes) -> int:
+    seconds = units.seconds(header.decode("latin-1"))
+    return NOT_A_TIME if seconds is None else max(1, int(seconds * 1e9))
 
 
 def error_body(message: str) -> bytes:
@@ -104,6 +133,10 @@ def status_of(error: ServingError) -> int:
 def error_lines(error: ServingError) -> bytes:
     if isinstance(error, NoRouteError) and error.allowed:
         return b"Allow: %b\r\n" % error.allowed
+    if isinstance(error, SignatureError):
+        return b"x-amzn-ErrorType: AccessDeniedException\r\n"
+    if error.retry_after:
+        return b"Retry-After: %d\r\n" % error.retry_after
     return b"WWW-Authenticate: Bearer\r\n" if error.code == Code.UNAUTHENTICATED else b""
 
 

@@ -1,27 +1,33 @@
-"""A port: accept connections, close the idle ones, and drain."""
+"""A port: accept connections, close those that idle or stall, and drain."""
 
 import asyncio
 import errno
 import ipaddress
+import logging
 import os
+import resource
 import socket
 from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Protocol
 
 from modelport.core.errors import SetupError
+from modelport.transport.limits import Limits
 from modelport.transport.turns import Turns
 
 if TYPE_CHECKING:
     from ssl import SSLContext
 
-_IDLE_TICKS = 24
-_IDLE_SECONDS = 120.0  # longer than a load balancer keeps an idle connection
+log = logging.getLogger(__name__)
+
+_MOST_SURPLUS, _SURPLUS_SECONDS = 128, 2.0
+_CROWDED_IDLE = 5.0  # seconds for which a connection may idle while others are refused
+_COMPLAIN_EVERY = 60.0
 _LAST_CALL = 0.05  # seconds for requests that were on their way when draining began
 
 
 class Accepted(Protocol):
-    """A connection. It puts itself into the listener's `connections`, and takes itself out."""
+    """A connection. It has the listener `welcome` it, and takes itself out of `connections`."""
 
     silent_ticks: int
 
@@ -29,9 +35,8 @@ class Accepted(Protocol):
     def busy(self) -> bool:
         """Whether closing now would lose a request or a part of a response."""
 
-    @property
-    def answering(self) -> bool:
-        """Whether the caller is silent because it waits for us."""
+    def check_pace(self, now: float) -> None:
+        """End what has stalled."""
 
     def wind_down(self) -> None: ...
 
@@ -41,7 +46,9 @@ class Accepted(Protocol):
 class Listener:
     """Making one binds the port, or raises SetupError."""
 
-    def __init__(self, host: str, port: int, flag: str, shared: bool = False) -> None:
+    def __init__(
+        self, host: str, port: int, flag: str, limits: Limits, shared: bool = False
+    ) -> None:
         """`flag` is what the user can change the port with. Others may bind a `shared` port too.
 
         A `host` that begins with `/` is the path of a Unix socket.
@@ -57,20 +64,49 @@ class Listener:
         self.connections: set[Accepted] = set()
         self.draining = False  # if so, each connection's next response is its last
         self.turns = Turns()
+        self.limits = limits
+        self.secure = False
+        # A quarter of the descriptors is kept for workers, files and the other ports.
+        files = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+        self._most = min(limits.max_connections, files * 3 // 4 if files > 0 else 1 << 30)
+        self._tick = min(limits.keep_alive / 24, limits.stall_timeout / 4)
+        self._complained: dict[str, float] = {}
         self._server: asyncio.Server | None = None
 
     async def open(
-        self,
-        connect: Callable[["Listener"], asyncio.Protocol],
-        tls: "SSLContext | None" = None,
-        idle_seconds: float = _IDLE_SECONDS,
+        self, connect: Callable[["Listener"], asyncio.Protocol], tls: "SSLContext | None" = None
     ) -> None:
-        self._tick = idle_seconds / _IDLE_TICKS
+        self.secure = tls is not None
         loop = asyncio.get_running_loop()
         is_path = self._socket.family == socket.AF_UNIX
         create = loop.create_unix_server if is_path else loop.create_server
-        self._server = await create(lambda: connect(self), sock=self._socket, backlog=4096, ssl=tls)
+        self._server = await create(
+            lambda: connect(self),
+            sock=self._socket,
+            backlog=4096,
+            ssl=tls,
+            ssl_handshake_timeout=self.limits.stall_timeout if tls else None,
+        )
         self._sweep()
+
+    def welcome(self, connection: Accepted) -> str:
+        """Empty, or why it is one too many. Even that may ask for the server's health, briefly."""
+        self.connections.add(connection)
+        if len(self.connections) <= self._most:
+            return ""
+        setting = "--max-connections" if self._most == self.limits.max_connections else "ulimit -n"
+        why = f"the port has its {self._most} connections ({setting}); try again later"
+        self.complain(f"A caller is refused, as {why}")
+        patience = _SURPLUS_SECONDS * (len(self.connections) <= self._most + _MOST_SURPLUS)
+        asyncio.get_running_loop().call_later(patience, connection.close)
+        return why
+
+    def complain(self, text: str) -> None:
+        """For a refusal that its caller may never read."""
+        now = asyncio.get_running_loop().time()
+        if now >= self._complained.get(text, 0):
+            self._complained[text] = now + _COMPLAIN_EVERY
+            log.warning("%s", text)
 
     async def drain(self) -> None:
         """Take no new connection, and return when every request that has begun is answered."""
@@ -94,11 +130,16 @@ class Listener:
             connection.close()
 
     def _sweep(self) -> None:
+        loop, idle = asyncio.get_running_loop(), self.limits.keep_alive
+        if len(self.connections) >= self._most:
+            idle = min(idle, _CROWDED_IDLE)
+        self._sweeper = loop.call_later(self._tick, self._sweep)
+        now = loop.time()
         for connection in list(self.connections):
-            connection.silent_ticks = 0 if connection.answering else connection.silent_ticks + 1
-            if connection.silent_ticks > _IDLE_TICKS:
+            connection.check_pace(now)
+            connection.silent_ticks = 0 if connection.busy else connection.silent_ticks + 1
+            if (connection.silent_ticks - 1) * self._tick >= idle:
                 connection.close()
-        self._sweeper = asyncio.get_running_loop().call_later(self._tick, self._sweep)
 
 
 def _bind_path(path: str, flag: str) -> socket.socket:

@@ -6,8 +6,8 @@ from typing import NamedTuple
 import httptools
 
 from modelport.transport.exchange import Head
+from modelport.transport.pace import WHOLE
 
-_MAX_HEAD = 64 << 10
 _KEPT_HEADS, _KEPT_HEAD_SIZE = 32, 1024
 
 
@@ -28,10 +28,16 @@ class Reader:
     """A client repeats the same few heads, so each is parsed only once (benchmark `w1`)."""
 
     def __init__(
-        self, limit: BodyLimit, accept: Callable[[Head, bytes], None], go_on: Callable[[], None]
+        self,
+        limit: BodyLimit,
+        max_head: int,
+        accept: Callable[[Head, bytes], None],
+        go_on: Callable[[], None],
     ) -> None:
         """`go_on` is called when the caller waits for leave to send its body."""
         self._max_body, self._setting = limit
+        self._max_head = max_head
+        self.progress = 0  # grows as a request comes
         self._accept = accept
         self._go_on = go_on
         self._parser = httptools.HttpRequestParser(self)
@@ -57,6 +63,7 @@ class Reader:
             keep = found and len(text) <= _KEPT_HEAD_SIZE and text[:1].isalpha()
             self._candidate = text if keep else None
         self._unreported += len(data)
+        self.progress += len(data)
         try:
             self._parser.feed_data(data)
         except httptools.HttpParserUpgrade as upgrade:
@@ -65,8 +72,8 @@ class Reader:
             if isinstance(error.__context__, RefusalError):
                 raise error.__context__ from None
             raise RefusalError(400, f"the request is not valid HTTP/1.1: {error}") from None
-        if self._unreported > _MAX_HEAD:  # the parser holds a header back until it ends
-            raise _head_too_large()
+        if self._unreported > self._max_head:  # the parser holds a header back until it ends
+            raise self._head_too_large()
 
     def close(self) -> None:
         """Let go of a half-read body now; the parser's cycle would hold it until a collection."""
@@ -86,8 +93,8 @@ class Reader:
     def on_headers_complete(self) -> None:
         self._unreported = 0
         headers = self._headers
-        if len(self._target) + self._head_size > _MAX_HEAD:
-            raise _head_too_large()
+        if len(self._target) + self._head_size > self._max_head:
+            raise self._head_too_large()
         if int(headers.get(b"content-length", 0)) > self._max_body:
             raise self._body_too_large(headers[b"content-length"].decode().strip())
         if b"expect" in headers and not self._parser.should_upgrade():
@@ -114,6 +121,7 @@ class Reader:
                 self._known.clear()
             self._known[self._candidate] = head, len(body)
         self._reset()
+        self.progress += WHOLE
         self._accept(head, body)
 
     def _reset(self) -> None:
@@ -141,6 +149,6 @@ class Reader:
             413, f"the body has {size} bytes; the limit is {self._max_body} ({self._setting})"
         )
 
-
-def _head_too_large() -> RefusalError:
-    return RefusalError(431, f"the request's line and headers are longer than {_MAX_HEAD} bytes")
+    def _head_too_large(self) -> RefusalError:
+        limit = f"{self._max_head} bytes (--max-header-size)"
+        return RefusalError(431, f"the request's line and headers are longer than {limit}")

@@ -17,6 +17,10 @@ class Relay(Exchange):
         self.body, outer.body = outer.body, b""
 
     @property
+    def deadline(self) -> int:  # type: ignore[override]
+        return self._outer.deadline
+
+    @property
     def on_leave(self) -> Callable[[], None] | None:
         return self._outer.on_leave
 

@@ -5,7 +5,7 @@ from http import HTTPStatus
 from typing import TYPE_CHECKING
 
 from modelport.core.errors import ServingError
-from modelport.transport.exchange import Exchange, Head
+from modelport.transport.exchange import Exchange, Head, deadline_of
 
 if TYPE_CHECKING:
     from modelport.transport.connection import Connection
@@ -18,12 +18,13 @@ _COPIED = 16 << 10  # a larger body is sent beside the head, and not joined to i
 
 
 class HttpExchange(Exchange):
-    __slots__ = ("_connection", "_keep_alive", "_over", "body", "head", "on_leave")
+    __slots__ = ("_connection", "_keep_alive", "_over", "body", "deadline", "head", "on_leave")
 
     def __init__(self, connection: "Connection", head: Head, body: bytes) -> None:
         self._connection = connection
         self.head = head
         self.body = body
+        self.deadline = head.timeout and deadline_of(head)
         self.on_leave: Callable[[], None] | None = None
         self._keep_alive = head.keep_alive
         self._over = False

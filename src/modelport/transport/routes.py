@@ -1,13 +1,15 @@
 """One table that says which handler owns each path."""
 
+import asyncio
 import re
 from collections.abc import Callable, Coroutine
 from functools import partial
+from time import monotonic_ns
 from typing import Any
 from urllib.parse import unquote, urlsplit
 
-from modelport.core.errors import NotYetError, SetupError, clip
-from modelport.transport.access import Access, Area, Guard
+from modelport.core.errors import Code, NotYetError, ServingError, SetupError, clip
+from modelport.transport.access import Access, Area, Change, Guard
 from modelport.transport.exchange import Application, Exchange, NoRouteError
 from modelport.transport.failures import Tasks, public
 
@@ -16,6 +18,7 @@ _Work = Coroutine[Any, Any, None] | None
 # that it raises is the answer. If that is a NotYetError, it is called again when the time has come.
 # A handler that must wait for something other than a model is `async`.
 Handler = Callable[..., _Work]
+_Handlers = dict[bytes, tuple[Handler, Guard | None]]  # by method
 
 _REMEMBERED = 1024
 _FORMS = {"version": "[0-9]{1,18}", "rest": ".*"}
@@ -31,51 +34,52 @@ class Routes:
     def __init__(self, access: Access) -> None:
         self._access = access
         self._tasks = Tasks()
-        self._table: dict[str, tuple[re.Pattern[str], dict[bytes, Handler]]] = {}
-        self._resolved: dict[bytes, tuple[dict[bytes, Handler], tuple[str | int, ...]]] = {}
+        self._table: dict[str, tuple[re.Pattern[str], _Handlers]] = {}
+        self._resolved: dict[bytes, tuple[_Handlers, tuple[str | int, ...]]] = {}
 
     def add(
-        self, method: str, path: str, handler: Handler, area: Area, manages: bool = False
+        self, method: str, path: str, handler: Handler, area: Area, change: Change = Change.NONE
     ) -> None:
         """Where two paths match a request, the one that was added first wins."""
-        if guard := self._access.guard(area, manages):
-            handler = partial(_guarded, guard, handler)
-        self._claim(method, path, handler)
+        self._claim(method, path, handler, self._access.guard(area, change))
 
     def mount(self, path: str, application: Application) -> None:
         """Hand these requests to another table, which guards them itself."""
-        self._claim("*", path, lambda exchange, *_: application(exchange))
+        self._claim("*", path, lambda exchange, *_: application(exchange), None)
 
-    def _claim(self, method: str, path: str, handler: Handler) -> None:
+    def _claim(self, method: str, path: str, handler: Handler, guard: Guard | None) -> None:
         pattern = re.sub(r"{(\w+)}", lambda m: f"(?P<{m[1]}>{_FORMS.get(m[1], '[^/]+')})", path)
         handlers = self._table.setdefault(path, (re.compile(pattern), {}))[1]
         if method.encode() in handlers:
             raise SetupError(f"two handlers claim {method} {path}")
-        handlers[method.encode()] = handler
+        handlers[method.encode()] = handler, guard
         if method == "GET":
-            handlers[b"HEAD"] = handler
+            handlers[b"HEAD"] = handler, guard
 
     def paths(self) -> dict[str, list[str]]:
         """The methods of each."""
         return {path: [m.decode() for m in found] for path, (_, found) in self._table.items()}
 
-    def __call__(self, exchange: Exchange) -> None:
+    def __call__(self, exchange: Exchange, admitted: bool = False) -> None:
         head = exchange.head
         try:
             handlers, variables = self._resolved.get(head.target) or self._resolve(head.target)
-            handler = handlers.get(head.method) or handlers.get(b"*")
-            if handler is None:
+            found = handlers.get(head.method) or handlers.get(b"*")
+            if found is None:
                 allowed = b", ".join(handlers)
                 message = f"Method Not Allowed: this path takes {allowed.decode()}"
                 raise NoRouteError(message, allowed)
+            handler, guard = found
+            if guard is not None and not admitted:
+                guard(head.headers, exchange)
             if (work := handler(exchange, *variables)) is not None:
                 self._tasks.run(work, exchange.refuse)
         except NotYetError as error:
-            exchange.on_leave = error.retry(lambda: self(exchange))
+            _wait(exchange, error, partial(self, exchange, admitted=True))
         except Exception as error:
             fail(exchange, error)
 
-    def _resolve(self, target: bytes) -> tuple[dict[bytes, Handler], tuple[str | int, ...]]:
+    def _resolve(self, target: bytes) -> tuple[_Handlers, tuple[str | int, ...]]:
         text = target.decode(errors="replace")
         path = text.partition("?")[0] if text.startswith("/") else urlsplit(text).path
         for pattern, handlers in self._table.values():
@@ -95,6 +99,24 @@ def fail(exchange: Exchange, error: BaseException) -> None:
     exchange.refuse(public(error))
 
 
-def _guarded(guard: Guard, handler: Handler, exchange: Exchange, *variables: object) -> _Work:
-    guard(exchange.head.headers)
-    return handler(exchange, *variables)
+def _wait(exchange: Exchange, reason: NotYetError, again: Callable[[], None]) -> None:
+    if exchange.deadline <= 0:
+        exchange.on_leave = reason.retry(again)
+        return
+
+    def go_on() -> None:
+        timer.cancel()
+        again()
+
+    def give_up() -> None:
+        timer.cancel()
+        withdraw()
+
+    def time_out() -> None:
+        withdraw()
+        message = f"{reason.message}, and the request's deadline has passed"
+        exchange.refuse(ServingError(message, Code.DEADLINE_EXCEEDED))
+
+    seconds = (exchange.deadline - monotonic_ns()) / 1e9
+    timer = asyncio.get_running_loop().call_later(seconds, time_out)
+    withdraw, exchange.on_leave = reason.retry(go_on), give_up

@@ -20,6 +20,7 @@ from modelport.core.forking import EXITED, FORK, FORKED, KILL, MESSAGE, MORE_MOD
 from modelport.worker import loop
 
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
+_PR_SET_PDEATHSIG = 1
 
 
 def main(control_fd: int, modules: list[str]) -> None:
@@ -90,6 +91,7 @@ def _fork_on_request(control: socket.socket) -> list[int]:
     signal.set_wakeup_fd(waker.fileno(), warn_on_full_buffer=False)
     signal.signal(signal.SIGCHLD, _ignore)
     workers: dict[int, int] = {}  # the server's number for a worker: its pid
+    template = os.getpid()
     with contextlib.suppress(ConnectionError):
         while True:
             readable, _, _ = select.select([control, woken], [], [])
@@ -105,15 +107,20 @@ def _fork_on_request(control: socket.socket) -> list[int]:
             if kind == KILL and worker in workers:
                 _kill(workers[worker])
             elif kind == FORK:
-                pid = os.fork()
+                try:
+                    pid = os.fork()
+                except OSError as error:  # the other workers must not go down with us
+                    pid = -(error.errno or 1)
                 if pid == 0:
+                    _die_with(template)
                     signal.set_wakeup_fd(-1)
                     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
                     os.setpgid(0, 0)
                     for inherited in (control, woken, waker):
                         inherited.close()
                     return fds
-                workers[worker] = pid
+                if pid > 0:
+                    workers[worker] = pid
                 for fd in fds:
                     os.close(fd)
                 control.sendall(MESSAGE.pack(FORKED, worker, pid))
@@ -121,6 +128,16 @@ def _fork_on_request(control: socket.socket) -> list[int]:
         _kill(pid)
         os.waitpid(pid, 0)
     os._exit(0)
+
+
+def _die_with(parent: int) -> None:
+    """A worker that hangs never notices that its channel has closed."""
+    with contextlib.suppress(ImportError, OSError, AttributeError):  # Linux only
+        import ctypes
+
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, int(signal.SIGKILL))
+    if os.getppid() != parent:
+        os._exit(1)
 
 
 def _reap(workers: dict[int, int], control: socket.socket) -> None:

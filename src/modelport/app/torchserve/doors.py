@@ -6,10 +6,12 @@ from functools import partial
 from typing import TYPE_CHECKING, NamedTuple
 from urllib.parse import quote
 
+from modelport.app import certificates
 from modelport.app.node import Node
-from modelport.app.ports import api_keys
+from modelport.app.settings import Network
 from modelport.core.errors import SetupError
 from modelport.formats.torchserve.config import Address
+from modelport.protocols.intake import Intake
 from modelport.protocols.kserve import v1
 from modelport.protocols.kserve.listed import Listed
 from modelport.protocols.kserve.v2 import V2
@@ -23,8 +25,9 @@ from modelport.protocols.torchserve.front import Front, describe_api
 from modelport.protocols.torchserve.management import Management
 from modelport.protocols.torchserve.metrics import Metrics
 from modelport.protocols.torchserve.tokens import TokenAccess, Tokens
-from modelport.protocols.v2.infer import Infer, Intake
+from modelport.protocols.v2.infer import Infer
 from modelport.protocols.v2_grpc import reflection
+from modelport.transport import keys
 from modelport.transport.access import Access, Area
 from modelport.transport.connection import Connection
 from modelport.transport.exchange import header_lines
@@ -47,8 +50,16 @@ class KServePorts(NamedTuple):
 
 class Doors:
     def __init__(
-        self, node: Node, management: Management, metrics: Metrics, kserve: KServePorts | None
+        self,
+        node: Node,
+        management: Management,
+        metrics: Metrics,
+        network: Network,
+        kserve: KServePorts | None,
     ) -> None:
+        """Of the `network`, only what every command has flags for counts."""
+        self._network = network
+        self._keys = keys.read()
         self._node = node
         self._management = management
         self._roster, self._config = management.roster, management.roster.config
@@ -59,6 +70,7 @@ class Doors:
 
     def bind(self) -> None:
         """Callers that come before `open` wait. Keys are written only once the ports are ours."""
+        certificates.check(self._network)
         config, first = self._config, 8085 if self._kserve else 8080
         inference = _address(config.inference_address, first)
         management = _address(config.management_address, 8085 if self._kserve else 8081)
@@ -83,15 +95,13 @@ class Doors:
 
     async def open(self) -> None:
         config, management, roster = self._config, self._management, self._roster
-        keys, pages = api_keys(), bool(config.cors_allowed_origin)
-        access = TokenAccess(keys, {}, True, tokens=self._tokens, for_pages=pages)
-        intake = Intake(config.max_request_size, None)
-        predictor = self._node.ports.predictor(intake, keyed=bool(keys or self._tokens))
+        intake = Intake(self._node.service, config.max_request_size, None)
+        predictor = self._node.ports.predictor(intake, keyed=bool(self._keys or self._tokens))
         listed = Listed(roster, management.records)
         v2 = V2(listed, self._node.service)
 
-        serving, methods = Routes(access), self._methods(access)
-        managing = Routes(access) if "management" in self._listeners else serving
+        serving, methods = self._routes("inference"), self._methods("gRPC inference")
+        managing = self._routes("management") if "management" in self._listeners else serving
         if config.ts_open_inference_protocol:
             v2.add_probes(serving)
             v2.add_methods(methods, manages=False)
@@ -102,12 +112,12 @@ class Doors:
         for routes in {serving, managing}:
             routes.add("OPTIONS", "/", describe_api(routes), Area.HEALTH)
             routes.add("GET", "/api-description", describe_api(routes), Area.HEALTH)
-        grpc_inference.add_methods(methods, roster, management.healthy)
+        grpc_inference.add_methods(methods, roster, intake, management.healthy)
         reflection.add_methods(methods)
-        managing_methods = self._methods(access)
+        managing_methods = self._methods("gRPC management")
         grpc_management.add_methods(managing_methods, management)
         reflection.add_methods(managing_methods)
-        page = Routes(Access((), {}, open_management=False))
+        page = Routes(Access())
         self._metrics.add_routes(page)
         if managing is serving and config.enable_metrics_api:
             self._metrics.add_routes(serving)
@@ -119,10 +129,10 @@ class Doors:
             "gRPC management": managing_methods,
         }
         if self._kserve:
-            tables["KServe"] = front = Routes(access)
+            tables["KServe"] = front = self._routes("KServe")
             v1.add_routes(front, listed, predictor, unwraps=False)
             v2.add_routes(front, predictor, Infer(self._node.service, intake))
-            tables["gRPC KServe"] = front_methods = self._methods(access)
+            tables["gRPC KServe"] = front_methods = self._methods("gRPC KServe")
             v2.add_methods(front_methods, manages=True)
         for name in self._listeners:
             await self._open(name, tables[name])
@@ -149,24 +159,40 @@ class Doors:
         return "\n".join([*lines, "Try it:", f"  curl {shlex.join(target)}"])
 
     def _bind(self, name: str, address: Address, setting: str) -> None:
-        context = self._tls(name, setting) if address.secure else None
-        self._listeners[name] = self._node.ports.bind(name, *address[:2], setting), context
+        context = self._tls(name, setting, address.secure)
+        listener = self._node.ports.bind(name, *address[:2], setting, self._network.limits())
+        self._listeners[name] = listener, context
 
-    def _tls(self, name: str, setting: str) -> "SSLContext":
-        from modelport.transport import tls
-
-        files = self._config.certificate_file, self._config.private_key_file
-        if not all(files):
+    def _tls(self, name: str, setting: str, asked: bool) -> "SSLContext | None":
+        """--tls-cert holds for every port but that of the metrics."""
+        config, network = self._config, self._network
+        protocol = certificates.GRPC if "gRPC" in name else certificates.HTTP
+        if asked and config.certificate_file and config.private_key_file:
+            certificate = "certificate_file", config.certificate_file
+            own = certificate, ("private_key_file", config.private_key_file)
+            return certificates.context(network, protocol, own)
+        if asked and not network.tls_cert:
             raise SetupError(
                 f"{'enable_grpc_ssl' if 'gRPC' in name else setting} asks for TLS, which needs "
                 "`certificate_file` and `private_key_file` in PEM; "
                 "`openssl pkcs12 -nodes` gets them out of a `keystore`"
             )
-        protocol = "h2" if "gRPC" in name else "http/1.1"
-        return tls.server_context(protocol, *files, ("certificate_file", "private_key_file"))
+        return certificates.context(network, protocol) if asked or name != "metrics" else None
 
-    def _methods(self, access: Access) -> Methods:
-        return Methods(access, self._config.max_request_size, 0)
+    def _access(self, name: str) -> Access:
+        return TokenAccess(
+            self._keys,
+            loopback=self._listeners[name][0].loopback,
+            open_management=self._network.allow_remote_management,
+            origin=self._config.cors_allowed_origin,
+            tokens=self._tokens,
+        )
+
+    def _routes(self, name: str) -> Routes:
+        return Routes(self._access(name))
+
+    def _methods(self, name: str) -> Methods:
+        return Methods(self._access(name), self._config.max_request_size, 0)
 
     async def _open(self, name: str, table: Routes | Methods) -> None:
         (listener, context), config = self._listeners[name], self._config

@@ -4,8 +4,10 @@ import asyncio
 from collections.abc import Mapping
 from pathlib import Path
 
+from msgspec.structs import replace
+
 from modelport.app.node import Node
-from modelport.app.settings import Settings
+from modelport.app.settings import Network, Settings
 from modelport.app.torchserve.doors import Doors, KServePorts
 from modelport.app.torchserve.metric_log import MetricLog
 from modelport.core.errors import SetupError
@@ -34,6 +36,7 @@ class Station:
         config: Config,
         values: Mapping[str, Value] | None,
         logs: LogSettings,
+        flags: tuple[Settings, Network],
         kserve: KServePorts | None = None,
     ) -> None:
         """`values` go into snapshots; with None there are none."""
@@ -44,7 +47,7 @@ class Station:
         if config.metrics_config:
             declared = metrics_config.read(Path(config.metrics_config))
         self._config = config
-        settings = Settings(model_control_mode="explicit", no_replay=config.no_replay)
+        settings = replace(flags[0], model_control_mode="explicit", no_replay=config.no_replay)
         self.node = Node([], settings, logs)
         self._roster = roster = Roster(self.node.engine, config, _rules(config, declared))
         self._records = Records(roster, values)
@@ -54,7 +57,7 @@ class Station:
             self._log = MetricLog(snapshots.log_folder("METRICS_LOCATION"))
         self._metrics = Metrics(roster, declared, self._log.add if self._log else None)
         management = Management(roster, self._records, self._workflows)
-        self._doors = Doors(self.node, management, self._metrics, kserve)
+        self._doors = Doors(self.node, management, self._metrics, flags[1], kserve)
         self._tasks: list[asyncio.Task[None]] = []
         self._started = False
 

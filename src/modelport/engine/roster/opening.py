@@ -6,6 +6,7 @@ from pathlib import Path
 from modelport.core.errors import SetupError, clip
 from modelport.engine.roster.registration import Origin
 from modelport.formats import files, requirements
+from modelport.formats.archives import Limit
 from modelport.formats.torchserve import archive, model_store
 from modelport.formats.torchserve.archive import Archive
 from modelport.formats.torchserve.config import Config
@@ -24,7 +25,9 @@ class Wish:
     signed: bool = False
 
 
-def open_model(wish: Wish, store: ModelStore, config: Config) -> tuple[Archive, Origin]:
+def open_model(
+    wish: Wish, store: ModelStore, config: Config, limit: Limit
+) -> tuple[Archive, Origin]:
     """Blocks. If it raises NamedError, it has left nothing behind."""
     path, downloaded = store.locate(wish.url, wish.by_operator, wish.signed)
     origin = Origin(wish.url, path, None, downloaded, wish.handler)
@@ -34,7 +37,7 @@ def open_model(wish: Wish, store: ModelStore, config: Config) -> tuple[Archive, 
             files.recognise(path)
             found = Archive(path, model_store.default_name(wish.url))
         else:
-            folder, hold = archive.unpack(path, None)
+            folder, hold = archive.unpack(path, limit)
             origin = replace(origin, hold=hold)
             found = archive.read(folder)
         spare = model_store.default_name(wish.url) if wish.by_operator else ""

@@ -65,7 +65,9 @@ class Roster:
         return self.find(name).ready
 
     async def open(self, wish: Wish) -> tuple[Archive, Origin]:
-        return await in_thread(opening.open_model, wish, self.store, self.config)
+        return await in_thread(
+            opening.open_model, wish, self.store, self.config, self.engine.archive_limit
+        )
 
     async def add(self, found: Archive, origin: Origin, tuning: Tuning) -> Registration:
         """It has no workers yet. The first version of a name is its default."""

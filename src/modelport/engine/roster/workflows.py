@@ -99,7 +99,7 @@ class Workflows:
         path, downloaded = self._store.locate(wish.url, False, wish.signed)
         origin, folder = Origin(wish.url, path, None, downloaded), path
         try:
-            folder, hold = archive.unpack(path, None)
+            folder, hold = archive.unpack(path, self._roster.engine.archive_limit)
             origin = replace(origin, hold=hold)
             found = workflow.read(folder)
             found = replace(found, name=wish.name or found.name)

@@ -24,7 +24,7 @@ class Submitted:
         self._folder: Path | None = None
         self._holds: list[Hold] = []  # for as long as the server lives
 
-    def folder(self, archive_limit: int | None) -> Path:
+    def folder(self, archive_limit: archives.Limit) -> Path:
         """It need not exist. Blocks, and raises SetupError."""
         with self._lock:
             try:
@@ -33,7 +33,7 @@ class Submitted:
                 raise SetupError(f"SAGEMAKER_SUBMIT_DIRECTORY: {error}") from None
             return self._folder
 
-    def _fetch(self, archive_limit: int | None) -> Path:
+    def _fetch(self, archive_limit: archives.Limit) -> Path:
         if self.remote:
             mirror = Mirror(self._place)
             items, file = mirror.list()

@@ -29,7 +29,7 @@ def versions(folder: Path, options: LoadOptions) -> list[Artifact]:
     places = [folder / "code", folder]
     # The SDK packs a copy for the containers that fetch nothing, and may then allow no network.
     if given.submitted and not (given.submitted.remote and own(folder, given)):
-        places.insert(0, given.submitted.folder(options.max_archive_size))
+        places.insert(0, given.submitted.folder(options.archive_limit))
     script = _among(places, given)
     is_pretrained = pretrained.is_model(folder) or given.hub_model
     if script is None and given.program:

@@ -62,7 +62,7 @@ def top(folder: Path, manifest: str = MANIFEST) -> Path:
     return path
 
 
-def unpack(path: Path, limit: int | None, shared: bool = False) -> tuple[Path, Hold | None]:
+def unpack(path: Path, limit: archives.Limit, shared: bool = False) -> tuple[Path, Hold | None]:
     """A folder for the handler to write in. The user's own is used where it is, unless `shared`."""
     if path.is_dir() and not shared:
         return path, None

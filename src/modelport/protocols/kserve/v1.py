@@ -3,17 +3,18 @@
 import json
 from functools import partial
 
-from modelport.core import conversions, media, payload
+from modelport.core import conversions, media, payload, screening
 from modelport.core.errors import Code, ServingError
 from modelport.core.messages import Request, Response
 from modelport.core.spec import ModelSpec
+from modelport.protocols.intake import Intake, send
 from modelport.protocols.lookup import Lookup
 from modelport.protocols.payloads import Pairs
 from modelport.protocols.torchserve.front import Stamped
 from modelport.protocols.torchserve.predict import EXPLAIN, PREDICT, Predictor, cannot_explain
 from modelport.transport.access import Area
 from modelport.transport.exchange import JSON, Exchange, respond_json
-from modelport.transport.routes import Routes, fail
+from modelport.transport.routes import Routes
 
 _AS_JSON = {"Content-Type": media.JSON, "Accept": media.JSON}
 
@@ -32,9 +33,12 @@ def add_routes(routes: Routes, lookup: Lookup, predictor: Predictor, unwraps: bo
         elif added is EXPLAIN:
             raise cannot_explain(name)
         else:
-            body, exchange.body = exchange.body, b""
-            answer = partial(_answer, exchange, spec)
-            exchange.on_leave = model.submit(_request(body, spec), answer).cancel
+            request = _request(predictor.intake, exchange.body, spec)
+            send(exchange, model, request, partial(answer, exchange, spec))
+
+    def answer(exchange: Exchange, spec: ModelSpec, response: Response) -> None:
+        respond = partial(exchange.respond, 200, headers=JSON)
+        predictor.intake.write(exchange, response, spec, respond, _answer, response, spec.payload)
 
     def names(exchange: Exchange) -> None:
         respond_json(exchange, {"models": lookup.names()})
@@ -51,39 +55,37 @@ def model_ready(lookup: Lookup, exchange: Exchange, name: str) -> None:
     respond_json(exchange, {"name": name, "ready": True})
 
 
-def _request(body: bytes, spec: ModelSpec) -> Request:
-    """A script gets the list of instances as its JSON body."""
+def _request(intake: Intake, body: bytes, spec: ModelSpec) -> Request:
     if spec.streams:
         message = "it is decoupled, and streams its answers; use generate_stream"
         raise ServingError(message, Code.UNSUPPORTED).about(spec.name)
     if not spec.payload:
-        return conversions.to_request(body, media.parse(media.JSON), spec)
+        return intake.convert(body, media.parse(media.JSON), spec)
+    return intake.read(len(body), _for_a_script, body, spec.name, intake.rules.json_depth)
+
+
+def _for_a_script(body: bytes, name: str, most_depth: int) -> Request:
+    """It gets the list of instances as its JSON body."""
+    screening.check_depth(body, most_depth)
     given = media.read_json(body)
     if not isinstance(given, dict) or "instances" not in given:
-        raise ServingError("expected a JSON object with `instances`").about(spec.name)
+        raise ServingError("expected a JSON object with `instances`").about(name)
     return Request(payload.wrap(json.dumps(given["instances"]).encode()), "", dict(_AS_JSON))
 
 
-def _answer(exchange: Exchange, spec: ModelSpec, response: Response) -> None:
-    try:
-        if response.error is not None:
-            raise response.error
-        outputs = response.outputs or []
-        text = _script_answer(response, spec) if spec.payload else conversions.to_rows(outputs)
-    except Exception as error:
-        fail(exchange, error)
-    else:
-        exchange.respond(200, f'{{"predictions":{text}}}'.encode(), JSON)
+def _answer(response: Response, of_a_script: bool) -> bytes:
+    text = _script_answer(response) if of_a_script else conversions.to_rows(response.outputs or [])
+    return f'{{"predictions":{text}}}'.encode()
 
 
-def _script_answer(response: Response, spec: ModelSpec) -> str:
+def _script_answer(response: Response) -> str:
     body = bytes(payload.unwrap(response.outputs or []))
     status = int((response.parameters or {}).get(payload.STATUS, 200))
     if status >= 400:
-        raise ServingError(body.decode(errors="replace"), status=status).about(spec.name)
+        raise ServingError(body.decode(errors="replace"), status=status)
     try:
         value = json.loads(body)
     except ValueError:
-        raise ServingError("its answer is not JSON", Code.INTERNAL).about(spec.name) from None
+        raise ServingError("its answer is not JSON", Code.INTERNAL) from None
     wrapped = isinstance(value, dict) and value.keys() == {"predictions"}
     return json.dumps(value["predictions"] if wrapped else value)

@@ -14,13 +14,14 @@ from modelport.protocols.torchserve.predict import PREDICT, Predictor
 from modelport.protocols.v2.infer import Infer
 from modelport.protocols.v2.service import Json, Service
 from modelport.protocols.v2_grpc import health, infer, methods
-from modelport.transport.access import Area
+from modelport.transport.access import Area, Change
 from modelport.transport.exchange import JSON, Exchange, respond_json
 from modelport.transport.grpc.call import Call
 from modelport.transport.grpc.methods import Methods
 from modelport.transport.routes import Routes
 
 _SERVICE = "/inference.GRPCInferenceService/"
+_CHANGES = {"load": Change.GRAVE, "unload": Change.MILD}
 _SERVER = {
     "name": "modelport",
     "version": modelport.__version__,
@@ -81,7 +82,8 @@ class V2:
             routes.add("POST", f"{model}/infer", run, Area.INFERENCE)
         for action in ("load", "unload"):
             path = f"/v2/repository/models/{{name}}/{action}"
-            routes.add("POST", path, partial(change, action), Area.MODEL_REPOSITORY, manages=True)
+            effect = _CHANGES[action]
+            routes.add("POST", path, partial(change, action), Area.MODEL_REPOSITORY, effect)
 
     def add_methods(self, table: Methods, manages: bool) -> None:
         listed = self._listed
@@ -90,7 +92,7 @@ class V2:
             parsed = v2_grpc.parse(data)
             name, version = parsed[0].model_name, parsed[0].model_version or None
             model = tensors.target(listed, name, version, over_grpc=True)
-            infer.submit(call, model, *v2_grpc.decode(parsed, self._service.regions.locate))
+            infer.submit(call, model, *infer.decode(self._service, parsed))
 
         async def change(action: Callable[[str], Awaitable[None]], call: Call, data: bytes) -> None:
             message = grpc_schema.parse(message_class("kserve.RepositoryChange"), data)
@@ -117,7 +119,7 @@ class V2:
         table.add(_SERVICE + "ModelInfer", run, Area.INFERENCE)
         for name, action in (("Load", listed.load), ("Unload", listed.unload)) if manages else ():
             path = f"{_SERVICE}RepositoryModel{name}"
-            table.add(path, partial(change, action), Area.MODEL_REPOSITORY, manages=True)
+            table.add(path, partial(change, action), Area.MODEL_REPOSITORY, _CHANGES[name.lower()])
         health.add_methods(table, listed.all_ready)
 
     def _metadata(self, name: str, version: str | None = None) -> Json:

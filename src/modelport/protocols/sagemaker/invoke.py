@@ -2,21 +2,22 @@
 
 import re
 from functools import partial
+from typing import Any
 
 from modelport.codecs import xgboost_answers
 from modelport.core import array_formats, conversions, media, payload
 from modelport.core.errors import ServingError, clip
 from modelport.core.messages import Request, Response
 from modelport.core.spec import ModelSpec
-from modelport.core.tensor import to_array
+from modelport.core.tensor import Tensor, to_array
 from modelport.engine.model import Target
 from modelport.protocols import payloads
+from modelport.protocols.intake import Intake, send
 from modelport.protocols.sagemaker.endpoint import Endpoint
 from modelport.protocols.v2.generate import Generate
-from modelport.protocols.v2.infer import Infer, Intake
+from modelport.protocols.v2.infer import Infer
 from modelport.protocols.v2.service import Service
 from modelport.transport.exchange import Exchange, header_lines
-from modelport.transport.routes import fail
 
 _BINARY_TYPE = "application/vnd.sagemaker-triton.binary+json"
 _BINARY = f"Content-Type: {_BINARY_TYPE};json-header-size=%d\r\n".encode()
@@ -54,8 +55,10 @@ class Invoker:
                 self._convert(exchange, model, body, kind)
 
     def _hand_over(self, exchange: Exchange, model: Target) -> None:
+        body = self._intake.body(exchange)
+        self._intake.screen(exchange, body)
         headers = payloads.parameters(exchange.head, _NOT_FOR_MODELS, ((payload.STREAM, True),))
-        request = Request(payload.wrap(self._intake.body(exchange)), "", headers)
+        request = Request(payload.wrap(body), "", headers)
         payloads.hand_over(exchange, model, request)
 
     def _convert(
@@ -64,7 +67,7 @@ class Invoker:
         spec, given = model.spec, self._endpoint
         as_xgboost = given and "xgboost" in spec.traits
         offered = xgboost_answers.WRITABLE if as_xgboost else array_formats.WRITABLE
-        request = conversions.to_request(body, kind, spec)
+        request = self._intake.convert(body, kind, spec)
         try:
             accept = exchange.head.headers.get(b"accept", b"").decode("latin-1")
             wanted = media.negotiate(
@@ -74,28 +77,25 @@ class Invoker:
             raise error.about(spec.name) from None
         self._intake.add_headers(exchange, request)
         answer = partial(self._answer_arrays, exchange, spec, wanted)
-        exchange.on_leave = model.submit(request, answer).cancel
+        send(exchange, model, request, answer)
 
     def _answer_arrays(
         self, exchange: Exchange, spec: ModelSpec, kind: str, response: Response
     ) -> None:
-        if response.error is not None:
-            exchange.refuse(response.error)
-            return
-        outputs, given = response.outputs or [], self._endpoint
-        try:
-            if given and (learner := spec.traits.get("xgboost")):
-                scores = to_array(outputs[0])
-                body = xgboost_answers.write(
-                    scores, kind, learner, given.selected_outputs, given.batch
-                )
-            else:
-                body = conversions.to_body(outputs, kind)
-        except Exception as error:
-            fail(exchange, error.about(spec.name) if isinstance(error, ServingError) else error)
-            return
-        content = body.encode() if isinstance(body, str) else body
-        exchange.respond(200, content, header_lines({"Content-Type": kind}))
+        def respond(body: bytes) -> None:
+            exchange.respond(200, body, header_lines({"Content-Type": kind}))
+
+        given = response.outputs or [], kind, spec.traits.get("xgboost"), self._endpoint
+        self._intake.write(exchange, response, spec, respond, _write, *given)
+
+
+def _write(outputs: list[Tensor], kind: str, learner: Any, endpoint: Endpoint | None) -> bytes:
+    if endpoint and learner:
+        selected, batch = endpoint.selected_outputs, endpoint.batch
+        body = xgboost_answers.write(to_array(outputs[0]), kind, learner, selected, batch)
+    else:
+        body = conversions.to_body(outputs, kind)
+    return body.encode() if isinstance(body, str) else body
 
 
 def _json_size(kind: media.MediaType) -> int:

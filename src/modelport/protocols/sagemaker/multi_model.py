@@ -5,18 +5,17 @@ import os
 from pathlib import Path
 from urllib.parse import parse_qs
 
-from modelport.core.errors import Code, ServingError, clip
-from modelport.core.media import read_json
+from modelport.core.errors import Code, NotYetError, ServingError, clip
 from modelport.engine.engine import Engine
 from modelport.formats.bundles import Bundle
 from modelport.formats.sagemaker.places import relocated
 from modelport.formats.sources import Local
+from modelport.protocols.intake import Intake
 from modelport.protocols.sagemaker.endpoint import Endpoint
 from modelport.protocols.sagemaker.invoke import Invoker
 from modelport.protocols.sagemaker.out_of_memory import MemoryWatch, is_full
 from modelport.protocols.sagemaker.targets import Targets
-from modelport.protocols.v2.infer import Intake
-from modelport.transport.access import Area
+from modelport.transport.access import Area, Change
 from modelport.transport.exchange import Exchange, respond_json
 from modelport.transport.routes import Routes
 
@@ -37,14 +36,14 @@ class MultiModel:
 
     def add_routes(self, routes: Routes) -> None:
         control = Area.MODEL_REPOSITORY
-        routes.add("POST", "/models", self._load, control, manages=True)
+        routes.add("POST", "/models", self._load, control, Change.GRAVE)
         routes.add("GET", "/models", self._list, control)
         routes.add("GET", "/models/{name}", self._describe, control)
-        routes.add("DELETE", "/models/{name}", self._delete, control, manages=True)
+        routes.add("DELETE", "/models/{name}", self._delete, control, Change.GRAVE)
         routes.add("POST", "/models/{name}/invoke", self._invoke, Area.INFERENCE)
 
     async def _load(self, exchange: Exchange) -> None:
-        given = read_json(self._intake.body(exchange))
+        given = self._intake.json(exchange)
         name, url = (_text(given, key) for key in ("model_name", "url"))
         if "/" in name:
             raise ServingError(f"`model_name` is `{clip(name)}`; expected a name without `/`")
@@ -95,7 +94,12 @@ class MultiModel:
         """`name` decides. The X-Amzn-SageMaker-Target-Model header only goes on to the model."""
         self._entry(name)
         model = self._engine.model(name, None)
-        self._invoker.invoke(MemoryWatch(exchange, name), model)
+        watch = MemoryWatch(exchange, name)
+        try:
+            self._invoker.invoke(watch, model)
+        except NotYetError:
+            exchange.head, exchange.body = watch.head, watch.body
+            raise
 
     def _entry(self, name: str) -> dict[str, str]:
         if name not in self._urls:

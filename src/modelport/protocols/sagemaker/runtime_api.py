@@ -1,6 +1,7 @@
 """InvokeEndpoint and InvokeEndpointWithResponseStream: what AWS does in front of a container."""
 
 import json
+import re
 import uuid
 from collections.abc import Callable
 
@@ -11,7 +12,7 @@ from modelport.engine.model import Model
 from modelport.protocols.sagemaker.invoke import Invoker
 from modelport.protocols.sagemaker.targets import Targets
 from modelport.transport.access import Area
-from modelport.transport.exchange import JSON, Exchange, Head
+from modelport.transport.exchange import JSON, TIMEOUT, Exchange, Head
 from modelport.transport.relay import Relay
 from modelport.transport.routes import Routes
 
@@ -52,6 +53,9 @@ class RuntimeApi:
         relay = kind(exchange)
         try:
             self._invoker.invoke(relay, model)
+        except NotYetError:
+            exchange.body = relay.body
+            raise
         except ServingError as error:
             relay.refuse(error)
 
@@ -73,7 +77,7 @@ class _Whole(Relay):
         sent = outer.head.as_sent()
         if accept := outer.head.headers.get(_OWN + b"accept"):
             sent = {k: v for k, v in sent.items() if k.lower() != b"accept"} | {b"Accept": accept}
-        sent = {k: v for k, v in sent.items() if _is_passed(k.lower(), b"accept")}
+        sent = {k: v for k, v in sent.items() if _is_passed(k.lower(), b"accept", TIMEOUT)}
         self.head = Head(
             b"POST", b"/invocations", {k.lower(): v for k, v in sent.items()}, True, False
         )
@@ -82,7 +86,7 @@ class _Whole(Relay):
 
     def respond(self, status: int, body: bytes = b"", headers: bytes = b"") -> None:
         if status >= 300:
-            _model_error(self._outer, status, body)
+            _model_error(self._outer, status, body, headers)
         else:
             self._outer.respond(200, body, _passed(headers) + _VARIANT + _request_id())
 
@@ -156,7 +160,7 @@ def _stream_headers(headers: bytes) -> bytes:
     )
 
 
-def _model_error(exchange: Exchange, status: int, body: bytes) -> None:
+def _model_error(exchange: Exchange, status: int, body: bytes, headers: bytes) -> None:
     original = clip(body.decode(errors="replace"), _MOST_MESSAGE)
     side, code = ("client", "CLIENT_ERROR") if status < 500 else ("server", "INTERNAL_FAILURE")
     fields = {
@@ -165,11 +169,12 @@ def _model_error(exchange: Exchange, status: int, body: bytes) -> None:
         "OriginalStatusCode": status,
         "OriginalMessage": original,
     }
-    _refuse(exchange, 424, "ModelError", fields)
+    advice = re.search(rb"(?m)^Retry-After: .*\n", headers)
+    _refuse(exchange, 424, "ModelError", fields, advice[0] if advice else b"")
 
 
-def _refuse(exchange: Exchange, status: int, kind: str, fields: object) -> None:
-    headers = b"%bx-amzn-ErrorType: %b\r\n%b" % (JSON, kind.encode(), _request_id())
+def _refuse(exchange: Exchange, status: int, kind: str, fields: object, more: bytes = b"") -> None:
+    headers = b"%bx-amzn-ErrorType: %b\r\n%b" % (JSON, kind.encode(), _request_id() + more)
     exchange.respond(status, json.dumps(fields).encode(), headers)
 
 

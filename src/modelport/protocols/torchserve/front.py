@@ -102,12 +102,15 @@ def explain(error: ServingError) -> tuple[int, str, str]:
     if isinstance(error, NoRouteError):
         kind, message = _BY_ROUTE[error.status]
         return error.status, kind, f"{message}, please refer to API document."
+    if error.retry_after:
+        return 503, _BY_CODE[Code.UNAVAILABLE], error.message
     if error.status or error.code == Code.UNKNOWN:  # from the handler, whose words stand alone
         text = error.message
         text = text.partition("`: ")[2] if text.startswith("Model `") else text
         status = {0: 503, 413: 507}.get(error.status, error.status)
         return status, "InternalServerException", text
-    status = 500 if error.code == Code.DEADLINE_EXCEEDED else status_of(error)
+    overran = error.code == Code.DEADLINE_EXCEEDED and "did not answer within" in error.message
+    status = 500 if overran else status_of(error)  # TorchServe knows no caller's deadline
     return status, _BY_CODE.get(error.code, "InternalServerException"), error.message
 
 

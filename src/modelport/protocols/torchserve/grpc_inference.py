@@ -13,6 +13,7 @@ from modelport.core.spec import ModelSpec
 from modelport.engine.job import Job
 from modelport.formats.torchserve.errors import NamedError
 from modelport.protocols import payloads
+from modelport.protocols.intake import Intake
 from modelport.protocols.lookup import Lookup
 from modelport.protocols.torchserve import front, inference, predict
 from modelport.transport.access import Area
@@ -42,14 +43,17 @@ _STATUS = {
 _MOST_OPEN = 1000  # requests of one call
 
 
-def add_methods(methods: Methods, lookup: Lookup, healthy: Callable[[], bool]) -> None:
+def add_methods(
+    methods: Methods, lookup: Lookup, intake: Intake, healthy: Callable[[], bool]
+) -> None:
     def ping(call: Call, _: bytes) -> None:
         reply = message_class(f"{_PACKAGE}TorchServeHealthResponse")
         call.reply(reply(health=front.pretty(inference.health(healthy()))).SerializeToString())
 
     def predictions(live: bool, call: Call, data: bytes) -> None:
         try:
-            answer = _Answer(lookup, grpc_schema.parse(_Request, data), call, live, call.end)
+            message = grpc_schema.parse(_Request, data)
+            answer = _Answer(lookup, intake, message, call, live, call.end)
         except NotYetError:
             raise
         except ServingError as error:
@@ -60,7 +64,7 @@ def add_methods(methods: Methods, lookup: Lookup, healthy: Callable[[], bool]) -
     methods.add(_SERVICE + "Predictions", partial(predictions, False), Area.INFERENCE)
     methods.add(_SERVICE + "StreamPredictions", partial(predictions, True), Area.INFERENCE)
     methods.add_conversation(
-        _SERVICE + "StreamPredictions2", partial(_Many, lookup), Area.INFERENCE
+        _SERVICE + "StreamPredictions2", partial(_Many, lookup, intake), Area.INFERENCE
     )
 
 
@@ -72,6 +76,7 @@ class _Answer:
     def __init__(
         self,
         lookup: Lookup,
+        intake: Intake,
         message: Message,
         call: Call,
         live: bool,
@@ -81,7 +86,8 @@ class _Answer:
             raise NamedError("BadRequest", "Parameter model_name is required.")
         model = lookup.model(message.model_name, message.model_version or None)
         self._spec, self._call, self._done, self._unary = model.spec, call, done, not live
-        request = _request(message, model.spec, live)
+        request = _request(intake, message, model.spec, live)
+        request.deadline = call.deadline
         self._sequence = (request.parameters or {}).get("sequence_id")
         self.job: Job = model.submit(request, self._deliver)
 
@@ -107,9 +113,9 @@ class _Answer:
 class _Many(Conversation):
     """StreamPredictions2. A request that fails gets a `status`, and the call goes on."""
 
-    def __init__(self, lookup: Lookup, call: Call) -> None:
+    def __init__(self, lookup: Lookup, intake: Intake, call: Call) -> None:
         super().__init__(call)
-        self._lookup = lookup
+        self._lookup, self._intake = lookup, intake
         self._open: dict[object, Callable[[], None]] = {}  # how to withdraw each request
         self._ending = False
         call.on_leave = self._withdraw
@@ -131,7 +137,8 @@ class _Many(Conversation):
     def _submit(self, key: object, message: Message) -> None:
         done = partial(self._finish, key)
         try:
-            self._open[key] = _Answer(self._lookup, message, self.call, True, done).job.cancel
+            answer = _Answer(self._lookup, self._intake, message, self.call, True, done)
+            self._open[key] = answer.job.cancel
         except NotYetError as error:
             self._open[key] = error.retry(partial(self._submit, key, message))
         except ServingError as error:
@@ -156,7 +163,7 @@ class _Many(Conversation):
             self._open.popitem()[1]()
 
 
-def _request(message: Message, spec: ModelSpec, live: bool) -> Request:
+def _request(intake: Intake, message: Message, spec: ModelSpec, live: bool) -> Request:
     given: Parameters = {payload.STREAM: live}
     if spec.payload and spec.inputs is None:
         inputs = [payload.wrap(v, payload.RAW + k)[0] for k, v in message.input.items()]
@@ -172,7 +179,7 @@ def _request(message: Message, spec: ModelSpec, live: bool) -> Request:
     kind = predict.sniff("", body)
     if spec.payload:
         return Request(payload.wrap(body), "", {"Content-Type": kind, **(given if live else {})})
-    return conversions.to_request(body, media.parse(kind), spec)
+    return intake.convert(body, media.parse(kind), spec)
 
 
 def _is_true(value: bytes | None) -> bool:
@@ -190,4 +197,4 @@ def _body(response: Response, spec: ModelSpec) -> bytes | None:
 
 def _status(error: ServingError) -> StatusError:
     status, _, message = front.explain(error)
-    return StatusError(message, _STATUS.get(status, 9 if status < 500 else 13))
+    return StatusError(message, _STATUS.get(status, 9 if status < 500 else 13), error.retry_after)

@@ -7,11 +7,12 @@ from modelport.codecs import grpc_schema
 from modelport.codecs.grpc_schema import Message, message_class
 from modelport.protocols.torchserve.front import pretty
 from modelport.protocols.torchserve.management import Management, Status
-from modelport.transport.access import Area
+from modelport.transport.access import Area, Change
 from modelport.transport.grpc.call import Call
 from modelport.transport.grpc.methods import Methods
 
 _PACKAGE = "org.pytorch.serve.grpc.management."
+_CHANGES = {"RegisterModel": Change.GRAVE, "ListModels": Change.NONE, "DescribeModel": Change.NONE}
 
 Answer = Callable[[Message], Awaitable[Status]]
 
@@ -34,7 +35,8 @@ def add_methods(methods: Methods, service: Management) -> None:
     }
     for name, answer in answers.items():
         path = f"/{_PACKAGE}ManagementAPIsService/{name}"
-        methods.add(path, partial(_handle, name, answer), Area.MODEL_REPOSITORY)
+        change = _CHANGES.get(name, Change.MILD)
+        methods.add(path, partial(_handle, name, answer), Area.MODEL_REPOSITORY, change)
 
 
 async def _handle(name: str, answer: Answer, call: Call, data: bytes) -> None:

@@ -2,11 +2,13 @@
 
 import json
 from functools import partial
+from time import monotonic_ns
 from typing import TYPE_CHECKING, Any
 
-from modelport.core import forms, payload
+from modelport.core import forms, payload, screening
 from modelport.core.messages import Response
 from modelport.formats.torchserve.errors import NamedError
+from modelport.protocols.intake import send
 from modelport.protocols.lookup import Lookup
 from modelport.protocols.payloads import Pairs
 from modelport.protocols.torchserve import front
@@ -46,14 +48,14 @@ def add_routes(routes: Routes, service: "Management", predictor: Predictor) -> N
 
     def invoke(exchange: Stamped, name: str = "", version: str | None = None) -> None:
         """Here the query's fields are parts of the row too."""
-        name = name or _invoked(exchange, service.records.first)
+        name = name or _invoked(exchange, service.records.first, predictor)
         fields = forms.fields(exchange.head.target.partition(b"?")[2])
         predictor.run(exchange, lookup.model(name, version), STREAM, fields)
 
     def run_workflow(exchange: Stamped, name: str) -> None:
         model = service.workflows.model(name)
         request = predictor.request(exchange, (), payload.RAW)
-        exchange.on_leave = model.submit(request, partial(_answer_workflow, exchange)).cancel
+        send(exchange, model, request, partial(_answer_workflow, exchange))
 
     routes.add("*", "/ping/?", ping, Area.HEALTH)
     add_predictions(routes, lookup, predictor)
@@ -81,12 +83,13 @@ def _add(routes: Routes, path: str, handler: Handler) -> None:
     routes.add("OPTIONS", path, front.describe_api(routes), Area.HEALTH)
 
 
-def _invoked(exchange: Exchange, first: list[str]) -> str:
+def _invoked(exchange: Exchange, first: list[str], predictor: Predictor) -> str:
     if name := front.query(exchange).get("model_name"):
         return name
     if len(first) == 1:
         return first[0]
     kind = exchange.head.headers.get(b"content-type", b"").decode("latin-1")
+    screening.check_parts(exchange.body, kind, predictor.intake.rules.form_parts)
     for part in forms.read(exchange.body, kind):
         if part.name == "model_name":
             return part.data.decode(errors="replace")
@@ -95,8 +98,10 @@ def _invoked(exchange: Exchange, first: list[str]) -> str:
 
 def _answer_workflow(exchange: Exchange, response: Response) -> None:
     """One last node's answer as it is, or those of several by their names."""
-    if response.error is not None:
-        exchange.refuse(NamedError("InternalServer", response.error.message))
+    if (error := response.error) is not None:
+        late = 0 < exchange.deadline <= monotonic_ns()
+        own = error.retry_after or late
+        exchange.refuse(error if own else NamedError("InternalServer", error.message))
         return
     bodies = {t.name: bytes(payload.unwrap([t])) for t in response.outputs or ()}
     if len(bodies) == 1:

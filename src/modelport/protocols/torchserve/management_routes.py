@@ -8,7 +8,7 @@ from modelport.formats.torchserve.errors import NamedError
 from modelport.protocols import payloads
 from modelport.protocols.torchserve import front
 from modelport.protocols.torchserve.management import Management, Status
-from modelport.transport.access import Area
+from modelport.transport.access import Area, Change
 from modelport.transport.exchange import Exchange
 from modelport.transport.routes import Routes
 
@@ -47,7 +47,8 @@ def add_routes(routes: Routes, service: Management) -> None:
     for path, view in views.items():
         routes.add("GET", f"{path}/?", partial(_show, view), _AREA)
     for (method, path), change in changes.items():
-        routes.add(method, f"{path}/?", partial(_change, change), _AREA, manages=True)
+        effect = Change.GRAVE if method == "POST" else Change.MILD
+        routes.add(method, f"{path}/?", partial(_change, change), _AREA, effect)
     for path in {path for _, path in changes}:
         routes.add("OPTIONS", f"{path}/?", front.describe_api(routes), Area.HEALTH)
 

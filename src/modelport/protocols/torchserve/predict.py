@@ -3,12 +3,13 @@
 import copy
 from collections.abc import Callable
 
-from modelport.core import forms, media, payload
+from modelport.core import forms, media, payload, screening
 from modelport.core.errors import Code, ServingError, clip, listing
 from modelport.core.forms import Part
 from modelport.core.messages import Request
 from modelport.engine.model import Target
 from modelport.protocols import payloads
+from modelport.protocols.intake import Intake
 from modelport.protocols.payloads import Pairs
 from modelport.protocols.torchserve.front import Stamped
 from modelport.transport.exchange import Exchange
@@ -21,9 +22,13 @@ _UNTYPED = ("", "application/octet-stream", "text/plain", forms.URLENCODED)
 
 
 class Predictor:
-    def __init__(self, invoke: Callable[[Exchange, Target], None], keyed: bool) -> None:
+    def __init__(
+        self, intake: Intake, invoke: Callable[[Exchange, Target], None], keyed: bool
+    ) -> None:
         """`invoke` answers for a model that is no archive. If the server is `keyed`, a caller's
         Authorization is not for the handler to see."""
+        self.intake = intake
+        self._screened = min(intake.rules.json_depth, intake.rules.form_parts)  # bytes
         self._invoke = invoke
         self._hidden = (b"authorization",) if keyed else ()
 
@@ -46,11 +51,13 @@ class Predictor:
             raise cannot_explain(spec.name)
         else:
             if not spec.payload:
-                _unwrap_form(exchange)
+                _unwrap_form(exchange, self.intake.rules.form_parts)
             self._invoke(exchange, model)
 
     def request(self, exchange: Stamped, added: Pairs, name: str = payload.BODY) -> Request:
-        body, exchange.body = exchange.body, b""
+        body = exchange.body
+        if len(body) > self._screened:
+            self.intake.screen(exchange, body)
         headers = payloads.parameters(exchange.head, self._hidden, added)
         return Request(payload.wrap(body, name), exchange.id, headers)
 
@@ -78,8 +85,9 @@ def sniff(kind: str, body: bytes) -> str:
     return media.JSON if first in (b"[", b"{", b"") else media.CSV
 
 
-def _unwrap_form(exchange: Stamped) -> None:
+def _unwrap_form(exchange: Stamped, most_parts: int) -> None:
     kind = exchange.head.headers.get(b"content-type", b"").decode("latin-1")
+    screening.check_parts(exchange.body, kind, most_parts)
     if parts := forms.read(exchange.body, kind):
         _, kind, exchange.body = main_part(parts)
     if b"content-encoding" not in exchange.head.headers:

@@ -7,15 +7,15 @@ import time
 from collections.abc import Mapping
 from dataclasses import dataclass
 from datetime import UTC, datetime
-from functools import partial
 from pathlib import Path
 
 from modelport.core.errors import SetupError
 from modelport.formats.torchserve.errors import NamedError
 from modelport.formats.torchserve.snapshots import write_whole
 from modelport.protocols.torchserve import front
-from modelport.transport.access import Access, Area, Guard, is_bearer
+from modelport.transport.access import Access, Area, Change, Guard
 from modelport.transport.exchange import Exchange
+from modelport.transport.keys import borne
 from modelport.transport.routes import Routes
 
 _RENEWABLE = ("management", "inference")
@@ -43,10 +43,9 @@ class Tokens:
                 "or pass --disable-token-auth"
             ) from None
 
-    def check(self, kind: str, others: tuple[str, ...], headers: Mapping[bytes, bytes]) -> None:
-        """The `others` are keys that open every door, and never expire."""
+    def check(self, kind: str, headers: Mapping[bytes, bytes]) -> None:
         key, expiry = self._keys[kind]
-        if not is_bearer(headers, others if 0 < expiry <= time.time() else (key, *others)):
+        if 0 < expiry <= time.time() or not secrets.compare_digest(borne(headers), key.encode()):
             raise NamedError("InvalidKey", _REFUSAL)
 
     def add_routes(self, routes: Routes) -> None:
@@ -58,7 +57,7 @@ class Tokens:
                 self.path.unlink()
 
     def _renew(self, exchange: Exchange) -> None:
-        self.check("API", (), exchange.head.headers)
+        self.check("API", exchange.head.headers)
         kind = front.query(exchange).get("type", "")
         if kind not in _RENEWABLE:
             raise NamedError("InvalidKey", "Parameter type must be `inference` or `management`")
@@ -86,12 +85,17 @@ class TokenAccess(Access):
     """The server's MODELPORT_API_KEYS count beside the tokens."""
 
     tokens: Tokens | None = None
-    for_pages: bool = False  # whether the operator has allowed web pages, by CORS
 
-    def guard(self, area: Area, manages: bool) -> Guard | None:
-        if self.tokens is None or area not in _NEEDS:
-            return super().guard(area, manages and not self.for_pages)
-        return partial(self.tokens.check, _NEEDS[area], tuple(self.keys))
+    def guard(self, area: Area, change: Change) -> Guard | None:
+        tokens = self.tokens
+        if tokens is None or area not in _NEEDS:
+            return super().guard(area, change)
+
+        def check(headers: Mapping[bytes, bytes], _: Exchange | None) -> None:
+            if not (self.keys and self.opens(area, headers)):
+                tokens.check(_NEEDS[area], headers)
+
+        return check
 
 
 def _key() -> str:

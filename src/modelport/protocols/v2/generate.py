@@ -5,7 +5,7 @@ from modelport.core.errors import Code, ServingError
 from modelport.core.messages import Request, Response
 from modelport.core.spec import ModelSpec
 from modelport.engine.engine import Engine
-from modelport.protocols.v2.infer import Intake
+from modelport.protocols.intake import Intake, send
 from modelport.transport.exchange import JSON, Exchange, error_body
 
 _EVENTS = b"Content-Type: text/event-stream; charset=utf-8\r\nCache-Control: no-cache\r\n"
@@ -38,8 +38,7 @@ class Generate:
             if response.final:
                 exchange.respond(200, answers[0], JSON)
 
-        job = model.submit(request, deliver)
-        exchange.on_leave = job.cancel
+        job = send(exchange, model, request, deliver)
 
     def stream(self, exchange: Exchange, name: str, version: int | None = None) -> None:
         """Server-sent events. An error is the status if it comes first, and an event if later."""
@@ -65,12 +64,12 @@ class Generate:
             if response.final:
                 exchange.end()
 
-        job = model.submit(request, deliver)
-        exchange.on_leave = job.cancel
+        job = send(exchange, model, request, deliver)
 
     def _read(self, exchange: Exchange, spec: ModelSpec) -> Request:
         try:
-            request = generate.decode(self._intake.body(exchange), spec)
+            body, rules = self._intake.body(exchange), self._intake.rules
+            request = self._intake.read(len(body), generate.decode, body, spec, rules)
         except ServingError as error:
             raise error.about(spec.name) from None
         self._intake.add_headers(exchange, request)

@@ -1,15 +1,14 @@
 """POST /v2/models/NAME/infer."""
 
-import re
 from functools import partial
 
 from modelport.codecs import compression, v2_request, v2_response
-from modelport.codecs.v2_parameters import Wishes
+from modelport.codecs.v2_parameters import SlowError, Wishes, nowhere
 from modelport.core.errors import Code, ServingError, clip
-from modelport.core.messages import Request, Response
+from modelport.core.messages import Response
 from modelport.core.spec import ModelSpec
 from modelport.engine.model import Target
-from modelport.protocols.v2.forwarding import forward
+from modelport.protocols.intake import Intake, send
 from modelport.protocols.v2.service import Service
 from modelport.transport.exchange import JSON, Exchange
 from modelport.transport.routes import fail
@@ -17,36 +16,12 @@ from modelport.transport.routes import fail
 _BINARY = b"Content-Type: application/octet-stream\r\nInference-Header-Content-Length: %d\r\n"
 
 
-class Intake:
-    """What is done to every request's body and headers."""
-
-    def __init__(self, max_body: int, forwarded: re.Pattern[str] | None) -> None:
-        """`forwarded` picks the headers that become parameters."""
-        self._max_body = max_body
-        self.forwarded = forwarded
-
-    def body(self, exchange: Exchange) -> bytes:
-        """Inflated. The exchange lets go of it, so a queued request is held only once."""
-        packed = b"content-encoding" in exchange.head.headers
-        body, exchange.body = self.inflated(exchange) if packed else exchange.body, b""
-        return body
-
-    def inflated(self, exchange: Exchange) -> bytes:
-        encoding = exchange.head.headers.get(b"content-encoding", b"")
-        return compression.decompress(
-            exchange.body, encoding, self._max_body, "--http-max-input-size"
-        )
-
-    def add_headers(self, exchange: Exchange, request: Request) -> None:
-        if self.forwarded is not None:
-            forward(self.forwarded, exchange.head.as_sent(), request)
-
-
 class Infer:
     """It answers from a callback: a task for each request would show in benchmark `w1`."""
 
     def __init__(self, service: Service, intake: Intake) -> None:
         self._engine = service.engine
+        self._regions = service.regions
         self._locate = service.regions.locate
         self._intake = intake
 
@@ -73,13 +48,50 @@ class Infer:
             if spec.streams:
                 message = "it is decoupled, and streams its answers; use generate_stream"
                 raise ServingError(message, Code.UNSUPPORTED)
-            request, wishes = v2_request.decode(body, size, spec, self._locate)
+            try:
+                request, wishes = v2_request.decode(body, size, spec, self._locate, intake.rules)
+            except SlowError:
+                decode, rules = v2_request.decode, intake.rules
+                request, wishes = (
+                    decode(body, size, spec, self._locate, rules, True)
+                    if self._regions.status("")  # which only this process has
+                    else intake.helpers.result(decode, body, size, spec, nowhere, rules, True)
+                )
         except ServingError as error:
             raise error.about(spec.name) from None
         if intake.forwarded is not None:
             intake.add_headers(exchange, request)
-        answer = partial(_answer, exchange, request.id, wishes, spec, binary)
-        exchange.on_leave = model.submit(request, answer).cancel
+        answer = partial(self._answer, exchange, request.id, wishes, spec, binary)
+        send(exchange, model, request, answer)
+
+    def _answer(
+        self,
+        exchange: Exchange,
+        id: str,
+        wishes: Wishes,
+        spec: ModelSpec,
+        binary: bytes,
+        response: Response,
+    ) -> None:
+        if response.error is not None:
+            exchange.refuse(response.error)
+            return
+        accepted = exchange.head.headers.get(b"accept-encoding")
+        encoding = compression.choose(accepted) if accepted else None
+        try:
+            body, size = v2_response.encode(response, id, wishes, spec, bool(wishes.shared))
+            if encoding:
+                if len(body) > compression.SMALL and not wishes.shared:
+                    raise SlowError
+                body = compression.compress(body, encoding)
+        except SlowError:
+            respond = partial(_respond, exchange, binary, encoding)
+            given = response, id, wishes, spec, encoding
+            self._intake.write(exchange, response, spec, respond, _encode, *given)
+        except Exception as error:
+            fail(exchange, error.about(spec.name) if isinstance(error, ServingError) else error)
+        else:
+            _respond(exchange, binary, encoding, (body, size))
 
 
 def _json_size(header: bytes) -> int:
@@ -91,25 +103,17 @@ def _json_size(header: bytes) -> int:
     return int(header)
 
 
-def _answer(
-    exchange: Exchange,
-    request_id: str,
-    wishes: Wishes,
-    spec: ModelSpec,
-    binary: bytes,
-    response: Response,
+def _encode(
+    response: Response, id: str, wishes: Wishes, spec: ModelSpec, encoding: bytes | None
+) -> tuple[bytes, int | None]:
+    body, json_size = v2_response.encode(response, id, wishes, spec, patient=True)
+    return compression.compress(body, encoding) if encoding else body, json_size
+
+
+def _respond(
+    exchange: Exchange, binary: bytes, encoding: bytes | None, made: tuple[bytes, int | None]
 ) -> None:
-    if response.error is not None:
-        exchange.refuse(response.error)
-        return
-    try:
-        body, json_size = v2_response.encode(response, request_id, wishes, spec)
-    except Exception as error:
-        fail(exchange, error.about(spec.name) if isinstance(error, ServingError) else error)
-        return
-    headers = JSON if json_size is None else binary % json_size
-    accepted = exchange.head.headers.get(b"accept-encoding")
-    if accepted and (encoding := compression.choose(accepted)):
-        body = compression.compress(body, encoding)
+    headers = JSON if made[1] is None else binary % made[1]
+    if encoding:
         headers += b"Content-Encoding: %b\r\n" % encoding
-    exchange.respond(200, body, headers)
+    exchange.respond(200, made[0], headers)

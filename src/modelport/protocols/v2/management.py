@@ -5,10 +5,9 @@ from typing import Any
 
 from modelport.codecs.v2_parameters import typed
 from modelport.core.errors import ServingError, clip
-from modelport.core.media import read_json
-from modelport.protocols.v2.infer import Intake
+from modelport.protocols.intake import Intake
 from modelport.protocols.v2.service import Json, Service
-from modelport.transport.access import Area
+from modelport.transport.access import Area, Change
 from modelport.transport.exchange import Exchange, respond_json
 from modelport.transport.routes import Routes
 
@@ -21,22 +20,24 @@ class Management:
     def add_routes(self, routes: Routes) -> None:
         control, models = Area.MODEL_REPOSITORY, "/v2/repository/models/{name}"
         routes.add("POST", "/v2/repository/index", self._index, control)
-        routes.add("POST", f"{models}/load", self._load, control, manages=True)
-        routes.add("POST", f"{models}/unload", self._unload, control, manages=True)
-        for method, manages in (("GET", False), ("POST", True)):
-            routes.add(method, "/v2/logging", self._logging, Area.LOGGING, manages)
+        routes.add("POST", f"{models}/load", self._load, control, Change.GRAVE)
+        routes.add("POST", f"{models}/unload", self._unload, control, Change.GRAVE)
+        for method, change in (("GET", Change.NONE), ("POST", Change.GRAVE)):
+            routes.add(method, "/v2/logging", self._logging, Area.LOGGING, change)
             for path in ("/v2/trace/setting", "/v2/models/{name}/trace/setting"):
-                routes.add(method, path, self._trace, Area.TRACE, manages)
+                routes.add(method, path, self._trace, Area.TRACE, change)
         for kind, status, register, unregister in (
             ("system", self._status, self._register, self._unregister),
             ("cuda", self._cuda_status, self._cuda_register, self._cuda_unregister),
         ):
             every = f"/v2/{kind}sharedmemory"
             one = every + "/region/{name}"
-            routes.add("POST", f"{one}/register", register, Area.SHARED_MEMORY)
+            routes.add("POST", f"{one}/register", register, Area.SHARED_MEMORY, Change.MILD)
             for path in (every, one):
                 routes.add("GET", f"{path}/status", status, Area.SHARED_MEMORY)
-                routes.add("POST", f"{path}/unregister", unregister, Area.SHARED_MEMORY)
+                routes.add(
+                    "POST", f"{path}/unregister", unregister, Area.SHARED_MEMORY, Change.MILD
+                )
 
     async def _index(self, exchange: Exchange) -> None:
         ready_only = typed(self._fields(exchange), "ready", bool, "the request")
@@ -87,8 +88,8 @@ class Management:
 
     def _fields(self, exchange: Exchange) -> Json:
         """A GET has none, whatever its body: it is not guarded as a change is."""
-        body = self._intake.body(exchange) if exchange.head.method == b"POST" else b""
-        return _object(read_json(body) if body.strip() else None, "the body")
+        given = self._intake.json(exchange) if exchange.head.method == b"POST" else None
+        return _object(given, "the body")
 
     def _parameters(self, exchange: Exchange) -> Json:
         return _object(self._fields(exchange).get("parameters"), "`parameters`")

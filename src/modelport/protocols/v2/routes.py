@@ -3,8 +3,9 @@
 from collections.abc import Callable
 from functools import partial
 
+from modelport.protocols.intake import Intake
 from modelport.protocols.v2.generate import Generate
-from modelport.protocols.v2.infer import Infer, Intake
+from modelport.protocols.v2.infer import Infer
 from modelport.protocols.v2.management import Management
 from modelport.protocols.v2.service import Service
 from modelport.transport.access import Area

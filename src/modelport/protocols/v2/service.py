@@ -10,11 +10,13 @@ from typing import Any
 import modelport
 from modelport.core import payload
 from modelport.core.errors import Code, ServingError, clip
+from modelport.core.screening import Rules
 from modelport.core.spec import ModelSpec, TensorSpec
 from modelport.engine.engine import Engine
 from modelport.engine.registry import State
 from modelport.engine.stats import Compute, Stats
 from modelport.formats import overrides
+from modelport.protocols.aside.helpers import Helpers
 from modelport.protocols.v2.log_settings import LogSettings
 from modelport.protocols.v2.regions import Regions
 
@@ -27,10 +29,14 @@ _EXTENSIONS = """
 
 
 class Service:
-    def __init__(self, engine: Engine, strict: bool, regions: Regions, logs: LogSettings) -> None:
+    def __init__(
+        self, engine: Engine, strict: bool, regions: Regions, logs: LogSettings, rules: Rules
+    ) -> None:
         """If `strict`, the server is ready only while every model is."""
         self.engine = engine
         self.regions = regions
+        self.rules = rules
+        self.helpers = Helpers()
         self._strict = strict
         self._logs = logs
 

@@ -4,7 +4,7 @@ import re
 from functools import partial
 
 from modelport.codecs import v2_grpc
-from modelport.codecs.v2_parameters import Wishes
+from modelport.codecs.v2_parameters import SlowError, Wishes
 from modelport.core.errors import Code, ServingError
 from modelport.core.messages import Request, Response
 from modelport.core.spec import ModelSpec
@@ -18,7 +18,7 @@ from modelport.transport.grpc.call import Call
 class Infer:
     def __init__(self, service: Service, forwarded: re.Pattern[str] | None) -> None:
         self._engine = service.engine
-        self._locate = service.regions.locate
+        self._service = service
         self._forwarded = forwarded
 
     def handle(self, call: Call, data: bytes) -> None:
@@ -31,7 +31,7 @@ class Infer:
             message.model_name, v2_grpc.version_number(version) if version else None
         )
         try:
-            request, wishes = v2_grpc.decode(parsed, self._locate)
+            request, wishes = decode(self._service, parsed)
         except ServingError as error:
             raise error.about(model.spec.name) from None
         if self._forwarded is not None:
@@ -39,11 +39,23 @@ class Infer:
         return model, request, wishes
 
 
+def decode(service: Service, parsed: v2_grpc.Parsed) -> tuple[Request, Wishes]:
+    """May raise NotYetError, while a helper does it."""
+    regions, most = service.regions, service.rules.tensor_elements
+    try:
+        return v2_grpc.decode(parsed, regions.locate, most)
+    except SlowError:
+        if regions.status(""):  # which only this process has
+            return v2_grpc.decode(parsed, regions.locate, most, patient=True)
+        return service.helpers.result(v2_grpc.read_patiently, parsed[2], most)
+
+
 def submit(call: Call, model: Target, request: Request, wishes: Wishes) -> None:
     spec = model.spec
     if spec.streams:
         message = "it is decoupled, and streams its answers; use ModelStreamInfer"
         raise ServingError(message, Code.UNSUPPORTED).about(spec.name)
+    request.deadline = call.deadline
     call.on_leave = model.submit(request, partial(_answer, call, request.id, wishes, spec)).cancel
 
 

@@ -14,7 +14,7 @@ from modelport.protocols.v2.service import Json, Service
 from modelport.protocols.v2_grpc import health, reflection
 from modelport.protocols.v2_grpc.infer import Infer
 from modelport.protocols.v2_grpc.stream import InferStream
-from modelport.transport.access import Area, Guard
+from modelport.transport.access import Area, Change, Guard
 from modelport.transport.grpc.call import Call
 from modelport.transport.grpc.methods import Methods
 
@@ -40,10 +40,11 @@ def add_methods(methods: Methods, service: Service, forwarded: re.Pattern[str] |
 def add_answers(methods: Methods, by_area: dict[Area, dict[str, Answer]]) -> None:
     for area, answers in by_area.items():
         for name, answer in answers.items():
-            changes = name in ("RepositoryModelLoad", "RepositoryModelUnload")
+            change = Change.GRAVE if name.startswith("RepositoryModel") else Change.NONE
             # One method both reads and changes settings, so its message decides.
-            guard = methods.access.guard(area, True) if area in (Area.LOGGING, Area.TRACE) else None
-            methods.add(_SERVICE + name, partial(_handle, name, answer, guard), area, changes)
+            settings = area in (Area.LOGGING, Area.TRACE)
+            guard = methods.access.guard(area, Change.GRAVE) if settings else None
+            methods.add(_SERVICE + name, partial(_handle, name, answer, guard), area, change)
 
 
 def _answers(service: Service) -> dict[Area, dict[str, Answer]]:
@@ -108,7 +109,7 @@ def _handle(
 ) -> Coroutine[Any, Any, None] | None:
     request = grpc_schema.parse(grpc_schema.message_class(f"inference.{name}Request"), data)
     if guard_of_changes is not None and request.settings:
-        guard_of_changes(call.headers)
+        guard_of_changes(call.headers, None)
     fields = answer(request)
     if inspect.isawaitable(fields):
         return _reply_later(name, call, fields)

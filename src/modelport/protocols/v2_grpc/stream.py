@@ -50,7 +50,7 @@ class InferStream(Conversation):
         self._open_bytes = 0
         self._line = Line[_Item, Response](self._send)
         self._sequences: set[tuple[str, object]] = set()  # that began on this call, and go on
-        self._withdraw: Callable[[], None] | None = None  # a request whose model is loading
+        self._withdraw: Callable[[], None] | None = None  # a request that waits, as for its model
         self._heard_all = False
         self._stopping = False
         self._quiet: asyncio.TimerHandle | None = None
@@ -79,6 +79,7 @@ class InferStream(Conversation):
             given = request.parameters or {}
             if self._stopping and (item.model, given.get("sequence_id")) not in self._sequences:
                 raise ServingError("the server is stopping", Code.UNAVAILABLE)
+            request.deadline = self.call.deadline
             item.job = model.submit(request, partial(self._deliver, item))
             self._follow(item.model, given)
         except NotYetError as error:

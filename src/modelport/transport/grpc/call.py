@@ -3,6 +3,7 @@
 import asyncio
 import zlib
 from collections.abc import Callable
+from time import monotonic_ns
 from typing import TYPE_CHECKING
 
 from modelport.core.errors import Code, ServingError, clip
@@ -44,7 +45,10 @@ class Call(Stream):
     Set `on_leave` to hear that it ended in any other way than with success.
     """
 
-    __slots__ = ("_begun", "_conversation", "_methods", "_reader", "_request", "_timer", "on_leave")
+    __slots__ = (
+        "_begun", "_conversation", "_inflating", "_methods", "_reader", "_request", "_timer",
+        "deadline", "on_leave",
+    )  # fmt: skip
 
     def __init__(
         self, methods: "Methods", connection: Connection, id: int, headers: Headers
@@ -56,7 +60,17 @@ class Call(Stream):
         self._reader: MessageReader | None = None
         self._request: bytes | None = None
         self._timer: asyncio.TimerHandle | None = None
-        self._begun = False
+        self._begun = self._inflating = False
+        self.deadline = 0  # by `time.monotonic_ns`
+
+    @property
+    def awaited(self) -> bool:
+        if self.half_closed or self.paused or self.over:
+            return False
+        return self._conversation is None or not (self._reader is None or self._reader.empty)
+
+    def stalled(self, why: str) -> None:
+        self.end(ServingError(why, Code.DEADLINE_EXCEEDED))
 
     def reply(self, message: bytes) -> None:
         if self.over:
@@ -96,7 +110,7 @@ class Call(Stream):
         self.paused = True
 
     def resume(self) -> None:
-        if self.paused and not self.over:
+        if self.paused and not self.over and not self._inflating:
             self.paused = False
             self.received([])
             self.count(0)
@@ -111,6 +125,7 @@ class Call(Stream):
             try:
                 if b"grpc-timeout" in headers:
                     seconds = _seconds(headers[b"grpc-timeout"])
+                    self.deadline = monotonic_ns() + int(seconds * 1e9)
                     self._timer = asyncio.get_running_loop().call_later(seconds, self._time_out)
                 self._conversation = self._methods.open(self)
             except Exception as error:
@@ -146,12 +161,11 @@ class Call(Stream):
         reader = self._reader
         reader.add(pieces)
         while not (self.paused or self.over) and (message := reader.take()) is not None:
-            if self._conversation is not None:
-                self._conversation.hear(message)
-            elif self._request is None:
-                self._request = message
+            if callable(message):
+                self.paused = self._inflating = True
+                self._methods.tasks.run(self._inflate(message), self.end)
             else:
-                raise ServingError("this method takes one message, and got more", Code.INTERNAL)
+                self._hear(message)
         if not self.half_closed or self.paused or self.over:
             return
         request, self._request = self._request, None
@@ -163,6 +177,24 @@ class Call(Stream):
             raise ServingError("this method takes one message, and got none", Code.INTERNAL)
         else:
             self._methods.serve(self, request)
+
+    def _hear(self, message: bytes) -> None:
+        self.heard += 1
+        if self._conversation is not None:
+            self._conversation.hear(message)
+        elif self._request is None:
+            self._request = message
+        else:
+            raise ServingError("this method takes one message, and got more", Code.INTERNAL)
+
+    async def _inflate(self, work: Callable[[], bytes]) -> None:
+        """In a thread, since zlib lets others run."""
+        message = await asyncio.to_thread(work)
+        self.paused = self._inflating = False
+        if not self.over:
+            self._hear(message)
+            self.received([])
+            self.count(0)
 
     def _time_out(self) -> None:
         self.end(ServingError("the call's deadline has passed", Code.DEADLINE_EXCEEDED))

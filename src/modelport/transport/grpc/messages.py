@@ -2,6 +2,8 @@
 
 import struct
 from collections import deque
+from collections.abc import Callable
+from functools import partial
 
 from modelport.codecs import compression
 from modelport.core.errors import Code, ServingError, clip
@@ -31,8 +33,11 @@ class MessageReader:
             self._chunks += pieces
             self.size += size
 
-    def take(self) -> bytes | None:
-        """The next message, if it is whole. Raises ServingError."""
+    def take(self) -> bytes | Callable[[], bytes] | None:
+        """The next message, if it is whole; or a function that takes long to inflate it.
+
+        Both raise ServingError.
+        """
         if self._next is None:
             if self.size < PREFIX.size:
                 return None
@@ -42,9 +47,12 @@ class MessageReader:
         if self.size < size:
             return None
         self._next, message = None, self._cut(size)
-        if compressed:
-            return compression.decompress(message, self._encoding, self._limit, FLAG)
-        return message
+        if not compressed:
+            return message
+        inflated = compression.decompress_small(message, self._encoding, self._limit, FLAG)
+        if inflated is None:
+            return partial(compression.decompress, message, self._encoding, self._limit, FLAG)
+        return inflated
 
     def _check(self, compressed: int, size: int) -> None:
         if size > self._limit:

@@ -6,7 +6,7 @@ from functools import partial
 from typing import Any
 
 from modelport.core.errors import Code, NotYetError, ServingError, SetupError, clip
-from modelport.transport.access import Access, Area, Guard
+from modelport.transport.access import Access, Area, Change, Guard
 from modelport.transport.failures import Tasks, public
 from modelport.transport.grpc.call import Call, Conversation
 from modelport.transport.http2.connection import Connection
@@ -26,13 +26,14 @@ class Methods:
         self._guards: dict[bytes, Guard | None] = {}
         self._handlers: dict[bytes, Handler] = {}
         self._openers: dict[bytes, Opener] = {}
-        self._tasks = Tasks()
+        self._probes: set[bytes] = set()
+        self.tasks = Tasks()
 
-    def add(self, path: str, handler: Handler, area: Area, manages: bool = False) -> None:
-        self._handlers[self._claim(path, area, manages)] = handler
+    def add(self, path: str, handler: Handler, area: Area, change: Change = Change.NONE) -> None:
+        self._handlers[self._claim(path, area, change)] = handler
 
     def add_conversation(self, path: str, opener: Opener, area: Area) -> None:
-        self._openers[self._claim(path, area, False)] = opener
+        self._openers[self._claim(path, area, Change.NONE)] = opener
 
     def services(self) -> list[str]:
         return sorted({path.split(b"/")[1].decode() for path in self._guards})
@@ -46,15 +47,17 @@ class Methods:
         if path not in self._guards:
             shown = clip(path.decode(errors="replace"))
             raise ServingError(f"there is no method {shown}", Code.UNSUPPORTED)
+        if call.connection.surplus and path not in self._probes:
+            raise ServingError(call.connection.surplus, Code.UNAVAILABLE, retry_after=1)
         if guard := self._guards[path]:
-            guard(call.headers)
+            guard(call.headers, None)
         return self._openers[path](call) if path in self._openers else None
 
     def serve(self, call: Call, message: bytes) -> None:
         try:
             work = self._handlers[call.headers[b":path"]](call, message)
             if work is not None:
-                self._tasks.run(work, call.end)
+                self.tasks.run(work, call.end)
         except NotYetError as error:
             call.on_leave = error.retry(lambda: self.serve(call, message))
         except Exception as error:
@@ -64,8 +67,10 @@ class Methods:
     def fail(call: Call, error: Exception) -> None:
         call.end(public(error))
 
-    def _claim(self, path: str, area: Area, manages: bool) -> bytes:
+    def _claim(self, path: str, area: Area, change: Change) -> bytes:
         if path.encode() in self._guards:
             raise SetupError(f"two handlers claim {path}")
-        self._guards[path.encode()] = self.access.guard(area, manages)
+        self._guards[path.encode()] = self.access.guard(area, change)
+        if area is Area.HEALTH:
+            self._probes.add(path.encode())
         return path.encode()

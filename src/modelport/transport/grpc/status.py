@@ -32,8 +32,8 @@ OK = encode([(b"grpc-status", b"0")])
 class StatusError(ServingError):
     """For a dialect that chooses gRPC's status itself."""
 
-    def __init__(self, message: str, number: int) -> None:
-        super().__init__(message)
+    def __init__(self, message: str, number: int, retry_after: int) -> None:
+        super().__init__(message, retry_after=retry_after)
         self.number = number
 
 
@@ -45,7 +45,11 @@ def trailers(error: ServingError | None) -> bytes:
         text = text[: len(text) * 3 // 4]
     quoted += "..." if len(text) < len(error.message) else ""
     number = error.number if isinstance(error, StatusError) else _STATUS[error.code]
-    return encode([(b"grpc-status", b"%d" % number), (b"grpc-message", quoted.encode())])
+    fields = [(b"grpc-status", b"%d" % number), (b"grpc-message", quoted.encode())]
+    if error.retry_after:  # gRPC's own retries go by the second
+        fields.append((b"retry-after", b"%d" % error.retry_after))
+        fields.append((b"grpc-retry-pushback-ms", b"%d" % (error.retry_after * 1000)))
+    return encode(fields)
 
 
 def not_grpc(status: int) -> bytes:

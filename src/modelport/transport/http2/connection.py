@@ -3,12 +3,15 @@
 import asyncio
 import struct
 from collections.abc import Callable
+from itertools import starmap
 from typing import TYPE_CHECKING, cast
 
 from modelport.core.tensor import Buffer
+from modelport.transport import pace
 from modelport.transport.closing import linger
 from modelport.transport.failures import public
 from modelport.transport.http2 import frames, headers
+from modelport.transport.http2.conduct import Conduct
 from modelport.transport.http2.frames import (
     MAX_31_BITS,
     WORD,
@@ -23,20 +26,10 @@ from modelport.transport.http2.stream import WINDOW, Stream
 if TYPE_CHECKING:
     from modelport.transport.listener import Listener
 
-MAX_STREAMS = 10_000
-
 _SETTING = struct.Struct(">HI")
 _MAX_CONCURRENT_STREAMS, _INITIAL_WINDOW_SIZE, _MAX_FRAME_SIZE, _MAX_HEADER_LIST_SIZE = range(3, 7)
 _FIRST_WINDOW = 65535
 _OUR_WINDOW = 1 << 30  # the connection's never holds a caller back; only a stream's does
-_OUR_SETTINGS = {
-    _MAX_CONCURRENT_STREAMS: MAX_STREAMS,
-    _INITIAL_WINDOW_SIZE: WINDOW,
-    _MAX_HEADER_LIST_SIZE: headers.MAX_HEADERS,
-}
-_HELLO = frame(
-    frames.SETTINGS, 0, 0, b"".join(_SETTING.pack(*item) for item in _OUR_SETTINGS.items())
-) + frame(frames.WINDOW_UPDATE, 0, 0, WORD.pack(_OUR_WINDOW - _FIRST_WINDOW))
 _SIZES = {frames.PRIORITY: 5, frames.RST_STREAM: 4, frames.PING: 8, frames.WINDOW_UPDATE: 4}
 _WRONG_PORT = (
     b"HTTP/1.1 400 Bad Request\r\nContent-Type: application/json\r\nConnection: close\r\n\r\n"
@@ -61,7 +54,12 @@ class Connection(asyncio.Protocol):
         self.max_frame = frames.MAX_FRAME
         self.primed = False  # a header block has been sent
         self._reader: FrameReader | None = FrameReader()
-        self._headers = HeaderReader()
+        self._limits = listener.limits
+        self._headers = HeaderReader(self._limits.max_header_size)
+        self.conduct = Conduct(listener)
+        self.surplus = ""  # why only health checks are taken
+        self._taking = pace.Pace()
+        self._received = self._sent = 0
         self._greeted = False
         self._last_id = 0
         self._block: tuple[int, int, bytearray] | None = None  # stream, flags, fragments so far
@@ -72,14 +70,21 @@ class Connection(asyncio.Protocol):
         self._blocked = False
 
     @property
-    def answering(self) -> bool:
+    def busy(self) -> bool:
         return bool(self.streams or self._out or self.transport.get_write_buffer_size())
 
-    busy = answering
+    def check_pace(self, now: float) -> None:
+        unsent = self.transport.get_write_buffer_size()
+        taken = self._sent - unsent if unsent else None
+        if self._taking.has_stalled(taken, 1, now, self._limits.stall_timeout):
+            self._listener.complain(pace.NOT_READ)
+            self.transport.abort()
+        elif not self._blocked:
+            self.conduct.check_pace(self.streams.values(), self._received, now)
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self.transport = cast(asyncio.Transport, transport)
-        self._listener.connections.add(self)
+        self.surplus = self._listener.welcome(self)
 
     def connection_lost(self, exc: Exception | None) -> None:
         self._listener.connections.discard(self)
@@ -128,6 +133,8 @@ class Connection(asyncio.Protocol):
                     self._first_fragment(flags, id, payload)
                 else:
                     self._control(kind, flags, id, payload)
+            if self.conduct.resets:
+                self.conduct.check_resets()
         except NotHttp2Error:
             self._stop()
             self.transport.write(_WRONG_PORT)
@@ -173,7 +180,9 @@ class Connection(asyncio.Protocol):
     def _send(self) -> None:
         out, self._out = self._out, []
         if out and not self.transport.is_closing():
-            self.transport.write(b"".join(out))
+            data = b"".join(out)
+            self._sent += len(data)
+            self.transport.write(data)
 
     def _plan(self) -> None:
         if not self._planned:
@@ -182,12 +191,19 @@ class Connection(asyncio.Protocol):
 
     def _greet(self, first: int) -> None:
         self._greeted = True
-        self.write(_HELLO)
+        ours = {
+            _MAX_CONCURRENT_STREAMS: self._limits.max_streams,
+            _INITIAL_WINDOW_SIZE: WINDOW,
+            _MAX_HEADER_LIST_SIZE: self._limits.max_header_size,
+        }
+        self.write(frame(frames.SETTINGS, 0, 0, b"".join(starmap(_SETTING.pack, ours.items()))))
+        self.write(frame(frames.WINDOW_UPDATE, 0, 0, WORD.pack(_OUR_WINDOW - _FIRST_WINDOW)))
         if first != frames.SETTINGS:
             raise ProtocolError("the first frame must be SETTINGS")
 
     def _data(self, flags: int, id: int, size: int, pieces: list[Buffer]) -> None:
         self._unread += size
+        self._received += size
         if self._unread >= _OUR_WINDOW // 2:
             self.write(frame(frames.WINDOW_UPDATE, 0, 0, WORD.pack(self._unread)))
             self._unread = 0
@@ -222,8 +238,8 @@ class Connection(asyncio.Protocol):
         if kind != frames.CONTINUATION or id != expected:
             raise ProtocolError("another frame came in the middle of a header block")
         block += payload
-        if len(block) > headers.MAX_HEADERS:
-            raise headers.too_large()
+        if len(block) > self._limits.max_header_size:
+            raise headers.too_large(self._limits.max_header_size)
         if flags & frames.END_HEADERS:
             self._block = None
             self._whole_block(first_flags, id, bytes(block))
@@ -232,7 +248,9 @@ class Connection(asyncio.Protocol):
         fields = self._headers.read(block)  # in any case, since it may change the table
         if id > self._last_id:
             self._last_id = id
-            if len(self.streams) >= MAX_STREAMS:
+            if len(self.streams) >= self._limits.max_streams:
+                self.conduct.resets += 1
+                self._listener.complain("A call is refused for too many others (--max-streams)")
                 self.write(frame(frames.RST_STREAM, 0, id, WORD.pack(frames.REFUSED_STREAM)))
                 return
             stream = self.streams[id] = self._accept(self, id, fields)

@@ -6,7 +6,6 @@ import hpack
 
 from modelport.transport.http2.frames import COMPRESSION_ERROR, ENHANCE_YOUR_CALM, ProtocolError
 
-MAX_HEADERS = 64 << 10
 # Opens a connection's first block. We keep no table, so every block that we send is the same
 # bytes on any connection, whatever size of table the caller allows.
 NO_TABLE = b"\x20"
@@ -23,8 +22,9 @@ def encode(headers: Iterable[tuple[bytes, bytes]]) -> bytes:
 class HeaderReader:
     """A client repeats the same few blocks, so each is decoded only once (benchmark `w2`)."""
 
-    def __init__(self) -> None:
-        self._decoder = hpack.Decoder(MAX_HEADERS)
+    def __init__(self, most: int) -> None:
+        self._most = most
+        self._decoder = hpack.Decoder(most)
         self._known: dict[bytes, Headers] = {}  # what they mean while the table stays as it is
 
     def read(self, block: bytes) -> Headers:
@@ -34,7 +34,7 @@ class HeaderReader:
         try:
             headers = dict(self._decoder.decode(block, raw=True))
         except hpack.OversizedHeaderListError:
-            raise too_large() from None
+            raise too_large(self._most) from None
         except hpack.HPACKError as error:
             raise ProtocolError(f"bad header block: {error}", COMPRESSION_ERROR) from None
         after = self._table()
@@ -49,5 +49,6 @@ class HeaderReader:
         return len(table.dynamic_entries), table.maxsize, next(iter(table.dynamic_entries), None)
 
 
-def too_large() -> ProtocolError:
-    return ProtocolError(f"the headers are longer than {MAX_HEADERS} bytes", ENHANCE_YOUR_CALM)
+def too_large(most: int) -> ProtocolError:
+    message = f"the headers are longer than {most} bytes (--max-header-size)"
+    return ProtocolError(message, ENHANCE_YOUR_CALM)

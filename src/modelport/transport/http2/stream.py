@@ -22,8 +22,8 @@ class Stream(ABC):
     """Once it is `over`, whatever is sent is dropped. It stays open until the rest is written."""
 
     __slots__ = (
-        "_queue", "_trailers", "_unread", "backlog", "connection", "half_closed", "headers", "id",
-        "over", "paused", "window",
+        "_queue", "_trailers", "_unread", "backlog", "connection", "half_closed", "headers",
+        "heard", "id", "over", "paused", "sent", "window",
     )  # fmt: skip
 
     def __init__(self, connection: "Connection", id: int, headers: Headers) -> None:
@@ -35,6 +35,7 @@ class Stream(ABC):
         self.over = False
         self.paused = False
         self.backlog = 0  # bytes that wait to be written
+        self.sent = self.heard = 0  # bytes that were written, and messages that came
         self._unread = 0  # bytes that came, for which the caller has had no new window
         self._queue: deque[memoryview | Callable[[], None]] | None = None
         self._trailers: bytes | None = None
@@ -49,6 +50,15 @@ class Stream(ABC):
     @abstractmethod
     def left(self) -> None:
         """The stream was reset, or the connection lost. It is `over` already."""
+
+    @property
+    @abstractmethod
+    def awaited(self) -> bool:
+        """Whether the caller owes the rest of a message."""
+
+    @abstractmethod
+    def stalled(self, why: str) -> None:
+        """What is `awaited` does not come."""
 
     @abstractmethod
     def wind_down(self) -> None:
@@ -118,6 +128,7 @@ class Stream(ABC):
             connection.write(item[:size])
             self.window -= size
             self.backlog -= size
+            self.sent += size
             connection.window -= size
             turn -= size
             if size < len(item):
@@ -135,6 +146,7 @@ class Stream(ABC):
         """With no `code`, the caller knows already."""
         if self.connection.streams.pop(self.id, None) is None:
             return
+        self.connection.conduct.resets += 1
         if code is not None:
             self.connection.write(frame(frames.RST_STREAM, 0, self.id, WORD.pack(code)))
         if self._queue:

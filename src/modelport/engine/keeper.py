@@ -1,0 +1,131 @@
+"""Keep one seat of a model filled: replace a worker that dies, or is worn."""
+
+import asyncio
+import contextlib
+import logging
+from collections.abc import Awaitable, Callable
+from time import monotonic_ns
+
+from modelport.core.errors import SetupError, without_paths
+from modelport.engine import memory
+from modelport.engine.instance import Instance
+from modelport.engine.pool import Pool
+
+log = logging.getLogger(__name__)
+
+_FIRST_PAUSE, _LONGEST_PAUSE = 0.1, 10.0  # seconds between starts that keep failing
+_SETTLED = 1.0  # a worker that dies sooner than this, holding no request, failed to start
+_WEIGH_EVERY = 10.0  # seconds, for a worker that grows with no request
+
+# From the new worker's tolerance of failures, and whether it starts beside one that serves.
+Start = Callable[[int, bool], Awaitable[Instance]]
+
+
+class Keeper:
+    def __init__(self, model: Pool, start: Start, started: set[Instance], patience: float) -> None:
+        """`start` adds to `started`, and this takes from it. `patience` is for a worker to stop."""
+        self._model = model
+        self._start = start
+        self._started = started
+        self._patience = patience
+        self._pause = 0.0
+        self._tolerance = 1
+
+    async def keep(self, instance: Instance) -> None:
+        """Until it is cancelled. Requests wait for a replacement, unless that fails to start."""
+        clock = asyncio.get_running_loop().time
+        async with asyncio.TaskGroup() as leaving:
+            while True:
+                began, fresh = clock(), None
+                await self._until_unfit(instance)
+                if instance.gone.is_set():
+                    await self._bury(instance, clock() - began)
+                else:
+                    self._report(instance)
+                    if fresh := await self._start_beside(instance):
+                        leaving.create_task(self._retire(instance))
+                    else:
+                        await self._retire(instance)
+                self._model.spare(instance, False)
+                instance = fresh or await self._restart(instance)
+                self._model.add(instance)
+
+    async def _until_unfit(self, instance: Instance) -> None:
+        """In a pinned pool, also until its sequences have ended, or have had their time."""
+        model, clock = self._model, asyncio.get_running_loop().time
+        while not instance.gone.is_set():
+            instance.unfit.clear()
+            if not instance.wear.why:
+                with contextlib.suppress(TimeoutError):
+                    await asyncio.wait_for(instance.unfit.wait(), _WEIGH_EVERY)
+                if instance.wear.usual:
+                    instance.wear.weigh(instance.pid(), monotonic_ns())
+                continue
+            model.spare(instance, True)
+            until = clock() + self._patience
+            while model.pinned and model.needs(instance) and instance.wear.why and clock() < until:  # noqa: ASYNC110
+                await asyncio.sleep(0.02)
+            if instance.wear.why:
+                return
+            model.spare(instance, False)
+
+    async def _bury(self, instance: Instance, lived: float) -> None:
+        self._started.discard(instance)
+        how = await asyncio.shield(instance.link.process.exited)
+        log.error(
+            "Model `%s`: the worker of instance %s %s; starting another",
+            instance.launch.name,
+            instance.launch.instance,
+            instance.overran or how,
+        )
+        self._model.counts.restarts += 1
+        self._pause = _longer(self._pause) if lived < _SETTLED and instance.batch is None else 0
+
+    def _report(self, instance: Instance) -> None:
+        """If it never answered at all, the requests may be to blame, so the next gets longer."""
+        launch, wear = instance.launch, instance.wear
+        log.warning(
+            "Model `%s`: the worker of instance %s %s; replacing it",
+            *(launch.name, launch.instance, wear.why),
+        )
+        self._model.counts.renewals += 1
+        self._pause, self._tolerance = 0, 1 if wear.has_answered else 2 * self._tolerance
+
+    async def _start_beside(self, instance: Instance) -> Instance | None:
+        """The old worker serves meanwhile, unless another can. None if it must go first."""
+        model = self._model
+        if model.pinned or memory.available() < instance.wear.usual:
+            return None
+        if any(not other.dismissed and not other.wear.why for other in model.instances):
+            model.dismiss(instance)
+        try:
+            fresh = await self._start(self._tolerance, True)
+        except SetupError as error:  # as when there is room for only one on its GPU
+            log.warning("Model `%s` starts only once that has gone: %s", model.spec.name, error)
+            return None
+        model.dismiss(instance)
+        return fresh
+
+    async def _retire(self, instance: Instance) -> None:
+        self._model.dismiss(instance)
+        while instance.held:  # noqa: ASYNC110
+            await asyncio.sleep(0.02)
+        await instance.stop(self._patience, after_batch=True)
+        self._started.discard(instance)
+
+    async def _restart(self, old: Instance) -> Instance:
+        while True:
+            await asyncio.sleep(self._pause)
+            try:
+                return await self._start(self._tolerance, False)
+            except SetupError as error:
+                self._pause = _longer(self._pause)
+                log.error(
+                    "Model `%s` failed to restart: %s; trying again in %g s",
+                    *(old.launch.name, error, self._pause),
+                )
+                self._model.stall(old.seat, without_paths(str(error)))
+
+
+def _longer(pause: float) -> float:
+    return min(max(2 * pause, _FIRST_PAUSE), _LONGEST_PAUSE)

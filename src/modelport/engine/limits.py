@@ -1,0 +1,75 @@
+"""What the engine allows each model: the server's settings, unless the model has its own."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import NamedTuple, TypeVar
+
+from modelport.core import units
+from modelport.core.errors import clip, listing
+from modelport.engine.batcher import Room
+from modelport.formats.artifact import Artifact
+
+T = TypeVar("T")
+
+_PREFIX = "modelport_"
+_SWITCH = {"true": True, "on": True, "1": True, "false": False, "off": False, "0": False}
+_KEYS = ("execution_timeout", "request_timeout", "max_worker_memory", "no_replay")
+
+
+class TimeLimit(NamedTuple):
+    seconds: float  # 0 for none
+    setting: str = "--execution-timeout"
+
+
+USUAL_TIME_LIMIT = TimeLimit(600)
+
+
+@dataclass(frozen=True)
+class Limits:
+    room: Room  # of each queue
+    load_timeout: float
+    load_threads: int  # how many models load at once
+    finalize_timeout: float  # for a model that is unloaded
+    replay: bool  # whether a request may run a second time
+    execution: TimeLimit | None  # None leaves it to the model's format
+    request_timeout: float  # for a request with no deadline of its own; 0 for none
+    tensor_elements: int
+    worker_memory: int | None  # None for a share of the machine's
+    worker_failures: int  # 0 for any number
+
+    def for_model(self, artifact: Artifact) -> "Limits":
+        """Raises SetupError."""
+        own = self
+        for key in artifact.config.parameters:
+            if key.startswith(_PREFIX) and key.removeprefix(_PREFIX) not in _KEYS:
+                known = listing(_PREFIX + each for each in _KEYS)
+                raise artifact.origin.error(f"`{clip(key)}` is none of {known}", key)
+        if artifact.queue_size:
+            setting = "job_queue_size or jobQueueSize"
+            own = replace(own, room=own.room._replace(jobs=artifact.queue_size, setting=setting))
+        if artifact.load_timeout:
+            own = replace(own, load_timeout=artifact.load_timeout)
+        if artifact.time_limit and own.execution is None:
+            own = replace(own, execution=TimeLimit(artifact.time_limit, ""))
+        if (limit := _read(artifact, "execution_timeout", units.seconds, "seconds")) is not None:
+            own = replace(own, execution=TimeLimit(limit, f"{_PREFIX}execution_timeout"))
+        if (timeout := _read(artifact, "request_timeout", units.seconds, "seconds")) is not None:
+            own = replace(own, request_timeout=timeout)
+        if memory := _read(artifact, "max_worker_memory", units.size, "a size such as 4GiB"):
+            own = replace(own, worker_memory=memory)
+        if _read(artifact, "no_replay", _SWITCH.get, "true or false"):
+            own = replace(own, replay=False)
+        return own
+
+
+def _read(
+    artifact: Artifact, name: str, parse: Callable[[str], T | None], expected: str
+) -> T | None:
+    key = _PREFIX + name
+    if key not in artifact.config.parameters:
+        return None
+    text = artifact.config.parameters[key].string_value
+    value = parse(text.strip().lower())
+    if value is None:
+        raise artifact.origin.error(f"`{key}` is `{clip(text)}`; expected {expected}", key)
+    return value

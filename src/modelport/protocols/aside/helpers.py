@@ -1,0 +1,154 @@
+"""The server's end: a few threads, each of which keeps a helper process while there is work."""
+
+import asyncio
+import contextlib
+import queue
+import socket
+import subprocess
+import sys
+import threading
+from collections.abc import Callable
+from concurrent.futures import Future
+from functools import partial
+from typing import Any, TypeVar
+
+from modelport.core.errors import Code, NotYetError, ServingError
+from modelport.protocols.aside import wire
+
+T = TypeVar("T")
+_Call = tuple[Callable[..., Any], tuple[object, ...]]
+
+_MOST_HELPERS = 2
+_IDLE_SECONDS = 20.0
+_BOOT = "import sys, runpy; sys.path[:] = sys.argv[2:]; runpy.run_module({!r}, run_name='__main__')"
+
+
+class Helpers:
+    """Used on the event loop. Functions and arguments must be such that they can be pickled."""
+
+    def __init__(self) -> None:
+        self._tasks = queue.SimpleQueue[tuple[_Call, Future[Any]]]()
+        self._lock = threading.Lock()
+        self._threads = self._open = 0
+        self._processes: set[subprocess.Popen[bytes]] = set()
+        self._ready: tuple[_Call, asyncio.Future[Any]] | None = None
+
+    def result(self, function: Callable[..., T], *arguments: object) -> T:
+        """Raises NotYetError at first. When its handler is called again, the result is here.
+
+        So the handler holds no model meanwhile, and a rollout cannot take one from under it.
+        """
+        ready, self._ready = self._ready, None
+        if ready is not None and ready[0] == (function, arguments):
+            value: T = ready[1].result()
+            return value
+
+        def retry(again: Callable[[], None]) -> Callable[[], None]:
+            def done(future: asyncio.Future[Any]) -> None:
+                self._ready = (function, arguments), future
+                future.exception()  # seen, even if the handler fails before it asks
+                try:
+                    again()
+                finally:
+                    self._ready = None
+
+            return self.run(function, arguments, done)
+
+        raise NotYetError("The request's body is still being read", retry)
+
+    def run(
+        self,
+        function: Callable[..., T],
+        arguments: tuple[object, ...],
+        done: Callable[[asyncio.Future[T]], None],
+    ) -> Callable[[], None]:
+        """Returns a function that withdraws it."""
+        task: Future[T] = Future()
+        future, wanted = asyncio.wrap_future(task), [done]
+        future.add_done_callback(lambda own: wanted.pop()(own) if wanted else None)
+        with self._lock:
+            self._tasks.put(((function, arguments), task))
+            self._open += 1
+            if self._threads < min(self._open, _MOST_HELPERS):
+                threading.Thread(target=self._work, name="modelport-aside", daemon=True).start()
+                self._threads += 1
+
+        def withdraw() -> None:
+            wanted.clear()
+            future.cancel()
+
+        return withdraw
+
+    def close(self) -> None:
+        for process in list(self._processes):
+            process.kill()
+            process.wait()
+
+    def _work(self) -> None:
+        with contextlib.ExitStack() as helper:
+            link: socket.socket | None = None
+            while (task := self._next()) is not None:
+                call, future = task
+                try:
+                    if future.set_running_or_notify_cancel():
+                        if link is not None and _has_ended(link):
+                            helper.close()
+                            link = None
+                        link = link or self._start(helper)
+                        wire.send(link, call)
+                        _settle(future, *wire.receive(link))
+                except Exception as error:
+                    helper.close()
+                    link = None
+                    future.set_exception(_lost(error))
+                del task, call, future
+                with self._lock:
+                    self._open -= 1
+
+    def _next(self) -> tuple[_Call, Future[Any]] | None:
+        with contextlib.suppress(queue.Empty):
+            return self._tasks.get(timeout=_IDLE_SECONDS)
+        with self._lock:
+            with contextlib.suppress(queue.Empty):
+                return self._tasks.get_nowait()
+            self._threads -= 1
+        return None
+
+    def _start(self, stack: contextlib.ExitStack) -> socket.socket:
+        ours, theirs = socket.socketpair()
+        with theirs, contextlib.ExitStack() as own:
+            own.enter_context(ours)
+            number, boot = theirs.fileno(), _BOOT.format(__package__)
+            process = subprocess.Popen(
+                [sys.executable, "-P", "-c", boot, str(number), *sys.path],
+                stdin=subprocess.DEVNULL,
+                pass_fds=[number],
+                process_group=0,
+            )
+            stack.push(own.pop_all())
+        self._processes.add(process)
+        for step in (partial(self._processes.discard, process), process.wait, process.kill):
+            stack.callback(step)
+        return ours
+
+
+def _has_ended(link: socket.socket) -> bool:
+    """For a helper that has no work."""
+    try:
+        return not link.recv(1, socket.MSG_DONTWAIT)
+    except OSError as error:
+        return not isinstance(error, BlockingIOError)
+
+
+def _settle(future: Future[Any], kind: str, content: Any) -> None:
+    if kind == "value":
+        future.set_result(content)
+    else:
+        future.set_exception(ServingError(*content) if kind == "refusal" else RuntimeError(content))
+
+
+def _lost(error: Exception) -> Exception:
+    if not isinstance(error, OSError | EOFError):
+        return error
+    message = "the process that reads and writes large bodies has ended, perhaps for lack of memory"
+    return ServingError(message, Code.UNAVAILABLE, retry_after=1)

@@ -1,0 +1,128 @@
+"""What every dialect does to a request on its way to a model, and to a large answer."""
+
+import asyncio
+import copy
+import re
+from collections.abc import Callable
+from typing import TypeVar
+
+from modelport.codecs import compression
+from modelport.core import conversions, media, screening
+from modelport.core.errors import ServingError, clip
+from modelport.core.messages import Request, Response
+from modelport.core.spec import ModelSpec
+from modelport.engine.job import Deliver, Job
+from modelport.engine.model import Target
+from modelport.protocols.v2.forwarding import forward
+from modelport.protocols.v2.service import Service
+from modelport.transport.exchange import NOT_A_TIME, TIMEOUT, Exchange
+from modelport.transport.routes import fail
+
+T = TypeVar("T")
+
+_FLAG = "--http-max-input-size"
+_MUCH_TEXT = 128 << 10  # bytes that take some 10 ms to read or write, a value at a time
+_MUCH_TO_SCREEN = 4 << 20
+
+
+def send(exchange: Exchange, model: Target, request: Request, deliver: Deliver) -> Job:
+    """The exchange lets go of its body, so a queued request is held only once."""
+    if deadline := exchange.deadline:
+        if deadline == NOT_A_TIME:
+            raise ServingError(
+                f"the header {TIMEOUT.decode()} is `{clip(_timeout(exchange))}`; "
+                "expected a number of seconds"
+            )
+        request.deadline = deadline
+    exchange.body = b""
+    job = model.submit(request, deliver)
+    exchange.on_leave = job.cancel
+    return job
+
+
+def _timeout(exchange: Exchange) -> str:
+    return exchange.head.headers.get(TIMEOUT, b"").decode("latin-1")
+
+
+class Intake:
+    """Methods that read a body may raise NotYetError, while a helper does that."""
+
+    def __init__(self, service: Service, max_body: int, forwarded: re.Pattern[str] | None) -> None:
+        """`forwarded` picks the headers that become parameters."""
+        self.rules = service.rules
+        self.helpers = service.helpers
+        self.max_body = max_body
+        self.forwarded = forwarded
+
+    def body(self, exchange: Exchange) -> bytes:
+        """Inflated."""
+        encoding = exchange.head.headers.get(b"content-encoding")
+        if encoding is None:
+            return exchange.body
+        given = exchange.body, encoding, self.max_body, _FLAG
+        if (body := compression.decompress_small(*given)) is not None:
+            return body
+        exchange.body = self.helpers.result(compression.decompress, *given)
+        exchange.head = head = copy.copy(exchange.head)
+        head.headers = {k: v for k, v in head.headers.items() if k != b"content-encoding"}
+        head.names = [name for name in head.names if name.lower() in head.headers]
+        return exchange.body
+
+    def json(self, exchange: Exchange) -> object:
+        """For management, which may hold other requests up. None if the body is empty."""
+        encoding = exchange.head.headers.get(b"content-encoding", b"")
+        body = compression.decompress(exchange.body, encoding, self.max_body, _FLAG)
+        exchange.body = b""
+        screening.check_depth(body, self.rules.json_depth)
+        return media.read_json(body) if body.strip() else None
+
+    def screen(self, exchange: Exchange, body: bytes, is_json: bool = False) -> None:
+        """For a body that is passed on as it is, to be read by its type in a worker."""
+        kind = exchange.head.headers.get(b"content-type", b"")
+        if is_json or b"json" in kind:
+            effort = len(body) * _MUCH_TEXT / _MUCH_TO_SCREEN
+            self.read(effort, screening.check_depth, body, self.rules.json_depth)
+        elif b"=" in kind:
+            screening.check_parts(body, kind.decode("latin-1"), self.rules.form_parts)
+
+    def convert(self, body: bytes, kind: media.MediaType, spec: ModelSpec) -> Request:
+        effort = conversions.effort(body, kind, spec)
+        given = body, kind, spec, self.rules, self.max_body
+        return self.read(effort, conversions.to_request, *given)
+
+    def read(self, effort: float, function: Callable[..., T], *arguments: object) -> T:
+        """`effort` is in bytes of text that is read a value at a time."""
+        if effort <= _MUCH_TEXT:
+            return function(*arguments)
+        return self.helpers.result(function, *arguments)
+
+    def write(
+        self,
+        exchange: Exchange,
+        response: Response,
+        spec: ModelSpec,
+        respond: Callable[[T], None],
+        function: Callable[..., T],
+        *arguments: object,
+    ) -> None:
+        """Make the answer with `function`, and give it to `respond`. Any failure is the answer."""
+
+        def finish(made: Callable[[], T]) -> None:
+            try:
+                respond(made())
+            except Exception as error:
+                fail(exchange, error.about(spec.name) if isinstance(error, ServingError) else error)
+
+        def done(future: asyncio.Future[T]) -> None:
+            finish(future.result)
+
+        if response.error is not None:
+            exchange.refuse(response.error)
+        elif sum([len(tensor.data) for tensor in response.outputs or ()]) * 4 <= _MUCH_TEXT:
+            finish(lambda: function(*arguments))
+        else:
+            exchange.on_leave = self.helpers.run(function, arguments, done)
+
+    def add_headers(self, exchange: Exchange, request: Request) -> None:
+        if self.forwarded is not None:
+            forward(self.forwarded, exchange.head.as_sent(), request)

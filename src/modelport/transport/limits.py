@@ -1,0 +1,17 @@
+"""What a port allows its callers. Each field is a flag."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Limits:
+    max_header_size: int = 64 << 10
+    max_connections: int = 20_000
+    max_pipelined_requests: int = 4096
+    max_streams: int = 10_000
+    max_stream_resets: int = 20_000  # in RESET_SECONDS
+    stall_timeout: float = 60
+    keep_alive: float = 120  # longer than a load balancer keeps an idle connection
+
+
+RESET_SECONDS = 10

@@ -1,0 +1,31 @@
+"""Tell a caller that is slow from one that has stalled. It has no clock."""
+
+LEAST_RATE = 512  # bytes a second, of a request that has begun
+WHOLE = 1 << 40  # what a completed request counts as, in bytes
+
+
+class Pace:
+    __slots__ = ("_mark", "_since")
+
+    def __init__(self) -> None:
+        self._since: float | None = None
+        self._mark = 0
+
+    def has_stalled(self, count: int | None, least: float, now: float, patience: float) -> bool:
+        """Whether `count` has changed by less than `least` for so long. None owes nothing."""
+        if count is None:
+            self._since = None
+            return False
+        if self._since is None or abs(count - self._mark) >= least:
+            self._since, self._mark = now, count
+        return now - self._since >= patience
+
+
+def too_slow(patience: float) -> str:
+    return (
+        f"the request came at under {LEAST_RATE} bytes a second for {patience:g} s "
+        "(--stall-timeout)"
+    )
+
+
+NOT_READ = "A caller has stopped reading its answer, and is cut off (--stall-timeout)"
