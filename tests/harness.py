@@ -231,7 +231,7 @@ class Server:
         try:
             self.url = f"http://127.0.0.1:{port}" if port else wait_for(self._announced, 180)
             self.url = self.url.replace("0.0.0.0", "127.0.0.1")
-            host, _, number = self.url.removeprefix("http://").rpartition(":")
+            host, _, number = self.url.partition("//")[2].rpartition(":")
             self._address = host, int(number)
             wait_for(self.listening)
         except BaseException:
@@ -241,7 +241,7 @@ class Server:
 
     def _announced(self):
         assert self.process.poll() is None, self.log
-        found = re.search(r"serving on (http://\S+).*Try it:\n.*\n", self.log, re.DOTALL)
+        found = re.search(r"serving on (https?://\S+).*Try it:\n.*\n", self.log, re.DOTALL)
         return found and found[1]
 
     @property

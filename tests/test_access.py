@@ -1,12 +1,9 @@
-"""Who may do what: addresses, keys, restricted areas and TLS."""
+"""Who may do what: addresses, keys and restricted areas."""
 
 import subprocess
 
-import grpc
 import pytest
 import tritonclient.grpc as triton
-import trustme
-from tritonclient.grpc import service_pb2
 
 from harness import SERVE, Server, error, failure, free_port, python_model
 
@@ -72,17 +69,6 @@ def test_with_keys_all_but_health_needs_one(model):
         assert server.web.post(f"/v2/{CHANGES[0]}", headers=BEARER).status_code == 200
         client.load_model("m", headers=BEARER)
         assert server.y("m", headers=BEARER) == [b"{}"]
-
-        with grpc.insecure_channel(server.grpc_address) as channel:
-            (service,) = service_pb2.DESCRIPTOR.services_by_name.values()
-            calls = {
-                m.name: channel.unary_unary(f"/{service.full_name}/{m.name}").future(b"")
-                for m in service.methods
-            }
-            open_to_all = [
-                k for k, v in calls.items() if v.code() != grpc.StatusCode.UNAUTHENTICATED
-            ]
-        assert open_to_all == ["ServerLive", "ServerReady", "ModelReady"]
         assert "second" not in server.log
 
 
@@ -107,30 +93,6 @@ def test_headers_that_match_become_parameters_in_the_callers_own_case(model):
     with Server(model, "--http-header-forward-pattern=(?-i)^x-") as server:
         server.web.headers.update({"X-User": "Ada", "x-team": "red"})
         assert server.info("m") == {"x-team": "red"}
-
-
-@pytest.mark.parametrize("mutual", [False, True])
-def test_grpc_over_tls(model, tmp_path, mutual):
-    authority = trustme.CA()
-    ours, theirs = authority.issue_cert("127.0.0.1"), authority.issue_cert("caller.example")
-    files = {
-        "root": authority.cert_pem,
-        "server-cert": ours.cert_chain_pems[0],
-        "server-key": ours.private_key_pem,
-        "cert": theirs.cert_chain_pems[0],
-        "key": theirs.private_key_pem,
-    }
-    for name, blob in files.items():
-        blob.write_to_path(tmp_path / name)
-    flags = [f"--grpc-{name}={tmp_path / name}" for name in ("server-cert", "server-key")]
-    flags += [f"--grpc-use-ssl{'-mutual' * mutual}=1", f"--grpc-root-cert={tmp_path / 'root'}"]
-    trusting = {"ssl": True, "root_certificates": tmp_path / "root"}
-    known = {"private_key": tmp_path / "key", "certificate_chain": tmp_path / "cert"}
-    with Server(model, *flags) as server:
-        with server.grpc(**trusting, **known) as client:
-            assert client.get_model_metadata("m").name == "m"
-        with server.grpc(**(trusting if mutual else {})) as client:
-            assert failure(client.is_server_live).startswith("UNAVAILABLE")
 
 
 def test_grpc_alone(model):

@@ -209,6 +209,18 @@ def test_each_read_has_a_time_limit(gateway, upstream):
     wait_for(lambda: all(call.left for call in upstream.calls["slow"]))
 
 
+def test_a_callers_deadline_ends_the_call(gateway, upstream):
+    never, header = threading.Event(), "x-request-timeout-seconds"
+    upstream.play("sm", never, [sse(chunk("a")), never])
+    for stream in (False, True):
+        with pytest.raises(openai.APIError, match="deadline has passed"):
+            list(gateway.chat("sm", stream=stream, extra_headers={header: "0.5"}))
+    wait_for(lambda: all(call.left for call in upstream.calls["sm"]))
+    assert gateway.chat("sm", extra_headers={header: "60"}).choices[0].message.content == "sm"
+    with pytest.raises(openai.BadRequestError, match="expected a number of seconds"):
+        gateway.chat("sm", extra_headers={header: "soon"})
+
+
 def lines(events, start="", end="\n", **style):
     return "".join(
         start + json.dumps(e, ensure_ascii=False, **style) + end for e in events

@@ -1,9 +1,7 @@
 """Our HTTP/2 against the h2 library, which checks every frame and window that we send."""
 
-import contextlib
 import gzip
 import random
-import socket
 import struct
 
 import h2.connection
@@ -12,12 +10,10 @@ import numpy as np
 import pytest
 from h2.settings import SettingCodes
 from hyperframe import frame as wire
-from tritonclient.grpc import service_pb2
 
+from h2_client import Client, message
 from harness import Server, python_model, times
 from modelport.transport.http2 import frames
-
-INFER = "/inference.GRPCInferenceService/ModelInfer"
 
 
 @pytest.fixture(scope="module")
@@ -27,70 +23,8 @@ def server(folder):
         yield running
 
 
-def message(count=1, **parameters):
-    request = service_pb2.ModelInferRequest(
-        model_name="double",
-        inputs=[{"name": "X", "datatype": "INT32", "shape": [count]}],
-        raw_input_contents=[np.arange(count, dtype=np.int32).tobytes()],
-        parameters={name: {"string_param": value} for name, value in parameters.items()},
-    ).SerializeToString()
-    return struct.pack(">BI", 0, len(request)) + request
-
-
 def doubled(count):
     return (np.arange(count, dtype=np.int32) * 2).tobytes()
-
-
-class Client(contextlib.AbstractContextManager):
-    def __init__(self, server, **settings):
-        host, _, port = server.grpc_address.rpartition(":")
-        self.socket = socket.create_connection((host, port), 60)
-        self.socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        self.h2 = h2.connection.H2Connection()
-        self.h2.initiate_connection()
-        self.h2.update_settings({SettingCodes[name]: value for name, value in settings.items()})
-        self.answers = {}  # by stream: its headers, and its data
-        self.ended = set()
-        self.others = []
-
-    def __exit__(self, *_):
-        self.socket.close()
-
-    def begin(self, path=INFER, **headers):
-        id = self.h2.get_next_available_stream_id()
-        fields = {":method": "POST", ":scheme": "http", ":authority": "a", ":path": path}
-        fields |= {"content-type": "application/grpc"}
-        fields |= {name.replace("_", "-"): value for name, value in headers.items()}
-        self.h2.send_headers(id, list(fields.items()), priority_weight=None if headers else 7)
-        self.answers[id] = {}, bytearray()
-        return id
-
-    def call(self, data, piece=16000, pad=None, **options):
-        id = self.begin(**options)
-        for at in range(0, len(data), piece):
-            self.h2.send_data(id, data[at : at + piece], pad_length=pad)
-        self.h2.end_stream(id)
-        return id
-
-    def answer(self, id):
-        while id not in self.ended:
-            self.step()
-        return self.answers[id]
-
-    def step(self):
-        self.socket.sendall(self.h2.data_to_send())
-        data = self.socket.recv(65536)
-        assert data, self.others
-        for event in self.h2.receive_data(data):
-            if isinstance(event, h2.events.ResponseReceived | h2.events.TrailersReceived):
-                self.answers[event.stream_id][0].update(event.headers)
-            elif isinstance(event, h2.events.DataReceived):
-                self.answers[event.stream_id][1].extend(event.data)
-                self.h2.acknowledge_received_data(event.flow_controlled_length, event.stream_id)
-            elif isinstance(event, h2.events.StreamEnded | h2.events.StreamReset):
-                self.ended.add(event.stream_id)
-            else:
-                self.others.append(event)
 
 
 @pytest.mark.parametrize(

@@ -83,6 +83,8 @@ class Gateway:
         if len(self._open) >= self._most_open:
             message = f"The gateway holds {self._most_open} requests; see --max-requests"
             raise OpenAIError(503, message, b"Retry-After: 1\r\n", code="overloaded")
+        if visit.deadline:
+            visit.keep_deadline()
         self._open.add(visit)
         groups = model.groups
         if key.models is not None:

@@ -1,11 +1,12 @@
 """One request at the gateway, and what is known of it for its line in the log."""
 
+import asyncio
 from collections.abc import Callable
-from time import monotonic
+from time import monotonic, monotonic_ns
 
-from modelport.core.errors import ServingError
+from modelport.core.errors import Code, ServingError
 from modelport.gateway.plan import Key
-from modelport.transport.exchange import Exchange, status_of
+from modelport.transport.exchange import NOT_A_TIME, Exchange, not_a_time, status_of
 from modelport.transport.openai import OpenAIExchange
 
 LEFT = 499  # nginx's status for a caller who did not wait
@@ -15,13 +16,14 @@ class Visit(OpenAIExchange):
     """`closed` hears of it once, however it ends."""
 
     __slots__ = (
-        "_closed", "began", "begun", "cancel", "charged", "completion_tokens", "endpoint",
+        "_alarm", "_closed", "began", "begun", "cancel", "charged", "completion_tokens", "endpoint",
         "estimated", "key", "model", "path", "prompt_tokens", "status", "tries", "why",
     )  # fmt: skip
 
     def __init__(self, outer: Exchange, closed: Callable[["Visit"], None]) -> None:
         super().__init__(outer)
         self._closed = closed
+        self._alarm: asyncio.TimerHandle | None = None
         outer.on_leave = self._leave
         self.began = monotonic()
         # No text here is the caller's or an upstream's own.
@@ -51,6 +53,14 @@ class Visit(OpenAIExchange):
         super().cut(error)
         self._close(status_of(error))
 
+    def keep_deadline(self) -> None:
+        """For one that has a deadline. Raises if its header is wrong."""
+        if self.deadline == NOT_A_TIME:
+            raise not_a_time(self.head)
+        error = ServingError("The request's deadline has passed", Code.DEADLINE_EXCEEDED)
+        seconds = (self.deadline - monotonic_ns()) / 1e9
+        self._alarm = asyncio.get_running_loop().call_later(seconds, self.break_off, error)
+
     def break_off(self, error: ServingError) -> None:
         if self.cancel is not None:
             self.cancel()
@@ -64,4 +74,6 @@ class Visit(OpenAIExchange):
     def _close(self, status: int) -> None:
         if not self.status:
             self.status, self.cancel = status, None
+            if self._alarm is not None:
+                self._alarm.cancel()
             self._closed(self)

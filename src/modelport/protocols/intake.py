@@ -8,14 +8,14 @@ from typing import TypeVar
 
 from modelport.codecs import compression
 from modelport.core import conversions, media, screening
-from modelport.core.errors import ServingError, clip
+from modelport.core.errors import ServingError
 from modelport.core.messages import Request, Response
 from modelport.core.spec import ModelSpec
 from modelport.engine.job import Deliver, Job
 from modelport.engine.model import Target
 from modelport.protocols.v2.forwarding import forward
 from modelport.protocols.v2.service import Service
-from modelport.transport.exchange import NOT_A_TIME, TIMEOUT, Exchange
+from modelport.transport.exchange import NOT_A_TIME, Exchange, not_a_time
 from modelport.transport.routes import fail
 
 T = TypeVar("T")
@@ -29,19 +29,12 @@ def send(exchange: Exchange, model: Target, request: Request, deliver: Deliver) 
     """The exchange lets go of its body, so a queued request is held only once."""
     if deadline := exchange.deadline:
         if deadline == NOT_A_TIME:
-            raise ServingError(
-                f"the header {TIMEOUT.decode()} is `{clip(_timeout(exchange))}`; "
-                "expected a number of seconds"
-            )
+            raise not_a_time(exchange.head)
         request.deadline = deadline
     exchange.body = b""
     job = model.submit(request, deliver)
     exchange.on_leave = job.cancel
     return job
-
-
-def _timeout(exchange: Exchange) -> str:
-    return exchange.head.headers.get(TIMEOUT, b"").decode("latin-1")
 
 
 class Intake:

@@ -9,7 +9,7 @@ from time import monotonic_ns
 from typing import TYPE_CHECKING
 
 from modelport.core import units
-from modelport.core.errors import Code, ServingError
+from modelport.core.errors import Code, ServingError, clip
 
 # Response headers are whole lines, each ending in CRLF. Others' text needs `header_lines`.
 JSON = b"Content-Type: application/json\r\n"
@@ -115,6 +115,11 @@ Application = Callable[[Exchange], None]
 def deadline_of(head: Head) -> int:
     """For a request that has just come."""
     return head.timeout + monotonic_ns() if head.timeout > 0 else head.timeout
+
+
+def not_a_time(head: Head) -> ServingError:
+    given = clip(head.headers.get(TIMEOUT, b"").decode("latin-1"))
+    return ServingError(f"the header {TIMEOUT.decode()} is `{given}`; expected a number of seconds")
 
 
 def _nanoseconds(header: bytes) -> int:

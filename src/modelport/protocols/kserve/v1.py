@@ -33,7 +33,7 @@ def add_routes(routes: Routes, lookup: Lookup, predictor: Predictor, unwraps: bo
         elif added is EXPLAIN:
             raise cannot_explain(name)
         else:
-            request = _request(predictor.intake, exchange.body, spec)
+            request = _request(predictor.intake, predictor.intake.body(exchange), spec)
             send(exchange, model, request, partial(answer, exchange, spec))
 
     def answer(exchange: Exchange, spec: ModelSpec, response: Response) -> None:

@@ -1,0 +1,22 @@
+"""Run `modelport`, and write each route and gRPC method that it sets up to the file in $ROUTES."""
+
+import os
+import sys
+
+from modelport.cli.main import main
+from modelport.transport.grpc.methods import Methods
+from modelport.transport.routes import Routes
+
+
+def listing(claim, line):
+    def listed(table, *arguments):
+        with open(os.environ["ROUTES"], "a") as file:
+            print(*line(*arguments), file=file)
+        return claim(table, *arguments)
+
+    return listed
+
+
+Routes._claim = listing(Routes._claim, lambda method, path, *_: (method, path))
+Methods._claim = listing(Methods._claim, lambda path, *_: ("gRPC", path))
+sys.exit(main())
