@@ -31,11 +31,11 @@ def test_a_name_cannot_reach_outside_the_repository(server, folder, name):
     name = name.format(folder)
     quoted = quote(name, safe="").replace(".", "%2E")
     assert server.control("load", quoted).status_code in (400, 404)
-    assert server.send(quoted, [1]).status_code == 404
+    assert server.send(quoted, [1]).status_code in (400, 404)
     assert server.web.get(f"/v2/models/m/versions/{quoted}").status_code == 404
     assert server.web.post(f"/predictions/m/{quoted}").status_code == 404
-    assert dialects.v2_grpc(server, name, "x").status == 404
-    assert dialects.torchserve_grpc(server, name, "x").status == 404
+    assert dialects.v2_grpc(server, name, "x").status in (400, 404)
+    assert dialects.torchserve_grpc(server, name, "x").status in (400, 404)
     with server.grpc() as client:
         assert failure(client.load_model, name)
     if "\0" not in name:

@@ -17,7 +17,6 @@ from endpoints import DOUBLER, pack
 from harness import SERVE, Server, alive, error, python_model, wait_for
 from torchserves import mar
 
-EXPLICIT = ("--model-control-mode=explicit", "--load-model=*")
 
 
 class Cramped(Server):
@@ -88,7 +87,7 @@ def test_a_full_disk_leaves_nothing_to_be_taken_for_whole(tmp_path):
         for name, data in (("model.py", source), ("weights", weights))
     }
     pack(models / "packed.tar.gz", {"code/inference.py": DOUBLER, "weights": weights})
-    with Server(models, "--model-control-mode=explicit", env=env) as server:
+    with Server(models, "--model-control-mode=explicit", "--on-demand", env=env) as server:
         own = psutil.Process(server.process.pid)
         usual = own.rlimit(resource.RLIMIT_FSIZE)
         own.rlimit(resource.RLIMIT_FSIZE, (1 << 20, usual[1]))
