@@ -5,7 +5,7 @@ INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check -c c
 COMPILE := $(BIN)/python -m compileall -q src
 
 .PHONY: serve test lint bench bench-on-demand bench-torchserve bench-gateway bench-language
-.PHONY: bench-training schema constraints
+.PHONY: bench-training bench-overload bench-sizes soak fuzz schema constraints
 
 # Serve the example repository. ARGS passes flags: make serve ARGS="--http-port 9000"
 serve: .venv/.serve
@@ -38,6 +38,20 @@ bench-language: .venv/.dev
 
 bench-training: .venv/.dev
 	$(BIN)/python benchmarks/training.py
+
+bench-overload: .venv/.dev
+	$(BIN)/python benchmarks/overload.py $(ARGS)
+
+bench-sizes: .venv/.dev
+	$(BIN)/python benchmarks/sizes.py $(ARGS)
+
+soak: .venv/.dev
+	$(BIN)/python benchmarks/soak.py $(ARGS)
+
+# atheris has no wheel for some machines, so it is no part of `dev`.
+fuzz: .venv/.dev
+	$(INSTALL) --upgrade --target .venv/atheris atheris==3.0.0
+	PYTHONPATH=.venv/atheris $(BIN)/python fuzz/run.py $(ARGS)
 
 schema: .venv/.dev
 	$(BIN)/python -m grpc_tools.protoc -I src/modelport/formats \

@@ -18,7 +18,6 @@ from harness import SERVE, Server, alive, error, python_model, wait_for
 from torchserves import mar
 
 
-
 class Cramped(Server):
     program = ("prlimit", "--nofile=128", *SERVE)
 

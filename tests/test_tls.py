@@ -105,9 +105,12 @@ def test_sagemaker(tmp_path, pem):
 
 
 def test_the_gateway(tmp_path, pem, upstream):
-    with Gateway(
-        tmp_path, upstream, upstream.route("a"), flags=[f"--tls-cert={pem.both}"]
-    ) as server, https(server, pem) as server.web:
+    with (
+        Gateway(
+            tmp_path, upstream, upstream.route("a"), flags=[f"--tls-cert={pem.both}"]
+        ) as server,
+        https(server, pem) as server.web,
+    ):
         assert server.who("a") == "a"
 
 

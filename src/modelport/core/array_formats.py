@@ -97,11 +97,21 @@ def read_npy(body: Buffer) -> Array:
             raise ValueError(f"it has {found} bytes of data, for {dtype} of shape {list(shape)}")
         stream.seek(0)
         array: Array = np.load(stream, allow_pickle=False)
+        array = array.astype(array.dtype.newbyteorder("="), copy=False)
+        _check_characters(array)
     except (ServingError, MemoryError):
         raise
     except Exception as error:  # the header is Python's syntax, and fails in all its ways
         raise ServingError(f"the body is not valid NPY: {clip(error, 200)}") from None
-    return array.astype(array.dtype.newbyteorder("="), copy=False)
+    return array
+
+
+def _check_characters(array: Array) -> None:
+    """Python would fail inside on the first look at such a string."""
+    for name in array.dtype.names or ():
+        _check_characters(array[name])
+    if array.dtype.kind == "U" and np.frombuffer(array.tobytes(), "u4").max(initial=0) > 0x10FFFF:
+        raise ValueError("its text has a code that is no character")
 
 
 def read_npz(body: Buffer, most: int | None = None) -> Any:

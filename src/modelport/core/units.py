@@ -19,4 +19,5 @@ def size(text: str) -> int | None:
 
 
 def seconds(text: str) -> float | None:
-    return min(float(text), _LONGEST) if _SECONDS.fullmatch(text.strip().lower()) else None
+    match = _SECONDS.fullmatch(text.strip().lower())
+    return min(float(match[0]), _LONGEST) if match else None

@@ -1,5 +1,6 @@
 """Unpack an archive into the cache, unless it reaches outside its folder or is too large."""
 
+import errno
 import os
 import shutil
 import stat
@@ -17,6 +18,9 @@ _SUFFIXES = (".tar.gz", ".tgz", ".tar.bz2", ".tar.xz", ".tar", ".zip")
 _ZIPPED = (".zip", ".mar", ".model", ".war")
 # Weights hardly compress, and code and pickled trees about tenfold.
 _MOST_GROWTH, _ALWAYS_ALLOWED = 100, 1 << 30
+
+
+_OF_THE_DISK = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS, errno.EACCES, errno.EIO)
 
 
 class Limit(NamedTuple):
@@ -145,13 +149,13 @@ def _extract(path: Path, target: _Target) -> None:
     import zipfile
 
     broken = (tarfile.TarError, zipfile.BadZipFile, zlib.error, lzma.LZMAError, EOFError)
-    odd = (FileExistsError, IsADirectoryError, NotADirectoryError, KeyError, RuntimeError)
+    odd = (KeyError, RuntimeError, ValueError, OverflowError)
     try:
         (_unzip if path.suffix.lower() in _ZIPPED else _untar)(path, target)
         target.make_links()
     except (_RefusalError, OSError, *broken, *odd) as error:
-        if getattr(error, "errno", None) is not None and not isinstance(error, odd):
-            raise  # the disk's, and not gzip's
+        if getattr(error, "errno", None) in _OF_THE_DISK:
+            raise
         reason = (getattr(error, "strerror", None) or str(error)).partition("\n")[0].rstrip(":")
         raise SetupError(f"{path.name} cannot be unpacked: {reason}") from None
 
