@@ -33,7 +33,7 @@ def model(policy: str = "") -> dict[str, str]:
 
 
 async def flood(server: Running, wire: str, seconds: int) -> str:
-    """Arrivals are Poisson's. Time counts from when a request was due, so the caller's lag is in."""
+    """Arrivals are Poisson's. Time counts from when a request was due, with the caller's lag."""
     http, grpc = Http(server.http), await Grpc.open(server.grpc)
     counts, memory, chance = Counter(), [], random.Random(0)
 

@@ -18,6 +18,7 @@ from modelport.app.settings import Settings
 from modelport.core.errors import Code, ServingError
 from modelport.core.messages import Request
 from modelport.core.tensor import from_array, to_array
+from modelport.formats.overrides import Override
 from modelport.protocols.v2.log_settings import LogSettings
 
 TWO = "instance_group { count: 2 kind: KIND_CPU }"
@@ -68,7 +69,7 @@ async def play(folder, seed, kills):
                 one.cancelled |= not one.responses
                 one.job.cancel()
             elif action < 0.826:
-                loads.append(asyncio.create_task(engine.load(name, {})))
+                loads.append(asyncio.create_task(engine.load(name, Override())))
             elif action < 0.835 and kills:
                 pids = [each.pid() for each in engine.model("plain", None).pools[0].instances]
                 for worker in psutil.Process().children(recursive=True):

@@ -54,6 +54,10 @@ def from_lists(value: Any, numbers: bool = False) -> Array:
         array = np.array(value)
     except ValueError:
         raise ServingError("the JSON's rows differ in length or in depth") from None
+    if array.dtype == float and array.size and array.max() >= 2**63 and array.min() >= 0:
+        exact = np.array(value, object)  # numpy rounds a mix of int64 and uint64
+        if all(isinstance(item, int) for item in exact.flat):
+            array = exact.astype(np.uint64)
     return as_numbers(array) if numbers else array
 
 

@@ -44,14 +44,18 @@ class Table:
                 )
 
     def numbers(self, at: int) -> Array:
-        """A column, of integers if all are. An empty field is NaN."""
+        """A column, of integers or booleans if all are. An empty field is NaN."""
         cells = [row[at] for row in self.rows]
         joined = "".join(cells)
         if joined.isascii() and "_" not in joined:  # or Python would take `1_000`
             with contextlib.suppress(ValueError, OverflowError):
-                return np.array(list(map(int, cells)), np.int64)
+                whole = list(map(int, cells))
+                unsigned = max(whole) >= 2**63 and min(whole) >= 0
+                return np.array(whole, np.uint64 if unsigned else np.int64)
             with contextlib.suppress(ValueError):
                 return np.array([float(cell or "nan") for cell in cells])
+        if all(_folded(cell) in ("true", "false") for cell in cells):
+            return np.array([_folded(cell) == "true" for cell in cells])
         for line, cell in zip(self._lines, cells):
             if not _is_number(cell):
                 raise ServingError(
@@ -127,6 +131,10 @@ def read(body: str, names: Sequence[str] = (), numbers: bool = False) -> Array:
         return quick
     table = Table(body, names)
     columns = [table.numbers(at) if numbers else table.column(at) for at in range(table.width)]
+    if any(c.dtype == np.uint64 for c in columns) and all(
+        c.dtype.kind in "biu" and c.min() >= 0 for c in columns
+    ):
+        columns = [c.astype(np.uint64) for c in columns]  # or numpy would round them
     return np.stack(columns, axis=1)
 
 
