@@ -92,7 +92,7 @@ async def play(folder, seed, kills):
 
 
 @pytest.mark.parametrize("kills", [False, True], ids=["crashes", "kills"])
-@pytest.mark.parametrize("seed", range(int(os.environ.get("SEEDS", "3"))))
+@pytest.mark.parametrize("seed", range(int(os.environ.get("SEEDS", "4"))))
 def test_each_request_ends_once_with_its_own_answer(tmp_path, seed, kills):
     for name, fields in QUEUES.items():
         config = probe(tmp_path, name, TWO) / "config.pbtxt"

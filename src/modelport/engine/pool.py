@@ -176,6 +176,11 @@ class Pool(Model):
             self._advanced.pop(job, None)
             self._line.leave(job)
 
+    def _decide(self, job: Job, response: Response) -> None:
+        super()._decide(job, response)
+        if self._line is not None:  # one that was to run again has a place there
+            self._loop.call_soon(self._line.leave, job)
+
     def _open_jobs(self) -> Iterable[Job]:
         yield from self._queue.jobs
         yield from self._dying
