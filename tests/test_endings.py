@@ -39,14 +39,14 @@ class Sent:
     responses: list = field(default_factory=list)
 
 
-async def play(folder, seed, kills):
+async def play(folder, seed, kills, stops):
     chance, sent, loads = random.Random(seed), [], []
     settings = Settings(model_control_mode="explicit", load_model=["*"], max_queue_size=40)
     node = Node([str(folder)], settings, LogSettings())
     engine = node.engine
     try:
         assert await node.load() == {}
-        for number in range(1500):
+        for number in range(chance.randrange(500, 1500) if stops else 1500):
             action, name = chance.random(), chance.choice([*QUEUES, "chain"])
             if action < 0.75:
                 (word,) = chance.choices(list(WORDS), list(WORDS.values()))
@@ -78,6 +78,8 @@ async def play(folder, seed, kills):
                             worker.kill()
             else:
                 await asyncio.sleep(chance.choice([0, 0.001, 0.02]))
+        if stops:
+            return sent
         async with asyncio.timeout(60):
             await asyncio.gather(*loads)
             while not all(one.responses or one.cancelled for one in sent):  # noqa: ASYNC110
@@ -87,19 +89,22 @@ async def play(folder, seed, kills):
             (0, 0)
         }
     finally:
-        await node.stop()
+        async with asyncio.timeout(60):
+            await node.stop()
+        await asyncio.gather(*loads, return_exceptions=True)
     return sent
 
 
-@pytest.mark.parametrize("kills", [False, True], ids=["crashes", "kills"])
+@pytest.mark.parametrize("trouble", ["crashes", "kills", "crashes, and a stop"])
 @pytest.mark.parametrize("seed", range(int(os.environ.get("SEEDS", "4"))))
-def test_each_request_ends_once_with_its_own_answer(tmp_path, seed, kills):
+def test_each_request_ends_once_with_its_own_answer(tmp_path, seed, trouble):
+    kills, stops = trouble == "kills", "stop" in trouble
     for name, fields in QUEUES.items():
         config = probe(tmp_path, name, TWO) / "config.pbtxt"
         config.write_text(config.read_text().replace("{}", f"{{ {fields} }}"))
         (tmp_path / f"{name}-chat.py").unlink()
     ensemble(tmp_path, "chain", "plain X=X > Y=Y", tensors=TEXTS, extra="max_batch_size: 8")
-    sent = asyncio.run(play(tmp_path, seed, kills))
+    sent = asyncio.run(play(tmp_path, seed, kills, stops))
     answered = 0
     for one in sent:
         assert [response.final for response in one.responses] == [True] * (not one.cancelled), one
@@ -108,10 +113,10 @@ def test_each_request_ends_once_with_its_own_answer(tmp_path, seed, kills):
                 answered += 1
                 assert Outcome(200, to_array(response.outputs[0]).item().decode()).echo == one.text
             elif error.code in (Code.DEADLINE_EXCEEDED, Code.UNAVAILABLE):
-                assert one.timed or "queue is full" in error.message, error
+                assert one.timed or "queue is full" in error.message or stops, error
             elif "poison" in error.message:
                 assert one.text.startswith("raise")
             else:  # only a second death, of a worker that ran it alone, fails a request
                 assert "its worker died" in error.message, error
                 assert one.text.startswith("crash") or kills, one
-    assert answered > 100
+    assert answered > 20

@@ -122,9 +122,8 @@ class Portal:
     async def drain(self) -> bool:
         assert self._listener
         try:
-            await asyncio.wait_for(
-                self._listener.drain(), max(self._options.exit_timeout_secs, 0.2)
-            )
+            async with asyncio.timeout(max(self._options.exit_timeout_secs, 0.2)):
+                await self._listener.drain()
         except TimeoutError:
             return False
         return True

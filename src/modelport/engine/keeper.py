@@ -57,7 +57,8 @@ class Keeper:
             instance.unfit.clear()
             if not instance.wear.why:
                 with contextlib.suppress(TimeoutError):
-                    await asyncio.wait_for(instance.unfit.wait(), _WEIGH_EVERY)
+                    async with asyncio.timeout(_WEIGH_EVERY):
+                        await instance.unfit.wait()
                 if instance.wear.usual:
                     instance.wear.weigh(instance.pid(), monotonic_ns())
                 continue

@@ -73,7 +73,8 @@ class Identity:
         while True:
             await asyncio.sleep(_SOONEST)
             with contextlib.suppress(TimeoutError):
-                await asyncio.wait_for(self._doubted.wait(), _LOOK_SECONDS)
+                async with asyncio.timeout(_LOOK_SECONDS):
+                    await self._doubted.wait()
             self._doubted.clear()
             await self.refresh()
 
