@@ -23,8 +23,7 @@ class TritonPythonModel:
         time.sleep({SECONDS})
         return [pb.InferenceResponse([pb.Tensor("Y", r.inputs()[0].as_numpy())]) for r in requests]
 """
-# The longest queue that Triton can work off within the deadline.
-TUNED = "default_queue_policy { max_queue_size: 56 }"
+TUNED = "default_queue_policy {{ max_queue_size: {} }}"
 
 
 def model(policy: str = "") -> dict[str, str]:
@@ -83,16 +82,15 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--triton", help="the program; see install_triton.sh")
     parser.add_argument("--seconds", type=int, default=60)
+    parser.add_argument("--queue", type=int, default=32, help="the limit of Triton's queue")
     given = parser.parse_args()
     gc.disable()
-    sides = [("modelport", MODELPORT, "")]
-    sides += [("Triton, tuned", [given.triton], TUNED)] * bool(given.triton)
-    for wire in ("HTTP", "gRPC"):
-        for name, command, policy in sides:
-            with serving(command, model(policy)) as server:
-                print(
-                    f"{wire}, {name}: {uvloop.run(flood(server, wire, given.seconds))}", flush=True
-                )
+    sides = [("modelport", MODELPORT, "", wire) for wire in ("HTTP", "gRPC")]
+    if given.triton:  # its gRPC port sends headers after a reset, which ends an h2 connection
+        sides.append(("Triton, tuned", [given.triton], TUNED.format(given.queue), "HTTP"))
+    for name, command, policy, wire in sides:
+        with serving(command, model(policy)) as server:
+            print(f"{name}, {wire}: {uvloop.run(flood(server, wire, given.seconds))}", flush=True)
 
 
 if __name__ == "__main__":

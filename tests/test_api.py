@@ -248,7 +248,8 @@ def test_the_async_forms_and_the_sync_ones_inside_a_running_loop(repository, gat
             stream = own.stream("count", {"X": ints(3)}, parameters={"gate": gate.name})
             assert (await anext(stream))["Y"].item() == 0
             with pytest.raises(TimeoutError):
-                await asyncio.wait_for(anext(stream), 0.05)
+                async with asyncio.timeout(0.05):
+                    await anext(stream)
             held = asyncio.create_task(
                 own.infer_async("double", ONE, parameters={"gate": gate.name})
             )

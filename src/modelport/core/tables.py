@@ -175,6 +175,7 @@ def match(given: Sequence[str], names: Sequence[str]) -> list[int] | None:
 
 def _read_plain(body: str) -> Array | None:
     """Nothing but numbers, which is the usual body. None leaves it to `Table`."""
+    body = body.replace(", ", ",")
     lines = body.strip().splitlines() if _PLAIN.fullmatch(body) else []
     if not lines or "" in lines or body.startswith("0,1,2"):
         return None
