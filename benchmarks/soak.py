@@ -46,6 +46,7 @@ class Model:
     def predict(self, messages: list[dict]) -> str:
         return f"<{messages[-1]['content']}>"
 """
+SOURCES = {"m": "m/1/model.py", "parts": "parts/1/model.py", "chat": "../chat.py"}
 MODELS = {
     **python_model("m", "STRING", f"max_batch_size: 32 dynamic_batching {{}} {TWO}", BATCHED),
     **python_model(
@@ -54,7 +55,7 @@ MODELS = {
         "max_batch_size: 1 model_transaction_policy { decoupled: true }",
         STREAMED,
     ),
-    "chat/1/model.py": CHAT,
+    "../chat.py": CHAT,
 }
 
 
@@ -125,8 +126,8 @@ class Soak:
                     self.chance.choice(self.server.process.children(recursive=True)).kill()
                     self.events["processes killed"] += 1
                 continue
-            name = self.chance.choice(["m", "parts", "chat"])
-            with (self.server.folder / "models" / name / "1/model.py").open("a") as source:
+            name = self.chance.choice(list(SOURCES))
+            with (self.server.folder / "models" / SOURCES[name]).open("a") as source:
                 source.write("\n")
             reply = await self.http.post(f"/v2/repository/models/{name}/load", b"")
             if reply.status != 200:
@@ -169,7 +170,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seconds", type=int, default=600)
     seconds = parser.parse_args().seconds
-    command = [*MODELPORT, "--model-control-mode=explicit", "--load-model=*"]
+    command = [*MODELPORT, "chat.py", "--model-control-mode=explicit", "--load-model=*"]
     with serving(command, MODELS) as server:
         if not uvloop.run(soak(server, seconds)):
             raise SystemExit("too few answers, or something grew")

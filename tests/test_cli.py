@@ -185,6 +185,7 @@ def test_a_missing_extra_gets_one_line(tmp_path, package, name, content, extra):
 def test_every_flag_in_the_help_is_in_the_manual():
     command = [sys.executable, "-m", "modelport", "serve", "--help"]
     flags = set(re.findall(r"--[a-z][a-z-]+", subprocess.check_output(command, text=True)))
-    manual = (ROOT / "docs/serving.md").read_text()
+    pages = ("serving", "reliability", "security")
+    manual = "".join((ROOT / f"docs/{page}.md").read_text() for page in pages)
     assert len(flags) > 25
     assert [flag for flag in sorted(flags - {"--help"}) if f"`{flag}" not in manual] == []

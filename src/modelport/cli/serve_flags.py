@@ -18,15 +18,13 @@ _DEFAULTS = msgspec.structs.asdict(Settings()) | msgspec.structs.asdict(Network(
 class _Group:
     """A flag that is not given is None, so that the default of its setting holds."""
 
-    def __init__(self, parser: argparse.ArgumentParser, title: str, **defaults: float) -> None:
+    def __init__(self, parser: argparse.ArgumentParser, title: str) -> None:
         self._add = parser.add_argument_group(title).add_argument
-        self._defaults = _DEFAULTS | defaults
-        parser.set_defaults(**defaults)
 
     def value(
         self, flag: str, metavar: str, what: str, kind: Callable[[str], object] = str, **more: Any
     ) -> None:
-        default = self._defaults.get(flag[2:].replace("-", "_"), more.get("default"))
+        default = _DEFAULTS.get(flag[2:].replace("-", "_"), more.get("default"))
         shown = "" if default in (None, "") else f" (default: {str(default).lower()})"
         self._add(flag, metavar=metavar, type=kind, help=what + shown, **more)
 
@@ -87,9 +85,9 @@ def add_shared_flags(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def add_port_flags(parser: argparse.ArgumentParser, **defaults: float) -> _Group:
+def add_port_flags(parser: argparse.ArgumentParser) -> _Group:
     """For every command that listens."""
-    add = _Group(parser, "connections", **defaults)
+    add = _Group(parser, "connections")
     add.value("--tls-cert", "FILE", "serve over TLS, with this certificate in PEM")
     add.value("--tls-key", "FILE", "its key, unless that is in the same file")
     add.value("--tls-client-ca", "FILE", "take only callers with a certificate that this signed")
