@@ -23,7 +23,7 @@ class TritonPythonModel:
         time.sleep({SECONDS})
         return [pb.InferenceResponse([pb.Tensor("Y", r.inputs()[0].as_numpy())]) for r in requests]
 """
-TUNED = "default_queue_policy {{ max_queue_size: {} }}"
+TUNED = "default_queue_policy {{ timeout_action: REJECT default_timeout_microseconds: {}000 }}"
 
 
 def model(policy: str = "") -> dict[str, str]:
@@ -82,12 +82,12 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--triton", help="the program; see install_triton.sh")
     parser.add_argument("--seconds", type=int, default=60)
-    parser.add_argument("--queue", type=int, default=32, help="the limit of Triton's queue")
+    parser.add_argument("--stale", type=int, default=100, help="milliseconds in Triton's queue")
     given = parser.parse_args()
     gc.disable()
     sides = [("modelport", MODELPORT, "", wire) for wire in ("HTTP", "gRPC")]
     if given.triton:  # its gRPC port sends headers after a reset, which ends an h2 connection
-        sides.append(("Triton, tuned", [given.triton], TUNED.format(given.queue), "HTTP"))
+        sides.append(("Triton, tuned", [given.triton], TUNED.format(given.stale), "HTTP"))
     for name, command, policy, wire in sides:
         with serving(command, model(policy)) as server:
             print(f"{name}, {wire}: {uvloop.run(flood(server, wire, given.seconds))}", flush=True)

@@ -124,7 +124,7 @@ def main() -> None:
     for name, build in KINDS.items():
         if sys.argv[1:] and not any(word in name for word in sys.argv[1:]):
             continue
-        for times in (1, 10, 100):
+        for times in (1, 10):
             with serving(MODELPORT, MODELS) as server:
                 print(f"{name}, {times}x: {uvloop.run(measure(server, build(times)))}", flush=True)
 

@@ -25,6 +25,12 @@ def server(folder, door):
         yield running
 
 
+def is_doubled(response):
+    """pytest would take minutes to show how two such lists differ."""
+    assert response.status_code == 200, response.text
+    return response.json() == TWICE
+
+
 def helpers(server):
     return [each for each in server.descendants() if "aside" in " ".join(each.cmdline())]
 
@@ -85,11 +91,11 @@ def test_large_requests_at_once_get_their_own_answers(server, pool):
 
 
 def test_a_helper_that_is_killed_is_replaced(server):
-    assert server.web.post("/predictions/m", content=TEXT).json() == TWICE
+    assert is_doubled(server.web.post("/predictions/m", content=TEXT))
     for each in (killed := helpers(server)):
         each.kill()
     wait_for(lambda: not any(map(alive, killed)))
-    assert server.web.post("/predictions/m", content=TEXT).json() == TWICE
+    assert is_doubled(server.web.post("/predictions/m", content=TEXT))
 
 
 @pytest.mark.parametrize("how", ["terminate", "kill"])

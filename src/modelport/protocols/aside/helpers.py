@@ -91,12 +91,16 @@ class Helpers:
                 call, future = task
                 try:
                     if future.set_running_or_notify_cancel():
-                        if link is not None and _has_ended(link):
+                        outcome = None
+                        if link is not None:
+                            with contextlib.suppress(OSError, EOFError):  # it died while idle
+                                outcome = wire.ask(link, call)
+                        if outcome is None:
                             helper.close()
-                            link = None
-                        link = link or self._start(helper)
-                        wire.send(link, call)
-                        _settle(future, *wire.receive(link))
+                            link = self._start(helper)
+                            outcome = wire.ask(link, call)
+                        _settle(future, *outcome)
+                        del outcome
                 except Exception as error:
                     helper.close()
                     link = None
@@ -130,14 +134,6 @@ class Helpers:
         for step in (partial(self._processes.discard, process), process.wait, process.kill):
             stack.callback(step)
         return ours
-
-
-def _has_ended(link: socket.socket) -> bool:
-    """For a helper that has no work."""
-    try:
-        return not link.recv(1, socket.MSG_DONTWAIT)
-    except OSError as error:
-        return not isinstance(error, BlockingIOError)
 
 
 def _settle(future: Future[Any], kind: str, content: Any) -> None:

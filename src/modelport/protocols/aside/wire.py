@@ -44,6 +44,11 @@ def receive(link: socket.socket) -> Any:
     return Unpickler(io.BytesIO(_read(link, *_SIZE.unpack(_read(link, _SIZE.size))))).load()
 
 
+def ask(link: socket.socket, value: object) -> Any:
+    send(link, value)
+    return receive(link)
+
+
 def _read(link: socket.socket, size: int) -> bytes:
     data = link.recv(size, socket.MSG_WAITALL) if size else b""
     while len(data) < size:  # a signal came between
