@@ -1,7 +1,8 @@
 PYTHON ?= $(shell command -v python3 || echo python)
 BIN := .venv/bin
-INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check -c constraints.txt
-# pip does this for a package that is not editable. Where Python may not, a start takes far longer.
+INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check --no-compile -c constraints.txt
+# Compiling all of torch and the like takes minutes, so a module is compiled when it is first used.
+unexport PYTHONDONTWRITEBYTECODE
 COMPILE := $(BIN)/python -m compileall -q src
 
 .PHONY: serve test lint bench bench-on-demand bench-torchserve bench-gateway bench-language
