@@ -201,8 +201,19 @@ def refusal(*arguments, env=None, program=SERVE):
     return done.stdout + done.stderr
 
 
+def tool(*arguments, status=0, **options):
+    """What a command such as `bench` printed."""
+    command = [sys.executable, "-m", "modelport", *map(str, arguments)]
+    done = subprocess.run(
+        command, capture_output=True, text=True, timeout=300, check=False, **options
+    )
+    assert (done.returncode, "Traceback" in done.stderr) == (status, False), done
+    return done.stdout if "--json=-" in arguments else done.stdout + done.stderr
+
+
 def one_line(*arguments, env=None):
     output = refusal(*arguments, env=env)
+    output = re.sub(r"(?m)^I.* is still loading\n", "", output)  # as a busy machine adds
     assert len(output.splitlines()) == 1, output
     return output
 

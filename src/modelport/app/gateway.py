@@ -9,25 +9,22 @@ import shlex
 import socket
 from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from modelport.app import certificates, foreground, logs
+from modelport.app.gateway_works import Works
 from modelport.app.settings import Network
-from modelport.codecs import openai
 from modelport.core.errors import SetupError, clip
 from modelport.gateway import config, keys, log_files
-from modelport.gateway.gateway import Gateway
 from modelport.gateway.journal import Journal
 from modelport.gateway.plan import Plan
-from modelport.gateway.routes_file import RoutesFile
-from modelport.gateway.table import Table
 from modelport.protocols.v2.log_settings import LogSettings
-from modelport.transport.client.pool import Pools
-from modelport.transport.connection import Connection
 from modelport.transport.listener import Listener
-from modelport.transport.reader import BodyLimit
 from modelport.transport.sink import console
+
+if TYPE_CHECKING:
+    from modelport.app.fronts.gateway import Hub
 
 log = logging.getLogger(__name__)
 
@@ -59,7 +56,7 @@ def open_log() -> Iterator[Journal]:
         every_sink = [*everything, log_files.sink(Path(folder, "access.log"))]
     for sink in everything:
         logs.attach(logging.StreamHandler(sink), LogSettings(log_format="ISO8601"))
-    journal = Journal(every_sink)
+    journal = Journal([sink.write for sink in every_sink])
     try:
         yield journal
     finally:
@@ -72,7 +69,7 @@ class Portal:
     """Making one reads the files, and may raise SetupError."""
 
     def __init__(self, options: Options, network: Network, journal: Journal) -> None:
-        """Of the `network`, only TLS and the limits on connections count."""
+        """Of the `network`, only TLS, the limits on connections and the workers count."""
         certificates.check(network)
         self._network = network
         self._options = options
@@ -83,24 +80,19 @@ class Portal:
                 f"with no key, anyone who reaches {self._host} could use your models; set "
                 "MODELPORT_API_KEYS or the config's `master_key`, or pass --allow-anonymous"
             )
-        named = os.environ.get("ENV_AWS_ENDPOINTS_FILE")
-        self._file = RoutesFile(Path(named)) if named else None
-        self._pools = Pools()
-        self._table = Table(plan, self._pools)
-        self._table.update(self._file.routes if self._file else ())
-        if not self._table.models:
+        self._journal = journal
+        self._works = Works(plan, journal, options.max_requests, options.max_body_size)
+        if not self._works.table.models:
             raise SetupError(
                 f"{options.config} has no model that can be served"
                 if options.config
                 else "there are no routes; pass --config FILE, or set ENV_AWS_ENDPOINTS_FILE"
             )
-        self._limit = BodyLimit(options.max_body_size, "--max-body-size")
-        self._gateway = Gateway(plan, self._table, journal, options.max_requests, self._limit)
         self._listener: Listener | None = None
-        self._tasks: list[asyncio.Task[None]] = []
+        self._hub: Hub | None = None
 
     async def start(self) -> str:
-        options, identities = self._options, self._table.identities.values()
+        options, network = self._options, self._network
         needed = 2 * options.max_requests + _SPARE_FILES
         if (allowed := foreground.allow_files(needed)) < needed:
             log.warning(
@@ -110,13 +102,16 @@ class Portal:
         self._listener = listener = Listener(
             self._host, options.port, "--port", self._network.limits()
         )
-        await asyncio.gather(*(identity.refresh() for identity in identities))
-        work = [identity.keep_fresh() for identity in identities]
-        work += [self._file.follow(self._table.update)] if self._file else []
-        self._tasks = list(map(asyncio.create_task, work))
-        self._pools.start()
-        connect = partial(Connection, self._gateway, self._limit, explain=openai.error_body)
-        await listener.open(connect, certificates.context(self._network, certificates.HTTP))
+        tls = certificates.context(network, certificates.HTTP)
+        if network.http_workers > 1:
+            from modelport.app.fronts import gateway
+
+            limits = options.max_requests, options.max_body_size
+            self._hub = gateway.Hub(self._plan, network, self._journal, *limits)
+            listener.deal(self._hub.take, tls is not None)
+        else:
+            await self._works.start()
+            await listener.open(self._works.connect, tls)
         return self._banner("https://" if listener.secure else "http://", listener.address)
 
     async def drain(self) -> bool:
@@ -124,21 +119,22 @@ class Portal:
         try:
             async with asyncio.timeout(max(self._options.exit_timeout_secs, 0.2)):
                 await self._listener.drain()
+                if self._hub is not None:
+                    await self._hub.crew.drain()
         except TimeoutError:
             return False
         return True
 
     async def stop(self) -> None:
-        for task in self._tasks:
-            task.cancel()
-        await self._gateway.close()
+        await self._works.close()
         if self._listener is not None:
             self._listener.close()
-        self._pools.close()
+        if self._hub is not None:
+            await self._hub.stop()
 
     def _banner(self, scheme: str, address: str) -> str:
         lines = [f"modelport is serving on {scheme}{address}"]
-        for model in self._table.models.values():
+        for model in self._works.table.models.values():
             labels = ", ".join(upstream.label for upstream in model.upstreams)
             lines.append(f"  {model.name}: {clip(labels)}")
         url = scheme + address.replace("0.0.0.0:", "127.0.0.1:").replace("[::]:", "[::1]:")

@@ -105,7 +105,7 @@ class Node:
     async def stop(self) -> None:
         await self.engine.stop(max(self._patience, _FINALIZE_AT_LEAST))
         await asyncio.sleep(0)  # for the refusals that are on their way
-        self.ports.close()
+        await self.ports.close()
         self.service.regions.unregister("")
         self.service.helpers.close()
 

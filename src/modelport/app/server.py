@@ -14,7 +14,7 @@ from typing import Any, Self, TypeVar, cast
 
 from numpy.typing import ArrayLike
 
-from modelport.app import ports, settings
+from modelport.app import settings, tables
 from modelport.app.asgi_app import AsgiApp
 from modelport.app.background import Background
 from modelport.app.errors import UnavailableError, translate
@@ -211,7 +211,7 @@ class Server:
         """An ASGI app with the HTTP routes and `/metrics`."""
         with _typed_errors():
             web = settings.read(settings.Web, options)
-            ports.web_rules(web)
+            tables.web_rules(web)
         return AsgiApp(self, self._background, web)
 
     def _send(

@@ -67,6 +67,8 @@ class Web(msgspec.Struct, frozen=True, kw_only=True):
 
 
 class Network(Web, frozen=True, kw_only=True):
+    http_workers: Annotated[int, Meta(ge=1, le=256)] = 1
+    record: str = ""
     allow_http: bool = True
     http_address: str | None = None
     http_port: _Port = 8000

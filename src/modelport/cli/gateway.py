@@ -45,7 +45,7 @@ def add_command(add_parser: Callable[..., argparse.ArgumentParser]) -> None:
     add("--max-requests", "N", values.integer(1, 10**6), 1000, "open at once; more get a 503")
     add("--max-body-size", "N", values.integer(1), 64 << 20, "bytes in a request")
     add("--exit-timeout-secs", "SECONDS", values.seconds, 30, "for requests to end after a signal")
-    serve_flags.add_port_flags(parser)
+    serve_flags.add_workers_flag(serve_flags.add_port_flags(parser))
 
 
 def _some_seconds(text: str) -> float:

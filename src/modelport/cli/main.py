@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import NoReturn
 
 import modelport
-from modelport.cli import gateway, kserve, sagemaker, serve, torchserve, train
+from modelport.cli import bench, gateway, kserve, replay, sagemaker, serve, torchserve, train, tune
 from modelport.core.errors import SetupError
 
 
@@ -25,12 +25,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
     )
     parser.add_argument("--version", action="version", version=f"modelport {modelport.__version__}")
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
-    serve.add_command(commands.add_parser)
-    torchserve.add_command(commands.add_parser)
-    kserve.add_command(commands.add_parser)
-    sagemaker.add_command(commands.add_parser)
-    gateway.add_command(commands.add_parser)
-    train.add_command(commands.add_parser)
+    for command in (serve, torchserve, kserve, sagemaker, gateway, train, bench, tune, replay):
+        command.add_command(commands.add_parser)
     words = list(sys.argv[1:] if arguments is None else arguments)
     given, rest = parser.parse_known_args(words, argparse.Namespace(words=words))
     # argparse takes only one run of paths, and leaves those that follow a later flag.

@@ -123,7 +123,12 @@ def _models(add: _Group) -> None:
     add.number("--model-load-thread-count", "how many models load at once")
 
 
+def add_workers_flag(add: _Group) -> None:
+    add.number("--http-workers", "processes that read requests and write answers", most=256)
+
+
 def _network(add: _Group) -> None:
+    add_workers_flag(add)
     for name, title, address in (
         ("http", "HTTP", "MODELPORT_HOST, or else 127.0.0.1"),
         ("grpc", "gRPC", "the HTTP address"),
@@ -176,4 +181,5 @@ def _log(add: _Group) -> None:
     formats = ("default", "ISO8601")
     add.value("--log-format", "|".join(formats), "timestamps", choices=formats, default="default")
     add.value("--log-file", "FILE", "log there, and not to standard error", default="")
+    add.value("--record", "FILE", "write inference requests there, for `modelport replay`")
     add.repeated("--trace-config", "[triton,]KEY=VALUE", "a setting for tracing")

@@ -33,6 +33,14 @@ def seconds(text: str) -> float:
     return float(text)
 
 
+def duration(text: str) -> float:
+    """In seconds, from `50ms` or `2s`. A bare number is seconds."""
+    match = re.fullmatch(r"([0-9]{1,9}(?:\.[0-9]*)?|\.[0-9]+) ?(us|ms|s|m)?", text.strip().lower())
+    if not match or not float(match[1]):
+        raise ArgumentTypeError(f"expected a time such as 50ms or 2s, not {text!r}")
+    return float(match[1]) * {"us": 1e-6, "ms": 1e-3, "m": 60}.get(match[2], 1)
+
+
 def port_range(text: str) -> str:
     match = re.fullmatch(r"([0-9]{1,5})-([0-9]{1,5})", text)
     if not match or not 1 <= int(match[1]) <= int(match[2]) <= 65535:

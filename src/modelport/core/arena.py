@@ -4,10 +4,29 @@ from __future__ import annotations
 
 import contextlib
 import mmap
+import os
 from collections import deque
 
 SIZE = 256 << 20  # of each direction; only pages that were written take up memory
 _KEPT = 32 << 20  # pages past this go back to the system whenever the arena empties
+
+
+def anonymous_file() -> int:
+    """For both directions. It has no name, so nothing is left behind however we end."""
+    if hasattr(os, "memfd_create"):
+        number = os.memfd_create("modelport")
+    else:
+        import tempfile
+
+        with tempfile.TemporaryFile() as file:
+            number = os.dup(file.fileno())
+    os.ftruncate(number, 2 * SIZE)
+    return number
+
+
+def halves(file: int) -> tuple[mmap.mmap, mmap.mmap]:
+    """The one that the file's maker writes to, and the other."""
+    return mmap.mmap(file, SIZE), mmap.mmap(file, SIZE, offset=SIZE)
 
 
 class Arena:

@@ -59,6 +59,9 @@ class Host(Protocol):
     def cancelled(self, request: Request) -> bool:
         """Whether the request's caller has left."""
 
+    def upcoming(self) -> list[Request]:
+        """Wait for a batch that is sent ahead. `Runtime.run` may get this very list, or not."""
+
     def reschedule(self, request: Request) -> None:
         """Have a request of the running batch come again in a later one. It stays unanswered."""
 

@@ -36,6 +36,7 @@ class Tag(IntEnum):
     ANSWER = 4  # (key, value, error message) for an ASK
     STOP = 5  # None
     DROP = 6  # the key of a rescheduled request that will not come again
+    NEXT = 7  # as BATCH, sent while another runs; see `core.claims`
     # Worker to server.
     OPENED = 10  # (Signature or None, config or None)
     STARTED = 11  # None

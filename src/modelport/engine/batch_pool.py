@@ -31,8 +31,21 @@ class BatchPool(Pool):
         self._deadlines = Deadlines(batching.size, self._running)
         self._learn = self._deadlines.costs.learn
         self._timed = False  # whether a request with a deadline may be in the queue
+        # Whether the head of the queue is sure to be the next batch, once it fills one.
+        self._sends_ahead = (
+            kind is Batcher
+            and not (batching.ordered or spec.streams)
+            and batching.preferred[-1:] in ((), (batching.size,))
+        )
+
+    def dismiss(self, instance: Instance) -> None:
+        super().dismiss(instance)
+        if self._recall_from(instance):
+            self._dispatch()
 
     def lose(self, instance: Instance) -> None:
+        if not self._recall_from(instance) and instance.ahead is not None:
+            self._turn_to_next(instance, monotonic_ns())  # it may have died of that one
         if held := list(instance.held.values()):
             reran = any(job.alone and not job.repeatable for job in held)
             now = monotonic_ns()
@@ -56,16 +69,54 @@ class BatchPool(Pool):
                 raise
             self._timed = True
         queue.add(job)
+        full = job.rows * len(queue.jobs) >= self.spec.batching.size
         if self._idle:
-            if job.rows * len(queue.jobs) >= self.spec.batching.size:
+            if full:
                 self._dispatch()
             elif not self._planned:
                 self._dispatch_soon()
         elif queue.next_expiry:
             self._dispatch_at(queue.next_expiry)
+        elif full and self._sends_ahead and not self._planned:
+            self._dispatch_soon()
 
     def _dequeue(self, job: Job) -> None:
+        if job in self._queue.reserved:
+            instance = next(each for each in self.instances if job in (each.ahead or ()))
+            if not self._recall_from(instance):
+                return
+            self._dispatch_soon()
         self._queue.remove(job)
+
+    def _turn_to_next(self, instance: Instance, now: int) -> None:
+        if instance.ahead is None:
+            super()._turn_to_next(instance, now)
+        else:
+            self._queue.release(instance.ahead)
+            instance.go_ahead(now)
+
+    def _recall_from(self, instance: Instance) -> bool:
+        if (batch := instance.recall()) is None:
+            return False
+        self._queue.release(batch)
+        self._queue.put_back(batch)
+        self._timed = True
+        return True
+
+    def _send_ahead(self) -> None:
+        """Only with a batch for each instance, or the first to be free would want it back."""
+        queue, now = self._queue, monotonic_ns()
+        takers = [instance for instance in self.instances if instance.takes_ahead]
+        wanted = len(takers) * max(1, self.spec.batching.size)
+        if queue.jobs[0].rows * len(queue.jobs) < wanted or now < self._reruns.wary_until:
+            return
+        for instance in sorted(takers, key=lambda instance: instance.began):
+            if not queue.jobs or (batch := queue.full_batch()) is None:
+                return
+            if self._timed and not self._deadlines.can_follow(batch, _running(instance), now):
+                return
+            queue.reserve(batch)
+            instance.send_ahead(batch)
 
     def _repeat(self, jobs: list[Job]) -> list[Job]:
         again, others = [], []
@@ -85,6 +136,9 @@ class BatchPool(Pool):
         queue = self._queue
         if queue.next_expiry:
             self._expire()
+        if self._idle and queue.reserved:
+            for instance in sorted(self.instances, key=lambda instance: -instance.began):
+                self._recall_from(instance)
         while self._idle and queue.jobs:
             now = monotonic_ns()
             if self._timed:
@@ -98,10 +152,11 @@ class BatchPool(Pool):
             self._run(self._idle[0], batch, now)
         if not queue.jobs:
             self._timed = False
+        elif self._sends_ahead:
+            self._send_ahead()
 
     def _running(self) -> list[tuple[int, int] | None]:
-        serving = (instance for instance in self.instances if not instance.dismissed)
-        return [(i.batch and (i.began, sum(job.rows for job in i.batch))) or None for i in serving]
+        return [_running(instance) for instance in self.instances if not instance.dismissed]
 
     def _drop_hopeless(self, now: int) -> None:
         """The last job runs in any case: it holds nobody up, and the estimate may be wrong."""
@@ -121,3 +176,7 @@ class BatchPool(Pool):
             self._decide(job, Response(error=error))
         if self._queue.next_expiry:
             self._dispatch_at(self._queue.next_expiry)
+
+
+def _running(instance: Instance) -> tuple[int, int] | None:
+    return (instance.began, sum(job.rows for job in instance.batch)) if instance.batch else None

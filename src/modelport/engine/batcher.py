@@ -1,5 +1,6 @@
 """A model's queue, and the policy that cuts it into batches. It has no clock and does no I/O."""
 
+import itertools
 import sys
 from collections import deque
 from collections.abc import Iterable
@@ -35,14 +36,16 @@ class Batcher:
         self._max_jobs, self._max_bytes = room.jobs, room.bytes
         self._most_skipped = 1 if batching.ordered else _MOST_SKIPPED
         self.jobs: deque[Job] = deque()
+        self.reserved: list[Job] = []  # they were sent ahead, and count as waiting
         self.bytes = 0
         self.next_expiry = 0  # no job's time in the queue is up before this; 0 for never
 
     def add(self, job: Job) -> None:
         """Raises if the queue is full."""
         size = self.bytes + job.size
-        if len(self.jobs) >= self._max_jobs or size > self._max_bytes:
-            self._room.check(len(self.jobs), self.bytes, job)
+        count = len(self.jobs) + len(self.reserved)
+        if count >= self._max_jobs or size > self._max_bytes:
+            self._room.check(count, self.bytes, job)
         self.jobs.append(job)
         self.bytes = size
 
@@ -65,7 +68,29 @@ class Batcher:
 
     def ahead_of(self, level: int) -> Iterable[Job]:
         """Those that would run before a new job of this level."""
-        return self.jobs
+        return itertools.chain(self.reserved, self.jobs)
+
+    def full_batch(self) -> list[Job] | None:
+        """The next batch, if no later request could change it."""
+        batch: list[Job] = []
+        rows, size, kind = 0, self._batching.size, self.jobs[0].kind
+        for job in self.jobs:
+            if job.alone or job.kind != kind or (batch and rows + job.rows > size):
+                return None
+            batch.append(job)
+            if (rows := rows + job.rows) >= size:
+                return batch
+        return None
+
+    def reserve(self, batch: list[Job]) -> None:
+        """For the `full_batch`."""
+        self.reserved += [self.jobs.popleft() for _ in batch]
+
+    def release(self, batch: list[Job]) -> None:
+        """Reserved jobs now run, or are about to be put back."""
+        start = self.reserved.index(batch[0])
+        del self.reserved[start : start + len(batch)]
+        self.bytes -= sum([job.size for job in batch])
 
     def take(
         self, now: int, hurry: bool = False, deadlines: Deadlines | None = None

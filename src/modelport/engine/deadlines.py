@@ -116,6 +116,12 @@ class Deadlines:
             deadline = min(deadline, job.request.deadline or math.inf)
         return False
 
+    def can_follow(self, batch: list[Job], running: tuple[int, int] | None, now: int) -> bool:
+        """Whether all of a batch will be on time after the one that is `running`."""
+        cost = _padded(self.costs.estimate(sum(job.rows for job in batch)))
+        end = self._free_at(running, now) + cost
+        return not any(0 < job.request.deadline < end for job in batch)
+
     def latest_start(self, batch: list[Job], due: int) -> int:
         """For a batch that would wait until `due` to fill. It uses half of the time to spare."""
         cost = _padded(self.costs.estimate(sum(job.rows for job in batch)))

@@ -182,6 +182,16 @@ class Engine:
     def versions(self, name: str) -> list[int]:
         return sorted(self._registry.entries[name].versions)
 
+    def serving(self, name: str, version: int | None) -> ModelSpec | None:
+        """As `model`, but it neither loads nor raises."""
+        entry = self._registry.entries.get(name)
+        model = entry and (entry.latest if version is None else entry.versions.get(version))
+        return model.spec if model else None
+
+    def watch(self, changed: Callable[[str], None]) -> None:
+        """`changed` hears each name for which `serving` has a new answer."""
+        self._lifecycle.on_swap = changed
+
     def knows(self, name: str) -> bool:
         """Whether a model of this name serves, or is on its way, or would load for a request."""
         entry = self._registry.entries.get(name)

@@ -48,6 +48,8 @@ class Instance:
         self.launch = launch
         self.seat = seat
         self.batch: list[Job] | None = None
+        self.ahead: list[Job] | None = None  # what the worker will run next, unless it is recalled
+        self._offered = False  # during this batch; once is the most, so a stuck worker gets no pile
         self.held: dict[int, Job] = {}  # by their requests' keys
         self.calls = Calls(self, services)
         self.gone = asyncio.Event()
@@ -108,7 +110,7 @@ class Instance:
             self.link.close()
 
     def run(self, batch: list[Job], now: int) -> None:
-        self.batch, self.began = batch, now
+        self.batch, self.began, self._offered = batch, now, False
         requests = []
         for job in batch:
             if job.instance is None:  # or else it was rescheduled, and its stream goes on
@@ -119,6 +121,37 @@ class Instance:
         self._send_batch(requests)
         if self._alarm is None and self._time_limit.seconds:
             self._watch()
+
+    @property
+    def takes_ahead(self) -> bool:
+        busy = self.batch is not None and not self.dismissed
+        return busy and not self._offered and bool(self.link.claims.files)
+
+    def send_ahead(self, batch: list[Job]) -> None:
+        """The worker then need not wait for us between two batches."""
+        self.ahead, self._offered = batch, True
+        for job in batch:
+            job.request.key = next(self._keys)
+        self.link.claims.turn()
+        self.link.claims.offer()
+        self._send_batch([job.request for job in batch], Tag.NEXT)
+
+    def recall(self) -> list[Job] | None:
+        """The batch that was sent ahead, unless the worker has begun it."""
+        if self.ahead is None or not self.link.claims.take():
+            return None
+        batch, self.ahead = self.ahead, None
+        return batch
+
+    def go_ahead(self, now: int) -> None:
+        """The batch that was sent ahead is now the one that runs."""
+        assert self.ahead
+        self.batch, self.ahead, self.began, self._offered = self.ahead, None, now, False
+        for job in self.batch:
+            job.instance, job.started = self, now
+            self.held[job.request.key] = job
+            if job.ended:
+                self.cancel(job)
 
     def credit(self, job: Job, count: int) -> None:
         job.unread, self._heard = job.unread - count, monotonic_ns()
@@ -156,9 +189,9 @@ class Instance:
             next(iter(self.held.values())).repeatable = False
         self.kill()
 
-    def _send_batch(self, requests: list[Request]) -> None:
+    def _send_batch(self, requests: list[Request], tag: Tag = Tag.BATCH) -> None:
         buffers: list[Buffer] = []
-        self.link.send(Tag.BATCH, frames.pack_requests(requests, buffers), buffers)
+        self.link.send(tag, frames.pack_requests(requests, buffers), buffers)
 
     async def _reply(self) -> Any:
         reply = await self._replies.get()

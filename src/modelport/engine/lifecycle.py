@@ -27,6 +27,7 @@ class Lifecycle:
         self._gpus: asyncio.Task[int] | None = None
         self._supervisors: dict[Model, Supervisor] = {}
         self._leaving: dict[Model, asyncio.Task[None]] = {}
+        self.on_swap: Callable[[str], None] = lambda name: None
 
     async def gpus(self) -> int:
         if self._gpus is None and self._options.device != "cpu":
@@ -53,6 +54,7 @@ class Lifecycle:
         """From now on these take the name's requests. Those that they replace finish their own."""
         before, was_latest = entry.versions, entry.latest
         entry.versions, entry.latest = versions, versions[max(versions)] if versions else None
+        self.on_swap(entry.name)
         for number, model in versions.items():
             entry.others.pop(number, None)
             model.earlier = entry.former

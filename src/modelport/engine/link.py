@@ -1,14 +1,11 @@
 """The server's end of a worker's channel."""
 
 import asyncio
-import mmap
-import os
 import socket
-import tempfile
 from collections.abc import Awaitable, Callable
 from typing import cast
 
-from modelport.core import arena
+from modelport.core import arena, claims
 from modelport.core.frames import Frame, Framer, Tag
 from modelport.core.tensor import Buffer
 from modelport.engine.processes import Process
@@ -24,6 +21,7 @@ class Link(asyncio.Protocol):
         self._receive = receive
         self._lost = lost
         self._closed = False
+        self.claims = claims.Claims(claims.counters())
 
     @classmethod
     async def open(
@@ -35,14 +33,14 @@ class Link(asyncio.Protocol):
         """Start a worker. `lost` is called once, when no more frames will come."""
         loop = asyncio.get_running_loop()
         ours, theirs = socket.socketpair()
-        with theirs, open(_anonymous_file(), "rb") as memory:  # noqa: ASYNC230
-            os.ftruncate(memory.fileno(), 2 * arena.SIZE)
-            framer = Framer(
-                outgoing=mmap.mmap(memory.fileno(), arena.SIZE),
-                incoming=mmap.mmap(memory.fileno(), arena.SIZE, offset=arena.SIZE),
-            )
+        with theirs, open(arena.anonymous_file(), "rb") as memory:  # noqa: ASYNC230
+            framer = Framer(*arena.halves(memory.fileno()))
             link = cls(framer, receive, lost)
-            link.process = await fork([theirs.fileno(), memory.fileno()])
+            try:
+                link.process = await fork([theirs.fileno(), memory.fileno(), *link.claims.files])
+            except BaseException:
+                link.claims.close()
+                raise
         await loop.create_unix_connection(lambda: link, sock=ours)
         # A process that the model forked may hold the socket open after the worker has died.
         link.process.exited.add_done_callback(lambda _: loop.call_later(0.1, link.close))
@@ -60,6 +58,7 @@ class Link(asyncio.Protocol):
         self._framer.close()
         self.process.kill()
         self._lost()
+        self.claims.close()
 
     def send(self, tag: Tag, body: object, buffers: list[Buffer] | None = None) -> None:
         if not self._closed and not self._transport.is_closing():
@@ -68,11 +67,3 @@ class Link(asyncio.Protocol):
     def close(self) -> None:
         if not self._closed:
             self._transport.abort()
-
-
-def _anonymous_file() -> int:
-    """A file with no name, so that nothing is left behind however we end."""
-    if hasattr(os, "memfd_create"):
-        return os.memfd_create("modelport")
-    with tempfile.TemporaryFile() as file:
-        return os.dup(file.fileno())

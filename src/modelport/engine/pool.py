@@ -48,6 +48,7 @@ class Pool(Model):
 
     def stats(self) -> Stats:
         self.counts.pending, self.counts.pending_bytes = len(self._queue.jobs), self._queue.bytes
+        self.counts.pending += sum(len(instance.ahead or ()) for instance in self.instances)
         return self.counts
 
     def hurry(self, for_good: bool) -> None:
@@ -99,9 +100,8 @@ class Pool(Model):
                 ended[job] = response
         if raised and len(batch) > 1:
             ended = {job: ended[job] for job in self._repeat(list(ended))}
-        if not instance.dismissed:
-            self._idle.append(instance)
         began, now = instance.began, monotonic_ns()
+        self._turn_to_next(instance, now)
         self._dispatch()  # first, so that the worker runs while the answers are written
 
         rows = sum([job.rows for job in batch])
@@ -167,6 +167,10 @@ class Pool(Model):
     def _repeat(self, jobs: list[Job]) -> list[Job]:
         """Queue those that may run again, each by itself. Returns the others."""
 
+    def _turn_to_next(self, instance: Instance, now: int) -> None:
+        if not instance.dismissed:
+            self._idle.append(instance)
+
     def _withdraw(self, job: Job) -> None:
         if job.instance is None:
             self._dequeue(job)
@@ -186,6 +190,7 @@ class Pool(Model):
         yield from self._dying
         for instance in self.instances:
             yield from instance.held.values()
+            yield from instance.ahead or ()
 
     def _fail(self, jobs: list[Job], overran: str, how: str) -> None:
         error = (

@@ -3,7 +3,7 @@
 import time
 from collections.abc import Callable, Coroutine
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 from modelport.codecs import compression, exposition, openai
 from modelport.codecs.openai import Api, OpenAIError
@@ -20,15 +20,43 @@ from modelport.transport.exchange import JSON, Exchange, respond_json
 from modelport.transport.reader import BodyLimit
 from modelport.transport.routes import Routes
 
-if TYPE_CHECKING:
+
+class Shared(Protocol):
+    """Limits that are counted outside this process."""
+
+    async def take(self, key: Key, tokens: int) -> None: ...
+
+    def charge(self, key: Key, tokens: int) -> None: ...
+
+    async def close(self) -> None: ...
+
+
+def in_redis(plan: Plan, own: Buckets) -> Shared | None:
+    """Raises SetupError."""
+    if not (plan.redis_url and any(key.is_limited for key in plan.keys)):
+        return None
     from modelport.gateway.shared_limits import SharedBuckets
+
+    return SharedBuckets(plan.redis_url, own)
+
+
+class Siblings(Shared, Protocol):
+    """The processes that are one gateway."""
+
+    async def metrics(self) -> str: ...
 
 
 class Gateway:
     """An Application. Making one may raise SetupError."""
 
     def __init__(
-        self, plan: Plan, table: Table, journal: Journal, most_open: int, limit: BodyLimit
+        self,
+        plan: Plan,
+        table: Table,
+        journal: Journal,
+        most_open: int,
+        limit: BodyLimit,
+        siblings: Siblings | None = None,
     ) -> None:
         self._table = table
         self._journal = journal
@@ -37,11 +65,8 @@ class Gateway:
         self._keys = Keys(plan.keys)
         self._rules = Rules(Balancer(plan.least_busy, plan.cooldown), plan.timeout, journal.failed)
         self._buckets = Buckets()
-        self._shared: SharedBuckets | None = None
-        if plan.redis_url and any(key.is_limited for key in plan.keys):
-            from modelport.gateway import shared_limits
-
-            self._shared = shared_limits.SharedBuckets(plan.redis_url, self._buckets)
+        self._siblings = siblings
+        self._shared = siblings or in_redis(plan, self._buckets)
         self._open: set[Visit] = set()
         self._created = int(time.time())
         self._routes = Routes(Access())
@@ -55,6 +80,9 @@ class Gateway:
 
     def __call__(self, exchange: Exchange) -> None:
         self._routes(Visit(exchange, self._closed))
+
+    def own_metrics(self) -> str:
+        return self._journal.metrics.text(self._table, len(self._open))
 
     async def close(self) -> None:
         for visit in list(self._open):
@@ -99,9 +127,7 @@ class Gateway:
         call.start()
         return None
 
-    async def _start_shared(
-        self, shared: "SharedBuckets", call: Call, key: Key, tokens: int
-    ) -> None:
+    async def _start_shared(self, shared: Shared, call: Call, key: Key, tokens: int) -> None:
         await shared.take(key, tokens)
         call.visit.charged = tokens
         if call.visit.status:  # it has ended meanwhile
@@ -128,8 +154,8 @@ class Gateway:
     def _describe(self, visit: Visit, name: str) -> None:
         respond_json(visit, openai.model_entry(self._model(visit, name).name, self._created))
 
-    def _metrics(self, visit: Visit) -> None:
-        page = self._journal.metrics.text(self._table, len(self._open))
+    async def _metrics(self, visit: Visit) -> None:
+        page = await self._siblings.metrics() if self._siblings else self.own_metrics()
         visit.respond(200, page.encode(), exposition.CONTENT_TYPE)
 
     def _closed(self, visit: Visit) -> None:

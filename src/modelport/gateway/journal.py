@@ -4,21 +4,20 @@ import asyncio
 import json
 import re
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import lru_cache
 
 from modelport.gateway.failures import Failure, Kind
 from modelport.gateway.metrics import Metrics
 from modelport.gateway.visit import Visit
-from modelport.transport.sink import Sink
 
 _GATHER_SECONDS = 0.05  # one write for many lines (benchmark `w6`)
 
 
 class Journal:
-    def __init__(self, sinks: Sequence[Sink]) -> None:
+    def __init__(self, writers: Sequence[Callable[[str], None]]) -> None:
         self.metrics = Metrics()
-        self._sinks = sinks
+        self._writers = writers
         self._lines: list[str] = []
 
     def record(self, visit: Visit) -> None:
@@ -43,8 +42,12 @@ class Journal:
 
     def flush(self) -> None:
         lines, self._lines = self._lines, []
-        for sink in self._sinks if lines else ():
-            sink.write("".join(lines))
+        if lines:
+            self.write("".join(lines))
+
+    def write(self, text: str) -> None:
+        for write in self._writers:
+            write(text)
 
     def _add(self, line: str) -> None:
         if not self._lines:

@@ -2,7 +2,7 @@
 
 import time
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 
 from modelport.codecs import exposition
 from modelport.core.histogram import Histogram
@@ -49,6 +49,24 @@ class Metrics:
         for label, histogram in self._durations.items():
             lines += exposition.histogram(name, (("model", label),), histogram, 1)
         return "\n".join([*lines, ""])
+
+
+def merge(pages: Iterable[str], gauges: bool = True) -> str:
+    """One page from those of several processes."""
+    families: dict[str, dict[str, float]] = {}
+    for page in pages:
+        for family in page.removeprefix("# HELP ").split("\n# HELP ") if page else ():
+            about, kind, *samples = family.rstrip("\n").split("\n")
+            values = families.setdefault(f"# HELP {about}\n{kind}", {})
+            for sample in samples if gauges or not kind.endswith(" gauge") else ():
+                series, _, text = sample.rpartition(" ")
+                before, value = values.get(series, 0), int(text) if text.isdigit() else float(text)
+                is_flag = about.startswith(f"{_PREFIX}endpoint_cooling")
+                values[series] = max(before, value) if is_flag else before + value
+    lines = []
+    for heading, values in families.items():
+        lines += [heading, *(f"{series} {value}" for series, value in values.items())]
+    return "\n".join([*lines, ""])
 
 
 def _family(

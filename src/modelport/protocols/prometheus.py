@@ -1,5 +1,6 @@
 """GET /metrics of a server that runs models."""
 
+import asyncio
 from collections.abc import Callable, Collection, Iterator
 
 from modelport.codecs import exposition
@@ -8,6 +9,8 @@ from modelport.core.spec import ModelSpec
 from modelport.engine.custom_metrics import LABEL_NAME, Labels
 from modelport.engine.engine import Engine
 from modelport.engine.stats import Stats
+from modelport.engine.threads import in_thread
+from modelport.protocols import gpu_metrics
 from modelport.transport.access import Area
 from modelport.transport.exchange import Exchange
 from modelport.transport.routes import Routes
@@ -90,8 +93,16 @@ _LATENCIES: list[tuple[str, str, Callable[[Stats], Histogram]]] = [
 
 
 def add_routes(routes: Routes, engine: Engine) -> None:
-    def metrics(exchange: Exchange) -> None:
-        respond(exchange, text(engine))
+    reading: asyncio.Task[str] | None = None  # callers that come meanwhile share it
+
+    async def metrics(exchange: Exchange) -> None:
+        nonlocal reading
+        gpus = ""
+        if await engine.gpus():
+            if reading is None or reading.done():
+                reading = asyncio.create_task(in_thread(gpu_metrics.text))
+            gpus = await asyncio.shield(reading)
+        respond(exchange, text(engine) + gpus)
 
     routes.add("GET", "/metrics", metrics, Area.STATISTICS)
     routes.add("GET", "/metrics/", metrics, Area.STATISTICS)

@@ -3,27 +3,34 @@
 from __future__ import annotations
 
 import re
+import time
 from abc import abstractmethod
 from collections.abc import Sequence
+from typing import Callable
 
 import numpy as np
 
-from modelport.core.contract import Runtime
-from modelport.core.errors import Code, ServingError, summary
+from modelport.core.contract import Host, Runtime
+from modelport.core.errors import Code, ServingError, is_out_of_memory, summary
 from modelport.core.messages import Request, Response
 from modelport.core.spec import ModelSpec
 from modelport.core.tensor import Array, Tensor, from_array, to_array
 from modelport.runtimes.ragged import Ragged
+from modelport.runtimes.uploads import Uploads
 
 Arrays = dict[str, Array]
 
 # Frameworks raise one class of exception for everything, so its words are all that we have.
 _MISMATCH = re.compile(r"shape|size|dimension|broadcast|dtype|scalar type|of type|out of range")
 _EXHAUSTION = re.compile(r"memory|alloc|cuda error")
+_REMEMBERED = 60  # seconds
 
 
 class ArrayRuntime(Runtime):
     spec: ModelSpec
+    _uploads: Uploads[Arrays] | None = None
+    _most = 0  # requests that may run together, since more ran out of memory; 0 for any number
+    _most_until = 0.0
 
     def start(self, spec: ModelSpec) -> None:
         self.spec = spec
@@ -33,12 +40,33 @@ class ArrayRuntime(Runtime):
     def predict(self, inputs: Arrays, wanted: Sequence[str]) -> Arrays:
         """Compute at least the `wanted` outputs; all of them if that is empty."""
 
+    def overlap_copies(self, host: Host, upload: Callable[[Arrays], Arrays]) -> None:
+        """For a runtime on a GPU, whose `predict` also takes what `upload` gives."""
+        self._uploads = Uploads(host.upcoming, lambda requests: upload(self._join(requests)))
+
+    def free_memory(self) -> None:
+        """After it has run out."""
+
     def run(self, requests: list[Request]) -> Sequence[Response | None]:
+        """A batch that runs out of memory is halved. For a while, so are others of its size."""
+        if not (0 < self._most < len(requests) and time.monotonic() < self._most_until):
+            try:
+                return self._run(requests)
+            except Exception as error:
+                if len(requests) == 1 or not is_out_of_memory(summary(error)):
+                    raise
+            self.free_memory()  # only here has the error let go of the model's tensors
+            self._most, self._most_until = (len(requests) + 1) // 2, time.monotonic() + _REMEMBERED
+        middle = (len(requests) + 1) // 2
+        return [*self.run(requests[:middle]), *self.run(requests[middle:])]
+
+    def _run(self, requests: list[Request]) -> Sequence[Response | None]:
         wanted: list[str] = []
         if all(request.outputs for request in requests):
             wanted = list({name: None for request in requests for name in request.outputs})
+        uploaded = self._uploads and self._uploads.take(requests)
         try:
-            outputs = self.predict(self._join(requests), wanted)
+            outputs = self.predict(uploaded or self._join(requests), wanted)
         except ServingError:
             raise
         except Exception as error:

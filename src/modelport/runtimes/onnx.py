@@ -7,6 +7,7 @@ import logging
 import os
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -56,7 +57,8 @@ class OnnxRuntime(ArrayRuntime):
         with reading(path, "an ONNX model"):
             self._session = ort.InferenceSession(path, options, providers=providers)
         if gpu and _CUDA not in self._session.get_providers():  # it falls back by itself
-            on_gpu(launch, host, False, "onnxruntime could not start CUDA")
+            gpu = on_gpu(launch, host, False, "onnxruntime could not start CUDA")
+        self._host, self._gpu = host, launch.gpu if gpu else None
         self._session.disable_fallback()
         self._inputs = [_describe(arg) for arg in self._session.get_inputs()]
         self._inputs += [
@@ -84,6 +86,8 @@ class OnnxRuntime(ArrayRuntime):
     def start(self, spec: ModelSpec) -> None:
         super().start(spec)
         self._names = list(spec.outputs or self._names)
+        if self._gpu is not None and not (self._text or self._bf16):
+            self.overlap_copies(self._host, partial(upload, "cuda", self._gpu))
 
     def predict(self, inputs: Arrays, wanted: Sequence[str]) -> Arrays:
         names = wanted or self._names
@@ -116,6 +120,11 @@ class OnnxRuntime(ArrayRuntime):
             else:
                 results.append(value.numpy())
         return results
+
+
+def upload(device: str, number: int, inputs: Arrays) -> Arrays:
+    """onnxruntime offers Python no pinned memory, so the driver stages the copy."""
+    return {k: ort.OrtValue.ortvalue_from_numpy(v, device, number) for k, v in inputs.items()}
 
 
 def _session_options(launch: Launch, given: Options) -> Any:

@@ -11,8 +11,9 @@ import torch
 
 from modelport.core.contract import Host, Launch
 from modelport.core.errors import Code, ServingError, SetupError, listing
+from modelport.core.spec import ModelSpec
 from modelport.core.tensor import BF16, DATATYPES, Array
-from modelport.runtimes.arrays import ArrayRuntime, decode_text
+from modelport.runtimes.arrays import ArrayRuntime, Arrays, decode_text
 from modelport.runtimes.support import Options, on_gpu
 
 _NUMBERED = re.compile(r".*__(\d+)")
@@ -25,6 +26,8 @@ class TorchRuntime(ArrayRuntime):
         self.device = torch.device("cuda", launch.gpu) if gpu else torch.device("cpu")
         if gpu:
             torch.cuda.set_device(self.device)
+        self._host = host
+        self._copies = torch.cuda.Stream(self.device) if gpu else None
         torch.seed()  # workers forked from one template would otherwise draw the same numbers
         given = Options(launch, host)
         threads = given.integer("INTRA_OP_THREAD_COUNT", 0) or given.integer("NUM_THREADS", 0)
@@ -43,12 +46,37 @@ class TorchRuntime(ArrayRuntime):
         )
         given.warn_of_the_rest()
 
+    def start(self, spec: ModelSpec) -> None:
+        super().start(spec)
+        if self._copies is not None:
+            self.overlap_copies(self._host, self._upload)
+
+    def free_memory(self) -> None:
+        torch.cuda.empty_cache()
+
     def to_torch(self, name: str, array: Array) -> Any:
+        if not isinstance(array, np.ndarray):  # it is uploaded already
+            return array
         if array.dtype == object:
             return decode_text(name, array).ravel().tolist()  # TorchScript's List[str]
         if array.dtype == BF16:
-            return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16).to(self.device)
-        return torch.from_numpy(array).to(self.device)
+            tensor = torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
+        else:
+            tensor = torch.from_numpy(array)
+        if self._copies is None:
+            return tensor
+        return tensor.pin_memory().to(self.device, non_blocking=True)
+
+    def _upload(self, inputs: Arrays) -> Arrays:
+        """On a stream of its own, beside the model's."""
+        assert self._copies is not None
+        with torch.cuda.device(self.device), torch.cuda.stream(self._copies):
+            uploaded = {name: self.to_torch(name, array) for name, array in inputs.items()}
+        self._copies.synchronize()
+        for value in uploaded.values():
+            if isinstance(value, torch.Tensor):
+                value.record_stream(torch.cuda.default_stream(self.device))
+        return uploaded
 
 
 def from_torch(value: Any) -> Array:

@@ -11,6 +11,7 @@ from modelport.core.errors import Code, ServingError, clip
 from modelport.transport import keys, signatures
 from modelport.transport.exchange import Exchange, SignatureError
 from modelport.transport.keys import Key, Right
+from modelport.transport.recorder import Recorder
 
 # Given a request's headers, and over HTTP the whole request, it raises or not.
 Guard = Callable[[Mapping[bytes, bytes], Exchange | None], None]
@@ -56,6 +57,7 @@ class Access:
     open_management: bool = False  # whether anyone who can reach it may manage the server
     refusal: Code = Code.FORBIDDEN  # for a restricted area; Triton's differs by protocol
     origin: str = ""  # whose web pages the operator trusts, or `*`
+    recorder: Recorder | None = None  # for the inference requests that are let in
 
     def guard(self, area: Area, change: Change) -> Guard | None:
         """None where there is nothing to check."""

@@ -13,7 +13,7 @@ from modelport.transport.reader import BodyLimit, Reader, RefusalError
 from modelport.transport.reply import STATUS_LINES, HttpExchange
 
 if TYPE_CHECKING:
-    from modelport.transport.listener import Listener
+    from modelport.transport.lobby import Lobby
 
 _NOTHING = b"", True
 
@@ -27,16 +27,16 @@ class Connection(asyncio.Protocol):
         self,
         application: Application,
         limit: BodyLimit,
-        listener: "Listener",
+        lobby: "Lobby",
         explain: Callable[[int, str], bytes] = lambda _, message: error_body(message),
     ) -> None:
         """`explain` makes the body for a request that cannot be read, from a status and why."""
         self._explain = explain
-        self.listener = listener
+        self.lobby = lobby
         self._application = application
-        self.turns = listener.turns
+        self.turns = lobby.turns
         self._reader: Reader | None = Reader(
-            limit, listener.limits.max_header_size, self._accept, self._go_on
+            limit, lobby.limits.max_header_size, self._accept, self._go_on
         )
         self._surplus = ""
         self._sending, self._taking = Pace(), Pace()
@@ -56,11 +56,11 @@ class Connection(asyncio.Protocol):
         )
 
     def check_pace(self, now: float) -> None:
-        patience, reader = self.listener.limits.stall_timeout, self._reader
+        patience, reader = self.lobby.limits.stall_timeout, self._reader
         unsent = self.transport.get_write_buffer_size()
         sent = reader.progress if reader and reader.reading and not self.waiting else None
         if self._taking.has_stalled(unsent + self._resumed if unsent else None, 1, now, patience):
-            self.listener.complain(pace.NOT_READ)
+            self.lobby.complain(pace.NOT_READ)
             self.transport.abort()
         elif self._sending.has_stalled(sent, pace.LEAST_RATE * patience, now, patience):
             self._refuse(RefusalError(408, pace.too_slow(patience)))
@@ -73,10 +73,10 @@ class Connection(asyncio.Protocol):
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self.transport = cast(asyncio.Transport, transport)
-        self._surplus = self.listener.welcome(self)
+        self._surplus = self.lobby.welcome(self)
 
     def connection_lost(self, exc: Exception | None) -> None:
-        self.listener.connections.discard(self)
+        self.lobby.connections.discard(self)
         self._stop_reading()
         exchange, self.current = self.current, None
         self.waiting.clear()
@@ -138,7 +138,7 @@ class Connection(asyncio.Protocol):
         if self.current is None and not self.waiting and self._blocked is None:
             self.current = exchange
             self._application(exchange)
-        elif len(self.waiting) < (most := self.listener.limits.max_pipelined_requests):
+        elif len(self.waiting) < (most := self.lobby.limits.max_pipelined_requests):
             self.waiting.append(exchange)
             self.transport.pause_reading()
         else:

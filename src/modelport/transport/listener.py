@@ -1,49 +1,27 @@
-"""A port: accept connections, close those that idle or stall, and drain."""
+"""A port: bind it, and accept its connections."""
 
 import asyncio
 import errno
 import ipaddress
-import logging
 import os
-import resource
 import socket
 from collections.abc import Callable
 from pathlib import Path
-from typing import TYPE_CHECKING, Protocol
+from typing import TYPE_CHECKING
 
 from modelport.core.errors import SetupError
 from modelport.transport.limits import Limits
-from modelport.transport.turns import Turns
+from modelport.transport.lobby import Lobby
 
 if TYPE_CHECKING:
     from ssl import SSLContext
 
-log = logging.getLogger(__name__)
+Connect = Callable[[Lobby], asyncio.Protocol]
 
-_MOST_SURPLUS, _SURPLUS_SECONDS = 128, 2.0
-_CROWDED_IDLE = 5.0  # seconds for which a connection may idle while others are refused
-_COMPLAIN_EVERY = 60.0
-_LAST_CALL = 0.05  # seconds for requests that were on their way when draining began
+_BACKLOG = 4096
 
 
-class Accepted(Protocol):
-    """A connection. It has the listener `welcome` it, and takes itself out of `connections`."""
-
-    silent_ticks: int
-
-    @property
-    def busy(self) -> bool:
-        """Whether closing now would lose a request or a part of a response."""
-
-    def check_pace(self, now: float) -> None:
-        """End what has stalled."""
-
-    def wind_down(self) -> None: ...
-
-    def close(self) -> None: ...
-
-
-class Listener:
+class Listener(Lobby):
     """Making one binds the port, or raises SetupError."""
 
     def __init__(
@@ -61,21 +39,12 @@ class Listener:
             bound, port = self._socket.getsockname()[:2]
             self.address = f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
             self.loopback = ipaddress.ip_address(bound).is_loopback
-        self.connections: set[Accepted] = set()
-        self.draining = False  # if so, each connection's next response is its last
-        self.turns = Turns()
-        self.limits = limits
+        super().__init__(limits)
         self.secure = False
-        # A quarter of the descriptors is kept for workers, files and the other ports.
-        files = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
-        self._most = min(limits.max_connections, files * 3 // 4 if files > 0 else 1 << 30)
-        self._tick = min(limits.keep_alive / 24, limits.stall_timeout / 4)
-        self._complained: dict[str, float] = {}
         self._server: asyncio.Server | None = None
+        self._dealing: asyncio.Task[None] | None = None
 
-    async def open(
-        self, connect: Callable[["Listener"], asyncio.Protocol], tls: "SSLContext | None" = None
-    ) -> None:
+    async def open(self, connect: Connect, tls: "SSLContext | None" = None) -> None:
         self.secure = tls is not None
         loop = asyncio.get_running_loop()
         is_path = self._socket.family == socket.AF_UNIX
@@ -83,63 +52,44 @@ class Listener:
         self._server = await create(
             lambda: connect(self),
             sock=self._socket,
-            backlog=4096,
+            backlog=_BACKLOG,
             ssl=tls,
             ssl_handshake_timeout=self.limits.stall_timeout if tls else None,
         )
-        self._sweep()
+        self.sweep()
 
-    def welcome(self, connection: Accepted) -> str:
-        """Empty, or why it is one too many. Even that may ask for the server's health, briefly."""
-        self.connections.add(connection)
-        if len(self.connections) <= self._most:
-            return ""
-        setting = "--max-connections" if self._most == self.limits.max_connections else "ulimit -n"
-        why = f"the port has its {self._most} connections ({setting}); try again later"
-        self.complain(f"A caller is refused, as {why}")
-        patience = _SURPLUS_SECONDS * (len(self.connections) <= self._most + _MOST_SURPLUS)
-        asyncio.get_running_loop().call_later(patience, connection.close)
-        return why
-
-    def complain(self, text: str) -> None:
-        """For a refusal that its caller may never read."""
-        now = asyncio.get_running_loop().time()
-        if now >= self._complained.get(text, 0):
-            self._complained[text] = now + _COMPLAIN_EVERY
-            log.warning("%s", text)
+    def deal(self, take: Callable[[socket.socket], bool], secure: bool) -> None:
+        """In the place of `open`: offer each connection to `take`, until that says that it did."""
+        self.secure = secure
+        self._socket.setblocking(False)
+        self._socket.listen(_BACKLOG)
+        self._dealing = asyncio.create_task(self._deal(take))
+        self._dealing.add_done_callback(lambda _: self._socket.close())
 
     async def drain(self) -> None:
-        """Take no new connection, and return when every request that has begun is answered."""
-        self.draining = True
-        if self._server is not None:
-            self._server.close()
-        for connection in list(self.connections):
-            connection.wind_down()
-        await asyncio.sleep(_LAST_CALL)
-        while any(connection.busy for connection in self.connections):  # noqa: ASYNC110
-            await asyncio.sleep(0.01)
+        self._shut()
+        await super().drain()
 
     def close(self) -> None:
-        if self._server is None:
-            self._socket.close()
-            return
-        self._server.close()
-        self._sweeper.cancel()
-        self.turns.take()
-        for connection in list(self.connections):
-            connection.close()
+        self._shut()
+        super().close()
 
-    def _sweep(self) -> None:
-        loop, idle = asyncio.get_running_loop(), self.limits.keep_alive
-        if len(self.connections) >= self._most:
-            idle = min(idle, _CROWDED_IDLE)
-        self._sweeper = loop.call_later(self._tick, self._sweep)
-        now = loop.time()
-        for connection in list(self.connections):
-            connection.check_pace(now)
-            connection.silent_ticks = 0 if connection.busy else connection.silent_ticks + 1
-            if (connection.silent_ticks - 1) * self._tick >= idle:
-                connection.close()
+    def _shut(self) -> None:
+        if self._dealing is not None:
+            self._dealing.cancel()
+        else:
+            (self._server or self._socket).close()
+
+    async def _deal(self, take: Callable[[socket.socket], bool]) -> None:
+        while True:
+            try:
+                accepted, _ = await asyncio.get_running_loop().sock_accept(self._socket)
+            except OSError:  # as when descriptors have run out
+                await asyncio.sleep(0.1)
+                continue
+            with accepted:
+                while not take(accepted):  # noqa: ASYNC110
+                    await asyncio.sleep(0.01)
 
 
 def _bind_path(path: str, flag: str) -> socket.socket:

@@ -33,7 +33,7 @@ class HttpExchange(Exchange):
         if self._over:
             return
         connection = self._connection
-        if not self._keep_alive or self.head.old or connection.listener.draining:
+        if not self._keep_alive or self.head.old or connection.lobby.draining:
             headers += self._connection_header()
         start = b"%b%bContent-Length: %d\r\n\r\n" % (STATUS_LINES[status], headers, len(body))
         if self.head.method == b"HEAD":
@@ -77,6 +77,6 @@ class HttpExchange(Exchange):
         return True
 
     def _connection_header(self) -> bytes:
-        if self._connection.listener.draining and not self._connection.waiting:
+        if self._connection.lobby.draining and not self._connection.waiting:
             self._keep_alive = False
         return _CLOSE if not self._keep_alive else _KEEP_ALIVE if self.head.old else b""

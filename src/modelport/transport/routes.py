@@ -2,7 +2,7 @@
 
 import asyncio
 import re
-from collections.abc import Callable, Coroutine
+from collections.abc import Callable, Coroutine, Mapping
 from functools import partial
 from time import monotonic_ns
 from typing import Any
@@ -12,6 +12,7 @@ from modelport.core.errors import Code, NotYetError, ServingError, SetupError, c
 from modelport.transport.access import Access, Area, Change, Guard
 from modelport.transport.exchange import Application, Exchange, NoRouteError
 from modelport.transport.failures import Tasks, public
+from modelport.transport.recorder import Recorder
 
 _Work = Coroutine[Any, Any, None] | None
 # It gets the exchange and then the path's variables, and answers at once or later. A ServingError
@@ -41,7 +42,10 @@ class Routes:
         self, method: str, path: str, handler: Handler, area: Area, change: Change = Change.NONE
     ) -> None:
         """Where two paths match a request, the one that was added first wins."""
-        self._claim(method, path, handler, self._access.guard(area, change))
+        guard, recorder = self._access.guard(area, change), self._access.recorder
+        if recorder is not None and area is Area.INFERENCE:
+            guard = partial(_record, guard, recorder)
+        self._claim(method, path, handler, guard)
 
     def mount(self, path: str, application: Application) -> None:
         """Hand these requests to another table, which guards them itself."""
@@ -97,6 +101,14 @@ class Routes:
 
 def fail(exchange: Exchange, error: BaseException) -> None:
     exchange.refuse(public(error))
+
+
+def _record(
+    guard: Guard | None, recorder: Recorder, headers: Mapping[bytes, bytes], exchange: Any
+) -> None:
+    if guard is not None:
+        guard(headers, exchange)
+    recorder.note_request(exchange.head, exchange.body)
 
 
 def _wait(exchange: Exchange, reason: NotYetError, again: Callable[[], None]) -> None:

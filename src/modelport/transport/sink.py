@@ -14,8 +14,10 @@ _LAST_WAIT = 2.0
 
 
 class Sink:
-    def __init__(self, name: str, put: Callable[[bytes], object]) -> None:
-        self._name, self._put = name, put
+    def __init__(
+        self, name: str, put: Callable[[bytes], object], most: int = _MOST_WAITING
+    ) -> None:
+        self._name, self._put, self._most = name, put, most
         self._pieces: queue.SimpleQueue[bytes] = queue.SimpleQueue()
         self._lock = threading.Lock()
         self._waiting = self._dropped = 0
@@ -26,15 +28,17 @@ class Sink:
         """From any thread."""
         data = text.encode(errors="backslashreplace") if isinstance(text, str) else text
         with self._lock:
-            if self._waiting > _MOST_WAITING:
+            if self._waiting > self._most:
                 self._dropped += data.count(b"\n")
             elif data:
                 self._waiting += len(data)
                 self._pieces.put(data)
 
-    def close(self) -> None:
+    def close(self) -> bool:
+        """Returns whether all was written."""
         self._pieces.put(b"")
         self._thread.join(_LAST_WAIT)
+        return not self._thread.is_alive()
 
     def _run(self) -> None:
         failing = False
@@ -44,7 +48,7 @@ class Sink:
                 failing = False
             except OSError as error:
                 if not failing:
-                    log.warning("The log cannot be written to %s: %s", self._name, error.strerror)
+                    log.warning("Lines cannot be written to %s: %s", self._name, error.strerror)
                 failing = True
             with self._lock:
                 self._waiting -= len(data)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import mmap
 import os
 import socket
 import threading
@@ -25,10 +24,7 @@ class Channel:
         os.set_inheritable(socket_fd, False)
         self._socket = socket.socket(fileno=socket_fd)
         self._socket.setblocking(True)
-        self._framer = Framer(
-            outgoing=mmap.mmap(memory_fd, arena.SIZE, offset=arena.SIZE),
-            incoming=mmap.mmap(memory_fd, arena.SIZE),
-        )
+        self._framer = Framer(*reversed(arena.halves(memory_fd)))
         os.close(memory_fd)
         self._receive = receive
         self._sending = threading.Lock()

@@ -8,9 +8,11 @@ import os
 import threading
 import traceback
 from collections import deque
+from collections.abc import Sequence
 from typing import Any
 
 from modelport.core import frames
+from modelport.core.claims import Claims
 from modelport.core.errors import Code, ServingError, summary
 from modelport.core.frames import STREAM_WINDOW, Frame, Tag
 from modelport.core.messages import Request, Response
@@ -19,6 +21,7 @@ from modelport.core.tensor import Buffer
 from modelport.worker.channel import Channel
 
 _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
+_BATCHES = (Tag.BATCH, Tag.NEXT)
 
 
 class Call:
@@ -74,7 +77,11 @@ class WorkerHost:
 
     shaping: Shaping  # set once the spec is known
 
-    def __init__(self, socket_fd: int, memory_fd: int) -> None:
+    def __init__(self, socket_fd: int, memory_fd: int, counters: Sequence[int]) -> None:
+        for file in counters:
+            os.set_inheritable(file, False)
+        self._claims = Claims(counters)
+        self._upcoming: list[Request] | None = None
         self.channel = Channel(socket_fd, memory_fd, self._receive)
         self.model = ""
         self.unanswered: set[int] = set()
@@ -89,6 +96,25 @@ class WorkerHost:
     def next_order(self) -> Frame:
         self.channel.wait(self._orders.__len__)
         return self._orders.popleft()
+
+    def claim(self, requests: list[Request]) -> bool:
+        """Whether a batch that was sent ahead is still ours to run."""
+        self._claims.turn()
+        with self.channel.state:
+            self._upcoming = None if self._upcoming is requests else self._upcoming
+        if self._claims.take():
+            return True
+        for request in requests:
+            self.forget(request.key)
+        return False
+
+    def upcoming(self) -> list[Request]:
+        while True:
+            self.channel.wait(lambda: self._upcoming)
+            with self.channel.state:
+                requests, self._upcoming = self._upcoming, None
+            if requests:
+                return requests
 
     def forget(self, key: int) -> None:
         """The request has had its final response."""
@@ -174,8 +200,11 @@ class WorkerHost:
 
     def _receive(self, frame: Frame) -> None:
         tag, body, buffers = frame
-        if tag == Tag.BATCH:
+        if tag in _BATCHES:
             requests = frames.unpack_requests(body, buffers)
+            if tag == Tag.NEXT:
+                self.shaping.incoming(requests)
+                self._upcoming = requests
             self.unanswered.update([request.key for request in requests])
             self._orders.append((tag, requests, []))
         elif tag == Tag.CREDIT:

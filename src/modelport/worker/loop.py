@@ -22,10 +22,10 @@ from modelport.core.tensor import Buffer
 from modelport.worker.host import WorkerHost, format_traceback
 
 
-def main(socket_fd: int, memory_fd: int) -> None:
+def main(socket_fd: int, memory_fd: int, *counters: int) -> None:
     faulthandler.enable()  # a crash in native code still leaves a Python traceback
     keep_freed_memory()
-    host = WorkerHost(socket_fd, memory_fd)
+    host = WorkerHost(socket_fd, memory_fd, counters)
     try:
         runtime = _load(host)
     except (Exception, SystemExit) as error:
@@ -39,7 +39,8 @@ def main(socket_fd: int, memory_fd: int) -> None:
         tag, requests, _ = host.next_order()
         if tag == Tag.STOP:
             break
-        _run(host, runtime, requests)
+        if tag == Tag.BATCH or host.claim(requests):
+            _run(host, runtime, requests, shaped=tag == Tag.NEXT)
     try:
         runtime.stop()
     except Exception as error:
@@ -63,9 +64,10 @@ def _load(host: WorkerHost) -> Runtime:
     return runtime
 
 
-def _run(host: WorkerHost, runtime: Runtime, requests: list[Request]) -> None:
+def _run(host: WorkerHost, runtime: Runtime, requests: list[Request], shaped: bool) -> None:
     began = perf_counter_ns()
-    host.shaping.incoming(requests)
+    if not shaped:
+        host.shaping.incoming(requests)
     called = perf_counter_ns()
     raised = False
     responses: Sequence[Response | None]

@@ -100,7 +100,7 @@ def _fork_on_request(control: socket.socket) -> list[int]:
                 _reap(workers, control)
             if control not in readable:
                 continue
-            data, fds, _, _ = socket.recv_fds(control, MESSAGE.size, 2)
+            data, fds, _, _ = socket.recv_fds(control, MESSAGE.size, 4)
             if not data:
                 break
             kind, worker, _ = MESSAGE.unpack(data)

@@ -9,6 +9,7 @@ from urllib.parse import quote
 from modelport.app import certificates
 from modelport.app.node import Node
 from modelport.app.settings import Network
+from modelport.app.tables import body_predictor
 from modelport.core.errors import SetupError
 from modelport.formats.torchserve.config import Address
 from modelport.protocols.intake import Intake
@@ -96,7 +97,7 @@ class Doors:
     async def open(self) -> None:
         config, management, roster = self._config, self._management, self._roster
         intake = Intake(self._node.service, config.max_request_size, None)
-        predictor = self._node.ports.predictor(intake, keyed=bool(self._keys or self._tokens))
+        predictor = body_predictor(self._node.service, intake, bool(self._keys or self._tokens))
         listed = Listed(roster, management.records)
         v2 = V2(listed, self._node.service)
 

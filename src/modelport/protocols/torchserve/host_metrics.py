@@ -3,16 +3,12 @@
 import contextlib
 import re
 import shutil
-import subprocess
 from collections.abc import Iterator
 from pathlib import Path
 
-Reading = tuple[str, tuple[str, ...], float]  # a name, its dimensions but the host's, a number
+from modelport.engine import machine
 
-_ASK_GPUS = [
-    "--query-gpu=index,utilization.gpu,memory.used,memory.total",
-    "--format=csv,noheader,nounits",
-]
+Reading = tuple[str, tuple[str, ...], float]  # a name, its dimensions but the host's, a number
 
 
 class HostMetrics:
@@ -25,8 +21,7 @@ class HostMetrics:
         for source in (self._processors(), _memory(), _disk()):
             with contextlib.suppress(OSError, KeyError, ZeroDivisionError):
                 readings += [(name, ("Host",), round(value, 1)) for name, value in source]
-        with contextlib.suppress(OSError, subprocess.SubprocessError):
-            readings += _gpus() if gpus else ()
+        readings += _gpus() if gpus else ()
         return readings
 
     def _processors(self) -> Iterator[tuple[str, float]]:
@@ -52,12 +47,9 @@ def _disk() -> Iterator[tuple[str, float]]:
 
 
 def _gpus() -> Iterator[Reading]:
-    done = subprocess.run(
-        ["nvidia-smi", *_ASK_GPUS], capture_output=True, text=True, timeout=30, check=True
-    )
-    for line in done.stdout.splitlines():
+    for row in machine.read_gpus("index", "utilization.gpu", "memory.used", "memory.total"):
         with contextlib.suppress(ValueError, ZeroDivisionError):  # some GPUs say `[N/A]`
-            number, busy, used, total = map(int, line.split(","))
+            number, busy, used, total = map(int, row)
             labels = "Host", str(number)
             yield "GPUUtilization", labels, busy
             yield "GPUMemoryUsed", labels, used

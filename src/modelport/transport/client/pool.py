@@ -80,7 +80,7 @@ class Pool:
                 raise ConnectionError("it closed the connection")
         except (OSError, UnicodeError) as error:
             trip.dialing = None
-            trip.fail(f"could not be reached: {_reason(error)}", isinstance(error, TimeoutError))
+            trip.fail(f"could not be reached: {reason(error)}", isinstance(error, TimeoutError))
         else:
             trip.dialing = None
             self.all.add(connection)
@@ -114,7 +114,7 @@ class Pools:
         return [connection for pool in self._pools.values() for connection in pool.all]
 
 
-def _reason(error: Exception) -> str:
+def reason(error: Exception) -> str:
     if isinstance(error, ssl.SSLCertVerificationError):
         return f"its certificate is not trusted ({error.verify_message.partition(',')[0]})"
     if isinstance(error, ssl.SSLError):

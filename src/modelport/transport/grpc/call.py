@@ -181,6 +181,7 @@ class Call(Stream):
     def _hear(self, message: bytes) -> None:
         self.heard += 1
         if self._conversation is not None:
+            self._methods.record(self, message)
             self._conversation.hear(message)
         elif self._request is None:
             self._request = message

@@ -1,7 +1,7 @@
 """One table that says which handler owns each gRPC method."""
 
 import asyncio
-from collections.abc import Callable, Coroutine
+from collections.abc import Callable, Coroutine, Mapping
 from functools import partial
 from typing import Any
 
@@ -10,7 +10,7 @@ from modelport.transport.access import Access, Area, Change, Guard
 from modelport.transport.failures import Tasks, public
 from modelport.transport.grpc.call import Call, Conversation
 from modelport.transport.http2.connection import Connection
-from modelport.transport.listener import Listener
+from modelport.transport.lobby import Lobby
 
 # It gets the call and its one message, and answers at once or later, as a route's handler does.
 Handler = Callable[[Call, bytes], Coroutine[Any, Any, None] | None]
@@ -27,6 +27,7 @@ class Methods:
         self._handlers: dict[bytes, Handler] = {}
         self._openers: dict[bytes, Opener] = {}
         self._probes: set[bytes] = set()
+        self._recorded: set[bytes] = set()
         self.tasks = Tasks()
 
     def add(self, path: str, handler: Handler, area: Area, change: Change = Change.NONE) -> None:
@@ -35,11 +36,16 @@ class Methods:
     def add_conversation(self, path: str, opener: Opener, area: Area) -> None:
         self._openers[self._claim(path, area, Change.NONE)] = opener
 
+    def divert(self, handler: Handler, opener: Opener, own: Mapping[str, Handler]) -> None:
+        """From now on these take every method's calls, apart from the `own`. The guards stay."""
+        self._handlers = {path: own.get(path.decode(), handler) for path in self._handlers}
+        self._openers = dict.fromkeys(self._openers, opener)
+
     def services(self) -> list[str]:
         return sorted({path.split(b"/")[1].decode() for path in self._guards})
 
-    def connection(self, listener: Listener) -> asyncio.Protocol:
-        return Connection(listener, partial(Call, self))
+    def connection(self, lobby: Lobby) -> asyncio.Protocol:
+        return Connection(lobby, partial(Call, self))
 
     def open(self, call: Call) -> Conversation | None:
         """Before any message is read. Raises unless the method exists and the caller may use it."""
@@ -53,13 +59,19 @@ class Methods:
             guard(call.headers, None)
         return self._openers[path](call) if path in self._openers else None
 
-    def serve(self, call: Call, message: bytes) -> None:
+    def record(self, call: Call, message: bytes) -> None:
+        if self.access.recorder is not None and call.headers[b":path"] in self._recorded:
+            self.access.recorder.note_message(call.headers, message)
+
+    def serve(self, call: Call, message: bytes, again: bool = False) -> None:
+        if self._recorded and not again:
+            self.record(call, message)
         try:
             work = self._handlers[call.headers[b":path"]](call, message)
             if work is not None:
                 self.tasks.run(work, call.end)
         except NotYetError as error:
-            call.on_leave = error.retry(lambda: self.serve(call, message))
+            call.on_leave = error.retry(lambda: self.serve(call, message, again=True))
         except Exception as error:
             self.fail(call, error)
 
@@ -73,4 +85,6 @@ class Methods:
         self._guards[path.encode()] = self.access.guard(area, change)
         if area is Area.HEALTH:
             self._probes.add(path.encode())
+        if area is Area.INFERENCE and self.access.recorder is not None:
+            self._recorded.add(path.encode())
         return path.encode()

@@ -37,6 +37,10 @@ class StatusError(ServingError):
         self.number = number
 
 
+def number_of(error: ServingError) -> int:
+    return error.number if isinstance(error, StatusError) else _STATUS[error.code]
+
+
 def trailers(error: ServingError | None) -> bytes:
     if error is None:
         return OK
@@ -44,8 +48,7 @@ def trailers(error: ServingError | None) -> bytes:
     while len(quoted := quote(text, _PLAIN, errors="replace").strip()) > _LONGEST:
         text = text[: len(text) * 3 // 4]
     quoted += "..." if len(text) < len(error.message) else ""
-    number = error.number if isinstance(error, StatusError) else _STATUS[error.code]
-    fields = [(b"grpc-status", b"%d" % number), (b"grpc-message", quoted.encode())]
+    fields = [(b"grpc-status", b"%d" % number_of(error)), (b"grpc-message", quoted.encode())]
     if error.retry_after:  # gRPC's own retries go by the second
         fields.append((b"retry-after", b"%d" % error.retry_after))
         fields.append((b"grpc-retry-pushback-ms", b"%d" % (error.retry_after * 1000)))

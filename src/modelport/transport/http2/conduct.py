@@ -11,13 +11,13 @@ from modelport.transport.limits import RESET_SECONDS
 from modelport.transport.pace import Pace
 
 if TYPE_CHECKING:
-    from modelport.transport.listener import Listener
+    from modelport.transport.lobby import Lobby
 
 
 class Conduct:
-    def __init__(self, listener: "Listener") -> None:
-        self._listener = listener
-        self._limits = listener.limits
+    def __init__(self, lobby: "Lobby") -> None:
+        self._lobby = lobby
+        self._limits = lobby.limits
         self.resets = 0
         self._counting_since = monotonic()
         self._paces: dict[tuple[int, bool], Pace] = {}  # by stream, and whether it is being read
@@ -27,7 +27,7 @@ class Conduct:
         now, most = monotonic(), self._limits.max_stream_resets
         if self.resets > most:
             message = f"over {most} streams were reset in {RESET_SECONDS} s (--max-stream-resets)"
-            self._listener.complain(f"A caller is cut off, as {message}")
+            self._lobby.complain(f"A caller is cut off, as {message}")
             raise ProtocolError(message, ENHANCE_YOUR_CALM)
         if now - self._counting_since > RESET_SECONDS:
             self.resets, self._counting_since = 0, now
@@ -42,7 +42,7 @@ class Conduct:
             watch = self._paces[key] = before.get(key) or Pace()
             if stream.backlog:
                 if watch.has_stalled(stream.sent, 1, now, patience):
-                    self._listener.complain(pace.NOT_READ)
+                    self._lobby.complain(pace.NOT_READ)
                     stream.reset(CANCEL)
             elif watch.has_stalled(
                 received + stream.heard * pace.WHOLE, pace.LEAST_RATE * patience, now, patience

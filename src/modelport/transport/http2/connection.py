@@ -24,7 +24,7 @@ from modelport.transport.http2.headers import HeaderReader, Headers
 from modelport.transport.http2.stream import WINDOW, Stream
 
 if TYPE_CHECKING:
-    from modelport.transport.listener import Listener
+    from modelport.transport.lobby import Lobby
 
 _SETTING = struct.Struct(">HI")
 _MAX_CONCURRENT_STREAMS, _INITIAL_WINDOW_SIZE, _MAX_FRAME_SIZE, _MAX_HEADER_LIST_SIZE = range(3, 7)
@@ -43,9 +43,9 @@ class Connection(asyncio.Protocol):
     transport: asyncio.Transport
 
     def __init__(
-        self, listener: "Listener", accept: Callable[["Connection", int, Headers], Stream]
+        self, lobby: "Lobby", accept: Callable[["Connection", int, Headers], Stream]
     ) -> None:
-        self._listener = listener
+        self._lobby = lobby
         self._accept = accept
         self.streams: dict[int, Stream] = {}
         self.silent_ticks = 0
@@ -54,9 +54,9 @@ class Connection(asyncio.Protocol):
         self.max_frame = frames.MAX_FRAME
         self.primed = False  # a header block has been sent
         self._reader: FrameReader | None = FrameReader()
-        self._limits = listener.limits
+        self._limits = lobby.limits
         self._headers = HeaderReader(self._limits.max_header_size)
-        self.conduct = Conduct(listener)
+        self.conduct = Conduct(lobby)
         self.surplus = ""  # why only health checks are taken
         self._taking = pace.Pace()
         self._received = self._sent = 0
@@ -77,22 +77,22 @@ class Connection(asyncio.Protocol):
         unsent = self.transport.get_write_buffer_size()
         taken = self._sent - unsent if unsent else None
         if self._taking.has_stalled(taken, 1, now, self._limits.stall_timeout):
-            self._listener.complain(pace.NOT_READ)
+            self._lobby.complain(pace.NOT_READ)
             self.transport.abort()
         elif not self._blocked:
             self.conduct.check_pace(self.streams.values(), self._received, now)
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self.transport = cast(asyncio.Transport, transport)
-        self.surplus = self._listener.welcome(self)
+        self.surplus = self._lobby.welcome(self)
 
     def connection_lost(self, exc: Exception | None) -> None:
-        self._listener.connections.discard(self)
+        self._lobby.connections.discard(self)
         self._stop()
 
     def data_received(self, data: bytes) -> None:
         self.silent_ticks = 0
-        self._listener.turns.read(self, data)
+        self._lobby.turns.read(self, data)
 
     def pause_writing(self) -> None:
         self._blocked = True
@@ -187,7 +187,7 @@ class Connection(asyncio.Protocol):
     def _plan(self) -> None:
         if not self._planned:
             self._planned = True
-            self._listener.turns.write(self)
+            self._lobby.turns.write(self)
 
     def _greet(self, first: int) -> None:
         self._greeted = True
@@ -250,12 +250,12 @@ class Connection(asyncio.Protocol):
             self._last_id = id
             if len(self.streams) >= self._limits.max_streams:
                 self.conduct.resets += 1
-                self._listener.complain("A call is refused for too many others (--max-streams)")
+                self._lobby.complain("A call is refused for too many others (--max-streams)")
                 self.write(frame(frames.RST_STREAM, 0, id, WORD.pack(frames.REFUSED_STREAM)))
                 return
             stream = self.streams[id] = self._accept(self, id, fields)
             stream.opened()
-            if self._listener.draining:
+            if self._lobby.draining:
                 stream.wind_down()
         elif id in self.streams and not flags & frames.END_STREAM:  # trailers must be the end
             self.streams[id].reset(frames.PROTOCOL_ERROR)

@@ -47,8 +47,9 @@ def unpadded(payload: bytes) -> bytes:
 
 
 class FrameReader:
-    def __init__(self) -> None:
-        self._preface = PREFACE  # what is yet to come of it
+    def __init__(self, preface: bytes = PREFACE) -> None:
+        """A server sends none."""
+        self._preface = preface  # what is yet to come of it
         self._rest = b""  # the start of a frame
 
     def feed(self, data: bytes) -> list[Frame]:

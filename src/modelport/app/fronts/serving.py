@@ -1,0 +1,137 @@
+"""The fronts of `modelport serve`.
+
+A front has the same tables as the main process, over a `Directory` in the engine's place. It uses
+them for inference on a model that it knows, and passes every other request on as it came.
+"""
+
+import re
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import lru_cache, partial
+from typing import cast
+
+from modelport.app.fronts.calls import CallReceiver, CallSender
+from modelport.app.fronts.channel import Channel
+from modelport.app.fronts.crew import Crew
+from modelport.app.fronts.exchanges import ExchangeReceiver, ExchangeSender
+from modelport.app.fronts.front import Opened
+from modelport.app.fronts.jobs import Directory, JobReceiver, Wanted
+from modelport.app.settings import Network
+from modelport.app.tables import Door, Tables, connector, forwarded_metadata
+from modelport.codecs import v2_grpc
+from modelport.core.screening import Rules
+from modelport.engine.engine import Engine
+from modelport.protocols.sagemaker.endpoint import Endpoint
+from modelport.protocols.v2.log_settings import LogSettings
+from modelport.protocols.v2.regions import Regions
+from modelport.protocols.v2.service import Service
+from modelport.protocols.v2_grpc.infer import Infer, submit
+from modelport.transport.exchange import Application, Exchange
+from modelport.transport.grpc.call import Call
+from modelport.transport.grpc.methods import Methods
+from modelport.transport.keys import Key
+from modelport.transport.routes import Routes
+
+_NAME = rb"([-\w.]{1,256})"
+_INFERENCE = [
+    re.compile(pattern % _NAME)
+    for pattern in (
+        rb"/v2/models/%b(?:/versions/([0-9]{1,18}))?/infer",
+        rb"/v1/models/%b():predict",
+        rb"/predictions/%b()",
+        rb"/endpoints/%b()/invocations",
+    )
+]
+_TARGET, _COMPONENT = b"x-amzn-sagemaker-target-model", b"x-amzn-sagemaker-inference-component"
+
+
+def crew(tables: Tables, network: Network, behind: Mapping[Door, Routes | Methods]) -> Crew:
+    service = tables.service
+    routes = {door.name: table for door, table in behind.items() if isinstance(table, Routes)}
+
+    def attend(channel: Channel) -> None:
+        JobReceiver(channel, service.engine)
+        ExchangeReceiver(channel, routes)
+        for table in behind.values():
+            if isinstance(table, Methods):
+                CallReceiver(channel, table)
+
+    def changed(name: str) -> None:
+        for channel in made.channels:
+            channel.send("changed", name)
+            channel.flush()  # before the answer to a load call can leave by another front
+
+    # The recording and the regions of shared memory exist once.
+    reads = tables.recorder is None and not service.regions.allowed
+    setup = _Setup(network, [*behind], tables.endpoint, tables.keys, service.rules, reads)
+    made = Crew(network.http_workers, network.limits(), setup, attend)
+    service.engine.watch(changed)
+    return made
+
+
+@dataclass(frozen=True)
+class _Setup:
+    """It is called in the front."""
+
+    network: Network
+    doors: Sequence[Door]
+    endpoint: Endpoint
+    keys: Sequence[Key]
+    rules: Rules
+    reads: bool  # whether it takes any request itself
+
+    def __call__(self, channel: Channel) -> Opened:
+        directory, exchanges = Directory(channel), ExchangeSender(channel)
+        service = Service(cast(Engine, directory), True, Regions(False), LogSettings(), self.rules)
+        tables, doors = Tables(service, self.endpoint, self.keys), {}
+        for door in self.doors:
+            table: Application | Methods = tables.behind(door, self.network)
+            if isinstance(table, Methods):
+                self._divert(table, service, directory)
+            elif self.reads:
+                table = partial(self._sort, directory, table, partial(exchanges.send, door.name))
+            else:
+                table = partial(exchanges.send, door.name)
+            doors[door.name] = connector(table, self.network), door.tls(self.network)
+
+        async def close() -> None:
+            service.helpers.close()
+
+        return Opened(doors, None, close)
+
+    def _sort(
+        self, directory: Directory, own: Application, other: Application, exchange: Exchange
+    ) -> None:
+        head = exchange.head
+        wanted = len(head.target) < 512 and _wanted(head.target, self.endpoint.default_model)
+        plain = _TARGET not in head.headers and _COMPONENT not in head.headers
+        (own if wanted and plain and directory.has(wanted) else other)(exchange)
+
+    def _divert(self, methods: Methods, service: Service, directory: Directory) -> None:
+        calls, infer = (
+            CallSender(directory.channel),
+            Infer(service, forwarded_metadata(self.network)),
+        )
+
+        def handle(call: Call, data: bytes) -> None:
+            parsed = v2_grpc.parse(data)
+            version = v2_grpc.version_number(parsed[0].model_version)
+            if directory.has((parsed[0].model_name, version)):
+                submit(call, *infer.read(call, parsed))
+            else:
+                calls.send(call, data)
+
+        own: dict[str, Callable[[Call, bytes], None]] = {}
+        if self.reads:
+            own["/inference.GRPCInferenceService/ModelInfer"] = handle
+        methods.divert(calls.send, calls.converse, own)
+
+
+@lru_cache(maxsize=1024)
+def _wanted(target: bytes, default: str) -> Wanted | None:
+    if target == b"/invocations" and default:
+        return default, None
+    for pattern in _INFERENCE:
+        if match := pattern.fullmatch(target):
+            return match[1].decode(), int(match[2]) if match[2] else None
+    return None

@@ -1,0 +1,157 @@
+"""The routes and methods behind each kind of port."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import TYPE_CHECKING, NamedTuple
+
+from modelport.app import certificates, compound_flags
+from modelport.app.settings import Network, Web
+from modelport.core.errors import Code
+from modelport.protocols import prometheus
+from modelport.protocols.intake import Intake
+from modelport.protocols.kserve import v1
+from modelport.protocols.lookup import EngineLookup
+from modelport.protocols.openai import OpenAI
+from modelport.protocols.sagemaker import routes as sagemaker
+from modelport.protocols.sagemaker.endpoint import Endpoint
+from modelport.protocols.sagemaker.invoke import Invoker
+from modelport.protocols.torchserve import grpc_inference, inference
+from modelport.protocols.torchserve.front import Front
+from modelport.protocols.torchserve.predict import Predictor
+from modelport.protocols.v2 import routes as v2
+from modelport.protocols.v2.service import Service
+from modelport.protocols.v2_grpc import methods as v2_grpc
+from modelport.transport.access import Access, Area
+from modelport.transport.connection import Connection
+from modelport.transport.exchange import Application
+from modelport.transport.grpc.methods import Methods
+from modelport.transport.keys import Key
+from modelport.transport.listener import Connect
+from modelport.transport.reader import BodyLimit
+from modelport.transport.recorder import Recorder
+from modelport.transport.routes import Routes
+
+if TYPE_CHECKING:
+    from ssl import SSLContext
+
+_GZIP_LEVELS = {"none": 0, "low": 1, "medium": 6, "high": 9}
+
+
+class Door(NamedTuple):
+    """A port that takes inference."""
+
+    name: str  # http, grpc or sagemaker
+    loopback: bool
+    metrics: bool = False  # whether it has /metrics too
+
+    def tls(self, network: Network) -> "SSLContext | None":
+        if self.name != "grpc":
+            return certificates.context(network, certificates.HTTP)
+        own = callers = None
+        if network.grpc_use_ssl or network.grpc_use_ssl_mutual:
+            certificate = "--grpc-server-cert", network.grpc_server_cert
+            own = certificate, ("--grpc-server-key", network.grpc_server_key)
+        if network.grpc_use_ssl_mutual:
+            callers = "--grpc-root-cert", network.grpc_root_cert
+        return certificates.context(network, certificates.GRPC, own, callers)
+
+
+@dataclass(frozen=True)
+class Tables:
+    service: Service
+    endpoint: Endpoint
+    keys: Sequence[Key]
+    recorder: Recorder | None = None
+
+    def behind(self, door: Door, network: Network) -> Routes | Methods:
+        if door.name == "grpc":
+            return self._grpc(network, door.loopback)
+        if door.name == "sagemaker":
+            return self._sagemaker(network, door.loopback)
+        return self.http(network, door.loopback, door.metrics)
+
+    def http(self, web: Web, loopback: bool, metrics: bool) -> Routes:
+        restricted, forwarded = web_rules(web)
+        access = self._access(restricted, loopback, web.allow_remote_management)
+        routes, intake = Routes(access), Intake(self.service, web.http_max_input_size, forwarded)
+        v2.add_routes(routes, self.service, intake)
+        sagemaker.add_routes(routes, self.service, intake, self.endpoint, own_port=False)
+        self._add_body_routes(routes, access, intake)
+        if metrics:
+            prometheus.add_routes(routes, self.service.engine)
+        return routes
+
+    def _sagemaker(self, network: Network, loopback: bool) -> Routes:
+        """The platform loads models from beyond loopback, and has no key to give."""
+        restricted, forwarded = web_rules(network)
+        is_open = not loopback or network.allow_remote_management
+        routes = Routes(self._access(restricted, loopback, is_open))
+        intake = Intake(self.service, network.http_max_input_size, forwarded)
+        sagemaker.add_routes(routes, self.service, intake, self.endpoint, own_port=True)
+        return routes
+
+    def _grpc(self, network: Network, loopback: bool) -> Methods:
+        restricted = compound_flags.restrictions(
+            "--grpc-restricted-protocol", network.grpc_restricted_protocol, "triton-grpc-protocol-"
+        )
+        methods = Methods(
+            self._access(restricted, loopback, network.allow_remote_management, Code.UNAVAILABLE),
+            network.grpc_max_input_size,
+            _GZIP_LEVELS[network.grpc_infer_response_compression_level],
+        )
+        v2_grpc.add_methods(methods, self.service, forwarded_metadata(network))
+        lookup = EngineLookup(self.service.engine)
+        intake = Intake(self.service, network.http_max_input_size, None)
+        grpc_inference.add_methods(methods, lookup, intake, self.service.is_ready)
+        return methods
+
+    def _access(
+        self,
+        restricted: dict[Area, tuple[str, str]],
+        loopback: bool,
+        is_open: bool,
+        refusal: Code = Code.FORBIDDEN,
+    ) -> Access:
+        return Access(self.keys, restricted, loopback, is_open, refusal, recorder=self.recorder)
+
+    def _add_body_routes(self, routes: Routes, access: Access, intake: Intake) -> None:
+        """TorchServe's predictions, KServe v1 and OpenAI's routes."""
+        lookup = EngineLookup(self.service.engine)
+        predictor = body_predictor(self.service, intake, bool(access.keys))
+        predictions, kserve = Routes(access), Routes(access)
+        inference.add_predictions(predictions, lookup, predictor)
+        v1.add_routes(kserve, lookup, predictor, unwraps=True)
+        for start in ("predictions", "explanations"):
+            routes.mount(f"/{start}/{{rest}}", Front(predictions))
+        OpenAI(self.service.engine, intake).add_routes(
+            routes, access, Front(kserve, own_errors=False)
+        )
+
+
+def body_predictor(service: Service, intake: Intake, keyed: bool) -> Predictor:
+    """Models that are no archives read a body as they do on /invocations."""
+    return Predictor(intake, Invoker(service, intake, None).invoke, keyed)
+
+
+def connector(table: Application | Methods, network: Network) -> Connect:
+    if isinstance(table, Methods):
+        return table.connection
+    return partial(Connection, table, BodyLimit(network.http_max_input_size))
+
+
+def forwarded_metadata(network: Network) -> re.Pattern[str] | None:
+    return compound_flags.header_pattern(
+        "--grpc-header-forward-pattern", network.grpc_header_forward_pattern
+    )
+
+
+def web_rules(web: Web) -> tuple[dict[Area, tuple[str, str]], re.Pattern[str] | None]:
+    """The restricted areas, and the headers to forward. Raises SetupError."""
+    return (
+        compound_flags.restrictions("--http-restricted-api", web.http_restricted_api),
+        compound_flags.header_pattern(
+            "--http-header-forward-pattern", web.http_header_forward_pattern
+        ),
+    )

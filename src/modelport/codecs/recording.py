@@ -1,0 +1,79 @@
+"""A recording of requests: JSON Lines, after a first line that has the format's version."""
+
+import base64
+import binascii
+from typing import Literal, NamedTuple
+
+import msgspec
+
+VERSION = 1
+FIRST_LINE = b'{"modelport_recording":%d}\n' % VERSION
+
+
+class Recorded(NamedTuple):
+    protocol: Literal["http", "grpc"]
+    method: str
+    path: str
+    headers: dict[str, str]
+    body: bytes
+
+
+class _Line(msgspec.Struct, omit_defaults=True, forbid_unknown_fields=True):
+    path: str
+    protocol: Literal["http", "grpc"] = "http"
+    method: str = "POST"
+    time: float | None = None
+    headers: dict[str, str] = {}
+    body: str | dict[str, object] | list[object] | None = None  # JSON, in a line that a user wrote
+    body_base64: str | None = None
+
+
+def write(request: Recorded, time: float) -> bytes:
+    line = _Line(request.path, request.protocol, request.method, round(time, 6), request.headers)
+    try:
+        line.body = request.body.decode() if request.protocol == "http" else None
+    except UnicodeDecodeError:
+        line.body = None
+    if line.body is None:
+        line.body_base64 = base64.b64encode(request.body).decode()
+    return msgspec.json.encode(line) + b"\n"
+
+
+def version_of(line: bytes | str) -> object:
+    """None unless it is a first line."""
+    try:
+        found = msgspec.json.decode(line)
+    except (msgspec.DecodeError, UnicodeError):
+        return None
+    return found.get("modelport_recording") if isinstance(found, dict) else None
+
+
+def read(text: str) -> Recorded:
+    """Raises ValueError, with the cause."""
+    try:
+        line = msgspec.json.decode(text, type=_Line)
+    except msgspec.DecodeError as error:
+        raise ValueError(str(error)) from None
+    headers = {name.lower(): value for name, value in line.headers.items()}
+    words = [line.method, line.path, *headers]
+    if not line.path.startswith("/") or not all(_is_word(word) for word in words):
+        raise ValueError("expected a path that begins with `/`, and no space in it or in a name")
+    if any(character in value for value in headers.values() for character in "\r\n\0"):
+        raise ValueError("a header has a line break")
+    if line.body is not None and line.body_base64 is not None:
+        raise ValueError("it has both `body` and `body_base64`; expected one")
+    if isinstance(line.body, dict | list):
+        body = msgspec.json.encode(line.body)
+        headers.setdefault("content-type", "application/json")
+    elif line.body is not None:
+        body = line.body.encode()
+    else:
+        try:
+            body = base64.b64decode(line.body_base64 or "", validate=True)
+        except (binascii.Error, ValueError):
+            raise ValueError("`body_base64` is not base64") from None
+    return Recorded(line.protocol, line.method.upper(), line.path, headers, body)
+
+
+def _is_word(text: str) -> bool:
+    return bool(text) and text.isprintable() and " " not in text

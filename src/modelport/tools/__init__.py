@@ -1,0 +1,1 @@
+"""The operator's tools. Each talks to servers as any client would."""

@@ -1,0 +1,96 @@
+"""The inputs of a v2 request: made up from a model's metadata, or read from a file."""
+
+import math
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from modelport.codecs import v2_request
+from modelport.codecs.v2_parameters import nowhere
+from modelport.core import conversions, media
+from modelport.core.errors import ServingError, SetupError, listing
+from modelport.core.messages import Request
+from modelport.core.screening import Rules
+from modelport.core.spec import ModelSpec, TensorSpec, fits
+from modelport.core.tensor import DTYPES, Shape, Tensor, float_to_bf16, from_array, pack_strings
+
+_KINDS = {".json": media.JSON, ".csv": media.CSV, ".npy": media.NPY}
+_RULES, _MOST_BYTES = Rules(256, 1, 2**32), 1 << 31
+_VARIANTS, _VARIANT_BYTES = 16, 16 << 20
+
+
+def spec_of(name: str, metadata: Mapping[str, Any]) -> ModelSpec:
+    """Shapes stay whole, with any dimension of rows."""
+    inputs = {}
+    for item in metadata.get("inputs") or ():
+        datatype = item.get("datatype") if item.get("datatype") in DTYPES else None
+        shape = tuple(map(int, item.get("shape") or ()))
+        is_open = datatype is None and shape == (-1,)
+        inputs[item["name"]] = TensorSpec(item["name"], datatype, None if is_open else shape)
+    return ModelSpec(name, 1, str(metadata.get("platform", "")), inputs or None, None)
+
+
+def make_up(spec: ModelSpec, shapes: Mapping[str, Shape]) -> list[Request]:
+    """Floats are random. Integers are ones, which fit any vocabulary and any mask."""
+    if unknown := [name for name in shapes if name not in (spec.inputs or ())]:
+        raise SetupError(f"--shape names {listing(unknown)}; it takes {listing(spec.inputs or ())}")
+    if not spec.inputs or any(
+        t.dims is None and t.name not in shapes for t in spec.inputs.values()
+    ):
+        raise SetupError("the model's metadata does not tell its inputs; pass --input or --shape")
+    chosen = [(t, _shape(t, shapes.get(t.name))) for t in spec.inputs.values()]
+    size = 8 * sum(math.prod(shape) for _, shape in chosen)
+    if size > _MOST_BYTES:
+        raise SetupError(f"the inputs would have {size // 8} elements; pass a smaller --shape")
+    random = np.random.default_rng(0)
+    return [
+        Request([_tensor(tensor, shape, random, number) for tensor, shape in chosen])
+        for number in range(max(1, min(_VARIANTS, _VARIANT_BYTES // max(size, 1))))
+    ]
+
+
+def read(path: Path, spec: ModelSpec) -> Request:
+    """A v2 request, a body as for /invocations, or the bytes of a model's one BYTES input."""
+    try:
+        data = path.read_bytes()
+    except OSError as error:
+        raise SetupError(f"{path} cannot be read: {error.strerror}") from None
+    kind, inputs = _KINDS.get(path.suffix.lower()), list((spec.inputs or {}).values())
+    try:
+        if kind == media.JSON and _is_v2(media.read_json(data)):
+            return v2_request.decode(data, None, spec, nowhere, _RULES, patient=True)[0]
+        only = inputs[0] if len(inputs) == 1 and inputs[0].datatype == "BYTES" else None
+        if only is not None and (kind is None or only.name == "body"):
+            tensor = Tensor(only.name, "BYTES", (1,) * len(only.dims or (1,)), pack_strings([data]))
+            return Request([tensor], parameters={"Content-Type": kind} if kind else None)
+        if kind is None:
+            raise ServingError("expected a .json, .csv or .npy file")
+        return conversions.to_request(data, media.parse(kind), spec, _RULES, _MOST_BYTES)
+    except ServingError as error:
+        raise SetupError(f"{path}: {error.message}") from None
+
+
+def _is_v2(value: Any) -> bool:
+    inputs = value.get("inputs") if isinstance(value, dict) else None
+    return isinstance(inputs, list) and any(isinstance(i, dict) and "datatype" in i for i in inputs)
+
+
+def _shape(tensor: TensorSpec, given: Shape | None) -> Shape:
+    if given is None:
+        return tuple(1 if size < 0 else size for size in tensor.dims or ())
+    if tensor.dims is not None and not fits(given, tensor.dims):
+        raise SetupError(f"--shape gives `{tensor.name}` {list(given)}; it is {list(tensor.dims)}")
+    return given
+
+
+def _tensor(tensor: TensorSpec, shape: Shape, random: np.random.Generator, number: int) -> Tensor:
+    datatype = tensor.datatype or "FP32"
+    if datatype == "BYTES":
+        return from_array(tensor.name, np.full(shape, f"This is sentence {number}.", object))
+    if datatype == "BF16":
+        return from_array(tensor.name, float_to_bf16(random.random(shape)))
+    dtype = DTYPES[datatype]
+    values = random.random(shape) if dtype.kind == "f" else np.ones(shape)
+    return from_array(tensor.name, values.astype(dtype))

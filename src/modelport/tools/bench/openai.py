@@ -1,0 +1,102 @@
+"""A model on any server of OpenAI's API."""
+
+import itertools
+import json
+import time
+from typing import Any
+
+from modelport.codecs.event_lines import EventReader
+from modelport.core.errors import SetupError
+from modelport.formats import documents
+from modelport.tools.bench.target import Answer, Target, Wishes
+from modelport.tools.clients import Http
+from modelport.tools.showing import plain
+
+_PATHS = {"messages": "/chat/completions", "prompt": "/completions", "input": "/embeddings"}
+_PROMPTS = [
+    f"Write a long story about {topic}."
+    for topic in ("a lighthouse", "a night train", "an orchard", "a lost key", "a river", "a clock")
+]
+_MAX_TOKENS = 128
+
+
+def target(client: Http, model: str, wishes: Wishes) -> Target:
+    bodies = _bodies(wishes)
+    path = next((path for key, path in _PATHS.items() if all(key in b for b in bodies)), None)
+    if path is None:
+        raise SetupError(f"{wishes.file} has none of `messages`, `prompt` and `input`")
+    streams = path != _PATHS["input"]
+    for body in bodies:
+        body["model"] = model
+        if streams:
+            body |= {"stream": True, "stream_options": {"include_usage": True}}
+            limit = "max_completion_tokens" if "max_completion_tokens" in body else "max_tokens"
+            body[limit] = wishes.max_tokens or body.get(limit) or _MAX_TOKENS
+    headers = {"content-type": "application/json"}
+    messages = itertools.cycle(
+        [client.message("POST", path, headers, json.dumps(body).encode()) for body in bodies]
+    )
+
+    async def ask() -> Answer:
+        stream = _Stream()
+        reply = await client.send(next(messages), stream.hear if streams else None)
+        if reply.status != 200:
+            return Answer(f"HTTP {reply.status}: {plain(reply.body)}")
+        return stream.answer() if streams else Answer()
+
+    return Target(f"OpenAI's {path}; {len(bodies)} prompt{'s' * (len(bodies) > 1)}", ask, streams)
+
+
+def _bodies(wishes: Wishes) -> list[dict[str, Any]]:
+    """A .json file is one request's body. Any other has a prompt on each line."""
+    prompts = _PROMPTS
+    if (path := wishes.file) is not None:
+        text = documents.text_of(path)
+        if path.suffix.lower() == ".json":
+            body = documents.parse_json(text, path)
+            return [body if isinstance(body, dict) else {}]
+        if not (prompts := [line.strip() for line in text.split("\n") if line.strip()]):
+            raise SetupError(f"{path} has no prompt")
+    return [{"messages": [{"role": "user", "content": prompt}]} for prompt in prompts]
+
+
+class _Stream:
+    def __init__(self) -> None:
+        self._reader = EventReader(_parse)
+        self._failure = ""
+        self._pieces = self._counted = 0
+        self._first = 0.0
+        self._finished = False
+
+    def hear(self, data: bytes) -> None:
+        try:
+            for event in self._reader.feed(data):
+                if isinstance(event, tuple):
+                    self._take(*event)
+        except (ValueError, AttributeError, TypeError):
+            self._failure = self._failure or "the stream has an event that is not OpenAI's"
+
+    def answer(self) -> Answer:
+        """Where the server counts no tokens, each piece is taken for one."""
+        if not self._finished:
+            return Answer(self._failure or "the stream ended before its `finish_reason`")
+        return Answer(self._failure, self._counted or self._pieces, self._first)
+
+    def _take(self, text: bytes, event: dict[str, Any]) -> None:
+        if event.get("error"):
+            self._failure = f"in the stream: {plain(text)}"
+        self._counted = int((event.get("usage") or {}).get("completion_tokens") or self._counted)
+        for choice in event.get("choices") or ():
+            delta = choice.get("delta") or {}
+            if choice.get("text") or any(value for key, value in delta.items() if key != "role"):
+                self._first = self._first or time.perf_counter()
+                self._pieces += 1
+            self._finished |= bool(choice.get("finish_reason"))
+
+
+def _parse(text: bytes) -> dict[str, Any] | None:
+    try:
+        value = json.loads(text)
+    except ValueError:
+        return None
+    return value if isinstance(value, dict) else None

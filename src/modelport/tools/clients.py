@@ -1,0 +1,153 @@
+"""A server at a URL, over HTTP or gRPC. There are as many connections as requests need."""
+
+import asyncio
+import ssl
+from collections.abc import Callable, Mapping
+from typing import NamedTuple
+from urllib.parse import SplitResult, quote, urlsplit
+
+from modelport.core.errors import SetupError, clip
+from modelport.transport.client import dialing
+from modelport.transport.client.grpc import GrpcConnection, Metadata, Outcome
+from modelport.transport.client.pool import Pools, Trip, reason
+
+Headers = Mapping[str, str]
+
+_PORTS = {"http": 80, "https": 443, "grpc": 8001, "grpcs": 443}
+_OUR_OWN = ("host", "content-length", "transfer-encoding", "connection", "te")
+
+
+class Reply(NamedTuple):
+    status: int
+    headers: dict[bytes, bytes]
+    body: bytes
+
+
+def parse_url(text: str) -> SplitResult:
+    """Raises SetupError. With no scheme it is HTTP."""
+    try:
+        url = urlsplit(text if "://" in text else f"http://{text}")
+        if url.username is not None:
+            raise SetupError("the URL has a user's name; send that with --header")
+        if url.scheme in _PORTS and url.hostname and url.port != 0 and text.isascii():
+            return url._replace(path=url.path.rstrip("/"))
+    except ValueError:
+        pass
+    raise SetupError(
+        f"`{clip(text)}` is no URL; expected http[s]://HOST:PORT or grpc[s]://HOST:PORT"
+    )
+
+
+def connect(url: SplitResult, headers: Headers, timeout: float) -> "Http | Grpc":
+    """The `headers` go with every request. `timeout` is for each read, or for a gRPC call."""
+    return (Grpc if url.scheme.startswith("grpc") else Http)(url, headers, timeout)
+
+
+class Http:
+    def __init__(self, url: SplitResult, headers: Headers, timeout: float) -> None:
+        self.url, self._headers, self._timeout = url, headers, timeout
+        self._pools = Pools()
+        self._pool = self._pools.to(dialing.origin_of(url))
+        self._pools.start()
+
+    def message(self, method: str, path: str, headers: Headers, body: bytes = b"") -> bytes:
+        fields = {k: v for k, v in {**headers, **self._headers}.items() if k not in _OUR_OWN}
+        fields |= {"host": self._headers.get("host", self.url.netloc)}
+        fields |= {"content-length": str(len(body))}
+        target = quote(self.url.path + path, safe="".join(map(chr, range(33, 127))))
+        lines = "".join(f"{name}: {value}\r\n" for name, value in fields.items())
+        return f"{method} {target} HTTP/1.1\r\n{lines}\r\n".encode(errors="replace") + body
+
+    async def send(self, message: bytes, heard: Callable[[bytes], None] | None = None) -> Reply:
+        """Raises ConnectionError. `heard` gets each piece of the body as it comes."""
+        trip = _Trip(message, self._timeout, heard)
+        self._pool.send(trip)
+        try:
+            return await trip.reply
+        except asyncio.CancelledError:
+            trip.cancel()
+            raise
+
+    def close(self) -> None:
+        self._pools.close()
+
+
+class _Trip(Trip):
+    __slots__ = ("_head", "_heard", "_pieces", "reply")
+
+    def __init__(
+        self, message: bytes, timeout: float, heard: Callable[[bytes], None] | None
+    ) -> None:
+        super().__init__(message, timeout)
+        self._heard = heard
+        self._pieces: list[bytes] = []
+        self.reply: asyncio.Future[Reply] = asyncio.get_running_loop().create_future()
+
+    def receive_head(self, status: int, headers: dict[bytes, bytes]) -> None:
+        self._head = status, headers
+
+    def receive(self, data: bytes) -> None:
+        self._pieces.append(data)
+        if self._heard is not None:
+            self._heard(data)
+
+    def finish(self) -> None:
+        if not self.reply.done():
+            self.reply.set_result(Reply(*self._head, b"".join(self._pieces)))
+
+    def fail(self, what: str, late: bool) -> None:
+        if not self.reply.done():
+            self.reply.set_exception(ConnectionError(what))
+
+
+class Grpc:
+    def __init__(self, url: SplitResult, headers: Headers, timeout: float) -> None:
+        self.url, self._headers, self._timeout = url, headers, timeout
+        tls = ssl.create_default_context() if url.scheme == "grpcs" else None
+        if tls is not None:
+            tls.set_alpn_protocols(["h2"])
+        self._origin = dialing.Origin(url.hostname or "", url.port or _PORTS[url.scheme], tls, None)
+        self._idle: list[GrpcConnection] = []
+
+    def head(self, method: str, headers: Headers) -> Metadata:
+        fields = {
+            ":method": "POST",
+            ":scheme": "https" if self._origin.tls else "http",
+            ":path": method,
+            ":authority": self._headers.get("host", self.url.netloc),
+            **{k: v for k, v in {**headers, **self._headers}.items() if k not in _OUR_OWN},
+            "content-type": "application/grpc",
+            "te": "trailers",
+        }
+        return tuple((k.encode(), v.encode(errors="replace")) for k, v in fields.items())
+
+    async def send(self, head: Metadata, message: bytes) -> Outcome:
+        """Raises ConnectionError."""
+        connection = None
+        try:
+            async with asyncio.timeout(self._timeout):
+                connection = await self._connection()
+                outcome = await connection.call(head, message)
+        except TimeoutError:
+            raise ConnectionError(f"did not answer in {self._timeout:g} s") from None
+        else:
+            self._idle.append(connection)
+            connection = None
+            return outcome
+        finally:
+            if connection is not None:
+                connection.close()
+
+    def close(self) -> None:
+        while self._idle:
+            self._idle.pop().close()
+
+    async def _connection(self) -> GrpcConnection:
+        while self._idle:
+            if (connection := self._idle.pop()).usable:
+                return connection
+            connection.close()
+        try:
+            return await dialing.connect(self._origin, GrpcConnection, self._timeout)
+        except (OSError, UnicodeError) as error:
+            raise ConnectionError(f"could not be reached: {reason(error)}") from None

@@ -1,0 +1,133 @@
+"""What an answer says, apart from how it is written: as JSON's values, and arrays."""
+
+import contextlib
+import csv
+import io
+import json
+import math
+from typing import Any
+
+import numpy as np
+
+from modelport.codecs import compression, grpc_schema
+from modelport.core import array_formats
+from modelport.core.errors import ServingError
+from modelport.core.tensor import DTYPES, Array, Tensor, bf16_to_float, check_size, to_array
+from modelport.tools.clients import Reply
+
+_UNREADABLE = (ServingError, ValueError, KeyError, TypeError, AttributeError, RecursionError)
+_MOST_BYTES = 1 << 31
+_V2 = "/inference.GRPCInferenceService/"
+
+
+def of_reply(reply: Reply) -> Any:
+    """What cannot be read stays bytes."""
+    body, kind = reply.body, reply.headers.get(b"content-type", b"").lower()
+    with contextlib.suppress(*_UNREADABLE, csv.Error):
+        encoding = reply.headers.get(b"content-encoding", b"")
+        body = compression.decompress(body, encoding, _MOST_BYTES, "")
+        size = kind.partition(b"json-header-size=")[2]
+        if size := reply.headers.get(b"inference-header-content-length", size):
+            return _v2(json.loads(body[: int(size)]), body[int(size) :])
+        if body.startswith(b"\x93NUMPY"):
+            return array_formats.read_npy(body)
+        if b"event-stream" in kind:
+            return _events(body)
+        if b"csv" in kind:
+            return [[_cell(cell) for cell in row] for row in csv.reader(io.StringIO(body.decode()))]
+        value = json.loads(body)
+        return _v2(value, b"") if _is_v2(value) else value
+    return body
+
+
+def of_messages(method: str, messages: list[bytes]) -> Any:
+    with contextlib.suppress(*_UNREADABLE):
+        if method == f"{_V2}ModelInfer":
+            return _response(_parse("inference.ModelInferResponse", *messages))
+        if method == f"{_V2}ModelStreamInfer":
+            parsed = [_parse("inference.ModelStreamInferResponse", each) for each in messages]
+            return ["an error" if p.error_message else _response(p.infer_response) for p in parsed]
+        if method.startswith("/org.pytorch.serve.grpc.inference."):
+            name = "org.pytorch.serve.grpc.inference.PredictionResponse"
+            return [of_reply(Reply(200, {}, _parse(name, each).prediction)) for each in messages]
+    return messages
+
+
+def _is_v2(value: Any) -> bool:
+    outputs = value.get("outputs") if isinstance(value, dict) else None
+    return isinstance(outputs, list) and all(isinstance(o, dict) and "shape" in o for o in outputs)
+
+
+def _v2(answer: dict[str, Any], binary: bytes) -> dict[str, Any]:
+    """Outputs go by their names, since servers give them in any order."""
+    outputs, at = {}, 0
+    for item in answer["outputs"]:
+        size = (item.get("parameters") or {}).get("binary_data_size")
+        if size is None:
+            data = _values(item["datatype"], item.get("data"))
+        else:
+            data, at = _raw(item["datatype"], item["shape"], binary[at : at + size]), at + size
+        outputs[item["name"]] = {"datatype": item["datatype"], "shape": item["shape"], "data": data}
+    return outputs
+
+
+def _response(message: Any) -> dict[str, Any]:
+    outputs, raw = {}, iter(message.raw_output_contents)
+    for item in message.outputs:
+        if (given := next(raw, None)) is not None:
+            data = _raw(item.datatype, item.shape, given)
+        else:
+            data = _values(item.datatype, [v for _, x in item.contents.ListFields() for v in x])
+        outputs[item.name] = {"datatype": item.datatype, "shape": list(item.shape), "data": data}
+    return outputs
+
+
+def _raw(datatype: str, shape: Any, data: bytes) -> Array:
+    tensor = Tensor("", datatype, (math.prod(shape),), data)
+    check_size(tensor)
+    return bf16_to_float(to_array(tensor)) if datatype == "BF16" else to_array(tensor)
+
+
+def _values(datatype: str, data: Any) -> Array:
+    """In its own type, since one server writes an FP32 as 0.1 and another as 0.10000000149."""
+    if datatype == "BYTES":
+        items = np.array(data, object).ravel().tolist()
+        return np.array([x.encode() if isinstance(x, str) else x for x in items], object)
+    with contextlib.suppress(OverflowError):
+        return np.array(data, np.float32 if datatype == "BF16" else DTYPES[datatype]).ravel()
+    return np.array(data, object).ravel()
+
+
+def _events(body: bytes) -> Any:
+    """Servers cut a text into different pieces, so OpenAI's are joined."""
+    lines = (line[5:].strip() for line in body.splitlines() if line.startswith(b"data:"))
+    events = [json.loads(line) for line in lines if line != b"[DONE]"]
+    if not any(isinstance(event, dict) and "choices" in event for event in events):
+        return events
+    choices: dict[str, dict[str, Any]] = {}
+    for choice in (choice for event in events for choice in event.get("choices") or ()):
+        whole, delta = (
+            choices.setdefault(str(choice.get("index", 0)), {}),
+            choice.get("delta") or {},
+        )
+        functions = [call.get("function") or {} for call in delta.get("tool_calls") or ()]
+        pieces = {
+            "text": choice.get("text") or delta.get("content"),
+            "tool_calls": "".join(
+                (f.get("name") or "") + f.get("arguments", "") for f in functions
+            ),
+            "finish_reason": choice.get("finish_reason"),
+        }
+        whole |= {key: whole.get(key, "") + (piece or "") for key, piece in pieces.items()}
+    return {"choices": choices, "failed": any(event.get("error") for event in events)}
+
+
+def _cell(text: str) -> object:
+    for kind in (int, float):
+        with contextlib.suppress(ValueError):
+            return kind(text)
+    return text
+
+
+def _parse(name: str, data: bytes) -> Any:
+    return grpc_schema.parse(grpc_schema.message_class(name), data)

@@ -1,0 +1,45 @@
+"""Text for a terminal, and reports in files."""
+
+import os
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+from modelport.core.errors import SetupError, clip
+
+
+def plain(text: str | bytes, limit: int = 300) -> str:
+    """Another's text on one line, with nothing that a terminal would act on."""
+    text = text[: 4 * limit].decode(errors="replace") if isinstance(text, bytes) else text
+    words = clip(" ".join(text.split()), limit)
+    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in words)
+
+
+def figure(value: float | None) -> str:
+    if value is None:
+        return "-"
+    return f"{value:,.0f}" if value >= 100 or not value else f"{value:#.3g}".rstrip(".")
+
+
+def row(cells: Sequence[str], headings: Sequence[str]) -> str:
+    """Rows are printed as they come, so the headings alone set the widths."""
+    return "  ".join(c.rjust(max(len(h), 7)) for c, h in zip(cells, headings, strict=True))
+
+
+def check_writable(name: str | None, flag: str) -> None:
+    """Before the work, so that its result is not lost."""
+    if name not in (None, "-"):
+        path = Path(str(name))
+        if path.is_dir() or not os.access(path if path.exists() else path.parent, os.W_OK):
+            raise SetupError(f"{flag}: {name} cannot be written")
+
+
+def write(name: str, text: str) -> None:
+    """`-` is standard output."""
+    try:
+        if name == "-":
+            sys.stdout.write(text)
+        else:
+            Path(name).write_text(text, "utf-8", "backslashreplace")
+    except OSError as error:
+        raise SetupError(f"{name} cannot be written: {error.strerror}") from None

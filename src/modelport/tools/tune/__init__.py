@@ -1,0 +1,1 @@
+"""`modelport tune`: find the settings at which a model serves best."""

@@ -1,0 +1,126 @@
+"""Serve a model with one choice of settings, and find what it carries within a latency."""
+
+import asyncio
+import contextlib
+import math
+import os
+import re
+import sys
+import tempfile
+from collections.abc import AsyncIterator, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+from urllib.parse import SplitResult, quote
+
+from modelport.core.errors import SetupError, listing
+from modelport.tools import clients
+from modelport.tools.bench import load, sweep, v2
+from modelport.tools.bench.load import Level
+from modelport.tools.bench.target import Target, Wishes
+
+_PORTS = ("--http-address=127.0.0.1", "--http-port=0", "--allow-grpc=off", "--allow-metrics=off")
+_PATIENCE = 600
+_MOST_CALLERS = 512
+
+
+class Choice(NamedTuple):
+    instances: int
+    threads: int
+    batch: int | None  # None where the model's requests are not merged
+
+    def flags(self) -> list[str]:
+        flags = ["--instances", str(self.instances), "--threads", str(self.threads)]
+        return flags + (["--max-batch-size", str(self.batch)] if self.batch else [])
+
+
+class Result(NamedTuple):
+    choice: Choice
+    level: Level | None  # its best within the latency, or else that of one caller
+    meets: bool
+    failure: str = ""
+
+
+@dataclass(frozen=True)
+class Subject:
+    path: str
+    model: str | None
+    flags: Sequence[str]  # for every server
+    wishes: Wishes
+    p99_ms: float | None
+    seconds: float
+
+    async def describe(self) -> tuple[str, dict[str, Any]]:
+        """The model's name and its config, as it is served with no tuning."""
+        async with self._serving([]) as url:
+            with contextlib.closing(clients.Http(url, {}, _PATIENCE)) as client:
+                rows = (await v2.get(client, "/v2/models/stats"))["model_stats"]
+                names = sorted({row["name"] for row in rows})
+                if self.model not in names and (self.model or len(names) != 1):
+                    raise SetupError(f"{self.path} has {listing(names)}; name one with --model")
+                name = self.model or names[0]
+                config = await v2.get(client, f"/v2/models/{quote(name)}/config")
+            async with sweep.reach(url, name, self.wishes, {}, _PATIENCE):
+                return name, config
+
+    async def attempt(self, name: str, choice: Choice) -> Result:
+        try:
+            async with (
+                self._serving(choice.flags()) as url,
+                sweep.reach(url, name, self.wishes, {}, _PATIENCE) as target,
+            ):
+                return await self._climb(target, choice)
+        except SetupError as error:
+            return Result(choice, None, False, str(error))
+
+    async def _climb(self, target: Target, choice: Choice) -> Result:
+        """Double the callers while the latency holds, and then try once between the last two."""
+
+        async def measure(callers: int) -> Level:
+            async with sweep.progress(f"{callers} at once", 1.25 * self.seconds):
+                await load.closed_loop(target, callers, self.seconds / 4)
+                return await load.closed_loop(target, callers, self.seconds)
+
+        # Fewer callers cannot keep every instance busy, and more only lengthen the queue.
+        callers, enough = choice.instances, 2 * choice.instances * (choice.batch or 1)
+        tried = [await measure(callers)]
+        while self._holds(tried[-1]) and callers < min(enough, _MOST_CALLERS):
+            callers *= 2 if enough < 32 or callers >= 16 else 4
+            tried.append(await measure(callers))
+        if not self._holds(tried[-1]) and callers > 1:
+            before = (tried[-2].concurrency or 0) if len(tried) > 1 else 0
+            if (between := (before + callers) // 2 if before else 1) > before:
+                tried.append(await measure(between))
+        if holding := list(filter(self._holds, tried)):
+            return Result(choice, max(holding, key=lambda level: level.rate), True)
+        return Result(choice, tried[-1], False, next(iter(tried[-1].errors), ""))
+
+    def _holds(self, level: Level) -> bool:
+        return not level.errors and (level.latency_ms or {})["p99"] <= (self.p99_ms or math.inf)
+
+    @contextlib.asynccontextmanager
+    async def _serving(self, flags: Sequence[str]) -> AsyncIterator[SplitResult]:
+        command = [sys.executable, "-P", "-m", "modelport", "serve", *self.flags, *_PORTS, *flags]
+        variables = {k: v for k, v in os.environ.items() if not k.startswith("MODELPORT_API_KEYS")}
+        with tempfile.TemporaryFile() as log:
+            process = await asyncio.create_subprocess_exec(
+                *command,
+                *("--exit-timeout-secs=1", "--", self.path),
+                stdin=asyncio.subprocess.DEVNULL,
+                stdout=log,
+                stderr=log,
+                env=variables,
+            )
+            try:
+                while not (found := re.search(r"serving on (http://\S+)\s", text := _read(log))):
+                    if process.returncode is not None:
+                        raise SetupError(f"the server did not start:\n{text[-2000:].strip()}")
+                    await asyncio.sleep(0.05)
+                yield clients.parse_url(found[1])
+            finally:
+                with contextlib.suppress(ProcessLookupError):
+                    process.terminate()
+                await process.wait()
+
+
+def _read(log: Any) -> str:
+    return os.pread(log.fileno(), os.fstat(log.fileno()).st_size, 0).decode(errors="replace")

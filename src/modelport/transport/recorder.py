@@ -1,0 +1,80 @@
+"""Write the inference requests that a server lets in to a file, for `modelport replay`."""
+
+import os
+import re
+import time
+from collections.abc import Iterable, Mapping
+from typing import Literal
+
+from modelport.codecs import recording
+from modelport.codecs.recording import Recorded
+from modelport.core.errors import SetupError
+from modelport.transport.exchange import Head
+from modelport.transport.sink import Sink
+
+# What belongs to one connection, and what may be a secret.
+_LEFT_OUT = re.compile(
+    rb":.*|host|connection|keep-alive|te|upgrade|expect|http2-settings|transfer-encoding"
+    rb"|content-length|grpc-.*|x-amz-.*|triton-grpc-protocol-.*"
+    rb"|.*(authorization|cookie|token|secret|key|passw).*"
+)
+_MOST_WAITING = 256 << 20
+
+
+class Recorder:
+    """Making one may raise SetupError. A recording that is there already grows."""
+
+    def __init__(self, path: str, secret_headers: Iterable[str]) -> None:
+        self._secret = {name.lower().encode() for name in secret_headers}
+        try:
+            self._file = os.open(path, os.O_RDWR | os.O_APPEND | os.O_CREAT, 0o600)
+            if not (size := os.fstat(self._file).st_size):
+                self._append(recording.FIRST_LINE)
+            elif recording.version_of(self._first_line()) != recording.VERSION:
+                os.close(self._file)
+                raise SetupError(f"--record: {path} is there, and is no recording; name a new file")
+            elif os.pread(self._file, 1, size - 1) != b"\n":
+                self._append(b"\n")
+        except OSError as error:
+            raise SetupError(f"--record: {path} cannot be written: {error.strerror}") from None
+        self._sink = Sink(path, self._append, _MOST_WAITING)
+
+    def note_request(self, head: Head, body: bytes) -> None:
+        self._note("http", head.method, head.target, head.headers, body)
+
+    def note_message(self, headers: Mapping[bytes, bytes], message: bytes) -> None:
+        self._note("grpc", b"POST", headers[b":path"], headers, message)
+
+    def close(self) -> None:
+        if self._sink.close():
+            os.close(self._file)
+
+    def _note(
+        self,
+        protocol: Literal["http", "grpc"],
+        method: bytes,
+        path: bytes,
+        headers: Mapping[bytes, bytes],
+        body: bytes,
+    ) -> None:
+        kept = {
+            name.decode(errors="replace"): value.decode(errors="replace")
+            for name, value in headers.items()
+            if name not in self._secret and not _LEFT_OUT.fullmatch(name)
+        }
+        request = Recorded(protocol, method.decode(), path.decode(errors="replace"), kept, body)
+        self._sink.write(recording.write(request, time.time()))
+
+    def _first_line(self) -> bytes:
+        return os.pread(self._file, 256, 0).partition(b"\n")[0]
+
+    def _append(self, data: bytes) -> None:
+        """A line that a full disk cuts short is taken back."""
+        size = os.fstat(self._file).st_size
+        try:
+            while data:
+                data = data[os.write(self._file, data) :]
+        except OSError:
+            if os.fstat(self._file).st_size > size:
+                os.ftruncate(self._file, size)
+            raise
