@@ -1,19 +1,26 @@
 PYTHON ?= $(shell command -v python3 || echo python)
 BIN := .venv/bin
-INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check --no-compile -c constraints.txt
+INSTALL := MODELPORT_COMPILED=0 $(BIN)/python -m pip install --quiet --disable-pip-version-check --no-compile -c constraints.txt
 # Compiling all of torch and the like takes minutes, so a module is compiled when it is first used.
 unexport PYTHONDONTWRITEBYTECODE
 COMPILE := $(BIN)/python -m compileall -q src
 
-.PHONY: serve test lint bench bench-on-demand bench-torchserve bench-gateway bench-language
+.PHONY: serve compile test test-source lint bench bench-on-demand bench-torchserve bench-gateway bench-language
 .PHONY: bench-training bench-overload bench-sizes soak fuzz schema constraints
 
 # Serve the example repository. ARGS passes flags: make serve ARGS="--http-port 9000"
 serve: .venv/.serve
 	@exec $(BIN)/modelport serve --model-repository examples/models $(ARGS)
 
-test: .venv/.dev .venv/.kserve
+# The hot path, with mypyc. It does nothing if those sources have not changed.
+compile: .venv/.dev
+	$(BIN)/python hatch_build.py
+
+test: compile .venv/.kserve
 	$(BIN)/pytest -n 2 --dist loadfile $(ARGS)
+
+test-source: .venv/.dev .venv/.kserve
+	MODELPORT_COMPILED=0 $(BIN)/pytest -n 2 --dist loadfile $(ARGS)
 
 lint: .venv/.dev
 	$(BIN)/ruff check .
@@ -21,38 +28,38 @@ lint: .venv/.dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-bench: .venv/.dev
+bench: compile
 	$(BIN)/python benchmarks/run.py $(ARGS)
 
-bench-on-demand: .venv/.dev
+bench-on-demand: compile
 	$(BIN)/python benchmarks/on_demand.py $(ARGS)
 
-bench-torchserve: .venv/.dev
+bench-torchserve: compile
 	$(BIN)/python benchmarks/torchserve.py $(ARGS)
 
 # In a network namespace that has only loopback.
-bench-gateway: .venv/.dev
+bench-gateway: compile
 	unshare -rn sh -c 'ip link set lo up && exec "$$@"' sh $(BIN)/python benchmarks/gateway.py $(ARGS)
 
-bench-language: .venv/.dev
+bench-language: compile
 	$(BIN)/python benchmarks/language.py $(ARGS)
 
-bench-training: .venv/.dev
+bench-training: compile
 	$(BIN)/python benchmarks/training.py
 
-bench-overload: .venv/.dev
+bench-overload: compile
 	$(BIN)/python benchmarks/overload.py $(ARGS)
 
-bench-sizes: .venv/.dev
+bench-sizes: compile
 	$(BIN)/python benchmarks/sizes.py $(ARGS)
 
-soak: .venv/.dev
+soak: compile
 	$(BIN)/python benchmarks/soak.py $(ARGS)
 
 # atheris has no wheel for some machines, so it is no part of `dev`.
 fuzz: .venv/.dev
 	$(INSTALL) --upgrade --target .venv/atheris atheris==3.0.0
-	PYTHONPATH=.venv/atheris $(BIN)/python fuzz/run.py $(ARGS)
+	MODELPORT_COMPILED=0 PYTHONPATH=.venv/atheris $(BIN)/python fuzz/run.py $(ARGS)
 
 schema: .venv/.dev
 	$(BIN)/python -m grpc_tools.protoc -I src/modelport/formats \

@@ -15,6 +15,7 @@ for name in [
     if name.startswith(
         ("AWS_", "MODELPORT_", "SAGEMAKER_", "CA_REPOSITORY_", "ENV_", "OPENAI_", "LITELLM_", "SM_")
     )
+    and name != "MODELPORT_COMPILED"
 ]:
     del os.environ[name]
 os.environ |= {

@@ -8,6 +8,8 @@ file too, and the command's `--help` should not wait for the engine.
 import importlib
 from typing import TYPE_CHECKING
 
+from modelport import compiled as _compiled_form
+
 if TYPE_CHECKING:
     from modelport.app.errors import (
         AlreadyExistsError,
@@ -23,6 +25,8 @@ if TYPE_CHECKING:
     from modelport.app.requests import Stream
     from modelport.app.server import Server
     from modelport.app.values import BatchProperties, InstanceKind, Result, TransactionProperties
+
+_IS_COMPILED = _compiled_form.install()
 
 __version__ = "0.1.0"
 __all__ = [

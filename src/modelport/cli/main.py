@@ -23,7 +23,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
         prog="modelport",
         description="One model server for the models and clients that you already have.",
     )
-    parser.add_argument("--version", action="version", version=f"modelport {modelport.__version__}")
+    version = f"modelport {modelport.__version__}" + " (compiled)" * modelport._IS_COMPILED
+    parser.add_argument("--version", action="version", version=version)
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
     for command in (serve, torchserve, kserve, sagemaker, gateway, train, bench, tune, replay):
         command.add_command(commands.add_parser)

@@ -6,7 +6,7 @@ from functools import partial
 from typing import TYPE_CHECKING
 
 from modelport.app import output, settings
-from modelport.cli import serve_flags, triton_flags
+from modelport.cli import serve_flags, starting, triton_flags
 from modelport.core.errors import SetupError
 
 if TYPE_CHECKING:
@@ -59,14 +59,26 @@ def start(
     given: argparse.Namespace, container: "Endpoint | None", on_ready: Callable[[], None]
 ) -> int:
     """See `Node` for the `container`."""
+    from modelport.engine import machine
+
+    threads = given.threads or max(1, machine.cores() // (given.instances or 1))
+    with starting.head_start("modelport.app.node", "modelport.worker.loop", threads):
+        return _serve(given, container, on_ready)
+
+
+def _serve(
+    given: argparse.Namespace, container: "Endpoint | None", on_ready: Callable[[], None]
+) -> int:
     # Imported here, so that `--help` does not wait for numpy.
     import uvloop
 
     from modelport.app import foreground, logs
     from modelport.app.node import Node
+    from modelport.engine import spawning
     from modelport.protocols.v2.log_settings import LogSettings
 
     def ready() -> None:
+        spawning.dismiss()
         triton_flags.warn(given)
         on_ready()
 

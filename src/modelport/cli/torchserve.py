@@ -2,11 +2,9 @@
 
 import argparse
 import contextlib
-import gc
-import importlib
 import logging
 import os
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -14,7 +12,7 @@ from typing import TYPE_CHECKING
 import modelport
 from modelport.app import output, settings
 from modelport.app.settings import Network, Settings
-from modelport.cli import serve_flags
+from modelport.cli import serve_flags, starting
 from modelport.core.errors import SetupError
 
 if TYPE_CHECKING:
@@ -128,17 +126,13 @@ def _run(given: argparse.Namespace) -> int:
     return daemon.run(partial(_start, given), given.foreground)
 
 
-@contextlib.contextmanager
-def head_start() -> Iterator[None]:
-    """For a worker of one thread, as each is when a model has TorchServe's one on every core."""
-    from modelport.engine import spawning
-
-    with spawning.head_start("modelport.runtimes.torchserve.runtime", threads=1):
-        gc.disable()  # imports make no garbage, and collections take a tenth of their time
-        importlib.import_module("modelport.app.torchserve.station")
-        gc.freeze()
-        gc.enable()
-        yield
+# For a worker of one thread, as each is when a model has TorchServe's one on every core.
+head_start = partial(
+    starting.head_start,
+    "modelport.app.torchserve.station",
+    "modelport.runtimes.torchserve.runtime",
+    threads=1,
+)
 
 
 @output.relayed()

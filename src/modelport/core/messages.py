@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Union
+from typing import Any, Union
 
 from modelport.core.errors import ServingError
 from modelport.core.tensor import Tensor
@@ -34,6 +34,10 @@ class Request:
         self.key = key
         self.deadline = 0
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """For `protocols.aside`, which has it before it has a key or a deadline."""
+        return Request, (self.inputs, self.id, self.parameters, self.outputs)
+
     def number(self, name: str) -> int:
         """A parameter that steers a queue; 0 if there is none. A header of that name is text."""
         value = (self.parameters or {}).get(name, 0)
@@ -55,9 +59,13 @@ class Response:
         parameters: Parameters | None = None,
         error: ServingError | None = None,
         final: bool = True,
+        version: int | None = None,
     ) -> None:
         self.outputs = outputs
         self.parameters = parameters
         self.error = error
         self.final = final
-        self.version: int | None = None
+        self.version = version
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Response, (self.outputs, self.parameters, self.error, self.final, self.version)

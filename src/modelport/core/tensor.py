@@ -48,6 +48,9 @@ class Tensor:
         self.shape = shape
         self.data = data
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Tensor, (self.name, self.datatype, self.shape, self.data)
+
 
 def check_elements(name: str, shape: Shape, most: int) -> None:
     """A size of 0 counts as 1, since a model may size its work by the other dimensions."""

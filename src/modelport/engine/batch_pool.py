@@ -1,6 +1,7 @@
 """The pool of a model whose requests are independent: one queue feeds every instance."""
 
 import logging
+from collections.abc import Collection
 from time import monotonic_ns
 
 from modelport.core.errors import Code, ServingError
@@ -79,6 +80,9 @@ class BatchPool(Pool):
             self._dispatch_at(queue.next_expiry)
         elif full and self._sends_ahead and not self._planned:
             self._dispatch_soon()
+
+    def _queued(self) -> tuple[Collection[Job], int]:
+        return self._queue.jobs, self._queue.bytes
 
     def _dequeue(self, job: Job) -> None:
         if job in self._queue.reserved:

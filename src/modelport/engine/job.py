@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import Callable, Hashable
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Protocol
 
 from modelport.core.messages import Request, Response
 
@@ -12,6 +12,14 @@ if TYPE_CHECKING:
     from modelport.engine.sequences import Step
 
 Deliver = Callable[[Response], None]
+
+
+class Ticket(Protocol):
+    """All that a dialect uses of a job."""
+
+    def cancel(self) -> None: ...
+
+    def acknowledge(self, count: int = 1) -> None: ...
 
 
 class Job:

@@ -15,7 +15,7 @@ from modelport.core.messages import Request, Response
 from modelport.core.spec import ModelSpec
 from modelport.engine import deadlines
 from modelport.engine.cache import Cache
-from modelport.engine.job import Deliver, Job
+from modelport.engine.job import Deliver, Job, Ticket
 from modelport.engine.limits import Limits
 from modelport.engine.stats import Stats
 from modelport.engine.tracing import Tracer
@@ -40,7 +40,7 @@ class Target(Protocol):
 
     spec: ModelSpec
 
-    def submit(self, request: Request, deliver: Deliver) -> Job: ...
+    def submit(self, request: Request, deliver: Deliver) -> Ticket: ...
 
 
 class Model(ABC):

@@ -5,7 +5,6 @@ import time
 from abc import abstractmethod
 from collections.abc import Callable, Collection, Iterable
 from time import monotonic_ns
-from typing import Protocol
 
 from modelport.core.errors import Code, ServingError
 from modelport.core.line import Line
@@ -17,23 +16,15 @@ from modelport.engine.model import Model, Shared
 from modelport.engine.stats import Compute, Stats
 
 
-class Queue(Protocol):
-    bytes: int
-
-    @property
-    def jobs(self) -> Collection[Job]: ...
-
-
 class Pool(Model):
     """A subclass brings the queue, and says what runs next."""
 
-    _queue: Queue
-    _learn: Callable[[int, int, int], None] | None = None  # see `Costs.learn`
     pinned = False  # whether requests belong to one instance, so that no other can stand in
 
     def __init__(self, spec: ModelSpec, shared: Shared, size: int, ordered: bool) -> None:
         super().__init__(spec, shared)
         self.pools = (self,)
+        self._learn: Callable[[int, int, int], None] | None = None  # see `Costs.learn`
         self.size = size  # how many instances it should have
         self.instances: list[Instance] = []
         self.down_since = 0.0
@@ -47,8 +38,10 @@ class Pool(Model):
         self._hurry = False
 
     def stats(self) -> Stats:
-        self.counts.pending, self.counts.pending_bytes = len(self._queue.jobs), self._queue.bytes
-        self.counts.pending += sum(len(instance.ahead or ()) for instance in self.instances)
+        jobs, self.counts.pending_bytes = self._queued()
+        self.counts.pending = len(jobs) + sum(
+            len(instance.ahead or ()) for instance in self.instances
+        )
         return self.counts
 
     def hurry(self, for_good: bool) -> None:
@@ -161,6 +154,10 @@ class Pool(Model):
         """Give each idle instance a batch, if there is one. It resets `_planned`."""
 
     @abstractmethod
+    def _queued(self) -> tuple[Collection[Job], int]:
+        """With their bytes."""
+
+    @abstractmethod
     def _dequeue(self, job: Job) -> None: ...
 
     @abstractmethod
@@ -186,7 +183,7 @@ class Pool(Model):
             self._loop.call_soon(self._line.leave, job)
 
     def _open_jobs(self) -> Iterable[Job]:
-        yield from self._queue.jobs
+        yield from self._queued()[0]
         yield from self._dying
         for instance in self.instances:
             yield from instance.held.values()

@@ -1,5 +1,6 @@
 """The pool of a stateful model: all of a sequence's steps run on one instance, in order."""
 
+from collections.abc import Collection
 from functools import partial
 from time import monotonic_ns
 
@@ -103,6 +104,9 @@ class SequencePool(Pool):
         if request.outputs:
             request.outputs = tuple(dict.fromkeys([*request.outputs, *self._rules.states]))
         self._dispatch_soon()
+
+    def _queued(self) -> tuple[Collection[Job], int]:
+        return self._queue.jobs, self._queue.bytes
 
     def _dequeue(self, job: Job) -> None:
         self._break_off(job)

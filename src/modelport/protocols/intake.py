@@ -11,7 +11,7 @@ from modelport.core import conversions, media, screening
 from modelport.core.errors import ServingError
 from modelport.core.messages import Request, Response
 from modelport.core.spec import ModelSpec
-from modelport.engine.job import Deliver, Job
+from modelport.engine.job import Deliver, Ticket
 from modelport.engine.model import Target
 from modelport.protocols.v2.forwarding import forward
 from modelport.protocols.v2.service import Service
@@ -25,7 +25,7 @@ _MUCH_TEXT = 128 << 10  # bytes that take some 10 ms to read or write, a value a
 _MUCH_TO_SCREEN = 4 << 20
 
 
-def send(exchange: Exchange, model: Target, request: Request, deliver: Deliver) -> Job:
+def send(exchange: Exchange, model: Target, request: Request, deliver: Deliver) -> Ticket:
     """The exchange lets go of its body, so a queued request is held only once."""
     if deadline := exchange.deadline:
         if deadline == NOT_A_TIME:

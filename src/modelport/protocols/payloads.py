@@ -7,7 +7,7 @@ from functools import lru_cache
 from modelport.core import payload
 from modelport.core.messages import Parameters, Request, Response
 from modelport.core.spec import ModelSpec
-from modelport.engine.job import Job
+from modelport.engine.job import Ticket
 from modelport.engine.model import Target
 from modelport.protocols.intake import send
 from modelport.transport.exchange import Exchange, Head, header_lines
@@ -54,7 +54,7 @@ class _Answer:
 
     __slots__ = ("_begun", "_exchange", "_kind", "job")
 
-    job: Job
+    job: Ticket
 
     def __init__(self, exchange: Exchange, kind: bytes) -> None:
         self._exchange = exchange

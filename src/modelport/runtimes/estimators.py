@@ -16,7 +16,8 @@ from modelport.core.contract import Host, Launch
 from modelport.core.errors import ServingError, SetupError
 from modelport.core.spec import Signature, TensorSpec
 from modelport.core.tensor import Array, datatype_of
-from modelport.runtimes.arrays import ArrayRuntime, Arrays, decode_text
+from modelport.runtimes.arrays import ArrayRuntime, decode_text
+from modelport.runtimes.batches import Arrays
 from modelport.runtimes.independence import rows_independent
 from modelport.runtimes.support import feature_names, reading
 from modelport.runtimes.trees import INPUT, feature_matrix, xgboost_traits

@@ -8,7 +8,8 @@ import numpy as np
 
 from modelport.core.spec import TensorSpec
 from modelport.core.tensor import BF16, DTYPES, Array, bf16_to_float, float_to_bf16
-from modelport.runtimes.arrays import ArrayRuntime, Arrays
+from modelport.runtimes.arrays import ArrayRuntime
+from modelport.runtimes.batches import Arrays
 
 _FREE_SIZES = (8, 224)  # tried in turn for dimensions that the model leaves free
 _MOST_ELEMENTS = 1 << 22

@@ -18,7 +18,8 @@ from modelport.core.contract import Host, Launch
 from modelport.core.errors import ServingError, SetupError
 from modelport.core.spec import ModelSpec, Signature, TensorSpec
 from modelport.core.tensor import BF16, Array
-from modelport.runtimes.arrays import ArrayRuntime, Arrays, decode_text
+from modelport.runtimes.arrays import ArrayRuntime, decode_text
+from modelport.runtimes.batches import Arrays
 from modelport.runtimes.independence import rows_independent
 from modelport.runtimes.support import Options, on_gpu, reading
 

@@ -16,7 +16,7 @@ from modelport.core.messages import Request, Response
 from modelport.core.spec import ModelSpec, Signature
 from modelport.core.tensor import DTYPES
 from modelport.runtimes import plain_types, user_code
-from modelport.runtimes.arrays import Arrays, join, split
+from modelport.runtimes.batches import Arrays, join, split
 from modelport.runtimes.plain_types import Slot
 
 

@@ -13,7 +13,8 @@ from modelport.core.contract import Host, Launch
 from modelport.core.errors import Code, ServingError, SetupError, listing
 from modelport.core.spec import ModelSpec
 from modelport.core.tensor import BF16, DATATYPES, Array
-from modelport.runtimes.arrays import ArrayRuntime, Arrays, decode_text
+from modelport.runtimes.arrays import ArrayRuntime, decode_text
+from modelport.runtimes.batches import Arrays
 from modelport.runtimes.support import Options, on_gpu
 
 _NUMBERED = re.compile(r".*__(\d+)")

@@ -12,7 +12,7 @@ from modelport.core.contract import Host, Launch
 from modelport.core.errors import ServingError
 from modelport.core.spec import ModelSpec, Signature, TensorSpec
 from modelport.runtimes import torch_base
-from modelport.runtimes.arrays import Arrays
+from modelport.runtimes.batches import Arrays
 from modelport.runtimes.independence import rows_independent
 from modelport.runtimes.support import reading
 

@@ -16,7 +16,7 @@ from modelport.core.contract import Host, Launch
 from modelport.core.spec import ModelSpec, Signature, TensorSpec
 from modelport.core.tensor import DTYPES, datatype_of
 from modelport.runtimes import torch_base
-from modelport.runtimes.arrays import Arrays
+from modelport.runtimes.batches import Arrays
 from modelport.runtimes.independence import rows_independent
 from modelport.runtimes.support import reading
 

@@ -16,7 +16,8 @@ from modelport.core.errors import SetupError
 from modelport.core.spec import ModelSpec, Signature, TensorSpec
 from modelport.core.tensor import Array, datatype_of
 from modelport.runtimes import xgboost_legacy
-from modelport.runtimes.arrays import ArrayRuntime, Arrays
+from modelport.runtimes.arrays import ArrayRuntime
+from modelport.runtimes.batches import Arrays
 from modelport.runtimes.support import Options, feature_names, reading
 
 INPUT = "input"

@@ -11,6 +11,7 @@ from collections import deque
 from collections.abc import Sequence
 from typing import Any
 
+from modelport import compiled
 from modelport.core import frames
 from modelport.core.claims import Claims
 from modelport.core.errors import Code, ServingError, summary
@@ -20,7 +21,7 @@ from modelport.core.shaping import Shaping
 from modelport.core.tensor import Buffer
 from modelport.worker.channel import Channel
 
-_PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
+_OURS = (compiled.HERE + os.sep, "modelport/", "<frozen import")  # the second is a compiled frame
 _BATCHES = (Tag.BATCH, Tag.NEXT)
 
 
@@ -228,7 +229,7 @@ class WorkerHost:
 def format_traceback(error: BaseException) -> str:
     """The traceback from the first frame that is not ours."""
     frame = error.__traceback__
-    while frame and frame.tb_frame.f_code.co_filename.startswith((_PACKAGE, "<frozen import")):
+    while frame and frame.tb_frame.f_code.co_filename.startswith(_OURS):
         frame = frame.tb_next
     lines = traceback.format_exception(type(error), error, frame or error.__traceback__)
     return "".join(lines).rstrip()

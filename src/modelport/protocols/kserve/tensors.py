@@ -11,7 +11,7 @@ from modelport.core.errors import Code, ServingError, clip
 from modelport.core.messages import Request, Response
 from modelport.core.spec import ModelSpec
 from modelport.core.tensor import DTYPES, Tensor, unpack_strings
-from modelport.engine.job import Deliver, Job
+from modelport.engine.job import Deliver, Ticket
 from modelport.engine.model import Target
 from modelport.protocols.lookup import Lookup
 
@@ -24,7 +24,7 @@ class _AsJson:
         self._model = model
         self._text = text
 
-    def submit(self, request: Request, deliver: Deliver) -> Job:
+    def submit(self, request: Request, deliver: Deliver) -> Ticket:
         inputs = b",".join(map(self._input, request.inputs))
         about = json.dumps({"id": request.id, "parameters": request.parameters or {}})
         body = b'%b,"inputs":[%b]}' % (about[:-1].encode(), inputs)

@@ -10,7 +10,7 @@ from modelport.core.errors import NotYetError, ServingError
 from modelport.core.forms import Part
 from modelport.core.messages import Parameters, Request, Response
 from modelport.core.spec import ModelSpec
-from modelport.engine.job import Job
+from modelport.engine.job import Ticket
 from modelport.formats.torchserve.errors import NamedError
 from modelport.protocols import payloads
 from modelport.protocols.intake import Intake
@@ -18,7 +18,8 @@ from modelport.protocols.lookup import Lookup
 from modelport.protocols.torchserve import front, inference, predict
 from modelport.transport.access import Area
 from modelport.transport.failures import public
-from modelport.transport.grpc.call import Call, Conversation
+from modelport.transport.grpc.call import Call
+from modelport.transport.grpc.conversation import Conversation
 from modelport.transport.grpc.methods import Methods
 from modelport.transport.grpc.status import StatusError
 
@@ -89,7 +90,7 @@ class _Answer:
         request = _request(intake, message, model.spec, live)
         request.deadline = call.deadline
         self._sequence = (request.parameters or {}).get("sequence_id")
-        self.job: Job = model.submit(request, self._deliver)
+        self.job: Ticket = model.submit(request, self._deliver)
 
     def _deliver(self, response: Response) -> None:
         try:

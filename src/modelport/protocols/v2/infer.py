@@ -1,5 +1,6 @@
 """POST /v2/models/NAME/infer."""
 
+from collections.abc import Callable
 from functools import partial
 
 from modelport.codecs import compression, v2_request, v2_response
@@ -20,13 +21,13 @@ class Infer:
     """It answers from a callback: a task for each request would show in benchmark `w1`."""
 
     def __init__(self, service: Service, intake: Intake) -> None:
-        self._engine = service.engine
+        self._find: Callable[[str, int | None], Target] = service.engine.model
         self._regions = service.regions
         self._locate = service.regions.locate
         self._intake = intake
 
     def handle(self, exchange: Exchange, name: str, version: int | None = None) -> None:
-        self.serve(exchange, self._engine.model(name, version))
+        self.serve(exchange, self._find(name, version))
 
     def serve(self, exchange: Exchange, model: Target) -> None:
         header = exchange.head.headers.get(b"inference-header-content-length")

@@ -6,7 +6,8 @@ from functools import partial
 
 from modelport.codecs.grpc_schema import message_class
 from modelport.transport.access import Area
-from modelport.transport.grpc.call import Call, Conversation
+from modelport.transport.grpc.call import Call
+from modelport.transport.grpc.conversation import Conversation
 from modelport.transport.grpc.methods import Methods
 
 _LOOK_EVERY = 0.25  # seconds, for a watcher

@@ -1,6 +1,7 @@
 """ModelInfer."""
 
 import re
+from collections.abc import Callable
 from functools import partial
 
 from modelport.codecs import v2_grpc
@@ -8,7 +9,7 @@ from modelport.codecs.v2_parameters import SlowError, Wishes
 from modelport.core.errors import Code, ServingError
 from modelport.core.messages import Request, Response
 from modelport.core.spec import ModelSpec
-from modelport.engine.model import Model, Target
+from modelport.engine.model import Target
 from modelport.protocols.v2.forwarding import forward
 from modelport.protocols.v2.service import Service
 from modelport.transport.failures import public
@@ -17,19 +18,17 @@ from modelport.transport.grpc.call import Call
 
 class Infer:
     def __init__(self, service: Service, forwarded: re.Pattern[str] | None) -> None:
-        self._engine = service.engine
+        self._find: Callable[[str, int | None], Target] = service.engine.model
         self._service = service
         self._forwarded = forwarded
 
     def handle(self, call: Call, data: bytes) -> None:
         submit(call, *self.read(call, v2_grpc.parse(data)))
 
-    def read(self, call: Call, parsed: v2_grpc.Parsed) -> tuple[Model, Request, Wishes]:
+    def read(self, call: Call, parsed: v2_grpc.Parsed) -> tuple[Target, Request, Wishes]:
         message = parsed[0]
         version = message.model_version
-        model = self._engine.model(
-            message.model_name, v2_grpc.version_number(version) if version else None
-        )
+        model = self._find(message.model_name, v2_grpc.version_number(version) if version else None)
         try:
             request, wishes = decode(self._service, parsed)
         except ServingError as error:

@@ -7,7 +7,8 @@ from modelport.codecs import grpc_schema
 from modelport.codecs.grpc_schema import POOL, Message, message_class
 from modelport.core.errors import clip
 from modelport.transport.access import Area
-from modelport.transport.grpc.call import Call, Conversation
+from modelport.transport.grpc.call import Call
+from modelport.transport.grpc.conversation import Conversation
 from modelport.transport.grpc.methods import Methods
 
 _NOT_FOUND = 5  # gRPC's status

@@ -10,10 +10,12 @@ from modelport.codecs.v2_parameters import NO_WISHES, Wishes
 from modelport.core.errors import Code, NotYetError, ServingError
 from modelport.core.line import Line
 from modelport.core.messages import Parameters, Response
-from modelport.engine.job import Job
+from modelport.core.spec import ModelSpec
+from modelport.engine.job import Ticket
 from modelport.protocols.v2_grpc.infer import Infer
 from modelport.transport.failures import public
-from modelport.transport.grpc.call import Call, Conversation
+from modelport.transport.grpc.call import Call
+from modelport.transport.grpc.conversation import Conversation
 
 # Past any of these the call is not read, so a quick sender waits and a queue does not overflow.
 _MOST_OPEN = 4096
@@ -32,7 +34,8 @@ class _Item:
     id: str
     size: int
     wants_empty_final: bool
-    job: Job | None = None
+    job: Ticket | None = None
+    spec: ModelSpec | None = None  # once it has a job
     wishes: Wishes = NO_WISHES
 
 
@@ -81,6 +84,7 @@ class InferStream(Conversation):
                 raise ServingError("the server is stopping", Code.UNAVAILABLE)
             request.deadline = self.call.deadline
             item.job = model.submit(request, partial(self._deliver, item))
+            item.spec = model.spec
             self._follow(item.model, given)
         except NotYetError as error:
             self._withdraw = error.retry(partial(self._take_again, parsed, size))
@@ -90,7 +94,7 @@ class InferStream(Conversation):
             failure = public(error)
         self._open.add(item)
         self._open_bytes += size
-        if item.job is None or not item.job.model.spec.streams:
+        if item.spec is None or not item.spec.streams:
             self._line.join(item)
         if failure is not None:
             self._deliver(item, Response(error=failure))
@@ -118,8 +122,7 @@ class InferStream(Conversation):
             self._open.remove(item)
             self._open_bytes -= item.size
         taken = self._review if final or job is None else partial(self._taken, job)
-        if job is not None and error is None:
-            spec = job.model.spec
+        if (spec := item.spec) is not None and error is None:
             if response.outputs is None and not item.wants_empty_final:
                 asyncio.get_running_loop().call_soon(taken)
                 return
@@ -134,7 +137,7 @@ class InferStream(Conversation):
             text = v2_grpc.stream_error(error, item.model, item.version, item.id, final)
             self.call.send(text, taken)
 
-    def _taken(self, job: Job) -> None:
+    def _taken(self, job: Ticket) -> None:
         job.acknowledge()
         self._review()
 

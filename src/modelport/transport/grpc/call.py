@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 from modelport.core.errors import Code, ServingError, clip
 from modelport.core.tensor import Buffer
 from modelport.transport.grpc import status
+from modelport.transport.grpc.conversation import Conversation
 from modelport.transport.grpc.messages import PREFIX, MessageReader
 from modelport.transport.http2.connection import Connection
 from modelport.transport.http2.frames import CANCEL
@@ -20,23 +21,6 @@ if TYPE_CHECKING:
 
 _SECONDS = {b"H": 3600, b"M": 60, b"S": 1, b"m": 1e-3, b"u": 1e-6, b"n": 1e-9}
 _WORTH_COMPRESSING = 256
-
-
-class Conversation:
-    """What serves a call on which the caller may send many messages."""
-
-    def __init__(self, call: "Call") -> None:
-        self.call = call
-
-    def hear(self, message: bytes) -> None:
-        """An error that this raises ends the call."""
-
-    def hear_end(self) -> None:
-        """The caller has sent its last message."""
-        self.call.end()
-
-    def wind_down(self) -> None:
-        self.call.end(ServingError("the server is stopping", Code.UNAVAILABLE))
 
 
 class Call(Stream):
@@ -68,6 +52,10 @@ class Call(Stream):
         if self.half_closed or self.paused or self.over:
             return False
         return self._conversation is None or not (self._reader is None or self._reader.empty)
+
+    def surplus(self) -> str:
+        """Why its connection may ask only for the server's health, if so."""
+        return self.connection.surplus
 
     def stalled(self, why: str) -> None:
         self.end(ServingError(why, Code.DEADLINE_EXCEEDED))

@@ -8,7 +8,8 @@ from typing import Any
 from modelport.core.errors import Code, NotYetError, ServingError, SetupError, clip
 from modelport.transport.access import Access, Area, Change, Guard
 from modelport.transport.failures import Tasks, public
-from modelport.transport.grpc.call import Call, Conversation
+from modelport.transport.grpc.call import Call
+from modelport.transport.grpc.conversation import Conversation
 from modelport.transport.http2.connection import Connection
 from modelport.transport.lobby import Lobby
 
@@ -53,8 +54,8 @@ class Methods:
         if path not in self._guards:
             shown = clip(path.decode(errors="replace"))
             raise ServingError(f"there is no method {shown}", Code.UNSUPPORTED)
-        if call.connection.surplus and path not in self._probes:
-            raise ServingError(call.connection.surplus, Code.UNAVAILABLE, retry_after=1)
+        if (surplus := call.surplus()) and path not in self._probes:
+            raise ServingError(surplus, Code.UNAVAILABLE, retry_after=1)
         if guard := self._guards[path]:
             guard(call.headers, None)
         return self._openers[path](call) if path in self._openers else None

@@ -1,0 +1,19 @@
+"""Start quickly: a worker's template makes its imports while the server makes its own."""
+
+import contextlib
+import gc
+import importlib
+from collections.abc import Iterator
+
+
+@contextlib.contextmanager
+def head_start(own: str, workers: str, threads: int) -> Iterator[None]:
+    """`own` and `workers` name a module each. See `spawning.head_start`."""
+    from modelport.engine import spawning
+
+    with spawning.head_start(workers, threads):
+        gc.disable()  # imports make no garbage, and collections take a tenth of their time
+        importlib.import_module(own)
+        gc.freeze()
+        gc.enable()
+        yield

@@ -1,0 +1,71 @@
+"""Take the hot path's modules from their compiled form, where that fits this source and Python.
+
+`hatch_build.py` makes it, with mypyc. The plain source does the same, and is taken in any other
+case, or with MODELPORT_COMPILED=0.
+"""
+
+from __future__ import annotations
+
+import os
+import sys
+import zlib
+from importlib.machinery import EXTENSION_SUFFIXES, ExtensionFileLoader, ModuleSpec
+
+# These check their annotations while they run, and a class of theirs can have subclasses only among
+# them. Nothing here is handed to a user's model.
+MODULES = """
+    core.admission core.frames core.messages core.shaping core.tensor
+    codecs.json_data codecs.v2_grpc codecs.v2_request codecs.v2_response
+    transport.connection transport.reader transport.reply transport.routes transport.turns
+    transport.http2.connection transport.http2.frames transport.http2.stream
+    transport.grpc.call transport.grpc.distant transport.grpc.methods
+    engine.batch_pool engine.batcher engine.ensemble engine.instance engine.job engine.link
+    engine.model engine.pool engine.priorities engine.sequence_pool engine.stats
+    protocols.intake protocols.v2.infer protocols.v2_grpc.infer
+    runtimes.batches runtimes.triton_python worker.channel worker.host worker.loop
+""".split()  # noqa: SIM905
+HERE = os.path.dirname(os.path.abspath(__file__))
+FOLDER = os.path.join(HERE, "_compiled")
+GROUP = "modelport.hot"
+STAMP = os.path.join(FOLDER, f"sources{EXTENSION_SUFFIXES[0]}.txt")
+
+
+def source_of(module: str) -> str:
+    return os.path.join(HERE, *module.split(".")) + ".py"
+
+
+def digest() -> str:
+    """Of the sources, so that an edit is never hidden by an older build."""
+    value = 0
+    for module in MODULES:
+        with open(source_of(module), "rb") as file:
+            value = zlib.crc32(file.read(), value)
+    return f"{value:08x}"
+
+
+def is_current() -> bool:
+    try:
+        with open(STAMP, encoding="ascii") as file:
+            return file.read() == digest()
+    except OSError:
+        return False
+
+
+class _Finder:
+    _names = frozenset([f"{GROUP}__mypyc", *(f"modelport.{module}" for module in MODULES)])
+
+    def find_spec(self, name: str, *_: object) -> ModuleSpec | None:
+        if name not in self._names:
+            return None
+        path = os.path.join(FOLDER, *name.split(".")[1:]) + EXTENSION_SUFFIXES[0]
+        spec = ModuleSpec(name, ExtensionFileLoader(name, path), origin=path)
+        spec.has_location = True
+        return spec
+
+
+def install() -> bool:
+    """Returns whether the compiled form is in use."""
+    used = os.environ.get("MODELPORT_COMPILED") != "0" and is_current()
+    if used:
+        sys.meta_path.insert(0, _Finder())
+    return used

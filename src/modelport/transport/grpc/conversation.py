@@ -1,0 +1,25 @@
+"""The base of services that take a stream of messages."""
+
+from typing import TYPE_CHECKING
+
+from modelport.core.errors import Code, ServingError
+
+if TYPE_CHECKING:
+    from modelport.transport.grpc.call import Call
+
+
+class Conversation:
+    """What serves a call on which the caller may send many messages."""
+
+    def __init__(self, call: "Call") -> None:
+        self.call = call
+
+    def hear(self, message: bytes) -> None:
+        """An error that this raises ends the call."""
+
+    def hear_end(self) -> None:
+        """The caller has sent its last message."""
+        self.call.end()
+
+    def wind_down(self) -> None:
+        self.call.end(ServingError("the server is stopping", Code.UNAVAILABLE))
