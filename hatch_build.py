@@ -40,9 +40,7 @@ def build() -> None:
         os.chdir(name)
         Path("mypy.ini").write_text(_CHECKS)
         files = [f"modelport/{module.replace('.', '/')}.py" for module in compiled.MODULES]
-        extensions = mypycify(
-            files, opt_level="1", debug_level="0", group_name=compiled.GROUP
-        )
+        extensions = mypycify(files, opt_level="1", debug_level="0", group_name=compiled.GROUP)
         arguments = ["--quiet", "build_ext", "--build-lib=made", f"--parallel={os.cpu_count()}"]
         setup(name="modelport", packages=[], ext_modules=extensions, script_args=arguments)
         shutil.rmtree(compiled.FOLDER, ignore_errors=True)

@@ -47,8 +47,8 @@ def check_parts(body: bytes, content_type: str, most: int) -> None:
 
 
 def _has_few(body: bytes, most: int) -> bool:
-    """In a large body, `find` is twenty times as quick as `count` (benchmark `w3-json`)."""
-    if len(body) < 16384:
+    """In a large body, `find` is twenty times as quick as `count` (benchmarks `w3-json`, `w4`)."""
+    if len(body) < 1024:
         return body.count(b"[") + body.count(b"{") <= most
     for mark in b"[{":
         at = -1

@@ -43,25 +43,34 @@ class Reader:
         self._parser = httptools.HttpRequestParser(self)
         self._known: dict[bytes, tuple[Head, int]] = {}  # with its Content-Length
         self._candidate: bytes | None = None  # the bytes of the next head to be completed
+        self._awaited: Head | None = None  # a known one; `_body_size` is then what it still lacks
         self.reading = False  # a request has begun, and is not whole yet
         self._target = b""
         self._headers: dict[bytes, bytes] = {}
         self._names: list[bytes] = []
-        self._chunks: list[bytes] = []
+        self._chunks: list[bytes | memoryview] = []
         self._head_size = 0
         self._body_size = 0
         self._unreported = 0
 
     def feed(self, data: bytes) -> None:
         """Calls `accept` for each request that is now whole. Raises RefusalError."""
+        if self._awaited is not None:
+            self._gather(self._awaited, data, 0)
+            return
         if not self.reading:
-            text, found, body = data.partition(b"\r\n\r\n")
-            known = self._known.get(text)
-            if known is not None and found and known[1] == len(body):
-                self._accept(known[0], body)
-                return
-            keep = found and len(text) <= _KEPT_HEAD_SIZE and text[:1].isalpha()
-            self._candidate = text if keep else None
+            end = data.find(b"\r\n\r\n", 0, _KEPT_HEAD_SIZE)
+            text = data[: max(end, 0)]
+            if (known := self._known.get(text)) is not None:
+                head, size = known
+                if len(data) - end - 4 == size:
+                    self._accept(head, data[end + 4 :])
+                    return
+                if len(data) - end - 4 < size and b"expect" not in head.headers:
+                    self.reading, self._awaited, self._body_size = True, head, size
+                    self._gather(head, data, end + 4)
+                    return
+            self._candidate = text if text[:1].isalpha() else None
         self._unreported += len(data)
         self.progress += len(data)
         try:
@@ -124,8 +133,22 @@ class Reader:
         self.progress += WHOLE
         self._accept(head, body)
 
+    def _gather(self, head: Head, data: bytes, start: int) -> None:
+        """The body of a known head passes the parser by, which would copy it (`w3-binary`)."""
+        end = min(len(data), start + self._body_size)
+        self._chunks.append(memoryview(data)[start:end] if start or end < len(data) else data)
+        self._body_size -= end - start
+        self.progress += len(data)
+        if not self._body_size:
+            body = b"".join(self._chunks)
+            self._reset()
+            self.progress += WHOLE
+            self._accept(head, body)
+            if end < len(data):
+                self.feed(data[end:])
+
     def _reset(self) -> None:
-        self.reading, self._candidate = False, None
+        self.reading, self._candidate, self._awaited = False, None, None
         self._target, self._headers, self._names, self._chunks = b"", {}, [], []
         self._head_size = self._body_size = self._unreported = 0
 
