@@ -4,9 +4,12 @@ INSTALL := MODELPORT_COMPILED=0 $(BIN)/python -m pip install --quiet --disable-p
 # Compiling all of torch and the like takes minutes, so a module is compiled when it is first used.
 unexport PYTHONDONTWRITEBYTECODE
 COMPILE := $(BIN)/python -m compileall -q src
+PEERS ?= $(HOME)/peers
+# In a network namespace that has only loopback.
+ALONE := unshare -rn sh -c 'ip link set lo up && exec "$$@"' sh
 
 .PHONY: serve compile test test-source lint bench bench-on-demand bench-torchserve bench-gateway bench-language
-.PHONY: bench-training bench-overload bench-sizes soak fuzz schema constraints
+.PHONY: bench-peers bench-variations bench-training bench-overload bench-sizes soak fuzz schema constraints
 
 # Serve the example repository. ARGS passes flags: make serve ARGS="--http-port 9000"
 serve: .venv/.serve
@@ -28,18 +31,25 @@ lint: .venv/.dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-bench: compile
-	$(BIN)/python benchmarks/run.py $(ARGS)
+# Every figure in docs/performance.md. PEERS is the folder of benchmarks/install_peers.sh.
+bench: bench-peers bench-variations bench-torchserve bench-gateway bench-language bench-on-demand \
+	bench-training
+
+bench-peers: compile
+	$(BIN)/python benchmarks/workloads.py
+	HF_HUB_OFFLINE=1 $(ALONE) $(BIN)/python benchmarks/run.py $(PEERS) $(ARGS) --chart docs/speed.svg
+
+bench-variations: compile
+	$(BIN)/python benchmarks/variations.py $(ARGS)
 
 bench-on-demand: compile
 	$(BIN)/python benchmarks/on_demand.py $(ARGS)
 
 bench-torchserve: compile
-	$(BIN)/python benchmarks/torchserve.py $(ARGS)
+	$(BIN)/python benchmarks/torchserve.py $(PEERS)/torchserve $(ARGS)
 
-# In a network namespace that has only loopback.
 bench-gateway: compile
-	unshare -rn sh -c 'ip link set lo up && exec "$$@"' sh $(BIN)/python benchmarks/gateway.py $(ARGS)
+	$(ALONE) $(BIN)/python benchmarks/gateway.py $(PEERS)/litellm/bin/litellm $(ARGS)
 
 bench-language: compile
 	$(BIN)/python benchmarks/language.py $(ARGS)

@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
-from run import in_turns, report
+from rounds import in_turns, report
 from servers import free_ports, memory_mb, process
 from wires import Http, Result
 

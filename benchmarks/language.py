@@ -14,7 +14,7 @@ import openai
 import torch
 import transformers
 from huggingface_hub import snapshot_download
-from run import in_turns, report
+from rounds import in_turns, report
 from sentence_transformers import SentenceTransformer
 from servers import free_ports, process
 

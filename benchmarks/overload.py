@@ -80,7 +80,7 @@ async def flood(server: Running, wire: str, seconds: int) -> str:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--triton", help="the program; see install_triton.sh")
+    parser.add_argument("--triton", help="the program; see install_peers.sh")
     parser.add_argument("--seconds", type=int, default=60)
     parser.add_argument("--stale", type=int, default=100, help="milliseconds in Triton's queue")
     given = parser.parse_args()

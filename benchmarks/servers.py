@@ -4,7 +4,6 @@ import contextlib
 import os
 import signal
 import socket
-import tempfile
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -19,9 +18,15 @@ class Server:
     process: psutil.Popen
     start_seconds: float
 
-    def __init__(self, workload: Workload, wire: Http) -> None:
-        self._answer = workload.answer()
-        self._wire = wire
+    def __init__(self, workload: Workload, ports: list[int], folder: Path) -> None:
+        """The first port is for HTTP, and the second for gRPC."""
+        self._answer, self._ports, self._folder = workload.answer(), ports, folder
+        kind, port = (Grpc, ports[1]) if workload.wire == "grpc" else (Http, ports[0])
+        self._wire = kind(workload, port, folder)
+
+    def asked(self, workload: Workload) -> "Server":
+        """The same server, with another load on the same model."""
+        return Server(workload, self._ports, self._folder)
 
     def check(self) -> int:
         """Raise unless an answer is right. Returns its size."""
@@ -75,20 +80,5 @@ def process(
         with contextlib.suppress(psutil.NoSuchProcess, ProcessLookupError):
             everyone = [started, *started.children(recursive=True)]
             os.killpg(started.pid, signal.SIGTERM)
-            for left in psutil.wait_procs(everyone, 40)[1]:
+            for left in psutil.wait_procs(everyone, 3)[1]:
                 left.kill()
-
-
-@contextlib.contextmanager
-def running(command: list[str], workload: Workload) -> Iterator[Server]:
-    with tempfile.TemporaryDirectory() as name:
-        folder, ports = Path(name), free_ports(3)
-        workload.write_repository(folder / "models")
-        kind, port = (Grpc, ports[1]) if workload.wire == "grpc" else (Http, ports[0])
-        server = Server(workload, kind(workload, port, folder))
-        flags = [f"--model-repository={folder / 'models'}"]
-        for door, port in zip(("http", "grpc", "metrics"), ports, strict=True):
-            flags += [f"--{door}-address=127.0.0.1", f"--{door}-port={port}"]
-        with process([*command, *flags], folder, {}, server.check) as started:
-            server.process, server.start_seconds = started
-            yield server

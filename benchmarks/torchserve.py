@@ -16,8 +16,9 @@ from functools import partial
 from pathlib import Path
 
 import numpy as np
+from peers import QUIET
 from PIL import Image
-from run import in_turns, report
+from rounds import in_turns, report
 from servers import free_ports, memory_mb, process
 from wires import Http, Result
 
@@ -31,11 +32,6 @@ from torchvision.models import resnet
 class Net(resnet.ResNet):
     def __init__(self):
         super().__init__(resnet.BasicBlock, [2, 2, 2, 2])
-"""
-# TorchServe is far quicker without its lines for each request.
-QUIET = """\
-<Configuration><Appenders><Console name="out"/></Appenders>
-<Loggers><Root level="error"><AppenderRef ref="out"/></Root></Loggers></Configuration>
 """
 
 

@@ -47,8 +47,13 @@ class Http:
         self._body, self._headers = workload.request()
 
     def ask(self) -> tuple[bytes, Any]:
-        reply = self.post()[1]
-        return reply, json.loads(reply)["outputs"][0]["data"]
+        status, reply = self.post()
+        if status != 200:
+            raise ConnectionError(reply)
+        value = json.loads(reply)
+        if isinstance(value, dict):
+            value = value.get("predictions") or value["outputs"][0]["data"]
+        return reply, np.ravel(value)
 
     def post(self) -> tuple[int, bytes]:
         with contextlib.closing(
@@ -86,8 +91,10 @@ class Grpc(Http):
                 reply = channel.unary_unary(METHOD)(self._body, timeout=60)
             except grpc.RpcError as error:
                 raise ConnectionError(error) from None
-        raw = ModelInferResponse.FromString(reply).raw_output_contents[0]
-        return reply, np.frombuffer(raw, np.float32)
+        message = ModelInferResponse.FromString(reply)
+        if not message.raw_output_contents:
+            return reply, message.outputs[0].contents.fp32_contents[:]
+        return reply, np.frombuffer(message.raw_output_contents[0], np.float32)
 
     def load(self, seconds: int, reply_size: int) -> Result:
         """A failed call is status 200 too, so answers are counted by their bytes."""

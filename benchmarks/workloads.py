@@ -1,8 +1,10 @@
-"""The models and requests. Every server gets the same repository and the same bytes."""
+"""The models and requests. Run by itself, it downloads the one model that needs that."""
 
 import json
 import os
+import shutil
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -12,43 +14,36 @@ from tritonclient.grpc.service_pb2 import ModelInferRequest
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 
-MODEL_PY = """\
-import numpy as np
-import triton_python_backend_utils as pb_utils
-
-class TritonPythonModel:
-    def execute(self, requests):
-        rows = [pb_utils.get_input_tensor_by_name(r, "x").as_numpy() for r in requests]
-        x = rows[0] if len(rows) == 1 else np.concatenate(rows)
-        y = {expression}
-        return [
-            pb_utils.InferenceResponse([pb_utils.Tensor("y", y[i : i + 1])])
-            for i in range(len(rows))
-        ]
-"""
+APPS = Path(__file__).absolute().with_name("apps")
 
 
 @dataclass(frozen=True)
 class Workload:
-    """`batch` and `instances` are the best settings known for Triton; both servers get them."""
+    """`batch` and `instances` are the best known for Triton; `peers.py` has the others'."""
 
-    model: str  # echo, mean or minilm
+    model: str  # echo, mean, mlp or minilm
     connections: int
     batch: int
     instances: int = 1
     wire: str = "json"  # or binary, or grpc
-    path = "/v2/models/m/infer"
+    path: str = "/v2/models/m/infer"
+    form: str = "v2"  # or plain, for a peer with no protocol for tensors; or rows, or instances
 
     def input(self) -> NDArray[Any]:
         random = np.random.default_rng(0)
         if self.model == "minilm":
             return random.integers(1000, 20000, (1, 32))
-        return random.random((1, 16) if self.model == "echo" else (1, 3, 224, 224), np.float32)
+        shape = {"echo": (1, 16), "mlp": (1, 256), "mean": (1, 3, 224, 224)}[self.model]
+        return random.random(shape, np.float32)
+
+    def onnx(self) -> bytes:
+        """Empty unless the model is that."""
+        return {"mlp": mlp, "minilm": minilm}.get(self.model, bytes)()
 
     def answer(self) -> NDArray[Any]:
         x = self.input()
-        if self.model == "minilm":
-            return minilm_session().run(None, {"x": x})[0]
+        if self.onnx():
+            return session(self.onnx()).run(None, {"x": x})[0]
         return x if self.model == "echo" else x.mean().reshape(1, 1)
 
     def request(self) -> tuple[bytes, dict[str, str]]:
@@ -62,17 +57,20 @@ class Workload:
                 "content-type": "application/grpc",
                 "te": "trailers",
             }
+        untyped = {"Content-Type": "application/octet-stream"}
+        if self.wire == "binary" and self.form == "plain":
+            return x.tobytes(), untyped
         if self.wire == "binary":
-            tensor["parameters"] = {"binary_data_size": x.nbytes}
-        else:  # each number with the fewest digits that keep its value
-            tensor["data"] = [json.loads(str(value)) for value in x.flat]
-        head = json.dumps({"inputs": [tensor]}, separators=(",", ":")).encode()
-        if self.wire == "binary":
-            return head + x.tobytes(), {"Inference-Header-Content-Length": str(len(head))}
-        return head, {"Content-Type": "application/json"}
+            head = _json({"inputs": [tensor | {"parameters": {"binary_data_size": x.nbytes}}]})
+            return head + x.tobytes(), untyped | {"Inference-Header-Content-Length": str(len(head))}
+        data = [json.loads(str(value)) for value in x.flat]  # the fewest digits that keep each
+        whole = {"inputs": [tensor | {"data": data}]}
+        body = _json({"rows": [data], "instances": {"instances": [data]}}.get(self.form, whole))
+        return body, untyped if self.form == "plain" else {"Content-Type": "application/json"}
 
-    def write_repository(self, repository: Path) -> None:
-        x, y, version = self.input(), self.answer(), repository / "m" / "1"
+    def write_repository(self, repository: Path, native: bool = False, name: str = "m") -> None:
+        """If `native`, an ONNX model is served as its file, and otherwise by Python code."""
+        x, y, version = self.input(), self.answer(), repository / name / "1"
         version.mkdir(parents=True)
         config = [
             f"max_batch_size: {self.batch}",
@@ -81,14 +79,13 @@ class Workload:
             f"instance_group {{ count: {self.instances} kind: KIND_CPU }}",
             "dynamic_batching {}" if self.batch > 1 else "",
         ]
-        if self.model == "minilm":
+        if native and self.onnx():
             config.append('backend: "onnxruntime"')
-            (version / "model.onnx").write_bytes(minilm())
+            config.append('parameters { key: "intra_op_thread_count" value { string_value: "1" } }')
+            (version / "model.onnx").write_bytes(self.onnx())
         else:
             config.append('backend: "python"')
-            mean = "x.reshape(len(x), -1).mean(axis=1, keepdims=True)"
-            source = MODEL_PY.format(expression="x" if self.model == "echo" else mean)
-            (version / "model.py").write_text(source)
+            shutil.copy(APPS / "for_triton.py", version / "model.py")
         (version.parent / "config.pbtxt").write_text("\n".join(config))
 
 
@@ -101,6 +98,7 @@ WORKLOADS = {
     "w3-binary": Workload("mean", connections=8, batch=8, wire="binary"),
     "w3-grpc": Workload("mean", connections=8, batch=1, instances=2, wire="grpc"),
     "w3-json": Workload("mean", connections=8, batch=1),
+    "w4": Workload("mlp", connections=64, batch=32, instances=2),
     "w5": Workload("minilm", connections=16 * CORES, batch=16, instances=CORES),
 }
 
@@ -109,6 +107,32 @@ def _datatype(array: NDArray[Any]) -> str:
     return "FP32" if array.dtype == np.float32 else "INT64"
 
 
+def _json(value: object) -> bytes:
+    return json.dumps(value, separators=(",", ":")).encode()
+
+
+@cache
+def mlp() -> bytes:
+    """Three dense layers, with 1.3 million random weights."""
+    from onnx import TensorProto, helper, numpy_helper
+
+    random, nodes, weights, last = np.random.default_rng(1), [], [], "x"
+    for n, (wide, narrow) in enumerate([(256, 1024), (1024, 1024), (1024, 10)]):
+        for name, shape in ((f"w{n}", (wide, narrow)), (f"b{n}", (narrow,))):
+            values = random.standard_normal(shape, np.float32) / np.float32(wide**0.5)
+            weights.append(numpy_helper.from_array(values, name))
+        nodes.append(
+            helper.make_node("Gemm", [last, f"w{n}", f"b{n}"], [f"g{n}" if n < 2 else "y"])
+        )
+        if n < 2:
+            nodes.append(helper.make_node("Relu", [f"g{n}"], [last := f"r{n}"]))
+    x = helper.make_tensor_value_info("x", TensorProto.FLOAT, ["rows", 256])
+    y = helper.make_tensor_value_info("y", TensorProto.FLOAT, ["rows", 10])
+    graph, opset = helper.make_graph(nodes, "mlp", [x], [y], weights), helper.make_opsetid("", 17)
+    return helper.make_model(graph, opset_imports=[opset], ir_version=8).SerializeToString()
+
+
+@cache
 def minilm() -> bytes:
     """all-MiniLM-L6-v2, with its masks and mean pooling inside: token ids in, 384 floats out."""
     import onnx
@@ -135,9 +159,13 @@ def minilm() -> bytes:
     return model.SerializeToString()
 
 
-def minilm_session() -> Any:
+def session(model: bytes) -> Any:
     import onnxruntime
 
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = 1
-    return onnxruntime.InferenceSession(minilm(), options, providers=["CPUExecutionProvider"])
+    return onnxruntime.InferenceSession(model, options, providers=["CPUExecutionProvider"])
+
+
+if __name__ == "__main__":
+    minilm()

@@ -3,6 +3,8 @@
 import os
 import sys
 
+os.environ["MODELPORT_COMPILED"] = "0"  # whose classes cannot be patched
+
 from modelport.cli.main import main
 from modelport.transport.grpc.methods import Methods
 from modelport.transport.routes import Routes

@@ -13,13 +13,13 @@ def queue(batching, *jobs):
     batcher = Batcher(batching, Room(1000, 1000))
     for place, job in enumerate(jobs):
         rows, kind = job if isinstance(job, tuple) else (job, "a")
-        batcher.add(Job(None, Request([], place), None, rows, kind, 100))
+        batcher.add(Job(None, Request([], str(place)), None, rows, kind, 100))
     return batcher
 
 
 def take(batcher, now=100, hurry=False):
     batch = batcher.take(now, hurry)
-    return batch if isinstance(batch, int) else [job.request.id for job in batch]
+    return batch if isinstance(batch, int) else [int(job.request.id) for job in batch]
 
 
 @pytest.mark.parametrize(

@@ -116,7 +116,7 @@ def test_mistakes_are_named(server, tmp_path):
         ((server.url, "absent"), "There is no model `absent`"),
         ((f"grpc://{server.grpc_address}", "absent"), "There is no model `absent`"),
         ((f"localhost:{free_port()}", "m"), "could not be reached: Connection refused"),
-        ((server.url.replace("http", "grpc"), "note"), "did not answer in gRPC"),
+        ((server.url.replace("http", "grpc"), "note"), server.url.replace("http", "grpc")),
         ((server.url, "note", "--shape=X=3"), "gives `X` [3]; it is [-1, 2]"),
         ((server.url, "note", "--input", write(tmp_path / "a.csv", "1,2,3")), "expected [-1, 2]"),
         ((server.url, "note", f"--html={tmp_path}/no/a.html"), "cannot be written"),

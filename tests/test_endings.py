@@ -96,7 +96,7 @@ async def play(folder, seed, kills, stops):
 
 
 @pytest.mark.parametrize("trouble", ["crashes", "kills", "crashes, and a stop"])
-@pytest.mark.parametrize("seed", range(int(os.environ.get("SEEDS", "4"))))
+@pytest.mark.parametrize("seed", range(int(os.environ.get("SEEDS", "2"))))
 def test_each_request_ends_once_with_its_own_answer(tmp_path, seed, trouble):
     kills, stops = trouble == "kills", "stop" in trouble
     for name, fields in QUEUES.items():

@@ -10,7 +10,7 @@ import pytest
 from endpoints import CSV, JSON, TARGET, invoke, runtime
 from harness import Server, alive, declare, error, outputs, python_model, tensor, times, wait_for
 
-ROWS = np.arange(1_200_000, dtype=np.int32).reshape(-1, 2)
+ROWS = np.arange(10**8, 10**8 + 400_000, dtype=np.int32).reshape(-1, 2)
 TEXT = json.dumps(ROWS.tolist())
 TWICE = (2 * ROWS).tolist()
 

@@ -12,16 +12,18 @@ import zlib
 from importlib.machinery import EXTENSION_SUFFIXES, ExtensionFileLoader, ModuleSpec
 
 # These check their annotations while they run, and a class of theirs can have subclasses only among
-# them. Nothing here is handed to a user's model.
+# them. Nothing here is handed to a user's model. An inner function that calls another makes a
+# cycle, which keeps all that they see alive until a collection.
 MODULES = """
     core.admission core.frames core.messages core.shaping core.tensor
-    codecs.json_data codecs.v2_grpc codecs.v2_request codecs.v2_response
+    codecs.json_data codecs.rows codecs.v2_grpc codecs.v2_request codecs.v2_response
     transport.connection transport.reader transport.reply transport.routes transport.turns
     transport.http2.connection transport.http2.frames transport.http2.stream
     transport.grpc.call transport.grpc.distant transport.grpc.methods
     engine.batch_pool engine.batcher engine.ensemble engine.instance engine.job engine.link
     engine.model engine.pool engine.priorities engine.sequence_pool engine.stats
     protocols.intake protocols.v2.infer protocols.v2_grpc.infer
+    protocols.kserve.v1 protocols.sagemaker.invoke protocols.torchserve.predict
     runtimes.batches runtimes.triton_python worker.channel worker.host worker.loop
 """.split()  # noqa: SIM905
 HERE = os.path.dirname(os.path.abspath(__file__))

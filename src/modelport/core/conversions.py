@@ -72,8 +72,7 @@ def to_request(
         request = Request(_to_tensors(body, kind, spec, 4 * max_body))
     except ServingError as error:
         raise error.about(spec.name) from None
-    if spec.bare and "predict" in (spec.outputs or ()):  # and not `predict_proba` too
-        request.outputs = ("predict",)
+    request.outputs = spec.usual_outputs
     return request
 
 

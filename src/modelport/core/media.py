@@ -55,7 +55,8 @@ def accepted(header: str) -> tuple[str, ...]:
     return tuple(sorted(names, key=lambda name: (-weights[name], "*" in name)))
 
 
-def negotiate(header: str, offered: Sequence[str], default: str) -> str:
+@lru_cache(maxsize=256)
+def negotiate(header: str, offered: tuple[str, ...], default: str) -> str:
     """The best of the `offered` types, where the `default` one comes first. Raises a 406."""
     for wanted in accepted(header) or ("*/*",):
         for name in (parse(default).name, *offered):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import asdict, dataclass, field
+from functools import lru_cache
 from typing import Any
 
 from modelport.core.tensor import Shape
@@ -106,6 +107,11 @@ class ModelSpec:
             return None
         return (-1, *tensor.dims) if self.batched else tensor.dims
 
+    @property
+    def usual_outputs(self) -> tuple[str, ...]:
+        """For a body that names none: an estimator's `predict`, without `predict_proba`."""
+        return ("predict",) if self.bare and "predict" in (self.outputs or ()) else ()
+
     def to_wire(self) -> dict[str, Any]:
         """The spec as a worker sees it: with the inner tensors, and with no word of queues."""
         wire = asdict(self)
@@ -124,5 +130,6 @@ class ModelSpec:
         return cls(**wire)
 
 
+@lru_cache(maxsize=1024)
 def fits(shape: Shape, pattern: Shape) -> bool:
     return len(shape) == len(pattern) and all(p in (-1, n) for n, p in zip(shape, pattern))

@@ -2,13 +2,12 @@
 
 import asyncio
 from collections.abc import Callable, Hashable
-from typing import TYPE_CHECKING, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
 from modelport.core.messages import Request, Response
 
 if TYPE_CHECKING:
     from modelport.engine.instance import Instance
-    from modelport.engine.model import Model
     from modelport.engine.sequences import Step
 
 Deliver = Callable[[Response], None]
@@ -42,14 +41,14 @@ class Job:
 
     def __init__(
         self,
-        model: "Model",
+        model: Any,
         request: Request,
         deliver: Deliver,
         rows: int,
         kind: Hashable,
         now: int,
     ) -> None:
-        self.model = model
+        self.model = model  # a Model; the policies, and their tests, do without one
         self.request = request
         self.deliver = deliver
         self.rows = rows

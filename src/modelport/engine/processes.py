@@ -13,6 +13,13 @@ from modelport.core.forking import FORK, FORKED, KILL, MESSAGE
 from modelport.engine import spawning
 from modelport.formats.environments import Environment
 
+# It would import these only as a model loads, which takes each worker seconds.
+_TRANSFORMERS = (
+    "transformers.modeling_utils",
+    "transformers.models.auto.modeling_auto",
+    "transformers.models.auto.tokenization_auto",
+    "transformers.generation.utils",
+)
 _PRELOAD = {
     "onnx": ("modelport.runtimes.onnx",),
     "torchscript": ("modelport.runtimes.torch_base",),
@@ -20,8 +27,8 @@ _PRELOAD = {
     "sklearn": ("modelport.runtimes.estimators", "sklearn.base"),
     "xgboost": ("modelport.runtimes.trees", "xgboost"),
     "lightgbm": ("modelport.runtimes.trees", "lightgbm"),
-    "generation": ("modelport.runtimes.language.generation",),
-    "embedding": ("modelport.runtimes.language.embedding",),
+    "generation": ("modelport.runtimes.language.generation", *_TRANSFORMERS),
+    "embedding": ("modelport.runtimes.language.embedding", *_TRANSFORMERS),
     "python": ("modelport.runtimes.triton_python",),
     "triton_python": ("modelport.runtimes.triton_python",),
 }

@@ -4,9 +4,10 @@ import asyncio
 import copy
 import re
 from collections.abc import Callable
+from functools import partial
 from typing import TypeVar
 
-from modelport.codecs import compression
+from modelport.codecs import compression, rows
 from modelport.core import conversions, media, screening
 from modelport.core.errors import ServingError
 from modelport.core.messages import Request, Response
@@ -79,6 +80,8 @@ class Intake:
             screening.check_parts(body, kind.decode("latin-1"), self.rules.form_parts)
 
     def convert(self, body: bytes, kind: media.MediaType, spec: ModelSpec) -> Request:
+        if kind.name == media.JSON and not kind.charset and (quick := rows.read(body, spec)):
+            return quick
         effort = conversions.effort(body, kind, spec)
         given = body, kind, spec, self.rules, self.max_body
         return self.read(effort, conversions.to_request, *given)
@@ -99,23 +102,29 @@ class Intake:
         *arguments: object,
     ) -> None:
         """Make the answer with `function`, and give it to `respond`. Any failure is the answer."""
-
-        def finish(made: Callable[[], T]) -> None:
-            try:
-                respond(made())
-            except Exception as error:
-                fail(exchange, error.about(spec.name) if isinstance(error, ServingError) else error)
-
-        def done(future: asyncio.Future[T]) -> None:
-            finish(future.result)
-
         if response.error is not None:
             exchange.refuse(response.error)
         elif sum([len(tensor.data) for tensor in response.outputs or ()]) * 4 <= _MUCH_TEXT:
-            finish(lambda: function(*arguments))
+            _finish(exchange, spec, respond, partial(function, *arguments))
         else:
+            done = partial(_finish_later, exchange, spec, respond)
             exchange.on_leave = self.helpers.run(function, arguments, done)
 
     def add_headers(self, exchange: Exchange, request: Request) -> None:
         if self.forwarded is not None:
             forward(self.forwarded, exchange.head.as_sent(), request)
+
+
+def _finish(
+    exchange: Exchange, spec: ModelSpec, respond: Callable[[T], None], made: Callable[[], T]
+) -> None:
+    try:
+        respond(made())
+    except Exception as error:
+        fail(exchange, error.about(spec.name) if isinstance(error, ServingError) else error)
+
+
+def _finish_later(
+    exchange: Exchange, spec: ModelSpec, respond: Callable[[T], None], future: asyncio.Future[T]
+) -> None:
+    _finish(exchange, spec, respond, future.result)

@@ -8,6 +8,7 @@ import json
 import logging
 import sys
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -131,13 +132,7 @@ class TritonPythonRuntime(Runtime):
 
     def _run_decoupled(self, requests: list[pb_utils.InferenceRequest]) -> None:
         senders = [request.get_response_sender() for request in requests]
-
-        def fail(error: BaseException | None) -> None:
-            if error is not None:
-                response = Response(error=self._host.report(error))
-                for sender in senders:
-                    sender._end(response)
-
+        fail = partial(self._fail, senders)
         try:
             result = self._model.execute(requests[:])
             if self._iterative:  # only its end tells which requests come again
@@ -149,12 +144,21 @@ class TritonPythonRuntime(Runtime):
             if request._reschedule and (refusal := self._reschedule(request, None)):
                 sender._end(refusal)
         if inspect.isawaitable(result):  # batches then overlap, as in Triton
-            user_code.schedule(result).add_done_callback(lambda done: fail(done.exception()))
+            user_code.schedule(result).add_done_callback(partial(self._ended, senders))
         elif result is not None and (not isinstance(result, list) or any(result)):
             message = (
                 "the model is decoupled, so `execute` must return None and use response senders"
             )
             fail(ServingError(message, Code.INTERNAL))
+
+    def _ended(self, senders: list[Any], done: Any) -> None:
+        if (error := done.exception()) is not None:
+            self._fail(senders, error)
+
+    def _fail(self, senders: list[Any], error: BaseException) -> None:
+        response = Response(error=self._host.report(error))
+        for sender in senders:
+            sender._end(response)
 
 
 def _version_folder(launch: Launch) -> Path:

@@ -3,6 +3,7 @@
 import json
 from functools import partial
 
+from modelport.codecs import rows
 from modelport.core import conversions, media, payload, screening
 from modelport.core.errors import Code, ServingError
 from modelport.core.messages import Request, Response
@@ -37,6 +38,9 @@ def add_routes(routes: Routes, lookup: Lookup, predictor: Predictor, unwraps: bo
             send(exchange, model, request, partial(answer, exchange, spec))
 
     def answer(exchange: Exchange, spec: ModelSpec, response: Response) -> None:
+        if quick := rows.write(response.outputs or []):
+            exchange.respond(200, b'{"predictions":%b}' % quick, JSON)
+            return
         respond = partial(exchange.respond, 200, headers=JSON)
         predictor.intake.write(exchange, response, spec, respond, _answer, response, spec.payload)
 

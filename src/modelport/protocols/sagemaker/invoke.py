@@ -4,7 +4,7 @@ import re
 from functools import partial
 from typing import Any
 
-from modelport.codecs import xgboost_answers
+from modelport.codecs import rows, xgboost_answers
 from modelport.core import array_formats, conversions, media, payload
 from modelport.core.errors import ServingError, clip
 from modelport.core.messages import Request, Response
@@ -17,7 +17,7 @@ from modelport.protocols.sagemaker.endpoint import Endpoint
 from modelport.protocols.v2.generate import Generate
 from modelport.protocols.v2.infer import Infer
 from modelport.protocols.v2.service import Service
-from modelport.transport.exchange import Exchange, header_lines
+from modelport.transport.exchange import JSON, Exchange, header_lines
 
 _BINARY_TYPE = "application/vnd.sagemaker-triton.binary+json"
 _BINARY = f"Content-Type: {_BINARY_TYPE};json-header-size=%d\r\n".encode()
@@ -82,10 +82,12 @@ class Invoker:
     def _answer_arrays(
         self, exchange: Exchange, spec: ModelSpec, kind: str, response: Response
     ) -> None:
-        def respond(body: bytes) -> None:
-            exchange.respond(200, body, header_lines({"Content-Type": kind}))
-
-        given = response.outputs or [], kind, spec.traits.get("xgboost"), self._endpoint
+        outputs, learner = response.outputs or [], spec.traits.get("xgboost")
+        if kind == media.JSON and learner is None and (quick := rows.write(outputs)):
+            exchange.respond(200, quick, JSON)
+            return
+        respond = partial(exchange.respond, 200, headers=header_lines({"Content-Type": kind}))
+        given = outputs, kind, learner, self._endpoint
         self._intake.write(exchange, response, spec, respond, _write, *given)
 
 
@@ -108,7 +110,7 @@ def _json_size(kind: media.MediaType) -> int:
 
 def _is_v2(body: bytes, kind: media.MediaType, spec: ModelSpec) -> bool:
     """Triton reads any body as a v2 request, whatever its type, and its clients rely on that."""
-    found = _FIRST_BYTE.match(body)
+    found = None if body.startswith(b"[") else _FIRST_BYTE.match(body)
     if found is None or found[1] != b"{":
         return False
     return b'"datatype"' in body or not (spec.bare or kind.name == media.JSON)

@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Callable
+from functools import lru_cache
 
 from modelport.core import forms, media, payload, screening
 from modelport.core.errors import Code, ServingError, clip, listing
@@ -12,7 +13,7 @@ from modelport.protocols import payloads
 from modelport.protocols.intake import Intake
 from modelport.protocols.payloads import Pairs
 from modelport.protocols.torchserve.front import Stamped
-from modelport.transport.exchange import Exchange
+from modelport.transport.exchange import Exchange, Head
 
 STREAM: Pairs = ((payload.STREAM, True),)
 PREDICT: Pairs = (*STREAM, ("explain", "False"))
@@ -87,10 +88,16 @@ def sniff(kind: str, body: bytes) -> str:
 
 def _unwrap_form(exchange: Stamped, most_parts: int) -> None:
     kind = exchange.head.headers.get(b"content-type", b"").decode("latin-1")
-    screening.check_parts(exchange.body, kind, most_parts)
-    if parts := forms.read(exchange.body, kind):
-        _, kind, exchange.body = main_part(parts)
-    if b"content-encoding" not in exchange.head.headers:
-        exchange.head = head = copy.copy(exchange.head)
-        head.headers = {**head.headers, b"content-type": sniff(kind, exchange.body).encode()}
-        head.names = ()
+    if kind != media.JSON:
+        screening.check_parts(exchange.body, kind, most_parts)
+        if parts := forms.read(exchange.body, kind):
+            _, kind, exchange.body = main_part(parts)
+        if b"content-encoding" not in exchange.head.headers:
+            exchange.head = _typed(exchange.head, sniff(kind, exchange.body))
+
+
+@lru_cache(maxsize=256)
+def _typed(head: Head, kind: str) -> Head:
+    typed = copy.copy(head)
+    typed.headers, typed.names = {**head.headers, b"content-type": kind.encode()}, ()
+    return typed

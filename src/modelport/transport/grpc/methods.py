@@ -72,7 +72,7 @@ class Methods:
             if work is not None:
                 self.tasks.run(work, call.end)
         except NotYetError as error:
-            call.on_leave = error.retry(lambda: self.serve(call, message, again=True))
+            call.on_leave = error.retry(partial(self.serve, call, message, again=True))
         except Exception as error:
             self.fail(call, error)
 

@@ -1,0 +1,45 @@
+"""The workload's model, for peers that need code around it. $WORKLOAD describes it."""
+
+import json
+import os
+
+import numpy as np
+
+GIVEN = json.loads(os.environ["WORKLOAD"])
+
+
+def load():
+    """A function from a list of one-row arrays to a list of their answers."""
+    if GIVEN["onnx"]:
+        import onnxruntime
+
+        options = onnxruntime.SessionOptions()
+        options.intra_op_num_threads = 1
+        session = onnxruntime.InferenceSession(GIVEN["onnx"], options)
+
+    def model(rows):
+        y = x = rows[0] if len(rows) == 1 else np.concatenate(rows)
+        if GIVEN["onnx"]:
+            y = session.run(None, {"x": x})[0]
+        elif GIVEN["model"] == "mean":
+            y = x.reshape(len(x), -1).mean(axis=1, keepdims=True)
+        return [y[n : n + 1] for n in range(len(rows))]
+
+    return model
+
+
+def decode(body):
+    """For a peer with no protocol for tensors: v2's JSON, or the bare bytes."""
+    import orjson
+
+    if GIVEN["wire"] == "binary":
+        return np.frombuffer(body, GIVEN["dtype"]).reshape(GIVEN["shape"])
+    (tensor,) = orjson.loads(body)["inputs"]
+    return np.array(tensor["data"], GIVEN["dtype"]).reshape(tensor["shape"])
+
+
+def encode(y):
+    import orjson
+
+    output = {"name": "y", "datatype": "FP32", "shape": y.shape, "data": y.ravel()}
+    return orjson.dumps({"outputs": [output]}, option=orjson.OPT_SERIALIZE_NUMPY)

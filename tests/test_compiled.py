@@ -1,0 +1,75 @@
+"""The compiled hot path, and the plain source that stands in for it."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import modelport
+from dialects import ALL, paths, probe
+from harness import Server, write
+from modelport import compiled
+from modelport.codecs import rows
+from modelport.core import conversions, media
+from modelport.core.screening import Rules
+from modelport.core.spec import ModelSpec, TensorSpec
+from modelport.core.tensor import Tensor
+
+WHERE = "from modelport.engine import job; print(job.__file__.endswith('.py'))"
+
+
+def test_an_edit_is_never_hidden_by_an_older_build(tmp_path):
+    if not compiled.is_current():
+        pytest.skip("needs `make compile`")
+    shutil.copytree(compiled.HERE, tmp_path / "modelport")
+
+    def is_source(switch="1"):
+        env = os.environ | {"MODELPORT_COMPILED": switch}
+        output = subprocess.check_output([sys.executable, "-c", WHERE], cwd=tmp_path, env=env)
+        return output == b"True\n"
+
+    assert (is_source(), is_source("0")) == (False, True)
+    source = tmp_path / "modelport/core/frames.py"
+    write(source, source.read_bytes() + b"\n")
+    assert is_source()
+
+
+def test_the_other_form_answers_on_every_dialect(tmp_path):
+    probe(tmp_path, "m")
+    env = {"MODELPORT_COMPILED": "0" if modelport._IS_COMPILED else "1"}
+    with Server(*paths(tmp_path), env=env) as server:
+        for ask in ALL:
+            assert ask(server, "m", "x").echo == "x"
+            assert "poison" in ask(server, "m", "raise").text
+
+
+NUMBERS = st.integers(-300, 300) | st.floats(allow_nan=False) | st.sampled_from([2**40, True, None])
+
+
+@settings(derandomize=True, deadline=None, database=None, max_examples=300)
+@given(
+    st.lists(st.lists(NUMBERS, min_size=1, max_size=2), max_size=2),
+    st.sampled_from(["FP16", "FP32", "FP64", "INT8", "UINT32", "INT64", "BOOL", "BF16", "BYTES"]),
+    st.sampled_from([(-1, -1), (-1, 2), (2,), None]),
+    st.booleans(),
+)
+def test_the_quick_reader_of_rows_agrees_with_the_general_one(matrix, datatype, dims, wrapped):
+    spec = ModelSpec("m", 1, "", {"X": TensorSpec("X", datatype, dims)}, None)
+    body = json.dumps({"instances": matrix} if wrapped else matrix).encode()
+    if (quick := rows.read(body, spec)) is not None:
+        usual = conversions.to_request(body, media.parse(""), spec, Rules(256, 1, 99), 99)
+        ours, theirs = ((t.datatype, t.shape, bytes(t.data)) for t in quick.inputs + usual.inputs)
+        assert ours == theirs
+        assert json.loads(rows.write(quick.inputs)) == json.loads(conversions.to_rows(usual.inputs))
+
+
+def test_the_quick_reader_takes_the_usual_body_and_the_writer_leaves_nan():
+    spec = ModelSpec("m", 1, "", {"X": TensorSpec("X", "FP32", (2,))}, None, batched=True)
+    assert rows.write(rows.read(b"[[1, 2.5], [3, 4]]", spec).inputs) == b"[[1.0, 2.5], [3.0, 4.0]]"
+    assert rows.write([Tensor("Y", "FP32", (1,), np.float32("nan").tobytes())]) is None
