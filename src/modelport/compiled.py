@@ -24,6 +24,7 @@ MODULES = """
     engine.model engine.pool engine.priorities engine.sequence_pool engine.stats
     protocols.intake protocols.v2.infer protocols.v2_grpc.infer
     protocols.kserve.v1 protocols.sagemaker.invoke protocols.torchserve.predict
+    protocols.lookup protocols.payloads protocols.torchserve.inference
     runtimes.batches runtimes.triton_python worker.channel worker.host worker.loop
 """.split()  # noqa: SIM905
 HERE = os.path.dirname(os.path.abspath(__file__))
