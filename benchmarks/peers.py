@@ -109,7 +109,7 @@ def torchserve(place: Place) -> list[str]:
 
 _PLAIN = {"w3-binary": (1, 2), "w3-json": (1, 2), "w4": (16, 2), "w5": (8, 2)}
 _HTTP = ("json", "binary")
-OURS = Peer(modelport, best={"w3-binary": (1, 1), "w4": (32, 1)})
+OURS = Peer(modelport, best={"w4": (32, 1)})
 PEERS = {
     "Triton": Peer(triton),
     "mosec": Peer(mosec, _HTTP, _PLAIN, "/inference"),

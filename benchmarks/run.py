@@ -30,6 +30,7 @@ CHARTED = {
 def beside_peers(name: str, peers: Path, seconds: int, rounds: int) -> dict[str, float]:
     """Gives our rate over each peer's. One that is far behind after a round gets no more."""
     ratios = {}
+    seconds *= 2 if name == "w5" else 1  # whose answers come in bursts
     with running(OURS, at_its_best(OURS, name)) as ours:
         ours.load(1)
         for title, peer in PEERS.items():
@@ -66,8 +67,8 @@ def beside_bare(name: str, server: Server, seconds: int, rounds: int) -> None:
             return sum(pool.map(partial(spin, batch), sessions))
 
     best = max((1, 8, 16, 32), key=bare)
-    # Answers come in bursts, and those of the last batches are not counted.
-    pairs = in_turns(lambda: server.load(3 * seconds).rate, partial(bare, best), rounds)
+    # The load's last batches are not counted, which matters less in a longer round.
+    pairs = in_turns(lambda: server.load(2 * seconds).rate, partial(bare, best), rounds)
     report(name, "requests/s", pairs, f"onnxruntime at batch {best}")
 
 
@@ -89,7 +90,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("peers", type=Path, help="the folder of install_peers.sh")
     parser.add_argument("names", nargs="*", help=f"any of {', '.join(known)}; all by default")
-    parser.add_argument("--seconds", type=int, default=3)
+    parser.add_argument("--seconds", type=int, default=2)
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--chart", type=Path, help="write an SVG there")
     given = parser.parse_args()

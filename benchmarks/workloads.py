@@ -95,7 +95,7 @@ WORKLOADS = {
     "w1-c1": Workload("echo", connections=1, batch=1),
     "w2": Workload("echo", connections=64, batch=32, instances=2, wire="grpc"),
     "w2-c1": Workload("echo", connections=1, batch=1, wire="grpc"),
-    "w3-binary": Workload("mean", connections=8, batch=8, wire="binary"),
+    "w3-binary": Workload("mean", connections=8, batch=1, wire="binary"),
     "w3-grpc": Workload("mean", connections=8, batch=1, instances=2, wire="grpc"),
     "w3-json": Workload("mean", connections=8, batch=1),
     "w4": Workload("mlp", connections=64, batch=32, instances=2),
