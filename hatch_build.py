@@ -19,6 +19,7 @@ _spec = importlib.util.spec_from_file_location(
 compiled: Any = importlib.util.module_from_spec(_spec)
 _spec.loader.exec_module(compiled)
 
+_NEEDED = ["msgspec>=0.19", "mypy>=2.5,<2.6", "numpy>=1.26", "setuptools>=70"]
 # No other package's types count, so the result is the same whatever else is installed.
 _CHECKS = """
 [mypy]
@@ -48,6 +49,11 @@ def build() -> None:
     Path(compiled.STAMP).write_text(digest)
 
 
+def _is_wanted() -> bool:
+    compiler = (os.environ.get("CC") or "cc").split()[0]
+    return os.environ.get("MODELPORT_COMPILED") != "0" and bool(shutil.which(compiler))
+
+
 if __name__ == "__main__":
     if not compiled.is_current():
         build()
@@ -55,9 +61,11 @@ else:
     from hatchling.builders.hooks.plugin.interface import BuildHookInterface
 
     class Compile(BuildHookInterface):
+        def dependencies(self) -> list[str]:
+            return _NEEDED if _is_wanted() else []
+
         def initialize(self, version: str, build_data: dict[str, Any]) -> None:
-            compiler = os.environ.get("CC", "cc").split()[0]
-            if os.environ.get("MODELPORT_COMPILED") == "0" or not shutil.which(compiler):
+            if not _is_wanted():
                 return
             if subprocess.run([sys.executable, __file__], check=False).returncode:
                 self.app.display_warning("modelport could not be compiled, and runs as source")
