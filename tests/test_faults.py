@@ -299,3 +299,20 @@ def test_a_models_own_limit_that_is_wrong(tmp_path, parameters, message):
     line = one_line(probe(tmp_path, "m", **parameters))
     assert message in line
     assert "config.pbtxt:5" in line
+
+
+def test_workers_that_die_together_cost_a_request_one_try(tmp_path, pool):
+    """Their parent's end takes them all, and a rerun must not go to one that is as good as gone."""
+    probe(tmp_path, "m", "instance_group { count: 4 kind: KIND_CPU }")
+    with Server(tmp_path / "m") as server:
+        for n in range(2):  # the second while replacements are still loading
+            gate = Gate(tmp_path / f"gate{n}")
+            held = pool.submit(v2_http, server, "m", f"gate {gate.name}")
+            gate.wait_until_reached()
+            (parent,) = psutil.Process(server.process.pid).children()
+            wait_for(lambda parent=parent: len(parent.children()) == 4)
+            workers = parent.children()
+            parent.kill()
+            wait_for(lambda workers=workers: not any(map(alive, workers)))
+            gate.open()
+            assert held.result().status == 200

@@ -115,6 +115,8 @@ class Keeper:
         self._started.discard(instance)
 
     async def _restart(self, old: Instance) -> Instance:
+        """Requests wait through one start that is cut short, since that may have been a kill."""
+        patient = True
         while True:
             await asyncio.sleep(self._pause)
             try:
@@ -125,7 +127,9 @@ class Keeper:
                     "Model `%s` failed to restart: %s; trying again in %g s",
                     *(old.launch.name, error, self._pause),
                 )
-                self._model.stall(old.seat, without_paths(str(error)))
+                if not (patient and str(error).endswith("while loading")):
+                    self._model.stall(old.seat, without_paths(str(error)))
+                patient = False
 
 
 def _longer(pause: float) -> float:

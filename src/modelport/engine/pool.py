@@ -131,6 +131,9 @@ class Pool(Model):
         for members in (self.instances, self._idle):
             if instance in members:
                 members.remove(instance)
+        for other in self.instances:  # a template's end takes all of its workers
+            if other.link.process.exited.done():
+                Pool.dismiss(self, other)
         held = list(instance.held.values())
         instance.held.clear()
         if failed := self._repeat(held):

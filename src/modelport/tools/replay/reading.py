@@ -33,7 +33,8 @@ def _read(line: str, where: str, warn: Callable[[str], None]) -> Recorded | None
         return None
     if len(line) < 256 and (version := recording.version_of(line)) is not None:
         if version != recording.VERSION:
-            raise SetupError(f"{where}: its format is {plain(str(version))}; upgrade modelport")
+            hint = "upgrade modelport" if isinstance(version, int) else "expected a number"
+            raise SetupError(f"{where}: its format is {plain(json.dumps(version))}; {hint}")
         return None
     try:
         return recording.read(line)
