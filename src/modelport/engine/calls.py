@@ -94,7 +94,7 @@ class Calls:
         request.deadline = max(due) if due and all(due) else 0
         self.open[key] = target.submit(request, partial(self._respond, key))
         for job in caller.held.values():
-            job.repeatable = False
+            job.repeatable = job.pardonable = False
 
     def _respond(self, key: int, response: Response) -> None:
         if response.final:

@@ -242,7 +242,7 @@ class Instance:
             self.link.send(Tag.CREDIT, (key, 1))
             self._replies.put_nowait((Tag.PART, ([response], None)))
         elif job := self.held.get(key):
-            job.repeatable = False
+            job.repeatable = job.pardonable = False
             job.unread, self._heard = job.unread + (not job.ended), monotonic_ns()
             if response.final:
                 del self.held[key]

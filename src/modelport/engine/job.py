@@ -31,7 +31,8 @@ class Job:
 
     __slots__ = (
         "alarm", "alone", "arrived", "decided", "deliver", "ended", "expiry", "instance", "kind",
-        "model", "rank", "repeatable", "request", "rows", "size", "started", "step", "unread",
+        "model", "pardonable", "rank", "repeatable", "request", "rows", "size", "started",
+        "step", "unread",
     )  # fmt: skip
 
     # Set only by the queues that use them.
@@ -60,6 +61,7 @@ class Job:
         self.instance: Instance | None = None
         self.alone = False  # it is being run again, by itself
         self.repeatable = True  # nothing outside its worker has seen it run, and none died on it
+        self.pardonable = False  # it is not repeatable only because one worker died on it
         self.decided = False  # it is in no queue, and its final response is on its way
         self.ended = False
         self.alarm: asyncio.TimerHandle | None = None  # for its deadline

@@ -13,6 +13,7 @@ from modelport.core.spec import ModelSpec
 from modelport.engine.instance import Instance
 from modelport.engine.job import Job
 from modelport.engine.model import Model, Shared
+from modelport.engine.processes import ORPHANED
 from modelport.engine.stats import Compute, Stats
 
 
@@ -131,9 +132,6 @@ class Pool(Model):
         for members in (self.instances, self._idle):
             if instance in members:
                 members.remove(instance)
-        for other in self.instances:  # a template's end takes all of its workers
-            if other.link.process.exited.done():
-                Pool.dismiss(self, other)
         held = list(instance.held.values())
         instance.held.clear()
         if failed := self._repeat(held):
@@ -142,7 +140,7 @@ class Pool(Model):
                 lambda exited: self._fail(failed, instance.overran, exited.result())
             )
         for job in held:
-            job.repeatable = False
+            job.pardonable, job.repeatable = job.pardonable or job.repeatable, False
         self._dispatch()
 
     def stall(self, seat: int, why: str) -> None:
@@ -193,6 +191,17 @@ class Pool(Model):
             yield from instance.ahead or ()
 
     def _fail(self, jobs: list[Job], overran: str, how: str) -> None:
+        if how == ORPHANED:  # that takes every worker at once, and a rerun may have gone to one
+            for instance in self.instances:
+                if instance.link.process.exited.done():
+                    Pool.dismiss(self, instance)
+            self._dying.difference_update(jobs)
+            for job in jobs:
+                job.repeatable, job.pardonable = job.pardonable, False
+            jobs, everyone = self._repeat(jobs), jobs
+            for job in everyone:
+                job.repeatable = False
+            self._dispatch()
         error = (
             ServingError(f"it {overran}", Code.DEADLINE_EXCEEDED)
             if overran

@@ -46,6 +46,9 @@ _PRELOAD |= {
 }
 
 
+ORPHANED = "lost its parent process"
+
+
 class Process:
     """A worker. `exited` gets a phrase that says how it ended."""
 
@@ -117,7 +120,7 @@ class Template:
                 self._control.shutdown(socket.SHUT_RDWR)
             self._control.close()
             for process in self._workers.values():
-                process.exited.set_result("lost its parent process")
+                process.exited.set_result(ORPHANED)
             self._workers.clear()
 
 
