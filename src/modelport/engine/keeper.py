@@ -20,6 +20,8 @@ _WEIGH_EVERY = 10.0  # seconds, for a worker that grows with no request
 # From the new worker's tolerance of failures, and whether it starts beside one that serves.
 Start = Callable[[int, bool], Awaitable[Instance]]
 
+_CUT_STARTS = 3
+
 
 class Keeper:
     def __init__(self, model: Pool, start: Start, started: set[Instance], patience: float) -> None:
@@ -115,8 +117,8 @@ class Keeper:
         self._started.discard(instance)
 
     async def _restart(self, old: Instance) -> Instance:
-        """Requests wait through one start that is cut short, since that may have been a kill."""
-        patient = True
+        """Requests wait through a few starts that are cut short, since those may be kills."""
+        patience = _CUT_STARTS
         while True:
             await asyncio.sleep(self._pause)
             try:
@@ -127,9 +129,9 @@ class Keeper:
                     "Model `%s` failed to restart: %s; trying again in %g s",
                     *(old.launch.name, error, self._pause),
                 )
-                if not (patient and str(error).endswith("while loading")):
+                if not (patience > 0 and str(error).endswith("while loading")):
                     self._model.stall(old.seat, without_paths(str(error)))
-                patient = False
+                patience -= 1
 
 
 def _longer(pause: float) -> float:
