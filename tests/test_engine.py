@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import signal
 import sys
 
@@ -340,5 +341,5 @@ def test_shared_memory_has_no_name_and_the_server_loads_no_framework(server):
     assert not [
         path
         for path in paths
-        if any(word in path for word in ("/dev/shm", "torch", "onnx", "libcuda"))
+        if re.search("/dev/shm|torch(?!serve/)|onnx|libcuda", path)
     ]

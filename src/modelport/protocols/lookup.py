@@ -1,5 +1,6 @@
 """How dialects whose versions are text find a model."""
 
+from collections.abc import Callable
 from typing import Protocol
 
 from modelport.core.errors import Code, NotYetError, ServingError
@@ -23,10 +24,12 @@ class EngineLookup:
 
     def __init__(self, engine: Engine) -> None:
         self._engine = engine
+        # In a front it gives no `Model`, and compiled code would check for one.
+        self._find: Callable[[str, int | None], Target] = engine.model
 
     def model(self, name: str, version: str | None = None) -> Target:
         try:
-            latest = self._engine.model(name, None)
+            latest = self._find(name, None)
         except NotYetError:
             raise
         except ServingError as error:
@@ -39,7 +42,7 @@ class EngineLookup:
             return latest
         for number in self._engine.versions(name):
             if version in (str(number), f"{number}.0"):
-                return self._engine.model(name, number)
+                return self._find(name, number)
         raise no_version(name, version)
 
     def names(self) -> list[str]:
