@@ -48,8 +48,11 @@ class Peer(NamedTuple):
 
 
 def modelport(place: Place) -> list[str]:
+    """Much JSON is the one case in which a second front pays on two cores."""
     place.workload.write_repository(place.folder / "models", native=True)
-    return [sys.executable, "-m", "modelport", "serve", "models", *place.addresses()]
+    fronts = 2 if len(place.workload.request()[0]) > 1 << 20 else 1
+    flags = [f"--http-workers={fronts}", *place.addresses()]
+    return [sys.executable, "-m", "modelport", "serve", "models", *flags]
 
 
 def triton(place: Place) -> list[str]:

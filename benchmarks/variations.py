@@ -59,7 +59,10 @@ def defaults() -> None:
 def fronts() -> None:
     for name in ("w1", "w3-json"):
         workload = at_its_best(OURS, name)
-        with running(OURS, workload, "", "--http-workers=2") as two, running(OURS, workload) as one:
+        with (
+            running(OURS, workload, "", "--http-workers=2") as two,
+            running(OURS, workload, "", "--http-workers=1") as one,
+        ):
             compare(f"{name}, 2 fronts", two, one)
             others = two.process.children(recursive=True)
             own = [each for each in others if "fronts" in " ".join(each.cmdline())]

@@ -338,8 +338,4 @@ def test_loading_has_a_time_limit(tmp_path):
 def test_shared_memory_has_no_name_and_the_server_loads_no_framework(server):
     paths = [region.path for region in psutil.Process(server.process.pid).memory_maps()]
     assert any("memfd:modelport" in path for path in paths)
-    assert not [
-        path
-        for path in paths
-        if re.search("/dev/shm|torch(?!serve/)|onnx|libcuda", path)
-    ]
+    assert not [path for path in paths if re.search("/dev/shm|torch(?!serve/)|onnx|libcuda", path)]

@@ -1,7 +1,6 @@
 """The life of a server that owns its process: load, serve until a signal, and drain."""
 
 import asyncio
-import gc
 import logging
 import resource
 import signal
@@ -9,6 +8,7 @@ from collections.abc import Callable, Coroutine
 from contextlib import suppress
 from typing import Any, Protocol
 
+from modelport.app import collector
 from modelport.core.allocator import keep_freed_memory
 
 log = logging.getLogger(__name__)
@@ -43,8 +43,7 @@ async def run(node: Stoppable, start: Start, on_ready: Callable[[], None] = lamb
             return 1
         print(starting.result(), flush=True)
         on_ready()
-        gc.freeze()  # what start-up made is seldom garbage, so collections need not walk it
-        gc.set_threshold(5000)  # above what the requests in flight hold, which is not garbage
+        collector.pace()
 
         await stopping.wait()
         log.info("Stopping: requests in flight may finish")

@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import gc
 import logging
 import os
 import pickle
@@ -12,6 +11,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import uvloop
 
+from modelport.app import collector
 from modelport.app.fronts.channel import Channel
 from modelport.core.allocator import keep_freed_memory
 from modelport.transport.limits import Limits
@@ -82,8 +82,7 @@ class _Front:
             await self._opened.start()
         for lobby in self._lobbies.values():
             lobby.sweep()
-        gc.freeze()
-        gc.set_threshold(5000)
+        collector.pace()
         loop.add_reader(self._hatch, self._receive)
         self._started.set()
         channel.send("ready")
