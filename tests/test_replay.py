@@ -8,8 +8,8 @@ import pytest
 
 from dialects import ALL, paths, probe
 from harness import COUNT, DECOUPLED, Server, declare, one_line, python_model, tensor, tool, write
+from modelport.tools import contents
 from modelport.tools.clients import Reply
-from modelport.tools.replay import contents
 from modelport.tools.replay.differences import Tolerance
 
 FLOATS = declare("input", "X", "FP32") + declare("output", "Y", "FP32")

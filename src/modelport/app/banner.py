@@ -4,23 +4,35 @@ import json
 import math
 import re
 import shlex
+from collections.abc import Collection
+from typing import NamedTuple
 from urllib.parse import quote
 
-from modelport.codecs import openai
+from modelport.codecs import offers
 from modelport.core.errors import clip
 from modelport.core.spec import ModelSpec, TensorSpec
+from modelport.engine.engine import Engine
+from modelport.tools import terminal
 
 _MOST_ELEMENTS = 64  # a longer example is no help on a terminal
 
 
-def banner(
-    specs: list[ModelSpec],
-    addresses: dict[str, str],
-    loopback: bool,
-    secure: list[str],
-    waiting: list[str],
-) -> str:
-    """`secure` are the ports that have TLS, and `waiting` the models that load on demand."""
+class Ports(NamedTuple):
+    addresses: dict[str, str]
+    loopback: bool
+    secure: list[str]  # those that have TLS
+    console: bool
+
+
+def progress(engine: Engine, names: Collection[str]) -> str:
+    left = [n for n in names if not (engine.serving(n, None) or engine.failure(n))]
+    return f"{len(names) - len(left)} of {len(names)} loaded; waiting for {', '.join(left[:20])}"
+
+
+def text(engine: Engine, ports: Ports) -> str:
+    addresses, loopback, secure, console = ports
+    specs = [model.spec for model in engine.models()]
+    waiting = list(engine.demand.found) if engine.demand else []
     web = "https://" if {"http", "sagemaker"} & {*secure} else "http://"
     one_port = addresses.get("metrics") == addresses.get("http")
     forms = {
@@ -34,8 +46,7 @@ def banner(
     lines = [f"modelport is serving on {first}" + (f" ({', '.join(others)})" if others else "")]
     if loopback:
         lines.append("Only this machine can reach it; --http-address 0.0.0.0 opens every port.")
-    width = max((len(spec.name) for spec in specs), default=0)
-    lines += [f"  {spec.name:{width}}  version {spec.version}  {spec.platform}" for spec in specs]
+    lines += [f"  {line}" for line in _models(engine)]
     if waiting:
         lines.append(f"  On demand ({len(waiting)}): {clip(', '.join(waiting))}")
     address = re.sub(r"^0\.0\.0\.0:", "127.0.0.1:", next(iter(addresses.values())))
@@ -49,7 +60,23 @@ def banner(
         example = f"curl -i {shlex.quote(f'{url}/ping')}"
     else:
         example = f"grpcurl {'' if secure else '-plaintext '}{shlex.quote(address)} list"
+    if console and "http" in addresses:
+        lines.append(f"The console is at {url}/ui")
     return "\n".join([*lines, "Try it:", f"  {example}"])
+
+
+def _models(engine: Engine) -> list[str]:
+    running = {(model.spec.name, model.spec.version): model for model in engine.models()}
+    rows = []
+    for name, version, state, reason in engine.states():
+        kind = workers = "-"
+        if model := running.get((name, version or 0)):
+            kind = model.spec.platform
+            if model.pools == (model,):
+                workers = str(model.pools[0].size)
+        if state is not None:
+            rows.append([name, str(version or "-"), kind, workers, terminal.state(state, reason)])
+    return terminal.table(["Model", "Version", "Kind", "Workers", "State"], rows) if rows else []
 
 
 def _model_url(name: str, url: str, start: str = "v2/models") -> str:
@@ -57,10 +84,9 @@ def _model_url(name: str, url: str, start: str = "v2/models") -> str:
 
 
 def _example(spec: ModelSpec, url: str) -> str | None:
-    if fields := spec.traits.get("openai"):
-        api = next(api for api in openai.APIS if api.field in fields)
-        text = [{"role": "user", "content": "Hello"}] if api.field == "messages" else "Hello"
-        body = json.dumps({"model": spec.name, api.field: text})
+    for api in offers.openai_apis(spec):
+        words = [{"role": "user", "content": "Hello"}] if api.field == "messages" else "Hello"
+        body = json.dumps({"model": spec.name, api.field: words})
         return f"curl {shlex.quote(f'{url}/v1{api.path}')} -d {shlex.quote(body)}"
     if spec.payload:
         target = _model_url(spec.name, url, "endpoints") + "/invocations"

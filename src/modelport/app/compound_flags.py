@@ -2,9 +2,10 @@
 
 import logging
 import re
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 
 from modelport.core.errors import SetupError, listing
+from modelport.telemetry.export import Export
 from modelport.transport.access import Area
 
 log = logging.getLogger(__name__)
@@ -44,15 +45,31 @@ def cache_size(values: Iterable[str]) -> int:
     return size
 
 
-def trace_config(values: Iterable[str]) -> tuple[str, dict[str, object]]:
-    """The file, and the first settings."""
-    values = list(values)
+def trace_export(values: Collection[str]) -> Export | None:
+    """None unless the mode is `opentelemetry`."""
+    given = _triples("--trace-config", "MODE", values)
+    mode = given.pop(("", "mode"), "triton")
+    if mode not in ("triton", "opentelemetry"):
+        raise SetupError(f"--trace-config: `mode` is {mode!r}; expected triton or opentelemetry")
+    if mode == "triton" or given.pop(("", "level"), "").upper() == "OFF":
+        return None
+    url, rate = given.pop(("opentelemetry", "url"), None), given.pop(("", "rate"), None)
+    given.pop(("opentelemetry", "resource"), None)  # it may be repeated
+    for key in given:
+        _unused("--trace-config", *key)
+    start = "opentelemetry,resource="
+    pairs = (
+        value.removeprefix(start).partition("=") for value in values if value.startswith(start)
+    )
+    every = None if rate is None else _whole_number("--trace-config", "rate", rate, 2**31)
+    return Export(url, {name: value for name, _, value in pairs}, every)
+
+
+def trace_config(values: Collection[str]) -> tuple[str, dict[str, object]]:
+    """Of the mode `triton`: the file, and the first settings."""
     given = _triples("--trace-config", "MODE", values)
     file = given.pop(("triton", "file"), "")
     if given.pop(("", "mode"), "triton") != "triton":
-        log.warning(
-            "Only the `triton` mode of tracing is supported, so --trace-config has no effect"
-        )
         return "", {}
     settings: dict[str, object] = {}
     for key, value in given.items():

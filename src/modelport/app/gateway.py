@@ -47,16 +47,17 @@ class Options:
 
 
 @contextlib.contextmanager
-def open_log() -> Iterator[Journal]:
+def open_log(as_json: bool) -> Iterator[Journal]:
     """access.log has the requests' lines, and the others have everything."""
     everything = [console(2)]
     every_sink = list(everything)
     if folder := os.environ.get("ENV_LOG_DIR"):
         everything.append(log_files.sink(Path(folder, f"serving-{os.getpid()}.log")))
         every_sink = [*everything, log_files.sink(Path(folder, "access.log"))]
+    settings = LogSettings(log_format="json" if as_json else "ISO8601")
     for sink in everything:
-        logs.attach(logging.StreamHandler(sink), LogSettings(log_format="ISO8601"))
-    journal = Journal([sink.write for sink in every_sink])
+        logs.attach(logging.StreamHandler(sink), settings)
+    journal = Journal([sink.write for sink in every_sink], as_json)
     try:
         yield journal
     finally:

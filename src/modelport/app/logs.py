@@ -1,12 +1,15 @@
 """The server's log: one record a line, whatever text a model or a caller put into it."""
 
+import json
 import logging
+import os
 import re
 import sys
 import time
 
 from modelport.core.errors import SetupError
 from modelport.protocols.v2.log_settings import LogSettings
+from modelport.telemetry import json_lines
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028\u2029]")
 
@@ -18,7 +21,12 @@ class _Formatter(logging.Formatter):
 
     def format(self, record: logging.LogRecord) -> str:
         """Further lines are indented, so that none can pass for a record."""
-        text = _CONTROL.sub(lambda match: ascii(match[0])[1:-1], super().format(record))
+        text, fields = super().format(record), getattr(record, "fields", {})
+        if self._settings.log_format == "json":
+            return json_lines.line(record.created, record.levelname.lower(), text, fields)
+        if getattr(record, "terse", False):  # its fields are all that it says
+            text += "".join(f" {k}={json.dumps(v)}" for k, v in fields.items() if v is not None)
+        text = _CONTROL.sub(lambda match: ascii(match[0])[1:-1], text)
         moment, level = (
             time.gmtime(record.created),
             "V" if record.levelno < logging.INFO else record.levelname[0],
@@ -34,7 +42,6 @@ class _Formatter(logging.Formatter):
 def configure(settings: LogSettings) -> None:
     """Log to the file or else to standard error. Later changes of the settings take effect."""
     file = settings.log_file or None
-    handler: logging.Handler
     try:
         handler = (
             logging.StreamHandler(sys.stderr)
@@ -43,6 +50,8 @@ def configure(settings: LogSettings) -> None:
         )
     except OSError as error:
         raise SetupError(f"cannot write the log to {file}: {error.strerror}") from None
+    if file is None and sys.stderr.isatty() and os.environ.get("TERM") != "dumb":
+        handler.terminator = "\x1b[K\n"  # for what is left of a line of progress
     attach(handler, settings)
 
 

@@ -6,8 +6,9 @@ import threading
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
 
-from modelport.app import compound_flags, hosting
-from modelport.app.banner import banner
+import msgspec
+
+from modelport.app import banner, compound_flags, hosting
 from modelport.app.ports import Ports
 from modelport.app.settings import Network, Settings
 from modelport.core.errors import ServingError, SetupError, listing
@@ -19,6 +20,7 @@ from modelport.engine.engine import Engine
 from modelport.engine.eviction import DemandRules
 from modelport.engine.limits import Limits, TimeLimit
 from modelport.engine.model import Shared
+from modelport.engine.observer import Observer
 from modelport.engine.tracing import Tracer
 from modelport.formats import archives, store
 from modelport.formats.artifact import LoadOptions
@@ -27,6 +29,8 @@ from modelport.protocols.sagemaker.endpoint import Endpoint
 from modelport.protocols.v2.log_settings import LogSettings
 from modelport.protocols.v2.regions import Regions
 from modelport.protocols.v2.service import Service
+from modelport.telemetry.export import open_spans
+from modelport.tools import terminal
 
 log = logging.getLogger(__name__)
 
@@ -44,7 +48,7 @@ class Node:
         container: Endpoint | None = None,
     ) -> None:
         """As a SageMaker `container`, it also serves what the platform puts under /opt/ml."""
-        self._settings = settings
+        self._settings = settings = _reloading(settings) if settings.reload else settings
         if settings.load_model and not _loads_by_name(settings):
             raise SetupError("--load-model needs --model-control-mode explicit")
         on_demand, shared = _demand_rules(settings), _shared(settings)
@@ -52,7 +56,12 @@ class Node:
         single = container is not None and not endpoint.multi_model
         options = _load_options(settings, endpoint, alone=single and not on_demand)
         artifact = endpoint.root / "model" if single else None
-        catalog = Catalog(paths, settings.model_repository, options, settings.on_demand, artifact)
+        name = "" if container else settings.model_name
+        if name and (len(paths) != 1 or settings.model_repository or settings.on_demand):
+            raise SetupError("--model-name needs exactly one PATH, and no --on-demand")
+        catalog = Catalog(
+            paths, settings.model_repository, options, settings.on_demand, artifact, name
+        )
         self._sources = catalog.scan()
         default = _default_model(endpoint, catalog.hosted, self._sources, settings.on_demand)
         self._first = _first_models(
@@ -71,12 +80,14 @@ class Node:
     async def start(self, network: Network, on_loaded: Callable[[], None]) -> str | None:
         """Listen, and then load. Returns the banner, or None if the server cannot go on."""
         addresses = await self.ports.open(network)
-        if await self.load():
-            return None
+        async with terminal.ticking(lambda: banner.progress(self.engine, self._first)):
+            if await self.load():
+                return None
         on_loaded()
-        specs = [spec for spec, _ in self.engine.statistics()]
-        waiting = list(self.engine.demand.found) if self.engine.demand else []
-        return banner(specs, addresses, self.ports.loopback_only, self.ports.secure, waiting)
+        ports = banner.Ports(
+            addresses, self.ports.loopback_only, self.ports.secure, network.allow_console
+        )
+        return banner.text(self.engine, ports)
 
     async def load(self) -> dict[str, str]:
         """Returns the failures that the server must stop for, by model."""
@@ -108,6 +119,15 @@ class Node:
         await self.ports.close()
         self.service.regions.unregister("")
         self.service.helpers.close()
+
+
+def _reloading(settings: Settings) -> Settings:
+    """It is quick polling, in which a mistake waits to be mended."""
+    if settings.on_demand or settings.model_control_mode == "explicit":
+        raise SetupError("--reload goes with neither --on-demand nor the `explicit` mode")
+    return msgspec.structs.replace(
+        settings, model_control_mode="poll", repository_poll_secs=0.25, exit_on_error=False
+    )
 
 
 def _demand_rules(settings: Settings) -> DemandRules | None:
@@ -168,6 +188,8 @@ def _load_options(settings: Settings, endpoint: Endpoint, alone: bool) -> LoadOp
         backend_config=compound_flags.backend_config(settings.backend_config),
         archive_limit=archives.Limit(settings.max_archive_size, settings.max_archive_entries),
         crowd=settings.on_demand or endpoint.multi_model,
+        reload=settings.reload,
+        stateless=settings.stateless,
         default_model=endpoint.default_model,
         script=hosting.script(alone, settings.trust_remote_code),
         archive_requirements=hosting.switch("TS_INSTALL_PY_DEP_PER_MODEL"),
@@ -193,4 +215,6 @@ def _shared(settings: Settings) -> Shared:
         tracer = Tracer(*compound_flags.trace_config(settings.trace_config))
     except ServingError as error:
         raise SetupError(f"--trace-config: {error}") from None
-    return Shared(limits, Cache(cache_size) if cache_size else None, tracer)
+    spans = open_spans(compound_flags.trace_export(settings.trace_config), "modelport")
+    observer = Observer(spans, settings.log_requests)
+    return Shared(limits, Cache(cache_size) if cache_size else None, tracer, observer)

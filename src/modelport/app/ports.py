@@ -76,6 +76,10 @@ class Ports:
     def routes(self, web: Web, loopback: bool, metrics: bool) -> Routes:
         return Tables(self._service, self._endpoint, keys.read()).http(web, loopback, metrics)
 
+    def methods(self, network: Network) -> Methods:
+        """For a port that is another's, and so may be beyond loopback."""
+        return Tables(self._service, self._endpoint, keys.read()).grpc(network, loopback=False)
+
     def bind(
         self, name: str, host: str, port: int, setting: str, limits: Limits, shared: bool = False
     ) -> Listener:

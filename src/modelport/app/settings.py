@@ -22,6 +22,7 @@ _SIZES = ("memory_budget", "max_archive_size", "max_worker_memory")  # bytes, or
 class Settings(msgspec.Struct, frozen=True, kw_only=True):
     model_repository: tuple[str, ...] = ()
     model_control_mode: Literal["none", "explicit", "poll"] = "none"
+    model_name: str = ""
     load_model: tuple[str, ...] = ()
     repository_poll_secs: _Seconds = 15
     on_demand: bool = False
@@ -55,6 +56,9 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
     exit_on_error: bool = True
     strict_readiness: bool = True
     no_replay: bool = False
+    log_requests: bool = False
+    reload: bool = False
+    stateless: bool = False
 
 
 class Web(msgspec.Struct, frozen=True, kw_only=True):
@@ -64,6 +68,7 @@ class Web(msgspec.Struct, frozen=True, kw_only=True):
     http_header_forward_pattern: str = ""
     http_restricted_api: tuple[str, ...] = ()
     allow_remote_management: bool = False
+    allow_console: bool = True
 
 
 class Network(Web, frozen=True, kw_only=True):

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from modelport.app import certificates, compound_flags
 from modelport.app.settings import Network, Web
+from modelport.console import routes as console
 from modelport.core.errors import Code
 from modelport.protocols import prometheus
 from modelport.protocols.intake import Intake
@@ -23,6 +24,7 @@ from modelport.protocols.torchserve.predict import Predictor
 from modelport.protocols.v2 import routes as v2
 from modelport.protocols.v2.service import Service
 from modelport.protocols.v2_grpc import methods as v2_grpc
+from modelport.transport import openapi
 from modelport.transport.access import Access, Area
 from modelport.transport.connection import Connection
 from modelport.transport.exchange import Application
@@ -67,7 +69,7 @@ class Tables:
 
     def behind(self, door: Door, network: Network) -> Routes | Methods:
         if door.name == "grpc":
-            return self._grpc(network, door.loopback)
+            return self.grpc(network, door.loopback)
         if door.name == "sagemaker":
             return self._sagemaker(network, door.loopback)
         return self.http(network, door.loopback, door.metrics)
@@ -81,6 +83,9 @@ class Tables:
         self._add_body_routes(routes, access, intake)
         if metrics:
             prometheus.add_routes(routes, self.service.engine)
+        if web.allow_console:
+            console.add_routes(routes, access, self.service.engine)
+        self._describe(routes)
         return routes
 
     def _sagemaker(self, network: Network, loopback: bool) -> Routes:
@@ -90,9 +95,10 @@ class Tables:
         routes = Routes(self._access(restricted, loopback, is_open))
         intake = Intake(self.service, network.http_max_input_size, forwarded)
         sagemaker.add_routes(routes, self.service, intake, self.endpoint, own_port=True)
+        self._describe(routes)
         return routes
 
-    def _grpc(self, network: Network, loopback: bool) -> Methods:
+    def grpc(self, network: Network, loopback: bool) -> Methods:
         restricted = compound_flags.restrictions(
             "--grpc-restricted-protocol", network.grpc_restricted_protocol, "triton-grpc-protocol-"
         )
@@ -106,6 +112,16 @@ class Tables:
         intake = Intake(self.service, network.http_max_input_size, None)
         grpc_inference.add_methods(methods, lookup, intake, self.service.is_ready)
         return methods
+
+    def _describe(self, routes: Routes) -> None:
+        def is_on(path: str) -> bool:
+            if path.endswith(("/load", "/unload")):
+                return self.service.engine.mode == "explicit"
+            shared = "/systemsharedmemory" in path and self.service.regions.allowed
+            return shared or not re.search("sharedmemory|^/ui", path)
+
+        describe = openapi.handler(routes, bool(self.keys), is_on)
+        routes.add("GET", "/openapi.json", describe, Area.METADATA)
 
     def _access(
         self,
@@ -123,6 +139,8 @@ class Tables:
         predictions, kserve = Routes(access), Routes(access)
         inference.add_predictions(predictions, lookup, predictor)
         v1.add_routes(kserve, lookup, predictor, unwraps=True)
+        routes.include(predictions)
+        routes.include(kserve)
         for start in ("predictions", "explanations"):
             routes.mount(f"/{start}/{{rest}}", Front(predictions))
         OpenAI(self.service.engine, intake).add_routes(

@@ -22,12 +22,10 @@ def add_command(add_parser: Callable[..., argparse.ArgumentParser]) -> None:
         help="measure a model's throughput and latency",
         description="Put a load on a model of any v2 or OpenAI server.",
         epilog=_EXAMPLES,
-        formatter_class=argparse.RawDescriptionHelpFormatter,
     )
     parser.set_defaults(run=_run, paths=[])
     add = parser.add_argument
-    add("url", metavar="URL", help="http[s]:// or grpc[s]://; an OpenAI server's ends in /v1")
-    add("model", metavar="MODEL", help="its name on that server")
+    tool_flags.add_target(parser)
     load = parser.add_mutually_exclusive_group().add_argument
     load(
         "--concurrency",
@@ -46,6 +44,7 @@ def add_command(add_parser: Callable[..., argparse.ArgumentParser]) -> None:
     add("--seconds", metavar="TIME", type=values.duration, default=5, help="a level (default: 5)")
     add("--warmup", metavar="SECONDS", type=values.seconds, default=1, help="before (default: 1)")
     tool_flags.add_inputs(parser)
+    tool_flags.add_encoding(parser)
     add("--max-tokens", metavar="N", type=values.integer(1), help="for OpenAI's (default: 128)")
     tool_flags.add_requests(parser)
     tool_flags.add_json(parser)

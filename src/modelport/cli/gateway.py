@@ -6,6 +6,7 @@ from collections.abc import Callable
 
 from modelport.cli import serve_flags, values
 from modelport.core.errors import SetupError
+from modelport.telemetry.json_lines import usual_format
 
 _EXAMPLES = """\
 examples:
@@ -19,7 +20,6 @@ def add_command(add_parser: Callable[..., argparse.ArgumentParser]) -> None:
         help="route OpenAI requests to SageMaker and other endpoints",
         description="Route OpenAI requests to SageMaker endpoints and OpenAI-compatible servers.",
         epilog=_EXAMPLES,
-        formatter_class=argparse.RawDescriptionHelpFormatter,
     )
     parser.set_defaults(run=_run, paths=[])
 
@@ -45,6 +45,9 @@ def add_command(add_parser: Callable[..., argparse.ArgumentParser]) -> None:
     add("--max-requests", "N", values.integer(1, 10**6), 1000, "open at once; more get a 503")
     add("--max-body-size", "N", values.integer(1), 64 << 20, "bytes in a request")
     add("--exit-timeout-secs", "SECONDS", values.seconds, 30, "for requests to end after a signal")
+    parser.add_argument(
+        "--log-format", choices=("default", "json"), help="(default: MODELPORT_LOG_FORMAT)"
+    )
     serve_flags.add_workers_flag(serve_flags.add_port_flags(parser))
 
 
@@ -63,6 +66,6 @@ def _run(given: argparse.Namespace) -> int:
         raise SetupError(f"`{given.paths[0]}` is no flag; a config goes after --config")
     names = [field.name for field in dataclasses.fields(gateway.Options)]
     options = gateway.Options(**{name: getattr(given, name) for name in names})
-    with gateway.open_log() as journal:
+    with gateway.open_log((given.log_format or usual_format()) == "json") as journal:
         portal = gateway.Portal(options, settings.from_flags(settings.Network, given), journal)
         return uvloop.run(foreground.run(portal, portal.start))

@@ -21,10 +21,18 @@ _DESCRIPTION = """\
 Be the container of a KServe InferenceService with TorchServe's archives. It takes the arguments of
 KServe's runtime definition, which begin with `torchserve --start`."""
 
+_EXAMPLES = """\
+examples:
+  modelport kserve
+  modelport kserve --config ./config.properties --http_port 9000"""
+
 
 def add_command(add_parser: Callable[..., argparse.ArgumentParser]) -> None:
     parser = add_parser(
-        "kserve", help="serve .mar archives in a KServe pod", description=_DESCRIPTION
+        "kserve",
+        help="serve .mar archives in a KServe pod",
+        description=_DESCRIPTION,
+        epilog=_EXAMPLES,
     )
     parser.set_defaults(run=_run, paths=[])
     add, port = parser.add_argument, values.integer(0, 65535)

@@ -19,7 +19,6 @@ def add_command(add_parser: Callable[..., argparse.ArgumentParser]) -> None:
         help="compare two servers on recorded requests",
         description="Send recorded requests to two servers, and report the answers that differ.",
         epilog=_EXAMPLES,
-        formatter_class=argparse.RawDescriptionHelpFormatter,
     )
     parser.set_defaults(run=_run, paths=[])
     add, number = parser.add_argument, tool_flags.amount

@@ -15,7 +15,7 @@ log = logging.getLogger(__name__)
 _DESCRIPTION = """\
 Serve /opt/ml/model as a SageMaker container does: /ping and /invocations on port 8080, or the
 multi-model calls if SAGEMAKER_MULTI_MODEL is true. The flags of `modelport serve` win over the
-SAGEMAKER_* variables."""
+SAGEMAKER_* variables. --model-name also picks the model of a repository that answers."""
 _TRAINING = """\
 Run the training job that SageMaker has laid out under /opt/ml, which MODELPORT_ML_ROOT moves."""
 _EXAMPLES = """\
@@ -47,7 +47,7 @@ _MORE = "SAGEMAKER_TRITON_ADDITIONAL_ARGS"
 
 
 def add_command(add_parser: Callable[..., argparse.ArgumentParser]) -> None:
-    group = add_parser("sagemaker", help="be a SageMaker container's entry point")
+    group = add_parser("sagemaker", help="be a SageMaker container's entry point", epilog=_EXAMPLES)
     commands = group.add_subparsers(dest="action", required=True, metavar="COMMAND")
     parser = commands.add_parser(
         "serve",
@@ -55,17 +55,15 @@ def add_command(add_parser: Callable[..., argparse.ArgumentParser]) -> None:
         description=_DESCRIPTION,
         usage="modelport sagemaker serve [flags]",
         epilog=_EXAMPLES,
-        formatter_class=argparse.RawDescriptionHelpFormatter,
     )
     parser.set_defaults(run=partial(_run, parser), paths=[])
-    parser.add_argument(
-        "--model-name",
-        metavar="NAME",
-        help="the model of a repository that answers, or the name that any other model gets "
-        "(default: SAGEMAKER_TRITON_DEFAULT_MODEL_NAME, or else `model`)",
-    )
     serve.add_flags(parser)
-    train = commands.add_parser("train", help="run the job under /opt/ml", description=_TRAINING)
+    train = commands.add_parser(
+        "train",
+        help="run the job under /opt/ml",
+        description=_TRAINING,
+        epilog="examples:\n  MODELPORT_ML_ROOT=./ml modelport sagemaker train",
+    )
     train.set_defaults(run=_train, paths=[])
 
 

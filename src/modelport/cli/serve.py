@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 from modelport.app import output, settings
 from modelport.cli import serve_flags, starting, triton_flags
 from modelport.core.errors import SetupError
+from modelport.telemetry.json_lines import usual_format
 
 if TYPE_CHECKING:
     from modelport.protocols.sagemaker.endpoint import Endpoint
@@ -16,6 +17,7 @@ _EXAMPLES = """\
 examples:
   modelport serve model.onnx
   modelport serve classifier.joblib handler.py --instances 2
+  modelport serve handler.py --reload
   modelport serve model.tar.gz
   modelport serve ./tenants --on-demand --memory-budget 4GiB
   modelport serve --model-repository ./models --http-address 0.0.0.0
@@ -31,7 +33,6 @@ def add_command(add_parser: Callable[..., argparse.ArgumentParser]) -> None:
         description="Serve model files or a Triton model repository over HTTP and gRPC.",
         usage="modelport serve [PATH ...] [flags]",
         epilog=_EXAMPLES,
-        formatter_class=argparse.RawDescriptionHelpFormatter,
     )
     parser.set_defaults(run=run)
     parser.add_argument(
@@ -88,7 +89,7 @@ def _serve(
         given.log_warning,
         given.log_error,
         given.log_verbose,
-        given.log_format,
+        given.log_format or usual_format(),
     )
     logs.configure(log_settings)
     network = settings.from_flags(settings.Network, given)

@@ -11,6 +11,7 @@ import msgspec
 
 from modelport.app.settings import Network, Settings
 from modelport.cli import values
+from modelport.telemetry.json_lines import FORMATS
 
 _DEFAULTS = msgspec.structs.asdict(Settings()) | msgspec.structs.asdict(Network())
 
@@ -74,6 +75,7 @@ def add_shared_flags(parser: argparse.ArgumentParser) -> None:
         "what an archive may expand to (default: 100 times its size, and at least 1GiB)",
     )
     add.number("--max-archive-entries", "files and folders in an archive")
+    add.bare("--log-requests", "log a line for each request, with its id")
     add = add_port_flags(parser)
     add.number("--max-streams", "open gRPC calls on a connection")
     add.number("--max-stream-resets", "calls that a connection may cancel in ten seconds")
@@ -106,8 +108,11 @@ def _models(add: _Group) -> None:
         "load all at start; load and unload by calls; or follow the repositories",
         *("none", "explicit", "poll"),
     )
+    add.value("--model-name", "NAME", "for the one model of PATH; a repository's keep their own")
     add.repeated("--load-model", "NAME", "in explicit mode, a model to load at start, or * for all")
     add.seconds("--repository-poll-secs", "time between looks in poll mode")
+    add.bare("--reload", "load a model again when its files are edited")
+    add.bare("--stateless", "refuse models that keep sequences, as one of several replicas must")
     add.bare("--on-demand", "load each model at its first request")
     add.value("--memory-budget", "SIZE", "with that, unload the least recently used to stay within")
     add.seconds("--idle-unload", "with that, unload a model that has had no request for so long")
@@ -129,6 +134,7 @@ def add_workers_flag(add: _Group) -> None:
 
 def _network(add: _Group) -> None:
     add_workers_flag(add)
+    add.switch("--allow-console", "serve the console at /ui")
     for name, title, address in (
         ("http", "HTTP", "MODELPORT_HOST, or else 127.0.0.1"),
         ("grpc", "gRPC", "the HTTP address"),
@@ -178,8 +184,8 @@ def _log(add: _Group) -> None:
     add.value("--log-verbose", "LEVEL", "above 0, log verbose lines too", values.level, default=0)
     for level in ("info", "warning", "error"):
         add.switch(f"--log-{level}", f"log {level} lines", default=True)
-    formats = ("default", "ISO8601")
-    add.value("--log-format", "|".join(formats), "timestamps", choices=formats, default="default")
+    what = "the form of a line (default: MODELPORT_LOG_FORMAT)"
+    add.value("--log-format", "|".join(FORMATS), what, choices=FORMATS)
     add.value("--log-file", "FILE", "log there, and not to standard error", default="")
     add.value("--record", "FILE", "write inference requests there, for `modelport replay`")
-    add.repeated("--trace-config", "[triton,]KEY=VALUE", "a setting for tracing")
+    add.repeated("--trace-config", "[MODE,]KEY=VALUE", "a setting for tracing")

@@ -1,4 +1,4 @@
-"""The flags that `bench`, `tune` and `replay` share."""
+"""The flags that the tools share."""
 
 import argparse
 import math
@@ -11,13 +11,19 @@ from modelport.cli import values
 from modelport.core.errors import SetupError
 
 
+def add_target(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("url", metavar="URL", help="http[s]:// or grpc[s]://; an OpenAI server's ends in /v1")
+    add("model", metavar="MODEL", help="its name on that server")
+
+
 def add_inputs(parser: argparse.ArgumentParser) -> None:
     given = parser.add_mutually_exclusive_group().add_argument
     given(
         "--input",
         metavar="FILE",
         type=Path,
-        help="a v2 request, or a JSON, CSV or NPY body (default: made up from the metadata)",
+        help="a v2 request, or a JSON, CSV, NPY or image file (default: made up from the metadata)",
     )
     given(
         "--shape",
@@ -27,6 +33,9 @@ def add_inputs(parser: argparse.ArgumentParser) -> None:
         default=[],
         help="of a made-up input, where free sizes would be 1; may be repeated",
     )
+
+
+def add_encoding(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--encoding",
         choices=("json", "binary"),
@@ -34,7 +43,7 @@ def add_inputs(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def add_requests(parser: argparse.ArgumentParser) -> None:
+def add_requests(parser: argparse.ArgumentParser, timeout: int = 120) -> None:
     parser.add_argument(
         "--header",
         "-H",
@@ -45,7 +54,11 @@ def add_requests(parser: argparse.ArgumentParser) -> None:
         help="for every request, such as 'Authorization: Bearer KEY'; may be repeated",
     )
     parser.add_argument(
-        "--timeout", metavar="TIME", type=values.duration, default=120, help="(default: 120s)"
+        "--timeout",
+        metavar="TIME",
+        type=values.duration,
+        default=timeout,
+        help=f"for each answer, or each piece of one (default: {timeout}s)",
     )
 
 
@@ -72,7 +85,8 @@ def run(given: argparse.Namespace, work: Callable[[], Coroutine[Any, Any, int]])
     if given.paths:
         raise SetupError(f"`{given.paths[0]}` is one argument too many")
     for name in ("json", "html"):
-        showing.check_writable(getattr(given, name, None), f"--{name}")
+        if isinstance(file := getattr(given, name, None), str):
+            showing.check_writable(file, f"--{name}")
     allow_files(65536)
     keep_freed_memory()
     return uvloop.run(work())

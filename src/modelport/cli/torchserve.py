@@ -35,7 +35,6 @@ def add_command(add_parser: Callable[..., argparse.ArgumentParser]) -> None:
         help="serve .mar archives in TorchServe's place",
         description="Serve .mar archives on TorchServe's APIs, with its flags and its config.",
         epilog=_EXAMPLES,
-        formatter_class=argparse.RawDescriptionHelpFormatter,
     )
     parser.set_defaults(run=_run, paths=[])
     action = parser.add_mutually_exclusive_group()

@@ -28,7 +28,6 @@ def add_command(add_parser: Callable[..., argparse.ArgumentParser]) -> None:
         help="run a SageMaker training script on this machine",
         description="Run a SageMaker training script without Docker or AWS, and pack its model.",
         epilog=_EXAMPLES,
-        formatter_class=argparse.RawDescriptionHelpFormatter,
     )
     parser.set_defaults(run=_run, paths=[])
     add = parser.add_argument

@@ -18,7 +18,6 @@ def add_command(add_parser: Callable[..., argparse.ArgumentParser]) -> None:
         help="find a model's best instances, threads and batch size",
         description="Serve a model with one setting after another, and say which carries the most.",
         epilog=_EXAMPLES,
-        formatter_class=argparse.RawDescriptionHelpFormatter,
     )
     parser.set_defaults(run=_run, paths=[])
     add = parser.add_argument
@@ -28,6 +27,7 @@ def add_command(add_parser: Callable[..., argparse.ArgumentParser]) -> None:
     add("--device", type=values.device, help="auto, cpu, gpu or gpu:N")
     add("--seconds", metavar="TIME", type=values.duration, default=2, help="a level (default: 2)")
     tool_flags.add_inputs(parser)
+    tool_flags.add_encoding(parser)
     tool_flags.add_json(parser)
     add("--write", action="store_true", help="put the best into config.pbtxt, and keep a copy")
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any, Union
 
 from modelport.core.errors import ServingError
+from modelport.core.origin import Origin
 from modelport.core.tensor import Tensor
 
 Parameters = dict[str, Union[str, int, float, bool]]
@@ -14,10 +15,10 @@ class Request:
     """`outputs` names the outputs that the caller wants; empty means all of them.
 
     `key` is set by the engine, and names the request on a worker's channel. `deadline` is by
-    `time.monotonic_ns`, or 0 for none; it stays in the server.
+    `time.monotonic_ns`, or 0 for none; it stays in the server, as does `origin`.
     """
 
-    __slots__ = ("deadline", "id", "inputs", "key", "outputs", "parameters")
+    __slots__ = ("deadline", "id", "inputs", "key", "origin", "outputs", "parameters")
 
     def __init__(
         self,
@@ -33,6 +34,7 @@ class Request:
         self.outputs = outputs
         self.key = key
         self.deadline = 0
+        self.origin: Origin | None = None
 
     def __reduce__(self) -> tuple[Any, ...]:
         """For `protocols.aside`, which has it before it has a key or a deadline."""

@@ -92,6 +92,8 @@ class Calls:
         # We cannot tell which of its requests the call is for, so the latest deadline counts.
         due = [job.request.deadline for job in caller.held.values()]
         request.deadline = max(due) if due and all(due) else 0
+        if len(caller.held) == 1:
+            request.origin = next(iter(caller.held.values())).request.origin
         self.open[key] = target.submit(request, partial(self._respond, key))
         for job in caller.held.values():
             job.repeatable = job.pardonable = False

@@ -47,7 +47,8 @@ class Engine:
         self._registry = registry = Registry(explicit=mode == "explicit")
         self.model: Callable[[str, int | None], Model] = registry.model  # which may begin a load
         self.all_ready = registry.all_ready
-        self.tracer = shared.tracer
+        self.tracer, self.observer = shared.tracer, shared.observer
+        self._found: Collection[str] = ()  # at the last scan
         self.metrics = metrics = CustomMetrics()
         self.samples = Samples(metrics)
         questions = {
@@ -78,6 +79,7 @@ class Engine:
 
     def expect(self, sources: Mapping[str, Source], names: Collection[str]) -> None:
         """Requests for the named ones wait until `start` has loaded them."""
+        self._found = sources
         if self.demand is not None:
             self.demand.found = sources
         for name in names:
@@ -140,6 +142,8 @@ class Engine:
             model.refuse_all("the server is stopping")
         await self._lifecycle.stop(patience)
         self._catalog.close()
+        if self.observer.spans is not None:
+            await in_thread(self.observer.spans.close)
 
     async def load(self, name: str, override: Override, urgent: bool = False) -> None:
         """Returns when the model serves. If it was loaded, it is loaded again."""
@@ -178,6 +182,18 @@ class Engine:
 
     async def index(self) -> list[Row]:
         return self._registry.index(await self._scan())
+
+    def states(self) -> list[Row]:
+        """As `index`, but it does not look at the repositories again."""
+        return self._registry.index(self._found if self.mode != "poll" else ())
+
+    def models(self) -> list[Model]:
+        return list(self._registry.models())
+
+    def failure(self, name: str) -> str | None:
+        """Of the last load, even if what was loaded before goes on serving."""
+        entry = self._registry.entries.get(name)
+        return entry.failure if entry else None
 
     def versions(self, name: str) -> list[int]:
         return sorted(self._registry.entries[name].versions)
@@ -234,6 +250,7 @@ class Engine:
             raise ServingError(message, Code.UNAVAILABLE) from None
         if self.demand is not None:
             self.demand.found = sources
+        self._found = sources
         return sources
 
     def _running(self) -> list[Model]:

@@ -145,7 +145,7 @@ class Run:
             raise ServingError(model.down, Code.UNAVAILABLE).about(step.model)
         own = self._job.request
         request = Request(inputs, own.id, own.parameters, tuple(step.writes))
-        request.deadline = own.deadline
+        request.deadline, request.origin = own.deadline, own.origin
         job: Job = model.submit(request, lambda answer: self._receive(scope, job, tried, answer))
         self.jobs[job] = number
         scope.open += 1

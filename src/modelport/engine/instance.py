@@ -16,6 +16,7 @@ from modelport.core.frames import STREAM_WINDOW, Frame, Tag
 from modelport.core.messages import Request, Response
 from modelport.core.spec import Signature
 from modelport.core.tensor import Buffer
+from modelport.engine import observer
 from modelport.engine.calls import Calls, Services
 from modelport.engine.job import Job
 from modelport.engine.limits import USUAL_TIME_LIMIT, Limits
@@ -231,7 +232,9 @@ class Instance:
         elif tag == Tag.PART:
             self._part(body[0], frames.unpack_response(body[1], buffers))
         elif tag == Tag.LOG:
-            log.log(body[0], "Model `%s`: %s", self.launch.name, body[1])
+            name = self.launch.name
+            extra = observer.about(name, [job.request for job in self.held.values()])
+            log.log(body[0], "Model `%s`: %s", name, body[1], extra=extra)
         elif tag in (Tag.OPENED, Tag.STARTED, Tag.FAILED):
             self._replies.put_nowait((tag, body))
         else:

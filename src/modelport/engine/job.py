@@ -5,6 +5,7 @@ from collections.abc import Callable, Hashable
 from typing import TYPE_CHECKING, Any, Protocol
 
 from modelport.core.messages import Request, Response
+from modelport.engine.observer import Watch
 
 if TYPE_CHECKING:
     from modelport.engine.instance import Instance
@@ -32,7 +33,7 @@ class Job:
     __slots__ = (
         "alarm", "alone", "arrived", "decided", "deliver", "ended", "expiry", "instance", "kind",
         "model", "pardonable", "rank", "repeatable", "request", "rows", "size", "started",
-        "step", "unread",
+        "step", "unread", "watch",
     )  # fmt: skip
 
     # Set only by the queues that use them.
@@ -65,6 +66,7 @@ class Job:
         self.decided = False  # it is in no queue, and its final response is on its way
         self.ended = False
         self.alarm: asyncio.TimerHandle | None = None  # for its deadline
+        self.watch: Watch | None = None
         self.unread = 0  # parts of its stream that its worker has had no credit for
 
     def cancel(self) -> None:

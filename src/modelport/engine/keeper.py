@@ -75,12 +75,10 @@ class Keeper:
     async def _bury(self, instance: Instance, lived: float) -> None:
         self._started.discard(instance)
         how = await asyncio.shield(instance.link.process.exited)
-        log.error(
-            "Model `%s`: the worker of instance %s %s; starting another",
-            instance.launch.name,
-            instance.launch.instance,
-            instance.overran or how,
-        )
+        name, own = instance.launch.name, instance.launch.instance
+        text = f"Model `{name}`: the worker of instance {own} {instance.overran or how}"
+        log.error("%s; starting another", text)
+        self._model.observer.note(name, text)
         self._model.counts.restarts += 1
         self._pause = _longer(self._pause) if lived < _SETTLED and instance.batch is None else 0
 

@@ -17,6 +17,7 @@ from modelport.engine import deadlines
 from modelport.engine.cache import Cache
 from modelport.engine.job import Deliver, Job, Ticket
 from modelport.engine.limits import Limits
+from modelport.engine.observer import Observer, Watch
 from modelport.engine.stats import Stats
 from modelport.engine.tracing import Tracer
 
@@ -24,6 +25,8 @@ if TYPE_CHECKING:
     from modelport.engine.pool import Pool
 
 log = logging.getLogger(__name__)
+
+_LEFT = ServingError("its caller left", Code.CANCELLED)
 
 
 @dataclass(frozen=True)
@@ -33,6 +36,7 @@ class Shared:
     limits: Limits
     cache: Cache | None
     tracer: Tracer
+    observer: Observer
 
 
 class Target(Protocol):
@@ -56,15 +60,19 @@ class Model(ABC):
         self._admission = Admission(spec, shared.limits.tensor_elements)
         self._timeout = int(shared.limits.request_timeout * 1e9)
         self._tracer = shared.tracer
+        self.observer = shared.observer
         self._cache = _cache_for(spec, shared.cache)
         self._cache_owner = object()  # so that a reloaded model finds no old answers
 
     def submit(self, request: Request, deliver: Deliver) -> Job:
         """Either raises ServingError, or takes the request and owes it a final response."""
         self.counts.arrivals += 1
+        now = monotonic_ns()
+        watch = self.observer.begin(self.spec, request, now) if self.observer.on else None
         try:
             rows, kind = self._admission.check(request)
-            job = Job(self, request, deliver, rows, kind, monotonic_ns())
+            job = Job(self, request, deliver, rows, kind, now)
+            job.watch = watch
             if self._cache is None or not self._recall(job, self._cache):
                 if request.deadline or self._timeout:
                     self._accept_with_deadline(job)
@@ -73,16 +81,20 @@ class Model(ABC):
         except ServingError as error:
             if error.code in (Code.UNAVAILABLE, Code.DEADLINE_EXCEEDED):
                 self.counts.failures["REJECTED"] += 1
-            raise error.about(self.spec.name) from None
+            named = error.about(self.spec.name)
+            self.observer.note(self.spec.name, named.message, request)
+            if watch is not None:
+                self.observer.end(watch, self.spec, request, (now, now, monotonic_ns()), named)
+            raise named from None
         return job
 
-    def cancel(self, job: Job, reason: str = "CANCELED") -> None:
+    def cancel(self, job: Job, reason: str = "CANCELED", error: ServingError = _LEFT) -> None:
         if job.ended:
             return
         job.ended, job.deliver = True, _nobody
         if job.alarm is not None:
             job.alarm.cancel()
-        self._count_failure(job, reason, monotonic_ns())
+        self._count_failure(job, reason, error, monotonic_ns())
         if not job.decided:
             self._withdraw(job)
         if job.instance is None:  # or else its worker may have it rescheduled
@@ -101,8 +113,10 @@ class Model(ABC):
                 job.alarm.cancel()
             if response.error is None:
                 self.counts.succeed(job.rows, job.started - job.arrived, now - job.arrived)
+                if job.watch is not None:
+                    self._report(job, job.watch, None, now)
             else:
-                self._count_failure(job, reason, now)
+                self._count_failure(job, reason, response.error, now)
             if self._tracer.on:
                 self._tracer.record(self.spec, job.request.id, job.arrived, job.started, now)
         deliver(response)
@@ -163,7 +177,7 @@ class Model(ABC):
         """End a job wherever it is."""
         if not job.ended:
             deliver = job.deliver
-            self.cancel(job, reason)
+            self.cancel(job, reason, error)
             deliver(Response(error=error))
 
     def _decide(self, job: Job, response: Response) -> None:
@@ -193,9 +207,18 @@ class Model(ABC):
         job.deliver = keep
         return False
 
-    def _count_failure(self, job: Job, reason: str, now: int) -> None:
+    def _count_failure(self, job: Job, reason: str, error: ServingError, now: int) -> None:
         self.counts.failures[reason] += 1
         self.counts.failure_ns += now - job.arrived
+        if error is not _LEFT:
+            self.observer.note(self.spec.name, error.message, job.request)
+        if job.watch is not None:
+            self._report(job, job.watch, error, now)
+
+    def _report(self, job: Job, watch: Watch, error: ServingError | None, now: int) -> None:
+        waited = job.started == job.arrived and error is not None and self.pools == (self,)
+        times = job.arrived, now if waited else job.started, now
+        self.observer.end(watch, self.spec, job.request, times, error)
 
 
 def _nobody(response: Response) -> None:

@@ -13,6 +13,7 @@ from modelport.core.spec import ModelSpec
 from modelport.engine.instance import Instance
 from modelport.engine.job import Job
 from modelport.engine.model import Model, Shared
+from modelport.engine.observer import Batch
 from modelport.engine.processes import ORPHANED
 from modelport.engine.stats import Compute, Stats
 
@@ -101,6 +102,11 @@ class Pool(Model):
         rows = sum([job.rows for job in batch])
         if self._learn is not None and not raised:
             self._learn(rows, now - began, now)
+        if self.observer.on:
+            ran = Batch(instance.launch.instance, len(batch), rows, began, now, durations)
+            for job in batch:
+                if job.watch is not None:
+                    job.watch.batch, job.watch.batches = ran, job.watch.batches + 1
         counts, succeeded = self.counts, responses.count(None)
         for job, response in ended.items():
             succeeded += response.error is None and not job.ended

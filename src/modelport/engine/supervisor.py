@@ -5,6 +5,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
+from modelport.codecs import offers
 from modelport.core.contract import Launch
 from modelport.core.errors import SetupError
 from modelport.core.spec import Signature
@@ -179,6 +180,12 @@ class Supervisor:
         artifact, size = self._artifact, len(self._launches)
         spec = completion.complete(artifact, signature, edited, self._options)
         rules = sequences.read(artifact, spec)
+        if self._options.stateless and offers.keeps_sequences(spec):
+            raise artifact.origin.error(
+                "it keeps the state of sequences, whose next request may reach another replica; "
+                "serve it from a single server",
+                "sequence_batching",
+            )
         self._warmup = warmup.samples(artifact, spec, controls.first(rules) if rules else ())
         self._model = (
             SequencePool(spec, self._shared, size, rules)

@@ -23,6 +23,8 @@ class LoadOptions:
     backend_config: dict[tuple[str, str], str] = field(default_factory=dict)  # by backend, setting
     archive_limit: Limit = field(default_factory=Limit)
     crowd: bool = False  # models come and go in numbers
+    reload: bool = False  # the modules beside a .py model count among its files
+    stateless: bool = False  # this server is one of several replicas
     default_model: str = ""  # which model of a SageMaker artifact answers
     script: ScriptOptions = field(default_factory=ScriptOptions)
     archive_requirements: bool = False  # whether those of a TorchServe archive are installed

@@ -12,7 +12,7 @@ from modelport.formats.artifact import LoadOptions
 from modelport.formats.bundles import Bundle
 from modelport.formats.remote.mirror import Mirror
 from modelport.formats.remote.place import Item
-from modelport.formats.sources import Clash, Local, Remote, Source
+from modelport.formats.sources import Clash, Edited, Local, Remote, Source
 from modelport.formats.store import Hold
 
 
@@ -26,10 +26,12 @@ class Catalog:
         options: LoadOptions,
         on_demand: bool = False,
         artifact: Path | None = None,
+        name: str = "",
     ) -> None:
         """For loading `on_demand`, each file, archive and folder in a folder is a model.
 
         The `artifact` is a SageMaker endpoint's folder, which is read as an unpacked archive is.
+        So is each of the `paths`, if there is a `name` for the model in it.
         """
         self._places = [(path, False) for path in paths] + [(path, True) for path in repositories]
         self._mirrors = {place: Mirror(place) for place, _ in self._places if "://" in place}
@@ -37,6 +39,7 @@ class Catalog:
         self._options = options
         self._on_demand = on_demand
         self._artifact = artifact
+        self._name = name
         self.hosted: list[str] = []  # the models of the artifact
         self._unpacked: dict[str, Hold] = {}
         self._scanning = threading.Lock()
@@ -54,6 +57,8 @@ class Catalog:
             for place, is_repository in self._places:
                 look = self._remote if place in self._mirrors else self._local
                 found += look(place, is_repository)
+            if self._name and len(found) == 1 and self._is_named_by_path(found[0]):
+                found = [Bundle(self._name, found[0])]
             for source in found:
                 other = by_name.setdefault(source.name, source)
                 if other is not source and not _same_place(other, source):
@@ -76,6 +81,16 @@ class Catalog:
             folder = store.family("empty")
         if self._on_demand and not layout.is_model(folder, self._options.script):
             return self._members(folder)
+        return self._hosted(folder, name)
+
+    def _is_named_by_path(self, source: Source) -> bool:
+        """A single file, or a model at a URL."""
+        return isinstance(source, Remote) or (
+            isinstance(source, Local) and os.path.isfile(source.where)
+        )
+
+    def _hosted(self, folder: Path, name: str) -> list[Source]:
+        """A folder that a platform has filled."""
         inside = [path for path in folder.iterdir() if repository.may_hold_a_model(path.name)]
         if len(inside) == 1 and inside[0].is_file() and archives.stem(inside[0]):
             return self._archive(str(folder), inside[0], name)
@@ -84,7 +99,9 @@ class Catalog:
     def _local(self, place: str, is_repository: bool) -> list[Source]:
         path = self._paths[place]
         if path.is_file() and (name := archives.stem(path)):
-            return self._archive(place, path, name)
+            return self._archive(place, path, self._name or name)
+        if self._name and not is_repository and path.is_dir():
+            return self._hosted(path, self._name)
         if is_repository:
             if not path.is_dir():
                 problem = "is not a folder" if path.exists() else "does not exist"
@@ -94,6 +111,8 @@ class Catalog:
             return self._members(path)
         if not path.exists():
             found = []
+        elif self._options.reload and path.suffix == ".py":
+            return [Edited(path)]
         elif not path.is_dir() or layout.is_model(path, self._options.script):
             return [Local(path)]
         else:

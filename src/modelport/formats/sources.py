@@ -131,6 +131,17 @@ class Local(Source):
             raise SetupError("its archive changed while it was being read") from None
 
 
+class Edited(Local):
+    """A .py model, which changes with the modules beside it too."""
+
+    def stamp(self) -> Stamp:
+        folder, found = self._path.parent, dict(super().stamp())
+        packages = [marker.parent for marker in folder.glob("*/__init__.py")]
+        for path in [*folder.glob("[!.]*.py"), *(p for at in packages for p in at.rglob("*.py"))]:
+            found[f"../{path.relative_to(folder)}"] = Local(path).stamp().get("")
+        return found
+
+
 class Remote(Source):
     def __init__(
         self,

@@ -2,7 +2,8 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from time import monotonic
+from time import monotonic, monotonic_ns
+from typing import TYPE_CHECKING
 
 from modelport.codecs import openai
 from modelport.codecs.openai import Api, Envelope
@@ -13,7 +14,10 @@ from modelport.gateway.failures import Failure, Kind
 from modelport.gateway.upstream import Unframe, Upstream
 from modelport.gateway.visit import Visit
 from modelport.transport.client.pool import Trip
-from modelport.transport.exchange import JSON
+from modelport.transport.exchange import JSON, header_lines
+
+if TYPE_CHECKING:
+    from modelport.telemetry.spans import Span
 
 BYTES_PER_TOKEN = 4  # as a rule of thumb
 _EVENTS = b"Content-Type: text/event-stream\r\n"
@@ -113,7 +117,7 @@ class Call:
 
 class _Attempt(Trip):
     __slots__ = (
-        "_call", "_headers", "_parts", "_size", "_status", "_stream", "_unframe",
+        "_call", "_headers", "_parts", "_size", "_span", "_status", "_stream", "_unframe",
         "_unread", "_upstream",
     )  # fmt: skip
 
@@ -121,6 +125,14 @@ class _Attempt(Trip):
     _headers: dict[bytes, bytes]
 
     def __init__(self, call: Call, upstream: Upstream, message: bytes, timeout: float) -> None:
+        self._span: Span | None = None
+        if call.visit.span is not None:
+            about: dict[str, str | int] = {
+                "modelport.endpoint": upstream.label,
+                "modelport.try": call.visit.tries,
+            }
+            self._span = call.visit.span.part("upstream", monotonic_ns(), about, remote=True)
+            message = message.replace(b"\r\n", b"\r\n" + header_lines(self._span.headers()), 1)
         super().__init__(message, timeout)
         self._call: Call | None = call  # until this has ended
         self._upstream = upstream
@@ -213,11 +225,13 @@ class _Attempt(Trip):
 
     def _give_up(self, failure: Failure) -> None:
         self.cancel()
-        if call := self._leave():
+        if call := self._leave(failure.kind.value):
             call.fail(self._upstream, failure)
 
-    def _leave(self) -> Call | None:
+    def _leave(self, failure: str = "") -> Call | None:
         call, self._call = self._call, None
         if call is not None:
             self._upstream.busy -= 1
+            if self._span is not None:
+                self._span.end(monotonic_ns(), failure)
         return call

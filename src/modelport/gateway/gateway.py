@@ -1,5 +1,6 @@
 """The gateway's routes, and what a request passes on its way in: key, model, room and limits."""
 
+import asyncio
 import time
 from collections.abc import Callable, Coroutine
 from functools import partial
@@ -15,6 +16,8 @@ from modelport.gateway.limits import Buckets
 from modelport.gateway.plan import Key, Plan
 from modelport.gateway.table import Model, Table
 from modelport.gateway.visit import Visit
+from modelport.telemetry.export import open_spans
+from modelport.transport import openapi
 from modelport.transport.access import Access, Area
 from modelport.transport.exchange import JSON, Exchange, respond_json
 from modelport.transport.reader import BodyLimit
@@ -67,6 +70,7 @@ class Gateway:
         self._buckets = Buckets()
         self._siblings = siblings
         self._shared = siblings or in_redis(plan, self._buckets)
+        self._spans = open_spans(None, "modelport-gateway")
         self._open: set[Visit] = set()
         self._created = int(time.time())
         self._routes = Routes(Access())
@@ -77,6 +81,8 @@ class Gateway:
             self._add("GET", f"{start}/models/{{rest}}", self._describe, Area.METADATA)
         self._add("GET", "/metrics", self._metrics, Area.STATISTICS)
         self._add("GET", "/check_health", lambda to: to.respond(200, b'"OK"', JSON), Area.HEALTH)
+        describe = openapi.handler(self._routes, keyed=bool(plan.keys))
+        self._add("GET", "/openapi.json", describe, Area.METADATA)
 
     def __call__(self, exchange: Exchange) -> None:
         self._routes(Visit(exchange, self._closed))
@@ -89,6 +95,8 @@ class Gateway:
             visit.break_off(OpenAIError(503, "The gateway is stopping"))
         if self._shared is not None:
             await self._shared.close()
+        if self._spans is not None:
+            await asyncio.to_thread(self._spans.close)
 
     def _add(self, method: str, path: str, handler: Callable[..., Any], area: Area) -> None:
         shown = path.replace("{rest}", "NAME")
@@ -108,6 +116,10 @@ class Gateway:
             body = compression.decompress(body, encoding, *self._limit)
         body, envelope = openai.read(body, api)
         model = self._model(visit, envelope.model)
+        if self._spans is not None:
+            about = {"gen_ai.request.model": model.name, "modelport.request_id": visit.id.decode()}
+            name, origin = f"gateway {model.name}", visit.head.origin
+            visit.span = self._spans.begin(name, origin, time.monotonic_ns(), about)
         if len(self._open) >= self._most_open:
             message = f"The gateway holds {self._most_open} requests; see --max-requests"
             raise OpenAIError(503, message, b"Retry-After: 1\r\n", code="overloaded")

@@ -10,12 +10,14 @@ from functools import lru_cache
 from modelport.gateway.failures import Failure, Kind
 from modelport.gateway.metrics import Metrics
 from modelport.gateway.visit import Visit
+from modelport.telemetry import json_lines
 
 _GATHER_SECONDS = 0.05  # one write for many lines (benchmark `w6`)
 
 
 class Journal:
-    def __init__(self, writers: Sequence[Callable[[str], None]]) -> None:
+    def __init__(self, writers: Sequence[Callable[[str], None]], as_json: bool) -> None:
+        self.as_json = as_json
         self.metrics = Metrics()
         self._writers = writers
         self._lines: list[str] = []
@@ -24,6 +26,20 @@ class Journal:
         seconds = time.monotonic() - visit.began
         key = visit.key.name if visit.key else "-"
         self.metrics.count(visit, key, seconds)
+        if self.as_json:
+            fields = {
+                "key": key,
+                "path": visit.path,
+                "status": visit.status,
+                "ms": round(seconds * 1000, 3),
+                "prompt_tokens": visit.prompt_tokens,
+                "completion_tokens": visit.completion_tokens,
+                "estimated": visit.estimated,
+                "tries": visit.tries,
+                "error": visit.why,
+            }
+            self._add(_json("info", "request", visit, fields))
+            return
         about, rough = _about(key, visit.path, visit.model, visit.endpoint), "~" * visit.estimated
         self._add(
             f"I id={visit.id.decode()} {about} status={visit.status} ms={seconds * 1000:.1f} "
@@ -36,7 +52,9 @@ class Journal:
         if failure.kind is not Kind.MISTAKE:
             self.metrics.failures[visit.model, visit.endpoint, failure.kind.value] += 1
             self._add(
-                f"W id={visit.id.decode()} model={_word(visit.model)} "
+                _json("warning", "an upstream failed", visit, {"error": failure.what})
+                if self.as_json
+                else f"W id={visit.id.decode()} model={_word(visit.model)} "
                 f"endpoint={_word(visit.endpoint)} failed={_word(failure.what)}\n"
             )
 
@@ -52,7 +70,18 @@ class Journal:
     def _add(self, line: str) -> None:
         if not self._lines:
             asyncio.get_running_loop().call_later(_GATHER_SECONDS, self.flush)
-        self._lines.append(_clock(int(time.time())) + line)
+        self._lines.append(line if self.as_json else _clock(int(time.time())) + line)
+
+
+def _json(level: str, message: str, visit: Visit, more: dict[str, object]) -> str:
+    fields = {
+        "request_id": visit.id.decode(),
+        "trace_id": visit.span and visit.span.trace_id,
+        "model": visit.model,
+        "endpoint": visit.endpoint,
+    }
+    known = {name: value for name, value in (fields | more).items() if value != "-"}
+    return json_lines.line(time.time(), level, message, known) + "\n"
 
 
 @lru_cache(maxsize=1)

@@ -3,11 +3,15 @@
 import asyncio
 from collections.abc import Callable
 from time import monotonic, monotonic_ns
+from typing import TYPE_CHECKING
 
 from modelport.core.errors import Code, ServingError
 from modelport.gateway.plan import Key
 from modelport.transport.exchange import NOT_A_TIME, Exchange, not_a_time, status_of
 from modelport.transport.openai import OpenAIExchange
+
+if TYPE_CHECKING:
+    from modelport.telemetry.spans import Span
 
 LEFT = 499  # nginx's status for a caller who did not wait
 
@@ -17,7 +21,7 @@ class Visit(OpenAIExchange):
 
     __slots__ = (
         "_alarm", "_closed", "began", "begun", "cancel", "charged", "completion_tokens", "endpoint",
-        "estimated", "key", "model", "path", "prompt_tokens", "status", "tries", "why",
+        "estimated", "key", "model", "path", "prompt_tokens", "span", "status", "tries", "why",
     )  # fmt: skip
 
     def __init__(self, outer: Exchange, closed: Callable[["Visit"], None]) -> None:
@@ -35,6 +39,7 @@ class Visit(OpenAIExchange):
         self.estimated = False  # whether the tokens are, since the upstream did not count them
         self.begun = False  # its answer, as a stream
         self.charged: int | None = None  # the tokens that its key has paid in advance
+        self.span: Span | None = None
         self.cancel: Callable[[], None] | None = None  # its upstream call
 
     def respond(self, status: int, body: bytes = b"", headers: bytes = b"") -> None:
@@ -76,4 +81,12 @@ class Visit(OpenAIExchange):
             self.status, self.cancel = status, None
             if self._alarm is not None:
                 self._alarm.cancel()
+            if self.span is not None:
+                failure = str(status) if status >= 500 else ""
+                about = {
+                    "http.response.status_code": status,
+                    "gen_ai.usage.input_tokens": self.prompt_tokens,
+                    "gen_ai.usage.output_tokens": self.completion_tokens,
+                }
+                self.span.end(monotonic_ns(), failure, about)
             self._closed(self)

@@ -32,7 +32,7 @@ def send(exchange: Exchange, model: Target, request: Request, deliver: Deliver) 
         if deadline == NOT_A_TIME:
             raise not_a_time(exchange.head)
         request.deadline = deadline
-    exchange.body = b""
+    exchange.body, request.origin = b"", exchange.head.origin
     job = model.submit(request, deliver)
     exchange.on_leave = job.cancel
     return job

@@ -8,7 +8,7 @@ from modelport.codecs import openai
 from modelport.codecs.openai import Api, OpenAIError
 from modelport.core import payload
 from modelport.core.errors import ServingError
-from modelport.core.messages import Request
+from modelport.core.messages import Parameters, Request
 from modelport.core.spec import ModelSpec
 from modelport.engine.engine import Engine
 from modelport.protocols import payloads
@@ -39,6 +39,7 @@ class OpenAI:
     def add_routes(self, outer: Routes, access: Access, kserve: Callable[[Exchange], None]) -> None:
         """`kserve` has the rest of /v1/models. Where both claim a path, it has both's fields."""
         routes = Routes(access)
+        outer.include(routes)
 
         def enter(exchange: Exchange) -> None:
             routes(_Exchange(exchange))
@@ -59,7 +60,7 @@ class OpenAI:
         outer.mount("/v1/models/?", enter)
         outer.add("*", "/v1/models/{rest}", one_model, Area.HEALTH)
 
-    def _ask(self, api: Api, exchange: Exchange) -> None:
+    def _ask(self, api: Api, exchange: _Exchange) -> None:
         body = self._intake.body(exchange)
         self._intake.screen(exchange, body, is_json=True)
         body, envelope = openai.read(body, api)
@@ -75,7 +76,8 @@ class OpenAI:
             where = " and ".join(own) or f"none of OpenAI's routes; see /v2/models/{name}"
             raise OpenAIError(400, f"Model `{name}` answers on {where}", param="model")
         inputs = payload.wrap(body, traits.get("openai_input", payload.BODY))
-        request = Request(inputs, "", {payload.OPENAI: api.field, payload.STREAM: True})
+        parameters: Parameters = {payload.OPENAI: api.field, payload.STREAM: True}
+        request = Request(inputs, exchange.id.decode(), parameters)
         payloads.hand_over(exchange, model, request)
 
     def _list(self, exchange: Exchange) -> None:

@@ -50,6 +50,8 @@ class OnnxRuntime(ArrayRuntime):
         remedy = "this onnxruntime has no CUDA support; install onnxruntime-gpu in its place"
         gpu = on_gpu(launch, host, _CUDA in ort.get_available_providers(), remedy)
         if gpu:
+            if hasattr(ort, "preload_dlls"):  # it then finds the CUDA libraries that pip brought
+                ort.preload_dlls()
             providers.insert(0, (_CUDA, {"device_id": launch.gpu}))
         options = _session_options(launch, Options(launch, host))
         path = launch.path

@@ -7,22 +7,10 @@ import logging
 from collections.abc import Iterator
 from typing import Any
 
+from modelport.core import extras
 from modelport.core.contract import Host, Launch
 from modelport.core.errors import SetupError, clip, listing
 
-_EXTRAS = {
-    "onnxruntime": "onnx",
-    "torch": "torch",
-    "sklearn": "sklearn",
-    "joblib": "sklearn",
-    "pandas": "sklearn",
-    "xgboost": "xgboost",
-    "lightgbm": "lightgbm",
-    "treelite": "treelite",
-    "transformers": "transformers",
-    "sentence_transformers": "transformers",
-    "PIL": "torchserve",
-}
 _TRUTH = {"true": True, "on": True, "1": True, "false": False, "off": False, "0": False}
 
 
@@ -89,11 +77,11 @@ def feature_names(model: Any) -> tuple[str, ...]:
 
 def missing_extra(error: ModuleNotFoundError) -> SetupError | None:
     package = (error.name or "").partition(".")[0]
-    if package not in _EXTRAS:
+    if package not in extras.OF_PACKAGE:
         return None
     return SetupError(
         f"it needs {package}, which is not installed. "
-        f"Install it with: pip install 'modelport[{_EXTRAS[package]}]'"
+        f"Install it with: {extras.command(extras.OF_PACKAGE[package])}"
     )
 
 

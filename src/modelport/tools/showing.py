@@ -1,5 +1,7 @@
 """Text for a terminal, and reports in files."""
 
+import contextlib
+import json
 import os
 import sys
 from collections.abc import Sequence
@@ -15,6 +17,15 @@ def plain(text: str | bytes, limit: int = 300) -> str:
     return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in words)
 
 
+def refusal(body: str | bytes) -> str:
+    """The sentence in an error's body, in any of the dialects."""
+    with contextlib.suppress(ValueError, AttributeError, KeyError, RecursionError):
+        fields = json.loads(body)
+        said = fields.get("error") or fields["message"]
+        body = str(said["message"] if isinstance(said, dict) else said)
+    return plain(body, 1000)
+
+
 def figure(value: float | None) -> str:
     if value is None:
         return "-"
@@ -26,10 +37,10 @@ def row(cells: Sequence[str], headings: Sequence[str]) -> str:
     return "  ".join(c.rjust(max(len(h), 7)) for c, h in zip(cells, headings, strict=True))
 
 
-def check_writable(name: str | None, flag: str) -> None:
+def check_writable(name: str, flag: str) -> None:
     """Before the work, so that its result is not lost."""
-    if name not in (None, "-"):
-        path = Path(str(name))
+    if name != "-":
+        path = Path(name)
         if path.is_dir() or not os.access(path if path.exists() else path.parent, os.W_OK):
             raise SetupError(f"{flag}: {name} cannot be written")
 

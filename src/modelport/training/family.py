@@ -1,10 +1,12 @@
-"""The processes of a job, from /proc: which of them a signal should go to."""
+"""The processes of a job: which of them a signal should go to."""
 
 import contextlib
 import ctypes
 import os
 import re
 import signal
+import subprocess
+import sys
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -15,12 +17,17 @@ _SET_DEATH_SIGNAL, _SET_SUBREAPER = 1, 36
 
 
 def adopt_orphans() -> None:
-    """So that a process that a script has left behind is still our descendant."""
-    ctypes.CDLL(None).prctl(_SET_SUBREAPER, 1, 0, 0, 0)
+    """So that a process that a script has left behind is still our descendant. Linux only."""
+    _prctl(_SET_SUBREAPER, 1)
 
 
 def end_with_parent() -> None:
-    ctypes.CDLL(None).prctl(_SET_DEATH_SIGNAL, int(signal.SIGTERM), 0, 0, 0)
+    _prctl(_SET_DEATH_SIGNAL, int(signal.SIGTERM))
+
+
+def _prctl(option: int, value: int) -> None:
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(option, value, 0, 0, 0)
 
 
 def send(pids: Iterable[int], number: int) -> None:
@@ -34,13 +41,8 @@ class Family:
 
     def __init__(self, mark: bytes = b"") -> None:
         self._children: dict[int, list[int]] = defaultdict(list)
-        for name in filter(str.isdecimal, os.listdir("/proc")):
-            with contextlib.suppress(OSError, ValueError):
-                state, parent = (
-                    Path(f"/proc/{name}/stat").read_bytes().rpartition(b")")[2].split()[:2]
-                )
-                if state != b"Z" or len(os.listdir(f"/proc/{name}/task")) > 1:
-                    self._children[int(parent)].append(int(name))
+        for pid, parent in _by_proc() if sys.platform == "linux" else _by_ps():
+            self._children[parent].append(pid)
         self.all = set(self._below(os.getpid()))
         if mark:  # those that a login began, under an sshd that is not ours
             everyone = [pid for pids in self._children.values() for pid in pids]
@@ -71,6 +73,23 @@ class Family:
         for child in self._children.get(pid, ()):
             yield child
             yield from self._below(child)
+
+
+def _by_proc() -> Iterator[tuple[int, int]]:
+    """Each living process, and its parent."""
+    for name in filter(str.isdecimal, os.listdir("/proc")):
+        with contextlib.suppress(OSError, ValueError):
+            state, parent = Path(f"/proc/{name}/stat").read_bytes().rpartition(b")")[2].split()[:2]
+            if state != b"Z" or len(os.listdir(f"/proc/{name}/task")) > 1:
+                yield int(name), int(parent)
+
+
+def _by_ps() -> Iterator[tuple[int, int]]:
+    with subprocess.Popen(["ps", "-axo", "pid=,ppid=,stat="], stdout=subprocess.PIPE) as ps:
+        rows = [line.split() for line in ps.communicate()[0].splitlines()]
+    for pid, parent, state in rows:
+        if int(pid) != ps.pid and not state.startswith(b"Z"):
+            yield int(pid), int(parent)
 
 
 def _environment(pid: int) -> bytes:

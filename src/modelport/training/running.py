@@ -55,7 +55,9 @@ class Runner:
         self._told: set[int] = set()
         self._deadline = float("inf")  # for those who were told to stop
         self._codes: dict[int, int] = {}
-        self._woken, wake = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
+        self._woken, wake = os.pipe()
+        for end in (self._woken, wake):
+            os.set_blocking(end, False)
         family.adopt_orphans()
         signal.set_wakeup_fd(wake, warn_on_full_buffer=False)
         signal.signal(signal.SIGCHLD, lambda *_: None)

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 
 from modelport.core import units
 from modelport.core.errors import Code, ServingError, clip
+from modelport.core.origin import origin_of
 
 # Response headers are whole lines, each ending in CRLF. Others' text needs `header_lines`.
 JSON = b"Content-Type: application/json\r\n"
@@ -54,7 +55,17 @@ class SignatureError(ServingError):
 class Head:
     """A request's line and headers. Requests with the same bytes there share one: read only."""
 
-    __slots__ = ("headers", "keep_alive", "method", "names", "old", "signed", "target", "timeout")
+    __slots__ = (
+        "headers",
+        "keep_alive",
+        "method",
+        "names",
+        "old",
+        "origin",
+        "signed",
+        "target",
+        "timeout",
+    )
 
     def __init__(
         self, method: bytes, target: bytes, headers: dict[bytes, bytes], keep_alive: bool, old: bool
@@ -67,6 +78,7 @@ class Head:
         self.names: Sequence[bytes] = ()  # of the headers, in the caller's own case
         self.signed = target  # with the part in front, where an app is mounted
         self.timeout = _nanoseconds(headers[TIMEOUT]) if TIMEOUT in headers else 0
+        self.origin = origin_of(headers)
 
     def as_sent(self) -> dict[bytes, bytes]:
         return {name: self.headers[name.lower()] for name in self.names or self.headers}

@@ -36,6 +36,8 @@ class Routes:
         self._access = access
         self._tasks = Tasks()
         self._table: dict[str, tuple[re.Pattern[str], _Handlers]] = {}
+        self._own: list[tuple[str, str, Area]] = []
+        self._inner: list[Routes] = []
         self._resolved: dict[bytes, tuple[_Handlers, tuple[str | int, ...]]] = {}
 
     def add(
@@ -46,6 +48,15 @@ class Routes:
         if recorder is not None and area is Area.INFERENCE:
             guard = partial(_record, guard, recorder)
         self._claim(method, path, handler, guard)
+        self._own.append((method, path, area))
+
+    def include(self, inner: "Routes") -> None:
+        """A table that some paths are mounted on, so that `operations` has it too."""
+        self._inner.append(inner)
+
+    def operations(self) -> list[tuple[str, str, Area]]:
+        """Each method and path."""
+        return self._own + [each for inner in self._inner for each in inner.operations()]
 
     def mount(self, path: str, application: Application) -> None:
         """Hand these requests to another table, which guards them itself."""

@@ -90,10 +90,7 @@ class CallReceiver:
 
     def _act(self, key: int, action: str, *arguments: object) -> None:
         if (call := self.open.get(key)) is not None:
-            try:
-                getattr(call, action)(*arguments)
-            except Exception as error:
-                self.methods.fail(call, error)
+            call.act(action, *arguments)
 
     def _all_left(self) -> None:
         for key in list(self.open):

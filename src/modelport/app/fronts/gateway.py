@@ -36,7 +36,8 @@ class Hub:
         self._redis = in_redis(plan, self._buckets)
         self._pages: dict[Channel, str] = {}
         self._former = ""  # what fronts that died had counted, so that no counter falls
-        setup = _Setup(plan, network, -(-most_open // network.http_workers), max_body)
+        share = -(-most_open // network.http_workers)
+        setup = _Setup(plan, network, share, max_body, journal.as_json)
         self.crew = Crew(network.http_workers, network.limits(), setup, self._attend)
 
     def take(self, connection: socket.socket) -> bool:
@@ -89,9 +90,10 @@ class _Setup:
     network: Network
     most_open: int
     max_body: int
+    json_log: bool
 
     def __call__(self, channel: Channel) -> Opened:
-        journal = Journal([partial(channel.send, "lines")])
+        journal = Journal([partial(channel.send, "lines")], self.json_log)
         works = Works(self.plan, journal, self.most_open, self.max_body, _Siblings(channel))
 
         async def page() -> str:

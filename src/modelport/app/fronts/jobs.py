@@ -9,6 +9,7 @@ from modelport.app.fronts.channel import Channel
 from modelport.core import frames
 from modelport.core.errors import NotYetError
 from modelport.core.messages import Request, Response
+from modelport.core.origin import Origin
 from modelport.core.spec import ModelSpec
 from modelport.engine.engine import Engine
 from modelport.engine.job import Deliver, Job
@@ -71,7 +72,8 @@ class _Model:
         key = next(channel.keys)
         self._directory.open[key] = deliver
         packed = frames.pack_requests([request], channel.outgoing)
-        channel.send("submit", key, self._wanted, packed, request.deadline)
+        origin = request.origin and tuple(request.origin)
+        channel.send("submit", key, self._wanted, packed, request.deadline, origin)
         return _Job(self._directory, key)
 
 
@@ -107,9 +109,9 @@ class JobReceiver:
         if (spec := self._engine.serving(*wanted)) is not None:
             self._channel.send("model", wanted, pickle.dumps(spec))
 
-    def _unpack(self, key: int, wanted: Wanted, packed: Any, deadline: int) -> None:
+    def _unpack(self, key: int, wanted: Wanted, packed: Any, deadline: int, origin: Any) -> None:
         (request,) = frames.unpack_requests(packed, self._channel.incoming)
-        request.deadline = deadline
+        request.deadline, request.origin = deadline, origin and Origin(*origin)
         self._submit(key, wanted, request)
 
     def _submit(self, key: int, wanted: Wanted, request: Request) -> None:

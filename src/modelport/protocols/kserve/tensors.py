@@ -32,7 +32,7 @@ class _AsJson:
             k: v for k, v in (request.parameters or {}).items() if k.startswith("sequence_")
         }
         inner = Request(payload.wrap(body), "", {"Content-Type": media.JSON, **steering})
-        inner.deadline = request.deadline
+        inner.deadline, inner.origin = request.deadline, request.origin
         wanted, spec = request.outputs, self.spec
         return self._model.submit(inner, lambda answer: deliver(_outputs(answer, wanted, spec)))
 

@@ -9,6 +9,7 @@ from modelport.core import conversions, media, payload
 from modelport.core.errors import NotYetError, ServingError
 from modelport.core.forms import Part
 from modelport.core.messages import Parameters, Request, Response
+from modelport.core.origin import origin_of
 from modelport.core.spec import ModelSpec
 from modelport.engine.job import Ticket
 from modelport.formats.torchserve.errors import NamedError
@@ -88,7 +89,7 @@ class _Answer:
         model = lookup.model(message.model_name, message.model_version or None)
         self._spec, self._call, self._done, self._unary = model.spec, call, done, not live
         request = _request(intake, message, model.spec, live)
-        request.deadline = call.deadline
+        request.deadline, request.origin = call.deadline, origin_of(call.headers)
         self._sequence = (request.parameters or {}).get("sequence_id")
         self.job: Ticket = model.submit(request, self._deliver)
 

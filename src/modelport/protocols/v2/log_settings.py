@@ -2,11 +2,10 @@
 
 import logging
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 
 from modelport.core.errors import Code, ServingError, clip, listing
-
-_FORMATS = ("default", "ISO8601")
+from modelport.telemetry.json_lines import FORMATS, usual_format
 
 
 @dataclass
@@ -16,7 +15,7 @@ class LogSettings:
     log_warning: bool = True
     log_error: bool = True
     log_verbose_level: int = 0
-    log_format: str = "default"
+    log_format: str = field(default_factory=usual_format)
 
     def shows(self, level: int) -> bool:
         if level >= logging.WARNING:
@@ -44,7 +43,7 @@ class LogSettings:
         if name not in known:
             raise ServingError(f"there is no setting `{clip(name)}`; expected {listing(known)}")
         if name == "log_format":
-            fits, expected = value in _FORMATS, " or ".join(_FORMATS)
+            fits, expected = value in FORMATS, " or ".join(FORMATS)
         elif name == "log_verbose_level":
             fits, expected = type(value) is int and 0 <= value < 2**31, "a number of 0 or more"
         else:

@@ -8,6 +8,7 @@ from modelport.codecs import v2_grpc
 from modelport.codecs.v2_parameters import SlowError, Wishes
 from modelport.core.errors import Code, ServingError
 from modelport.core.messages import Request, Response
+from modelport.core.origin import origin_of
 from modelport.core.spec import ModelSpec
 from modelport.engine.model import Target
 from modelport.protocols.v2.forwarding import forward
@@ -54,7 +55,7 @@ def submit(call: Call, model: Target, request: Request, wishes: Wishes) -> None:
     if spec.streams:
         message = "it is decoupled, and streams its answers; use ModelStreamInfer"
         raise ServingError(message, Code.UNSUPPORTED).about(spec.name)
-    request.deadline = call.deadline
+    request.deadline, request.origin = call.deadline, origin_of(call.headers)
     call.on_leave = model.submit(request, partial(_answer, call, request.id, wishes, spec)).cancel
 
 

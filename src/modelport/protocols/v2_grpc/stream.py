@@ -10,6 +10,7 @@ from modelport.codecs.v2_parameters import NO_WISHES, Wishes
 from modelport.core.errors import Code, NotYetError, ServingError
 from modelport.core.line import Line
 from modelport.core.messages import Parameters, Response
+from modelport.core.origin import origin_of
 from modelport.core.spec import ModelSpec
 from modelport.engine.job import Ticket
 from modelport.protocols.v2_grpc.infer import Infer
@@ -82,7 +83,7 @@ class InferStream(Conversation):
             given = request.parameters or {}
             if self._stopping and (item.model, given.get("sequence_id")) not in self._sequences:
                 raise ServingError("the server is stopping", Code.UNAVAILABLE)
-            request.deadline = self.call.deadline
+            request.deadline, request.origin = self.call.deadline, origin_of(self.call.headers)
             item.job = model.submit(request, partial(self._deliver, item))
             item.spec = model.spec
             self._follow(item.model, given)

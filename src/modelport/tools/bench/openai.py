@@ -8,6 +8,7 @@ from typing import Any
 from modelport.codecs.event_lines import EventReader
 from modelport.core.errors import SetupError
 from modelport.formats import documents
+from modelport.tools import contents
 from modelport.tools.bench.target import Answer, Target, Wishes
 from modelport.tools.clients import Http
 from modelport.tools.showing import plain
@@ -62,7 +63,7 @@ def _bodies(wishes: Wishes) -> list[dict[str, Any]]:
 
 class _Stream:
     def __init__(self) -> None:
-        self._reader = EventReader(_parse)
+        self._reader = EventReader(contents.json_object)
         self._failure = ""
         self._pieces = self._counted = 0
         self._first = 0.0
@@ -92,11 +93,3 @@ class _Stream:
                 self._first = self._first or time.perf_counter()
                 self._pieces += 1
             self._finished |= bool(choice.get("finish_reason"))
-
-
-def _parse(text: bytes) -> dict[str, Any] | None:
-    try:
-        value = json.loads(text)
-    except ValueError:
-        return None
-    return value if isinstance(value, dict) else None

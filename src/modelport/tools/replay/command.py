@@ -17,10 +17,10 @@ from tqdm import tqdm
 
 from modelport.codecs.recording import Recorded
 from modelport.core.errors import SetupError
-from modelport.tools import clients, showing
+from modelport.tools import clients, contents, showing
 from modelport.tools.bench.load import PERCENTILES, spread
 from modelport.tools.clients import Grpc, Http
-from modelport.tools.replay import contents, reading
+from modelport.tools.replay import reading
 from modelport.tools.replay.differences import Tolerance
 from modelport.tools.showing import figure, plain
 

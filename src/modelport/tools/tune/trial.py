@@ -10,11 +10,11 @@ import tempfile
 from collections.abc import AsyncIterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
-from urllib.parse import SplitResult, quote
+from urllib.parse import SplitResult
 
 from modelport.core.errors import SetupError, listing
-from modelport.tools import clients
-from modelport.tools.bench import load, sweep, v2
+from modelport.tools import clients, v2_client
+from modelport.tools.bench import load, sweep
 from modelport.tools.bench.load import Level
 from modelport.tools.bench.target import Target, Wishes
 
@@ -53,12 +53,12 @@ class Subject:
         """The model's name and its config, as it is served with no tuning."""
         async with self._serving([]) as url:
             with contextlib.closing(clients.Http(url, {}, _PATIENCE)) as client:
-                rows = (await v2.get(client, "/v2/models/stats"))["model_stats"]
+                rows = (await v2_client.get(client, "/v2/models/stats"))["model_stats"]
                 names = sorted({row["name"] for row in rows})
                 if self.model not in names and (self.model or len(names) != 1):
                     raise SetupError(f"{self.path} has {listing(names)}; name one with --model")
                 name = self.model or names[0]
-                config = await v2.get(client, f"/v2/models/{quote(name)}/config")
+                config = await v2_client.get(client, f"{v2_client.path_of(name)}/config")
             async with sweep.reach(url, name, self.wishes, {}, _PATIENCE):
                 return name, config
 

@@ -11,14 +11,14 @@ from modelport.transport.http2.headers import Headers
 
 
 class DistantCall(Call):
-    """It has no stream. What a service does is passed on; `begin` and below are the caller's."""
+    """It has no stream. What a service does is passed on; `act` and below are the caller's."""
 
     def __init__(
         self,
         methods: Methods,
         headers: Headers,
         deadline: int,
-        pass_on: Callable[..., None],
+        pass_on: Callable[..., object],
         forget: Callable[[], object],
     ) -> None:
         """`pass_on` gets a method's name and arguments. `forget` is called once it is over."""
@@ -56,6 +56,14 @@ class DistantCall(Call):
         self._tell("resume")
         try:
             self._hear_more()
+        except Exception as error:
+            self._methods.fail(self, error)
+
+    def act(self, action: str, *arguments: object) -> None:
+        """One of the methods below, by its name. Whatever it raises ends the call."""
+        try:
+            if not self.over:
+                getattr(self, action)(*arguments)
         except Exception as error:
             self._methods.fail(self, error)
 

@@ -53,6 +53,14 @@ def of_messages(method: str, messages: list[bytes]) -> Any:
     return messages
 
 
+def json_object(text: bytes) -> dict[str, Any] | None:
+    try:
+        value = json.loads(text)
+    except ValueError:
+        return None
+    return value if isinstance(value, dict) else None
+
+
 def _is_v2(value: Any) -> bool:
     outputs = value.get("outputs") if isinstance(value, dict) else None
     return isinstance(outputs, list) and all(isinstance(o, dict) and "shape" in o for o in outputs)

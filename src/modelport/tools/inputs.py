@@ -1,6 +1,7 @@
 """The inputs of a v2 request: made up from a model's metadata, or read from a file."""
 
 import math
+import mimetypes
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -15,9 +16,10 @@ from modelport.core.messages import Request
 from modelport.core.screening import Rules
 from modelport.core.spec import ModelSpec, TensorSpec, fits
 from modelport.core.tensor import DTYPES, Shape, Tensor, float_to_bf16, from_array, pack_strings
+from modelport.tools import images
 
 _KINDS = {".json": media.JSON, ".csv": media.CSV, ".npy": media.NPY}
-_RULES, _MOST_BYTES = Rules(256, 1, 2**32), 1 << 31
+RULES, _MOST_BYTES = Rules(256, 1, 2**32), 1 << 31
 _VARIANTS, _VARIANT_BYTES = 16, 16 << 20
 
 
@@ -51,23 +53,34 @@ def make_up(spec: ModelSpec, shapes: Mapping[str, Shape]) -> list[Request]:
     ]
 
 
-def read(path: Path, spec: ModelSpec) -> Request:
-    """A v2 request, a body as for /invocations, or the bytes of a model's one BYTES input."""
+def bytes_of(path: Path) -> bytes:
     try:
-        data = path.read_bytes()
+        return path.read_bytes()
     except OSError as error:
         raise SetupError(f"{path} cannot be read: {error.strerror}") from None
+
+
+def type_of(path: Path) -> str:
+    usual = _KINDS.get(path.suffix.lower()) or mimetypes.guess_type(path.name)[0]
+    return usual or "application/octet-stream"
+
+
+def read(path: Path, spec: ModelSpec) -> Request:
+    """A v2 request, a body as for /invocations, an image, or a model's one BYTES input."""
+    data = bytes_of(path)
     kind, inputs = _KINDS.get(path.suffix.lower()), list((spec.inputs or {}).values())
     try:
         if kind == media.JSON and _is_v2(media.read_json(data)):
-            return v2_request.decode(data, None, spec, nowhere, _RULES, patient=True)[0]
+            return v2_request.decode(data, None, spec, nowhere, RULES, patient=True)[0]
         only = inputs[0] if len(inputs) == 1 and inputs[0].datatype == "BYTES" else None
         if only is not None and (kind is None or only.name == "body"):
             tensor = Tensor(only.name, "BYTES", (1,) * len(only.dims or (1,)), pack_strings([data]))
             return Request([tensor], parameters={"Content-Type": kind} if kind else None)
+        if kind is None and len(inputs) == 1 and type_of(path).startswith("image/"):
+            return Request([images.tensor(path, inputs[0])])
         if kind is None:
-            raise ServingError("expected a .json, .csv or .npy file")
-        return conversions.to_request(data, media.parse(kind), spec, _RULES, _MOST_BYTES)
+            raise ServingError("expected a .json, .csv or .npy file, or an image")
+        return conversions.to_request(data, media.parse(kind), spec, RULES, _MOST_BYTES)
     except ServingError as error:
         raise SetupError(f"{path}: {error.message}") from None
 

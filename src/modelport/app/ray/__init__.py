@@ -1,0 +1,1 @@
+"""Host a Server in each replica of a Ray Serve deployment."""

@@ -1,0 +1,63 @@
+"""`modelport infer`."""
+
+import argparse
+import os
+import re
+import sys
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+
+from modelport.cli import tool_flags, values
+from modelport.core.errors import SetupError
+
+_EXAMPLES = """\
+examples:
+  modelport infer localhost:8000 iris 5.1,3.5,1.4,0.2
+  modelport infer localhost:8000 iris flowers.csv
+  modelport infer grpc://localhost:8001 resnet kitten.jpg
+  modelport infer http://localhost:8080/v1 llama --text "Why is the sky blue?\""""
+_A_FILE = re.compile(r"(?i)\S+\.(json|csv|npy|txt|jpe?g|png|webp|gif|bmp|tiff?)")
+
+
+def add_command(add_parser: Callable[..., argparse.ArgumentParser]) -> None:
+    parser = add_parser(
+        "infer",
+        help="send a file or text to a model, and print the answer",
+        description="Send one request to a model of any v2 or OpenAI server.",
+        epilog=_EXAMPLES,
+    )
+    parser.set_defaults(run=_run, paths=[])
+    add = parser.add_argument
+    tool_flags.add_target(parser)
+    what = "a JSON, CSV, NPY or image file, or text (default: text on standard input)"
+    add("input", metavar="INPUT", nargs="?", help=what)
+    add("--text", help="text, even if it looks like a file's name")
+    add("--max-tokens", metavar="N", type=values.integer(1), help="for a language model")
+    tool_flags.add_requests(parser)
+
+
+def _run(given: argparse.Namespace) -> int:
+    from modelport.tools import clients, infer
+
+    word, text, file = given.input, given.text, None
+    if word is None and given.paths:  # it came after a flag
+        word = given.paths.pop(0)
+    if word is not None and text is not None:
+        raise SetupError("give either INPUT or --text")
+    if text is None and word in (None, "-"):
+        if word is None and sys.stdin.isatty():
+            raise SetupError("there is nothing to send; give a file or text")
+        text = sys.stdin.buffer.read().decode("utf-8-sig", "surrogateescape").rstrip("\r\n")
+    elif text is None and (os.path.isfile(word) or _A_FILE.fullmatch(word)):
+        file = Path(word)
+    order = infer.Order(
+        clients.parse_url(given.url),
+        given.model,
+        file,
+        word if text is None else text,
+        dict(given.header),
+        given.timeout,
+        given.max_tokens,
+    )
+    return tool_flags.run(given, partial(infer.run, order))

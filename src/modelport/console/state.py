@@ -1,0 +1,71 @@
+"""What the console shows, in plain values. Counts only grow; the page takes their differences."""
+
+import time
+from dataclasses import asdict
+from typing import Any
+
+import modelport
+from modelport.codecs import offers
+from modelport.core.spec import ModelSpec
+from modelport.engine.engine import Engine
+from modelport.engine.model import Model
+from modelport.engine.stats import LATENCY_BOUNDS
+
+Json = dict[str, Any]
+
+
+def overview(engine: Engine, manages: bool, reads_log: bool) -> Json:
+    """Errors may quote other callers' inputs, so they are only for one who `reads_log`."""
+    running = {(model.spec.name, model.spec.version): model for model in engine.models()}
+    models: dict[str, Json] = {}
+    for name, version, state, reason in engine.states():
+        if state is None and not manages and engine.demand is None:
+            continue
+        entry = models.setdefault(
+            name, {"name": name, "failure": engine.failure(name), "versions": []}
+        )
+        if state is not None:
+            model = running.get((name, version or 0))
+            row = {"version": version, "state": state, "reason": reason}
+            entry["versions"].append(row | (_work(model) if model else {}))
+    return {
+        "version": modelport.__version__,
+        "clock": time.monotonic(),
+        "on_demand": engine.demand is not None,
+        "controls": manages and engine.mode == "explicit",
+        "latency_bounds_ms": [ns / 1e6 for ns in LATENCY_BOUNDS],
+        "models": list(models.values()),
+        "errors": [asdict(each) for each in engine.observer.troubles] if reads_log else None,
+    }
+
+
+def card(spec: ModelSpec) -> Json:
+    """All that a form for the model needs."""
+    inputs = [
+        {"name": t.name, "datatype": t.datatype, "shape": spec.shape_of(t), "optional": t.optional}
+        for t in (spec.inputs or {}).values()
+    ]
+    return {
+        "name": spec.name,
+        "inputs": inputs if spec.inputs is not None else None,
+        "payload": spec.payload,
+        "streams": spec.streams,
+        "sequences": offers.keeps_sequences(spec),
+        "openai": [api.field for api in offers.openai_apis(spec)],
+    }
+
+
+def _work(model: Model) -> Json:
+    stats = model.stats()
+    instances = model.pools[0].instances if model.pools == (model,) else []
+    return {
+        "platform": model.spec.platform,
+        "workers": [{"pid": each.pid(), "device": each.launch.kind} for each in instances],
+        "restarts": stats.restarts,
+        "queued": stats.pending,
+        "answered": stats.request.count,
+        "failed": sum(stats.failures.values()),
+        "latencies": list(stats.request.counts),
+        "rows": stats.rows,
+        "batches": stats.execution.count,
+    }

@@ -1,0 +1,21 @@
+"""Which of our extras brings which package."""
+
+from __future__ import annotations
+
+OF_PACKAGE = {
+    "onnxruntime": "onnx",
+    "torch": "torch",
+    "sklearn": "sklearn",
+    "joblib": "sklearn",
+    "pandas": "sklearn",
+    "xgboost": "xgboost",
+    "lightgbm": "lightgbm",
+    "treelite": "treelite",
+    "transformers": "transformers",
+    "sentence_transformers": "transformers",
+    "PIL": "torchserve",
+}
+
+
+def command(extra: str) -> str:
+    return f"pip install 'modelport[{extra}]'"

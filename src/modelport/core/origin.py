@@ -1,0 +1,26 @@
+"""Where a request comes from, by its headers: its id, and the trace that it is a part of."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+MOST_ID = 128
+_MOST_STATE = 512  # what W3C Trace Context asks everyone to pass on
+
+
+class Origin(NamedTuple):
+    id: str = ""
+    traceparent: str = ""
+    tracestate: str = ""
+    inner: bool = False  # another model of this server made the request
+
+
+def origin_of(headers: Mapping[bytes, bytes]) -> Origin | None:
+    if b"traceparent" not in headers and b"x-request-id" not in headers:
+        return None
+    id, parent, state = (
+        headers.get(name, b"")[:_MOST_STATE].decode("latin-1").strip()
+        for name in (b"x-request-id", b"traceparent", b"tracestate")
+    )
+    return Origin(id[:MOST_ID], parent, state)

@@ -1,0 +1,1 @@
+"""What the engine and the gateway tell others of their work: traces, and log lines in JSON."""

@@ -1,0 +1,123 @@
+"""Spans with W3C context, by way of OpenTelemetry's SDK, which sends them from a thread."""
+
+import os
+import threading
+import time
+from collections.abc import Mapping
+from importlib import import_module
+from typing import Any
+
+from opentelemetry import trace
+from opentelemetry.context import Context
+from opentelemetry.sdk.resources import Resource
+from opentelemetry.sdk.trace import TracerProvider, sampling
+from opentelemetry.sdk.trace.export import BatchSpanProcessor
+from opentelemetry.trace import SpanKind, StatusCode
+from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
+
+import modelport
+from modelport.core.errors import SetupError, clip
+from modelport.core.origin import Origin
+from modelport.telemetry.export import Export
+
+Attributes = Mapping[str, str | int | bool]
+
+_W3C = TraceContextTextMapPropagator()
+_LAST_WAIT = 3.0  # seconds, for a collector that does not answer
+
+
+class Span:
+    """Its times are by `time.monotonic_ns`."""
+
+    def __init__(self, tracer: trace.Tracer, own: trace.Span, shift: int) -> None:
+        """`shift` leads from there to the wall clock, and is the same for a span's parts."""
+        self._tracer, self._own, self._shift = tracer, own, shift
+
+    @property
+    def recording(self) -> bool:
+        return self._own.is_recording()
+
+    @property
+    def trace_id(self) -> str:
+        return trace.format_trace_id(self._own.get_span_context().trace_id)
+
+    def headers(self) -> dict[str, str]:
+        """For a request that is made on its behalf."""
+        found: dict[str, str] = {}
+        _W3C.inject(found, trace.set_span_in_context(self._own))
+        return found
+
+    def part(self, name: str, start: int, attributes: Attributes, remote: bool = False) -> "Span":
+        context = trace.set_span_in_context(self._own)
+        kind = SpanKind.CLIENT if remote else SpanKind.INTERNAL
+        own = self._tracer.start_span(name, context, kind, attributes, (), start + self._shift)
+        return Span(self._tracer, own, self._shift)
+
+    def end(self, now: int, failure: str = "", attributes: Attributes | None = None) -> None:
+        """`failure` is a word of ours, since a message may quote the request."""
+        self._own.set_attributes(attributes or {})
+        if failure:
+            self._own.set_attribute("error.type", failure)
+            self._own.set_status(StatusCode.ERROR)
+        self._own.end(now + self._shift)
+
+
+class Spans:
+    """Its provider is its own, so a program that embeds the server keeps the global one."""
+
+    def __init__(self, flags: Export, service: str) -> None:
+        resource = Resource.create(flags.resource)
+        if str(resource.attributes["service.name"]).startswith("unknown_service"):
+            resource = resource.merge(Resource({"service.name": service}))
+        sampler = None
+        if flags.rate is not None:
+            sampler = sampling.ParentBasedTraceIdRatio(flags.rate and 1 / flags.rate)
+        exporter = _exporter(flags.url)
+        self._provider = TracerProvider(sampler, resource, shutdown_on_exit=False)
+        self._provider.add_span_processor(BatchSpanProcessor(exporter))
+        self._tracer = self._provider.get_tracer("modelport", modelport.__version__)
+
+    def begin(
+        self,
+        name: str,
+        origin: Origin | None,
+        now: int,
+        attributes: Attributes,
+        inner: bool = False,
+    ) -> Span:
+        """A `traceparent` that is not valid is passed over, as the standard says."""
+        context = Context()
+        if origin is not None and origin.traceparent:
+            given = {"traceparent": origin.traceparent, "tracestate": _state(origin.tracestate)}
+            context = _W3C.extract(given, context)
+        shift = time.time_ns() - time.monotonic_ns()
+        kind = SpanKind.INTERNAL if inner else SpanKind.SERVER
+        own = self._tracer.start_span(name, context, kind, attributes, (), now + shift)
+        return Span(self._tracer, own, shift)
+
+    def close(self) -> None:
+        """Send what is left. Blocks."""
+        closing = threading.Thread(target=self._provider.shutdown, daemon=True)
+        closing.start()
+        closing.join(_LAST_WAIT)
+
+
+def _state(given: str) -> str:
+    return given if given.isascii() and given.isprintable() else ""
+
+
+def _exporter(url: str | None) -> Any:
+    names = ("OTEL_EXPORTER_OTLP_TRACES_PROTOCOL", "OTEL_EXPORTER_OTLP_PROTOCOL")
+    protocol = next(filter(None, map(os.environ.get, names)), "http/protobuf").strip()
+    if url or protocol == "http/protobuf":
+        module = import_module("opentelemetry.exporter.otlp.proto.http.trace_exporter")
+        return module.OTLPSpanExporter(url if not url or "://" in url else f"http://{url}")
+    if protocol != "grpc":
+        raise SetupError(f"OTLP's protocol is `{clip(protocol)}`; expected http/protobuf or grpc")
+    try:
+        module = import_module("opentelemetry.exporter.otlp.proto.grpc.trace_exporter")
+    except ModuleNotFoundError:
+        raise SetupError(
+            "OTLP over gRPC needs: pip install opentelemetry-exporter-otlp-proto-grpc"
+        ) from None
+    return module.OTLPSpanExporter()

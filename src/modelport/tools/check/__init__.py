@@ -1,0 +1,1 @@
+"""`modelport check`."""

@@ -1,0 +1,157 @@
+"""Read each model at a path, then load it and ask it once, and say what was found."""
+
+import contextlib
+import json
+import logging
+import re
+from collections.abc import Callable, Iterator
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+from typing import Any, Protocol
+
+from modelport.codecs import offers
+from modelport.core.errors import ServingError, SetupError
+from modelport.core.tensor import Shape
+from modelport.engine.engine import Engine
+from modelport.formats.artifact import LoadOptions
+from modelport.formats.discovery import Catalog
+from modelport.formats.overrides import Override
+from modelport.tools import terminal
+from modelport.tools.check import findings, reading, trial
+from modelport.tools.check.findings import Finding, Report
+from modelport.tools.showing import plain
+
+
+class Host(Protocol):
+    """A server of the path in explicit mode, with nothing loaded."""
+
+    engine: Engine
+    service: Any
+
+    async def load(self) -> object: ...
+
+    async def stop(self) -> None: ...
+
+
+@dataclass(frozen=True)
+class Order:
+    path: str
+    host: Callable[[], Host] | None  # None to run no code
+    file: Path | None
+    shapes: dict[str, Shape]
+    strict: bool
+    as_json: bool
+
+
+async def run(order: Order) -> tuple[int, str]:
+    """Returns the exit status, and what to print."""
+    reports = _read(order.path)
+    if order.host is not None and not all(report.has("error") for report in reports):
+        host = order.host()
+        try:
+            await host.load()
+            for report in reports:
+                if not report.has("error") and "/" not in report.name:
+                    await _try(host, report, order)
+        finally:
+            await host.stop()
+    well = not any(r.has("error") or (order.strict and r.has("warning")) for r in reports)
+    if order.as_json:
+        whole = {"version": 1, "ok": well, "models": [asdict(report) for report in reports]}
+        return int(not well), json.dumps(whole, indent=2)
+    errors, warnings = (
+        sum(finding.level == level for report in reports for finding in report.findings)
+        for level in ("error", "warning")
+    )
+    total = f"Models: {len(reports)}. Errors: {errors}. Warnings: {warnings}."
+    return int(not well), "\n".join([line for r in reports for line in _lines(r)] + [total])
+
+
+def _read(path: str) -> list[Report]:
+    with contextlib.closing(Catalog([path], [], LoadOptions())) as catalog:
+        try:
+            sources = catalog.scan()
+        except SetupError as error:
+            return [Report(path, path, findings=[findings.of_message("error", str(error))])]
+        reports, names, left = [], set(sources), list(sources.values())
+        while left:
+            source = left.pop(0)
+            reports.append(report := Report(source.name, source.where))
+            with _overhearing() as heard:
+                members = reading.read(source, report, names)
+            for record in heard:
+                report.add(findings.of_message("warning", record.getMessage()))
+            names |= members.keys()
+            left += members.values()
+        return reports
+
+
+async def _try(host: Host, report: Report, order: Order) -> None:
+    """One at a time, so that a large repository fits in memory."""
+    name, known = report.name, len(report.findings)
+    with _overhearing() as heard:
+        try:
+            async with terminal.ticking(lambda: f"Loading {name}"):
+                await host.engine.load(name, Override())
+                model = host.engine.model(name, None)
+        except ServingError:
+            report.loaded = False
+        else:
+            metadata = host.service.metadata(name)
+            report.inputs, report.outputs = metadata["inputs"], metadata["outputs"]
+            report.loaded, report.routes = True, offers.routes(model.spec)
+            await trial.run(model, report, order.file, order.shapes)
+    host.engine.unload(name, steps_too=True)
+    failures, place = [], None
+    for text in (record.getMessage() for record in heard):
+        if "Traceback (most recent" in text:
+            place = findings.of_message("error", text)
+        elif failed := re.fullmatch(r"Model `[^`]*` failed to load: (.*)", text, re.DOTALL):
+            failures.append(findings.of_message("error", failed[1]))
+        elif not any(each.problem in text for each in report.findings[:known]):
+            report.add(findings.of_message("warning", text))
+    if not report.loaded:
+        report.add(failures[0] if failures else Finding("error", str(host.engine.failure(name))))
+    for at, finding in enumerate(report.findings[known:], known):
+        if (
+            place
+            and not finding.file
+            and (finding.level == "error" or "request" in finding.problem)
+        ):
+            report.findings[at] = replace(finding, file=place.file, line=place.line)
+
+
+@contextlib.contextmanager
+def _overhearing() -> Iterator[list[logging.LogRecord]]:
+    """What the server would have logged as a warning, or worse."""
+    records: list[logging.LogRecord] = []
+    handler = logging.Handler(logging.WARNING)
+    handler.emit = records.append  # type: ignore[assignment]
+    logging.getLogger("modelport").addHandler(handler)
+    try:
+        yield records
+    finally:
+        logging.getLogger("modelport").removeHandler(handler)
+
+
+def _lines(report: Report) -> Iterator[str]:
+    versions = ", ".join(map(str, report.versions))
+    about = f": {report.kind}, version {versions}" if report.kind else ""
+    yield terminal.paint(plain(report.name), "bold") + about
+    for side, tensors in (("takes", report.inputs), ("gives", report.outputs)):
+        for tensor in tensors or ():
+            yield f"  {side:8}" + plain("{name} {datatype} {shape}".format_map(tensor))
+    for at, route in enumerate(report.routes):
+        yield f"  {'' if at else 'routes':8}{route}"
+    for finding in report.findings:
+        where = ":".join(str(part) for part in (finding.file, finding.line) if part)
+        level = terminal.paint(
+            f"{finding.level:8}", "red" if finding.level == "error" else "yellow"
+        )
+        yield f"  {level}" + plain(f"{where}: " * bool(where) + finding.problem, 1000)
+        if finding.fix:
+            yield f"  {'':8}fix: {plain(finding.fix, 1000)}"
+    if report.loaded and not report.has("error"):
+        did = "it loaded" + " and answered a request" * bool(report.answered)
+        yield f"  {terminal.paint('ok', 'green')}      {did}"
+    yield ""

@@ -1,0 +1,57 @@
+"""What a check has found out."""
+
+import re
+from dataclasses import dataclass, field
+from typing import Literal
+
+Level = Literal["error", "warning"]
+
+_PLACE = re.compile(r"(?:Model `[^`]*`: )?(?:(/[^:\n]*):([0-9]+): )?(.*)", re.DOTALL)
+_FRAME = re.compile(r'File "([^"\n]+)", line ([0-9]+)')
+
+
+@dataclass(frozen=True)
+class Finding:
+    level: Level
+    problem: str
+    fix: str = ""
+    file: str | None = None
+    line: int | None = None
+
+
+@dataclass
+class Report:
+    """Of one model."""
+
+    name: str
+    path: str
+    kind: str = ""
+    versions: list[int] = field(default_factory=list)
+    routes: list[str] = field(default_factory=list)
+    inputs: list[dict[str, object]] | None = None  # as in its metadata, once it has loaded
+    outputs: list[dict[str, object]] | None = None
+    loaded: bool | None = None  # None where it was not tried
+    answered: bool | None = None
+    findings: list[Finding] = field(default_factory=list)
+
+    def add(self, finding: Finding) -> None:
+        if finding not in self.findings:
+            self.findings.append(finding)
+
+    def has(self, level: Level) -> bool:
+        return any(finding.level == level for finding in self.findings)
+
+
+def of_message(level: Level, message: str) -> Finding:
+    """The server's own messages are `FILE:LINE: problem; fix`, or have a traceback."""
+    match = _PLACE.fullmatch(message)
+    assert match
+    file, line, text = match.groups()
+    if frames := _FRAME.findall(text):
+        own = [frame for frame in frames if not re.search("site-packages|/modelport/", frame[0])]
+        file, line = (own or frames)[-1]
+        text = text.strip().splitlines()[-1]
+    problem, _, fix = text.partition("; ")
+    if not fix and "has no effect" in problem:
+        fix = "remove it, or serve without it"
+    return Finding(level, problem, fix, file, int(line) if line else None)

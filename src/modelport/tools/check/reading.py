@@ -1,0 +1,117 @@
+"""All that can be told of a model from its files, with none of its code run."""
+
+import importlib.util
+from collections.abc import Iterator
+from pathlib import Path
+
+from modelport.codecs import offers
+from modelport.core import extras
+from modelport.core.errors import ServingError, SetupError
+from modelport.core.spec import ModelSpec
+from modelport.formats import completion, environments, schema
+from modelport.formats.artifact import Artifact, LoadOptions
+from modelport.formats.overrides import Override
+from modelport.formats.sources import Source
+from modelport.tools.check import findings
+from modelport.tools.check.findings import Finding, Report
+from modelport.tools.check.imports import Scanner
+
+# What each runtime is called, and the packages that it needs.
+_RUNTIMES = {
+    "onnx": ("an ONNX model", "onnxruntime"),
+    "torchscript": ("a TorchScript model", "torch"),
+    "torch_export": ("a torch.export model", "torch"),
+    "sklearn": ("a pickled estimator", "sklearn"),
+    "xgboost": ("an XGBoost model", "xgboost"),
+    "lightgbm": ("a LightGBM model", "lightgbm"),
+    "treelite": ("a Treelite model", "treelite"),
+    "python": ("a Python class", ""),
+    "triton_python": ("a model for Triton's Python backend", ""),
+    "ensemble": ("an ensemble", ""),
+    "generation": ("a Hugging Face language model", "transformers torch"),
+    "embedding": ("a Hugging Face embedding model", "sentence_transformers torch"),
+    "torchserve": ("a TorchServe archive", ""),
+    "torchserve_torch": ("a TorchServe archive", "torch"),
+    "sagemaker_pytorch": ("a SageMaker model for PyTorch", "torch"),
+    "sagemaker_huggingface": ("a SageMaker model for Hugging Face", "transformers torch"),
+    "sagemaker_sklearn": ("a SageMaker model for scikit-learn", "sklearn"),
+    "sagemaker_xgboost": ("a SageMaker model for XGBoost", "xgboost"),
+    "sagemaker_generic": ("a SageMaker model", ""),
+}
+_OPENAI = {"generation": ("messages", "prompt"), "embedding": ("input",)}
+
+
+def read(source: Source, report: Report, names: set[str]) -> dict[str, Source]:
+    """`names` are the models that an ensemble may use. Returns the other models of a bundle."""
+    options = LoadOptions()
+    try:
+        found = source.read(options, Override())
+    except (SetupError, ServingError) as error:
+        report.add(findings.of_message("error", str(error)))
+        return {}
+    try:
+        last = found.artifacts[-1]
+        report.kind = _RUNTIMES[last.runtime][0]
+        if last.folder is not None and last.runtime != "triton_python":
+            report.kind += " in Triton's layout"
+        report.versions = [artifact.version for artifact in found.artifacts]
+        report.routes = offers.routes(_likely_spec(last))
+        for artifact in found.artifacts:
+            for finding in _examine(artifact, options, names | found.members.keys()):
+                file = finding.file and finding.file.replace(str(found.path), found.where, 1)
+                report.add(Finding(finding.level, finding.problem, finding.fix, file, finding.line))
+    finally:
+        if found.hold is not None:
+            found.hold.release()
+    return found.members
+
+
+def _examine(artifact: Artifact, options: LoadOptions, names: set[str]) -> Iterator[Finding]:
+    config, own_packages = artifact.config, environments.is_named(artifact)
+    if config.input and config.output:  # or else the model itself has a say
+        try:
+            completion.complete(artifact, None, None, options)
+        except SetupError as error:
+            yield findings.of_message("error", str(error))
+    for name in (step.model_name for step in config.ensemble_scheduling.step):
+        if name not in names:
+            text = f"its step `{name}` is not there; check the repository that holds both"
+            lacking = artifact.origin.error(text, name.rpartition("/")[2])
+            yield findings.of_message("error", str(lacking))
+    for package in () if own_packages else _RUNTIMES[artifact.runtime][1].split():
+        if not importlib.util.find_spec(package):
+            fix = extras.command(extras.OF_PACKAGE[package])
+            yield Finding("error", f"`{package}` is not installed", fix, str(artifact.path))
+            return
+    for file in _code(artifact):
+        folders = [file.parent, *filter(None, [artifact.folder]), artifact.path]
+        yield from Scanner(folders, artifact.runtime, own_packages).scan(file)
+
+
+def _code(artifact: Artifact) -> list[Path]:
+    """The files at which its own code begins."""
+    if artifact.path.suffix == ".py":
+        return [artifact.path]
+    if script := artifact.extras.get("script"):
+        return [Path(script)]
+    if handler := artifact.extras.get("handler"):
+        stem = handler.partition(":")[0].removesuffix(".py").rpartition("/")[2]
+        model = (artifact.extras["manifest"] or {}).get("model", {}).get("modelFile")
+        return [artifact.path / Path(name).name for name in (f"{stem}.py", model) if name]
+    return []
+
+
+def _likely_spec(artifact: Artifact) -> ModelSpec:
+    """Enough of one to tell its routes. A plain class may yet turn out to stream, or to chat."""
+    runtime = artifact.runtime
+    return ModelSpec(
+        artifact.name,
+        artifact.version,
+        runtime,
+        None,
+        None,
+        streams=artifact.config.model_transaction_policy.decoupled,
+        payload=runtime in _OPENAI or runtime.startswith(("sagemaker", "torchserve")),
+        traits={"openai": _OPENAI.get(runtime, ())},
+        config=schema.to_json(artifact.config),
+    )

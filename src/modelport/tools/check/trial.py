@@ -1,0 +1,96 @@
+"""Send one request to a model that has loaded."""
+
+import asyncio
+import json
+from dataclasses import replace
+from pathlib import Path
+
+from modelport.codecs import offers
+from modelport.core import media, payload
+from modelport.core.errors import Code, ServingError, SetupError
+from modelport.core.messages import Parameters, Request, Response
+from modelport.core.spec import ModelSpec
+from modelport.core.tensor import Shape
+from modelport.engine.model import Model
+from modelport.tools import inputs
+from modelport.tools.check.findings import Finding, Report
+from modelport.tools.showing import plain
+
+_OWN_INPUT = "pass --input FILE, with a request that it should answer"
+_MOST_PARTS = 100
+
+
+async def run(model: Model, report: Report, file: Path | None, shapes: dict[str, Shape]) -> None:
+    """A model may be right to refuse what we made up, and then that is only a warning."""
+    spec = model.spec
+    try:
+        request = _request(spec, file, shapes)
+    except SetupError as error:
+        problem, _, fix = str(error).partition("; ")
+        report.add(Finding("error" if file else "warning", f"no request was run: {problem}", fix))
+        return
+    failure = await _ask(model, request)
+    report.answered = failure is None
+    if failure is not None:
+        guessed = (
+            spec.payload and not offers.openai_apis(spec)
+        ) or failure.code is Code.INVALID_ARG
+        problem = failure.message.removeprefix(f"Model `{spec.name}`: ")
+        report.add(
+            Finding(
+                "warning" if guessed and not file else "error",
+                f"{'the' if file else 'a made-up'} request failed: {problem}",
+                "" if file else _OWN_INPUT,
+            )
+        )
+
+
+def _request(spec: ModelSpec, file: Path | None, shapes: dict[str, Shape]) -> Request:
+    for api in offers.openai_apis(spec)[-1:] if file is None else ():
+        words = [{"role": "user", "content": "Hi"}] if api.field == "messages" else "Hi"
+        limit = {} if api.field == "input" else {"max_tokens": 2}
+        body = json.dumps({"model": spec.name, api.field: words, **limit}).encode()
+        wrapped = payload.wrap(body, spec.traits.get("openai_input", payload.BODY))
+        return Request(wrapped, "", {payload.OPENAI: api.field})
+    if spec.payload:
+        body, kind = (
+            (inputs.bytes_of(file), inputs.type_of(file)) if file else (b"[[1.0]]", media.JSON)
+        )
+        request = Request(payload.wrap(body), "", {"Content-Type": kind})
+    elif file is not None:
+        request = inputs.read(file, _whole(spec))
+    else:
+        own = {name: shape for name, shape in shapes.items() if name in (spec.inputs or ())}
+        request = inputs.make_up(_whole(spec), own)[0]
+    if offers.keeps_sequences(spec):
+        alone: Parameters = {"sequence_id": 1, "sequence_start": True, "sequence_end": True}
+        request.parameters = alone | (request.parameters or {})
+    return request
+
+
+def _whole(spec: ModelSpec) -> ModelSpec:
+    """With the dimension of rows in its shapes, and with no optional input."""
+    needed = [tensor for tensor in (spec.inputs or {}).values() if not tensor.optional]
+    needed = needed or list((spec.inputs or {}).values())
+    whole = {tensor.name: replace(tensor, dims=spec.shape_of(tensor)) for tensor in needed}
+    return replace(spec, inputs=whole or None, batched=False)
+
+
+async def _ask(model: Model, request: Request) -> ServingError | None:
+    """A stream that goes on and on has answered well enough."""
+    responses: asyncio.Queue[Response] = asyncio.Queue()
+    try:
+        job = model.submit(request, responses.put_nowait)
+    except ServingError as error:
+        return error
+    for _ in range(_MOST_PARTS):
+        response = await responses.get()
+        status = int((response.parameters or {}).get(payload.STATUS, 200))
+        if status >= 400 and response.outputs:
+            said = plain(bytes(payload.unwrap(response.outputs)))
+            response.error = ServingError(f"status {status}: {said}", Code.INTERNAL)
+        if response.final or response.error:
+            break
+        job.acknowledge()
+    job.cancel()
+    return response.error

@@ -1,0 +1,205 @@
+"""Send one request to a model of any v2 or OpenAI server, and print the answer."""
+
+import contextlib
+import json
+import re
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+from urllib.parse import SplitResult
+
+import numpy as np
+
+from modelport.codecs import json_data, openai
+from modelport.codecs.event_lines import EventReader
+from modelport.core import conversions, media, payload
+from modelport.core.errors import ServingError, SetupError
+from modelport.core.messages import Request
+from modelport.core.spec import ModelSpec
+from modelport.core.tensor import Tensor, pack_strings
+from modelport.formats import documents
+from modelport.tools import clients, contents, inputs, v2_client
+from modelport.tools.clients import Grpc, Http, Reply
+from modelport.tools.showing import refusal
+
+_JSON = {"content-type": media.JSON}
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+
+
+@dataclass(frozen=True)
+class Order:
+    url: SplitResult
+    model: str
+    file: Path | None
+    text: str  # if there is no file
+    headers: clients.Headers
+    timeout: float
+    max_tokens: int | None
+
+
+async def run(order: Order) -> int:
+    """Raises SetupError, also for an answer that is an error."""
+    with contextlib.closing(clients.connect(order.url, order.headers, order.timeout)) as client:
+        try:
+            if isinstance(client, Http) and order.url.path.endswith("/v1"):
+                await _ask_openai(client, "", order)
+                return 0
+            spec = await v2_client.describe(client, order.model)
+            if isinstance(client, Grpc):
+                await _ask_over_grpc(client, order.model, _request(order, spec))
+            elif await _speaks_openai(client, order):
+                await _ask_openai(client, "/v1", order)
+            elif list(spec.inputs or ()) == [payload.BODY] and _is_a_handler(spec):
+                await _ask_a_handler(client, order)
+            else:
+                await _ask_over_http(client, order.model, _request(order, spec))
+        except ConnectionError as error:
+            raise SetupError(f"{order.url.geturl()} {error}") from None
+        except ServingError as error:
+            raise SetupError(error.message) from None
+    return 0
+
+
+def _is_a_handler(spec: ModelSpec) -> bool:
+    return spec.platform.startswith(("torchserve", "sagemaker"))
+
+
+def _request(order: Order, spec: ModelSpec) -> Request:
+    """Text is a model's one BYTES input, or else JSON or a line of CSV."""
+    if order.file is not None:
+        return inputs.read(order.file, spec)
+    data, declared = order.text.encode(errors="surrogateescape"), [*(spec.inputs or {}).values()]
+    if len(declared) == 1 and declared[0].datatype == "BYTES":
+        shape = (1,) * len(declared[0].dims or (1,))
+        return Request([Tensor(declared[0].name, "BYTES", shape, pack_strings([data]))])
+    kind = media.JSON if data.lstrip()[:1] in (b"[", b"{") else media.CSV
+    return conversions.to_request(data, media.parse(kind), spec, inputs.RULES, len(data))
+
+
+async def _ask_over_http(client: Http, model: str, request: Request) -> None:
+    path, binary = v2_client.path_of(model), await v2_client.takes_binary(client)
+    config = await v2_client.get(client, f"{path}/config", {})
+    if (config.get("model_transaction_policy") or {}).get("decoupled"):
+        fields = {t.name: json.loads(json_data.encode(t)) for t in request.inputs}
+        body = json.dumps(fields | (request.parameters or {})).encode()
+        await _stream(client, f"{path}/generate_stream", body, lambda e: json.dumps(e) + "\n")
+        return
+    message = client.message("POST", f"{path}/infer", *v2_client.body(request, binary))
+    _print_outputs(contents.of_reply(_well(await client.send(message))))
+
+
+async def _ask_over_grpc(client: Grpc, model: str, request: Request) -> None:
+    method = f"{v2_client.SERVICE}ModelInfer"
+    outcome = await client.send(client.head(method, {}), v2_client.message(model, request))
+    if outcome.status:
+        raise SetupError(f"gRPC {outcome.status}: {refusal(outcome.reason)}")
+    _print_outputs(contents.of_messages(method, outcome.messages))
+
+
+async def _ask_a_handler(client: Http, order: Order) -> None:
+    """Its answer is passed on as it is, so that an image can go into a file."""
+    if order.file is not None:
+        body, kind = inputs.bytes_of(order.file), inputs.type_of(order.file)
+    else:
+        body, kind = order.text.encode(errors="surrogateescape"), "text/plain"
+        with contextlib.suppress(ValueError):
+            kind = media.JSON if isinstance(json.loads(body), dict | list) else kind
+    path = v2_client.path_of(order.model).replace("/v2/models", "/predictions", 1)
+    reply = _well(await client.send(client.message("POST", path, {"content-type": kind}, body)))
+    if sys.stdout.isatty():
+        _write(reply.body.decode(errors="replace").removesuffix("\n") + "\n")
+    else:
+        sys.stdout.buffer.write(reply.body)
+
+
+async def _speaks_openai(client: Http, order: Order) -> bool:
+    listed = (await v2_client.get(client, f"/v1{v2_client.path_of(order.model)[3:]}", {})).keys()
+    return {"object", "id"} <= listed
+
+
+async def _ask_openai(client: Http, start: str, order: Order) -> None:
+    """Text is tried as a chat, as a prompt and as something to embed."""
+    text, given = documents.text_of(order.file) if order.file else order.text, None
+    if order.file and order.file.suffix.lower() == ".json":
+        given = documents.parse_json(text, order.file)
+    refusals = []
+    for api in openai.APIS:
+        words = [{"role": "user", "content": text}] if api.field == "messages" else text
+        body = {api.field: words} if given is None else given
+        if not isinstance(body, dict) or api.field not in body:
+            continue
+        body = body | {"model": order.model}
+        try:
+            if api.field == "input":
+                message = client.message("POST", start + api.path, _JSON, json.dumps(body).encode())
+                _write(_well(await client.send(message)).body.decode(errors="replace"))
+            else:
+                body |= {"stream": True} | ({"max_tokens": n} if (n := order.max_tokens) else {})
+                await _stream(client, start + api.path, json.dumps(body).encode(), _piece)
+        except _WrongRouteError as error:
+            refusals.append(error)
+        else:
+            print()
+            return
+    raise (
+        refusals[0]
+        if refusals
+        else SetupError(f"{order.file} has none of `messages`, `prompt` and `input`")
+    )
+
+
+def _piece(event: dict[str, Any]) -> str:
+    choices = event.get("choices") or ()
+    return "".join(c.get("text") or (c.get("delta") or {}).get("content") or "" for c in choices)
+
+
+async def _stream(
+    client: Http, path: str, body: bytes, show: Callable[[dict[str, Any]], str]
+) -> None:
+    reader, failures = EventReader(contents.json_object), []
+
+    def hear(data: bytes) -> None:
+        for event in reader.feed(data):
+            if isinstance(event, tuple) and event[1].get("error"):
+                failures.append(event[0])
+            elif isinstance(event, tuple):
+                _write(show(event[1]))
+
+    _well(await client.send(client.message("POST", path, _JSON, body), hear))
+    if failures:
+        raise SetupError(f"the answer broke off: {refusal(failures[0])}")
+
+
+class _WrongRouteError(SetupError):
+    """Another may yet take the request."""
+
+
+def _well(reply: Reply) -> Reply:
+    if reply.status >= 300:
+        kind = _WrongRouteError if reply.status in (400, 404) else SetupError
+        raise kind(f"HTTP {reply.status}: {refusal(reply.body)}")
+    return reply
+
+
+def _print_outputs(outputs: Any) -> None:
+    try:
+        nested = {name: _nested(item["data"], item["shape"]) for name, item in outputs.items()}
+    except (AttributeError, KeyError, TypeError, ValueError):
+        raise SetupError("the answer is not as the v2 protocol has it") from None
+    _write(json.dumps(nested, ensure_ascii=False) + "\n")
+
+
+def _nested(flat: Any, shape: list[int]) -> object:
+    if flat.dtype == object:
+        flat = np.array([item.decode(errors="backslashreplace") for item in flat], object)
+    elif flat.dtype.kind == "f":  # with the digits of its own type, and no more
+        flat = flat.astype(str).astype(float)
+    return flat.reshape(shape).tolist()
+
+
+def _write(text: str) -> None:
+    if sys.stdout.isatty():
+        text = _CONTROL.sub(lambda match: ascii(match[0])[1:-1], text)
+    print(text, end="", flush=True)

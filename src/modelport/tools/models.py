@@ -1,0 +1,52 @@
+"""List, load and unload the models of a v2 server."""
+
+import contextlib
+import json
+from collections.abc import Sequence
+from urllib.parse import SplitResult
+
+from modelport.core.errors import SetupError
+from modelport.tools import clients, terminal, v2_client
+from modelport.tools.showing import plain, refusal
+
+
+async def run(client: clients.Http, action: str, names: Sequence[str], as_json: bool) -> int:
+    """It shows the models that it acted on, or all. Raises SetupError."""
+    with contextlib.closing(client):
+        for name in names if action != "list" else ():
+            path = v2_client.path_of(name).replace("/v2", "/v2/repository", 1)
+            await _post(client, f"{path}/{action}")
+        index = await _post(client, "/v2/repository/index")
+    try:
+        rows = [row for row in json.loads(index) if not names or row["name"] in names]
+        cells = [
+            [
+                str(row["name"]),
+                str(row.get("version") or "-"),
+                terminal.state(row.get("state") or None, row.get("reason") or ""),
+            ]
+            for row in rows
+        ]
+    except (AttributeError, KeyError, TypeError, ValueError):
+        raise SetupError(f"the index is not v2's: {plain(index)}") from None
+    if unknown := [name for name in names if name not in (row[0] for row in cells)]:
+        raise SetupError(f"there is no model `{plain(unknown[0])}`")
+    lines = terminal.table(["Model", "Version", "State"], cells)
+    print(json.dumps(rows, indent=2) if as_json else "\n".join(lines))
+    return 0
+
+
+def connect(url: SplitResult, headers: clients.Headers, timeout: float) -> clients.Http:
+    if url.scheme.startswith("grpc"):
+        raise SetupError("`modelport models` needs the server's HTTP port")
+    return clients.Http(url, headers, timeout)
+
+
+async def _post(client: clients.Http, path: str) -> bytes:
+    try:
+        reply = await client.send(client.message("POST", path, {}, b"{}"))
+    except ConnectionError as error:
+        raise SetupError(f"{client.url.geturl()} {error}") from None
+    if reply.status != 200:
+        raise SetupError(f"HTTP {reply.status}: {refusal(reply.body)}")
+    return reply.body

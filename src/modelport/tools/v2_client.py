@@ -1,0 +1,100 @@
+"""Ask any server of the Open Inference Protocol for a model's metadata, and write its requests."""
+
+import json
+from typing import Any
+from urllib.parse import quote
+
+from google.protobuf.json_format import MessageToDict
+
+from modelport.codecs import grpc_schema, json_data
+from modelport.core.errors import ServingError, SetupError
+from modelport.core.messages import Request
+from modelport.core.spec import ModelSpec
+from modelport.tools import inputs
+from modelport.tools.clients import Grpc, Http
+from modelport.tools.showing import plain, refusal
+
+SERVICE = "/inference.GRPCInferenceService/"
+_FIELDS = {bool: "bool_param", int: "int64_param", float: "double_param", str: "string_param"}
+
+
+def path_of(model: str) -> str:
+    return f"/v2/models/{quote(model, safe='', errors='replace')}"
+
+
+async def describe(client: Http | Grpc, model: str) -> ModelSpec:
+    """Raises SetupError."""
+    if isinstance(client, Http):
+        metadata = await get(client, path_of(model))
+    else:
+        question = grpc_schema.message_class("inference.ModelMetadataRequest")(name=model)
+        head = client.head(f"{SERVICE}ModelMetadata", {})
+        found = await client.send(head, question.SerializeToString())
+        if found.status or not found.messages:
+            why = plain(found.reason)
+            raise SetupError(f"the server has no metadata of `{plain(model)}`: {why}")
+        kind = grpc_schema.message_class("inference.ModelMetadataResponse")
+        metadata = MessageToDict(grpc_schema.parse(kind, found.messages[0]))
+    try:
+        return inputs.spec_of(model, metadata)
+    except (AttributeError, KeyError, TypeError, ValueError):
+        raise SetupError(f"the metadata is not v2's: {plain(json.dumps(metadata))}") from None
+
+
+async def takes_binary(client: Http) -> bool:
+    return "binary_tensor_data" in (await get(client, "/v2", {})).get("extensions", ())
+
+
+async def get(client: Http, path: str, otherwise: dict[str, Any] | None = None) -> dict[str, Any]:
+    """A JSON object. Raises SetupError if there is none, unless it has an `otherwise`."""
+    reply = await client.send(client.message("GET", path, {}))
+    try:
+        if reply.status == 200 and isinstance(found := json.loads(reply.body), dict):
+            return found
+    except ValueError:
+        pass
+    if otherwise is not None:
+        return otherwise
+    unknown = reply.status == 404 and b"There is no model" not in reply.body
+    hint = "; an OpenAI server's URL ends in /v1" if unknown else ""
+    raise SetupError(f"GET {path} gave HTTP {reply.status}: {refusal(reply.body)}{hint}")
+
+
+def body(request: Request, binary: bool) -> tuple[dict[str, str], bytes]:
+    described = []
+    for tensor in request.inputs:
+        head = json.dumps({"name": tensor.name, "datatype": tensor.datatype, "shape": tensor.shape})
+        try:
+            rest = (
+                b'"parameters":{"binary_data_size":%d}' % len(tensor.data)
+                if binary
+                else b'"data":' + json_data.encode(tensor)
+            )
+        except ServingError:
+            raise SetupError(f"`{tensor.name}` is not text; pass --encoding binary") from None
+        described.append(b"%b,%b}" % (head[:-1].encode(), rest))
+    more: dict[str, object] = {
+        "parameters": (request.parameters or {}) | ({"binary_data_output": True} if binary else {}),
+        "outputs": [{"name": name} for name in request.outputs],
+    }
+    tail = "".join(f',"{key}":{json.dumps(value)}' for key, value in more.items() if value)
+    text = b'{"inputs":[%b]%b}' % (b",".join(described), tail.encode())
+    if not binary:
+        return {"content-type": "application/json"}, text
+    headers = {
+        "content-type": "application/octet-stream",
+        "inference-header-content-length": str(len(text)),
+    }
+    return headers, b"".join([text, *(tensor.data for tensor in request.inputs)])
+
+
+def message(model: str, request: Request) -> bytes:
+    message = grpc_schema.message_class("inference.ModelInferRequest")(
+        model_name=model,
+        inputs=[{"name": t.name, "datatype": t.datatype, "shape": t.shape} for t in request.inputs],
+        raw_input_contents=[bytes(tensor.data) for tensor in request.inputs],
+        outputs=[{"name": name} for name in request.outputs],
+        parameters={k: {_FIELDS[type(v)]: v} for k, v in (request.parameters or {}).items()},
+    )
+    data: bytes = message.SerializeToString()
+    return data
