@@ -13,7 +13,17 @@ for name in [
     name
     for name in os.environ
     if name.startswith(
-        ("AWS_", "MODELPORT_", "SAGEMAKER_", "CA_REPOSITORY_", "ENV_", "OPENAI_", "LITELLM_", "SM_")
+        (
+            "AWS_",
+            "MODELPORT_",
+            "SAGEMAKER_",
+            "CA_REPOSITORY_",
+            "ENV_",
+            "OPENAI_",
+            "LITELLM_",
+            "SM_",
+            "OTEL_",
+        )
     )
     and name != "MODELPORT_COMPILED"
 ]:

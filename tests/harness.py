@@ -208,7 +208,7 @@ def tool(*arguments, status=0, **options):
         command, capture_output=True, text=True, timeout=300, check=False, **options
     )
     assert (done.returncode, "Traceback" in done.stderr) == (status, False), done
-    return done.stdout if "--json=-" in arguments else done.stdout + done.stderr
+    return done.stdout if {"--json", "--json=-"} & {*arguments} else done.stdout + done.stderr
 
 
 def one_line(*arguments, env=None):

@@ -185,3 +185,11 @@ def test_a_sagemaker_artifact_may_hold_an_archive(tmp_path):
     pack(tmp_path / "model/model.tar.gz", mar(tmp_path / "made", "m", HANDLER).parent)
     with Endpoint(tmp_path) as server:
         assert server.invoke([1, 2]).json() == [2, 4]
+
+
+def test_instances_that_are_no_matrix_of_numbers_take_the_careful_way(tmp_path):
+    rows = declare("input", "X", dims="[-1, 1]") + declare("output", "Y", dims="[-1, 1]")
+    with Server(python_model(tmp_path, "m", tensors=rows)) as server:
+        for instances, status in (([1, 2], 200), ([{"X": [1]}], 200), (["a"], 400), ([None], 400)):
+            answer = server.web.post("/v1/models/m:predict", json={"instances": instances})
+            assert answer.status_code == status, answer.text

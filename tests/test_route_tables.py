@@ -12,10 +12,11 @@ from torchserves import KServe, TorchServe, mar, snapshot
 
 LISTER = [sys.executable, str(ROOT / "tests/route_lister.py")]
 KEYS = {"MODELPORT_API_KEYS": "inference:runner,management:admin"}
-# Health checks, the metrics port, and the API's description. So are a browser's OPTIONS.
+# Health checks, the metrics port, the console's files, TorchServe's description, and OPTIONS.
 OPEN = re.compile(
     r"""\S+\ /ping
     | GET\ (/ | /metrics/? | /check_health | /api-description | /v1/models/{name})
+    | GET\ /ui(/ | /static/{name})?
     | GET\ /v2/(health/(live|ready) | models/{name}(/versions/{\w+})?/ready)
     | gRPC\ /(grpc.health.v1.Health/\w+ | .*/(ServerLive|ServerReady|ModelReady|Ping))
     | OPTIONS\ .*""",

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import sys
 import threading
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
@@ -69,6 +70,8 @@ class Node:
         )
         self.engine = Engine(catalog, settings.model_control_mode, options, shared, on_demand)
         self.engine.expect(self._sources, self._first)
+        if settings.allow_client_shm and sys.platform != "linux":
+            raise SetupError("--allow-client-shm needs Linux's /dev/shm")
         regions = Regions(settings.allow_client_shm)
         rules = Rules(
             settings.max_json_depth, settings.max_form_parts, settings.max_tensor_elements

@@ -16,10 +16,10 @@ from modelport.core.tensor import Tensor, to_array
 _SMALL = 8192
 
 
-class _Instances(msgspec.Struct, gc=False, forbid_unknown_fields=True):
-    instances: list[list[int | float]]
-
-
+# Compiled code keeps no more of a class's annotation than `list`, so this is made by a call.
+_Instances = msgspec.defstruct(
+    "Instances", [("instances", list[list[int | float]])], gc=False, forbid_unknown_fields=True
+)
 _parse = msgspec.json.Decoder(list[list[int | float]] | _Instances).decode
 
 

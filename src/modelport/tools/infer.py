@@ -14,7 +14,7 @@ import numpy as np
 
 from modelport.codecs import json_data, openai
 from modelport.codecs.event_lines import EventReader
-from modelport.core import conversions, media, payload
+from modelport.core import conversions, media
 from modelport.core.errors import ServingError, SetupError
 from modelport.core.messages import Request
 from modelport.core.spec import ModelSpec
@@ -51,10 +51,10 @@ async def run(order: Order) -> int:
                 await _ask_over_grpc(client, order.model, _request(order, spec))
             elif await _speaks_openai(client, order):
                 await _ask_openai(client, "/v1", order)
-            elif list(spec.inputs or ()) == [payload.BODY] and _is_a_handler(spec):
-                await _ask_a_handler(client, order)
+            elif spec.platform.startswith(("torchserve", "sagemaker")):
+                await _send_as_it_is(client, order)
             else:
-                await _ask_over_http(client, order.model, _request(order, spec))
+                await _ask_for_tensors(client, order, spec)
         except ConnectionError as error:
             raise SetupError(f"{order.url.geturl()} {error}") from None
         except ServingError as error:
@@ -62,8 +62,17 @@ async def run(order: Order) -> int:
     return 0
 
 
-def _is_a_handler(spec: ModelSpec) -> bool:
-    return spec.platform.startswith(("torchserve", "sagemaker"))
+async def _ask_for_tensors(client: Http, order: Order, spec: ModelSpec) -> None:
+    """Metadata has no names of columns, so only our own server can read a table that has some."""
+    try:
+        request = _request(order, spec)
+    except SetupError:
+        table = order.file is not None and order.file.suffix.lower() in (".csv", ".json")
+        if not table or (await v2_client.get(client, "/v2", {})).get("name") != "modelport":
+            raise
+        await _send_as_it_is(client, order)
+    else:
+        await _ask_over_http(client, order.model, request)
 
 
 def _request(order: Order, spec: ModelSpec) -> Request:
@@ -98,8 +107,8 @@ async def _ask_over_grpc(client: Grpc, model: str, request: Request) -> None:
     _print_outputs(contents.of_messages(method, outcome.messages))
 
 
-async def _ask_a_handler(client: Http, order: Order) -> None:
-    """Its answer is passed on as it is, so that an image can go into a file."""
+async def _send_as_it_is(client: Http, order: Order) -> None:
+    """So is the answer, so that an image can go into a file."""
     if order.file is not None:
         body, kind = inputs.bytes_of(order.file), inputs.type_of(order.file)
     else:

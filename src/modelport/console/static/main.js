@@ -15,7 +15,8 @@ const histories = new Map();
 const links = new Map(); // they are kept, so that the one with the focus keeps it
 
 function chosen() {
-  const named = state.models.find((model) => `#${segment(model.name)}` === location.hash);
+  const name = new URLSearchParams(`name=${location.hash.slice(1)}`).get("name");
+  const named = state.models.find((model) => model.name.toWellFormed() === name);
   return named ?? state.models.find((model) => summary(model) === "READY") ?? state.models[0];
 }
 

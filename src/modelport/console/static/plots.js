@@ -53,7 +53,7 @@ function quantile(share, counts, bounds) {
 export function plots({ points }) {
   return PLOTS.map(([title, ...series]) => {
     const top = Math.max(0, ...points.flatMap((point) => series.map(([name]) => point[name] ?? 0)));
-    const latest = series.map(([name, word]) => el("span", {}, figure(points.at(-1)?.[name] ?? null) + word));
+    const latest = series.map(([name, word]) => el("span", {}, `${figure(points.at(-1)?.[name] ?? null)}${word} `));
     const lines = series.map(([name]) => el("path", { d: line(points.map((p) => p[name]), top || 1) }));
     const about = { viewBox: "0 0 100 100", preserveAspectRatio: "none", "aria-hidden": "true" };
     return el(

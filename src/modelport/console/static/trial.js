@@ -56,7 +56,9 @@ function form(card) {
 
   const preview = () => prepare().catch(() => {}); // sending says what is wrong
   made.oninput = made.onchange = preview;
-  made.onkeydown = (event) => event.key === "Enter" && (event.ctrlKey || event.metaKey) && made.requestSubmit();
+  made.onkeydown = (event) => {
+    if (event.key === "Enter" && (event.ctrlKey || event.metaKey)) made.requestSubmit();
+  };
   made.onsubmit = async (event) => {
     event.preventDefault();
     running?.abort();

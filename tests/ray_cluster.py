@@ -1,0 +1,134 @@
+"""Serve on a real Ray cluster of two nodes, and kill one. It runs in a namespace of its own."""
+
+import itertools
+import json
+import os
+import subprocess
+import sys
+import threading
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from types import SimpleNamespace
+
+import httpx
+import numpy as np
+import ray
+import tritonclient.grpc as triton_grpc
+import tritonclient.http as triton
+import yaml
+from ray import serve
+from ray.cluster_utils import Cluster
+
+from endpoints import runtime
+from gateways import HELLO, client, text_of
+from harness import (
+    COUNT,
+    DECOUPLED,
+    ROOT,
+    GrpcStream,
+    error,
+    failure,
+    grpc_inputs,
+    ints,
+    python_model,
+    wait_for,
+    write,
+)
+from showcase import CHAT
+
+HOME, URL = Path.home(), "http://127.0.0.1:8000"
+SLOW = "def one(self, request): time.sleep(0.02); return reply(Y=get(request))"
+web = httpx.Client(base_url=URL, timeout=60, trust_env=False)
+
+
+def deploy(address):
+    python_model(HOME / "models", "m", SLOW)
+    python_model(HOME / "models", "count", COUNT, DECOUPLED)
+    python_model(HOME / "models", "stateful", extra="sequence_batching {}")
+    config = yaml.safe_load((ROOT / "deploy/ray.yaml").read_text())
+    (application,) = config["applications"]
+    paths = [str(HOME / "models"), str(write(HOME / "chat.py", CHAT))]
+    application["args"] = {"paths": paths, "on_demand": "True"}
+    application["deployments"][0]["autoscaling_config"] |= {
+        "max_replicas": 2,
+        "target_ongoing_requests": 2,
+        "upscale_delay_s": 0,
+        "look_back_period_s": 2,
+        "metrics_interval_s": 0.5,
+    }
+    path = write(HOME / "serve.yaml", yaml.safe_dump(config))
+    program = Path(sys.executable).with_name("serve")
+    subprocess.run([program, "run", path, "--address", address, "--non-blocking"], check=True)
+
+
+def replicas():
+    application = serve.status().applications["models"]
+    assert application.status != "DEPLOY_FAILED", application
+    return sum(each.replica_states.get("RUNNING", 0) for each in application.deployments.values())
+
+
+def unchanged_clients_work():
+    x = triton.InferInput("X", [2], "INT32").set_data_from_numpy(ints(1, 2))
+    assert triton.InferenceServerClient(URL[7:]).infer("m", [x]).as_numpy("Y").tolist() == [1, 2]
+    assert web.post("/predictions/m", json=[3]).json() == [3]
+    server = SimpleNamespace(url=URL)
+    answer = runtime(server).invoke_endpoint(
+        EndpointName="m", Body="[4]", ContentType="application/json"
+    )
+    assert json.load(answer["Body"]) == [4]
+    chunks = client(server).chat.completions.create(model="chat", messages=HELLO, stream=True)
+    assert text_of(chunks) == "1: Hello"
+    assert "another replica" in web.post("/predictions/stateful", json=[1]).text
+    assert "Management is off" in error(web.post("/v2/repository/models/m/load"), 403)
+    assert "modelport" in web.get("/ui/").text
+    with triton_grpc.InferenceServerClient("127.0.0.1:9000") as rpc:
+        assert np.array_equal(rpc.infer("m", grpc_inputs(X=ints(5))).as_numpy("Y"), [5])
+        assert failure(rpc.get_model_metadata, "no").startswith("NOT_FOUND: There is no model")
+        assert failure(rpc.load_model, "m").startswith("PERMISSION_DENIED")
+        stream = GrpcStream(rpc)
+        stream.send("count", [40])
+        assert stream.ys(40) == [[n] for n in range(40)]
+        rpc.stop_stream()
+
+
+def main():
+    node = {"num_cpus": 1, "resources": {"TPU": 0}, "object_store_memory": 100 << 20}
+    cluster = Cluster(initialize_head=True, head_node_args={**node, "include_dashboard": False})
+    ray.init(cluster.address)
+    deploy(cluster.address)
+    wait_for(lambda: replicas() == 1, 120)
+    unchanged_clients_work()
+    second = cluster.add_node(**node)
+
+    counts, done, callers = Counter(), threading.Event(), 8
+
+    def call(own):
+        for n in itertools.takewhile(lambda _: not done.is_set(), itertools.count()):
+            answer = web.post("/predictions/m", json=[own, n])
+            assert not answer.is_success or answer.json() == [own, n]
+            counts[answer.is_success] += 1
+
+    def pids():
+        models = {each["name"]: each for each in web.get("/ui/state").json()["models"]}
+        return {w["pid"] for row in models["m"]["versions"] for w in row.get("workers", ())}
+
+    with ThreadPoolExecutor(callers) as pool:
+        calls, workers = [pool.submit(call, own) for own in range(callers)], set()
+        try:
+            wait_for(lambda: replicas() == 2, 120)
+            wait_for(lambda: workers.update(pids()) or len(workers) == 2)
+            assert not counts[False]
+            cluster.remove_node(second, allow_graceful=False)
+            before = counts[True]
+            wait_for(lambda: replicas() == 1 and counts[True] > before + 100, 120)
+        finally:
+            done.set()
+    [each.result() for each in calls]
+    assert counts[False] <= callers  # Serve does not send again what the dead replica held
+    wait_for(lambda: sum(os.path.exists(f"/proc/{pid}/exe") for pid in workers) == 1)
+    print(f"answered {counts[True]}, failed {counts[False]}")
+
+
+if __name__ == "__main__":
+    main()
