@@ -10,5 +10,6 @@ applications:
       paths: [/models]
     deployments:
       - name: modelport
+        max_ongoing_requests: 64
         ray_actor_options: {num_cpus: 1}
         autoscaling_config: {min_replicas: 1, max_replicas: 8, target_ongoing_requests: 32}

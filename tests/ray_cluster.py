@@ -49,7 +49,9 @@ def deploy(address):
     config = yaml.safe_load((ROOT / "deploy/ray.yaml").read_text())
     (application,) = config["applications"]
     paths = [str(HOME / "models"), str(write(HOME / "chat.py", CHAT))]
+    application["logging_config"] = {"enable_access_log": False}
     application["args"] = {"paths": paths, "on_demand": "True"}
+    application["deployments"][0]["max_ongoing_requests"] = 4
     application["deployments"][0]["autoscaling_config"] |= {
         "max_replicas": 2,
         "target_ongoing_requests": 2,
@@ -127,7 +129,8 @@ def main():
     [each.result() for each in calls]
     assert counts[False] <= callers  # Serve does not send again what the dead replica held
     wait_for(lambda: sum(os.path.exists(f"/proc/{pid}/exe") for pid in workers) == 1)
-    print(f"answered {counts[True]}, failed {counts[False]}")
+    print(f"answered {counts[True]}, failed {counts[False]}", flush=True)
+    os._exit(0)  # Ray's own exit is slow, and fails for the node that is gone
 
 
 if __name__ == "__main__":

@@ -5,7 +5,7 @@ import { el, figure } from "./dom.js";
 const KEPT = 120;
 const PLOTS = [
   ["Requests a second", ["rate", ""], ["failures", " failed"]],
-  ["Latency, ms", ["p50", " median"], ["p99", " p99"]],
+  ["Median latency, ms", ["p50", ""], ["p99", " p99"]],
   ["Queue", ["queued", ""]],
   ["Rows in a batch", ["batch", ""]],
 ];
