@@ -10,6 +10,7 @@ ALONE := unshare -rn sh -c 'ip link set lo up && exec "$$@"' sh
 
 .PHONY: serve compile test test-source lint bench bench-on-demand bench-torchserve bench-gateway bench-language
 .PHONY: bench-peers bench-variations bench-training bench-overload bench-sizes soak fuzz schema constraints
+.PHONY: test-packages reference
 
 # Serve the example repository. ARGS passes flags: make serve ARGS="--http-port 9000"
 serve: .venv/.serve
@@ -24,6 +25,13 @@ test: compile .venv/.kserve
 
 test-source: .venv/.dev .venv/.kserve
 	MODELPORT_COMPILED=0 $(BIN)/pytest -n 2 --dist loadfile $(ARGS)
+
+# The sdist, git, the image's script and numpy 1.26 too, and the wheel under each of PYTHONS.
+test-packages: .venv/.dev
+	PYTHONS="$(or $(PYTHONS),$(PYTHON))" $(BIN)/pytest tests/test_packages.py $(ARGS)
+
+reference: .venv/.dev
+	$(BIN)/python tests/reference.py
 
 lint: .venv/.dev
 	$(BIN)/ruff check .

@@ -28,13 +28,17 @@ def add_command(add_parser: Callable[..., argparse.ArgumentParser]) -> None:
         parser.add_argument(flag, metavar=metavar, type=kind, default=usual, help=text)
 
     parser.add_argument("--config", metavar="FILE", help="a LiteLLM config")
-    parser.add_argument("--host", help="(default: MODELPORT_HOST, or 127.0.0.1)")
+    parser.add_argument(
+        "--host", help="the address to bind (default: MODELPORT_HOST, or 127.0.0.1)"
+    )
     add("--port", "N", values.integer(0, 65535), 8080, "0 picks a free one")
     parser.add_argument(
         "--allow-anonymous", action="store_true", help="serve beyond loopback with no key"
     )
     parser.add_argument(
-        "--balance", choices=("round-robin", "least-busy"), help="(default: round-robin)"
+        "--balance",
+        choices=("round-robin", "least-busy"),
+        help="among a model's upstreams (default: round-robin)",
     )
     parser.add_argument(
         "--timeout",
@@ -46,7 +50,9 @@ def add_command(add_parser: Callable[..., argparse.ArgumentParser]) -> None:
     add("--max-body-size", "N", values.integer(1), 64 << 20, "bytes in a request")
     add("--exit-timeout-secs", "SECONDS", values.seconds, 30, "for requests to end after a signal")
     parser.add_argument(
-        "--log-format", choices=("default", "json"), help="(default: MODELPORT_LOG_FORMAT)"
+        "--log-format",
+        choices=("default", "json"),
+        help="of a line (default: MODELPORT_LOG_FORMAT)",
     )
     serve_flags.add_workers_flag(serve_flags.add_port_flags(parser))
 

@@ -37,8 +37,22 @@ def add_command(add_parser: Callable[..., argparse.ArgumentParser]) -> None:
     parser.set_defaults(run=_run, paths=[])
     add, port = parser.add_argument, values.integer(0, 65535)
     add("--config", "--ts-config", metavar="FILE", help=f"config.properties (default: {_CONFIG})")
-    add("--http_port", "--http-port", type=port, default=8080, metavar="N", help="(default: 8080)")
-    add("--grpc_port", "--grpc-port", type=port, default=8081, metavar="N", help="(default: 8081)")
+    add(
+        "--http_port",
+        "--http-port",
+        type=port,
+        default=8080,
+        metavar="N",
+        help="for HTTP (default: 8080)",
+    )
+    add(
+        "--grpc_port",
+        "--grpc-port",
+        type=port,
+        default=8081,
+        metavar="N",
+        help="for gRPC (default: 8081)",
+    )
     add("--start", "--foreground", action="store_true", help="it always serves in the foreground")
     torchserve.add_flags(parser)
 

@@ -142,7 +142,7 @@ def _network(add: _Group) -> None:
         ("sagemaker", "SageMaker's container contract on a port of its own", "the HTTP address"),
     ):
         add.switch(f"--allow-{name}", f"serve {title}")
-        add.value(f"--{name}-address", "HOST", f"(default: {address})")
+        add.value(f"--{name}-address", "HOST", f"the address to bind (default: {address})")
         add.number(f"--{name}-port", "0 picks a free port", 0, 65535)
     add.value(
         "--sagemaker-safe-port-range", "FIRST-LAST", "where the other ports lie", values.port_range
@@ -184,7 +184,7 @@ def _log(add: _Group) -> None:
     add.value("--log-verbose", "LEVEL", "above 0, log verbose lines too", values.level, default=0)
     for level in ("info", "warning", "error"):
         add.switch(f"--log-{level}", f"log {level} lines", default=True)
-    what = "the form of a line (default: MODELPORT_LOG_FORMAT)"
+    what = "the form of a line (default: MODELPORT_LOG_FORMAT, or else default)"
     add.value("--log-format", "|".join(FORMATS), what, choices=FORMATS)
     add.value("--log-file", "FILE", "log there, and not to standard error", default="")
     add.value("--record", "FILE", "write inference requests there, for `modelport replay`")

@@ -13,8 +13,8 @@ from modelport.app.ray import calls
 from modelport.app.server import Server
 from modelport.core.errors import SetupError
 
-# Serve's own limit of 5 would leave nothing to batch. But a proxy fills the replicas on its own node
-# before it asks another, so a far higher one would leave those idle.
+# Serve's own limit of 5 would leave nothing to batch. But a proxy fills the replicas on its own
+# node before it asks another, so a far higher one would leave those idle.
 _ONGOING, _TARGET = 64, 32
 _MOST_REPLICAS = 8
 
