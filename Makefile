@@ -4,13 +4,14 @@ INSTALL := MODELPORT_COMPILED=0 $(BIN)/python -m pip install --quiet --disable-p
 # Compiling all of torch and the like takes minutes, so a module is compiled when it is first used.
 unexport PYTHONDONTWRITEBYTECODE
 COMPILE := $(BIN)/python -m compileall -q src
+PYTEST := $(BIN)/pytest -n 3 --dist loadfile
 PEERS ?= $(HOME)/peers
 # In a network namespace that has only loopback.
 ALONE := unshare -rn sh -c 'ip link set lo up && exec "$$@"' sh
 
 .PHONY: serve compile test test-source lint bench bench-on-demand bench-torchserve bench-gateway bench-language
 .PHONY: bench-peers bench-variations bench-training bench-overload bench-sizes soak fuzz schema constraints
-.PHONY: test-packages reference
+.PHONY: test-all test-packages reference
 
 # Serve the example repository. ARGS passes flags: make serve ARGS="--http-port 9000"
 serve: .venv/.serve
@@ -21,10 +22,13 @@ compile: .venv/.dev
 	$(BIN)/python hatch_build.py
 
 test: compile .venv/.kserve
-	$(BIN)/pytest -n 2 --dist loadfile $(ARGS)
+	$(PYTEST) -m 'not thorough' $(ARGS)
+
+test-all: compile .venv/.kserve
+	$(PYTEST) $(ARGS)
 
 test-source: .venv/.dev .venv/.kserve
-	MODELPORT_COMPILED=0 $(BIN)/pytest -n 2 --dist loadfile $(ARGS)
+	MODELPORT_COMPILED=0 $(PYTEST) $(ARGS)
 
 # The sdist, git, the image's script and numpy 1.26 too, and the wheel under each of PYTHONS.
 test-packages: .venv/.dev

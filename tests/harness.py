@@ -6,6 +6,7 @@ import os
 import queue
 import re
 import socket
+import ssl
 import subprocess
 import sys
 import tempfile
@@ -25,6 +26,7 @@ from tritonclient.utils import InferenceServerException, np_to_triton_dtype
 ROOT = Path(__file__).parent.parent
 FREE_PORTS = ["--http-port", "0", "--grpc-port", "0", "--metrics-port", "0"]
 SERVE = [sys.executable, "-m", "modelport", "serve", *FREE_PORTS]
+_TRUST = ssl.create_default_context()  # which takes each client 60 ms to make
 TOLERANT = ("--exit-on-error=false", "--strict-readiness=false")
 
 PRELUDE = """\
@@ -248,7 +250,7 @@ class Server:
         except BaseException:
             self.process.kill()
             raise
-        self.web = httpx.Client(base_url=self.url, timeout=60, trust_env=False)
+        self.web = httpx.Client(base_url=self.url, timeout=60, trust_env=False, verify=_TRUST)
 
     def _announced(self):
         assert self.process.poll() is None, self.log

@@ -35,6 +35,13 @@ def test_a_sound_repository():
     assert "it loaded and answered a request" in text
 
 
+def test_a_model_may_call_another(tmp_path):
+    call = "pb.InferenceRequest(model_name='z', requested_output_names=['Y'], inputs=r.inputs())"
+    python_model(tmp_path, "a", f"def one(self, r): return {call}.exec()")
+    python_model(tmp_path, "z")
+    assert check(tmp_path, "--strict")["a"]["answered"]
+
+
 def test_the_routes_that_it_names_answer(tmp_path):
     python_model(tmp_path, "plain")
     python_model(tmp_path, "parts", COUNT, DECOUPLED)

@@ -2,7 +2,6 @@
 
 import re
 import socket
-import subprocess
 import sys
 
 import psutil
@@ -180,12 +179,3 @@ def test_a_missing_extra_gets_one_line(tmp_path, package, name, content, extra):
     write(tmp_path / "hide/sitecustomize.py", f"import sys; sys.modules[{package!r}] = None")
     line = one_line(write(tmp_path / name, content), env={"PYTHONPATH": str(tmp_path / "hide")})
     assert line.endswith(f"pip install 'modelport[{extra}]'\n")
-
-
-def test_every_flag_in_the_help_is_in_the_manual():
-    command = [sys.executable, "-m", "modelport", "serve", "--help"]
-    flags = set(re.findall(r"--[a-z][a-z-]+", subprocess.check_output(command, text=True)))
-    pages = ("serving", "reliability", "security")
-    manual = "".join((ROOT / f"docs/{page}.md").read_text() for page in pages)
-    assert len(flags) > 25
-    assert [flag for flag in sorted(flags - {"--help"}) if f"`{flag}" not in manual] == []

@@ -24,7 +24,7 @@ SOURCE = "".join(path.read_text() for path in (ROOT / "src").rglob("*.py"))
 # We set these for a script or a rank, or only say that they have no effect.
 NOT_READ = """
     MODELPORT_FOLDER MODELPORT_LAUNCH MODELPORT_PYTHON SAGEMAKER_JOB_NAME SAGEMAKER_REGION ENV_AWS_
-    TS_BATCH_SIZE TS_MAX_BATCH_DELAY TS_MAX_WORKERS PATH PYTHONPATH ENABLE_TORCH_PROFILER
+    TS_BATCH_SIZE TS_MAX_BATCH_DELAY TS_MAX_WORKERS PATH PYTHONPATH
 """
 
 

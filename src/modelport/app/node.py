@@ -55,7 +55,7 @@ class Node:
         on_demand, shared = _demand_rules(settings), _shared(settings)
         endpoint = container or hosting.endpoint()
         single = container is not None and not endpoint.multi_model
-        options = _load_options(settings, endpoint, alone=single and not on_demand)
+        options = load_options(settings, endpoint, alone=single and not on_demand)
         artifact = endpoint.root / "model" if single else None
         name = "" if container else settings.model_name
         if name and (len(paths) != 1 or settings.model_repository or settings.on_demand):
@@ -180,7 +180,7 @@ def _first_models(settings: Settings, names: Collection[str], hosted: list[str])
     return list(dict.fromkeys([*hosted, *settings.load_model]))
 
 
-def _load_options(settings: Settings, endpoint: Endpoint, alone: bool) -> LoadOptions:
+def load_options(settings: Settings, endpoint: Endpoint, alone: bool) -> LoadOptions:
     return LoadOptions(
         instances=settings.instances,
         threads=settings.threads,

@@ -37,7 +37,8 @@ def add_command(add_parser: Callable[..., argparse.ArgumentParser]) -> None:
 
 
 def _run(given: argparse.Namespace) -> int:
-    from modelport.app.node import Node
+    from modelport.app import hosting
+    from modelport.app.node import Node, load_options
     from modelport.app.settings import Settings
     from modelport.protocols.v2.log_settings import LogSettings
     from modelport.tools.check import command
@@ -48,9 +49,10 @@ def _run(given: argparse.Namespace) -> int:
         trust_remote_code=given.trust_remote_code,
         no_replay=True,
     )
+    options = load_options(settings, hosting.endpoint(), alone=False)
     host = None if given.no_load else partial(Node, [given.path], settings, LogSettings())
     order = command.Order(
-        given.path, host, given.input, dict(given.shape), given.strict, given.json
+        given.path, options, host, given.input, dict(given.shape), given.strict, given.json
     )
 
     async def work() -> int:

@@ -43,7 +43,8 @@ class LogSettings:
         if name not in known:
             raise ServingError(f"there is no setting `{clip(name)}`; expected {listing(known)}")
         if name == "log_format":
-            fits, expected = value in FORMATS, " or ".join(FORMATS)
+            # As in Triton, so that no call can turn the log into what its reader does not expect.
+            fits, expected = value in (*FORMATS[:2], self.log_format), " or ".join(FORMATS[:2])
         elif name == "log_verbose_level":
             fits, expected = type(value) is int and 0 <= value < 2**31, "a number of 0 or more"
         else:

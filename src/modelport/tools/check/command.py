@@ -36,6 +36,7 @@ class Host(Protocol):
 @dataclass(frozen=True)
 class Order:
     path: str
+    options: LoadOptions
     host: Callable[[], Host] | None  # None to run no code
     file: Path | None
     shapes: dict[str, Shape]
@@ -45,14 +46,19 @@ class Order:
 
 async def run(order: Order) -> tuple[int, str]:
     """Returns the exit status, and what to print."""
-    reports = _read(order.path)
+    reports = _read(order.path, order.options)
     if order.host is not None and not all(report.has("error") for report in reports):
         host = order.host()
         try:
             await host.load()
             for report in reports:
                 if not report.has("error") and "/" not in report.name:
-                    await _try(host, report, order)
+                    await _load(host, report)
+            for report in reports:  # only now, since one model may call another
+                if report.loaded and host.engine.is_ready(report.name, None):
+                    with _taking_notes(report):
+                        model = host.engine.model(report.name, None)
+                        await trial.run(model, report, order.file, order.shapes)
         finally:
             await host.stop()
     well = not any(r.has("error") or (order.strict and r.has("warning")) for r in reports)
@@ -67,8 +73,8 @@ async def run(order: Order) -> tuple[int, str]:
     return int(not well), "\n".join([line for r in reports for line in _lines(r)] + [total])
 
 
-def _read(path: str) -> list[Report]:
-    with contextlib.closing(Catalog([path], [], LoadOptions())) as catalog:
+def _read(path: str, options: LoadOptions) -> list[Report]:
+    with contextlib.closing(Catalog([path], [], options)) as catalog:
         try:
             sources = catalog.scan()
         except SetupError as error:
@@ -78,7 +84,7 @@ def _read(path: str) -> list[Report]:
             source = left.pop(0)
             reports.append(report := Report(source.name, source.where))
             with _overhearing() as heard:
-                members = reading.read(source, report, names)
+                members = reading.read(source, options, report, names)
             for record in heard:
                 report.add(findings.of_message("warning", record.getMessage()))
             names |= members.keys()
@@ -86,23 +92,29 @@ def _read(path: str) -> list[Report]:
         return reports
 
 
-async def _try(host: Host, report: Report, order: Order) -> None:
-    """One at a time, so that a large repository fits in memory."""
-    name, known = report.name, len(report.findings)
-    with _overhearing() as heard:
+async def _load(host: Host, report: Report) -> None:
+    with _taking_notes(report):
         try:
-            async with terminal.ticking(lambda: f"Loading {name}"):
-                await host.engine.load(name, Override())
-                model = host.engine.model(name, None)
-        except ServingError:
-            report.loaded = False
+            async with terminal.ticking(lambda: f"Loading {report.name}"):
+                await host.engine.load(report.name, Override())
+            spec = host.engine.model(report.name, None).spec
+        except ServingError as error:
+            report.loaded, refusal = False, error.message
         else:
-            metadata = host.service.metadata(name)
+            metadata = host.service.metadata(report.name)
             report.inputs, report.outputs = metadata["inputs"], metadata["outputs"]
-            report.loaded, report.routes = True, offers.routes(model.spec)
-            await trial.run(model, report, order.file, order.shapes)
-    host.engine.unload(name, steps_too=True)
-    failures, place = [], None
+            report.loaded, report.routes = True, offers.routes(spec)
+    if not (report.loaded or report.has("error")):
+        report.add(Finding("error", refusal))
+
+
+@contextlib.contextmanager
+def _taking_notes(report: Report) -> Iterator[None]:
+    """What is logged meanwhile goes into the report. A traceback tells where a failure was."""
+    known, failures, place = len(report.findings), [], None
+    with _overhearing() as heard:
+        yield
+    own = len(report.findings)
     for text in (record.getMessage() for record in heard):
         if "Traceback (most recent" in text:
             place = findings.of_message("error", text)
@@ -110,14 +122,9 @@ async def _try(host: Host, report: Report, order: Order) -> None:
             failures.append(findings.of_message("error", failed[1]))
         elif not any(each.problem in text for each in report.findings[:known]):
             report.add(findings.of_message("warning", text))
-    if not report.loaded:
-        report.add(failures[0] if failures else Finding("error", str(host.engine.failure(name))))
+    report.findings += failures[:1]
     for at, finding in enumerate(report.findings[known:], known):
-        if (
-            place
-            and not finding.file
-            and (finding.level == "error" or "request" in finding.problem)
-        ):
+        if place and not finding.file and (finding.level == "error" or at < own):
             report.findings[at] = replace(finding, file=place.file, line=place.line)
 
 

@@ -41,9 +41,10 @@ _RUNTIMES = {
 _OPENAI = {"generation": ("messages", "prompt"), "embedding": ("input",)}
 
 
-def read(source: Source, report: Report, names: set[str]) -> dict[str, Source]:
+def read(
+    source: Source, options: LoadOptions, report: Report, names: set[str]
+) -> dict[str, Source]:
     """`names` are the models that an ensemble may use. Returns the other models of a bundle."""
-    options = LoadOptions()
     try:
         found = source.read(options, Override())
     except (SetupError, ServingError) as error:
