@@ -5,9 +5,12 @@ set -euo pipefail
 peers=$(realpath -m "${1:?usage: install_peers.sh FOLDER}")
 here=$(dirname "$0")
 
+# pip cannot resolve MLServer's requirements, and uv can.
+"${PYTHON:-python3.11}" -m venv "$peers/uv"
+"$peers/uv/bin/pip" install --quiet uv
 install() {
   "${PYTHON:-python3.11}" -m venv "$peers/$1"
-  "$peers/$1/bin/pip" install --quiet onnxruntime==1.32.0 "${@:2}"
+  "$peers/uv/bin/uv" pip install --quiet --python "$peers/$1/bin/python" onnxruntime==1.32.0 "${@:2}"
 }
 
 install mosec mosec==0.9.8 orjson
