@@ -4,6 +4,7 @@ import asyncio
 from typing import Protocol
 
 _LARGE = 16 << 10  # handled at once, while these bytes are still in the cache
+_MANY = 64  # and so are these; with 1,000 connections a pass reads more than the cache holds
 
 
 class Connection(Protocol):
@@ -27,7 +28,7 @@ class Turns:
 
     def read(self, connection: Connection, data: bytes) -> None:
         self._reads.append((connection, data))
-        if len(data) >= _LARGE:
+        if len(data) >= _LARGE or len(self._reads) >= _MANY:
             self.take()
         elif not self._planned:
             self._planned = True
