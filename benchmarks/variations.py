@@ -11,12 +11,14 @@ from servers import Server
 
 from modelport.app.foreground import allow_files
 
-SECONDS, ROUNDS = 2, 5
+SECONDS = 2
 
 
-def compare(name: str, changed: Server, usual: Server, seconds: int = SECONDS) -> None:
+def compare(name: str, changed: Server, usual: Server, seconds: int = 1) -> None:
+    """The machine's speed drifts, so many short rounds are best where answers come quickly."""
+    rounds = 15 if seconds == 1 else 5
     in_turns(partial(changed.load, 1), partial(usual.load, 1), 1)
-    pairs = in_turns(lambda: changed.load(seconds).rate, lambda: usual.load(seconds).rate, ROUNDS)
+    pairs = in_turns(lambda: changed.load(seconds).rate, lambda: usual.load(seconds).rate, rounds)
     report(name, "requests/s", pairs, "as usual")
 
 
@@ -63,7 +65,7 @@ def fronts() -> None:
             running(OURS, workload, "", "--http-workers=2") as two,
             running(OURS, workload, "", "--http-workers=1") as one,
         ):
-            compare(f"{name}, 2 fronts", two, one)
+            compare(f"{name}, 2 fronts", two, one, SECONDS)
             others = two.process.children(recursive=True)
             own = [each for each in others if "fronts" in " ".join(each.cmdline())]
             groups = {"engine": [two.process], "fronts": own, "model": set(others) - set(own)}
