@@ -50,6 +50,16 @@ def test_the_classifier_knows_its_flowers(server):
     assert (scores.argmax(axis=1) == species[::3]).mean() > 0.9
 
 
+def test_the_classifiers_script_makes_the_same_model(server, tmp_path):
+    shutil.copytree(ROOT / "examples", tmp_path, dirs_exist_ok=True)
+    (tmp_path / "models/iris/1/model.onnx").unlink()
+    subprocess.run([sys.executable, tmp_path / "train_iris.py"], check=True)
+    flowers = {"measurements": np.float32([[6, 3, 4.8, 1.8]])}
+    with Server(tmp_path / "models/iris") as fresh:
+        made, kept = (each.infer("iris", flowers)["species"] for each in (fresh, server))
+    assert made == pytest.approx(kept, abs=0.01)
+
+
 def test_the_python_model(server):
     assert server.infer("word_count", {"text": np.array([["a b c"], [""]], object)})[
         "words"
