@@ -79,7 +79,7 @@ def test_the_readmes_first_screen(monkeypatch):
         for command, shown in calls:
             line = command.replace("localhost:8000", server.url)
             printed = subprocess.check_output(line, shell=True, text=True, env=env)
-            assert numbers(printed) == pytest.approx(numbers(shown), abs=1e-4)
+            assert numbers(printed) == pytest.approx(numbers(shown), abs=1e-6)
             assert re.findall('".*"', printed) == re.findall('".*"', shown)
     assert len(calls) == 2
 

@@ -14,7 +14,7 @@ from harness import ROOT, Server, write
 
 pytestmark = pytest.mark.skipif(not shutil.which("curl"), reason="needs curl")
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = sorted((ROOT / "docs").glob("*.md"))  # test_docs.py runs the README
 BLOCKS = [
     block
     for page in PAGES
