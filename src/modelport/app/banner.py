@@ -6,7 +6,6 @@ import re
 import shlex
 from collections.abc import Collection
 from typing import NamedTuple
-from urllib.parse import quote
 
 from modelport.codecs import offers
 from modelport.core.errors import clip
@@ -31,7 +30,7 @@ def progress(engine: Engine, names: Collection[str]) -> str:
 
 def text(engine: Engine, ports: Ports) -> str:
     addresses, loopback, secure, console = ports
-    specs = [model.spec for model in engine.models()]
+    specs = [spec for spec, _ in engine.statistics()]
     waiting = list(engine.demand.found) if engine.demand else []
     web = "https://" if {"http", "sagemaker"} & {*secure} else "http://"
     one_port = addresses.get("metrics") == addresses.get("http")
@@ -54,7 +53,7 @@ def text(engine: Engine, ports: Ports) -> str:
     url, names = web + address, [*(spec.name for spec in specs), *waiting]
     if "http" in addresses:
         examples = (line for spec in specs if (line := _example(spec, url)))
-        fallback = _model_url(names[0], url) if names else f"{url}/v2"
+        fallback = url + offers.path_of(names[0]) if names else f"{url}/v2"
         example = next(examples, f"curl {shlex.quote(fallback)}")
     elif "sagemaker" in addresses:
         example = f"curl -i {shlex.quote(f'{url}/ping')}"
@@ -66,11 +65,10 @@ def text(engine: Engine, ports: Ports) -> str:
 
 
 def _models(engine: Engine) -> list[str]:
-    running = {(model.spec.name, model.spec.version): model for model in engine.models()}
     rows = []
-    for name, version, state, reason in engine.states():
+    for (name, version, state, reason), model in engine.states():
         kind = workers = "-"
-        if model := running.get((name, version or 0)):
+        if model is not None:
             kind = model.spec.platform
             if model.pools == (model,):
                 workers = str(model.pools[0].size)
@@ -79,18 +77,15 @@ def _models(engine: Engine) -> list[str]:
     return terminal.table(["Model", "Version", "Kind", "Workers", "State"], rows) if rows else []
 
 
-def _model_url(name: str, url: str, start: str = "v2/models") -> str:
-    return f"{url}/{start}/{quote(name, safe='', errors='replace')}"
-
-
 def _example(spec: ModelSpec, url: str) -> str | None:
     for api in offers.openai_apis(spec):
-        words = [{"role": "user", "content": "Hello"}] if api.field == "messages" else "Hello"
-        body = json.dumps({"model": spec.name, api.field: words})
+        body = json.dumps({"model": spec.name, **api.asking("Hello")})
         return f"curl {shlex.quote(f'{url}/v1{api.path}')} -d {shlex.quote(body)}"
     if spec.payload:
-        target = _model_url(spec.name, url, "endpoints") + "/invocations"
-        target = shlex.quote(target if spec.inputs else _model_url(spec.name, url, "predictions"))
+        target = offers.path_of(spec.name, "/endpoints") + "/invocations"
+        target = shlex.quote(
+            url + (target if spec.inputs else offers.path_of(spec.name, "/predictions"))
+        )
         return f"curl {target} -H 'Content-Type: application/json' -d @request.json"
     if spec.inputs is None or "sequence_batching" in spec.config:
         return None
@@ -116,7 +111,9 @@ def _example(spec: ModelSpec, url: str) -> str | None:
             "generate_stream",
             json.dumps({item["name"]: item["data"] for item in inputs}),
         )
-    return f"curl {shlex.quote(f'{_model_url(spec.name, url)}/{action}')} -d {shlex.quote(body)}"
+    return (
+        f"curl {shlex.quote(f'{url}{offers.path_of(spec.name)}/{action}')} -d {shlex.quote(body)}"
+    )
 
 
 def _element(tensor: TensorSpec) -> object:

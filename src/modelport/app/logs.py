@@ -2,7 +2,6 @@
 
 import json
 import logging
-import os
 import re
 import sys
 import time
@@ -10,6 +9,7 @@ import time
 from modelport.core.errors import SetupError
 from modelport.protocols.v2.log_settings import LogSettings
 from modelport.telemetry import json_lines
+from modelport.tools import terminal
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028\u2029]")
 
@@ -50,7 +50,7 @@ def configure(settings: LogSettings) -> None:
         )
     except OSError as error:
         raise SetupError(f"cannot write the log to {file}: {error.strerror}") from None
-    if file is None and sys.stderr.isatty() and os.environ.get("TERM") != "dumb":
+    if file is None and terminal.takes_codes(sys.stderr):
         handler.terminator = "\x1b[K\n"  # for what is left of a line of progress
     attach(handler, settings)
 

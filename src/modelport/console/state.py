@@ -16,16 +16,14 @@ Json = dict[str, Any]
 
 def overview(engine: Engine, manages: bool, reads_log: bool) -> Json:
     """Errors may quote other callers' inputs, so they are only for one who `reads_log`."""
-    running = {(model.spec.name, model.spec.version): model for model in engine.models()}
     models: dict[str, Json] = {}
-    for name, version, state, reason in engine.states():
+    for (name, version, state, reason), model in engine.states():
         if state is None and not manages and engine.demand is None:
             continue
         entry = models.setdefault(
             name, {"name": name, "failure": engine.failure(name), "versions": []}
         )
         if state is not None:
-            model = running.get((name, version or 0))
             row = {"version": version, "state": state, "reason": reason}
             entry["versions"].append(row | (_work(model) if model else {}))
     return {

@@ -183,12 +183,11 @@ class Engine:
     async def index(self) -> list[Row]:
         return self._registry.index(await self._scan())
 
-    def states(self) -> list[Row]:
-        """As `index`, but it does not look at the repositories again."""
-        return self._registry.index(self._found if self.mode != "poll" else ())
-
-    def models(self) -> list[Model]:
-        return list(self._registry.models())
+    def states(self) -> list[tuple[Row, Model | None]]:
+        """As `index`, with no new look at the repositories, and with each version that serves."""
+        running = {(m.spec.name, m.spec.version): m for m in self._registry.models()}
+        rows = self._registry.index(self._found if self.mode != "poll" else ())
+        return [(row, running.get((row.name, row.version or 0))) for row in rows]
 
     def failure(self, name: str) -> str | None:
         """Of the last load, even if what was loaded before goes on serving."""

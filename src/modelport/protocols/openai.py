@@ -4,7 +4,7 @@ import time
 from collections.abc import Callable
 from functools import partial
 
-from modelport.codecs import openai
+from modelport.codecs import offers, openai
 from modelport.codecs.openai import Api, OpenAIError
 from modelport.core import payload
 from modelport.core.errors import ServingError
@@ -70,9 +70,7 @@ class OpenAI:
         model = self._lookup.model(name)
         traits = model.spec.traits
         if not _may_answer(model.spec, api):
-            own = [
-                f"/v1{each.path}" for each in openai.APIS if each.field in traits.get("openai", ())
-            ]
+            own = [f"/v1{each.path}" for each in offers.openai_apis(model.spec)]
             where = " and ".join(own) or f"none of OpenAI's routes; see /v2/models/{name}"
             raise OpenAIError(400, f"Model `{name}` answers on {where}", param="model")
         inputs = payload.wrap(body, traits.get("openai_input", payload.BODY))

@@ -12,7 +12,7 @@ from urllib.parse import SplitResult
 
 import numpy as np
 
-from modelport.codecs import json_data, openai
+from modelport.codecs import json_data, offers, openai
 from modelport.codecs.event_lines import EventReader
 from modelport.core import conversions, media
 from modelport.core.errors import ServingError, SetupError
@@ -88,7 +88,7 @@ def _request(order: Order, spec: ModelSpec) -> Request:
 
 
 async def _ask_over_http(client: Http, model: str, request: Request) -> None:
-    path, binary = v2_client.path_of(model), await v2_client.takes_binary(client)
+    path, binary = offers.path_of(model), await v2_client.takes_binary(client)
     config = await v2_client.get(client, f"{path}/config", {})
     if (config.get("model_transaction_policy") or {}).get("decoupled"):
         fields = {t.name: json.loads(json_data.encode(t)) for t in request.inputs}
@@ -115,7 +115,7 @@ async def _send_as_it_is(client: Http, order: Order) -> None:
         body, kind = order.text.encode(errors="surrogateescape"), "text/plain"
         with contextlib.suppress(ValueError):
             kind = media.JSON if isinstance(json.loads(body), dict | list) else kind
-    path = v2_client.path_of(order.model).replace("/v2/models", "/predictions", 1)
+    path = offers.path_of(order.model, "/predictions")
     reply = _well(await client.send(client.message("POST", path, {"content-type": kind}, body)))
     if sys.stdout.isatty():
         _write(reply.body.decode(errors="replace").removesuffix("\n") + "\n")
@@ -124,7 +124,7 @@ async def _send_as_it_is(client: Http, order: Order) -> None:
 
 
 async def _speaks_openai(client: Http, order: Order) -> bool:
-    listed = (await v2_client.get(client, f"/v1{v2_client.path_of(order.model)[3:]}", {})).keys()
+    listed = (await v2_client.get(client, offers.path_of(order.model, "/v1/models"), {})).keys()
     return {"object", "id"} <= listed
 
 
@@ -135,8 +135,7 @@ async def _ask_openai(client: Http, start: str, order: Order) -> None:
         given = documents.parse_json(text, order.file)
     refusals = []
     for api in openai.APIS:
-        words = [{"role": "user", "content": text}] if api.field == "messages" else text
-        body = {api.field: words} if given is None else given
+        body = api.asking(text) if given is None else given
         if not isinstance(body, dict) or api.field not in body:
             continue
         body = body | {"model": order.model}

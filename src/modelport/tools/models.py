@@ -5,8 +5,9 @@ import json
 from collections.abc import Sequence
 from urllib.parse import SplitResult
 
+from modelport.codecs import offers
 from modelport.core.errors import SetupError
-from modelport.tools import clients, terminal, v2_client
+from modelport.tools import clients, terminal
 from modelport.tools.showing import plain, refusal
 
 
@@ -14,7 +15,7 @@ async def run(client: clients.Http, action: str, names: Sequence[str], as_json: 
     """It shows the models that it acted on, or all. Raises SetupError."""
     with contextlib.closing(client):
         for name in names if action != "list" else ():
-            path = v2_client.path_of(name).replace("/v2", "/v2/repository", 1)
+            path = offers.path_of(name, "/v2/repository/models")
             await _post(client, f"{path}/{action}")
         index = await _post(client, "/v2/repository/index")
     try:

@@ -7,6 +7,7 @@ import shutil
 import sys
 import time
 from collections.abc import AsyncIterator, Callable, Sequence
+from typing import TextIO
 
 from modelport.tools.showing import plain
 
@@ -14,9 +15,13 @@ _CODES = {"bold": 1, "red": 31, "green": 32, "yellow": 33}
 _STATES = {"READY": "green", "UNAVAILABLE": "red"}
 
 
+def takes_codes(stream: TextIO) -> bool:
+    return stream.isatty() and os.environ.get("TERM") != "dumb"
+
+
 def paint(text: str, style: str) -> str:
-    off = os.environ.get("NO_COLOR") or os.environ.get("TERM") == "dumb"
-    return text if off or not sys.stdout.isatty() else f"\x1b[{_CODES[style]}m{text}\x1b[0m"
+    off = os.environ.get("NO_COLOR") or not takes_codes(sys.stdout)
+    return text if off else f"\x1b[{_CODES[style]}m{text}\x1b[0m"
 
 
 def state(name: str | None, reason: str) -> str:
@@ -46,7 +51,7 @@ async def ticking(describe: Callable[[], str]) -> AsyncIterator[None]:
             line = f"[{time.monotonic() - began:.0f} s] {plain(describe())}"
             _show(line[: shutil.get_terminal_size().columns - 1])
 
-    if not sys.stderr.isatty() or os.environ.get("TERM") == "dumb":
+    if not takes_codes(sys.stderr):
         yield
         return
     task = asyncio.create_task(tick())

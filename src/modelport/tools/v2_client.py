@@ -2,11 +2,10 @@
 
 import json
 from typing import Any
-from urllib.parse import quote
 
 from google.protobuf.json_format import MessageToDict
 
-from modelport.codecs import grpc_schema, json_data
+from modelport.codecs import grpc_schema, json_data, offers
 from modelport.core.errors import ServingError, SetupError
 from modelport.core.messages import Request
 from modelport.core.spec import ModelSpec
@@ -18,14 +17,10 @@ SERVICE = "/inference.GRPCInferenceService/"
 _FIELDS = {bool: "bool_param", int: "int64_param", float: "double_param", str: "string_param"}
 
 
-def path_of(model: str) -> str:
-    return f"/v2/models/{quote(model, safe='', errors='replace')}"
-
-
 async def describe(client: Http | Grpc, model: str) -> ModelSpec:
     """Raises SetupError."""
     if isinstance(client, Http):
-        metadata = await get(client, path_of(model))
+        metadata = await get(client, offers.path_of(model))
     else:
         question = grpc_schema.message_class("inference.ModelMetadataRequest")(name=model)
         head = client.head(f"{SERVICE}ModelMetadata", {})

@@ -2,6 +2,7 @@
 
 import itertools
 
+from modelport.codecs import offers
 from modelport.core.messages import Request
 from modelport.tools import inputs, v2_client
 from modelport.tools.bench.target import WELL, Answer, Target, Wishes
@@ -10,7 +11,7 @@ from modelport.tools.showing import plain
 
 
 async def over_http(client: Http, model: str, wishes: Wishes) -> Target:
-    path, requests = f"{v2_client.path_of(model)}/infer", await _requests(client, model, wishes)
+    path, requests = f"{offers.path_of(model)}/infer", await _requests(client, model, wishes)
     binary = wishes.encoding == "binary"
     if wishes.encoding is None:
         binary = await v2_client.takes_binary(client)

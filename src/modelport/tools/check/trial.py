@@ -47,9 +47,8 @@ async def run(model: Model, report: Report, file: Path | None, shapes: dict[str,
 
 def _request(spec: ModelSpec, file: Path | None, shapes: dict[str, Shape]) -> Request:
     for api in offers.openai_apis(spec)[-1:] if file is None else ():
-        words = [{"role": "user", "content": "Hi"}] if api.field == "messages" else "Hi"
         limit = {} if api.field == "input" else {"max_tokens": 2}
-        body = json.dumps({"model": spec.name, api.field: words, **limit}).encode()
+        body = json.dumps({"model": spec.name, **api.asking("Hi"), **limit}).encode()
         wrapped = payload.wrap(body, spec.traits.get("openai_input", payload.BODY))
         return Request(wrapped, "", {payload.OPENAI: api.field})
     if spec.payload:
