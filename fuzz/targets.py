@@ -266,7 +266,7 @@ def http1(data: bytes) -> None:
         def accept(head: Head, body: bytes) -> None:
             found.append((head.method, head.target, head.headers, head.keep_alive, body))
 
-        reader = Reader(BodyLimit(1000), MOST, accept, lambda: None)
+        reader = Reader(BodyLimit(1000), MOST, accept, lambda _: True)
         try:
             for part in parts:
                 reader.feed(part)

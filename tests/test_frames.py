@@ -18,7 +18,7 @@ from modelport.core.frames import Framer, Tag
 )
 def test_buffers_arrive_whole_however_the_ring_wraps_or_overflows(steps):
     """At each step one side sends a frame, and the other reads some of what is on its way."""
-    one, two = mmap.mmap(-1, 4096), mmap.mmap(-1, 4096)
+    one, two = (mmap.mmap(-1, 4096 + mmap.PAGESIZE) for _ in range(2))
     ends = [Framer(one, two), Framer(two, one)]
     wires, sent, received = [b"", b""], [[], []], [[], []]
     for number, (side, sizes, read) in enumerate(steps):
@@ -32,7 +32,7 @@ def test_buffers_arrive_whole_however_the_ring_wraps_or_overflows(steps):
 
 
 def test_steady_traffic_stays_on_the_first_pages():
-    arena = Arena(mmap.mmap(-1, 1 << 20))
+    arena = Arena(mmap.mmap(-1, 1 << 20), 1 << 20)
     offsets = [arena.take(100)]
     for taken in range(1, 50):
         offsets.append(arena.take(100))

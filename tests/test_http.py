@@ -176,7 +176,9 @@ MESSAGES = [
 )
 def test_requests_read_the_same_however_the_bytes_are_split(plan):
     bodies, pending = [], b""
-    reader = Reader(BodyLimit(1000), 1000, lambda _, content: bodies.append(content), lambda: None)
+    reader = Reader(
+        BodyLimit(1000), 1000, lambda _, content: bodies.append(content), lambda _: True
+    )
     for (message, _), cuts, whole in plan:
         start = 0
         for cut in [*sorted(cuts), *([len(message)] if whole else [])]:

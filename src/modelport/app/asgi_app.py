@@ -7,6 +7,7 @@ from modelport.app.errors import Error
 from modelport.app.settings import Web
 from modelport.transport import asgi
 from modelport.transport.asgi import Message, Receive, Send
+from modelport.transport.body_budget import USUAL_SIZE, BodyBudget
 from modelport.transport.exchange import Exchange
 from modelport.transport.routes import Routes, fail
 
@@ -22,11 +23,16 @@ class AsgiApp:
         self._background = background
         self._web = web
         self._routes: Routes | None = None
+        self._bodies: BodyBudget | None = None
 
     async def __call__(self, scope: Message, receive: Receive, send: Send) -> None:
         if scope["type"] == "http":
             limit = self._web.http_max_input_size
-            await asgi.serve(self._answer, self._background, limit, scope, receive, send)
+            if self._bodies is None and self._background.running:
+                most = self._background.node.ports.body_memory(self._web.max_body_memory)
+                self._bodies = BodyBudget(most)
+            bodies = self._bodies or BodyBudget(USUAL_SIZE)  # the request is then refused anyway
+            await asgi.serve(self._answer, self._background, limit, bodies, scope, receive, send)
         elif scope["type"] == "lifespan":
             await self._lifespan(receive, send)
         else:

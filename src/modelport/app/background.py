@@ -11,6 +11,7 @@ from typing import Any
 
 import uvloop
 
+from modelport.app import output
 from modelport.app.node import Node
 from modelport.core.errors import Code, NotYetError, ServingError, SetupError
 from modelport.engine.loader import load_failures
@@ -45,6 +46,7 @@ class Background:
             if self._stop_asked:
                 raise ServingError(_STOPPED, Code.UNAVAILABLE)
             if self._thread is None:
+                output.relay_for_workers()
                 self._thread = threading.Thread(target=self._run, name="modelport", daemon=True)
                 self._thread.start()
                 atexit.register(self._stop_at_exit)

@@ -74,7 +74,10 @@ class Node:
             raise SetupError("--allow-client-shm needs Linux's /dev/shm")
         regions = Regions(settings.allow_client_shm)
         rules = Rules(
-            settings.max_json_depth, settings.max_form_parts, settings.max_tensor_elements
+            settings.max_json_depth,
+            settings.max_form_parts,
+            settings.max_tensor_elements,
+            settings.max_queue_bytes,
         )
         self.service = Service(self.engine, settings.strict_readiness, regions, logs, rules)
         self.ports = Ports(self.service, replace(endpoint, default_model=default))
@@ -199,6 +202,14 @@ def load_options(settings: Settings, endpoint: Endpoint, alone: bool) -> LoadOpt
     )
 
 
+def _replay(settings: Settings) -> bool | None:
+    if settings.replay and settings.no_replay:
+        raise SetupError("--replay and --no-replay contradict each other; pass one")
+    if settings.no_replay:
+        return False
+    return settings.replay or hosting.switch("MODELPORT_REPLAY") or None
+
+
 def _shared(settings: Settings) -> Shared:
     seconds = settings.execution_timeout
     limits = Limits(
@@ -206,7 +217,7 @@ def _shared(settings: Settings) -> Shared:
         load_timeout=settings.load_timeout,
         load_threads=settings.model_load_thread_count,
         finalize_timeout=max(settings.exit_timeout_secs, _FINALIZE_AT_LEAST),
-        replay=not settings.no_replay,
+        replay=_replay(settings),
         execution=None if seconds is None else TimeLimit(seconds),
         request_timeout=settings.request_timeout or 0,
         tensor_elements=settings.max_tensor_elements,

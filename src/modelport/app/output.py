@@ -1,12 +1,15 @@
-"""Keep a pipe that nobody reads from stopping the server, or a model that prints."""
+"""Keep an output that nobody reads from stopping the server, or a model that prints."""
 
+import atexit
 import contextlib
+import functools
 import os
 import stat
 import sys
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
+from modelport.engine import spawning
 from modelport.transport.sink import Sink, console
 
 _LAST_WAIT = 0.5  # seconds; a process that a model started may keep our pipe open
@@ -14,37 +17,63 @@ _LAST_WAIT = 0.5  # seconds; a process that a model started may keep our pipe op
 
 @contextlib.contextmanager
 def relayed() -> Iterator[None]:
-    """Meanwhile standard output and error, if they are pipes, lead to threads that always read.
+    """For a command. Meanwhile its pipes, and its workers' terminal, lead to threads that read.
 
-    Workers inherit them. Where both are one pipe they stay one, so lines keep their order.
+    The server itself keeps the terminal, for its lines of progress.
     """
+    with contextlib.ExitStack() as stack:
+        for numbers in _outputs(_is_pipe):
+            outer = os.dup(numbers[0])
+            writer = stack.enter_context(_relay(outer))
+            for number in numbers:
+                os.dup2(writer, number)
+                stack.callback(os.dup2, outer, number)
+            stack.callback(sys.stdout.flush)
+        _relay_workers(stack, os.isatty)
+        yield
+
+
+@functools.cache
+def relay_for_workers() -> None:
+    """For a server inside a program, whose own output stays as it is. It lasts until the exit."""
+    stack = contextlib.ExitStack()
+    _relay_workers(stack, lambda number: os.isatty(number) or _is_pipe(number))
+    atexit.register(stack.close)
+
+
+def _relay_workers(stack: contextlib.ExitStack, may_block: Callable[[int], bool]) -> None:
+    for numbers in _outputs(may_block):
+        spawning.worker_output |= dict.fromkeys(numbers, stack.enter_context(_relay(numbers[0])))
+    stack.callback(spawning.worker_output.clear)
+
+
+def _outputs(chosen: Callable[[int], bool]) -> list[list[int]]:
+    """Standard output and error. Where both are one they stay one, so lines keep their order."""
     groups: dict[tuple[int, int], list[int]] = {}
     for number in (1, 2):
         with contextlib.suppress(OSError):
             status = os.fstat(number)
-            if stat.S_ISFIFO(status.st_mode) or stat.S_ISSOCK(status.st_mode):
+            if chosen(number):
                 groups.setdefault((status.st_dev, status.st_ino), []).append(number)
-    with contextlib.ExitStack() as stack:
-        for numbers in groups.values():
-            stack.enter_context(_relay(numbers))
-        yield
+    return list(groups.values())
+
+
+def _is_pipe(number: int) -> bool:
+    mode = os.fstat(number).st_mode
+    return stat.S_ISFIFO(mode) or stat.S_ISSOCK(mode)
 
 
 @contextlib.contextmanager
-def _relay(numbers: list[int]) -> Iterator[None]:
-    outer, (reader, writer) = os.dup(numbers[0]), os.pipe()
+def _relay(outer: int) -> Iterator[int]:
+    """Gives a pipe that never fills. What is written to it goes on to `outer`, or is dropped."""
+    reader, writer = os.pipe()
     sink = console(outer)
     pump = threading.Thread(target=_pump, args=(reader, sink), name="modelport-log", daemon=True)
     pump.start()
-    for number in numbers:
-        os.dup2(writer, number)
-    os.close(writer)
     try:
-        yield
+        yield writer
     finally:
-        sys.stdout.flush()
-        for number in numbers:
-            os.dup2(outer, number)
+        os.close(writer)
         pump.join(_LAST_WAIT)
         sink.close()
 

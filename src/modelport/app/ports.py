@@ -12,11 +12,13 @@ from modelport.app import certificates
 from modelport.app.settings import Network, Web
 from modelport.app.tables import Door, Tables, connector, web_rules
 from modelport.core.errors import SetupError
+from modelport.engine import memory
 from modelport.protocols import prometheus
 from modelport.protocols.sagemaker.endpoint import Endpoint
 from modelport.protocols.v2.service import Service
 from modelport.transport import keys
 from modelport.transport.access import Access
+from modelport.transport.body_budget import USUAL_SIZE, BodyBudget
 from modelport.transport.connection import Connection
 from modelport.transport.grpc.methods import Methods
 from modelport.transport.limits import Limits
@@ -31,11 +33,13 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 NO_BODY = BodyLimit(1 << 20)  # for a port that takes none
+_LEAST_BODY_MEMORY = 64 << 20
 
 
 class Ports:
     def __init__(self, service: Service, endpoint: Endpoint) -> None:
         self._service = service
+        self._bodies: BodyBudget | None = None  # of all its listeners
         self._endpoint = endpoint
         self._listeners: dict[str, Listener] = {}
         self._crew: Crew | None = None
@@ -56,7 +60,8 @@ class Ports:
         if not (network.allow_http or network.allow_grpc or network.allow_sagemaker):
             raise SetupError("with both HTTP and gRPC off, there is nothing to serve on")
         certificates.check(network)
-        network = _within_safe_range(network)
+        most = self.body_memory(network.max_body_memory)
+        network = msgspec.structs.replace(_within_safe_range(network), max_body_memory=most)
         host = network.http_address or os.environ.get("MODELPORT_HOST") or "127.0.0.1"
         metrics = network.metrics_address or host, network.metrics_port
         one_port = network.allow_http and network.http_port and metrics == (host, network.http_port)
@@ -76,6 +81,11 @@ class Ports:
     def routes(self, web: Web, loopback: bool, metrics: bool) -> Routes:
         return Tables(self._service, self._endpoint, keys.read()).http(web, loopback, metrics)
 
+    def body_memory(self, given: int | None) -> int:
+        """--max-body-memory. By default one model's full queue leaves as much for the others."""
+        usual = min(2 * self._service.rules.queue_bytes, memory.total() // 2 or USUAL_SIZE)
+        return given or max(usual, _LEAST_BODY_MEMORY)
+
     def methods(self, network: Network) -> Methods:
         """For a port that is another's, and so may be beyond loopback."""
         return Tables(self._service, self._endpoint, keys.read()).grpc(network, loopback=False)
@@ -84,7 +94,8 @@ class Ports:
         self, name: str, host: str, port: int, setting: str, limits: Limits, shared: bool = False
     ) -> Listener:
         """Its caller opens it. It drains and closes with the others."""
-        self._listeners[name] = Listener(host, port, setting, limits, shared)
+        self._bodies = self._bodies or BodyBudget(self.body_memory(limits.max_body_memory))
+        self._listeners[name] = Listener(host, port, setting, limits, shared, self._bodies)
         return self._listeners[name]
 
     async def drain(self) -> None:
@@ -107,7 +118,7 @@ class Ports:
         """`metrics` says whether the HTTP port has them."""
         if network.record:
             secret = (name for name, _ in web_rules(network)[0].values())
-            self._recorder = Recorder(network.record, secret)
+            self._recorder = Recorder(network.record, secret, network.max_record_size)
         tables = Tables(self._service, self._endpoint, keys.read(), self._recorder)
         behind: dict[Door, Routes | Methods] = {}
         for name in ("sagemaker", "http", "grpc"):

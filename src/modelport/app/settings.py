@@ -16,7 +16,10 @@ _Count = Annotated[int, Meta(ge=1)]
 _Seconds = Annotated[float, Meta(ge=0, le=1e9)]
 _SomeSeconds = Annotated[float, Meta(gt=0, le=1e9)]
 _Port = Annotated[int, Meta(ge=0, le=65535)]
-_SIZES = ("memory_budget", "max_archive_size", "max_worker_memory")  # bytes, or text with a unit
+# These take bytes, or text with a unit.
+_SIZES = (
+    "memory_budget", "max_archive_size", "max_worker_memory", "max_body_memory", "max_record_size",
+)  # fmt: skip
 
 
 class Settings(msgspec.Struct, frozen=True, kw_only=True):
@@ -55,6 +58,7 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
     exit_timeout_secs: _Seconds = 30
     exit_on_error: bool = True
     strict_readiness: bool = True
+    replay: bool = False
     no_replay: bool = False
     log_requests: bool = False
     reload: bool = False
@@ -65,6 +69,7 @@ class Web(msgspec.Struct, frozen=True, kw_only=True):
     """What applies to HTTP, on a port of ours or in an ASGI app."""
 
     http_max_input_size: _Count = 256 << 20
+    max_body_memory: _Count | None = None
     http_header_forward_pattern: str = ""
     http_restricted_api: tuple[str, ...] = ()
     allow_remote_management: bool = False
@@ -74,6 +79,7 @@ class Web(msgspec.Struct, frozen=True, kw_only=True):
 class Network(Web, frozen=True, kw_only=True):
     http_workers: Annotated[int, Meta(ge=1, le=256)] = 1
     record: str = ""
+    max_record_size: _Count = 1 << 30
     allow_http: bool = True
     http_address: str | None = None
     http_port: _Port = 8000

@@ -153,10 +153,11 @@ def body_predictor(service: Service, intake: Intake, keyed: bool) -> Predictor:
     return Predictor(intake, Invoker(service, intake, None).invoke, keyed)
 
 
-def connector(table: Application | Methods, network: Network) -> Connect:
+def connector(table: Routes | Methods, network: Network, to: Application | None = None) -> Connect:
+    """Whole HTTP requests go `to` another application, if one is given."""
     if isinstance(table, Methods):
         return table.connection
-    return partial(Connection, table, BodyLimit(network.http_max_input_size))
+    return partial(Connection, to or table, BodyLimit(network.http_max_input_size), routes=table)
 
 
 def forwarded_metadata(network: Network) -> re.Pattern[str] | None:

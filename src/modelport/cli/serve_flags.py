@@ -66,6 +66,8 @@ def add_shared_flags(parser: argparse.ArgumentParser) -> None:
         "--max-worker-memory", "SIZE", "replace a larger worker (default: 80%% of the memory)"
     )
     add.number("--max-worker-failures", "replace a worker after so many in a row; 0 for never", 0)
+    add.bare("--replay", "after a worker's death or a failed batch, run users' code again too")
+    add.bare("--no-replay", "run no request again, even of a model that has no user's code")
     add.number("--max-json-depth", "arrays and objects inside each other", 8, 900)
     add.number("--max-form-parts", "parts of a multipart form")
     add.number("--max-tensor-elements", "elements of an input", 1, 2**40)
@@ -94,6 +96,7 @@ def add_port_flags(parser: argparse.ArgumentParser) -> _Group:
     add.value("--tls-key", "FILE", "its key, unless that is in the same file")
     add.value("--tls-client-ca", "FILE", "take only callers with a certificate that this signed")
     add.number("--max-header-size", "bytes in a request's line and headers", 1024)
+    add.value("--max-body-memory", "SIZE", "all request bodies that the server holds at once")
     add.number("--max-connections", "on each port")
     add.number("--max-pipelined-requests", "requests that may wait on one connection")
     add.seconds("--stall-timeout", "for which a caller may hardly send, or not read")
@@ -177,7 +180,6 @@ def _limits(add: _Group) -> None:
     add.seconds("--exit-timeout-secs", "time for requests to finish after SIGTERM")
     add.switch("--exit-on-error", "exit if a model fails to load at start")
     add.switch("--strict-readiness", "report ready only while every model is")
-    add.bare("--no-replay", "never run a request again after its worker died or its batch raised")
 
 
 def _log(add: _Group) -> None:
@@ -188,4 +190,5 @@ def _log(add: _Group) -> None:
     add.value("--log-format", "|".join(FORMATS), what, choices=FORMATS)
     add.value("--log-file", "FILE", "log there, and not to standard error", default="")
     add.value("--record", "FILE", "write inference requests there, for `modelport replay`")
+    add.value("--max-record-size", "SIZE", "stop recording when the file has this size")
     add.repeated("--trace-config", "[MODE,]KEY=VALUE", "a setting for tracing")

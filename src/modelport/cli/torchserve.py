@@ -63,7 +63,6 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     )
     add("--disable-token-auth", "--dt", action="store_true", help="take calls that have no key")
     add("--enable-model-api", action="store_true", help="allow registering and unregistering")
-    add("--no-replay", action="store_true", help="never run a request a second time")
     for names in _FOR_JAVA:
         add(*names, metavar="PATH", help="has no effect, as there is no Java")
     serve_flags.add_shared_flags(parser)

@@ -35,15 +35,17 @@ class Arena:
     It starts again at the front whenever it can, so steady traffic stays on the same few pages.
     """
 
-    def __init__(self, memory: mmap.mmap) -> None:
+    def __init__(self, memory: mmap.mmap, size: int) -> None:
+        """It uses the first `size` bytes of the memory."""
         self.memory = memory
+        self._size = size
         self._held: deque[tuple[int, int]] = deque()
         self._freed = 0
         self._touched = 0
 
     def take(self, size: int) -> int | None:
         """The offset of a free region, or None if there is no room."""
-        start, limit = 0, len(self.memory)
+        start, limit = 0, self._size
         if self._held:
             oldest, newest = self._held[0], self._held[-1]
             if newest[0] < oldest[0]:

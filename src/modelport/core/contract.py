@@ -32,6 +32,10 @@ class Launch:
     auto_complete: bool
     trial: bool  # whether to run made-up rows, to learn if the model may be batched
     extras: dict[str, Any]  # what its format found out for its runtime; callers never see this
+    folders: tuple[str, ...] = ()  # where its code's use of files is reported to the server
+    # Where the files that it loaded have been restored, if some were `edited` since.
+    restored: str = ""
+    edited: tuple[str, ...] = ()
 
 
 class Responses(Protocol):
@@ -76,12 +80,20 @@ class Host(Protocol):
 
     def log(self, level: int, text: str) -> None: ...
 
-    def report(self, error: BaseException) -> ServingError:
-        """Log the traceback of an error in the model; return what its caller may be told."""
+    def report(self, error: BaseException, batch: Sequence[Request] = ()) -> ServingError:
+        """Log the traceback of an error in the model, and return what its client may be told.
+
+        `batch` has the requests that all get this error, if it is not that of a single one.
+        """
 
 
 class Runtime(ABC):
     """Loads and predicts, and nothing else. It is made from a Launch and a Host."""
+
+    # Whether requests reach code that a user wrote. It may have side effects, so it runs once.
+    runs_users_code = False
+    # Whether a client gets an exception's message. It does where the replaced server gives it.
+    discloses_exceptions = True
 
     def signature(self, trial: bool) -> Signature | None:
         """What the model's file says of its tensors. Asked of the first instance only.
@@ -102,7 +114,7 @@ class Runtime(ABC):
     def run(self, requests: list[Request]) -> Sequence[Response | None]:
         """Return a final response for each request, or None where `Host.send` ends it.
 
-        If this raises for several requests, the engine runs each again alone.
+        If this raises for several requests, the engine may run each again alone.
         """
 
     def stop(self) -> None:  # noqa: B027

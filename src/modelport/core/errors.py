@@ -10,6 +10,14 @@ from functools import cache
 from typing import Callable
 
 _PATH = re.compile(r"""(?<![\w./-])/([^\s/'"`]+)/(?:[^\s/'"`]+/)*([^\s/'"`]*)""")
+# How XGBoost, Treelite, torch and onnxruntime begin a C++ stack, or name a line of their source.
+_NATIVE_STACK = re.compile(
+    r"\n\s*(?:Stack ?trace:|\[bt\] |Exception raised from |frame #[0-9]|C\+\+ CapturedTraceback)"
+)
+_SOURCE_LINE = re.compile(
+    r"(?:\[[0-9:]{8}\] )?(?<![\w./-])[\w.-]{0,64}(?:/[\w.+-]{1,64}){1,24}\.(?:cc|cpp|cuh?|h|hpp)"
+    r"""["']?:[0-9]+:? ?"""
+)
 _OUT_OF_MEMORY = re.compile(
     r"(?i:out.?of.?memory|(failed to|cannot|can't) allocate memory)|MemoryError|\bOOM\b|bad_alloc"
     r"|(Dst|Src) tensor is not initialized|(CUDNN|CUBLAS)_STATUS_(NOT_INITIALIZED|ALLOC_FAILED)"
@@ -37,12 +45,15 @@ class Code(IntEnum):
 class ServingError(Exception):
     """A request failed. The caller gets the message, so it holds no traceback and no path."""
 
+    out_of_memory = False  # the model or its worker ran out of memory
+    withheld = False  # the cause is only in the log, so the engine adds the request's id
+
     def __init__(
         self, message: str, code: Code = Code.INVALID_ARG, status: int = 0, retry_after: int = 0
     ) -> None:
         """`status` is for HTTP, where a convention has a finer one than the code's own.
 
-        `retry_after` is in seconds, for a request that was refused and never ran.
+        `retry_after` is in seconds, for a request that may succeed if it is sent again.
         """
         super().__init__(message)
         self.message = message
@@ -52,8 +63,13 @@ class ServingError(Exception):
 
     def about(self, model: str) -> ServingError:
         """The same error, naming the model."""
-        message = f"Model `{model}`: {self.message}"
-        return ServingError(message, self.code, self.status, self.retry_after)
+        return self.reworded(f"Model `{model}`: {self.message}")
+
+    def reworded(self, message: str) -> ServingError:
+        """The same error with another message."""
+        error = ServingError(message, self.code, self.status, self.retry_after)
+        error.out_of_memory, error.withheld = self.out_of_memory, self.withheld
+        return error
 
 
 class NotYetError(ServingError):
@@ -73,12 +89,22 @@ class NotYetError(ServingError):
 class SetupError(Exception):
     """The server or a model cannot start. The operator gets the message, and no traceback."""
 
+    def __init__(self, message: str, public: str = "", listed: str = "") -> None:
+        """A message that quotes an exception of users' code comes with texts for other readers.
+
+        `public` is for inference clients, and `listed` for the repository index.
+        """
+        super().__init__(message)
+        self.public = public or message
+        self.listed = listed or self.public
+
 
 def summary(error: BaseException) -> str:
-    """An exception's type and message, without a traceback or a path that the message may hold."""
-    text = without_paths(str(error).strip())
-    if "Traceback" in text and "\n" in text:  # TorchScript's does, and ends with the cause
-        return text.splitlines()[-1]
+    """An exception's type and message, without the stack or the paths that the message may hold."""
+    text = str(error).strip()
+    if "Traceback" in text and "\n" in text:  # TorchScript's has one, and ends with the cause
+        return without_paths(_NATIVE_STACK.split(text)[0].strip().splitlines()[-1])
+    text = without_paths(_SOURCE_LINE.sub("", _NATIVE_STACK.split(text)[0])).strip()
     return f"{type(error).__name__}: {text}" if text else type(error).__name__
 
 
@@ -93,7 +119,10 @@ def _top_folders() -> frozenset[str]:
 
 
 def is_out_of_memory(text: str) -> bool:
-    """By an error's words, which are all that frameworks and native libraries have in common."""
+    """Whether the text of a failed load tells of a lack of memory.
+
+    A request's error may quote the client's own words; see `core.causes` for those.
+    """
     return bool(_OUT_OF_MEMORY.search(text))
 
 

@@ -24,6 +24,7 @@ STREAM_WINDOW = 16  # responses that a stream may be ahead of its reader
 _LARGE = 32 << 10
 # tag, header size, buffers' size, their offset in shared memory or -1, regions read so far
 _PREFIX = struct.Struct("<BQQqQ")
+_BEGUN = struct.Struct("<Q")  # in the last page of the worker's shared memory
 
 
 class Tag(IntEnum):
@@ -38,13 +39,14 @@ class Tag(IntEnum):
     DROP = 6  # the key of a rescheduled request that will not come again
     NEXT = 7  # as BATCH, sent while another runs; see `core.claims`
     # Worker to server.
-    OPENED = 10  # (Signature or None, config or None)
+    OPENED = 10  # (Signature or None, config or None, whether it runs users' code)
     STARTED = 11  # None
-    FAILED = 12  # why the model cannot load
-    DONE = 13  # ([response or None, ...], whether it raised, three durations, keys to reschedule)
+    FAILED = 12  # why the model cannot load, as the arguments of a SetupError
+    DONE = 13  # ({key: response or None}, whether it raised, three durations, keys to reschedule)
     CALL = 14  # (model, version, whether the caller reads a stream, [request])
     ASK = 15  # (key or None for no answer, question, arguments)
-    LOG = 16  # (level, text)
+    LOG = 16  # (level, text, the keys of the requests that it explains)
+    FILE = 17  # (a path in the model's folders, whether the model has written to it or read it)
     # Both ways: about the server's requests, or about a worker's calls to other models.
     PART = 20  # (key, response)
     CREDIT = 21  # (key, how many more responses the reader will take)
@@ -58,7 +60,8 @@ class Framer:
     """One end of a channel. Frames must be sent in the order in which they were encoded."""
 
     def __init__(self, outgoing: mmap.mmap, incoming: mmap.mmap) -> None:
-        self._arena = Arena(outgoing)
+        self._begun_at = len(outgoing) - mmap.PAGESIZE
+        self._arena = Arena(outgoing, self._begun_at)
         self._incoming = incoming
         self._regions_read = 0
         self._pending = bytearray()
@@ -101,6 +104,15 @@ class Framer:
             del pending[:end]
             frames.append((tag, body, buffers))
         return frames
+
+    def mark_begun(self, key: int) -> None:
+        """In a worker: record the highest key that it has begun to run. It outlasts the process."""
+        _BEGUN.pack_into(self._arena.memory, self._begun_at, key)
+
+    def last_begun(self) -> int:
+        """In the server: what the worker has recorded with `mark_begun`."""
+        key: int = _BEGUN.unpack_from(self._incoming, self._begun_at)[0]
+        return key
 
     def close(self) -> None:
         self._arena.memory.close()
@@ -149,12 +161,24 @@ def unpack_requests(packed: list[Any], buffers: list[Buffer]) -> list[Request]:
     ]
 
 
+def _pack_error(error: ServingError) -> tuple[Any, ...]:
+    flags = error.out_of_memory, error.withheld
+    return error.message, int(error.code), error.status, error.retry_after, flags
+
+
+def _unpack_error(packed: tuple[Any, ...]) -> ServingError:
+    message, code, status, retry_after, flags = packed
+    error = ServingError(message, Code(code), status, retry_after)
+    error.out_of_memory, error.withheld = flags
+    return error
+
+
 def pack_response(response: Response, buffers: list[Buffer]) -> tuple[Any, ...]:
     outputs, error = response.outputs, response.error
     return (
         outputs and _pack_tensors(outputs, buffers),
         response.parameters,
-        error and (error.message, int(error.code), error.status),
+        error and _pack_error(error),
         response.final,
     )
 
@@ -164,6 +188,6 @@ def unpack_response(packed: tuple[Any, ...], buffers: list[Buffer]) -> Response:
     return Response(
         outputs and _unpack_tensors(outputs, buffers),
         parameters,
-        error and ServingError(error[0], Code(error[1]), error[2]),
+        error and _unpack_error(error),
         final,
     )

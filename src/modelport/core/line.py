@@ -23,8 +23,9 @@ class Line(Generic[Key, Value]):
         """A key that is in the line keeps its place."""
         self._held.setdefault(key, deque())
 
-    def is_first(self, key: Key) -> bool:
-        return next(iter(self._held), None) is key
+    @property
+    def first(self) -> Key | None:
+        return next(iter(self._held), None)
 
     def put(self, key: Key, value: Value, last: bool = True) -> None:
         """The value of a key that is not in the line goes out at once."""

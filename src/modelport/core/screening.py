@@ -19,6 +19,7 @@ class Rules(NamedTuple):
     json_depth: int
     form_parts: int
     tensor_elements: int
+    queue_bytes: int = 1 << 30  # of one model's bodies that wait to be parsed
 
 
 def check_depth(body: bytes, most: int) -> None:

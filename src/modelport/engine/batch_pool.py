@@ -22,12 +22,13 @@ log = logging.getLogger(__name__)
 class BatchPool(Pool):
     _queue: Batcher
 
-    def __init__(self, spec: ModelSpec, shared: Shared, size: int) -> None:
+    def __init__(self, spec: ModelSpec, shared: Shared, size: int, replay: bool) -> None:
+        """`replay` says whether a request that has begun may run again."""
         batching, limits = spec.batching, shared.limits
         super().__init__(spec, shared, size, batching.ordered)
         kind = RankedBatcher if RankedBatcher.is_needed(batching) else Batcher
         self._queue = kind(batching, limits.room)
-        self._replay = limits.replay
+        self._replay = replay
         self._reruns = Reruns()
         self._deadlines = Deadlines(batching.size, self._running)
         self._learn = self._deadlines.costs.learn
@@ -47,6 +48,7 @@ class BatchPool(Pool):
     def lose(self, instance: Instance) -> None:
         if not self._recall_from(instance) and instance.ahead is not None:
             self._turn_to_next(instance, monotonic_ns())  # it may have died of that one
+        self._queue.put_back(instance.take_unbegun())
         if held := list(instance.held.values()):
             reran = any(job.alone and not job.repeatable for job in held)
             now = monotonic_ns()

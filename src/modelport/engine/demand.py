@@ -101,10 +101,10 @@ class Demand:
             async with self.evictor.room_for(name, source.size):
                 order = Order(sources, When.UNLESS_CURRENT, settles=False)
                 failure = await self._loader.load(name, order) if self.knows(name) else None
-                if failure and is_out_of_memory(failure):  # as a rule, it is not the model's fault
+                if failure and is_out_of_memory(failure.whole):  # as a rule, not its own fault
                     failure = await self._loader.load(name, order)
                 if failure:
-                    self._failures[name] = time.monotonic(), failure
+                    self._failures[name] = time.monotonic(), failure.public
                     self._loader.unload(name, steps_too=True)  # so the server stays ready
                 entry.settle()
         finally:

@@ -12,11 +12,11 @@ from modelport.engine.custom_metrics import CustomMetrics
 from modelport.engine.demand import Demand
 from modelport.engine.eviction import DemandRules, Evictor
 from modelport.engine.lifecycle import Lifecycle
-from modelport.engine.loader import Loader, Order, When, load_failures
+from modelport.engine.loader import Loader, LoadError, Order, When, load_failures
 from modelport.engine.model import Model, Shared
 from modelport.engine.mounts import Mounts
 from modelport.engine.polling import Poller
-from modelport.engine.registry import Registry, Row
+from modelport.engine.registry import Failure, Registry, Row
 from modelport.engine.samples import Samples
 from modelport.engine.stats import Stats
 from modelport.engine.threads import in_thread
@@ -89,7 +89,7 @@ class Engine:
         self, sources: Mapping[str, Source], names: Collection[str], stop_at_failure: bool
     ) -> dict[str, str]:
         """Load the named models. Returns why each failed that did; the log has that too."""
-        loads: dict[asyncio.Task[str | None], str] = {}
+        loads: dict[asyncio.Task[Failure | None], str] = {}
         expected = list(names)
         try:
             if self.demand is not None:
@@ -101,7 +101,7 @@ class Engine:
             for load in asyncio.as_completed(loads):
                 if await load and stop_at_failure:
                     break
-            return {name: why for t, name in loads.items() if t.done() and (why := t.result())}
+            return {n: why.whole for t, n in loads.items() if t.done() and (why := t.result())}
         finally:
             for task in loads:
                 task.cancel()
@@ -159,7 +159,7 @@ class Engine:
             name, Order(sources, When.ALWAYS, override, urgent=urgent)
         )
         if failure:
-            raise ServingError(load_failures({name: failure}))
+            raise LoadError(name, failure, Code.INVALID_ARG)
 
     def unload(self, name: str, steps_too: bool) -> None:
         """Returns at once. The model takes no new request, and finishes those that it has."""
@@ -192,7 +192,7 @@ class Engine:
     def failure(self, name: str) -> str | None:
         """Of the last load, even if what was loaded before goes on serving."""
         entry = self._registry.entries.get(name)
-        return entry.failure if entry else None
+        return entry.failure.listed if entry and entry.failure else None
 
     def versions(self, name: str) -> list[int]:
         return sorted(self._registry.entries[name].versions)

@@ -1,6 +1,7 @@
 """A model that is a graph of other models."""
 
 import time
+from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from functools import lru_cache
@@ -34,6 +35,11 @@ class Ensemble(Model):
         super().__init__(replace(spec, streams=streams, config=config), shared)
         self.steps = steps
         self.pools = tuple(pool for step in steps for pool in step.pools)
+        uses = Counter(pool for pool in self.pools if pool.spec.streams)
+        # The steps whose senders must not wait, since other steps may wait for their instances.
+        self.needed_again = {
+            number for number, step in enumerate(steps) if any(uses[p] > 1 for p in step.pools)
+        }
         self.runs: dict[Job, Run] = {}
         self._plan = lru_cache(64)(self.graph.plan)
         self._shaping = Shaping(spec)

@@ -1,11 +1,12 @@
 """One request's way through an ensemble. Each step starts as soon as its inputs are there."""
 
-import asyncio
 from collections import deque
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import partial
 from typing import TYPE_CHECKING
 
+from modelport.core import clock
 from modelport.core.errors import Code, ServingError
 from modelport.core.frames import STREAM_WINDOW
 from modelport.core.line import Line
@@ -14,7 +15,7 @@ from modelport.core.spec import ModelSpec, TensorSpec, fits
 from modelport.core.tensor import Tensor
 from modelport.engine.job import Job
 from modelport.engine.model import Model
-from modelport.formats.ensembles import Level, Plan
+from modelport.formats.ensembles import Level, Plan, Stage
 
 if TYPE_CHECKING:
     from modelport.engine.ensemble import Ensemble
@@ -27,11 +28,32 @@ class _Scope:
     """The work for the request itself, or for one response of a decoupled step."""
 
     level: Level
-    values: Values
-    todo: dict[int, frozenset[str]]
+    stage: Stage
+    todo: dict[int, int]  # the steps that have not started, and how many tensors each lacks
+    unread: dict[str, int]  # for each transient tensor, the steps that have yet to finish with it
     parent: "_Scope | None" = None
     source: Job | None = None  # the decoupled step, which gets credit once this is passed on
     open: int = 0  # its steps that run, and its inner scopes
+    values: Values = field(default_factory=dict)
+    ready: deque[int] = field(default_factory=deque)
+
+    def put(self, values: Values) -> None:
+        """These tensors have been made. One that nothing will read is not kept."""
+        for name, tensor in values.items():
+            if self.unread.get(name) != 0:
+                self.values[name] = tensor
+            for number in self.stage.readers.get(name, ()):
+                self.todo[number] -= 1
+                if not self.todo[number]:
+                    self.ready.append(number)
+
+    def finish(self, number: int) -> None:
+        """The step will not run again. Drop the tensors of which it was the last reader."""
+        for name in self.stage.waits[number]:
+            if name in self.unread:
+                self.unread[name] -= 1
+                if not self.unread[name]:
+                    del self.values[name]
 
 
 class Run:
@@ -43,7 +65,7 @@ class Run:
         self._plan = plan
         self._has_rows = ensemble.graph.has_rows
         self.jobs: dict[Job, int] = {}  # the steps that run now, with their numbers
-        self._alarms: dict[Job, asyncio.TimerHandle] = {}
+        self._alarms: dict[Job, clock.Timer] = {}
         self._scopes: set[_Scope] = set()
         self._line = Line[_Scope, None](self._pass_on)
         self._ready: list[Response] = []
@@ -92,7 +114,11 @@ class Run:
     def _open(
         self, level: Level, values: Values, parent: _Scope | None, source: Job | None
     ) -> None:
-        scope = _Scope(level, values, dict(self._plan.steps.get(level, ())), parent, source)
+        stage = self._plan.stages.get(level) or Stage({}, {}, {})
+        todo = {number: len(names) for number, names in stage.waits.items()}
+        scope = _Scope(level, stage, todo, dict(stage.transient), parent, source)
+        scope.ready.extend(number for number, lacking in todo.items() if not lacking)
+        scope.put(values)
         self._scopes.add(scope)
         if parent is not None:
             parent.open += 1
@@ -101,10 +127,9 @@ class Run:
         self._advance(scope)
 
     def _advance(self, scope: _Scope) -> None:
-        while ready := [n for n, needs in scope.todo.items() if needs <= scope.values.keys()]:
-            for number in ready:
-                del scope.todo[number]
-                self._start_step(scope, number)
+        while scope.ready:
+            del scope.todo[number := scope.ready.popleft()]
+            self._start_step(scope, number)
         if not scope.open:
             self._scopes.discard(scope)
             self._line.put(scope, None)
@@ -139,7 +164,8 @@ class Run:
             if (tensor := scope.values[name]) is not None
         ]
         if scope.level and _lacks_inputs(inputs, model.spec):  # a stream's response may be partial
-            scope.values |= dict.fromkeys(step.writes.values())
+            scope.put(dict.fromkeys(step.writes.values()))
+            scope.finish(number)
             return
         if model.down is not None:
             raise ServingError(model.down, Code.UNAVAILABLE).about(step.model)
@@ -150,8 +176,7 @@ class Run:
         self.jobs[job] = number
         scope.open += 1
         if step.seconds:
-            call_later = asyncio.get_running_loop().call_later
-            self._alarms[job] = call_later(step.seconds, self._overrun, scope, job, tried)
+            self._alarms[job] = clock.Timer(step.seconds, partial(self._overrun, scope, job, tried))
 
     def _overrun(self, scope: _Scope, job: Job, tried: int) -> None:
         step = self._ensemble.graph.steps[self.jobs[job]]
@@ -174,26 +199,22 @@ class Run:
             writes = self._ensemble.graph.steps[number].writes
             values: Values = {name: made.get(key) for key, name in writes.items()}
             if not job.model.spec.streams:
-                scope.values |= values
+                scope.put(values)
             elif made:
-                source = None if self._is_needed_again(job.model) else job
+                source = None if number in self._ensemble.needed_again else job
                 self._open((*scope.level, number), scope.values | values, scope, source)
                 if source is None:
                     job.acknowledge()
             else:
                 job.acknowledge()
             if response.final:
+                scope.finish(number)
                 self._leave(scope)
         except ServingError as error:
             self.cancel()
             self._done = True
             self._ready.append(Response(error=error.about(self._ensemble.spec.name)))
         self.flush()
-
-    def _is_needed_again(self, model: Model) -> bool:
-        """If so, its sender must not wait for steps that wait for its instance."""
-        pools = self._ensemble.pools
-        return any(pool.spec.streams and pools.count(pool) > 1 for pool in model.pools)
 
 
 def _lacks_inputs(inputs: list[Tensor], spec: ModelSpec) -> bool:

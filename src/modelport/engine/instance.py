@@ -9,7 +9,7 @@ from dataclasses import asdict
 from time import monotonic_ns
 from typing import TYPE_CHECKING, Any
 
-from modelport.core import frames
+from modelport.core import clock, frames
 from modelport.core.contract import Launch
 from modelport.core.errors import SetupError
 from modelport.core.frames import STREAM_WINDOW, Frame, Tag
@@ -31,6 +31,7 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 _NUMBERS = itertools.count()
+_MOST_REQUEUES = 3  # since reading a request may be what kills a worker
 
 
 class Instance:
@@ -40,14 +41,23 @@ class Instance:
     model: "Pool"
 
     def __init__(
-        self, launch: Launch, seat: int, services: Services, limits: Limits, tolerance: int
+        self,
+        launch: Launch,
+        seat: int,
+        services: Services,
+        limits: Limits,
+        tolerance: int,
+        on_file: Callable[[str, bool], None],
     ) -> None:
         """`seat` is its number among its model's instances. A replacement has the same.
 
-        See `Wear` for the `tolerance`.
+        See `Wear` for the `tolerance`. `on_file` gets the body of each FILE frame.
         """
         self.launch = launch
         self.seat = seat
+        self._on_file = on_file
+        self.queue = seat  # in a SequencePool, the number of the queue that it takes steps from
+        self.runs_users_code = True  # until its worker says otherwise
         self.batch: list[Job] | None = None
         self.ahead: list[Job] | None = None  # what the worker will run next, unless it is recalled
         self._offered = False  # during this batch; once is the most, so a stuck worker gets no pile
@@ -67,6 +77,8 @@ class Instance:
         self.load_seconds = 0.0
         self._time_limit = limits.execution or USUAL_TIME_LIMIT
         self._alarm: asyncio.TimerHandle | None = None
+        self._pauses = clock.pause_meter()
+        self._paused = 0  # what that showed when the alarm was set
         self.overran = ""  # if it was killed for its time limit, a phrase that says so
 
     async def open(
@@ -75,7 +87,7 @@ class Instance:
         """Have a new worker open the model. Returns what it says of the signature and config."""
         self.link = await Link.open(fork, self._receive, self._lost)
         self.link.send(Tag.OPEN, asdict(self.launch))
-        signature, config = await self._reply()
+        signature, config, self.runs_users_code = await self._reply()
         return signature and Signature.from_wire(signature), config
 
     async def start(self, model: "Pool", warmup: list[Sample]) -> None:
@@ -94,7 +106,7 @@ class Instance:
         if self.serving and (self.batch is None or after_batch) and not self.gone.is_set():
             self.link.send(Tag.STOP, None)
             try:
-                async with asyncio.timeout(patience):
+                async with clock.timeout(patience):
                     await self.gone.wait()
             except TimeoutError:
                 log.warning(
@@ -121,6 +133,7 @@ class Instance:
             requests.append(job.request)
         self._send_batch(requests)
         if self._alarm is None and self._time_limit.seconds:
+            self._paused = self._pauses.paused_ns()
             self._watch()
 
     @property
@@ -168,6 +181,18 @@ class Instance:
         self.held.pop(job.request.key, None)
         self.link.send(Tag.DROP, job.request.key)
 
+    def take_unbegun(self) -> list[Job]:
+        """After its worker has died: remove and return the jobs that it had not begun to run."""
+        jobs = [
+            job
+            for key, job in self.held.items()
+            if key > self.link.last_begun and job.requeues < _MOST_REQUEUES and not job.ended
+        ]
+        for job in jobs:
+            del self.held[job.request.key]
+            job.instance, job.requeues = None, job.requeues + 1
+        return jobs
+
     def _watch(self) -> None:
         """Kill a worker that has owed an answer for the time limit, and sent no part of any.
 
@@ -180,8 +205,12 @@ class Instance:
             return
         if any(job.unread >= STREAM_WINDOW for job in self.held.values()):
             self._heard = now
+        since, paused = max(min(owed), self._heard), self._pauses.paused_ns()
+        if paused > self._paused:
+            since = self._heard = min(now, since + paused - self._paused)
+            self._paused = paused
         seconds, setting = self._time_limit
-        left = seconds - (now - max(min(owed), self._heard)) / 1e9
+        left = seconds - (now - since) / 1e9
         if left > 0:
             self._alarm = asyncio.get_running_loop().call_later(left + 0.001, self._watch)
             return
@@ -201,7 +230,7 @@ class Instance:
                 f"its worker {await asyncio.shield(self.link.process.exited)} while loading"
             )
         if reply[0] == Tag.FAILED:
-            raise SetupError(reply[1])
+            raise SetupError(*reply[1])
         return reply[1]
 
     async def _warm_up(self, sample: Sample) -> None:
@@ -221,24 +250,47 @@ class Instance:
 
     def _receive(self, frame: Frame) -> None:
         tag, body, buffers = frame
-        if tag == Tag.DONE:
-            responses = [packed and frames.unpack_response(packed, buffers) for packed in body[0]]
-            if self.serving:
-                batch, self.batch = self.batch or [], None
-                self.model.finish(self, batch, responses, body[1], body[2], body[3])
-                self._note(responses, self.began)
-            else:
-                self._replies.put_nowait((tag, ([r for r in responses if r], body[3])))
+        if tag == Tag.DONE and self.serving:
+            self._done(body, buffers)
+        elif tag == Tag.DONE:
+            responses = [frames.unpack_response(each, buffers) for each in body[0].values() if each]
+            self._replies.put_nowait((tag, (responses, body[3])))
         elif tag == Tag.PART:
             self._part(body[0], frames.unpack_response(body[1], buffers))
         elif tag == Tag.LOG:
-            name = self.launch.name
-            extra = observer.about(name, [job.request for job in self.held.values()])
-            log.log(body[0], "Model `%s`: %s", name, body[1], extra=extra)
+            self._log(body[0], body[1], body[2])
+        elif tag == Tag.FILE:
+            self._on_file(body[0], body[1])
         elif tag in (Tag.OPENED, Tag.STARTED, Tag.FAILED):
             self._replies.put_nowait((tag, body))
         else:
             self.calls.receive(frame)
+
+    def _done(self, body: Any, buffers: list[Buffer]) -> None:
+        """Each request gets the response that has its key."""
+        by_key: dict[int, Any] = body[0]
+        batch = self.batch or []
+        responses: list[Response | None] = []
+        for job in batch:
+            if job.request.key in by_key:
+                packed = by_key[job.request.key]
+                responses.append(packed and frames.unpack_response(packed, buffers))
+        if not batch or len(responses) != len(batch):
+            log.error("Model `%s`: its worker responded to the wrong requests", self.launch.name)
+            self.kill()
+            return
+        self.batch = None
+        self.model.finish(self, batch, responses, body[1], body[2], body[3])
+        self._note(responses, self.began)
+
+    def _log(self, level: int, text: str, explained: list[int]) -> None:
+        """A traceback ends with the ids of the requests that it `explained`, by their keys."""
+        jobs = [self.held[key] for key in explained if key in self.held]
+        if ids := [self.model.observer.identify(job.request) for job in jobs if not job.ended]:
+            text += f"\nrequest id: {', '.join(ids)}"
+        name = self.launch.name
+        extra = observer.about(name, [job.request for job in jobs or self.held.values()])
+        log.log(level, "Model `%s`: %s", name, text, extra=extra)
 
     def _part(self, key: int, response: Response) -> None:
         if not self.serving:

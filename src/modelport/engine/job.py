@@ -32,8 +32,8 @@ class Job:
 
     __slots__ = (
         "alarm", "alone", "arrived", "decided", "deliver", "ended", "expiry", "instance", "kind",
-        "model", "pardonable", "rank", "repeatable", "request", "rows", "size", "started",
-        "step", "unread", "watch",
+        "model", "pardonable", "rank", "repeatable", "request", "requeues", "rows", "size",
+        "started", "step", "unread", "watch",
     )  # fmt: skip
 
     # Set only by the queues that use them.
@@ -63,6 +63,7 @@ class Job:
         self.alone = False  # it is being run again, by itself
         self.repeatable = True  # nothing outside its worker has seen it run, and none died on it
         self.pardonable = False  # it is not repeatable only because one worker died on it
+        self.requeues = 0  # how many workers have died after it was sent, and before it began
         self.decided = False  # it is in no queue, and its final response is on its way
         self.ended = False
         self.alarm: asyncio.TimerHandle | None = None  # for its deadline

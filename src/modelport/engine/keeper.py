@@ -14,7 +14,7 @@ from modelport.engine.pool import Pool
 log = logging.getLogger(__name__)
 
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.1, 10.0  # seconds between starts that keep failing
-_SETTLED = 1.0  # a worker that dies sooner than this, holding no request, failed to start
+_SETTLED = 1.0  # a worker that dies sooner than this, before any request, failed to start
 _WEIGH_EVERY = 10.0  # seconds, for a worker that grows with no request
 
 # From the new worker's tolerance of failures, and whether it starts beside one that serves.
@@ -24,10 +24,23 @@ _CUT_STARTS = 3
 
 
 class Keeper:
-    def __init__(self, model: Pool, start: Start, started: set[Instance], patience: float) -> None:
-        """`start` adds to `started`, and this takes from it. `patience` is for a worker to stop."""
+    """The supervisor of one instance. It replaces the worker when that dies or is unfit."""
+
+    def __init__(
+        self,
+        model: Pool,
+        start: Start,
+        obstacle: Callable[[], Awaitable[str]],
+        started: set[Instance],
+        patience: float,
+    ) -> None:
+        """`start` adds to `started`, and this takes from it. `patience` is for a worker to stop.
+
+        `obstacle` says why no worker can start any more, or is empty.
+        """
         self._model = model
         self._start = start
+        self._obstacle = obstacle
         self._started = started
         self._patience = patience
         self._pause = 0.0
@@ -36,25 +49,27 @@ class Keeper:
     async def keep(self, instance: Instance) -> None:
         """Until it is cancelled. Requests wait for a replacement, unless that fails to start."""
         clock = asyncio.get_running_loop().time
+        retiring: asyncio.Task[None] | None = None
         async with asyncio.TaskGroup() as leaving:
             while True:
                 began, fresh = clock(), None
-                await self._until_unfit(instance)
+                await self._until_unfit(instance, retiring)
                 if instance.gone.is_set():
                     await self._bury(instance, clock() - began)
                 else:
                     self._report(instance)
                     if fresh := await self._start_beside(instance):
-                        leaving.create_task(self._retire(instance))
+                        retiring = leaving.create_task(self._retire(instance))
                     else:
                         await self._retire(instance)
-                self._model.spare(instance, False)
                 instance = fresh or await self._restart(instance)
                 self._model.add(instance)
 
-    async def _until_unfit(self, instance: Instance) -> None:
-        """In a pinned pool, also until its sequences have ended, or have had their time."""
-        model, clock = self._model, asyncio.get_running_loop().time
+    async def _until_unfit(self, instance: Instance, retiring: asyncio.Task[None] | None) -> None:
+        """Until the worker is dead, or is unfit and can be replaced.
+
+        In a pinned pool it cannot be while its predecessor is still `retiring`.
+        """
         while not instance.gone.is_set():
             instance.unfit.clear()
             if not instance.wear.why:
@@ -63,14 +78,14 @@ class Keeper:
                         await instance.unfit.wait()
                 if instance.wear.usual:
                     instance.wear.weigh(instance.pid(), monotonic_ns())
-                continue
-            model.spare(instance, True)
-            until = clock() + self._patience
-            while model.pinned and model.needs(instance) and instance.wear.why and clock() < until:  # noqa: ASYNC110
-                await asyncio.sleep(0.02)
-            if instance.wear.why:
+            elif self._model.pinned and retiring is not None and not retiring.done():
+                await asyncio.sleep(0.1)
+            elif obstacle := await self._obstacle():
+                name, why = instance.launch.name, instance.wear.why
+                log.error("Model `%s`: its worker %s, and is kept: %s", name, why, obstacle)
+                await instance.gone.wait()
+            elif instance.wear.why:
                 return
-            model.spare(instance, False)
 
     async def _bury(self, instance: Instance, lived: float) -> None:
         self._started.discard(instance)
@@ -80,7 +95,7 @@ class Keeper:
         log.error("%s; starting another", text)
         self._model.observer.note(name, text)
         self._model.counts.restarts += 1
-        self._pause = _longer(self._pause) if lived < _SETTLED and instance.batch is None else 0
+        self._pause = _longer(self._pause) if lived < _SETTLED and not instance.began else 0
 
     def _report(self, instance: Instance) -> None:
         """If it never answered at all, the requests may be to blame, so the next gets longer."""
@@ -95,22 +110,24 @@ class Keeper:
     async def _start_beside(self, instance: Instance) -> Instance | None:
         """The old worker serves meanwhile, unless another can. None if it must go first."""
         model = self._model
-        if model.pinned or memory.available() < instance.wear.usual:
+        if memory.available() < instance.wear.usual:
             return None
-        if any(not other.dismissed and not other.wear.why for other in model.instances):
-            model.dismiss(instance)
+        if model.pinned or any(not (i.dismissed or i.wear.why) for i in model.instances):
+            model.drain(instance)
         try:
             fresh = await self._start(self._tolerance, True)
         except SetupError as error:  # as when there is room for only one on its GPU
             log.warning("Model `%s` starts only once that has gone: %s", model.spec.name, error)
             return None
-        model.dismiss(instance)
+        model.drain(instance)
         return fresh
 
     async def _retire(self, instance: Instance) -> None:
-        self._model.dismiss(instance)
-        while instance.held:  # noqa: ASYNC110
+        """Stop the worker once its requests and its sequences have ended, however long that is."""
+        self._model.drain(instance)
+        while self._model.needs(instance) and not instance.gone.is_set():  # noqa: ASYNC110
             await asyncio.sleep(0.02)
+        self._model.dismiss(instance)
         await instance.stop(self._patience, after_batch=True)
         self._started.discard(instance)
 
@@ -128,7 +145,7 @@ class Keeper:
                     *(old.launch.name, error, self._pause),
                 )
                 if not (patience > 0 and str(error).endswith("while loading")):
-                    self._model.stall(old.seat, without_paths(str(error)))
+                    self._model.stall(old.seat, without_paths(error.public))
                 patience -= 1
 
 

@@ -13,7 +13,7 @@ T = TypeVar("T")
 
 _PREFIX = "modelport_"
 _SWITCH = {"true": True, "on": True, "1": True, "false": False, "off": False, "0": False}
-_KEYS = ("execution_timeout", "request_timeout", "max_worker_memory", "no_replay")
+_KEYS = ("execution_timeout", "request_timeout", "max_worker_memory", "replay", "no_replay")
 
 
 class TimeLimit(NamedTuple):
@@ -30,7 +30,7 @@ class Limits:
     load_timeout: float
     load_threads: int  # how many models load at once
     finalize_timeout: float  # for a model that is unloaded
-    replay: bool  # whether a request may run a second time
+    replay: bool | None  # whether a request may run again; None if only where no user's code does
     execution: TimeLimit | None  # None leaves it to the model's format
     request_timeout: float  # for a request with no deadline of its own; 0 for none
     tensor_elements: int
@@ -57,6 +57,8 @@ class Limits:
             own = replace(own, request_timeout=timeout)
         if memory := _read(artifact, "max_worker_memory", units.size, "a size such as 4GiB"):
             own = replace(own, worker_memory=memory)
+        if (replay := _read(artifact, "replay", _SWITCH.get, "true or false")) is not None:
+            own = replace(own, replay=replay)
         if _read(artifact, "no_replay", _SWITCH.get, "true or false"):
             own = replace(own, replay=False)
         return own

@@ -2,6 +2,7 @@
 
 import asyncio
 import socket
+import sys
 from collections.abc import Awaitable, Callable
 from typing import cast
 
@@ -20,7 +21,8 @@ class Link(asyncio.Protocol):
         self._framer = framer
         self._receive = receive
         self._lost = lost
-        self._closed = False
+        self._closed = self._aborted = False
+        self.last_begun = sys.maxsize  # once it is lost: the highest key that may have begun to run
         self.claims = claims.Claims(claims.counters())
 
     @classmethod
@@ -55,6 +57,8 @@ class Link(asyncio.Protocol):
 
     def connection_lost(self, exc: Exception | None) -> None:
         self._closed = True
+        if not self._aborted or self.process.exited.done():  # or else it may yet begin a batch
+            self.last_begun = self._framer.last_begun()
         self._framer.close()
         self.process.kill()
         self._lost()
@@ -66,4 +70,5 @@ class Link(asyncio.Protocol):
 
     def close(self) -> None:
         if not self._closed:
+            self._aborted = True
             self._transport.abort()

@@ -8,12 +8,12 @@ from dataclasses import dataclass, field, replace
 from enum import Enum, auto
 from weakref import WeakKeyDictionary
 
-from modelport.core.errors import ServingError, SetupError, without_paths
+from modelport.core.errors import Code, ServingError, SetupError, without_paths
 from modelport.engine.assembly import Assembly
 from modelport.engine.lifecycle import Lifecycle
 from modelport.engine.limits import Limits
 from modelport.engine.model import Model
-from modelport.engine.registry import UNLOADED, Blueprint, Entry, Registry, State
+from modelport.engine.registry import UNLOADED, Blueprint, Entry, Failure, Registry, State
 from modelport.engine.threads import in_thread
 from modelport.formats import completion
 from modelport.formats.artifact import LoadOptions
@@ -22,11 +22,26 @@ from modelport.formats.sources import Found, Source, Stamp, of_version
 
 log = logging.getLogger(__name__)
 
+_CALLED_OFF = Failure(*["it was unloaded while it was loading"] * 3)
 _SLOW_LOAD = 3.0  # seconds before the log says that a model is still loading
 
 
 def load_failures(failures: Mapping[str, str]) -> str:
     return "; ".join(f"Model `{name}` failed to load: {why}" for name, why in failures.items())
+
+
+class LoadError(ServingError):
+    """A load failed. The message is for whoever asked for it, and `public` for other clients."""
+
+    def __init__(self, name: str, failure: Failure, code: Code) -> None:
+        super().__init__(load_failures({name: failure.whole}), code)
+        self.public = load_failures({name: failure.public})
+
+
+def failure_of(error: SetupError, source: Source) -> Failure:
+    """Without the repository's place, or any other path."""
+    texts = str(error), error.public, error.listed
+    return Failure(*(without_paths(source.without_place(text)) for text in texts))
 
 
 class When(Enum):
@@ -63,7 +78,7 @@ class Loader:
         self._stamps: WeakKeyDictionary[Model, Stamp] = WeakKeyDictionary()
         self.announce = False  # whether the log names each model that has loaded
 
-    async def load(self, name: str, order: Order) -> str | None:
+    async def load(self, name: str, order: Order) -> Failure | None:
         """Returns why it failed, if it did. The load goes on if its caller is cancelled."""
         entry = self._registry.entry(name)
         entry.wanted = True
@@ -72,7 +87,7 @@ class Loader:
         entry.loads.add(task)
         task.add_done_callback(entry.loads.discard)
         await asyncio.wait([task])
-        return "it was unloaded while it was loading" if task.cancelled() else task.result()
+        return _CALLED_OFF if task.cancelled() else task.result()
 
     def unload(self, name: str, steps_too: bool) -> None:
         """With `steps_too`, also what was loaded only for this ensemble's sake."""
@@ -103,7 +118,7 @@ class Loader:
             task.cancel()
         await asyncio.gather(*tasks, return_exceptions=True)
 
-    async def _attempt(self, entry: Entry, order: Order) -> str | None:
+    async def _attempt(self, entry: Entry, order: Order) -> Failure | None:
         source, failure = order.sources[entry.name], None
         try:
             async with entry.lock, contextlib.nullcontext() if order.urgent else self._turns:
@@ -160,7 +175,8 @@ class Loader:
                     ]
                 await self._start(entry, found, stamp, order)
             except SetupError as error:
-                raise found.explain(error) from None
+                others = (str(found.explain(SetupError(t))) for t in (error.public, error.listed))
+                raise SetupError(str(found.explain(error)), *others) from None
         return []
 
     async def _start(self, entry: Entry, found: Found, stamp: Stamp, order: Order) -> None:
@@ -202,7 +218,7 @@ class Loader:
         failures = await asyncio.gather(*(self.load(step, inner) for step in steps))
         for step, failure in zip(steps, failures, strict=True):
             if failure:
-                raise SetupError(f"its step `{step}` failed to load: {failure}")
+                raise SetupError(*(f"its step `{step}` failed to load: {why}" for why in failure))
         if self._assembly.build(entry, blueprint):
             self._loaded(entry, order)
 
@@ -211,19 +227,19 @@ class Loader:
         if self.announce:
             log.info("Model `%s` is loaded: versions %s", entry.name, sorted(entry.versions))
 
-    def _fail(self, entry: Entry, source: Source, error: Exception) -> str:
+    def _fail(self, entry: Entry, source: Source, error: Exception) -> Failure:
         """The log gets the whole story. Callers get it without the repository's place."""
         foreseen = isinstance(error, SetupError | ServingError)
-        told = source.without_place(str(error)) if foreseen else "the server's log says why"
-        failure = without_paths(told)
+        told = SetupError(str(error) if foreseen else "the server's log says why")
+        failure = failure_of(error if isinstance(error, SetupError) else told, source)
         if failure != entry.failure or self.announce:
             rest = "; what was loaded before goes on serving" if entry.versions else ""
             log.error(
                 "Model `%s` failed to load: %s%s", entry.name, error, rest, exc_info=not foreseen
             )
         entry.failure = failure
-        if not self._close_loading_rows(entry, failure):
-            entry.others[None] = State.UNAVAILABLE, failure
+        if not self._close_loading_rows(entry, failure.listed):
+            entry.others[None] = State.UNAVAILABLE, failure.listed
         return failure
 
     def _close_loading_rows(self, entry: Entry, reason: str) -> bool:

@@ -116,6 +116,8 @@ class Model(ABC):
                 if job.watch is not None:
                     self._report(job, job.watch, None, now)
             else:
+                if response.error.withheld:
+                    response.error = self._with_id(response.error, job.request)
                 self._count_failure(job, reason, response.error, now)
             if self._tracer.on:
                 self._tracer.record(self.spec, job.request.id, job.arrived, job.started, now)
@@ -206,6 +208,12 @@ class Model(ABC):
 
         job.deliver = keep
         return False
+
+    def _with_id(self, error: ServingError, request: Request) -> ServingError:
+        id = self.observer.identify(request)
+        named = error.reworded(f"{error.message}; the log has the details, under request id {id}")
+        named.withheld = False  # so that an ensemble does not add it again
+        return named
 
     def _count_failure(self, job: Job, reason: str, error: ServingError, now: int) -> None:
         self.counts.failures[reason] += 1

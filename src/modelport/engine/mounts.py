@@ -3,7 +3,7 @@
 from modelport.core.errors import Code, ServingError, SetupError, clip
 from modelport.engine.batch_pool import BatchPool
 from modelport.engine.lifecycle import Lifecycle
-from modelport.engine.loader import Loader, Order, When, load_failures
+from modelport.engine.loader import Loader, LoadError, Order, When, failure_of
 from modelport.engine.registry import Registry
 from modelport.formats.sources import Source
 
@@ -25,7 +25,7 @@ class Mounts:
         try:
             if failure := await self._loader.load(name, Order({name: source}, When.ALWAYS)):
                 await self._clear(name, None)
-                raise ServingError(load_failures({name: failure}), Code.INTERNAL)
+                raise LoadError(name, failure, Code.INTERNAL)
             self.sources[name] = source
         finally:
             self._changing.discard(name)
@@ -41,10 +41,9 @@ class Mounts:
             try:
                 await self._lifecycle.resize(model, workers)
             except SetupError as error:
-                failure = source.without_place(str(error))
-                raise ServingError(load_failures({name: failure}), Code.INTERNAL) from None
+                raise LoadError(name, failure_of(error, source), Code.INTERNAL) from None
         elif why := await self._loader.load(name, Order({name: source}, When.ALWAYS)):
-            raise ServingError(load_failures({name: why}), Code.INTERNAL)
+            raise LoadError(name, why, Code.INTERNAL)
         self.sources[name] = source
 
     def call_off(self, name: str) -> None:

@@ -103,6 +103,12 @@ class Observer:
             }
             log.info("request", extra={"fields": fields, "terse": True})
 
+    def identify(self, request: Request) -> str:
+        """The request's id, which is made up now if it has none."""
+        if not id_of(request):
+            request.origin = (request.origin or Origin())._replace(id=next(self._ids))
+        return id_of(request)
+
     def note(self, model: str, message: str, request: Request | None = None) -> None:
         """Something went wrong. A run of the same takes one place in the list."""
         message, id = clip(message, _MOST_TEXT), id_of(request) if request else ""

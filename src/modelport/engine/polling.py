@@ -75,7 +75,7 @@ class Poller:
                     due[name] = sources[name]
             order = Order(due, When.UNLESS_TRIED, stamps=self._seen)
             failures = await asyncio.gather(*(self._loader.load(name, order) for name in due))
-            return unsettled, {k: v for k, v in zip(due, failures, strict=True) if v}
+            return unsettled, {k: v.whole for k, v in zip(due, failures, strict=True) if v}
 
     async def _is_whole(self, source: Source, stamp: Stamp, earlier: Stamp) -> bool:
         changed = [path for path, mark in stamp.items() if earlier.get(path) != mark]

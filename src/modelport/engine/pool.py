@@ -7,14 +7,14 @@ from collections.abc import Callable, Collection, Iterable
 from time import monotonic_ns
 
 from modelport.core.errors import Code, ServingError
-from modelport.core.line import Line
 from modelport.core.messages import Response
 from modelport.core.spec import ModelSpec
 from modelport.engine.instance import Instance
 from modelport.engine.job import Job
 from modelport.engine.model import Model, Shared
 from modelport.engine.observer import Batch
-from modelport.engine.processes import ORPHANED
+from modelport.engine.ordering import Ordering
+from modelport.engine.processes import KILLED, ORPHANED
 from modelport.engine.stats import Compute, Stats
 
 
@@ -22,6 +22,7 @@ class Pool(Model):
     """A subclass brings the queue, and says what runs next."""
 
     pinned = False  # whether requests belong to one instance, so that no other can stand in
+    _replay = False  # whether a request that has begun may run again
 
     def __init__(self, spec: ModelSpec, shared: Shared, size: int, ordered: bool) -> None:
         super().__init__(spec, shared)
@@ -31,8 +32,8 @@ class Pool(Model):
         self.instances: list[Instance] = []
         self.down_since = 0.0
         self._idle: list[Instance] = []
-        self._line = Line[Job, Response](self._release) if ordered else None
-        self._advanced: dict[Job, int] = {}  # credit that was given before the reader earned it
+        most = shared.limits.room.bytes
+        self._order = Ordering(self._release, self._overflow, most) if ordered else None
         self._dying: set[Job] = set()  # they fail once it is known how their worker ended
         self._planned = False
         self._timer: asyncio.TimerHandle | None = None
@@ -51,12 +52,12 @@ class Pool(Model):
         self._dispatch()
 
     def acknowledge(self, job: Job, count: int) -> None:
-        if advanced := self._advanced.pop(job, 0):
-            if advanced > count:
-                self._advanced[job] = advanced - count
-            count -= advanced
+        if self._order is not None:
+            count = self._order.still_owed(job, count)
         if job.instance is not None and count > 0:
             job.instance.credit(job, count)
+        if self._order is not None:
+            self._order.give_credit()
 
     def add(self, instance: Instance) -> None:
         if instance.gone.is_set():  # it died while its siblings were loading
@@ -66,8 +67,9 @@ class Pool(Model):
         self.down = None
         self._dispatch()
 
-    def spare(self, instance: Instance, wanted: bool) -> None:
-        """Whether to keep new work from an instance that a `pinned` pool wants to replace."""
+    def drain(self, instance: Instance) -> None:
+        """The instance is to be replaced. It gets only the work that no other could take."""
+        self.dismiss(instance)
 
     def needs(self, instance: Instance) -> bool:
         """Whether anything would be lost if the instance stopped now."""
@@ -88,7 +90,7 @@ class Pool(Model):
         durations: tuple[int, int, int],
         rescheduled: list[int],
     ) -> None:
-        """An instance has run a batch. If the batch raised, its requests run again, one by one."""
+        """An instance has run a batch. If that raised, its requests may run again, one by one."""
         ended: dict[Job, Response] = {}
         for job, response in zip(batch, responses, strict=True):
             if response is not None and instance.held.pop(job.request.key, None) is not None:
@@ -110,10 +112,10 @@ class Pool(Model):
         counts, succeeded = self.counts, responses.count(None)
         for job, response in ended.items():
             succeeded += response.error is None and not job.ended
-            if self._line is None:
+            if self._order is None:
                 self.answer(job, response, now)
             else:
-                self._line.put(job, response)
+                self._order.put(job, response)
         counts.last_inference = time.time()
         if succeeded:
             counts.compute.add(durations, succeeded)
@@ -124,17 +126,13 @@ class Pool(Model):
 
     def part(self, job: Job, response: Response) -> None:
         """A response that came apart from its batch's."""
-        if self._line is None:
+        if self._order is None:
             self.answer(job, response, monotonic_ns())
-            return
-        if not (response.final or job.ended or self._line.is_first(job)) and job.instance:
-            # Its sender must not wait: it may be the thread that owes the earlier answers.
-            job.instance.credit(job, 1)
-            self._advanced[job] = self._advanced.get(job, 0) + 1
-        self._line.put(job, response, response.final)
+        else:
+            self._order.put(job, response)
 
     def lose(self, instance: Instance) -> None:
-        """An instance is gone. What it held runs again, so only a request that kills it fails."""
+        """An instance is gone. What it had begun fails, or runs again where that is allowed."""
         for members in (self.instances, self._idle):
             if instance in members:
                 members.remove(instance)
@@ -180,14 +178,13 @@ class Pool(Model):
             self._dequeue(job)
         else:
             job.instance.cancel(job)
-        if self._line is not None:
-            self._advanced.pop(job, None)
-            self._line.leave(job)
+        if self._order is not None:
+            self._order.leave(job)
 
     def _decide(self, job: Job, response: Response) -> None:
         super()._decide(job, response)
-        if self._line is not None:  # one that was to run again has a place there
-            self._loop.call_soon(self._line.leave, job)
+        if self._order is not None:  # one that was to run again has a place there
+            self._loop.call_soon(self._order.leave, job)
 
     def _open_jobs(self) -> Iterable[Job]:
         yield from self._queued()[0]
@@ -208,27 +205,29 @@ class Pool(Model):
             for job in everyone:
                 job.repeatable = False
             self._dispatch()
-        error = (
-            ServingError(f"it {overran}", Code.DEADLINE_EXCEEDED)
-            if overran
-            else ServingError(
-                f"its worker died while running this request: it {how}", Code.INTERNAL
-            )
-        )
+        death = f"its worker died while running this request: it {how}"
+        if overran:
+            error = ServingError(f"it {overran}", Code.DEADLINE_EXCEEDED)
+        elif self._replay:  # so it is the culprit, or has had effects that others have seen
+            error = ServingError(death, Code.INTERNAL)
+        else:
+            error = ServingError(death, Code.UNAVAILABLE, retry_after=1)
+        error.out_of_memory = how == KILLED and not overran
         for job in jobs:
             self._dying.discard(job)
             Pool.part(self, job, Response(error=error.about(self.spec.name)))
 
     def _release(self, job: Job, response: Response) -> None:
-        if response.final:
-            self._advanced.pop(job, None)
         self.answer(job, response, monotonic_ns())
 
+    def _overflow(self, job: Job, error: ServingError) -> None:
+        self._break_in(job, error.about(self.spec.name), "OTHER")
+
     def _run(self, instance: Instance, batch: list[Job], now: int) -> None:
-        if self._line is not None:
+        if self._order is not None:
             for job in batch:
                 if not job.ended:
-                    self._line.join(job)
+                    self._order.join(job)
         self._idle.remove(instance)
         instance.run(batch, now)
 

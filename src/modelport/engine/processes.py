@@ -46,7 +46,14 @@ _PRELOAD |= {
 }
 
 
+def _ending(code: int) -> str:
+    if code < 0:
+        return f"was ended by signal {-code} ({signal.strsignal(-code)})"
+    return f"exited with status {code}"
+
+
 ORPHANED = "lost its parent process"
+KILLED = _ending(-signal.SIGKILL)  # which is how the kernel reclaims memory
 
 
 class Process:
@@ -105,12 +112,7 @@ class Template:
         if kind == FORKED:
             self._workers.pop(number).exited.set_result(f"could not begin ({os.strerror(-code)})")
             return
-        how = (
-            f"was ended by signal {-code} ({signal.strsignal(-code)})"
-            if code < 0
-            else f"exited with status {code}"
-        )
-        self._workers.pop(number).exited.set_result(how)
+        self._workers.pop(number).exited.set_result(_ending(code))
 
     def _disconnect(self) -> None:
         if self.alive:

@@ -3,11 +3,13 @@
 import asyncio
 from collections.abc import Iterable, Iterator, Mapping
 from enum import StrEnum
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 from modelport.core.errors import Code, NotYetError, ServingError, clip
 from modelport.core.spec import ModelSpec
 from modelport.engine.model import Model
+from modelport.engine.named_version import NamedVersion
+from modelport.engine.sequence_pool import SequencePool
 from modelport.engine.waiting import Waiting
 from modelport.formats.artifact import Artifact
 from modelport.formats.sources import Source, Stamp
@@ -35,6 +37,14 @@ class Row(NamedTuple):
     reason: str = ""
 
 
+class Failure(NamedTuple):
+    """Why a load failed, for each kind of reader. See `SetupError`."""
+
+    whole: str  # for whoever asked for the load, and so may run code here anyway
+    public: str
+    listed: str
+
+
 class Entry:
     """All that is known of one name."""
 
@@ -47,11 +57,11 @@ class Entry:
         self.latest: Model | None = None
         self.former: list[Model] = []  # those that are leaving, or were once the latest
         self.others: dict[int | None, tuple[State, str]] = {}  # None for a failure of all versions
-        self.failure: str | None = None  # of the last load
+        self.failure: Failure | None = None  # of the last load
         self.tried: Stamp | None = None  # its files at the last load
         self.blueprint: Blueprint = []
         self.proposal: Blueprint = []  # a newer one that polling found before its steps would do
-        self.loads: set[asyncio.Task[str | None]] = set()
+        self.loads: set[asyncio.Task[Failure | None]] = set()
         self.lock = asyncio.Lock()
         self.members: Mapping[str, Source] = {}  # the other models of its bundle
         self.waiting: Waiting | None = None  # the requests that wait for it to load
@@ -91,6 +101,8 @@ class Registry:
             raise ServingError(f"There is no model `{clip(name)}`{loaded}", Code.NOT_FOUND)
         model = entry.latest if version is None else entry.versions.get(version)
         if model is not None and model.down is None:
+            if version is not None and model.earlier and isinstance(model, SequencePool):
+                return cast(Model, NamedVersion(model))
             return model
         if model is not None:
             raise ServingError(str(model.down), Code.UNAVAILABLE, retry_after=1).about(name)
@@ -103,7 +115,7 @@ class Registry:
         if entry.loads:
             what = "is still loading"
         else:
-            what = f"failed to load: {entry.failure}" if entry.failure else "is not loaded"
+            what = f"failed to load: {entry.failure.public}" if entry.failure else "is not loaded"
         raise ServingError(f"Model `{name}` {what}", Code.NOT_FOUND)
 
     def scoped(self, name: str, scope: str) -> str:

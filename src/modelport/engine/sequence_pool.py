@@ -4,7 +4,7 @@ from collections.abc import Collection
 from functools import partial
 from time import monotonic_ns
 
-from modelport.core import payload
+from modelport.core import clock, payload
 from modelport.core.errors import Code, ServingError
 from modelport.core.messages import Request, Response
 from modelport.core.spec import ModelSpec
@@ -21,22 +21,39 @@ _BROKEN_OFF = "another of its requests was cancelled"
 
 
 class SequencePool(Pool):
+    """Each seat has two queues, of which one takes new sequences.
+
+    So a worker that is being replaced can finish its sequences beside its successor.
+    """
+
     _queue: Sequences
     pinned = True
 
     def __init__(self, spec: ModelSpec, shared: Shared, size: int, rules: Sequencing) -> None:
         super().__init__(spec, shared, size, rules.batching.ordered)
         self._rules = rules
-        self._queue = Sequences(rules, size, shared.limits.room)
+        self._queue = Sequences(rules, 2 * size, shared.limits.room)
+        self._current = list(range(size))  # each seat's queue for new sequences
+        for spare in range(size, 2 * size):
+            self._queue.close(spare, True)
         self._closing = False
+        self._pauses = clock.pause_meter()
+        self._paused = self._pauses.paused_ns()
 
     def submit(self, request: Request, deliver: Deliver) -> Job:
-        """A sequence that began before a reload goes on where its state is."""
+        return self.submit_to(None, request, deliver)
+
+    def submit_to(self, version: int | None, request: Request, deliver: Deliver) -> Job:
+        """A sequence that began before a reload goes on where its state is.
+
+        If the client named a `version`, no other takes the request.
+        """
         given = request.parameters or {}
         id = given.get("sequence_id")
         if not given.get("sequence_start") and not self._queue.awaits(id):
             for model in reversed(self.earlier):
-                if isinstance(model, SequencePool) and model._queue.awaits(id):
+                allowed = version is None or version == model.spec.version
+                if allowed and isinstance(model, SequencePool) and model._queue.awaits(id):
                     return model.submit(request, partial(_signed, model.spec.version, deliver))
         return super().submit(request, deliver)
 
@@ -82,20 +99,44 @@ class SequencePool(Pool):
                 self._dispatch_soon()
         super().part(job, response)
 
+    def add(self, instance: Instance) -> None:
+        queue = self._current[instance.seat]
+        if any(other.queue == queue for other in self.instances):
+            queue = (queue + self.size) % (2 * self.size)
+        self._current[instance.seat] = instance.queue = queue
+        self._queue.close(queue, False)
+        super().add(instance)
+
     def lose(self, instance: Instance) -> None:
-        self._drop(self._queue.lose(instance.seat, unbegun_too=False), "its worker died")
+        """Sequences of which the worker had run no step begin anew, on another."""
+        unbegun = instance.take_unbegun()
+        again = [each for job in unbegun if job.rows for each in self._queue.take_back(job)]
+        why = "its worker died"
+        self._drop([job for job in unbegun if job.rows and job not in again], why)
+        self._drop(self._queue.lose(instance.queue, unbegun_too=False), why)
+        if instance.queue != self._current[instance.seat]:  # so no worker will take its queue
+            again += self._queue.lose(instance.queue, unbegun_too=True)
+        for job in again:
+            job.request.inputs, job.kind = job.step.inputs, job.step.kind
+            wanted = job.step.wanted
+            try:
+                self._queue.add(job)
+                job.step.wanted = wanted
+            except ServingError:
+                self._drop([job], why)
         super().lose(instance)
 
-    def spare(self, instance: Instance, wanted: bool) -> None:
-        self._queue.close(instance.seat, wanted)
+    def drain(self, instance: Instance) -> None:
+        self._queue.close(instance.queue, True)
         self._dispatch_soon()
 
     def needs(self, instance: Instance) -> bool:
-        return bool(self._queue.seated(instance.seat)) or super().needs(instance)
+        return bool(self._queue.seated(instance.queue)) or super().needs(instance)
 
     def stall(self, seat: int, why: str) -> None:
         super().stall(seat, why)
-        self._drop(self._queue.lose(seat, unbegun_too=True), "its worker has not restarted")
+        waiting = self._queue.lose(self._current[seat], unbegun_too=True)
+        self._drop(waiting, "its worker has not restarted")
 
     def _accept(self, job: Job) -> None:
         request = job.request
@@ -118,9 +159,12 @@ class SequencePool(Pool):
     def _dispatch(self) -> None:
         self._planned = False
         queue, now = self._queue, monotonic_ns()
+        if (paused := self._pauses.paused_ns()) > self._paused:
+            queue.extend_idle(paused - self._paused, now)
+            self._paused = paused
         self._drop(queue.expire(now, self._closing), "its timeout expired while it had no slot")
         for instance in list(self._idle):
-            rows = queue.take(instance.seat, now, self._hurry)
+            rows = queue.take(instance.queue, now, self._hurry)
             if isinstance(rows, int):
                 self._dispatch_at(rows)
             elif last := rows and rows[-1]:
@@ -161,8 +205,8 @@ class SequencePool(Pool):
             self._decide(job, Response(error=error.about(self.spec.name)))
             if job.instance is not None:  # it was rescheduled
                 job.instance.abandon(job)
-                if self._line is not None:
-                    self._line.leave(job)
+                if self._order is not None:
+                    self._order.leave(job)
 
 
 def _signed(version: int, deliver: Deliver, response: Response) -> None:

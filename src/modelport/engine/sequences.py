@@ -159,6 +159,19 @@ class Sequences:
         lost = [sequence for sequence in self.seated(instance) if sequence.begun or unbegun_too]
         return [job for sequence in lost for job in self.end(sequence)]
 
+    def take_back(self, job: Job) -> list[Job]:
+        """The step was taken, and never ran. If it was its sequence's first, that ends.
+
+        Returns the sequence's steps, which may then be added again.
+        """
+        sequence = job.step.sequence
+        return [job, *self.end(sequence)] if job.step.start and sequence.current is job else []
+
+    def extend_idle(self, pause: int, now: int) -> None:
+        """The server could read no request for `pause` nanoseconds, so no client was idle then."""
+        for sequence, due in self._idle.items():
+            self._idle[sequence] = min(due + pause, now + self._rules.idle_ns)
+
     def seated(self, instance: int) -> list[Sequence]:
         return [
             sequence

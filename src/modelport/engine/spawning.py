@@ -14,6 +14,8 @@ _BOOT = Path(__file__).parent.with_name("worker") / "boot.py"
 _THREAD_VARIABLES = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS")
 
 Spawned = tuple[subprocess.Popen[bytes], socket.socket]  # with the server's end of its socket
+# Where workers' standard output and error lead, by number, if not to the server's own.
+worker_output: dict[int, int] = {}
 _early: list[tuple[dict[str, str], Spawned]] = []
 
 
@@ -69,6 +71,8 @@ def _spawn(
         process = subprocess.Popen(
             [*python, "-u", _BOOT, str(theirs.fileno()), *modules],
             stdin=stdin,
+            stdout=worker_output.get(1),
+            stderr=worker_output.get(2),
             env=variables,
             pass_fds=[theirs.fileno()],
             process_group=0,

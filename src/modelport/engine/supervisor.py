@@ -6,6 +6,7 @@ from functools import partial
 from typing import Any
 
 from modelport.codecs import offers
+from modelport.core import clock
 from modelport.core.contract import Launch
 from modelport.core.errors import SetupError
 from modelport.core.spec import Signature
@@ -14,6 +15,7 @@ from modelport.engine.batch_pool import BatchPool
 from modelport.engine.calls import Services
 from modelport.engine.instance import Instance
 from modelport.engine.keeper import Keeper
+from modelport.engine.loaded_files import LoadedFiles
 from modelport.engine.loading_guard import guarded
 from modelport.engine.model import Shared
 from modelport.engine.pool import Pool
@@ -44,6 +46,9 @@ class Supervisor:
         self._templates = templates
         self._services = services
         self._gpus = gpus
+        self._files = LoadedFiles(artifact)
+        self._loaded = False  # whether its first workers have started
+        self._saving: asyncio.Task[None] | None = None
         self._launches = self._plan(artifact)
         self._described = asyncio.Event()
         self._warmup: list[warmup.Sample] = []
@@ -55,13 +60,17 @@ class Supervisor:
     async def start(self, hold: Hold | None, beside: bool) -> Pool:
         """Returns when every instance is warm. If it raises, it has left nothing running.
 
-        It keeps its own copy of `hold`, since a worker that replaces another reads the files anew.
+        It keeps its own copy of `hold`, since a worker that replaces another reads the files again.
         `beside` says that another version serves meanwhile.
         """
         try:
             self._holds += [hold.copy()] if hold else []
+            await in_thread(self._files.save)
             await self._enter_own_environment()
             await self._fill([replace(self._launches[0], first=True), *self._launches[1:]], beside)
+            self._loaded = True
+            if self._files.folders:
+                await in_thread(self._files.settle)
         except BaseException as error:
             patience = self._limits.finalize_timeout if isinstance(error, Exception) else 0
             await self.stop(patience, after_batch=False)
@@ -89,6 +98,7 @@ class Supervisor:
             self.kill()
             if self._own_templates:
                 await self._templates.close()
+            self._files.close()
             while self._holds:
                 self._holds.pop().release()
 
@@ -129,6 +139,7 @@ class Supervisor:
                 auto_complete=options.auto_complete,
                 trial=trial,
                 extras=artifact.extras,
+                folders=self._files.folders,
             )
             for place in places
         ]
@@ -152,7 +163,11 @@ class Supervisor:
             instance = start.result()
             self._model.add(instance)
             again = partial(self._start, instance.seat, self._launches[instance.seat])
-            keeper = Keeper(self._model, again, self._started, self._limits.finalize_timeout)
+            obstacle, patience = (
+                partial(in_thread, self._files.obstacle),
+                self._limits.finalize_timeout,
+            )
+            keeper = Keeper(self._model, again, obstacle, self._started, patience)
             self._keepers.append(asyncio.create_task(keeper.keep(instance)))
 
     async def _vacate(self, seats: int) -> None:
@@ -176,7 +191,9 @@ class Supervisor:
             launch.runtime, launch.threads, bool(self._options.threads), fds
         )
 
-    def _describe(self, signature: Signature | None, edited: dict[str, Any] | None) -> None:
+    def _describe(
+        self, signature: Signature | None, edited: dict[str, Any] | None, runs_users_code: bool
+    ) -> None:
         artifact, size = self._artifact, len(self._launches)
         spec = completion.complete(artifact, signature, edited, self._options)
         rules = sequences.read(artifact, spec)
@@ -187,23 +204,41 @@ class Supervisor:
                 "sequence_batching",
             )
         self._warmup = warmup.samples(artifact, spec, controls.first(rules) if rules else ())
+        replay = not runs_users_code if self._limits.replay is None else self._limits.replay
         self._model = (
             SequencePool(spec, self._shared, size, rules)
             if rules
-            else BatchPool(spec, self._shared, size)
+            else BatchPool(spec, self._shared, size, replay)
         )
         self._described.set()
 
+    def _note_file(self, path: str, written: bool) -> None:
+        self._files.note(path, written)
+        if self._files.has_unsaved and (self._saving is None or self._saving.done()):
+            self._saving = asyncio.create_task(self._save_noted())
+
+    async def _save_noted(self) -> None:
+        while self._files.has_unsaved:
+            await in_thread(self._files.save_noted)
+
     async def _start(self, seat: int, launch: Launch, tolerance: int, beside: bool) -> Instance:
-        instance = Instance(launch, seat, self._services, self._limits, tolerance)
+        """A worker that starts after the load gets the files as they were then."""
+        is_later = self._loaded
+        try:
+            launch = await in_thread(self._files.prepare, launch) if is_later else launch
+        except OSError as error:
+            raise SetupError(f"its files could not be restored: {error.strerror}") from None
+        instance = Instance(launch, seat, self._services, self._limits, tolerance, self._note_file)
         try:
             with guarded(instance.pid, instance.kill, self._limits.worker_memory, beside):
-                async with asyncio.timeout(self._limits.load_timeout):
+                async with clock.timeout(self._limits.load_timeout):
                     signature, edited = await instance.open(partial(self._fork, launch))
                     if launch.first:
-                        self._describe(signature, edited)
+                        self._describe(signature, edited, instance.runs_users_code)
                     await self._described.wait()
                     await instance.start(self._model, self._warmup)
+            if is_later:
+                await in_thread(self._files.verify, launch)
         except BaseException as error:
             instance.kill()
             if isinstance(error, TimeoutError):

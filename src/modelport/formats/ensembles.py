@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
+from graphlib import CycleError, TopologicalSorter
 
 from modelport.core.errors import SetupError, listing
 from modelport.core.spec import ModelSpec, TensorSpec
@@ -24,12 +25,22 @@ class Step:
 
 
 @dataclass(frozen=True)
+class Stage:
+    """The steps of one level, indexed so that each tensor costs only as much as it has readers."""
+
+    waits: dict[int, frozenset[str]]  # each step's number, and the tensors that it waits for
+    readers: dict[str, list[int]]  # the same, by tensor
+    # The tensors that no output or inner level needs, with the number of steps that wait for each.
+    transient: dict[str, int]
+
+
+@dataclass(frozen=True)
 class Plan:
     """What a request for some of the outputs has to do."""
 
     outputs: tuple[str, ...]
     level: Level  # of its responses
-    steps: dict[Level, dict[int, frozenset[str]]]  # each step's number, and what it waits for
+    stages: dict[Level, Stage]
 
 
 def steps_of(artifact: Artifact) -> list[Step]:
@@ -84,10 +95,23 @@ class Graph:
                 depth = len(self._levels[name])
                 if depth < len(reader):
                     waits[reader[depth]].add(name)
-        steps: dict[Level, dict[int, frozenset[str]]] = {}
+        steps: dict[Level, dict[int, frozenset[str]]] = {
+            each: {} for each in ((), *self._levels.values(), *self._step_levels.values())
+        }
         for number, awaited in waits.items():
-            steps.setdefault(self._step_levels[number], {})[number] = frozenset(awaited)
-        return Plan(outputs, level, steps)
+            steps[self._step_levels[number]][number] = frozenset(awaited)
+        stages = {each: self._stage(each, own, outputs) for each, own in steps.items()}
+        return Plan(outputs, level, stages)
+
+    def _stage(
+        self, level: Level, waits: dict[int, frozenset[str]], outputs: tuple[str, ...]
+    ) -> Stage:
+        readers: dict[str, list[int]] = {}
+        for number, names in waits.items():
+            for name in names:
+                readers.setdefault(name, []).append(number)
+        own = (name for name, made in self._levels.items() if made == level and name not in outputs)
+        return Stage(waits, readers, {name: len(readers.get(name, ())) for name in own})
 
     def _find_makers(self) -> dict[str, int]:
         makers: dict[str, int] = {}
@@ -108,19 +132,22 @@ class Graph:
         return makers
 
     def _sort(self) -> None:
-        left = dict(enumerate(self.steps))
-        while left:
-            ready = [n for n, step in left.items() if self._levels.keys() >= {*step.reads.values()}]
-            if not ready:
-                stuck = list(left.values())
-                names = listing(dict.fromkeys(step.model for step in stuck))
-                raise self._error(f"there is a cycle among steps {names}", stuck[0])
-            for number in ready:
-                step = left.pop(number)
-                level = self._deepest(step.reads.values(), f"the inputs of step `{step.model}`")
-                self._step_levels[number] = level
-                made = (*level, number) if self._specs[number].streams else level
-                self._levels |= dict.fromkeys(step.writes.values(), made)
+        sources = {
+            number: [self._makers[name] for name in step.reads.values() if name in self._makers]
+            for number, step in enumerate(self.steps)
+        }
+        try:
+            order = list(TopologicalSorter(sources).static_order())
+        except CycleError as error:
+            stuck = [self.steps[number] for number in sorted(set(error.args[1]))]
+            names = listing(dict.fromkeys(step.model for step in stuck))
+            raise self._error(f"there is a cycle among steps {names}", stuck[0]) from None
+        for number in order:
+            step = self.steps[number]
+            level = self._deepest(step.reads.values(), f"the inputs of step `{step.model}`")
+            self._step_levels[number] = level
+            made = (*level, number) if self._specs[number].streams else level
+            self._levels |= dict.fromkeys(step.writes.values(), made)
 
     def _deepest(self, names: Collection[str], what: str) -> Level:
         levels = [self._levels[name] for name in names]

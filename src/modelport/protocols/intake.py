@@ -23,6 +23,8 @@ T = TypeVar("T")
 
 _FLAG = "--http-max-input-size"
 _MUCH_TEXT = 128 << 10  # bytes that take some 10 ms to read or write, a value at a time
+_LITTLE_TEXT, _MOST_TEXT_IN_A_PASS = _MUCH_TEXT // 16, 4 * _MUCH_TEXT
+_MUCH_TO_COPY = 16 << 20
 _MUCH_TO_SCREEN = 4 << 20
 
 
@@ -39,7 +41,10 @@ def send(exchange: Exchange, model: Target, request: Request, deliver: Deliver) 
 
 
 class Intake:
-    """Methods that read a body may raise NotYetError, while a helper does that."""
+    """Methods that read a body may raise NotYetError, while a helper does that.
+
+    Their `model` is the name under which the body waits for its turn there.
+    """
 
     def __init__(self, service: Service, max_body: int, forwarded: re.Pattern[str] | None) -> None:
         """`forwarded` picks the headers that become parameters."""
@@ -47,16 +52,19 @@ class Intake:
         self.helpers = service.helpers
         self.max_body = max_body
         self.forwarded = forwarded
+        self._efforts: dict[str, float] = {}  # by model, in this pass of the event loop
 
-    def body(self, exchange: Exchange) -> bytes:
+    def body(self, exchange: Exchange, model: str) -> bytes:
         """Inflated."""
         encoding = exchange.head.headers.get(b"content-encoding")
         if encoding is None:
             return exchange.body
         given = exchange.body, encoding, self.max_body, _FLAG
         if (body := compression.decompress_small(*given)) is not None:
+            exchange.hold(len(body))
             return body
-        exchange.body = self.helpers.result(compression.decompress, *given)
+        exchange.body = self.helpers.result(model, compression.decompress, *given)
+        exchange.hold(len(exchange.body))
         exchange.head = head = copy.copy(exchange.head)
         head.headers = {k: v for k, v in head.headers.items() if k != b"content-encoding"}
         head.names = [name for name in head.names if name.lower() in head.headers]
@@ -70,12 +78,12 @@ class Intake:
         screening.check_depth(body, self.rules.json_depth)
         return media.read_json(body) if body.strip() else None
 
-    def screen(self, exchange: Exchange, body: bytes, is_json: bool = False) -> None:
+    def screen(self, exchange: Exchange, body: bytes, model: str, is_json: bool = False) -> None:
         """For a body that is passed on as it is, to be read by its type in a worker."""
         kind = exchange.head.headers.get(b"content-type", b"")
         if is_json or b"json" in kind:
             effort = len(body) * _MUCH_TEXT / _MUCH_TO_SCREEN
-            self.read(effort, screening.check_depth, body, self.rules.json_depth)
+            self.read(model, effort, screening.check_depth, body, self.rules.json_depth)
         elif b"=" in kind:
             screening.check_parts(body, kind.decode("latin-1"), self.rules.form_parts)
 
@@ -84,13 +92,22 @@ class Intake:
             return quick
         effort = conversions.effort(body, kind, spec)
         given = body, kind, spec, self.rules, self.max_body
-        return self.read(effort, conversions.to_request, *given)
+        return self.read(spec.name, effort, conversions.to_request, *given)
 
-    def read(self, effort: float, function: Callable[..., T], *arguments: object) -> T:
+    def read(self, model: str, effort: float, function: Callable[..., T], *arguments: object) -> T:
         """`effort` is in bytes of text that is read a value at a time."""
-        if effort <= _MUCH_TEXT:
+        if effort <= _LITTLE_TEXT or (
+            effort <= _MUCH_TEXT and not self.helpers.has_result and self._has_time(model, effort)
+        ):
             return function(*arguments)
-        return self.helpers.result(function, *arguments)
+        return self.helpers.result(model, function, *arguments)
+
+    def _has_time(self, model: str, effort: float) -> bool:
+        """Many bodies of a middle size would hold the event loop up as one large body does."""
+        if not self._efforts:
+            asyncio.get_running_loop().call_soon(self._efforts.clear)
+        self._efforts[model] = self._efforts.get(model, 0.0) + effort
+        return self._efforts[model] <= _MOST_TEXT_IN_A_PASS
 
     def write(
         self,
@@ -100,15 +117,20 @@ class Intake:
         respond: Callable[[T], None],
         function: Callable[..., T],
         *arguments: object,
+        is_copy: bool = False,
     ) -> None:
-        """Make the answer with `function`, and give it to `respond`. Any failure is the answer."""
+        """Make the answer with `function`, and give it to `respond`. Any failure is the answer.
+
+        `is_copy` says that the tensors go out as they are, and not as text.
+        """
+        most = _MUCH_TO_COPY if is_copy else _MUCH_TEXT // 4
         if response.error is not None:
             exchange.refuse(response.error)
-        elif sum([len(tensor.data) for tensor in response.outputs or ()]) * 4 <= _MUCH_TEXT:
+        elif sum([len(tensor.data) for tensor in response.outputs or ()]) <= most:
             _finish(exchange, spec, respond, partial(function, *arguments))
         else:
             done = partial(_finish_later, exchange, spec, respond)
-            exchange.on_leave = self.helpers.run(function, arguments, done)
+            exchange.on_leave = self.helpers.run(spec.name, function, arguments, done)
 
     def add_headers(self, exchange: Exchange, request: Request) -> None:
         if self.forwarded is not None:

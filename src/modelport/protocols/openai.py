@@ -58,11 +58,11 @@ class OpenAI:
             outer.mount(f"/v1{api.path}/?", enter)
         routes.add("GET", "/v1/models/?", self._list, Area.METADATA)
         outer.mount("/v1/models/?", enter)
-        outer.add("*", "/v1/models/{rest}", one_model, Area.HEALTH)
+        outer.add("*", "/v1/models/{rest}", one_model, Area.HEALTH, before_body=one_model)
 
     def _ask(self, api: Api, exchange: _Exchange) -> None:
-        body = self._intake.body(exchange)
-        self._intake.screen(exchange, body, is_json=True)
+        body = self._intake.body(exchange, api.path)  # its model is named inside
+        self._intake.screen(exchange, body, api.path, is_json=True)
         body, envelope = openai.read(body, api)
         name = self._name(envelope.model)
         if name is None:

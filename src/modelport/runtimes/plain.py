@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from modelport.core.contract import Host, Launch, Runtime
-from modelport.core.errors import Code, ServingError, SetupError, clip, listing
+from modelport.core.errors import Code, ServingError, SetupError, clip, listing, without_paths
 from modelport.core.messages import Request, Response
 from modelport.core.spec import ModelSpec, Signature
 from modelport.core.tensor import DTYPES
@@ -21,6 +21,9 @@ from modelport.runtimes.plain_types import Slot
 
 
 class PlainRuntime(Runtime):
+    runs_users_code = True
+    discloses_exceptions = False  # apart from a ValueError, which is a client's mistake
+
     def __init__(self, launch: Launch, host: Host, model_class: type) -> None:
         self._host = host
         self._model = model_class()
@@ -175,7 +178,7 @@ def callers_mistakes() -> Iterator[None]:
     try:
         yield
     except ValueError as error:
-        raise ServingError(str(error) or "the request was refused") from error
+        raise ServingError(without_paths(str(error)) or "the request was refused") from error
 
 
 def items(generator: Any) -> typing.Generator[Any, None, None]:

@@ -29,6 +29,8 @@ def provide_backend_utils(launch: Launch, host: Host) -> None:
 
 
 class TritonPythonRuntime(Runtime):
+    runs_users_code = True
+
     def __init__(self, launch: Launch, host: Host, module: ModuleType | None = None) -> None:
         self._launch = launch
         self._host = host
@@ -156,7 +158,7 @@ class TritonPythonRuntime(Runtime):
             self._fail(senders, error)
 
     def _fail(self, senders: list[Any], error: BaseException) -> None:
-        response = Response(error=self._host.report(error))
+        response = Response(error=self._host.report(error, [each._request for each in senders]))
         for sender in senders:
             sender._end(response)
 

@@ -9,7 +9,7 @@ from functools import partial
 
 from modelport.core.errors import Code, ServingError, clip
 from modelport.transport import keys, signatures
-from modelport.transport.exchange import Exchange, SignatureError
+from modelport.transport.exchange import BodyUse, Exchange, SignatureError
 from modelport.transport.keys import Key, Right
 from modelport.transport.recorder import Recorder
 
@@ -86,6 +86,10 @@ class Access:
     ) -> None:
         needed, signed = _RIGHTS.get(area, keys.ANY), False
         if exchange and headers.get(b"authorization", b"").startswith(signatures.SCHEME):
+            if exchange.head.body_use is not None:  # the signature covers the body
+                signatures.check_form(exchange.head)
+                exchange.head.body_use = BodyUse.UNVERIFIED
+                return
             rights, signed = signatures.rights_of(exchange, self.keys), True
         else:
             rights = keys.rights_of(keys.borne(headers), self.keys)

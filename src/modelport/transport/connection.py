@@ -5,9 +5,11 @@ from collections import deque
 from collections.abc import Callable
 from typing import TYPE_CHECKING, cast
 
+from modelport.core.errors import ServingError
 from modelport.transport import pace
 from modelport.transport.closing import linger
-from modelport.transport.exchange import JSON, Application, Head, error_body
+from modelport.transport.exchange import JSON, Application, BodyUse, Head, error_body
+from modelport.transport.head_check import HeadCheck
 from modelport.transport.pace import Pace
 from modelport.transport.reader import BodyLimit, Reader, RefusalError
 from modelport.transport.reply import STATUS_LINES, HttpExchange
@@ -29,14 +31,21 @@ class Connection(asyncio.Protocol):
         limit: BodyLimit,
         lobby: "Lobby",
         explain: Callable[[int, str], bytes] = lambda _, message: error_body(message),
+        routes: Application | None = None,
     ) -> None:
-        """`explain` makes the body for a request that cannot be read, from a status and why."""
+        """`explain` makes the body for a request that cannot be read, from a status and why.
+
+        A `HeadCheck` goes to `routes`, if the application itself leads to none.
+        """
+        self._routes = routes or application
+        self.bodies = self._arriving_in = lobby.bodies
+        self._arriving = 0  # the bytes of the body that has begun, as they are counted there
         self._explain = explain
         self.lobby = lobby
         self._application = application
         self.turns = lobby.turns
         self._reader: Reader | None = Reader(
-            limit, lobby.limits.max_header_size, self._accept, self._go_on
+            limit, lobby.limits.max_header_size, self._accept, self._expect_body
         )
         self._surplus = ""
         self._sending, self._taking = Pace(), Pace()
@@ -79,7 +88,9 @@ class Connection(asyncio.Protocol):
         self.lobby.connections.discard(self)
         self._stop_reading()
         exchange, self.current = self.current, None
-        self.waiting.clear()
+        self._drop_waiting()
+        if exchange is not None:
+            self.bodies.remove(exchange.held)
         if exchange is not None and exchange.on_leave is not None:
             on_leave, exchange.on_leave = exchange.on_leave, None
             on_leave()
@@ -93,22 +104,30 @@ class Connection(asyncio.Protocol):
         self.turns.take()
 
     def handle(self, data: bytes) -> None:
-        if self._reader is None or self.transport.is_closing():
+        reader = self._reader
+        if reader is None or self.transport.is_closing():
             return
         try:
-            self._reader.feed(data)
+            reader.feed(data)
+            if reader.buffered:
+                self._arriving_in.add(reader.buffered - self._arriving, reader.buffered)
+                self._arriving = reader.buffered
         except RefusalError as refusal:
             self._refuse(refusal)
+        except ServingError as error:
+            self._refuse(RefusalError(503, error.message))
 
     def flush(self) -> None:
         """Send the rest of the current response, and go on to the next request."""
         rest, keep_alive = self.rest
+        if self.current is not None:
+            self.bodies.remove(self.current.held)
         self.current, self.rest = None, _NOTHING
         if self.transport.is_closing():
             return
         self.transport.write(rest)
         if not keep_alive:
-            self.waiting.clear()
+            self._drop_waiting()
             self.transport.close()
         elif self.waiting or self._refusal is not None:
             asyncio.get_running_loop().call_soon(self._next)
@@ -134,16 +153,42 @@ class Connection(asyncio.Protocol):
             if head.method not in (b"GET", b"HEAD"):
                 raise RefusalError(503, self._surplus)
             head.keep_alive = False
+        if len(self.waiting) >= (most := self.lobby.limits.max_pipelined_requests):
+            message = f"{most} requests wait on this connection (--max-pipelined-requests)"
+            raise RefusalError(429, message)
+        if self._arriving:
+            self._forget_arriving()
+        try:
+            self.bodies.add(len(body), len(body))
+        except ServingError as error:
+            raise RefusalError(503, error.message) from None
         exchange = HttpExchange(self, head, body)
         if self.current is None and not self.waiting and self._blocked is None:
             self.current = exchange
             self._application(exchange)
-        elif len(self.waiting) < (most := self.lobby.limits.max_pipelined_requests):
+        else:
             self.waiting.append(exchange)
             self.transport.pause_reading()
-        else:
-            message = f"{most} requests wait on this connection (--max-pipelined-requests)"
-            raise RefusalError(429, message)
+
+    def _expect_body(self, head: Head) -> bool:
+        """Returns whether to keep the body that is to come. Raises if the client may send none."""
+        check = HeadCheck(self._routes, head)
+        if check.refusal is not None:
+            status, body, headers = check.refusal
+            raise RefusalError(status, "", body, headers)
+        is_unverified = check.body_use is BodyUse.UNVERIFIED
+        self._arriving_in = self.bodies.unverified if is_unverified else self.bodies
+        if b"expect" in head.headers and self.current is None and not self.waiting:
+            self.transport.write(STATUS_LINES[100] + b"\r\n")
+        return check.body_use is not BodyUse.DISCARD
+
+    def _forget_arriving(self) -> None:
+        self._arriving_in.remove(self._arriving)
+        self._arriving = 0
+
+    def _drop_waiting(self) -> None:
+        while self.waiting:
+            self.bodies.remove(self.waiting.pop().held)
 
     def _refuse(self, refusal: RefusalError) -> None:
         """Requests that came whole before this one are still answered, in order."""
@@ -151,14 +196,11 @@ class Connection(asyncio.Protocol):
         self._stop_reading()
         self._next()
 
-    def _go_on(self) -> None:
-        if self.current is None and not self.waiting:
-            self.transport.write(STATUS_LINES[100] + b"\r\n")
-
     def _stop_reading(self) -> None:
         if self._reader is not None:
             self._reader.close()
             self._reader = None
+            self._forget_arriving()
 
     def _next(self) -> None:
         if self.current is not None or self.transport.is_closing():
@@ -174,8 +216,11 @@ class Connection(asyncio.Protocol):
 
     def _send_refusal(self, refusal: RefusalError) -> None:
         self._refusal = None
-        body = self._explain(refusal.status, refusal.message)
-        head = b"%bConnection: close\r\nContent-Length: %d\r\n\r\n" % (JSON, len(body))
+        body, lines = (
+            refusal.body or self._explain(refusal.status, refusal.message),
+            refusal.headers,
+        )
+        head = b"%bConnection: close\r\nContent-Length: %d\r\n\r\n" % (lines or JSON, len(body))
         head = b"Retry-After: 1\r\n" * (refusal.status in (429, 503)) + head
         self.transport.write(STATUS_LINES[refusal.status] + head + body)
         linger(self.transport)

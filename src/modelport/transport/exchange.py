@@ -3,7 +3,8 @@
 import json
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from enum import Enum, auto
 from functools import lru_cache
 from time import monotonic_ns
 from typing import TYPE_CHECKING
@@ -14,6 +15,7 @@ from modelport.core.origin import origin_of
 
 # Response headers are whole lines, each ending in CRLF. Others' text needs `header_lines`.
 JSON = b"Content-Type: application/json\r\n"
+UNBUFFERED = b"X-Accel-Buffering: no\r\n"  # or else nginx holds a stream back
 
 TIMEOUT = b"x-request-timeout-seconds"
 NOT_A_TIME = -1
@@ -52,10 +54,19 @@ class SignatureError(ServingError):
         return json.dumps({"error": self.message, "message": self.message}).encode()
 
 
+class BodyUse(Enum):
+    """What becomes of a body that has yet to arrive. See `transport.head_check`."""
+
+    KEEP = auto()
+    UNVERIFIED = auto()  # it is kept, but only its signature will show whether the client has a key
+    DISCARD = auto()  # the request's route reads none
+
+
 class Head:
     """A request's line and headers. Requests with the same bytes there share one: read only."""
 
     __slots__ = (
+        "body_use",
         "headers",
         "keep_alive",
         "method",
@@ -79,6 +90,7 @@ class Head:
         self.signed = target  # with the part in front, where an app is mounted
         self.timeout = _nanoseconds(headers[TIMEOUT]) if TIMEOUT in headers else 0
         self.origin = origin_of(headers)
+        self.body_use: BodyUse | None = None  # set only while it is checked without its body
 
     def as_sent(self) -> dict[bytes, bytes]:
         return {name: self.headers[name.lower()] for name in self.names or self.headers}
@@ -115,6 +127,9 @@ class Exchange(ABC):
     def cut(self, error: ServingError) -> None:
         """In the place of `end`: the caller must not take what it got for the whole answer."""
 
+    def hold(self, size: int) -> None:  # noqa: B027
+        """The body has been inflated to `size` bytes. Raises ServingError if there is no room."""
+
     def refuse(self, error: ServingError) -> None:
         """In the place of `respond`. A dialect with error bodies of its own overrides this."""
         body = error.body() if isinstance(error, SignatureError) else error_body(error.message)
@@ -122,6 +137,21 @@ class Exchange(ABC):
 
 
 Application = Callable[[Exchange], None]
+
+
+def add_field(fields: dict[bytes, bytes], name: bytes, value: bytes) -> None:
+    """Add a header by its name in lower case. Repeated lines are one list (RFC 9110, 5.3)."""
+    if (earlier := fields.get(name)) is None:
+        fields[name] = value
+    elif name != b"content-type" or value != earlier:  # which some clients set twice
+        fields[name] = earlier + (b"; " if name == b"cookie" else b", ") + value
+
+
+def fields_of(lines: Iterable[tuple[bytes, bytes]]) -> dict[bytes, bytes]:
+    fields: dict[bytes, bytes] = {}
+    for name, value in lines:
+        add_field(fields, name.lower(), value)
+    return fields
 
 
 def deadline_of(head: Head) -> int:

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 @dataclass(frozen=True)
 class Limits:
     max_header_size: int = 64 << 10
+    max_body_memory: int | None = None  # of all ports together; None leaves it to the server
     max_connections: int = 20_000
     max_pipelined_requests: int = 4096
     max_streams: int = 10_000

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from modelport.core.errors import SetupError
+from modelport.transport.body_budget import USUAL_SIZE, BodyBudget
 from modelport.transport.limits import Limits
 from modelport.transport.lobby import Lobby
 
@@ -25,11 +26,18 @@ class Listener(Lobby):
     """Making one binds the port, or raises SetupError."""
 
     def __init__(
-        self, host: str, port: int, flag: str, limits: Limits, shared: bool = False
+        self,
+        host: str,
+        port: int,
+        flag: str,
+        limits: Limits,
+        shared: bool = False,
+        bodies: BodyBudget | None = None,
     ) -> None:
         """`flag` is what the user can change the port with. Others may bind a `shared` port too.
 
-        A `host` that begins with `/` is the path of a Unix socket.
+        A `host` that begins with `/` is the path of a Unix socket. `bodies` is the budget that it
+        shares with the process's other ports, if there are any.
         """
         if host.startswith("/"):
             self._socket = _bind_path(host, flag)
@@ -39,7 +47,7 @@ class Listener(Lobby):
             bound, port = self._socket.getsockname()[:2]
             self.address = f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
             self.loopback = ipaddress.ip_address(bound).is_loopback
-        super().__init__(limits)
+        super().__init__(limits, bodies or BodyBudget(limits.max_body_memory or USUAL_SIZE))
         self.secure = False
         self._server: asyncio.Server | None = None
         self._dealing: asyncio.Task[None] | None = None

@@ -5,6 +5,8 @@ import logging
 import resource
 from typing import Protocol
 
+from modelport.core import clock
+from modelport.transport.body_budget import BodyBudget
 from modelport.transport.limits import Limits
 from modelport.transport.turns import Turns
 
@@ -34,7 +36,9 @@ class Accepted(Protocol):
 
 
 class Lobby:
-    def __init__(self, limits: Limits) -> None:
+    def __init__(self, limits: Limits, bodies: BodyBudget) -> None:
+        """`bodies` is shared by all ports of the process."""
+        self.bodies = bodies
         self.connections: set[Accepted] = set()
         self.draining = False  # if so, each connection's next response is its last
         self.turns = Turns()
@@ -87,7 +91,7 @@ class Lobby:
         if len(self.connections) >= self._most:
             idle = min(idle, _CROWDED_IDLE)
         self._sweeper = loop.call_later(self._tick, self.sweep)
-        now = loop.time()
+        now = clock.pause_meter().running_time()
         for connection in list(self.connections):
             connection.check_pace(now)
             connection.silent_ticks = 0 if connection.busy else connection.silent_ticks + 1

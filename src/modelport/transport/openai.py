@@ -24,8 +24,7 @@ class OpenAIExchange(Relay):
         self._outer.respond(status, body, b"%bx-request-id: %b\r\n" % (headers, self.id))
 
     def begin(self, status: int, headers: bytes) -> None:
-        """The last header keeps nginx from holding the events back."""
-        added = b"x-request-id: %b\r\nCache-Control: no-cache\r\nX-Accel-Buffering: no\r\n"
+        added = b"x-request-id: %b\r\nCache-Control: no-cache\r\n"
         self._outer.begin(status, headers + added % self.id)
 
     def refuse(self, error: ServingError) -> None:

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import httptools
 
-from modelport.transport.exchange import Head
+from modelport.transport.exchange import Head, add_field
 from modelport.transport.pace import WHOLE
 
 _KEPT_HEADS, _KEPT_HEAD_SIZE = 32, 1024
@@ -19,9 +19,12 @@ class BodyLimit(NamedTuple):
 class RefusalError(Exception):
     """Nothing more can be read from this connection."""
 
-    def __init__(self, status: int, message: str) -> None:
+    def __init__(self, status: int, message: str, body: bytes = b"", headers: bytes = b"") -> None:
+        """A dialect's own response comes as `body` and `headers`."""
         self.status = status
         self.message = message
+        self.body = body
+        self.headers = headers
 
 
 class Reader:
@@ -32,14 +35,14 @@ class Reader:
         limit: BodyLimit,
         max_head: int,
         accept: Callable[[Head, bytes], None],
-        go_on: Callable[[], None],
+        expect_body: Callable[[Head], bool],
     ) -> None:
-        """`go_on` is called when the caller waits for leave to send its body."""
+        """`expect_body` gets each head whose body comes later, and says whether to keep that."""
         self._max_body, self._setting = limit
         self._max_head = max_head
         self.progress = 0  # grows as a request comes
         self._accept = accept
-        self._go_on = go_on
+        self._expect_body = expect_body
         self._parser = httptools.HttpRequestParser(self)
         self._known: dict[bytes, tuple[Head, int]] = {}  # with its Content-Length
         self._candidate: bytes | None = None  # the bytes of the next head to be completed
@@ -52,6 +55,10 @@ class Reader:
         self._head_size = 0
         self._body_size = 0
         self._unreported = 0
+        self._head: Head | None = None  # once the headers are whole; later fields are trailers
+        self._announced = False  # to `expect_body`
+        self._keeps = True
+        self.buffered = 0  # bytes of the body that has begun
 
     def feed(self, data: bytes) -> None:
         """Calls `accept` for each request that is now whole. Raises RefusalError."""
@@ -68,6 +75,7 @@ class Reader:
                     return
                 if len(data) - end - 4 < size and b"expect" not in head.headers:
                     self.reading, self._awaited, self._body_size = True, head, size
+                    self._keeps = self._expect_body(head)
                     self._gather(head, data, end + 4)
                     return
             self._candidate = text if text[:1].isalpha() else None
@@ -83,6 +91,8 @@ class Reader:
             raise RefusalError(400, f"the request is not valid HTTP/1.1: {error}") from None
         if self._unreported > self._max_head:  # the parser holds a header back until it ends
             raise self._head_too_large()
+        if self._head is not None and not self._announced:
+            self._announce(self._head)
 
     def close(self) -> None:
         """Let go of a half-read body now; the parser's cycle would hold it until a collection."""
@@ -96,47 +106,65 @@ class Reader:
 
     def on_header(self, name: bytes, value: bytes) -> None:
         self._head_size += len(name) + len(value) + 4
-        self._headers[name.lower()] = value
-        self._names.append(name)
+        if self._head is not None:  # a trailer, which a proxy in front has not checked
+            if self._head_size > self._max_head:
+                raise self._head_too_large()
+            return
+        key = name.lower()
+        if key in self._headers:
+            add_field(self._headers, key, value)
+        else:
+            self._headers[key] = value
+            self._names.append(name)
 
     def on_headers_complete(self) -> None:
         self._unreported = 0
-        headers = self._headers
+        headers, parser = self._headers, self._parser
         if len(self._target) + self._head_size > self._max_head:
             raise self._head_too_large()
         if int(headers.get(b"content-length", 0)) > self._max_body:
             raise self._body_too_large(headers[b"content-length"].decode().strip())
-        if b"expect" in headers and not self._parser.should_upgrade():
-            self._go_on()
-
-    def on_body(self, chunk: bytes) -> None:
-        self._unreported = 0
-        self._chunks.append(chunk)
-        self._body_size += len(chunk)
-        if self._body_size > self._max_body:
-            raise self._body_too_large(f"over {self._max_body}")
-
-    def on_message_complete(self) -> None:
-        parser = self._parser
         if parser.should_upgrade():
             return
         old = parser.get_http_version() != "1.1"
-        head = Head(
-            parser.get_method(), self._target, self._headers, parser.should_keep_alive(), old
-        )
-        head.names, body = self._names, b"".join(self._chunks)
+        head = Head(parser.get_method(), self._target, headers, parser.should_keep_alive(), old)
+        head.names, self._head = self._names, head
+        if b"expect" in headers:
+            self._announce(head)
+
+    def on_body(self, chunk: bytes) -> None:
+        self._unreported = 0
+        self._body_size += len(chunk)
+        if self._body_size > self._max_body:
+            raise self._body_too_large(f"over {self._max_body}")
+        if self._keeps:
+            self._chunks.append(chunk)
+            self.buffered += len(chunk)
+
+    def on_message_complete(self) -> None:
+        head = self._head
+        if head is None:  # it offers an upgrade
+            return
+        body = b"".join(self._chunks)
         if self._candidate and head.keep_alive and b"transfer-encoding" not in head.headers:
             if len(self._known) >= _KEPT_HEADS:
                 self._known.clear()
-            self._known[self._candidate] = head, len(body)
+            self._known[self._candidate] = head, self._body_size
         self._reset()
         self.progress += WHOLE
         self._accept(head, body)
 
+    def _announce(self, head: Head) -> None:
+        self._announced, self._keeps = True, self._expect_body(head)
+        if not self._keeps:
+            self._chunks, self.buffered = [], 0
+
     def _gather(self, head: Head, data: bytes, start: int) -> None:
         """The body of a known head passes the parser by, which would copy it (`w3-binary`)."""
         end = min(len(data), start + self._body_size)
-        self._chunks.append(memoryview(data)[start:end] if start or end < len(data) else data)
+        if self._keeps:
+            self._chunks.append(memoryview(data)[start:end] if start or end < len(data) else data)
+            self.buffered += end - start
         self._body_size -= end - start
         self.progress += len(data)
         if not self._body_size:
@@ -150,7 +178,8 @@ class Reader:
     def _reset(self) -> None:
         self.reading, self._candidate, self._awaited = False, None, None
         self._target, self._headers, self._names, self._chunks = b"", {}, [], []
-        self._head_size = self._body_size = self._unreported = 0
+        self._head_size = self._body_size = self._unreported = self.buffered = 0
+        self._head, self._announced, self._keeps = None, False, True
 
     def _decline_upgrade(self, rest: bytes) -> None:
         """Java's client and `curl --http2` offer h2c, and the parser then stops short of the body.

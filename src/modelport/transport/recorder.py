@@ -1,10 +1,12 @@
 """Write the inference requests that a server lets in to a file, for `modelport replay`."""
 
+import logging
 import os
 import re
 import time
 from collections.abc import Iterable, Mapping
 from typing import Literal
+from urllib.parse import unquote_to_bytes
 
 from modelport.codecs import recording
 from modelport.codecs.recording import Recorded
@@ -12,19 +14,25 @@ from modelport.core.errors import SetupError
 from modelport.transport.exchange import Head
 from modelport.transport.sink import Sink
 
-# What belongs to one connection, and what may be a secret.
+log = logging.getLogger(__name__)
+
+_SECRET = rb".*(auth|cookie|token|secret|key|passw|pwd|credential|signature|session|jwt).*"
+# What belongs to one connection, what may be a secret, and what holds a URL that may have one.
 _LEFT_OUT = re.compile(
     rb":.*|host|connection|keep-alive|te|upgrade|expect|http2-settings|transfer-encoding"
     rb"|content-length|grpc-.*|x-amz-.*|triton-grpc-protocol-.*"
-    rb"|.*(authorization|cookie|token|secret|key|passw).*"
+    rb"|referer|x-(original|forwarded)-ur[il]|x-envoy-original-path|" + _SECRET
 )
+_SECRET_FIELD = re.compile(rb"sig|code|pass|x-amz-.*|x-goog-.*|" + _SECRET, re.DOTALL)
 _MOST_WAITING = 256 << 20
 
 
 class Recorder:
     """Making one may raise SetupError. A recording that is there already grows."""
 
-    def __init__(self, path: str, secret_headers: Iterable[str]) -> None:
+    def __init__(self, path: str, secret_headers: Iterable[str], most_bytes: int) -> None:
+        """Recording stops at the first request that would take the file past `most_bytes`."""
+        self._path, self._most = path, most_bytes
         self._secret = {name.lower().encode() for name in secret_headers}
         try:
             self._file = os.open(path, os.O_RDWR | os.O_APPEND | os.O_CREAT, 0o600)
@@ -35,12 +43,13 @@ class Recorder:
                 raise SetupError(f"--record: {path} is there, and is no recording; name a new file")
             elif os.pread(self._file, 1, size - 1) != b"\n":
                 self._append(b"\n")
+            self._room: int | None = most_bytes - os.fstat(self._file).st_size  # None once full
         except OSError as error:
             raise SetupError(f"--record: {path} cannot be written: {error.strerror}") from None
         self._sink = Sink(path, self._append, _MOST_WAITING)
 
     def note_request(self, head: Head, body: bytes) -> None:
-        self._note("http", head.method, head.target, head.headers, body)
+        self._note("http", head.method, _without_secrets(head.target), head.headers, body)
 
     def note_message(self, headers: Mapping[bytes, bytes], message: bytes) -> None:
         self._note("grpc", b"POST", headers[b":path"], headers, message)
@@ -57,13 +66,22 @@ class Recorder:
         headers: Mapping[bytes, bytes],
         body: bytes,
     ) -> None:
+        if self._room is None:
+            return
         kept = {
             name.decode(errors="replace"): value.decode(errors="replace")
             for name, value in headers.items()
             if name not in self._secret and not _LEFT_OUT.fullmatch(name)
         }
         request = Recorded(protocol, method.decode(), path.decode(errors="replace"), kept, body)
-        self._sink.write(recording.write(request, time.time()))
+        line = recording.write(request, time.time())
+        self._room -= len(line)
+        if self._room >= 0:
+            self._sink.write(line)
+            return
+        self._room = None
+        message = "The recording %s has reached %d bytes, and ends here; see --max-record-size"
+        log.warning(message, self._path, self._most)
 
     def _first_line(self) -> bytes:
         return os.pread(self._file, 256, 0).partition(b"\n")[0]
@@ -78,3 +96,16 @@ class Recorder:
             if os.fstat(self._file).st_size > size:
                 os.ftruncate(self._file, size)
             raise
+
+
+def _without_secrets(target: bytes) -> bytes:
+    """The path, with those of its query's fields whose names suggest no key."""
+    path, _, query = target.partition(b"?")
+    path = re.sub(rb"^[a-zA-Z]+://[^/]*", b"", path) or b"/"  # which may hold a password
+    kept = [
+        field
+        for field in query.split(b"&")
+        if b"=" in field
+        and not _SECRET_FIELD.fullmatch(unquote_to_bytes(field.partition(b"=")[0]).lower())
+    ]
+    return path + b"?" + b"&".join(kept) if kept else path

@@ -28,6 +28,9 @@ class Relay(Exchange):
     def on_leave(self, callback: Callable[[], None] | None) -> None:
         self._outer.on_leave = callback
 
+    def hold(self, size: int) -> None:
+        self._outer.hold(size)
+
     def respond(self, status: int, body: bytes = b"", headers: bytes = b"") -> None:
         self._outer.respond(status, body, headers)
 

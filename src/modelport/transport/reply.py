@@ -5,7 +5,7 @@ from http import HTTPStatus
 from typing import TYPE_CHECKING
 
 from modelport.core.errors import ServingError
-from modelport.transport.exchange import Exchange, Head, deadline_of
+from modelport.transport.exchange import UNBUFFERED, Exchange, Head, deadline_of
 
 if TYPE_CHECKING:
     from modelport.transport.connection import Connection
@@ -18,16 +18,24 @@ _COPIED = 16 << 10  # a larger body is sent beside the head, and not joined to i
 
 
 class HttpExchange(Exchange):
-    __slots__ = ("_connection", "_keep_alive", "_over", "body", "deadline", "head", "on_leave")
+    __slots__ = (
+        "_connection", "_keep_alive", "_over", "body", "deadline", "head", "held", "on_leave",
+    )  # fmt: skip
 
     def __init__(self, connection: "Connection", head: Head, body: bytes) -> None:
         self._connection = connection
         self.head = head
         self.body = body
+        self.held = len(body)  # what it counts for in the connection's `BodyBudget`
         self.deadline = head.timeout and deadline_of(head)
         self.on_leave: Callable[[], None] | None = None
         self._keep_alive = head.keep_alive
         self._over = False
+
+    def hold(self, size: int) -> None:
+        if size > self.held and self._connection.current is self:
+            self._connection.bodies.add(size - self.held, size)
+            self.held = size
 
     def respond(self, status: int, body: bytes = b"", headers: bytes = b"") -> None:
         if self._over:
@@ -52,7 +60,9 @@ class HttpExchange(Exchange):
             self._keep_alive = False
         else:
             headers += b"Transfer-Encoding: chunked\r\n"
-        self._send(STATUS_LINES[status] + headers + self._connection_header() + b"\r\n")
+        self._send(
+            STATUS_LINES[status] + headers + UNBUFFERED + self._connection_header() + b"\r\n"
+        )
 
     def write(self, chunk: bytes, taken: Callable[[], None]) -> None:
         if self._send(chunk if self.head.old else b"%x\r\n%b\r\n" % (len(chunk), chunk)):

@@ -10,7 +10,7 @@ from urllib.parse import unquote, urlsplit
 
 from modelport.core.errors import Code, NotYetError, ServingError, SetupError, clip
 from modelport.transport.access import Access, Area, Change, Guard
-from modelport.transport.exchange import Application, Exchange, NoRouteError
+from modelport.transport.exchange import Application, BodyUse, Exchange, NoRouteError
 from modelport.transport.failures import Tasks, public
 from modelport.transport.recorder import Recorder
 
@@ -19,7 +19,8 @@ _Work = Coroutine[Any, Any, None] | None
 # that it raises is the answer. If that is a NotYetError, it is called again when the time has come.
 # A handler that must wait for something other than a model is `async`.
 Handler = Callable[..., _Work]
-_Handlers = dict[bytes, tuple[Handler, Guard | None]]  # by method
+# By method: the handler, its guard, and what stands for both before the body has arrived.
+_Handlers = dict[bytes, tuple[Handler, Guard | None, Handler]]
 
 _REMEMBERED = 1024
 _FORMS = {"version": "[0-9]{1,18}", "rest": ".*"}
@@ -41,13 +42,24 @@ class Routes:
         self._resolved: dict[bytes, tuple[_Handlers, tuple[str | int, ...]]] = {}
 
     def add(
-        self, method: str, path: str, handler: Handler, area: Area, change: Change = Change.NONE
+        self,
+        method: str,
+        path: str,
+        handler: Handler,
+        area: Area,
+        change: Change = Change.NONE,
+        before_body: Handler | None = None,
     ) -> None:
-        """Where two paths match a request, the one that was added first wins."""
+        """Where two paths match a request, the one that was added first wins.
+
+        A handler that checks keys itself, or hands requests on, brings `before_body` for a
+        `HeadCheck`.
+        """
         guard, recorder = self._access.guard(area, change), self._access.recorder
+        check = before_body or partial(_check_head, guard, area is not Area.HEALTH)
         if recorder is not None and area is Area.INFERENCE:
             guard = partial(_record, guard, recorder)
-        self._claim(method, path, handler, guard)
+        self._claim(method, path, handler, guard, check)
         self._own.append((method, path, area))
 
     def include(self, inner: "Routes") -> None:
@@ -60,16 +72,19 @@ class Routes:
 
     def mount(self, path: str, application: Application) -> None:
         """Hand these requests to another table, which guards them itself."""
-        self._claim("*", path, lambda exchange, *_: application(exchange), None)
+        hand_on: Handler = lambda exchange, *_: application(exchange)  # noqa: E731
+        self._claim("*", path, hand_on, None, hand_on)
 
-    def _claim(self, method: str, path: str, handler: Handler, guard: Guard | None) -> None:
+    def _claim(
+        self, method: str, path: str, handler: Handler, guard: Guard | None, check: Handler
+    ) -> None:
         pattern = re.sub(r"{(\w+)}", lambda m: f"(?P<{m[1]}>{_FORMS.get(m[1], '[^/]+')})", path)
         handlers = self._table.setdefault(path, (re.compile(pattern), {}))[1]
         if method.encode() in handlers:
             raise SetupError(f"two handlers claim {method} {path}")
-        handlers[method.encode()] = handler, guard
+        handlers[method.encode()] = handler, guard, check
         if method == "GET":
-            handlers[b"HEAD"] = handler, guard
+            handlers[b"HEAD"] = handler, guard, check
 
     def paths(self) -> dict[str, list[str]]:
         """The methods of each."""
@@ -84,7 +99,10 @@ class Routes:
                 allowed = b", ".join(handlers)
                 message = f"Method Not Allowed: this path takes {allowed.decode()}"
                 raise NoRouteError(message, allowed)
-            handler, guard = found
+            handler, guard, check = found
+            if head.body_use is not None:
+                check(exchange, *variables)
+                return
             if guard is not None and not admitted:
                 guard(head.headers, exchange)
             if (work := handler(exchange, *variables)) is not None:
@@ -92,7 +110,8 @@ class Routes:
         except NotYetError as error:
             _wait(exchange, error, partial(self, exchange, admitted=True))
         except Exception as error:
-            fail(exchange, error)
+            if head.body_use is None or not isinstance(error, NoRouteError):
+                fail(exchange, error)
 
     def _resolve(self, target: bytes) -> tuple[_Handlers, tuple[str | int, ...]]:
         text = target.decode(errors="replace")
@@ -112,6 +131,12 @@ class Routes:
 
 def fail(exchange: Exchange, error: BaseException) -> None:
     exchange.refuse(public(error))
+
+
+def _check_head(guard: Guard | None, reads_body: bool, exchange: Exchange, *_: object) -> None:
+    exchange.head.body_use = BodyUse.KEEP if reads_body else BodyUse.DISCARD
+    if guard is not None:
+        guard(exchange.head.headers, exchange)
 
 
 def _record(

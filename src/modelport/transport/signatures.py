@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from functools import lru_cache
 from urllib.parse import quote
 
-from modelport.transport.exchange import Exchange, SignatureError
+from modelport.transport.exchange import Exchange, Head, SignatureError
 from modelport.transport.keys import Key, Right
 
 SCHEME = b"AWS4-HMAC-SHA256"
@@ -21,16 +21,22 @@ _HEADER = re.compile(
 _MOST_SKEW = 15 * 60
 
 
+def check_form(head: Head) -> tuple[re.Match[bytes], bytes]:
+    """All that can be checked without the body. Returns the header's parts, and the time."""
+    match = _HEADER.fullmatch(head.headers[b"authorization"].strip())
+    if not match or b"host" not in match[2].split(b";"):
+        raise SignatureError("The Authorization header is not a Signature Version 4")
+    moment = head.headers.get(b"x-amz-date", b"").strip()
+    if not (moment.startswith(match[1][:8]) and _is_recent(moment)):
+        raise SignatureError("The signature's X-Amz-Date is not within 15 minutes of the server's")
+    return match, moment
+
+
 def rights_of(exchange: Exchange, keys: Sequence[Key]) -> Right:
     """The secret access key is the key, and the access key id is anything. Raises if none fits."""
     head = exchange.head
-    match = _HEADER.fullmatch(head.headers[b"authorization"].strip())
-    names = match[2].split(b";") if match else []
-    if not match or b"host" not in names:
-        raise SignatureError("The Authorization header is not a Signature Version 4")
-    scope, moment = match[1], head.headers.get(b"x-amz-date", b"").strip()
-    if not (moment.startswith(scope[:8]) and _is_recent(moment)):
-        raise SignatureError("The signature's X-Amz-Date is not within 15 minutes of the server's")
+    match, moment = check_form(head)
+    scope, names = match[1], match[2].split(b";")
     path, _, query = head.signed.partition(b"?")
     pairs = sorted(item.partition(b"=")[::2] for item in query.split(b"&") if item)
     request = (

@@ -12,6 +12,13 @@ from modelport.core.frames import Frame, Framer, Tag
 from modelport.core.tensor import Buffer
 
 
+class ForkedError(RuntimeError):
+    """A process that the model has forked tried to use the worker's channel."""
+
+    def __init__(self) -> None:
+        super().__init__("a process that the model has forked cannot talk to the server")
+
+
 class Channel:
     """Any thread may send, and any thread may wait.
 
@@ -35,11 +42,28 @@ class Channel:
         self._held = b""
         self._reading = False
         self._waiters = 0
+        self.forked = False  # whether this process is a fork of the worker
+
+    def disown(self) -> None:
+        """Call it in a fork. Closing the socket there lets the server see the worker's own end."""
+        if not self.forked:
+            self.forked = True
+            self._socket.close()
+
+    @property
+    def is_busy(self) -> bool:
+        """Whether a frame is being written or read, perhaps by the very thread that asks."""
+        return self._sending.locked() or self._framing.locked()
+
+    def mark_begun(self, key: int) -> None:
+        self._framer.mark_begun(key)
 
     def send(
         self, tag: Tag, body: object, buffers: list[Buffer] | None = None, hold: bool = False
     ) -> None:
         """With `hold`, the frame leaves with the next, which spares the server a wake-up."""
+        if self.forked:
+            raise ForkedError
         with self._sending:
             with self._framing:
                 data = self._held + self._framer.encode(tag, body, buffers)
@@ -53,6 +77,8 @@ class Channel:
 
     def wait(self, condition: Callable[[], object]) -> None:
         """Return once `condition` holds. Do not call this while holding `state`."""
+        if self.forked:
+            raise ForkedError
         with self.state:
             while not condition():
                 if self._reading:
@@ -64,6 +90,8 @@ class Channel:
 
     def poll(self) -> None:
         """Take in what has arrived, without waiting."""
+        if self.forked:
+            return
         with self.state:
             while not self._reading and self._read(socket.MSG_DONTWAIT):
                 pass

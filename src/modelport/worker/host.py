@@ -5,23 +5,22 @@ from __future__ import annotations
 import itertools
 import logging
 import os
+import sys
 import threading
-import traceback
 from collections import deque
 from collections.abc import Sequence
 from typing import Any
 
-from modelport import compiled
-from modelport.core import frames
+from modelport.core import causes, frames
 from modelport.core.claims import Claims
-from modelport.core.errors import Code, ServingError, summary
+from modelport.core.errors import Code, ServingError
 from modelport.core.frames import STREAM_WINDOW, Frame, Tag
 from modelport.core.messages import Request, Response
 from modelport.core.shaping import Shaping
 from modelport.core.tensor import Buffer
-from modelport.worker.channel import Channel
+from modelport.worker import failures
+from modelport.worker.channel import Channel, ForkedError
 
-_OURS = (compiled.HERE + os.sep, "modelport/", "<frozen import")  # the second is a compiled frame
 _BATCHES = (Tag.BATCH, Tag.NEXT)
 
 
@@ -84,7 +83,12 @@ class WorkerHost:
         self._claims = Claims(counters)
         self._upcoming: list[Request] | None = None
         self.channel = Channel(socket_fd, memory_fd, self._receive)
+        os.register_at_fork(after_in_child=self.channel.disown)
         self.model = ""
+        self.discloses_exceptions = False  # as its runtime does, once that is open
+        self.running: Sequence[Request] = ()
+        self._cuda_is_lost = self._sent_error = False
+        self._begun = 0
         self.unanswered: set[int] = set()
         self._orders: deque[Frame] = deque()
         self._cancelled: set[int] = set()
@@ -109,6 +113,20 @@ class WorkerHost:
             self.forget(request.key)
         return False
 
+    def begin(self, requests: list[Request]) -> None:
+        """If the worker dies before this, the server queues the requests again."""
+        self.running = requests
+        for request in requests:
+            self._begun = max(self._begun, request.key)
+        self.channel.mark_begun(self._begun)
+
+    def end(self, failed: bool) -> None:
+        """The running batch's responses have been sent. If one is an error, it has `failed`."""
+        self.running = ()
+        self.rescheduled.clear()
+        if failed or self._sent_error:
+            self._exit_if_cuda_is_lost()
+
     def upcoming(self) -> list[Request]:
         while True:
             self.channel.wait(lambda: self._upcoming)
@@ -127,6 +145,8 @@ class WorkerHost:
 
     def send(self, request: Request, response: Response) -> None:
         key = request.key
+        if self.channel.forked:
+            raise ForkedError
         if key not in self.unanswered:
             return
         self.shaping.outgoing(request, response)
@@ -138,6 +158,10 @@ class WorkerHost:
                 return
         buffers: list[Buffer] = []
         self.channel.send(Tag.PART, (key, frames.pack_response(response, buffers)), buffers)
+        if response.error is not None:
+            self._sent_error = True
+            if not self.running:
+                self._exit_if_cuda_is_lost()
 
     def has_room(self, request: Request) -> bool:
         return self._unread.get(request.key, 0) < STREAM_WINDOW
@@ -157,6 +181,8 @@ class WorkerHost:
             self.rescheduled.append(request.key)
 
     def call(self, model: str, version: int | None, request: Request, stream: bool) -> Call:
+        if self.channel.forked:
+            raise ForkedError
         request.key = key = next(self._keys)
         call = Call(self.channel, key, self._calls)
         with self.channel.state:
@@ -176,20 +202,33 @@ class WorkerHost:
         return value
 
     def tell(self, question: str, *arguments: object, soon: bool = False) -> None:
-        self.channel.send(Tag.ASK, (None, question, arguments), hold=soon)
+        if not self.channel.forked:
+            self.channel.send(Tag.ASK, (None, question, arguments), hold=soon)
 
     def log(self, level: int, text: str) -> None:
-        self.channel.send(Tag.LOG, (level, text))
+        if self.channel.forked:
+            print(text, file=sys.stderr)
+        else:
+            self.channel.send(Tag.LOG, (level, text, []))
 
-    def report(self, error: BaseException) -> ServingError:
-        if isinstance(error, ServingError):  # ours, with a message that is meant for the caller
-            if error.__cause__ is not None:
-                self.log(logging.WARNING, format_traceback(error.__cause__))
-            elif error.code == Code.INTERNAL or (error.code == Code.UNKNOWN and not error.status):
-                self.log(logging.ERROR, error.message)
-            return error.about(self.model)
-        self.log(logging.ERROR, format_traceback(error))
-        return ServingError(summary(error), Code.INTERNAL).about(self.model)
+    def report(self, error: BaseException, batch: Sequence[Request] = ()) -> ServingError:
+        if self.channel.forked:
+            failures.exit_as_python_would(error)
+        level, text = failures.log_entry(error)
+        public = failures.for_clients(error, self.discloses_exceptions, len(batch))
+        if text:
+            explained = (batch or self.running) if public.withheld else batch
+            self.channel.send(Tag.LOG, (level, text, [request.key for request in explained]))
+        self._cuda_is_lost = self._cuda_is_lost or causes.is_fatal_to_cuda(error)
+        return public.about(self.model)
+
+    def _exit_if_cuda_is_lost(self) -> None:
+        self._sent_error = False
+        if self._cuda_is_lost or failures.cuda_is_lost():
+            self.log(
+                logging.ERROR, "no CUDA call can succeed after that error, so its worker exits"
+            )
+            os._exit(1)
 
     def _take_credit(self, key: int) -> bool:
         if key in self._cancelled or key not in self.unanswered:
@@ -224,12 +263,3 @@ class WorkerHost:
             self._answers[body[0]] = body[1:]
         else:
             self._orders.append(frame)
-
-
-def format_traceback(error: BaseException) -> str:
-    """The traceback from the first frame that is not ours."""
-    frame = error.__traceback__
-    while frame and frame.tb_frame.f_code.co_filename.startswith(_OURS):
-        frame = frame.tb_next
-    lines = traceback.format_exception(type(error), error, frame or error.__traceback__)
-    return "".join(lines).rstrip()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import atexit
+import contextlib
 import faulthandler
 import logging
 import os
@@ -13,28 +14,28 @@ from modelport import runtimes
 from modelport.core import frames
 from modelport.core.allocator import keep_freed_memory
 from modelport.core.contract import Launch, Runtime
-from modelport.core.errors import SetupError, summary
+from modelport.core.errors import SetupError
 from modelport.core.frames import Tag
 from modelport.core.messages import Request, Response
 from modelport.core.shaping import Shaping
 from modelport.core.spec import ModelSpec
 from modelport.core.tensor import Buffer
-from modelport.worker.host import WorkerHost, format_traceback
+from modelport.worker import failures
+from modelport.worker.channel import ForkedError
+from modelport.worker.file_access import FileAccess
+from modelport.worker.host import WorkerHost
 
 
 def main(socket_fd: int, memory_fd: int, *counters: int) -> None:
     faulthandler.enable()  # a crash in native code still leaves a Python traceback
     keep_freed_memory()
     host = WorkerHost(socket_fd, memory_fd, counters)
-    try:
-        runtime = _load(host)
-    except (Exception, SystemExit) as error:
-        if not isinstance(error, SetupError):
-            host.log(logging.ERROR, format_traceback(error))
-        host.channel.send(
-            Tag.FAILED, str(error) if isinstance(error, SetupError) else summary(error)
-        )
-        os._exit(1)
+    with contextlib.suppress(ForkedError):  # a fork has returned from the model's code, and is done
+        _serve(host, _load_or_exit(host))
+    os._exit(0)
+
+
+def _serve(host: WorkerHost, runtime: Runtime) -> None:
     while True:
         tag, requests, _ = host.next_order()
         if tag == Tag.STOP:
@@ -46,47 +47,68 @@ def main(socket_fd: int, memory_fd: int, *counters: int) -> None:
     except Exception as error:
         host.report(error)
     atexit._run_exitfuncs()  # without waiting, as a normal exit would, for the model's threads
-    os._exit(0)
 
 
-def _load(host: WorkerHost) -> Runtime:
+def _load_or_exit(host: WorkerHost) -> Runtime:
     launch = Launch(**host.next_order()[1])
-    host.model = launch.name
+    try:
+        return _load(host, launch)
+    except ForkedError:
+        raise
+    except (Exception, SystemExit) as error:
+        if host.channel.forked:
+            failures.exit_as_python_would(error)
+        if not isinstance(error, SetupError):
+            host.log(logging.ERROR, failures.format_traceback(error))
+        host.channel.send(Tag.FAILED, failures.of_a_load(error, launch.runtime))
+        os._exit(1)
+
+
+def _load(host: WorkerHost, launch: Launch) -> Runtime:
+    host.model, files = launch.name, FileAccess(host.channel, launch)
     runtime = runtimes.open_model(launch, host)
+    host.discloses_exceptions = runtime.discloses_exceptions
     signature = runtime.signature(launch.trial) if launch.first else None
     config = runtime.complete_config() if launch.first and launch.auto_complete else None
-    host.channel.send(Tag.OPENED, (signature and signature.to_wire(), config))
+    opened = signature and signature.to_wire(), config, runtime.runs_users_code
+    host.channel.send(Tag.OPENED, opened)
 
     spec = ModelSpec.from_wire(host.next_order()[1])
     host.shaping = Shaping(spec)
     runtime.start(spec)
+    files.loading = False
+    files.send()
     host.channel.send(Tag.STARTED, None)
     return runtime
 
 
 def _run(host: WorkerHost, runtime: Runtime, requests: list[Request], shaped: bool) -> None:
     began = perf_counter_ns()
+    host.begin(requests)
     if not shaped:
         host.shaping.incoming(requests)
     called = perf_counter_ns()
-    raised = False
+    raised = failed = False
     responses: Sequence[Response | None]
     try:
         responses = runtime.run(requests)
     except (Exception, SystemExit) as error:
         raised = True
-        responses = [Response(error=host.report(error))] * len(requests)
+        responses = [Response(error=host.report(error, requests))] * len(requests)
     returned = perf_counter_ns()
+    if host.channel.forked:
+        raise ForkedError
 
     buffers: list[Buffer] = []
-    packed: list[object] = []
+    packed: dict[int, object] = {}
     for request, response in zip(requests, responses):
         if response is None:
-            packed.append(None)
+            packed[request.key] = None
         else:
+            failed = failed or response.error is not None
             host.shaping.outgoing(request, response)
             host.forget(request.key)
-            packed.append(frames.pack_response(response, buffers))
+            packed[request.key] = frames.pack_response(response, buffers)
     durations = (called - began, returned - called, perf_counter_ns() - returned)
     host.channel.send(Tag.DONE, (packed, raised, durations, host.rescheduled), buffers)
-    host.rescheduled.clear()
+    host.end(failed)

@@ -17,7 +17,7 @@ import threading
 from collections.abc import Iterator
 
 from modelport.core.forking import EXITED, FORK, FORKED, KILL, MESSAGE, MORE_MODULES
-from modelport.worker import loop
+from modelport.worker import loop, printing
 
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 _PR_SET_PDEATHSIG = 1
@@ -27,6 +27,7 @@ def main(control_fd: int, modules: list[str]) -> None:
     # Service managers signal every process at once. The server drains, then stops us.
     for number in _STOP_SIGNALS:
         signal.signal(number, _ignore)
+    printing.make_safe()
     for module in _named(modules):
         with contextlib.suppress(Exception):  # the worker meets the same error, and reports it
             importlib.import_module(module)
@@ -37,9 +38,18 @@ def main(control_fd: int, modules: list[str]) -> None:
     fds = _fork_on_request(socket.socket(fileno=control_fd))
     del sys.argv[1:]
     _let_descendants_be_stopped()
-    if "numpy.random" in sys.modules:
-        sys.modules["numpy.random"].seed()
+    _seed_anew()
     loop.main(*fds)
+
+
+def _seed_anew() -> None:
+    """Every fork has the generators that the template's imports seeded. Python reseeds its own."""
+    if numpy_random := sys.modules.get("numpy.random"):
+        numpy_random.seed()
+    if torch := sys.modules.get("torch"):
+        torch.default_generator.seed()  # those of CUDA are seeded when it starts, in the worker
+    if onnxruntime := sys.modules.get("onnxruntime"):
+        onnxruntime.set_seed(int.from_bytes(os.urandom(4), "little") >> 1)
 
 
 def _named(modules: list[str]) -> Iterator[str]:

@@ -14,6 +14,7 @@ from dataclasses import dataclass, replace
 from modelport.app.fronts.channel import Channel
 from modelport.app.fronts.front import Opener
 from modelport.core import arena
+from modelport.transport.body_budget import USUAL_SIZE
 from modelport.transport.limits import Limits
 
 log = logging.getLogger(__name__)
@@ -41,7 +42,11 @@ class Crew:
         self, count: int, limits: Limits, opener: Opener, attend: Callable[[Channel], None]
     ) -> None:
         """`opener` is pickled, and runs in each front. `attend` adds our handlers for one."""
-        share = replace(limits, max_connections=-(-limits.max_connections // count))
+        share = replace(
+            limits,
+            max_connections=-(-limits.max_connections // count),
+            max_body_memory=-(-(limits.max_body_memory or USUAL_SIZE) // count),
+        )
         self._setup = pickle.dumps((opener, share))
         self._attend = attend
         self._fronts: list[_Front] = []

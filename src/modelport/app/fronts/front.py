@@ -14,6 +14,7 @@ import uvloop
 from modelport.app import collector
 from modelport.app.fronts.channel import Channel
 from modelport.core.allocator import keep_freed_memory
+from modelport.transport.body_budget import USUAL_SIZE, BodyBudget
 from modelport.transport.limits import Limits
 from modelport.transport.listener import Connect
 from modelport.transport.lobby import Lobby
@@ -66,7 +67,8 @@ class _Front:
             limits: Limits
             opener, limits = pickle.loads(setup)
             self._opened = opener(channel)  # at once, since it adds the handlers of what follows
-            self._lobbies = {name: Lobby(limits) for name in self._opened.doors}
+            bodies = BodyBudget(limits.max_body_memory or USUAL_SIZE)
+            self._lobbies = {name: Lobby(limits, bodies) for name in self._opened.doors}
             built.set()
 
         channel.on("open", build)

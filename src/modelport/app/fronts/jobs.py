@@ -53,11 +53,9 @@ class Directory:
     def _forget(self, name: str) -> None:
         self._fresh = {wanted for wanted in self._fresh if wanted[0] != name}
 
-    def _respond(self, key: int, packed: Any, version: int | None, retry_after: int) -> None:
+    def _respond(self, key: int, packed: Any, version: int | None) -> None:
         response = frames.unpack_response(packed, self.channel.incoming)
         response.version = version
-        if response.error is not None:
-            response.error.retry_after = retry_after
         if deliver := self.open.pop(key, None) if response.final else self.open.get(key):
             deliver(response)
 
@@ -128,8 +126,7 @@ class JobReceiver:
         if response.final:
             self._jobs.pop(key, None)
         packed = frames.pack_response(response, self._channel.outgoing)
-        retry_after = response.error.retry_after if response.error else 0
-        self._channel.send("response", key, packed, response.version or version, retry_after)
+        self._channel.send("response", key, packed, response.version or version)
 
     def _acknowledge(self, key: int, count: int) -> None:
         if key in self._jobs:

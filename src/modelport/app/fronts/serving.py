@@ -85,14 +85,13 @@ class _Setup:
         service = Service(cast(Engine, directory), True, Regions(False), LogSettings(), self.rules)
         tables, doors = Tables(service, self.endpoint, self.keys), {}
         for door in self.doors:
-            table: Application | Methods = tables.behind(door, self.network)
+            table = tables.behind(door, self.network)
+            to: Application = partial(exchanges.send, door.name)
             if isinstance(table, Methods):
                 self._divert(table, service, directory)
             elif self.reads:
-                table = partial(self._sort, directory, table, partial(exchanges.send, door.name))
-            else:
-                table = partial(exchanges.send, door.name)
-            doors[door.name] = connector(table, self.network), door.tls(self.network)
+                to = partial(self._sort, directory, table, to)
+            doors[door.name] = connector(table, self.network, to), door.tls(self.network)
 
         async def close() -> None:
             service.helpers.close()

@@ -47,7 +47,8 @@ class Station:
         if config.metrics_config:
             declared = metrics_config.read(Path(config.metrics_config))
         self._config = config
-        settings = replace(flags[0], model_control_mode="explicit", no_replay=config.no_replay)
+        never = flags[0].no_replay or (config.no_replay and not flags[0].replay)
+        settings = replace(flags[0], model_control_mode="explicit", no_replay=never)
         self.node = Node([], settings, logs)
         self._roster = roster = Roster(self.node.engine, config, _rules(config, declared))
         self._records = Records(roster, values)

@@ -16,6 +16,7 @@ from modelport.compat.triton_python_backend_utils._errors import (
     as_text,
 )
 from modelport.compat.triton_python_backend_utils._tensor import Tensor
+from modelport.core import causes
 from modelport.core.contract import Responses
 from modelport.core.errors import Code, ServingError
 from modelport.core.messages import Parameters, Request, Response
@@ -69,9 +70,9 @@ class InferenceResponse:
 
     def _to_core(self, final: bool) -> Response:
         if self._error is not None:
-            return Response(
-                error=ServingError(self._error.message(), self._error.code()), final=final
-            )
+            error = ServingError(self._error.message(), self._error.code())
+            error.out_of_memory = causes.begins_with_lack_of_memory(error.message)
+            return Response(error=error, final=final)
         return Response(
             [tensor._to_core() for tensor in self._outputs], self._parameters, None, final
         )

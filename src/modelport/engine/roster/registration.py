@@ -10,6 +10,7 @@ from pathlib import Path
 
 from modelport.core.errors import NotYetError, ServingError, clip
 from modelport.engine.engine import Engine
+from modelport.engine.loader import LoadError
 from modelport.engine.model import Model
 from modelport.engine.pool import Pool
 from modelport.engine.roster.metering import Meter
@@ -143,7 +144,7 @@ class Registration:
             self.failure = ""
         except ServingError as error:
             self._failing_since = self._failing_since if self.failure else time.monotonic()
-            self.failure = error.message
+            self.failure = error.public if isinstance(error, LoadError) else error.message
             raise
         finally:
             self._changes -= 1

@@ -2,38 +2,53 @@
 
 import asyncio
 import contextlib
-import queue
 import socket
 import subprocess
 import sys
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future
+from dataclasses import dataclass
 from functools import partial
 from typing import Any, TypeVar
 
 from modelport.core.errors import Code, NotYetError, ServingError
+from modelport.engine.batcher import queue_full
 from modelport.protocols.aside import wire
+from modelport.protocols.aside.backlog import Backlog
 
 T = TypeVar("T")
 _Call = tuple[Callable[..., Any], tuple[object, ...]]
 
-_MOST_HELPERS = 2
+_MOST_HELPERS, _MOST_FOR_A_MODEL = 3, 2  # so that one model's flood leaves a helper for the others
 _IDLE_SECONDS = 20.0
 _BOOT = "import sys, runpy; sys.path[:] = sys.argv[2:]; runpy.run_module({!r}, run_name='__main__')"
+
+
+@dataclass(eq=False)
+class _Task:
+    call: _Call
+    future: Future[Any]
 
 
 class Helpers:
     """Used on the event loop. Functions and arguments must be such that they can be pickled."""
 
-    def __init__(self) -> None:
-        self._tasks = queue.SimpleQueue[tuple[_Call, Future[Any]]]()
-        self._lock = threading.Lock()
-        self._threads = self._open = 0
+    def __init__(self, most_bytes: int) -> None:
+        """`most_bytes` bounds the bodies that wait, for each model."""
+        self._most_bytes = most_bytes
+        self._backlog = Backlog[_Task](_MOST_FOR_A_MODEL)
+        self._changed = threading.Condition()
+        self._threads = 0
         self._processes: set[subprocess.Popen[bytes]] = set()
         self._ready: tuple[_Call, asyncio.Future[Any]] | None = None
 
-    def result(self, function: Callable[..., T], *arguments: object) -> T:
+    @property
+    def has_result(self) -> bool:
+        """Whether the handler that runs now was called again, to take its result."""
+        return self._ready is not None
+
+    def result(self, model: str, function: Callable[..., T], *arguments: object) -> T:
         """Raises NotYetError at first. When its handler is called again, the result is here.
 
         So the handler holds no model meanwhile, and a rollout cannot take one from under it.
@@ -42,6 +57,9 @@ class Helpers:
         if ready is not None and ready[0] == (function, arguments):
             value: T = ready[1].result()
             return value
+        waiting = self._backlog.size(model)
+        if waiting and waiting + _size(arguments) > self._most_bytes:
+            raise queue_full(f"{self._most_bytes} bytes to be parsed; see --max-queue-bytes")
 
         def retry(again: Callable[[], None]) -> Callable[[], None]:
             def done(future: asyncio.Future[Any]) -> None:
@@ -52,30 +70,33 @@ class Helpers:
                 finally:
                     self._ready = None
 
-            return self.run(function, arguments, done)
+            return self.run(model, function, arguments, done)
 
         raise NotYetError("The request's body is still being read", retry)
 
     def run(
         self,
+        model: str,
         function: Callable[..., T],
         arguments: tuple[object, ...],
         done: Callable[[asyncio.Future[T]], None],
     ) -> Callable[[], None]:
         """Returns a function that withdraws it."""
-        task: Future[T] = Future()
-        future, wanted = asyncio.wrap_future(task), [done]
+        task = _Task((function, arguments), Future())
+        future, wanted = asyncio.wrap_future(task.future), [done]
         future.add_done_callback(lambda own: wanted.pop()(own) if wanted else None)
-        with self._lock:
-            self._tasks.put(((function, arguments), task))
-            self._open += 1
-            if self._threads < min(self._open, _MOST_HELPERS):
+        with self._changed:
+            self._backlog.add(model, task, _size(arguments))
+            self._changed.notify()
+            if self._threads < min(self._backlog.helpers_wanted, _MOST_HELPERS):
                 threading.Thread(target=self._work, name="modelport-aside", daemon=True).start()
                 self._threads += 1
 
         def withdraw() -> None:
             wanted.clear()
             future.cancel()
+            with self._changed:
+                self._backlog.discard(model, task)
 
         return withdraw
 
@@ -87,8 +108,8 @@ class Helpers:
     def _work(self) -> None:
         with contextlib.ExitStack() as helper:
             link: socket.socket | None = None
-            while (task := self._next()) is not None:
-                call, future = task
+            while (taken := self._next()) is not None:
+                model, call, future = taken[0], taken[1].call, taken[1].future
                 try:
                     if future.set_running_or_notify_cancel():
                         outcome = None
@@ -105,18 +126,15 @@ class Helpers:
                     helper.close()
                     link = None
                     future.set_exception(_lost(error))
-                del task, call, future
-                with self._lock:
-                    self._open -= 1
+                del taken, call, future
+                with self._changed:
+                    self._backlog.finish(model)
 
-    def _next(self) -> tuple[_Call, Future[Any]] | None:
-        with contextlib.suppress(queue.Empty):
-            return self._tasks.get(timeout=_IDLE_SECONDS)
-        with self._lock:
-            with contextlib.suppress(queue.Empty):
-                return self._tasks.get_nowait()
-            self._threads -= 1
-        return None
+    def _next(self) -> tuple[str, _Task] | None:
+        with self._changed:
+            taken = self._changed.wait_for(self._backlog.take, _IDLE_SECONDS)
+            self._threads -= taken is None
+            return taken
 
     def _start(self, stack: contextlib.ExitStack) -> socket.socket:
         ours, theirs = socket.socketpair()
@@ -134,6 +152,10 @@ class Helpers:
         for step in (partial(self._processes.discard, process), process.wait, process.kill):
             stack.callback(step)
         return ours
+
+
+def _size(arguments: tuple[object, ...]) -> int:
+    return sum(len(each) for each in arguments if isinstance(each, bytes | bytearray))
 
 
 def _settle(future: Future[Any], kind: str, content: Any) -> None:

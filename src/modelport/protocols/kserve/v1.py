@@ -34,7 +34,7 @@ def add_routes(routes: Routes, lookup: Lookup, predictor: Predictor, unwraps: bo
         elif added is EXPLAIN:
             raise cannot_explain(name)
         else:
-            request = _request(predictor.intake, predictor.intake.body(exchange), spec)
+            request = _request(predictor.intake, predictor.intake.body(exchange, spec.name), spec)
             send(exchange, model, request, partial(answer, exchange, spec))
 
     def answer(exchange: Exchange, spec: ModelSpec, response: Response) -> None:
@@ -65,7 +65,9 @@ def _request(intake: Intake, body: bytes, spec: ModelSpec) -> Request:
         raise ServingError(message, Code.UNSUPPORTED).about(spec.name)
     if not spec.payload:
         return intake.convert(body, media.parse(media.JSON), spec)
-    return intake.read(len(body), _for_a_script, body, spec.name, intake.rules.json_depth)
+    return intake.read(
+        spec.name, len(body), _for_a_script, body, spec.name, intake.rules.json_depth
+    )
 
 
 def _for_a_script(body: bytes, name: str, most_depth: int) -> Request:

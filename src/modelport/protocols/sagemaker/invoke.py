@@ -41,12 +41,12 @@ class Invoker:
         if spec.payload:
             self._hand_over(exchange, model)
         elif mode == "generate":
-            self._generate.once(exchange, spec.name)
+            self._generate.once_from(exchange, model)
         elif mode == "generate_stream" or spec.streams:
-            self._generate.stream(exchange, spec.name)
+            self._generate.stream_from(exchange, model)
         else:
             kind = media.parse(headers.get(b"content-type", b"").decode("latin-1"))
-            body = self._intake.body(exchange)
+            body = self._intake.body(exchange, spec.name)
             if kind.name == _BINARY_TYPE:
                 self._infer.run(exchange, model, body, _json_size(kind), _BINARY)
             elif _is_v2(body, kind, spec):
@@ -55,8 +55,8 @@ class Invoker:
                 self._convert(exchange, model, body, kind)
 
     def _hand_over(self, exchange: Exchange, model: Target) -> None:
-        body = self._intake.body(exchange)
-        self._intake.screen(exchange, body)
+        body = self._intake.body(exchange, model.spec.name)
+        self._intake.screen(exchange, body, model.spec.name)
         headers = payloads.parameters(exchange.head, _NOT_FOR_MODELS, ((payload.STREAM, True),))
         request = Request(payload.wrap(body), "", headers)
         payloads.hand_over(exchange, model, request)
@@ -88,7 +88,8 @@ class Invoker:
             return
         respond = partial(exchange.respond, 200, headers=header_lines({"Content-Type": kind}))
         given = outputs, kind, learner, self._endpoint
-        self._intake.write(exchange, response, spec, respond, _write, *given)
+        is_copy = kind == media.NPY and all(t.datatype != "BYTES" for t in outputs)
+        self._intake.write(exchange, response, spec, respond, _write, *given, is_copy=is_copy)
 
 
 def _write(outputs: list[Tensor], kind: str, learner: Any, endpoint: Endpoint | None) -> bytes:

@@ -94,7 +94,7 @@ class MultiModel:
         """`name` decides. The X-Amzn-SageMaker-Target-Model header only goes on to the model."""
         self._entry(name)
         model = self._engine.model(name, None)
-        watch = MemoryWatch(exchange, name)
+        watch = MemoryWatch(exchange)
         try:
             self._invoker.invoke(watch, model)
         except NotYetError:

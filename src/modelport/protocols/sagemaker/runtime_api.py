@@ -18,6 +18,7 @@ from modelport.transport.routes import Routes
 
 _OWN = b"x-amzn-sagemaker-"
 _VARIANT = b"x-Amzn-Invoked-Production-Variant: AllTraffic\r\n"
+_MOST_GATHERED = 256 << 20
 _MOST_MESSAGE = 2048  # by botocore's model of the API
 
 
@@ -81,7 +82,8 @@ class _Whole(Relay):
         self.head = Head(
             b"POST", b"/invocations", {k.lower(): v for k, v in sent.items()}, True, False
         )
-        self.head.names = list(sent)
+        self.head.names, self.head.origin = list(sent), outer.head.origin
+        self._size = 0
         self._gathered: tuple[int, bytes, list[bytes]] | None = None
 
     def respond(self, status: int, body: bytes = b"", headers: bytes = b"") -> None:
@@ -95,8 +97,15 @@ class _Whole(Relay):
 
     def write(self, chunk: bytes, taken: Callable[[], None]) -> None:
         assert self._gathered
-        self._gathered[2].append(chunk)
-        taken()
+        self._size += len(chunk)
+        if self._size <= _MOST_GATHERED:
+            self._gathered[2].append(chunk)
+            taken()
+            return
+        if (cancel := self.on_leave) is not None:
+            cancel()
+        message = f"the response has over {_MOST_GATHERED} bytes; ask for it as a stream"
+        self.refuse(ServingError(message, Code.INTERNAL))
 
     def end(self) -> None:
         assert self._gathered

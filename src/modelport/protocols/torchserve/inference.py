@@ -54,7 +54,7 @@ def add_routes(routes: Routes, service: "Management", predictor: Predictor) -> N
 
     def run_workflow(exchange: Stamped, name: str) -> None:
         model = service.workflows.model(name)
-        request = predictor.request(exchange, (), payload.RAW)
+        request = predictor.request(exchange, model.spec.name, (), payload.RAW)
         send(exchange, model, request, partial(_answer_workflow, exchange))
 
     routes.add("*", "/ping/?", ping, Area.HEALTH)

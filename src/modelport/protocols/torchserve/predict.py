@@ -44,7 +44,7 @@ class Predictor:
         """A handler also gets the `added` headers and the `fields`. `kind` is for `hand_over`."""
         spec = model.spec
         if spec.payload and spec.inputs is None:
-            request = self.request(exchange, added)
+            request = self.request(exchange, spec.name, added)
             for part in fields or ():
                 request.inputs[-1:-1] = payload.wrap(part.data, payload.RAW + part.name)
             payloads.hand_over(exchange, model, request, kind)
@@ -55,10 +55,12 @@ class Predictor:
                 _unwrap_form(exchange, self.intake.rules.form_parts)
             self._invoke(exchange, model)
 
-    def request(self, exchange: Stamped, added: Pairs, name: str = payload.BODY) -> Request:
+    def request(
+        self, exchange: Stamped, model: str, added: Pairs, name: str = payload.BODY
+    ) -> Request:
         body = exchange.body
         if len(body) > self._screened:
-            self.intake.screen(exchange, body)
+            self.intake.screen(exchange, body, model)
         headers = payloads.parameters(exchange.head, self._hidden, added)
         return Request(payload.wrap(body, name), exchange.id, headers)
 

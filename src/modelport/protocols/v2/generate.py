@@ -5,6 +5,7 @@ from modelport.core.errors import Code, ServingError
 from modelport.core.messages import Request, Response
 from modelport.core.spec import ModelSpec
 from modelport.engine.engine import Engine
+from modelport.engine.model import Target
 from modelport.protocols.intake import Intake, send
 from modelport.transport.exchange import JSON, Exchange, error_body
 
@@ -17,8 +18,13 @@ class Generate:
         self._intake = intake
 
     def once(self, exchange: Exchange, name: str, version: int | None = None) -> None:
+        self.once_from(exchange, self._engine.model(name, version))
+
+    def stream(self, exchange: Exchange, name: str, version: int | None = None) -> None:
+        self.stream_from(exchange, self._engine.model(name, version))
+
+    def once_from(self, exchange: Exchange, model: Target) -> None:
         """A streaming model may be asked too, as long as it sends exactly one answer."""
-        model = self._engine.model(name, version)
         spec, request = model.spec, self._read(exchange, model.spec)
         answers: list[bytes] = []
 
@@ -30,7 +36,7 @@ class Generate:
                     found = "more than one answer" if answers else "no answer"
                     raise ServingError(
                         f"it sent {found}; use generate_stream", Code.UNSUPPORTED
-                    ).about(name)
+                    ).about(spec.name)
             except ServingError as error:
                 job.cancel()
                 exchange.refuse(error)
@@ -40,9 +46,8 @@ class Generate:
 
         job = send(exchange, model, request, deliver)
 
-    def stream(self, exchange: Exchange, name: str, version: int | None = None) -> None:
+    def stream_from(self, exchange: Exchange, model: Target) -> None:
         """Server-sent events. An error is the status if it comes first, and an event if later."""
-        model = self._engine.model(name, version)
         spec, request = model.spec, self._read(exchange, model.spec)
         begun = False
 
@@ -68,8 +73,8 @@ class Generate:
 
     def _read(self, exchange: Exchange, spec: ModelSpec) -> Request:
         try:
-            body, rules = self._intake.body(exchange), self._intake.rules
-            request = self._intake.read(len(body), generate.decode, body, spec, rules)
+            body, rules = self._intake.body(exchange, spec.name), self._intake.rules
+            request = self._intake.read(spec.name, len(body), generate.decode, body, spec, rules)
         except ServingError as error:
             raise error.about(spec.name) from None
         self._intake.add_headers(exchange, request)

@@ -32,7 +32,8 @@ class Infer:
     def serve(self, exchange: Exchange, model: Target) -> None:
         header = exchange.head.headers.get(b"inference-header-content-length")
         try:
-            body, size = self._intake.body(exchange), None if header is None else _json_size(header)
+            body = self._intake.body(exchange, model.spec.name)
+            size = None if header is None else _json_size(header)
         except ServingError as error:
             raise error.about(model.spec.name) from None
         self.run(exchange, model, body, size, _BINARY)
@@ -56,7 +57,9 @@ class Infer:
                 request, wishes = (
                     decode(body, size, spec, self._locate, rules, True)
                     if self._regions.status("")  # which only this process has
-                    else intake.helpers.result(decode, body, size, spec, nowhere, rules, True)
+                    else intake.helpers.result(
+                        spec.name, decode, body, size, spec, nowhere, rules, True
+                    )
                 )
         except ServingError as error:
             raise error.about(spec.name) from None

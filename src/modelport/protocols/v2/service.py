@@ -36,7 +36,7 @@ class Service:
         self.engine = engine
         self.regions = regions
         self.rules = rules
-        self.helpers = Helpers()
+        self.helpers = Helpers(rules.queue_bytes)
         self._strict = strict
         self._logs = logs
 

@@ -47,7 +47,7 @@ def decode(service: Service, parsed: v2_grpc.Parsed) -> tuple[Request, Wishes]:
     except SlowError:
         if regions.status(""):  # which only this process has
             return v2_grpc.decode(parsed, regions.locate, most, patient=True)
-        return service.helpers.result(v2_grpc.read_patiently, parsed[2], most)
+        return service.helpers.result(parsed[0].model_name, v2_grpc.read_patiently, parsed[2], most)
 
 
 def submit(call: Call, model: Target, request: Request, wishes: Wishes) -> None:

@@ -8,8 +8,8 @@ from typing import Any
 
 from modelport.compat.sagemaker import errors
 from modelport.compat.ts.context import RequestProcessor
-from modelport.core import media, payload
-from modelport.core.errors import Code, ServingError, is_out_of_memory, summary
+from modelport.core import causes, media, payload
+from modelport.core.errors import Code, ServingError, summary
 from modelport.core.messages import Parameters
 from modelport.runtimes import user_code
 
@@ -55,7 +55,7 @@ def failure(error: BaseException, usual: int, writing: bool) -> BaseException:
         return ServingError(error.message, status=406 if writing else 415)
     if isinstance(error, errors.BaseInferenceToolkitError):
         message, status = str(error.message), payload.status(error.status_code)
-    elif usual == 500 or isinstance(error, ServingError) or is_out_of_memory(summary(error)):
+    elif usual == 500 or isinstance(error, ServingError) or causes.lacked_memory(error):
         return error
     else:
         message, status = summary(error), usual

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import pickle
+import traceback
 from collections.abc import Sequence
 from typing import Any
 
@@ -16,12 +17,15 @@ from modelport.core.errors import ServingError, SetupError, summary
 from modelport.runtimes.arrays import is_mismatch
 from modelport.runtimes.support import feature_names
 
+_FRAMEWORKS = {"modelport", "sklearn", "xgboost", "lightgbm", "numpy", "pandas", "scipy", "joblib"}
+
 
 class Defaults:
     """Those of the `sagemaker-inference` toolkit. Whole numbers stay integers."""
 
     binary: type = bytearray  # what `input_fn` gets, where it gets no text
     error_status = 500  # of an exception in the script
+    discloses_exceptions = True  # as the toolkit does
 
     def __init__(self, launch: Launch) -> None:
         self.launch = launch
@@ -53,6 +57,8 @@ class Defaults:
         except Exception as error:
             if not (isinstance(error, ValueError) or is_mismatch(error)):
                 raise
+            if not (self.discloses_exceptions or _is_raised_by_a_framework(error)):
+                raise
             shape = f"has shape {list(data.shape)}" if hasattr(data, "shape") else "was read"
             raise ServingError(f"the body {shape}, and the model says: {summary(error)}") from error
 
@@ -73,8 +79,17 @@ class Defaults:
         return array_formats.narrow(array, np.float32)
 
 
+def _is_raised_by_a_framework(error: Exception) -> bool:
+    """Whether only the frameworks' own checks of their input have run, and no user's code."""
+    frames = traceback.walk_tb(error.__traceback__)
+    return all(
+        str(frame.f_globals.get("__name__")).partition(".")[0] in _FRAMEWORKS for frame, _ in frames
+    )
+
+
 class Sklearn(Defaults):
     binary = bytes
+    discloses_exceptions = False  # its container and XGBoost's respond with Flask's own 500
 
     def load(self, path: str) -> Any:
         import joblib

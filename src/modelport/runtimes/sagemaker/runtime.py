@@ -59,6 +59,8 @@ class ScriptRuntime(Runtime):
             importlib.import_module(f"{__package__}.{module}"), name
         )(launch)
         self._own = own = self._read_script(launch.extras["script"])
+        self.runs_users_code = bool(launch.extras["script"])
+        self.discloses_exceptions = self._defaults.discloses_exceptions
         if "transform_fn" in own and not own.keys().isdisjoint(_STEPS):
             raise SetupError(
                 "a script with a `transform_fn` cannot also have `input_fn`, `predict_fn` or "

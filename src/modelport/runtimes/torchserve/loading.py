@@ -12,6 +12,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any, Callable
 
+from modelport.compat.ts import torch_handler
 from modelport.compat.ts.utils.util import list_classes_from_module
 from modelport.core.errors import SetupError, listing
 from modelport.runtimes import user_code
@@ -32,6 +33,12 @@ def load(handler: str, folder: Path, context: Any) -> Callable[[Any, Any], Any]:
     if hasattr(instance, "initialize"):
         user_code.resolve(instance.initialize(context))
     return handle
+
+
+def is_built_in(handle: Callable[[Any, Any], Any]) -> bool:
+    """Whether what `load` gave belongs to one of our own handlers, and not to a subclass."""
+    handler = getattr(handle, "__self__", None)
+    return type(handler).__module__.startswith(torch_handler.__name__ + ".")
 
 
 def _import(place: str, folder: Path) -> ModuleType:

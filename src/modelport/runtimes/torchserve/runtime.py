@@ -10,11 +10,12 @@ from typing import Any
 
 from modelport.compat import ts
 from modelport.compat.ts.context import Context
+from modelport.compat.ts.input_error import InputError
 from modelport.compat.ts.metrics.metrics_store import MetricsStore
 from modelport.compat.ts.utils.util import PredictionException
-from modelport.core import payload
+from modelport.core import causes, payload
 from modelport.core.contract import Host, Launch, Runtime
-from modelport.core.errors import Code, ServingError, is_out_of_memory, summary
+from modelport.core.errors import Code, ServingError
 from modelport.core.handler_setup import HandlerSetup
 from modelport.core.messages import Request, Response
 from modelport.core.spec import ModelSpec, Signature
@@ -26,6 +27,8 @@ from modelport.runtimes.torchserve.rows import Call
 
 
 class HandlerRuntime(Runtime):
+    discloses_exceptions = False
+
     def __init__(self, launch: Launch, host: Host) -> None:
         self._host = host
         self._setup = setup = HandlerSetup.from_wire(launch.extras)
@@ -51,6 +54,7 @@ class HandlerRuntime(Runtime):
         ts.provide()
         loading.enter(Path(launch.path), rules.hidden_variables)
         self._handle = loading.load(setup.handler, Path(launch.path), context)
+        self.runs_users_code = not loading.is_built_in(self._handle)
 
     def signature(self, trial: bool) -> Signature:
         rules = self._rules
@@ -153,11 +157,13 @@ class HandlerRuntime(Runtime):
                 results = user_code.resolve(results)
         except PredictionException as error:
             raise refusal(error.message, error.error_code) from None
+        except InputError as error:
+            raise ServingError(f"Prediction failed: {error}", Code.UNKNOWN) from None
         except (Exception, SystemExit) as error:
-            cause = summary(error)
-            if is_out_of_memory(cause) or "CUDA" in cause:
-                raise ServingError(f"Out of resources: {cause}", Code.INTERNAL, 507) from error
-            raise ServingError(f"Prediction failed: {cause}", Code.UNKNOWN) from error
+            # TorchServe 0.12 says no more than this, and handlers were written for that.
+            if causes.lacked_memory(error) or causes.is_from_cuda(error):
+                raise ServingError("Out of resources", Code.INTERNAL, 507) from error
+            raise ServingError("Prediction failed", Code.UNKNOWN) from error
         self._metrics.add_time("PredictionTime", round((time.perf_counter() - began) * 1000, 2))
         return results
 

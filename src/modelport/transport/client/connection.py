@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, cast
 
 import httptools
 
+from modelport.transport.exchange import add_field
 from modelport.transport.failures import public
 
 if TYPE_CHECKING:
@@ -132,7 +133,8 @@ class Connection(asyncio.Protocol):
         self._headers = {}
 
     def on_header(self, name: bytes, value: bytes) -> None:
-        self._headers[name.lower()] = value
+        if not self._status:  # or else it is a trailer
+            add_field(self._headers, name.lower(), value)
 
     def on_headers_complete(self) -> None:
         status = self._parser.get_status_code()

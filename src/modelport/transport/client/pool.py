@@ -6,6 +6,7 @@ import ssl
 from abc import ABC, abstractmethod
 from functools import partial
 
+from modelport.core import clock
 from modelport.transport.client import dialing
 from modelport.transport.client.connection import Connection
 from modelport.transport.client.dialing import Origin
@@ -93,6 +94,7 @@ class Pools:
     def __init__(self) -> None:
         self._pools: dict[Origin, Pool] = {}
         self._timer: asyncio.TimerHandle | None = None
+        self._paused = 0  # what the pause meter showed at the last look
 
     def to(self, origin: Origin) -> Pool:
         return self._pools.setdefault(origin, Pool(origin))
@@ -100,7 +102,11 @@ class Pools:
     def start(self) -> None:
         loop = asyncio.get_running_loop()
         self._timer, now = loop.call_later(_TICK, self.start), loop.time()
+        paused = clock.pause_meter().paused_ns()
+        pause, self._paused = (paused - self._paused) / 1e9, paused
         for connection in self._connections():
+            if connection.trip is not None:  # whose response may be waiting unread
+                connection.deadline += pause
             if connection.deadline < now:
                 connection.expire()
 

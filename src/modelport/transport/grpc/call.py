@@ -30,8 +30,8 @@ class Call(Stream):
     """
 
     __slots__ = (
-        "_begun", "_conversation", "_inflating", "_methods", "_reader", "_request", "_timer",
-        "deadline", "on_leave",
+        "_begun", "_conversation", "_held", "_inflating", "_last", "_methods", "_reader",
+        "_request", "_timer", "deadline", "on_leave",
     )  # fmt: skip
 
     def __init__(
@@ -45,6 +45,8 @@ class Call(Stream):
         self._request: bytes | None = None
         self._timer: asyncio.TimerHandle | None = None
         self._begun = self._inflating = False
+        self._held = 0  # what it counts for in the connection's `BodyBudget`
+        self._last = 0  # the size of its latest message
         self.deadline = 0  # by `time.monotonic_ns`
 
     @property
@@ -126,6 +128,7 @@ class Call(Stream):
                 data = pieces[0] if pieces else b""
                 size = len(data) - PREFIX.size
                 if 0 <= size <= self._methods.max_message and PREFIX.unpack_from(data) == (0, size):
+                    self._hold(size)
                     self._methods.serve(self, bytes(data[PREFIX.size :]))
                     return
             self._read(pieces)
@@ -148,12 +151,15 @@ class Call(Stream):
             self._reader = MessageReader(encoding, self._methods.max_message)
         reader = self._reader
         reader.add(pieces)
+        self._hold_unfinished(reader)
         while not (self.paused or self.over) and (message := reader.take()) is not None:
             if callable(message):
+                self._last = self._held - reader.size
                 self.paused = self._inflating = True
                 self._methods.tasks.run(self._inflate(message), self.end)
             else:
                 self._hear(message)
+        self._hold_unfinished(reader)
         if not self.half_closed or self.paused or self.over:
             return
         request, self._request = self._request, None
@@ -166,8 +172,18 @@ class Call(Stream):
         else:
             self._methods.serve(self, request)
 
+    def _hold_unfinished(self, reader: MessageReader) -> None:
+        """A conversation bounds the messages that it has taken, and pauses if one must wait."""
+        waits = self._conversation is None or self.paused
+        self._hold(reader.size + (self._last if waits else 0))
+
+    def _hold(self, size: int) -> None:
+        if not self.over:
+            self.connection.bodies.add(size - self._held, size)
+            self._held = size
+
     def _hear(self, message: bytes) -> None:
-        self.heard += 1
+        self.heard, self._last = self.heard + 1, len(message)
         if self._conversation is not None:
             self._methods.record(self, message)
             self._conversation.hear(message)
@@ -192,7 +208,9 @@ class Call(Stream):
 
     def _let_go(self) -> None:
         """These lead back here; without those cycles, no collection is needed."""
-        self.on_leave = self._conversation = self._reader = None
+        self.on_leave = self._conversation = self._reader = self._request = None
+        self.connection.bodies.remove(self._held)
+        self._held = 0
         if self._timer is not None:
             self._timer.cancel()
 

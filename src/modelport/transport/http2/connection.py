@@ -47,6 +47,7 @@ class Connection(asyncio.Protocol):
     ) -> None:
         self._lobby = lobby
         self._accept = accept
+        self.bodies = lobby.bodies
         self.streams: dict[int, Stream] = {}
         self.silent_ticks = 0
         # What the caller allows.

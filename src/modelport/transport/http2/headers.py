@@ -4,6 +4,7 @@ from collections.abc import Iterable
 
 import hpack
 
+from modelport.transport.exchange import fields_of
 from modelport.transport.http2.frames import COMPRESSION_ERROR, ENHANCE_YOUR_CALM, ProtocolError
 
 # Opens a connection's first block. We keep no table, so every block that we send is the same
@@ -32,11 +33,14 @@ class HeaderReader:
             return headers
         count, size, newest = self._table()
         try:
-            headers = dict(self._decoder.decode(block, raw=True))
+            lines = list(self._decoder.decode(block, raw=True))
         except hpack.OversizedHeaderListError:
             raise too_large(self._most) from None
         except hpack.HPACKError as error:
             raise ProtocolError(f"bad header block: {error}", COMPRESSION_ERROR) from None
+        headers = dict(lines)
+        if len(headers) < len(lines):
+            headers = fields_of(lines)
         after = self._table()
         if after[:2] != (count, size) or after[2] is not newest or len(self._known) >= _KEPT_BLOCKS:
             self._known.clear()

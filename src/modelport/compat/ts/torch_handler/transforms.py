@@ -9,6 +9,8 @@ import numpy as np
 import torch
 from PIL import Image
 
+from modelport.compat.ts.input_error import InputError
+
 
 class Compose:
     def __init__(self, transforms: Sequence[Callable[[Any], Any]]) -> None:
@@ -30,7 +32,7 @@ def resize(image: Any) -> Any:
     short = min(image.size)
     size = [int(256 * side / short) for side in image.size]
     if Image.MAX_IMAGE_PIXELS and size[0] * size[1] > Image.MAX_IMAGE_PIXELS:
-        raise ValueError(f"an image of {image.width} by {image.height} is too narrow to resize")
+        raise InputError(f"an image of {image.width} by {image.height} is too narrow to resize")
     return image.resize(size, Image.Resampling.BILINEAR)
 
 

@@ -13,6 +13,7 @@ import torch
 from PIL import Image, UnidentifiedImageError
 
 from modelport.compat.ts.handler_utils.timer import timed
+from modelport.compat.ts.input_error import InputError
 from modelport.compat.ts.torch_handler.base_handler import BaseHandler
 
 
@@ -39,7 +40,7 @@ class VisionHandler(BaseHandler):
         for row in data:
             given = row.get("data") or row.get("body")
             if not given:
-                raise ValueError("the request has no image; expected a body, or the field `data`")
+                raise InputError("the request has no image; expected a body, or the field `data`")
             if isinstance(given, (str, bytes, bytearray)):
                 tensors.append(self.image_processing(_open(given)))
             else:
@@ -55,7 +56,7 @@ def _open(given: str | bytes | bytearray) -> Any:
         return Image.open(io.BytesIO(base64.b64decode(given) if isinstance(given, str) else given))
     except (UnidentifiedImageError, ValueError):
         form = "base64 text of an image" if isinstance(given, str) else "an image"
-        raise ValueError(f"the request is not {form} in a format that Pillow reads") from None
+        raise InputError(f"the request is not {form} in a format that Pillow reads") from None
 
 
 class _IntegratedGradients:

@@ -1,0 +1,103 @@
+"""List the files that make up a version, as far as that can be told before it runs."""
+
+import contextlib
+import itertools
+import os
+import re
+from collections import deque
+from collections.abc import Iterator
+
+from modelport.formats.artifact import Artifact
+
+_MOST_ENTRIES = 10_000  # that are looked at in a model's own folder
+_MOST_BESIDE, _MOST_ENTRIES_BESIDE = 256, 2000  # for a bare file, whose folder may hold anything
+_SMALL = 8 << 20
+_CODE_RUNTIMES = ("python", "triton_python", "torchserve", "sagemaker")
+_OUTPUT = re.compile(r".*\.(log(\.[-0-9]+)?|out|lock|pid|tmp|swp|(db|sqlite3?)(-\w+)?)")
+# What frameworks read in native code, where a worker cannot see it.
+_WEIGHTS = re.compile(
+    r".*\.(onnx|onnx_data|data|ort|pt|pt2|pth|safetensors|bin|gguf|ubj|bst|xgb|cbm|tl|model|h5"
+    r"|keras|tflite|pb|faiss|index|so)"
+)
+_ONNX_LOCATION = re.compile(rb"\n\x08location\x12([\x01-\x7f])")  # with the length of its value
+
+
+def runs_code(artifact: Artifact) -> bool:
+    """Whether Python code comes with it, which may read and write any file."""
+    return artifact.runtime.startswith(_CODE_RUNTIMES)
+
+
+def folders(artifact: Artifact) -> list[str]:
+    """Those in which its files are. A SageMaker script may have been submitted apart."""
+    own = artifact.folder or (artifact.path if artifact.path.is_dir() else artifact.path.parent)
+    found = [os.path.abspath(own)]
+    script = artifact.extras.get("script")
+    if script and not os.path.abspath(script).startswith(os.path.join(found[0], "")):
+        found.append(os.path.abspath(os.path.dirname(script)))
+    return found
+
+
+def paths(artifact: Artifact) -> list[str]:
+    """Code comes first. It blocks."""
+    main = os.path.abspath(artifact.path)
+    if artifact.folder is None and not artifact.path.is_dir():
+        found = [main, *_beside(artifact, main)]
+    elif artifact.path.is_dir() or runs_code(artifact):
+        version = str(artifact.version) if artifact.folder else ""
+        everything = (p for top in folders(artifact) for p in _walk(top, _MOST_ENTRIES, version))
+        found = [path for path in everything if not _OUTPUT.fullmatch(path)]
+    else:
+        found = [main, *_walk(os.path.dirname(main), _MOST_ENTRIES)]
+    return sorted(dict.fromkeys(found), key=lambda path: not path.endswith(".py"))
+
+
+def _beside(artifact: Artifact, main: str) -> Iterator[str]:
+    folder = os.path.dirname(main)
+    names = [*filter(None, artifact.extras.get("folds", "").split("/"))]
+    if artifact.runtime == "onnx":
+        names += [main + ".data", main + "_data", *_external_data(main)]
+    yield from (os.path.normpath(os.path.join(folder, name)) for name in names)
+    if artifact.runtime in ("python", "sklearn"):  # a pickle imports the modules beside it
+        wanted = (
+            path
+            for path in _walk(folder, _MOST_ENTRIES_BESIDE)
+            if path.endswith(".py") or (artifact.runtime == "python" and _may_be_weights(path))
+        )
+        yield from itertools.islice(wanted, _MOST_BESIDE)
+
+
+def _may_be_weights(path: str) -> bool:
+    """XGBoost, LightGBM and tokenizers read JSON and text. A large file of those may be a log."""
+    with contextlib.suppress(OSError):
+        if path.endswith((".json", ".txt")):
+            return os.path.getsize(path) <= _SMALL
+    return bool(_WEIGHTS.fullmatch(path))
+
+
+def _external_data(path: str) -> set[str]:
+    """The files that an ONNX graph names for its weights. Such a graph is small."""
+    with contextlib.suppress(OSError), open(path, "rb") as file:
+        graph = file.read() if os.fstat(file.fileno()).st_size <= _SMALL else b""
+        marks = _ONNX_LOCATION.finditer(graph)
+        return {os.fsdecode(graph[mark.end() : mark.end() + mark[1][0]]) for mark in marks}
+    return set()
+
+
+def _walk(top: str, most: int, version: str = "") -> Iterator[str]:
+    """Breadth first, without hidden folders, Python environments and other versions' folders."""
+    waiting, seen = deque([top]), 0
+    while waiting and seen < most:
+        folder = waiting.popleft()
+        with contextlib.suppress(OSError), os.scandir(folder) as scan:
+            entries = list(itertools.islice(scan, most - seen))
+            seen += len(entries)
+            if folder != top and any(e.name in ("pyvenv.cfg", "conda-meta") for e in entries):
+                continue
+            for entry in entries:
+                is_other = version and folder == top and entry.name.isdecimal()
+                if not entry.is_dir():
+                    yield entry.path
+                elif entry.name.startswith((".", "__pycache__")):
+                    continue
+                elif not is_other or entry.name == version:
+                    waiting.append(entry.path)

@@ -1,0 +1,40 @@
+"""Check a request's key when its headers have arrived, so that a stranger's body is never kept."""
+
+import copy
+from collections.abc import Callable
+
+from modelport.core.errors import ServingError
+from modelport.transport.exchange import Application, BodyUse, Exchange, Head
+
+
+class HeadCheck(Exchange):
+    """An exchange with no body, for an application that is a `Routes` or leads to one.
+
+    That runs the route's guard and not its handler. It either sets `body_use` on the head, or
+    refuses the request, in the form of the route's dialect.
+    """
+
+    def __init__(self, application: Application, head: Head) -> None:
+        self.head = copy.copy(head)
+        self.head.body_use = BodyUse.DISCARD
+        self.body, self.deadline, self.on_leave = b"", 0, None
+        self.refusal: tuple[int, bytes, bytes] | None = None  # the arguments of `respond`
+        application(self)
+        self.on_leave = None
+        self.body_use: BodyUse = self.head.body_use
+
+    def respond(self, status: int, body: bytes = b"", headers: bytes = b"") -> None:
+        if status >= 400:
+            self.refusal = status, body, headers
+
+    def begin(self, status: int, headers: bytes) -> None:
+        raise NotImplementedError("no handler runs in a check")
+
+    def write(self, chunk: bytes, taken: Callable[[], None]) -> None:
+        raise NotImplementedError("no handler runs in a check")
+
+    def end(self) -> None:
+        raise NotImplementedError("no handler runs in a check")
+
+    def cut(self, error: ServingError) -> None:
+        raise NotImplementedError("no handler runs in a check")
