@@ -22,13 +22,15 @@ HOARD, BROKEN = [], []
 def obey(text, rows=1):
     word, _, rest = text.partition(" ")
     if BROKEN or word == "raise":
-        raise RuntimeError("CUDA error: device-side assert triggered" if BROKEN else "poison")
+        raise RuntimeError("the connection is closed" if BROKEN else "poison")
     if word == "crash":
         os._exit(1)
     if word in ("hang", "sleep"):
         time.sleep(float(rest or 600))
     if word == "break":
         BROKEN.append(1)
+    if word == "cuda":
+        raise RuntimeError("CUDA error: device-side assert triggered")
     if word == "leak":
         HOARD.append(b"x" * (16 << 20))
     if word == "print":
@@ -204,6 +206,11 @@ def torchserve_grpc(server, name, text, seconds=0):
 def openai(server, name, text, seconds=0):
     body = {"model": f"{name}-chat", "messages": [{"role": "user", "content": text}]}
     return over_http(server, "/v1/chat/completions", seconds, json=body)
+
+
+def raised(ask, message="poison"):
+    """What the client is told of the model's RuntimeError. A plain class's message is withheld."""
+    return "it raised RuntimeError; the log" if ask is openai else f"RuntimeError: {message}"
 
 
 def target(ask, name):

@@ -373,6 +373,11 @@ class Server:
     def queued(self, model):
         return self.metric("nv_inference_pending_request_count", model=model)
 
+    def workers(self, model):
+        """Their pids."""
+        (found,) = (m for m in self.web.get("/ui/state").json()["models"] if m["name"] == model)
+        return [worker["pid"] for worker in found["versions"][-1]["workers"]]
+
     def descendants(self):
         return psutil.Process(self.process.pid).children(recursive=True)
 

@@ -12,7 +12,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import modelport
-from dialects import ALL, paths, probe
+from dialects import ALL, paths, probe, raised
 from harness import Server, write
 from modelport import compiled
 from modelport.codecs import rows
@@ -46,7 +46,7 @@ def test_the_other_form_answers_on_every_dialect(tmp_path):
     with Server(*paths(tmp_path), env=env) as server:
         for ask in ALL:
             assert ask(server, "m", "x").echo == "x"
-            assert "poison" in ask(server, "m", "raise").text
+            assert raised(ask) in ask(server, "m", "raise").text
 
 
 NUMBERS = st.integers(-300, 300) | st.floats(allow_nan=False) | st.sampled_from([2**40, True, None])

@@ -41,7 +41,9 @@ class Sent:
 
 async def play(folder, seed, kills, stops):
     chance, sent, loads = random.Random(seed), [], []
-    settings = Settings(model_control_mode="explicit", load_model=["*"], max_queue_size=40)
+    settings = Settings(
+        model_control_mode="explicit", load_model=["*"], max_queue_size=40, replay=True
+    )
     node = Node([str(folder)], settings, LogSettings())
     engine = node.engine
     try:

@@ -71,7 +71,7 @@ def server(folder):
     bounded = "max_batch_size: 1 dynamic_batching { default_queue_policy { max_queue_size: 1 } }"
     python_model(folder, "bounded", REPORTER, bounded)
     python_model(folder, "echo", extra=BATCHING + " instance_group { count: 2 kind: KIND_CPU }")
-    with Server(folder) as running:
+    with Server(folder, "--replay") as running:
         yield running
 
 
@@ -153,11 +153,11 @@ def test_a_request_whose_batch_was_split_still_outlives_a_worker(server, gate, l
     assert report(unlucky)["batch"] == [-3]
 
 
-def test_no_replay_runs_a_request_at_most_once(tmp_path, gate, line_up):
-    with Server(python_model(tmp_path, "m", REPORTER, BATCHING), "--no-replay") as server:
+def test_by_default_a_request_runs_at_most_once(tmp_path, gate, line_up):
+    with Server(python_model(tmp_path, "m", REPORTER, BATCHING)) as server:
         futures = line_up(server, "m", [[1]], [[-2]])
         gate.open()
-        assert [future.result().status_code for future in futures] == [200, 500, 500]
+        assert [future.result().status_code for future in futures] == [200, 503, 503]
         assert server.info("m", [[3]])["own"] == 3
     assert (tmp_path / "m/runs").read_text() == "0\n1 -2\n3\n"
 
@@ -180,7 +180,7 @@ def test_dead_workers_leave_no_shared_memory_open(tmp_path):
         server.info("m", [[1]])
         before = psutil.Process(server.process.pid).num_fds()
         for _ in range(3):
-            assert "its worker died" in error(server.send("m", [[-2]]), 500)
+            assert "its worker died" in error(server.send("m", [[-2]]), 503)
         server.info("m", [[1]])
         assert psutil.Process(server.process.pid).num_fds() <= before
 

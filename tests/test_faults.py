@@ -1,4 +1,4 @@
-"""Workers that die, hang, break and leak, as each dialect's callers see them."""
+"""Workers that die, hang, break and leak, as each dialect's callers see them, with --replay."""
 
 import itertools
 import os
@@ -9,7 +9,7 @@ import psutil
 import pytest
 
 import dialects
-from dialects import BATCHED, on_every_dialect, paths, probe, target, v2_grpc, v2_http
+from dialects import BATCHED, on_every_dialect, paths, probe, raised, target, v2_grpc, v2_http
 from harness import (
     COUNT,
     DECOUPLED,
@@ -31,7 +31,8 @@ def server(folder):
     for name in ("m", "fragile", "leaky", "besieged", "hopeless", *(f"b{n}" for n in range(9))):
         probe(folder, name)
     probe(folder, "once", no_replay="true")
-    with Server(*paths(folder), "--max-worker-memory=150MB", "--max-worker-failures=3") as running:
+    flags = "--replay", "--max-worker-memory=150MB", "--max-worker-failures=3"
+    with Server(*paths(folder), *flags) as running:
         yield running
 
 
@@ -41,7 +42,9 @@ def hasty(tmp_path_factory):
     probe(folder, "m")
     probe(folder, "patient", execution_timeout=0)
     python_model(folder, "count", COUNT, DECOUPLED)
-    with Server(*paths(folder), "--execution-timeout=1") as running:
+    with Server(
+        *paths(folder), "--execution-timeout=1", env={"MODELPORT_REPLAY": "true"}
+    ) as running:
         yield running
 
 
@@ -72,13 +75,13 @@ def test_a_killed_worker_fails_no_request(server, gate, line_up, ask):
 
 
 @on_every_dialect
-@pytest.mark.parametrize(("culprit", "cause"), [("crash", "its worker died"), ("raise", "poison")])
-def test_a_request_that_crashes_or_raises_fails_alone(server, gate, line_up, ask, culprit, cause):
+@pytest.mark.parametrize("culprit", ["crash", "raise"])
+def test_a_request_that_crashes_or_raises_fails_alone(server, gate, line_up, ask, culprit):
     name = f"b{dialects.ALL.index(ask)}"
     _, before, bad, after = line_up(server, ask, name, "one", culprit, "two")
     gate.open()
     told = bad.result().fails(500)
-    assert cause in told
+    assert ("its worker died" if culprit == "crash" else raised(ask)) in told
     assert not any(sign in told for sign in ("Traceback", ".py"))
     assert (before.result().echo, after.result().echo) == ("one", "two")
 
@@ -112,7 +115,7 @@ def test_a_slow_reader_does_not_count_against_the_model(hasty):
 def test_a_model_may_forbid_reruns(server, gate, line_up):
     _, *futures = line_up(server, v2_grpc, "once", "one", "crash")
     gate.open()
-    assert all("its worker died" in future.result().fails(500) for future in futures)
+    assert all("its worker died" in future.result().fails(503) for future in futures)
     assert server.metric("modelport_reruns", model="once") == 0
 
 
@@ -132,7 +135,8 @@ def test_a_siege_of_crashes_keeps_to_the_budget_and_fails_nobody_else(server, po
 @on_every_dialect
 def test_a_worker_that_raises_on_everything_is_replaced(server, ask):
     worker = psutil.Process(ask(server, "fragile", "break").pid)
-    assert all("device-side" in ask(server, "fragile", "x").fails(500) for _ in range(3))
+    told = raised(ask, "the connection is closed")
+    assert all(told in ask(server, "fragile", "x").fails(500) for _ in range(3))
     wait_for(lambda: not alive(worker))
     assert ask(server, "fragile", "x").pid != worker.pid
     assert "has failed 3 calls in a row (see --max-worker-failures)" in server.log
@@ -303,7 +307,7 @@ def test_a_models_own_limit_that_is_wrong(tmp_path, parameters, message):
 
 def test_workers_that_die_together_cost_a_request_one_try(tmp_path, pool):
     """Their parent's end takes them all, and a rerun must not go to one that is as good as gone."""
-    probe(tmp_path, "m", "instance_group { count: 4 kind: KIND_CPU }")
+    probe(tmp_path, "m", "instance_group { count: 4 kind: KIND_CPU }", replay="true")
     with Server(tmp_path / "m") as server:
         for n in range(2):  # the second while replacements are still loading
             gate = Gate(tmp_path / f"gate{n}")

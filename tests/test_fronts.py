@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 import trustme
 
-from dialects import ALL, BATCHED, on_every_dialect, paths, probe, target, v2_grpc, v2_http
+from dialects import ALL, BATCHED, on_every_dialect, paths, probe, raised, target, v2_grpc, v2_http
 from gateways import Gateway, complaint, endpoint, text_of
 from harness import (
     COUNT,
@@ -79,7 +79,7 @@ def test_connections_are_dealt_evenly(server):
 def test_answers_and_errors_are_those_of_one_process(server, ask):
     for n in range(5):  # a front leaves the first for a model to the main process
         assert ask(server, "m", f"text {n}").echo == f"text {n}"
-        assert "poison" in ask(server, "m", "raise").text
+        assert raised(ask) in ask(server, "m", "raise").text
         assert ask(server, "absent", "x").status in (400, 404)
     ask(server, "m", "sleep 0.4", 0.1).fails(504)
     wait_for(lambda: ask(server, "m", "awake").status == 200)

@@ -206,9 +206,8 @@ def test_what_predict_may_return(server, code, datatype, data):
 
 def test_value_error_is_the_callers_mistake_and_anything_else_is_ours(server):
     assert error(server.generate("returns", code="int('ten')")).endswith("base 10: 'ten'")
-    assert (
-        error(server.generate("returns", code="1 / 0"), 500)
-        == "Model `returns`: ZeroDivisionError: division by zero"
+    assert error(server.generate("returns", code="1 / 0"), 500).startswith(
+        "Model `returns`: it raised ZeroDivisionError; the log has the details, under request id "
     )
     assert "gave a set for output `output`" in error(server.generate("returns", code="{1}"), 500)
     assert "Model `returns`: Traceback" in server.log
@@ -235,7 +234,7 @@ def test_load_gets_what_it_names(server):
     assert outputs(server.post("loads")) == {"output": ["file module cpu"]}
 
 
-def test_batches_join_rows_of_equal_parameters_and_a_mistake_fails_alone(server, gate, pool):
+def test_batches_join_rows_of_equal_parameters_and_hide_a_mistakes_text(server, gate, pool):
     def send(words, **parameters):
         return pool.submit(server.post, "batches", text("words", *words), parameters=parameters)
 
@@ -244,12 +243,14 @@ def test_batches_join_rows_of_equal_parameters_and_a_mistake_fails_alone(server,
     futures = [send(["a", "b"]), send(["c"]), send(["d"], end="!"), send([""], end="!")]
     wait_for(lambda: server.queued("batches") == 4)
     gate.open()
-    assert [outputs(future.result()) for future in futures[:3]] == [
+    assert [outputs(future.result()) for future in futures[:2]] == [
         {"upper": ["A", "B"], "batch": [3, 3]},
         {"upper": ["C"], "batch": [3]},
-        {"upper": ["D!"], "batch": [1]},
     ]
-    assert error(futures[3].result()) == "Model `batches`: a word is empty"
+    for future in futures[2:]:
+        assert "it raised ValueError on a batch of 2 requests" in error(future.result(), 503)
+        assert "a word is empty" not in future.result().text
+    assert error(send([""]).result()) == "Model `batches`: a word is empty"
     assert "expected 1 to 4" in error(send(list("abcde")).result())
 
 

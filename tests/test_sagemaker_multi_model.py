@@ -148,7 +148,7 @@ EXHAUSTIONS = [
     [
         *((a, (507, 507)) for a in EXHAUSTIONS),
         ("fail(KeyError('ROOM'))", (400, 500)),
-        ("os._exit(1)", (400, 500)),
+        ("os._exit(1)", (400, 503)),
     ],
 )
 def test_only_running_out_of_memory_is_a_507(server, action, statuses):

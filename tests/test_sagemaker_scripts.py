@@ -188,15 +188,28 @@ def test_what_a_script_may_return(server, expression, status, kind, body):
         ("errors.GenericInferenceToolkitError(77)", 500, "Invalid Request"),
         ("PredictionException('too long', 413)", 413, "too long"),
         ("errors.UnsupportedFormatError(kind)", 415, "application/json is not supported"),
-        ("get_dmatrix('train')", 500, "data_utils.get_dmatrix` for serving"),
-        ("ValueError('odd')", 500, "ValueError: odd"),
-        ("SystemExit(3)", 500, "SystemExit: 3"),
     ],
 )
 def test_what_a_script_may_raise(server, raised, status, message):
     told = error(act(server, f"fail({raised})"), status)
     assert told.endswith(message)
     assert "inference.py" not in told
+
+
+@pytest.mark.parametrize(
+    ("raised", "kind", "message"),
+    [
+        ("get_dmatrix('train')", "NotImplementedError", "data_utils.get_dmatrix` for serving"),
+        ("ValueError('odd')", "ValueError", "ValueError: odd"),
+        ("SystemExit(3)", "SystemExit", "SystemExit: 3"),
+    ],
+)
+def test_as_in_xgboosts_container_any_other_exception_stays_in_the_log(
+    server, raised, kind, message
+):
+    told = error(act(server, f"fail({raised})"), 500)
+    assert told.startswith(f"Model `puppet`: it raised {kind}; the log has the details")
+    assert f"{message}\n    request id: {told.split()[-1]}" in server.log
 
 
 def test_a_scripts_headers_cannot_break_the_answer(server):

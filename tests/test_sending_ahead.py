@@ -19,7 +19,7 @@ from modelport.runtimes.uploads import Uploads
 @pytest.fixture(scope="module")
 def server(folder):
     probe(folder, "m")
-    probe(folder, "once", no_replay="true")
+    probe(folder, "once")
     probe(folder, "two", "instance_group { count: 2 kind: KIND_CPU }")
     with Server(*paths(folder), "--max-batch-size=1", "--max-queue-size=3") as running:
         yield running
@@ -72,7 +72,7 @@ def test_it_has_not_run_when_its_worker_dies(server, tmp_path, gate, pool):
     pid = v2_http(server, "once", "x").pid
     held, waiting = line_up(server, pool, "once", [gate], f"mark {tmp_path}/ran")
     os.kill(pid, signal.SIGKILL)
-    assert (held.result().status, waiting.result().status) == (500, 200)
+    assert (held.result().status, waiting.result().status) == (503, 200)
     assert (tmp_path / "ran").read_text() == "."
 
 

@@ -112,7 +112,7 @@ def test_a_call_through_two_models(server, length):
 def test_a_failed_call_is_an_error_response(server):
     assert "absent" in error(server.send("a", [1], via="absent"), 404)
     assert "decoupled=True" in error(server.send("a", [1], via="count"))
-    assert "`dies`: its worker died" in error(server.send("a", [1], via="dies"), 500)
+    assert "`dies`: its worker died" in error(server.send("a", [1], via="dies"), 503)
 
 
 def test_concurrent_calls(server):

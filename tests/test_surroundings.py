@@ -60,7 +60,7 @@ def test_nobody_reads_the_logs_pipe(tmp_path, reader):
                 for _ in range(30):
                     assert v2_http(process, "m", "print 1000000").status == 200
                     assert v2_http(process, "m", "raise").status == 500
-                assert v2_http(process, "m", "crash").status == 500
+                assert v2_http(process, "m", "crash").status == 503
                 assert v2_http(process, "m", "x").echo == "x"
             if reader == "asleep":
                 assert any(b"lines were dropped" in line for line in process.stdout)

@@ -148,8 +148,8 @@ def test_a_tensor_comes_without_the_rest_of_its_batch(server):
 @pytest.mark.parametrize(
     ("code", "status", "text"),
     [
-        ('throw(KeyError("k"))', 503, "Prediction failed: KeyError: 'k'"),
-        ("sys.exit(3)", 503, "Prediction failed: SystemExit: 3"),
+        ('throw(KeyError("k"))', 503, "Prediction failed"),
+        ("sys.exit(3)", 503, "Prediction failed"),
         ('throw(PredictionException("a`: b", 422))', 422, "InternalServer: a`: b"),
         ('throw(PredictionException("big", 413))', 507, "InternalServer: big"),
         ('throw(PredictionException("odd", 42))', 500, "InternalServer: odd"),
@@ -158,7 +158,7 @@ def test_a_tensor_comes_without_the_rest_of_its_batch(server):
         ("{}", 503, "returned a dict"),
         ("[numpy.zeros(1)]", 503, "ndarray"),
         ('[b"x" * 100_001]', 500, "max_response_size"),
-        ("os._exit(9)", 500, "exited with status 9"),
+        ("os._exit(9)", 503, "exited with status 9"),
         ('[send("x", status=429)]', 429, "more"),
     ],
 )
@@ -251,7 +251,7 @@ def test_a_stream_that_fails_is_not_taken_for_whole(server):
     code = b'[send("a"), 1 / 0]'
     with pytest.raises(httpx.RemoteProtocolError):
         server.ask("eval", code)
-    with pytest.raises(grpc.RpcError, match="ZeroDivisionError"):
+    with pytest.raises(grpc.RpcError, match="Prediction failed"):
         server.predictions("eval", "StreamPredictions", data=code)
 
 
@@ -262,18 +262,18 @@ def together(server, pool, *calls):
     return [f.result() for f in [pool.submit(send, *call) for call in calls]]
 
 
-def test_a_bad_row_fails_alone(server, pool):
+def test_with_replay_a_bad_row_fails_alone(tmp_path, pool):
     calls = [(tag, "predictions", tag) for tag in ("a", "bad", "c")]
-    first, bad, last = together(server, pool, *calls)
+    with TorchServe(tmp_path, *OPEN, "--replay", no_replay="true") as server:
+        server.deploy("batched", BATCHED, config="batchSize: 3\nmaxBatchDelay: 60000")
+        first, bad, last = together(server, pool, *calls)
     assert (first.json()[0], last.json()[0]) == ("a", "c")
     assert fault(bad, 422) == "InternalServer: unreadable"
 
 
-def test_with_no_replay_its_batch_fails_with_it(tmp_path, pool):
-    with TorchServe(tmp_path, *OPEN, "--no-replay") as server:
-        server.deploy("batched", BATCHED, config="batchSize: 2\nmaxBatchDelay: 60000")
-        answers = together(server, pool, *[(tag, "predictions", tag) for tag in ("a", "bad")])
-    assert [fault(answer, 422) for answer in answers] == ["InternalServer: unreadable"] * 2
+def test_a_batch_that_raises_fails_whole_as_in_torchserve(server, pool):
+    answers = together(server, pool, *[(tag, "predictions", tag) for tag in ("a", "bad", "c")])
+    assert [fault(answer, 422) for answer in answers] == ["InternalServer: unreadable"] * 3
 
 
 def test_an_explanation_never_shares_a_call_with_predictions(server, pool):
