@@ -10,13 +10,7 @@ from typing import Callable
 from modelport.core import arena
 from modelport.core.frames import Frame, Framer, Tag
 from modelport.core.tensor import Buffer
-
-
-class ForkedError(RuntimeError):
-    """A process that the model has forked tried to use the worker's channel."""
-
-    def __init__(self) -> None:
-        super().__init__("a process that the model has forked cannot talk to the server")
+from modelport.worker.failures import ForkedError
 
 
 class Channel:

@@ -17,6 +17,13 @@ _OURS = (compiled.HERE + os.sep, "modelport/", "<frozen import")  # the second i
 _LISTING = ("triton_python", "sagemaker_generic", "sagemaker_pytorch", "sagemaker_huggingface")
 
 
+class ForkedError(RuntimeError):
+    """A process that the model has forked tried to use the worker's channel."""
+
+    def __init__(self) -> None:
+        super().__init__("a process that the model has forked cannot talk to the server")
+
+
 def log_entry(error: BaseException) -> tuple[int, str]:
     """The level and the text for the log. The text is empty for a client's mistake."""
     if not isinstance(error, ServingError):

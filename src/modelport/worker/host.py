@@ -19,7 +19,8 @@ from modelport.core.messages import Request, Response
 from modelport.core.shaping import Shaping
 from modelport.core.tensor import Buffer
 from modelport.worker import failures
-from modelport.worker.channel import Channel, ForkedError
+from modelport.worker.channel import Channel
+from modelport.worker.failures import ForkedError
 
 _BATCHES = (Tag.BATCH, Tag.NEXT)
 

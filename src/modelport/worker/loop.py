@@ -21,7 +21,7 @@ from modelport.core.shaping import Shaping
 from modelport.core.spec import ModelSpec
 from modelport.core.tensor import Buffer
 from modelport.worker import failures
-from modelport.worker.channel import ForkedError
+from modelport.worker.failures import ForkedError
 from modelport.worker.file_access import FileAccess
 from modelport.worker.host import WorkerHost
 
