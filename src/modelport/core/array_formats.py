@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from modelport.core import media, tables
+from modelport.core import media, nested, tables
 from modelport.core.errors import ServingError, clip
 from modelport.core.tensor import Array, Buffer
 
@@ -25,7 +25,10 @@ def read(body: Buffer | str, kind: str, names: Sequence[str] = (), numbers: bool
     """An array, or for NPZ a sparse matrix. `names` and `numbers` are as in `tables.read`."""
     given = media.parse(kind)
     if given.name == media.JSON:
-        return from_lists(media.read_json(media.text(body, given.charset)), numbers)
+        array = from_lists(media.read_json(media.text(body, given.charset)), numbers)
+        # SageMaker's containers give a script numpy's own text type.
+        text = nested.padded(array) if nested.is_text(array) else None
+        return array if text is None else text
     if given.name == media.CSV:
         return tables.read(media.text(body, given.charset), names, numbers)
     if given.name in (media.NPY, media.NPZ) and not isinstance(body, str):
@@ -41,17 +44,25 @@ def write(value: Any, kind: str) -> bytes | str:
         value = value.toarray()
     if kind == media.CSV:
         return tables.write(value)
-    array, out = np.asarray(value), io.BytesIO()
-    if array.dtype == object and all(isinstance(item, str) for item in array.flat):
-        array = array.astype(str)  # which a reader need not unpickle
+    array, out = nested.as_array(value), io.BytesIO()
+    own_objects = array is value and not all(isinstance(item, str) for item in array.flat)
+    if not own_objects and nested.is_text(array):
+        text = nested.padded(array)  # which a reader need not unpickle
+        if text is None:
+            raise ServingError(
+                "NPY pads every text to the longest, which would make this response many times "
+                f"its size; accept `{media.JSON}` or `{media.CSV}`",
+                status=406,
+            )
+        array = text
     np.save(out, array)
     return out.getvalue()
 
 
 def from_lists(value: Any, numbers: bool = False) -> Array:
-    """Where `numbers` are required, null is NaN."""
+    """Texts are kept as objects. Where `numbers` are required, null is NaN."""
     try:
-        array = np.array(value)
+        array = nested.as_array(value)
     except ValueError:
         raise ServingError("the JSON's rows differ in length or in depth") from None
     if array.dtype == float and array.size and array.max() >= 2**63 and array.min() >= 0:

@@ -100,7 +100,8 @@ def to_body(outputs: Sequence[Tensor], kind: str) -> bytes | str:
             f"its outputs {listing(arrays)} do not make one `{kind}` body; accept `{media.JSON}`",
             status=406,
         )
-    return tables.write(np.hstack([c.reshape(len(c), -1).astype(str) for c in columns]))
+    texts = [c if c.dtype == object else c.astype(str).astype(object) for c in columns]
+    return tables.write(np.hstack([c.reshape(len(c), -1) for c in texts]))
 
 
 def _from_json(value: Any, inputs: list[TensorSpec], spec: ModelSpec) -> dict[str, Array]:
@@ -114,9 +115,9 @@ def _from_json(value: Any, inputs: list[TensorSpec], spec: ModelSpec) -> dict[st
             raise ServingError("the JSON's objects differ in their keys")
         value = {key: [item[key] for item in value] for key in value[0]}
     if not isinstance(value, dict):
-        return _spread(_array(value), inputs)
+        return _spread(array_formats.from_lists(value), inputs)
     if spec.inputs is None or value.keys() <= spec.inputs.keys():
-        return {name: _array(item) for name, item in value.items()}
+        return {name: array_formats.from_lists(item) for name, item in value.items()}
     order = tables.match(list(value), names)
     if order is None:
         raise ServingError(
@@ -124,7 +125,8 @@ def _from_json(value: Any, inputs: list[TensorSpec], spec: ModelSpec) -> dict[st
             f"expected an array, or the keys {clip(listing(names or spec.inputs), 300)}"
         )
     items = list(value.values())
-    return _spread(np.atleast_2d(_array([items[at] for at in order]).T), inputs)
+    columns = array_formats.from_lists([items[at] for at in order])
+    return _spread(np.atleast_2d(columns.T), inputs)
 
 
 def _from_csv(body: str, inputs: list[TensorSpec], spec: ModelSpec) -> dict[str, Array]:
@@ -142,12 +144,6 @@ def _from_csv(body: str, inputs: list[TensorSpec], spec: ModelSpec) -> dict[str,
 
 def _feature_names(inputs: list[TensorSpec]) -> Sequence[str]:
     return inputs[0].columns if len(inputs) == 1 else [tensor.name for tensor in inputs]
-
-
-def _array(value: Any) -> Array:
-    """numpy would turn the numbers beside a string into strings."""
-    array = array_formats.from_lists(value)
-    return np.array(value, object) if array.dtype.kind == "U" else array
 
 
 def _spread(array: Array, inputs: list[TensorSpec]) -> dict[str, Array]:

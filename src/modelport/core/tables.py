@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from modelport.core import nested
 from modelport.core.errors import ServingError, clip, listing
 from modelport.core.tensor import Array
 
@@ -153,7 +154,7 @@ def numbered_rows(
 
 def write(value: Any) -> str:
     """A row for each item of the first dimension."""
-    array = np.atleast_1d(np.asarray(value))
+    array = np.atleast_1d(nested.as_array(value))
     rows = array.reshape(len(array), -1) if array.size else array.reshape(0, 0)
     if array.dtype.kind == "f" and array.dtype.itemsize < 8:
         rows = rows.astype(str)  # or they would be written with the digits of a double

@@ -11,6 +11,7 @@ from typing import Any, Callable
 
 import numpy as np
 
+from modelport.core import nested
 from modelport.core.errors import Code, ServingError, SetupError
 from modelport.core.spec import TensorSpec, fits
 from modelport.core.tensor import BF16, Array, bf16_to_float, datatype_of
@@ -151,15 +152,13 @@ def as_array(name: str, value: Any) -> Array:
     if not isinstance(value, (list, tuple)):
         raise _unsendable(name, value)
     try:
-        array = np.array(value)
+        array = nested.as_array(value)
     except ValueError:  # its rows differ in length
         array = None
     if array is not None and array.dtype.kind in "biuf":
         return array
-    if array is not None:
-        items = np.array(value, dtype=object)  # which keeps trailing zero bytes
-        if all(isinstance(item, (str, bytes)) for item in items.flat):
-            return items
+    if array is not None and all(isinstance(item, (str, bytes)) for item in array.flat):
+        return array
     return np.array([_json(name, row) for row in value], dtype=object)
 
 
