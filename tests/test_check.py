@@ -35,6 +35,17 @@ def test_a_sound_repository():
     assert "it loaded and answered a request" in text
 
 
+def test_it_says_why_a_model_is_or_is_not_batched(tmp_path):
+    python_model(tmp_path, "merged", extra="max_batch_size: 4 dynamic_batching {}")
+    python_model(tmp_path, "apart", extra="max_batch_size: 4")
+    assert {k: (v["batched"], v["batching_reason"]) for k, v in check(tmp_path).items()} == {
+        "merged": (True, "its config asks for batches"),
+        "apart": (False, "its config does not ask for batches"),
+    }
+    own = write(tmp_path / "own.py", TEXT("text"))
+    assert "requests are not merged: its class has no `max_batch_size`" in tool("check", own)
+
+
 def test_a_model_may_call_another(tmp_path):
     call = "pb.InferenceRequest(model_name='z', requested_output_names=['Y'], inputs=r.inputs())"
     python_model(tmp_path, "a", f"def one(self, r): return {call}.exec()")

@@ -138,6 +138,12 @@ def server(folder):
     }
     for name, config in configs.items():
         write(linear(repository / name / "1/model.onnx").parent.parent / "config.pbtxt", config)
+    nodes = [node("Gather", ["w", "row"], ["y"]), node("ReduceSum", ["y"], ["sum"], keepdims=0)]
+    scalars = declare("input", "row", "INT64", "[1]") + declare("output", "y", "FP32", "[3]")
+    write(repository / "scalars/config.pbtxt", scalars + declare("output", "sum", "FP32", "[1]"))
+    for name in ("scalars", "scalars_no_config"):
+        results = [("y", FLOAT, [3]), ("sum", FLOAT, [])]
+        save(repository / name / "1/model.onnx", nodes, [("row", INT64, [])], results)
     linear(repository / "no_config/1/model.onnx")
     linear(
         repository / "external/1/model.onnx/model.onnx",
@@ -204,6 +210,19 @@ def test_strings_bf16_scalars_and_score_maps(server):
     ]
     assert_same(server.infer("scaled", {"x": X, "k": np.array(2, np.float32)}), {"y": X * 2})
     assert_same(server.infer("zipped", {"x": X}), {"y": X})
+
+
+@pytest.mark.parametrize("name", ["scalars", "scalars_no_config"])
+def test_in_a_repository_a_scalar_has_dims_1(server, name):
+    found = server.infer(name, {"row": np.array([2])})
+    assert_same(found, {"y": WEIGHTS[2], "sum": WEIGHTS[2].sum(keepdims=True)})
+    assert server.signature(name, "inputs") == {"row": ("INT64", [1])}
+
+
+def test_a_scalar_takes_one_value(server):
+    x = tensor("x", "FP32", [[1, 2, 3, 4]])
+    assert outputs(server.post("scaled", x, tensor("k", "FP32", [2]))) == {"y": [2, 4, 6, 8]}
+    assert "expected one value" in error(server.post("scaled", x, tensor("k", "FP32", [1] * 4)))
 
 
 def test_a_value_that_onnxruntime_refuses_is_the_callers_fault(server):

@@ -68,6 +68,10 @@ def fil_config(width, **parameters):
     return 'backend: "fil" max_batch_size: 256 dynamic_batching {}\n' + tensors + "".join(lines)
 
 
+def shap_output(dims):
+    return declare("output", "treeshap_output", "FP32", str(dims))
+
+
 @pytest.fixture(scope="module")
 def server(folder, models):
     bare, repository = folder / "bare", folder / "repository"
@@ -127,6 +131,11 @@ def server(folder, models):
             fil_config(3, model_type="treelite_checkpoint", **scores),
         ),
         ("fil_wrong", "model.txt", "light.txt", fil_config(2, model_type="lightgbm", **scores)),
+        ("shap_binary", "xgboost.json", "binary.json", fil_config(1) + shap_output([5])),
+        ("shap_softmax", "xgboost.ubj", "softmax.ubj", fil_config(3) + shap_output([3, 5])),
+        ("shap_light", "model.txt", "light.txt", fil_config(3) + shap_output([15])),
+        ("shap_wrong", "model.txt", "light.txt", fil_config(3) + shap_output([5])),
+        ("shap_forest", "checkpoint.tl", None, fil_config(3) + shap_output([3, 5])),
         ("fil_no_config", "xgboost.json", "linear.json", None),
     ]:
         write(
@@ -134,7 +143,9 @@ def server(folder, models):
         )
         if config:
             write(repository / name / "config.pbtxt", config)
-    with Server(*bare.iterdir(), "--model-repository", repository, *TOLERANT) as running:
+    limited = {"OMP_NUM_THREADS": "1"}  # as in many containers; Treelite refuses to exceed it
+    paths = *bare.iterdir(), "--model-repository", repository
+    with Server(*paths, *TOLERANT, env=limited) as running:
         yield running
 
 
@@ -214,6 +225,19 @@ def test_the_fil_backend(server, models):
     assert server.signature("fil_no_config", "outputs") == {"output__0": ("FP32", [-1, 1])}
     found = server.infer("fil_no_config", {"input__0": X32[:4]})["output__0"]
     np.testing.assert_allclose(found[:, 0], models["linear"].predict(matrix)[:4])
+
+
+def test_shapley_values(server, models):
+    matrix = xgboost.DMatrix(X32)
+    for name, expected in {
+        "shap_binary": models["binary"].predict(matrix, pred_contribs=True),
+        "shap_softmax": models["softmax"].predict(matrix, pred_contribs=True),
+        "shap_light": models["light"].predict(X32, pred_contrib=True).astype(np.float32),
+    }.items():
+        found = server.infer(name, {"input__0": X32})["treeshap_output"]
+        np.testing.assert_allclose(found, expected, atol=1e-6, err_msg=name, strict=True)
+    assert "`treeshap_output` dims [5]; expected [3, 5]" in server.log
+    assert "`treeshap_output` is not supported for a Treelite checkpoint" in server.log
 
 
 def test_what_cannot_load_or_has_no_effect_is_named(server):

@@ -40,6 +40,11 @@ class Centred(torch.nn.Module):
         return x - x.mean(0)
 
 
+class Nested(torch.nn.Module):
+    def forward(self, x):
+        return x + 1, [x + 20, x + 30], None, x + 4, [{"box": x + 5}, {"box": x + 6}]
+
+
 def pair_config(inputs, results):
     lines = [declare("input", name, "FP32", "[4]") for name in inputs]
     return "max_batch_size: 8\n" + "".join(
@@ -61,7 +66,12 @@ def server(folder):
     torch.jit.trace(NET, X[:1]).save(folder / "traced.pt")
     torch.jit.trace(Centred(), X).save(folder / "centred.pt")
     torch.jit.script(NET).train().save(folder / "scripted.pt")
-    for name, module in (("pair", Pair()), ("by_name", ByName()), ("words", Words())):
+    for name, module in (
+        ("pair", Pair()),
+        ("by_name", ByName()),
+        ("words", Words()),
+        ("nested", Nested()),
+    ):
         torch.jit.script(module).save(folder / f"{name}.pt")
     torch.export.save(
         torch.export.export(NET, (X,), dynamic_shapes=({0: rows},)), folder / "exported.pt2"
@@ -75,7 +85,11 @@ def server(folder):
     for name, (inputs, results, step) in NAMINGS.items():
         write(repository / name / "config.pbtxt", pair_config(inputs[::step], results[::step]))
     write(repository / "lacking/config.pbtxt", pair_config(["a"], ["OUTPUT__0"]))
-    for name in [*NAMINGS, "lacking"]:
+    write(repository / "crossed/config.pbtxt", pair_config(["b", "other"], ["OUTPUT__0"]))
+    for name, results in {"places": ["last__3", "first__0"], "no_tensor": ["list__1"]}.items():
+        write(repository / name / "config.pbtxt", pair_config(["x"], results))
+        write(repository / name / "1/model.pt", (folder / "nested.pt").read_bytes())
+    for name in [*NAMINGS, "lacking", "crossed"]:
         write(repository / name / "1/model.pt", (folder / "pair.pt").read_bytes())
     write(repository / "no_config/1/model.pt", (folder / "traced.pt").read_bytes())
     write(repository / "program/1/model.pt2", (folder / "exported.pt2").read_bytes())
@@ -155,7 +169,22 @@ def test_tritons_naming_conventions(server, model):
     assert answer == {total: [7] * 4, difference: [3] * 4}
 
 
+def test_an_outputs_number_is_its_position_in_the_returned_tuple(server):
+    x = tensor("x", "FP32", [[0] * 4])
+    assert outputs(server.post("places", x)) == {"first__0": [1] * 4, "last__3": [4] * 4}
+    assert "has output `list__1`" in error(server.post("no_tensor", x), 500)
+    assert {name: data[0] for name, data in outputs(server.post("nested", x)).items()} == {
+        "OUTPUT__0": 1,
+        "OUTPUT__1.0": 20,
+        "OUTPUT__1.1": 30,
+        "OUTPUT__3": 4,
+        "OUTPUT__4.0.box": 5,
+        "OUTPUT__4.1.box": 6,
+    }
+
+
 def test_what_cannot_load_says_why(server):
+    assert "input `b` would be passed as `a`" in server.log
     assert "weights.pth is from torch.save, which leaves out the model's code" in server.log
     assert (
         "`lacking` failed to load: it takes input `b`, which its config does not give" in server.log

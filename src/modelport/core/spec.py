@@ -8,6 +8,9 @@ from typing import Any
 
 from modelport.core.tensor import Shape
 
+# The parameter of a config that holds the text of the model's `preprocessor_config.json`.
+PREPROCESSOR_PARAMETER = "modelport_preprocessor_config"
+
 
 @dataclass(frozen=True)
 class TensorSpec:
@@ -40,6 +43,7 @@ class Signature:
     reads_parameters: bool = False  # one call of the model takes one set of request parameters
     payload: bool = False  # it takes and gives a body with headers; see `core.payload`
     traits: dict[str, Any] = field(default_factory=dict)  # what only some dialect cares about
+    batching_reason: str = ""  # the evidence for `rows_independent`, for `modelport check`
 
     def to_wire(self) -> dict[str, Any]:
         return asdict(self)
@@ -100,6 +104,7 @@ class ModelSpec:
     payload: bool = False
     traits: dict[str, Any] = field(default_factory=dict)
     config: dict[str, Any] = field(default_factory=dict)  # Triton's ModelConfig, as JSON
+    batching_reason: str = ""  # why its requests are merged, or why they are not
 
     def shape_of(self, tensor: TensorSpec) -> Shape | None:
         """The whole shape that a caller sees."""

@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 from modelport.core.spec import Batching, ModelSpec, Signature, TensorSpec
-from modelport.formats import batching, schema, sequences, support, validation
+from modelport.formats import batching, preprocessor, schema, sequences, support, validation
 from modelport.formats.artifact import Artifact, LoadOptions
 from modelport.formats.documents import read_text
 from modelport.formats.schema import Message
@@ -37,6 +37,8 @@ def complete(
             ) from None
         support.refuse_unsupported(config, artifact.origin)
         support.warn_of_unhonoured(config, artifact.origin, artifact.config)
+    if not (signature and signature.payload):  # a handler prepares its own images
+        preprocessor.publish(artifact, config)
     if artifact.folder is None and edited is None:
         return _from_signature(artifact, signature or Signature(), options)
     return _from_config(artifact, config, signature or Signature(), options)
@@ -77,6 +79,7 @@ def _from_signature(artifact: Artifact, signature: Signature, options: LoadOptio
         payload=signature.payload,
         traits=signature.traits,
         config=schema.to_json(config),
+        batching_reason=_bare_reason(artifact, signature, options),
     )
 
 
@@ -87,11 +90,9 @@ def _bare_batch_size(artifact: Artifact, signature: Signature, options: LoadOpti
         raise artifact.origin.error(
             "with a `max_batch_size`, the first size of every shape must be -1"
         )
-    insisted = size is not None and size > 1
-    independent = insisted if signature.rows_independent is None else signature.rows_independent
-    if not independent or not _has_rows(signature):
-        if insisted and not signature.payload:
-            reason = "it has no `max_batch_size`" if plain else "its rows are not independent"
+    if not signature.rows_independent or not _has_rows(signature):
+        if size is not None and size > 1 and not signature.payload:
+            reason = _bare_reason(artifact, signature, options)
             log.warning(
                 "Model `%s` is not batched, despite --max-batch-size: %s", artifact.name, reason
             )
@@ -100,6 +101,17 @@ def _bare_batch_size(artifact: Artifact, signature: Signature, options: LoadOpti
         usual = _BARE_TABLE_BATCH_SIZE if artifact.runtime in _TABLE_RUNTIMES else _BARE_BATCH_SIZE
         size = signature.max_rows if plain else usual
     return max(1, min(size, signature.max_rows or size))
+
+
+def _bare_reason(artifact: Artifact, signature: Signature, options: LoadOptions) -> str:
+    """Why the requests to a model with no config are merged, or why they are not."""
+    if options.max_batch_size in (0, 1):
+        return f"--max-batch-size is {options.max_batch_size}"
+    if signature.payload:
+        return "a handler's requests are merged only where its own settings ask for it"
+    if artifact.runtime == "python":
+        return f"its class has {'a' if signature.max_rows else 'no'} `max_batch_size`"
+    return signature.batching_reason
 
 
 def _from_config(
@@ -113,10 +125,14 @@ def _from_config(
         )
         signature = replace(signature, inputs=inputs, outputs=outputs)
     self_described = artifact.runtime not in ("triton_python", "ensemble")
+    asked = config.HasField("dynamic_batching") or config.HasField("sequence_batching")
+    reason = f"its config {'asks' if asked else 'does not ask'} for batches"
     if not (config.input and config.output) and self_described:
         if not options.auto_complete:
             raise origin.error("--disable-auto-complete-config requires both `input` and `output`")
         _complete_batching(config, signature, options)
+        if not asked and (config.HasField("dynamic_batching") or not signature.rows_independent):
+            reason = signature.batching_reason or reason
     validation.check_batching(config, origin)
     batched = config.max_batch_size > 0
     if batched and options.max_batch_size:
@@ -167,12 +183,17 @@ def _from_config(
         inner_outputs=inner_outputs,
         streams=config.backend == "python" and config.model_transaction_policy.decoupled,
         config=schema.to_json(config),
+        batching_reason=reason,
     )
 
 
 def _complete_batching(config: Message, signature: Signature, options: LoadOptions) -> None:
-    """As Triton completes an ONNX model, unless a trial showed that batching changes answers."""
-    if signature.rows_independent is False or not _has_rows(signature):
+    """As Triton completes an ONNX model, but merge requests only if rows are independent.
+
+    Where that is unknown, the model still gets Triton's `max_batch_size`, and so its shapes.
+    """
+    described = any(tensor.dims for tensor in (*config.input, *config.output))
+    if (signature.rows_independent is False and not described) or not _has_rows(signature):
         return
     if not config.max_batch_size:
         ranks = {
@@ -183,11 +204,12 @@ def _complete_batching(config: Message, signature: Signature, options: LoadOptio
         given = [t for t in (*config.input, *config.output) if t.dims and not t.HasField("reshape")]
         if not ranks or any(ranks.get(t.name, len(t.dims)) == len(t.dims) for t in given):
             return  # the config's dims are whole shapes
-        if signature.rows_independent is None and config.backend != "onnxruntime":
+        if not signature.rows_independent and config.backend != "onnxruntime":
             return
         size = options.backend_setting(config.backend, "default-max-batch-size")
         config.max_batch_size = _TRITON_BATCH_SIZE if size is None else int(size)
-    if config.max_batch_size > 1 and not config.HasField("sequence_batching"):
+    merges = signature.rows_independent and config.max_batch_size > 1
+    if merges and not config.HasField("sequence_batching"):
         config.dynamic_batching.SetInParent()
 
 

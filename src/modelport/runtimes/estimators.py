@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import math
 import os
 import sys
 from collections.abc import Sequence
@@ -12,15 +13,19 @@ from typing import Any
 import joblib
 import numpy as np
 
+from modelport.core import nested
 from modelport.core.contract import Host, Launch
 from modelport.core.errors import ServingError, SetupError
 from modelport.core.spec import Signature, TensorSpec
 from modelport.core.tensor import Array, datatype_of
 from modelport.runtimes.arrays import ArrayRuntime, decode_text
 from modelport.runtimes.batches import Arrays
-from modelport.runtimes.independence import rows_independent
+from modelport.runtimes.independence import estimator_classes, probe, verdict
+from modelport.runtimes.independence.estimator_samples import Samples
 from modelport.runtimes.support import feature_names, reading
 from modelport.runtimes.trees import INPUT, feature_matrix, xgboost_traits
+
+_NARROW = 4096  # values in a row of an output
 
 
 class EstimatorRuntime(ArrayRuntime):
@@ -59,13 +64,28 @@ class EstimatorRuntime(ArrayRuntime):
             row = {tensor.name: _example(tensor) for tensor in self._inputs}
             for name, array in self.predict(row, ()).items():
                 outputs[name] = TensorSpec(name, datatype_of(array.dtype), (-1, *array.shape[1:]))
-        # Estimators promise independent rows, so only a trial that disproves it counts.
-        independent = not trial or rows_independent(self, self._inputs) is not False
-        return Signature(self._inputs, tuple(outputs.values()), independent, traits=self._traits)
+        signature = Signature(self._inputs, tuple(outputs.values()), traits=self._traits)
+        if not trial:
+            return signature
+        classes = partial(estimator_classes.check, self._model)
+        return verdict.decide(
+            signature, "its classes show", classes, partial(self._probe, signature)
+        )
+
+    def _probe(self, signature: Signature) -> None:
+        # Trees need many rows before their outputs differ, and a vectorizer's rows are wide.
+        width = max(math.prod((t.dims or ())[1:]) for t in signature.outputs or ())
+        counts = (32, 512) if width <= _NARROW else (2,)
+        samples = Samples(self._model, self._columns)
+        # A forest's threads add their trees up in any order, which changes the last bit.
+        with joblib.parallel_backend("sequential"):
+            probe.check(self.predict, self._inputs, counts, samples)
 
     def predict(self, inputs: Arrays, wanted: Sequence[str]) -> Arrays:
         arrays = {k: decode_text(k, v) if v.dtype == object else v for k, v in inputs.items()}
         if self._inputs[0].name != INPUT or len(self._inputs) > 1:
+            if len({len(array) for array in arrays.values()}) > 1:
+                raise ServingError("the inputs are columns of one table, but differ in length")
             for name in self._imputed:  # a text tensor has no NaN, and an empty one stands for it
                 arrays[name] = np.where(arrays[name] == "", np.nan, arrays[name])
             features = self._table({name: arrays[name] for name in self._columns})
@@ -147,6 +167,6 @@ def _example(tensor: TensorSpec) -> Array:
 def _dense(result: Any) -> Array:
     if hasattr(result, "toarray"):
         result = result.toarray()
-    if isinstance(result, list) and result and np.ndim(result[0]) == 2:
+    if isinstance(result, list) and result and nested.as_array(result[0]).ndim == 2:
         return np.hstack(result)  # `predict_proba` of several targets: their classes side by side
-    return np.asarray(result)
+    return nested.as_array(result)

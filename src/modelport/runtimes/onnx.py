@@ -17,10 +17,11 @@ from onnxruntime.capi.onnxruntime_pybind11_state import InvalidArgument
 from modelport.core.contract import Host, Launch
 from modelport.core.errors import ServingError, SetupError
 from modelport.core.spec import ModelSpec, Signature, TensorSpec
-from modelport.core.tensor import BF16, Array
+from modelport.core.tensor import BF16, Array, Shape
+from modelport.runtimes import onnx_file
 from modelport.runtimes.arrays import ArrayRuntime, decode_text
 from modelport.runtimes.batches import Arrays
-from modelport.runtimes.independence import rows_independent
+from modelport.runtimes.independence import onnx_graph, probe, verdict
 from modelport.runtimes.support import Options, on_gpu, reading
 
 _DATATYPES = {
@@ -57,6 +58,7 @@ class OnnxRuntime(ArrayRuntime):
         path = launch.path
         if os.path.isdir(path):  # Triton's layout for a model with its weights in other files
             path = os.path.join(path, "model.onnx")
+        self._path = path
         with reading(path, "an ONNX model"):
             self._session = ort.InferenceSession(path, options, providers=providers)
         if gpu and _CUDA not in self._session.get_providers():  # it falls back by itself
@@ -77,35 +79,66 @@ class OnnxRuntime(ArrayRuntime):
                 host.log(logging.WARNING, f"an output is left out: {error}")
         if not self._outputs:
             raise SetupError("none of its outputs is a tensor")
+        shapeless = any(t.dims is None for t in self._inputs + self._outputs)
+        self._scalars = _scalars(path) if shapeless else set()
+        self._scalar_shapes: dict[str, Shape] = {}  # that outputs with no dimensions are given
+        if not launch.bare:  # Triton completes a scalar's config with `dims: [1]`
+            tensors = (*launch.config["input"], *launch.config["output"])
+            undescribed = self._scalars - {item["name"] for item in tensors if item["dims"]}
+            for side in (self._inputs, self._outputs):
+                side[:] = [replace(t, dims=(1,)) if t.name in undescribed else t for t in side]
         self._names = [tensor.name for tensor in self._outputs]
         self._text = [tensor.name for tensor in self._inputs if tensor.datatype == "BYTES"]
         self._bf16 = any(t.datatype == "BF16" for t in self._inputs + self._outputs)
 
     def signature(self, trial: bool) -> Signature:
-        free = all(t.dims is None or t.dims[:1] == (-1,) for t in self._inputs + self._outputs)
-        independent = rows_independent(self, self._inputs) if free and trial else None
-        return Signature(tuple(self._inputs), tuple(self._outputs), independent)
+        signature = Signature(tuple(self._inputs), tuple(self._outputs))
+        if not trial:
+            return signature
+        args = [*self._session.get_inputs(), *self._session.get_overridable_initializers()]
+        given = {tensor.name for tensor in self._inputs}
+        shapes = {arg.name: arg.shape for arg in args if arg.name in given}
+        return verdict.decide(
+            signature,
+            "its graph shows",
+            partial(onnx_graph.check, self._path, shapes, self._names),
+            partial(probe.check, self.predict, self._inputs),
+        )
 
     def start(self, spec: ModelSpec) -> None:
         super().start(spec)
         self._names = list(spec.outputs or self._names)
-        if self._gpu is not None and not (self._text or self._bf16):
+        for tensor in (
+            () if spec.bare else (*(spec.inputs or {}).values(), *(spec.outputs or {}).values())
+        ):
+            dims = tensor.dims if tensor.reshape is None else tensor.reshape
+            if dims is not None and set(dims) <= {1, -1}:
+                self._scalar_shapes[tensor.name] = (1,) * (spec.batched + len(dims))
+            elif dims is not None and tensor.name in self._scalars:
+                raise SetupError(
+                    f"`{tensor.name}` has dims {list(dims)} in the config, and is a scalar in the "
+                    "model; write `dims: [1]`"
+                )
+        if self._gpu is not None and not (self._text or self._bf16 or self._scalars):
             self.overlap_copies(self._host, partial(upload, "cuda", self._gpu))
 
     def predict(self, inputs: Arrays, wanted: Sequence[str]) -> Arrays:
         names = wanted or self._names
         if self._text:
             inputs = {k: decode_text(k, v) if k in self._text else v for k, v in inputs.items()}
+        if self._scalars:
+            inputs = {k: _as_scalar(k, v) if k in self._scalars else v for k, v in inputs.items()}
         try:
             results = (
                 self._run_bf16(names, inputs) if self._bf16 else self._session.run(names, inputs)
             )
         except InvalidArgument as error:  # a token id past the vocabulary, for one
             raise ServingError(str(error)) from None
-        return {
-            name: _score_matrix(result) if isinstance(result, list) else result
-            for name, result in zip(names, results)
-        }
+        return {name: self._as_output(name, result) for name, result in zip(names, results)}
+
+    def _as_output(self, name: str, result: Any) -> Array:
+        array = _score_matrix(result) if isinstance(result, list) else result
+        return array if array.ndim else array.reshape(self._scalar_shapes.get(name, ()))
 
     def _run_bf16(self, names: Sequence[str], inputs: Arrays) -> list[Array]:
         """`run` goes through numpy's types, which lack this one."""
@@ -162,6 +195,23 @@ def _describe(arg: Any) -> TensorSpec:
     dims = tuple(dim if isinstance(dim, int) and dim >= 0 else -1 for dim in arg.shape)
     # onnxruntime reports a scalar and an unknown rank alike, as [].
     return TensorSpec(arg.name, _DATATYPES[arg.type], dims or None)
+
+
+def _scalars(path: str) -> set[str]:
+    """onnxruntime cannot tell these from tensors of any rank, but the file can."""
+    try:
+        return onnx_file.read(path)[0].scalars()
+    except (ValueError, LookupError, TypeError):  # the .ort format
+        return set()
+
+
+def _as_scalar(name: str, array: Array) -> Array:
+    """onnxruntime would take any shape for a scalar, and compute something else."""
+    if array.size != 1:
+        raise ServingError(
+            f"input `{name}` has shape {list(array.shape)}; expected one value, as it is a scalar"
+        )
+    return array.reshape(())
 
 
 def _score_matrix(rows: list[dict[Any, float]]) -> Array:

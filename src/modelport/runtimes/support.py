@@ -21,7 +21,9 @@ class Options:
         self._launch = launch
         self._host = host
         self._unread: dict[str, str] = {
-            key: value["string_value"] for key, value in launch.config["parameters"].items()
+            key: value["string_value"]
+            for key, value in launch.config["parameters"].items()
+            if not key.startswith("modelport_")  # these are the server's
         }
 
     def text(self, key: str, default: str = "") -> str:

@@ -3,21 +3,26 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Sequence
-from typing import Any
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from itertools import dropwhile
+from typing import Any, Union
 
 import numpy as np
 import torch
 
+from modelport.core import nested
 from modelport.core.contract import Host, Launch
 from modelport.core.errors import Code, ServingError, SetupError, listing
-from modelport.core.spec import ModelSpec
+from modelport.core.spec import ModelSpec, TensorSpec
 from modelport.core.tensor import BF16, DATATYPES, Array
 from modelport.runtimes.arrays import ArrayRuntime, decode_text
 from modelport.runtimes.batches import Arrays
+from modelport.runtimes.independence import probe
 from modelport.runtimes.support import Options, on_gpu
 
 _NUMBERED = re.compile(r".*__(\d+)")
+Path = tuple[Union[int, str], ...]
 
 
 class TorchRuntime(ArrayRuntime):
@@ -55,6 +60,11 @@ class TorchRuntime(ArrayRuntime):
     def free_memory(self) -> None:
         torch.cuda.empty_cache()
 
+    def probe_rows(self, inputs: Sequence[TensorSpec], most_rows: int = 16) -> None:
+        """See `probe.check`."""
+        adjust = probe.bounded if self.device.type == "cuda" else dict
+        probe.check(self.predict, inputs, (2, min(16, most_rows)), adjust)
+
     def to_torch(self, name: str, array: Array) -> Any:
         if not isinstance(array, np.ndarray):  # it is uploaded already
             return array
@@ -82,8 +92,7 @@ class TorchRuntime(ArrayRuntime):
 
 def from_torch(value: Any) -> Array:
     if not isinstance(value, torch.Tensor):
-        array = np.atleast_1d(value)
-        return np.array(value, dtype=object, ndmin=1) if array.dtype.kind == "U" else array
+        return np.atleast_1d(nested.as_array(value))
     value = value.detach().cpu()
     result: Array = (
         value.view(torch.int16).numpy().view(BF16)
@@ -97,21 +106,46 @@ def datatype_of(dtype: torch.dtype) -> str:
     return DATATYPES[from_torch(torch.empty(0, dtype=dtype)).dtype]
 
 
-def flatten(value: Any, name: str = "") -> list[tuple[str, Any]]:
-    """A result's leaves in order, each with its key if it is the value of a dict."""
+def _leaves(value: Any, path: Path = ()) -> Iterator[tuple[Path, Any]]:
+    """A result's tensors in order, each with the keys and positions that lead to it."""
     if hasattr(value, "_asdict"):
         value = value._asdict()
     if isinstance(value, dict):
-        prefix = f"{name}." if name else ""
-        return [leaf for key, item in value.items() for leaf in flatten(item, f"{prefix}{key}")]
-    if isinstance(value, (tuple, list)) and not (value and isinstance(value[0], (str, int, float))):
-        return [leaf for i, x in enumerate(value) for leaf in flatten(x, name and f"{name}.{i}")]
-    return [] if value is None else [(name, value)]
+        for key, item in value.items():
+            yield from _leaves(item, (*path, str(key)))
+    elif isinstance(value, tuple) or (isinstance(value, list) and not _is_one_output(value)):
+        for at, item in enumerate(value):
+            yield from _leaves(item, (*path, at))
+    elif value is not None:
+        yield path or (0,), value
 
 
-def name_leaves(result: Any) -> dict[str, Any]:
-    """Leaves with no key take Triton's names, `OUTPUT__0` and so on."""
-    return {key or f"OUTPUT__{i}": leaf for i, (key, leaf) in enumerate(flatten(result))}
+def _is_one_output(items: list[Any]) -> bool:
+    return bool(items) and isinstance(items[0], (str, int, float))
+
+
+def name_leaves(result: Any, by_position: bool = False) -> dict[str, Any]:
+    """Name each of a result's tensors by its key in a dict, or else `OUTPUT__0` and so on.
+
+    With `by_position`, the number is a position in the returned tuple, as Triton has it for
+    TorchScript, and what is nested there is `OUTPUT__1.0` and so on. Without, it counts tensors.
+    Keys that occur in several dicts get such a path in front.
+    """
+    leaves = list(_leaves(result))
+    keys = [".".join(map(str, dropwhile(lambda p: isinstance(p, int), path))) for path, _ in leaves]
+    counts, named = Counter(keys), {}
+    for at, (key, (path, leaf)) in enumerate(zip(keys, leaves)):
+        position = ".".join(map(str, path)) if key or by_position else at
+        named[key if key and counts[key] == 1 else f"OUTPUT__{position}"] = leaf
+    return named
+
+
+def _positions(result: Any) -> list[str]:
+    """The name that each item of a result has if it is one tensor."""
+    if hasattr(result, "_fields") or isinstance(result, dict):
+        return list(map(str, getattr(result, "_fields", result)))
+    several = isinstance(result, tuple) or (isinstance(result, list) and not _is_one_output(result))
+    return [f"OUTPUT__{at}" for at in range(len(result) if several else 1)]
 
 
 def match(configured: Sequence[str], own: Sequence[str]) -> dict[str, str]:
@@ -137,16 +171,32 @@ def match_inputs(
         names = match(configured, own)
     except IndexError as error:
         raise SetupError(f"its config has input `{error}`, but it takes {listing(own)}") from None
+    for name, argument in names.items():
+        if name in own and name != argument and not _NUMBERED.fullmatch(name):
+            raise SetupError(
+                f"its config's input `{name}` would be passed as `{argument}`, since the others "
+                f"count by their order; name each input as `forward` does: {listing(own)}"
+            )
     missing = [name for name in required if name not in names.values()]
     if missing:
         raise SetupError(f"it takes input {listing(missing)}, which its config does not give")
     return names
 
 
-def pick_outputs(result: Any, configured: Sequence[str] | None) -> dict[str, Array]:
-    leaves = name_leaves(result)
+def pick_outputs(
+    result: Any, configured: Sequence[str] | None, by_position: bool = False
+) -> dict[str, Array]:
+    """The outputs that a spec names; all of them if it names none. See `name_leaves`."""
+    leaves = name_leaves(result, by_position)
+    if configured is None or all(name in leaves for name in configured):
+        return {name: from_torch(leaves[name]) for name in configured or leaves}
     try:
-        names = match(list(leaves) if configured is None else configured, list(leaves))
+        if any(name in leaves and not _NUMBERED.fullmatch(name) for name in configured):
+            names = {name: name for name in configured}  # they are keys, and one is missing
+        else:
+            names = match(configured, _positions(result) if by_position else list(leaves))
+        if missing := [name for name, own in names.items() if own not in leaves]:
+            raise IndexError(missing[0])
     except IndexError as error:
         message = f"its config has output `{error}`, but it returned only {listing(leaves)}"
         raise ServingError(message, Code.INTERNAL) from None

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -13,7 +14,7 @@ from modelport.core.errors import ServingError
 from modelport.core.spec import ModelSpec, Signature, TensorSpec
 from modelport.runtimes import torch_base
 from modelport.runtimes.batches import Arrays
-from modelport.runtimes.independence import rows_independent
+from modelport.runtimes.independence import torch_graphs, verdict
 from modelport.runtimes.support import reading
 
 
@@ -49,14 +50,20 @@ class TorchExportRuntime(torch_base.TorchRuntime):
     def signature(self, trial: bool) -> Signature:
         inputs = tuple(_describe(name, value) for name, value in self._tensors.items())
         outputs = tuple(_describe(name, value) for name, value in self._results.items())
-        if not trial or not all(tensor.dims and tensor.dims[0] == -1 for tensor in inputs):
+        if not trial:
             return Signature(inputs, outputs)
         ranges = [
             self._program.range_constraints.get(v.shape[0].node.expr)
             for v in self._tensors.values()
+            if v.dim() and not isinstance(v.shape[0], int)
         ]
         limits = [int(found.upper) for found in ranges if found is not None and found.upper < 2**31]
-        return Signature(inputs, outputs, rows_independent(self, inputs), min(limits, default=0))
+        return verdict.decide(
+            Signature(inputs, outputs, max_rows=min(limits, default=0)),
+            "its graph shows",
+            partial(torch_graphs.check_exported, self._program),
+            partial(self.probe_rows, inputs, min(limits, default=16)),
+        )
 
     def start(self, spec: ModelSpec) -> None:
         super().start(spec)

@@ -7,20 +7,23 @@ import warnings
 import zipfile
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
 
 from modelport.core.contract import Host, Launch
+from modelport.core.errors import ServingError
 from modelport.core.spec import ModelSpec, Signature, TensorSpec
 from modelport.core.tensor import DTYPES, datatype_of
 from modelport.runtimes import torch_base
 from modelport.runtimes.batches import Arrays
-from modelport.runtimes.independence import rows_independent
+from modelport.runtimes.independence import torch_graphs, verdict
 from modelport.runtimes.support import reading
 
 _SCALARS = {"int": "INT64", "float": "FP64", "bool": "BOOL", "str": "BYTES"}
+_NO_SHAPES = "it does not declare the shapes of its inputs, as a traced or exported model does"
 
 
 class TorchScriptRuntime(torch_base.TorchRuntime):
@@ -43,14 +46,13 @@ class TorchScriptRuntime(torch_base.TorchRuntime):
         if self._described_by_config:
             return Signature()
         if self._takes_dict:
-            return Signature(None, self._declared_outputs())
+            return Signature(None, self._declared_outputs(), batching_reason=_NO_SHAPES)
         examples = self._traced_examples()
         if examples:
             with contextlib.suppress(Exception):  # it may refuse an example of zeros
                 return self._signature_by_example(examples, trial)
-        return Signature(
-            tuple(map(self._declared_input, self._arguments)), self._declared_outputs()
-        )
+        inputs = tuple(map(self._declared_input, self._arguments))
+        return Signature(inputs, self._declared_outputs(), batching_reason=_NO_SHAPES)
 
     def start(self, spec: ModelSpec) -> None:
         super().start(spec)
@@ -70,11 +72,14 @@ class TorchScriptRuntime(torch_base.TorchRuntime):
             else:
                 named = {self._input_names[name]: value for name, value in values.items()}
                 result = self._module(**{k: self._argument(k, v) for k, v in named.items()})
-        return torch_base.pick_outputs(result, self._output_names)
+        return torch_base.pick_outputs(result, self._output_names, by_position=True)
 
     def _argument(self, name: str, value: Any) -> Any:
         if self._types[name] not in _SCALARS:
             return value
+        count = len(value) if isinstance(value, list) else value.numel()
+        if count != 1:  # merged requests then run again, each alone
+            raise ServingError(f"input `{name}` has {count} values; the model takes one")
         return value[0] if isinstance(value, list) else value.item()
 
     def _declared_input(self, name: str) -> TensorSpec:
@@ -115,7 +120,18 @@ class TorchScriptRuntime(torch_base.TorchRuntime):
             for name, array in self.predict(zeros, ()).items()
         )
         inputs = tuple(replace(t, dims=(-1,) * len(t.dims or ())) for t in examples)
-        return Signature(inputs, outputs, rows_independent(self, examples) if trial else None)
+        if not trial:
+            return Signature(inputs, outputs)
+        # The executor fuses kernels after a few runs, and they would then round differently.
+        with torch.jit.optimized_execution(False):
+            return verdict.decide(
+                Signature(inputs, outputs),
+                "its graph shows",
+                partial(
+                    torch_graphs.check_traced, self._module, [len(t.dims or ()) for t in inputs]
+                ),
+                partial(self.probe_rows, examples),
+            )
 
 
 def _load(path: str, device: torch.device | None, **options: bool) -> Any:

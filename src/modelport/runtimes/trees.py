@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import logging
+import os
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -13,14 +14,16 @@ import numpy as np
 
 from modelport.core.contract import Host, Launch
 from modelport.core.errors import SetupError
-from modelport.core.spec import ModelSpec, Signature, TensorSpec
-from modelport.core.tensor import Array, datatype_of
+from modelport.core.spec import ModelSpec, Signature, TensorSpec, fits
+from modelport.core.tensor import Array, Shape, datatype_of
 from modelport.runtimes import xgboost_legacy
 from modelport.runtimes.arrays import ArrayRuntime
 from modelport.runtimes.batches import Arrays
 from modelport.runtimes.support import Options, feature_names, reading
 
 INPUT = "input"
+_SHAP = "treeshap_output"
+_ROW_WISE = "a file of trees holds no code, and scores each row by itself"
 
 
 def feature_matrix(width: int, datatype: str, columns: tuple[str, ...]) -> TensorSpec:
@@ -47,12 +50,16 @@ class Forest:
     on_gpu: bool = False
     columns: tuple[str, ...] = ()
     traits: dict[str, Any] = field(default_factory=dict)
+    # Shapley values: for each row and class, each feature's contribution and then the bias.
+    contributions: Callable[[Array], Array] | None = None
 
 
 class TreeRuntime(ArrayRuntime):
     def __init__(self, launch: Launch, host: Host) -> None:
         self._bare = launch.bare
         self._configured = any(output["dims"] for output in launch.config["output"])
+        self._explains = any(output["name"] == _SHAP for output in launch.config["output"])
+        self._shap_dims: Shape = ()
         given = Options(launch, host)
         given.text("model_type")  # the server chose the runtime by it
         self._classifier = given.flag("is_classifier", False) | given.flag("output_class", False)
@@ -74,23 +81,34 @@ class TreeRuntime(ArrayRuntime):
             )
         self._example = np.zeros((1, self._forest.width), np.float32)
         self._both_classes = False
+        if self._explains and self._forest.contributions is None:
+            raise SetupError(
+                f"`{_SHAP}` is not supported for a Treelite checkpoint or XGBoost's old binary "
+                "format; save the model as XGBoost's JSON or UBJSON, or as LightGBM's text"
+            )
 
     def signature(self, trial: bool) -> Signature:
         if not self._bare:
             inputs = (TensorSpec("input__0", "FP32", (-1, self._forest.width)),)
             # A config may ask a binary classifier for one score or for two; `start` checks that.
             dims = None if self._configured else (-1, self._as_fil(self._example).shape[1])
-            return Signature(inputs, (TensorSpec("output__0", "FP32", dims),), True)
+            outputs = [TensorSpec("output__0", "FP32", dims)]
+            outputs += [TensorSpec(_SHAP, "FP32")] if self._explains else []
+            return Signature(inputs, tuple(outputs), True, batching_reason=_ROW_WISE)
         result = self._forest.predict(self._example)
         output = TensorSpec("predict", datatype_of(result.dtype), (-1, *result.shape[1:]))
         matrix = feature_matrix(self._forest.width, "FP32", self._forest.columns)
-        return Signature((matrix,), (output,), True, traits=self._forest.traits)
+        return Signature(
+            (matrix,), (output,), True, traits=self._forest.traits, batching_reason=_ROW_WISE
+        )
 
     def start(self, spec: ModelSpec) -> None:
         super().start(spec)
         if self._bare or not spec.outputs:
             return
-        dims = spec.outputs["output__0"].dims
+        if self._explains:
+            self._shap_dims = self._fit_shap_dims(spec.shape_of(spec.outputs[_SHAP]) or ())
+        dims = spec.outputs["output__0"].dims if "output__0" in spec.outputs else None
         self._both_classes = dims is not None and dims[-1:] == (2,)
         width = self._as_fil(self._example).shape[1]
         if dims and dims[-1] not in (-1, width):
@@ -102,7 +120,27 @@ class TreeRuntime(ArrayRuntime):
     def predict(self, inputs: Arrays, wanted: Sequence[str]) -> Arrays:
         if self._bare:
             return {"predict": self._forest.predict(inputs[INPUT])}
-        return {"output__0": self._as_fil(inputs["input__0"])}
+        features = inputs["input__0"]
+        outputs = {"output__0": self._as_fil(features)}
+        if self._explains and (not wanted or _SHAP in wanted):
+            outputs[_SHAP] = self._shap(features).reshape(len(features), *self._shap_dims)
+        return outputs
+
+    def _shap(self, features: Array) -> Array:
+        assert self._forest.contributions is not None
+        return self._forest.contributions(features).astype(np.float32)
+
+    def _fit_shap_dims(self, shape: Shape) -> Shape:
+        """The dims of a row. A config may give the classes a dimension, or have them flat."""
+        size, width = self._shap(self._example).size, self._forest.width + 1
+        own = (size,) if len(shape) == 2 else (size // width, width)
+        if not fits(own, shape[1:]):
+            expected = [width] if size == width else [size // width, width]
+            raise SetupError(
+                f"its config gives `{_SHAP}` dims {list(shape[1:])}; expected {expected}, "
+                "for each feature and the bias"
+            )
+        return own
 
     def _as_fil(self, features: Array) -> Array:
         scores = self._forest.scores(features).reshape(len(features), -1)
@@ -149,9 +187,14 @@ def _xgboost(launch: Launch, threads: int) -> Forest:
         powers /= powers.sum(axis=1, keepdims=True)
         return powers
 
+    def contributions(x: Array) -> Array:
+        matrix = xgboost.DMatrix(x)
+        return np.asarray(booster.predict(matrix, pred_contribs=True, validate_features=False))
+
     gives_classes = learner["objective"]["name"] == "multi:softmax"
     scores, names = softmax if gives_classes else predict, feature_names(booster)
-    return Forest(booster.num_features(), predict, scores, gpu, names, xgboost_traits(booster))
+    traits = xgboost_traits(booster)
+    return Forest(booster.num_features(), predict, scores, gpu, names, traits, contributions)
 
 
 def _old_xgboost(data: bytes, threads: int) -> Forest:
@@ -196,7 +239,11 @@ def _lightgbm(launch: Launch, threads: int) -> Forest:
     def predict(x: Array) -> Array:
         return np.asarray(booster.predict(x, num_threads=threads))
 
-    return Forest(booster.num_feature(), predict, predict, columns=feature_names(booster))
+    def contributions(x: Array) -> Array:
+        return np.asarray(booster.predict(x, num_threads=threads, pred_contrib=True))
+
+    width, names = booster.num_feature(), feature_names(booster)
+    return Forest(width, predict, predict, columns=names, contributions=contributions)
 
 
 def _treelite_module() -> Any:
@@ -206,6 +253,12 @@ def _treelite_module() -> Any:
 
 
 def _from_treelite(model: Any, threads: int) -> Forest:
+    # Treelite refuses more threads than OpenMP's limit, and takes -1 for that limit. The server
+    # sets the variable, unless its own environment already limits threads.
+    limit = os.environ.get("OMP_NUM_THREADS", "").partition(",")[0].strip()
+    if threads >= (int(limit) if limit.isdecimal() else 1):
+        threads = -1
+
     def predict(x: Array) -> Array:
         scores: Array = _treelite_module().gtil.predict(
             model, x.astype(np.float32), nthread=threads

@@ -11,6 +11,7 @@ from typing import Any, Protocol
 
 from modelport.codecs import offers
 from modelport.core.errors import ServingError, SetupError
+from modelport.core.spec import ModelSpec
 from modelport.core.tensor import Shape
 from modelport.engine.engine import Engine
 from modelport.formats.artifact import LoadOptions
@@ -104,8 +105,14 @@ async def _load(host: Host, report: Report) -> None:
             metadata = host.service.metadata(report.name)
             report.inputs, report.outputs = metadata["inputs"], metadata["outputs"]
             report.loaded, report.routes = True, offers.routes(spec)
+            report.batched, report.batching_reason = _merges(spec), spec.batching_reason
     if not (report.loaded or report.has("error")):
         report.add(Finding("error", refusal))
+
+
+def _merges(spec: ModelSpec) -> bool:
+    sequences = offers.keeps_sequences(spec) and spec.config["max_batch_size"] > 1
+    return spec.batching.size > 1 or sequences
 
 
 @contextlib.contextmanager
@@ -150,6 +157,9 @@ def _lines(report: Report) -> Iterator[str]:
             yield f"  {side:8}" + plain("{name} {datatype} {shape}".format_map(tensor))
     for at, route in enumerate(report.routes):
         yield f"  {'' if at else 'routes':8}{route}"
+    if report.batched is not None:
+        verdict = "requests are merged" if report.batched else "requests are not merged"
+        yield f"  {'batches':8}" + plain(f"{verdict}: {report.batching_reason}".rstrip(": "), 1000)
     for finding in report.findings:
         where = ":".join(str(part) for part in (finding.file, finding.line) if part)
         level = terminal.paint(

@@ -1,0 +1,177 @@
+"""Read the structure of an ONNX file, without touching its weights.
+
+A model's environment need have neither `onnx` nor `protobuf`, and both would copy all the weights.
+So this reads protobuf's wire format itself. The numbers are those of the fields in `onnx.proto`.
+"""
+
+from __future__ import annotations
+
+import mmap
+import os
+import struct
+from collections.abc import Iterator
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+INTEGER_TYPES = {6: "<i4", 7: "<i8", 9: "?"}  # by TensorProto.DataType
+
+
+def _varint(data: memoryview, at: int) -> tuple[int, int]:
+    """Return the signed number at that offset, and the offset after it."""
+    number = shift = 0
+    while True:
+        byte, at = data[at], at + 1
+        number |= (byte & 0x7F) << shift
+        if byte < 0x80:
+            return number - (number >> 63 << 64), at
+        shift += 7
+
+
+def _fields(data: memoryview) -> Iterator[tuple[int, Any]]:
+    """Each field's number, with an integer or a view of its bytes."""
+    at = 0
+    while at < len(data):
+        key, at = _varint(data, at)
+        kind = key & 7
+        number, at = _varint(data, at) if kind in (0, 2) else ({1: 8, 5: 4}[kind], at)
+        yield key >> 3, data[at : at + number] if kind else number
+        at += number if kind else 0
+
+
+class Message:
+    """A protobuf message. It is parsed on first use, since a forest's attributes are large."""
+
+    def __init__(self, data: memoryview) -> None:
+        self._data = data
+
+    @cached_property
+    def _values(self) -> dict[int, list[Any]]:
+        values: dict[int, list[Any]] = {}
+        for number, value in _fields(self._data):
+            values.setdefault(number, []).append(value)
+        return values
+
+    def first_text(self, field: int) -> str:
+        """Read no further than that field."""
+        return next((str(value, "utf-8") for at, value in _fields(self._data) if at == field), "")
+
+    def blobs(self, field: int) -> list[memoryview]:
+        return self._values.get(field, [])
+
+    def texts(self, field: int) -> list[str]:
+        return [str(value, "utf-8") for value in self.blobs(field)]
+
+    def text(self, field: int) -> str:
+        return ["", *self.texts(field)][-1]
+
+    def messages(self, field: int) -> list[Message]:
+        return [Message(value) for value in self.blobs(field)]
+
+    def integers(self, field: int) -> list[int]:
+        """Packed or not."""
+        found = []
+        for value in self._values.get(field, ()):
+            if isinstance(value, int):
+                found.append(value)
+                continue
+            at = 0
+            while at < len(value):
+                number, at = _varint(value, at)
+                found.append(number)
+        return found
+
+    def floats(self, field: int) -> list[float]:
+        return [x for blob in self.blobs(field) for (x,) in struct.iter_unpack("<f", blob)]
+
+
+class Constant:
+    """A TensorProto. Its elements are None where they are in another file."""
+
+    def __init__(self, message: Message) -> None:
+        self._message = message
+        self.name = message.text(8)
+        self.dims = tuple(message.integers(1))
+        (self._type,) = message.integers(2)
+
+    def integers(self) -> list[int] | None:
+        if self._type not in INTEGER_TYPES or self._message.blobs(13):
+            return None
+        if raw := self._message.blobs(9):
+            return list(map(int, np.frombuffer(raw[-1], INTEGER_TYPES[self._type])))
+        return self._message.integers(7 if self._type == 7 else 5)
+
+    def floats(self) -> list[float] | None:
+        if self._type != 1 or self._message.blobs(13):
+            return None
+        return self._message.floats(9) or self._message.floats(4)
+
+
+class Node:
+    """A NodeProto. Its `kind` begins with its domain, unless that is the standard one."""
+
+    def __init__(self, message: Message) -> None:
+        self.inputs, self.outputs = message.texts(1), message.texts(2)
+        domain, name = message.text(7), message.text(4)
+        self.kind = name if domain in ("", "ai.onnx") else f"{domain}.{name}"
+        self.attributes = {item.first_text(1): item for item in message.messages(5)}
+
+    def integer(self, name: str, default: int) -> int:
+        return [0, *self.attributes[name].integers(3)][-1] if name in self.attributes else default
+
+    def integers(self, name: str) -> list[int]:
+        return self.attributes[name].integers(8) if name in self.attributes else []
+
+    def text(self, name: str, default: str) -> str:
+        return self.attributes[name].text(4) if name in self.attributes else default
+
+    def tensor(self, name: str) -> Constant:
+        (message,) = self.attributes[name].messages(5)
+        return Constant(message)
+
+    def graph(self, name: str) -> Graph:
+        (message,) = self.attributes[name].messages(6)
+        return Graph(message)
+
+
+class Graph:
+    """A GraphProto."""
+
+    def __init__(self, message: Message) -> None:
+        self._message = message
+        self.outputs = [item.text(1) for item in message.messages(12)]
+
+    @cached_property
+    def nodes(self) -> list[Node]:
+        return [Node(item) for item in self._message.messages(1)]
+
+    @cached_property
+    def constants(self) -> list[Constant]:
+        return [Constant(item) for item in self._message.messages(5)]
+
+    def scalars(self) -> set[str]:
+        """The inputs and outputs that have a shape, and no dimensions in it."""
+        return {
+            item.text(1)
+            for item in (*self._message.messages(11), *self._message.messages(12))
+            for kind in item.messages(2)
+            for tensor in kind.messages(1)
+            for shape in tensor.messages(2)
+            if not shape.blobs(1)
+        }
+
+
+def read(path: str) -> tuple[Graph, int]:
+    """Return the model's graph, and its version of the standard operators.
+
+    Raises ValueError or LookupError for another format, such as `.ort`.
+    """
+    with open(path, "rb") as file:
+        size = os.fstat(file.fileno()).st_size
+        model = Message(memoryview(mmap.mmap(file.fileno(), size, access=mmap.ACCESS_READ)))
+    (graph,) = model.messages(7)
+    if any(function.text(10) in ("", "ai.onnx") for function in model.messages(25)):
+        raise ValueError("it defines standard operators anew")
+    versions = [s.integers(2)[-1] for s in model.messages(8) if s.text(1) in ("", "ai.onnx")]
+    return Graph(graph), min(versions, default=0)
