@@ -93,7 +93,7 @@ def test_hostile_text_stays_text(page, server):
         ("iris", "short.csv", "1,2", "400: Model `iris`"),
         ("echo", "note.txt", "from a file", "Y BYTES [1]: from a file"),
         ("size", "note.txt", "12345", '"size": 5'),
-        ("colour", "", "", '"data":[1.0,0.0,0.2'),
+        ("colour", "", "", "it has no preprocessor_config.json beside it"),
     ],
 )
 def test_a_file_is_uploaded(page, server, tmp_path, model, name, content, shown):
@@ -102,6 +102,21 @@ def test_a_file_is_uploaded(page, server, tmp_path, model, name, content, shown)
     page.find("#try input[type=file]").send_keys(str(path))
     page.send()
     page.shows("#result", shown)
+
+
+def test_an_image_is_prepared_as_the_user_chooses(page, server, tmp_path):
+    visit(page, server, "colour")
+    page.find("#try input[type=file]").send_keys(str(red_picture(tmp_path)))
+    page.find("#try select").send_keys("minus-one-to-one")
+    page.send()
+    page.shows("#result", '"data":[1.0,-1.0,-0.6')
+
+
+def test_rows_of_uneven_length_are_refused(page, server):
+    visit(page, server, "iris")
+    page.fill("#try textarea", "[[1, 2, 3, 4], [5, 6, 7], [8, 9, 10, 11, 12]]")
+    page.send()
+    page.shows("#result", "differ in length")
 
 
 def test_a_chat_streams_and_remembers(page, server, tmp_path):

@@ -53,10 +53,12 @@ def test_text_from_a_word_from_a_pipe_and_over_grpc(server):
 
 
 def test_an_image_is_fitted_to_the_input(server, tmp_path):
-    answer = json.loads(infer(server, "colour", red_picture(tmp_path)))
-    assert answer["Y"] == pytest.approx([1, 0, 0.2])
+    red, scaled = red_picture(tmp_path), "--preprocess=zero-to-one"
+    assert json.loads(infer(server, "colour", red, scaled))["Y"] == pytest.approx([1, 0, 0.2])
+    assert "preprocessor_config.json beside it, or pass" in infer(server, "colour", red, status=1)
     assert "not an image's" in infer(server, "iris", red_picture(tmp_path), status=1)
-    assert "as an image" in infer(server, "colour", write(tmp_path / "a.png", "no"), status=1)
+    broken = write(tmp_path / "a.png", "no")
+    assert "as an image" in infer(server, "colour", broken, scaled, status=1)
 
 
 def test_handlers_streams_and_chats(server):

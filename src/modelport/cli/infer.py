@@ -15,7 +15,7 @@ _EXAMPLES = """\
 examples:
   modelport infer localhost:8000 iris 5.1,3.5,1.4,0.2
   modelport infer localhost:8000 iris flowers.csv
-  modelport infer grpc://localhost:8001 resnet kitten.jpg
+  modelport infer grpc://localhost:8001 resnet kitten.jpg --preprocess imagenet
   modelport infer http://localhost:8080/v1 llama --text "Why is the sky blue?\""""
 _A_FILE = re.compile(r"(?i)\S+\.(json|csv|npy|txt|jpe?g|png|webp|gif|bmp|tiff?)")
 
@@ -33,6 +33,12 @@ def add_command(add_parser: Callable[..., argparse.ArgumentParser]) -> None:
     what = "a JSON, CSV, NPY or image file, or text (default: text on standard input)"
     add("input", metavar="INPUT", nargs="?", help=what)
     add("--text", help="text, even if it looks like a file's name")
+    add(
+        "--preprocess",
+        metavar="NAME|FILE",
+        help="for an image: zero-to-one, minus-one-to-one, zero-to-255, imagenet, or a "
+        "preprocessor_config.json (default: the model's own)",
+    )
     add("--max-tokens", metavar="N", type=values.integer(1), help="for a language model")
     tool_flags.add_requests(parser)
 
@@ -59,5 +65,6 @@ def _run(given: argparse.Namespace) -> int:
         dict(given.header),
         given.timeout,
         given.max_tokens,
+        given.preprocess,
     )
     return tool_flags.run(given, partial(infer.run, order))

@@ -4,8 +4,11 @@ import time
 from dataclasses import asdict
 from typing import Any
 
+import msgspec
+
 import modelport
-from modelport.codecs import offers
+from modelport.codecs import offers, preprocessing
+from modelport.core.errors import SetupError
 from modelport.core.spec import ModelSpec
 from modelport.engine.engine import Engine
 from modelport.engine.model import Model
@@ -50,7 +53,19 @@ def card(spec: ModelSpec) -> Json:
         "streams": spec.streams,
         "sequences": offers.keeps_sequences(spec),
         "openai": [api.field for api in offers.openai_apis(spec)],
+        "images": msgspec.to_builtins(_images(spec)),
     }
+
+
+def _images(spec: ModelSpec) -> Json:
+    """The steps that may prepare an image: the model's own, or why not, and the presets."""
+    own, problem = None, None
+    try:
+        if text := preprocessing.published(spec.config):
+            own = preprocessing.parse(text)
+    except SetupError as error:
+        problem = str(error)
+    return {"own": own, "problem": problem, "presets": preprocessing.PRESETS}
 
 
 def _work(model: Model) -> Json:

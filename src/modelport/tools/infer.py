@@ -20,7 +20,7 @@ from modelport.core.messages import Request
 from modelport.core.spec import ModelSpec
 from modelport.core.tensor import Tensor, pack_strings
 from modelport.formats import documents
-from modelport.tools import clients, contents, inputs, v2_client
+from modelport.tools import clients, contents, images, inputs, v2_client
 from modelport.tools.clients import Grpc, Http, Reply
 from modelport.tools.showing import refusal
 
@@ -37,6 +37,7 @@ class Order:
     headers: clients.Headers
     timeout: float
     max_tokens: int | None
+    preprocess: str | None  # a preset or a file, in place of the model's own steps for an image
 
 
 async def run(order: Order) -> int:
@@ -48,7 +49,7 @@ async def run(order: Order) -> int:
                 return 0
             spec = await v2_client.describe(client, order.model)
             if isinstance(client, Grpc):
-                await _ask_over_grpc(client, order.model, _request(order, spec))
+                await _ask_over_grpc(client, order.model, await _request(client, order, spec))
             elif await _speaks_openai(client, order):
                 await _ask_openai(client, "/v1", order)
             elif spec.platform.startswith(("torchserve", "sagemaker")):
@@ -65,7 +66,7 @@ async def run(order: Order) -> int:
 async def _ask_for_tensors(client: Http, order: Order, spec: ModelSpec) -> None:
     """Metadata has no names of columns, so only our own server can read a table that has some."""
     try:
-        request = _request(order, spec)
+        request = await _request(client, order, spec)
     except SetupError:
         table = order.file is not None and order.file.suffix.lower() in (".csv", ".json")
         if not table or (await v2_client.get(client, "/v2", {})).get("name") != "modelport":
@@ -75,10 +76,15 @@ async def _ask_for_tensors(client: Http, order: Order, spec: ModelSpec) -> None:
         await _ask_over_http(client, order.model, request)
 
 
-def _request(order: Order, spec: ModelSpec) -> Request:
+async def _request(client: Http | Grpc, order: Order, spec: ModelSpec) -> Request:
     """Text is a model's one BYTES input, or else JSON or a line of CSV."""
     if order.file is not None:
-        return inputs.read(order.file, spec)
+        steps = None
+        if order.preprocess is not None:
+            steps = images.named(order.preprocess)
+        elif inputs.is_image_for(order.file, spec):
+            steps = images.published(await v2_client.config(client, order.model))
+        return inputs.read(order.file, spec, steps)
     data, declared = order.text.encode(errors="surrogateescape"), [*(spec.inputs or {}).values()]
     if len(declared) == 1 and declared[0].datatype == "BYTES":
         shape = (1,) * len(declared[0].dims or (1,))
@@ -89,7 +95,7 @@ def _request(order: Order, spec: ModelSpec) -> Request:
 
 async def _ask_over_http(client: Http, model: str, request: Request) -> None:
     path, binary = offers.path_of(model), await v2_client.takes_binary(client)
-    config = await v2_client.get(client, f"{path}/config", {})
+    config = await v2_client.config(client, model)
     if (config.get("model_transaction_policy") or {}).get("decoupled"):
         fields = {t.name: json.loads(json_data.encode(t)) for t in request.inputs}
         body = json.dumps(fields | (request.parameters or {})).encode()

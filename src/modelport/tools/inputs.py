@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from modelport.codecs import v2_request
+from modelport.codecs.preprocessing import PRESETS, Steps
 from modelport.codecs.v2_parameters import nowhere
 from modelport.core import conversions, media
 from modelport.core.errors import ServingError, SetupError, listing
@@ -65,8 +66,17 @@ def type_of(path: Path) -> str:
     return usual or "application/octet-stream"
 
 
-def read(path: Path, spec: ModelSpec) -> Request:
-    """A v2 request, a body as for /invocations, an image, or a model's one BYTES input."""
+def is_image_for(path: Path, spec: ModelSpec) -> bool:
+    """Whether `read` would turn the file into pixels."""
+    datatypes = [tensor.datatype for tensor in (spec.inputs or {}).values()]
+    return len(datatypes) == 1 and datatypes != ["BYTES"] and type_of(path).startswith("image/")
+
+
+def read(path: Path, spec: ModelSpec, steps: Steps | None = PRESETS["zero-to-one"]) -> Request:
+    """A v2 request, a body as for /invocations, an image, or a model's one BYTES input.
+
+    `steps` prepare an image. The default is only for tools that do not show the outputs.
+    """
     data = bytes_of(path)
     kind, inputs = _KINDS.get(path.suffix.lower()), list((spec.inputs or {}).values())
     try:
@@ -76,8 +86,8 @@ def read(path: Path, spec: ModelSpec) -> Request:
         if only is not None and (kind is None or only.name == "body"):
             tensor = Tensor(only.name, "BYTES", (1,) * len(only.dims or (1,)), pack_strings([data]))
             return Request([tensor], parameters={"Content-Type": kind} if kind else None)
-        if kind is None and len(inputs) == 1 and type_of(path).startswith("image/"):
-            return Request([images.tensor(path, inputs[0])])
+        if is_image_for(path, spec):
+            return Request([images.tensor(path, inputs[0], steps)])
         if kind is None:
             raise ServingError("expected a .json, .csv or .npy file, or an image")
         return conversions.to_request(data, media.parse(kind), spec, RULES, _MOST_BYTES)

@@ -36,6 +36,21 @@ async def describe(client: Http | Grpc, model: str) -> ModelSpec:
         raise SetupError(f"the metadata is not v2's: {plain(json.dumps(metadata))}") from None
 
 
+async def config(client: Http | Grpc, model: str) -> dict[str, Any]:
+    """The model's config, by Triton's extension. It is empty if the server gives none."""
+    if isinstance(client, Http):
+        return await get(client, f"{offers.path_of(model)}/config", {})
+    question = grpc_schema.message_class("inference.ModelConfigRequest")(name=model)
+    found = await client.send(
+        client.head(f"{SERVICE}ModelConfig", {}), question.SerializeToString()
+    )
+    if found.status or not found.messages:
+        return {}
+    kind = grpc_schema.message_class("inference.ModelConfigResponse")
+    message = grpc_schema.parse(kind, found.messages[0]).config
+    return MessageToDict(message, preserving_proto_field_name=True)
+
+
 async def takes_binary(client: Http) -> bool:
     return "binary_tensor_data" in (await get(client, "/v2", {})).get("extensions", ())
 

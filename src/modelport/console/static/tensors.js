@@ -2,6 +2,7 @@
 
 import { segment } from "./api.js";
 import { el, field } from "./dom.js";
+import { pixels } from "./images.js";
 
 const MOST_SHOWN = 256;
 const JSON_TYPE = "application/json";
@@ -29,10 +30,14 @@ function parse(text, what) {
   }
 }
 
+const isRectangular = (value, [size, ...rest]) =>
+  Array.isArray(value) ? value.length === size && value.every((item) => isRectangular(item, rest)) : size === undefined;
+
 // One value fills the whole shape. A flat list fills its last free size.
 function tensor(input, value) {
   let shape = [];
   for (let inner = value; Array.isArray(inner); inner = inner[0]) shape.push(inner.length);
+  if (!isRectangular(value, shape)) throw new Error(`The rows of ${input.name} differ in length or in depth`);
   let data = [value].flat(Infinity);
   if (!shape.length) {
     shape = sizes(input);
@@ -51,34 +56,8 @@ function read(input, text) {
   return tensor(input, isText ? text : parse(text, input.name));
 }
 
-// As `modelport infer` does: resized, and from 0 to 1 for floats.
-async function pixels(input, file) {
-  const shape = input.shape ?? [];
-  const [a, b, c] = shape.slice(-3);
-  const first = [1, 3].includes(a);
-  if (![3, 4].includes(shape.length) || !(first || [1, 3].includes(c))) {
-    throw new Error(`${input.name} does not have the shape of an image`);
-  }
-  const image = await createImageBitmap(file);
-  const [channels, rows, columns] = first ? [a, b, c] : [c, a, b];
-  const [height, width] = [rows > 0 ? rows : image.height, columns > 0 ? columns : image.width];
-  const canvas = new OffscreenCanvas(width, height).getContext("2d");
-  canvas.drawImage(image, 0, 0, width, height);
-  const rgba = canvas.getImageData(0, 0, width, height).data;
-  const data = Array(channels * height * width);
-  for (let at = 0; at < height * width; at++) {
-    const [red, green, blue] = rgba.subarray(4 * at, 4 * at + 3);
-    const values = channels === 1 ? [Math.round(0.299 * red + 0.587 * green + 0.114 * blue)] : [red, green, blue];
-    values.forEach((value, channel) => {
-      data[first ? channel * height * width + at : at * channels + channel] = /INT/.test(input.datatype) ? value : value / 255;
-    });
-  }
-  const whole = [...shape.slice(0, -3).map(() => 1), ...(first ? [channels, height, width] : [height, width, channels])];
-  return { name: input.name, datatype: input.datatype ?? "FP32", shape: whole, data };
-}
-
 // With a raw header of size 0, the body is the one input.
-async function fromFile(card, file, tensors) {
+async function fromFile(card, file, preset, tensors) {
   const type = TYPES[file.name.split(".").pop().toLowerCase()];
   const [only, other] = card.inputs ?? [];
   if (type) return { path: `predictions/${segment(card.name)}`, type, file };
@@ -86,7 +65,7 @@ async function fromFile(card, file, tensors) {
     const headers = { "Inference-Header-Content-Length": "0" };
     return { path: `v2/models/${segment(card.name)}/infer`, type: "application/octet-stream", file, headers };
   }
-  if (file.type.startsWith("image/") && only && !other) return tensors([await pixels(only, file)]);
+  if (file.type.startsWith("image/") && only && !other) return tensors([await pixels(only, file, card.images, preset)]);
   throw new Error("The file must be JSON, CSV or NPY, or an image for a model with one input");
 }
 
@@ -96,6 +75,9 @@ export function tensorFields(card) {
   const start = '{"sequence_id": 1, "sequence_start": true, "sequence_end": true}';
   const steering = card.sequences ? el("textarea", { rows: 1 }, start) : null;
   const upload = el("input", { type: "file" });
+  const presets = Object.keys(card.images.presets).map((name) => el("option", {}, name));
+  const preset = el("select", {}, el("option", { value: "" }, card.images.own ? "The model's own" : "Not chosen"), ...presets);
+  const takesImage = card.inputs?.length === 1 && card.inputs[0].datatype !== "BYTES" && (card.inputs[0].shape?.length ?? 4) >= 3;
   const label = ({ name, datatype, shape, optional }) =>
     el("span", {}, name, el("small", {}, ` ${datatype ?? "any type"} ${shape ? `[${shape.join(", ")}]` : ""}${optional ? ", optional" : ""}`));
 
@@ -113,9 +95,10 @@ export function tensorFields(card) {
       open && field("Inputs, by their names", open),
       steering && field("Parameters", steering),
       field("Or a file: JSON, CSV, NPY or an image", upload),
+      takesImage ? field("Preprocessing of an image", preset) : null,
     ],
     async request() {
-      if (upload.files[0]) return fromFile(card, upload.files[0], ofTensors);
+      if (upload.files[0]) return fromFile(card, upload.files[0], preset.value, ofTensors);
       if (open) return ofTensors(Object.entries(parse(open.value, "Inputs")).map(([name, value]) => tensor({ name }, value)));
       const filled = card.inputs.map((input, at) => [input, boxes[at].value]);
       return ofTensors(filled.filter(([input, text]) => text || !input.optional).map((pair) => read(...pair)));

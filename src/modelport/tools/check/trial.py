@@ -1,18 +1,20 @@
 """Send one request to a model that has loaded."""
 
 import asyncio
+import contextlib
 import json
 from dataclasses import replace
 from pathlib import Path
 
 from modelport.codecs import offers
+from modelport.codecs.preprocessing import PRESETS, Steps
 from modelport.core import media, payload
 from modelport.core.errors import Code, ServingError, SetupError
 from modelport.core.messages import Parameters, Request, Response
 from modelport.core.spec import ModelSpec
 from modelport.core.tensor import Shape
 from modelport.engine.model import Model
-from modelport.tools import inputs
+from modelport.tools import images, inputs
 from modelport.tools.check.findings import Finding, Report
 from modelport.tools.showing import plain
 
@@ -57,7 +59,7 @@ def _request(spec: ModelSpec, file: Path | None, shapes: dict[str, Shape]) -> Re
         )
         request = Request(payload.wrap(body), "", {"Content-Type": kind})
     elif file is not None:
-        request = inputs.read(file, _whole(spec))
+        request = inputs.read(file, _whole(spec), _image_steps(spec))
     else:
         own = {name: shape for name, shape in shapes.items() if name in (spec.inputs or ())}
         request = inputs.make_up(_whole(spec), own)[0]
@@ -65,6 +67,14 @@ def _request(spec: ModelSpec, file: Path | None, shapes: dict[str, Shape]) -> Re
         alone: Parameters = {"sequence_id": 1, "sequence_start": True, "sequence_end": True}
         request.parameters = alone | (request.parameters or {})
     return request
+
+
+def _image_steps(spec: ModelSpec) -> Steps:
+    """The outputs are not shown, so any scale will do where the model names none."""
+    with contextlib.suppress(SetupError):
+        if steps := images.published(spec.config):
+            return steps
+    return PRESETS["zero-to-one"]
 
 
 def _whole(spec: ModelSpec) -> ModelSpec:

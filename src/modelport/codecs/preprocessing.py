@@ -1,0 +1,171 @@
+"""How an image becomes a model's input: by a preset, or by a `preprocessor_config.json`.
+
+`tools.images` and the console's `images.js` both carry these steps out.
+"""
+
+import re
+from collections.abc import Mapping
+from typing import Any
+
+import msgspec
+from msgspec.structs import replace
+
+from modelport.core.errors import SetupError, clip, listing
+from modelport.core.spec import PREPROCESSOR_PARAMETER
+
+_LONGEST = 16384  # pixels
+_IMAGENET = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
+_CLIP = (0.48145466, 0.4578275, 0.40821073), (0.26862954, 0.26130258, 0.27577711)
+_BILINEAR, _BICUBIC = 2, 3  # as Pillow numbers them
+
+
+class Steps(msgspec.Struct, frozen=True):
+    """Resize, crop the centre, then compute `(pixel * scale - mean) / std` for each channel."""
+
+    fit: bool = False  # resize to the input's own height and width, where it has them
+    size: tuple[int, int] | None = None  # height and width
+    shortest_edge: int | None = None
+    resample: int = _BILINEAR
+    crop: tuple[int, int] | None = None
+    scale: float = 1 / 255
+    mean: tuple[float, ...] = (0,)
+    std: tuple[float, ...] = (1,)
+
+
+PRESETS = {
+    "zero-to-one": Steps(fit=True),
+    "minus-one-to-one": Steps(fit=True, mean=(0.5,), std=(0.5,)),
+    "zero-to-255": Steps(fit=True, scale=1),
+    "imagenet": Steps(shortest_edge=256, crop=(224, 224), mean=_IMAGENET[0], std=_IMAGENET[1]),
+}
+
+
+class _Settings(msgspec.Struct, frozen=True):
+    """The keys of a `preprocessor_config.json`, with the defaults of ViT's processor."""
+
+    do_resize: bool | None = True
+    size: Any = 224
+    default_to_square: bool = True  # what a `size` of one number means
+    resample: int = _BILINEAR
+    crop_pct: float | None = None
+    do_center_crop: bool | None = False
+    crop_size: Any = 224
+    do_rescale: bool | None = True
+    rescale_factor: float = 1 / 255
+    do_normalize: bool | None = True
+    image_mean: float | tuple[float, ...] = 0.5
+    image_std: float | tuple[float, ...] = 0.5
+
+
+_SHARP = {"resample": _BICUBIC}
+_LIKE_CLIP = _SHARP | {"image_mean": _CLIP[0], "image_std": _CLIP[1]}
+_CROPPED = {"default_to_square": False, "do_center_crop": True}
+# The processors of transformers that take only these steps, with their own defaults.
+_PROCESSORS: dict[str, dict[str, Any]] = {
+    "ViT": {},
+    "DeiT": _SHARP | {"size": 256, "do_center_crop": True},
+    "Beit": _SHARP,
+    "Bit": _LIKE_CLIP | _CROPPED,
+    "Blip": _LIKE_CLIP | {"size": 384},
+    "CLIP": _LIKE_CLIP | _CROPPED,
+    "ConvNext": _SHARP | {"size": 384, "default_to_square": False, "crop_pct": 0.875},
+    "MobileNetV1": _CROPPED | {"size": 256},
+    "MobileNetV2": _CROPPED | {"size": 256},
+    "Segformer": {"size": 512, "image_mean": _IMAGENET[0], "image_std": _IMAGENET[1]},
+    "Siglip": _SHARP | {"size": [224, 224], "default_to_square": False},
+}
+_HARMLESS = ("do_convert_rgb", "do_reduce_labels")
+_CONVNEXT_WARPS_FROM = 384
+
+
+def published(config: Mapping[str, Any]) -> str | None:
+    """The text of the `preprocessor_config.json` in a model's config, if it has one."""
+    parameter = (config.get("parameters") or {}).get(PREPROCESSOR_PARAMETER) or {}
+    return parameter.get("string_value") or None
+
+
+def parse(text: str) -> Steps:
+    """Raise SetupError for a processor or a step that is not implemented here."""
+    try:
+        given = msgspec.json.decode(text, type=dict[str, Any])
+        return _steps(msgspec.convert(_defaults(given) | given, _Settings))
+    except (ValueError, msgspec.DecodeError) as error:
+        raise SetupError(
+            f"the model's preprocessor_config.json cannot be used: {clip(error, 200)}"
+        ) from None
+
+
+def _defaults(given: dict[str, Any]) -> dict[str, Any]:
+    known = (*_Settings.__struct_fields__, *_HARMLESS)
+    if others := [
+        key for key in given if key.startswith("do_") and given[key] and key not in known
+    ]:
+        raise ValueError(f"{listing(others)} is not supported")
+    name = given.get("image_processor_type") or given.get("feature_extractor_type")
+    if name is None:  # as in early files; they must then leave nothing to a processor's defaults
+        scaled = given.get("do_normalize") is False or {"image_mean", "image_std"} <= given.keys()
+        sized = given.get("do_resize") is False or "size" in given
+        cropped = "crop_size" in given and not isinstance(given.get("size"), dict)
+        if not (scaled and sized) or cropped or "crop_pct" in given:
+            raise ValueError("it has no `image_processor_type`")
+        return {}
+    family = re.sub("(ImageProcessor(Fast|Pil)?|FeatureExtractor)$", "", str(name))
+    if family not in _PROCESSORS:
+        raise ValueError(f"`{name}` is not supported")
+    if family != "ConvNext" and given.get("crop_pct"):
+        raise ValueError(f"`crop_pct` is not supported for `{name}`")
+    return _PROCESSORS[family]
+
+
+def _steps(settings: _Settings) -> Steps:
+    if settings.resample not in range(6) or not 0.1 <= (settings.crop_pct or 1) <= 1:
+        raise ValueError("`resample` must be from 0 to 5, and `crop_pct` from 0.1 to 1")
+    steps = Steps(
+        resample=settings.resample, scale=settings.rescale_factor if settings.do_rescale else 1
+    )
+    if settings.do_normalize:
+        mean, std = (
+            (value,) if isinstance(value, float) else value
+            for value in (settings.image_mean, settings.image_std)
+        )
+        if not {len(mean), len(std)} <= {1, 3} or 0 in std:
+            raise ValueError(
+                "`image_mean` and `image_std` must have 1 or 3 numbers, and no std of 0"
+            )
+        steps = replace(steps, mean=mean, std=std)
+    if settings.do_center_crop:
+        crop = _size(settings.crop_size, True)
+        if isinstance(crop, int) or settings.crop_pct:
+            raise ValueError("its `crop_size` is not supported")
+        steps = replace(steps, crop=crop)
+    if not settings.do_resize:
+        return steps
+    size = _size(settings.size, settings.default_to_square)
+    if not isinstance(size, int):
+        return replace(steps, size=size)
+    if not settings.crop_pct:
+        return replace(steps, shortest_edge=size)
+    if size >= _CONVNEXT_WARPS_FROM:
+        return replace(steps, size=(size, size))
+    return replace(steps, shortest_edge=int(size / settings.crop_pct), crop=(size, size))
+
+
+def _size(size: Any, square: bool) -> tuple[int, int] | int:
+    """A height and a width, or the length of the shortest edge."""
+    given = {k: v for k, v in size.items() if v is not None} if isinstance(size, dict) else size
+    match given:
+        case {"height": height, "width": width, **others} if not others:
+            return _length(height), _length(width)
+        case {"shortest_edge": edge, **others} if not others:
+            return _length(edge)
+        case [height, width]:
+            return _length(height), _length(width)
+        case int(edge):
+            return (_length(edge), edge) if square else _length(edge)
+    raise ValueError(f"the size {size} is not supported")
+
+
+def _length(value: Any) -> int:
+    if type(value) is not int or not 0 < value <= _LONGEST:
+        raise ValueError(f"a size is {value}; expected 1 to {_LONGEST}")
+    return value
