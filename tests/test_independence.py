@@ -102,6 +102,7 @@ MIXING = {
     "moved": lambda x: x.transpose(0, 2).softmax(-1).transpose(0, 2),
     "regrouped": lambda x: x.reshape(4, -1).softmax(1).reshape(x.shape),
     "shifted": lambda x: torch.cat([x[1:], x[:1]]),
+    "padded": lambda x: nn.functional.pad(x, (0, 0, 0, 0, 1, -1)),
     "view": write_through_a_view,
 }
 # The ONNX exporter drops a write through a view, and torch.export fixes the rows of these reshapes.
@@ -133,6 +134,10 @@ def networks(name):
         config = transformers.ResNetConfig(embedding_size=8, hidden_sizes=[8], depths=[1])
         model = transformers.ResNetForImageClassification(config)
         return Function(lambda x, resnet: resnet(x).logits, model), torch.randn(2, 3, 32, 32)
+    if name == "padded":  # in ONNX, the widths pass through a reshape, a slice and a transpose
+        return nn.Sequential(nn.ZeroPad2d((0, 1, 0, 1)), nn.Conv2d(3, 2, 3)), torch.randn(
+            2, 3, 4, 4
+        )
     if name == "lstm":
         lstm = Function(lambda x, lstm: lstm(x)[0][:, -1], nn.LSTM(4, 4, batch_first=True))
         return lstm, torch.randn(2, 5, 4)
@@ -141,7 +146,7 @@ def networks(name):
 
 
 @pytest.mark.parametrize("kind", KINDS)
-@pytest.mark.parametrize("name", ["bert", "resnet", "lstm", "attention"])
+@pytest.mark.parametrize("name", ["bert", "resnet", "padded", "lstm", "attention"])
 def test_the_usual_networks_are_shown_to_be_independent(name, kind, tmp_path):
     assert check_graph(kind, *networks(name), tmp_path) is None
 

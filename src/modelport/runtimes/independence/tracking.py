@@ -9,8 +9,12 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, Callable, NamedTuple
 
+import numpy as np
+
+from modelport.core.tensor import Array
 from modelport.runtimes.independence import sizes
 from modelport.runtimes.independence.sizes import ROWS, Size, Symbolic, has_rows
 from modelport.runtimes.independence.verdict import DependentError, UnprovenError
@@ -39,7 +43,7 @@ class Value:
     """
 
     dims: tuple[Size, ...]
-    items: tuple[Size, ...] | None = None  # the elements of a small integer scalar or vector
+    items: tuple[Size, ...] | None = None  # the elements of a small tensor of integers, flat
     offsets: Offsets | None = None  # where it was made by `arange`
 
     def __post_init__(self) -> None:
@@ -185,20 +189,27 @@ def arithmetic(operation: str, a: Value, b: Value) -> Value:
             return replace(broadcast(Value(x.dims), y), offsets=offsets)
     if a.items is None or b.items is None:
         return broadcast(a, b)
-    dims = broadcast(Value(a.dims), Value(b.dims)).dims
-    count = constant(sizes.product(dims))
-    pairs = zip((a.items * count)[:count], (b.items * count)[:count])
-    return Value(dims, tuple(sizes.compute(operation, *pair) for pair in pairs))
+    compute = np.frompyfunc(partial(sizes.compute, operation), 2, 1)
+    return _of_elements(compute(_elements(a), _elements(b)))
 
 
 def rearranged(value: Value, dims: Sequence[Size]) -> Value:
     """The same elements in the same order, with other `dims`."""
-    if len(dims) > 1 and value.items is not None:
-        value = data(value)
     return replace(value, dims=tuple(dims))
 
 
-def permute(value: Value, order: Iterable[int]) -> Value:
+def _elements(value: Value) -> Array:
+    return np.array(value.items, dtype=object).reshape([constant(size) for size in value.dims])
+
+
+def _of_elements(elements: Any) -> Value:
+    array = np.asarray(elements, dtype=object)
+    return Value(array.shape, tuple(array.flat))
+
+
+def permute(value: Value, order: Sequence[int]) -> Value:
+    if value.items is not None:
+        return _of_elements(_elements(value).transpose(order))
     return rearranged(value, [value.dims[axis] for axis in order])
 
 
@@ -251,7 +262,7 @@ def reshape(value: Value, target: Sequence[Size]) -> Value:
 
 def concat(values: Sequence[Value], axis: int) -> Value:
     if all(value.items is not None for value in values):
-        return vector(item for value in values for item in value.items or ())
+        return _of_elements(np.concatenate([_elements(value) for value in values], axis))
     total: Size = 0
     for value in values:
         total = sizes.compute("add", along(value, [axis]).dims[axis], total)
@@ -265,7 +276,7 @@ def cut(value: Value, axis: int, start: Size, end: Size, step: Size) -> Value:
         return value
     if isinstance(start, int) and isinstance(end, int) and isinstance(step, int):
         if value.items is not None:
-            return vector(value.items[start:end:step])
+            return _of_elements(_elements(value).take(range(constant(size))[start:end:step], axis))
         if isinstance(size, int):
             return resize(value, {axis: len(range(size)[start:end:step])})
     bounds = map(sizes.without_rows, (start, end, step))
@@ -275,7 +286,7 @@ def cut(value: Value, axis: int, start: Size, end: Size, step: Size) -> Value:
 def take(value: Value, axis: int, indices: Value) -> Value:
     """Replace an axis with the dimensions of `indices`, as a lookup of embeddings does."""
     if value.items is not None and indices.items is not None:
-        return Value(indices.dims, tuple(value.items[constant(at)] for at in indices.items))
+        return _of_elements(_elements(value).take(_elements(indices).astype(int), axis))
     dims, at = value.dims, value.index(axis)
     stride, span = indices.offsets or (0, 0)
     in_own_row = stride != 0 and span in (1, stride) and dims[at] == sizes.product([ROWS, stride])
