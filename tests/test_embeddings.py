@@ -16,6 +16,7 @@ pytestmark = pytest.mark.usefixtures("one_thread")
 
 SENTIMENT = "distilbert-base-uncased-finetuned-sst-2-english"
 TEXTS = ["A cat sat.", "", " Łódź 東京 🚀 ", "many words " * 40, "too many words " * 400, "b"]
+TRUNCATE = {"truncate": True}
 
 
 @pytest.fixture(scope="module")
@@ -48,20 +49,43 @@ def vectors(answer):
 @pytest.mark.parametrize("name", [MINI, "other"])
 @pytest.mark.parametrize("options", [{}, {"encoding_format": "float"}])
 def test_the_vectors_are_the_librarys(server, models, name, options):
-    answer = server.embed(model=name, input=TEXTS, **options)
+    answer = server.embed(model=name, input=TEXTS, **options, extra_body=TRUNCATE)
     assert vectors(answer) == pytest.approx(models[name].encode(TEXTS), abs=1e-5)
-    assert "cut at 256 tokens" in server.log
 
 
-def test_tokens_with_their_marks_or_without(server, models):
+@pytest.mark.parametrize(("name", "room"), [(MINI, 254), ("other", 252)])
+def test_a_text_past_the_models_length_is_refused_unless_truncation_is_asked_for(
+    server, models, name, room
+):
+    fits, long = "word " * room, "word " * (room + 1)
+    assert server.embed(model=name, input=fits).usage.prompt_tokens == 256
+    tokens = models[name].tokenizer("word " * 255, verbose=False)["input_ids"]
+    for given in (["a", long], ["a", " " * 30_000 + "end"], [[101, 102], tokens]):
+        response = server.web.post("/v1/embeddings", json={"model": name, "input": given})
+        assert "256 tokens, but input 1 has more" in complaint(response, 400)
+        assert response.json()["error"]["code"] == "context_length_exceeded"
+    cut = server.embed(model=name, input=[long], extra_body={"truncate_prompt_tokens": -1})
+    assert vectors(cut) == pytest.approx(models[name].encode([long]), abs=1e-5)
+
+
+def test_the_operator_may_ask_for_truncation(models):
+    with Server(download(MINI), "--model-name=m", "--auto-truncate") as server:
+        body = {"model": "m", "input": TEXTS}
+        answer = client(server).embeddings.create(**body)
+        assert vectors(answer) == pytest.approx(models[MINI].encode(TEXTS), abs=1e-5)
+        complaint(server.web.post("/v1/embeddings", json=body | {"truncate": False}), 400)
+
+
+def test_token_ids_need_the_models_own_marks(server, models):
     model, texts = models[MINI], [text for text in TEXTS if text]
-    as_text = server.embed(model=MINI, input=texts)
-    for marks in True, False:
-        tokens = model.tokenizer(texts, add_special_tokens=marks)["input_ids"]
-        answer = server.embed(model=MINI, input=tokens)
-        assert vectors(answer) == pytest.approx(model.encode(texts), abs=1e-5)
-        assert answer.usage == as_text.usage
+    tokens = model.tokenizer(texts, verbose=False)["input_ids"]
+    answer = server.embed(model=MINI, input=tokens, extra_body=TRUNCATE)
+    assert vectors(answer) == pytest.approx(model.encode(texts), abs=1e-5)
+    assert answer.usage == server.embed(model=MINI, input=texts, extra_body=TRUNCATE).usage
     assert server.embed(model=MINI, input=tokens[0], dimensions=384).usage.prompt_tokens == 6
+    for foreign in (tokens[0][1:], tokens[0][:-1], [9241, 374, 100_000]):
+        response = server.web.post("/v1/embeddings", json={"model": MINI, "input": [foreign]})
+        assert "check_embedding_ctx_length=False" in complaint(response, 400)
 
 
 def test_requests_share_a_batch_and_a_bad_one_fails_alone(server, models, pool):
@@ -84,7 +108,7 @@ def test_requests_share_a_batch_and_a_bad_one_fails_alone(server, models, pool):
         ({"input": []}, "not empty"),
         ({"input": ["a", [1]]}, "a list of either"),
         ({"input": ["a"] * 2049}, "the limit is 2048"),
-        ({"input": [100_000]}, "this model's own tokenizer"),
+        ({"input": [101, 100_000, 102]}, "this model's own tokenizer"),
         ({"dimensions": 64}, "expected 384"),
         ({"encoding_format": "hex"}, "float or base64"),
         ({"instruction": "x"}, "`instruction` is not supported"),
@@ -105,3 +129,15 @@ def test_a_module_of_the_models_own_is_not_run(server, folder):
 def test_another_pipeline_from_the_hub_answers_as_a_payload_model(server):
     answer = server.web.post(f"/predictions/{SENTIMENT}", json={"inputs": ["Superb!", "Awful."]})
     assert [row["label"] for row in answer.json()] == ["POSITIVE", "NEGATIVE"]
+
+
+def test_return_all_scores_gives_every_label_in_its_order_as_in_transformers_4(server):
+    def scores(inputs, **parameters):
+        body = {"inputs": inputs, "parameters": parameters}
+        return server.web.post(f"/predictions/{SENTIMENT}", json=body).json()
+
+    best_first = scores("Superb!", top_k=None)
+    assert [row["label"] for row in best_first] == ["POSITIVE", "NEGATIVE"]
+    for inputs in ("Superb!", ["Superb!"]):
+        assert scores(inputs, return_all_scores=True) == [best_first[::-1]]
+    assert scores("Superb!", return_all_scores=False) == best_first[:1]

@@ -1,9 +1,11 @@
 """Language models of many architectures, tiny and with random weights, and models' own code."""
 
 import json
+import re
 import shutil
 
 import pytest
+import tokenizers
 import torch
 import transformers
 
@@ -12,6 +14,7 @@ from gateways import complaint
 from harness import Server, wait_for, write
 from modelport.core.errors import SetupError
 from modelport.formats import pretrained
+from modelport.runtimes.language.texts import Speller
 from pretrained import SMOL, download
 
 pytestmark = pytest.mark.usefixtures("one_thread")
@@ -106,6 +109,59 @@ def test_it_writes_what_transformers_does(server, folder, kind):
     assert [choice["text"] for choice in answer["choices"]] == expected
     assert len(set(expected)) == 3
     assert (f"`{kind}`: its requests take turns" in server.log) == (kind in IN_TURNS)
+
+
+def test_a_t5s_repetition_penalty_leaves_its_input_alone(server, folder):
+    model, prompt = make(folder / "penalized", "t5", **IN_TURNS["t5"]), list(range(3, 400))
+    tokens = model.generate(torch.tensor([prompt]), max_new_tokens=12, repetition_penalty=50.0)[0]
+    tokenizer = transformers.AutoTokenizer.from_pretrained(folder / "penalized")
+    answer = complete(server, "penalized", prompt, max_tokens=12, repetition_penalty=50).json()
+    assert answer["choices"][0]["text"] == tokenizer.decode(tokens, skip_special_tokens=True)
+
+
+def test_gemma_3_in_its_published_architecture(server, folder):
+    vision = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1}
+    vision |= {"num_attention_heads": 1, "image_size": 14, "patch_size": 14}
+    config = transformers.Gemma3Config(
+        text_config=SIZES | MIXED, vision_config=vision, mm_tokens_per_image=1
+    )
+    make(folder / "gemma3", "gpt2")  # for its tokenizer
+    model = transformers.Gemma3ForConditionalGeneration(config).eval()
+    model.save_pretrained(folder / "gemma3")
+    prompt = torch.randint(50, 100, (1, 30))
+    tokens = model.generate(prompt, max_new_tokens=20, do_sample=False)[0, 30:]
+    tokenizer = transformers.AutoTokenizer.from_pretrained(folder / "gemma3")
+    answer = complete(server, "gemma3", prompt[0].tolist(), max_tokens=20).json()
+    assert answer["choices"][0]["text"] == tokenizer.decode(tokens, skip_special_tokens=True)
+
+
+@pytest.mark.parametrize("prompt", ["a", "a😀😀", "😀" * 9, "a東京\n", "a\ufffd\ufffd"])
+@pytest.mark.parametrize("text", ["\n\n", "😀a é", "a\n東"])
+def test_text_after_byte_fallback_tokens(prompt, text):
+    vocabulary = {"<unk>": 0, **{f"<0x{n:02X}>": 1 + n for n in range(256)}, "a": 257}
+    inner = tokenizers.Tokenizer(tokenizers.models.BPE(vocabulary, [], byte_fallback=True))
+    steps = [tokenizers.decoders.ByteFallback(), tokenizers.decoders.Fuse()]
+    inner.decoder = tokenizers.decoders.Sequence(steps)
+    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=inner)
+    speller = Speller(tokenizer, tokenizer.encode(prompt))
+    assert "".join(map(speller.add, tokenizer.encode(text))) + speller.rest() == text
+
+
+@pytest.mark.parametrize("kind", ["llama", "t5"])
+def test_texts_whose_caches_do_not_fit_together_wait_and_come_out_the_same(tmp_path, kind):
+    """A token's cache takes 128 kB or more, and a worker past its limit has an eighth for them."""
+    wide = {"d_kv": 2048} if kind == "t5" else {"head_dim": 2048, "num_key_value_heads": 4}
+    model = make(tmp_path / "m", kind, **(BATCHED | IN_TURNS)[kind] | wide)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(tmp_path / "m")
+    with Server(tmp_path / "m", "--max-worker-memory=1MB") as server:
+        context = int(re.search(r"enough for a context of ([0-9]+) tokens", server.log)[1])
+        assert "--max-worker-memory" in complaint(complete(server, "m", [50] * (context + 1)), 400)
+        prompts, most = torch.randint(50, 100, (3, 8)), min(context - 8, 200)
+        answer = complete(server, "m", prompts.tolist(), max_tokens=most).json()
+    assert 3 * (most + 8) > context
+    written = model.generate(prompts, max_new_tokens=most, do_sample=False)[:, kind == "t5" or 8 :]
+    expected = tokenizer.batch_decode(written, skip_special_tokens=True)
+    assert [choice["text"] for choice in answer["choices"]] == expected
 
 
 def test_a_model_with_no_chat_template_says_so(server, folder):

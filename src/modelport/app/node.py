@@ -195,6 +195,7 @@ def load_options(settings: Settings, endpoint: Endpoint, alone: bool) -> LoadOpt
         archive_limit=archives.Limit(settings.max_archive_size, settings.max_archive_entries),
         crowd=settings.on_demand or endpoint.multi_model,
         reload=settings.reload,
+        auto_truncate=settings.auto_truncate,
         stateless=settings.stateless,
         default_model=endpoint.default_model,
         script=hosting.script(alone, settings.trust_remote_code),

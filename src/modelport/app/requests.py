@@ -15,6 +15,7 @@ from modelport.app.background import Background
 from modelport.app.errors import translate
 from modelport.app.values import Result
 from modelport.codecs.v2_parameters import check_parameters
+from modelport.core import nested
 from modelport.core.errors import Code, NotYetError, ServingError
 from modelport.core.messages import Request, Response
 from modelport.core.tensor import BF16, Array, Tensor, bf16_to_float, from_array, to_array
@@ -36,10 +37,7 @@ def make_request(
     tensors = []
     for name, value in inputs.items():
         try:
-            # As objects, or numpy would drop the zero bytes that a string ends with.
-            array = np.asarray(value)
-            exact = array.dtype.kind in "SU" and not isinstance(value, np.ndarray)
-            tensor = from_array(name, np.array(value, object) if exact else array)
+            tensor = from_array(name, nested.as_array(value))
         except (ServingError, ValueError, TypeError) as error:
             raise ServingError(f"input `{name}` cannot be sent: {error}") from None
         tensor.data = bytes(tensor.data)

@@ -38,6 +38,7 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
     max_batch_size: Annotated[int, Meta(ge=0, lt=2**31)] | None = None
     device: Annotated[str, Meta(pattern=r"^(auto|cpu|gpu(:[0-9]{1,4})?)$")] | None = None
     trust_remote_code: bool = False
+    auto_truncate: bool = False
     model_config_name: str = ""
     disable_auto_complete_config: bool = False
     backend_config: tuple[str, ...] = ()

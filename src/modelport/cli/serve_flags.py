@@ -124,6 +124,9 @@ def _models(add: _Group) -> None:
     add.number("--max-batch-size", "the most rows in a batch; 1 turns merging off", 0, 2**31 - 1)
     add.value("--device", "DEVICE", "auto, cpu, gpu (an instance on each) or gpu:N", values.device)
     add.bare("--trust-remote-code", "let a Hugging Face model run the code that comes with it")
+    add.bare(
+        "--auto-truncate", "cut a text that is past an embedding model's length, and not refuse it"
+    )
     add.value("--model-config-name", "NAME", "read configs/NAME.pbtxt where a model has it")
     add.bare("--disable-auto-complete-config", "do not complete configs from their models")
     add.repeated("--backend-config", "BACKEND,KEY=VALUE", "a setting for a backend")

@@ -32,6 +32,7 @@ class Launch:
     auto_complete: bool
     trial: bool  # whether to run made-up rows, to learn if the model may be batched
     extras: dict[str, Any]  # what its format found out for its runtime; callers never see this
+    memory: int = 0  # the bytes that the worker may hold; 0 if that is not known
     folders: tuple[str, ...] = ()  # where its code's use of files is reported to the server
     # Where the files that it loaded have been restored, if some were `edited` since.
     restored: str = ""

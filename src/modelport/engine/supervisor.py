@@ -22,6 +22,7 @@ from modelport.engine.pool import Pool
 from modelport.engine.processes import Process, Templates
 from modelport.engine.sequence_pool import SequencePool
 from modelport.engine.threads import in_thread
+from modelport.engine.wear import usual_memory_limit
 from modelport.formats import completion, environments, placement, schema, sequences, warmup
 from modelport.formats.artifact import Artifact, LoadOptions
 from modelport.formats.store import Hold
@@ -139,6 +140,7 @@ class Supervisor:
                 auto_complete=options.auto_complete,
                 trial=trial,
                 extras=artifact.extras,
+                memory=self._limits.worker_memory or usual_memory_limit() // len(places),
                 folders=self._files.folders,
             )
             for place in places

@@ -12,13 +12,18 @@ _USUAL_SHARE = 0.8  # of the machine's memory, or the container's
 _LEAST_GROWTH = 1.25
 
 
+def usual_memory_limit() -> int:
+    """The default of --max-worker-memory. It is 0 where memory cannot be measured."""
+    return int(_USUAL_SHARE * memory.total())
+
+
 class Wear:
     """`worn` is called when `why` gets a value."""
 
     def __init__(self, limits: Limits, tolerance: int, worn: Callable[[], None]) -> None:
         """`tolerance` multiplies the failures that it may have in a row."""
         self._most_failures = limits.worker_failures * tolerance
-        self._most_memory = limits.worker_memory or int(_USUAL_SHARE * memory.total())
+        self._most_memory = limits.worker_memory or usual_memory_limit()
         self._worn = worn
         self.failures = 0
         self.has_answered = False

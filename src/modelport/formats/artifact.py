@@ -24,6 +24,7 @@ class LoadOptions:
     archive_limit: Limit = field(default_factory=Limit)
     crowd: bool = False  # models come and go in numbers
     reload: bool = False  # the modules beside a .py model count among its files
+    auto_truncate: bool = False  # an embedding model cuts a text that is too long for it
     stateless: bool = False  # this server is one of several replicas
     default_model: str = ""  # which model of a SageMaker artifact answers
     script: ScriptOptions = field(default_factory=ScriptOptions)

@@ -13,7 +13,12 @@ from modelport.formats.artifact import Artifact, LoadOptions
 T = TypeVar("T")
 
 _WEIGHTS = re.compile(r"[^/]*\.safetensors|pytorch_model[^/]*\.bin")
-_WRITES = ("ForCausalLM", "LMHeadModel", "T5ForConditionalGeneration")
+# Gemma's published classes also read images, and `AutoModelForCausalLM` opens them for text.
+_WRITES = (
+    "ForCausalLM",
+    "LMHeadModel",
+    *(f"{family}ForConditionalGeneration" for family in ("T5", "Gemma3", "Gemma3n", "Gemma4")),
+)
 # The same weights for other frameworks, and what training leaves behind.
 _SPARE = re.compile(
     r"(onnx|openvino|coreml|original|runs|checkpoint-[0-9]+)/.*|\..*|inference\.py"
@@ -70,8 +75,9 @@ def for_openai(artifact: Artifact, options: LoadOptions) -> Artifact:
     config.backend = runtime
     config.max_batch_size = size if options.max_batch_size is None else options.max_batch_size or 1
     # It batches, so unlike a script it has one worker by default.
+    workers, extras = given.workers or None, artifact.extras | {"truncate": options.auto_truncate}
     return replace(
-        artifact, runtime=runtime, workers=given.workers or None, time_limit=given.timeout
+        artifact, runtime=runtime, workers=workers, time_limit=given.timeout, extras=extras
     )
 
 

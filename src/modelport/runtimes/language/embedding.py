@@ -4,9 +4,8 @@ from __future__ import annotations
 
 import base64
 import json
-import logging
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from sentence_transformers import SentenceTransformer
@@ -22,7 +21,8 @@ from modelport.runtimes.language.fields import Fields, check_tokens, wrong
 _MOST_INPUTS = 2048  # as at OpenAI
 _CPU_TOKENS, _GPU_TOKENS = 1024, 16384  # in one call of the model, padding included
 _MOST_PADDING = 0.25  # of such a call
-_MOST_CHARACTERS = 100  # for each token that the model reads; the rest is cut before tokenizing
+_MOST_CHARACTERS = 100  # for each token that the model reads; more are not even tokenized
+_LANGCHAIN = "With LangChain's OpenAIEmbeddings, pass `check_embedding_ctx_length=False`"
 
 
 class _Item:
@@ -32,7 +32,16 @@ class _Item:
 
     def __init__(self, content: Any) -> None:
         self.content = content
+        self.is_text = isinstance(content, str)
         self.tokens = len(content)  # of a text, this is put right by `_count`
+
+
+class _Asked(NamedTuple):
+    """One request."""
+
+    items: list[_Item]
+    in_base64: bool
+    truncates: bool
 
 
 class EmbeddingRuntime(Runtime):
@@ -49,7 +58,7 @@ class EmbeddingRuntime(Runtime):
         self._longest = int(min(model.max_seq_length or 2**20, 2**20))
         self._prompt = model.prompts.get(model.default_prompt_name)
         self._width = len(model.encode("a", show_progress_bar=False))
-        self._warned = False
+        self._truncates = bool(launch.extras["truncate"])
 
     def signature(self, trial: bool) -> Signature:
         return payload.signature({"openai": ("input",)})
@@ -59,25 +68,27 @@ class EmbeddingRuntime(Runtime):
 
     def run(self, requests: list[Request]) -> Sequence[Response | None]:
         responses: dict[Request, Response] = {}
-        asked: dict[Request, tuple[list[_Item], bool]] = {}
+        asked: dict[Request, _Asked] = {}
         for request in requests:
             try:
                 asked[request] = self._read(Fields(request))
             except ServingError as error:
                 responses[request] = Response(error=self._host.report(error))
-        items = [item for own, _ in asked.values() for item in own]
-        texts = [item for item in items if isinstance(item.content, str)]
-        self._count(texts)
-        self._warn_if_cut(items)
-        for group in texts, [item for item in items if not isinstance(item.content, str)]:
-            for batch in _batches(group, self._budget):
+        self._count([item for own in asked.values() for item in own.items if item.is_text])
+        for request, own in list(asked.items()):
+            cut = (n for n, item in enumerate(own.items) if self._would_be_cut(item))
+            if not own.truncates and (number := next(cut, None)) is not None:
+                responses[request] = Response(error=self._host.report(self._too_long(number)))
+                del asked[request]
+        items = [item for own in asked.values() for item in own.items]
+        for is_text in True, False:
+            for batch in _batches([i for i in items if i.is_text == is_text], self._budget):
                 for item, vector in zip(batch, self._embed([item.content for item in batch])):
                     item.vector = vector
-        responses.update({request: self._write(*own) for request, own in asked.items()})
+        responses.update({r: self._write(own.items, own.in_base64) for r, own in asked.items()})
         return [responses[request] for request in requests]
 
-    def _read(self, fields: Fields) -> tuple[list[_Item], bool]:
-        """Also whether the vectors are wanted in base64."""
+    def _read(self, fields: Fields) -> _Asked:
         if fields.main != "input":
             raise ServingError("it gives embeddings; expected an OpenAI request with `input`")
         given = fields.texts_or_tokens("input", _MOST_INPUTS)
@@ -86,23 +97,53 @@ class EmbeddingRuntime(Runtime):
             raise wrong("encoding_format", form, "float or base64")
         if (width := fields.take("dimensions", self._width)) != self._width:
             raise wrong("dimensions", width, f"{self._width}, the model's own")
+        # The first is Text Embeddings Inference's parameter, and the second vLLM's.
+        truncates = fields.flag("truncate") if "truncate" in fields.all else self._truncates
+        if (most := fields.take("truncate_prompt_tokens")) not in (None, -1, self._longest):
+            raise wrong("truncate_prompt_tokens", most, f"-1, for the model's {self._longest}")
+        truncates = truncates or most is not None
         fields.refuse_the_rest()
-        most = self._longest * _MOST_CHARACTERS
-        contents = [x[:most] if isinstance(x, str) else self._marked(x) for x in given]
-        return list(map(_Item, contents)), form == "base64"
+        items = []
+        for number, whole in enumerate(given):
+            is_text = isinstance(whole, str)
+            kept = whole[: self._longest * _MOST_CHARACTERS] if is_text else self._own_tokens(whole)
+            if len(kept) < len(whole) and not truncates:
+                raise self._too_long(number)
+            items.append(_Item(kept))
+        return _Asked(items, form == "base64", truncates)
 
-    def _marked(self, tokens: list[int]) -> list[int]:
-        """With the marks that the tokenizer puts around a text, whether they came or not."""
-        tokenizer = self._model.tokenizer
-        if not hasattr(tokenizer, "pad"):
-            raise ServingError("it takes only text as `input`")
+    def _own_tokens(self, tokens: list[int]) -> list[int]:
+        """As many as the model reads. Only the tokenizer's marks show that the ids are its own."""
+        tokenizer, before, after = self._model.tokenizer, [], []
+        if hasattr(tokenizer, "pad"):
+            bare, marked = (tokenizer.encode("a", add_special_tokens=on) for on in (False, True))
+            at = marked.index(bare[0])
+            before, after = marked[:at], marked[at + len(bare) :]
+        if not (before or after):
+            raise ServingError(f"it takes only text as `input`. {_LANGCHAIN}")
+        end = len(tokens) - len(after)
+        if end < len(before) or (tokens[: len(before)], tokens[end:]) != (before, after):
+            raise ServingError(
+                f"`input` has token ids without the model's own marks, {before} at the start and "
+                f"{after} at the end, so they may be another tokenizer's; send text. {_LANGCHAIN}"
+            )
         check_tokens("input", tokens, len(tokenizer))
-        bare, marked = (tokenizer.encode("a", add_special_tokens=on) for on in (False, True))
-        at = marked.index(bare[0])
-        before, after = marked[:at], marked[at + len(bare) :]
-        tokens = tokens[len(before) :] if tokens[: len(before)] == before else tokens
-        tokens = tokens[: -len(after)] if after and tokens[-len(after) :] == after else tokens
-        return [*before, *tokens[: self._longest - len(before) - len(after)], *after]
+        return [*tokens[: min(end, self._longest - len(after))], *after]
+
+    def _too_long(self, number: int) -> ServingError:
+        """Clients know this error by its first words."""
+        return ServingError(
+            f"its maximum context length is {self._longest} tokens, but input {number} has more; "
+            'split it, or have it cut with `"truncate": true` or the server\'s --auto-truncate'
+        )
+
+    def _would_be_cut(self, item: _Item) -> bool:
+        """A text that fills the model's length is tokenized again, with room for one more."""
+        if not item.is_text or item.tokens < self._longest:
+            return False
+        room = {"text": {"max_length": self._longest + 1}}
+        found = self._model.preprocess([item.content], prompt=self._prompt, processing_kwargs=room)
+        return bool(found["input_ids"].shape[-1] > self._longest)
 
     def _count(self, texts: list[_Item]) -> None:
         for at in range(0, len(texts), 256):
@@ -114,12 +155,6 @@ class EmbeddingRuntime(Runtime):
                 counts = found["offsets"].diff(append=torch.tensor([len(found["input_ids"])]))
             for item, count in zip(some, counts.tolist()):
                 item.tokens = count
-
-    def _warn_if_cut(self, items: list[_Item]) -> None:
-        if not self._warned and any(item.tokens >= self._longest for item in items):
-            self._warned = True
-            told = f"inputs are cut at {self._longest} tokens, as in sentence-transformers"
-            self._host.log(logging.WARNING, told)
 
     def _embed(self, contents: list[Any]) -> Any:
         model = self._model

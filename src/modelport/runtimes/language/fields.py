@@ -28,6 +28,17 @@ _NEUTRAL: dict[str, tuple[object, ...]] = {
     "suffix": ("",),
     "best_of": (1,),
     "stream": (False,),
+    # vLLM's own, at its defaults.
+    "min_p": (0, 0.0),
+    "min_tokens": (0,),
+    "length_penalty": (1, 1.0),
+    "priority": (0,),
+    "stop_token_ids": ([],),
+    "bad_words": ([],),
+    "chat_template_kwargs": ({},),
+    **dict.fromkeys(("skip_special_tokens", "add_generation_prompt"), (True,)),
+    **dict.fromkeys(("ignore_eos", "use_beam_search", "continue_final_message"), (False,)),
+    "include_stop_str_in_output": (False,),
 }
 
 

@@ -16,6 +16,7 @@ from modelport.core.errors import ServingError
 from modelport.core.messages import Request, Response
 from modelport.core.spec import ModelSpec, Signature
 from modelport.runtimes.language import loading, stepping
+from modelport.runtimes.language.cache_budget import CacheBudget
 from modelport.runtimes.language.fields import Fields
 from modelport.runtimes.language.replies import Choice, Reply
 from modelport.runtimes.language.sampling import Sampler
@@ -31,12 +32,13 @@ class _Text(stepping.Row):
     def __init__(
         self, prompt: list[int], most: int, choice: Choice, sampler: Sampler, speller: Speller
     ) -> None:
-        super().__init__(prompt)
+        super().__init__(prompt, most)
         self._most, self.choice, self._sampler, self._speller = most, choice, sampler, speller
 
-    def write(self, logits: Any, endings: set[int]) -> None:
+    def write(self, logits: Any, seen: list[int], endings: set[int]) -> None:
+        """`seen` are the tokens that a repetition penalty counts."""
         choice = self.choice
-        token = self._sampler.choose(logits, self.tokens, choice.tokens)
+        token = self._sampler.choose(logits, seen, choice.tokens)
         self.tokens.append(token)
         choice.tokens += 1
         if token not in endings:
@@ -64,9 +66,13 @@ class GenerationRuntime(Runtime):
             auto = getattr(transformers, f"AutoModelFor{kind}")
             self._model = model = auto.from_pretrained(launch.path, dtype=dtype, **trust).to(device)
             self._tokenizer = transformers.AutoTokenizer.from_pretrained(launch.path, **trust)
-        self._prompter = Prompter(self._tokenizer, model)
         with torch.inference_mode():
             self._stepper, why = stepping.best_for(model)
+            self._caches = CacheBudget(self._stepper, model.device, launch.memory)
+        self._prompter = Prompter(self._tokenizer, model, self._caches.longest_text)
+        if self._prompter.is_shortened and launch.first:
+            told = f"its memory is enough for a context of {self._prompter.context} tokens"
+            host.log(logging.WARNING, f"{told}; see --max-worker-memory")
         if why and launch.first:
             host.log(logging.WARNING, f"its requests take turns, and are not batched: {why}")
         own = model.generation_config.eos_token_id
@@ -112,23 +118,40 @@ class GenerationRuntime(Runtime):
         return None
 
     def _work(self) -> list[tuple[_Task, _Text, int]]:
-        """Those that have begun keep their places. Free ones go to each request in turn."""
-        live = [
-            (not text.read, rank, task, text)
-            for task in self._tasks.values()
-            for rank, text in enumerate(text for text in task.texts if not text.choice.reason)
-        ]
-        live.sort(key=lambda item: (item[0], item[0] and item[1]))
         work, budget = [], _PROMPT_TOKENS
-        for _, _, task, text in live[: self._slots]:
+        for task, text in self._admit():
             count = len(text.tokens) - text.read
-            if not text.choice.tokens:
+            if count > 1 or not text.choice.tokens:
                 if budget <= 0:
                     continue
                 count = min(count, budget) if self._stepper.packs else count
                 budget -= count
             work.append((task, text, count))
         return work
+
+    def _admit(self) -> list[tuple[_Task, _Text]]:
+        """The texts that have a slot and room for their caches. The others wait.
+
+        Those that have begun come first, and free slots go to each request in turn. When the caches
+        outgrow their budget the latest texts lose theirs, and are read again once there is room.
+        """
+        live = [
+            (not (text.read or text.choice.tokens), rank, task, text)
+            for task in self._tasks.values()
+            for rank, text in enumerate(text for text in task.texts if not text.choice.reason)
+        ]
+        live.sort(key=lambda item: (item[0], not item[3].read, item[0] and item[1]))
+        admitted: list[tuple[_Task, _Text]] = []
+        room = self._caches.size
+        for _, _, task, text in live:
+            room -= self._caches.needed_for(text)
+            if not admitted or (room >= 0 and len(admitted) < self._slots):
+                admitted.append((task, text))
+            elif text.read:
+                text.forget()
+            else:
+                break
+        return admitted
 
     def _step(self, work: list[tuple[_Task, _Text, int]]) -> None:
         """If the model raises, each text is tried alone, so that only the culprit fails."""
@@ -150,7 +173,7 @@ class GenerationRuntime(Runtime):
             text.read += count
             try:
                 if text.read == len(text.tokens):
-                    text.write(own, self._endings)
+                    text.write(own, self._stepper.own_tokens(text), self._endings)
             except Exception as error:
                 task.error = self._host.report(error)
 

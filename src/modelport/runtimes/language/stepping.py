@@ -24,10 +24,23 @@ _PLAIN_LAYERS = {"full_attention", "sliding_attention"}
 class Row:
     """One text. The model has read the first `read` of its `tokens`."""
 
-    def __init__(self, tokens: list[int]) -> None:
+    def __init__(self, tokens: list[int], most: int = 0) -> None:
+        """`most` is how many tokens may be written after the prompt."""
         self.tokens = list(tokens)
+        self.prompt_length = len(tokens)
+        self._longest = len(tokens) + most
         self.read = 0
         self.cache: dict[object, Any] = {}
+
+    @property
+    def room(self) -> int:
+        """The tokens that its cache would have room for, if that were made now."""
+        return min(self._longest, len(self.tokens) + max(_ROOM, len(self.tokens) // 4))
+
+    def forget(self) -> None:
+        """Free its cache. The model must then read it again from its start."""
+        self.read = 0
+        self.cache.clear()
 
 
 Work = Sequence[tuple[Row, int]]  # each row with the number of tokens that it reads now
@@ -49,6 +62,13 @@ class OneByOne:
         """The logits after each row's last token, on the CPU. The caller moves `read` on."""
         return torch.stack([self._step(row).float().cpu() for row, _ in work])
 
+    def own_tokens(self, row: Row) -> list[int]:
+        """Those that the decoder sees, which with an encoder are not the prompt's."""
+        if not self._model.config.is_encoder_decoder:
+            return row.tokens
+        start = self._model.generation_config.decoder_start_token_id
+        return [start, *row.tokens[row.prompt_length :]]
+
     def as_usual(self) -> contextlib.AbstractContextManager[None]:
         """Within this, the model may be called in any other way."""
         return contextlib.nullcontext()
@@ -61,8 +81,8 @@ class OneByOne:
             result = model(input_ids=tokens, use_cache=True, **past, **self._options)
         else:
             if not past:
-                cache["encoded"] = model.get_encoder()(input_ids=tokens)
-                tokens = tokens.new_tensor([[model.generation_config.decoder_start_token_id]])
+                cache["encoded"] = model.get_encoder()(input_ids=tokens[:, : row.prompt_length])
+                tokens = tokens.new_tensor([self.own_tokens(row)])
             given = {"encoder_outputs": cache["encoded"], "decoder_input_ids": tokens}
             result = model(**given, use_cache=True, **past, **self._options)
         cache["past"] = getattr(result, self._cache_name, None)
@@ -135,8 +155,7 @@ def _stored(row: Row, layer: int, new: Any, end: int) -> Any:
     """The row's keys and values of that layer, side by side, with the `new` ones."""
     cache = row.cache.get(layer)
     if cache is None or cache.shape[2] < end:
-        room = len(row.tokens) + max(_ROOM, len(row.tokens) // 4)
-        larger = row.cache[layer] = new.new_empty((1, new.shape[1], room, new.shape[3]))
+        larger = row.cache[layer] = new.new_empty((1, new.shape[1], row.room, new.shape[3]))
         if cache is not None:
             larger[:, :, : row.read] = cache[:, :, : row.read]
         cache = larger

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from os.path import commonprefix
 from typing import Any
 
 from modelport.core.errors import ServingError, clip
@@ -11,17 +12,21 @@ from modelport.runtimes.language.wishes import Wish
 _COMPLETION_TOKENS = 16  # OpenAI's default on /v1/completions
 _MOST_CHARACTERS = 100  # for each token of the context; more are refused before they are tokenized
 _UNKNOWN_CONTEXT = 2048
-_BEHIND = 6  # tokens that decide how the next is spelled
+_BEHIND, _MOST_BEHIND = 6, 32  # tokens that decide how the next is spelled
 
 
 class Prompter:
-    def __init__(self, tokenizer: Any, model: Any) -> None:
+    def __init__(self, tokenizer: Any, model: Any, cached_tokens: int) -> None:
+        """`cached_tokens` is the longest text whose cache fits the worker's memory."""
         self._tokenizer = tokenizer
         self._vocabulary = model.get_input_embeddings().weight.shape[0]
         self.continues = not model.config.is_encoder_decoder  # its answer follows its prompt
         stated = getattr(model.config.get_text_config(), "max_position_embeddings", None)
         usual = tokenizer.model_max_length
         self.context = stated or (usual if usual < 10**7 else _UNKNOWN_CONTEXT)
+        most = cached_tokens if self.continues else cached_tokens // 2  # or else it has two texts
+        self.is_shortened = most < self.context
+        self.context = min(self.context, most)
 
     def prompts(self, wish: Wish) -> list[tuple[list[int], int]]:
         """Each with the most tokens that may be written for it. Raises ServingError."""
@@ -64,30 +69,35 @@ class Prompter:
 
     def _too_long(self, fact: str) -> ServingError:
         """Clients know this error by its first words."""
-        return ServingError(f"its maximum context length is {self.context} tokens, but {fact}")
+        why = " with the memory that it has (--max-worker-memory)" if self.is_shortened else ""
+        return ServingError(f"its maximum context length is {self.context} tokens{why}, but {fact}")
 
 
 class Speller:
     """Tokens to text as they come. A token may be a part of a character, or change a space."""
 
     def __init__(self, tokenizer: Any, before: list[int]) -> None:
+        """It keeps enough of the tokens `before` to begin with a whole character."""
         self._tokenizer = tokenizer
-        self._tokens = before[-_BEHIND:]
-        self._told = len(self._tokens)  # how many of those have been spelled
-        self._known = len(self._decode())
+        for count in range(_BEHIND, _MOST_BEHIND):
+            self._tokens = before[-count:]
+            self._known = self._decode()  # the text of the tokens that have been spelled
+            if count >= len(before) or self._known[:1] not in ("", "\ufffd"):
+                break
+        self._told = len(self._tokens)  # how many those are
 
     def add(self, token: int) -> str:
         self._tokens.append(token)
-        text = self._decode()
-        if len(text) <= self._known or text.endswith("\ufffd"):
+        fresh = self.rest()
+        if not fresh or fresh.endswith("\ufffd"):
             return ""
-        fresh = text[self._known :]
         del self._tokens[: self._told]
-        self._told, self._known = len(self._tokens), len(self._decode())
+        self._told, self._known = len(self._tokens), self._decode()
         return fresh
 
     def rest(self) -> str:
-        return self._decode()[self._known :]
+        text = self._decode()
+        return text[len(commonprefix([self._known, text])) :]  # noqa: RUF071 - these are no paths
 
     def _decode(self) -> str:
         options = {"skip_special_tokens": True, "clean_up_tokenization_spaces": False}

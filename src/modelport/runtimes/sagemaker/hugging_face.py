@@ -73,15 +73,37 @@ class HuggingFace(Defaults):
 
     def predict(self, data: Any, model: Any) -> Any:
         if not isinstance(data, dict):
-            return model(data)
+            return _as_in_transformers_4(model, data, {})
         parameters = data.pop("parameters", None) or {}
         if not isinstance(parameters, dict):
             raise ServingError("`parameters` is not a JSON object")
-        return model(data.pop("inputs", data), **parameters)
+        return _as_in_transformers_4(model, data.pop("inputs", data), parameters)
 
     def output_fn(self, prediction: Any, accept: str) -> Any:
         kind = media.negotiate(accept, hugging_face.WRITABLE, self.accept)
         return hugging_face.encode(prediction, kind), kind
+
+
+def _as_in_transformers_4(model: Any, inputs: Any, parameters: dict[str, Any]) -> Any:
+    """Call the pipeline with the container's parameters. Transformers 5 ignores two of them."""
+    task = getattr(model, "task", None)
+    if task == "zero-shot-classification" and parameters.get("multi_class") is not None:
+        parameters["multi_label"] = parameters.pop("multi_class")
+    if task not in ("text-classification", "sentiment-analysis"):
+        return model(inputs, **parameters)
+    config, wanted = model.model.config, parameters.pop("return_all_scores", None)
+    wanted = getattr(config, "return_all_scores", False) if wanted is None else wanted
+    if not wanted or "top_k" in parameters:
+        return model(inputs, **parameters)
+    places = {label: number for number, label in config.id2label.items()}
+
+    def in_label_order(scores: list[dict[str, Any]]) -> list[dict[str, Any]]:
+        return sorted(scores, key=lambda score: places[score["label"]])
+
+    found = model(inputs, top_k=None, **parameters)
+    if isinstance(inputs, list):
+        return list(map(in_label_order, found))
+    return [in_label_order(found)] if isinstance(inputs, str) else in_label_order(found)
 
 
 def _task_of(config: Path) -> str:

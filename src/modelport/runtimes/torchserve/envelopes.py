@@ -6,9 +6,7 @@ import base64
 import json
 from typing import Any
 
-import numpy as np
-
-from modelport.core import media, payload
+from modelport.core import media, nested, payload
 from modelport.core.errors import Code, ServingError, clip
 from modelport.core.tensor import datatype_of
 from modelport.runtimes.torchserve.rows import Call
@@ -133,7 +131,7 @@ def _shaped(tensor: dict[str, Any]) -> Any:
     if tensor["datatype"] == "BYTES":  # TorchServe gives the first string alone, and drops the rest
         return data[0] if isinstance(data, list) and len(data) == 1 else data
     try:
-        return np.array(data).reshape(shape).tolist()
+        return nested.as_array(data).reshape(shape).tolist()
     except (TypeError, ValueError):
         name = clip(tensor["name"])
         raise ServingError(f"the data of input `{name}` do not fill shape {clip(shape)}") from None
@@ -141,7 +139,9 @@ def _shaped(tensor: dict[str, Any]) -> Any:
 
 def _output(name: str, result: Any) -> dict[str, Any]:
     try:
-        array = np.array(result.detach().cpu().numpy() if hasattr(result, "detach") else result)
+        array = nested.as_array(
+            result.detach().cpu().numpy() if hasattr(result, "detach") else result
+        )
     except ValueError as error:
         raise ServingError(f"output `{clip(name)}` is no array: {error}", Code.UNKNOWN) from None
     data = array.ravel().tolist()
