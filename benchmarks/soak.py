@@ -170,7 +170,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seconds", type=int, default=600)
     seconds = parser.parse_args().seconds
-    command = [*MODELPORT, "chat.py", "--model-control-mode=explicit", "--load-model=*"]
+    command = [*MODELPORT, "chat.py", "--model-control-mode=explicit", "--load-model=*", "--replay"]
     with serving(command, MODELS) as server:
         if not uvloop.run(soak(server, seconds)):
             raise SystemExit("too few answers, or something grew")

@@ -19,7 +19,7 @@ from modelport.cli.main import make_parser
 from torchserves import PORTS, mar
 
 README = (ROOT / "README.md").read_text()
-PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [*sorted(ROOT.glob("*.md")), *sorted((ROOT / "docs").glob("*.md"))]
 SOURCE = "".join(path.read_text() for path in (ROOT / "src").rglob("*.py"))
 # We set these for a script or a rank, or only say that they have no effect.
 NOT_READ = """
