@@ -6,7 +6,7 @@ import torch
 import xgboost
 
 from endpoints import script
-from harness import TOLERANT, Server, error, python_model, tensor, wait_for, write
+from harness import TOLERANT, Server, error, python_model, tensor, tool, wait_for, write
 from modelport.core import causes
 from modelport.core.errors import summary
 from torchserves import mar
@@ -111,3 +111,8 @@ def test_a_clients_words_are_neither_a_lack_of_memory_nor_a_cuda_failure(text):
         assert not causes.lacked_memory(found)
         assert not causes.is_fatal_to_cuda(found)
         assert not causes.is_from_cuda(found)
+
+
+def test_check_is_the_operators_and_shows_the_exception(tmp_path):
+    report = tool("check", write(tmp_path / "plain.py", PLAIN), status=1)
+    assert f"plain.py:3: a made-up request failed: ConnectionError: {SECRET}" in report

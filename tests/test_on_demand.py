@@ -180,7 +180,7 @@ def test_new_models_are_found_and_broken_ones_fail_alone_until_mended(tmp_path):
     with Server(tmp_path, "--on-demand") as server:
         assert "no model `late`" in error(server.send("late", [1]), 404)
         python_model(tmp_path, "late", "def initialize(self, args): raise KeyError('weights')")
-        assert "KeyError: 'weights'" in error(server.send("late", [1]), 500)
+        assert "it raised KeyError while it loaded" in error(server.send("late", [1]), 500)
         assert (server.ready("late"), server.web.get("/v2/health/ready").status_code) == (
             False,
             200,

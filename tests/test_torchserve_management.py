@@ -119,8 +119,9 @@ def test_workers_that_fail_in_the_background_are_tried_again(server):
     well = server.home / "later"
     mar(server.store, "patient", FICKLE, f"well: {well}")
     status(server.register("patient.mar", initial_workers=1, synchronous="false"), 202)
-    assert "not well" in fault(server.ask("patient", "x"), 503)
-    assert "not well" in server.describe("patient")["failure"]
+    assert "it raised AssertionError" in fault(server.ask("patient", "x"), 503)
+    assert "it raised AssertionError" in server.describe("patient")["failure"]
+    assert "AssertionError: not well" in server.log
     assert server.web.get("/ping").json() == {"status": "Healthy"}
     well.touch()
     wait_for(lambda: server.ask("patient", "x").text == "up")

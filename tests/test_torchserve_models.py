@@ -219,7 +219,14 @@ def test_micro_batches_keep_their_order_and_a_failure_is_reported(server, pool):
     assert [number for number, _ in answers] == [0, 1, 2, 3, 4]
     assert sorted(size for _, size in answers) == [1, 2, 2, 2, 2]
     statuses = [r.status_code for r in pool.map(lambda n: server.ask("micro", n), "01x34")]
-    assert statuses == [200, 200, 503, 200, 200]
+    assert statuses == [503] * 5
+    assert [r.json()[0] for r in pool.map(lambda n: server.ask("micro", n), "56789")] == [
+        5,
+        6,
+        7,
+        8,
+        9,
+    ]
 
 
 def test_a_hugging_face_text_classifier(server, pool, tmp_path):

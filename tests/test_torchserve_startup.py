@@ -138,7 +138,8 @@ def test_broken_archives_leave_the_others_serving(tmp_path, pool, gate):
     with TorchServe(tmp_path, *OPEN, "--models", "ALL", default_workers_per_model=1) as server:
         waiting = pool.submit(server.text, "slow")
         assert server.text("good", "hello") == "hello"
-        assert "not_installed" in fault(server.ask("unfit", "x"), 503)
+        assert "ModuleNotFoundError" in fault(server.ask("unfit", "x"), 503)
+        assert "not_installed" in server.log
         assert "Model `corrupt.mar` failed to load: corrupt.mar cannot be unpacked" in server.log
         assert server.names() == ["good", "slow", "unfit"]
         gate.open()

@@ -90,7 +90,8 @@ def test_a_node_is_tried_again_as_often_as_the_spec_says(server):
         register(
             server, name, "third_time: [count]", f"retry-attempts: {retries}"
         ).raise_for_status()
-    assert "not yet" in fault(run(server, "twice", content="x"), 500)
+    assert "third_time:1.0`: Prediction failed" in fault(run(server, "twice", content="x"), 500)
+    assert "not yet" in server.log
     assert run(server, "thrice", content="x").json() == {"length": 5}
 
 

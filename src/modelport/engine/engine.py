@@ -194,6 +194,11 @@ class Engine:
         entry = self._registry.entries.get(name)
         return entry.failure.listed if entry and entry.failure else None
 
+    def whole_failure(self, name: str) -> str | None:
+        """As `failure`, with all that the model's exception says. It is for the operator."""
+        entry = self._registry.entries.get(name)
+        return entry.failure.whole if entry and entry.failure else None
+
     def versions(self, name: str) -> list[int]:
         return sorted(self._registry.entries[name].versions)
 

@@ -286,11 +286,12 @@ class Instance:
     def _log(self, level: int, text: str, explained: list[int]) -> None:
         """A traceback ends with the ids of the requests that it `explained`, by their keys."""
         jobs = [self.held[key] for key in explained if key in self.held]
+        exception = text.rpartition("\n")[2] if text.startswith("Traceback") else ""
         if ids := [self.model.observer.identify(job.request) for job in jobs if not job.ended]:
             text += f"\nrequest id: {', '.join(ids)}"
         name = self.launch.name
         extra = observer.about(name, [job.request for job in jobs or self.held.values()])
-        log.log(level, "Model `%s`: %s", name, text, extra=extra)
+        log.log(level, "Model `%s`: %s", name, text, extra=extra | {"exception": exception})
 
     def _part(self, key: int, response: Response) -> None:
         if not self.serving:

@@ -57,9 +57,9 @@ async def run(order: Order) -> tuple[int, str]:
                     await _load(host, report)
             for report in reports:  # only now, since one model may call another
                 if report.loaded and host.engine.is_ready(report.name, None):
-                    with _taking_notes(report):
+                    with _taking_notes(report) as heard:
                         model = host.engine.model(report.name, None)
-                        await trial.run(model, report, order.file, order.shapes)
+                        await trial.run(model, report, order.file, order.shapes, heard)
         finally:
             await host.stop()
     well = not any(r.has("error") or (order.strict and r.has("warning")) for r in reports)
@@ -116,11 +116,11 @@ def _merges(spec: ModelSpec) -> bool:
 
 
 @contextlib.contextmanager
-def _taking_notes(report: Report) -> Iterator[None]:
+def _taking_notes(report: Report) -> Iterator[list[logging.LogRecord]]:
     """What is logged meanwhile goes into the report. A traceback tells where a failure was."""
     known, failures, place = len(report.findings), [], None
     with _overhearing() as heard:
-        yield
+        yield heard
     own = len(report.findings)
     for text in (record.getMessage() for record in heard):
         if "Traceback (most recent" in text:

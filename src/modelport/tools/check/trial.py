@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import json
 from dataclasses import replace
+from logging import LogRecord
 from pathlib import Path
 
 from modelport.codecs import offers
@@ -22,8 +23,13 @@ _OWN_INPUT = "pass --input FILE, with a request that it should answer"
 _MOST_PARTS = 100
 
 
-async def run(model: Model, report: Report, file: Path | None, shapes: dict[str, Shape]) -> None:
-    """A model may be right to refuse what we made up, and then that is only a warning."""
+async def run(
+    model: Model, report: Report, file: Path | None, shapes: dict[str, Shape], log: list[LogRecord]
+) -> None:
+    """A model may be right to refuse what we made up, and then that is only a warning.
+
+    `log` grows meanwhile. It has the exception that a client would not be told.
+    """
     spec = model.spec
     try:
         request = _request(spec, file, shapes)
@@ -38,6 +44,8 @@ async def run(model: Model, report: Report, file: Path | None, shapes: dict[str,
             spec.payload and not offers.openai_apis(spec)
         ) or failure.code is Code.INVALID_ARG
         problem = failure.message.removeprefix(f"Model `{spec.name}`: ")
+        if failure.code in (Code.INTERNAL, Code.UNKNOWN) and log:
+            problem = getattr(log[-1], "exception", "") or problem
         report.add(
             Finding(
                 "warning" if guessed and not file else "error",

@@ -13,6 +13,7 @@ from typing import Any, Callable
 import torch
 
 from modelport.compat.ts.handler_utils.timer import timed
+from modelport.compat.ts.input_error import InputError
 from modelport.compat.ts.utils.util import (
     check_valid_pt2_backend,
     list_classes_from_module,
@@ -126,7 +127,7 @@ class BaseHandler(ABC):  # noqa: B024
     def explain_handle(self, data_preprocess: Any, raw_data: Any) -> Any:
         row = raw_data[0] if isinstance(raw_data[0], dict) else {}
         if not hasattr(self, "get_insights"):
-            raise NotImplementedError("the handler has no `get_insights`, and so cannot explain")
+            raise InputError("the handler has no `get_insights`, and so cannot explain")
         raw = row.get("data") or row.get("body")
         return self.get_insights(data_preprocess, raw, row.get("target") or 0)
 
