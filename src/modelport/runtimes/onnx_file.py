@@ -11,6 +11,7 @@ import os
 import struct
 from collections.abc import Iterator
 from functools import cached_property
+from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -33,9 +34,13 @@ def _fields(data: memoryview) -> Iterator[tuple[int, Any]]:
     """Each field's number, with an integer or a view of its bytes."""
     at = 0
     while at < len(data):
-        key, at = _varint(data, at)
+        key, number = data[at], data[at + 1]
         kind = key & 7
-        number, at = _varint(data, at) if kind in (0, 2) else ({1: 8, 5: 4}[kind], at)
+        if key | number < 0x80 and kind in (0, 2):  # most are a byte each
+            at += 2
+        else:
+            key, at = _varint(data, at)
+            number, at = _varint(data, at) if kind in (0, 2) else ({1: 8, 5: 4}[kind], at)
         yield key >> 3, data[at : at + number] if kind else number
         at += number if kind else 0
 
@@ -43,28 +48,41 @@ def _fields(data: memoryview) -> Iterator[tuple[int, Any]]:
 class Message:
     """A protobuf message. It is parsed on first use, since a forest's attributes are large."""
 
+    __slots__ = ("_data", "_parsed")
+
     def __init__(self, data: memoryview) -> None:
         self._data = data
+        self._parsed: dict[int, list[Any]] | None = None
 
-    @cached_property
-    def _values(self) -> dict[int, list[Any]]:
+    def _parse(self, most: int | None = None) -> dict[int, list[Any]]:
         values: dict[int, list[Any]] = {}
-        for number, value in _fields(self._data):
+        for number, value in islice(_fields(self._data), most):
             values.setdefault(number, []).append(value)
+        self._parsed = values
         return values
 
     def first_text(self, field: int) -> str:
         """Read no further than that field."""
-        return next((str(value, "utf-8") for at, value in _fields(self._data) if at == field), "")
+        for number, value in _fields(self._data):
+            if number == field:
+                return str(value, "utf-8")
+        return ""
 
-    def blobs(self, field: int) -> list[memoryview]:
-        return self._values.get(field, [])
+    def head(self, count: int) -> Message:
+        """The message with only its first fields. Packed numbers are one field."""
+        head = Message(self._data)
+        head._parse(count)
+        return head
+
+    def blobs(self, field: int) -> list[Any]:
+        return (self._parsed or self._parse()).get(field, [])
 
     def texts(self, field: int) -> list[str]:
         return [str(value, "utf-8") for value in self.blobs(field)]
 
     def text(self, field: int) -> str:
-        return ["", *self.texts(field)][-1]
+        blobs = self.blobs(field)
+        return str(blobs[-1], "utf-8") if blobs else ""
 
     def messages(self, field: int) -> list[Message]:
         return [Message(value) for value in self.blobs(field)]
@@ -72,7 +90,7 @@ class Message:
     def integers(self, field: int) -> list[int]:
         """Packed or not."""
         found = []
-        for value in self._values.get(field, ()):
+        for value in self.blobs(field):
             if isinstance(value, int):
                 found.append(value)
                 continue

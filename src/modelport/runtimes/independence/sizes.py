@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Hashable, Iterable
 from dataclasses import dataclass, replace
 from fractions import Fraction
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from typing import Union
 
 from modelport.runtimes.independence.verdict import DependentError
@@ -27,6 +27,14 @@ class Symbolic:
     factor: Fraction
     powers: frozenset[tuple[str, int]]
     outer: Size = 1
+
+    # A transformer's graph asks for these thousands of times, and a Fraction is slow to hash.
+    @cached_property
+    def power_of_rows(self) -> int:
+        return dict(self.powers).get(_ROWS, 0)
+
+    def __hash__(self) -> int:
+        return hash(self.powers)
 
 
 Size = Union[int, Symbolic]
@@ -56,7 +64,7 @@ def derived_length(*key: Hashable) -> Symbolic:
 
 
 def power_of_rows(size: Size) -> int:
-    return 0 if isinstance(size, int) else dict(size.powers).get(_ROWS, 0)
+    return 0 if isinstance(size, int) else size.power_of_rows
 
 
 def has_rows(size: Size) -> bool:
@@ -121,6 +129,7 @@ def _is_never_negative(size: Size) -> bool:
     return size.factor >= 0 and not any(name.startswith("number") for name, _ in size.powers)
 
 
+@lru_cache(maxsize=4096, typed=True)
 def _combine(a: Size, b: Size, sign: int) -> Size:
     if isinstance(a, int) and isinstance(b, int) and sign > 0:
         return a * b

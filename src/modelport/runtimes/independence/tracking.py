@@ -108,7 +108,7 @@ def data(value: Value) -> Value:
         raise UnprovenError("uses the positions of the rows")
     for item in value.items or ():
         sizes.without_rows(item)
-    return Value(value.dims)
+    return value if value.items is None and value.offsets is None else Value(value.dims)
 
 
 def shared(*values: Value | None) -> None:
