@@ -11,11 +11,8 @@ from harness import (
     ROOT,
     TOLERANT,
     Server,
-    error,
     one_line,
-    outputs,
     python_model,
-    tensor,
     wait_for,
     write,
 )
@@ -135,44 +132,3 @@ def test_metrics_of_the_gpus(tmp_path, two_gpus):
         assert server.metric("nv_gpu_memory_used_bytes", gpu_uuid="GPU-a") == 2**30
         assert server.metric("nv_gpu_memory_total_bytes") == 2 * 81559 * 2**20
         assert server.metric("nv_gpu_power_usage") == 70.25
-
-
-# An estimator that has room for three rows.
-TIGHT = """
-    import os, time
-    from sklearn.base import BaseEstimator
-
-    class Tight(BaseEstimator):
-        def predict(self, x):
-            here = os.path.dirname(__file__)
-            with open(f"{here}/sizes", "a") as file:
-                print(len(x), file=file)
-            if x[0, 0] == -1:
-                open(f"{here}/gate.reached", "w").close()
-                while not os.path.exists(f"{here}/gate.open"):
-                    time.sleep(0.005)
-            if len(x) > 3:
-                raise RuntimeError("CUDA out of memory. Tried to allocate 2.00 GiB")
-            return 2 * x[:, 0]
-    """
-
-
-def test_a_batch_that_runs_out_of_memory_is_split(tmp_path, gate, pool):
-    write(tmp_path / "tight.py", TIGHT)
-    model = write(tmp_path / "m.pkl", b"\x80\x02ctight\nTight\n)\x81.")
-
-    def ask(*values):
-        return server.post("m", tensor("input", "FP32", [[value] for value in values]))
-
-    with Server(model, "--no-replay") as server:
-        held = pool.submit(ask, -1)
-        gate.wait_until_reached()
-        futures = [pool.submit(ask, n) for n in range(8)]
-        wait_for(lambda: server.queued("m") == 8)
-        gate.open()
-        assert [outputs(f.result())["predict"] for f in (held, *futures)] == [
-            [2 * n] for n in range(-1, 8)
-        ]
-        sizes = (tmp_path / "sizes").read_text().split()
-        assert sizes[sizes.index("8") :] == ["8", "4", "2", "2", "2", "2"]
-        assert "out of memory" in error(ask(1, 2, 3, 4), 500)

@@ -4,14 +4,16 @@ from __future__ import annotations
 
 import re
 import time
+import traceback
 from abc import abstractmethod
 from collections.abc import Sequence
 from typing import Callable
 
 import numpy as np
 
+from modelport.core import causes
 from modelport.core.contract import Host, Runtime
-from modelport.core.errors import ServingError, is_out_of_memory, summary
+from modelport.core.errors import ServingError, summary
 from modelport.core.messages import Request, Response
 from modelport.core.spec import ModelSpec
 from modelport.core.tensor import Array
@@ -22,6 +24,14 @@ from modelport.runtimes.uploads import Uploads
 # Frameworks raise one class of exception for everything, so its words are all that we have.
 _MISMATCH = re.compile(r"shape|size|dimension|broadcast|dtype|scalar type|of type|out of range")
 _EXHAUSTION = re.compile(r"memory|alloc|cuda error")
+_LIBRARIES = frozenset(
+    "modelport torch onnxruntime sklearn xgboost lightgbm treelite numpy pandas scipy".split()  # noqa: SIM905
+)
+# What torch says when a user's own line calls one of its operators with the wrong tensors.
+_TORCH_MISMATCH = re.compile(
+    r"shape '\[|shapes cannot be multiplied|size of tensor|sizes of tensors|dimension out of range"
+    r"|dtype|scalar type|expected input|expected \dd|input type|size mismatch"
+)
 _REMEMBERED = 60  # seconds
 
 
@@ -47,15 +57,21 @@ class ArrayRuntime(Runtime):
         """After it has run out."""
 
     def run(self, requests: list[Request]) -> Sequence[Response | None]:
-        """A batch that runs out of memory is halved. For a while, so are others of its size."""
+        """A batch that runs out of memory is halved. For a while, so are others of its size.
+
+        Where it has reached users' code, which must not run twice, only the later ones are.
+        """
         if not (0 < self._most < len(requests) and time.monotonic() < self._most_until):
             try:
                 return self._run(requests)
             except Exception as error:
-                if len(requests) == 1 or not is_out_of_memory(summary(error)):
+                if len(requests) == 1 or not causes.lacked_memory(error):
+                    raise
+                self._most = (len(requests) + 1) // 2
+                self._most_until = time.monotonic() + _REMEMBERED
+                if self.runs_users_code:
                     raise
             self.free_memory()  # only here has the error let go of the model's tensors
-            self._most, self._most_until = (len(requests) + 1) // 2, time.monotonic() + _REMEMBERED
         middle = (len(requests) + 1) // 2
         return [*self.run(requests[:middle]), *self.run(requests[middle:])]
 
@@ -76,12 +92,15 @@ class ArrayRuntime(Runtime):
                 f"{', '.join(came)}, and the model says: {summary(error)}"
             ) from error
         if self._ragged is None:
-            return split(outputs, requests, self.spec.batched)
+            return self._split(outputs, requests)
         scattered = self._ragged.scatter(outputs, requests)
         responses = split(outputs, requests, self.spec.batched)
         for response, own in zip(responses, scattered):
             response.outputs = [*(response.outputs or ()), *own]
         return responses
+
+    def _split(self, outputs: Arrays, requests: list[Request]) -> list[Response]:
+        return split(outputs, requests, self.spec.batched)
 
     def _join(self, requests: list[Request]) -> Arrays:
         if self._ragged is None:
@@ -100,6 +119,13 @@ class ArrayRuntime(Runtime):
 def is_mismatch(error: Exception) -> bool:
     """Whether a framework's error is about the shapes or types that it was given."""
     text = summary(error).lower()
+    if causes.is_from_cuda(error) or causes.is_fatal_to_cuda(error) or causes.lacked_memory(error):
+        return False
+    modules = [
+        frame.f_globals.get("__name__") for frame, _ in traceback.walk_tb(error.__traceback__)
+    ]
+    if modules and str(modules[-1]).partition(".")[0] not in _LIBRARIES:
+        return type(error) in (RuntimeError, IndexError) and bool(_TORCH_MISMATCH.search(text))
     return bool(_MISMATCH.search(text)) and not _EXHAUSTION.search(text)
 
 

@@ -18,9 +18,10 @@ from modelport.core.contract import Host, Launch
 from modelport.core.errors import ServingError, SetupError
 from modelport.core.spec import Signature, TensorSpec
 from modelport.core.tensor import Array, datatype_of
+from modelport.runtimes import pickles
 from modelport.runtimes.arrays import ArrayRuntime, decode_text
 from modelport.runtimes.batches import Arrays
-from modelport.runtimes.independence import estimator_classes, probe, verdict
+from modelport.runtimes.independence import estimator_classes, probe, tree_samples, verdict
 from modelport.runtimes.independence.estimator_samples import Samples
 from modelport.runtimes.support import feature_names, reading
 from modelport.runtimes.trees import INPUT, feature_matrix, xgboost_traits
@@ -34,7 +35,8 @@ class EstimatorRuntime(ArrayRuntime):
     def __init__(self, launch: Launch, host: Host) -> None:
         sys.path.append(os.path.dirname(launch.path))  # the user's own transformers
         with reading(launch.path, "a joblib or pickle file"):
-            self._model = model = joblib.load(launch.path)
+            model, self.runs_users_code = pickles.load(launch.path)
+        self._model = model
         self._methods = [name for name in ("predict", "predict_proba") if hasattr(model, name)]
         if not self._methods and not hasattr(model, "transform"):
             raise SetupError(
@@ -79,7 +81,17 @@ class EstimatorRuntime(ArrayRuntime):
         samples = Samples(self._model, self._columns)
         # A forest's threads add their trees up in any order, which changes the last bit.
         with joblib.parallel_backend("sequential"):
-            probe.check(self.predict, self._inputs, counts, samples)
+            try:
+                probe.check(self.predict, self._inputs, counts, samples)
+            except verdict.ConstantError:
+                if width > _NARROW:
+                    raise
+                first, leaves = self._inputs[0], {}
+                if first.dims and len(first.dims) == 2:
+                    leaves[first.name] = tree_samples.estimator_leaves(self._model, first.dims[1])
+                spread = tree_samples.TreeSamples(leaves)
+                rows = (tree_samples.ROWS,)
+                probe.check(self.predict, self._inputs, rows, lambda batch: samples(spread(batch)))
 
     def predict(self, inputs: Arrays, wanted: Sequence[str]) -> Arrays:
         arrays = {k: decode_text(k, v) if v.dtype == object else v for k, v in inputs.items()}

@@ -21,7 +21,7 @@ from modelport.core.tensor import BF16, Array, Shape
 from modelport.runtimes import onnx_file
 from modelport.runtimes.arrays import ArrayRuntime, decode_text
 from modelport.runtimes.batches import Arrays
-from modelport.runtimes.independence import onnx_graph, probe, verdict
+from modelport.runtimes.independence import onnx_graph, probe, tree_samples, verdict
 from modelport.runtimes.support import Options, on_gpu, reading
 
 _DATATYPES = {
@@ -102,8 +102,21 @@ class OnnxRuntime(ArrayRuntime):
             signature,
             "its graph shows",
             partial(onnx_graph.check, self._path, shapes, self._names),
-            partial(probe.check, self.predict, self._inputs),
+            self._probe,
         )
+
+    def _probe(self) -> None:
+        try:
+            probe.check(self.predict, self._inputs)
+        except verdict.ConstantError:
+            widths = {t.name: t.dims[1] for t in self._inputs if t.dims and len(t.dims) == 2}
+            leaves = tree_samples.onnx_leaves(
+                self._path, {k: n for k, n in widths.items() if n > 0}
+            )
+            if leaves is None:
+                raise
+            samples = tree_samples.TreeSamples(leaves)
+            probe.check(self.predict, self._inputs, (tree_samples.ROWS,), samples)
 
     def start(self, spec: ModelSpec) -> None:
         super().start(spec)

@@ -65,6 +65,10 @@ class Samples:
         elif hasattr(step, "categories_"):
             for at, values in zip(places, step.categories_):
                 self._required[at] = [x for x in values[:_MOST] if x is not None and x == x] or [0]
+        elif name == "CategoricalNB":
+            self._required.update(zip(places, map(range, step.n_categories_)))
+        elif getattr(step, "_preprocessor", None) is not None:  # of HistGradientBoosting
+            self._collect(step._preprocessor, places)
         elif hasattr(step, "build_analyzer") and hasattr(step, "vocabulary_"):
             words = list(islice(step.vocabulary_, _MOST))
             self._required[places[0]] = [" ".join(words[n : n + 3]) for n in range(len(words))]

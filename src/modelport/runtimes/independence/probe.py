@@ -12,7 +12,7 @@ import numpy as np
 from modelport.core.spec import TensorSpec
 from modelport.core.tensor import BF16, DTYPES, Array, float_to_bf16
 from modelport.runtimes.batches import Arrays
-from modelport.runtimes.independence.verdict import DependentError, UnprovenError
+from modelport.runtimes.independence.verdict import ConstantError, DependentError, UnprovenError
 
 Predict = Callable[[Arrays, Sequence[str]], Arrays]
 # Given a batch of made-up rows, it returns one with values that the model is known to take.
@@ -39,7 +39,7 @@ def check(
     is a number of rows, and the next is tried only if the outputs were constant.
     """
     free = any(-1 in (tensor.dims or ())[1:] for tensor in inputs)
-    problem = "it refuses made-up inputs, so it cannot be probed"
+    problem = UnprovenError("it refuses made-up inputs, so it cannot be probed")
     with warnings.catch_warnings(), np.errstate(all="ignore"):
         warnings.simplefilter("ignore")
         for size in _FREE_SIZES if free else _FREE_SIZES[:1]:
@@ -49,8 +49,10 @@ def check(
                     return
                 if varies is None:
                     break
-                problem = "its outputs were constant in a probe, which proves nothing"
-    raise UnprovenError(problem)
+                problem = ConstantError(
+                    "its outputs were constant in a probe, which proves nothing"
+                )
+    raise problem
 
 
 def bounded(batch: Arrays) -> Arrays:

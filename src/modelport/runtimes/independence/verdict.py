@@ -17,6 +17,10 @@ class DependentError(UnprovenError):
     """The model computes across its rows."""
 
 
+class ConstantError(UnprovenError):
+    """The model's outputs never varied in a probe."""
+
+
 def decide(signature: Signature, evidence: str, *checks: Callable[[], object]) -> Signature:
     """Return the signature with a verdict. Each of `checks` raises UnprovenError, or passes."""
     tensors = (*(signature.inputs or ()), *(signature.outputs or ()))
