@@ -125,7 +125,7 @@ def test_what_each_kind_of_file_says_of_itself(server):
         server.get(f"models/{m}/config")["max_batch_size"]
         for m in ("exported", "traced", "scripted", "centred", "keyed")
     ]
-    assert sizes == [16, 32, 0, 0, 0]
+    assert sizes == [16, 32, 32, 0, 0]
 
 
 def test_shapes_and_types_that_a_program_cannot_take(server):

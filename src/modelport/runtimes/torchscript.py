@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import contextlib
+import logging
 import warnings
 import zipfile
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any
 
 import numpy as np
@@ -15,21 +16,23 @@ import torch
 
 from modelport.core.contract import Host, Launch
 from modelport.core.errors import ServingError
+from modelport.core.messages import Request, Response
 from modelport.core.spec import ModelSpec, Signature, TensorSpec
-from modelport.core.tensor import DTYPES, datatype_of
+from modelport.core.tensor import DTYPES, Shape, datatype_of
 from modelport.runtimes import torch_base
-from modelport.runtimes.batches import Arrays
-from modelport.runtimes.independence import torch_graphs, verdict
+from modelport.runtimes.batches import Arrays, split
+from modelport.runtimes.independence import torch_graphs, torch_scripts, verdict
 from modelport.runtimes.support import reading
 
 _SCALARS = {"int": "INT64", "float": "FP64", "bool": "BOOL", "str": "BYTES"}
-_NO_SHAPES = "it does not declare the shapes of its inputs, as a traced or exported model does"
+_NO_SHAPES = "it declares no shapes, and takes something other than one tensor"
+_RANKS = "independent_ranks"  # a trait: the ranks at which a scripted model's requests may merge
 
 
 class TorchScriptRuntime(torch_base.TorchRuntime):
     def __init__(self, launch: Launch, host: Host) -> None:
         super().__init__(launch, host)
-        self._path = launch.path
+        self._path, self._bare = launch.path, launch.bare
         self._described_by_config = bool(launch.config["input"] and launch.config["output"])
         with reading(launch.path, "a TorchScript model"):
             self._module = _load(
@@ -40,6 +43,8 @@ class TorchScriptRuntime(torch_base.TorchRuntime):
         self._takes_dict = list(self._types.values()) == ["Dict[str, Tensor]"]
         self._input_names = {name: name for name in self._arguments}
         self._output_names: list[str] | None = None
+        self._agreed: set[tuple[str, int]] = set()  # datatypes and ranks that have passed a probe
+        self._passes_probe = lru_cache(256)(self._probe)
 
     def signature(self, trial: bool) -> Signature:
         """A scripted model declares names only. A traced one also keeps its example's shapes."""
@@ -52,7 +57,22 @@ class TorchScriptRuntime(torch_base.TorchRuntime):
             with contextlib.suppress(Exception):  # it may refuse an example of zeros
                 return self._signature_by_example(examples, trial)
         inputs = tuple(map(self._declared_input, self._arguments))
-        return Signature(inputs, self._declared_outputs(), batching_reason=_NO_SHAPES)
+        signature = Signature(inputs, self._declared_outputs(), batching_reason=_NO_SHAPES)
+        # In a repository, a model with no shapes gets its batches from its config alone.
+        if not (trial and self._bare and list(self._types.values()) == ["Tensor"]):
+            return signature
+        ranks: list[int] = []
+        signature = verdict.decide(
+            signature, "", lambda: ranks.extend(torch_scripts.independent_ranks(self._module))
+        )
+        if not ranks:
+            return signature
+        proven = " or ".join(map(str, ranks))
+        reason = (
+            f"its graph shows that rows are independent for an input of {proven} "
+            "dimensions, and a probe must agree before the first merge"
+        )
+        return replace(signature, traits={_RANKS: ranks}, batching_reason=reason)
 
     def start(self, spec: ModelSpec) -> None:
         super().start(spec)
@@ -63,6 +83,35 @@ class TorchScriptRuntime(torch_base.TorchRuntime):
             names = list(spec.inputs or ())
             self._input_names = torch_base.match_inputs(names, list(self._arguments), required)
         self._output_names = None if spec.outputs is None else list(spec.outputs)
+
+    def run(self, requests: list[Request]) -> Sequence[Response | None]:
+        """A scripted file takes any rank, and in some the first dimension is not one of rows."""
+        if len(requests) > 1 and _RANKS in self.spec.traits and not self._may_merge(requests[0]):
+            return [response for request in requests for response in self.run([request])]
+        return super().run(requests)
+
+    def _split(self, outputs: Arrays, requests: list[Request]) -> list[Response]:
+        whole = len(requests) == 1 and _RANKS in self.spec.traits
+        return split(outputs, requests, self.spec.batched and not whole)
+
+    def _may_merge(self, request: Request) -> bool:
+        (tensor,) = request.inputs
+        kind = tensor.datatype, len(tensor.shape)
+        is_due = kind not in self._agreed and len(tensor.shape) in self.spec.traits[_RANKS]
+        if is_due and self._passes_probe(tensor.name, tensor.datatype, tensor.shape[1:]):
+            self._agreed.add(kind)
+        return kind in self._agreed
+
+    def _probe(self, name: str, datatype: str, dims: Shape) -> bool:
+        """Only a request shows which shapes a scripted model takes."""
+        try:
+            with torch.jit.optimized_execution(False):  # see `_signature_by_example`
+                self.probe_rows([TensorSpec(name, datatype, (-1, *dims))])
+        except verdict.UnprovenError as error:
+            shape = f"{datatype} {[-1, *dims]}"
+            self._host.log(logging.INFO, f"requests of {shape} are not merged: {error}")
+            return False
+        return True
 
     def predict(self, inputs: Arrays, wanted: Sequence[str]) -> Arrays:
         values = {name: self.to_torch(name, array) for name, array in inputs.items()}

@@ -49,7 +49,7 @@ def check_exported(program: Any) -> None:
         else x
         for x, own in zip(examples, given)
     ]
-    _check_outputs(_run_fx(program.graph_module, inputs))
+    check_outputs(_run_fx(program.graph_module, inputs))
 
 
 def check_traced(module: Any, ranks: Sequence[int]) -> None:
@@ -58,21 +58,22 @@ def check_traced(module: Any, ranks: Sequence[int]) -> None:
     inputs = [Value((sizes.ROWS, *(sizes.length() for _ in range(rank - 1)))) for rank in ranks]
     values = {item.unique(): value for item, value in zip(graph.inputs(), [module, *inputs])}
     for node in graph.nodes():
-        result = _run_jit_node(node, [values[item.unique()] for item in node.inputs()])
+        result = run_jit_node(node, [values[item.unique()] for item in node.inputs()])
         outputs = [item.unique() for item in node.outputs()]
         unpacks = len(outputs) > 1 or node.kind().endswith("Unpack")
         for at, output in enumerate(outputs):
             values[output] = _item(result, at) if unpacks else result
-    _check_outputs([values[item.unique()] for item in graph.outputs()])
+    check_outputs([values[item.unique()] for item in graph.outputs()])
 
 
-def _check_outputs(outputs: Any) -> None:
+def check_outputs(outputs: Any) -> None:
     for value in leaves(outputs):
         if value is not None:
             tracking.check_output(value)
 
 
-def _run_jit_node(node: Any, inputs: list[Any]) -> Any:
+def run_jit_node(node: Any, inputs: list[Any]) -> Any:
+    """Return the result of a TorchScript node that has no blocks, or its UnprovenError."""
     kind = node.kind()
     if kind == "prim::Constant":
         return _known(node.output().toIValue())
@@ -156,6 +157,8 @@ def _item(values: Any, at: int) -> Any:
 
 def _known(value: Any) -> Any:
     """A constant or an attribute of the module."""
+    if isinstance(value, (list, tuple)):
+        return [_known(item) for item in value]
     if not isinstance(value, torch.Tensor):
         return value
     is_number = value.dim() == 0 and value.dtype == torch.int64
