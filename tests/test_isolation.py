@@ -40,6 +40,17 @@ SEQUENCES = """
 max_batch_size: 1
 sequence_batching { max_sequence_idle_microseconds: %d oldest { max_candidate_sequences: 4 } }
 """
+ITERATIVE = """
+def one(self, request):
+    time.sleep(0.005)
+    if gate := params(request).get("gate"):
+        open(gate + ".reached", "w").close()
+        if not os.path.exists(gate + ".open"):
+            return request.set_release_flags(pb.TRITONSERVER_REQUEST_RELEASE_RESCHEDULE)
+    if not get(request).item():
+        return pb.InferenceResponse(error=pb.TritonError("zero"))
+    return info(os.getpid())
+"""
 ALL = " version_policy { all {} }"
 NOISE = """
 import random
@@ -58,6 +69,8 @@ def server(folder):
     python_model(folder, "sum", SUM, SEQUENCES % 600_000_000)
     python_model(folder, "versions", SUM, SEQUENCES % 600_000_000 + ALL)
     python_model(folder, "brief", SUM, SEQUENCES % 2_000_000)
+    iterative = "max_batch_size: 2 sequence_batching { iterative_sequence: true oldest {} }"
+    python_model(folder, "iterative", ITERATIVE, iterative)
     probe(folder, "m", execution_timeout=2)
     flags = [f"--{name}-header-forward-pattern=x-tag" for name in ("http", "grpc")]
     flags += "--model-control-mode=explicit", "--load-model=*", "--max-worker-failures=3"
@@ -136,6 +149,18 @@ def test_an_unfit_worker_finishes_its_sequences_while_new_ones_go_to_its_success
     assert step(server, "sum", 1, 10, sequence_end=True) == [2 * total, old]
     wait_for(lambda: not os.path.exists(f"/proc/{old}"))
     assert step(server, "sum", 3, 5, sequence_end=True)[0] == 40
+
+
+def test_it_finishes_a_request_that_it_reschedules_too(server, gate, pool):
+    """As a language model does with each text, for every token."""
+    (old,) = server.workers("iterative")
+    running = pool.submit(server.info, "iterative", [[1]], gate=gate.name)
+    gate.wait_until_reached()
+    while not server.metric("modelport_worker_renewals", model="iterative"):
+        assert server.send("iterative", [[0]]).status_code == 500
+    assert server.info("iterative", [[1]]) != old
+    gate.open()
+    assert running.result() == old
 
 
 def test_a_pause_of_the_server_and_its_worker_is_no_timeout(server, gate, pool):

@@ -180,6 +180,25 @@ def test_a_models_own_sampling_is_the_default(server, folder):
     assert usual == greedy != free
 
 
+@pytest.mark.parametrize("kind", ["llama", "t5"])
+def test_a_models_own_constraints_hold(server, folder, kind):
+    make(own := folder / f"strict-{kind}", kind, **(BATCHED | IN_TURNS)[kind])
+    auto = transformers.AutoModelForSeq2SeqLM if kind == "t5" else transformers.AutoModelForCausalLM
+
+    def written():
+        tokens = auto.from_pretrained(own).generate(torch.tensor([[50, 60]]), max_new_tokens=40)
+        return tokens[0, kind == "t5" or 2 :].tolist()
+
+    free = written()
+    rules = {"no_repeat_ngram_size": 2, "begin_suppress_tokens": free[:1], "min_new_tokens": 30}
+    edit(own / "generation_config.json", **rules, suppress_tokens=free[5:6], bad_words_ids=[[99]])
+    expected = transformers.AutoTokenizer.from_pretrained(own).decode(written(), True)
+    assert (
+        complete(server, own.name, [50, 60], max_tokens=40).json()["choices"][0]["text"] == expected
+    )
+    assert written() != free
+
+
 def test_a_reader_that_stalls_holds_nobody_up(server, folder):
     """The model's long name is in every chunk, so the socket's buffers soon fill."""
     make(folder / (name := "n" * 200), "llama", **LLAMA)

@@ -288,3 +288,10 @@ def test_file_names_and_other_kinds_of_class(server):
 def test_a_class_that_cannot_be_served_says_why(server, name):
     (line,) = [line for line in server.log.splitlines() if f"`{name}` failed to load" in line]
     assert BROKEN[name][1] in line
+
+
+def test_a_value_that_the_declared_type_cannot_hold_is_not_changed(tmp_path):
+    source = "class Model:\n    def predict(self, x: float) -> int: return x / 2"
+    with Server(write(tmp_path / "half.py", source)) as server:
+        assert server.generate("half", x=4).json()["output"] == 2
+        assert "that INT64, which its annotation" in error(server.generate("half", x=5), 500)

@@ -73,8 +73,8 @@ def _models(engine: Engine) -> list[str]:
             if model.pools == (model,):
                 workers = str(model.pools[0].size)
         if state is not None:
-            reason = reason and (engine.whole_failure(name) or reason)
-            rows.append([name, str(version or "-"), kind, workers, terminal.state(state, reason)])
+            why = reason and (engine.whole_failure(name) or reason)
+            rows.append([name, str(version or "-"), kind, workers, terminal.state(state, why)])
     return terminal.table(["Model", "Version", "Kind", "Workers", "State"], rows) if rows else []
 
 

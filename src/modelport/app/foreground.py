@@ -41,7 +41,8 @@ async def run(node: Stoppable, start: Start, on_ready: Callable[[], None] = lamb
             return 0
         if starting.result() is None:
             return 1
-        print(starting.result(), flush=True)
+        with suppress(OSError):  # its terminal may have closed while the models loaded
+            print(starting.result(), flush=True)
         on_ready()
         collector.pace()
 

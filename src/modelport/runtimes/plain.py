@@ -10,11 +10,13 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from modelport.core.contract import Host, Launch, Runtime
 from modelport.core.errors import Code, ServingError, SetupError, clip, listing, without_paths
 from modelport.core.messages import Request, Response
 from modelport.core.spec import ModelSpec, Signature
-from modelport.core.tensor import DTYPES
+from modelport.core.tensor import DTYPES, Array
 from modelport.runtimes import plain_types, user_code
 from modelport.runtimes.batches import Arrays, join, split
 from modelport.runtimes.plain_types import Slot
@@ -150,8 +152,21 @@ class PlainRuntime(Runtime):
                 )
             datatype = self._spec.outputs[name].datatype
             if datatype and datatype != "BYTES" and array.dtype != DTYPES[datatype]:
-                arrays[name] = array.astype(DTYPES[datatype])  # so that the metadata holds
+                arrays[name] = _as_declared(name, array, datatype)
         return arrays
+
+
+def _as_declared(name: str, array: Array, datatype: str) -> Array:
+    """In the type that the metadata shows. Only a float may be rounded."""
+    with np.errstate(invalid="ignore", over="ignore"):
+        converted = array.astype(DTYPES[datatype])
+    if converted.dtype.kind in "biu" and not np.array_equal(converted, array):
+        raise ServingError(
+            f"`predict` gave values for output `{name}` that {datatype}, which its annotation "
+            "declares, cannot hold",
+            Code.INTERNAL,
+        )
+    return converted
 
 
 def pick(settings: dict[str, inspect.Parameter], given: Mapping[str, Any]) -> dict[str, Any]:

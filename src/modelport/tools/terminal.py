@@ -63,4 +63,5 @@ async def ticking(describe: Callable[[], str]) -> AsyncIterator[None]:
 
 
 def _show(line: str) -> None:
-    print(f"\x1b[K{line}", end="\r", file=sys.stderr, flush=True)
+    with contextlib.suppress(OSError):  # the terminal has closed
+        print(f"\x1b[K{line}", end="\r", file=sys.stderr, flush=True)

@@ -108,8 +108,9 @@ class GenerationRuntime(Runtime):
             goes_on = self._prompter.continues and not wish.chat
             for prompt, most in self._prompter.prompts(wish):
                 reply.prompt_tokens += len(prompt)
+                start = len(prompt) if self._prompter.continues else 1
                 for n in range(wish.n):
-                    sampler = Sampler(wish, self._model.generation_config, n)
+                    sampler = Sampler(wish, self._model.generation_config, n, start)
                     speller = Speller(self._tokenizer, prompt if goes_on else [])
                     texts.append(_Text(prompt, most, reply.choices[len(texts)], sampler, speller))
         except Exception as error:
