@@ -18,7 +18,7 @@ IRIS = (ROOT / "examples/models/iris/1/model.onnx").read_bytes()
 @pytest.fixture(autouse=True)
 def cache(tmp_path, monkeypatch):
     monkeypatch.setenv("MODELPORT_CACHE_DIR", str(tmp_path / "cache"))
-    return tmp_path / "cache/v1"
+    return tmp_path / "cache/v2"
 
 
 def tar_of(path, *members):

@@ -24,7 +24,6 @@ import trustme
 
 from endpoints import DOUBLER, Endpoint, pack
 from harness import ROOT, SERVE, Server, ensemble, one_line, python_model, times, wait_for, write
-from modelport.formats.store import digest
 
 IRIS = ROOT / "examples/models/iris/1/model.onnx"
 FLOWER = {"measurements": np.array([[5, 3, 1, 0]], np.float32)}
@@ -34,7 +33,7 @@ POLL = ["--model-control-mode=poll", "--repository-poll-secs=0.1"]
 @pytest.fixture(autouse=True)
 def cache(tmp_path, monkeypatch):
     monkeypatch.setenv("MODELPORT_CACHE_DIR", str(tmp_path / "cache"))
-    return tmp_path / "cache/v1"
+    return tmp_path / "cache/v2"
 
 
 @pytest.fixture
@@ -132,7 +131,8 @@ def test_polling_fetches_only_what_changed_and_the_cache_lets_go_of_the_rest(buc
             wait_for(lambda: server.y("graph") == [(version + 1) ** 2])  # noqa: B023
             wait_for(lambda: server.index("double")[str(version - 1)] == "UNAVAILABLE unloaded")  # noqa: B023
         assert server.log.count("(3.0 MB)") == 1
-    assert len(list(cache.rglob("größe ß.bin"))) == 2
+    assert len(list(cache.glob("remote-*/**/größe ß.bin"))) == 1
+    assert len(list(cache.glob("copy-*/**/größe ß.bin"))) == 2
 
 
 @pytest.mark.parametrize(
@@ -221,20 +221,6 @@ def test_a_terminal_gets_a_progress_bar(site):
     for fd in (ours, theirs):
         os.close(fd)
     assert "double: 100%|" in shown
-
-
-def test_the_caches_first_format_is_still_read(site, cache):
-    """An entry as version 1 wrote it, for a site that is now down."""
-    assert digest(("a", [("b", 1)])) == "ae2d53be97cbbd18697b8aa5ad659775"
-    url = f"{site.url}/iris.onnx"
-    site.shutdown()
-    site.server_close()
-    family = cache / f"remote-{digest(((url, None), ''))}"
-    write(family / "listing.json", json.dumps([{"iris.onnx": [1, "tag"]}, "iris.onnx"]))
-    entry = family / digest(("iris", [("iris.onnx", 1, "tag")]))
-    write(entry / "files/iris/iris.onnx", IRIS.read_bytes())
-    with Server(url) as server:
-        assert server.ready("iris")
 
 
 class HubHandler(BaseHTTPRequestHandler):

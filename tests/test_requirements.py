@@ -71,7 +71,7 @@ def test_what_cannot_be_installed_is_named_and_leaves_nothing(tmp_path):
     with MultiModel(tmp_path) as server:
         write(script(server.folder("m"), REPORT) / "code/requirements.txt", "no-such-thing==9")
         assert "No matching distribution found for no-such-thing" in error(server.add("m"))
-    assert not list((tmp_path / "cache/v1").iterdir())
+    assert not list((tmp_path / "cache/v2").iterdir())
 
 
 class Index(SimpleHTTPRequestHandler):

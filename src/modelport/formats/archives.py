@@ -1,10 +1,12 @@
 """Unpack an archive into the cache, unless it reaches outside its folder or is too large."""
 
+import contextlib
 import errno
 import os
 import shutil
 import stat
 import sys
+import time
 import uuid
 import zlib
 from functools import partial
@@ -12,14 +14,13 @@ from pathlib import Path, PurePosixPath
 from typing import NamedTuple
 
 from modelport.core.errors import SetupError, clip
-from modelport.formats import store
+from modelport.formats import manifests, store
 
 _SUFFIXES = (".tar.gz", ".tgz", ".tar.bz2", ".tar.xz", ".tar", ".zip")
 _ZIPPED = (".zip", ".mar", ".model", ".war")
 # Weights hardly compress, and code and pickled trees about tenfold.
 _MOST_GROWTH, _ALWAYS_ALLOWED = 100, 1 << 30
-
-
+_CLOCK_STEP = 2 * 10**9  # nanoseconds; the coarsest that a file system has
 _OF_THE_DISK = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS, errno.EACCES, errno.EIO)
 
 
@@ -34,18 +35,60 @@ def stem(path: Path) -> str | None:
     return next((name[: -len(s)] for s in _SUFFIXES if name.lower().endswith(s)), None)
 
 
-def unpacked(path: Path, identity: str, limit: Limit, links_out: bool = False) -> store.Hold:
-    """The entry holds one folder, named after the archive.
+def unpacked(
+    path: Path, identity: str, limit: Limit, *, private: bool = False, environment: bool = False
+) -> store.Hold:
+    """An entry that holds one folder, named after the archive.
 
-    A newer archive of the same `identity` takes the older one's place. With `links_out`, a symbolic
-    link may point anywhere, as a virtual environment's `python` does.
+    A newer archive of the same `identity` takes the older one's place. The entry is the caller's
+    alone if it has code, or with `private`. An `environment` is shared, and its symbolic links may
+    point anywhere, as a virtual environment's `python` does.
     """
-    status = _status(path)
-    return store.entry(
-        f"unpacked-{store.digest(identity)}",
-        store.digest((path.name, status.st_size, status.st_mtime_ns)),
-        partial(_fill, path, limit, links_out),
+    began, before = time.time_ns(), _status(path)
+    name, key = _family(identity), content_key(path, identity)
+
+    def fill(entry: Path) -> None:
+        _fill(path, limit, environment, entry)
+        after = _status(path)
+        if manifests.status_of(after) != manifests.status_of(before) and key != _key(path):
+            raise SetupError(f"{path.name} changed while it was being unpacked")
+
+    hold = store.entry(
+        name, key, fill, lambda paths: not environment and (private or store.has_code(paths))
     )
+    _remember(hold.folder.parent, before, began, key)
+    return hold
+
+
+def content_key(path: Path, identity: str) -> str:
+    """A digest of the archive's name and content. It is read only if its status has changed."""
+    began, status = time.time_ns(), _status(path)
+    family = store.family_path(_family(identity))
+    with contextlib.suppress(OSError, ValueError):
+        known, key = (family / "checksum").read_text().split()
+        if known == manifests.status_of(status) and store.entries(family.name, key):
+            return key
+    key = _key(path)
+    _remember(family, status, began, key)
+    return key
+
+
+def _family(identity: str) -> str:
+    return f"unpacked-{store.digest(identity)}"
+
+
+def _key(path: Path) -> str:
+    try:
+        return store.digest((path.name, manifests.checksum(path)))
+    except OSError as error:
+        raise SetupError(f"{path} cannot be read: {error.strerror}") from None
+
+
+def _remember(family: Path, status: os.stat_result, began: int, key: str) -> None:
+    """Not for a file so new that a further write might leave its times as they are."""
+    if status.st_ctime_ns < began - _CLOCK_STEP:
+        with contextlib.suppress(OSError):  # it only saves time
+            (family / "checksum").write_text(f"{manifests.status_of(status)} {key}")
 
 
 def own_copy(path: Path, limit: Limit) -> store.Hold:
@@ -69,7 +112,7 @@ def unpack_into(path: Path, folder: Path) -> None:
 
 def contents(entry: store.Hold) -> Path:
     """The one folder in what `unpacked` returned."""
-    return next(entry.folder.iterdir())
+    return next(filter(Path.is_dir, entry.folder.iterdir()))
 
 
 def _status(path: Path) -> os.stat_result:

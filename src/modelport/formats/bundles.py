@@ -22,6 +22,10 @@ class Bundle(Source):
         """`content` is a folder, an archive or a model file, which the user knows as `where`."""
         self.name, self.where, self._content = name, where or content.where, content
 
+    @property
+    def identity(self) -> str:
+        return self._content.identity
+
     def stamp(self) -> Stamp:
         return self._content.stamp()
 
@@ -33,7 +37,9 @@ class Bundle(Source):
         if path.is_dir() or not archives.stem(path):
             return path, hold
         try:
-            unpacked = archives.unpacked(path, self.where, options.archive_limit)
+            unpacked = archives.unpacked(
+                path, self.identity, options.archive_limit, private=bool(options.script.submitted)
+            )
         finally:
             if hold is not None:
                 hold.release()

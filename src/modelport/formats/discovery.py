@@ -2,8 +2,10 @@
 
 import os
 import threading
-from collections.abc import Collection, Iterable
+from collections.abc import Callable, Collection, Iterable
+from functools import partial
 from pathlib import Path
+from typing import NamedTuple
 from urllib.parse import unquote
 
 from modelport.core.errors import SetupError
@@ -12,8 +14,20 @@ from modelport.formats.artifact import LoadOptions
 from modelport.formats.bundles import Bundle
 from modelport.formats.remote.mirror import Mirror
 from modelport.formats.remote.place import Item
-from modelport.formats.sources import Clash, Edited, Local, Remote, Source
+from modelport.formats.sources import Clash, Edited, Local, Remote, Source, Unpacked
 from modelport.formats.store import Hold
+
+
+class _Archive(NamedTuple):
+    """An archive that is served, with the holds on its download and on what came out of it."""
+
+    key: str
+    holds: list[Hold]
+    sources: list[Source]
+
+    def release(self) -> None:
+        for hold in self.holds:
+            hold.release()
 
 
 class Catalog:
@@ -41,7 +55,7 @@ class Catalog:
         self._artifact = artifact
         self._name = name
         self.hosted: list[str] = []  # the models of the artifact
-        self._unpacked: dict[str, Hold] = {}
+        self._unpacked: dict[str, _Archive] = {}
         self._scanning = threading.Lock()
         self._scanned = False
 
@@ -61,7 +75,7 @@ class Catalog:
                 found = [Bundle(self._name, found[0])]
             for source in found:
                 other = by_name.setdefault(source.name, source)
-                if other is not source and not _same_place(other, source):
+                if other is not source and other.identity != source.identity:
                     by_name[source.name] = Clash(other, source)
             self._scanned = True
         return by_name
@@ -94,7 +108,7 @@ class Catalog:
         inside = [path for path in folder.iterdir() if repository.may_hold_a_model(path.name)]
         if len(inside) == 1 and inside[0].is_file() and archives.stem(inside[0]):
             return self._archive(str(folder), inside[0], name)
-        return self._contents(folder, name, None)
+        return self._contents(folder, name, Local)
 
     def _local(self, place: str, is_repository: bool) -> list[Source]:
         path = self._paths[place]
@@ -121,25 +135,39 @@ class Catalog:
             raise _nothing_at(place, path.exists())
         return found
 
-    def _archive(self, place: str, path: Path, name: str) -> list[Source]:
-        mirror = self._mirrors.get(place)
-        identity = mirror.url if mirror else str(path)
-        hold = archives.unpacked(path, identity, self._options.archive_limit)
-        if earlier := self._unpacked.get(place):
+    def _archive(
+        self, place: str, path: Path, name: str, download: Hold | None = None
+    ) -> list[Source]:
+        mirror, options = self._mirrors.get(place), self._options
+        identity = mirror.identity if mirror else str(path)
+        earlier = self._unpacked.get(place)
+        if earlier and earlier.key == archives.content_key(path, identity):
+            return list(earlier.sources)
+        private = bool(options.script.submitted)
+        unpack = partial(archives.unpacked, path, identity, options.archive_limit, private=private)
+        hold = unpack()
+        sources = self._contents(
+            archives.contents(hold),
+            name,
+            lambda folder: Unpacked(folder, hold, unpack),
+            mirror.url if mirror else str(path),
+        )
+        holds = [hold, download.copy()] if download else [hold]
+        self._unpacked[place] = _Archive(hold.folder.stem, holds, sources)
+        if earlier:
             earlier.release()
-        self._unpacked[place] = hold
-        return self._contents(archives.contents(hold), name, hold, identity)
+        return list(sources)
 
     def _contents(
-        self, folder: Path, name: str, hold: Hold | None, where: str = ""
+        self, folder: Path, name: str, source_of: Callable[[Path], Source], where: str = ""
     ) -> list[Source]:
         """Models in a repository keep their names. Any other artifact is one model, `name`."""
         script = self._options.script
         top = layout.top(folder, script)
         if layout.is_repository(top):
             folders = repository.subfolders(top)
-            return [Local(path, hold) for path in folders if layout.is_model(path, script)]
-        return [Bundle(name, Local(folder, hold), where)]
+            return [source_of(path) for path in folders if layout.is_model(path, script)]
+        return [Bundle(name, source_of(folder), where)]
 
     def _members(self, folder: Path) -> list[Source]:
         folders = [Local(path) for path in repository.subfolders(folder)]
@@ -158,7 +186,7 @@ class Catalog:
         if file is not None and (stem := archives.stem(Path(file))):
             folder, hold = mirror.fetch("archive", "", items)
             try:
-                return self._archive(place, folder / file, stem)
+                return self._archive(place, folder / file, stem, hold)
             finally:
                 hold.release()
         if file is not None and is_repository:
@@ -190,10 +218,6 @@ class Catalog:
         if not (self._scanned or is_repository or any(map(_is_model_listing, folders.values()))):
             raise _nothing_at(mirror.url, bool(items))
         return found
-
-
-def _same_place(one: Source, other: Source) -> bool:
-    return os.path.realpath(one.where) == os.path.realpath(other.where)
 
 
 def _is_model_listing(paths: Collection[str]) -> bool:

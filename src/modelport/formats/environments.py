@@ -59,7 +59,7 @@ def _unpack(artifact: Artifact, options: LoadOptions) -> Environment:
             raise SetupError("it does not exist")
         if not path.is_dir():
             identity = f"{artifact.name}/{given}" if "$$" in given else given
-            hold = archives.unpacked(path, identity, options.archive_limit, links_out=True)
+            hold = archives.unpacked(path, identity, options.archive_limit, environment=True)
         environment = _describe(_top(hold.folder) if hold else path, hold)
         _probe(environment)
     except SetupError as error:

@@ -15,7 +15,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from modelport.core.errors import SetupError, clip
-from modelport.formats import store
+from modelport.formats import old_cache, store
 from modelport.formats.documents import read_text
 from modelport.formats.remote import codeartifact
 
@@ -36,11 +36,14 @@ def installed(file: Path, model_dir: Path) -> store.Hold | None:
         return None
     packages = _server_packages()
     present = sorted(p.name for folder in packages for p in Path(folder).glob("*-info"))
-    return store.entry(
-        f"requirements-{store.digest((lines, list(_local_files(lines, file.parent, set()))))}",
-        store.digest((sys.executable, sys.version, packages, present)),
-        lambda folder: _install(folder, file, None if text == as_saved else text, packages),
-    )
+    name = f"requirements-{store.digest((lines, list(_local_files(lines, file.parent, set()))))}"
+    key = store.digest((sys.executable, sys.version, packages, present))
+
+    def fill(folder: Path) -> None:
+        if not old_cache.copy_environment(name, key, folder):
+            _install(folder, file, None if text == as_saved else text, packages)
+
+    return store.entry(name, key, fill)
 
 
 def _lines(text: str) -> list[str]:

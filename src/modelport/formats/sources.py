@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from modelport.core.errors import SetupError
-from modelport.formats import files, layout, repository
+from modelport.formats import archives, files, layout, manifests, repository, store
 from modelport.formats.artifact import Artifact, LoadOptions
 from modelport.formats.overrides import Override
 from modelport.formats.remote.mirror import Mirror
@@ -43,6 +43,11 @@ class Source(ABC):
 
     name: str
     where: str
+
+    @property
+    def identity(self) -> str:
+        """The same for two sources only if they are one model."""
+        return os.path.realpath(self.where)
 
     @abstractmethod
     def stamp(self) -> Stamp: ...
@@ -131,6 +136,34 @@ class Local(Source):
             raise SetupError("its archive changed while it was being read") from None
 
 
+class Unpacked(Local):
+    """A model's folder in an unpacked archive. Each load finds it as the archive has it."""
+
+    def __init__(self, path: Path, hold: Hold, unpack_again: Callable[[], Hold]) -> None:
+        super().__init__(path, hold)
+        self._entry, self._unpack_again = hold.folder, unpack_again
+        self._inside = str(path.relative_to(hold.folder))
+        self._stamp: Stamp | None = None
+
+    def stamp(self) -> Stamp:
+        if self._stamp is None:
+            self._stamp = {
+                path.removeprefix(f"{self._inside}/"): (record.size, record.content)
+                for path, record in manifests.read(self._entry).items()
+                if path.startswith(f"{self._inside}/")
+            }
+        return self._stamp
+
+    def fetch(self, options: LoadOptions) -> tuple[Path, Hold | None]:
+        if not manifests.changed(self._entry, self._inside):
+            return super().fetch(options)
+        hold = self._unpack_again()
+        if hold.folder.stem != self._entry.stem:
+            hold.release()
+            raise SetupError("its archive changed while it was being read")
+        return hold.folder / self._inside, hold
+
+
 class Edited(Local):
     """A .py model, which changes with the modules beside it too."""
 
@@ -158,12 +191,22 @@ class Remote(Source):
         self.where = f"{mirror.url.rstrip('/')}/{prefix}{self._part}".rstrip("/")
         self._mirror, self._prefix, self._items, self._file = mirror, prefix, items, file
 
+    @property
+    def identity(self) -> str:
+        return f"{self._mirror.identity}/{self._prefix}{self._part}"
+
     def stamp(self) -> Stamp:
-        return self._items
+        """It changes once an older copy has stood in, so that polling tries the download again."""
+        behind = self._mirror.is_behind(self._prefix + self._part)
+        return {**self._items, "/": None} if behind else self._items
 
     def fetch(self, options: LoadOptions) -> tuple[Path, Hold | None]:
         folder, hold = self._mirror.fetch(self.name, self._prefix, self._items, self._part)
-        return folder / self._file, hold
+        inside = folder.relative_to(hold.folder) / self._file
+        if options.script.submitted or store.has_code(manifests.read(hold.folder)):
+            packed = archives.stem(Path(self._file))  # a model gets only what comes out of it
+            hold = hold if packed else store.working_copy(hold)
+        return hold.folder / inside, hold
 
 
 class Uploaded(Source):
@@ -209,7 +252,8 @@ class Clash(Source):
         return {"": self._other}
 
     def fetch(self, options: LoadOptions) -> tuple[Path, Hold | None]:
-        raise SetupError(f"both {self.where} and {self._other} have this name; rename one")
+        other = "that URL with another query" if self._other == self.where else self._other
+        raise SetupError(f"both {self.where} and {other} have this name; rename one")
 
 
 def of_version(stamp: Stamp, version: int) -> Stamp:

@@ -1,8 +1,9 @@
 """The cache on disk: downloads, unpacked archives, and files that came with a load call.
 
-An entry is the folder `v1/FAMILY/KEY`. It appears whole, by a rename, and never changes, so a new
-version cannot disturb one that is serving. Whoever uses an entry holds a shared lock on it. When an
-entry is added, the others of its family go, unless some process holds them.
+An entry is the folder `v2/FAMILY/KEY.ID`. It is synced, and then appears whole by a rename. It is
+handed out only while it matches its manifest, so what a model writes there reaches no later load.
+Whoever uses an entry holds a shared lock on it. When an entry is added, the others of its family
+go, unless some process holds them.
 """
 
 import contextlib
@@ -12,12 +13,13 @@ import os
 import shutil
 import tempfile
 import uuid
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 
 from modelport.core.errors import SetupError
+from modelport.formats import durable, manifests
 
-_FORMAT = "v1"
+_FORMAT = "v2"
 _TEMPORARY = ("own", "uploads")  # the families whose entries go with their last hold
 
 
@@ -26,10 +28,13 @@ class Hold:
 
     _fd: int | None = None
 
-    def __init__(self, folder: Path, temporary: bool = False) -> None:
+    def __init__(self, folder: Path, temporary: bool = False, alone: bool = False) -> None:
+        """With `alone`, it raises BlockingIOError if the entry is held already."""
         self.folder = folder
         self._temporary = temporary
         self._fd = os.open(folder, os.O_RDONLY)
+        if alone:
+            fcntl.flock(self._fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
         fcntl.flock(self._fd, fcntl.LOCK_SH)
         if not folder.is_dir():  # it was removed while we waited for the lock
             self.release()
@@ -55,35 +60,70 @@ def digest(value: object) -> str:
     return hashlib.sha256(ascii(value).encode()).hexdigest()[:32]
 
 
+def family_path(name: str) -> Path:
+    return root() / _FORMAT / name
+
+
 def family(name: str) -> Path:
-    path = _root() / _FORMAT / name
+    path = family_path(name)
     path.mkdir(parents=True, exist_ok=True)
     return path
 
 
-def entry(name: str, key: str, fill: Callable[[Path], None]) -> Hold:
-    """The entry, which `fill` writes if it is not there yet."""
+def has_code(paths: Iterable[str]) -> bool:
+    """Whether these files bring code of the user's, which may write beside them."""
+    return any(path.endswith((".py", ".pyc")) for path in paths)
+
+
+def entries(name: str, key: str = "*") -> list[Path]:
+    """A family's entries, changed or not."""
+    return [path for path in family_path(name).glob(f"{key}.*/") if path.name[0] != "."]
+
+
+def find(
+    name: str, key: str, private: Callable[[Iterable[str]], bool] = lambda _: False
+) -> Hold | None:
+    """An entry that is as it was made. See `entry` for `private`."""
+    for folder in entries(name, key):
+        with contextlib.suppress(OSError):  # it is in use, or went just now
+            hold = Hold(folder, alone=private(manifests.read(folder)))
+            if not manifests.changed(folder):
+                return hold
+            hold.release()
+    return None
+
+
+def entry(
+    name: str,
+    key: str,
+    fill: Callable[[Path], None],
+    private: Callable[[Iterable[str]], bool] = lambda _: False,
+) -> Hold:
+    """The entry, which `fill` writes if there is none that is unchanged.
+
+    `private` is given an entry's paths, and says whether its user may write in it. If so, an entry
+    that is in use is not handed out again, and another is made.
+    """
     temporary = name in _TEMPORARY
     try:
-        folder = family(name) / key
-        with contextlib.suppress(FileNotFoundError):
-            return Hold(folder, temporary)
+        if not temporary and (found := find(name, key, private)):
+            return found
+        folder = family(name) / f"{key}.{uuid.uuid4().hex[:8]}"
         draft = _draft(folder.parent)
         try:
             fill(draft.folder)
-            try:
-                draft.folder.rename(folder)
-            except OSError:
-                if not folder.is_dir():  # or else another process was quicker
-                    raise
-            hold = Hold(folder, temporary)
+            if not temporary:
+                manifests.write(draft.folder)
+            hold = Hold(draft.folder.rename(folder), temporary)
+            if not temporary:
+                durable.sync(folder.parent)
         finally:
             draft.release()
             with contextlib.suppress(OSError):  # unless a failed fill has left it empty
                 folder.parent.rmdir()
     except OSError as error:
         raise SetupError(
-            f"the cache cannot be written: {error.strerror}; MODELPORT_CACHE_DIR moves it"
+            f"the cache cannot be written: {error.strerror or error}; MODELPORT_CACHE_DIR moves it"
         ) from None
     for other in folder.parent.iterdir():
         if other.is_dir():
@@ -91,10 +131,23 @@ def entry(name: str, key: str, fill: Callable[[Path], None]) -> Hold:
     return hold
 
 
+def working_copy(original: Hold) -> Hold:
+    """A private copy of an entry, for a model that may write in it. It releases the `original`."""
+
+    def fill(entry: Path) -> None:
+        shutil.copytree(original.folder, entry, symlinks=True, dirs_exist_ok=True)
+
+    name, key = original.folder.parent.name, original.folder.stem
+    try:
+        return entry(f"copy-{name}", key, fill, private=lambda _: True)
+    finally:
+        original.release()
+
+
 def sweep() -> None:
     """Remove what a process that was killed has left: drafts, and temporary entries."""
     with contextlib.suppress(OSError, SetupError):
-        top = _root() / _FORMAT
+        top = root() / _FORMAT
         for pattern in (*(f"{name}/*" for name in _TEMPORARY), "*/.*"):
             for folder in top.glob(pattern):
                 if folder.is_dir():
@@ -120,7 +173,7 @@ def _remove_unless_held(folder: Path) -> None:
             os.close(fd)
 
 
-def _root() -> Path:
+def root() -> Path:
     """A container's home is often read-only, and the temporary folder then has to do."""
     if chosen := os.environ.get("MODELPORT_CACHE_DIR"):
         return Path(chosen).expanduser().absolute()

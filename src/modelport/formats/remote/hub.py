@@ -1,14 +1,16 @@
 """`hf://OWNER/NAME[@REVISION][/PATH]`, on the Hugging Face Hub."""
 
 import contextlib
+import re
 from collections.abc import Iterator
 from typing import Any
 
 from modelport.core.errors import SetupError, clip
 from modelport.formats.remote import place
-from modelport.formats.remote.place import Item, Listing, Place, UnreachableError
+from modelport.formats.remote.place import Item, Listing, Place
 
-_NO_ANSWER = ("ConnectError", "ConnectTimeout", "ConnectionError", "OfflineModeIsEnabled")
+# The base classes of a failed connection in httpx, in requests and in the Hub's own client.
+_NO_RESPONSE = {"TransportError", "ConnectionError", "Timeout", "ChunkedEncodingError"}
 
 
 class Hub(Place):
@@ -19,7 +21,7 @@ class Hub(Place):
         except ImportError:
             raise place.missing_extra(url, "huggingface-hub", "hf") from None
         self._files: Any = HfFileSystem(skip_instance_cache=True)
-        self._folder = self.url
+        self._folder, self.scope = self.url, (self._files.endpoint,)
 
     def list(self) -> Listing:
         with self._explained():
@@ -46,10 +48,11 @@ class Hub(Place):
         except FileNotFoundError:
             raise SetupError(f"{self.url} does not exist, or needs a token in HF_TOKEN") from None
         except Exception as error:
-            reason = clip(" ".join(str(error).split()), 300)
-            if type(error).__name__ in _NO_ANSWER:
-                raise UnreachableError(f"{self.url} cannot be reached: {reason}") from None
-            raise SetupError(f"{self.url} cannot be read: {reason}") from None
+            # A download is redirected to a signed URL, which the error may quote.
+            reason = clip(re.sub(r"\?[^\s'\"]+", "", " ".join(str(error).split())), 300)
+            status = getattr(getattr(error, "response", None), "status_code", 0)
+            failed = _NO_RESPONSE & {kind.__name__ for kind in type(error).__mro__}
+            raise place.failure(self.url, None if failed else status, reason) from None
 
 
 def _items(found: Any, folder: str) -> dict[str, Item]:

@@ -26,19 +26,28 @@ class Listing(NamedTuple):
 
 
 class UnreachableError(SetupError):
-    """The place gave no answer, so a copy in the cache may stand in."""
+    """The place did not respond, hung up or sent a 5xx, so a copy in the cache may stand in."""
 
 
 class Place(ABC):
     """Both methods raise SetupError."""
 
     url: str  # fit for a log: it has no password and no query
+    # What else decides which files `url` names, such as its query. It may hold a secret.
+    scope: tuple[str, ...] = ()
 
     @abstractmethod
     def list(self) -> Listing: ...
 
     @abstractmethod
     def read(self, path: str, item: Item) -> Iterator[bytes]: ...
+
+
+def failure(what: str, status: int | None, reason: object) -> SetupError:
+    """The error for a response with this HTTP `status`, or for None, no whole response."""
+    if status is None or status >= 500 or status in (408, 429):
+        return UnreachableError(f"{what} cannot be reached: {reason}")
+    return SetupError(f"{what} cannot be read: {reason}")
 
 
 def belongs_to(file: str, other: str) -> bool:

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from modelport.core.errors import SetupError
 from modelport.formats.remote import place
-from modelport.formats.remote.place import Item, Listing, Place, UnreachableError
+from modelport.formats.remote.place import Item, Listing, Place
 
 _URL = re.compile(r"s3://(?:(https?://)?([^/]+:[0-9]+)/)?([^/:]+)/*(.*?)/*")
 
@@ -17,6 +17,8 @@ class S3(Place):
     def __init__(self, url: str, region: str = "", address: str | None = None) -> None:
         """The last two count where neither the URL nor AWS_REGION says."""
         self.url = url
+        if re.match(r"s3://(https?://)?[^/]*@", url):
+            raise SetupError("an S3 address cannot hold credentials; set AWS_ACCESS_KEY_ID instead")
         match = _URL.fullmatch(url)
         if not match:
             raise SetupError(f"{url} is not an S3 address; expected s3://BUCKET/PATH")
@@ -36,15 +38,42 @@ class S3(Place):
                     connect_timeout=10, read_timeout=place.TIMEOUT, retries={"mode": "standard"}
                 ),
             )
+        self.scope = (self._client.meta.endpoint_url,)
 
     def list(self) -> Listing:
+        from botocore.exceptions import ClientError
+
         with self._explained():
-            inside = f"{self._key}/" if self._key else ""
-            if items := self._objects(inside, inside):
-                self._prefix = inside
-                return Listing({path: item for path, item in items.items() if path})
-            folder, slash, name = self._key.rpartition("/")
-            items = self._objects(self._key, folder + slash) if name else {}
+            try:
+                return self._list()
+            except ClientError as error:
+                if _status(error) != 403 or not (found := self._describe()):
+                    raise
+                return found
+
+    def _describe(self) -> Listing | None:
+        """The one object that the URL names, for a role that may not list the bucket."""
+        from botocore.exceptions import ClientError
+
+        folder, slash, name = self._key.rpartition("/")
+        self._prefix, items = folder + slash, {}
+        weights = [f"{name}.data", f"{name}_data"] if name.endswith(".onnx") else []
+        for path in [name, *weights] if name else ():
+            try:
+                found = self._client.head_object(Bucket=self._bucket, Key=self._prefix + path)
+                items[path] = Item(found["ContentLength"], found["ETag"])
+            except ClientError as error:
+                if _status(error) not in (403, 404):  # such a role gets 403 for a missing key
+                    raise
+        return Listing(items, name) if name in items else None
+
+    def _list(self) -> Listing:
+        inside = f"{self._key}/" if self._key else ""
+        if items := self._objects(inside, inside):
+            self._prefix = inside
+            return Listing({path: item for path, item in items.items() if path})
+        folder, slash, name = self._key.rpartition("/")
+        items = self._objects(self._key, folder + slash) if name else {}
         if name in items:
             self._prefix = folder + slash
             return Listing({k: v for k, v in items.items() if place.belongs_to(name, k)}, name)
@@ -77,7 +106,16 @@ class S3(Place):
 
         try:
             yield
-        except exceptions.ConnectionError as error:
-            raise UnreachableError(f"{self.url} cannot be reached: {error}") from None
+        except (
+            exceptions.ConnectionError,
+            exceptions.HTTPClientError,
+            exceptions.IncompleteReadError,
+        ) as error:
+            raise place.failure(self.url, None, error) from None
         except (exceptions.BotoCoreError, exceptions.ClientError) as error:
-            raise SetupError(f"{self.url} cannot be read: {error}") from None
+            raise place.failure(self.url, _status(error), error) from None
+
+
+def _status(error: Exception) -> int:
+    response = getattr(error, "response", None) or {}
+    return int(response.get("ResponseMetadata", {}).get("HTTPStatusCode", 0))

@@ -4,52 +4,74 @@ import base64
 import contextlib
 from collections.abc import Iterator
 from html.parser import HTMLParser
-from http.client import HTTPException, HTTPResponse
+from http.client import HTTPException, HTTPResponse, InvalidURL, responses
 from urllib.error import HTTPError, URLError
 from urllib.parse import quote, unquote, urljoin, urlsplit
-from urllib.request import Request, urlopen
+from urllib.request import BaseHandler, Request, build_opener
 
 from modelport.core.errors import SetupError
-from modelport.formats.remote import place
+from modelport.formats import store
+from modelport.formats.remote import place, signatures
 from modelport.formats.remote.place import Item, Listing, Place, UnreachableError
 
+_PLAIN = "/%:@!$&'()*+,;="
 _DEEPEST = 16  # folders; a link to a parent folder would otherwise never end
+
+
+class _NoConnectionError(UnreachableError):
+    """No other request would fare better."""
+
+
+class _Login(BaseHandler):
+    """Adds the credentials to each request for one origin, also after a redirect, and no other."""
+
+    def __init__(self, url: str, login: str) -> None:
+        self._origin = _origin(url)
+        user, _, password = login.partition(":")
+        self._header = f"Basic {base64.b64encode(unquote(f'{user}:{password}').encode()).decode()}"
+
+    def http_request(self, request: Request) -> Request:
+        if _origin(request.full_url) == self._origin:
+            request.add_unredirected_header("Authorization", self._header)
+        return request
+
+    https_request = http_request
 
 
 class Web(Place):
     def __init__(self, url: str) -> None:
         parts = urlsplit(url)
         login, _, host = parts.netloc.rpartition("@")
-        self._login = base64.b64encode(unquote(login).encode()).decode()
-        parts = parts._replace(netloc=host, path=quote(parts.path, "/%:@!$&'()*+,;=") or "/")
+        path, query = quote(parts.path, _PLAIN) or "/", quote(parts.query, _PLAIN + "?[]")
+        parts = parts._replace(netloc=host, path=path, query=query)
         self._whole = parts._replace(fragment="").geturl()
         self.url = parts._replace(query="", fragment="").geturl()
+        self.scope = signatures.unsigned(query), login.partition(":")[0]
+        self._opener = build_opener(*([_Login(self.url, login)] if login else []))
         self._addresses: dict[str, str] = {}
 
     def list(self) -> Listing:
         item, address = self._describe(self._whole)
         if urlsplit(address).path.endswith("/"):  # perhaps after a redirect
-            return Listing(dict(self._walk(address.partition("?")[0], "")))
+            folder, mark, query = address.partition("?")
+            return Listing(dict(self._walk(folder, mark + query, "")))
         name = unquote(self.url.rpartition("/")[2])
         self._addresses[name] = self._whole
         return Listing({name: item}, name)
 
     def read(self, path: str, item: Item) -> Iterator[bytes]:
-        if path not in self._addresses:  # the listing is the cache's
-            raise UnreachableError(
-                f"{self.url} cannot be reached, and `{path}` is not in the cache"
-            )
         with self._open(self._addresses[path], "GET") as response:
             while chunk := response.read(place.CHUNK):
                 yield chunk
             if response.length:  # `read` passes over a connection that closed early
-                raise SetupError(f"the download of {self.url} was cut short")
+                raise UnreachableError(f"the download of {self.url} was cut short")
 
-    def _walk(self, address: str, prefix: str) -> Iterator[tuple[str, Item]]:
+    def _walk(self, address: str, query: str, prefix: str) -> Iterator[tuple[str, Item]]:
+        """The folder's `query` holds for all that is in it."""
         if prefix.count("/") > _DEEPEST:
             raise SetupError(f"{self.url} has folders more than {_DEEPEST} deep")
         page = _Links()
-        with self._open(address, "GET") as response:
+        with self._open(address + query, "GET") as response:
             page.feed(response.read().decode(errors="replace"))
         if prefix:
             yield prefix, Item(0, "folder")
@@ -59,16 +81,16 @@ class Web(Place):
                 continue  # it leads elsewhere, or sorts the page
             path = prefix + unquote(name)
             if name.endswith("/"):
-                yield from self._walk(link, path)
+                yield from self._walk(link, query, path)
             else:
-                self._addresses[path] = link
-                yield path, self._describe(link)[0]
+                self._addresses[path] = link + query
+                yield path, self._describe(link + query)[0]
 
     def _describe(self, address: str) -> tuple[Item, str]:
         """A signed URL is good for GET alone, so that is tried too; its body is left unread."""
         try:
             return self._headers(address, "HEAD")
-        except UnreachableError:
+        except _NoConnectionError:
             raise
         except SetupError:
             return self._headers(address, "GET")
@@ -77,6 +99,11 @@ class Web(Place):
         with self._open(address, method) as response:
             size = response.headers.get("Content-Length", "")
             tag = response.headers.get("ETag") or response.headers.get("Last-Modified", "")
+            if tag and response.url != address:  # a tag holds for one resource only
+                target = urlsplit(response.url)
+                same_origin = _origin(response.url) == _origin(address)  # others add their tokens
+                query = signatures.unsigned(target.query) if same_origin else ""
+                tag += f" {store.digest((target.path, query))}"
             return Item(int(size) if size.isdecimal() else -1, tag), response.url
 
     @contextlib.contextmanager
@@ -84,17 +111,25 @@ class Web(Place):
         shown = address.partition("?")[0]
         try:
             request = Request(address, method=method, headers={"User-Agent": "modelport"})
-            if self._login and urlsplit(address)[:2] == urlsplit(self.url)[:2]:
-                request.add_unredirected_header("Authorization", f"Basic {self._login}")
-            with urlopen(request, timeout=place.TIMEOUT) as response:
+            with self._opener.open(request, timeout=place.TIMEOUT) as response:
                 yield response
         except HTTPError as error:
             error.close()
-            raise SetupError(f"{shown} cannot be read: HTTP {error.code} {error.reason}") from None
-        except URLError as error:
-            raise UnreachableError(f"{shown} cannot be reached: {error.reason}") from None
-        except (HTTPException, OSError, ValueError) as error:
-            raise SetupError(f"{shown} cannot be read: {error}") from None
+            reason = f"HTTP {error.code} {responses.get(error.code, '')}".rstrip()
+            raise place.failure(shown, error.code, reason) from None
+        except (URLError, TimeoutError) as error:
+            cause = getattr(error, "reason", error)
+            raise _NoConnectionError(f"{shown} cannot be reached: {cause}") from None
+        except (InvalidURL, ValueError):  # whose text may quote the query
+            raise SetupError(f"{shown} is not a valid URL, or redirects to none") from None
+        except (HTTPException, OSError) as error:
+            raise place.failure(shown, None, error) from None
+
+
+def _origin(url: str) -> tuple[str, str]:
+    parts = urlsplit(url)
+    usual = {"http": ":80", "https": ":443"}.get(parts.scheme, "")
+    return parts.scheme, parts.netloc.lower().removesuffix(usual)
 
 
 class _Links(HTMLParser):

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from modelport.core.errors import SetupError
-from modelport.formats import archives
+from modelport.formats import archives, store
 from modelport.formats.remote.mirror import Mirror
 from modelport.formats.sagemaker.places import relocated
 from modelport.formats.store import Hold
@@ -38,8 +38,9 @@ class Submitted:
             mirror = Mirror(self._place)
             items, file = mirror.list()
             folder, hold = mirror.fetch("code", "", items)
-            self._holds.append(hold)
-            path, identity = folder / (file or ""), mirror.url
+            inside = folder.relative_to(hold.folder) / (file or "")
+            self._holds.append(hold if file else store.working_copy(hold))
+            path, identity = self._holds[-1].folder / inside, mirror.identity
         else:
             path = relocated(Path(self._place).expanduser().absolute(), self._root)
             identity = str(path)

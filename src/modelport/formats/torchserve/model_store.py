@@ -1,5 +1,6 @@
 """Find the archive that a `url` stands for, and download it if the operator allows that."""
 
+import contextlib
 import os
 import re
 from collections.abc import Sequence
@@ -8,11 +9,13 @@ from typing import NamedTuple
 from urllib.parse import unquote, urlsplit
 
 from modelport.core.errors import SetupError, clip
-from modelport.formats import archives, files, repository
+from modelport.formats import archives, files, repository, store
+from modelport.formats.remote import signatures
 from modelport.formats.remote.mirror import Mirror
 from modelport.formats.torchserve.errors import NamedError
 
 _S3_HOST = re.compile(r"(.+)\.s3[.-]?[a-z0-9-]*\.amazonaws\.com")
+_SOURCE = "user.modelport.source.v1"  # a download's extended attribute: a digest of its URL
 
 
 class Located(NamedTuple):
@@ -88,21 +91,35 @@ class ModelStore:
             return Located(Path(unquote(parts.path)))
         if not (name and repository.may_hold_a_model(name)):
             raise SetupError("it does not end in a file's name")
-        if self.holds(name) and by_operator:  # from an earlier start
-            return Located(self.folder / name)
-        if self.holds(name):
+        if self.holds(name) and not by_operator:
             raise NamedError("InternalServer", f"{self._noun} file already exists {name}")
-        url = parts.scheme + url[len(parts.scheme) :]  # in lower case
+        url, path = parts.scheme + url[len(parts.scheme) :], self.folder / name  # in lower case
+        source = _digest(url)
+        if self.holds(name):  # from an earlier start
+            with contextlib.suppress(OSError):  # or else the operator put it there
+                if os.getxattr(path, _SOURCE) != source:
+                    raise SetupError(
+                        f"the store's {name} was downloaded from another URL; remove or rename it"
+                    )
+            return Located(path)
         if signed and (bucket := _S3_HOST.fullmatch(parts.hostname or "")):
             url = f"s3://{bucket[1]}{unquote(parts.path)}"
-        Mirror(url).save(self.folder / name)
-        return Located(self.folder / name, downloaded=True)
+        Mirror(url).save(path)
+        with contextlib.suppress(OSError):  # not every file system has them
+            os.setxattr(path, _SOURCE, source)
+        return Located(path, downloaded=True)
 
     def _allows(self, url: str) -> bool:
         return any(pattern.fullmatch(url) for pattern in self._allowed)
 
     def _not_found(self, message: str) -> NamedError:
         return NamedError(f"{self._noun}NotFound", message)
+
+
+def _digest(url: str) -> bytes:
+    parts = urlsplit(url)
+    host = parts.netloc.rpartition("@")[2]
+    return store.digest((host, parts.path, signatures.unsigned(parts.query))).encode()
 
 
 def is_plain_file(path: Path) -> bool:

@@ -16,6 +16,7 @@ from pathlib import Path
 import msgspec
 
 from modelport.core.errors import SetupError, clip
+from modelport.formats import durable
 from modelport.formats.torchserve import properties
 from modelport.formats.torchserve.config import Saved
 from modelport.formats.torchserve.properties import Value
@@ -75,15 +76,4 @@ def save(kind: str, values: Mapping[str, Value], models: Mapping[str, Mapping[st
 
 def write_whole(path: Path, text: str, drafts: Path) -> None:
     """For its owner's eyes only."""
-    import tempfile
-
-    number, draft = tempfile.mkstemp(dir=drafts, prefix=".")
-    try:
-        with open(number, "w") as file:
-            file.write(text)
-            file.flush()
-            os.fsync(number)
-        os.replace(draft, path)
-    except OSError:
-        os.unlink(draft)
-        raise
+    durable.write_text(path, text, drafts)

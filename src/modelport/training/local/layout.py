@@ -40,7 +40,7 @@ def fetch(place: str, holds: list[Hold]) -> Path:
         return Path(place)
     from modelport.formats.remote.mirror import Mirror
 
-    mirror = Mirror(place)
+    mirror = Mirror(place, for_training=True)
     items, _ = mirror.list()
     if not items:
         raise SetupError(f"{mirror.url} does not exist")
