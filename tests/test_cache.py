@@ -329,6 +329,14 @@ def test_stray_keys_are_left_out(site, caplog):
     assert "`notes//a`" in caplog.text
 
 
+def test_a_plain_class_in_a_versions_folder(site):
+    source = b"class Model:\n    def predict(self, x: int) -> int:\n        return 7\n"
+    site.files = {"r/m/2/model.py": source, "r/m/2": b""}
+    with Server(f"s3://{site.host}/bucket/r") as server:
+        response = server.web.post("/v1/models/m:predict", json={"instances": [0]})
+        assert (response.json(), server.index("m")) == ({"predictions": [7]}, {"2": "READY"})
+
+
 def test_a_model_store_does_not_take_one_urls_archive_for_anothers(site, tmp_path):
     site.files = {"m.mar1": b"1", "m.mar2": b"2"}
     models, url = ModelStore(tmp_path, [], "Model"), f"http://{site.host}/m.mar?v="

@@ -115,10 +115,18 @@ def versions(
                 f"{path} does not exist; put the model there, or set `default_model_filename`"
             )
         own = deepcopy(config)
+        if origin.path == folder and _is_plain_class(path):  # which describes itself
+            artifacts.append(Artifact(folder.name, number, "python", path, own, origin))
+            continue
         artifacts.append(
             Artifact(folder.name, number, _runtime(config, path), path, own, origin, folder)
         )
     return artifacts
+
+
+def _is_plain_class(path: Path) -> bool:
+    text = read_text(path) if path.suffix == ".py" else ""
+    return "TritonPythonModel" not in text and bool(re.search(r"\bdef predict\(", text))
 
 
 def _config_file(folder: Path, options: LoadOptions) -> ConfigFile:
