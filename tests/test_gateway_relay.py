@@ -66,7 +66,7 @@ def test_a_body_goes_on_byte_for_byte_and_nothing_else_of_the_callers(gateway, u
     plain, tuned = upstream.calls["sm"]
     assert renamed.status_code == 200
     assert (plain.body, plain.path) == (body, "/endpoints/sm/invocations")
-    assert (plain.headers["Content-Type"], plain.region) == ("application/json", "us-west-2")
+    assert (plain.headers["Content-Type"], plain.region) == ("application/json", "us-east-1")
     assert "mine" not in str(plain.headers)
     assert tuned.body == body.replace(b"SM", b"org/x").replace(b" ", b"")
     component = tuned.headers["X-Amzn-SageMaker-Inference-Component"]
@@ -128,7 +128,6 @@ def test_the_other_routes(gateway):
     [
         (from_model(400, '{"object": "error", "message": "too long"}'), 400, "too long"),
         (from_model(422, '{"detail": [{"msg": "bad"}]}'), 422, '[{"msg": "bad"}]'),
-        (from_model(404, "no such model"), 404, "no such model"),
         (aws(400, "ValidationError", Message="Value at 'body' has a length over"), 413, "large"),
         ((200, {"error": "empty", "code": 400}), 400, "empty"),
     ],
@@ -149,6 +148,8 @@ def test_a_callers_mistake_keeps_its_status(gateway, upstream, reply, status, sa
         (from_model(429, "busy"), 429, "busy"),
         (from_model(0, ""), 504, "time limit"),
         (from_model(500, '{"error": "CUDA"}'), 502, "500: CUDA"),
+        (from_model(404, "no such model"), 502, "404: no such model"),
+        (from_model(402, "no credit"), 502, "402: no credit"),
         (from_model(424, "engine died"), 502, "424"),
         (from_model(401, "key 4711"), 502, "credentials"),
         (

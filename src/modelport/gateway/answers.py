@@ -1,7 +1,7 @@
 """Read an upstream's answer, whole or streamed, for what went wrong and for its tokens."""
 
 import json
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import msgspec
@@ -29,9 +29,14 @@ class Answer(msgspec.Struct, gc=False):
     usage: Usage | None = None
     error: Any = None
 
-    def failure(self, text: bytes) -> Failure | None:
+    @property
+    def is_foreign(self) -> bool:
+        """Whether it has none of OpenAI's fields, and so may be an error of another shape."""
+        return self.choices is None and self.object is None and self.usage is None
+
+    def failure(self, text: bytes, redact: Callable[[bytes], bytes]) -> Failure | None:
         if self.error or self.object == "error":
-            return failures.in_answer(text)
+            return failures.in_answer(redact(text))
         for choice in self.choices or ():
             if choice.finish_reason in ("error", "abort"):
                 return Failure(Kind.BROKEN, f"ended with the reason `{choice.finish_reason}`")
@@ -56,7 +61,8 @@ def parse(text: bytes) -> Answer | None:
 class Stream:
     """Turns whatever an upstream streams into well-formed events. It does no I/O."""
 
-    def __init__(self, wants_usage: bool) -> None:
+    def __init__(self, wants_usage: bool, redact: Callable[[bytes], bytes] = bytes) -> None:
+        self._redact = redact
         self._reader = EventReader(parse)
         self._wants_usage = wants_usage
         self._finished: dict[int | None, bool] = {}  # by the index of each choice that has begun
@@ -94,13 +100,15 @@ class Stream:
         return b"".join(events)
 
     def _chunk(self, text: bytes, chunk: Answer) -> bytes:
-        self.failure = chunk.failure(text)
+        self.failure = chunk.failure(text, self._redact)
         self.usage = chunk.usage or self.usage
         if self.failure or (chunk.usage and not (chunk.choices or self._wants_usage)):
             return b""
         for choice in chunk.choices or ():
             ended = bool(choice.finish_reason) or self._finished.get(choice.index, False)
             self._finished[choice.index] = ended
+        if chunk.is_foreign:
+            text = self._redact(text)
         if chunk.object == "chat.completion":
             text = _as_chunk(text)
         elif not text.isascii():

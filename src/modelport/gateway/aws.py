@@ -9,6 +9,7 @@ from typing import Any
 from modelport.core.errors import SetupError, clip
 from modelport.engine.threads import in_thread
 from modelport.gateway.plan import Account
+from modelport.gateway.redaction import Redactor
 
 try:
     import botocore.session
@@ -21,6 +22,7 @@ log = logging.getLogger(__name__)
 
 _LOOK_SECONDS = 5.0  # botocore renews credentials 15 minutes before they expire
 _SOONEST = 0.5
+_ANY_REGION = "us-west-2"  # LiteLLM's default
 
 
 class Identity:
@@ -38,9 +40,25 @@ class Identity:
         if secrets[0]:
             self._session.set_credentials(*secrets)
         self.credentials: Any = None
+        self.redactor = Redactor()
         self._problem = ""
         self._doubted = asyncio.Event()
         self._places: dict[str, tuple[str, str | None]] = {}
+
+    def region(self, named: str) -> str:
+        """The route's, or else the configured one. Raises SetupError rather than guess."""
+        try:
+            found = named or os.environ.get("AWS_REGION", "").strip()
+            found = found or self._session.get_config_variable("region")
+        except BotoCoreError as error:
+            raise SetupError(f"SageMaker's region cannot be found: {error}") from None
+        # Where the address is set, a region only goes into the signature.
+        if not found and self.place(_ANY_REGION) != self.place("eu-west-1"):
+            raise SetupError(
+                "a SageMaker route has no region; set AWS_REGION, a `region` in the AWS profile, "
+                "or the route's `aws_region_name`"
+            )
+        return found or _ANY_REGION
 
     def place(self, region: str) -> tuple[str, str | None]:
         """The runtime API's URL, and the file of certificates to trust. Raises SetupError."""
@@ -62,7 +80,10 @@ class Identity:
     async def refresh(self) -> None:
         """On a failure the old ones stay, since they may still be good."""
         try:
-            self.credentials, problem = await in_thread(self._find), ""
+            found, problem = await in_thread(self._find), ""
+            if found != self.credentials:  # open requests were signed with the earlier ones
+                self.redactor = Redactor([*found[:3], *(self.credentials or ())[:3]])
+            self.credentials = found
         except Exception as error:  # each source of credentials has errors of its own
             problem = clip(error, 300) or type(error).__name__
         if problem and not self._problem:
@@ -83,7 +104,3 @@ class Identity:
         if found is None:
             raise LookupError("set ENV_AWS_AK and ENV_AWS_SK, or any source that boto3 knows")
         return found.get_frozen_credentials()
-
-
-def region_of(named: str) -> str:
-    return named or os.environ.get("AWS_REGION", "").strip() or "us-west-2"

@@ -152,7 +152,7 @@ class _Attempt(Trip):
     def receive_head(self, status: int, headers: dict[bytes, bytes]) -> None:
         self._status, self._headers, self.message = status, headers, b""
         if self._call is not None and self._call.streams and status == 200:
-            self._stream = Stream(self._call.wants_usage)
+            self._stream = Stream(self._call.wants_usage, self._upstream.redact)
             self._unframe = self._upstream.unframe()
 
     def receive(self, data: bytes) -> None:
@@ -180,12 +180,14 @@ class _Attempt(Trip):
             self._give_up(self._upstream.judge(self._status, self._headers, body))
         elif (answer := answers.parse(body)) is None:
             self._give_up(Failure(Kind.BROKEN, "did not answer in OpenAI's JSON"))
-        elif failure := answer.failure(body):
+        elif failure := answer.failure(body, self._upstream.redact):
             self._give_up(failure)
         elif call := self._leave():
             self._upstream.cool_until = 0
             call.count(answer.usage, 0 if answer.choices is None else len(body) // BYTES_PER_TOKEN)
-            call.visit.respond(200, body, JSON)
+            call.visit.respond(
+                200, self._upstream.redact(body) if answer.is_foreign else body, JSON
+            )
 
     def fail(self, what: str, late: bool) -> None:
         failure = Failure(Kind.LATE if late else Kind.BROKEN, what)

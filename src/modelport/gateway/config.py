@@ -12,6 +12,7 @@ from msgspec import Meta
 
 from modelport.core.errors import SetupError, clip, listing
 from modelport.formats import documents
+from modelport.gateway import destinations
 from modelport.gateway.plan import Account, Key, OpenAIRoute, Plan, Route, SageMakerRoute
 from modelport.gateway.routes_file import ENDPOINT
 from modelport.transport import keys
@@ -24,7 +25,11 @@ _Seconds = Annotated[float, Meta(gt=0, le=1e9)]
 _Limit = Annotated[int, Meta(ge=1, le=10**12)]
 _Fallbacks = list[dict[str, list[str]]]
 _VARIABLE = "os.environ/"
+_CREDENTIAL = "litellm_credential_name"
 _VERSION = 1
+_UNGUARDED = "is not supported; remove it to serve without that protection"
+# Those of `environment_variables` that decide a route's destination or credentials.
+_EXPORTED = re.compile(r"(OPENAI|HOSTED_VLLM|AWS)_\w+|LITELLM_MASTER_KEY|USE_LITELLM_PROXY")
 
 
 class _File(msgspec.Struct):
@@ -32,7 +37,15 @@ class _File(msgspec.Struct):
     general_settings: Any = None
     router_settings: Any = None
     litellm_settings: Any = None
+    credential_list: list[Any] = []
+    environment_variables: dict[str, Any] = {}
     modelport: Any = None
+
+
+class _Credential(msgspec.Struct):
+    credential_name: str
+    credential_values: dict[Any, Any]
+    credential_info: Any = None
 
 
 class _Entry(msgspec.Struct):
@@ -68,12 +81,15 @@ class _General(msgspec.Struct):
 
 
 class _Library(msgspec.Struct):
+    api_base: str = ""
+    api_key: str = ""
     fallbacks: _Fallbacks = []
     default_fallbacks: list[str] = []
     request_timeout: _Seconds | None = None
 
 
 class _Router(msgspec.Struct):
+    default_litellm_params: dict[Any, Any] = {}
     fallbacks: _Fallbacks = []
     default_fallbacks: list[str] = []
     routing_strategy: str = "simple-shuffle"
@@ -99,7 +115,10 @@ class _Key(msgspec.Struct):
 
 
 def read(path: Path) -> Plan:
-    """Raises SetupError. What has no effect is named in a warning."""
+    """Raises SetupError. What has no effect is named in a warning.
+
+    As in LiteLLM, the config's `environment_variables` take effect in this process.
+    """
     reader = _Reader(path)
     plan = reader.plan()
     if reader.unsupported:
@@ -107,16 +126,42 @@ def read(path: Path) -> Plan:
     return plan
 
 
+def _with_includes(path: Path, within: tuple[Path, ...] = ()) -> Any:
+    """An included file's lists are appended, and its other sections replace the config's."""
+    given = documents.parse_yaml(documents.text_of(path), path)
+    if not isinstance(given, dict):
+        return given
+    if path.resolve() in within:
+        raise SetupError(f"{path} includes itself")
+    for name in documents.shaped(given.pop("include", None) or [], list[str], f"{path}: `include`"):
+        more = _with_includes(path.parent / name, (*within, path.resolve()))
+        for key, value in documents.shaped(more or {}, dict[str, Any], path.parent / name).items():
+            joins = isinstance(value, list) and isinstance(given.get(key), list)
+            given[key] = given[key] + value if joins else value
+    return given
+
+
+def _mapping(section: Any) -> dict[Any, Any]:
+    return section if isinstance(section, dict) else {}
+
+
 class _Reader:
+    _file: _File
+    _router: _Router
+    _library: _Library
+
     def __init__(self, path: Path) -> None:
         self._path = path
+        self._variables: dict[str, Any] = {}  # the config's own
         self.unsupported: list[str] = []
 
     def plan(self) -> Plan:
-        given = documents.parse_yaml(documents.text_of(self._path), self._path)
-        file = self._shape(given, _File, "")
-        router = self._shape(file.router_settings, _Router, "router_settings")
-        library = self._shape(file.litellm_settings, _Library, "litellm_settings")
+        given = _with_includes(self._path)
+        self._file = file = self._shape(given, _File, "")
+        self._export(file.environment_variables)
+        self._refuse_protections(_mapping(given))
+        self._router = router = self._shape(file.router_settings, _Router, "router_settings")
+        self._library = library = self._shape(file.litellm_settings, _Library, "litellm_settings")
         if router.routing_strategy not in ("simple-shuffle", "least-busy"):
             self.unsupported.append(f"`routing_strategy: {clip(router.routing_strategy)}`")
         found = [self._route(entry, f"model_list[{n}]") for n, entry in enumerate(file.model_list)]
@@ -135,6 +180,27 @@ class _Reader:
             timeout=router.timeout or library.request_timeout or Plan.timeout,
             redis_url=router.redis_url or _redis_url(router),
         )
+
+    def _export(self, variables: dict[str, Any]) -> None:
+        for name, value in variables.items():
+            text = "" if value is None else str(value).strip()
+            if _EXPORTED.fullmatch(name):
+                if not (text := self._expand(text, f"environment_variables.{name}")).isprintable():
+                    raise self._error(f"environment_variables.{name}", "has a control character")
+                os.environ[name] = text
+            elif text.startswith(_VARIABLE):
+                self._variables[name] = os.environ.get(text.removeprefix(_VARIABLE), "")
+            else:
+                self._variables[name] = text
+
+    def _refuse_protections(self, given: dict[Any, Any]) -> None:
+        """Passing over one of these would let out a prompt, or let in a client, that it stops."""
+        guardrails = given.get("guardrails")
+        for n, guardrail in enumerate(guardrails if isinstance(guardrails, list) else ()):
+            if _mapping(_mapping(guardrail).get("litellm_params")).get("default_on"):
+                raise self._error(f"guardrails[{n}]", _UNGUARDED)
+        if _mapping(given.get("general_settings")).get("allowed_ips"):
+            raise self._error("general_settings.allowed_ips", _UNGUARDED)
 
     def _keys(self, file: _File) -> list[Key]:
         master = self._shape(file.general_settings, _General, "general_settings").master_key
@@ -158,6 +224,7 @@ class _Reader:
     def _route(self, given: Any, where: str) -> Route | None:
         entry = self._shape(given, _Entry, where)
         where, params = f"{where}.litellm_params", entry.litellm_params
+        beside = {key: value for key, value in given.items() if key not in _Entry.__struct_fields__}
         named = {key: params.get(key) for key in ("model", "custom_llm_provider")}
         first = self._shape(named, _Params, where)
         provider = first.custom_llm_provider or first.model.partition("/")[0]
@@ -165,17 +232,75 @@ class _Reader:
         if "*" in entry.model_name + name:
             self.unsupported.append(f"the wildcard model `{entry.model_name}`")
         elif provider == "sagemaker_chat":
+            params = self._complete(params, where)
+            if why := destinations.unsupported_for_sagemaker(params):
+                raise self._error(where, f"cannot be served: {why}")
             own = self._shape(params, _SageMaker, where)
+            if not own.aws_region_name:
+                variables = "AWS_REGION_NAME", "AWS_REGION", "AWS_DEFAULT_REGION"
+                self._check_default(beside | params, _SageMaker, variables, where)
             return self._sagemaker(entry.model_name, name, own, where)
         elif provider in ("openai", "hosted_vllm"):
+            params, prefix = self._complete(params, where), provider.upper()
             other = self._shape(params, _OpenAI, where)
-            return self._openai(entry.model_name, name, other, provider.upper(), where)
+            if not other.api_base:
+                bases = f"{prefix}_BASE_URL", f"{prefix}_API_BASE"
+                self._check_default(beside | params, _OpenAI, bases, where)
+            return self._openai(entry.model_name, name, other, prefix, where)
         else:
             self.unsupported.append(
                 f"`{clip(first.model)}` for model `{entry.model_name}` "
                 "(expected openai/, hosted_vllm/ or sagemaker_chat/ in front)"
             )
         return None
+
+    def _complete(self, params: dict[Any, Any], where: str) -> dict[Any, Any]:
+        """A route's parameters, with those of its named credential and the router's defaults."""
+        layers = [dict(self._router.default_litellm_params), dict(params)]
+        names = [layer.pop(_CREDENTIAL) for layer in layers if _CREDENTIAL in layer]
+        if names:
+            layers.insert(1, dict(self._credential(names[-1], f"{where}.{_CREDENTIAL}")))
+        whole: dict[Any, Any] = {}
+        for given, written in (pair for layer in layers for pair in layer.items()):
+            key = "api_base" if given == "base_url" else given
+            value = written
+            if key in destinations.KEYS:
+                value = self._expand(written, f"{where}.{given}")
+                if value and whole.get(key) and value != whole[key]:
+                    raise self._error(
+                        where,
+                        f"has two different values for `{key}`, from the route, its credential "
+                        "or `default_litellm_params`; expected one",
+                    )
+            whole[key] = whole.get(key) if value in (None, "") else value
+        if why := destinations.through_a_proxy(whole, _mapping(self._file.litellm_settings)):
+            raise self._error(where, f"cannot be served: {why}")
+        if whole.get("guardrails"):
+            raise self._error(f"{where}.guardrails", _UNGUARDED)
+        return whole
+
+    def _credential(self, name: Any, where: str) -> dict[Any, Any]:
+        name = self._expand(name, where)
+        for n, entry in enumerate(self._file.credential_list):
+            if _mapping(entry).get("credential_name") == name:
+                return self._shape(entry, _Credential, f"credential_list[{n}]").credential_values
+        raise self._error(where, f"is `{clip(name)}`, which is not in `credential_list`")
+
+    def _check_default(
+        self, given: dict[Any, Any], kind: type[_Params], variables: tuple[str, ...], where: str
+    ) -> None:
+        """A route takes a default destination only if nothing suggests that it has another."""
+        key = "api_base" if kind is _OpenAI else "aws_region_name"
+        unknown = {k: v for k, v in given.items() if k not in kind.__struct_fields__}
+        why = destinations.passed_over(unknown)
+        if key in given:
+            why = f"its `{key}` is empty, or outside `litellm_params`"
+        if not any(map(os.environ.get, variables)):
+            why = why or destinations.in_dotenv(variables, self._path)
+            if _mapping(self._file.general_settings).get("key_management_system"):
+                why = why or f"`key_management_system` is not read, and may hold {variables[0]}"
+        if why:
+            raise self._error(where, f"would take the default destination, but {why}; set `{key}`")
 
     def _sagemaker(self, model: str, endpoint: str, own: _SageMaker, where: str) -> Route:
         for key, value in (("model", endpoint), ("model_id", own.model_id or "none")):
@@ -184,6 +309,7 @@ class _Reader:
         if bool(own.aws_access_key_id) != bool(own.aws_secret_access_key):
             raise self._error(where, "needs both `aws_access_key_id` and `aws_secret_access_key`")
         secrets = own.aws_access_key_id, own.aws_secret_access_key, own.aws_session_token
+        profile = own.aws_profile_name or os.environ.get("AWS_PROFILE_NAME", "")
         return SageMakerRoute(
             model=model,
             served_name=own.hf_model_name,
@@ -192,18 +318,19 @@ class _Reader:
             endpoint=endpoint,
             component=own.model_id,
             region=own.aws_region_name or os.environ.get("AWS_REGION_NAME", ""),
-            account=Account(*secrets, own.aws_profile_name),
+            account=Account(*secrets, profile),
         )
 
     def _openai(self, model: str, name: str, own: _OpenAI, prefix: str, where: str) -> Route:
         """`prefix` begins the variables that stand in for a base and a key, as in LiteLLM."""
         usual = [os.environ.get(f"{prefix}_{end}") for end in ("BASE_URL", "API_BASE")]
+        library = self._library if prefix == "OPENAI" else _Library()
         public = "https://api.openai.com/v1" if prefix == "OPENAI" else ""
-        base = own.api_base or next(filter(None, usual), public)
+        base = own.api_base or library.api_base or next(filter(None, usual), public)
         if not _is_url(base):
             expected = "is not valid; expected http[s]://HOST[:PORT]/PATH, with no password"
             raise self._error(f"{where}.api_base", expected)
-        key = own.api_key or os.environ.get(f"{prefix}_API_KEY", "").strip()
+        key = own.api_key or library.api_key or os.environ.get(f"{prefix}_API_KEY", "").strip()
         headers = {"authorization": f"Bearer {key}"} if key else {}
         headers |= {header.lower(): value for header, value in own.extra_headers.items()}
         return OpenAIRoute(
@@ -242,7 +369,7 @@ class _Reader:
         if not (value := value.strip()).startswith(_VARIABLE):
             return value
         name = value.removeprefix(_VARIABLE)
-        if not (found := os.environ.get(name, "").strip()):
+        if not (found := self._variables.get(name, os.environ.get(name, "")).strip()):
             raise self._error(where, f"names the variable `{clip(name)}`, which is not set")
         return found
 

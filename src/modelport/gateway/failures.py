@@ -42,8 +42,9 @@ def by_status(status: int, body: bytes | str, retry_after: bytes = b"") -> Failu
         return Failure(Kind.THROTTLED, what, said, wait=wait)
     if status in (408, 504):
         return Failure(Kind.LATE, what)
+    # The gateway chose the account (402), and the path and the model's name (404).
     # SageMaker's LMI container answers 424 when its model fails.
-    if 400 <= status < 500 and status != 424:
+    if 400 <= status < 500 and status not in (402, 404, 424):
         return Failure(Kind.MISTAKE, what, said, status, fields)
     return Failure(Kind.BROKEN, what, "" if said[:1] == "<" or "Traceback" in said else said)
 

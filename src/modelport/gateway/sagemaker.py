@@ -26,7 +26,7 @@ _TOO_LONG = re.compile(r"at 'body'.*length|content length|too large", re.IGNOREC
 
 class SageMakerUpstream(Upstream):
     def __init__(self, route: SageMakerRoute, identity: aws.Identity, pools: Pools) -> None:
-        self._identity, self._region = identity, aws.region_of(route.region)
+        self._identity, self._region = identity, identity.region(route.region)
         base, authorities = identity.place(self._region)
         url = urlsplit(base)
         label = f"{route.endpoint}/{route.component}".rstrip("/")
@@ -58,7 +58,8 @@ class SageMakerUpstream(Upstream):
         if isinstance(original := fields.get("OriginalStatusCode"), int):
             if not original:
                 return Failure(Kind.LATE, "did not answer within SageMaker's time limit")
-            return failures.by_status(original, str(fields.get("OriginalMessage") or ""))
+            said = str(fields.get("OriginalMessage") or "").encode(errors="replace")
+            return failures.by_status(original, self.redact(said))
         what = f"answered {status} {code}".rstrip()
         message = str(fields.get("Message") or fields.get("message") or "")
         if status == 429 or _THROTTLED.search(code):
@@ -73,6 +74,9 @@ class SageMakerUpstream(Upstream):
         elif status == 400 and "inference component" in message.lower():
             what += ", as it needs the right inference component in `model_id`"
         return Failure(Kind.LATE if status in (408, 504) else Kind.BROKEN, what)
+
+    def redact(self, text: bytes) -> bytes:
+        return self._identity.redactor(text)
 
     def unframe(self) -> Unframe:
         return partial(_parts, EventStreamBuffer())

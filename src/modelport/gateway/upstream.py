@@ -6,7 +6,7 @@ from urllib.parse import urlsplit
 
 import modelport
 from modelport.codecs.openai import APIS, Api
-from modelport.gateway import failures
+from modelport.gateway import failures, redaction
 from modelport.gateway.failures import Failure
 from modelport.gateway.plan import OpenAIRoute, Route
 from modelport.transport.client.dialing import origin_of
@@ -37,6 +37,10 @@ class Upstream(ABC):
     def judge(self, status: int, headers: dict[bytes, bytes], body: bytes) -> Failure:
         """Of an answer that is no success."""
 
+    @abstractmethod
+    def redact(self, text: bytes) -> bytes:
+        """An error of this upstream's, without the credentials that the gateway has sent it."""
+
     def unframe(self) -> Unframe:
         return lambda data: (data,)
 
@@ -47,6 +51,7 @@ class OpenAIUpstream(Upstream):
         start, query = url.path.rstrip("/"), url.query and f"?{url.query}"
         super().__init__(route, url.netloc + start, pools.to(origin_of(url)))
         usual = {"host": url.netloc, "content-type": "application/json", **USUAL_HEADERS}
+        self._redactor = redaction.Redactor(redaction.secrets_of(route))
         lines = header_lines(usual | dict(route.headers))
         self._heads = {
             api.path: f"POST {start}{api.path}{query} HTTP/1.1\r\n".encode() + lines for api in APIS
@@ -56,4 +61,7 @@ class OpenAIUpstream(Upstream):
         return b"%bcontent-length: %d\r\n\r\n%b" % (self._heads[api.path], len(body), body)
 
     def judge(self, status: int, headers: dict[bytes, bytes], body: bytes) -> Failure:
-        return failures.by_status(status, body, headers.get(b"retry-after", b""))
+        return failures.by_status(status, self.redact(body), headers.get(b"retry-after", b""))
+
+    def redact(self, text: bytes) -> bytes:
+        return self._redactor(text)
