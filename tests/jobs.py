@@ -17,6 +17,7 @@ import json, os, sys
 with open(os.environ["SM_MODEL_DIR"] + "/report.json", "w") as file:
     json.dump({"argv": sys.argv[1:], "env": dict(os.environ), "cwd": os.getcwd()}, file)
 """
+_CONFIG = tempfile.TemporaryDirectory()  # for the secret of jobs with several hosts
 TORCHRUN = {"process_count_per_node": 1, "smp": None}
 MPI = {"process_count_per_node": 1, "mpi_additional_options": None}
 
@@ -30,7 +31,9 @@ class Run:
             [*inside, *MODELPORT, *map(str, arguments)],
             stdout=self._log,
             stderr=subprocess.STDOUT,
-            env=os.environ | {"OMP_NUM_THREADS": "1"} | {k: str(v) for k, v in (env or {}).items()},
+            env=os.environ
+            | {"OMP_NUM_THREADS": "1", "XDG_CONFIG_HOME": _CONFIG.name}
+            | {k: str(v) for k, v in (env or {}).items()},
             cwd=cwd,
         )
 

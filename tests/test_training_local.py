@@ -74,6 +74,52 @@ def test_a_failure_leaves_the_earlier_model_and_what_was_written(tmp_path):
     assert not (out / "failure").exists()
 
 
+def test_the_outputs_beside_a_model_are_its_own_jobs(tmp_path):
+    out, loss = tmp_path / "out", r"--metric=loss=loss (\d)"
+    evaluate = "import os; open(os.environ['SM_OUTPUT_DATA_DIR'] + '/r', 'w').write('{0}')\n"
+    report = (evaluate + "print('loss {0}')\n").format
+
+    def results(folder):
+        metrics = json.loads((folder / "metrics.jsonl").read_text())["value"]
+        return (
+            member(folder / "model.tar.gz", "weights"),
+            member(folder / "output.tar.gz", "r"),
+            metrics,
+        )
+
+    train(tmp_path, SAVE("first") + report(1), loss).ends()
+    train(tmp_path, SAVE("second") + report(2) + "1 / 0", loss).ends(1)
+    assert results(out) == ("first", "1", 1)
+    train(tmp_path, report(3), loss).ends()
+    assert results(next(out.glob("earlier-*"))) == ("first", "1", 1)
+    with pytest.raises(KeyError):
+        member(out / "model.tar.gz", "weights")
+    train(tmp_path, SAVE("fourth")).ends()
+    assert [path.name for path in out.iterdir() if path.is_file()] == ["model.tar.gz"]
+
+
+def test_files_in_which_the_hosts_differ_are_not_lost(tmp_path):
+    source = "from os import environ as e\n"
+    source += "open(e['SM_MODEL_DIR']+'/w', 'w').write(e['SM_CURRENT_HOST'])"
+    train(tmp_path, source, "--local-hosts=2").ends()
+    assert member(tmp_path / "out/model.tar.gz", "w") == "127.0.0.1"
+    assert next(tmp_path.glob("out/.job-*/127.0.0.2/model/w")).read_text() == "127.0.0.2"
+
+
+def test_a_script_reads_its_job_from_the_toolkits_module(tmp_path):
+    source = """
+    import os
+    from sagemaker_training import environment
+    env = environment.Environment()
+    assert env.model_dir == env["model_dir"] == environment.model_dir == os.environ["SM_MODEL_DIR"]
+    assert env.channel_input_dirs["train"] == os.environ["SM_CHANNEL_TRAIN"]
+    assert (env.hyperparameters, env.to_cmd_args()) == ({"lr": 0.5}, ["--lr", "0.5"])
+    assert (env.is_master, env.hosts, env.to_env_vars()["SM_HP_LR"]) == (True, ["localhost"], "0.5")
+    assert environment.Environment(hyperparameters={"a": "1"}).hyperparameters == {"a": "1"}
+    """
+    train(tmp_path, source, "--hp=lr=0.5", "--channel=train=.").ends()
+
+
 def test_a_model_that_cannot_be_packed_replaces_nothing(tmp_path):
     train(tmp_path, SAVE("first")).ends()
     source = SAVE("second") + "os.symlink('/no/such/file', os.environ['SM_MODEL_DIR'] + '/x')"

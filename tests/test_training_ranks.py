@@ -12,7 +12,7 @@ import psutil
 import pytest
 
 from harness import wait_for, write
-from jobs import MPI, TORCHRUN, Layout, Run, none_alive
+from jobs import MPI, TORCHRUN, Layout, Run, none_alive, stand_in
 from modelport.training.causes import Causes
 
 pytestmark = pytest.mark.skipif(not shutil.which("mpirun"), reason="needs Open MPI")
@@ -246,6 +246,20 @@ def test_a_host_that_never_arrives(tmp_path, network, way, comes, absent):
     [job], [run] = cluster(tmp_path, network, way, "work", [comes], MODELPORT_HOST_TIMEOUT=2)
     run.ends(1)
     assert job.failure.startswith(f"waited 2 s for `{absent}` to join the job")
+
+
+def test_on_sagemaker_hosts_are_known_by_their_addresses(tmp_path, network):
+    env = {"TRAINING_JOB_ARN": "arn:job", "XDG_CONFIG_HOME": "/dev/null"}  # so there is no secret
+    [master], [run] = cluster(tmp_path, network, "mpi", "work", ["node-a"], **env)
+    run.says("Waiting for `node-b` to join the job")
+    other = Layout(tmp_path / "other", {}, Network.HOSTS, "node-b").trainer(distributed=TORCHRUN)
+    idle = stand_in(tmp_path / "bin", "torchrun", "#!/bin/sh\nexec sleep 300")
+    other.start(network.inside("node-a"), MODELPORT_HOST_TIMEOUT=1, PATH=idle, **env).ends(1)
+    assert "finds another address under this host's name" in other.failure
+    [worker], [joined] = cluster(tmp_path, network, "mpi", "work", ["node-b"], **env)
+    run.ends()
+    joined.ends()
+    assert [host for _, host, _ in notes([master, worker])] == ["node-a", "node-b"]
 
 
 def test_a_host_that_cannot_begin_fails_the_other_at_once(tmp_path, network):

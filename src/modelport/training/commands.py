@@ -1,9 +1,11 @@
 """A job's command line and environment, under torchrun, under mpirun, or by itself."""
 
+import importlib.util
 import os
 import socket
 import sys
 from collections.abc import Mapping
+from pathlib import Path
 
 from modelport.training import programs, waiting
 from modelport.training.job import Job, Way
@@ -29,6 +31,16 @@ def added_variables(job: Job) -> dict[str, str]:
     usual = {"PYTHONUNBUFFERED": "1", **job.defaults, **_network(job)}
     chosen = {name: os.environ.get(name, value) for name, value in usual.items()}
     return chosen | {name: value for name, value in job.variables.items() if "=" not in name}
+
+
+def toolkit_variables(root: Path, variables: Mapping[str, str]) -> dict[str, str]:
+    """Let a script import `sagemaker_training`: AWS's if that is installed, or else ours."""
+    found = {"SAGEMAKER_BASE_DIR": str(root)}
+    importlib.invalidate_caches()  # the job's requirements may have brought it
+    if importlib.util.find_spec("sagemaker_training") is None:
+        paths = variables.get("PYTHONPATH"), str(Path(__file__).with_name("importable"))
+        found["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
+    return found
 
 
 def command(job: Job, python: list[str] | None = None, agent: str = "") -> list[str]:

@@ -17,19 +17,19 @@ _PATIENCE = 60  # seconds for a device's tool
 class Inputs:
     """Making one may raise SetupError."""
 
-    def __init__(self, root: Path) -> None:
+    def __init__(self, root: Path, resources: dict[str, Any] | None = None) -> None:
         self.root = root
         self.hyperparameters = read(root / "input/config/hyperparameters.json")
         self.channels = read(root / "input/config/inputdataconfig.json")
         path = root / "input/config/resourceconfig.json"
-        self.resources = given = read(path)
+        self.resources = given = resources or read(path)
         self.current = field(given, "current_host", str, path) or socket.gethostname()
         self.hosts: list[str] = field(given, "hosts", list, path) or [self.current]
         if self.current not in self.hosts or not all(isinstance(h, str) for h in self.hosts):
             raise SetupError(f"{path}: `hosts` must be names, with `{self.current}` among them")
         self.instance_type = field(given, "current_instance_type", str, path) or "local"
         self.interface = field(given, "network_interface_name", str, path) or "eth0"
-        self.devices = _count_devices()
+        self.devices = count_devices()
 
     def channel_folders(self) -> dict[str, str]:
         return {name: str(self.root / "input/data" / name) for name in self.channels}
@@ -83,7 +83,7 @@ def decoded(value: object) -> Any:
         return value
 
 
-def _count_devices() -> Devices:
+def count_devices() -> Devices:
     gpus = sum(line.startswith(b"GPU ") for line in _ask("nvidia-smi", "--list-gpus").splitlines())
     if (visible := os.environ.get("CUDA_VISIBLE_DEVICES")) is not None:  # which that ignores
         gpus = min(gpus, sum(name.strip() not in ("", "-1") for name in visible.split(",")))

@@ -11,9 +11,10 @@ from dataclasses import replace
 from pathlib import Path
 
 from modelport.core.errors import SetupError, clip
-from modelport.training import commands, inputs, mpi, toolkit, trainer
+from modelport.training import authentication, commands, inputs, mpi, toolkit, trainer
+from modelport.training.authentication import Credentials
 from modelport.training.causes import Causes
-from modelport.training.job import Job, Outcome, Way
+from modelport.training.job import Cluster, Job, Outcome, Way
 from modelport.training.masking import Mask
 from modelport.training.meeting import Meeting
 from modelport.training.running import Runner, StoppedError, write_out
@@ -59,11 +60,15 @@ def read(root: Path, scratch: Path) -> Job:
     return found
 
 
-def run(root: Path, detail: int = logging.INFO) -> int:
+def run(
+    root: Path,
+    detail: int = logging.INFO,
+    credentials: Callable[[Cluster], Credentials] = authentication.in_container,
+) -> int:
     """It takes over the process's signals and log. The variables are logged at level `detail`."""
     log_to_console(logging.INFO)
     with tempfile.TemporaryDirectory(prefix="modelport-", ignore_cleanup_errors=True) as scratch:
-        outcome = _Launch(root, Path(scratch), detail).run()
+        outcome = _Launch(root, Path(scratch), detail, credentials).run()
     if outcome.code:
         log.error("The job failed: %s", outcome.reason.partition("\n")[0])
     try:
@@ -91,7 +96,10 @@ class _Launch:
     _job: Job
     _meeting: Meeting
 
-    def __init__(self, root: Path, scratch: Path, detail: int) -> None:
+    def __init__(
+        self, root: Path, scratch: Path, detail: int, credentials: Callable[[Cluster], Credentials]
+    ) -> None:
+        self._credentials = credentials
         self._root, self._scratch, self._detail = root, scratch, detail
         self._runner = Runner()
         self._mask = Mask()
@@ -120,7 +128,7 @@ class _Launch:
         log_to_console(job.log_level)
         self._mask = Mask(os.environ, job.hyperparameters)
         alone = replace(job.cluster, hosts=[job.cluster.current])
-        self._meeting = Meeting(alone if job.way is Way.ALONE else job.cluster)
+        self._meeting = Meeting(alone if job.way is Way.ALONE else job.cluster, self._credentials)
         for folder in ("model", "output/data"):
             (self._root / folder).mkdir(parents=True, exist_ok=True)
         if (packages := job.prepare()) and (outcome := self._install(packages)).code:
@@ -129,12 +137,16 @@ class _Launch:
         shown = (self._mask.variable(name, added[name]) for name in sorted(added))
         log.log(self._detail, "The job's variables:\n%s", "\n".join(shown))
         variables = os.environ | added
+        variables |= commands.toolkit_variables(self._root, variables)
         if job.way is Way.MPI and len(job.cluster.hosts) > 1:
             variables |= mpi.own_variables(job)
             if not job.cluster.is_master:
                 return self._follow(variables)
             return self._run(mpi.gather(job, self._meeting, self._scratch), variables, True)
         self._meeting.arrive()
+        while not self._meeting.may_start:  # or else torchrun might join another job's ranks
+            time.sleep(0.05)
+            self._meeting.look()
         return self._run(commands.command(job), variables, job.way is not Way.ALONE)
 
     def _install(self, packages: list[str]) -> Outcome:

@@ -1,21 +1,29 @@
 """A line from each host's launcher to the master's, to know who is there and how the job ended.
 
-Messages are JSON lines, which the master passes on. None can make a host run anything.
+A connection counts once both ends are authenticated. Messages are then JSON lines, which the
+master passes on.
 """
 
 import contextlib
 import json
+import logging
 import queue
 import socket
 import threading
 import time
+from collections.abc import Callable
 from dataclasses import astuple
 from typing import Any
 
 from modelport.core.errors import SetupError
+from modelport.training import authentication
+from modelport.training.authentication import Credentials, Verdict
 from modelport.training.job import Cluster, Outcome
 from modelport.training.waiting import Wait
 
+log = logging.getLogger(__name__)
+
+_MOST_HANDSHAKES = 64  # at once, so that strangers cannot use up the launcher's files
 _LONGEST_LINE = 1 << 18
 _SILENCE = {"TCP_KEEPIDLE": 30, "TCP_KEEPINTVL": 10, "TCP_KEEPCNT": 9}  # two minutes in all
 
@@ -23,7 +31,7 @@ _SILENCE = {"TCP_KEEPIDLE": 30, "TCP_KEEPINTVL": 10, "TCP_KEEPCNT": 9}  # two mi
 class Meeting:
     """Threads only listen. What they heard takes effect in `look`."""
 
-    def __init__(self, cluster: Cluster) -> None:
+    def __init__(self, cluster: Cluster, credentials: Callable[[Cluster], Credentials]) -> None:
         """Raises SetupError. With one host it does nothing."""
         self._cluster = cluster
         self.ready: dict[str, dict[str, str]] = {}  # with what each said of itself
@@ -35,7 +43,13 @@ class Meeting:
         self._wait: Wait | None = None
         self._closed = False
         self._door: socket.socket | None = None
+        self._claimed: dict[str, socket.socket] = {}  # by the workers that were let in
+        self._handshakes = threading.Semaphore(_MOST_HANDSHAKES)
+        self._refusal: Verdict | None = None  # the master's last, to this worker
+        self.may_start = True  # whether its ranks may connect to the master's port
         if len(cluster.hosts) > 1:
+            self._credentials = credentials(cluster)
+            self.may_start = cluster.is_master or not self._credentials.shared_hosts
             self._door = _open(cluster) if cluster.is_master else None
             threading.Thread(target=self._admit if self._door else self._call, daemon=True).start()
 
@@ -72,10 +86,17 @@ class Meeting:
         """Unless it is `patient`, it raises SetupError if a host is overdue."""
         while not self._heard.empty():
             link, message = self._heard.get()
-            with contextlib.suppress(ValueError, TypeError):  # a stranger's
+            with contextlib.suppress(ValueError, TypeError):
                 self._take(link, *message)
         if self._wait and self.missing and not (patient or self.failure):
-            self._wait.go_on(self.missing)
+            # A master on shared hosts may be an earlier job's, and a name may be slow to resolve.
+            final = self._refusal not in (None, Verdict.OTHER_ADDRESS)
+            if final and not self._credentials.shared_hosts:
+                raise SetupError(self._why_refused())
+            try:
+                self._wait.go_on(self.missing)
+            except SetupError as error:
+                raise SetupError(self._why_refused() or str(error)) from None
 
     def close(self) -> None:
         self._closed = True
@@ -93,9 +114,8 @@ class Meeting:
     def _take(self, link: socket.socket, kind: str, host: str, value: Any) -> None:
         cluster = self._cluster
         if kind == "hello":
-            if value == cluster.hosts and host in value and host != cluster.current:
-                self._links[host] = link
-                _send(link, b"".join(self._said))
+            self._links[host], self.may_start = link, True
+            _send(link, b"".join(self._said))
             return
         peer = next((name for name, known in self._links.items() if known is link), None)
         if peer is None:
@@ -114,37 +134,66 @@ class Meeting:
         if cluster.is_master:
             self._say(kind, value, host)
 
+    def _why_refused(self) -> str:
+        cause = self._refusal and authentication.CAUSES[self._refusal]
+        return f"the master `{self._cluster.hosts[0]}` {cause}" if cause else ""
+
     def _admit(self) -> None:
         assert self._door
-        with contextlib.suppress(OSError):
-            while True:
+        while not self._closed:
+            self._handshakes.acquire()
+            try:
                 link = self._door.accept()[0]
-                threading.Thread(target=self._listen, args=(link,), daemon=True).start()
+            except OSError:
+                self._handshakes.release()
+                time.sleep(0.1)
+            else:
+                threading.Thread(target=self._greet, args=(link,), daemon=True).start()
+
+    def _greet(self, link: socket.socket) -> None:
+        def claim(host: str) -> bool:
+            return self._claimed.setdefault(host, link) is link
+
+        host = None
+        with contextlib.suppress(OSError, ValueError):
+            host = authentication.admit(link, self._cluster, self._credentials, claim)
+        self._handshakes.release()
+        if host is None:
+            link.close()
+        else:
+            self._listen(link, host)
 
     def _call(self) -> None:
-        """Until the master answers. An earlier try's may still take the call, and hang up."""
+        """Until this job's master lets it in. An earlier try's may still have the port."""
         cluster = self._cluster
         while not self._closed:
-            with contextlib.suppress(OSError, UnicodeError):
+            with (
+                contextlib.suppress(OSError, ValueError),
+                contextlib.ExitStack() as unless_accepted,
+            ):
                 link = socket.create_connection((cluster.hosts[0], cluster.port + 1), 5)
-                if self._listen(link):
+                unless_accepted.enter_context(link)
+                verdict = authentication.join(link, cluster, self._credentials)
+                if verdict is Verdict.ACCEPTED:
+                    unless_accepted.pop_all()
+                    self._refusal = None
+                    self._listen(link, cluster.hosts[0])
                     return
+                if verdict is not self._refusal:
+                    self._refusal = verdict
+                    log.warning("This host cannot join: %s", self._why_refused())
             time.sleep(0.1)
 
-    def _listen(self, link: socket.socket) -> bool:
-        """Returns whether anything came."""
-        cluster, heard = self._cluster, False
+    def _listen(self, link: socket.socket, host: str) -> None:
+        link.settimeout(None)
+        self._heard.put((link, ("hello", host, None)))
         with contextlib.suppress(OSError, ValueError, RecursionError), link.makefile("rb") as lines:
-            link.settimeout(None)
             link.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
             for name, value in _SILENCE.items():
                 link.setsockopt(socket.IPPROTO_TCP, getattr(socket, name), value)
-            _send(link, json.dumps(["hello", cluster.current, cluster.hosts]).encode() + b"\n")
             while line := lines.readline(_LONGEST_LINE):
-                heard = True
                 self._heard.put((link, json.loads(line)))
         self._heard.put((link, ("gone", "", None)))
-        return heard
 
 
 def _send(link: socket.socket, data: bytes) -> None:

@@ -38,39 +38,54 @@ def program_of(given: Inputs) -> str:
     return os.environ.get("SAGEMAKER_PROGRAM") or str(named or "")
 
 
-def read(given: Inputs, scratch: Path) -> Job:
-    """Raises SetupError."""
-    every = {name: inputs.decoded(value) for name, value in given.hyperparameters.items()}
-    own = {k.removeprefix("sagemaker_"): v for k, v in every.items() if k.startswith("sagemaker_")}
-    values = {
-        k: v for k, v in every.items() if not (k.startswith("sagemaker_") or k in _UNPREFIXED)
-    }
-    switch = next(
-        (name for name in _WAYS if own.get(f"{name}_enabled") not in (None, False, "False")), ""
-    )
-    if switch and _WAYS[switch] is None:
-        raise SetupError(f"`sagemaker_{switch}_enabled` is not supported; use torchrun or MPI")
-    code, program = given.root / "code", program_of(given)
-    place = str(own.get("submit_directory") or os.environ.get("SAGEMAKER_SUBMIT_DIRECTORY") or code)
-    level = job.log_level(own.get("container_log_level", 20))
-    facts: dict[str, Any] = _facts(given, own, bool(switch)) | {
-        "hyperparameters": values,
-        "log_level": level,
-        "module_dir": place,
+def switch_of(every: dict[str, Any]) -> str:
+    """The kind of distribution that the hyperparameters turn on, if any."""
+    off = None, False, "False"
+    return next((name for name in _WAYS if every.get(f"sagemaker_{name}_enabled") not in off), "")
+
+
+def describe(given: Inputs, every: dict[str, Any]) -> dict[str, Any]:
+    """SM_TRAINING_ENV, for these decoded hyperparameters. Raises SetupError."""
+    own, program = _own(every), program_of(given)
+    place = own.get("submit_directory") or os.environ.get("SAGEMAKER_SUBMIT_DIRECTORY")
+    return _facts(given, own, bool(switch_of(every))) | {
+        "hyperparameters": {
+            k: v for k, v in every.items() if not (k.startswith("sagemaker_") or k in _UNPREFIXED)
+        },
+        "log_level": job.log_level(own.get("container_log_level", 20)),
+        "module_dir": str(place or given.root / "code"),
         "module_name": program.removesuffix(".py"),
         "user_entry_point": program,
     }
-    arguments = [w for k in sorted(values) for w in ("-" * min(2, len(k)) + k, _word(values[k]))]
+
+
+def arguments_of(values: dict[str, Any]) -> list[str]:
+    return [w for k in sorted(values) for w in ("-" * min(2, len(k)) + k, _word(values[k]))]
+
+
+def _own(every: dict[str, Any]) -> dict[str, Any]:
+    return {k.removeprefix("sagemaker_"): v for k, v in every.items() if k.startswith("sagemaker_")}
+
+
+def read(given: Inputs, scratch: Path) -> Job:
+    """Raises SetupError."""
+    every = {name: inputs.decoded(value) for name, value in given.hyperparameters.items()}
+    own, switch = _own(every), switch_of(every)
+    if switch and _WAYS[switch] is None:
+        raise SetupError(f"`sagemaker_{switch}_enabled` is not supported; use torchrun or MPI")
+    facts = describe(given, every)
+    code, program, place = given.root / "code", program_of(given), facts["module_dir"]
+    values, level = facts["hyperparameters"], facts["log_level"]
     takes_part = switch and given.current in facts["distribution_hosts"]
     hosts = facts["distribution_hosts"] if takes_part else given.hosts
     cluster = Cluster(hosts, given.current, given.instance_type, given.interface)
-    variables = _variables(facts, arguments) | {
+    variables = variables_of(facts) | {
         "CURRENT_HOST": given.current,
         "SAGEMAKER_JOB_NAME": str(own.get("job_name", "")),
         "SAGEMAKER_REGION": str(own.get("region") or os.environ.get("AWS_DEFAULT_REGION", "")),
         "PYTHONPATH": os.pathsep.join(filter(None, [str(code), os.environ.get("PYTHONPATH")])),
     }
-    found = Job(cluster, code, variables, values, level, arguments=arguments)
+    found = Job(cluster, code, variables, values, level, arguments=arguments_of(values))
     found.defaults = {  # the PyTorch container's, on which `init_process_group()` relies
         "MASTER_ADDR": facts["master_hostname"],
         "MASTER_PORT": str(cluster.port),
@@ -200,7 +215,7 @@ def _facts(given: Inputs, own: dict[str, Any], distributed: bool) -> dict[str, A
     }
 
 
-def _variables(facts: dict[str, Any], arguments: list[str]) -> dict[str, str]:
+def variables_of(facts: dict[str, Any]) -> dict[str, str]:
     named = dict(facts)
     values, channels = named.pop("hyperparameters"), named.pop("channel_input_dirs")
     named["framework_params"] = named.pop("additional_framework_parameters")
@@ -210,7 +225,7 @@ def _variables(facts: dict[str, Any], arguments: list[str]) -> dict[str, str]:
             del named[name]
     if not named["topology"]:
         del named["topology"]
-    named |= {"hps": values, "channels": sorted(channels), "user_args": arguments}
+    named |= {"hps": values, "channels": sorted(channels), "user_args": arguments_of(values)}
     named |= {f"channel_{name}": path for name, path in channels.items()}
     named |= {f"hp_{name}": value for name, value in values.items()} | {"training_env": facts}
 

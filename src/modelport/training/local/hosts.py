@@ -9,6 +9,8 @@ from collections.abc import Callable
 from pathlib import Path
 
 from modelport.training import family, launcher
+from modelport.training.authentication import Credentials
+from modelport.training.job import Cluster
 from modelport.training.running import write_out
 
 _SIGNALS = signal.SIGTERM, signal.SIGINT, signal.SIGHUP
@@ -18,8 +20,10 @@ _LONGEST_LINE = 1 << 16
 class Hosts:
     """It takes over the process's signals, and passes them on."""
 
-    def __init__(self, read: Callable[[str, bytes], None]) -> None:
-        self._read = read
+    def __init__(
+        self, read: Callable[[str, bytes], None], credentials: Callable[[Cluster], Credentials]
+    ) -> None:
+        self._read, self._credentials = read, credentials
         self._running: dict[str, int] = {}
         self.stopped = False
 
@@ -71,7 +75,7 @@ class Hosts:
                 os.dup2(into, number)
             os.environ.update(variables)
             signal.pthread_sigmask(signal.SIG_UNBLOCK, _SIGNALS)
-            code = launcher.run(root, logging.DEBUG)
+            code = launcher.run(root, logging.DEBUG, self._credentials)
         except BaseException:
             traceback.print_exc()
         finally:

@@ -3,14 +3,19 @@
 import logging
 import os
 import re
+import secrets
 import shutil
 import tempfile
+from collections.abc import Callable
 from pathlib import Path
 
 from modelport.core.errors import SetupError
+from modelport.formats import manifests
 from modelport.formats.store import Hold
-from modelport.training import commands, job, launcher
-from modelport.training.local import layout, packing
+from modelport.training import authentication, commands, job, launcher
+from modelport.training.authentication import Credentials
+from modelport.training.job import Cluster
+from modelport.training.local import layout, results
 from modelport.training.local.hosts import Hosts
 from modelport.training.local.layout import Order
 from modelport.training.local.metrics import Metrics
@@ -49,18 +54,33 @@ def run(order: Order, patterns: dict[str, re.Pattern[str]]) -> int:
     try:
         for folder in filter(None, (order.output, order.checkpoints)):
             folder.mkdir(parents=True, exist_ok=True)
-        return _try(order, channels, Metrics(patterns, order.output / "metrics.jsonl"))
+        return _try(order, channels, patterns)
     except OSError as error:
         raise SetupError(
             f"{error.filename or order.output} cannot be written: {error.strerror}"
         ) from None
 
 
-def _try(order: Order, channels: dict[str, Path], metrics: Metrics) -> int:
-    hosts, code = Hosts(metrics.read), 0
+def _credentials(order: Order) -> Callable[[Cluster], Credentials]:
+    """Each machine runs its own command, so a job is known by what those have in common."""
+    about = [
+        os.environ.get("TRAINING_JOB_NAME"),
+        os.path.basename(order.script),
+        manifests.checksum(order.source / order.script),
+        order.hyperparameters,
+        sorted(order.channels),
+        sorted(order.distributed),
+    ]
+    own = secrets.token_bytes(32) if order.here == order.hosts else None
+    return lambda _: Credentials(own or authentication.users_secret(), about, shared_hosts=True)
+
+
+def _try(order: Order, channels: dict[str, Path], patterns: dict[str, re.Pattern[str]]) -> int:
+    work = Path(tempfile.mkdtemp(prefix=".job-", dir=order.output))
+    roots = {host: work / host for host in order.here}
+    metrics = Metrics(patterns, work / results.METRICS)
+    hosts, code = Hosts(metrics.read, _credentials(order)), 0
     for attempt in range(order.max_restarts + 1):
-        work = Path(tempfile.mkdtemp(prefix=".job-", dir=order.output))
-        roots = {host: work / host for host in order.here}
         for host, root in roots.items():
             layout.lay_out(root, order, host, channels)
         codes = hosts.run(roots, lambda root: _variables(root, order))
@@ -68,15 +88,15 @@ def _try(order: Order, channels: dict[str, Path], metrics: Metrics) -> int:
         if not code or hosts.stopped or attempt == order.max_restarts:
             break
         log.warning("Starting again, %d of %d times", attempt + 1, order.max_restarts)
-        shutil.rmtree(work, ignore_errors=True)
+        for root in roots.values():
+            shutil.rmtree(root)
     if lines := metrics.summary():
-        log.info(
-            "Metrics, which are all in %s:\n%s", order.output / "metrics.jsonl", "\n".join(lines)
-        )
+        log.info("Metrics, which are all in %s:\n%s", results.METRICS, "\n".join(lines))
     if code:
-        _keep_failure(order, work, roots[failed])
+        results.keep_failure(order.output, work, roots[failed])
     else:
-        _keep_results(order, work, list(roots.values()), hosts.stopped)
+        master = min(order.hosts) in order.here
+        results.keep_success(order.output, work, list(roots.values()), hosts.stopped, master)
     return code
 
 
@@ -84,29 +104,3 @@ def _variables(root: Path, order: Order) -> dict[str, str]:
     """What the user has set wins, but for the places that belong to this run."""
     usual = layout.variables(root, order)
     return {k: v if k.startswith("SM_") else os.environ.get(k, v) for k, v in usual.items()}
-
-
-def _keep_failure(order: Order, work: Path, root: Path) -> None:
-    if (root / "output/failure").is_file():
-        shutil.copyfile(root / "output/failure", order.output / "failure")
-    if any(work.glob("*/model/*")) or any(work.glob("*/output/data/*")):
-        log.error("Nothing was packed. What the job wrote is in %s", work)
-    else:
-        shutil.rmtree(work, ignore_errors=True)
-
-
-def _keep_results(order: Order, work: Path, roots: list[Path], stopped: bool) -> None:
-    model, made = order.output / "model.tar.gz", any(work.glob("*/model/*"))
-    try:
-        if made or not model.exists():
-            packing.pack([root / "model" for root in roots], model)
-        if any(work.glob("*/output/data/*")):
-            packing.pack([root / "output/data" for root in roots], order.output / "output.tar.gz")
-    except OSError as error:
-        raise SetupError(f"the results cannot be packed ({error}); they are in {work}") from None
-    (order.output / "failure").unlink(missing_ok=True)
-    shutil.rmtree(work, ignore_errors=True)
-    if made:
-        log.info("%s. Serve it with: modelport serve %s", "Stopped" if stopped else "Done", model)
-    else:
-        log.warning("The script wrote nothing into SM_MODEL_DIR, so %s has nothing new", model)
