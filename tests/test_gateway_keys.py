@@ -57,6 +57,14 @@ def test_each_kind_of_key_and_no_near_miss(gateway):
     complaint(gateway.web.get("/v1/models", headers={"Authorization": "Basic master"}), 401)
 
 
+@pytest.mark.parametrize(("key", "status"), [("wrong", b"401"), ("master", b"100")])
+def test_the_key_is_checked_before_the_body(gateway, key, status):
+    head = f"POST /v1/chat/completions HTTP/1.1\r\nAuthorization: Bearer {key}\r\n"
+    with gateway.connect() as link:
+        link.sendall(f"{head}Content-Length: 1000000\r\nExpect: 100-continue\r\n\r\n".encode())
+        assert link.recv(4096).split()[1] == status
+
+
 def test_a_key_sees_and_falls_back_to_only_its_own_models(gateway, upstream):
     own = client(gateway, "narrow")
     assert [model.id for model in own.models.list()] == [gateway.who("a", "narrow")] == ["a"]

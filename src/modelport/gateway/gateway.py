@@ -19,7 +19,7 @@ from modelport.gateway.visit import Visit
 from modelport.telemetry.export import open_spans
 from modelport.transport import openapi
 from modelport.transport.access import Access, Area
-from modelport.transport.exchange import JSON, Exchange, respond_json
+from modelport.transport.exchange import JSON, BodyUse, Exchange, respond_json
 from modelport.transport.reader import BodyLimit
 from modelport.transport.routes import Routes
 
@@ -107,7 +107,13 @@ class Gateway:
                 visit.key = self._keys.check(visit.head.headers)
             return handler(visit, *variables)
 
-        self._routes.add(method, f"{path}/?", guarded, area)
+        def before_body(visit: Visit, *_: str) -> None:
+            visit.path = shown
+            if area is not Area.HEALTH:
+                self._keys.check(visit.head.headers)
+                visit.head.body_use = BodyUse.KEEP
+
+        self._routes.add(method, f"{path}/?", guarded, area, before_body=before_body)
 
     def _ask(self, api: Api, visit: Visit) -> Coroutine[Any, Any, None] | None:
         body, visit.body, key = visit.body, b"", visit.key
