@@ -112,9 +112,9 @@ def test_what_a_killed_server_leaves_is_gone_at_the_next_start(tmp_path, pool, g
         pool.submit(server.web.post, "/predictions/m")
         gate.wait_until_reached()
         children = server.descendants()
-        assert list((tmp_path / "cache").glob("v1/own/*"))
+        assert list((tmp_path / "cache").glob("v2/own/*"))
         server.process.kill()
         wait_for(lambda: not any(map(alive, children)))
     with Server(python_model(tmp_path, "other"), env=env):
-        wait_for(lambda: not list((tmp_path / "cache").glob("v1/own/*")))
+        wait_for(lambda: not list((tmp_path / "cache").glob("v2/own/*")))
     assert not os.listdir(tmp_path / "tmp")

@@ -45,7 +45,7 @@ def _free_memory(device: Any, worker_memory: int) -> int:
 
 
 def _measure(stepper: OneByOne, length: int) -> int:
-    row = Row(list(range(10, 10 + length)))
+    row = Row(stepper.made_up(range(10, 10 + length)))
     stepper.step([(row, length)])
     return _bytes_in(row.cache, _MOST_DEPTH)
 

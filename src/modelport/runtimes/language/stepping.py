@@ -62,6 +62,11 @@ class OneByOne:
         """The logits after each row's last token, on the CPU. The caller moves `read` on."""
         return torch.stack([self._step(row).float().cpu() for row, _ in work])
 
+    def made_up(self, numbers: range) -> list[int]:
+        """Tokens for a trial, within the model's vocabulary."""
+        size = self._model.get_input_embeddings().weight.shape[0]
+        return [number % size for number in numbers]
+
     def own_tokens(self, row: Row) -> list[int]:
         """Those that the decoder sees, which with an encoder are not the prompt's."""
         if not self._model.config.is_encoder_decoder:
@@ -178,7 +183,7 @@ def best_for(model: Any) -> tuple[OneByOne, str]:
         return plain, "it has layers that are not plain attention"
     if "'dynamic'" in rope or "'longrope'" in rope:
         return plain, "its positions depend on the longest text"
-    texts = list(range(10, 22)), list(range(40, 33, -1))
+    texts = plain.made_up(range(10, 22)), plain.made_up(range(40, 33, -1))
     expected = plain.step([(Row(text), len(text)) for text in texts])
     packed, (long, short) = Packed(model), map(Row, texts)
     try:
