@@ -194,7 +194,9 @@ def test_a_recording_has_a_size_and_no_keys(tmp_path):
     path = tmp_path / "traffic.jsonl"
     flags = "--record", path, "--max-record-size=1000"
     with Server(python_model(tmp_path, "m"), *flags) as server:
-        query = "api_key=s3cret&top=3&X-Amz-Signature=s3cret&access%5Ftoken=s3cret&s3cret"
+        query = (
+            "api_key=s3cret&top=3;token=s3cret&X-Amz-Signature=s3cret&access%5Ftoken=s3cret&s3cret"
+        )
         referer = {"Referer": "http://a/?key=s3cret"}
         for _ in range(20):
             assert server.web.post(f"/invocations?{query}", json=[1], headers=referer).is_success

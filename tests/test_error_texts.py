@@ -92,6 +92,11 @@ def test_a_native_stack_and_its_source_paths_are_left_out():
     assert not any(sign in summary(found) for sign in ("[bt]", ".so", ".cc", ".cu", "Stack trace"))
 
 
+def test_a_path_with_spaces_is_left_out_too():
+    found = caught(lambda: open("/usr/my app/private dir/creds.txt"))  # noqa: SIM115
+    assert summary(found).endswith("No such file or directory: 'creds.txt'")
+
+
 @pytest.mark.parametrize(
     "allocate",
     [lambda: torch.empty(1 << 60, dtype=torch.int8), lambda: np.ones(1 << 57)],

@@ -203,7 +203,10 @@ def test_a_model_prints_to_a_terminal_that_is(tmp_path, trouble):
 
 @pytest.mark.parametrize("output", ["/dev/full", subprocess.PIPE])
 def test_a_model_inside_a_program_prints_anything_to_an_output_that_takes_nothing(tmp_path, output):
-    source = "class Model:\n  def predict(self, x): print('\\ud800é' * 300_000); return x"
+    source = (
+        "import sys\nsys.stdout.close()\n"
+        "class Model:\n  def predict(self, x): print('\\ud800é' * 300_000); return x"
+    )
     program = f"""
 import modelport, numpy
 with modelport.Server({str(write(tmp_path / "m.py", source))!r}) as server:

@@ -1,13 +1,14 @@
 """A worker that replaces another serves the version that was loaded."""
 
 import os
-import shutil
 import signal
 
 import joblib
 import numpy as np
+import onnx
 import psutil
 import pytest
+import torch
 from sklearn.linear_model import LinearRegression
 
 from endpoints import script
@@ -44,8 +45,41 @@ SCRIPT = """
 def model_fn(folder): return int(open("fee.txt").read())
 def predict_fn(data, fee): return data + fee
 """
+NATIVE = """
+import numpy as np, onnxruntime
+
+class Model:
+    def load(self, directory):
+        self.session = onnxruntime.InferenceSession(max(directory.glob("net-*.onnx")))
+        extra = directory / "extra.cfg"
+        self.extra = extra.exists() and len(extra.read_text())
+
+    def predict(self, amount: int):
+        return int(self.session.run(None, {})[0]) + self.extra
+"""
+STATEFUL = """
+import subprocess, torch
+
+class Model:
+    def load(self, directory):
+        self.path, self.seen = directory / "state.pt", directory / "seen.json"
+        self.count = torch.load(self.path) + len(self.seen.read_text())
+
+    def predict(self, amount: int):
+        if amount:
+            torch.save(self.count + amount, self.path)
+        else:
+            subprocess.run(f"printf 1 >> {self.seen}", shell=True)
+        return self.count
+"""
+NATIVES = ("unrelated", "native", "added", "optional", "missed")
 LARGE = 1_200_000  # elements of 8 bytes, which is more than is copied
 NAMES = ("edited", "deleted", "renamed", "overwritten", "kept")
+
+
+def constant(path, value):
+    graph = f"g () => (int64 y) {{ y = Constant<value = int64 {{{value}}}>() }}"
+    onnx.save(onnx.parser.parse_model('<ir_version: 9, opset_import: ["" : 17]>' + graph), path)
 
 
 @pytest.fixture(scope="module")
@@ -60,7 +94,15 @@ def server(folder):
     write(script(folder / "script", SCRIPT) / "fee.txt", "5")
     (folder / "line").mkdir()
     joblib.dump(LinearRegression().fit([[0], [1]], [0, 2]), folder / "line/line.joblib")
-    files = [folder / name / f"{name}.py" for name in NAMES]
+    for name in NATIVES:
+        write(folder / name / f"{name}.py", NATIVE)
+        constant(folder / name / "net-1.onnx", 1)
+    write(folder / "missed/extra.cfg", "abc")
+    write(folder / "unrelated/runs/other.onnx", bytes(8 * LARGE))
+    write(folder / "stateful/stateful.py", STATEFUL)
+    write(folder / "stateful/seen.json", "")
+    torch.save(0, folder / "stateful/state.pt")
+    files = [folder / name / f"{name}.py" for name in (*NAMES, *NATIVES, "stateful")]
     others = folder / "triton", folder / "script", folder / "line/line.joblib"
     flags = "--model-control-mode=explicit", "--load-model=*", "--max-worker-failures=2"
     with Server(*files, *others, *flags) as running:
@@ -91,15 +133,17 @@ def test_code_and_small_files_that_were_edited_or_broken(server, folder):
         assert price(server, "edited") == 121
     assert price(server, "edited", -1) == 99
     assert (own / "served.txt").read_text() == "...."
+    assert (own / "refund.csv").read_text() == "made by the model"
+    assert "`fee.cfg`" in server.log
 
     write(own / "edited.py", PLAIN.format(name="edited"))
     server.load("edited")
     assert price(server, "edited") == 930
-    wait_for((own / "refund.csv").exists)
 
 
-def test_a_folder_that_was_deleted(server, folder):
-    shutil.rmtree(folder / "deleted")
+def test_files_that_were_deleted(server, folder):
+    for name in ("deleted.py", "deleted_rate.py", "fee.cfg"):
+        (folder / "deleted" / name).unlink()
     kill(server, "deleted")
     assert price(server, "deleted") == 121
 
@@ -118,7 +162,7 @@ def test_large_weights_that_were_overwritten_with_their_size_and_time_kept(serve
     os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
     kill(server, "overwritten")
     told = error(server.generate("overwritten", amount=10), 503)
-    assert "it cannot restart, as weights.npy was overwritten" in told
+    assert "it cannot restart, as weights.npy has changed" in told
     assert not server.ready("overwritten")
     server.load("overwritten")
     assert price(server, "overwritten") == 120
@@ -129,6 +173,39 @@ def test_an_unfit_worker_that_could_not_restart_is_kept(server, folder):
     assert [server.generate("kept", amount=0).status_code for _ in range(2)] == [500, 500]
     wait_for(lambda: "and is kept: it cannot restart" in server.log)
     assert price(server, "kept") == 121
+
+
+@pytest.mark.parametrize(
+    ("name", "file"),
+    [
+        ("native", "net-1.onnx"),
+        ("added", "net-2.onnx"),
+        ("optional", "extra.cfg"),
+        ("missed", "extra.cfg"),
+    ],
+)
+def test_an_edit_that_cannot_be_kept_from_the_model_refuses_the_restart(server, folder, name, file):
+    path = folder / name / file
+    path.unlink() if name == "missed" else constant(path, 2)
+    kill(server, name)
+    assert f"it cannot restart, as {file} has changed" in error(
+        server.generate(name, amount=1), 503
+    )
+
+
+def test_a_file_that_the_model_does_not_read_does_not_count(server, folder):
+    write(folder / "unrelated/runs/other.onnx", bytes(9 * LARGE))
+    write(folder / "unrelated/notes.txt", "new")
+    kill(server, "unrelated")
+    assert price(server, "unrelated") == 1
+
+
+def test_state_that_the_model_saves_never_goes_back(server):
+    assert price(server, "stateful", 5) == 0
+    kill(server, "stateful")
+    assert price(server, "stateful", 0) == 5
+    kill(server, "stateful")  # after a program of its own has written, as an editor might have
+    assert "seen.json has changed" in error(server.generate("stateful", amount=1), 503)
 
 
 def test_a_triton_model_a_script_and_a_bare_file(server, folder):

@@ -84,15 +84,13 @@ def published(config: Mapping[str, Any]) -> str | None:
     return parameter.get("string_value") or None
 
 
-def parse(text: str) -> Steps:
+def parse(text: str, source: str = "the model's preprocessor_config.json") -> Steps:
     """Raise SetupError for a processor or a step that is not implemented here."""
     try:
         given = msgspec.json.decode(text, type=dict[str, Any])
         return _steps(msgspec.convert(_defaults(given) | given, _Settings))
     except (ValueError, msgspec.DecodeError) as error:
-        raise SetupError(
-            f"the model's preprocessor_config.json cannot be used: {clip(error, 200)}"
-        ) from None
+        raise SetupError(f"{source} cannot be used: {clip(error, 200)}") from None
 
 
 def _defaults(given: dict[str, Any]) -> dict[str, Any]:

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from enum import IntEnum
 from typing import Any, Protocol
 
 from modelport.core.errors import ServingError
@@ -34,9 +35,17 @@ class Launch:
     extras: dict[str, Any]  # what its format found out for its runtime; callers never see this
     memory: int = 0  # the bytes that the worker may hold; 0 if that is not known
     folders: tuple[str, ...] = ()  # where its code's use of files is reported to the server
-    # Where the files that it loaded have been restored, if some were `edited` since.
-    restored: str = ""
-    edited: tuple[str, ...] = ()
+    # For each file there that was edited after the version loaded, a copy of what it was then.
+    restored: dict[str, str] = field(default_factory=dict)
+
+
+class FileUse(IntEnum):
+    """What a model's code has done with a file in its folders."""
+
+    READ = 0
+    WRITE = 1
+    RESTORED = 2  # it has read the file's restored copy
+    PROGRAM = 3  # it has run another program after it loaded, which may write any file
 
 
 class Responses(Protocol):

@@ -10,6 +10,7 @@ from functools import cache
 from typing import Callable
 
 _PATH = re.compile(r"""(?<![\w./-])/([^\s/'"`]+)/(?:[^\s/'"`]+/)*([^\s/'"`]*)""")
+_QUOTED_PATH = re.compile(r"""(?<=['"`])/([^\n/'"`]+)/(?:[^\n/'"`]+/)*([^\n/'"`]*)(?=['"`])""")
 # How XGBoost, Treelite, torch and onnxruntime begin a C++ stack, or name a line of their source.
 _NATIVE_STACK = re.compile(
     r"\n\s*(?:Stack ?trace:|\[bt\] |Exception raised from |frame #[0-9]|C\+\+ CapturedTraceback)"
@@ -110,7 +111,9 @@ def summary(error: BaseException) -> str:
 
 def without_paths(text: str) -> str:
     """Only a file's own name stays. `/v2/models` is no path, unless this machine has a `/v2`."""
-    return _PATH.sub(lambda found: found[2] if found[1] in _top_folders() else found[0], text)
+    for pattern in (_QUOTED_PATH, _PATH):
+        text = pattern.sub(lambda found: found[2] if found[1] in _top_folders() else found[0], text)
+    return text
 
 
 @cache

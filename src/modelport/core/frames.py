@@ -46,7 +46,7 @@ class Tag(IntEnum):
     CALL = 14  # (model, version, whether the caller reads a stream, [request])
     ASK = 15  # (key or None for no answer, question, arguments)
     LOG = 16  # (level, text, the keys of the requests that it explains)
-    FILE = 17  # (a path in the model's folders, whether the model has written to it or read it)
+    FILE = 17  # (a path in the model's folders, the number of a FileUse)
     # Both ways: about the server's requests, or about a worker's calls to other models.
     PART = 20  # (key, response)
     CREDIT = 21  # (key, how many more responses the reader will take)

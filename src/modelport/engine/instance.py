@@ -47,7 +47,7 @@ class Instance:
         services: Services,
         limits: Limits,
         tolerance: int,
-        on_file: Callable[[str, bool], None],
+        on_file: Callable[[str, int], None],
     ) -> None:
         """`seat` is its number among its model's instances. A replacement has the same.
 

@@ -18,16 +18,14 @@ class SavedFile:
     source: BinaryIO | None = None
     offset: int = 0  # of its content in `source`
     is_copied: bool = False
+    _compared: tuple[tuple[int, ...], bool] = (), False  # the last status that was, and the result
 
     def is_unchanged(self) -> bool:
         """Whether its path still has this content."""
         try:
             now = os.stat(self.path)
             if self.is_copied and _stamp(now) != _stamp(self.status):
-                if now.st_size != self.status.st_size:
-                    return False
-                with open(self.path, "rb") as file:
-                    return file.read() == b"".join(self._chunks())
+                return now.st_size == self.status.st_size and self._has_same_content(_stamp(now))
         except OSError:
             return False
         return os.path.samestat(now, self.status) and not self._is_overwritten(now, in_place=True)
@@ -48,6 +46,13 @@ class SavedFile:
         with open(target, "xb") as file:
             file.writelines(self._chunks())
         os.chmod(target, stat.S_IMODE(self.status.st_mode))
+
+    def _has_same_content(self, stamp: tuple[int, ...]) -> bool:
+        """The file is opened only once for each change, since an `OpenWatch` may be on it."""
+        if self._compared[0] != stamp:
+            with open(self.path, "rb") as file:
+                self._compared = stamp, file.read() == b"".join(self._chunks())
+        return self._compared[1]
 
     def _is_overwritten(self, now: os.stat_result, in_place: bool) -> bool:
         """`cp -p` keeps the time of modification, so the inode's time of change counts too.

@@ -15,7 +15,7 @@ from modelport.engine.batch_pool import BatchPool
 from modelport.engine.calls import Services
 from modelport.engine.instance import Instance
 from modelport.engine.keeper import Keeper
-from modelport.engine.loaded_files import LoadedFiles
+from modelport.engine.loaded_files import LoadedFiles, Restart
 from modelport.engine.loading_guard import guarded
 from modelport.engine.model import Shared
 from modelport.engine.pool import Pool
@@ -214,8 +214,10 @@ class Supervisor:
         )
         self._described.set()
 
-    def _note_file(self, path: str, written: bool) -> None:
-        self._files.note(path, written)
+    def _note_file(self, restart: Restart | None, path: str, use: int) -> None:
+        if restart is not None and restart.is_loading:
+            restart.uses.add((path, use))
+        self._files.note(path, use)
         if self._files.has_unsaved and (self._saving is None or self._saving.done()):
             self._saving = asyncio.create_task(self._save_noted())
 
@@ -224,13 +226,35 @@ class Supervisor:
             await in_thread(self._files.save_noted)
 
     async def _start(self, seat: int, launch: Launch, tolerance: int, beside: bool) -> Instance:
-        """A worker that starts after the load gets the files as they were then."""
-        is_later = self._loaded
+        """A worker that starts after the load gets the files as they were then, or is refused."""
         try:
-            launch = await in_thread(self._files.prepare, launch) if is_later else launch
+            restart = await in_thread(self._files.prepare, launch) if self._loaded else None
         except OSError as error:
-            raise SetupError(f"its files could not be restored: {error.strerror}") from None
-        instance = Instance(launch, seat, self._services, self._limits, tolerance, self._note_file)
+            raise SetupError(f"its worker could not be started: {error.strerror}") from None
+        on_file, launch = partial(self._note_file, restart), restart.launch if restart else launch
+        instance = Instance(launch, seat, self._services, self._limits, tolerance, on_file)
+        try:
+            try:
+                await self._load(instance, beside)
+            except SetupError:  # an edit may be the cause
+                await self._verify(restart, has_loaded=False)
+                raise
+            await self._verify(restart, has_loaded=True)
+        except BaseException:
+            instance.kill()
+            if restart is not None:
+                restart.watch.finish()
+            raise
+        self._started.add(instance)
+        return instance
+
+    async def _verify(self, restart: Restart | None, has_loaded: bool) -> None:
+        if restart is not None:
+            restart.is_loading = False
+            await in_thread(self._files.verify, restart, has_loaded)
+
+    async def _load(self, instance: Instance, beside: bool) -> None:
+        launch = instance.launch
         try:
             with guarded(instance.pid, instance.kill, self._limits.worker_memory, beside):
                 async with clock.timeout(self._limits.load_timeout):
@@ -239,16 +263,9 @@ class Supervisor:
                         self._describe(signature, edited, instance.runs_users_code)
                     await self._described.wait()
                     await instance.start(self._model, self._warmup)
-            if is_later:
-                await in_thread(self._files.verify, launch)
-        except BaseException as error:
-            instance.kill()
-            if isinstance(error, TimeoutError):
-                limit = self._limits.load_timeout
-                setting = "its startupTimeout" if self._artifact.load_timeout else "--load-timeout"
-                raise SetupError(f"it did not load within {limit:g} s; raise {setting}") from None
-            if isinstance(error, OSError):
-                raise SetupError(f"its worker could not be started: {error.strerror}") from None
-            raise
-        self._started.add(instance)
-        return instance
+        except TimeoutError:
+            limit = self._limits.load_timeout
+            setting = "its startupTimeout" if self._artifact.load_timeout else "--load-timeout"
+            raise SetupError(f"it did not load within {limit:g} s; raise {setting}") from None
+        except OSError as error:
+            raise SetupError(f"its worker could not be started: {error.strerror}") from None

@@ -51,6 +51,12 @@ def paths(artifact: Artifact) -> list[str]:
     return sorted(dict.fromkeys(found), key=lambda path: not path.endswith(".py"))
 
 
+def weights_in(artifact: Artifact) -> list[str]:
+    """The files in its folders that native code might read."""
+    found = (path for top in folders(artifact) for path in _walk(top, _MOST_ENTRIES))
+    return list(filter(may_be_weights, found))
+
+
 def _beside(artifact: Artifact, main: str) -> Iterator[str]:
     folder = os.path.dirname(main)
     names = [*filter(None, artifact.extras.get("folds", "").split("/"))]
@@ -61,12 +67,12 @@ def _beside(artifact: Artifact, main: str) -> Iterator[str]:
         wanted = (
             path
             for path in _walk(folder, _MOST_ENTRIES_BESIDE)
-            if path.endswith(".py") or (artifact.runtime == "python" and _may_be_weights(path))
+            if path.endswith(".py") or (artifact.runtime == "python" and may_be_weights(path))
         )
         yield from itertools.islice(wanted, _MOST_BESIDE)
 
 
-def _may_be_weights(path: str) -> bool:
+def may_be_weights(path: str) -> bool:
     """XGBoost, LightGBM and tokenizers read JSON and text. A large file of those may be a log."""
     with contextlib.suppress(OSError):
         if path.endswith((".json", ".txt")):

@@ -23,7 +23,7 @@ def named(choice: str) -> Steps:
         return PRESETS[choice]
     if not Path(choice).is_file():
         raise SetupError(f"there is no preprocessing `{choice}`; {_FIX}")
-    return preprocessing.parse(documents.text_of(Path(choice)))
+    return preprocessing.parse(documents.text_of(Path(choice)), choice)
 
 
 def published(config: dict[str, Any]) -> Steps | None:

@@ -104,7 +104,7 @@ def _without_secrets(target: bytes) -> bytes:
     path = re.sub(rb"^[a-zA-Z]+://[^/]*", b"", path) or b"/"  # which may hold a password
     kept = [
         field
-        for field in query.split(b"&")
+        for field in re.split(rb"[&;]", query)
         if b"=" in field
         and not _SECRET_FIELD.fullmatch(unquote_to_bytes(field.partition(b"=")[0]).lower())
     ]

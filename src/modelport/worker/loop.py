@@ -7,6 +7,7 @@ import contextlib
 import faulthandler
 import logging
 import os
+import threading
 from collections.abc import Sequence
 from time import perf_counter_ns
 
@@ -46,6 +47,9 @@ def _serve(host: WorkerHost, runtime: Runtime) -> None:
         runtime.stop()
     except Exception as error:
         host.report(error)
+    # The first end the pools of joblib and concurrent.futures, which the second would wait for.
+    for function in reversed(getattr(threading, "_threading_atexits", [])):
+        function()
     atexit._run_exitfuncs()  # without waiting, as a normal exit would, for the model's threads
 
 
@@ -76,8 +80,7 @@ def _load(host: WorkerHost, launch: Launch) -> Runtime:
     spec = ModelSpec.from_wire(host.next_order()[1])
     host.shaping = Shaping(spec)
     runtime.start(spec)
-    files.loading = False
-    files.send()
+    files.end_of_load()
     host.channel.send(Tag.STARTED, None)
     return runtime
 

@@ -21,10 +21,17 @@ class _Output(io.FileIO):
         return size
 
 
+class _Stream(io.TextIOWrapper):
+    """A text stream that stays open, so that closing it in one request fails no later one."""
+
+    def close(self) -> None:
+        pass
+
+
 def make_safe() -> None:
     """Replace both streams. Characters that their encoding lacks are written as escapes."""
     for name in ("stdout", "stderr"):
         if (stream := getattr(sys, name)) is not None:
             raw = _Output(stream.fileno(), "w", closefd=False)
-            safe = io.TextIOWrapper(raw, stream.encoding, "backslashreplace", write_through=True)
+            safe = _Stream(raw, stream.encoding, "backslashreplace", write_through=True)
             setattr(sys, name, safe)
