@@ -1,6 +1,7 @@
 """A worker that replaces another serves the version that was loaded."""
 
 import os
+import shutil
 import signal
 
 import joblib
@@ -219,3 +220,6 @@ def test_a_triton_model_a_script_and_a_bare_file(server, folder):
     assert server.y("triton", [1]) == [6]
     assert server.web.post("/predictions/script", json=[1]).json() == [6]
     assert server.web.post("/predictions/line", json=[[1]]).json() == pytest.approx([2])
+    shutil.rmtree(folder / "triton")
+    kill(server, "triton")
+    assert server.y("triton", [1]) == [6]

@@ -53,7 +53,7 @@ class FileAccess:
         if launch.folders:
             sys.addaudithook(hook)
         if launch.restored:
-            restored_files.install(self._copy_of)
+            restored_files.install(launch.restored, self._copy_of)
 
     def end_of_load(self) -> None:
         self._loading = False

@@ -11,7 +11,7 @@ import io
 import os
 import sys
 import tokenize
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from importlib.machinery import ModuleSpec, SourceFileLoader
 from types import CodeType
 from typing import Any, Callable, Optional
@@ -19,7 +19,7 @@ from typing import Any, Callable, Optional
 CopyOf = Callable[[Any], Optional[str]]  # the copy to read in the place of a file, if there is one
 
 
-def install(copy_of: CopyOf) -> None:
+def install(paths: Collection[str], copy_of: CopyOf) -> None:
     """Redirect `open` and imports, for the rest of this process's life."""
     real_open, real_get_data = io.open, SourceFileLoader.get_data
     real_get_code = SourceFileLoader.get_code
@@ -45,13 +45,14 @@ def install(copy_of: CopyOf) -> None:
         (SourceFileLoader, "get_code", get_code),
     ):
         setattr(owner, name, replacement)
-    sys.meta_path.append(_DeletedModules(copy_of))
+    sys.meta_path.append(_DeletedModules(paths, copy_of))
 
 
 class _DeletedModules:
     """The import system's last finder, for modules that only their copies are left of."""
 
-    def __init__(self, copy_of: CopyOf) -> None:
+    def __init__(self, paths: Collection[str], copy_of: CopyOf) -> None:
+        self._paths = paths
         self._copy_of = copy_of
 
     def find_spec(
@@ -62,4 +63,8 @@ class _DeletedModules:
             for source in (os.path.join(stem, "__init__.py"), f"{stem}.py"):
                 if self._copy_of(source):
                     return importlib.util.spec_from_file_location(name, source)
+            if any(path.startswith(stem + os.sep) for path in self._paths):
+                package = ModuleSpec(name, None, is_package=True)  # it had no `__init__.py`
+                package.submodule_search_locations = [stem]
+                return package
         return None
