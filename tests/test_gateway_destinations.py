@@ -14,6 +14,7 @@ from modelport.core.errors import SetupError
 from modelport.gateway import config
 from modelport.gateway.aws import Identity
 from modelport.gateway.plan import Account
+from modelport.gateway.redaction import Redactor
 
 OWN, OTHER = "http://127.0.0.1:1/own", "http://127.0.0.1:1/other"
 NAMED = {"litellm_credential_name": "c"}
@@ -75,8 +76,8 @@ def test_a_credential_gives_its_key_and_region(route):
         ({}, {"environment_variables": {"OPENAI_API_BASE": "os.environ/UNSET"}}, "is not set"),
         ({"api_base": None}, {}, "is empty"),
         ({"base_url": ""}, {}, "is empty"),
-        ({"api-base": "10.0.0.5"}, {}, "`api-base` is not supported"),
-        ({"server": OWN}, {}, "`server` is not supported"),
+        ({"api-base": "10.0.0.5"}, {}, "params.api-base` is not supported"),
+        ({"server": OWN}, {}, "params.server` is not supported"),
         ({"use_litellm_proxy": True}, {}, "use_litellm_proxy"),
         ({}, {"general_settings": {"key_management_system": "google_kms"}}, "key_management"),
         ({}, {"general_settings": {"allowed_ips": ["10.0.0.1"]}}, "allowed_ips"),
@@ -85,12 +86,84 @@ def test_a_credential_gives_its_key_and_region(route):
         (SAGEMAKER | {"sagemaker_base_url": OWN}, {}, "sagemaker_base_url"),
         (SAGEMAKER | {"base_url": OWN}, {}, "AWS_ENDPOINT_URL_SAGEMAKER_RUNTIME"),
         (SAGEMAKER | {"aws_role_name": "arn"}, {}, "aws_role_name"),
-        (SAGEMAKER | {"region_name": "eu-west-3"}, {}, "`region_name`"),
+        (SAGEMAKER | {"region_name": "eu-west-3"}, {}, "params.region_name`"),
     ],
 )
 def test_a_destination_that_cannot_be_honoured_is_refused(route, params, sections, cause):
     with pytest.raises(SetupError, match=cause):
         route(params, sections)
+
+
+def nested(place, value):
+    for key in reversed(place.split(".")):
+        value = {key: value}
+    return value
+
+
+@pytest.mark.parametrize(
+    ("place", "value"),
+    [
+        ("api_base", OWN),
+        ("litellm_settings.base_url", OWN),
+        ("litellm_settings.default_litellm_params.api_base", "10.0.0.5"),
+        ("litellm_settings.aws_region_name", "eu-west-3"),
+        ("router_settings.api_base", "os.environ/UNSET"),
+        ("router_settings.default_litellm_params.server", OWN),
+        ("general_settings.any.thing", [OWN]),
+        ("environment_variables.OPENAI_API_URL", OWN),
+    ],
+)
+def test_a_destination_in_any_place_rules_out_the_default(route, place, value):
+    for params in ({}, SAGEMAKER):
+        with pytest.raises(SetupError, match=f"default destination, but `{place}"):
+            route(params, nested(place, value))
+    assert route({"api_base": OTHER}, nested(place, value)).base == OTHER
+
+
+def test_what_has_no_effect_counts_and_what_is_anothers_does_not(route, tmp_path):
+    entry = {"model_name": "m", "litellm_params": {"model": "openai/m"}}
+    write(tmp_path / "more.yaml", "litellm_settings: {}")
+    for sections in (
+        {"model_list": [entry | {"model_info": {"api_base": OWN}}]},
+        credential(api_base=OWN),
+        {"litellm_settings": {"api_base": OWN}, "include": ["more.yaml"]},
+    ):
+        with pytest.raises(SetupError, match=r"\.api_base` is not supported"):
+            route({}, sections)
+    os.environ["OPENAI_BASE_URL"] = OWN
+    azure = {"model_name": "a", "litellm_params": {"model": "azure/a", "api_base": OTHER}}
+    general = {"database_url": "postgresql://127.0.0.1/db"}
+    assert route({}, {"model_list": [entry, azure], "general_settings": general}).base == OWN
+
+
+@pytest.mark.parametrize(
+    "place", ["master_key", "litellm_settings.master_key", "a.b.MASTER-KEY", "a.modelport.keys"]
+)
+def test_a_misplaced_key_does_not_leave_the_gateway_open(route, place):
+    with pytest.raises(SetupError, match=f"`{place}` has no effect"):
+        route({"api_base": OWN}, nested(place, "sk-abc"))
+
+
+@pytest.mark.parametrize(
+    ("params", "inherited", "own"),
+    [
+        ({}, "OPENAI_BASE_URL", "OPENAI_API_BASE"),
+        (SAGEMAKER, "AWS_REGION", "AWS_DEFAULT_REGION"),
+        (SAGEMAKER, "AWS_ENDPOINT_URL_SAGEMAKER_RUNTIME", "AWS_ENDPOINT_URL"),
+    ],
+)
+def test_an_inherited_variable_does_not_override_the_configs(route, params, inherited, own):
+    os.environ[inherited] = OTHER
+    with pytest.raises(SetupError, match=f"inherited {inherited} would override"):
+        route(params, {"environment_variables": {own: OWN}})
+
+
+def test_any_long_run_of_a_secret_is_redacted():
+    key = "sk-TOPSECRET/abn+def0123456789xyz"
+    redact = Redactor([key])
+    for part in (key[:-3], key[5:], key[8:20], quote(key[:-1], safe=""), key[16:]):
+        text = json.dumps(f"é/\n{part}... sk-TO***xyz").replace("/", "\\/")
+        assert json.loads(redact(text.encode())) == "é/\n[redacted]... sk-TO***xyz"
 
 
 def test_a_base_in_a_dotenv_file_is_not_passed_over(route, tmp_path):

@@ -28,6 +28,9 @@ _VARIABLE = "os.environ/"
 _CREDENTIAL = "litellm_credential_name"
 _VERSION = 1
 _UNGUARDED = "is not supported; remove it to serve without that protection"
+_PROTECTION = re.compile(r"(^|\.)(allowed_ips|modelport)(\.|\[|$)")
+_MASTER_KEY = re.compile(r"master.?key$", re.IGNORECASE)
+_AWS_ADDRESS = "AWS_ENDPOINT_URL_SAGEMAKER_RUNTIME", "AWS_ENDPOINT_URL"
 # Those of `environment_variables` that decide a route's destination or credentials.
 _EXPORTED = re.compile(r"(OPENAI|HOSTED_VLLM|AWS)_\w+|LITELLM_MASTER_KEY|USE_LITELLM_PROXY")
 
@@ -126,17 +129,25 @@ def read(path: Path) -> Plan:
     return plan
 
 
-def _with_includes(path: Path, within: tuple[Path, ...] = ()) -> Any:
-    """An included file's lists are appended, and its other sections replace the config's."""
+def _with_includes(
+    path: Path, replaced: list[tuple[str, Any]], within: tuple[Path, ...] = ()
+) -> Any:
+    """An included file's lists are appended, and its other sections replace the config's.
+
+    The settings that are lost that way are added to `replaced`, by their place.
+    """
     given = documents.parse_yaml(documents.text_of(path), path)
     if not isinstance(given, dict):
         return given
     if path.resolve() in within:
         raise SetupError(f"{path} includes itself")
     for name in documents.shaped(given.pop("include", None) or [], list[str], f"{path}: `include`"):
-        more = _with_includes(path.parent / name, (*within, path.resolve()))
+        more = _with_includes(path.parent / name, replaced, (*within, path.resolve()))
         for key, value in documents.shaped(more or {}, dict[str, Any], path.parent / name).items():
             joins = isinstance(value, list) and isinstance(given.get(key), list)
+            for inner, old in _mapping(given.get(key)).items():
+                if inner not in _mapping(value):
+                    replaced.append((f"{key}.{inner}", old))
             given[key] = given[key] + value if joins else value
     return given
 
@@ -154,9 +165,12 @@ class _Reader:
         self._path = path
         self._variables: dict[str, Any] = {}  # the config's own
         self.unsupported: list[str] = []
+        self._passed_over: list[tuple[str, Any]] = []  # each setting's place and value
+        self._inherited: dict[str, str] = {}  # where a route's parameter is, if not in the route
+        self._defaulted: tuple[str, str] | None = None  # a route with a default, and what it lacks
 
     def plan(self) -> Plan:
-        given = _with_includes(self._path)
+        given = _with_includes(self._path, self._passed_over)
         self._file = file = self._shape(given, _File, "")
         self._export(file.environment_variables)
         self._refuse_protections(_mapping(given))
@@ -166,7 +180,7 @@ class _Reader:
             self.unsupported.append(f"`routing_strategy: {clip(router.routing_strategy)}`")
         found = [self._route(entry, f"model_list[{n}]") for n, entry in enumerate(file.model_list)]
         defaults = [{"*": section.default_fallbacks} for section in (library, router)]
-        return Plan(
+        plan = Plan(
             routes=[route for route in found if route is not None],
             fallbacks={
                 model.casefold(): [name.casefold() for name in names]
@@ -180,6 +194,46 @@ class _Reader:
             timeout=router.timeout or library.request_timeout or Plan.timeout,
             redis_url=router.redis_url or _redis_url(router),
         )
+        self._pass_over_unused(given)
+        self._refuse_misplaced(given, has_master=any(key.name == "master" for key in plan.keys))
+        return plan
+
+    def _pass_over_unused(self, given: Any) -> None:
+        """The variables and credentials that nothing in the config names have no effect."""
+        found = [
+            (key, str(value).strip()) for _, key, value in destinations.settings("", given, set())
+        ]
+        texts = {value for _, value in found}
+        for name, value in self._file.environment_variables.items():
+            if not (_VARIABLE + name in texts or destinations.VARIABLES.fullmatch(name)):
+                self._passed_over.append((f"environment_variables.{name}", value))
+        named = {value for key, value in found if key == _CREDENTIAL}
+        named |= {self._environment.get(name.removeprefix(_VARIABLE), "") for name in named}
+        for n, entry in enumerate(map(_mapping, self._file.credential_list)):
+            if str(entry.get("credential_name")) not in named:
+                place = f"credential_list[{n}].credential_values"
+                self._passed_over.append((place, entry.get("credential_values")))
+
+    def _refuse_misplaced(self, given: Any, has_master: bool) -> None:
+        """Nothing that is passed over may send a prompt elsewhere, or leave the gateway open."""
+        for section in [] if has_master else [("", given), *self._passed_over]:
+            for place, key, _ in destinations.settings(*section, set()):
+                if _MASTER_KEY.search(key):
+                    raise self._error(
+                        place, "has no effect; expected `general_settings.master_key`"
+                    )
+        for section in self._passed_over:
+            for place, _, _ in destinations.settings(*section, set()):
+                if _PROTECTION.search(place):
+                    raise self._error(place, "has no effect there, and may limit who is served")
+        if self._defaulted and (
+            why := destinations.passed_over(self._passed_over, self._environment)
+        ):
+            raise self._no_default(*self._defaulted, why)
+
+    @property
+    def _environment(self) -> dict[str, str]:
+        return {**os.environ, **self._variables}
 
     def _export(self, variables: dict[str, Any]) -> None:
         for name, value in variables.items():
@@ -235,6 +289,8 @@ class _Reader:
             params = self._complete(params, where)
             if why := destinations.unsupported_for_sagemaker(params):
                 raise self._error(where, f"cannot be served: {why}")
+            if why := destinations.overridden(_AWS_ADDRESS, self._file.environment_variables):
+                raise self._error(where, f"cannot be served: {why}")
             own = self._shape(params, _SageMaker, where)
             if not own.aws_region_name:
                 variables = "AWS_REGION_NAME", "AWS_REGION", "AWS_DEFAULT_REGION"
@@ -244,6 +300,8 @@ class _Reader:
             params, prefix = self._complete(params, where), provider.upper()
             other = self._shape(params, _OpenAI, where)
             if not other.api_base:
+                if provider != "openai":
+                    self._passed_over.append(("litellm_settings.api_base", self._library.api_base))
                 bases = f"{prefix}_BASE_URL", f"{prefix}_API_BASE"
                 self._check_default(beside | params, _OpenAI, bases, where)
             return self._openai(entry.model_name, name, other, prefix, where)
@@ -260,6 +318,9 @@ class _Reader:
         names = [layer.pop(_CREDENTIAL) for layer in layers if _CREDENTIAL in layer]
         if names:
             layers.insert(1, dict(self._credential(names[-1], f"{where}.{_CREDENTIAL}")))
+        places = "router_settings.default_litellm_params", "credential_list.credential_values"
+        for place, layer in zip(places, layers[:-1], strict=False):
+            self._inherited |= {f"{where}.{k}": f"{place}.{k}" for k in layer if k not in params}
         whole: dict[Any, Any] = {}
         for given, written in (pair for layer in layers for pair in layer.items()):
             key = "api_base" if given == "base_url" else given
@@ -291,8 +352,8 @@ class _Reader:
     ) -> None:
         """A route takes a default destination only if nothing suggests that it has another."""
         key = "api_base" if kind is _OpenAI else "aws_region_name"
-        unknown = {k: v for k, v in given.items() if k not in kind.__struct_fields__}
-        why = destinations.passed_over(unknown)
+        self._defaulted = self._defaulted or (where, key)  # see `_refuse_misplaced`
+        why = destinations.overridden(variables, self._file.environment_variables)
         if key in given:
             why = f"its `{key}` is empty, or outside `litellm_params`"
         if not any(map(os.environ.get, variables)):
@@ -300,7 +361,10 @@ class _Reader:
             if _mapping(self._file.general_settings).get("key_management_system"):
                 why = why or f"`key_management_system` is not read, and may hold {variables[0]}"
         if why:
-            raise self._error(where, f"would take the default destination, but {why}; set `{key}`")
+            raise self._no_default(where, key, why)
+
+    def _no_default(self, where: str, key: str, why: str) -> SetupError:
+        return self._error(where, f"would take the default destination, but {why}; set `{key}`")
 
     def _sagemaker(self, model: str, endpoint: str, own: _SageMaker, where: str) -> Route:
         for key, value in (("model", endpoint), ("model_id", own.model_id or "none")):
@@ -357,6 +421,7 @@ class _Reader:
                 raise self._error(path, f"is not known; expected {listing(kind.__struct_fields__)}")
             elif key not in kind.__struct_fields__:
                 self.unsupported.append(f"`{path}`")
+                self._passed_over.append((self._inherited.get(path, path), value))
         if kind is _Entry and "model_name" in values:
             values["model_name"] = self._expand(values["model_name"], f"{where}.model_name")
         return documents.shaped(values, kind, f"{self._path}: `{where}`" if where else self._path)

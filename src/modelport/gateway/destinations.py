@@ -5,7 +5,7 @@ They are those of LiteLLM 1.115. Each function returns a cause for refusing the 
 
 import os
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -21,7 +21,14 @@ _FOR_SAGEMAKER = {
     **dict.fromkeys(("aws_role_name", "aws_web_identity_token"), _ACCOUNT),
 }
 _PROXY = "is not supported; name that proxy as each route's `api_base`"
-_LIKE_A_DESTINATION = re.compile(r"api.?base|url|endpoint|host|region|credential", re.IGNORECASE)
+_LIKE_A_DESTINATION = re.compile(
+    r"api.?base|(\b|_)(base|uri)$|url|endpoint|host|region|credential.?name", re.IGNORECASE
+)
+_OF_A_STORE = re.compile(r"database|redis|cache_params", re.IGNORECASE)  # where no route leads
+# The variables that are read for a destination, so that a config's own are not passed over.
+VARIABLES = re.compile(
+    r"(OPENAI|HOSTED_VLLM)_(BASE_URL|API_BASE)|AWS_(REGION|REGION_NAME|DEFAULT_REGION|ENDPOINT_URL\w*)"
+)
 
 
 def unsupported_for_sagemaker(params: Mapping[Any, Any]) -> str | None:
@@ -38,12 +45,41 @@ def through_a_proxy(*sections: Mapping[Any, Any]) -> str | None:
     return None
 
 
-def passed_over(unknown: Mapping[Any, Any]) -> str | None:
-    """For a route that takes a default: a key that we do not know, and that may name another."""
-    for key, value in unknown.items():
-        is_url = isinstance(value, str) and value.strip().startswith(("http://", "https://"))
-        if is_url or _LIKE_A_DESTINATION.search(str(key)):
-            return f"`{key}` is not supported, and may name another"
+def settings(place: str, value: Any, seen: set[int]) -> Iterator[tuple[str, str, Any]]:
+    """The place, key and value of each setting at `place` or inside it that has a value."""
+    if isinstance(value, dict | list):
+        if id(value) not in seen:  # YAML's aliases may repeat one, or form a cycle
+            seen.add(id(value))
+            for key, inner in value.items() if isinstance(value, dict) else enumerate(value):
+                step = f".{key}" if isinstance(value, dict) else f"[{key}]"
+                yield from settings(f"{place}{step}".lstrip("."), inner, seen)
+    elif value not in (None, "") and not isinstance(value, bool):
+        yield place, re.sub(r"(\[\d+\])+$", "", place).rpartition(".")[2], value
+
+
+def passed_over(unknown: Iterable[tuple[str, Any]], variables: Mapping[str, str]) -> str | None:
+    """For a route that takes a default: a setting that has no effect, and may name another.
+
+    `unknown` has the place and value of each. `variables` are those for `os.environ/`.
+    """
+    for section in unknown:
+        for place, key, value in settings(*section, set()):
+            if not isinstance(value, str) or _OF_A_STORE.search(place):
+                continue
+            text = value.strip()
+            if text.startswith("os.environ/"):
+                text = variables.get(text.removeprefix("os.environ/"), "").strip()
+            if text.lower().startswith(("http://", "https://")) or _LIKE_A_DESTINATION.search(key):
+                return f"`{place}` is not supported, and may name another"
+    return None
+
+
+def overridden(names: Sequence[str], own: Collection[str]) -> str | None:
+    """The first of `names` that is set counts, and it must not overrule the config's `own`."""
+    first, *rest = [name for name in names if os.environ.get(name)] or [""]
+    for name in rest:
+        if first not in own and name in own and os.environ[name] != os.environ[first]:
+            return f"the inherited {first} would override `environment_variables.{name}`"
     return None
 
 
