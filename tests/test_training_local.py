@@ -14,6 +14,7 @@ from sklearn.datasets import load_iris
 
 from harness import ROOT, Server, refusal, write
 from jobs import MODELPORT, REPORT, Run
+from modelport.training.local import packing
 
 EXAMPLES = ROOT / "examples/training"
 SAVE = "import os; open(os.environ['SM_MODEL_DIR'] + '/weights', 'w').write({!r})\n".format
@@ -92,8 +93,7 @@ def test_the_outputs_beside_a_model_are_its_own_jobs(tmp_path):
     assert results(out) == ("first", "1", 1)
     train(tmp_path, report(3), loss).ends()
     assert results(next(out.glob("earlier-*"))) == ("first", "1", 1)
-    with pytest.raises(KeyError):
-        member(out / "model.tar.gz", "weights")
+    assert packing.is_empty(out / "model.tar.gz")
     train(tmp_path, SAVE("fourth")).ends()
     assert [path.name for path in out.iterdir() if path.is_file()] == ["model.tar.gz"]
 

@@ -49,6 +49,34 @@ def test_other_jobs_and_strangers_leave_a_job_alone(tmp_path):
         worker.ends()
 
 
+def test_a_job_is_known_by_its_code_and_channels_also_without_torchrun(tmp_path):
+    port = free_port()
+
+    def begin(folder, host, module="", data="data", **env):
+        write(tmp_path / folder / "train.py", "import pkg.lib; print('script began')")
+        write(tmp_path / folder / "pkg/lib.py", module)
+        for own in (f"{data}/shard.py", ".git/hook.py", "env/pyvenv.cfg", "env/bin/a.py"):
+            write(tmp_path / folder / own, folder)
+        flags = [f"--hosts={','.join(HOSTS)}", f"--current-host={host}", f"--master-port={port}"]
+        env = {"XDG_CONFIG_HOME": tmp_path, **env}
+        run = Run(
+            "train", "train.py", *flags, f"--channel=a={data}", cwd=tmp_path / folder, env=env
+        )
+        stack.callback(run.process.terminate)
+        return run
+
+    with contextlib.ExitStack() as stack:
+        master = begin("master", HOSTS[0])
+        master.says("Waiting for")
+        others = {"module": "a = 1"}, {"data": "other"}, {"MODELPORT_JOB_SECRET": "x" * 16}
+        for n, other in enumerate(others):
+            log = begin(f"other{n}", HOSTS[1], MODELPORT_HOST_TIMEOUT=1, **other).ends(1).log
+            assert ("another job" if n < 2 else "another secret") in log
+            assert "script began" not in log + master.log
+        assert "script began" in begin("worker", HOSTS[1]).ends().log
+        assert "script began" in master.ends().log
+
+
 def test_a_secret_that_is_not_safe_is_refused(tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_CONFIG_HOME", str(tmp_path))
     assert authentication.users_secret() == authentication.users_secret()

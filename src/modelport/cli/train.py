@@ -119,6 +119,7 @@ def _order(given: argparse.Namespace) -> "Order":
         script=str(script.relative_to(source)),
         requirements=given.requirements and str(_path(given.requirements, "--requirements")),
         channels=_channels(given.channel),
+        channels_as_given=dict(given.channel),
         hyperparameters=dict(given.hp),
         distributed=distributed,
         hosts=hosts,

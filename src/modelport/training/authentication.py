@@ -40,8 +40,8 @@ class Verdict(Enum):
 CAUSES = {
     Verdict.OTHER_SECRET: f"has another secret; give each host the same {_VARIABLE}, or the same "
     "file ~/.config/modelport/job-secret",
-    Verdict.OTHER_JOB: "runs another job; a job's hosts need the same name, script and "
-    "hyperparameters, and another job needs another SM_MASTER_PORT",
+    Verdict.OTHER_JOB: "runs another job; a job's hosts need the same name, code in the "
+    "source folder, channels and hyperparameters, and another job needs another SM_MASTER_PORT",
     Verdict.OTHER_ADDRESS: f"finds another address under this host's name; set {_VARIABLE}",
     Verdict.TAKEN: "has a host of this name already, from another run of this job",
 }

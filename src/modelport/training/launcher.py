@@ -64,11 +64,16 @@ def run(
     root: Path,
     detail: int = logging.INFO,
     credentials: Callable[[Cluster], Credentials] = authentication.in_container,
+    always_meet: bool = False,
 ) -> int:
-    """It takes over the process's signals and log. The variables are logged at level `detail`."""
+    """It takes over the process's signals and log. The variables are logged at level `detail`.
+
+    The hosts of a job with neither torchrun nor MPI meet only with `always_meet`. In a container
+    it is the platform that ends them together.
+    """
     log_to_console(logging.INFO)
     with tempfile.TemporaryDirectory(prefix="modelport-", ignore_cleanup_errors=True) as scratch:
-        outcome = _Launch(root, Path(scratch), detail, credentials).run()
+        outcome = _Launch(root, Path(scratch), detail, credentials, always_meet).run()
     if outcome.code:
         log.error("The job failed: %s", outcome.reason.partition("\n")[0])
     try:
@@ -97,9 +102,14 @@ class _Launch:
     _meeting: Meeting
 
     def __init__(
-        self, root: Path, scratch: Path, detail: int, credentials: Callable[[Cluster], Credentials]
+        self,
+        root: Path,
+        scratch: Path,
+        detail: int,
+        credentials: Callable[[Cluster], Credentials],
+        always_meet: bool,
     ) -> None:
-        self._credentials = credentials
+        self._credentials, self._always_meet = credentials, always_meet
         self._root, self._scratch, self._detail = root, scratch, detail
         self._runner = Runner()
         self._mask = Mask()
@@ -128,7 +138,8 @@ class _Launch:
         log_to_console(job.log_level)
         self._mask = Mask(os.environ, job.hyperparameters)
         alone = replace(job.cluster, hosts=[job.cluster.current])
-        self._meeting = Meeting(alone if job.way is Way.ALONE else job.cluster, self._credentials)
+        meets = self._always_meet or job.way is not Way.ALONE
+        self._meeting = Meeting(job.cluster if meets else alone, self._credentials)
         for folder in ("model", "output/data"):
             (self._root / folder).mkdir(parents=True, exist_ok=True)
         if (packages := job.prepare()) and (outcome := self._install(packages)).code:
@@ -144,7 +155,10 @@ class _Launch:
                 return self._follow(variables)
             return self._run(mpi.gather(job, self._meeting, self._scratch), variables, True)
         self._meeting.arrive()
-        while not self._meeting.may_start:  # or else torchrun might join another job's ranks
+        # Its ranks must not join another job's. With no torchrun, nothing else waits for the hosts.
+        while not self._meeting.may_start or (job.way is Way.ALONE and self._meeting.missing):
+            if failure := self._meeting.failure:
+                return failure
             time.sleep(0.05)
             self._meeting.look()
         return self._run(commands.command(job), variables, job.way is not Way.ALONE)
@@ -204,8 +218,10 @@ class _Launch:
         meeting, cluster = self._meeting, self._job.cluster
         if self._runner.signalled:
             meeting.ask_to_stop()
+        way = self._job.way
+        names_host = way is Way.TORCHRUN or (way is Way.ALONE and self._always_meet)
         is_ours = own.code and own not in meeting.ended.values()
-        if is_ours and self._job.way is Way.TORCHRUN and len(cluster.hosts) > 1:
+        if is_ours and names_host and len(cluster.hosts) > 1:
             gist, newline, rest = own.reason.partition("\n")
             own = replace(own, reason=f"{gist} (on `{cluster.current}`){newline}{rest}")
         meeting.tell(own)

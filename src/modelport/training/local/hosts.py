@@ -75,7 +75,7 @@ class Hosts:
                 os.dup2(into, number)
             os.environ.update(variables)
             signal.pthread_sigmask(signal.SIG_UNBLOCK, _SIGNALS)
-            code = launcher.run(root, logging.DEBUG, self._credentials)
+            code = launcher.run(root, logging.DEBUG, self._credentials, always_meet=True)
         except BaseException:
             traceback.print_exc()
         finally:

@@ -23,6 +23,7 @@ class Order:
     script: str
     requirements: str | None
     channels: dict[str, str]  # each a path or a URL
+    channels_as_given: dict[str, str]  # before their paths were made absolute
     hyperparameters: dict[str, str]
     distributed: dict[str, object]
     hosts: list[str]

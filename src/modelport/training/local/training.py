@@ -10,12 +10,11 @@ from collections.abc import Callable
 from pathlib import Path
 
 from modelport.core.errors import SetupError
-from modelport.formats import manifests
 from modelport.formats.store import Hold
 from modelport.training import authentication, commands, job, launcher
 from modelport.training.authentication import Credentials
 from modelport.training.job import Cluster
-from modelport.training.local import layout, results
+from modelport.training.local import identity, layout, results
 from modelport.training.local.hosts import Hosts
 from modelport.training.local.layout import Order
 from modelport.training.local.metrics import Metrics
@@ -62,16 +61,9 @@ def run(order: Order, patterns: dict[str, re.Pattern[str]]) -> int:
 
 
 def _credentials(order: Order) -> Callable[[Cluster], Credentials]:
-    """Each machine runs its own command, so a job is known by what those have in common."""
-    about = [
-        os.environ.get("TRAINING_JOB_NAME"),
-        os.path.basename(order.script),
-        manifests.checksum(order.source / order.script),
-        order.hyperparameters,
-        sorted(order.channels),
-        sorted(order.distributed),
-    ]
+    """Hosts that all run here are this process's children, and need only a secret of its own."""
     own = secrets.token_bytes(32) if order.here == order.hosts else None
+    about = None if own else identity.of(order)
     return lambda _: Credentials(own or authentication.users_secret(), about, shared_hosts=True)
 
 
