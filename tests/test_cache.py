@@ -2,12 +2,14 @@
 
 import base64
 import hashlib
+import io
 import json
 import os
 import re
 import shutil
 import subprocess
 import sys
+import tarfile
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import parse_qs, unquote, urlsplit
@@ -20,6 +22,7 @@ from modelport.core.errors import SetupError
 from modelport.formats import archives, requirements, store
 from modelport.formats.artifact import LoadOptions
 from modelport.formats.discovery import Catalog
+from modelport.formats.remote import downloads
 from modelport.formats.torchserve.errors import NamedError
 from modelport.formats.torchserve.model_store import ModelStore
 
@@ -55,7 +58,8 @@ class Handler(BaseHTTPRequestHandler):
         status, headers, body = (reply, {}, b"") if isinstance(reply, int) else reply
         self.send_response(status)
         for name, value in {"Content-Length": len(body), **headers}.items():
-            self.send_header(name, value)
+            if value is not None:
+                self.send_header(name, value)
         self.end_headers()
         self.wfile.write(body if self.command == "GET" else b"")
 
@@ -260,6 +264,93 @@ def test_the_older_copy_stands_in_while_the_newer_cannot_be_downloaded(site):
     assert load(url) == b"22"
 
 
+def tar_of(**members):
+    with tarfile.open(fileobj=(data := io.BytesIO()), mode="w") as archive:
+        for name, content in members.items():
+            member = tarfile.TarInfo(name.replace("_", "."))
+            member.size = len(content)
+            archive.addfile(member, io.BytesIO(content))
+    return data.getvalue()
+
+
+def with_no_length(data, tag):
+    return lambda _: (200, {"Content-Length": None, "ETag": tag}, data)
+
+
+@pytest.mark.parametrize("end", [0, 700, 1024, 1100, 2048])
+def test_a_cut_download_with_no_length_is_not_kept(site, end):
+    url, new = f"http://{site.host}/m.tar", tar_of(m_onnx=b"2", notes=b"x")
+    site.fault = with_no_length(tar_of(m_onnx=b"1"), "old")
+    assert load(url, "m.onnx") == b"1"
+    site.fault = with_no_length(new[:end], "new")
+    assert load(url, "m.onnx") == b"1"
+    site.fault = with_no_length(new, "new")
+    assert load(url, "m.onnx") == b"2"
+
+
+def test_every_cut_is_found_in_a_format_that_shows_its_end(tmp_path):
+    import numpy as np
+    import onnx
+    import safetensors.numpy
+
+    whole = {
+        "m.onnx": onnx.helper.make_model(onnx.GraphProto(name="g" * 200)).SerializeToString(),
+        "m.safetensors": safetensors.numpy.save({"w": np.ones(4)}),
+        "m.json": b'{"a": [1]}',
+        "m.tar.gz": pack(tmp_path / "a.tar.gz", {"a": "x"}).read_bytes(),
+    }
+    for name, data in whole.items():
+        for end in range(len(data) + 1):
+            (tmp_path / name).write_bytes(data[:end])
+            assert downloads.is_cut_short(tmp_path / name, name) == (end < len(data)), (name, end)
+
+
+def test_a_file_whose_cut_may_not_show_is_downloaded_again(site):
+    for sent, served in ((b"a = 1", b"a = 1"), (b"a = 12", b"a = 12"), (b"a =", b"a = 12")):
+        site.fault = with_no_length(sent, "same")
+        assert load(f"http://{site.host}/m.py") == served
+
+
+@pytest.mark.parametrize(
+    ("name", "bad", "cause"),
+    [
+        ("m.tar", b"<html>maintenance</html>", None),
+        ("m.onnx", b"Back in an hour", None),
+        ("m.onnx", b"", "m.onnx is empty"),
+        ("m.tar", b"\1" * 999, "cannot be unpacked"),
+        ("m.tar", tar_of(notes=b"x" * 20000), "m.tar holds no model"),
+    ],
+    ids=range(5),
+)
+def test_a_bad_download_leaves_the_good_copy(site, name, bad, cause):
+    url, inside = f"http://{site.host}/{name}", "m.onnx" * (name == "m.tar")
+    site.files[name] = tar_of(m_onnx=b"1") if inside else b"1"
+    load(url, inside)
+    site.files[name] = bad
+    if cause:
+        with pytest.raises(SetupError, match=cause):
+            load(url, inside)
+    else:
+        assert load(url, inside) == b"1"
+    site.fault = lambda _: 503
+    assert load(url, inside) == b"1"
+
+
+def test_an_error_page_does_not_replace_a_folders_listing(site):
+    site.files = {"m/": b'<a href="1/">', "m/1/": b'<a href="model.onnx">', "m/1/model.onnx": b"1"}
+    load(url := f"http://{site.host}/m/", "1/model.onnx")
+    site.fault = lambda _: (200, {}, b"<html>maintenance</html>")
+    with pytest.raises(SetupError):
+        load(url)
+    site.fault = lambda _: 503
+    assert load(url, "1/model.onnx") == b"1"
+
+
+def test_a_remote_archive_takes_the_model_name(site):
+    site.files["z.tar"] = tar_of(m_onnx=b"1")
+    assert list(Catalog([f"http://{site.host}/z.tar"], [], LoadOptions(), name="m").scan()) == ["m"]
+
+
 def released_entry(cache, url, tag, content):
     """A downloaded m.onnx, as version 1 of the cache has it."""
 
@@ -279,17 +370,43 @@ def test_a_copy_in_version_1_stands_in(site, cache, scheme):
     released_entry(cache, url := url_of(site, scheme), "same", b"1")
     site.fault = lambda _: 503
     assert load(url) == b"1"
+    shutil.rmtree(cache / "v1")
+    assert load(url) == b"1"
+    site.files["m.onnx"], site.fault = b"2", lambda _: None
+    assert load(url) == b"2"
+
+
+def test_a_copy_in_version_1_stands_in_for_a_bad_download(site, cache):
+    released_entry(cache, url := url_of(site, "http"), "same", b"1")
+    site.files["m.onnx"] = b"<html>"
+    assert load(url) == b"1"
+    shutil.rmtree(cache / "v1")
+    site.fault = lambda _: 503
+    assert load(url) == b"1"
+
+
+@pytest.mark.parametrize("carried_over", [False, True])
+def test_a_copy_in_version_1_is_ruled_out_by_a_query(site, cache, caplog, carried_over):
+    released_entry(cache, url := url_of(site, "http"), "same", b"1")
+    site.files["m.onnx1"], site.fault = b"1", lambda request: "?" not in request.path and 503
+    if carried_over:
+        load(url)
+        assert "query is unknown" in caplog.text
+        shutil.rmtree(cache / "v1")
+    load(f"{url}?v=1")
+    with pytest.raises(SetupError, match="HTTP 503"):
+        load(url)
 
 
 def test_a_copy_in_version_1_is_not_taken_for_another_model(site, cache):
     file = released_entry(cache, url := url_of(site, "http"), "same", b"1")
     site.files["m.onnx"], site.fault = b"2", lambda _: 503
-    with pytest.raises(SetupError, match="HTTP 503"):
-        load(f"{url}?v=2")
     os.utime(file, (2**32, 2**32))  # as after a model's write
     with pytest.raises(SetupError, match="no unchanged copy"):
         load(url)
     os.utime(file, (1, 1))
+    with pytest.raises(SetupError, match="HTTP 503"):
+        load(f"{url}?v=2")
     site.fault = lambda _: None
     assert load(url) == b"2"
 

@@ -14,7 +14,7 @@ from modelport.formats.artifact import LoadOptions
 from modelport.formats.bundles import Bundle
 from modelport.formats.remote.mirror import Mirror
 from modelport.formats.remote.place import Item
-from modelport.formats.sources import Clash, Edited, Local, Remote, Source, Unpacked
+from modelport.formats.sources import Clash, Edited, Local, Remote, Source, Unpacked, check_download
 from modelport.formats.store import Hold
 
 
@@ -184,9 +184,13 @@ class Catalog:
         mirror = self._mirrors[place]
         items, file = mirror.list()
         if file is not None and (stem := archives.stem(Path(file))):
-            folder, hold = mirror.fetch("archive", "", items)
+
+            def check(folder: Path) -> None:
+                check_download(folder / file, mirror.identity, mirror.url, self._options)
+
+            folder, hold = mirror.fetch("archive", "", items, check=check)
             try:
-                return self._archive(place, folder / file, stem, hold)
+                return self._archive(place, folder / file, self._name or stem, hold)
             finally:
                 hold.release()
         if file is not None and is_repository:

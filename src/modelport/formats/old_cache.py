@@ -9,11 +9,14 @@ import json
 import os
 import shutil
 import stat
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 
-from modelport.formats import manifests, store
+from modelport.formats import durable, manifests, store
 from modelport.formats.remote.place import Item
+
+# Begins the tag of a copy from a web server. Its URL's query is unknown, so it is never current.
+_UNKNOWN_QUERY = "version 1: "
 
 
 def _family(name: str) -> Path:
@@ -26,18 +29,48 @@ def remote_family(url: str, prefix: str) -> Path:
     return _family(f"remote-{store.digest(((url, endpoint), prefix))}")
 
 
-def downloads(family: Path, name: str) -> dict[tuple[str, Item], Path]:
-    """The unchanged files of the model `name`, by their path and what the listing said of them."""
-    found: dict[tuple[str, Item], Path] = {}
-    for record in family.glob("[!.]*/items.json"):  # which was written last
+def marked(url: str, items: Mapping[str, Item]) -> dict[str, Item]:
+    """The items of a version 1 listing, with the tags under which they are carried over."""
+    mark = _UNKNOWN_QUERY if url.startswith("http") else ""
+    return {path: Item(size, mark + tag) for path, (size, tag) in items.items()}
+
+
+def has_unknown_query(items: Iterable[Item]) -> bool:
+    return any(item.tag.startswith(_UNKNOWN_QUERY) for item in items)
+
+
+def note_query(url: str) -> None:
+    """Record that the URL is used with a query, so that its copy is likely to be that model."""
+    if remote_family(url, "").exists() or store.family_path(_queries(url)).exists():
+        with contextlib.suppress(OSError):
+            durable.write_text(store.family(_queries(url)) / "seen", "")
+
+
+def note_carried_over(url: str) -> None:
+    """So that `note_query` still applies once `v1` has been deleted. Raises OSError."""
+    store.family(_queries(url))
+
+
+def was_seen_with_query(url: str) -> bool:
+    return (store.family_path(_queries(url)) / "seen").exists()
+
+
+def _queries(url: str) -> str:
+    return f"queries-{store.digest(url)}"
+
+
+def copies(url: str, model: str, name: str) -> Iterator[tuple[dict[str, Item], dict[str, Path]]]:
+    """For each copy of a model, what its listing said, and those files that are unchanged."""
+    for record in remote_family(url, model).glob("[!.]*/items.json"):  # which was written last
         with contextlib.suppress(OSError, ValueError):
             made = record.stat().st_mtime_ns
-            items: Mapping[str, tuple[int, str]] = json.loads(record.read_text())
-            for path, (size, tag) in items.items():
+            unchanged: dict[str, Path] = {}
+            items = marked(url, json.loads(record.read_text()))
+            for path, item in items.items():
                 file = record.parent / "files" / name / path
                 if file.is_file() and (status := file.stat()).st_mtime_ns <= made:
-                    found |= {(path, Item(size, tag)): file} if size in (-1, status.st_size) else {}
-    return found
+                    unchanged |= {path: file} if item.size in (-1, status.st_size) else {}
+            yield items, unchanged
 
 
 def copy_environment(family: str, key: str, target: Path) -> bool:

@@ -201,7 +201,11 @@ class Remote(Source):
         return {**self._items, "/": None} if behind else self._items
 
     def fetch(self, options: LoadOptions) -> tuple[Path, Hold | None]:
-        folder, hold = self._mirror.fetch(self.name, self._prefix, self._items, self._part)
+        def check(folder: Path) -> None:
+            if self._file:
+                check_download(folder / self._file, self.identity, self.where, options)
+
+        folder, hold = self._mirror.fetch(self.name, self._prefix, self._items, self._part, check)
         inside = folder.relative_to(hold.folder) / self._file
         if options.script.submitted or store.has_code(manifests.read(hold.folder)):
             packed = archives.stem(Path(self._file))  # a model gets only what comes out of it
@@ -254,6 +258,33 @@ class Clash(Source):
     def fetch(self, options: LoadOptions) -> tuple[Path, Hold | None]:
         other = "that URL with another query" if self._other == self.where else self._other
         raise SetupError(f"both {self.where} and {other} have this name; rename one")
+
+
+def check_download(path: Path, identity: str, where: str, options: LoadOptions) -> None:
+    """Raises SetupError unless the file is a model or an archive of one. The user knows it as
+    `where`. What is unpacked stays in the cache, where the load finds it.
+    """
+    script = options.script
+    if path.suffix.lower() == ".mar":
+        import zipfile
+
+        if not zipfile.is_zipfile(path):
+            raise SetupError(f"{path.name} cannot be unpacked: it is not a zip file")
+        return
+    if not archives.stem(path):
+        files.recognise(path)
+        return
+    hold = archives.unpacked(path, identity, options.archive_limit, private=bool(script.submitted))
+    folder = archives.contents(hold)
+    try:
+        top = layout.top(folder, script)
+        known = layout.is_model(top, script) or layout.is_repository(top)
+        if not (known or files.model_files(top) or scripts.versions(top, options)):
+            files.version_in(top)
+    except SetupError as error:
+        raise SetupError(str(error).replace(str(folder), where)) from None
+    finally:
+        hold.release()
 
 
 def of_version(stamp: Stamp, version: int) -> Stamp:

@@ -96,7 +96,7 @@ def find(
 def entry(
     name: str,
     key: str,
-    fill: Callable[[Path], None],
+    fill: Callable[[Path], object],
     private: Callable[[Iterable[str]], bool] = lambda _: False,
 ) -> Hold:
     """The entry, which `fill` writes if there is none that is unchanged.

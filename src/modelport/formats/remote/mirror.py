@@ -10,6 +10,7 @@ import logging
 import re
 import shutil
 import sys
+import time
 import uuid
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -17,11 +18,14 @@ from pathlib import Path
 
 from modelport.core.errors import SetupError, clip
 from modelport.formats import durable, manifests, old_cache, store
+from modelport.formats.remote import downloads
 from modelport.formats.remote.place import Item, Listing, Place, UnreachableError
 
 log = logging.getLogger(__name__)
 
 _LISTING = "listing.json"
+_RETRY_REFUSED = 300.0  # seconds; polling would otherwise download a broken model at each look
+_THIS_RUN = " run "  # joins a server's tag to the one that makes a file be fetched once each run
 
 
 class Mirror:
@@ -39,49 +43,79 @@ class Mirror:
         self._listed = False
         self._outage: str | None = None  # why the last listing is the cache's
         self._fetched: dict[str, bool] = {}  # for each model, whether its copy was current
+        self._refused: dict[str, tuple[float, str]] = {}  # by an entry's key: until when, and why
+        self._unsaved: Listing | None = None  # it is saved once a model has been fetched from it
         self._strays: set[str] = set()
         self._unknown = uuid.uuid4().hex  # the tag of what has none: it is fetched once each run
 
     def list(self) -> Listing:
+        if self._has_query and not self._listed:
+            old_cache.note_query(self.url)
         try:
             items, file = self._place.list()
         except UnreachableError as error:
             if self._listed or self._for_training or (saved := self._saved_listing()) is None:
                 raise
-            log.warning("%s; using the copy in the cache", error)
+            log.warning("%s; using the copy in the cache%s", error, _caveat(saved.items))
             self._outage = str(error)
             return saved
         finally:
             self._listed = True
         self._outage = None
         items = self._without_strays(items)
-        listing = Listing({k: Item(v.size, v.tag or self._unknown) for k, v in items.items()}, file)
-        if listing != _read_listing(store.family_path(self._family(""))):
-            with contextlib.suppress(OSError):  # `fetch` meets the same error, and reports it
-                family = store.family(self._family(""))
-                durable.write_text(family / _LISTING, json.dumps(listing))
+        listing = Listing({path: self._tagged(path, item) for path, item in items.items()}, file)
+        saved = _read_listing(store.family_path(self._family("")))
+        # An error page in the place of a folder's index lists none of the folder's files.
+        doubtful = self._is_web and not (saved and saved.items.keys() & items.keys())
+        self._unsaved = listing if doubtful else None
+        if listing != saved and not doubtful:
+            self._save_listing(listing)
         return listing
 
     def fetch(
-        self, name: str, prefix: str, items: dict[str, Item], file: str = ""
+        self,
+        name: str,
+        prefix: str,
+        items: dict[str, Item],
+        file: str = "",
+        check: Callable[[Path], None] = lambda _: None,
     ) -> tuple[Path, store.Hold]:
         """A folder called `name`, with these `items` of the remote folder `prefix`.
 
         Where that holds many models, each a `file`, their copies are kept apart. If the download
         fails by an outage, an older copy stands in, unless this process has had a current one.
+        `check` is given a new folder. If it raises SetupError, the cache stays as it was.
         """
-        model = prefix + file
-        key = store.digest((name, sorted((path, *item) for path, item in items.items())))
-        fill = partial(self._fill, name, prefix, file, items)
+        model, key = prefix + file, _key(name, items)
+        until, why = self._refused.get(key, (0, ""))
+        if time.monotonic() < until:
+            raise SetupError(why)
+
+        def fill(entry: Path) -> None:
+            folder = self._fill(name, prefix, file, items, entry)
+            try:
+                check(folder)
+            except SetupError as error:
+                where = self.url.rstrip("/") + f"/{prefix}".rstrip("/")
+                why = str(error).replace(f"{folder}/{self.url.rpartition('/')[2]}", self.url)
+                why = why.replace(str(folder), where)
+                self._refused[key] = time.monotonic() + _RETRY_REFUSED, why
+                raise SetupError(why) from None
+
         try:
             hold = store.entry(self._family(model), key, fill, lambda _: self._for_training)
             self._fetched[model] = True
+            if listing := self._unsaved:
+                self._unsaved = None
+                self._save_listing(listing)
         except UnreachableError as error:
             if self._for_training or self._fetched.get(model):
                 raise
-            if (older := self._older_copy(model, name)) is None:
+            older = self._older_copy(model, name) or self._carry_over(name, prefix, file)
+            if older is None:
                 raise
-            log.warning("%s; using an older copy in the cache", error)
+            caveat = _caveat(_items_of(older.folder))
+            log.warning("%s; using an older copy in the cache%s", error, caveat)
             hold, self._fetched[model] = older, False
         return hold.folder / "files" / name, hold
 
@@ -105,6 +139,12 @@ class Mirror:
             with contextlib.suppress(OSError):
                 draft.unlink()
 
+    def _tagged(self, path: str, item: Item) -> Item:
+        """A copy that may have been cut short unnoticed is not kept for good."""
+        if item.tag and item.size < 0 and not downloads.shows_its_end(path):
+            return Item(item.size, item.tag + _THIS_RUN + self._unknown)
+        return Item(item.size, item.tag or self._unknown)
+
     def _without_strays(self, items: dict[str, Item]) -> dict[str, Item]:
         """S3's keys are flat, so some cannot be a file's path, or are a folder's name too."""
         odd = {path for path in items if not _is_path(path)}
@@ -122,17 +162,36 @@ class Mirror:
     def _older_copy(self, model: str, name: str) -> store.Hold | None:
         family = self._family(model)
         for folder in sorted(store.entries(family), key=_made, reverse=True):
+            if old_cache.has_unknown_query(_items_of(folder).values()) and not self._takes_old():
+                continue
             if (folder / "files" / name).is_dir() and (hold := store.find(family, folder.stem)):
                 return hold
         return None
 
-    def _fill(self, name: str, prefix: str, file: str, items: dict[str, Item], entry: Path) -> None:
+    def _takes_old(self) -> bool:
+        """Whether nothing says that a copy from version 1 of the cache is another query's."""
+        return not (self._has_query or old_cache.was_seen_with_query(self.url))
+
+    def _carry_over(self, name: str, prefix: str, file: str) -> store.Hold | None:
+        """A whole copy from version 1 of the cache, whatever the source has now."""
+        if not self._takes_old():
+            return None
+        for items, unchanged in old_cache.copies(self.url, prefix + file, name):
+            if all(path in unchanged or path.endswith("/") for path in items):
+                fill = partial(self._fill, name, prefix, file, items)
+                hold = store.entry(self._family(prefix + file), _key(name, items), fill)
+                self._saved_listing()  # which carries that over too
+                return hold
+        return None
+
+    def _fill(self, name: str, prefix: str, file: str, items: dict[str, Item], entry: Path) -> Path:
         folder, missing = entry / "files" / name, {}
         folder.mkdir(parents=True)
-        earlier = {}
-        # A web server's tags prove nothing of a copy that may be another query's.
-        if not self._has_query and (self._outage or not self._is_web):
-            earlier = old_cache.downloads(old_cache.remote_family(self.url, prefix + file), name)
+        earlier = {
+            (path, old[path]): copy
+            for old, unchanged in old_cache.copies(self.url, prefix + file, name)
+            for path, copy in unchanged.items()
+        }
         earlier |= _earlier_files(self._family(prefix + file), name)
         for path, item in items.items():
             target = folder / path
@@ -147,8 +206,10 @@ class Mirror:
         if missing:
             with _progress(f"{self.url.rstrip('/')}/{prefix}".rstrip("/"), total) as advance:
                 for path, item in missing.items():
-                    self._download(prefix + path, item, folder / path, advance)
+                    least = _size_of_earlier(earlier, path, item)
+                    self._download(prefix + path, item, folder / path, advance, least)
         (entry / "items.json").write_text(json.dumps(items))
+        return folder
 
     def _reuse(self, earlier: Path | None, target: Path) -> bool:
         if earlier is not None:
@@ -161,25 +222,69 @@ class Mirror:
         return False
 
     def _download(
-        self, path: str, item: Item, target: Path, advance: Callable[[int], object]
+        self, path: str, item: Item, target: Path, advance: Callable[[int], object], least: int = 0
     ) -> None:
+        """A file with no length is known to have at `least` so many bytes."""
         with target.open("wb") as file:
             for chunk in self._place.read(path, item):
                 advance(file.write(chunk))
-            if item.size not in (-1, file.tell()):
-                raise SetupError(
-                    f"{self.url}: `{path}` came with {file.tell()} bytes; expected {item.size}"
-                )
+            size = file.tell()
+        if item.size not in (-1, size):
+            problem = f"came with {size} bytes; expected {item.size}"
+        elif self._is_web and not self._for_training and downloads.is_error_page(target, path):
+            problem = "came as a page of text, such as an error page"
+        elif item.size < 0 and (size < least or downloads.is_cut_short(target, path)):
+            problem = f"came with no length, and is cut short or damaged at {size} bytes"
+        else:
+            return
+        raise UnreachableError(f"{self.url}: `{path}` {problem}")
 
     def _family(self, model: str) -> str:
         kind = "data" if self._for_training else "remote"
         return f"{kind}-{store.digest((self.identity, model))}"
 
+    def _save_listing(self, listing: Listing) -> None:
+        with contextlib.suppress(OSError):  # `fetch` meets the same error, and reports it
+            durable.write_text(store.family(self._family("")) / _LISTING, json.dumps(listing))
+
     def _saved_listing(self) -> Listing | None:
-        saved = _read_listing(store.family_path(self._family("")))
-        if saved is None and not self._has_query:
-            return _read_listing(old_cache.remote_family(self.url, ""))
+        """One that only version 1 of the cache has is carried over."""
+        if saved := _read_listing(store.family_path(self._family(""))):
+            ruled_out = old_cache.has_unknown_query(saved.items.values()) and not self._takes_old()
+            return None if ruled_out else saved
+        if self._takes_old() and (old := _read_listing(old_cache.remote_family(self.url, ""))):
+            saved = Listing(old_cache.marked(self.url, old.items), old.file)
+            with contextlib.suppress(OSError):
+                old_cache.note_carried_over(self.url)
+            self._save_listing(saved)
         return saved
+
+
+def _key(name: str, items: dict[str, Item]) -> str:
+    return store.digest((name, sorted((path, *item) for path, item in items.items())))
+
+
+def _caveat(items: dict[str, Item]) -> str:
+    if old_cache.has_unknown_query(items.values()):
+        return ", whose URL's query is unknown, since version 1 of the cache did not record it"
+    return ""
+
+
+def _items_of(entry: Path) -> dict[str, Item]:
+    try:
+        return {k: Item(*v) for k, v in json.loads((entry / "items.json").read_text()).items()}
+    except (OSError, ValueError):
+        return {}
+
+
+def _size_of_earlier(earlier: dict[tuple[str, Item], Path], path: str, item: Item) -> int:
+    """Of a copy that an earlier run downloaded with the same tag of the server's, or else 0."""
+    tag, again, _ = item.tag.partition(_THIS_RUN)
+    for (known, old), copy in earlier.items() if again else ():
+        if known == path and old.tag.partition(_THIS_RUN)[0] == tag:
+            with contextlib.suppress(OSError):
+                return copy.stat().st_size
+    return 0
 
 
 def _read_listing(family: Path) -> Listing | None:
@@ -228,10 +333,9 @@ def _earlier_files(family: str, name: str) -> dict[tuple[str, Item], Path]:
     found = {}
     for entry in store.entries(family):
         unchanged = manifests.read(entry).keys() - manifests.changed(entry)
-        with contextlib.suppress(OSError, ValueError):
-            for path, item in json.loads((entry / "items.json").read_text()).items():
-                if {f"files/{name}/{path}", "items.json"} <= unchanged:
-                    found[path, Item(*item)] = entry / "files" / name / path
+        for path, item in _items_of(entry).items():
+            if {f"files/{name}/{path}", "items.json"} <= unchanged:
+                found[path, item] = entry / "files" / name / path
     return found
 
 
