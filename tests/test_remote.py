@@ -22,7 +22,7 @@ import numpy as np
 import pytest
 import trustme
 
-from endpoints import DOUBLER, Endpoint, pack
+from endpoints import DOUBLER, Endpoint, pack, refused
 from harness import ROOT, SERVE, Server, ensemble, one_line, python_model, times, wait_for, write
 
 IRIS = ROOT / "examples/models/iris/1/model.onnx"
@@ -276,6 +276,19 @@ def test_archives_in_a_bucket_are_fetched_one_by_one_on_demand(bucket, tmp_path,
         assert [path.name for path in cache.rglob("*.tar.gz")] == ["x3.tar.gz"]
         assert server.y("x2") == [2]
         assert len(list(cache.rglob("*.tar.gz"))) == 2
+
+
+def test_a_broken_submitted_archive_leaves_the_cached_copy(bucket, cache, tmp_path):
+    good = pack(tmp_path / "a.tar.gz", {"run.py": DOUBLER}).read_bytes()
+    bucket.put("sourcedir.tar.gz", good)
+    (tmp_path / "model").mkdir()
+    place = {"SAGEMAKER_SUBMIT_DIRECTORY": f"s3://{bucket.name}/sourcedir.tar.gz"}
+    with Endpoint(tmp_path, SAGEMAKER_PROGRAM="run.py", **place, **bucket.env) as server:
+        assert server.invoke([1]).json() == [2]
+    bucket.put("sourcedir.tar.gz", good[:40])
+    told = refused(tmp_path, SAGEMAKER_PROGRAM="run.py", **place, **bucket.env)
+    assert "cannot be unpacked" in told
+    assert [path.read_bytes() for path in cache.rglob("sourcedir.tar.gz")] == [good]
 
 
 def test_a_script_that_was_submitted_to_a_bucket(bucket, tmp_path):

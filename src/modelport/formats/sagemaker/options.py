@@ -37,7 +37,12 @@ class Submitted:
         if self.remote:
             mirror = Mirror(self._place)
             items, file = mirror.list()
-            folder, hold = mirror.fetch("code", "", items)
+
+            def check(new: Path) -> None:
+                if file:
+                    archives.unpacked(new / file, mirror.identity, archive_limit).release()
+
+            folder, hold = mirror.fetch("code", "", items, check=check)
             inside = folder.relative_to(hold.folder) / (file or "")
             self._holds.append(hold if file else store.working_copy(hold))
             path, identity = self._holds[-1].folder / inside, mirror.identity
