@@ -17,7 +17,8 @@ from importlib.machinery import EXTENSION_SUFFIXES, ExtensionFileLoader, ModuleS
 MODULES = """
     core.admission core.frames core.messages core.shaping core.tensor
     codecs.json_data codecs.rows codecs.v2_grpc codecs.v2_request codecs.v2_response
-    transport.connection transport.reader transport.reply transport.routes transport.turns
+    transport.body_budget transport.connection
+    transport.reader transport.reply transport.routes transport.turns
     transport.http2.connection transport.http2.frames transport.http2.stream
     transport.grpc.call transport.grpc.distant transport.grpc.methods
     engine.batch_pool engine.batcher engine.ensemble engine.instance engine.job engine.link
