@@ -196,6 +196,8 @@ def load_options(settings: Settings, endpoint: Endpoint, alone: bool) -> LoadOpt
         crowd=settings.on_demand or endpoint.multi_model,
         reload=settings.reload,
         auto_truncate=settings.auto_truncate,
+        install_requirements=settings.install_requirements,
+        skops_trusted_types=settings.skops_trust,
         stateless=settings.stateless,
         default_model=endpoint.default_model,
         script=hosting.script(alone, settings.trust_remote_code),

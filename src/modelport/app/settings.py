@@ -39,6 +39,8 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
     device: Annotated[str, Meta(pattern=r"^(auto|cpu|gpu(:[0-9]{1,4})?)$")] | None = None
     trust_remote_code: bool = False
     auto_truncate: bool = False
+    install_requirements: bool = False
+    skops_trust: tuple[str, ...] = ()
     model_config_name: str = ""
     disable_auto_complete_config: bool = False
     backend_config: tuple[str, ...] = ()

@@ -12,6 +12,13 @@ from modelport.core.forking import MORE_MODULES
 
 _BOOT = Path(__file__).parent.with_name("worker") / "boot.py"
 _THREAD_VARIABLES = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS")
+_DEFAULTS = {
+    # These libraries send usage data to their makers unless they are told not to.
+    "ORT_DISABLE_TELEMETRY": "1",
+    "MLFLOW_DISABLE_TELEMETRY": "true",
+    # pandas imports pyarrow, whose allocator would start a thread and so make a fork unsafe.
+    "JE_ARROW_MALLOC_CONF": "background_thread:false",
+}
 
 Spawned = tuple[subprocess.Popen[bytes], socket.socket]  # with the server's end of its socket
 # Where workers' standard output and error lead, by number, if not to the server's own.
@@ -21,8 +28,7 @@ _early: list[tuple[dict[str, str], Spawned]] = []
 
 def environment(variables: Mapping[str, str], threads: int, forced: bool) -> dict[str, str]:
     """Thread counts among the `variables` win over `threads`, unless that is `forced`."""
-    # onnxruntime sends usage data to its maker unless it is told not to.
-    chosen = {"ORT_DISABLE_TELEMETRY": "1", **variables}
+    chosen = {**_DEFAULTS, **variables}
     chosen.pop("MODELPORT_API_KEYS", None)  # so that no model's error or log can show them
     if forced or chosen.keys().isdisjoint(_THREAD_VARIABLES):
         chosen |= dict.fromkeys(_THREAD_VARIABLES, str(threads))

@@ -25,6 +25,8 @@ class LoadOptions:
     crowd: bool = False  # models come and go in numbers
     reload: bool = False  # the modules beside a .py model count among its files
     auto_truncate: bool = False  # an embedding model cuts a text that is too long for it
+    install_requirements: bool = False  # those in a folder of MLflow's or MLServer's
+    skops_trusted_types: tuple[str, ...] = ()
     stateless: bool = False  # this server is one of several replicas
     default_model: str = ""  # which model of a SageMaker artifact answers
     script: ScriptOptions = field(default_factory=ScriptOptions)
