@@ -127,7 +127,9 @@ def _models(add: _Group) -> None:
     add.bare(
         "--auto-truncate", "cut a text that is past an embedding model's length, and not refuse it"
     )
-    add.bare("--install-requirements", "install the requirements.txt of an MLflow or MLServer model")
+    add.bare(
+        "--install-requirements", "install the requirements.txt of an MLflow or MLServer model"
+    )
     add.repeated("--skops-trust", "TYPE", "let a skops file load this type, such as my.Cleaner")
     add.value("--model-config-name", "NAME", "read configs/NAME.pbtxt where a model has it")
     add.bare("--disable-auto-complete-config", "do not complete configs from their models")

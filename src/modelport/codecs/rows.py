@@ -9,6 +9,7 @@ import msgspec
 import orjson
 
 from modelport.codecs import json_data
+from modelport.core import table_requests
 from modelport.core.messages import Request
 from modelport.core.spec import ModelSpec, fits
 from modelport.core.tensor import Tensor, to_array
@@ -33,7 +34,10 @@ def read(body: bytes, spec: ModelSpec) -> Request | None:
         return None
     (declared,) = spec.inputs.values()
     pattern, datatype = spec.shape_of(declared), declared.datatype
-    if pattern is None or datatype is None or "instances" in declared.columns:
+    if pattern is None or datatype is None:
+        return None
+    table = spec.traits.get(table_requests.TRAIT)
+    if table is not None and table["mlflow"]:  # whose response depends on the body's form
         return None
     try:
         parsed = _parse(body)

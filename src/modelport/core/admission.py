@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Hashable
 
+from modelport.core import table_requests
 from modelport.core.errors import ServingError, clip, listing
 from modelport.core.messages import Request
 from modelport.core.payload import BODY
@@ -13,6 +14,7 @@ from modelport.core.tensor import Shape, check_elements
 Layout = tuple[tuple[str, str, Shape], ...]  # each input's name, datatype and shape
 
 _REMEMBERED = 256
+_BYTES_PER_VALUE = 16  # in a table's body, roughly
 
 
 class Admission:
@@ -21,6 +23,8 @@ class Admission:
     def __init__(self, spec: ModelSpec, most_elements: int) -> None:
         self._spec = spec
         self._most_elements = most_elements
+        table = spec.traits.get(table_requests.TRAIT)
+        self._table_width: int = max(1, len(table["features"])) if table else 0
         self._accepted: dict[Layout, tuple[int, Hashable]] = {}
 
     def check(self, request: Request) -> tuple[int, Hashable]:
@@ -29,6 +33,9 @@ class Admission:
             (only,) = request.inputs
             if only.name == BODY and only.shape == (1,) and only.datatype == "BYTES":
                 return 1, None
+        if self._table_width:
+            self._check_outputs(request.outputs)
+            return self._table_rows(request), None
         layout = tuple([(t.name, t.datatype, t.shape) for t in request.inputs])
         verdict = self._accepted.get(layout)
         if verdict is None:
@@ -44,6 +51,15 @@ class Admission:
         if request.parameters and self._spec.batching.same_parameters:
             return verdict[0], (verdict[1], repr(sorted(request.parameters.items())))
         return verdict
+
+    def _table_rows(self, request: Request) -> int:
+        """An estimate, for the queue. A table takes many forms, so only its worker checks it."""
+        if not (request.inputs and self._spec.batched):
+            return 1
+        first = request.inputs[0]
+        if first.name == table_requests.BODY:
+            return max(1, len(first.data) // (_BYTES_PER_VALUE * self._table_width))
+        return max(1, first.shape[0]) if first.shape else 1
 
     def _judge(self, layout: Layout) -> tuple[int, Hashable]:
         spec = self._spec

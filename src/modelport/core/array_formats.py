@@ -157,8 +157,7 @@ def read_npz(body: Buffer, most: int | None = None) -> Any:
 def read_libsvm(body: str, width: int | None) -> Any:
     """A sparse matrix. A label in front of a row is left out.
 
-    Indexes are column numbers, as XGBoost takes them in training. Only where each row has exactly
-    1 to `width` do they count from 1.
+    An index is a column's number from 0, as XGBoost takes it in training.
     """
     from scipy import sparse
 
@@ -181,11 +180,12 @@ def read_libsvm(body: str, width: int | None) -> Any:
         rows.append(row)
     if not rows:
         raise ServingError("the body has no rows")
-    first = int(all(len(row) == width and 0 not in row for row in rows))
-    columns = [key - first for row in rows for key in row]
+    columns = [key for row in rows for key in row]
     needed = max(columns, default=0) + 1
     if width is not None and needed > width:
-        raise ServingError(f"the body has index {needed - 1 + first}; expected 0 to {width - 1}")
+        raise ServingError(
+            f"the body has index {needed - 1}; expected 0 to {width - 1}, since they count from 0"
+        )
     values = [value for row in rows for value in row.values()]
     starts = np.cumsum([0, *map(len, rows)])
     return sparse.csr_matrix((values, columns, starts), (len(rows), width or needed), float)

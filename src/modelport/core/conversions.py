@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
-from modelport.core import array_formats, media, screening, tables
+from modelport.core import array_formats, media, payload, screening, table_requests, tables
 from modelport.core.errors import Code, ServingError, clip, listing
 from modelport.core.messages import Request
 from modelport.core.spec import ModelSpec, TensorSpec, fits
@@ -24,7 +25,7 @@ from modelport.core.tensor import (
 )
 
 _WRAPPERS = ("instances", "inputs")  # the one key of an object that holds the real body
-_SPARSE_IS_MISSING = ("xgboost", "fil")  # to other frameworks, an absent value is a zero
+_TABLE_TEXT = (media.JSON, media.CSV, *media.JSON_LINES, *media.PARQUET)  # which a worker parses
 _TORCH = ("pytorch", "pytorch_libtorch")
 
 
@@ -35,17 +36,9 @@ def _to_tensors(body: bytes, kind: media.MediaType, spec: ModelSpec, most: int) 
         arrays = _from_json(media.read_json(media.text(body, kind.charset)), inputs, spec)
     elif kind.name == media.CSV:
         arrays = _from_csv(media.text(body, kind.charset), inputs, spec)
-    elif kind.name == media.NPY:
-        arrays = _spread(array_formats.read_npy(body), inputs)
     elif kind.name in array_formats.READABLE_OR_LIBSVM:
         width = (inputs[0].dims or (-1,))[-1] if len(inputs) == 1 else -1
-        matrix = (
-            array_formats.read_npz(body, most)
-            if kind.name == media.NPZ
-            else array_formats.read_libsvm(media.text(body), width if width > 0 else None)
-        )
-        missing = spec.platform in _SPARSE_IS_MISSING or "xgboost" in spec.traits
-        arrays = _spread(array_formats.densify(matrix, math.nan if missing else 0, most), inputs)
+        arrays = _spread(_read_array(body, kind, width, spec.platform == "fil", most), inputs)
     else:
         raise media.unsupported(kind.name, array_formats.READABLE_OR_LIBSVM)
     declared, typed = spec.inputs or {}, kind.name == media.NPY
@@ -55,11 +48,45 @@ def _to_tensors(body: bytes, kind: media.MediaType, spec: ModelSpec, most: int) 
     ]
 
 
+def _read_array(
+    body: bytes, kind: media.MediaType, width: int, absent_is_missing: bool, most: int
+) -> Array:
+    """From NPY, NPZ or LIBSVM. `width` is -1 where the model does not say."""
+    if kind.name == media.NPY:
+        return array_formats.read_npy(body)
+    if kind.name == media.NPZ:
+        matrix = array_formats.read_npz(body, most)
+    else:
+        matrix = array_formats.read_libsvm(media.text(body), width if width > 0 else None)
+    return array_formats.densify(matrix, math.nan if absent_is_missing else 0, most)
+
+
+def _for_a_table_model(body: bytes, kind: media.MediaType, spec: ModelSpec, most: int) -> Request:
+    if kind.name in _TABLE_TEXT:
+        parameters = {table_requests.MEDIA_TYPE: kind.name, table_requests.CHARSET: kind.charset}
+        return Request(payload.wrap(body, table_requests.BODY), "", {**parameters})
+    if kind.name not in array_formats.READABLE_OR_LIBSVM:
+        known = (*array_formats.READABLE_OR_LIBSVM, media.JSON_LINES[0], media.PARQUET[0])
+        raise media.unsupported(kind.name, known)
+    absent_is_missing = spec.traits[table_requests.TRAIT]["absent_is_missing"]
+    array = _read_array(body, kind, _width(spec), absent_is_missing, most)
+    return Request([_tensor(TensorSpec("input"), array, replace(spec, batched=False), True)])
+
+
+def _width(spec: ModelSpec) -> int:
+    """The number of columns that a model takes, or -1."""
+    if table := spec.traits.get(table_requests.TRAIT):
+        return -1 if table["open"] else len(table["features"])
+    return max([(t.dims or (-1,))[-1] for t in (spec.inputs or {}).values()], default=-1)
+
+
 def effort(body: bytes, kind: media.MediaType, spec: ModelSpec) -> float:
     """About as many bytes of CSV would take as long to read."""
     if kind.name in media.LIBSVM:
-        width = max([(t.dims or (-1,))[-1] for t in (spec.inputs or {}).values()], default=-1)
+        width = _width(spec)
         return len(body) + (body.count(b"\n") + 1) * width / 8 if width > 0 else math.inf
+    if table_requests.TRAIT in spec.traits and kind.name in _TABLE_TEXT:
+        return len(body) / 32 if kind.name == media.JSON else 0  # only its depth is checked
     return {media.NPZ: math.inf, media.NPY: len(body) / 32}.get(kind.name, len(body))
 
 
@@ -69,7 +96,10 @@ def to_request(
     try:
         if kind.name == media.JSON:
             screening.check_depth(body, rules.json_depth)
-        request = Request(_to_tensors(body, kind, spec, 4 * max_body))
+        if table_requests.TRAIT in spec.traits:
+            request = _for_a_table_model(body, kind, spec, 4 * max_body)
+        else:
+            request = Request(_to_tensors(body, kind, spec, 4 * max_body))
     except ServingError as error:
         raise error.about(spec.name) from None
     request.outputs = spec.usual_outputs
@@ -89,6 +119,11 @@ def to_rows(outputs: Sequence[Tensor]) -> str:
 
 def to_body(outputs: Sequence[Tensor], kind: str) -> bytes | str:
     """One output is its array. Several are an object in JSON, and side by side in CSV."""
+    if kind in media.JSON_LINES:
+        rows = media.read_json(to_rows(outputs))
+        return "".join(
+            f"{media.write_json(row)}\n" for row in (rows if type(rows) is list else [rows])
+        )
     arrays = {tensor.name: _plain_array(tensor) for tensor in outputs}
     if len(arrays) == 1:
         return array_formats.write(arrays[outputs[0].name], kind)
@@ -122,11 +157,10 @@ def _from_json(value: Any, inputs: list[TensorSpec], spec: ModelSpec) -> dict[st
     if order is None:
         raise ServingError(
             f"the JSON has the keys {clip(listing(value), 200)}; "
-            f"expected an array, or the keys {clip(listing(names or spec.inputs), 300)}"
+            f"expected an array, or the keys {clip(listing(spec.inputs), 300)}"
         )
     items = list(value.values())
-    columns = array_formats.from_lists([items[at] for at in order])
-    return _spread(np.atleast_2d(columns.T), inputs)
+    return {name: array_formats.from_lists(items[at]) for name, at in zip(names, order)}
 
 
 def _from_csv(body: str, inputs: list[TensorSpec], spec: ModelSpec) -> dict[str, Array]:
@@ -143,7 +177,7 @@ def _from_csv(body: str, inputs: list[TensorSpec], spec: ModelSpec) -> dict[str,
 
 
 def _feature_names(inputs: list[TensorSpec]) -> Sequence[str]:
-    return inputs[0].columns if len(inputs) == 1 else [tensor.name for tensor in inputs]
+    return () if len(inputs) == 1 else [tensor.name for tensor in inputs]
 
 
 def _spread(array: Array, inputs: list[TensorSpec]) -> dict[str, Array]:

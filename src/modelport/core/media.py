@@ -10,11 +10,17 @@ from typing import Any, NamedTuple
 
 from modelport.core.errors import ServingError, clip, listing
 from modelport.core.tensor import Buffer
+from modelport.core.text import encoding_of
 
 JSON = "application/json"
 CSV = "text/csv"
 NPY = "application/x-npy"
 NPZ = "application/x-npz"
+JSON_LINES = (
+    *("application/jsonlines", "application/jsonl"),
+    *("application/x-jsonlines", "application/x-ndjson"),
+)
+PARQUET = ("application/vnd.apache.parquet", "application/x-parquet")
 LIBSVM = ("text/libsvm", "text/x-libsvm")
 
 
@@ -77,10 +83,9 @@ def unsupported(name: str, known: Sequence[str]) -> ServingError:
 def text(body: Buffer | str, charset: str = "") -> str:
     """A byte-order mark counts for more than the `charset`, and is left out."""
     if isinstance(body, str):
-        return body.removeprefix("\ufeff")
+        return body
     data = bytes(body)
-    marked = data.startswith((b"\xef\xbb\xbf", b"\xff\xfe", b"\xfe\xff"))
-    encoding = charset if charset and not marked else json.detect_encoding(data)
+    encoding = encoding_of(data, charset)
     try:
         return data.decode(encoding)
     except LookupError:

@@ -24,7 +24,6 @@ class TensorSpec:
     ragged: bool = False  # requests that differ in this input's shape may share a batch
     also: tuple[str, ...] = ()  # further datatypes that the input accepts
     labels: tuple[str, ...] = ()
-    columns: tuple[str, ...] = ()  # of a matrix: the model's own names for its features
 
 
 @dataclass(frozen=True)
@@ -115,7 +114,8 @@ class ModelSpec:
     @property
     def usual_outputs(self) -> tuple[str, ...]:
         """For a body that names none: an estimator's `predict`, without `predict_proba`."""
-        return ("predict",) if self.bare and "predict" in (self.outputs or ()) else ()
+        name = self.traits["table"]["default_output"] if "table" in self.traits else "predict"
+        return (name,) if self.bare and name in (self.outputs or ()) else ()
 
     def to_wire(self) -> dict[str, Any]:
         """The spec as a worker sees it: with the inner tensors, and with no word of queues."""

@@ -13,6 +13,7 @@ NULL = b"\xff"  # in a BYTES tensor: a missing value. No UTF-8 text has this byt
 # Parameters of a request.
 MEDIA_TYPE, CHARSET = ":media_type", ":charset"  # of a body
 CONTENT_TYPE = ":content_type:"  # before an input's name: MLServer's content type for that input
+PLAIN = ":plain"  # its response will be a plain body, and not v2's tensors
 ROUTE = ":route"  # where MLflow's form of response is possible: `invocations` or `predictions`
 # From `modelport score`, whose bodies are the parts of one file.
 ROWS_BEFORE, LINES_BEFORE = ":rows_before", ":lines_before"

@@ -1,4 +1,7 @@
-"""CSV, as people really send it. What could be read in two ways is refused, with its line."""
+"""CSV for tensor models and scripts, where pandas may be absent and no types are known.
+
+What could be read in two ways is refused, with its line.
+"""
 
 from __future__ import annotations
 
@@ -6,7 +9,7 @@ import contextlib
 import csv
 import io
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -114,7 +117,7 @@ class Table:
     def _begins_with_header(self, names: Sequence[str], text: bool) -> bool:
         """Whether it has a feature's name, or a word above a column of numbers."""
         first, *rest = self.rows
-        if rest and _is_numbering(first, rest):
+        if rest and is_numbering(first, rest):
             return True
         known = {_folded(name) for name in names}
         for at, cell in enumerate(first):
@@ -128,7 +131,7 @@ class Table:
 
 def read(body: str, names: Sequence[str] = (), numbers: bool = False) -> Array:
     """Always a matrix. Unless `numbers` are required, one with words in it holds objects."""
-    if (quick := _read_plain(body)) is not None:
+    if (quick := read_plain(body)) is not None:
         return quick
     table = Table(body, names)
     columns = [table.numbers(at) if numbers else table.column(at) for at in range(table.width)]
@@ -140,16 +143,17 @@ def read(body: str, names: Sequence[str] = (), numbers: bool = False) -> Array:
 
 
 def numbered_rows(
-    body: str, separator: str = ",", trim: bool = False
+    lines: str | Iterable[str], separator: str = ",", trim: bool = False, lines_before: int = 0
 ) -> Iterator[tuple[int, list[str]]]:
     """Each row, blank ones too, with the line that it ends on."""
-    stream = io.StringIO(body, newline="")
+    stream = io.StringIO(lines, newline="") if isinstance(lines, str) else lines
     reader = csv.reader(stream, delimiter=separator, skipinitialspace=trim, strict=True)
     try:
         for row in reader:
-            yield reader.line_num, row
+            yield lines_before + reader.line_num, row
     except csv.Error as error:
-        raise ServingError(f"line {reader.line_num} is not valid CSV: {error}") from None
+        line = lines_before + reader.line_num
+        raise ServingError(f"line {line} is not valid CSV: {error}") from None
 
 
 def write(value: Any) -> str:
@@ -174,7 +178,7 @@ def match(given: Sequence[str], names: Sequence[str]) -> list[int] | None:
     return None
 
 
-def _read_plain(body: str) -> Array | None:
+def read_plain(body: str) -> Array | None:
     """Nothing but numbers, which is the usual body. None leaves it to `Table`."""
     body = body.replace(", ", ",")
     lines = body.strip().splitlines() if _PLAIN.fullmatch(body) else []
@@ -207,7 +211,7 @@ def _separator(body: str, names: Sequence[str], text: bool) -> str:
     return ","
 
 
-def _is_numbering(first: list[str], rest: list[list[str]]) -> bool:
+def is_numbering(first: list[str], rest: list[list[str]]) -> bool:
     """pandas calls unnamed columns 0, 1, 2. That is a header above its index, or above floats."""
     indexed = first[0] == ""
     if first[indexed:] != [str(n) for n in range(len(first) - indexed)] or len(first) < 2:

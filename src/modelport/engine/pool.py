@@ -6,6 +6,7 @@ from abc import abstractmethod
 from collections.abc import Callable, Collection, Iterable
 from time import monotonic_ns
 
+from modelport.core import table_requests
 from modelport.core.errors import Code, ServingError
 from modelport.core.messages import Response
 from modelport.core.spec import ModelSpec
@@ -35,6 +36,8 @@ class Pool(Model):
         most = shared.limits.room.bytes
         self._order = Ordering(self._release, self._overflow, most) if ordered else None
         self._dying: set[Job] = set()  # they fail once it is known how their worker ended
+        # The rows in a table's body are known only once its worker has parsed it.
+        self._counts_rows_late = spec.batched and table_requests.TRAIT in spec.traits
         self._planned = False
         self._timer: asyncio.TimerHandle | None = None
         self._timer_due = 0
@@ -101,6 +104,9 @@ class Pool(Model):
         self._turn_to_next(instance, now)
         self._dispatch()  # first, so that the worker runs while the answers are written
 
+        if self._counts_rows_late:
+            for job, response in ended.items():
+                job.rows = response.outputs[0].shape[0] if response.outputs else job.rows
         rows = sum([job.rows for job in batch])
         if self._learn is not None and not raised:
             self._learn(rows, now - began, now)

@@ -20,13 +20,16 @@ _TRANSFORMERS = (
     "transformers.models.auto.tokenization_auto",
     "transformers.generation.utils",
 )
+_ESTIMATORS = ("modelport.runtimes.tabular.runtime", "modelport.runtimes.tabular.estimators")
 _PRELOAD = {
     "onnx": ("modelport.runtimes.onnx",),
     "torchscript": ("modelport.runtimes.torch_base",),
     "torch_export": ("modelport.runtimes.torch_base",),
-    "sklearn": ("modelport.runtimes.estimators", "sklearn.base"),
-    "xgboost": ("modelport.runtimes.trees", "xgboost"),
-    "lightgbm": ("modelport.runtimes.trees", "lightgbm"),
+    "sklearn": (*_ESTIMATORS, "modelport.runtimes.pickles", "sklearn.base"),
+    "skops": (*_ESTIMATORS, "skops.io"),
+    "catboost": (*_ESTIMATORS, "catboost"),
+    "xgboost": ("modelport.runtimes.fil", "xgboost"),
+    "lightgbm": ("modelport.runtimes.fil", "lightgbm"),
     "generation": ("modelport.runtimes.language.generation", *_TRANSFORMERS),
     "embedding": ("modelport.runtimes.language.embedding", *_TRANSFORMERS),
     "python": ("modelport.runtimes.triton_python",),

@@ -122,6 +122,8 @@ class Supervisor:
         threads = options.threads or max(1, machine.cores() // len(places))
         described = bool(artifact.config.input and artifact.config.output)
         trial = not described and options.max_batch_size not in (0, 1)
+        is_skops = artifact.runtime == "skops"
+        trust = {"trusted_types": options.skops_trusted_types} if is_skops else {}
         return [
             Launch(
                 runtime=artifact.runtime,
@@ -139,7 +141,7 @@ class Supervisor:
                 first=False,
                 auto_complete=options.auto_complete,
                 trial=trial,
-                extras=artifact.extras,
+                extras=artifact.extras | trust,
                 memory=self._limits.worker_memory or usual_memory_limit() // len(places),
                 folders=self._files.folders,
             )

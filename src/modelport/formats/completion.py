@@ -16,7 +16,7 @@ log = logging.getLogger(__name__)
 _TRITON_BATCH_SIZE = 4  # its `default-max-batch-size`
 _BARE_BATCH_SIZE = 32
 _BARE_TABLE_BATCH_SIZE = 1024  # their cost is nearly all per call, and little per row
-_TABLE_RUNTIMES = ("sklearn", "xgboost", "lightgbm", "treelite")
+_TABLE_RUNTIMES = ("sklearn", "skops", "xgboost", "lightgbm", "catboost", "treelite")
 _TORCH_RUNTIMES = ("torchscript", "torch_export")
 
 

@@ -177,7 +177,7 @@ class Catalog:
         for path in sorted(folder.iterdir()):
             name = archives.stem(path) if path.name[0] != "." else None
             if name or files.is_model_file(path):
-                found.append(Bundle(name or path.stem, Local(path)))
+                found.append(Bundle(name or files.name_of(path), Local(path)))
         return found
 
     def _remote(self, place: str, is_repository: bool) -> list[Source]:
@@ -196,7 +196,7 @@ class Catalog:
         if file is not None and is_repository:
             raise SetupError(f"the model repository {mirror.url} is not a folder or an archive")
         if file is not None:
-            return [Remote(mirror, Path(file).stem, "", items, file)]
+            return [Remote(mirror, files.name_of(Path(file)), "", items, file)]
         if _is_model_listing(items):
             if is_repository:
                 raise _not_a_repository(mirror.url)
@@ -216,7 +216,7 @@ class Catalog:
             for path, item in items.items():
                 stem = archives.stem(Path(path))
                 if "/" not in path and (stem or files.has_a_models_name(Path(path))):
-                    name = stem or Path(path).stem
+                    name = stem or files.name_of(Path(path))
                     found.append(Remote(mirror, name, "", {path: item}, path, one_of_many=True))
             return [Bundle(source.name, source) for source in found]
         if not (self._scanned or is_repository or any(map(_is_model_listing, folders.values()))):

@@ -1,11 +1,11 @@
 """Tell what kind of model a file holds, without running any of it."""
 
 import contextlib
-import json
 import re
 from dataclasses import replace
 from pathlib import Path
 
+from modelport.core import text
 from modelport.core.errors import SetupError, clip, listing
 from modelport.formats.artifact import Artifact
 from modelport.formats.config_file import ConfigFile
@@ -22,6 +22,8 @@ _BY_SUFFIX = {
     ".bst": "xgboost",
     ".xgb": "xgboost",
     ".tl": "treelite",
+    ".cbm": "catboost",
+    ".skops": "skops",
 }
 _UNSUPPORTED = {
     ".plan": "TensorRT",
@@ -37,10 +39,23 @@ _XGBOOST_NAME = re.compile(r"xgboost-model(-[0-9]+)?")  # from SageMaker; number
 # A Python file is more often code around a model than a model itself.
 _SURELY_A_MODEL = {*_BY_SUFFIX, *TORCH_SUFFIXES, *_UNSUPPORTED, ".mar"} - {".py"}
 _MAYBE_A_MODEL = ("", ".json", ".txt", ".model", ".sav")
+_COMPRESSED = (".gz", ".z", ".bz2", ".xz", ".lzma", ".lz4")
+_COMPRESSION_MARKS = (b"\x1f\x8b", b"x", b"BZh", b"\xfd7zXZ", b"]\0\0")
+
+
+def name_of(path: Path) -> str:
+    """The model's name: that of its file, without `.joblib` or `.joblib.gz` and their like."""
+    return _uncompressed(path).stem
+
+
+def _uncompressed(path: Path) -> Path:
+    """joblib compresses a file whose name has such an ending."""
+    inner = path.with_name(path.stem) if path.suffix.lower() in _COMPRESSED else path
+    return inner if _BY_SUFFIX.get(inner.suffix.lower()) == "sklearn" else path
 
 
 def has_a_models_name(path: Path) -> bool:
-    return path.suffix.lower() in _SURELY_A_MODEL and not path.name.startswith(".")
+    return _uncompressed(path).suffix.lower() in _SURELY_A_MODEL and not path.name.startswith(".")
 
 
 def is_model_file(path: Path) -> bool:
@@ -59,7 +74,7 @@ def model_files(folder: Path) -> list[Path]:
 
 def main_file(paths: list[Path]) -> Path | None:
     """The only one, or the only one that has a model's usual name."""
-    usual = [path for path in paths if path.stem in ("model", "xgboost-model")]
+    usual = [path for path in paths if name_of(path) in ("model", "xgboost-model")]
     return (usual or paths)[0] if len(usual or paths) == 1 else None
 
 
@@ -83,12 +98,12 @@ def version_in(folder: Path) -> Artifact:
 
 def version_of(path: Path) -> Artifact:
     runtime = recognise(path)
-    config = ModelConfig(name=path.stem, backend=_BACKENDS.get(runtime, runtime))
+    config = ModelConfig(name=name_of(path), backend=_BACKENDS.get(runtime, runtime))
     config.platform = {"onnx": "onnxruntime_onnx", "torchscript": "pytorch_libtorch"}.get(
         runtime, ""
     )
     config.default_model_filename = path.name
-    return Artifact(path.stem, 1, runtime, path, config, ConfigFile(path))
+    return Artifact(config.name, 1, runtime, path, config, ConfigFile(path))
 
 
 def recognise(path: Path) -> str:
@@ -98,11 +113,10 @@ def recognise(path: Path) -> str:
             head = file.read(4096)
     except OSError as error:
         raise SetupError(f"{path} cannot be read: {error.strerror}") from None
-    suffix = path.suffix.lower()
-    text = head.decode(json.detect_encoding(head), "ignore").lstrip()
+    suffix, start = _uncompressed(path).suffix.lower(), text.start(head)
     if not head:
         raise SetupError(f"{path} is empty")
-    if text.startswith("version https://git-lfs"):
+    if start.startswith("version https://git-lfs"):
         raise SetupError(
             f"{path} is a Git LFS pointer, not the model; fetch it with `git lfs pull`"
         )
@@ -112,24 +126,44 @@ def recognise(path: Path) -> str:
         )
     if suffix == ".py":
         return "python"
+    if suffix == ".safetensors":
+        raise SetupError(
+            f"{path} holds only weights, and not the model's code; serve the Hugging Face folder "
+            "that it belongs to, or load it from a .py model"
+        )
+    if head.startswith(b"CBM1"):
+        return "catboost"
+    if head.startswith(b"PK\x03\x04") and _is_skops(path):
+        return "skops"
     if head.startswith(b"PK\x03\x04") or suffix in TORCH_SUFFIXES:
         return recognise_torch(path)
-    if text.split()[:1] == ["tree"]:
+    if start.split()[:1] == ["tree"]:
         return "lightgbm"
     if head.startswith(b"binf") or (
-        text.startswith("{") and ("learner" in text or '"Config"' in text)
+        start.startswith("{") and ("learner" in start or '"Config"' in start)
     ):
         return "xgboost"
     if head[0] == 0x80:  # a pickle; of an old Booster, XGBoost itself cannot read it
         return "xgboost" if head[2:].startswith(b"cxgboost.core\nBooster\n") else "sklearn"
     if suffix in _BY_SUFFIX:
         return _BY_SUFFIX[suffix]
+    if suffix in (".sav", *_COMPRESSED) and head.startswith(_COMPRESSION_MARKS):
+        return "sklearn"
     if suffix == ".model" or _XGBOOST_NAME.fullmatch(path.name):  # the old format has no mark
         return "xgboost"
     raise SetupError(
         f"{path} is not a kind of model that modelport knows; expected ONNX, TorchScript, "
-        "torch.export, joblib or pickle, XGBoost, LightGBM, a .mar archive, or a .py file"
+        "torch.export, joblib or pickle, skops, XGBoost, LightGBM, CatBoost, a .mar archive, "
+        "or a .py file"
     )
+
+
+def _is_skops(path: Path) -> bool:
+    import zipfile
+
+    with contextlib.suppress(zipfile.BadZipFile, OSError), zipfile.ZipFile(path) as archive:
+        return "schema.json" in archive.namelist()
+    return False
 
 
 def recognise_torch(path: Path) -> str:

@@ -12,7 +12,7 @@ from modelport.formats.artifact import Artifact
 _MOST_ENTRIES = 10_000  # that are looked at in a model's own folder
 _MOST_BESIDE, _MOST_ENTRIES_BESIDE = 256, 2000  # for a bare file, whose folder may hold anything
 _SMALL = 8 << 20
-_CODE_RUNTIMES = ("python", "triton_python", "torchserve", "sagemaker")
+_CODE_RUNTIMES = ("python", "triton_python", "torchserve", "sagemaker", "mlflow")
 _OUTPUT = re.compile(r".*\.(log(\.[-0-9]+)?|out|lock|pid|tmp|swp|(db|sqlite3?)(-\w+)?)")
 # What frameworks read in native code, where a worker cannot see it.
 _WEIGHTS = re.compile(
@@ -63,7 +63,7 @@ def _beside(artifact: Artifact, main: str) -> Iterator[str]:
     if artifact.runtime == "onnx":
         names += [main + ".data", main + "_data", *_external_data(main)]
     yield from (os.path.normpath(os.path.join(folder, name)) for name in names)
-    if artifact.runtime in ("python", "sklearn"):  # a pickle imports the modules beside it
+    if artifact.runtime in ("python", "sklearn", "skops"):  # a pickle imports the modules beside it
         wanted = (
             path
             for path in _walk(folder, _MOST_ENTRIES_BESIDE)

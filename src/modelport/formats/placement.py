@@ -7,7 +7,7 @@ from modelport.formats.artifact import Artifact, LoadOptions
 from modelport.formats.schema import Message
 
 _AUTO, _GPU, _CPU, _MODEL = range(4)  # ModelInstanceGroup.Kind
-_CPU_ONLY = ("sklearn", "lightgbm", "treelite", "sagemaker_sklearn")
+_CPU_ONLY = ("sklearn", "skops", "catboost", "mlflow", "lightgbm", "treelite", "sagemaker_sklearn")
 
 
 @dataclass(frozen=True)
@@ -96,6 +96,6 @@ def _settle_kind(group: Message, artifact: Artifact, gpus: int, options: LoadOpt
             raise SetupError(f"--device asks for {wish}, but {fact}")
         message = f"KIND_GPU asks for {wish}, but {fact}; use KIND_CPU, or pass --device cpu"
         raise origin.error(message, "instance_group", "KIND_GPU")
-    if artifact.runtime == "sklearn":
+    if artifact.runtime in ("sklearn", "skops"):
         raise SetupError("scikit-learn models run on the CPU only; leave out --device")
     group.gpus[:] = list(group.gpus) or range(gpus)

@@ -106,7 +106,7 @@ class Local(Source):
         """`hold` is on the archive that it came out of."""
         self._path = path.resolve() if path.name in ("", "..") else path.absolute()
         self._hold = hold
-        self.name = self._path.name if path.is_dir() else path.stem
+        self.name = self._path.name if path.is_dir() else files.name_of(path)
         self.where = str(self._path)
 
     def stamp(self) -> Stamp:

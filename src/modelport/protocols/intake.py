@@ -6,9 +6,10 @@ import re
 from collections.abc import Callable
 from functools import partial
 from typing import TypeVar
+from urllib.parse import parse_qs
 
 from modelport.codecs import compression, rows
-from modelport.core import conversions, media, screening
+from modelport.core import conversions, media, screening, table_requests
 from modelport.core.errors import ServingError
 from modelport.core.messages import Request, Response
 from modelport.core.spec import ModelSpec
@@ -93,6 +94,19 @@ class Intake:
         effort = conversions.effort(body, kind, spec)
         given = body, kind, spec, self.rules, self.max_body
         return self.read(spec.name, effort, conversions.to_request, *given)
+
+    def convert_plain(
+        self, body: bytes, kind: media.MediaType, spec: ModelSpec, target: bytes = b""
+    ) -> Request:
+        """For a plain response. In the `target`, `?outputs=A,B` chooses the outputs."""
+        request = self.convert(body, kind, spec)
+        if b"outputs=" in target:
+            lists = parse_qs(target.partition(b"?")[2].decode(errors="replace")).get("outputs", [])
+            names = [name.strip() for each in lists for name in each.split(",")]
+            request.outputs = tuple(dict.fromkeys(filter(None, names))) or request.outputs
+        if "mlserver" in spec.traits:
+            request.parameters = {**(request.parameters or {}), table_requests.PLAIN: True}
+        return request
 
     def read(self, model: str, effort: float, function: Callable[..., T], *arguments: object) -> T:
         """`effort` is in bytes of text that is read a value at a time."""

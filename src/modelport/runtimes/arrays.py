@@ -25,7 +25,9 @@ from modelport.runtimes.uploads import Uploads
 _MISMATCH = re.compile(r"shape|size|dimension|broadcast|dtype|scalar type|of type|out of range")
 _EXHAUSTION = re.compile(r"memory|alloc|cuda error")
 _LIBRARIES = frozenset(
-    "modelport torch onnxruntime sklearn xgboost lightgbm treelite numpy pandas scipy".split()  # noqa: SIM905
+    """
+    modelport torch onnxruntime sklearn xgboost lightgbm catboost treelite numpy pandas scipy
+    """.split()  # noqa: SIM905
 )
 # What torch says when a user's own line calls one of its operators with the wrong tensors.
 _TORCH_MISMATCH = re.compile(

@@ -10,9 +10,9 @@ import joblib
 # The frameworks, and the libraries whose containers and values their models hold.
 _LIBRARIES = frozenset(
     """
-    sklearn xgboost lightgbm numpy scipy pandas pyarrow joblib dateutil pytz _loss
+    sklearn xgboost lightgbm catboost _catboost numpy scipy pandas pyarrow joblib dateutil pytz
     builtins __builtin__ copyreg copy_reg _codecs collections datetime decimal functools pathlib re
-    zoneinfo
+    zoneinfo _loss
     """.split()  # noqa: SIM905
 )
 _RUN_ANY_CODE = ("eval", "exec", "compile", "__import__")
@@ -29,7 +29,8 @@ def load(path: str) -> tuple[Any, bool]:
 
     sys.addaudithook(hook)
     model = joblib.load(path)
-    return model, any(
-        module.partition(".")[0] not in _LIBRARIES or name in _RUN_ANY_CODE
-        for module, name in list(names)
-    )
+    return model, any(is_users_code(module, name) for module, name in list(names))
+
+
+def is_users_code(module: str, name: str) -> bool:
+    return module.partition(".")[0] not in _LIBRARIES or name in _RUN_ANY_CODE

@@ -34,7 +34,8 @@ def add_routes(routes: Routes, lookup: Lookup, predictor: Predictor, unwraps: bo
         elif added is EXPLAIN:
             raise cannot_explain(name)
         else:
-            request = _request(predictor.intake, predictor.intake.body(exchange, spec.name), spec)
+            body = predictor.intake.body(exchange, spec.name)
+            request = _request(predictor.intake, body, spec, exchange.head.target)
             send(exchange, model, request, partial(answer, exchange, spec))
 
     def answer(exchange: Exchange, spec: ModelSpec, response: Response) -> None:
@@ -59,12 +60,12 @@ def model_ready(lookup: Lookup, exchange: Exchange, name: str) -> None:
     respond_json(exchange, {"name": name, "ready": True})
 
 
-def _request(intake: Intake, body: bytes, spec: ModelSpec) -> Request:
+def _request(intake: Intake, body: bytes, spec: ModelSpec, target: bytes) -> Request:
     if spec.streams:
         message = "it is decoupled, and streams its answers; use generate_stream"
         raise ServingError(message, Code.UNSUPPORTED).about(spec.name)
     if not spec.payload:
-        return intake.convert(body, media.parse(media.JSON), spec)
+        return intake.convert_plain(body, media.parse(media.JSON), spec, target)
     return intake.read(
         spec.name, len(body), _for_a_script, body, spec.name, intake.rules.json_depth
     )

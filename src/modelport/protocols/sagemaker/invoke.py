@@ -5,7 +5,7 @@ from functools import partial
 from typing import Any
 
 from modelport.codecs import rows, xgboost_answers
-from modelport.core import array_formats, conversions, media, payload
+from modelport.core import array_formats, conversions, media, payload, table_requests, text
 from modelport.core.errors import ServingError, clip
 from modelport.core.messages import Request, Response
 from modelport.core.spec import ModelSpec
@@ -22,7 +22,7 @@ from modelport.transport.exchange import JSON, Exchange, header_lines
 _BINARY_TYPE = "application/vnd.sagemaker-triton.binary+json"
 _BINARY = f"Content-Type: {_BINARY_TYPE};json-header-size=%d\r\n".encode()
 _JSON_SIZE = re.compile(r';\s*json-header-size\s*=\s*"?([0-9]{1,18})"?\s*(;|$)', re.IGNORECASE)
-_FIRST_BYTE = re.compile(rb"[\s\xef\xbb\xbf\xff\xfe\0]*(.?)", re.DOTALL)  # past a byte-order mark
+_WRITABLE = (*array_formats.WRITABLE, *media.JSON_LINES)
 _NOT_FOR_MODELS = (b"authorization", b"x-amz-security-token", b"content-encoding")
 
 
@@ -64,35 +64,58 @@ class Invoker:
     def _convert(
         self, exchange: Exchange, model: Target, body: bytes, kind: media.MediaType
     ) -> None:
-        spec, given = model.spec, self._endpoint
-        as_xgboost = given and "xgboost" in spec.traits
-        offered = xgboost_answers.WRITABLE if as_xgboost else array_formats.WRITABLE
-        request = self._intake.convert(body, kind, spec)
+        spec, endpoint = model.spec, self._endpoint
+        request = self._intake.convert_plain(body, kind, spec, exchange.head.target)
+        if request.inputs and request.inputs[0].name == table_requests.BODY:
+            route = "invocations" if endpoint else "predictions"
+            request.parameters = {**(request.parameters or {}), table_requests.ROUTE: route}
+        is_usual = request.outputs == spec.usual_outputs
+        learner = spec.traits.get("xgboost") if endpoint and is_usual else None
+        offered = xgboost_answers.WRITABLE if learner else _WRITABLE
         try:
             accept = exchange.head.headers.get(b"accept", b"").decode("latin-1")
-            wanted = media.negotiate(
-                accept, offered, (given and given.default_accept) or offered[0]
-            )
+            default = endpoint.default_accept if endpoint else ""
+            wanted = media.negotiate(accept, offered, default or offered[0])
+            for_mlflow = media.negotiate(accept, offered, media.JSON) if learner else wanted
         except ServingError as error:
             raise error.about(spec.name) from None
         self._intake.add_headers(exchange, request)
-        answer = partial(self._answer_arrays, exchange, spec, wanted)
+        answer = partial(self._answer_arrays, exchange, spec, wanted, for_mlflow, learner)
         send(exchange, model, request, answer)
 
     def _answer_arrays(
-        self, exchange: Exchange, spec: ModelSpec, kind: str, response: Response
+        self,
+        exchange: Exchange,
+        spec: ModelSpec,
+        kind: str,
+        kind_for_mlflow: str,
+        learner: Any,
+        response: Response,
     ) -> None:
-        outputs, learner = response.outputs or [], spec.traits.get("xgboost")
-        if kind == media.JSON and learner is None and (quick := rows.write(outputs)):
+        """`learner` describes an XGBoost model, if it is to respond as SageMaker's own does."""
+        outputs = response.outputs or []
+        form = response.parameters.get(table_requests.FORM) if response.parameters else None
+        if form is not None:
+            kind, learner = (
+                media.JSON if form == table_requests.JSON_TEXT else kind_for_mlflow,
+                None,
+            )
+        elif kind == media.JSON and learner is None and (quick := rows.write(outputs)):
             exchange.respond(200, quick, JSON)
             return
         respond = partial(exchange.respond, 200, headers=header_lines({"Content-Type": kind}))
-        given = outputs, kind, learner, self._endpoint
+        given = outputs, kind, form, learner, self._endpoint
         is_copy = kind == media.NPY and all(t.datatype != "BYTES" for t in outputs)
         self._intake.write(exchange, response, spec, respond, _write, *given, is_copy=is_copy)
 
 
-def _write(outputs: list[Tensor], kind: str, learner: Any, endpoint: Endpoint | None) -> bytes:
+def _write(
+    outputs: list[Tensor], kind: str, form: object, learner: Any, endpoint: Endpoint | None
+) -> bytes:
+    if form == table_requests.JSON_TEXT:
+        return bytes(payload.unwrap(outputs))
+    if form == table_requests.MLFLOW and kind == media.JSON:
+        return f'{{"predictions": {conversions.to_rows(outputs)}}}'.encode()
     if endpoint and learner:
         selected, batch = endpoint.selected_outputs, endpoint.batch
         body = xgboost_answers.write(to_array(outputs[0]), kind, learner, selected, batch)
@@ -111,7 +134,8 @@ def _json_size(kind: media.MediaType) -> int:
 
 def _is_v2(body: bytes, kind: media.MediaType, spec: ModelSpec) -> bool:
     """Triton reads any body as a v2 request, whatever its type, and its clients rely on that."""
-    found = None if body.startswith(b"[") else _FIRST_BYTE.match(body)
-    if found is None or found[1] != b"{":
+    if body.startswith(b"[") or not text.start(body).startswith("{"):
         return False
+    if table_requests.TRAIT in spec.traits:  # whose columns may have any names
+        return b'"datatype"' in body and b'"shape"' in body and b'"inputs"' in body
     return b'"datatype"' in body or not (spec.bare or kind.name == media.JSON)

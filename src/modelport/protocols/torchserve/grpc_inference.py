@@ -181,7 +181,7 @@ def _request(intake: Intake, message: Message, spec: ModelSpec, live: bool) -> R
     kind = predict.sniff("", body)
     if spec.payload:
         return Request(payload.wrap(body), "", {"Content-Type": kind, **(given if live else {})})
-    return intake.convert(body, media.parse(kind), spec)
+    return intake.convert_plain(body, media.parse(kind), spec)
 
 
 def _is_true(value: bytes | None) -> bool:

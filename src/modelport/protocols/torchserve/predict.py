@@ -4,7 +4,7 @@ import copy
 from collections.abc import Callable
 from functools import lru_cache
 
-from modelport.core import forms, media, payload, screening
+from modelport.core import forms, media, payload, screening, text
 from modelport.core.errors import Code, ServingError, clip, listing
 from modelport.core.forms import Part
 from modelport.core.messages import Request
@@ -84,8 +84,9 @@ def sniff(kind: str, body: bytes) -> str:
         return kind
     if body.startswith(b"\x93NUMPY"):
         return media.NPY
-    first = body[:256].lstrip(b" \t\r\n\xef\xbb\xbf\xff\xfe\0")[:1]
-    return media.JSON if first in (b"[", b"{", b"") else media.CSV
+    if body.startswith(b"PAR1") and body.endswith(b"PAR1"):
+        return media.PARQUET[0]
+    return media.JSON if text.start(body)[:1] in ("[", "{", "") else media.CSV
 
 
 def _unwrap_form(exchange: Stamped, most_parts: int) -> None:

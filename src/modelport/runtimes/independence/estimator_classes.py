@@ -30,6 +30,7 @@ _FORESTS = (
     "xgboost.sklearn.XGB",
     "lightgbm.basic.Booster",
     "lightgbm.sklearn.LGBM",
+    "catboost.core.CatBoost",
     "sklearn.ensemble._hist_gradient_boosting.gradient_boosting.",
 )
 # Attributes that only fitting uses.

@@ -1,0 +1,200 @@
+"""Read the features that XGBoost, LightGBM and CatBoost store in a model."""
+
+from __future__ import annotations
+
+import json
+import re
+from collections.abc import Sequence
+from functools import cache
+from itertools import accumulate
+from typing import Any
+
+import numpy as np
+
+from modelport.core.errors import SetupError, clip, listing
+from modelport.runtimes.tabular.schema import Feature, unnamed
+
+LIBRARIES = ("xgboost", "lightgbm", "catboost")
+
+
+def library_of(model: Any) -> str:
+    """The boosting library that a model's class or one of its bases is from, or nothing."""
+    modules = (kind.__module__.partition(".")[0] for kind in type(model).__mro__)
+    return next((module for module in modules if module in LIBRARIES), "")
+
+
+def read(model: Any) -> list[Feature]:
+    """Of a booster, or of an estimator around one."""
+    library = library_of(model)
+    if library == "xgboost":
+        return _xgboost(model.get_booster() if hasattr(model, "get_booster") else model)
+    if library == "lightgbm":
+        return _lightgbm(getattr(model, "booster_", model))
+    return _catboost(model)
+
+
+def _numbers(names: Sequence[str]) -> list[Feature]:
+    return [Feature(str(name), "number") for name in names]
+
+
+def _catboost(model: Any) -> list[Feature]:
+    features = _numbers(model.feature_names_)
+    for at in model.get_cat_feature_indices():
+        features[at].type, features[at].is_hashed = "text", True
+    for at in model.get_text_feature_indices():
+        features[at].type = "text"
+    for at in model.get_embedding_feature_indices():
+        features[at].type = "any"
+    for at in model.get_cat_feature_indices():
+        features[at].words = _known_truth_words(model, features, at)
+    return features
+
+
+def _known_truth_words(model: Any, features: list[Feature], at: int) -> list[str]:
+    """Which spellings of true and false CatBoost was fitted on as text. It stores only hashes.
+
+    A word that it knows gives another score than one that it cannot know.
+    """
+    import catboost
+
+    words = ["no such category", "True", "False", "true", "false", "TRUE", "FALSE"]
+    if any(feature.type == "any" for feature in features):  # an embedding has no made-up value
+        return []
+    rows = np.array([["" if f.type == "text" else 0.0 for f in features]] * len(words), object)
+    rows[:, at] = words
+    unknown, *scores = catboost.CatBoost.predict(model, rows, "RawFormulaVal", thread_count=1)
+    return [word for word, score in zip(words[1:], scores) if np.any(score != unknown)]
+
+
+def _xgboost(booster: Any) -> list[Feature]:
+    features = _numbers(booster.feature_names or unnamed(booster.num_features()))
+    categorical = [at for at, kind in enumerate(booster.feature_types or ()) if kind == "c"]
+    if not categorical:
+        return features
+    trees = json.loads(booster.save_raw("json"))["learner"]["gradient_booster"]
+    stored = trees.get("gbtree", trees)["model"].get("cats", {}).get("enc")  # since XGBoost 3.1
+    for at in categorical:
+        feature = features[at]
+        if not stored:  # with no names, it was fitted on an array of the codes themselves
+            feature.lacks_names = bool(booster.feature_names)
+            continue
+        values = stored[at]["values"]
+        if "offsets" in stored[at]:
+            values = _xgboost_words(
+                feature, np.array(values).astype(np.uint8).tobytes(), stored[at]
+            )
+        feature.learn_categories(values)
+        feature.is_coded, feature.takes_unknown = True, False
+    return features
+
+
+def _xgboost_words(feature: Feature, data: bytes, stored: dict[str, Any]) -> list[str]:
+    spans = list(zip(stored["offsets"], stored["offsets"][1:]))
+    if data.isascii() or not _xgboost_counts_characters():
+        return [data[start:end].decode() for start, end in spans]
+    text = data.decode(errors="ignore")
+    words = [text[start:end] for start, end in spans]
+    starts = accumulate((len(word.encode()) for word in words), initial=0)
+    for at, (first_byte, (start, end)) in enumerate(zip(starts, spans)):
+        if end > len(text):
+            known = data[first_byte:] if start <= len(text) else b""
+            feature.damaged[at] = end - start, known
+            words[at] = _completed(known, end - start, chr(0x4E00 + at % 0x5000))
+    return words
+
+
+def _completed(start: bytes, length: int, filler: str) -> str:
+    """Some name that XGBoost would have stored as these bytes."""
+    endings = (b"\xa0" * count for count in range(4))
+    texts = ((start + ending).decode(errors="replace") for ending in endings)
+    return next((text for text in texts if "\ufffd" not in text), "").ljust(length, filler)
+
+
+@cache
+def _xgboost_counts_characters() -> bool:
+    """XGBoost 3.1 and 3.2 take the names' lengths in characters for their lengths in bytes.
+
+    So the last names of a column that has letters outside ASCII are cut off in the model.
+    """
+    import pandas as pd
+    import xgboost
+
+    matrix = xgboost.DMatrix(
+        pd.DataFrame({"x": pd.Categorical(["é"])}), [0], enable_categorical=True, nthread=1
+    )
+    model = json.loads(xgboost.train({"nthread": 1}, matrix, 1).save_raw("json"))
+    return bool(model["learner"]["gradient_booster"]["model"]["cats"]["enc"][0]["offsets"][1] == 1)
+
+
+def _lightgbm(booster: Any) -> list[Feature]:
+    """LightGBM stores a list for each pandas category, but not which column that was."""
+    features, lists = _numbers(booster.feature_name()), booster.pandas_categorical or []
+    if not lists:
+        return features
+    text = booster.model_to_string(num_iteration=1)
+    ranges = _line(text, "feature_infos=").split()
+    marked = {at for at, seen in enumerate(ranges) if seen != "none" and seen[0] != "["}
+    marked |= set(map(int, re.findall(r"\b\d+\b", _line(text, "[categorical_feature: ", "]"))))
+    for values, places in zip(lists, _possible_places(lists, ranges, marked)):
+        if len(places) == 1:
+            features[places[0]].learn_categories(values)
+            features[places[0]].is_coded = True
+        elif all(map(_is_a_word, values)):  # the column that has such words in a request is it
+            for aliases in (features[at].aliases for at in places):
+                for code, word in enumerate(values):
+                    aliases[word] = code if aliases.get(word, code) == code else -1
+        elif values != list(range(len(values))):
+            names = clip(listing(features[at].name for at in places), 200)
+            raise SetupError(
+                f"it has the categories {clip(values)}, and does not say which of {names} they "
+                "belong to; fit it with that column unordered, or as plain numbers"
+            )
+    return features
+
+
+def _is_a_word(value: Any) -> bool:
+    return isinstance(value, str) and not re.fullmatch(r"[-+\s\d.]+|true|false", value, re.I)
+
+
+def _line(text: str, start: str, end: str = "") -> str:
+    found = re.search(f"^{re.escape(start)}(.*){re.escape(end)}$", text, re.MULTILINE)
+    return found[1] if found else ""
+
+
+def _possible_places(
+    lists: list[list[Any]], ranges: list[str], marked: set[int]
+) -> list[list[int]]:
+    """For each list, the columns that it can belong to, given that the lists are in their order.
+
+    `marked` columns are LightGBM's categorical features. An ordered category is not among them.
+    """
+    largest = list(map(_largest_code, ranges))
+
+    def reachable(sizes: list[int], columns: list[int], skips_marked: bool) -> list[set[int]]:
+        """For each list, where it can be once all lists before it have a place."""
+        found: list[set[int]] = [set() for _ in sizes]
+        placed = {0}  # how many lists may have a place so far
+        for at in columns:
+            taken = {n for n in placed if n < len(sizes) and largest[at] < sizes[n]}
+            for n in taken:
+                found[n].add(at)
+            placed = {n + 1 for n in taken} | (
+                placed if skips_marked or at not in marked else set()
+            )
+        return found if len(sizes) in placed else []
+
+    sizes, columns = list(map(len, lists)), list(range(len(ranges)))
+    for skips_marked in (False, True):  # a plain column may have been named as categorical too
+        if forward := reachable(sizes, columns, skips_marked):
+            backward = reachable(sizes[::-1], columns[::-1], skips_marked)[::-1]
+            return [sorted(a & b) for a, b in zip(forward, backward)]
+    raise SetupError("its `pandas_categorical` lists fit none of its features")
+
+
+def _largest_code(seen: str) -> float:
+    """From a column's `feature_infos`. It is infinite if the values cannot be codes."""
+    if seen == "none":  # the column was constant
+        return -1
+    values = [float(value) for value in seen.strip("[]").split(":")]
+    are_codes = seen[0] != "[" or all(value >= 0 and value.is_integer() for value in values)
+    return max(values) if are_codes else float("inf")

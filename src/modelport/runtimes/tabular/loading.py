@@ -1,0 +1,109 @@
+"""Open a table model's file with its own library."""
+
+from __future__ import annotations
+
+import os
+import sys
+from typing import Any
+
+from modelport.core.contract import Host, Launch
+from modelport.core.errors import SetupError, clip, listing
+from modelport.runtimes import forests
+from modelport.runtimes.support import reading
+from modelport.runtimes.tabular import forest_files
+from modelport.runtimes.tabular.forest_files import ForestFile
+from modelport.runtimes.tabular.model import TableModel
+
+
+def load(launch: Launch, host: Host) -> TableModel:
+    if launch.runtime == "catboost":
+        with reading(launch.path, "a model of catboost"):
+            model = _estimator(_catboost(launch), launch)
+        model.estimator = None  # the file holds no code
+        return model
+    if launch.runtime in ("sklearn", "skops"):
+        return _python_object(launch)
+    forest = forests.load(launch)
+    forests.warn_if_on_the_cpu(forest, launch, host)
+    if launch.runtime == "xgboost" and (name := _xgboost_class(launch, forest)):
+        import xgboost
+
+        estimator = getattr(xgboost, name)()
+        with reading(launch.path, f"an {name}"):
+            estimator.load_model(bytearray(forest.booster.save_raw()))
+        model = _estimator(estimator, launch)
+        model.estimator = None
+        return model
+    return ForestFile(forest)
+
+
+def _python_object(launch: Launch) -> TableModel:
+    from modelport.runtimes import pickles
+
+    sys.path.append(os.path.dirname(launch.path))  # the user's own transformers
+    if code := launch.extras.get("code"):
+        sys.path.insert(0, code)
+    if launch.runtime == "skops":
+        with reading(launch.path, "a skops file"):
+            loaded, runs_users_code = _skops(launch.path, launch.extras["trusted_types"])
+    else:
+        with reading(launch.path, "a joblib or pickle file"):
+            loaded, runs_users_code = pickles.load(launch.path)
+    model: TableModel
+    if type(loaded).__module__ == "xgboost.core":
+        model = ForestFile(forests.of_xgboost(loaded, launch))
+    else:
+        model = _estimator(loaded, launch)
+    model.runs_users_code = runs_users_code
+    return model
+
+
+def _estimator(loaded: Any, launch: Launch) -> TableModel:
+    from modelport.runtimes.tabular.estimators import EstimatorModel
+
+    if type(loaded).__module__ == "xgboost.sklearn":
+        loaded.get_booster().set_param("nthread", launch.threads)
+    try:
+        return EstimatorModel(loaded, launch.threads, ["transform"] * ("mlserver" in launch.extras))
+    except SetupError as error:
+        raise SetupError(f"{launch.path}{str(error).removeprefix('it')}") from None
+
+
+def _skops(path: str, allowed: list[str]) -> tuple[Any, bool]:
+    """The object, and whether it holds a type that may be a user's code."""
+    import skops.io
+
+    from modelport.runtimes import pickles
+
+    untrusted = skops.io.get_untrusted_types(file=path)
+    if refused := [name for name in untrusted if name not in allowed]:
+        flags = " ".join(f"--skops-trust {name}" for name in refused)
+        raise SetupError(
+            f"{path} holds {clip(listing(refused), 600)}, which skops does not trust; "
+            f"if you do, pass {clip(flags, 1000)}"
+        )
+    is_users = any(pickles.is_users_code(*name.rsplit(".", 1)) for name in untrusted)
+    return skops.io.load(path, trusted=untrusted), is_users
+
+
+def _catboost(launch: Launch) -> Any:
+    """As the class that fitted it, which decides whether `predict` gives labels."""
+    import catboost
+
+    model = catboost.CatBoost().load_model(launch.path)
+    name = launch.extras.get("estimator_class") or (
+        "CatBoostClassifier" if len(model.classes_) else "CatBoostRegressor"
+    )
+    return getattr(catboost, name)().load_model(launch.path)
+
+
+def _xgboost_class(launch: Launch, forest: forests.Forest) -> str:
+    """The estimator that MLflow or MLServer would load the file as, if any."""
+    if forest.booster is None:
+        return ""
+    if name := launch.extras.get("estimator_class", "").rpartition(".")[2]:
+        return "" if name == "Booster" else str(name)
+    if "mlserver" not in launch.extras or "mlflow_inputs" in launch.extras:
+        return ""
+    kinds = {"classifier": "XGBClassifier", "ranker": "XGBRanker"}
+    return kinds.get(forest_files.estimator_type(forest.booster), "XGBRegressor")

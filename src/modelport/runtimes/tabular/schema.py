@@ -1,0 +1,161 @@
+"""The columns that a model was fitted on."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass, field
+from enum import Enum, auto
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+INPUT = "input"  # the name of the tensor that holds all columns
+_MOST_SHOWN = 1000  # categories of one feature, in metadata
+_DATATYPES = {"number": "FP64", "integer": "INT64", "boolean": "BOOL", "any": None}
+
+
+@dataclass
+class Feature:
+    """One column of a model's input."""
+
+    name: str
+    # number, integer, boolean, text or datetime; `any` where only the user's own code knows
+    type: str = "any"
+    categories: list[Any] = field(default_factory=list)  # for `any`: what a later step has seen
+    required: bool = True  # False if the model drops it
+    is_optional: bool = False  # by an MLflow signature; it is missing if it is left out
+    missing: Any = math.nan  # what stood for a missing value in training
+    takes_unknown: bool = True  # whether a value outside `categories` is no error
+    is_coded: bool = False  # it was a pandas category, and the model reads its codes
+    dtype: Any = None  # the numpy type that the model needs, where that is not the usual one
+    is_hashed: bool = False  # CatBoost takes any text or integer as a category
+    words: list[str] = field(default_factory=list)  # some that its vectorizer or CatBoost knows
+    # For a number that may have been an ordered category in LightGBM: each word's code.
+    aliases: dict[str, int] = field(default_factory=dict)
+    # Categories whose names XGBoost has stored only in part: each one's length and first bytes.
+    damaged: dict[int, tuple[int, bytes]] = field(default_factory=dict)
+    lacks_names: bool = False  # it is a category, but the model has stored only codes
+
+    def learn_categories(self, values: list[Any]) -> None:
+        """Take the categories of an encoder or a booster, and the type that they show."""
+        self.categories = [value for value in values if not is_missing(value)]
+        if any(value is None for value in values):
+            self.missing = None
+        types = {_type_of(value) for value in self.categories}
+        self.type = "number" if types <= {"number", "integer"} else "any"
+        self.type = types.pop() if len(types) == 1 else self.type
+
+    @cached_property
+    def codes(self) -> dict[Any, int]:
+        return {value: at for at, value in enumerate(self.categories) if at not in self.damaged}
+
+    @cached_property
+    def spellings(self) -> dict[str, Any]:
+        """Each category by its text without outer spaces, where that text is of no other."""
+        found: dict[str, list[Any]] = {}
+        for value in self.codes:
+            found.setdefault(str(value).strip(), []).append(value)
+        return {text: values[0] for text, values in found.items() if len(values) == 1}
+
+    @cached_property
+    def has_numeric_words(self) -> bool:
+        """Whether a category is a text such as `01234`."""
+        words = (value for value in self.categories if isinstance(value, str))
+        return any(word.strip().lstrip("-").replace(".", "", 1).isdigit() for word in words)
+
+    @property
+    def is_plain_number(self) -> bool:
+        return self.type == "number" and not (self.categories or self.aliases or self.dtype)
+
+    @property
+    def shown_type(self) -> str:
+        """Its type as a client sees it."""
+        return "category code" if self.lacks_names else "any" if self.aliases else self.type
+
+    @property
+    def datatype(self) -> str | None:
+        """That of its tensor in the model's metadata."""
+        return _DATATYPES.get("any" if self.aliases else self.type, "BYTES")
+
+    def describe(self) -> dict[str, Any]:
+        described: dict[str, Any] = {"name": self.name, "type": self.shown_type}
+        if not self.required or self.is_optional:
+            described["required"] = False
+        if self.categories:
+            described["categories"] = [plain(value) for value in list(self.codes)[:_MOST_SHOWN]]
+            described["category_count"] = len(self.categories)
+        return described
+
+
+class Form(Enum):
+    """What a model's `predict` is given."""
+
+    MATRIX = auto()  # with the code of each pandas category
+    FRAME = auto()
+    TEXTS = auto()
+    RECORDS = auto()  # a dict for each row, as a DictVectorizer takes
+
+
+@dataclass
+class Schema:
+    """A model's features in its own order, and the form in which it takes them."""
+
+    features: list[Feature]
+    is_named: bool
+    form: Form = Form.MATRIX
+    # The model does not list its columns, so it gets a request's own, and `features` has only some.
+    is_open: bool = False
+    has_column_inputs: bool = False  # its metadata has an input for each column
+    takes_empty_row: bool = True  # whether it predicts for a row whose values are all missing
+
+    @cached_property
+    def names(self) -> list[str]:
+        return [feature.name for feature in self.features]
+
+    @cached_property
+    def is_numeric(self) -> bool:
+        """Whether a matrix of floats is all that it needs."""
+        return not self.is_open and all(feature.is_plain_number for feature in self.features)
+
+    @cached_property
+    def outline(self) -> dict[str, Any]:
+        """The part of its description that tells a CSV's layout."""
+        features = [{"name": f.name, "type": f.shown_type} for f in self.features]
+        return {"features": features, "named": self.is_named, "open": self.is_open}
+
+    @property
+    def description(self) -> dict[str, Any]:
+        """As the server gets it, in the model's trait."""
+        return {**self.outline, "features": [feature.describe() for feature in self.features]}
+
+
+def unnamed(width: int) -> list[str]:
+    return [str(at) for at in range(width)]
+
+
+def is_missing(value: Any) -> bool:
+    if value is None or type(value).__name__ in ("NAType", "NaTType"):
+        return True
+    return isinstance(value, (float, np.floating, np.datetime64)) and bool(value != value)
+
+
+def plain(value: Any) -> Any:
+    """A category or a class as JSON has it."""
+    if _type_of(value) == "datetime":
+        return value.isoformat() if hasattr(value, "isoformat") else str(value)
+    value = value.item() if isinstance(value, np.generic) else value
+    is_json = isinstance(value, (str, int)) or (isinstance(value, float) and math.isfinite(value))
+    return value if is_json else str(value)
+
+
+def _type_of(value: Any) -> str:
+    if isinstance(value, str):
+        return "text"
+    if isinstance(value, (bool, np.bool_)):
+        return "boolean"
+    if isinstance(value, (int, np.integer)):
+        return "integer"
+    if isinstance(value, (float, np.floating)):
+        return "number"
+    return "datetime" if isinstance(value, np.datetime64) or hasattr(value, "hour") else "any"
