@@ -166,27 +166,32 @@ def _possible_places(
 ) -> list[list[int]]:
     """For each list, the columns that it can belong to, given that the lists are in their order.
 
-    `marked` columns are LightGBM's categorical features. An ordered category is not among them.
+    `marked` columns are LightGBM's categorical features. An ordered category is not among them,
+    and is told by values that run from 0 to its last code, or else by values within those.
     """
     largest = list(map(_largest_code, ranges))
 
-    def reachable(sizes: list[int], columns: list[int], skips_marked: bool) -> list[set[int]]:
+    def fits(at: int, size: int, is_exact: bool) -> bool:
+        is_free = not is_exact or at in marked or ranges[at] == "none"
+        return largest[at] < size if is_free else ranges[at] == f"[0:{size - 1}]"
+
+    def reachable(order: slice, is_exact: bool, skips_marked: bool) -> list[set[int]]:
         """For each list, where it can be once all lists before it have a place."""
+        sizes = [len(values) for values in lists][order]
         found: list[set[int]] = [set() for _ in sizes]
         placed = {0}  # how many lists may have a place so far
-        for at in columns:
-            taken = {n for n in placed if n < len(sizes) and largest[at] < sizes[n]}
+        for at in range(len(ranges))[order]:
+            taken = {n for n in placed if n < len(sizes) and fits(at, sizes[n], is_exact)}
             for n in taken:
                 found[n].add(at)
-            placed = {n + 1 for n in taken} | (
-                placed if skips_marked or at not in marked else set()
-            )
-        return found if len(sizes) in placed else []
+            skipped = placed if skips_marked or at not in marked else set()
+            placed = {n + 1 for n in taken} | skipped
+        return found[order] if len(sizes) in placed else []
 
-    sizes, columns = list(map(len, lists)), list(range(len(ranges)))
-    for skips_marked in (False, True):  # a plain column may have been named as categorical too
-        if forward := reachable(sizes, columns, skips_marked):
-            backward = reachable(sizes[::-1], columns[::-1], skips_marked)[::-1]
+    # A plain column of numbers may have been named as categorical too, so that is tried last.
+    for rules in ((True, False), (False, False), (True, True), (False, True)):
+        if forward := reachable(slice(None), *rules):
+            backward = reachable(slice(None, None, -1), *rules)
             return [sorted(a & b) for a, b in zip(forward, backward)]
     raise SetupError("its `pandas_categorical` lists fit none of its features")
 
