@@ -73,7 +73,9 @@ class Data:
             "member": random.random(ROWS) < 0.5,
             "signed up": pd.Timestamp("2024-01-01")
             + pd.to_timedelta(random.integers(0, 365 * 24, ROWS), "h"),
-            "note": [" ".join(random.choice(["good", "bad", "très", "42"], 3)) for _ in range(ROWS)],
+            "note": [
+                " ".join(random.choice(["good", "bad", "très", "42"], 3)) for _ in range(ROWS)
+            ],
         }
         full = pd.DataFrame(columns)
         codes = full.apply(lambda column: column.rank(method="dense") / column.nunique())

@@ -217,7 +217,8 @@ def test_a_bare_booster_answers_as_the_built_in_algorithm_does(server, name, sav
         return float(server.ask(name, body, "text/x-libsvm").text)
 
     assert [libsvm("1 2:1.4")] == predicted(model, [[np.nan, np.nan, 1.4, np.nan]])
-    assert libsvm("0 1:5.1 2:3.5 3:1.4 4:0.2") == libsvm("0:5.1 1:3.5 2:1.4 3:0.2") == scores[0]
+    assert libsvm("0:5.1 1:3.5 2:1.4 3:0.2") == scores[0]
+    assert "count from 0" in error(server.ask(name, "0 1:5.1 2:3.5 3:1.4 4:0.2", "text/libsvm"))
     assert "index 4; expected 0 to 3" in error(server.ask(name, "4:1", "text/libsvm"))
     assert "line 2" in error(server.ask(name, "1:1\n1,2", "text/libsvm"))
 
@@ -278,8 +279,8 @@ def test_a_bare_estimator_takes_every_form_of_its_rows(server, name):
     assert outputs(server.ask(name, {"inputs": [tensor("input", "FP64", ROWS.tolist())]})) == {
         "predict": expected
     }
-    assert "the header ``, `a`" in error(server.ask(name, rows.to_csv(), CSV))
-    assert "the keys `a`, `z`" in error(server.ask(name, {"a": 1, "z": 2}))
+    assert answer(server.ask(name, rows.to_csv(), CSV)) == expected
+    assert "its columns are `a`, `z`" in error(server.ask(name, {"a": 1, "z": 2}))
 
 
 def test_a_bare_pipeline_with_columns_of_words(server, name):
@@ -297,7 +298,7 @@ def test_a_bare_pipeline_with_columns_of_words(server, name):
     assert answer(server.ask(name, frame.to_csv(index=False, sep=";"), CSV)) == expected
     assert answer(server.ask(name, "2,007", CSV)) == pytest.approx(expected.expected[1:2])
     assert answer(server.ask(name, "1,", CSV)) == pytest.approx(expected.expected[:1])
-    assert "the header `size`, `color`" in error(server.ask(name, "size,color\n1,red", CSV))
+    assert "the table lacks `colour`" in error(server.ask(name, "size,color\n1,red", CSV))
 
 
 def test_a_bare_text_classifier(server, name):

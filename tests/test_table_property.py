@@ -37,9 +37,9 @@ def as_frame(table):
 
 
 def differences(found, model, table):
-    for name, values in found.items():
+    for name, given in found.items():
         expected = np.asarray(getattr(model, name)(table))
-        values = np.asarray(values)
+        values = np.asarray(given)
         if expected.dtype.kind == "f" and values.shape == expected.shape:
             # Only the order of a linear model's sum may differ, with the layout of its matrix.
             same = np.allclose(values.astype(expected.dtype), expected, rtol=1e-9, atol=0)
@@ -107,7 +107,7 @@ def test_every_protocol_gives_the_librarys_own_result(served):
             "v2 JSON": np.reshape(first["data"], first["shape"]),
             "KServe v1": v1.json()["predictions"],
         }.items():
-            text = values.astype(str) if getattr(values, "dtype", None) == object else values
+            text = values.astype(str) if np.asarray(values).dtype.kind == "O" else values
             found = differences({"predict": text}, model, table)
             wrong += [f"{name}, {protocol}: {each}" for each in found]
     assert not wrong, "\n".join(wrong)

@@ -33,6 +33,7 @@ def add_command(add_parser: Callable[..., argparse.ArgumentParser]) -> None:
     add("--json", action="store_true", help="print JSON")
     add("--device", type=values.device, help="auto, cpu, gpu or gpu:N")
     add("--trust-remote-code", action="store_true", help="as for `modelport serve`")
+    tool_flags.add_table_model_flags(parser)
     tool_flags.add_inputs(parser)
 
 
@@ -47,6 +48,8 @@ def _run(given: argparse.Namespace) -> int:
         model_control_mode="explicit",
         device=given.device,
         trust_remote_code=given.trust_remote_code,
+        install_requirements=given.install_requirements,
+        skops_trust=tuple(given.skops_trust),
         no_replay=True,
     )
     options = load_options(settings, hosting.endpoint(), alone=False)

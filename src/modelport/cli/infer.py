@@ -10,6 +10,7 @@ from pathlib import Path
 
 from modelport.cli import tool_flags, values
 from modelport.core.errors import SetupError
+from modelport.core.text import decode
 
 _EXAMPLES = """\
 examples:
@@ -54,7 +55,7 @@ def _run(given: argparse.Namespace) -> int:
     if text is None and word in (None, "-"):
         if word is None and sys.stdin.isatty():
             raise SetupError("there is nothing to send; give a file or text")
-        text = sys.stdin.buffer.read().decode("utf-8-sig", "surrogateescape").rstrip("\r\n")
+        text = decode(sys.stdin.buffer.read(), "surrogateescape").rstrip("\r\n")
     elif text is None and (os.path.isfile(word) or _A_FILE.fullmatch(word)):
         file = Path(word)
     order = infer.Order(

@@ -18,6 +18,7 @@ from modelport.cli import (
     models,
     replay,
     sagemaker,
+    score,
     serve,
     torchserve,
     train,
@@ -27,7 +28,7 @@ from modelport.core.errors import SetupError
 
 _COMMANDS = (
     *(serve, torchserve, kserve, sagemaker, gateway, train),
-    *(check, infer, models, bench, tune, replay, completion),
+    *(check, infer, score, models, bench, tune, replay, completion),
 )
 _EXAMPLES = """\
 examples:

@@ -35,6 +35,12 @@ def add_inputs(parser: argparse.ArgumentParser) -> None:
     )
 
 
+def add_table_model_flags(parser: argparse.ArgumentParser) -> None:
+    add, as_for_serve = parser.add_argument, "as for `modelport serve`"
+    add("--install-requirements", action="store_true", help=as_for_serve)
+    add("--skops-trust", metavar="TYPE", action="append", default=[], help=as_for_serve)
+
+
 def add_encoding(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--encoding",

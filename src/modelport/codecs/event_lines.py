@@ -1,5 +1,6 @@
 """Cut server-sent events or JSON lines into whole events, wherever their pieces end."""
 
+import codecs
 from collections.abc import Callable, Iterator
 from enum import Enum
 from typing import Generic, TypeVar
@@ -7,7 +8,6 @@ from typing import Generic, TypeVar
 T = TypeVar("T")
 
 MOST_BYTES = 64 << 20  # in one event
-_BOM = b"\xef\xbb\xbf"
 _OTHER_FIELDS = (b"event:", b"id:", b"retry:")
 
 
@@ -85,7 +85,7 @@ class EventReader(Generic[T]):
 
 def _data_of(line: bytes) -> bytes | None:
     """None for a comment, and for a field that is not data."""
-    line = line.removeprefix(_BOM)
+    line = line.removeprefix(codecs.BOM_UTF8)  # which the protocol allows before its first line
     if line.startswith(b"data:"):
         return line[5:].removeprefix(b" ")
     return None if line.startswith((b":", *_OTHER_FIELDS)) else line

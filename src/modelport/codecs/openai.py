@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import msgspec
 
 from modelport.core.errors import ServingError, clip
+from modelport.core.text import decode
 
 _TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
 _MOST_MESSAGE = 2000
@@ -57,7 +58,7 @@ def read(body: bytes, api: Api) -> tuple[bytes, Envelope]:
     """The body comes back in UTF-8, with no byte-order mark. Raises OpenAIError."""
     try:
         if body[:2] != b'{"' or not body.isascii():
-            body = body.decode(json.detect_encoding(body)).encode()
+            body = decode(body).encode()
         envelope = _ENVELOPE.decode(body)
     except msgspec.ValidationError as error:
         raise OpenAIError(400, f"The request is not valid: {error}") from None

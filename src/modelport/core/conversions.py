@@ -108,7 +108,7 @@ def to_request(
 
 def to_rows(outputs: Sequence[Tensor]) -> str:
     """As JSON. Several outputs make an object for each row, if they have the same rows."""
-    arrays = {tensor.name: _plain_array(tensor) for tensor in outputs}
+    arrays = {tensor.name: plain_array(tensor) for tensor in outputs}
     if len(arrays) == 1:
         return media.write_json(*arrays.values())
     if len({array.shape[:1] for array in arrays.values()}) != 1 or not outputs[0].shape:
@@ -124,7 +124,7 @@ def to_body(outputs: Sequence[Tensor], kind: str) -> bytes | str:
         return "".join(
             f"{media.write_json(row)}\n" for row in (rows if type(rows) is list else [rows])
         )
-    arrays = {tensor.name: _plain_array(tensor) for tensor in outputs}
+    arrays = {tensor.name: plain_array(tensor) for tensor in outputs}
     if len(arrays) == 1:
         return array_formats.write(arrays[outputs[0].name], kind)
     if kind == media.JSON:
@@ -253,7 +253,8 @@ def _reshaped(array: Array, pattern: tuple[int, ...] | None, rows: bool) -> Arra
     return array.reshape(next(right, shape))
 
 
-def _plain_array(tensor: Tensor) -> Array:
+def plain_array(tensor: Tensor) -> Array:
+    """With text as `str`, and BF16 as float32."""
     array = to_array(tensor)
     if tensor.datatype != "BYTES":
         return bf16_to_float(array) if tensor.datatype == "BF16" else array

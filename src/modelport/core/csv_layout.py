@@ -26,6 +26,8 @@ _FIRST_RECORDS = 12
 _SEP_LINE = re.compile(r'"?sep=([^\r\n"])"?[^\w\r\n]*(\r\n?|\n)', re.IGNORECASE)
 _NUMBER = re.compile(r"[-+]?((\d+([.,]\d*)?|[.,]\d+)(e[-+]?\d+)?|inf(inity)?)|true|false", re.I)
 
+csv.field_size_limit(2**31 - 1)  # a body's size is limited already, and pandas has no such limit
+
 Record = tuple[int, list[str]]  # the line that it ends on, and its fields
 
 

@@ -17,6 +17,7 @@ PLAIN = ":plain"  # its response will be a plain body, and not v2's tensors
 ROUTE = ":route"  # where MLflow's form of response is possible: `invocations` or `predictions`
 # From `modelport score`, whose bodies are the parts of one file.
 ROWS_BEFORE, LINES_BEFORE = ":rows_before", ":lines_before"
+CSV_LAYOUT = ":csv_layout"  # that of the whole file, as JSON
 KEPT = ":kept"  # the names of the columns that it copies, as JSON
 
 # A parameter of a response, and its values.

@@ -20,6 +20,11 @@ def decode(data: bytes, errors: str = "strict") -> str:
     return data.decode(encoding_of(data), errors)
 
 
+def unmarked(text: str) -> str:
+    """Without any byte-order mark, such as joining two files leaves in the middle."""
+    return text.replace("\ufeff", "")
+
+
 def start(data: bytes) -> str:
     """The first characters after any spaces, to tell what kind of content the bytes are."""
     return decode(data[:4096], "replace").lstrip()

@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 import msgspec
 
 from modelport.core.errors import SetupError, clip
+from modelport.core.text import decode
 
 T = TypeVar("T")
 
@@ -15,8 +16,7 @@ T = TypeVar("T")
 def read_text(path: Path) -> str:
     """A byte-order mark decides the encoding. Bytes that are not UTF-8 pass through."""
     try:
-        data = path.read_bytes()
-        text = data.decode(json.detect_encoding(data), "surrogateescape")
+        text = decode(path.read_bytes(), "surrogateescape")
     except OSError as error:
         raise SetupError(f"{path} cannot be read: {error.strerror}") from None
     except UnicodeDecodeError as error:

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from modelport.core.errors import ServingError, clip
+from modelport.core.text import unmarked
 from modelport.formats import schema, store
 from modelport.formats.schema import Message
 
@@ -58,7 +59,7 @@ def parse(name: str, parameters: Mapping[str, object]) -> Override:
 
 def _config(text: str) -> Message:
     try:
-        tree = json.loads(text.removeprefix("\ufeff"))
+        tree = json.loads(unmarked(text))
         if not isinstance(tree, dict):
             raise ValueError("expected a JSON object")
         return schema.from_json(tree)

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from modelport.core.errors import SetupError, clip
+from modelport.core.text import unmarked
 from modelport.engine.threads import in_thread
 from modelport.formats.documents import read_text
 from modelport.formats.writers import has_writer
@@ -22,9 +23,8 @@ _LOOK_SECONDS = 0.5
 def parse(text: str, path: Path) -> list[Route]:
     """Raises SetupError, with the line at fault."""
     routes: list[Route] = []
-    for number, line in enumerate(text.split("\n"), 1):
-        # A mark in mid-file is from joining two files.
-        words = re.sub(r"(^|\s)#.*", "", line.removeprefix("\ufeff")).split()
+    for number, line in enumerate(unmarked(text).split("\n"), 1):
+        words = re.sub(r"(^|\s)#.*", "", line).split()
         if not words:
             continue
         if len(words) != 2 or not (words[0].isprintable() and ENDPOINT.fullmatch(words[1])):

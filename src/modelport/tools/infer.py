@@ -8,7 +8,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
-from urllib.parse import SplitResult
+from urllib.parse import SplitResult, quote
 
 import numpy as np
 
@@ -52,10 +52,14 @@ async def run(order: Order) -> int:
                 await _ask_over_grpc(client, order.model, await _request(client, order, spec))
             elif await _speaks_openai(client, order):
                 await _ask_openai(client, "/v1", order)
+            elif "features" in (
+                metadata := await v2_client.get(client, offers.path_of(order.model))
+            ):
+                await _ask_a_table_model(client, order, spec, metadata["outputs"])
             elif spec.platform.startswith(("torchserve", "sagemaker")):
                 await _send_as_it_is(client, order)
             else:
-                await _ask_for_tensors(client, order, spec)
+                await _ask_over_http(client, order.model, await _request(client, order, spec))
         except ConnectionError as error:
             raise SetupError(f"{order.url.geturl()} {error}") from None
         except ServingError as error:
@@ -63,17 +67,29 @@ async def run(order: Order) -> int:
     return 0
 
 
-async def _ask_for_tensors(client: Http, order: Order, spec: ModelSpec) -> None:
-    """Metadata has no names of columns, so only our own server can read a table that has some."""
-    try:
-        request = await _request(client, order, spec)
-    except SetupError:
-        table = order.file is not None and order.file.suffix.lower() in (".csv", ".json")
-        if not table or (await v2_client.get(client, "/v2", {})).get("name") != "modelport":
-            raise
-        await _send_as_it_is(client, order)
+async def _ask_a_table_model(client: Http, order: Order, spec: ModelSpec, outputs: Any) -> None:
+    """Only its server knows the types of its columns, so that reads the table."""
+    if order.file is not None:
+        body, kind = inputs.bytes_of(order.file), inputs.type_of(order.file)
     else:
-        await _ask_over_http(client, order.model, request)
+        body = order.text.encode(errors="surrogateescape")
+        kind = media.JSON if body.lstrip()[:1] in (b"[", b"{") else media.CSV
+    is_a_text = order.file is None and [t.datatype for t in (spec.inputs or {}).values()] == [
+        "BYTES"
+    ]
+    if is_a_text or (kind == media.JSON and b'"datatype"' in body and inputs.is_v2(body)):
+        await _ask_over_http(client, order.model, await _request(client, order, spec))
+        return
+    names = [output["name"] for output in outputs]
+    path = f"{offers.path_of(order.model, '/predictions')}?outputs={quote(','.join(names))}"
+    headers = {"content-type": kind, "accept": media.JSON}
+    found = json.loads(_well(await client.send(client.message("POST", path, headers, body))).body)
+    _write(
+        json.dumps(
+            found if type(found) is dict else {(*names, "predict")[0]: found}, ensure_ascii=False
+        )
+        + "\n"
+    )
 
 
 async def _request(client: Http | Grpc, order: Order, spec: ModelSpec) -> Request:

@@ -11,7 +11,7 @@ import numpy as np
 from modelport.codecs import v2_request
 from modelport.codecs.preprocessing import PRESETS, Steps
 from modelport.codecs.v2_parameters import nowhere
-from modelport.core import conversions, media
+from modelport.core import conversions, media, table_requests
 from modelport.core.errors import ServingError, SetupError, listing
 from modelport.core.messages import Request
 from modelport.core.screening import Rules
@@ -19,7 +19,14 @@ from modelport.core.spec import ModelSpec, TensorSpec, fits
 from modelport.core.tensor import DTYPES, Shape, Tensor, float_to_bf16, from_array, pack_strings
 from modelport.tools import images
 
-_KINDS = {".json": media.JSON, ".csv": media.CSV, ".npy": media.NPY}
+_KINDS = {
+    ".json": media.JSON,
+    ".csv": media.CSV,
+    ".tsv": media.CSV,
+    ".npy": media.NPY,
+    ".jsonl": media.JSON_LINES[0],
+    ".parquet": media.PARQUET[0],
+}
 RULES, _MOST_BYTES = Rules(256, 1, 2**32), 1 << 31
 _VARIANTS, _VARIANT_BYTES = 16, 16 << 20
 
@@ -80,9 +87,14 @@ def read(path: Path, spec: ModelSpec, steps: Steps | None = PRESETS["zero-to-one
     data = bytes_of(path)
     kind, inputs = _KINDS.get(path.suffix.lower()), list((spec.inputs or {}).values())
     try:
-        if kind == media.JSON and _is_v2(media.read_json(data)):
+        if kind == media.JSON and is_v2(data):
             return v2_request.decode(data, None, spec, nowhere, RULES, patient=True)[0]
-        only = inputs[0] if len(inputs) == 1 and inputs[0].datatype == "BYTES" else None
+        is_table = table_requests.TRAIT in spec.traits
+        only = (
+            inputs[0]
+            if len(inputs) == 1 and not is_table and inputs[0].datatype == "BYTES"
+            else None
+        )
         if only is not None and (kind is None or only.name == "body"):
             tensor = Tensor(only.name, "BYTES", (1,) * len(only.dims or (1,)), pack_strings([data]))
             return Request([tensor], parameters={"Content-Type": kind} if kind else None)
@@ -95,7 +107,9 @@ def read(path: Path, spec: ModelSpec, steps: Steps | None = PRESETS["zero-to-one
         raise SetupError(f"{path}: {error.message}") from None
 
 
-def _is_v2(value: Any) -> bool:
+def is_v2(data: bytes) -> bool:
+    """Whether some JSON is a v2 request."""
+    value = media.read_json(data)
     inputs = value.get("inputs") if isinstance(value, dict) else None
     return isinstance(inputs, list) and any(isinstance(i, dict) and "datatype" in i for i in inputs)
 

@@ -6,6 +6,7 @@ import shutil
 import sys
 from pathlib import Path
 
+from modelport.core import text
 from modelport.core.errors import SetupError, clip, listing
 
 log = logging.getLogger(__name__)
@@ -41,12 +42,11 @@ def executable(folder: Path, name: str, scratch: Path) -> list[str]:
         if not os.access(path, os.X_OK):
             path.chmod(path.stat().st_mode | 0o111)
         return [word]
-    first = start.removeprefix(b"\xef\xbb\xbf").partition(b"\n")[0]
-    if first.endswith(b"\r") or not start.startswith(first):
+    first = text.decode(start, "surrogateescape").partition("\n")[0]
+    if first.endswith("\r") or text.encoding_of(start) != "utf-8":
         word = str(scratch / path.name)
-        Path(word).write_bytes(
-            path.read_bytes().removeprefix(b"\xef\xbb\xbf").replace(b"\r\n", b"\n")
-        )
+        source = text.decode(path.read_bytes(), "surrogateescape").replace("\r\n", "\n")
+        Path(word).write_bytes(source.encode(errors="surrogateescape"))
         log.info("%s was saved on Windows, so a copy with plain line ends runs", name)
-    named = os.fsdecode(first[2:].strip()).split(None, 1) if first.startswith(b"#!") else []
+    named = first[2:].strip().split(None, 1) if first.startswith("#!") else []
     return [*(named or ["/bin/sh"]), word]

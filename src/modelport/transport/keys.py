@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from modelport.core.errors import SetupError
+from modelport.core.text import unmarked
 from modelport.formats import documents
 
 _LIST, _FILE = "MODELPORT_API_KEYS", "MODELPORT_API_KEYS_FILE"
@@ -74,13 +75,13 @@ def _entries() -> Iterator[tuple[str, str]]:
     if not (path := os.environ.get(_FILE)):
         return
     try:
-        lines = documents.read_text(Path(path)).split("\n")
+        lines = unmarked(documents.read_text(Path(path))).split("\n")
     except SetupError as error:
         raise SetupError(f"{_FILE}: {error}") from None
     found = [
         (f"{path}:{number}: the key", entry)
         for number, line in enumerate(lines, 1)
-        for entry in _split(re.sub(r"(^|\s)#.*", "", line.replace("\ufeff", "")))
+        for entry in _split(re.sub(r"(^|\s)#.*", "", line))
     ]
     if not found:  # which would leave the server open
         raise SetupError(f"{_FILE}: {path} holds no key")

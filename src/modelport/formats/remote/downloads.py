@@ -7,6 +7,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import BinaryIO
 
+from modelport.core import text
 from modelport.formats import archives
 
 _BINARY = (".onnx", ".ort", ".joblib", ".safetensors", ".mar", ".pt", ".pth", ".pt2")
@@ -19,13 +20,14 @@ _CONTROL = re.compile(rb"[\x00-\x08\x0e-\x1f]")
 def is_error_page(path: Path, name: str) -> bool:
     """Whether the download at `path` is text that a file called `name` cannot be."""
     with path.open("rb") as file:
-        head = file.read(1024).removeprefix(b"\xef\xbb\xbf").lstrip()
-    if _CONTROL.search(head) or head.startswith(b"version https://git-lfs"):
+        data = file.read(1024)
+    head = text.start(data)
+    if _CONTROL.search(data) or head.startswith("version https://git-lfs"):
         return False
     named = Path(name.lower())
     if named.suffix in _BINARY or archives.stem(named):
-        return head.startswith((b"<", b"{")) or b" " in head
-    return head.startswith(b"<") and bool(_NEVER_MARKUP.search(named.name))
+        return head.startswith(("<", "{")) or " " in head
+    return head.startswith("<") and bool(_NEVER_MARKUP.search(named.name))
 
 
 def shows_its_end(name: str) -> bool:

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from modelport.core import column_names, extras, media, payload, table_requests
+from modelport.core.csv_layout import Layout
 from modelport.core.errors import ServingError, clip, summary
 from modelport.core.messages import Request
 from modelport.core.tensor import Array, Tensor, bf16_to_float, to_array
@@ -28,28 +29,32 @@ def read(request: Request, schema: Schema, content_types: dict[str, str]) -> Tab
         own = {k[len(prefix) :]: v for k, v in parameters.items() if k.startswith(prefix)}
         return _of_tensors(request.inputs, schema, {**content_types, **own})
     body, kind = payload.unwrap(request.inputs), parameters[table_requests.MEDIA_TYPE]
-    kept = json.loads(parameters.get(table_requests.KEPT, "[]"))
-    rows_before = parameters.get(table_requests.ROWS_BEFORE, 0)
-    before = rows_before, parameters.get(table_requests.LINES_BEFORE, 0)
+    layout = parameters.get(table_requests.CSV_LAYOUT)
+    part = csv_bodies.FilePart(
+        json.loads(parameters.get(table_requests.KEPT, "[]")),
+        parameters.get(table_requests.ROWS_BEFORE, 0),
+        parameters.get(table_requests.LINES_BEFORE, 0),
+        Layout(*json.loads(layout)) if layout else None,
+    )
     try:
         if kind in media.PARQUET:
             table = _of_parquet(bytes(body), schema)
         else:
             text = media.text(body, parameters.get(table_requests.CHARSET, ""))
             if kind in media.JSON_LINES:
-                table = json_bodies.read_lines(text, schema, *before)
+                table = json_bodies.read_lines(text, schema, part.rows_before, part.lines_before)
             elif kind == media.JSON:
                 table = json_bodies.read(text, schema)
             else:
-                table = csv_bodies.read(text, schema, kept, *before)
+                table = csv_bodies.read(text, schema, part)
     except ModuleNotFoundError as error:
         package = (error.name or "").partition(".")[0]
         command = extras.command(extras.OF_PACKAGE.get(package, package))
         message = f"this body needs {package}, which is not installed; run {command}"
         raise ServingError(message, status=415) from None
-    table.rows_before = rows_before
+    table.rows_before = part.rows_before
     if table.names is not None and not schema.is_named:
-        places = csv_bodies.unnamed_positions(table.names, len(schema.features), kept)
+        places = csv_bodies.unnamed_positions(table.names, len(schema.features), part.kept)
         table.names = [table.names[at] for at in places]
         table.columns = [table.columns[at] for at in places]
     return table

@@ -7,7 +7,7 @@ import io
 import re
 from collections.abc import Sequence
 from itertools import islice
-from typing import Any
+from typing import Any, NamedTuple
 
 from modelport.core import column_names, csv_layout, tables
 from modelport.core.csv_layout import MISSING, Layout
@@ -20,30 +20,34 @@ _DECIMAL = re.compile(r"\s*[-+]?\d*([.,])\d+(e[-+]?\d+)?\s*", re.IGNORECASE)
 _MAY_BE_THOUSANDS = re.compile(r"\s*[-+]?[1-9]\d{0,2}[.,]\d{3}\s*")
 
 
-def read(
-    text: str, schema: Schema, kept: Sequence[str] = (), rows_before: int = 0, lines_before: int = 0
-) -> Table:
-    """The other arguments are for a part of a file that `modelport score` sends."""
-    may_be_header = schema.is_named and text.startswith(tuple(schema.names))
-    matrix = None if may_be_header or not schema.is_numeric else tables.read_plain(text)
+class FilePart(NamedTuple):
+    """Where a body lies in the file that `modelport score` reads."""
+
+    kept: Sequence[str] = ()
+    rows_before: int = 0
+    lines_before: int = 0
+    layout: Layout | None = None
+
+
+def read(text: str, schema: Schema, part: FilePart) -> Table:
+    may_have_names = part.layout or (schema.is_named and text.startswith(tuple(schema.names)))
+    matrix = None if may_have_names or not schema.is_numeric else tables.read_plain(text)
     if matrix is not None and matrix.shape[1] == len(schema.features):  # which needs no pandas
         return of_array(matrix, matrix.shape[1])
-    return _Reader(text, schema, kept, rows_before, lines_before).read()
+    return _Reader(text, schema, part).read()
 
 
 class _Reader:
-    def __init__(
-        self, text: str, schema: Schema, kept: Sequence[str], rows_before: int, lines_before: int
-    ) -> None:
+    def __init__(self, text: str, schema: Schema, part: FilePart) -> None:
         self._schema = schema
-        self._layout = layout = csv_layout.find(text, schema.outline, kept)
+        self._layout = layout = part.layout or csv_layout.find(text, schema.outline)
         stream = io.StringIO(text, newline="")
         above = sum(map(len, islice(stream, layout.lines_above)))
         self._text = self._as_sent = text[above:]
-        self._first_line = lines_before + layout.lines_above
-        self._table = Table((), layout.header, Source.CSV, rows_before=rows_before)
+        self._first_line = part.lines_before + layout.lines_above
+        self._table = Table((), layout.header, Source.CSV, rows_before=part.rows_before)
         self._table.line_of = lambda row: self._rows()[row][0]
-        self._features = _features_by_position(schema, layout, kept)
+        self._features = _features_by_position(schema, layout, part.kept)
 
     def read(self) -> Table:
         if "\0" in self._text:

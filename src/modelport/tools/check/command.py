@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any, Protocol
 
 from modelport.codecs import offers
+from modelport.core import table_requests
 from modelport.core.errors import ServingError, SetupError
 from modelport.core.spec import ModelSpec
 from modelport.core.tensor import Shape
@@ -21,6 +22,8 @@ from modelport.tools import terminal
 from modelport.tools.check import findings, reading, trial
 from modelport.tools.check.findings import Finding, Report
 from modelport.tools.showing import plain
+
+_MOST_FEATURES = 50  # that are printed
 
 
 class Host(Protocol):
@@ -104,6 +107,8 @@ async def _load(host: Host, report: Report) -> None:
         else:
             metadata = host.service.metadata(report.name)
             report.inputs, report.outputs = metadata["inputs"], metadata["outputs"]
+            if table := spec.traits.get(table_requests.TRAIT):
+                report.features, report.classes = table["features"], table["classes"]
             report.loaded, report.routes = True, offers.routes(spec)
             report.batched, report.batching_reason = _merges(spec), spec.batching_reason
     if not (report.loaded or report.has("error")):
@@ -148,6 +153,18 @@ def _overhearing() -> Iterator[list[logging.LogRecord]]:
         logging.getLogger("modelport").removeHandler(handler)
 
 
+def _feature_text(feature: dict[str, Any]) -> str:
+    text = f"{feature['name']}: {feature['type']}"
+    if not feature.get("required", True):
+        return f"{text}, may be left out"
+    if count := feature.get("category_count"):
+        shown = ", ".join(
+            json.dumps(value, ensure_ascii=False) for value in feature["categories"][:8]
+        )
+        return f"{text}, {count} categories: {shown}{', ...' if count > 8 else ''}"
+    return text
+
+
 def _lines(report: Report) -> Iterator[str]:
     versions = ", ".join(map(str, report.versions))
     about = f": {report.kind}, version {versions}" if report.kind else ""
@@ -155,6 +172,12 @@ def _lines(report: Report) -> Iterator[str]:
     for side, tensors in (("takes", report.inputs), ("gives", report.outputs)):
         for tensor in tensors or ():
             yield f"  {side:8}" + plain("{name} {datatype} {shape}".format_map(tensor))
+    for at, feature in enumerate((report.features or ())[:_MOST_FEATURES]):
+        yield f"  {'' if at else 'columns':8}{plain(_feature_text(feature), 200)}"
+    if (more := len(report.features or ()) - _MOST_FEATURES) > 0:
+        yield f"  {'':8}and {more} more, which --json lists"
+    if report.classes:
+        yield f"  {'classes':8}{plain(', '.join(map(str, report.classes)), 300)}"
     for at, route in enumerate(report.routes):
         yield f"  {'' if at else 'routes':8}{route}"
     if report.batched is not None:

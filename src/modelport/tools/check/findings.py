@@ -30,6 +30,8 @@ class Report:
     routes: list[str] = field(default_factory=list)
     inputs: list[dict[str, object]] | None = None  # as in its metadata, once it has loaded
     outputs: list[dict[str, object]] | None = None
+    features: list[dict[str, object]] | None = None  # of a table model, as in its metadata
+    classes: list[object] | None = None
     batched: bool | None = None  # whether requests are merged, once it has loaded
     batching_reason: str = ""
     loaded: bool | None = None  # None where it was not tried

@@ -6,10 +6,11 @@ import json
 from dataclasses import replace
 from logging import LogRecord
 from pathlib import Path
+from typing import Any
 
 from modelport.codecs import offers
 from modelport.codecs.preprocessing import PRESETS, Steps
-from modelport.core import media, payload
+from modelport.core import conversions, media, payload, table_requests
 from modelport.core.errors import Code, ServingError, SetupError
 from modelport.core.messages import Parameters, Request, Response
 from modelport.core.spec import ModelSpec
@@ -61,11 +62,14 @@ def _request(spec: ModelSpec, file: Path | None, shapes: dict[str, Shape]) -> Re
         body = json.dumps({"model": spec.name, **api.asking("Hi"), **limit}).encode()
         wrapped = payload.wrap(body, spec.traits.get("openai_input", payload.BODY))
         return Request(wrapped, "", {payload.OPENAI: api.field})
+    table = spec.traits.get(table_requests.TRAIT)
     if spec.payload:
         body, kind = (
             (inputs.bytes_of(file), inputs.type_of(file)) if file else (b"[[1.0]]", media.JSON)
         )
         request = Request(payload.wrap(body), "", {"Content-Type": kind})
+    elif table and file is None and not shapes:
+        request = _table_example(spec, table)
     elif file is not None:
         request = inputs.read(file, _whole(spec), _image_steps(spec))
     else:
@@ -75,6 +79,14 @@ def _request(spec: ModelSpec, file: Path | None, shapes: dict[str, Shape]) -> Re
         alone: Parameters = {"sequence_id": 1, "sequence_start": True, "sequence_end": True}
         request.parameters = alone | (request.parameters or {})
     return request
+
+
+def _table_example(spec: ModelSpec, table: dict[str, Any]) -> Request:
+    """The row that the model took as it loaded."""
+    if not (row := table["example"]):
+        raise SetupError(f"the model takes no made-up row; {_OWN_INPUT}")
+    body = json.dumps([row if table["named"] else list(row.values())]).encode()
+    return conversions.to_request(body, media.parse(media.JSON), spec, inputs.RULES, len(body))
 
 
 def _image_steps(spec: ModelSpec) -> Steps:

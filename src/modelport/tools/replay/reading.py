@@ -6,6 +6,7 @@ from pathlib import Path
 
 from modelport.codecs import recording
 from modelport.codecs.recording import Recorded
+from modelport.core import text
 from modelport.core.errors import SetupError
 from modelport.tools.showing import plain
 
@@ -16,11 +17,11 @@ def requests(path: Path, warn: Callable[[str], None]) -> Iterator[tuple[int, Rec
     One that a user wrote needs no first line, and recordings may be joined end to end.
     """
     try:
-        with path.open("rb") as start:
-            encoding = json.detect_encoding(start.read(4))
-        with path.open(encoding=encoding, errors="surrogateescape") as lines:
-            for number, line in enumerate(lines, 1):
-                if found := _read(line.lstrip("\ufeff"), f"{path}:{number}", warn):
+        with path.open("rb") as file:
+            for number, line in enumerate(text.reader(file, errors="surrogateescape"), 1):
+                if found := _read(
+                    line if line[:1] == "{" else text.unmarked(line), f"{path}:{number}", warn
+                ):
                     yield number, found
     except OSError as error:
         raise SetupError(f"{path} cannot be read: {error.strerror}") from None

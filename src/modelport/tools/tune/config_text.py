@@ -1,11 +1,11 @@
 """Put tuned settings into a config.pbtxt, and leave the rest of its text as it is."""
 
-import json
 import re
 import shutil
 from pathlib import Path
 
 from modelport.core.errors import SetupError
+from modelport.core.text import encoding_of
 from modelport.formats import documents
 from modelport.formats.config_file import ConfigFile
 from modelport.tools.tune.trial import Choice
@@ -49,7 +49,7 @@ def write(path: Path, choice: Choice) -> Path:
     )
     if too_large or ConfigFile(path, re.sub("[\udc80-\udcff]", "\ufffd", text)).parse() != wanted:
         raise SetupError(f"{path} needs other changes beside these; edit it yourself")
-    encoding = json.detect_encoding(data)
+    encoding = encoding_of(data)
     ending = "\r\n" if "\r\n" in data.decode(encoding, "replace") else "\n"
     kept = next(p for n in range(1, 10**6) if not (p := Path(f"{path}.{n}.bak")).exists())
     real = path.resolve()
