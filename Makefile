@@ -11,7 +11,7 @@ ALONE := unshare -rn sh -c 'ip link set lo up && exec "$$@"' sh
 
 .PHONY: serve compile test test-source lint bench bench-on-demand bench-torchserve bench-gateway bench-language
 .PHONY: bench-peers bench-variations bench-training bench-overload bench-sizes soak fuzz schema constraints
-.PHONY: test-all test-packages reference
+.PHONY: bench-tables test-all test-packages reference
 
 # Serve the example repository. ARGS passes flags: make serve ARGS="--http-port 9000"
 serve: .venv/.serve
@@ -45,7 +45,7 @@ lint: .venv/.dev
 
 # Every figure in docs/performance.md. PEERS is the folder of benchmarks/install_peers.sh.
 bench: bench-peers bench-variations bench-torchserve bench-gateway bench-language bench-on-demand \
-	bench-training
+	bench-tables bench-training
 
 bench-peers: compile
 	$(BIN)/python benchmarks/workloads.py
@@ -65,6 +65,9 @@ bench-gateway: compile
 
 bench-language: compile
 	$(BIN)/python benchmarks/language.py $(ARGS)
+
+bench-tables: compile
+	$(BIN)/python benchmarks/tables.py $(PEERS)/mlserver/bin/mlserver $(ARGS)
 
 bench-training: compile
 	$(BIN)/python benchmarks/training.py

@@ -15,7 +15,9 @@ install() {
 
 install mosec mosec==0.9.8 orjson
 install litserve litserve==0.2.19 orjson
-install mlserver mlserver==1.7.1 'uvloop<0.22' httptools # a newer uvloop kills its workers
+# A newer uvloop kills its workers. The libraries have our versions, since both load the same pickles.
+install mlserver mlserver==1.7.1 mlserver-sklearn==1.7.1 'uvloop<0.22' httptools \
+  $(grep -E '^(scikit-learn|xgboost-cpu|lightgbm|pandas)==' "$(dirname "$0")/../constraints.txt")
 install kserve kserve==0.21.0
 install litellm 'litellm[proxy]==1.108.22'
 "$here/install_torchserve.sh" "$peers/torchserve"

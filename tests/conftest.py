@@ -10,6 +10,7 @@ from harness import AsgiServer, Gate, Server
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
+os.environ["MLFLOW_DISABLE_TELEMETRY"] = "true"
 # No test may reach AWS or a machine's metadata service, nor use a developer's keys or cache.
 for name in [
     name

@@ -79,9 +79,8 @@ class _Whole(Relay):
         if accept := outer.head.headers.get(_OWN + b"accept"):
             sent = {k: v for k, v in sent.items() if k.lower() != b"accept"} | {b"Accept": accept}
         sent = {k: v for k, v in sent.items() if _is_passed(k.lower(), b"accept", TIMEOUT)}
-        self.head = Head(
-            b"POST", b"/invocations", {k.lower(): v for k, v in sent.items()}, True, False
-        )
+        target = b"/invocations" + b"".join(outer.head.target.partition(b"?")[1:])
+        self.head = Head(b"POST", target, {k.lower(): v for k, v in sent.items()}, True, False)
         self.head.names, self.head.origin = list(sent), outer.head.origin
         self._size = 0
         self._gathered: tuple[int, bytes, list[bytes]] | None = None
