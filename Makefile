@@ -21,13 +21,13 @@ serve: .venv/.serve
 compile: .venv/.dev
 	$(BIN)/python hatch_build.py
 
-test: compile .venv/.kserve
+test: compile .venv/.kserve .venv/.mlserver
 	$(PYTEST) -m 'not thorough' $(ARGS)
 
-test-all: compile .venv/.kserve
+test-all: compile .venv/.kserve .venv/.mlserver
 	$(PYTEST) $(ARGS)
 
-test-source: .venv/.dev .venv/.kserve
+test-source: .venv/.dev .venv/.kserve .venv/.mlserver
 	MODELPORT_COMPILED=0 $(PYTEST) $(ARGS)
 
 # The sdist, git, the image's script and numpy 1.26 too, and the wheel under each of PYTHONS.
@@ -113,6 +113,13 @@ $(BIN)/python:
 .venv/.kserve: | $(BIN)/python
 	$(BIN)/python -m venv .venv/kserve
 	.venv/kserve/bin/python -m pip install --quiet --disable-pip-version-check --no-compile kserve==0.21.0
+	@touch $@
+
+# MLServer's codecs as a client, and the environment of the custom models in tests/test_mlserver.py.
+.venv/.mlserver: | $(BIN)/python
+	$(BIN)/python -m venv .venv/mlserver
+	.venv/mlserver/bin/python -m pip install --quiet --disable-pip-version-check --no-compile \
+		'mlserver==1.7.1; python_version < "3.13"'
 	@touch $@
 
 .venv/.dev: pyproject.toml constraints.txt | $(BIN)/python

@@ -6,6 +6,7 @@ from typing import Any
 
 from modelport.codecs import json_data
 from modelport.codecs.v2_parameters import check_parameters
+from modelport.core import mlserver_terms
 from modelport.core.errors import ServingError
 from modelport.core.media import read_json
 from modelport.core.messages import Request, Response
@@ -69,10 +70,11 @@ def _nesting(data: Any) -> Shape:
 def encode(response: Response, request_id: str, spec: ModelSpec) -> bytes:
     """As in Triton, arrays are flat, and an output of one element is that element."""
     fields = {"id": request_id} if request_id else {}
-    fields |= {"model_name": spec.name, "model_version": str(response.version or spec.version)}
+    fields |= {"model_name": spec.name, "model_version": mlserver_terms.responder(response, spec)}
     texts = {
         name: json.dumps(value).encode()
         for name, value in {**(response.parameters or {}), **fields}.items()
+        if spec.payload or not name.startswith(":")
     }
     for tensor in response.outputs or ():
         array = json_data.encode(tensor)

@@ -151,8 +151,8 @@ def show(value: object) -> str:
         return "a deeply nested value"
 
 
-def encode(tensor: Tensor) -> bytes:
-    """A flat array. As in Triton, floats that are not finite are `NaN` and `Infinity`."""
+def encode(tensor: Tensor, nulls: bool = False) -> bytes:
+    """A flat array. Floats that are not finite are `nulls`, or Triton's `NaN` and `Infinity`."""
     datatype = tensor.datatype
     if datatype == "BYTES":
         try:
@@ -166,6 +166,6 @@ def encode(tensor: Tensor) -> bytes:
     if datatype == "BF16":
         array = bf16_to_float(array)
     text = orjson.dumps(array, option=orjson.OPT_SERIALIZE_NUMPY)
-    if _LETTER_N in text:  # of the `null` that orjson writes for them
+    if _LETTER_N in text and not nulls:  # of the `null` that orjson writes for them
         return json.dumps(array.tolist(), separators=(",", ":")).encode()
     return text

@@ -6,14 +6,25 @@ from typing import Any
 
 import numpy as np
 
-from modelport.codecs import grpc_schema, v2_parameters
+from modelport.codecs import grpc_schema, v2_mlserver, v2_parameters, v2_tables
 from modelport.codecs.classification import classify
 from modelport.codecs.grpc_schema import Message, message_class, plain_values
 from modelport.codecs.v2_parameters import MANY_ELEMENTS, NO_WISHES, Locate, SlowError, Wishes
+from modelport.core import mlserver_terms, versions
 from modelport.core.errors import ServingError, clip
 from modelport.core.messages import Parameters, Request, Response
 from modelport.core.spec import ModelSpec
-from modelport.core.tensor import DTYPES, MAX_RANK, Buffer, Shape, Tensor, check_size, pack_strings
+from modelport.core.tensor import (
+    DTYPES,
+    MAX_RANK,
+    Buffer,
+    Shape,
+    Tensor,
+    check_size,
+    pack_strings,
+    to_array,
+)
+from modelport.core.versions import Version
 
 _InferRequest = message_class("inference.ModelInferRequest")
 _InferResponse = message_class("inference.ModelInferResponse")
@@ -41,10 +52,8 @@ _LARGE = 32 << 10
 Parsed = tuple[Message, list[Buffer], bytes]  # a request, its `raw_input_contents`, and its bytes
 
 
-def version_number(text: str) -> int | None:
-    if text and not (text.isascii() and text.isdigit() and len(text) <= 18):
-        raise ServingError(f"the version is `{clip(text)}`; expected a number, or nothing")
-    return int(text) if text else None
+def version_of(text: str) -> Version | None:
+    return versions.parse(text) if text else None
 
 
 def parse(data: bytes) -> Parsed:
@@ -99,8 +108,43 @@ def decode(
     return request, wishes
 
 
+def mend_shapes(message: Message) -> dict[str, list[int]]:
+    """Give each BYTES input the shape that its `contents` fill. Returns those that were sent.
+
+    Requests to a user's `MLModel` often have a string's length as its shape.
+    """
+    sent = {}
+    for item in message.inputs:
+        count = len(item.contents.bytes_contents)
+        if item.datatype == "BYTES" and count and count != math.prod(item.shape[:MAX_RANK]):
+            sent[item.name] = item.shape[:MAX_RANK]
+            item.shape[:] = [count]
+    return sent
+
+
+def add_details(
+    parsed: Parsed, request: Request, wishes: Wishes, spec: ModelSpec, shapes: dict[str, list[int]]
+) -> Wishes:
+    """After `decode`, for a table model or one of MLServer's. `shapes` are from `mend_shapes`."""
+    message, raw, _ = parsed
+    inputs: dict[str, dict[str, Any]] = {name: {"shape": shape} for name, shape in shapes.items()}
+    for item in message.inputs:
+        if item.parameters:
+            given = inputs.setdefault(item.name, {})["parameters"] = plain_values(item.parameters)
+            v2_tables.add_content_type(request, item.name, given)
+    if mlserver_terms.TRAIT not in spec.traits:
+        return wishes
+    outputs = {item.name: {"parameters": plain_values(item.parameters)} for item in message.outputs}
+    v2_mlserver.finish_request(request, spec, inputs, outputs)
+    own = wishes if outputs else Wishes()
+    own.typed = not (raw or own.shared)
+    return own
+
+
 def encode(response: Response, request_id: str, wishes: Wishes, spec: ModelSpec) -> list[Buffer]:
     """The parts of a ModelInferResponse."""
+    if mlserver_terms.TRAIT in spec.traits:
+        return [_encode_as_mlserver(response, request_id, wishes, spec)]
     parts: list[Buffer] = [_model_head(spec.name, response.version or spec.version)]
     if request_id or response.parameters:
         parts.append(_details(request_id, response.parameters or {}))
@@ -114,6 +158,38 @@ def encode(response: Response, request_id: str, wishes: Wishes, spec: ModelSpec)
             data = b""
         parts += _tensor_head(tensor.name, tensor.datatype, tensor.shape, len(data)), data
     return parts
+
+
+def _encode_as_mlserver(
+    response: Response, request_id: str, wishes: Wishes, spec: ModelSpec
+) -> bytes:
+    """Each output has parameters, and its data is in the form that the request used."""
+    parameters, fields = v2_mlserver.response_fields(response, spec)
+    version, tensors = mlserver_terms.responder(response, spec), response.outputs or []
+    message = _InferResponse(
+        model_name=_text(spec.name), model_version=_text(version), id=request_id
+    )
+    _fill(message.parameters, parameters)
+    is_typed = wishes.typed and all(tensor.datatype in _CONTENTS for tensor in tensors)
+    for made in tensors:
+        name, tensor, about = made.name, made, fields[made.name]
+        if name in wishes.classes:
+            tensor = classify(made, wishes.classes[name], spec)
+            about = {"shape": tensor.shape, "parameters": {}}
+        output = message.outputs.add(
+            name=_text(name), datatype=tensor.datatype, shape=about["shape"]
+        )
+        _fill(output.parameters, about["parameters"])
+        if name in wishes.shared:
+            wishes.shared[name].write(tensor)
+            message.raw_output_contents.append(b"")
+        elif is_typed:
+            values = to_array(tensor).ravel().tolist()
+            getattr(output.contents, _CONTENTS[tensor.datatype]).extend(values)
+        else:
+            message.raw_output_contents.append(bytes(tensor.data))
+    data: bytes = message.SerializeToString()
+    return data
 
 
 def stream_response(parts: list[Buffer], final: bool) -> bytes:
@@ -161,8 +237,14 @@ def _tensor_head(name: str, datatype: str, shape: Shape, size: int) -> bytes:
 
 def _details(request_id: str, parameters: Parameters) -> bytes:
     message = _InferResponse(id=request_id)
+    _fill(message.parameters, parameters)
+    data: bytes = message.SerializeToString()
+    return data
+
+
+def _fill(field: Any, parameters: Parameters) -> None:
     for name, value in parameters.items():
-        parameter = message.parameters[_text(name)]
+        parameter = field[_text(name)]
         if isinstance(value, bool):
             parameter.bool_param = value
         elif isinstance(value, float):
@@ -173,8 +255,6 @@ def _details(request_id: str, parameters: Parameters) -> bytes:
             parameter.uint64_param = value
         else:
             parameter.string_param = _text(str(value))
-    data: bytes = message.SerializeToString()
-    return data
 
 
 def _is_slow(message: Message, has_raw: bool) -> bool:

@@ -32,13 +32,14 @@ Locate = Callable[[str, int, int], Window]  # from a region's name, an offset an
 class Wishes:
     """How the caller wants its outputs."""
 
-    __slots__ = ("all_binary", "binary", "classes", "shared")
+    __slots__ = ("all_binary", "binary", "classes", "shared", "typed")
 
     def __init__(self, all_binary: bool = False) -> None:
         self.all_binary = all_binary
         self.binary: dict[str, bool] = {}
         self.classes: dict[str, int] = {}
         self.shared: dict[str, Window] = {}
+        self.typed = False  # over gRPC: in `contents`, and not raw
 
     def read(self, name: str, given: dict[str, Any], locate: Locate) -> None:
         """Take in the parameters of an output."""

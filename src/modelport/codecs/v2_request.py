@@ -5,7 +5,7 @@ import struct
 
 import msgspec
 
-from modelport.codecs import json_data, v2_envelope
+from modelport.codecs import json_data, v2_envelope, v2_mlserver, v2_tables
 from modelport.codecs.v2_parameters import (
     MANY_ELEMENTS,
     NO_WISHES,
@@ -17,13 +17,23 @@ from modelport.codecs.v2_parameters import (
     shared_input,
     typed,
 )
+from modelport.core import mlserver_terms, payload, table_requests
 from modelport.core.errors import ServingError, clip, listing
 from modelport.core.messages import Request
 from modelport.core.screening import Rules, check_depth
 from modelport.core.spec import ModelSpec
-from modelport.core.tensor import DTYPES, Buffer, Tensor, check_size, pack_strings
+from modelport.core.tensor import (
+    DTYPES,
+    MAX_RANK,
+    Buffer,
+    Tensor,
+    check_elements,
+    check_size,
+    pack_strings,
+)
 
 _MUCH_JSON = 4 << 20  # bytes of numbers that take some 15 ms
+_EXTENSIONS = ("binary_data_output", "binary_data", "classification", "shared_memory_region")
 
 
 def decode(
@@ -39,7 +49,9 @@ def decode(
     Unless it is `patient`, it may raise SlowError.
     """
     parsed: v2_envelope.Envelope | v2_envelope.NumbersEnvelope | None = None
-    if json_size is None and len(body) < v2_envelope.LARGE:
+    is_mlservers = mlserver_terms.TRAIT in spec.traits
+    is_custom = is_mlservers and mlserver_terms.CUSTOM in spec.traits
+    if json_size is None and len(body) < v2_envelope.LARGE and not is_custom:
         if len(body) > rules.json_depth:
             check_depth(body, rules.json_depth)
         # Small and plainly right, in two library calls (benchmark `w1`). Else it is read again.
@@ -57,6 +69,7 @@ def decode(
             RecursionError,
         ):
             parsed = None
+    with_parameters: list[v2_envelope.Input] = []
     if parsed is None:
         if json_size == 0:
             return Request([_raw_tensor(body, spec)]), Wishes(all_binary=True)
@@ -70,28 +83,55 @@ def decode(
             raise SlowError
         check_depth(text, rules.json_depth)
         parsed = v2_envelope.parse(text)
+        if is_custom and json_size is None and _is_all_json(parsed):
+            return _as_it_came(text, parsed, rules), NO_WISHES
+        is_table = table_requests.TRAIT in spec.traits
         for given_input in parsed.inputs:
+            if is_mlservers:
+                given_input.shape = v2_tables.whole_shape(given_input.shape, given_input.data)
             name, datatype, shape = given_input.name, given_input.datatype, given_input.shape
             check_input(name, datatype, shape, rules.tensor_elements)
         if not patient and _is_slow(parsed.inputs, len(body)):
             raise SlowError
-        tensors = _tensors(
-            parsed.inputs, memoryview(body)[json_size:] if json_size else None, locate
+        binary = memoryview(body)[json_size:] if json_size else None
+        tensors = _tensors(parsed.inputs, binary, locate, is_table)
+        if is_table or is_mlservers:
+            with_parameters = [each for each in parsed.inputs if each.parameters]
+            if parsed.parameters:  # MLServer's clients write those that are unset as null
+                parsed.parameters = {k: v for k, v in parsed.parameters.items() if v is not None}
+    request, wishes = Request(tensors, parsed.id or ""), NO_WISHES
+    if parsed.parameters or parsed.outputs:
+        given = parsed.parameters or {}
+        wishes = Wishes(typed(given, "binary_data_output", bool, "the request") or False)
+        request.parameters = check_parameters(
+            {k: v for k, v in given.items() if k != "binary_data_output"}
         )
-    request = Request(tensors, parsed.id or "")
-    if not parsed.parameters and not parsed.outputs:
-        return request, NO_WISHES
-
-    given = parsed.parameters or {}
-    wishes = Wishes(typed(given, "binary_data_output", bool, "the request") or False)
-    request.parameters = check_parameters(
-        {k: v for k, v in given.items() if k != "binary_data_output"}
-    )
-    request.outputs = tuple(dict.fromkeys(output.name for output in parsed.outputs or ()))
-    for output in parsed.outputs or ():
-        if output.parameters:
-            wishes.read(output.name, output.parameters, locate)
+        request.outputs = tuple(dict.fromkeys(output.name for output in parsed.outputs or ()))
+        for output in parsed.outputs or ():
+            if output.parameters:
+                wishes.read(output.name, output.parameters, locate)
+    for each in with_parameters:
+        v2_tables.add_content_type(request, each.name, each.parameters or {})
+    if is_mlservers:
+        inputs = {i.name: {"parameters": i.parameters} for i in with_parameters}
+        outputs = {o.name: {"parameters": o.parameters or {}} for o in parsed.outputs or ()}
+        v2_mlserver.finish_request(request, spec, inputs, outputs)
     return request, wishes
+
+
+def _is_all_json(parsed: v2_envelope.Envelope) -> bool:
+    """Whether it uses none of Triton's extensions for its tensors."""
+    asked = [parsed.parameters, *(output.parameters for output in parsed.outputs or ())]
+    return all(item.data is not None for item in parsed.inputs) and not any(
+        given.get(name) for given in asked if given for name in _EXTENSIONS
+    )
+
+
+def _as_it_came(text: bytes, parsed: v2_envelope.Envelope, rules: Rules) -> Request:
+    """For a user's `MLModel`, whose data may be any JSON and need not fill its shape."""
+    for item in parsed.inputs:
+        check_elements(item.name, tuple(map(abs, item.shape[:MAX_RANK])), rules.tensor_elements)
+    return Request(payload.wrap(text), parsed.id or "", {mlserver_terms.JSON_BODY: True})
 
 
 def _is_slow(inputs: list[v2_envelope.Input], size: int) -> bool:
@@ -101,7 +141,7 @@ def _is_slow(inputs: list[v2_envelope.Input], size: int) -> bool:
 
 
 def _tensors(
-    inputs: list[v2_envelope.Input], binary: memoryview | None, locate: Locate
+    inputs: list[v2_envelope.Input], binary: memoryview | None, locate: Locate, takes_nulls: bool
 ) -> list[Tensor]:
     tensors, used = [], 0
     for item in inputs:
@@ -135,6 +175,9 @@ def _tensors(
                 f"input `{clip(name)}` has no data; expected `data`, or the parameter "
                 "`binary_data_size`"
             )
+        elif takes_nulls:
+            tensors.append(v2_tables.decode(name, datatype, shape, item.data))
+            continue
         else:
             data = json_data.decode(name, datatype, shape, item.data)
         tensors.append(Tensor(name, datatype, shape, data))

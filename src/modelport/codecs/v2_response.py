@@ -5,9 +5,10 @@ from functools import lru_cache
 
 import orjson
 
-from modelport.codecs import json_data
+from modelport.codecs import json_data, v2_mlserver
 from modelport.codecs.classification import classify
 from modelport.codecs.v2_parameters import SlowError, Wishes
+from modelport.core import mlserver_terms, payload
 from modelport.core.messages import Response
 from modelport.core.spec import ModelSpec
 from modelport.core.tensor import Buffer, Shape
@@ -22,6 +23,8 @@ def encode(
 
     Unless it is `patient`, it may raise SlowError.
     """
+    if mlserver_terms.TRAIT in spec.traits:
+        return _encode_as_mlserver(response, request_id, wishes, spec, patient)
     described = []
     binary: list[Buffer] = []
     for tensor in response.outputs or ():
@@ -44,6 +47,40 @@ def encode(
     if response.parameters:
         start += b'"parameters":%b,' % json.dumps(response.parameters).encode()
     text = b'%b"outputs":[%b]}' % (start, b",".join(described))
+    return (b"".join([text, *binary]), len(text)) if binary else (text, None)
+
+
+def _encode_as_mlserver(
+    response: Response, request_id: str, wishes: Wishes, spec: ModelSpec, patient: bool
+) -> tuple[bytes, int | None]:
+    """Each output has parameters, and a float that is not finite is null."""
+    if mlserver_terms.JSON_BODY in (response.parameters or {}):
+        return bytes(payload.unwrap(response.outputs or [])), None
+    parameters, fields = v2_mlserver.response_fields(response, spec)
+    described = []
+    binary: list[Buffer] = []
+    for made in response.outputs or ():
+        name, tensor, about, data = made.name, made, fields[made.name], b""
+        if name in wishes.classes:
+            tensor = classify(made, wishes.classes[name], spec)
+            about = {"shape": tensor.shape, "parameters": {}}
+        if name in wishes.shared:
+            wishes.shared[name].write(tensor)
+        elif wishes.binary.get(name, wishes.all_binary):
+            about["parameters"]["binary_data_size"] = len(tensor.data)
+            binary.append(tensor.data)
+        elif len(tensor.data) > _MUCH_DATA and not patient:
+            raise SlowError
+        else:
+            data = b',"data":%b' % json_data.encode(tensor, nulls=True)
+        head = orjson.dumps({"name": name, "datatype": tensor.datatype, **about})
+        described.append(b"%b%b}" % (head[:-1], data))
+    version = mlserver_terms.responder(response, spec)
+    top = {"model_name": spec.name, "model_version": version, "id": request_id}
+    start = json.dumps(
+        {k: v for k, v in top.items() if v} | {"parameters": parameters}, separators=(",", ":")
+    )
+    text = b'%b,"outputs":[%b]}' % (start[:-1].encode(), b",".join(described))
     return (b"".join([text, *binary]), len(text)) if binary else (text, None)
 
 

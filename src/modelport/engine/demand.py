@@ -7,6 +7,7 @@ from collections.abc import Awaitable, Callable, Coroutine, Mapping
 from typing import Any
 
 from modelport.core.errors import Code, NotYetError, ServingError, clip, is_out_of_memory
+from modelport.core.versions import Version
 from modelport.engine.eviction import Evictor
 from modelport.engine.loader import Loader, Order, When, load_failures
 from modelport.engine.model import Model
@@ -42,7 +43,7 @@ class Demand:
         self._tasks: set[asyncio.Task[None]] = set()
         self._stopped = False
 
-    def model(self, name: str, version: int | None) -> Model:
+    def model(self, name: str, version: Version | None) -> Model:
         """As `Registry.model`. It raises NotYetError until the model is there."""
         entry = self._registry.entries.get(name)
         if entry is not None and entry.versions:

@@ -6,6 +6,7 @@ from collections.abc import Callable, Collection, Mapping
 
 from modelport.core.errors import Code, ServingError, SetupError, clip
 from modelport.core.spec import ModelSpec
+from modelport.core.versions import Version
 from modelport.engine.assembly import Assembly
 from modelport.engine.calls import Services
 from modelport.engine.custom_metrics import CustomMetrics
@@ -45,7 +46,8 @@ class Engine:
         self.mode = mode
         self.archive_limit = options.archive_limit
         self._registry = registry = Registry(explicit=mode == "explicit")
-        self.model: Callable[[str, int | None], Model] = registry.model  # which may begin a load
+        # It may begin a load.
+        self.model: Callable[[str, Version | None], Model] = registry.model
         self.all_ready = registry.all_ready
         self.tracer, self.observer = shared.tracer, shared.observer
         self._found: Collection[str] = ()  # at the last scan
@@ -199,13 +201,18 @@ class Engine:
         entry = self._registry.entries.get(name)
         return entry.failure.whole if entry and entry.failure else None
 
-    def versions(self, name: str) -> list[int]:
-        return sorted(self._registry.entries[name].versions)
+    def versions(self, name: str) -> list[Version]:
+        """As requests give them, from the oldest on."""
+        return list(self._registry.entries[name].by_name)
 
-    def serving(self, name: str, version: int | None) -> ModelSpec | None:
+    def version_name(self, name: str, number: int) -> str:
+        """Of a version in the index. It is empty for a model of MLServer's that has none."""
+        return self._registry.entries[name].version_name(number)
+
+    def serving(self, name: str, version: Version | None) -> ModelSpec | None:
         """As `model`, but it neither loads nor raises."""
         entry = self._registry.entries.get(name)
-        model = entry and (entry.latest if version is None else entry.versions.get(version))
+        model = entry and (entry.latest if version is None else entry.find(version))
         return model.spec if model else None
 
     def watch(self, changed: Callable[[str], None]) -> None:
@@ -223,13 +230,13 @@ class Engine:
         serving = self._registry.models()
         return list({m.spec.name: None for m in serving if not m.holders})
 
-    def check_ready(self, name: str, version: int | None) -> None:
+    def check_ready(self, name: str, version: Version | None) -> None:
         """Raises ServingError unless a request would be taken. It loads nothing."""
         entry = self._registry.entries.get(name)
         if (entry and entry.versions) or not (self.demand and self.demand.is_loadable(name)):
             self._registry.model(name, version)
 
-    def is_ready(self, name: str, version: int | None) -> bool:
+    def is_ready(self, name: str, version: Version | None) -> bool:
         try:
             self.check_ready(name, version)
         except ServingError:
@@ -239,7 +246,7 @@ class Engine:
     def statistics(self) -> list[tuple[ModelSpec, Stats]]:
         return [(model.spec, model.stats()) for model in self._registry.models()]
 
-    def _find_for_a_model(self, name: str, version: int | None) -> Model:
+    def _find_for_a_model(self, name: str, version: Version | None) -> Model:
         return self.model(name, version)
 
     async def _load_for_a_model(self, name: str, config: str, files: dict[str, bytes]) -> None:

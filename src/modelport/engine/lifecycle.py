@@ -53,7 +53,7 @@ class Lifecycle:
     def swap(self, entry: Entry, versions: dict[int, Model]) -> None:
         """From now on these take the name's requests. Those that they replace finish their own."""
         before, was_latest = entry.versions, entry.latest
-        entry.versions, entry.latest = versions, versions[max(versions)] if versions else None
+        entry.serve(versions)
         self.on_swap(entry.name)
         for number, model in versions.items():
             entry.others.pop(number, None)

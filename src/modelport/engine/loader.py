@@ -8,6 +8,7 @@ from dataclasses import dataclass, field, replace
 from enum import Enum, auto
 from weakref import WeakKeyDictionary
 
+from modelport.core import mlserver_terms
 from modelport.core.errors import Code, ServingError, SetupError, without_paths
 from modelport.engine.assembly import Assembly
 from modelport.engine.lifecycle import Lifecycle
@@ -165,6 +166,10 @@ class Loader:
                 stack.callback(found.hold.release)
             entry.members = found.members
             for artifact in found.artifacts:
+                if mlserver_terms.VERSION in (given := artifact.config.parameters):
+                    entry.version_names[artifact.version] = given[
+                        mlserver_terms.VERSION
+                    ].string_value
                 if artifact.version not in entry.versions:
                     entry.others[artifact.version] = State.LOADING, ""
             try:
@@ -225,7 +230,7 @@ class Loader:
     def _loaded(self, entry: Entry, order: Order) -> None:
         entry.overridden = bool(order.override)
         if self.announce:
-            log.info("Model `%s` is loaded: versions %s", entry.name, sorted(entry.versions))
+            log.info("Model `%s` is loaded: versions %s", entry.name, list(entry.by_name))
 
     def _fail(self, entry: Entry, source: Source, error: Exception) -> Failure:
         """The log gets the whole story. Callers get it without the repository's place."""

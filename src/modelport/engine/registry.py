@@ -5,8 +5,10 @@ from collections.abc import Iterable, Iterator, Mapping
 from enum import StrEnum
 from typing import NamedTuple, cast
 
+from modelport.core import mlserver_terms, versions
 from modelport.core.errors import Code, NotYetError, ServingError, clip
 from modelport.core.spec import ModelSpec
+from modelport.core.versions import Version
 from modelport.engine.model import Model
 from modelport.engine.named_version import NamedVersion
 from modelport.engine.sequence_pool import SequencePool
@@ -54,6 +56,8 @@ class Entry:
         self.pinned = False  # it was asked for by name, and not only as an ensemble's step
         self.overridden = False  # a load call gave its config
         self.versions: dict[int, Model] = {}  # those that take requests
+        self.by_name: dict[Version, Model] = {}  # the same, by the version that a request gives
+        self.version_names: dict[int, str] = {}  # of MLServer's versions, at the last load of each
         self.latest: Model | None = None
         self.former: list[Model] = []  # those that are leaving, or were once the latest
         self.others: dict[int | None, tuple[State, str]] = {}  # None for a failure of all versions
@@ -66,6 +70,23 @@ class Entry:
         self.members: Mapping[str, Source] = {}  # the other models of its bundle
         self.waiting: Waiting | None = None  # the requests that wait for it to load
 
+    def serve(self, models: dict[int, Model]) -> None:
+        """From now on these versions take its requests."""
+        self.versions, self.latest = models, models[max(models)] if models else None
+        names = ((mlserver_terms.version_name(models[n].spec), models[n]) for n in sorted(models))
+        self.by_name = {versions.parse(name): model for name, model in names if name}
+
+    def find(self, version: Version) -> Model | None:
+        """As in Triton, a number may have leading zeros, unless the versions are MLServer's."""
+        if isinstance(version, str) and versions.is_number(version) and not self.version_names:
+            version = int(version)
+        return self.by_name.get(version)
+
+    def version_name(self, number: int) -> str:
+        if number in self.versions:
+            return mlserver_terms.version_name(self.versions[number].spec)
+        return self.version_names.get(number, str(number))
+
     def hold_requests(self) -> None:
         self.waiting = Waiting()
 
@@ -75,7 +96,12 @@ class Entry:
             waiting.release()
 
     def rows(self) -> Iterator[Row]:
-        states = self.others | {
+        # One of MLServer's versions may have had another number, and still serves.
+        serving = {self.version_name(number) for number in self.versions}
+        others = {
+            n: v for n, v in self.others.items() if n is None or self.version_name(n) not in serving
+        }
+        states = others | {
             number: (State.UNAVAILABLE, model.down) if model.down else (State.READY, "")
             for number, model in self.versions.items()
         }
@@ -93,13 +119,13 @@ class Registry:
             self.entries[name] = Entry(name)
         return self.entries[name]
 
-    def model(self, name: str, version: int | None) -> Model:
+    def model(self, name: str, version: Version | None) -> Model:
         """Without a version, the highest. Raises ServingError if it cannot take requests."""
         entry = self.entries.get(name)
         if entry is None:
             loaded = " among those that are loaded" if self._explicit else ""
             raise ServingError(f"There is no model `{clip(name)}`{loaded}", Code.NOT_FOUND)
-        model = entry.latest if version is None else entry.versions.get(version)
+        model = entry.latest if version is None else entry.find(version)
         if model is not None and model.down is None:
             if version is not None and model.earlier and isinstance(model, SequencePool):
                 return cast(Model, NamedVersion(model))
@@ -107,7 +133,8 @@ class Registry:
         if model is not None:
             raise ServingError(str(model.down), Code.UNAVAILABLE, retry_after=1).about(name)
         if entry.versions:
-            message = f"it has no version {version}; it serves {sorted(entry.versions)}"
+            served = list(entry.by_name) or "only a version with no name"
+            message = f"it has no version {clip(version)}; it serves {served}"
             raise ServingError(message, Code.NOT_FOUND).about(name)
         if entry.waiting is not None:
             # Triton opens its port only after loading, and scripts rely on that. Ours can wait.

@@ -47,6 +47,8 @@ class Bundle(Source):
 
     def describe(self, found: Found, options: LoadOptions, override: Override) -> list[Artifact]:
         path = layout.top(found.path, options.script) if found.path.is_dir() else found.path
+        if path.is_dir() and (described := layout.described_versions(path, self.name, options)):
+            return [_bare(artifact, options, artifact.requirements) for artifact in described]
         if path.is_dir() and layout.is_repository(path):
             folders = [f for f in repository.subfolders(path) if repository.is_model_folder(f)]
             path = _way_in(folders, options)

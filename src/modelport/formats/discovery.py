@@ -9,9 +9,19 @@ from typing import NamedTuple
 from urllib.parse import unquote
 
 from modelport.core.errors import SetupError
-from modelport.formats import archives, files, layout, pretrained, repository, store
+from modelport.formats import (
+    archives,
+    files,
+    layout,
+    mlflow,
+    mlserver,
+    pretrained,
+    repository,
+    store,
+)
 from modelport.formats.artifact import LoadOptions
 from modelport.formats.bundles import Bundle
+from modelport.formats.mlserver_repository import MLServerModel, Scanner
 from modelport.formats.remote.mirror import Mirror
 from modelport.formats.remote.place import Item
 from modelport.formats.sources import Clash, Edited, Local, Remote, Source, Unpacked, check_download
@@ -56,6 +66,7 @@ class Catalog:
         self._name = name
         self.hosted: list[str] = []  # the models of the artifact
         self._unpacked: dict[str, _Archive] = {}
+        self._mlserver = Scanner()
         self._scanning = threading.Lock()
         self._scanned = False
 
@@ -94,7 +105,7 @@ class Catalog:
         if not folder.is_dir():  # the model comes from the Hub
             folder = store.family("empty")
         if self._on_demand and not layout.is_model(folder, self._options.script):
-            return self._members(folder)
+            return self._mlservers(folder, Local) or self._members(folder)
         return self._hosted(folder, name)
 
     def _is_named_by_path(self, source: Source) -> bool:
@@ -116,11 +127,13 @@ class Catalog:
             return self._archive(place, path, self._name or name)
         if self._name and not is_repository and path.is_dir():
             return self._hosted(path, self._name)
+        if path.is_dir() and (found := self._mlservers(path, Local)):
+            return found
         if is_repository:
             if not path.is_dir():
                 problem = "is not a folder" if path.exists() else "does not exist"
                 raise SetupError(f"the model repository {place} {problem}")
-            if (path / "config.pbtxt").is_file():
+            if (path / "config.pbtxt").is_file() or mlflow.is_model(path):
                 raise _not_a_repository(place)
             return self._members(path)
         if not path.exists():
@@ -164,16 +177,59 @@ class Catalog:
         """Models in a repository keep their names. Any other artifact is one model, `name`."""
         script = self._options.script
         top = layout.top(folder, script)
-        if layout.is_repository(top):
+        if found := self._mlservers(top, source_of, name if top == folder else ""):
+            if len(found) == 1 and self._name:
+                found[0].name = self._name
+            return found
+        if layout.holds_models(top, script):
             folders = repository.subfolders(top)
             return [source_of(path) for path in folders if layout.is_model(path, script)]
         return [Bundle(name, source_of(folder), where)]
+
+    def _mlservers(
+        self, folder: Path, source_of: Callable[[Path], Source], name: str = ""
+    ) -> list[Source]:
+        """If it has MLServer's settings files: their models, and those of other kinds beside them.
+
+        `name` stands for the folder's own.
+        """
+        script = self._options.script
+        if not layout.may_be_mlservers(folder, script):
+            return []
+        repository_source = source_of(folder)
+        repository_source.name = name or repository_source.name
+        models = self._mlserver.models(folder, repository_source)
+        if not models or mlserver.is_model(folder):
+            return list(models)
+        taken = _top_folders(models)
+        others = (path for path in repository.subfolders(folder) if path.name not in taken)
+        found = [*models, *(source_of(path) for path in others if layout.is_model(path, script))]
+        if self._on_demand and source_of is Local:
+            found += [s for s in self._file_members(folder) if Path(s.where).name not in taken]
+        return found
+
+    def _remote_mlservers(self, mirror: Mirror, items: dict[str, Item]) -> list[MLServerModel]:
+        """The names are in the settings files, so the whole repository is fetched."""
+        if not any(path.rpartition("/")[2] == mlserver.MARKER for path in items):
+            return []
+        whole = Remote(mirror, _last_segment(mirror), "", items)
+        folder, hold = mirror.fetch(whole.name, "", items)
+        try:
+            if not layout.may_be_mlservers(folder, self._options.script):
+                return []
+            return self._mlserver.models(folder, whole)
+        finally:
+            hold.release()
 
     def _members(self, folder: Path) -> list[Source]:
         folders = [Local(path) for path in repository.subfolders(folder)]
         if not self._on_demand:
             return [*folders, *map(Local, sorted(filter(Path.is_file, folder.glob("[!.]*.mar"))))]
-        found: list[Source] = [Bundle(local.name, local) for local in folders]
+        return [*(Bundle(local.name, local) for local in folders), *self._file_members(folder)]
+
+    def _file_members(self, folder: Path) -> list[Source]:
+        """For loading on demand: its model files and archives."""
+        found: list[Source] = []
         for path in sorted(folder.iterdir()):
             name = archives.stem(path) if path.name[0] != "." else None
             if name or files.is_model_file(path):
@@ -197,13 +253,15 @@ class Catalog:
             raise SetupError(f"the model repository {mirror.url} is not a folder or an archive")
         if file is not None:
             return [Remote(mirror, files.name_of(Path(file)), "", items, file)]
-        if _is_model_listing(items):
+        models = self._remote_mlservers(mirror, items)
+        if len(models) == 1 and self._name:
+            models[0].name = self._name
+        if not models and _is_model_listing(items):
             if is_repository:
                 raise _not_a_repository(mirror.url)
-            name = unquote(mirror.url.rstrip("/").rpartition("/")[2]).partition("@")[0]
             if mirror.url.startswith("hf://") and pretrained.is_listing(items):
                 items = pretrained.needed(items, mirror.url, self._options.script.trusted)
-            return [Remote(mirror, name, "", items)]
+            return [Remote(mirror, _last_segment(mirror), "", items)]
         folders: dict[str, dict[str, Item]] = {}
         for path, item in items.items():
             name, slash, rest = path.partition("/")
@@ -212,6 +270,12 @@ class Catalog:
         found: list[Source] = [
             Remote(mirror, name, f"{name}/", own) for name, own in sorted(folders.items())
         ]
+        if models:
+            taken = _top_folders(models)
+            others = (
+                s for s in found if s.name not in taken and _is_model_listing(folders[s.name])
+            )
+            return [*models, *(() if mlserver.MARKER in items else others)]
         if self._on_demand:
             for path, item in items.items():
                 stem = archives.stem(Path(path))
@@ -224,8 +288,18 @@ class Catalog:
         return found
 
 
+def _top_folders(models: list[MLServerModel]) -> set[str]:
+    """Those of their repository that have their files."""
+    return {place.partition("/")[0] for model in models for place in model.places}
+
+
+def _last_segment(mirror: Mirror) -> str:
+    return unquote(mirror.url.rstrip("/").rpartition("/")[2]).partition("@")[0]
+
+
 def _is_model_listing(paths: Collection[str]) -> bool:
-    marked = any(name in paths for name in ("code/inference.py", "MAR-INF/MANIFEST.json"))
+    markers = "code/inference.py", "MAR-INF/MANIFEST.json", mlflow.MARKER, layout.SAVED_MODEL
+    marked = any(name in paths for name in markers)
     return marked or repository.is_model_listing(paths) or pretrained.is_listing(paths)
 
 

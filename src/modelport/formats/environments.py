@@ -1,4 +1,4 @@
-"""A model's own Python environment: `EXECUTION_ENV_PATH`, or its requirements.txt."""
+"""A model's own Python environment: one that its settings name, or its requirements.txt."""
 
 import os
 import subprocess
@@ -33,7 +33,7 @@ class Environment:
 
 def is_named(artifact: Artifact) -> bool:
     packed = artifact.runtime == "triton_python" and _KEY in artifact.config.parameters
-    return packed or artifact.requirements is not None
+    return packed or "environment" in artifact.extras or artifact.requirements is not None
 
 
 def prepare(artifact: Artifact, options: LoadOptions) -> Environment | None:
@@ -51,7 +51,9 @@ def prepare(artifact: Artifact, options: LoadOptions) -> Environment | None:
 
 def _unpack(artifact: Artifact, options: LoadOptions) -> Environment:
     """It also checks that a worker can start there."""
-    given = artifact.config.parameters[_KEY].string_value.strip()
+    given = (
+        artifact.extras.get("environment") or artifact.config.parameters[_KEY].string_value.strip()
+    )
     path = Path(given.replace("$$TRITON_MODEL_DIRECTORY", str(artifact.folder))).expanduser()
     path, hold = path.absolute(), None
     try:

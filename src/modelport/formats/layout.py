@@ -1,10 +1,15 @@
 """Find the model in an artifact, however its maker packed it."""
 
+from dataclasses import replace
 from pathlib import Path
 
-from modelport.formats import files, repository
+from modelport.core.errors import SetupError
+from modelport.formats import files, mlflow, mlserver, repository
+from modelport.formats.artifact import Artifact, LoadOptions
 from modelport.formats.sagemaker import scripts
 from modelport.formats.sagemaker.options import ScriptOptions
+
+SAVED_MODEL = "saved_model.pb"
 
 
 def top(folder: Path, script: ScriptOptions) -> Path:
@@ -12,6 +17,7 @@ def top(folder: Path, script: ScriptOptions) -> Path:
     path = folder
     while not (is_model(path, script) or is_repository(path) or files.model_files(path)):
         inside = repository.subfolders(path)
+        inside = list(filter(mlflow.is_model, inside)) or inside
         if len(inside) != 1 or inside[0].is_symlink() or inside[0].name == "code":
             break
         path = inside[0]
@@ -23,12 +29,47 @@ def top(folder: Path, script: ScriptOptions) -> Path:
 
 
 def is_model(folder: Path, script: ScriptOptions) -> bool:
-    """Triton's, TorchServe's or SageMaker's. A repository may hold a stray script."""
+    """By any convention that modelport recognises. A repository may hold a stray script."""
     return (
         repository.is_model_folder(folder)
         or _is_unpacked_archive(folder)
+        or any((folder / name).is_file() for name in (mlflow.MARKER, mlserver.MARKER, SAVED_MODEL))
         or (scripts.is_model(folder, script) and not is_repository(folder))
     )
+
+
+def described_versions(folder: Path, name: str, options: LoadOptions) -> list[Artifact]:
+    """Of a folder that MLServer's or MLflow's file describes, and empty for any other.
+
+    A script that the platform names comes first. One that is merely there is the model's own code.
+    """
+    script = options.script
+    if may_be_mlservers(folder, script) and (found := mlserver.only_model(folder, name, options)):
+        return found
+    if mlflow.is_model(folder) and not (script.program or script.submitted):
+        artifact = mlflow.version_in(folder, options)
+        artifact.config.name = name
+        return [replace(artifact, name=name)]
+    if not (
+        script.submitted or scripts.is_model(folder, script) or repository.is_model_folder(folder)
+    ):
+        _refuse_saved_model(folder)
+    return []
+
+
+def may_be_mlservers(folder: Path, script: ScriptOptions) -> bool:
+    """Whether settings files in it count. Those among a script's own files do not."""
+    if script.program or script.submitted:
+        return False
+    return mlserver.is_model(folder) or not scripts.is_model(folder, script)
+
+
+def _refuse_saved_model(folder: Path) -> None:
+    """TensorFlow Serving keeps one in each numbered folder."""
+    if (folder / SAVED_MODEL).is_file() or any(folder.glob(f"[0-9]*/{SAVED_MODEL}")):
+        raise SetupError(
+            f"{folder} is a TensorFlow SavedModel, which is not supported; export it to ONNX"
+        )
 
 
 def archive_in(path: Path, script: ScriptOptions) -> Path | None:
@@ -46,6 +87,15 @@ def archive_in(path: Path, script: ScriptOptions) -> Path | None:
 
 def _is_unpacked_archive(folder: Path) -> bool:
     return (folder / "MAR-INF").is_dir()
+
+
+def holds_models(folder: Path, script: ScriptOptions) -> bool:
+    """Whether it is Triton's repository, or a folder of MLflow's models."""
+    return is_repository(folder) or (
+        not is_model(folder, script)
+        and not files.model_files(folder)
+        and any(map(mlflow.is_model, repository.subfolders(folder)))
+    )
 
 
 def is_repository(folder: Path) -> bool:

@@ -12,7 +12,7 @@ from modelport.formats.artifact import Artifact
 _MOST_ENTRIES = 10_000  # that are looked at in a model's own folder
 _MOST_BESIDE, _MOST_ENTRIES_BESIDE = 256, 2000  # for a bare file, whose folder may hold anything
 _SMALL = 8 << 20
-_CODE_RUNTIMES = ("python", "triton_python", "torchserve", "sagemaker", "mlflow")
+_CODE_RUNTIMES = ("python", "triton_python", "torchserve", "sagemaker", "mlflow", "mlserver")
 _OUTPUT = re.compile(r".*\.(log(\.[-0-9]+)?|out|lock|pid|tmp|swp|(db|sqlite3?)(-\w+)?)")
 # What frameworks read in native code, where a worker cannot see it.
 _WEIGHTS = re.compile(

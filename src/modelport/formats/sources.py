@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from modelport.core.errors import SetupError
-from modelport.formats import archives, files, layout, manifests, repository, store
+from modelport.formats import archives, files, layout, manifests, mlserver, repository, store
 from modelport.formats.artifact import Artifact, LoadOptions
 from modelport.formats.overrides import Override
 from modelport.formats.remote.mirror import Mirror
@@ -56,6 +56,14 @@ class Source(ABC):
     def fetch(self, options: LoadOptions) -> tuple[Path, Hold | None]:
         """The model's folder or file on this machine."""
 
+    def stamp_of(self, place: str) -> Stamp:
+        """As `stamp`, of one file or folder in it, with the paths from there on."""
+        return {
+            path.removeprefix(place): mark
+            for path, mark in self.stamp().items()
+            if not place or f"{path}/".startswith((f"{place}/", "/"))
+        }
+
     def size(self) -> int:
         """Of its files, in bytes."""
         return sum(max(0, mark[0]) for mark in self.stamp().values() if isinstance(mark, tuple))
@@ -92,8 +100,10 @@ class Source(ABC):
         path = found.path
         if not path.is_dir():
             return [files.version_of(path)]
+        if artifacts := layout.described_versions(path, self.name, options):
+            return artifacts
         if layout.is_model(path, options.script) and not repository.is_model_folder(path):
-            return scripts.versions(path, options)
+            return scripts.versions(path, options) or [files.version_in(path)]
         return repository.versions(path, options, override)
 
     def without_place(self, text: str) -> str:
@@ -126,6 +136,9 @@ class Local(Source):
                 found[path] = mark
         return found
 
+    def stamp_of(self, place: str) -> Stamp:
+        return Local(self._path / place).stamp()
+
     def being_written(self, paths: Iterable[str]) -> str | None:
         return next((str(self._path / p) for p in paths if has_writer(self._path / p)), None)
 
@@ -153,6 +166,9 @@ class Unpacked(Local):
                 if path.startswith(f"{self._inside}/")
             }
         return self._stamp
+
+    def stamp_of(self, place: str) -> Stamp:
+        return Source.stamp_of(self, place)
 
     def fetch(self, options: LoadOptions) -> tuple[Path, Hold | None]:
         if not manifests.changed(self._entry, self._inside):
@@ -278,7 +294,8 @@ def check_download(path: Path, identity: str, where: str, options: LoadOptions) 
     folder = archives.contents(hold)
     try:
         top = layout.top(folder, script)
-        known = layout.is_model(top, script) or layout.is_repository(top)
+        known = layout.is_model(top, script) or layout.holds_models(top, script)
+        known = known or bool(mlserver.folders_in(folder))
         if not (known or files.model_files(top) or scripts.versions(top, options)):
             files.version_in(top)
     except SetupError as error:

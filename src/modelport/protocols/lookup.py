@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Protocol
 
 from modelport.core.errors import Code, NotYetError, ServingError
+from modelport.core.versions import Version
 from modelport.engine.engine import Engine
 from modelport.engine.model import Target
 from modelport.formats.torchserve.errors import no_model, no_version
@@ -25,7 +26,7 @@ class EngineLookup:
     def __init__(self, engine: Engine) -> None:
         self._engine = engine
         # In a front it gives no `Model`, and compiled code would check for one.
-        self._find: Callable[[str, int | None], Target] = engine.model
+        self._find: Callable[[str, Version | None], Target] = engine.model
 
     def model(self, name: str, version: str | None = None) -> Target:
         try:

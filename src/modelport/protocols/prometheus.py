@@ -5,6 +5,7 @@ from collections.abc import Callable, Collection, Iterator
 
 from modelport.codecs import exposition
 from modelport.core.histogram import Histogram
+from modelport.core.mlserver_terms import version_name
 from modelport.core.spec import ModelSpec
 from modelport.engine.custom_metrics import LABEL_NAME, Labels
 from modelport.engine.engine import Engine
@@ -167,4 +168,4 @@ def _model_labels(spec: ModelSpec) -> Labels:
     """As in Triton, a config's `metric_tags` become labels, with `_` in front."""
     tags = [(f"_{key}", value) for key, value in spec.config["metric_tags"].items()]
     own = sorted(tag for tag in tags if LABEL_NAME.fullmatch(tag[0]))
-    return (*own, ("model", spec.name), ("version", str(spec.version)))
+    return (*own, ("model", spec.name), ("version", version_name(spec)))

@@ -16,6 +16,7 @@ _CLASSES = {
     "mlflow": "tabular.pyfunc.PyfuncRuntime",
     "python": "python_file.open_python_file",
     "triton_python": "triton_python.TritonPythonRuntime",
+    "mlserver": "mlserver_model.MLModelRuntime",
     "generation": "language.generation.GenerationRuntime",
     "embedding": "language.embedding.EmbeddingRuntime",
     "sagemaker": "sagemaker.runtime.ScriptRuntime",

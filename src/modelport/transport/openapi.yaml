@@ -33,6 +33,7 @@ routes:
   /v2/systemsharedmemory/region/{name}/register: {tag: Shared memory, summary: Add a region, takes: Region}
   /v2/systemsharedmemory/region/{name}/unregister: {tag: Shared memory, summary: Forget a region}
   /ping: {tag: SageMaker, summary: Whether the server takes requests}
+  /health: {tag: SageMaker, summary: "MLflow's name for /ping"}
   /invocations: {tag: SageMaker, summary: Run the default or the target model, takes: any, gives: any}
   /execution-parameters: {tag: SageMaker, summary: Settings for a transform job, gives: Object}
   /endpoints/{name}/invocations: {tag: SageMaker, summary: InvokeEndpoint, takes: any, gives: any}

@@ -8,6 +8,7 @@ from time import monotonic_ns
 from typing import Any
 from urllib.parse import unquote, urlsplit
 
+from modelport.core import versions
 from modelport.core.errors import Code, NotYetError, ServingError, SetupError, clip
 from modelport.transport.access import Access, Area, Change, Guard
 from modelport.transport.exchange import Application, BodyUse, Exchange, NoRouteError
@@ -23,14 +24,14 @@ Handler = Callable[..., _Work]
 _Handlers = dict[bytes, tuple[Handler, Guard | None, Handler]]
 
 _REMEMBERED = 1024
-_FORMS = {"version": "[0-9]{1,18}", "rest": ".*"}
+_FORMS = {"rest": ".*"}
 
 
 class Routes:
     """An Application. The method `*` stands for all that the path has no other handler for.
 
-    In a path, `{version}` is a number, `{rest}` is all that follows, and any other word in braces
-    is one segment.
+    In a path, `{rest}` is all that follows, and any other word in braces is one segment.
+    A `{version}` is given as a number where it is one.
     """
 
     def __init__(self, access: Access) -> None:
@@ -119,7 +120,8 @@ class Routes:
         for pattern, handlers in self._table.values():
             if match := pattern.fullmatch(path):
                 variables = tuple(
-                    int(v) if k == "version" else unquote(v) for k, v in match.groupdict().items()
+                    versions.parse(unquote(v)) if k == "version" else unquote(v)
+                    for k, v in match.groupdict().items()
                 )
                 if len(self._resolved) >= _REMEMBERED:
                     self._resolved.clear()

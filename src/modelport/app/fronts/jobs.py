@@ -6,16 +6,17 @@ from functools import partial
 from typing import Any
 
 from modelport.app.fronts.channel import Channel
-from modelport.core import frames
+from modelport.core import frames, mlserver_terms
 from modelport.core.errors import NotYetError
 from modelport.core.messages import Request, Response
 from modelport.core.origin import Origin
 from modelport.core.spec import ModelSpec
+from modelport.core.versions import Version
 from modelport.engine.engine import Engine
 from modelport.engine.job import Deliver, Job
 from modelport.transport.failures import public
 
-Wanted = tuple[str, int | None]  # a model's name, and its version if the caller gave one
+Wanted = tuple[str, Version | None]  # a model's name, and its version if the caller gave one
 
 
 class Directory:
@@ -40,7 +41,7 @@ class Directory:
         self.channel.send("describe", wanted)
         return False
 
-    def model(self, name: str, version: int | None) -> "_Model":
+    def model(self, name: str, version: Version | None) -> "_Model":
         return self._models[name, version]
 
     def knows(self, name: str) -> bool:
@@ -116,7 +117,10 @@ class JobReceiver:
         self._waiting.pop(key, None)
         try:
             model = self._engine.model(*wanted)
-            self._jobs[key] = model.submit(request, partial(self._deliver, key, model.spec.version))
+            deliver: Deliver = partial(self._deliver, key, model.spec.version)
+            if mlserver_terms.TRAIT in model.spec.traits:
+                deliver = partial(_name_version, mlserver_terms.version_name(model.spec), deliver)
+            self._jobs[key] = model.submit(request, deliver)
         except NotYetError as error:
             self._waiting[key] = error.retry(partial(self._submit, key, wanted, request))
         except Exception as error:
@@ -141,3 +145,9 @@ class JobReceiver:
     def _cancel_all(self) -> None:
         for key in [*self._jobs, *self._waiting]:
             self._cancel(key)
+
+
+def _name_version(name: str, deliver: Deliver, response: Response) -> None:
+    """A version's number does not tell the front its name, which a new load may have changed."""
+    response.parameters = {**(response.parameters or {}), mlserver_terms.RESPONDER: name}
+    deliver(response)

@@ -36,7 +36,7 @@ _NAME = rb"([-\w.]{1,256})"
 _INFERENCE = [
     re.compile(pattern % _NAME)
     for pattern in (
-        rb"/v2/models/%b(?:/versions/([0-9]{1,18}))?/infer",
+        rb"/v2/models/%b(?:/versions/([-\w.]{1,64}))?/infer",
         rb"/v1/models/%b():predict",
         rb"/predictions/%b()",
         rb"/endpoints/%b()/invocations",
@@ -114,7 +114,7 @@ class _Setup:
 
         def handle(call: Call, data: bytes) -> None:
             parsed = v2_grpc.parse(data)
-            version = v2_grpc.version_number(parsed[0].model_version)
+            version = v2_grpc.version_of(parsed[0].model_version)
             if directory.has((parsed[0].model_name, version)):
                 submit(call, *infer.read(call, parsed))
             else:
@@ -132,5 +132,5 @@ def _wanted(target: bytes, default: str) -> Wanted | None:
         return default, None
     for pattern in _INFERENCE:
         if match := pattern.fullmatch(target):
-            return match[1].decode(), int(match[2]) if match[2] else None
+            return match[1].decode(), v2_grpc.version_of((match[2] or b"").decode())
     return None

@@ -50,6 +50,7 @@ def add_routes(
 
     for method in ("GET", "POST"):  # the contract has both
         routes.add(method, "/ping", ping, Area.HEALTH)
+    routes.add("GET", "/health", ping, Area.HEALTH)  # MLflow's name for it
     routes.add("POST", "/invocations", invocations, Area.INFERENCE)
     routes.add("GET", "/execution-parameters", execution_parameters, Area.METADATA)
     RuntimeApi(engine, invoker, targets).add_routes(routes)

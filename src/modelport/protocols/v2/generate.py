@@ -4,6 +4,7 @@ from modelport.codecs import generate
 from modelport.core.errors import Code, ServingError
 from modelport.core.messages import Request, Response
 from modelport.core.spec import ModelSpec
+from modelport.core.versions import Version
 from modelport.engine.engine import Engine
 from modelport.engine.model import Target
 from modelport.protocols.intake import Intake, send
@@ -17,10 +18,10 @@ class Generate:
         self._engine = engine
         self._intake = intake
 
-    def once(self, exchange: Exchange, name: str, version: int | None = None) -> None:
+    def once(self, exchange: Exchange, name: str, version: Version | None = None) -> None:
         self.once_from(exchange, self._engine.model(name, version))
 
-    def stream(self, exchange: Exchange, name: str, version: int | None = None) -> None:
+    def stream(self, exchange: Exchange, name: str, version: Version | None = None) -> None:
         self.stream_from(exchange, self._engine.model(name, version))
 
     def once_from(self, exchange: Exchange, model: Target) -> None:

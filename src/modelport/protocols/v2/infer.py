@@ -3,11 +3,13 @@
 from collections.abc import Callable
 from functools import partial
 
-from modelport.codecs import compression, v2_request, v2_response
+from modelport.codecs import compression, v2_mlserver, v2_request, v2_response
 from modelport.codecs.v2_parameters import SlowError, Wishes, nowhere
+from modelport.core import mlserver_terms
 from modelport.core.errors import Code, ServingError, clip
 from modelport.core.messages import Response
 from modelport.core.spec import ModelSpec
+from modelport.core.versions import Version
 from modelport.engine.model import Target
 from modelport.protocols.intake import Intake, send
 from modelport.protocols.v2.service import Service
@@ -21,12 +23,12 @@ class Infer:
     """It answers from a callback: a task for each request would show in benchmark `w1`."""
 
     def __init__(self, service: Service, intake: Intake) -> None:
-        self._find: Callable[[str, int | None], Target] = service.engine.model
+        self._find: Callable[[str, Version | None], Target] = service.engine.model
         self._regions = service.regions
         self._locate = service.regions.locate
         self._intake = intake
 
-    def handle(self, exchange: Exchange, name: str, version: int | None = None) -> None:
+    def handle(self, exchange: Exchange, name: str, version: Version | None = None) -> None:
         self.serve(exchange, self._find(name, version))
 
     def serve(self, exchange: Exchange, model: Target) -> None:
@@ -65,6 +67,8 @@ class Infer:
             raise error.about(spec.name) from None
         if intake.forwarded is not None:
             intake.add_headers(exchange, request)
+        if mlserver_terms.CUSTOM in spec.traits:
+            v2_mlserver.add_headers(request, exchange.head.headers)
         answer = partial(self._answer, exchange, request.id, wishes, spec, binary)
         send(exchange, model, request, answer)
 

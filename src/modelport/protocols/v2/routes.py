@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from functools import partial
 
+from modelport.core.versions import Version
 from modelport.protocols.intake import Intake
 from modelport.protocols.v2.generate import Generate
 from modelport.protocols.v2.infer import Infer
@@ -16,13 +17,13 @@ from modelport.transport.routes import Routes
 def add_routes(routes: Routes, service: Service, intake: Intake) -> None:
     infer, generate = Infer(service, intake), Generate(service.engine, intake)
 
-    def statistics(name: str = "", version: int | None = None) -> object:
+    def statistics(name: str = "", version: Version | None = None) -> object:
         return {"model_stats": service.statistics(name, version)}
 
     def ready(exchange: Exchange) -> None:
         exchange.respond(200 if service.is_ready() else 400)  # Triton's "not ready"
 
-    def model_ready(exchange: Exchange, name: str, version: int | None = None) -> None:
+    def model_ready(exchange: Exchange, name: str, version: Version | None = None) -> None:
         service.check_ready(name, version)
         exchange.respond(200)
 

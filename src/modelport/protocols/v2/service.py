@@ -8,12 +8,14 @@ from dataclasses import asdict
 from typing import Any
 
 import modelport
-from modelport.core import payload
+from modelport.codecs import v2_mlserver
+from modelport.core import mlserver_terms, payload, table_requests
 from modelport.core.errors import Code, ServingError, clip
 from modelport.core.screening import Rules
 from modelport.core.spec import ModelSpec, TensorSpec
+from modelport.core.versions import Version
 from modelport.engine.engine import Engine
-from modelport.engine.registry import State
+from modelport.engine.registry import Row, State
 from modelport.engine.stats import Compute, Stats
 from modelport.formats import overrides
 from modelport.protocols.aside.helpers import Helpers
@@ -48,45 +50,56 @@ class Service:
         extensions = _EXTENSIONS.split() + ["system_shared_memory"] * self.regions.allowed
         return {"name": "modelport", "version": modelport.__version__, "extensions": extensions}
 
-    def check_ready(self, name: str, version: int | None) -> None:
+    def check_ready(self, name: str, version: Version | None) -> None:
         """As in Triton, a model that is not ready is a bad argument here, whatever the reason."""
         try:
             self.engine.check_ready(name, version)
         except ServingError as error:
             raise ServingError(error.message) from None
 
-    def metadata(self, name: str, version: int | None = None) -> Json:
+    def metadata(self, name: str, version: Version | None = None) -> Json:
         spec = self.engine.model(name, version).spec
         versions = self.engine.versions(name) if version is None else [version]
         inputs = [payload.BODY_SPEC] if spec.payload else (spec.inputs or {}).values()
-        return {
+        found: Json = {
             "name": name,
             "versions": [str(number) for number in versions],
             "platform": spec.platform,
             "inputs": [_tensor(tensor, spec) for tensor in inputs],
             "outputs": [_tensor(tensor, spec) for tensor in (spec.outputs or {}).values()],
         }
+        if mlserver_terms.TRAIT in spec.traits:
+            found |= v2_mlserver.metadata(spec)
+        if table := spec.traits.get(table_requests.TRAIT):
+            found["features"] = table["features"]
+            if table["classes"]:
+                found["classes"] = table["classes"]
+        return found
 
-    def config(self, name: str, version: int | None = None) -> Json:
+    def config(self, name: str, version: Version | None = None) -> Json:
         return self.engine.model(name, version).spec.config
 
-    def statistics(self, name: str, version: int | None) -> list[Json]:
+    def statistics(self, name: str, version: Version | None) -> list[Json]:
         """Of every model, if `name` is empty."""
+        asked = self.engine.serving(name, version)
         rows = [
             _statistics(spec, stats)
             for spec, stats in self.engine.statistics()
-            if not name or (spec.name == name and version in (None, spec.version))
+            if not name or (spec.name == name and (version is None or spec is asked))
         ]
         if name and not rows:
             self.check_ready(name, version)  # which raises, with the reason
         return rows
 
     async def index(self, ready_only: bool) -> list[Json]:
-        return [
-            {field: str(value) for field, value in row._asdict().items() if value not in (None, "")}
-            for row in await self.engine.index()
-            if row.state is State.READY or not ready_only
-        ]
+        rows = await self.engine.index()
+        return [self._index_row(row) for row in rows if row.state is State.READY or not ready_only]
+
+    def _index_row(self, row: Row) -> Json:
+        fields = row._asdict()
+        if row.version is not None:
+            fields["version"] = self.engine.version_name(row.name, row.version)
+        return {field: str(value) for field, value in fields.items() if value not in (None, "")}
 
     async def load(self, name: str, parameters: Mapping[str, object]) -> None:
         await self.engine.load(name, overrides.parse(name, parameters))
@@ -136,7 +149,7 @@ def _tensor(tensor: TensorSpec, spec: ModelSpec) -> dict[str, Any]:
 def _statistics(spec: ModelSpec, stats: Stats) -> dict[str, Any]:
     return {
         "name": spec.name,
-        "version": str(spec.version),
+        "version": mlserver_terms.version_name(spec),
         "last_inference": int(stats.last_inference * 1000),
         "inference_count": stats.rows,
         "execution_count": stats.execution.count,

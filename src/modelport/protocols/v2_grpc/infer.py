@@ -4,12 +4,14 @@ import re
 from collections.abc import Callable
 from functools import partial
 
-from modelport.codecs import v2_grpc
+from modelport.codecs import v2_grpc, v2_mlserver
 from modelport.codecs.v2_parameters import SlowError, Wishes
+from modelport.core import mlserver_terms, table_requests
 from modelport.core.errors import Code, ServingError
 from modelport.core.messages import Request, Response
 from modelport.core.origin import origin_of
 from modelport.core.spec import ModelSpec
+from modelport.core.versions import Version
 from modelport.engine.model import Target
 from modelport.protocols.v2.forwarding import forward
 from modelport.protocols.v2.service import Service
@@ -19,7 +21,7 @@ from modelport.transport.grpc.call import Call
 
 class Infer:
     def __init__(self, service: Service, forwarded: re.Pattern[str] | None) -> None:
-        self._find: Callable[[str, int | None], Target] = service.engine.model
+        self._find: Callable[[str, Version | None], Target] = service.engine.model
         self._service = service
         self._forwarded = forwarded
 
@@ -29,14 +31,29 @@ class Infer:
     def read(self, call: Call, parsed: v2_grpc.Parsed) -> tuple[Target, Request, Wishes]:
         message = parsed[0]
         version = message.model_version
-        model = self._find(message.model_name, v2_grpc.version_number(version) if version else None)
+        model = self._find(message.model_name, v2_grpc.version_of(version) if version else None)
         try:
-            request, wishes = decode(self._service, parsed)
+            if model.spec.traits:
+                request, wishes = self._decode_with_details(call, parsed, model.spec)
+            else:
+                request, wishes = decode(self._service, parsed)
         except ServingError as error:
             raise error.about(model.spec.name) from None
         if self._forwarded is not None:
             forward(self._forwarded, call.headers, request)
         return model, request, wishes
+
+    def _decode_with_details(
+        self, call: Call, parsed: v2_grpc.Parsed, spec: ModelSpec
+    ) -> tuple[Request, Wishes]:
+        is_custom = mlserver_terms.CUSTOM in spec.traits
+        shapes = v2_grpc.mend_shapes(parsed[0]) if is_custom else {}
+        request, wishes = decode(self._service, parsed)
+        if table_requests.TRAIT in spec.traits or mlserver_terms.TRAIT in spec.traits:
+            wishes = v2_grpc.add_details(parsed, request, wishes, spec, shapes)
+        if is_custom:
+            v2_mlserver.add_headers(request, call.headers)
+        return request, wishes
 
 
 def decode(service: Service, parsed: v2_grpc.Parsed) -> tuple[Request, Wishes]:

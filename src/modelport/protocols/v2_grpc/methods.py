@@ -9,7 +9,8 @@ from typing import Any
 
 from modelport.codecs import grpc_schema
 from modelport.codecs.grpc_schema import Message, plain_values
-from modelport.codecs.v2_grpc import version_number
+from modelport.codecs.v2_grpc import version_of
+from modelport.core.versions import Version
 from modelport.protocols.v2.service import Json, Service
 from modelport.protocols.v2_grpc import health, reflection
 from modelport.protocols.v2_grpc.infer import Infer
@@ -50,8 +51,8 @@ def add_answers(methods: Methods, by_area: dict[Area, dict[str, Answer]]) -> Non
 def _answers(service: Service) -> dict[Area, dict[str, Answer]]:
     regions = service.regions
 
-    def model(request: Message) -> tuple[str, int | None]:
-        return request.name, version_number(request.version)
+    def model(request: Message) -> tuple[str, Version | None]:
+        return request.name, version_of(request.version)
 
     async def index(request: Message) -> Json:
         return {"models": await service.index(request.ready)}
@@ -127,4 +128,6 @@ def _reply(name: str, call: Call, fields: Json | None) -> None:
     response = grpc_schema.message_class(f"inference.{name}Response")()
     # Through text, so that a name from the disk that is not UTF-8 cannot spoil the whole answer.
     text = json.dumps(fields or {}, ensure_ascii=False).encode(errors="replace")
-    call.reply(json_format.Parse(text, response).SerializeToString())
+    # Over HTTP, a model's metadata has fields that the protocol's message lacks.
+    json_format.Parse(text, response, ignore_unknown_fields=name == "ModelMetadata")
+    call.reply(response.SerializeToString())

@@ -30,6 +30,7 @@ _RUNTIMES = {
     "treelite": ("a Treelite model", "treelite"),
     "python": ("a Python class", ""),
     "triton_python": ("a model for Triton's Python backend", ""),
+    "mlserver": ("a custom MLServer model", ""),
     "ensemble": ("an ensemble", ""),
     "generation": ("a Hugging Face language model", "transformers torch"),
     "embedding": ("a Hugging Face embedding model", "sentence_transformers torch"),

@@ -1,0 +1,72 @@
+"""What MLServer's v2 messages have beyond Triton's, over HTTP and gRPC alike."""
+
+import json
+import uuid
+from collections.abc import Mapping
+from functools import lru_cache
+from typing import Any
+
+from modelport.core import mlserver_terms
+from modelport.core.errors import ServingError, clip
+from modelport.core.messages import Parameters, Request, Response
+from modelport.core.spec import ModelSpec
+
+Json = dict[str, Any]
+
+_SECRET_HEADERS = (b"authorization", b"x-amz-security-token")
+
+
+def finish_request(request: Request, spec: ModelSpec, inputs: Json, outputs: Json) -> None:
+    """`inputs` and `outputs` have, by a tensor's name, those of its fields that a Request lacks."""
+    request.id = request.id or str(uuid.uuid4())
+    if mlserver_terms.CUSTOM in spec.traits:
+        details = json.dumps({"inputs": inputs, "outputs": outputs})
+        request.parameters = {**(request.parameters or {}), mlserver_terms.DETAILS: details}
+        request.outputs = ()  # the model decides what it returns
+        return
+    for name, fields in outputs.items():
+        kind = fields["parameters"].get("content_type")
+        if kind and kind not in ("np", "str"):
+            raise ServingError(
+                f"output `{clip(name)}` asks for the content type `{clip(kind)}`; "
+                "expected `np` or `str`"
+            )
+
+
+def add_headers(request: Request, headers: Mapping[bytes, bytes]) -> None:
+    """For a user's `MLModel`. It does not get the server's key."""
+    shown = {
+        name.decode("latin-1"): value.decode("latin-1")
+        for name, value in headers.items()
+        if name not in _SECRET_HEADERS and not name.startswith(b":")
+    }
+    request.parameters = {**(request.parameters or {}), mlserver_terms.HEADERS: json.dumps(shown)}
+
+
+def response_fields(response: Response, spec: ModelSpec) -> tuple[Parameters, dict[str, Json]]:
+    """A response's own parameters, and by each output's name its `parameters` and its `shape`."""
+    given, tensors = response.parameters or {}, response.outputs or []
+    own = {name: value for name, value in given.items() if not name.startswith(":")}
+    fields: dict[str, Json] = {t.name: {"shape": t.shape, "parameters": {}} for t in tensors}
+    if mlserver_terms.CUSTOM in spec.traits:
+        return own, fields | json.loads(str(given.get(mlserver_terms.DETAILS, "{}")))
+    kinds = _output_types(mlserver_terms.config_parameter(spec, mlserver_terms.DECLARED) or "{}")
+    for name, about in fields.items():
+        about["parameters"] = {"content_type": kinds.get(name) or "np"}
+    if list(fields) == ["output-1"]:  # of MLflow's runtime, which encodes the response as a whole
+        own["content_type"] = "np"
+    return own, fields
+
+
+def metadata(spec: ModelSpec) -> Json:
+    """The fields that the model or its settings declare."""
+    declared = spec.traits.get(mlserver_terms.CUSTOM) or json.loads(
+        mlserver_terms.config_parameter(spec, mlserver_terms.DECLARED) or "{}"
+    )
+    return {name: value for name, value in declared.items() if value}
+
+
+@lru_cache(maxsize=256)
+def _output_types(declared: str) -> dict[str, str | None]:
+    outputs = json.loads(declared).get("outputs", ())
+    return {item["name"]: item.get("parameters", {}).get("content_type") for item in outputs}

@@ -1,0 +1,38 @@
+"""What the server and a worker say to each other about a model of an MLServer repository."""
+
+from __future__ import annotations
+
+from modelport.core.messages import Response
+from modelport.core.spec import ModelSpec
+
+TRAIT = "mlserver"  # its v2 responses have MLServer's form
+CUSTOM = "mlserver_class"  # the trait of a user's `MLModel`; its value is the model's metadata
+
+# Parameters of the model's config.
+VERSION = "mlserver_version"  # as its settings have it, and empty if they have none
+DECLARED = "mlserver_metadata"  # the `inputs` and `outputs` of its settings, as JSON
+
+# For a user's `MLModel`. Clients cannot send parameters with such names.
+JSON_BODY = ":v2_json"  # a parameter of a request or response whose only tensor is its whole JSON
+DETAILS = ":details"  # a parameter, as JSON: the fields of a message that tensors do not carry
+HEADERS = ":headers"  # a request's parameter, as JSON
+
+RESPONDER = ":version"  # a response's parameter: its version's name, where a spec may be stale
+
+
+def version_name(spec: ModelSpec) -> str:
+    """The version as clients know it. It is empty for a model of MLServer's that has none."""
+    name = config_parameter(spec, VERSION) if TRAIT in spec.traits else None
+    return str(spec.version) if name is None else name
+
+
+def responder(response: Response, spec: ModelSpec) -> str:
+    """The name of the version that gave a response."""
+    if TRAIT not in spec.traits:
+        return str(response.version or spec.version)
+    return str((response.parameters or {}).get(RESPONDER, version_name(spec)))
+
+
+def config_parameter(spec: ModelSpec, name: str) -> str | None:
+    found = spec.config.get("parameters", {}).get(name)
+    return None if found is None else str(found.get("string_value", ""))
