@@ -1,4 +1,4 @@
-"""MLServer's repositories, and its forms of the v2 protocol. Each library's result is the oracle."""
+"""MLServer's repositories, and its forms of the v2 protocol. The libraries are the oracle."""
 
 import json
 import shutil
@@ -51,12 +51,11 @@ TIMES = make_pipeline(
 ).fit(DATES, [1.0, 0.0])
 CUSTOM = """
 import asyncio, pathlib
-from datetime import datetime
 from typing import List
 
 import numpy as np
 from mlserver import MLModel
-from mlserver.codecs import decode_args
+from mlserver.codecs import DatetimeCodec, decode_args
 from mlserver.errors import MLServerError
 from mlserver.handlers import custom_handler
 from mlserver.types import InferenceResponse, ResponseOutput
@@ -74,11 +73,12 @@ class Echo(MLModel):
             raise MLServerError("not today", 422)
         if first.name == "crash":
             raise KeyError("no such key")
+        watched = {"x-a", "authorization"}
         seen = {
             "file": self.file.read_text() + self.settings.parameters.extra["ending"],
             "same_loop": self.loop is asyncio.get_running_loop(),
             "asked": ",".join(output.name for output in request.outputs or ()),
-            "headers": ",".join(k for k in request.parameters.headers if k in ("x-a", "authorization")),
+            "sent": ",".join(watched & request.parameters.headers.keys()),
             **request.parameters.model_extra,
         }
         made = [ResponseOutput(**item.model_dump()) for item in request.inputs]
@@ -94,7 +94,9 @@ class Echo(MLModel):
 
 class Typed(MLModel):
     @decode_args
-    async def predict(self, words: List[str], when: List[datetime], weights: np.ndarray) -> List[str]:
+    async def predict(
+        self, words: List[str], when: DatetimeCodec.TypeHint, weights: np.ndarray
+    ) -> List[str]:
         return [f"{a * int(n)} {b.year}" for a, b, n in zip(words, when, weights[:, 0])]
 """
 
@@ -346,7 +348,7 @@ def test_a_custom_model_gets_the_request_as_it_was_sent(tmp_path):
         found = answer(server.web.post("/v2/models/echo/infer", json=body, headers=headers))
         assert (found["outputs"], found["model_version"]) == (sent, "v1")
         assert found["parameters"] == {
-            "file": "read!", "same_loop": True, "asked": "holes", "headers": "x-a",
+            "file": "read!", "same_loop": True, "asked": "holes", "sent": "x-a",
             **body["parameters"],
         }
         assert server.infer("echo", {"x": ROWS})["x"].tolist() == ROWS.tolist()

@@ -74,7 +74,8 @@ def _models(engine: Engine) -> list[str]:
                 workers = str(model.pools[0].size)
         if state is not None:
             why = reason and (engine.whole_failure(name) or reason)
-            rows.append([name, str(version or "-"), kind, workers, terminal.state(state, why)])
+            shown = version and engine.version_name(name, version)
+            rows.append([name, shown or "-", kind, workers, terminal.state(state, why)])
     return terminal.table(["Model", "Version", "Kind", "Workers", "State"], rows) if rows else []
 
 

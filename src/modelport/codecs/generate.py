@@ -6,7 +6,7 @@ from typing import Any
 
 from modelport.codecs import json_data
 from modelport.codecs.v2_parameters import check_parameters
-from modelport.core import mlserver_terms
+from modelport.core import media, mlserver_terms, payload, table_requests
 from modelport.core.errors import ServingError
 from modelport.core.media import read_json
 from modelport.core.messages import Request, Response
@@ -35,6 +35,24 @@ def decode(body: bytes, spec: ModelSpec, rules: Rules) -> Request:
             request.inputs.append(_tensor(declared, value, spec))
     request.parameters = check_parameters(parameters)
     return request
+
+
+def decode_table(body: bytes, spec: ModelSpec, rules: Rules) -> Request:
+    """Any JSON form of a table, with `id` and `parameters` beside it unless those are features."""
+    check_depth(body, rules.json_depth)
+    features = {feature["name"] for feature in spec.traits[table_requests.TRAIT]["features"]}
+    own: dict[str, Any] = {}
+    if b'"id"' in body or b'"parameters"' in body:
+        fields = read_json(body)
+        if isinstance(fields, dict):
+            if "id" not in features and isinstance(fields.get("id"), str | int):
+                own["id"] = fields.pop("id")
+            if "parameters" not in features and isinstance(fields.get("parameters"), dict):
+                own["parameters"] = fields.pop("parameters")
+        body = json.dumps(fields).encode() if own else body
+    parameters = check_parameters(own.get("parameters", {}))
+    parameters[table_requests.MEDIA_TYPE] = media.JSON
+    return Request(payload.wrap(body, table_requests.BODY), str(own.get("id", "")), parameters)
 
 
 def _tensor(declared: TensorSpec, value: Any, spec: ModelSpec) -> Tensor:

@@ -8,6 +8,7 @@ import msgspec
 
 import modelport
 from modelport.codecs import offers, preprocessing
+from modelport.core import versions
 from modelport.core.errors import SetupError
 from modelport.core.spec import ModelSpec
 from modelport.engine.engine import Engine
@@ -27,7 +28,8 @@ def overview(engine: Engine, manages: bool, reads_log: bool) -> Json:
             name, {"name": name, "failure": engine.failure(name), "versions": []}
         )
         if state is not None:
-            row = {"version": version, "state": state, "reason": reason}
+            shown = version and versions.parse(engine.version_name(name, version))
+            row = {"version": shown, "state": state, "reason": reason}
             entry["versions"].append(row | (_work(model) if model else {}))
     return {
         "version": modelport.__version__,

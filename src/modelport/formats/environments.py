@@ -12,7 +12,8 @@ from modelport.formats.store import Hold
 
 _KEY = "EXECUTION_ENV_PATH"
 # The script gets no arguments, since conda's would take them for the name of an environment.
-_ACTIVATE = 'script=$0 command=("$@"); set --; . "$script" >&2; exec "${command[@]}"'
+# Nor is it $0, which virtualenv's and uv's take as a sign that they are run and not sourced.
+_ACTIVATE = 'script=$1 command=("${@:2}"); set --; . "$script" >&2; exec "${command[@]}"'
 _PROBE = """\
 import sys
 if sys.version_info < (3, 9):
@@ -87,7 +88,7 @@ def _describe(root: Path, hold: Hold | None) -> Environment:
     for name, folder in (("PATH", "bin"), ("LD_LIBRARY_PATH", "lib")):  # as Triton sets them
         variables[name] = os.pathsep.join(filter(None, [str(root / folder), variables.get(name)]))
     activate = root / "bin" / "activate"
-    shell = ("bash", "-c", _ACTIVATE, str(activate)) if activate.is_file() else ()
+    shell = ("bash", "-c", _ACTIVATE, "bash", str(activate)) if activate.is_file() else ()
     return Environment((*shell, str(found[0])), variables, hold)
 
 

@@ -1,6 +1,7 @@
 """POST /v2/models/NAME/generate and /generate_stream."""
 
 from modelport.codecs import generate
+from modelport.core import table_requests
 from modelport.core.errors import Code, ServingError
 from modelport.core.messages import Request, Response
 from modelport.core.spec import ModelSpec
@@ -73,9 +74,10 @@ class Generate:
         job = send(exchange, model, request, deliver)
 
     def _read(self, exchange: Exchange, spec: ModelSpec) -> Request:
+        decode = generate.decode_table if table_requests.TRAIT in spec.traits else generate.decode
         try:
             body, rules = self._intake.body(exchange, spec.name), self._intake.rules
-            request = self._intake.read(spec.name, len(body), generate.decode, body, spec, rules)
+            request = self._intake.read(spec.name, len(body), decode, body, spec, rules)
         except ServingError as error:
             raise error.about(spec.name) from None
         self._intake.add_headers(exchange, request)
