@@ -135,7 +135,9 @@ class Registry:
         if entry.versions:
             served = list(entry.by_name) or "only a version with no name"
             message = f"it has no version {clip(version)}; it serves {served}"
-            raise ServingError(message, Code.NOT_FOUND).about(name)
+            is_malformed = not (entry.version_names or versions.is_number(str(version)))
+            code = Code.INVALID_ARG if is_malformed else Code.NOT_FOUND  # as in Triton, over gRPC
+            raise ServingError(message, code, 404).about(name)
         if entry.waiting is not None:
             # Triton opens its port only after loading, and scripts rely on that. Ours can wait.
             raise NotYetError(f"Model `{name}` is still loading", entry.waiting.add)
