@@ -16,7 +16,7 @@ from sklearn.dummy import DummyRegressor
 from sklearn.impute import SimpleImputer
 from sklearn.linear_model import LogisticRegression, Ridge
 from sklearn.pipeline import make_pipeline
-from sklearn.preprocessing import FunctionTransformer, OneHotEncoder
+from sklearn.preprocessing import FunctionTransformer, OneHotEncoder, StandardScaler
 from test_remote import Bucket
 
 from endpoints import answer, pack
@@ -43,6 +43,7 @@ MATRIX = tensor("anything", "FP64", ROWS.tolist())
 FRAME = pd.DataFrame({"size": [1.0, 2.0, np.nan, 7.0], "kind": ["a", "b", np.nan, "a"]})
 DATES = pd.DataFrame({"when": pd.to_datetime(["2024-02-29", "2020-01-01"])})
 LINEAR = LogisticRegression().fit(X, Y)
+SCALER = StandardScaler().fit(X)
 PIPELINE = make_pipeline(
     make_column_transformer((SimpleImputer(), ["size"]), (OneHotEncoder(), ["kind"])), Ridge()
 ).fit(FRAME, [1.0, 5.0, -3.0, 2.0])
@@ -158,6 +159,8 @@ def server(tmp_path_factory, trees):
     declared = [{"name": "x", "datatype": "FP64", "shape": [-1, 2], "parameters": {"a": 1}}]
     chances = {"uri": "../../sklearn/model.pkl", "extra": {"predict_fn": "predict_proba"}}
     settings(root / "team/folder", name="chances", inputs=declared, parameters=chances)
+    scaler = settings(root / "scaler", parameters={"extra": {"predict_fn": "transform"}})
+    joblib.dump(SCALER, scaler / "model.joblib")
     for value, version in enumerate(["v9", "v10", "2", "01"]):
         constant(root / "texts" / version, value, "texts", version=version)
     for version in (9, 10):
@@ -175,7 +178,7 @@ def test_models_are_found_at_any_depth_beside_other_kinds(server):
     names = {row["name"] for row in server.web.post("/v2/repository/index").json()}
     assert names == {
         *("sklearn", "pipeline", "xgboost", "lightgbm", "catboost", "chances"),
-        *("texts", "numbers", "mixed", "triton"),
+        *("texts", "numbers", "mixed", "scaler", "triton"),
     }
     assert "settings.json is not read" in server.log
     assert server.web.get("/health").status_code == 200
@@ -188,6 +191,13 @@ def test_a_built_in_runtime_gives_its_librarys_predict(server, trees, name):
     assert output["data"] == trees.get(name, LINEAR).predict(ROWS).tolist()
     assert (output["name"], output["shape"]) == ("predict", [2, 1])
     assert (output["parameters"], len(found["id"])) == ({"content_type": "np"}, 36)
+
+
+def test_floats_are_written_as_mlserver_writes_them(server, trees):
+    found = outputs(server.post("xgboost", MATRIX, outputs=[{"name": "predict_proba"}]))
+    assert found["predict_proba"] == trees["xgboost"].predict_proba(ROWS).ravel().tolist()
+    found = outputs(server.post("scaler", tensor("x", "FP64", [[None, 1.0]])))
+    assert found["transform"] == [None, SCALER.transform([[0.0, 1.0]])[0, 1]]
 
 
 def test_predict_fn_and_declared_tensors(server):

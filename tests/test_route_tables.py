@@ -15,7 +15,7 @@ KEYS = {"MODELPORT_API_KEYS": "inference:runner,management:admin"}
 # Health checks, the metrics port, the console's files, TorchServe's description, and OPTIONS.
 OPEN = re.compile(
     r"""\S+\ /ping
-    | GET\ (/ | /metrics/? | /check_health | /api-description | /v1/models/{name})
+    | GET\ (/ | /health | /metrics/? | /check_health | /api-description | /v1/models/{name})
     | GET\ /ui(/ | /static/{name})?
     | GET\ /v2/(health/(live|ready) | models/{name}(/versions/{\w+})?/ready)
     | gRPC\ /(grpc.health.v1.Health/\w+ | .*/(ServerLive|ServerReady|ModelReady|Ping))

@@ -151,8 +151,11 @@ def show(value: object) -> str:
         return "a deeply nested value"
 
 
-def encode(tensor: Tensor, nulls: bool = False) -> bytes:
-    """A flat array. Floats that are not finite are `nulls`, or Triton's `NaN` and `Infinity`."""
+def encode(tensor: Tensor, as_mlserver: bool = False) -> bytes:
+    """A flat array. As in Triton, floats that are not finite are `NaN` and `Infinity`.
+
+    MLServer writes those as null, and every float with the digits of a double.
+    """
     datatype = tensor.datatype
     if datatype == "BYTES":
         try:
@@ -165,7 +168,9 @@ def encode(tensor: Tensor, nulls: bool = False) -> bytes:
     array = np.frombuffer(tensor.data, DTYPES[datatype])
     if datatype == "BF16":
         array = bf16_to_float(array)
+    if as_mlserver and array.dtype.kind == "f":
+        array = array.astype(np.float64, copy=False)
     text = orjson.dumps(array, option=orjson.OPT_SERIALIZE_NUMPY)
-    if _LETTER_N in text and not nulls:  # of the `null` that orjson writes for them
+    if _LETTER_N in text and not as_mlserver:  # of the `null` that orjson writes for them
         return json.dumps(array.tolist(), separators=(",", ":")).encode()
     return text

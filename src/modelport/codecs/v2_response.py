@@ -72,7 +72,7 @@ def _encode_as_mlserver(
         elif len(tensor.data) > _MUCH_DATA and not patient:
             raise SlowError
         else:
-            data = b',"data":%b' % json_data.encode(tensor, nulls=True)
+            data = b',"data":%b' % json_data.encode(tensor, as_mlserver=True)
         head = orjson.dumps({"name": name, "datatype": tensor.datatype, **about})
         described.append(b"%b%b}" % (head[:-1], data))
     version = mlserver_terms.responder(response, spec)

@@ -99,7 +99,11 @@ class Service:
         fields = row._asdict()
         if row.version is not None:
             fields["version"] = self.engine.version_name(row.name, row.version)
-        return {field: str(value) for field, value in fields.items() if value not in (None, "")}
+        shown = {field: str(value) for field, value in fields.items() if value not in (None, "")}
+        spec = self.engine.serving(row.name, None)
+        if spec is not None and mlserver_terms.TRAIT in spec.traits:
+            shown.setdefault("reason", "")  # which MLServer's clients require
+        return shown
 
     async def load(self, name: str, parameters: Mapping[str, object]) -> None:
         await self.engine.load(name, overrides.parse(name, parameters))
