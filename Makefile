@@ -116,10 +116,9 @@ $(BIN)/python:
 	@touch $@
 
 # MLServer's codecs as a client, and the environment of the custom models in tests/test_mlserver.py.
-.venv/.mlserver: | $(BIN)/python
+.venv/.mlserver: tests/mlserver_requirements.txt | $(BIN)/python
 	$(BIN)/python -m venv .venv/mlserver
-	.venv/mlserver/bin/python -m pip install --quiet --disable-pip-version-check --no-compile \
-		'mlserver==1.7.1; python_version < "3.13"'
+	.venv/mlserver/bin/python -m pip install --quiet --disable-pip-version-check --no-compile -r $<
 	@touch $@
 
 .venv/.dev: pyproject.toml constraints.txt | $(BIN)/python

@@ -47,6 +47,7 @@ THOROUGH = re.compile(
     | test_the_first_rank_to_fail_is_the_cause\[(exit|kill)-torchrun
     | test_an_example_trains_and_is_served\[network
     | test_at_three_times_its_capacity_a_model_is_kept\w*\[.*-[12]]
+    | test_under_another_name_and_on_demand
     | test_a_long_log_costs_no_memory
     | test_a_message_of_300_megabytes
     | test_a_task_that_transformers_has_dropped

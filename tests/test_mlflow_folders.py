@@ -32,6 +32,7 @@ def predicted(server, model):
 def test_by_its_path_in_a_repository_in_an_archive_and_at_a_url(tmp_path, copy, moto):
     for path in ("repository/member", "wrapped/artifacts/model", "pair/left", "pair/right"):
         copy(tmp_path / path)
+    write(tmp_path / "wrapped/artifacts/plots/loss.png", b"")
     python_model(tmp_path / "repository", "triton")
     for path in ("s3/remote", "s3/many/one"):
         copy(tmp_path / path)
@@ -72,13 +73,13 @@ def test_on_sagemaker(tmp_path, copy):
 
 
 def test_under_mlservers_runtime(tmp_path, copy):
-    copy(tmp_path / "artifacts")
+    root = copy(tmp_path / "repository/artifacts").parent
     fields = {
         "implementation": "mlserver_mlflow.MLflowRuntime",
         "parameters": {"uri": "../artifacts"},
     }
-    write(tmp_path / "m/model-settings.json", json.dumps(fields))
-    with Server(tmp_path) as server:
+    write(root / "m/model-settings.json", json.dumps(fields))
+    with Server(pack(tmp_path / "all.tar.gz", root)) as server:
         assert [row["name"] for row in server.web.post("/v2/repository/index").json()] == ["m"]
         found = answer(server.post("m", tensor("input", "FP64", ROWS)))
     (output,) = found["outputs"]

@@ -54,6 +54,7 @@ CUSTOM = """
 import asyncio, pathlib
 from typing import List
 
+import mlserver
 import numpy as np
 from mlserver import MLModel
 from mlserver.codecs import DatetimeCodec, decode_args
@@ -64,11 +65,13 @@ from mlserver.utils import get_model_uri
 
 class Echo(MLModel):
     async def load(self):
+        mlserver.register("calls", "a metric of its own")
         self.loop = asyncio.get_running_loop()
         self.file = pathlib.Path(await get_model_uri(self.settings))
         return True
 
     async def predict(self, request):
+        mlserver.log(calls=1)
         first = request.inputs[0]
         if first.name == "refuse":
             raise MLServerError("not today", 422)
@@ -260,7 +263,7 @@ def test_null_excuses_no_other_value_and_no_other_model(server):
 
 def test_a_large_integer_beside_a_null_is_not_rounded(tmp_path):
     ids = [2**60, 2**60 + 1]
-    frame = pd.DataFrame({"id": pd.Series([*ids, np.nan], dtype=object)})
+    frame = pd.DataFrame({"id": [*map(str, ids), np.nan]})
     model = make_pipeline(OneHotEncoder(), Ridge()).fit(frame, [1.0, 2.0, 7.0])
     joblib.dump(model, tmp_path / "m.joblib")
     with Server(tmp_path / "m.joblib") as server:
@@ -358,7 +361,10 @@ def test_a_custom_model_gets_the_request_as_it_was_sent(tmp_path):
         found = answer(server.web.post("/v2/models/echo/infer", json=body, headers=headers))
         assert (found["outputs"], found["model_version"]) == (sent, "v1")
         assert found["parameters"] == {
-            "file": "read!", "same_loop": True, "asked": "holes", "sent": "x-a",
+            "file": "read!",
+            "same_loop": True,
+            "asked": "holes",
+            "sent": "x-a",
             **body["parameters"],
         }
         assert server.infer("echo", {"x": ROWS})["x"].tolist() == ROWS.tolist()

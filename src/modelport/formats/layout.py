@@ -17,7 +17,8 @@ def top(folder: Path, script: ScriptOptions) -> Path:
     path = folder
     while not (is_model(path, script) or is_repository(path) or files.model_files(path)):
         inside = repository.subfolders(path)
-        inside = list(filter(mlflow.is_model, inside)) or inside
+        if any(map(mlflow.is_model, inside)) and not mlserver.folders_in(path):
+            inside = [each for each in inside if is_model(each, script)]  # without a run's plots
         if len(inside) != 1 or inside[0].is_symlink() or inside[0].name == "code":
             break
         path = inside[0]
