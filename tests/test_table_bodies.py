@@ -34,6 +34,7 @@ SALES = SHOPS.area + 10 * (SHOPS.town == "south") + 20 * (SHOPS.town == "NA")
 CODED = SHOPS[["area", "town"]].astype({"town": "category"})
 FLAGS = pd.DataFrame({"area": SHOPS.area, "flag": ["True", "False"] * 60})
 DATES = pd.DataFrame({"day": pd.date_range("2024-01-01", periods=12, freq="MS")})
+ACCOUNTS = pd.DataFrame({"account": [2**60, 2**60 + 1, np.nan]}, dtype=object)
 TREES = {"n_estimators": 5, "n_jobs": 1}
 CATBOOST = {"verbose": 0, "allow_writing_files": False, "thread_count": 1}
 
@@ -57,6 +58,7 @@ def models():
         "towns": towns().fit(SHOPS, SALES),
         "forest": RandomForestClassifier(5, random_state=0).fit(SHOPS[["area"]], SHOPS.town),
         "months": make_pipeline(months, LinearRegression()).fit(DATES, range(1, 13)),
+        "accounts": make_pipeline(OneHotEncoder(), Ridge()).fit(ACCOUNTS, [1, 2, 5]),
         "records": make_pipeline(DictVectorizer(), Ridge()).fit(records, SALES),
         "light": lightgbm.LGBMRegressor(verbose=-1, **TREES).fit(CODED, SALES),
         "boosted": xgboost.XGBRegressor(enable_categorical=True, **TREES).fit(CODED, SALES),
@@ -179,6 +181,15 @@ def test_missing_values_and_categories_that_look_like_them(server, models):
     assert ask(server, "filled", [{"income": 2}, {"age": None}, {"age": 1}], JSON) == expected
     expected = pytest.approx(models["towns"].predict(SHOPS[:3]).tolist())
     assert ask(server, "towns", SHOPS[:3].drop(columns="id").to_csv(index=False)) == expected
+
+
+def test_long_integers_are_not_rounded_beside_a_missing_one(server, models):
+    expected, values = pytest.approx(models["accounts"].predict(ACCOUNTS)), [2**60, 2**60 + 1, None]
+    assert ask(server, "accounts", values, JSON) == expected
+    assert ask(server, "accounts", ACCOUNTS.to_csv(na_rep="NA")) == expected
+    assert outputs(server.post("accounts", tensor("account", "INT64", values))) == {
+        "predict": expected
+    }
 
 
 def test_a_model_with_no_names_takes_columns_in_their_order(server):

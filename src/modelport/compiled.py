@@ -15,7 +15,7 @@ from importlib.machinery import EXTENSION_SUFFIXES, ExtensionFileLoader, ModuleS
 # them. Nothing here is handed to a user's model. An inner function that calls another makes a
 # cycle, which keeps all that they see alive until a collection.
 MODULES = """
-    core.admission core.frames core.messages core.shaping core.tensor
+    core.admission core.arena core.frames core.messages core.shaping core.tensor
     codecs.json_data codecs.rows codecs.v2_grpc codecs.v2_request codecs.v2_response
     transport.body_budget transport.connection
     transport.reader transport.reply transport.routes transport.turns

@@ -183,7 +183,7 @@ def unnamed_positions(header: Sequence[str], width: int, kept: Sequence[str]) ->
 def _may_be_numbers(feature: Feature) -> bool:
     if feature.type == "any":
         return not feature.has_numeric_words and not MISSING & feature.spellings.keys()
-    return feature.shown_type in csv_layout.NUMERIC_TYPES
+    return feature.shown_type in csv_layout.NUMERIC_TYPES and not feature.has_long_integers
 
 
 def _ends(column: Array) -> Any:

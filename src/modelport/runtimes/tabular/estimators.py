@@ -27,7 +27,7 @@ class EstimatorModel(TableModel):
         """It has `more_outputs` beside the usual ones, if it has such methods."""
         methods = [name for name in ("predict", "predict_proba") if hasattr(model, name)]
         others = more_outputs if methods else ["transform"]
-        self.outputs = (*methods, *(name for name in others if hasattr(model, name)))
+        self.outputs = tuple(dict.fromkeys([*methods, *(n for n in others if hasattr(model, n))]))
         if not self.outputs:
             raise SetupError(
                 f"it holds a {type(model).__name__}; "
@@ -56,7 +56,8 @@ class EstimatorModel(TableModel):
             data = data.astype(self._precision)
         for transformer in self._transformers:
             data = transformer.transform(data)
-        if self._direct is not None and (outputs := self._direct(data)) is not None:
+        outputs = self._direct(data) if self._direct is not None else None
+        if outputs is not None and all(name in outputs for name in wanted):
             return outputs
         return {name: as_array(getattr(self._last, name)(data, **self._options)) for name in wanted}
 

@@ -63,8 +63,9 @@ def _estimator(loaded: Any, launch: Launch) -> TableModel:
 
     if type(loaded).__module__ == "xgboost.sklearn":
         loaded.get_booster().set_param("nthread", launch.threads)
+    more = ["transform", launch.extras["default_output"]] if "mlserver" in launch.extras else []
     try:
-        return EstimatorModel(loaded, launch.threads, ["transform"] * ("mlserver" in launch.extras))
+        return EstimatorModel(loaded, launch.threads, more)
     except SetupError as error:
         raise SetupError(f"{launch.path}{str(error).removeprefix('it')}") from None
 

@@ -64,6 +64,12 @@ class Feature:
         words = (value for value in self.categories if isinstance(value, str))
         return any(word.strip().lstrip("-").replace(".", "", 1).isdigit() for word in words)
 
+    @cached_property
+    def has_long_integers(self) -> bool:
+        """Whether it is looked up among integers that a float cannot tell apart."""
+        is_looked_up = self.type == "integer" and (self.is_coded or self.dtype is object)
+        return is_looked_up and any(abs(value) > 2**53 for value in self.categories)
+
     @property
     def is_plain_number(self) -> bool:
         return self.type == "number" and not (self.categories or self.aliases or self.dtype)

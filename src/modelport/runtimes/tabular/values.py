@@ -14,7 +14,7 @@ from modelport.core.tensor import Array
 from modelport.runtimes.tabular.schema import Feature, is_missing, plain
 from modelport.runtimes.tabular.table import Source, Table, objects
 
-_INTEGER = re.compile(r"[-+]?\d{1,18}", re.ASCII)
+_INTEGER = re.compile(r"[-+]?\d{1,40}", re.ASCII)
 _FLOAT = re.compile(r"[-+]?((\d+(\.\d*)?|\.\d+)(e[-+]?\d+)?|nan|inf(inity)?)", re.I | re.ASCII)
 _BOOLEANS = {"true": True, "false": False}
 _MISSING_TEXTS = {
@@ -56,9 +56,11 @@ class _Converter:
             values = column.tolist() if column.dtype == object else list(column)
             if not set(map(type, values)) <= {int, float, bool}:
                 values = [self._number(row, value) for row, value in enumerate(values)]
+            if self._feature.has_long_integers:  # which a float beside them would round
+                return objects(values)
             column = np.array(values)
             if column.dtype == object:  # an integer has over 64 bits
-                column = np.array([self._number(row, str(v)) for row, v in enumerate(values)])
+                column = np.array([float(str(value)) for value in values])
         if self._feature.type == "number" and column.dtype != np.float32:
             return column.astype(float, copy=False)
         if self._feature.type == "boolean" and ((column == 0) | (column == 1)).all():

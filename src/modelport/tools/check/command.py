@@ -166,7 +166,7 @@ def _feature_text(feature: dict[str, Any]) -> str:
 
 
 def _lines(report: Report) -> Iterator[str]:
-    versions = ", ".join(map(str, report.versions))
+    versions = plain(", ".join(report.version_names))
     about = f": {report.kind}, version {versions}" if report.kind else ""
     yield terminal.paint(plain(report.name), "bold") + about
     for side, tensors in (("takes", report.inputs), ("gives", report.outputs)):

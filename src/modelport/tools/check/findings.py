@@ -27,6 +27,7 @@ class Report:
     path: str
     kind: str = ""
     versions: list[int] = field(default_factory=list)
+    version_names: list[str] = field(default_factory=list)  # as clients know them
     routes: list[str] = field(default_factory=list)
     inputs: list[dict[str, object]] | None = None  # as in its metadata, once it has loaded
     outputs: list[dict[str, object]] | None = None

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from modelport.codecs import offers
-from modelport.core import extras
+from modelport.core import extras, mlserver_terms
 from modelport.core.errors import ServingError, SetupError
 from modelport.core.spec import ModelSpec
 from modelport.formats import completion, environments, schema
@@ -60,6 +60,7 @@ def read(
         if last.folder is not None and last.runtime != "triton_python":
             report.kind += " in Triton's layout"
         report.versions = [artifact.version for artifact in found.artifacts]
+        report.version_names = list(map(_version_name, found.artifacts))
         report.routes = offers.routes(_likely_spec(last))
         for artifact in found.artifacts:
             for finding in _examine(artifact, options, names | found.members.keys()):
@@ -69,6 +70,11 @@ def read(
         if found.hold is not None:
             found.hold.release()
     return found.members
+
+
+def _version_name(artifact: Artifact) -> str:
+    named = artifact.config.parameters.get(mlserver_terms.VERSION)
+    return (named and named.string_value) or str(artifact.version)
 
 
 def _examine(artifact: Artifact, options: LoadOptions, names: set[str]) -> Iterator[Finding]:
