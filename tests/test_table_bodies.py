@@ -25,6 +25,7 @@ from harness import TOLERANT, Server, outputs, tensor, tool, write
 pytestmark = pytest.mark.filterwarnings("ignore")
 
 CSV, JSON = "text/csv", "application/json"
+LONG_END = "\n" * 600  # a short body is split without pandas
 PEOPLE = pd.DataFrame({"age": [0, 1, 0], "income": [0, 0, 1]})
 RANDOM = np.random.default_rng(0)
 SHOPS = pd.DataFrame(
@@ -114,6 +115,8 @@ def ask(server, model, body, kind=CSV, status=200):
 )
 def test_a_saved_table_reads_as_the_clean_one(server, body):
     assert ask(server, "sum", body) == pytest.approx([3031, 4441.5])
+    if isinstance(body, str):
+        assert ask(server, "sum", body + LONG_END) == pytest.approx([3031, 4441.5])
 
 
 @pytest.mark.parametrize(
@@ -148,6 +151,8 @@ def test_a_saved_table_reads_as_the_clean_one(server, body):
 )
 def test_what_is_ambiguous_in_a_csv_is_refused_with_its_place(server, model, body, message):
     assert message in ask(server, model, body, status=400)
+    if "valid CSV" not in message:
+        assert message in ask(server, model, body + LONG_END, status=400)
 
 
 @pytest.mark.parametrize(
@@ -296,4 +301,4 @@ def test_a_model_of_numbers_needs_no_pandas(server, folder, tmp_path):
             assert ask(bare, "sum", body, kind) == pytest.approx([3031])
         matrix = tensor("input", "FP32", [[30, 1500.5]])
         assert outputs(bare.post("sum", matrix)) == {"predict": pytest.approx([3031])}
-        assert "needs pandas" in ask(bare, "sum", "age,income\n1,2", status=415)
+        assert "needs pandas" in ask(bare, "sum", "age;income\n1;2", status=415)

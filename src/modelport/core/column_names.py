@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Sequence
 
 from modelport.core.errors import ServingError, clip
@@ -10,7 +9,7 @@ from modelport.core.errors import ServingError, clip
 
 def folded(name: str) -> str:
     """A name without its case and outer spaces. LightGBM stores inner spaces as underscores."""
-    return re.sub(r"\s", "_", name.strip()).casefold()
+    return "_".join(name.split()).casefold()
 
 
 def positions(columns: Sequence[str], features: Sequence[str]) -> list[int | None]:

@@ -17,6 +17,8 @@ from modelport.core.tensor import Array
 from modelport.runtimes import xgboost_legacy
 from modelport.runtimes.support import reading
 
+_ROWS_FOR_THREADS = 128
+
 
 @dataclass
 class Forest:
@@ -31,6 +33,24 @@ class Forest:
     xgboost: dict[str, Any] | None = None  # its objective and its number of classes
     # Shapley values: for each row and class, each feature's contribution and then the bias.
     contributions: Callable[[Array], Array] | None = None
+
+
+def threads_for(rows: int, threads: int) -> int:
+    """For a few rows, waking a second thread costs more than it saves (benchmark `tables`)."""
+    return threads if rows >= _ROWS_FOR_THREADS else 1
+
+
+def xgboost_threads(booster: Any, threads: int) -> Callable[[int], None]:
+    """A function to call with the number of rows, since XGBoost's `predict` takes no threads."""
+    current = 0
+
+    def choose(rows: int) -> None:
+        nonlocal current
+        if current != threads_for(rows, threads):
+            current = threads_for(rows, threads)
+            booster.set_param("nthread", current)
+
+    return choose
 
 
 def load(launch: Launch) -> Forest:
@@ -74,7 +94,10 @@ def of_xgboost(booster: Any, launch: Launch) -> Forest:
     stops = best is not None and booster.attr("scikit_learn") and launch.bare and not is_linear
     options = {"iteration_range": (0, int(best) + 1 if stops else 0), "validate_features": False}
 
+    choose_threads = xgboost_threads(booster, launch.threads)
+
     def predict(x: Array, margin: bool = False) -> Array:
+        choose_threads(len(x))
         if is_linear or gpu:
             return np.asarray(booster.predict(xgboost.DMatrix(x), output_margin=margin, **options))
         kind = "margin" if margin else "value"
@@ -136,7 +159,7 @@ def _lightgbm(launch: Launch) -> Forest:
     booster = lightgbm.Booster(model_str=source)
 
     def predict(x: Array) -> Array:
-        return np.asarray(booster.predict(x, num_threads=launch.threads))
+        return np.asarray(booster.predict(x, num_threads=threads_for(len(x), launch.threads)))
 
     def contributions(x: Array) -> Array:
         return np.asarray(booster.predict(x, num_threads=launch.threads, pred_contrib=True))

@@ -14,8 +14,9 @@ from modelport.core.csv_layout import MISSING, Layout
 from modelport.core.errors import ServingError
 from modelport.core.tensor import Array
 from modelport.runtimes.tabular.schema import Feature, Schema
-from modelport.runtimes.tabular.table import Source, Table, of_array
+from modelport.runtimes.tabular.table import Source, Table, objects, of_array
 
+_SHORT = 512  # characters of rows that are split before pandas has begun, which takes it 1 ms
 _DECIMAL = re.compile(r"\s*[-+]?\d*([.,])\d+(e[-+]?\d+)?\s*", re.IGNORECASE)
 _MAY_BE_THOUSANDS = re.compile(r"\s*[-+]?[1-9]\d{0,2}[.,]\d{3}\s*")
 
@@ -53,6 +54,11 @@ class _Reader:
         if "\0" in self._text:
             line = self._first_line + self._text.partition("\0")[0].count("\n") + 1
             raise ServingError(f"line {line} of the CSV has a zero byte; expected text")
+        is_typed = all(f.type != "any" for f in self._features if f and f.required)
+        if len(self._text) <= _SHORT and self._layout.separator == "," and is_typed:
+            records = [fields for _, fields in self._rows()]
+            self._table.columns = list(map(objects, zip(*records)))
+            return self._table
         columns = self._parse()
         # pandas pads a short row, so an empty last field calls for a look at each record.
         if columns is None or any(x != x or not str(x).strip() for x in _ends(columns[-1])):
@@ -88,8 +94,6 @@ class _Reader:
 
     def _parse_record_by_record(self) -> list[Array]:
         rows, text = self._rows(), io.StringIO()
-        if not rows:
-            raise ServingError("the CSV has a header, and no rows")
         writer = csv.writer(text, delimiter=self._layout.separator, quoting=csv.QUOTE_ALL)
         writer.writerows(fields for _, fields in rows)
         self._text = text.getvalue()
@@ -117,6 +121,8 @@ class _Reader:
                     f"{place} has {len(fields)} fields; expected {layout.width}, as in {where}"
                 )
             rows.append((line, fields[: layout.width]))
+        if not rows:
+            raise ServingError("the CSV has a header, and no rows")
         return rows
 
     def _numeric_positions(self) -> list[int]:

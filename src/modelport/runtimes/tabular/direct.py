@@ -14,6 +14,7 @@ from typing import Any, Callable
 import numpy as np
 
 from modelport.core.tensor import Array
+from modelport.runtimes import forests
 from modelport.runtimes.batches import Arrays
 from modelport.runtimes.independence import tree_samples
 
@@ -124,7 +125,7 @@ def _lightgbm(model: Any, threads: int) -> DirectPredictor:
         raise ValueError("it has parameters of its own for predictions")
 
     def predict(rows: Array) -> Arrays:
-        scores = booster.predict(rows, num_threads=threads)
+        scores = booster.predict(rows, num_threads=forests.threads_for(len(rows), threads))
         if not hasattr(model, "predict_proba"):
             return {"predict": scores}
         return _classified(model, np.stack([1 - scores, scores], 1) if scores.ndim == 1 else scores)
@@ -140,7 +141,10 @@ def _xgboost(model: Any, threads: int) -> DirectPredictor:
     if classes is not None and model.objective not in ("binary:logistic", "multi:softprob"):
         raise ValueError("its scores are no probabilities")
 
+    choose_threads = forests.xgboost_threads(booster, threads)
+
     def predict(rows: Array) -> Arrays:
+        choose_threads(len(rows))
         scores = booster.inplace_predict(
             rows, iteration_range=rounds, missing=model.missing, validate_features=False
         )
