@@ -15,10 +15,14 @@ from harness import Server, grpc_inputs
 
 # TABLE_SEEDS=0-50 tries more. Five reach every awkward name and every list of words.
 FIRST, _, LAST = os.environ.get("TABLE_SEEDS", "0-4").partition("-")
+SEEDS = [
+    pytest.param(seed, marks=[pytest.mark.thorough] if seed > int(FIRST) else [])
+    for seed in range(int(FIRST), int(LAST or FIRST) + 1)
+]
 pytestmark = pytest.mark.filterwarnings("ignore")
 
 
-@pytest.fixture(scope="module", params=range(int(FIRST), int(LAST or FIRST) + 1))
+@pytest.fixture(scope="module", params=SEEDS)
 def served(request, tmp_path_factory):
     """The server, and for each saved file its model and some rows that it was fitted on."""
     folder, seed, models, paths = tmp_path_factory.mktemp("tables"), request.param, {}, []

@@ -65,7 +65,8 @@ def _operation(path: str, method: str, about: Json) -> Json:
         "parameters": [
             {"name": name, "in": "path", "required": True, "schema": {"type": "string"}}
             for name in re.findall(r"{(\w+)}", path)
-        ],
+        ]
+        + about.get("query", []),
         "responses": {
             "200": answer,
             "default": {"description": "An error", "content": _content("Error")},

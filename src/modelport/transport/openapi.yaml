@@ -34,7 +34,13 @@ routes:
   /v2/systemsharedmemory/region/{name}/unregister: {tag: Shared memory, summary: Forget a region}
   /ping: {tag: SageMaker, summary: Whether the server takes requests}
   /health: {tag: SageMaker, summary: "MLflow's name for /ping"}
-  /invocations: {tag: SageMaker, summary: Run the default or the target model, takes: any, gives: any}
+  /invocations:
+    tag: SageMaker
+    summary: Run the default or the target model
+    takes: any
+    gives: any
+    query: &outputs
+      - {name: outputs, in: query, description: "The outputs to return, with commas between them", schema: {type: string}}
   /execution-parameters: {tag: SageMaker, summary: Settings for a transform job, gives: Object}
   /endpoints/{name}/invocations: {tag: SageMaker, summary: InvokeEndpoint, takes: any, gives: any}
   /endpoints/{name}/invocations-response-stream:
@@ -45,9 +51,9 @@ routes:
   /models: {tag: Models, summary: "List the models, or with POST load one", takes: Object, gives: Object}
   /models/{name}: {tag: Models, summary: "Describe a model, or with DELETE unload it", gives: Object}
   /models/{name}/invoke: {tag: SageMaker, summary: Run a model of a multi-model endpoint, takes: any, gives: any}
-  /predictions/{name}: {tag: TorchServe, summary: Run a model on a body or a form, takes: any, gives: any}
+  /predictions/{name}: {tag: TorchServe, summary: Run a model on a body or a form, takes: any, gives: any, query: *outputs}
   /explanations/{name}: {tag: TorchServe, summary: "Have an archive's handler explain", takes: any, gives: any}
-  /models/{name}:predict: {tag: KServe v1, summary: Run a model on instances, takes: Instances, gives: Predictions}
+  /models/{name}:predict: {tag: KServe v1, summary: Run a model on instances, takes: Instances, gives: Predictions, query: *outputs}
   /models/{name}:explain: {tag: KServe v1, summary: "Have an archive's handler explain", takes: Instances, gives: Object}
   /chat/completions: {tag: OpenAI, summary: Answer a conversation, takes: Chat, gives: Object text/event-stream}
   /completions: {tag: OpenAI, summary: Continue a text, takes: Completion, gives: Object text/event-stream}
