@@ -87,9 +87,9 @@ fuzz: .venv/.dev
 	MODELPORT_COMPILED=0 PYTHONPATH=.venv/atheris $(BIN)/python fuzz/run.py $(ARGS)
 
 schema: .venv/.dev
-	$(BIN)/python -m grpc_tools.protoc -I src/modelport/formats \
-		--descriptor_set_out=src/modelport/formats/model_config.binpb model_config.proto
-	$(BIN)/python -m grpc_tools.protoc -I src/modelport/formats -I src/modelport/codecs/protos \
+	$(BIN)/python -m grpc_tools.protoc -I src/modelport/formats/config \
+		--descriptor_set_out=src/modelport/formats/config/model_config.binpb model_config.proto
+	$(BIN)/python -m grpc_tools.protoc -I src/modelport/formats/config -I src/modelport/codecs/protos \
 		--include_imports --descriptor_set_out=src/modelport/codecs/protos/services.binpb \
 		inference.proto health.proto reflection.proto kserve.proto \
 		torchserve_inference.proto torchserve_management.proto

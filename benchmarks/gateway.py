@@ -17,8 +17,8 @@ from rounds import in_turns, report
 from servers import free_ports, memory_mb, process
 from wires import Http, Result
 
-from modelport.app.foreground import allow_files
-from modelport.codecs import event_stream
+from modelport.codecs import aws_event_stream
+from modelport.server.run import allow_files
 
 KEY = f"sk-{secrets.token_hex(16)}"
 REPLY = {
@@ -135,7 +135,7 @@ async def streams() -> None:
 
     def part(reason: str | None) -> bytes:
         choice = {"index": 0, "delta": {"content": "word "}, "finish_reason": reason}
-        return event_stream.parts(b"data: %b\n\n" % json.dumps({"choices": [choice]}).encode())
+        return aws_event_stream.parts(b"data: %b\n\n" % json.dumps({"choices": [choice]}).encode())
 
     async def speak(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         await reader.readuntil(b"true}")

@@ -9,7 +9,7 @@ from peers import OURS, Peer, Place, at_its_best, modelport, running
 from rounds import in_turns, report
 from servers import Server
 
-from modelport.app.foreground import allow_files
+from modelport.server.run import allow_files
 
 SECONDS = 2
 

@@ -21,34 +21,36 @@ from typing import Any
 
 import numpy as np
 
-from modelport.codecs import compression, generate, grpc_schema, openai, v2_grpc, v2_request
-from modelport.codecs.v2_parameters import nowhere
-from modelport.core import conversions, forms, media, screening, units
-from modelport.core.admission import Admission
+from modelport.codecs import compression, grpc_schema, openai
+from modelport.codecs.v2 import generate, grpc_messages, http_request
+from modelport.codecs.v2.parameters import nowhere
+from modelport.content import body_limits, conversions, media_types, multipart
+from modelport.core import units
 from modelport.core.errors import ServingError, SetupError
 from modelport.core.messages import Request
 from modelport.core.spec import ModelSpec, TensorSpec
 from modelport.core.tensor import check_size, to_array
-from modelport.formats import archives
-from modelport.formats.config_file import ConfigFile
-from modelport.formats.torchserve import properties
-from modelport.gateway import routes_file
-from modelport.gateway.answers import Stream
-from modelport.gateway.failures import Failure, Kind
-from modelport.training.causes import Causes
-from modelport.transport import keys, signatures
-from modelport.transport.access import Access, Area
+from modelport.core.validation import Admission
+from modelport.formats.config.config_file import ConfigFile
+from modelport.formats.storage import archives
+from modelport.gateway.config import routes_file
+from modelport.gateway.responses import Stream
+from modelport.gateway.upstreams.failures import Failure, Kind
+from modelport.torchserve import properties
+from modelport.training.diagnosis import Causes
+from modelport.transport.auth import keys, sigv4
+from modelport.transport.auth.policy import Access, Area
 from modelport.transport.exchange import Head
-from modelport.transport.grpc.methods import Methods
+from modelport.transport.grpc.router import Methods
+from modelport.transport.http1.parser import BodyLimit, Reader, RefusalError
 from modelport.transport.http2 import frames, headers
 from modelport.transport.limits import Limits
 from modelport.transport.listener import Listener
-from modelport.transport.reader import BodyLimit, Reader, RefusalError
 
 Target = Callable[[bytes], None]
 TARGETS: dict[str, tuple[Target, tuple[bytes, ...]]] = {}
 
-RULES = screening.Rules(json_depth=16, form_parts=100, tensor_elements=1 << 20)
+RULES = body_limits.Rules(json_depth=16, form_parts=100, tensor_elements=1 << 20)
 MOST = 1 << 20
 SPECS = [
     ModelSpec("m", 1, "onnx", {tensor.name: tensor for tensor in inputs}, None)
@@ -121,7 +123,9 @@ def v2_json(data: bytes) -> None:
     size = len(text) if found else None
     for padding in (b"", b"" if found else b" " * 20_000):  # a large body has a parser of its own
         body = text + padding + binary
-        sound(lambda spec, body=body: v2_request.decode(body, size, spec, nowhere, RULES, True)[0])
+        sound(
+            lambda spec, body=body: http_request.decode(body, size, spec, nowhere, RULES, True)[0]
+        )
 
 
 def infer_request(**fields: object) -> bytes:
@@ -141,7 +145,7 @@ def infer_request(**fields: object) -> bytes:
 )
 def v2_protobuf(data: bytes) -> None:
     for padding in (b"", infer_request(model_name="m" * 70_000)):
-        sound(lambda _, more=padding: v2_grpc.read_patiently(data + more, 1 << 20)[0])
+        sound(lambda _, more=padding: grpc_messages.read_patiently(data + more, 1 << 20)[0])
 
 
 @target(b'{"x": [[1, 2.5]], "y": true, "parameters": {"a": "b"}, "id": "c"}', b'{"x": "text"}')
@@ -150,32 +154,32 @@ def generate_fields(data: bytes) -> None:
 
 
 def converted(kind: str, data: bytes) -> None:
-    sound(lambda spec: conversions.to_request(data, media.parse(kind), spec, RULES, MOST))
+    sound(lambda spec: conversions.to_request(data, media_types.parse(kind), spec, RULES, MOST))
 
 
 @target(b"[[1, 2]]", b'{"instances": [{"x": [1], "y": true}]}', b'{"x": [{"b64": "YQ=="}]}')
 def json_body(data: bytes) -> None:
-    converted(media.JSON, data)
+    converted(media_types.JSON, data)
 
 
 @target(b'x,y\r\n1,true\r\n"2",0\n', b"1.5,2e3\n,nan", b'a\n"b,""c"""')
 def csv_body(data: bytes) -> None:
-    converted(media.CSV, data)
+    converted(media_types.CSV, data)
 
 
 @target(b"1 0:1.5 1:2\n0 qid:1 1:3 # note\n")
 def libsvm_body(data: bytes) -> None:
-    converted(media.LIBSVM[0], data)
+    converted(media_types.LIBSVM[0], data)
 
 
 @target(*(saved(np.save, x) for x in (np.ones((1, 2)), np.array(["a"]), np.zeros(1, "i1,?"))))
 def npy_body(data: bytes) -> None:
-    converted(media.NPY, data)
+    converted(media_types.NPY, data)
 
 
 @target(saved(np.savez, format=b"csr", shape=[1, 2], data=[1.0], indices=[1], indptr=[0, 1]))
 def npz_body(data: bytes) -> None:
-    converted(media.NPZ, data)
+    converted(media_types.NPZ, data)
 
 
 @target(b'{"a": [["]\\\\", {"\\"[": []}]]}')
@@ -187,10 +191,10 @@ def json_depth(data: bytes) -> None:
         value = json.loads(data.decode(), object_pairs_hook=lambda pairs: [v for _, v in pairs])
         expected = depth(value) > 2
     except (ValueError, RecursionError):
-        screening.check_depth(data, 2)
+        body_limits.check_depth(data, 2)
         return
     try:
-        screening.check_depth(data, 2)
+        body_limits.check_depth(data, 2)
     except ServingError:
         assert expected
     else:
@@ -204,9 +208,9 @@ def json_depth(data: bytes) -> None:
 )
 def form(data: bytes) -> None:
     kind, _, body = data.partition(b"|")
-    screening.check_parts(body, kind.decode("latin-1"), 3)
-    parts = forms.read(body, kind.decode("latin-1"))
-    assert len(parts) <= 3 or not forms.boundary_of(kind.decode("latin-1"))
+    body_limits.check_parts(body, kind.decode("latin-1"), 3)
+    parts = multipart.read(body, kind.decode("latin-1"))
+    assert len(parts) <= 3 or not multipart.boundary_of(kind.decode("latin-1"))
 
 
 @target(b"text/csv; charset=utf-16;q=0.5, */*|a\0", b"gzip|" + gzip.compress(b"a"), b"1.5e3GiB")
@@ -218,8 +222,8 @@ def header_values(data: bytes) -> None:
     Head(b"GET", b"/", {b"x-request-timeout-seconds": header}, True, False)
     with contextlib.suppress(ServingError):
         assert len(compression.decompress(body, header, 1000, "")) <= max(1000, len(body))
-    media.text(body, media.parse(text).charset)
-    media.negotiate(text, (media.JSON, media.CSV), media.JSON)
+    media_types.text(body, media_types.parse(text).charset)
+    media_types.negotiate(text, (media_types.JSON, media_types.CSV), media_types.JSON)
 
 
 @target(
@@ -230,7 +234,7 @@ def signature(data: bytes) -> None:
     given, _, moment = data.partition(b"|")
     head = Head(b"POST", b"/?a", {b"authorization": given, b"x-amz-date": moment}, True, False)
     known = [keys.Key(b"", keys.ANY, b"secret")]
-    assert not signatures.rights_of(SimpleNamespace(head=head, body=b""), known)
+    assert not sigv4.rights_of(SimpleNamespace(head=head, body=b""), known)
 
 
 @target(b'{"model": "m", "messages": [], "stream": true, "stream_options": {}}')

@@ -17,7 +17,7 @@ from botocore.awsrequest import AWSRequest
 from botocore.credentials import Credentials
 
 from harness import Server, refusal, wait_for, write
-from modelport.codecs import event_stream
+from modelport.codecs import aws_event_stream
 
 GATEWAY = (sys.executable, "-m", "modelport", "gateway", "--port=0")
 HELLO = [{"role": "user", "content": "Hello"}]
@@ -135,7 +135,7 @@ class _Handler(BaseHTTPRequestHandler):
             if isinstance(step, threading.Event):
                 self._wait(step)
             else:
-                data = event_stream.parts(step) if framed and type(step) is bytes else step
+                data = aws_event_stream.parts(step) if framed and type(step) is bytes else step
                 self.wfile.write(b"%x\r\n%b\r\n" % (len(data), data))
         self.wfile.write(b"0\r\n\r\n")
 

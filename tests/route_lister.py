@@ -6,8 +6,8 @@ import sys
 os.environ["MODELPORT_COMPILED"] = "0"  # whose classes cannot be patched
 
 from modelport.cli.main import main
-from modelport.transport.grpc.methods import Methods
-from modelport.transport.routes import Routes
+from modelport.transport.grpc.router import Methods
+from modelport.transport.http.router import Routes
 
 
 def listing(claim, line):

@@ -4,8 +4,8 @@ import pytest
 
 from modelport.core.messages import Request
 from modelport.core.spec import Batching
-from modelport.engine.batcher import Batcher, Room
-from modelport.engine.job import Job
+from modelport.engine.scheduling.batcher import Batcher, Room
+from modelport.engine.scheduling.job import Job
 
 
 def queue(batching, *jobs):

@@ -19,12 +19,14 @@ import pytest
 from endpoints import answer, invoke, pack
 from harness import Server, one_line, write
 from modelport.core.errors import SetupError
-from modelport.formats import archives, requirements, store
+from modelport.formats import requirements
 from modelport.formats.artifact import LoadOptions
 from modelport.formats.discovery import Catalog
-from modelport.formats.remote import downloads
+from modelport.formats.storage import archives
+from modelport.formats.storage import cache as store
+from modelport.formats.storage.remote import downloads
 from modelport.formats.torchserve.errors import NamedError
-from modelport.formats.torchserve.model_store import ModelStore
+from modelport.torchserve.model_store import ModelStore
 
 HANG_UP = "hang up"
 SPOILER = """
@@ -236,7 +238,7 @@ def test_a_copy_stands_in_for_the_hub(site):
     """In a process of its own, since the Hub's client reads HF_ENDPOINT as it is imported."""
     program = (
         "import time; time.sleep = lambda _: None\n"  # between that client's retries
-        "from modelport.formats.remote.mirror import Mirror\n"
+        "from modelport.formats.storage.remote.mirror import Mirror\n"
         "mirror = Mirror('hf://team/zoo/m.onnx')\n"
         "print((mirror.fetch('m', '', mirror.list().items)[0] / 'm.onnx').read_text())"
     )

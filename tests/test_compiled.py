@@ -15,13 +15,13 @@ import modelport
 from dialects import ALL, paths, probe, raised
 from harness import Server, write
 from modelport import compiled
-from modelport.codecs import rows
-from modelport.core import conversions, media
-from modelport.core.screening import Rules
+from modelport.codecs import json_rows
+from modelport.content import conversions, media_types
+from modelport.content.body_limits import Rules
 from modelport.core.spec import ModelSpec, TensorSpec
 from modelport.core.tensor import Tensor
 
-WHERE = "from modelport.engine import job; print(job.__file__.endswith('.py'))"
+WHERE = "from modelport.engine.scheduling import job; print(job.__file__.endswith('.py'))"
 
 
 def test_an_edit_is_never_hidden_by_an_older_build(tmp_path):
@@ -35,7 +35,7 @@ def test_an_edit_is_never_hidden_by_an_older_build(tmp_path):
         return output == b"True\n"
 
     assert (is_source(), is_source("0")) == (False, True)
-    source = tmp_path / "modelport/core/frames.py"
+    source = tmp_path / "modelport/ipc/frames.py"
     write(source, source.read_bytes() + b"\n")
     assert is_source()
 
@@ -62,14 +62,19 @@ NUMBERS = st.integers(-300, 300) | st.floats(allow_nan=False) | st.sampled_from(
 def test_the_quick_reader_of_rows_agrees_with_the_general_one(matrix, datatype, dims, wrapped):
     spec = ModelSpec("m", 1, "", {"X": TensorSpec("X", datatype, dims)}, None)
     body = json.dumps({"instances": matrix} if wrapped else matrix).encode()
-    if (quick := rows.read(body, spec)) is not None:
-        usual = conversions.to_request(body, media.parse(""), spec, Rules(256, 1, 99), 99)
+    if (quick := json_rows.read(body, spec)) is not None:
+        usual = conversions.to_request(body, media_types.parse(""), spec, Rules(256, 1, 99), 99)
         ours, theirs = ((t.datatype, t.shape, bytes(t.data)) for t in quick.inputs + usual.inputs)
         assert ours == theirs
-        assert json.loads(rows.write(quick.inputs)) == json.loads(conversions.to_rows(usual.inputs))
+        assert json.loads(json_rows.write(quick.inputs)) == json.loads(
+            conversions.to_rows(usual.inputs)
+        )
 
 
 def test_the_quick_reader_takes_the_usual_body_and_the_writer_leaves_nan():
     spec = ModelSpec("m", 1, "", {"X": TensorSpec("X", "FP32", (2,))}, None, batched=True)
-    assert rows.write(rows.read(b"[[1, 2.5], [3, 4]]", spec).inputs) == b"[[1.0, 2.5], [3.0, 4.0]]"
-    assert rows.write([Tensor("Y", "FP32", (1,), np.float32("nan").tobytes())]) is None
+    assert (
+        json_rows.write(json_rows.read(b"[[1, 2.5], [3, 4]]", spec).inputs)
+        == b"[[1.0, 2.5], [3.0, 4.0]]"
+    )
+    assert json_rows.write([Tensor("Y", "FP32", (1,), np.float32("nan").tobytes())]) is None

@@ -13,13 +13,13 @@ import pytest
 
 from dialects import TEXTS, Outcome, probe
 from harness import ensemble
-from modelport.app.node import Node
-from modelport.app.settings import Settings
 from modelport.core.errors import Code, ServingError
 from modelport.core.messages import Request
 from modelport.core.tensor import from_array, to_array
-from modelport.formats.overrides import Override
-from modelport.protocols.v2.log_settings import LogSettings
+from modelport.formats.triton.overrides import Override
+from modelport.server.model_server import Node
+from modelport.server.settings import Settings
+from modelport.telemetry.log_settings import LogSettings
 
 TWO = "instance_group { count: 2 kind: KIND_CPU }"
 QUEUES = {

@@ -7,11 +7,11 @@ import pytest
 from modelport.core.errors import Code, ServingError
 from modelport.core.messages import Request
 from modelport.core.spec import Batching
-from modelport.engine.batcher import Batcher, Room
-from modelport.engine.costs import Costs
-from modelport.engine.deadlines import Deadlines
-from modelport.engine.job import Job
-from modelport.engine.reruns import Reruns
+from modelport.engine.scheduling.batcher import Batcher, Room
+from modelport.engine.scheduling.deadlines import Deadlines
+from modelport.engine.scheduling.job import Job
+from modelport.engine.scheduling.latency import Costs
+from modelport.engine.scheduling.retries import Reruns
 
 MS, SECOND = 10**6, 10**9
 

@@ -5,8 +5,8 @@ import mmap
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from modelport.core.arena import Arena
-from modelport.core.frames import Framer, Tag
+from modelport.ipc.frames import Framer, Tag
+from modelport.ipc.shared_memory import Arena
 
 
 @settings(max_examples=300, derandomize=True, database=None)

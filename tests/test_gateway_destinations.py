@@ -11,10 +11,10 @@ import yaml
 from gateways import Gateway, chunk, endpoint, from_model, sse
 from harness import write
 from modelport.core.errors import SetupError
-from modelport.gateway import config
-from modelport.gateway.aws import Identity
-from modelport.gateway.plan import Account
-from modelport.gateway.redaction import Redactor
+from modelport.gateway.config import litellm
+from modelport.gateway.settings import Account
+from modelport.gateway.upstreams.aws import Identity
+from modelport.gateway.upstreams.redaction import Redactor
 
 OWN, OTHER = "http://127.0.0.1:1/own", "http://127.0.0.1:1/other"
 NAMED = {"litellm_credential_name": "c"}
@@ -33,7 +33,7 @@ def route(tmp_path, monkeypatch):
     def read(params, sections):
         entry = {"model_name": "m", "litellm_params": {"model": "openai/m", **params}}
         text = yaml.safe_dump({"model_list": [entry], **sections})
-        return config.read(write(tmp_path / "config.yaml", text)).routes[0]
+        return litellm.read(write(tmp_path / "config.yaml", text)).routes[0]
 
     with mock.patch.dict(os.environ):
         for name in list(os.environ):

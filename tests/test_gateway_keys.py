@@ -14,7 +14,7 @@ from gateways import HELLO, Gateway, aws, client, complaint, endpoint
 from harness import free_port, wait_for
 from modelport.codecs.openai import OpenAIError
 from modelport.gateway.limits import Buckets
-from modelport.gateway.plan import Key
+from modelport.gateway.settings import Key
 
 HASHED = "sha256:" + hashlib.sha256(b"hidden").hexdigest()
 KEYS = [

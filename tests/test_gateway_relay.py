@@ -27,9 +27,9 @@ from gateways import (
     whole,
 )
 from harness import wait_for
-from modelport.codecs import event_stream
-from modelport.gateway.answers import Stream
-from modelport.gateway.failures import Failure, Kind
+from modelport.codecs import aws_event_stream
+from modelport.gateway.responses import Stream
+from modelport.gateway.upstreams.failures import Failure, Kind
 
 CHAT = "/v1/chat/completions"
 WORDS = ["é東", "🚀\n\n", "data: }"]
@@ -284,8 +284,8 @@ def test_the_client_reads_it(gateway, upstream, model, steps):
         ([b'{"choices": [{\n', lines(EVENTS)], "not a JSON object"),
         ([sse({"error": {"message": "ran dry"}}), DONE], "ran dry"),
         ([sse(chunk(reason="abort")), DONE], "`abort`"),
-        ([Unframed(event_stream.stream_error("x", "StreamBroken"))], "StreamBroken"),
-        ([Unframed(event_stream.parts(DONE).replace(b"DONE", b"GONE"))], "damaged"),
+        ([Unframed(aws_event_stream.stream_error("x", "StreamBroken"))], "StreamBroken"),
+        ([Unframed(aws_event_stream.parts(DONE).replace(b"DONE", b"GONE"))], "damaged"),
     ],
 )
 def test_a_break_in_mid_stream_is_an_error_event(gateway, upstream, steps, cause):

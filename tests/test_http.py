@@ -11,7 +11,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from harness import Server, python_model, tensor
-from modelport.transport.reader import BodyLimit, Reader
+from modelport.transport.http1.parser import BodyLimit, Reader
 
 
 @pytest.fixture(scope="module")

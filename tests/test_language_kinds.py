@@ -8,14 +8,14 @@ import pytest
 import tokenizers
 import torch
 import transformers
+from huggingface import SMOL, download
 
 from endpoints import Endpoint
 from gateways import complaint
 from harness import Server, wait_for, write
 from modelport.core.errors import SetupError
-from modelport.formats import pretrained
-from modelport.runtimes.language.texts import Speller
-from pretrained import SMOL, download
+from modelport.formats import huggingface
+from modelport.runtimes.language.tokens import Speller
 
 pytestmark = pytest.mark.usefixtures("one_thread")
 
@@ -252,7 +252,7 @@ def test_only_the_files_that_are_needed_come_from_the_hub():
         ".gitattributes",
     ]
     items = dict.fromkeys([*wanted, *spare, "modeling.py"])
-    assert list(pretrained.needed(items, "hf://a/b", trusted=False)) == wanted
-    assert list(pretrained.needed(items, "hf://a/b", trusted=True)) == [*wanted, "modeling.py"]
+    assert list(huggingface.needed(items, "hf://a/b", trusted=False)) == wanted
+    assert list(huggingface.needed(items, "hf://a/b", trusted=True)) == [*wanted, "modeling.py"]
     with pytest.raises(SetupError, match="--trust-remote-code"):
-        pretrained.needed(items | {"code/inference.py": None}, "hf://a/b", trusted=False)
+        huggingface.needed(items | {"code/inference.py": None}, "hf://a/b", trusted=False)

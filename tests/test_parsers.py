@@ -6,7 +6,8 @@ import numpy as np
 import pytest
 
 import targets
-from modelport.core import array_formats, units
+from modelport.content import array_formats
+from modelport.core import units
 from modelport.core.errors import ServingError, SetupError
 
 ZIP = targets.saved(targets.zipped)

@@ -18,8 +18,8 @@ from harness import Server, error, tensor, wait_for, write
 from modelport.core.messages import Request
 from modelport.core.spec import ModelSpec
 from modelport.core.tensor import from_array, to_array
-from modelport.runtimes import pickles
 from modelport.runtimes.arrays import ArrayRuntime, is_mismatch
+from modelport.runtimes.tabular import pickles
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 

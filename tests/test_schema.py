@@ -11,9 +11,9 @@ from tritonclient.grpc import model_config_pb2, service_pb2
 
 from harness import ROOT
 from modelport.codecs.grpc_schema import POOL
-from modelport.formats.schema import ModelConfig
+from modelport.formats.config.schema import ModelConfig
 
-FORMATS, PROTOS = ROOT / "src/modelport/formats", ROOT / "src/modelport/codecs/protos"
+FORMATS, PROTOS = ROOT / "src/modelport/formats/config", ROOT / "src/modelport/codecs/protos"
 SERVICES = "inference health reflection kserve torchserve_inference torchserve_management"
 
 

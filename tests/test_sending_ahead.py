@@ -13,7 +13,7 @@ from dialects import paths, probe, v2_grpc, v2_http
 from harness import ROOT, Gate, Server, wait_for
 from modelport.core.messages import Request
 from modelport.runtimes import onnx
-from modelport.runtimes.uploads import Uploads
+from modelport.runtimes.gpu_prefetch import Uploads
 
 
 @pytest.fixture(scope="module")

@@ -15,7 +15,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from harness import free_port, wait_for, write
-from modelport.formats.torchserve import properties as java
+from modelport.torchserve import properties as java
 from torchserves import (
     GATED,
     OPEN,

@@ -13,7 +13,7 @@ import pytest
 
 from harness import wait_for, write
 from jobs import MPI, TORCHRUN, Layout, Run, none_alive, stand_in
-from modelport.training.causes import Causes
+from modelport.training.diagnosis import Causes
 
 pytestmark = pytest.mark.skipif(not shutil.which("mpirun"), reason="needs Open MPI")
 

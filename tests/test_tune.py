@@ -8,8 +8,8 @@ import pytest
 
 from harness import python_model, tool, write
 from modelport.core.errors import SetupError
-from modelport.engine import machine
-from modelport.formats.config_file import ConfigFile
+from modelport.formats.config.config_file import ConfigFile
+from modelport.system import machine
 from modelport.tools.bench.load import Level
 from modelport.tools.tune import config_text, search
 from modelport.tools.tune.trial import Choice, Result

@@ -7,12 +7,12 @@ import tracemalloc
 import numpy as np
 import pytest
 
-from modelport.core import array_formats, conversions, media
+from modelport.content import array_formats, conversions, media_types
+from modelport.content.body_limits import Rules
 from modelport.core.errors import ServingError
-from modelport.core.screening import Rules
 from modelport.core.spec import ModelSpec, TensorSpec
 from modelport.core.tensor import from_array, to_array
-from modelport.runtimes import plain_types
+from modelport.runtimes.plain import signature
 
 TEXTS = ["good film"] * 2000 + ["word " * 4000]  # padded, they would take 160 MB
 ENCODED = [text.encode() for text in TEXTS]
@@ -28,9 +28,9 @@ def little_memory():
     assert peak < 10 << 20
 
 
-def read(body, kind=media.JSON, spec=SPEC):
+def read(body, kind=media_types.JSON, spec=SPEC):
     request = conversions.to_request(
-        body.encode(), media.parse(kind), spec, Rules(9, 1, 2**31), 2**20
+        body.encode(), media_types.parse(kind), spec, Rules(9, 1, 2**31), 2**20
     )
     return to_array(request.inputs[0]).tolist()
 
@@ -43,7 +43,7 @@ def test_a_json_body(value):
 
 
 def test_a_csv_body():
-    assert read("\n".join(TEXTS), media.CSV) == ENCODED
+    assert read("\n".join(TEXTS), media_types.CSV) == ENCODED
 
 
 def test_a_text_among_numbers():
@@ -53,20 +53,22 @@ def test_a_text_among_numbers():
 
 
 def test_a_scripts_input():
-    assert array_formats.read(json.dumps(TEXTS), media.JSON).tolist() == TEXTS
-    assert array_formats.read('["a", 12]', media.JSON).dtype == np.array(["a", 12]).dtype
+    assert array_formats.read(json.dumps(TEXTS), media_types.JSON).tolist() == TEXTS
+    assert array_formats.read('["a", 12]', media_types.JSON).dtype == np.array(["a", 12]).dtype
 
 
 def test_a_models_outputs():
     outputs = [
-        from_array("text", plain_types.as_array("text", TEXTS)),
+        from_array("text", signature.as_array("text", TEXTS)),
         from_array("score", np.full(len(TEXTS), 0.1, np.float32)),
     ]
-    assert conversions.to_body(outputs, media.CSV).splitlines() == [f"{t},0.1" for t in TEXTS]
-    assert array_formats.write(TEXTS, media.CSV).splitlines() == TEXTS
+    assert conversions.to_body(outputs, media_types.CSV).splitlines() == [f"{t},0.1" for t in TEXTS]
+    assert array_formats.write(TEXTS, media_types.CSV).splitlines() == TEXTS
 
 
 def test_npy_which_must_pad_is_refused_only_for_uneven_texts():
     with pytest.raises(ServingError, match="accept `application/json`"):
-        array_formats.write(TEXTS, media.NPY)
-    assert np.load(io.BytesIO(array_formats.write(TEXTS[:9], media.NPY))).tolist() == TEXTS[:9]
+        array_formats.write(TEXTS, media_types.NPY)
+    assert (
+        np.load(io.BytesIO(array_formats.write(TEXTS[:9], media_types.NPY))).tolist() == TEXTS[:9]
+    )

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 from modelport import compiled as _compiled_form
 
 if TYPE_CHECKING:
-    from modelport.app.errors import (
+    from modelport.api.errors import (
         AlreadyExistsError,
         CancelledError,
         DeadlineExceededError,
@@ -22,9 +22,9 @@ if TYPE_CHECKING:
         UnavailableError,
         UnsupportedError,
     )
-    from modelport.app.requests import Stream
-    from modelport.app.server import Server
-    from modelport.app.values import BatchProperties, InstanceKind, Result, TransactionProperties
+    from modelport.api.server import Server
+    from modelport.api.streams import Stream
+    from modelport.api.values import BatchProperties, InstanceKind, Result, TransactionProperties
 
 _IS_COMPILED = _compiled_form.install()
 
@@ -53,8 +53,8 @@ def __getattr__(name: str) -> object:
     if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     usual = "errors" if name.endswith("Error") else "values"
-    module = {"Server": "server", "Stream": "requests"}.get(name, usual)
-    return getattr(importlib.import_module(f"{__name__}.app.{module}"), name)
+    module = {"Server": "server", "Stream": "streams"}.get(name, usual)
+    return getattr(importlib.import_module(f"{__name__}.api.{module}"), name)
 
 
 def __dir__() -> list[str]:

@@ -15,18 +15,19 @@ from importlib.machinery import EXTENSION_SUFFIXES, ExtensionFileLoader, ModuleS
 # them. Nothing here is handed to a user's model. An inner function that calls another makes a
 # cycle, which keeps all that they see alive until a collection.
 MODULES = """
-    core.admission core.arena core.frames core.messages core.shaping core.tensor
-    codecs.json_data codecs.rows codecs.v2_grpc codecs.v2_request codecs.v2_response
-    transport.body_budget transport.connection
-    transport.reader transport.reply transport.routes transport.turns
-    transport.http2.connection transport.http2.frames transport.http2.stream
-    transport.grpc.call transport.grpc.distant transport.grpc.methods
-    engine.batch_pool engine.batcher engine.ensemble engine.instance engine.job engine.link
-    engine.model engine.pool engine.priorities engine.sequence_pool engine.stats
-    protocols.intake protocols.v2.infer protocols.v2_grpc.infer
-    protocols.kserve.v1 protocols.sagemaker.invoke protocols.torchserve.predict
-    protocols.lookup protocols.payloads protocols.torchserve.inference
-    runtimes.batches runtimes.triton_python worker.channel worker.host worker.loop
+    codecs.json_rows codecs.v2.grpc_messages codecs.v2.http_request codecs.v2.http_response
+    codecs.v2.json_data core.messages core.reshape core.tensor core.validation
+    engine.scheduling.batcher engine.scheduling.dynamic engine.scheduling.ensemble
+    engine.scheduling.job engine.scheduling.model engine.scheduling.priority
+    engine.scheduling.scheduler engine.scheduling.sequence.scheduler engine.workers.channel
+    engine.workers.worker ipc.frames ipc.shared_memory protocols.common.bodies
+    protocols.common.invoke protocols.common.lookup protocols.common.payloads
+    protocols.common.predict protocols.kserve_v1 protocols.torchserve.inference
+    protocols.v2.grpc.infer protocols.v2.http.infer runtimes.batches runtimes.triton_python
+    telemetry.statistics transport.body_budget transport.grpc.call transport.grpc.remote
+    transport.grpc.router transport.http.router transport.http1.connection transport.http1.parser
+    transport.http1.response transport.http2.connection transport.http2.frames
+    transport.http2.stream transport.io_batching worker.channel worker.host worker.loop
 """.split()  # noqa: SIM905
 HERE = os.path.dirname(os.path.abspath(__file__))
 FOLDER = os.path.join(HERE, "_compiled")

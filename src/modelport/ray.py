@@ -6,7 +6,7 @@ from typing import Any
 from modelport.core import extras
 
 try:
-    from modelport.app.ray import calls, replica
+    from modelport.api.ray import calls, replica
 except ModuleNotFoundError as error:
     raise ModuleNotFoundError(f"{error}; {extras.command('ray')}", name=error.name) from None
 

@@ -4,7 +4,7 @@ import argparse
 from collections.abc import Callable
 from functools import partial
 
-from modelport.cli import tool_flags, values
+from modelport.cli.flags import tool_flags, values
 
 _EXAMPLES = """\
 examples:

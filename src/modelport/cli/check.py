@@ -7,7 +7,7 @@ import sys
 from collections.abc import Callable, Iterator
 from functools import partial
 
-from modelport.cli import tool_flags, values
+from modelport.cli.flags import tool_flags, values
 
 _EXAMPLES = """\
 examples:
@@ -38,10 +38,10 @@ def add_command(add_parser: Callable[..., argparse.ArgumentParser]) -> None:
 
 
 def _run(given: argparse.Namespace) -> int:
-    from modelport.app import hosting
-    from modelport.app.node import Node, load_options
-    from modelport.app.settings import Settings
-    from modelport.protocols.v2.log_settings import LogSettings
+    from modelport.server import sagemaker_env
+    from modelport.server.model_server import Node, load_options
+    from modelport.server.settings import Settings
+    from modelport.telemetry.log_settings import LogSettings
     from modelport.tools.check import command
 
     settings = Settings(
@@ -52,7 +52,7 @@ def _run(given: argparse.Namespace) -> int:
         skops_trust=tuple(given.skops_trust),
         no_replay=True,
     )
-    options = load_options(settings, hosting.endpoint(), alone=False)
+    options = load_options(settings, sagemaker_env.endpoint(), alone=False)
     host = None if given.no_load else partial(Node, [given.path], settings, LogSettings())
     order = command.Order(
         given.path, options, host, given.input, dict(given.shape), given.strict, given.json

@@ -4,7 +4,7 @@ import argparse
 import dataclasses
 from collections.abc import Callable
 
-from modelport.cli import serve_flags, values
+from modelport.cli.flags import serve_flags, values
 from modelport.core.errors import SetupError
 from modelport.telemetry.json_lines import usual_format
 
@@ -66,7 +66,7 @@ def _some_seconds(text: str) -> float:
 def _run(given: argparse.Namespace) -> int:
     import uvloop
 
-    from modelport.app import foreground, gateway, settings
+    from modelport.server import gateway, run, settings
 
     if given.paths:
         raise SetupError(f"`{given.paths[0]}` is no flag; a config goes after --config")
@@ -74,4 +74,4 @@ def _run(given: argparse.Namespace) -> int:
     options = gateway.Options(**{name: getattr(given, name) for name in names})
     with gateway.open_log((given.log_format or usual_format()) == "json") as journal:
         portal = gateway.Portal(options, settings.from_flags(settings.Network, given), journal)
-        return uvloop.run(foreground.run(portal, portal.start))
+        return uvloop.run(run.run(portal, portal.start))

@@ -8,9 +8,9 @@ from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
-from modelport.cli import tool_flags, values
+from modelport.cli.flags import tool_flags, values
+from modelport.content.text import decode
 from modelport.core.errors import SetupError
-from modelport.core.text import decode
 
 _EXAMPLES = """\
 examples:

@@ -7,12 +7,13 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from modelport.app import output
-from modelport.cli import torchserve, values
+from modelport.cli import torchserve
+from modelport.cli.flags import values
 from modelport.core.errors import SetupError, clip, listing
+from modelport.server import output
 
 if TYPE_CHECKING:
-    from modelport.formats.torchserve.config import Config
+    from modelport.torchserve.config import Config
 
 _CONFIG = Path("/mnt/models/config/config.properties")
 _STORE = "/mnt/models/model-store"
@@ -60,12 +61,12 @@ def add_command(add_parser: Callable[..., argparse.ArgumentParser]) -> None:
 @output.relayed()
 @torchserve.head_start()
 def _run(given: argparse.Namespace) -> int:
-    from modelport.app import logs
-    from modelport.app.torchserve.doors import KServePorts
-    from modelport.app.torchserve.station import Station
-    from modelport.formats.torchserve import config
-    from modelport.formats.torchserve.properties import Value
-    from modelport.protocols.v2.log_settings import LogSettings
+    from modelport.server.torchserve.ports import KServePorts
+    from modelport.server.torchserve.server import Station
+    from modelport.telemetry import logs
+    from modelport.telemetry.log_settings import LogSettings
+    from modelport.torchserve import config
+    from modelport.torchserve.properties import Value
 
     if given.paths not in ([], ["torchserve"]):
         raise SetupError(f"`{given.paths[-1]}` is no flag; archives go after --models")
@@ -98,8 +99,8 @@ def _with_a_model(chosen: "Config") -> "Config":
     """With none listed, it is `model`: the archive of that name, or the store's only one."""
     from msgspec import structs
 
-    from modelport.formats.torchserve.config import Saved, Snapshot
-    from modelport.formats.torchserve.model_store import ModelStore
+    from modelport.torchserve.config import Saved, Snapshot
+    from modelport.torchserve.model_store import ModelStore
 
     if chosen.model_snapshot and chosen.model_snapshot.models:
         return chosen

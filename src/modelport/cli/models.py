@@ -4,7 +4,7 @@ import argparse
 import re
 from collections.abc import Callable
 
-from modelport.cli import tool_flags
+from modelport.cli.flags import tool_flags
 from modelport.core.errors import SetupError
 
 _EXAMPLES = """\

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
-from modelport.cli import tool_flags, values
+from modelport.cli.flags import tool_flags, values
 
 _EXAMPLES = """\
 examples:

@@ -7,7 +7,8 @@ import shlex
 from collections.abc import Callable
 from functools import partial
 
-from modelport.cli import serve, values
+from modelport.cli import serve
+from modelport.cli.flags import values
 from modelport.core.errors import SetupError
 
 log = logging.getLogger(__name__)
@@ -79,7 +80,7 @@ def _train(given: argparse.Namespace) -> int:
 def _run(parser: argparse.ArgumentParser, given: argparse.Namespace) -> int:
     from dataclasses import replace
 
-    from modelport.app import hosting
+    from modelport.server import sagemaker_env
 
     if given.paths:
         raise SetupError(
@@ -89,31 +90,31 @@ def _run(parser: argparse.ArgumentParser, given: argparse.Namespace) -> int:
     given, rest = parser.parse_known_args([*_from_environment(), *given.words[2:]])
     if rest:
         raise SetupError(f"{_MORE} has `{rest[0]}`, which is no flag of `modelport serve`")
-    endpoint = hosting.endpoint()
+    endpoint = sagemaker_env.endpoint()
     endpoint = replace(endpoint, default_model=given.model_name or endpoint.default_model)
     return serve.start(given, endpoint, _warn_of_unused)
 
 
 def _from_environment() -> list[str]:
-    from modelport.app import hosting
+    from modelport.server import sagemaker_env
 
-    level = hosting.log_level()
+    level = sagemaker_env.log_level()
     words = [
         *("--allow-sagemaker=true", "--allow-http=false", "--allow-grpc=false"),
         *("--allow-metrics=false", "--model-control-mode=explicit"),
-        f"--http-address={hosting.text('MODELPORT_HOST') or '0.0.0.0'}",
+        f"--http-address={sagemaker_env.text('MODELPORT_HOST') or '0.0.0.0'}",
         f"--log-info={level <= logging.INFO}",
         f"--log-warning={level <= logging.WARNING}",
     ]
     for name, (flag, check) in _FLAGS.items():
-        if value := hosting.text(name):
+        if value := sagemaker_env.text(name):
             try:
                 check(value)
             except argparse.ArgumentTypeError as error:
                 raise SetupError(f"{name}: {error}") from None
             words.append(f"{flag}={value}")
     try:
-        return [*words, *shlex.split(hosting.text(_MORE))]
+        return [*words, *shlex.split(sagemaker_env.text(_MORE))]
     except ValueError as error:
         raise SetupError(f"{_MORE} cannot be split into words: {error}") from None
 

@@ -8,7 +8,7 @@ import signal
 from collections.abc import Callable
 from pathlib import Path
 
-from modelport.cli import tool_flags
+from modelport.cli.flags import tool_flags
 
 _EXAMPLES = """\
 examples:
@@ -56,10 +56,10 @@ def _encoding(name: str) -> str:
 
 
 def _run(given: argparse.Namespace) -> int:
-    from modelport.app.node import Node
-    from modelport.app.settings import Settings
-    from modelport.engine import machine
-    from modelport.protocols.v2.log_settings import LogSettings
+    from modelport.server.model_server import Node
+    from modelport.server.settings import Settings
+    from modelport.system import machine
+    from modelport.telemetry.log_settings import LogSettings
     from modelport.tools.score import command
 
     def host(workers: int) -> Node:

@@ -5,9 +5,10 @@ from collections.abc import Callable
 from functools import partial
 from typing import TYPE_CHECKING
 
-from modelport.app import output, settings
-from modelport.cli import serve_flags, starting, triton_flags
+from modelport.cli import starting
+from modelport.cli.flags import serve_flags, triton_flags
 from modelport.core.errors import SetupError
+from modelport.server import output, settings
 from modelport.telemetry.json_lines import usual_format
 
 if TYPE_CHECKING:
@@ -60,10 +61,10 @@ def start(
     given: argparse.Namespace, container: "Endpoint | None", on_ready: Callable[[], None]
 ) -> int:
     """See `Node` for the `container`."""
-    from modelport.engine import machine
+    from modelport.system import machine
 
     threads = given.threads or max(1, machine.cores() // (given.instances or 1))
-    with starting.head_start("modelport.app.node", "modelport.worker.loop", threads):
+    with starting.head_start("modelport.server.model_server", "modelport.worker.loop", threads):
         return _serve(given, container, on_ready)
 
 
@@ -73,13 +74,14 @@ def _serve(
     # Imported here, so that `--help` does not wait for numpy.
     import uvloop
 
-    from modelport.app import foreground, logs
-    from modelport.app.node import Node
-    from modelport.engine import spawning
-    from modelport.protocols.v2.log_settings import LogSettings
+    from modelport.engine.workers import prestart
+    from modelport.server import run as foreground
+    from modelport.server.model_server import Node
+    from modelport.telemetry import logs
+    from modelport.telemetry.log_settings import LogSettings
 
     def ready() -> None:
-        spawning.dismiss()
+        prestart.dismiss()
         triton_flags.warn(given)
         on_ready()
 

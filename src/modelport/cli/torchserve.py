@@ -10,14 +10,15 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 import modelport
-from modelport.app import output, settings
-from modelport.app.settings import Network, Settings
-from modelport.cli import serve_flags, starting
+from modelport.cli import starting
+from modelport.cli.flags import serve_flags
 from modelport.core.errors import SetupError
+from modelport.server import output, settings
+from modelport.server.settings import Network, Settings
 
 if TYPE_CHECKING:
-    from modelport.app.torchserve.station import Station
-    from modelport.formats.torchserve.properties import Value
+    from modelport.server.torchserve.server import Station
+    from modelport.torchserve.properties import Value
 
 log = logging.getLogger(__name__)
 
@@ -75,10 +76,10 @@ def read_flags(given: argparse.Namespace) -> tuple[Settings, Network]:
 
 def read_values(path: Path | None, given: argparse.Namespace) -> dict[str, "Value"]:
     """The file's properties, then the flags, then the TS_* variables."""
-    from modelport.formats.torchserve import config, properties, snapshots
+    from modelport.torchserve import config, properties, snapshot_files
 
     values = properties.read(path) if path else {}
-    snapshots.check_version(values)
+    snapshot_files.check_version(values)
     flags = {
         "model_store": given.model_store,
         "workflow_store": given.workflow_store,
@@ -94,11 +95,11 @@ def read_values(path: Path | None, given: argparse.Namespace) -> dict[str, "Valu
 def serve(station: "Station", on_ready: Callable[[], None]) -> int:
     import uvloop
 
-    from modelport.app import foreground
+    from modelport.server import run
 
     async def live() -> int:
         try:
-            return await foreground.run(station.node, station.start, on_ready)
+            return await run.run(station.node, station.start, on_ready)
         finally:
             await station.close()
 
@@ -106,7 +107,7 @@ def serve(station: "Station", on_ready: Callable[[], None]) -> int:
 
 
 def notice_unused(values: Mapping[str, "Value"], given: argparse.Namespace) -> None:
-    from modelport.formats.torchserve import config
+    from modelport.torchserve import config
 
     flags = [names[0] for names in _FOR_JAVA if getattr(given, names[0][2:].replace("-", "_"))]
     if unused := [*flags, *config.unused(values)]:
@@ -114,7 +115,7 @@ def notice_unused(values: Mapping[str, "Value"], given: argparse.Namespace) -> N
 
 
 def _run(given: argparse.Namespace) -> int:
-    from modelport.app.torchserve import daemon
+    from modelport.server.torchserve import daemon
 
     if given.paths:
         raise SetupError(f"`{given.paths[0]}` is no flag; archives go after --models")
@@ -127,7 +128,7 @@ def _run(given: argparse.Namespace) -> int:
 # For a worker of one thread, as each is when a model has TorchServe's one on every core.
 head_start = partial(
     starting.head_start,
-    "modelport.app.torchserve.station",
+    "modelport.server.torchserve.server",
     "modelport.runtimes.torchserve.runtime",
     threads=1,
 )
@@ -136,15 +137,15 @@ head_start = partial(
 @output.relayed()
 @head_start()
 def _start(given: argparse.Namespace, on_ready: Callable[[], None]) -> int:
-    from modelport.app import logs
-    from modelport.app.torchserve.station import Station
-    from modelport.formats.torchserve import config, snapshots
-    from modelport.protocols.v2.log_settings import LogSettings
+    from modelport.server.torchserve.server import Station
+    from modelport.telemetry import logs
+    from modelport.telemetry.log_settings import LogSettings
+    from modelport.torchserve import config, snapshot_files
 
     log_settings = LogSettings()
     logs.configure(log_settings)
     named = os.environ.get("TS_CONFIG_FILE") or given.ts_config
-    snapshot = None if named or given.ncs else snapshots.latest()
+    snapshot = None if named or given.ncs else snapshot_files.latest()
     usual = Path("config.properties")
     path = Path(named) if named else snapshot or (usual if usual.is_file() else None)
     values = read_values(path, given)
@@ -153,8 +154,8 @@ def _start(given: argparse.Namespace, on_ready: Callable[[], None]) -> int:
         raise SetupError("there is no model store; pass --model-store DIR, or set `model_store`")
     station = Station(chosen, None if given.ncs else values, log_settings, read_flags(given))
     with contextlib.suppress(OSError, SetupError):  # standard error has it all too
-        snapshots.log_folder().mkdir(parents=True, exist_ok=True)
-        logs.configure(LogSettings(str(snapshots.log_folder() / "ts_log.log")))
+        snapshot_files.log_folder().mkdir(parents=True, exist_ok=True)
+        logs.configure(LogSettings(str(snapshot_files.log_folder() / "ts_log.log")))
     notice_unused(values, given)
     if snapshot:
         log.info("The settings and models are those of %s; --ncs starts afresh", snapshot)

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from modelport.cli import values
+from modelport.cli.flags import values
 from modelport.core.errors import SetupError, clip
 
 if TYPE_CHECKING:

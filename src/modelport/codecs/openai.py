@@ -5,8 +5,8 @@ from typing import Any, NamedTuple
 
 import msgspec
 
+from modelport.content.text import decode
 from modelport.core.errors import ServingError, clip
-from modelport.core.text import decode
 
 _TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
 _MOST_MESSAGE = 2000

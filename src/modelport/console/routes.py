@@ -6,9 +6,9 @@ from pathlib import Path
 from modelport.console import state
 from modelport.core.errors import ServingError
 from modelport.engine.engine import Engine
-from modelport.transport.access import Access, Area, Change
+from modelport.transport.auth.policy import Access, Area, Change
 from modelport.transport.exchange import Exchange, NoRouteError, respond_json
-from modelport.transport.routes import Routes
+from modelport.transport.http.router import Routes
 
 _TYPES = {
     ".html": "text/html",

@@ -7,13 +7,13 @@ from typing import Any
 import msgspec
 
 import modelport
-from modelport.codecs import offers, preprocessing
+from modelport.codecs import model_routes, preprocessing
 from modelport.core import versions
 from modelport.core.errors import SetupError
 from modelport.core.spec import ModelSpec
 from modelport.engine.engine import Engine
-from modelport.engine.model import Model
-from modelport.engine.stats import LATENCY_BOUNDS
+from modelport.engine.scheduling.model import Model
+from modelport.telemetry.statistics import LATENCY_BOUNDS
 
 Json = dict[str, Any]
 
@@ -53,8 +53,8 @@ def card(spec: ModelSpec) -> Json:
         "inputs": inputs if spec.inputs is not None else None,
         "payload": spec.payload,
         "streams": spec.streams,
-        "sequences": offers.keeps_sequences(spec),
-        "openai": [api.field for api in offers.openai_apis(spec)],
+        "sequences": model_routes.keeps_sequences(spec),
+        "openai": [api.field for api in model_routes.openai_apis(spec)],
         "images": msgspec.to_builtins(_images(spec)),
     }
 

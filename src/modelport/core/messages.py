@@ -5,8 +5,8 @@ from __future__ import annotations
 from typing import Any, Union
 
 from modelport.core.errors import ServingError
-from modelport.core.origin import Origin
 from modelport.core.tensor import Tensor
+from modelport.core.trace_context import Origin
 
 Parameters = dict[str, Union[str, int, float, bool]]
 
@@ -37,7 +37,7 @@ class Request:
         self.origin: Origin | None = None
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """For `protocols.aside`, which has it before it has a key or a deadline."""
+        """For `protocols.common.codec_pool`, which has it before it has a key or a deadline."""
         return Request, (self.inputs, self.id, self.parameters, self.outputs)
 
     def number(self, name: str) -> int:

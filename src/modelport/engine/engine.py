@@ -7,25 +7,25 @@ from collections.abc import Callable, Collection, Mapping
 from modelport.core.errors import Code, ServingError, SetupError, clip
 from modelport.core.spec import ModelSpec
 from modelport.core.versions import Version
-from modelport.engine.assembly import Assembly
-from modelport.engine.calls import Services
-from modelport.engine.custom_metrics import CustomMetrics
-from modelport.engine.demand import Demand
-from modelport.engine.eviction import DemandRules, Evictor
-from modelport.engine.lifecycle import Lifecycle
-from modelport.engine.loader import Loader, LoadError, Order, When, load_failures
-from modelport.engine.model import Model, Shared
-from modelport.engine.mounts import Mounts
-from modelport.engine.polling import Poller
-from modelport.engine.registry import Failure, Registry, Row
-from modelport.engine.samples import Samples
-from modelport.engine.stats import Stats
-from modelport.engine.threads import in_thread
-from modelport.formats import overrides
+from modelport.engine.repository.ensembles import Assembly
+from modelport.engine.repository.eviction import DemandRules, Evictor
+from modelport.engine.repository.external import Mounts
+from modelport.engine.repository.loader import Loader, LoadError, Order, When, load_failures
+from modelport.engine.repository.on_demand import Demand
+from modelport.engine.repository.polling import Poller
+from modelport.engine.repository.registry import Failure, Registry, Row
+from modelport.engine.repository.versions import Lifecycle
+from modelport.engine.scheduling.model import Model, Shared
+from modelport.engine.workers.bls import Services
 from modelport.formats.artifact import LoadOptions
 from modelport.formats.discovery import Catalog
-from modelport.formats.overrides import Override
 from modelport.formats.sources import Source, Uploaded
+from modelport.formats.triton import overrides
+from modelport.formats.triton.overrides import Override
+from modelport.system.tasks import in_thread
+from modelport.telemetry.model_metrics import CustomMetrics
+from modelport.telemetry.statistics import Stats
+from modelport.torchserve.metrics.samples import Samples
 
 log = logging.getLogger(__name__)
 

@@ -6,7 +6,7 @@ from typing import NamedTuple, TypeVar
 
 from modelport.core import units
 from modelport.core.errors import clip, listing
-from modelport.engine.batcher import Room
+from modelport.engine.scheduling.batcher import Room
 from modelport.formats.artifact import Artifact
 
 T = TypeVar("T")

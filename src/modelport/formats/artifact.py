@@ -4,10 +4,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from modelport.formats.archives import Limit
-from modelport.formats.config_file import ConfigFile
-from modelport.formats.sagemaker.options import ScriptOptions
-from modelport.formats.schema import Message
+from modelport.formats.config.config_file import ConfigFile
+from modelport.formats.config.schema import Message
+from modelport.formats.script_options import ScriptOptions
+from modelport.formats.storage.archives import Limit
 
 
 @dataclass(frozen=True)

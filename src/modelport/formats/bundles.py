@@ -9,12 +9,14 @@ from dataclasses import replace
 from pathlib import Path
 
 from modelport.core.errors import SetupError, listing
-from modelport.formats import archives, files, layout, repository
+from modelport.formats import files, layout
 from modelport.formats.artifact import Artifact, LoadOptions
-from modelport.formats.overrides import Override
 from modelport.formats.sagemaker import scripts
 from modelport.formats.sources import Found, Local, Source, Stamp
-from modelport.formats.store import Hold
+from modelport.formats.storage import archives
+from modelport.formats.storage.cache import Hold
+from modelport.formats.triton import repository
+from modelport.formats.triton.overrides import Override
 
 
 class Bundle(Source):

@@ -9,23 +9,16 @@ from typing import NamedTuple
 from urllib.parse import unquote
 
 from modelport.core.errors import SetupError
-from modelport.formats import (
-    archives,
-    files,
-    layout,
-    mlflow,
-    mlserver,
-    pretrained,
-    repository,
-    store,
-)
+from modelport.formats import files, huggingface, layout, mlflow, mlserver
 from modelport.formats.artifact import LoadOptions
 from modelport.formats.bundles import Bundle
-from modelport.formats.mlserver_repository import MLServerModel, Scanner
-from modelport.formats.remote.mirror import Mirror
-from modelport.formats.remote.place import Item
+from modelport.formats.mlserver_sources import MLServerModel, Scanner
 from modelport.formats.sources import Clash, Edited, Local, Remote, Source, Unpacked, check_download
-from modelport.formats.store import Hold
+from modelport.formats.storage import archives, cache
+from modelport.formats.storage.cache import Hold
+from modelport.formats.storage.remote.mirror import Mirror
+from modelport.formats.storage.remote.store import Item
+from modelport.formats.triton import repository
 
 
 class _Archive(NamedTuple):
@@ -103,7 +96,7 @@ class Catalog:
             )
         name = self._options.default_model or folder.name
         if not folder.is_dir():  # the model comes from the Hub
-            folder = store.family("empty")
+            folder = cache.family("empty")
         if self._on_demand and not layout.is_model(folder, self._options.script):
             return self._mlservers(folder, Local) or self._members(folder)
         return self._hosted(folder, name)
@@ -259,8 +252,8 @@ class Catalog:
         if not models and _is_model_listing(items):
             if is_repository:
                 raise _not_a_repository(mirror.url)
-            if mirror.url.startswith("hf://") and pretrained.is_listing(items):
-                items = pretrained.needed(items, mirror.url, self._options.script.trusted)
+            if mirror.url.startswith("hf://") and huggingface.is_listing(items):
+                items = huggingface.needed(items, mirror.url, self._options.script.trusted)
             return [Remote(mirror, _last_segment(mirror), "", items)]
         folders: dict[str, dict[str, Item]] = {}
         for path, item in items.items():
@@ -300,7 +293,7 @@ def _last_segment(mirror: Mirror) -> str:
 def _is_model_listing(paths: Collection[str]) -> bool:
     markers = "code/inference.py", "MAR-INF/MANIFEST.json", mlflow.MARKER, layout.SAVED_MODEL
     marked = any(name in paths for name in markers)
-    return marked or repository.is_model_listing(paths) or pretrained.is_listing(paths)
+    return marked or repository.is_model_listing(paths) or huggingface.is_listing(paths)
 
 
 def _nothing_at(place: str, exists: bool) -> SetupError:

@@ -7,8 +7,8 @@ from typing import Any, TypeVar
 
 import msgspec
 
+from modelport.content.text import decode
 from modelport.core.errors import SetupError, clip
-from modelport.core.text import decode
 
 T = TypeVar("T")
 

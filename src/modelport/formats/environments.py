@@ -6,9 +6,10 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from modelport.core.errors import SetupError
-from modelport.formats import archives, requirements
+from modelport.formats import requirements
 from modelport.formats.artifact import Artifact, LoadOptions
-from modelport.formats.store import Hold
+from modelport.formats.storage import archives
+from modelport.formats.storage.cache import Hold
 
 _KEY = "EXECUTION_ENV_PATH"
 # The script gets no arguments, since conda's would take them for the name of an environment.

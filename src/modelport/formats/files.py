@@ -5,11 +5,11 @@ import re
 from dataclasses import replace
 from pathlib import Path
 
-from modelport.core import text
+from modelport.content import text
 from modelport.core.errors import SetupError, clip, listing
 from modelport.formats.artifact import Artifact
-from modelport.formats.config_file import ConfigFile
-from modelport.formats.schema import ModelConfig
+from modelport.formats.config.config_file import ConfigFile
+from modelport.formats.config.schema import ModelConfig
 
 _BY_SUFFIX = {
     ".onnx": "onnx",

@@ -4,10 +4,11 @@ from dataclasses import replace
 from pathlib import Path
 
 from modelport.core.errors import SetupError
-from modelport.formats import files, mlflow, mlserver, repository
+from modelport.formats import files, mlflow, mlserver
 from modelport.formats.artifact import Artifact, LoadOptions
 from modelport.formats.sagemaker import scripts
-from modelport.formats.sagemaker.options import ScriptOptions
+from modelport.formats.script_options import ScriptOptions
+from modelport.formats.triton import repository
 
 SAVED_MODEL = "saved_model.pb"
 

@@ -11,8 +11,8 @@ import msgspec
 from modelport.core.errors import SetupError
 from modelport.formats import documents, files
 from modelport.formats.artifact import Artifact, LoadOptions
-from modelport.formats.config_file import ConfigFile
-from modelport.formats.schema import ModelConfig
+from modelport.formats.config.config_file import ConfigFile
+from modelport.formats.config.schema import ModelConfig
 
 log = logging.getLogger(__name__)
 

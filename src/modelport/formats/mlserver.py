@@ -13,10 +13,11 @@ import msgspec
 
 from modelport.core import mlserver_terms, versions
 from modelport.core.errors import SetupError, clip, listing
-from modelport.formats import documents, files, mlflow, repository
+from modelport.formats import documents, files, mlflow
 from modelport.formats.artifact import Artifact, LoadOptions
-from modelport.formats.config_file import ConfigFile
-from modelport.formats.schema import ModelConfig
+from modelport.formats.config.config_file import ConfigFile
+from modelport.formats.config.schema import ModelConfig
+from modelport.formats.triton import repository
 
 log = logging.getLogger(__name__)
 

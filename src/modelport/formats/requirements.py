@@ -15,9 +15,9 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from modelport.core.errors import SetupError, clip
-from modelport.formats import old_cache, store
 from modelport.formats.documents import read_text
-from modelport.formats.remote import codeartifact
+from modelport.formats.storage import cache
+from modelport.formats.storage.remote import codeartifact, old_cache
 
 log = logging.getLogger(__name__)
 
@@ -27,7 +27,7 @@ _MADE_BY_PIP = re.compile(r"build|__pycache__|\.git|.*\.egg-info")
 _PASSWORD = re.compile(r"(?<=://)[^/@\s]+@")
 
 
-def installed(file: Path, model_dir: Path) -> store.Hold | None:
+def installed(file: Path, model_dir: Path) -> cache.Hold | None:
     """The environment, whose Python is `bin/python`; None if the file asks for nothing. Blocks."""
     as_saved = read_text(file)
     text = re.sub(rf"(?<![\w.]){_MODEL_DIR}", lambda _: f"{model_dir}/", as_saved)
@@ -36,14 +36,14 @@ def installed(file: Path, model_dir: Path) -> store.Hold | None:
         return None
     packages = _server_packages()
     present = sorted(p.name for folder in packages for p in Path(folder).glob("*-info"))
-    name = f"requirements-{store.digest((lines, list(_local_files(lines, file.parent, set()))))}"
-    key = store.digest((sys.executable, sys.version, packages, present))
+    name = f"requirements-{cache.digest((lines, list(_local_files(lines, file.parent, set()))))}"
+    key = cache.digest((sys.executable, sys.version, packages, present))
 
     def fill(folder: Path) -> None:
         if not old_cache.copy_environment(name, key, folder):
             _install(folder, file, None if text == as_saved else text, packages)
 
-    return store.entry(name, key, fill)
+    return cache.entry(name, key, fill)
 
 
 def _lines(text: str) -> list[str]:

@@ -9,14 +9,16 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from modelport.core.errors import SetupError
-from modelport.formats import archives, files, layout, manifests, mlserver, repository, store
+from modelport.formats import files, layout, mlserver
 from modelport.formats.artifact import Artifact, LoadOptions
-from modelport.formats.overrides import Override
-from modelport.formats.remote.mirror import Mirror
-from modelport.formats.remote.place import Item
 from modelport.formats.sagemaker import scripts
-from modelport.formats.store import Hold
-from modelport.formats.writers import has_writer
+from modelport.formats.storage import archives, cache, manifests
+from modelport.formats.storage.cache import Hold
+from modelport.formats.storage.remote.mirror import Mirror
+from modelport.formats.storage.remote.store import Item
+from modelport.formats.storage.writers import has_writer
+from modelport.formats.triton import repository
+from modelport.formats.triton.overrides import Override
 
 # By each file's path in the model's folder, something that changes when the file does:
 # a tuple that begins with its size.
@@ -223,9 +225,9 @@ class Remote(Source):
 
         folder, hold = self._mirror.fetch(self.name, self._prefix, self._items, self._part, check)
         inside = folder.relative_to(hold.folder) / self._file
-        if options.script.submitted or store.has_code(manifests.read(hold.folder)):
+        if options.script.submitted or cache.has_code(manifests.read(hold.folder)):
             packed = archives.stem(Path(self._file))  # a model gets only what comes out of it
-            hold = hold if packed else store.working_copy(hold)
+            hold = hold if packed else cache.working_copy(hold)
         return hold.folder / inside, hold
 
 

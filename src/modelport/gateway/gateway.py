@@ -6,22 +6,22 @@ from collections.abc import Callable, Coroutine
 from functools import partial
 from typing import Any, Protocol
 
-from modelport.codecs import compression, exposition, openai
+from modelport.codecs import compression, openai, prometheus
 from modelport.codecs.openai import Api, OpenAIError
-from modelport.gateway.balancing import Balancer
-from modelport.gateway.call import BYTES_PER_TOKEN, Call, Rules
-from modelport.gateway.journal import Journal
+from modelport.gateway.access_log import Journal
+from modelport.gateway.exchange import Visit
+from modelport.gateway.failover import BYTES_PER_TOKEN, Call, Rules
 from modelport.gateway.keys import Keys
 from modelport.gateway.limits import Buckets
-from modelport.gateway.plan import Key, Plan
+from modelport.gateway.settings import Key, Plan
 from modelport.gateway.table import Model, Table
-from modelport.gateway.visit import Visit
+from modelport.gateway.upstreams.balancing import Balancer
 from modelport.telemetry.export import open_spans
-from modelport.transport import openapi
-from modelport.transport.access import Access, Area
+from modelport.transport.auth.policy import Access, Area
 from modelport.transport.exchange import JSON, BodyUse, Exchange, respond_json
-from modelport.transport.reader import BodyLimit
-from modelport.transport.routes import Routes
+from modelport.transport.http import openapi
+from modelport.transport.http.router import Routes
+from modelport.transport.http1.parser import BodyLimit
 
 
 class Shared(Protocol):
@@ -38,7 +38,7 @@ def in_redis(plan: Plan, own: Buckets) -> Shared | None:
     """Raises SetupError."""
     if not (plan.redis_url and any(key.is_limited for key in plan.keys)):
         return None
-    from modelport.gateway.shared_limits import SharedBuckets
+    from modelport.gateway.redis_limits import SharedBuckets
 
     return SharedBuckets(plan.redis_url, own)
 
@@ -174,7 +174,7 @@ class Gateway:
 
     async def _metrics(self, visit: Visit) -> None:
         page = await self._siblings.metrics() if self._siblings else self.own_metrics()
-        visit.respond(200, page.encode(), exposition.CONTENT_TYPE)
+        visit.respond(200, page.encode(), prometheus.CONTENT_TYPE)
 
     def _closed(self, visit: Visit) -> None:
         self._open.discard(visit)

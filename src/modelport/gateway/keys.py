@@ -6,8 +6,8 @@ from collections.abc import Mapping, Sequence
 
 from modelport.codecs.openai import OpenAIError
 from modelport.core.errors import SetupError
-from modelport.gateway.plan import Key
-from modelport.transport import keys
+from modelport.gateway.settings import Key
+from modelport.transport.auth import keys
 
 _ANYONE = Key("-", b"")
 

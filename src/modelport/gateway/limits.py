@@ -8,7 +8,7 @@ import math
 from collections.abc import Sequence
 
 from modelport.codecs.openai import OpenAIError
-from modelport.gateway.plan import Key
+from modelport.gateway.settings import Key
 
 _UNITS = ("requests", "tokens")
 

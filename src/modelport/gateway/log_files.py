@@ -6,7 +6,7 @@ import os
 from pathlib import Path
 
 from modelport.core.errors import SetupError
-from modelport.transport.sink import Sink
+from modelport.telemetry.background_writer import Sink
 
 _FILE_SIZE, _OLD_FILES = 16 << 20, 32
 

@@ -4,10 +4,10 @@ import time
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 
-from modelport.codecs import exposition
+from modelport.codecs import prometheus
 from modelport.core.histogram import Histogram
+from modelport.gateway.exchange import Visit
 from modelport.gateway.table import Table
-from modelport.gateway.visit import Visit
 
 _PREFIX = "modelport_gateway_"
 _SECONDS = (0.001, 0.005, 0.025, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300)
@@ -44,10 +44,10 @@ class Metrics:
             *_family("open_requests", "What counts against the limit", "", {(): open_requests}),
             *_family("endpoint_requests", "Requests open at each", "model endpoint", busy),
             *_family("endpoint_cooling", "1 after a failure", "model endpoint", cooling),
-            exposition.heading(name, "histogram", "Time to an answer's last byte"),
+            prometheus.heading(name, "histogram", "Time to an answer's last byte"),
         ]
         for label, histogram in self._durations.items():
-            lines += exposition.histogram(name, (("model", label),), histogram, 1)
+            lines += prometheus.histogram(name, (("model", label),), histogram, 1)
         return "\n".join([*lines, ""])
 
 
@@ -73,7 +73,7 @@ def _family(
     name: str, description: str, labels: str, values: Mapping[tuple[object, ...], int]
 ) -> Iterator[str]:
     kind = "counter" if name.endswith("_total") else "gauge"
-    yield exposition.heading(_PREFIX + name, kind, description)
+    yield prometheus.heading(_PREFIX + name, kind, description)
     for texts, value in values.items():
         pairs = tuple(zip(labels.split(), map(str, texts), strict=True))
-        yield exposition.sample(_PREFIX + name, pairs, value)
+        yield prometheus.sample(_PREFIX + name, pairs, value)

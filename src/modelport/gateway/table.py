@@ -7,12 +7,12 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 from modelport.core.errors import listing
-from modelport.gateway.plan import Account, OpenAIRoute, Plan, Route, SageMakerRoute
-from modelport.gateway.upstream import OpenAIUpstream, Upstream
+from modelport.gateway.settings import Account, OpenAIRoute, Plan, Route, SageMakerRoute
+from modelport.gateway.upstreams.upstream import OpenAIUpstream, Upstream
 from modelport.transport.client.pool import Pools
 
 if TYPE_CHECKING:
-    from modelport.gateway.aws import Identity
+    from modelport.gateway.upstreams.aws import Identity
 
 log = logging.getLogger(__name__)
 
@@ -65,8 +65,8 @@ class Table:
         if isinstance(route, OpenAIRoute):
             return OpenAIUpstream(route, self._pools)
         assert isinstance(route, SageMakerRoute)
-        from modelport.gateway.aws import Identity
-        from modelport.gateway.sagemaker import SageMakerUpstream
+        from modelport.gateway.upstreams.aws import Identity
+        from modelport.gateway.upstreams.sagemaker import SageMakerUpstream
 
         if route.account not in self.identities:
             self.identities[route.account] = Identity(route.account)

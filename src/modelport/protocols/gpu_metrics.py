@@ -3,8 +3,8 @@
 import contextlib
 from collections.abc import Iterator
 
-from modelport.codecs import exposition
-from modelport.engine import machine
+from modelport.codecs import prometheus
+from modelport.system import machine
 
 # By nvidia-smi's field: the name, what it is, and the size of nvidia-smi's unit.
 _GAUGES = {
@@ -23,8 +23,8 @@ def text() -> str:
 
 def _lines(rows: list[list[str]]) -> Iterator[str]:
     for place, (name, description, unit) in enumerate(_GAUGES.values() if rows else (), 1):
-        yield exposition.heading(name, "gauge", description)
+        yield prometheus.heading(name, "gauge", description)
         for row in rows:
             with contextlib.suppress(ValueError):  # some GPUs say `[N/A]`
                 value = round(float(row[place]) * unit, 6)
-                yield exposition.sample(name, (("gpu_uuid", row[0]),), value)
+                yield prometheus.sample(name, (("gpu_uuid", row[0]),), value)

@@ -4,20 +4,20 @@ import time
 from collections.abc import Callable
 from functools import partial
 
-from modelport.codecs import offers, openai
+from modelport.codecs import model_routes, openai
 from modelport.codecs.openai import Api, OpenAIError
 from modelport.core import payload
 from modelport.core.errors import ServingError
 from modelport.core.messages import Parameters, Request
 from modelport.core.spec import ModelSpec
 from modelport.engine.engine import Engine
-from modelport.protocols import payloads
-from modelport.protocols.intake import Intake
-from modelport.protocols.lookup import EngineLookup
-from modelport.transport.access import Access, Area
+from modelport.protocols.common import payloads
+from modelport.protocols.common.bodies import Intake
+from modelport.protocols.common.lookup import EngineLookup
+from modelport.transport.auth.policy import Access, Area
 from modelport.transport.exchange import Exchange, respond_json
-from modelport.transport.openai import OpenAIExchange
-from modelport.transport.routes import Routes
+from modelport.transport.http.openai import OpenAIExchange
+from modelport.transport.http.router import Routes
 
 
 class _Exchange(OpenAIExchange):
@@ -70,7 +70,7 @@ class OpenAI:
         model = self._lookup.model(name)
         traits = model.spec.traits
         if not _may_answer(model.spec, api):
-            own = [f"/v1{each.path}" for each in offers.openai_apis(model.spec)]
+            own = [f"/v1{each.path}" for each in model_routes.openai_apis(model.spec)]
             where = " and ".join(own) or f"none of OpenAI's routes; see /v2/models/{name}"
             raise OpenAIError(400, f"Model `{name}` answers on {where}", param="model")
         inputs = payload.wrap(body, traits.get("openai_input", payload.BODY))

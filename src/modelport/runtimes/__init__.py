@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import importlib
 
-from modelport.core.contract import Host, Launch, Runtime
+from modelport.core.runtime import Host, Launch, Runtime
 from modelport.runtimes.support import missing_extra
 
 _CLASSES = {
     "onnx": "onnx.OnnxRuntime",
-    "torchscript": "torchscript.TorchScriptRuntime",
-    "torch_export": "torch_export.TorchExportRuntime",
+    "torchscript": "pytorch.torchscript.TorchScriptRuntime",
+    "torch_export": "pytorch.export.TorchExportRuntime",
     **dict.fromkeys(("sklearn", "skops", "catboost"), "tabular.runtime.TableRuntime"),
     **dict.fromkeys(("xgboost", "lightgbm", "treelite"), "fil.open_forest"),
     "mlflow": "tabular.pyfunc.PyfuncRuntime",

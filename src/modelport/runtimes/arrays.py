@@ -12,14 +12,14 @@ from typing import Callable
 import numpy as np
 
 from modelport.core import causes
-from modelport.core.contract import Host, Runtime
 from modelport.core.errors import ServingError, summary
 from modelport.core.messages import Request, Response
+from modelport.core.runtime import Host, Runtime
 from modelport.core.spec import ModelSpec
 from modelport.core.tensor import Array
 from modelport.runtimes.batches import Arrays, join, split
+from modelport.runtimes.gpu_prefetch import Uploads
 from modelport.runtimes.ragged import Ragged
-from modelport.runtimes.uploads import Uploads
 
 # Frameworks raise one class of exception for everything, so its words are all that we have.
 _MISMATCH = re.compile(r"shape|size|dimension|broadcast|dtype|scalar type|of type|out of range")

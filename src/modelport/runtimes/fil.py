@@ -7,8 +7,8 @@ from dataclasses import replace
 
 import numpy as np
 
-from modelport.core.contract import Host, Launch, Runtime
 from modelport.core.errors import SetupError
+from modelport.core.runtime import Host, Launch, Runtime
 from modelport.core.spec import ModelSpec, Signature, TensorSpec, fits
 from modelport.core.tensor import Array, Shape
 from modelport.runtimes import forests

@@ -11,8 +11,8 @@ from typing import Any, Callable
 
 import numpy as np
 
-from modelport.core import text
-from modelport.core.contract import Host, Launch
+from modelport.content import text
+from modelport.core.runtime import Host, Launch
 from modelport.core.tensor import Array
 from modelport.runtimes import xgboost_legacy
 from modelport.runtimes.support import reading

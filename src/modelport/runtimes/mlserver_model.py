@@ -14,11 +14,11 @@ from typing import Any, Callable
 
 import numpy as np
 
+from modelport.content.media_types import read_json
 from modelport.core import mlserver_terms, payload
-from modelport.core.contract import Host, Launch, Runtime
 from modelport.core.errors import Code, ServingError, SetupError, clip, without_paths
-from modelport.core.media import read_json
 from modelport.core.messages import Parameters, Request, Response
+from modelport.core.runtime import Host, Launch, Runtime
 from modelport.core.spec import ModelSpec, Signature
 from modelport.core.tensor import DTYPES, Tensor, from_array, pack_strings, to_array
 from modelport.runtimes import user_code

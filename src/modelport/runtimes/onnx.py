@@ -14,8 +14,8 @@ import numpy as np
 import onnxruntime as ort
 from onnxruntime.capi.onnxruntime_pybind11_state import InvalidArgument
 
-from modelport.core.contract import Host, Launch
 from modelport.core.errors import ServingError, SetupError
+from modelport.core.runtime import Host, Launch
 from modelport.core.spec import ModelSpec, Signature, TensorSpec
 from modelport.core.tensor import BF16, Array, Shape
 from modelport.runtimes import onnx_file

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from pathlib import Path
 
-from modelport.core.contract import Host, Launch, Runtime
 from modelport.core.errors import SetupError, listing
+from modelport.core.runtime import Host, Launch, Runtime
 from modelport.runtimes import user_code
-from modelport.runtimes.plain_chat import ChatRuntime
+from modelport.runtimes.plain.chat import ChatRuntime
 from modelport.runtimes.triton_python import TritonPythonRuntime, provide_backend_utils
 
 

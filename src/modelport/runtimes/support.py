@@ -8,8 +8,8 @@ from collections.abc import Iterator
 from typing import Any
 
 from modelport.core import extras
-from modelport.core.contract import Host, Launch
 from modelport.core.errors import SetupError, clip, listing
+from modelport.core.runtime import Host, Launch
 
 _TRUTH = {"true": True, "on": True, "1": True, "false": False, "off": False, "0": False}
 

@@ -15,9 +15,9 @@ from typing import Any
 
 from modelport.compat import triton_python_backend_utils as pb_utils
 from modelport.compat.triton_python_backend_utils import _link
-from modelport.core.contract import Host, Launch, Runtime
 from modelport.core.errors import Code, ServingError, SetupError
 from modelport.core.messages import Request, Response
+from modelport.core.runtime import Host, Launch, Runtime
 from modelport.core.spec import ModelSpec
 from modelport.runtimes import user_code
 

@@ -17,7 +17,7 @@ from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapProp
 
 import modelport
 from modelport.core.errors import SetupError, clip
-from modelport.core.origin import Origin
+from modelport.core.trace_context import Origin
 from modelport.telemetry.export import Export
 
 Attributes = Mapping[str, str | int | bool]

@@ -7,8 +7,8 @@ from typing import NamedTuple
 from urllib.parse import SplitResult, quote, urlsplit
 
 from modelport.core.errors import SetupError, clip
-from modelport.transport.client import dialing
-from modelport.transport.client.grpc import GrpcConnection, Metadata, Outcome
+from modelport.tools.grpc_client import GrpcConnection, Metadata, Outcome
+from modelport.transport.client import connect as dialing
 from modelport.transport.client.pool import Pools, Trip, reason
 
 Headers = Mapping[str, str]

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from modelport.codecs import compression, grpc_schema
-from modelport.core import array_formats
+from modelport.content import array_formats
 from modelport.core.errors import ServingError
 from modelport.core.tensor import DTYPES, Array, Tensor, bf16_to_float, check_size, to_array
 from modelport.tools.clients import Reply

@@ -12,9 +12,10 @@ from urllib.parse import SplitResult, quote
 
 import numpy as np
 
-from modelport.codecs import json_data, offers, openai
-from modelport.codecs.event_lines import EventReader
-from modelport.core import conversions, media
+from modelport.codecs import model_routes, openai
+from modelport.codecs.sse import EventReader
+from modelport.codecs.v2 import json_data
+from modelport.content import conversions, media_types
 from modelport.core.errors import ServingError, SetupError
 from modelport.core.messages import Request
 from modelport.core.spec import ModelSpec
@@ -24,7 +25,7 @@ from modelport.tools import clients, contents, images, inputs, v2_client
 from modelport.tools.clients import Grpc, Http, Reply
 from modelport.tools.showing import refusal
 
-_JSON = {"content-type": media.JSON}
+_JSON = {"content-type": media_types.JSON}
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
@@ -53,7 +54,7 @@ async def run(order: Order) -> int:
             elif await _speaks_openai(client, order):
                 await _ask_openai(client, "/v1", order)
             elif "features" in (
-                metadata := await v2_client.get(client, offers.path_of(order.model))
+                metadata := await v2_client.get(client, model_routes.path_of(order.model))
             ):
                 await _ask_a_table_model(client, order, spec, metadata["outputs"])
             elif spec.platform.startswith(("torchserve", "sagemaker")):
@@ -73,16 +74,16 @@ async def _ask_a_table_model(client: Http, order: Order, spec: ModelSpec, output
         body, kind = inputs.bytes_of(order.file), inputs.type_of(order.file)
     else:
         body = order.text.encode(errors="surrogateescape")
-        kind = media.JSON if body.lstrip()[:1] in (b"[", b"{") else media.CSV
+        kind = media_types.JSON if body.lstrip()[:1] in (b"[", b"{") else media_types.CSV
     is_a_text = order.file is None and [t.datatype for t in (spec.inputs or {}).values()] == [
         "BYTES"
     ]
-    if is_a_text or (kind == media.JSON and b'"datatype"' in body and inputs.is_v2(body)):
+    if is_a_text or (kind == media_types.JSON and b'"datatype"' in body and inputs.is_v2(body)):
         await _ask_over_http(client, order.model, await _request(client, order, spec))
         return
     names = [output["name"] for output in outputs]
-    path = f"{offers.path_of(order.model, '/predictions')}?outputs={quote(','.join(names))}"
-    headers = {"content-type": kind, "accept": media.JSON}
+    path = f"{model_routes.path_of(order.model, '/predictions')}?outputs={quote(','.join(names))}"
+    headers = {"content-type": kind, "accept": media_types.JSON}
     found = json.loads(_well(await client.send(client.message("POST", path, headers, body))).body)
     _write(
         json.dumps(
@@ -105,12 +106,12 @@ async def _request(client: Http | Grpc, order: Order, spec: ModelSpec) -> Reques
     if len(declared) == 1 and declared[0].datatype == "BYTES":
         shape = (1,) * len(declared[0].dims or (1,))
         return Request([Tensor(declared[0].name, "BYTES", shape, pack_strings([data]))])
-    kind = media.JSON if data.lstrip()[:1] in (b"[", b"{") else media.CSV
-    return conversions.to_request(data, media.parse(kind), spec, inputs.RULES, len(data))
+    kind = media_types.JSON if data.lstrip()[:1] in (b"[", b"{") else media_types.CSV
+    return conversions.to_request(data, media_types.parse(kind), spec, inputs.RULES, len(data))
 
 
 async def _ask_over_http(client: Http, model: str, request: Request) -> None:
-    path, binary = offers.path_of(model), await v2_client.takes_binary(client)
+    path, binary = model_routes.path_of(model), await v2_client.takes_binary(client)
     config = await v2_client.config(client, model)
     if (config.get("model_transaction_policy") or {}).get("decoupled"):
         fields = {t.name: json.loads(json_data.encode(t)) for t in request.inputs}
@@ -136,8 +137,8 @@ async def _send_as_it_is(client: Http, order: Order) -> None:
     else:
         body, kind = order.text.encode(errors="surrogateescape"), "text/plain"
         with contextlib.suppress(ValueError):
-            kind = media.JSON if isinstance(json.loads(body), dict | list) else kind
-    path = offers.path_of(order.model, "/predictions")
+            kind = media_types.JSON if isinstance(json.loads(body), dict | list) else kind
+    path = model_routes.path_of(order.model, "/predictions")
     reply = _well(await client.send(client.message("POST", path, {"content-type": kind}, body)))
     if sys.stdout.isatty():
         _write(reply.body.decode(errors="replace").removesuffix("\n") + "\n")
@@ -146,7 +147,9 @@ async def _send_as_it_is(client: Http, order: Order) -> None:
 
 
 async def _speaks_openai(client: Http, order: Order) -> bool:
-    listed = (await v2_client.get(client, offers.path_of(order.model, "/v1/models"), {})).keys()
+    listed = (
+        await v2_client.get(client, model_routes.path_of(order.model, "/v1/models"), {})
+    ).keys()
     return {"object", "id"} <= listed
 
 

@@ -8,24 +8,25 @@ from typing import Any
 
 import numpy as np
 
-from modelport.codecs import v2_request
 from modelport.codecs.preprocessing import PRESETS, Steps
-from modelport.codecs.v2_parameters import nowhere
-from modelport.core import conversions, media, table_requests
+from modelport.codecs.v2 import http_request
+from modelport.codecs.v2.parameters import nowhere
+from modelport.content import conversions, media_types
+from modelport.content.body_limits import Rules
+from modelport.core import table_requests
 from modelport.core.errors import ServingError, SetupError, listing
 from modelport.core.messages import Request
-from modelport.core.screening import Rules
 from modelport.core.spec import ModelSpec, TensorSpec, fits
 from modelport.core.tensor import DTYPES, Shape, Tensor, float_to_bf16, from_array, pack_strings
 from modelport.tools import images
 
 _KINDS = {
-    ".json": media.JSON,
-    ".csv": media.CSV,
-    ".tsv": media.CSV,
-    ".npy": media.NPY,
-    ".jsonl": media.JSON_LINES[0],
-    ".parquet": media.PARQUET[0],
+    ".json": media_types.JSON,
+    ".csv": media_types.CSV,
+    ".tsv": media_types.CSV,
+    ".npy": media_types.NPY,
+    ".jsonl": media_types.JSON_LINES[0],
+    ".parquet": media_types.PARQUET[0],
 }
 RULES, _MOST_BYTES = Rules(256, 1, 2**32), 1 << 31
 _VARIANTS, _VARIANT_BYTES = 16, 16 << 20
@@ -87,8 +88,8 @@ def read(path: Path, spec: ModelSpec, steps: Steps | None = PRESETS["zero-to-one
     data = bytes_of(path)
     kind, inputs = _KINDS.get(path.suffix.lower()), list((spec.inputs or {}).values())
     try:
-        if kind == media.JSON and is_v2(data):
-            return v2_request.decode(data, None, spec, nowhere, RULES, patient=True)[0]
+        if kind == media_types.JSON and is_v2(data):
+            return http_request.decode(data, None, spec, nowhere, RULES, patient=True)[0]
         is_table = table_requests.TRAIT in spec.traits
         only = (
             inputs[0]
@@ -102,14 +103,14 @@ def read(path: Path, spec: ModelSpec, steps: Steps | None = PRESETS["zero-to-one
             return Request([images.tensor(path, inputs[0], steps)])
         if kind is None:
             raise ServingError("expected a .json, .csv or .npy file, or an image")
-        return conversions.to_request(data, media.parse(kind), spec, RULES, _MOST_BYTES)
+        return conversions.to_request(data, media_types.parse(kind), spec, RULES, _MOST_BYTES)
     except ServingError as error:
         raise SetupError(f"{path}: {error.message}") from None
 
 
 def is_v2(data: bytes) -> bool:
     """Whether some JSON is a v2 request."""
-    value = media.read_json(data)
+    value = media_types.read_json(data)
     inputs = value.get("inputs") if isinstance(value, dict) else None
     return isinstance(inputs, list) and any(isinstance(i, dict) and "datatype" in i for i in inputs)
 

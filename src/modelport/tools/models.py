@@ -5,17 +5,19 @@ import json
 from collections.abc import Sequence
 from urllib.parse import SplitResult
 
-from modelport.codecs import offers
+from modelport.codecs import model_routes
 from modelport.core.errors import SetupError
-from modelport.tools import clients, terminal
-from modelport.tools.showing import plain, refusal
+from modelport.system import terminal
+from modelport.system.terminal import plain
+from modelport.tools import clients
+from modelport.tools.showing import refusal
 
 
 async def run(client: clients.Http, action: str, names: Sequence[str], as_json: bool) -> int:
     """It shows the models that it acted on, or all. Raises SetupError."""
     with contextlib.closing(client):
         for name in names if action != "list" else ():
-            path = offers.path_of(name, "/v2/repository/models")
+            path = model_routes.path_of(name, "/v2/repository/models")
             await _post(client, f"{path}/{action}")
         index = await _post(client, "/v2/repository/index")
     try:

@@ -7,14 +7,8 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from modelport.core.errors import SetupError, clip
-
-
-def plain(text: str | bytes, limit: int = 300) -> str:
-    """Another's text on one line, with nothing that a terminal would act on."""
-    text = text[: 4 * limit].decode(errors="replace") if isinstance(text, bytes) else text
-    words = clip(" ".join(text.split()), limit)
-    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in words)
+from modelport.core.errors import SetupError
+from modelport.system.terminal import plain
 
 
 def refusal(body: str | bytes) -> str:

@@ -5,13 +5,15 @@ from typing import Any
 
 from google.protobuf.json_format import MessageToDict
 
-from modelport.codecs import grpc_schema, json_data, offers
+from modelport.codecs import grpc_schema, model_routes
+from modelport.codecs.v2 import json_data
 from modelport.core.errors import ServingError, SetupError
 from modelport.core.messages import Request
 from modelport.core.spec import ModelSpec
+from modelport.system.terminal import plain
 from modelport.tools import inputs
 from modelport.tools.clients import Grpc, Http
-from modelport.tools.showing import plain, refusal
+from modelport.tools.showing import refusal
 
 SERVICE = "/inference.GRPCInferenceService/"
 _FIELDS = {bool: "bool_param", int: "int64_param", float: "double_param", str: "string_param"}
@@ -20,7 +22,7 @@ _FIELDS = {bool: "bool_param", int: "int64_param", float: "double_param", str: "
 async def describe(client: Http | Grpc, model: str) -> ModelSpec:
     """Raises SetupError."""
     if isinstance(client, Http):
-        metadata = await get(client, offers.path_of(model))
+        metadata = await get(client, model_routes.path_of(model))
     else:
         question = grpc_schema.message_class("inference.ModelMetadataRequest")(name=model)
         head = client.head(f"{SERVICE}ModelMetadata", {})
@@ -39,7 +41,7 @@ async def describe(client: Http | Grpc, model: str) -> ModelSpec:
 async def config(client: Http | Grpc, model: str) -> dict[str, Any]:
     """The model's config, by Triton's extension. It is empty if the server gives none."""
     if isinstance(client, Http):
-        return await get(client, f"{offers.path_of(model)}/config", {})
+        return await get(client, f"{model_routes.path_of(model)}/config", {})
     question = grpc_schema.message_class("inference.ModelConfigRequest")(name=model)
     found = await client.send(
         client.head(f"{SERVICE}ModelConfig", {}), question.SerializeToString()

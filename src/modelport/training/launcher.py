@@ -13,10 +13,10 @@ from pathlib import Path
 from modelport.core.errors import SetupError, clip
 from modelport.training import authentication, commands, inputs, mpi, toolkit, trainer
 from modelport.training.authentication import Credentials
-from modelport.training.causes import Causes
+from modelport.training.diagnosis import Causes
 from modelport.training.job import Cluster, Job, Outcome, Way
 from modelport.training.masking import Mask
-from modelport.training.meeting import Meeting
+from modelport.training.rendezvous import Meeting
 from modelport.training.running import Runner, StoppedError, write_out
 
 log = logging.getLogger(__name__)
@@ -164,7 +164,7 @@ class _Launch:
         return self._run(commands.command(job), variables, job.way is not Way.ALONE)
 
     def _install(self, packages: list[str]) -> Outcome:
-        from modelport.formats.remote import codeartifact
+        from modelport.formats.storage.remote import codeartifact
 
         pip = [sys.executable, "-m", "pip", "install", "--no-input", *packages]
         outcome = self._run(pip, os.environ | codeartifact.pip_variables(), False)

@@ -9,7 +9,7 @@ from pathlib import Path
 from modelport.core.errors import SetupError
 from modelport.training import commands, ssh, waiting
 from modelport.training.job import Job
-from modelport.training.meeting import Meeting
+from modelport.training.rendezvous import Meeting
 from modelport.training.running import Runner
 
 _MARK = "MODELPORT_LAUNCH"

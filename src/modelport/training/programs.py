@@ -6,7 +6,7 @@ import shutil
 import sys
 from pathlib import Path
 
-from modelport.core import text
+from modelport.content import text
 from modelport.core.errors import SetupError, clip, listing
 
 log = logging.getLogger(__name__)

@@ -11,8 +11,8 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
 from modelport.core.errors import SetupError
-from modelport.training import family
-from modelport.training.family import Family
+from modelport.training import process_tree
+from modelport.training.process_tree import Family
 
 log = logging.getLogger(__name__)
 
@@ -58,7 +58,7 @@ class Runner:
         self._woken, wake = os.pipe()
         for end in (self._woken, wake):
             os.set_blocking(end, False)
-        family.adopt_orphans()
+        process_tree.adopt_orphans()
         signal.set_wakeup_fd(wake, warn_on_full_buffer=False)
         signal.signal(signal.SIGCHLD, lambda *_: None)
         for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
@@ -104,7 +104,7 @@ class Runner:
                 looked = now
                 look()
                 if now > self._deadline:
-                    family.send(Family().all, signal.SIGKILL)
+                    process_tree.send(Family().all, signal.SIGKILL)
         code, self._child = self._codes[self._child], 0
         self.sweep(pass_on)
         while output in sources and select.select([output], [], [], 0)[0]:
@@ -124,7 +124,7 @@ class Runner:
                 stdout=output,
                 stderr=output,
                 start_new_session=True,
-                preexec_fn=family.end_with_parent,  # noqa: PLW1509
+                preexec_fn=process_tree.end_with_parent,  # noqa: PLW1509
             )
         except (OSError, ValueError) as error:
             raise SetupError(f"`{command[0]}` cannot be started: {error}") from None
@@ -150,9 +150,9 @@ class Runner:
                 if not left or now > deadline + _SHORT_GRACE:  # not even SIGKILL ends some
                     return
                 if now > min(deadline, self._deadline):
-                    family.send(left, signal.SIGKILL)
+                    process_tree.send(left, signal.SIGKILL)
                 elif not left & self._told:  # the helpers go only after those who may need them
-                    family.send(left, signal.SIGTERM)
+                    process_tree.send(left, signal.SIGTERM)
                     self._told |= left
             rest()
 
@@ -161,7 +161,7 @@ class Runner:
         tops = [self._child] if self._child else alive.ranks()
         chosen = {pid for top in tops for pid in alive.to_stop(top)} - self._told
         self._told |= chosen
-        family.send(chosen, signal.SIGTERM)
+        process_tree.send(chosen, signal.SIGTERM)
 
     def _reap(self) -> None:
         with contextlib.suppress(ChildProcessError):

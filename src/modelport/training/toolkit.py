@@ -137,11 +137,11 @@ def _prepare(found: Job, given: Inputs, program: str, place: str, scratch: Path)
 def _fetch(place: str, root: Path, scratch: Path, region: str) -> None:
     import tarfile
 
-    from modelport.formats import archives
+    from modelport.formats.storage import archives
 
     code, path = root / "code", Path(place.removeprefix("file://"))
     if place.startswith("s3://"):
-        from modelport.formats.remote.s3 import S3
+        from modelport.formats.storage.remote.s3 import S3
 
         path = scratch / "sourcedir.tar.gz"
         S3(place, region, os.environ.get("S3_ENDPOINT_URL")).save(path)

@@ -73,7 +73,7 @@ def read(given: Inputs, scratch: Path) -> Job:
 def _prepare(found: Job, packed: str, entry: str, requirements: str, scratch: Path) -> list[str]:
     folder = found.folder
     if packed.endswith(".tar.gz"):
-        from modelport.formats import archives
+        from modelport.formats.storage import archives
 
         archives.unpack_into(folder / os.path.basename(packed), folder)
     if entry:

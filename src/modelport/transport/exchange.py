@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 
 from modelport.core import units
 from modelport.core.errors import Code, ServingError, clip
-from modelport.core.origin import origin_of
+from modelport.core.trace_context import origin_of
 
 # Response headers are whole lines, each ending in CRLF. Others' text needs `header_lines`.
 JSON = b"Content-Type: application/json\r\n"
@@ -55,7 +55,7 @@ class SignatureError(ServingError):
 
 
 class BodyUse(Enum):
-    """What becomes of a body that has yet to arrive. See `transport.head_check`."""
+    """What becomes of a body that has yet to arrive. See `transport.http.head_check`."""
 
     KEEP = auto()
     UNVERIFIED = auto()  # it is kept, but only its signature will show whether the client has a key

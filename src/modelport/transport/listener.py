@@ -11,8 +11,8 @@ from typing import TYPE_CHECKING
 
 from modelport.core.errors import SetupError
 from modelport.transport.body_budget import USUAL_SIZE, BodyBudget
+from modelport.transport.connections import Lobby
 from modelport.transport.limits import Limits
-from modelport.transport.lobby import Lobby
 
 if TYPE_CHECKING:
     from ssl import SSLContext

@@ -11,8 +11,8 @@ from urllib.parse import unquote_to_bytes
 from modelport.codecs import recording
 from modelport.codecs.recording import Recorded
 from modelport.core.errors import SetupError
+from modelport.telemetry.background_writer import Sink
 from modelport.transport.exchange import Head
-from modelport.transport.sink import Sink
 
 log = logging.getLogger(__name__)
 

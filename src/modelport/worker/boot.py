@@ -24,7 +24,7 @@ def _boot() -> None:
     sys.path[:] = [entry for entry in sys.path if os.path.realpath(entry) != _HERE]
     provide_package()
 
-    from modelport.worker.template import main
+    from modelport.worker.forkserver import main
 
     main(int(sys.argv[1]), sys.argv[2:])
 

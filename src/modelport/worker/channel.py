@@ -7,9 +7,9 @@ import socket
 import threading
 from typing import Callable
 
-from modelport.core import arena
-from modelport.core.frames import Frame, Framer, Tag
 from modelport.core.tensor import Buffer
+from modelport.ipc import shared_memory
+from modelport.ipc.frames import Frame, Framer, Tag
 from modelport.worker.failures import ForkedError
 
 
@@ -25,7 +25,7 @@ class Channel:
         os.set_inheritable(socket_fd, False)
         self._socket = socket.socket(fileno=socket_fd)
         self._socket.setblocking(True)
-        self._framer = Framer(*reversed(arena.halves(memory_fd)))
+        self._framer = Framer(*reversed(shared_memory.halves(memory_fd)))
         os.close(memory_fd)
         self._receive = receive
         self._sending = threading.Lock()

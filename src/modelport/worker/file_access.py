@@ -1,4 +1,7 @@
-"""Tell the server which files a model's code reads and writes. See `engine.loaded_files`."""
+"""Tell the server which files a model's code reads and writes.
+
+See `engine.workers.loaded_files`.
+"""
 
 from __future__ import annotations
 
@@ -9,8 +12,8 @@ import sys
 from collections import deque
 from typing import Any, Callable
 
-from modelport.core.contract import FileUse, Launch
-from modelport.core.frames import Tag
+from modelport.core.runtime import FileUse, Launch
+from modelport.ipc.frames import Tag
 from modelport.worker import restored_files
 from modelport.worker.channel import Channel
 

@@ -11,13 +11,14 @@ from collections import deque
 from collections.abc import Sequence
 from typing import Any
 
-from modelport.core import causes, frames
-from modelport.core.claims import Claims
+from modelport.core import causes
 from modelport.core.errors import Code, ServingError
-from modelport.core.frames import STREAM_WINDOW, Frame, Tag
 from modelport.core.messages import Request, Response
-from modelport.core.shaping import Shaping
+from modelport.core.reshape import Shaping
 from modelport.core.tensor import Buffer
+from modelport.ipc import frames
+from modelport.ipc.frames import STREAM_WINDOW, Frame, Tag
+from modelport.ipc.prefetch_token import Claims
 from modelport.worker import failures
 from modelport.worker.channel import Channel
 from modelport.worker.failures import ForkedError
@@ -74,7 +75,7 @@ class Call:
 
 
 class WorkerHost:
-    """Implements `core.contract.Host`, and holds the frames that the main loop acts on."""
+    """Implements `core.runtime.Host`, and holds the frames that the main loop acts on."""
 
     shaping: Shaping  # set once the spec is known
 

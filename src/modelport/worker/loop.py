@@ -12,15 +12,15 @@ from collections.abc import Sequence
 from time import perf_counter_ns
 
 from modelport import runtimes
-from modelport.core import frames
 from modelport.core.allocator import keep_freed_memory
-from modelport.core.contract import Launch, Runtime
 from modelport.core.errors import SetupError
-from modelport.core.frames import Tag
 from modelport.core.messages import Request, Response
-from modelport.core.shaping import Shaping
+from modelport.core.reshape import Shaping
+from modelport.core.runtime import Launch, Runtime
 from modelport.core.spec import ModelSpec
 from modelport.core.tensor import Buffer
+from modelport.ipc import frames
+from modelport.ipc.frames import Tag
 from modelport.worker import failures
 from modelport.worker.failures import ForkedError
 from modelport.worker.file_access import FileAccess

@@ -11,16 +11,16 @@ from types import ModuleType
 from typing import Any
 
 from modelport.compat.sagemaker import containers, errors, hugging_face, toolkit, trees
-from modelport.core import media
+from modelport.content import media_types
 
 _TYPES = {
-    "JSON": media.JSON,
-    "CSV": media.CSV,
-    "NPY": media.NPY,
-    "NPZ": media.NPZ,
+    "JSON": media_types.JSON,
+    "CSV": media_types.CSV,
+    "NPY": media_types.NPY,
+    "NPZ": media_types.NPZ,
     "OCTET_STREAM": "application/octet-stream",
     "ANY": "*/*",
-    "UTF8_TYPES": [media.JSON, media.CSV],
+    "UTF8_TYPES": [media_types.JSON, media_types.CSV],
 }
 # A script often is the training script too, or a container's entry point, and imports these.
 _ONLY_IMPORTED = {

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from modelport.compat.sagemaker import toolkit
-from modelport.core import media
+from modelport.content import media_types
 
 
 class Response:
@@ -24,17 +24,20 @@ class Response:
     ) -> None:
         self.response = b"" if response is None else response
         self.status_code = status
-        self.headers = {"Content-Type": mimetype or accept or media.JSON, **dict(headers or {})}
+        self.headers = {
+            "Content-Type": mimetype or accept or media_types.JSON,
+            **dict(headers or {}),
+        }
 
 
 def decode(obj: Any, content_type: str) -> Any:
-    csv = media.parse(content_type or "").name == media.CSV
+    csv = media_types.parse(content_type or "").name == media_types.CSV
     return csv_to_numpy(obj) if csv else toolkit.decode(obj, content_type)
 
 
 def csv_to_numpy(string_like: Any, dtype: Any = None) -> Any:
     """Unlike the toolkit's, whole numbers are floats too."""
-    array = toolkit.decode(string_like, media.CSV)
+    array = toolkit.decode(string_like, media_types.CSV)
     return array.astype(dtype or (str if array.dtype == object else np.float64))
 
 
@@ -42,7 +45,7 @@ ENCODERS = {
     "decode": decode,
     "encode": toolkit.encode,
     "csv_to_numpy": csv_to_numpy,
-    "json_to_numpy": toolkit.decoder_of(media.JSON),
-    "npy_to_numpy": toolkit.decoder_of(media.NPY),
+    "json_to_numpy": toolkit.decoder_of(media_types.JSON),
+    "npy_to_numpy": toolkit.decoder_of(media_types.NPY),
     **{k[1:]: v for k, v in toolkit.ENCODER.items() if k.startswith("_array_to_")},
 }

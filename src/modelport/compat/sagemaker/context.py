@@ -7,7 +7,7 @@ from typing import Any
 import modelport
 from modelport.compat.ts.context import Context
 from modelport.compat.ts.metrics.metrics_store import MetricsStore
-from modelport.core.contract import Host, Launch
+from modelport.core.runtime import Host, Launch
 
 
 class Headers(dict[str, str]):

@@ -9,7 +9,7 @@ import io
 from typing import Any, Callable
 
 from modelport.compat.sagemaker.errors import UnsupportedFormatError
-from modelport.core import array_formats, media, tables
+from modelport.content import array_formats, csv_arrays, media_types
 from modelport.core.errors import ServingError, clip, listing
 
 _IMAGES = {name: f"image/{name.lower()}" for name in ("JPEG", "PNG", "TIFF", "BMP", "GIF", "WEBP")}
@@ -30,13 +30,13 @@ TYPES = {
 WRITABLE = (*array_formats.WRITABLE, *_IMAGES.values())
 
 
-def decode(content: Any, content_type: str = media.JSON) -> Any:
-    kind = media.parse(content_type)
-    if kind.name == media.JSON:
-        return media.read_json(media.text(content, kind.charset))
-    if kind.name == media.CSV:
-        return _read_csv(media.text(content, kind.charset))
-    if kind.name == media.NPY:
+def decode(content: Any, content_type: str = media_types.JSON) -> Any:
+    kind = media_types.parse(content_type)
+    if kind.name == media_types.JSON:
+        return media_types.read_json(media_types.text(content, kind.charset))
+    if kind.name == media_types.CSV:
+        return _read_csv(media_types.text(content, kind.charset))
+    if kind.name == media_types.NPY:
         return array_formats.read_npy(content)
     if kind.name.startswith("image/"):
         return {"inputs": _read_image(content)}
@@ -45,14 +45,14 @@ def decode(content: Any, content_type: str = media.JSON) -> Any:
     raise UnsupportedFormatError(content_type)
 
 
-def encode(content: Any, accept_type: str = media.JSON) -> bytes | str:
-    name = media.parse(accept_type).name
-    if name == media.JSON:
+def encode(content: Any, accept_type: str = media_types.JSON) -> bytes | str:
+    name = media_types.parse(accept_type).name
+    if name == media_types.JSON:
         style = {"ensure_ascii": False, "allow_nan": False, "separators": (",", ":")}
-        return media.write_json(content, default=_plain, **style)
-    if name == media.CSV:
+        return media_types.write_json(content, default=_plain, **style)
+    if name == media_types.CSV:
         return _write_csv([content] if isinstance(content, dict) else list(content))
-    if name == media.NPY:
+    if name == media_types.NPY:
         return array_formats.write(content, name)
     if name in _IMAGES.values() and hasattr(content, "save"):
         return _write_image(content, "PNG" if name == _IMAGES["X_IMAGE"] else name[6:].upper())
@@ -60,7 +60,7 @@ def encode(content: Any, accept_type: str = media.JSON) -> bytes | str:
 
 
 def _read_csv(text: str) -> dict[str, Any]:
-    rows = [(line, row) for line, row in tables.numbered_rows(text) if "".join(row).strip()]
+    rows = [(line, row) for line, row in csv_arrays.numbered_rows(text) if "".join(row).strip()]
     header = [name.strip().lower() for name in rows[0][1]] if rows else []
     if len(rows) < 2 or not {"inputs", "question", "context"} & set(header):
         raise ServingError(
@@ -79,7 +79,9 @@ def _read_csv(text: str) -> dict[str, Any]:
 
 def _write_csv(rows: list[Any]) -> str:
     if not all(isinstance(row, dict) for row in rows):
-        raise UnsupportedFormatError(f"{media.CSV}, for an answer that is no list of objects,")
+        raise UnsupportedFormatError(
+            f"{media_types.CSV}, for an answer that is no list of objects,"
+        )
     out = io.StringIO()
     writer = csv.DictWriter(out, list({key: None for row in rows for key in row}))
     writer.writeheader()
@@ -109,17 +111,17 @@ def _plain(value: Any) -> Any:
         return str(value)
     if hasattr(value, "getpixel"):
         return base64.b64encode(_write_image(value, "PNG")).decode()
-    return media.plain(value)
+    return media_types.plain(value)
 
 
 CODERS: dict[str, Callable[..., Any]] = {
     "decode": decode,
     "encode": encode,
-    "decode_json": lambda content: decode(content, media.JSON),
-    "decode_csv": lambda content: decode(content, media.CSV),
+    "decode_json": lambda content: decode(content, media_types.JSON),
+    "decode_csv": lambda content: decode(content, media_types.CSV),
     "decode_image": lambda content: decode(content, _IMAGES["X_IMAGE"]),
     "decode_audio": lambda content: decode(content, _AUDIO["X_AUDIO"]),
-    "encode_json": lambda content, accept_type=None: encode(content, media.JSON),
-    "encode_csv": lambda content, accept_type=None: encode(content, media.CSV),
+    "encode_json": lambda content, accept_type=None: encode(content, media_types.JSON),
+    "encode_csv": lambda content, accept_type=None: encode(content, media_types.CSV),
     "encode_image": lambda image, accept_type=_IMAGES["PNG"]: encode(image, accept_type),
 }

@@ -10,21 +10,21 @@ from pathlib import Path
 from typing import Any
 
 from modelport.compat.sagemaker.errors import UnsupportedFormatError
-from modelport.core import array_formats, media
+from modelport.content import array_formats, media_types
 
 
 def decode(obj: Any, content_type: str, dtype: Any = None) -> Any:
     """A CSV of one row or one column is flat here, since scripts that call this reshape it."""
-    name = media.parse(content_type or "").name
+    name = media_types.parse(content_type or "").name
     if name not in array_formats.READABLE:
         raise UnsupportedFormatError(content_type)
     array = array_formats.read(obj, content_type or "")
-    array = array.squeeze() if name == media.CSV else array
+    array = array.squeeze() if name == media_types.CSV else array
     return array if dtype is None else array.astype(dtype)
 
 
 def encode(array_like: Any, content_type: str) -> bytes | str:
-    name = media.parse(content_type).name
+    name = media_types.parse(content_type).name
     if name not in array_formats.WRITABLE:
         raise UnsupportedFormatError(content_type)
     return array_formats.write(array_like, name)
@@ -45,7 +45,7 @@ class DefaultInferenceHandler:
         raise NotImplementedError("the script needs a predict_fn")
 
     def default_output_fn(self, prediction: Any, accept: str, context: Any = None) -> Any:
-        kind = media.negotiate(accept, array_formats.WRITABLE, media.JSON)
+        kind = media_types.negotiate(accept, array_formats.WRITABLE, media_types.JSON)
         return encode(prediction, kind), kind
 
 
@@ -68,20 +68,20 @@ def _write_file(path: str, data: Any, mode: str = "w") -> None:
 
 DECODER = {
     "decode": decode,
-    "_json_to_numpy": decoder_of(media.JSON),
-    "_csv_to_numpy": decoder_of(media.CSV),
-    "_npy_to_numpy": decoder_of(media.NPY),
-    "_npz_to_sparse": decoder_of(media.NPZ),
+    "_json_to_numpy": decoder_of(media_types.JSON),
+    "_csv_to_numpy": decoder_of(media_types.CSV),
+    "_npy_to_numpy": decoder_of(media_types.NPY),
+    "_npz_to_sparse": decoder_of(media_types.NPZ),
 }
 ENCODER = {
     "encode": encode,
     "SUPPORTED_CONTENT_TYPES": set(array_formats.WRITABLE),
-    "_array_to_json": partial(encode, content_type=media.JSON),
-    "_array_to_csv": partial(encode, content_type=media.CSV),
-    "_array_to_npy": partial(encode, content_type=media.NPY),
+    "_array_to_json": partial(encode, content_type=media_types.JSON),
+    "_array_to_csv": partial(encode, content_type=media_types.CSV),
+    "_array_to_npy": partial(encode, content_type=media_types.NPY),
 }
 UTILS = {
-    "parse_accept": lambda accept: list(media.accepted(accept)),
+    "parse_accept": lambda accept: list(media_types.accepted(accept)),
     "retrieve_content_type_header": _content_type_in,
     "remove_crlf": lambda text: re.sub(r"[\r\n]", " ", text),
     "read_file": _read_file,

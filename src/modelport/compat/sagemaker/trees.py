@@ -8,30 +8,30 @@ from typing import Any
 import numpy as np
 
 from modelport.compat.sagemaker.errors import UnsupportedFormatError
-from modelport.core import array_formats, media
+from modelport.content import array_formats, media_types
 
 
 def features(obj: Any, content_type: str, names: Sequence[str], width: int | None) -> Any:
     """A matrix, dense or sparse. `names` and `width` are the model's, where they are known."""
-    kind = media.parse(content_type)
-    if kind.name in media.LIBSVM:
-        return array_formats.read_libsvm(media.text(obj, kind.charset), width)
+    kind = media_types.parse(content_type)
+    if kind.name in media_types.LIBSVM:
+        return array_formats.read_libsvm(media_types.text(obj, kind.charset), width)
     if kind.name not in array_formats.READABLE:
-        raise media.unsupported(kind.name, array_formats.READABLE_OR_LIBSVM)
+        raise media_types.unsupported(kind.name, array_formats.READABLE_OR_LIBSVM)
     matrix = array_formats.read(obj, content_type, names, numbers=True)
-    return matrix if kind.name == media.NPZ else np.atleast_2d(matrix)
+    return matrix if kind.name == media_types.NPZ else np.atleast_2d(matrix)
 
 
 def decode(obj: Any, content_type: str) -> Any:
     import xgboost
 
-    if media.parse(content_type).name not in array_formats.READABLE_OR_LIBSVM:
+    if media_types.parse(content_type).name not in array_formats.READABLE_OR_LIBSVM:
         raise UnsupportedFormatError(content_type)
     return xgboost.DMatrix(features(obj, content_type, (), None))
 
 
 ENCODER = {
     "decode": decode,
-    "csv_to_dmatrix": lambda body, dtype=None: decode(body, media.CSV),
-    "libsvm_to_dmatrix": lambda body: decode(body, media.LIBSVM[0]),
+    "csv_to_dmatrix": lambda body, dtype=None: decode(body, media_types.CSV),
+    "libsvm_to_dmatrix": lambda body: decode(body, media_types.LIBSVM[0]),
 }

@@ -17,9 +17,9 @@ from modelport.compat.triton_python_backend_utils._errors import (
 )
 from modelport.compat.triton_python_backend_utils._tensor import Tensor
 from modelport.core import causes
-from modelport.core.contract import Responses
 from modelport.core.errors import Code, ServingError
 from modelport.core.messages import Parameters, Request, Response
+from modelport.core.runtime import Responses
 
 TRITONSERVER_REQUEST_FLAG_SEQUENCE_START = 1
 TRITONSERVER_REQUEST_FLAG_SEQUENCE_END = 2

@@ -1,6 +1,6 @@
 """The worker that this module speaks for. The runtime sets these before a model is imported."""
 
-from modelport.core.contract import Host, Launch
+from modelport.core.runtime import Host, Launch
 from modelport.core.spec import ModelSpec
 
 host: Host

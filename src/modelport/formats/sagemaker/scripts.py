@@ -3,12 +3,12 @@
 from pathlib import Path
 
 from modelport.core.errors import SetupError
-from modelport.formats import files, pretrained
+from modelport.formats import files, huggingface
 from modelport.formats.artifact import Artifact, LoadOptions
-from modelport.formats.config_file import ConfigFile
+from modelport.formats.config.config_file import ConfigFile
+from modelport.formats.config.schema import ModelConfig
 from modelport.formats.sagemaker import frameworks
-from modelport.formats.sagemaker.options import ScriptOptions
-from modelport.formats.schema import ModelConfig
+from modelport.formats.script_options import ScriptOptions
 
 _USUAL = "inference.py"
 _TIMEOUT = 60.0  # the toolkit's
@@ -16,7 +16,7 @@ _TIMEOUT = 60.0  # the toolkit's
 
 def is_model(folder: Path, given: ScriptOptions) -> bool:
     """By what it holds itself. A script that was submitted apart makes any folder one."""
-    return bool(own(folder, given)) or pretrained.is_model(folder)
+    return bool(own(folder, given)) or huggingface.is_model(folder)
 
 
 def own(folder: Path, given: ScriptOptions) -> Path | None:
@@ -31,7 +31,7 @@ def versions(folder: Path, options: LoadOptions) -> list[Artifact]:
     if given.submitted and not (given.submitted.remote and own(folder, given)):
         places.insert(0, given.submitted.folder(options.archive_limit))
     script = _among(places, given)
-    is_pretrained = pretrained.is_model(folder) or given.hub_model
+    is_pretrained = huggingface.is_model(folder) or given.hub_model
     if script is None and given.program:
         raise SetupError(
             f"SAGEMAKER_PROGRAM names `{given.program}`, which is in none of "
@@ -63,7 +63,7 @@ def versions(folder: Path, options: LoadOptions) -> list[Artifact]:
     )
     # Requirements may pin a transformers that is too old for anything but its pipeline.
     as_it_is = script or requirements or framework != "huggingface"
-    return [artifact if as_it_is else pretrained.for_openai(artifact, options)]
+    return [artifact if as_it_is else huggingface.for_openai(artifact, options)]
 
 
 def _among(places: list[Path], given: ScriptOptions) -> Path | None:

@@ -12,13 +12,15 @@ import msgspec
 
 from modelport.core.errors import SetupError
 from modelport.core.handler_setup import HandlerRules, HandlerSetup
-from modelport.formats import archives, documents, files, repository
+from modelport.formats import documents, files
 from modelport.formats.artifact import Artifact, LoadOptions
-from modelport.formats.config_file import ConfigFile
+from modelport.formats.config.config_file import ConfigFile
+from modelport.formats.config.schema import Message, ModelConfig
 from modelport.formats.documents import read_text
-from modelport.formats.schema import Message, ModelConfig
-from modelport.formats.store import Hold
-from modelport.formats.torchserve.tuning import DEFAULTS, ModelYaml, Tuning, read_model_yaml
+from modelport.formats.storage import archives
+from modelport.formats.storage.cache import Hold
+from modelport.formats.torchserve.model_settings import DEFAULTS, ModelYaml, Tuning, read_model_yaml
+from modelport.formats.triton import repository
 
 log = logging.getLogger(__name__)
 

@@ -13,11 +13,11 @@ from modelport.core import payload
 from modelport.core.errors import SetupError, listing
 from modelport.formats import documents
 from modelport.formats.artifact import Artifact
-from modelport.formats.config_file import ConfigFile
-from modelport.formats.schema import ModelConfig
+from modelport.formats.config.config_file import ConfigFile
+from modelport.formats.config.schema import ModelConfig
 from modelport.formats.torchserve import archive
 from modelport.formats.torchserve.errors import NamedError
-from modelport.formats.torchserve.tuning import MOST_WORKERS
+from modelport.formats.torchserve.model_settings import MOST_WORKERS
 
 _MANIFEST = "WAR-INF/MANIFEST.json"
 _Number = Annotated[int, Meta(ge=0, lt=2**31)]

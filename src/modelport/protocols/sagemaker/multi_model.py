@@ -10,14 +10,14 @@ from modelport.engine.engine import Engine
 from modelport.formats.bundles import Bundle
 from modelport.formats.sagemaker.places import relocated
 from modelport.formats.sources import Local
-from modelport.protocols.intake import Intake
+from modelport.protocols.common.bodies import Intake
+from modelport.protocols.common.invoke import Invoker
 from modelport.protocols.sagemaker.endpoint import Endpoint
-from modelport.protocols.sagemaker.invoke import Invoker
 from modelport.protocols.sagemaker.out_of_memory import MemoryWatch, is_full
 from modelport.protocols.sagemaker.targets import Targets
-from modelport.transport.access import Area, Change
+from modelport.transport.auth.policy import Area, Change
 from modelport.transport.exchange import Exchange, respond_json
-from modelport.transport.routes import Routes
+from modelport.transport.http.router import Routes
 
 _PAGE = 100
 _DELETE_PATIENCE = 350.0  # the platform gives up after 360 s

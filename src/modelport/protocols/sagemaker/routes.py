@@ -1,16 +1,16 @@
 """The paths of SageMaker's container contract."""
 
 from modelport.core.errors import NotYetError, ServingError
-from modelport.protocols.intake import Intake
+from modelport.protocols.common.bodies import Intake
+from modelport.protocols.common.invoke import Invoker
 from modelport.protocols.sagemaker.endpoint import Endpoint
-from modelport.protocols.sagemaker.invoke import Invoker
 from modelport.protocols.sagemaker.multi_model import MultiModel
 from modelport.protocols.sagemaker.runtime_api import RuntimeApi
 from modelport.protocols.sagemaker.targets import Targets
 from modelport.protocols.v2.service import Service
-from modelport.transport.access import Area
+from modelport.transport.auth.policy import Area
 from modelport.transport.exchange import Exchange, respond_json
-from modelport.transport.routes import Routes
+from modelport.transport.http.router import Routes
 
 _MOST_MB_AT_ONCE = 100  # the platform refuses a transform job that asks for more
 

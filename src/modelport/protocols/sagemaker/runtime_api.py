@@ -5,16 +5,16 @@ import re
 import uuid
 from collections.abc import Callable
 
-from modelport.codecs import event_stream
+from modelport.codecs import aws_event_stream
 from modelport.core.errors import Code, NotYetError, ServingError, clip
 from modelport.engine.engine import Engine
-from modelport.engine.model import Model
-from modelport.protocols.sagemaker.invoke import Invoker
+from modelport.engine.scheduling.model import Model
+from modelport.protocols.common.invoke import Invoker
 from modelport.protocols.sagemaker.targets import Targets
-from modelport.transport.access import Area
+from modelport.transport.auth.policy import Area
 from modelport.transport.exchange import JSON, TIMEOUT, Exchange, Head
+from modelport.transport.http.router import Routes
 from modelport.transport.relay import Relay
-from modelport.transport.routes import Routes
 
 _OWN = b"x-amzn-sagemaker-"
 _VARIANT = b"x-Amzn-Invoked-Production-Variant: AllTraffic\r\n"
@@ -122,7 +122,7 @@ class _Streamed(_Whole):
         if status >= 300:
             super().respond(status, body, headers)
         else:
-            self._outer.respond(200, event_stream.parts(body), _stream_headers(headers))
+            self._outer.respond(200, aws_event_stream.parts(body), _stream_headers(headers))
 
     def begin(self, status: int, headers: bytes) -> None:
         if status >= 300:
@@ -134,7 +134,7 @@ class _Streamed(_Whole):
         if self._gathered:
             super().write(chunk, taken)
         else:
-            self._outer.write(event_stream.parts(chunk), taken)
+            self._outer.write(aws_event_stream.parts(chunk), taken)
 
     def end(self) -> None:
         (super().end if self._gathered else self._outer.end)()
@@ -146,7 +146,7 @@ class _Streamed(_Whole):
         late = error.code == Code.DEADLINE_EXCEEDED
         code = "ModelInvocationTimeExceeded" if late else "StreamBroken"
         message = clip(error.message, _MOST_MESSAGE)
-        self._outer.write(event_stream.stream_error(message, code), lambda: None)
+        self._outer.write(aws_event_stream.stream_error(message, code), lambda: None)
         self._outer.end()
 
 
@@ -164,7 +164,7 @@ def _stream_headers(headers: bytes) -> bytes:
     lines = _passed(headers).splitlines(keepends=True)
     own = [line if line.lower().startswith(_OWN) else b"X-Amzn-SageMaker-" + line for line in lines]
     return b"".join(
-        [*own, b"Content-Type: %b\r\n" % event_stream.CONTENT_TYPE, _VARIANT, _request_id()]
+        [*own, b"Content-Type: %b\r\n" % aws_event_stream.CONTENT_TYPE, _VARIANT, _request_id()]
     )
 
 

@@ -4,8 +4,8 @@ from pathlib import Path
 
 from modelport.core.errors import ServingError, clip, listing
 from modelport.engine.engine import Engine
-from modelport.engine.model import Model
-from modelport.formats import archives
+from modelport.engine.scheduling.model import Model
+from modelport.formats.storage import archives
 from modelport.transport.exchange import Exchange
 
 _TARGET = b"x-amzn-sagemaker-target-model"

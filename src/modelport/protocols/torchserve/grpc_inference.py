@@ -5,24 +5,25 @@ from functools import partial
 
 from modelport.codecs import grpc_schema
 from modelport.codecs.grpc_schema import Message, message_class
-from modelport.core import conversions, media, payload
+from modelport.content import conversions, media_types
+from modelport.content.multipart import Part
+from modelport.core import payload
 from modelport.core.errors import NotYetError, ServingError
-from modelport.core.forms import Part
 from modelport.core.messages import Parameters, Request, Response
-from modelport.core.origin import origin_of
 from modelport.core.spec import ModelSpec
-from modelport.engine.job import Ticket
+from modelport.core.trace_context import origin_of
+from modelport.engine.scheduling.job import Ticket
 from modelport.formats.torchserve.errors import NamedError
-from modelport.protocols import payloads
-from modelport.protocols.intake import Intake
-from modelport.protocols.lookup import Lookup
-from modelport.protocols.torchserve import front, inference, predict
-from modelport.transport.access import Area
+from modelport.protocols.common import payloads, predict
+from modelport.protocols.common.bodies import Intake
+from modelport.protocols.common.lookup import Lookup
+from modelport.protocols.torchserve import inference, middleware
+from modelport.transport.auth.policy import Area
 from modelport.transport.failures import public
 from modelport.transport.grpc.call import Call
-from modelport.transport.grpc.conversation import Conversation
-from modelport.transport.grpc.methods import Methods
+from modelport.transport.grpc.router import Methods
 from modelport.transport.grpc.status import StatusError
+from modelport.transport.grpc.streaming import Conversation
 
 _PACKAGE = "org.pytorch.serve.grpc.inference."
 _SERVICE = f"/{_PACKAGE}InferenceAPIsService/"
@@ -50,7 +51,7 @@ def add_methods(
 ) -> None:
     def ping(call: Call, _: bytes) -> None:
         reply = message_class(f"{_PACKAGE}TorchServeHealthResponse")
-        call.reply(reply(health=front.pretty(inference.health(healthy()))).SerializeToString())
+        call.reply(reply(health=middleware.pretty(inference.health(healthy()))).SerializeToString())
 
     def predictions(live: bool, call: Call, data: bytes) -> None:
         try:
@@ -169,7 +170,7 @@ def _request(intake: Intake, message: Message, spec: ModelSpec, live: bool) -> R
     given: Parameters = {payload.STREAM: live}
     if spec.payload and spec.inputs is None:
         inputs = [payload.wrap(v, payload.RAW + k)[0] for k, v in message.input.items()]
-        request = Request(inputs, front.new_id(), given)
+        request = Request(inputs, middleware.new_id(), given)
         if names := spec.traits.get("sequence_headers"):
             given[names[0]] = message.sequence_id
             given |= {name: "true" for name in names[1:] if _is_true(message.input.get(name))}
@@ -181,7 +182,7 @@ def _request(intake: Intake, message: Message, spec: ModelSpec, live: bool) -> R
     kind = predict.sniff("", body)
     if spec.payload:
         return Request(payload.wrap(body), "", {"Content-Type": kind, **(given if live else {})})
-    return intake.convert_plain(body, media.parse(kind), spec)
+    return intake.convert_plain(body, media_types.parse(kind), spec)
 
 
 def _is_true(value: bytes | None) -> bool:
@@ -193,10 +194,10 @@ def _body(response: Response, spec: ModelSpec) -> bytes | None:
         return None
     if spec.payload:
         return bytes(payload.unwrap(response.outputs))
-    body = conversions.to_body(response.outputs, media.JSON)
+    body = conversions.to_body(response.outputs, media_types.JSON)
     return body.encode() if isinstance(body, str) else body
 
 
 def _status(error: ServingError) -> StatusError:
-    status, _, message = front.explain(error)
+    status, _, message = middleware.explain(error)
     return StatusError(message, _STATUS.get(status, 9 if status < 500 else 13), error.retry_after)

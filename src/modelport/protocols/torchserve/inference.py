@@ -5,21 +5,22 @@ from functools import partial
 from time import monotonic_ns
 from typing import TYPE_CHECKING, Any
 
-from modelport.core import forms, payload, screening
+from modelport.content import body_limits, multipart
+from modelport.core import payload
 from modelport.core.messages import Response
 from modelport.formats.torchserve.errors import NamedError
-from modelport.protocols.intake import send
-from modelport.protocols.lookup import Lookup
-from modelport.protocols.payloads import Pairs
-from modelport.protocols.torchserve import front
-from modelport.protocols.torchserve.front import Stamped
-from modelport.protocols.torchserve.predict import EXPLAIN, PREDICT, STREAM, Predictor
-from modelport.transport.access import Area
+from modelport.protocols.common.bodies import send
+from modelport.protocols.common.lookup import Lookup
+from modelport.protocols.common.payloads import Pairs
+from modelport.protocols.common.predict import EXPLAIN, PREDICT, STREAM, Predictor
+from modelport.protocols.torchserve import middleware
+from modelport.protocols.torchserve.middleware import Stamped
+from modelport.transport.auth.policy import Area
 from modelport.transport.exchange import JSON, Exchange
-from modelport.transport.routes import Handler, Routes
+from modelport.transport.http.router import Handler, Routes
 
 if TYPE_CHECKING:  # `modelport serve` has no need of it
-    from modelport.protocols.torchserve.management import Management
+    from modelport.torchserve.management.service import Management
 
 
 def add_predictions(routes: Routes, lookup: Lookup, predictor: Predictor) -> None:
@@ -41,7 +42,7 @@ def add_routes(routes: Routes, service: "Management", predictor: Predictor) -> N
 
     def ping(exchange: Exchange) -> None:
         well = service.healthy()
-        front.respond(exchange, health(well), 200 if well else 500)
+        middleware.respond(exchange, health(well), 200 if well else 500)
 
     def kserve(added: Pairs, exchange: Stamped, name: str) -> None:
         predictor.run(exchange, lookup.model(name), added)
@@ -49,7 +50,7 @@ def add_routes(routes: Routes, service: "Management", predictor: Predictor) -> N
     def invoke(exchange: Stamped, name: str = "", version: str | None = None) -> None:
         """Here the query's fields are parts of the row too."""
         name = name or _invoked(exchange, service.records.first, predictor)
-        fields = forms.fields(exchange.head.target.partition(b"?")[2])
+        fields = multipart.fields(exchange.head.target.partition(b"?")[2])
         predictor.run(exchange, lookup.model(name, version), STREAM, fields)
 
     def run_workflow(exchange: Stamped, name: str) -> None:
@@ -80,17 +81,17 @@ def health(well: bool) -> dict[str, str]:
 
 def _add(routes: Routes, path: str, handler: Handler) -> None:
     routes.add("*", path, handler, Area.INFERENCE)
-    routes.add("OPTIONS", path, front.describe_api(routes), Area.HEALTH)
+    routes.add("OPTIONS", path, middleware.describe_api(routes), Area.HEALTH)
 
 
 def _invoked(exchange: Exchange, first: list[str], predictor: Predictor) -> str:
-    if name := front.query(exchange).get("model_name"):
+    if name := middleware.query(exchange).get("model_name"):
         return name
     if len(first) == 1:
         return first[0]
     kind = exchange.head.headers.get(b"content-type", b"").decode("latin-1")
-    screening.check_parts(exchange.body, kind, predictor.intake.rules.form_parts)
-    for part in forms.read(exchange.body, kind):
+    body_limits.check_parts(exchange.body, kind, predictor.intake.rules.form_parts)
+    for part in multipart.read(exchange.body, kind):
         if part.name == "model_name":
             return part.data.decode(errors="replace")
     raise NamedError("BadRequest", "Parameter model_name is required.")
@@ -107,7 +108,7 @@ def _answer_workflow(exchange: Exchange, response: Response) -> None:
     if len(bodies) == 1:
         exchange.respond(200, bodies.popitem()[1], JSON)
     else:
-        front.respond(exchange, {name: _value(body) for name, body in bodies.items()})
+        middleware.respond(exchange, {name: _value(body) for name, body in bodies.items()})
 
 
 def _value(body: bytes) -> Any:

@@ -8,19 +8,19 @@ from dataclasses import asdict
 from typing import Any
 
 import modelport
-from modelport.codecs import v2_mlserver
+from modelport.codecs.v2 import mlserver
+from modelport.content.body_limits import Rules
 from modelport.core import mlserver_terms, payload, table_requests
 from modelport.core.errors import Code, ServingError, clip
-from modelport.core.screening import Rules
 from modelport.core.spec import ModelSpec, TensorSpec
 from modelport.core.versions import Version
 from modelport.engine.engine import Engine
-from modelport.engine.registry import Row, State
-from modelport.engine.stats import Compute, Stats
-from modelport.formats import overrides
-from modelport.protocols.aside.helpers import Helpers
-from modelport.protocols.v2.log_settings import LogSettings
-from modelport.protocols.v2.regions import Regions
+from modelport.engine.repository.registry import Row, State
+from modelport.formats.triton import overrides
+from modelport.protocols.common.codec_pool.pool import Helpers
+from modelport.protocols.v2.shared_memory import Regions
+from modelport.telemetry.log_settings import LogSettings
+from modelport.telemetry.statistics import Compute, Stats
 
 Json = dict[str, Any]
 
@@ -69,7 +69,7 @@ class Service:
             "outputs": [_tensor(tensor, spec) for tensor in (spec.outputs or {}).values()],
         }
         if mlserver_terms.TRAIT in spec.traits:
-            found |= v2_mlserver.metadata(spec)
+            found |= mlserver.metadata(spec)
         if table := spec.traits.get(table_requests.TRAIT):
             found["features"] = table["features"]
             if table["classes"]:

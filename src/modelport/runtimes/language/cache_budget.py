@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from modelport.runtimes.language.stepping import OneByOne, Row
+from modelport.runtimes.language.decoding import OneByOne, Row
 
 _TRIAL_LENGTHS = (2, 4)
 _UNKNOWN_MEMORY = 8 << 30

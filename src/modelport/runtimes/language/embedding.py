@@ -10,10 +10,11 @@ from typing import Any, NamedTuple
 import torch
 from sentence_transformers import SentenceTransformer
 
-from modelport.core import media, payload
-from modelport.core.contract import Host, Launch, Runtime
+from modelport.content import media_types
+from modelport.core import payload
 from modelport.core.errors import ServingError
 from modelport.core.messages import Request, Response
+from modelport.core.runtime import Host, Launch, Runtime
 from modelport.core.spec import ModelSpec, Signature
 from modelport.runtimes.language import loading
 from modelport.runtimes.language.fields import Fields, check_tokens, wrong
@@ -179,7 +180,9 @@ class EmbeddingRuntime(Runtime):
             "model": self._name,
             "usage": {"prompt_tokens": tokens, "total_tokens": tokens},
         }
-        return Response(payload.wrap(json.dumps(answer).encode()), {"Content-Type": media.JSON})
+        return Response(
+            payload.wrap(json.dumps(answer).encode()), {"Content-Type": media_types.JSON}
+        )
 
 
 def _batches(items: list[_Item], budget: int) -> Iterator[list[_Item]]:

@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections.abc import Collection
 from typing import Any
 
-from modelport.core import media, payload
+from modelport.content import media_types
+from modelport.core import payload
 from modelport.core.errors import ServingError, clip
 from modelport.core.messages import Request
 
@@ -46,7 +47,7 @@ class Fields:
     """Null is the same as absent. Every method may raise ServingError."""
 
     def __init__(self, request: Request) -> None:
-        given = media.read_json(bytes(payload.unwrap(request.inputs)))
+        given = media_types.read_json(bytes(payload.unwrap(request.inputs)))
         if not isinstance(given, dict):
             raise ServingError("the body is not a JSON object")
         self.all = {name: value for name, value in given.items() if value is not None}

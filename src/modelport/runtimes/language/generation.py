@@ -11,22 +11,22 @@ import torch
 import transformers
 
 from modelport.core import payload
-from modelport.core.contract import Host, Launch, Runtime
 from modelport.core.errors import ServingError
 from modelport.core.messages import Request, Response
+from modelport.core.runtime import Host, Launch, Runtime
 from modelport.core.spec import ModelSpec, Signature
-from modelport.runtimes.language import loading, stepping
+from modelport.runtimes.language import decoding, loading
 from modelport.runtimes.language.cache_budget import CacheBudget
 from modelport.runtimes.language.fields import Fields
-from modelport.runtimes.language.replies import Choice, Reply
+from modelport.runtimes.language.params import Wish
+from modelport.runtimes.language.responses import Choice, Reply
 from modelport.runtimes.language.sampling import Sampler
-from modelport.runtimes.language.texts import Prompter, Speller
-from modelport.runtimes.language.wishes import Wish
+from modelport.runtimes.language.tokens import Prompter, Speller
 
 _PROMPT_TOKENS = 256  # that one step reads, so that a long prompt holds no stream up for long
 
 
-class _Text(stepping.Row):
+class _Text(decoding.Row):
     """One choice of a request."""
 
     def __init__(
@@ -67,7 +67,7 @@ class GenerationRuntime(Runtime):
             self._model = model = auto.from_pretrained(launch.path, dtype=dtype, **trust).to(device)
             self._tokenizer = transformers.AutoTokenizer.from_pretrained(launch.path, **trust)
         with torch.inference_mode():
-            self._stepper, why = stepping.best_for(model)
+            self._stepper, why = decoding.best_for(model)
             self._caches = CacheBudget(self._stepper, model.device, launch.memory)
         self._prompter = Prompter(self._tokenizer, model, self._caches.longest_text)
         if self._prompter.is_shortened and launch.first:

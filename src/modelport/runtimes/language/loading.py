@@ -9,7 +9,7 @@ from typing import Any
 import torch
 import transformers
 
-from modelport.core.contract import Host, Launch
+from modelport.core.runtime import Host, Launch
 from modelport.runtimes.support import on_gpu, reading, untrusted
 
 

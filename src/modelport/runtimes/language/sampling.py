@@ -7,7 +7,7 @@ from typing import Any
 import torch
 import transformers
 
-from modelport.runtimes.language.wishes import Wish
+from modelport.runtimes.language.params import Wish
 
 _GREEDY_BELOW = 1e-5
 _LIKELY_ENOUGH = 256  # tokens, as a rule; sorting them all would take longer than the model

@@ -11,9 +11,9 @@ from typing import Any
 import numpy as np
 
 from modelport.compat.sagemaker import trees
-from modelport.core import array_formats, media
-from modelport.core.contract import Launch
+from modelport.content import array_formats, media_types
 from modelport.core.errors import ServingError, SetupError, summary
+from modelport.core.runtime import Launch
 from modelport.runtimes.arrays import is_mismatch
 from modelport.runtimes.support import feature_names
 
@@ -29,7 +29,7 @@ class Defaults:
 
     def __init__(self, launch: Launch) -> None:
         self.launch = launch
-        self.accept = launch.extras["accept"] or media.JSON
+        self.accept = launch.extras["accept"] or media_types.JSON
         self.names: Sequence[str] = ()
 
     def loaded(self, model: Any) -> None:
@@ -68,12 +68,12 @@ class Defaults:
         return getattr(model, "predict", model)(data)
 
     def output_fn(self, prediction: Any, accept: str) -> Any:
-        kind = media.negotiate(accept, array_formats.WRITABLE, self.accept)
+        kind = media_types.negotiate(accept, array_formats.WRITABLE, self.accept)
         return array_formats.write(prediction, kind), kind
 
     def read_floats(self, body: Any, content_type: str) -> Any:
         """JSON and CSV become float32. NPY and NPZ keep their own type."""
-        if media.parse(content_type).name not in (media.JSON, media.CSV):
+        if media_types.parse(content_type).name not in (media_types.JSON, media_types.CSV):
             return array_formats.read(body, content_type)
         array = array_formats.read(body, content_type, self.names, numbers=True)
         return array_formats.narrow(array, np.float32)

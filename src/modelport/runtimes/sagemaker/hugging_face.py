@@ -8,9 +8,9 @@ from pathlib import Path
 from typing import Any
 
 from modelport.compat.sagemaker import hugging_face
-from modelport.core import media
-from modelport.core.contract import Launch
+from modelport.content import media_types
 from modelport.core.errors import ServingError, SetupError, summary
+from modelport.core.runtime import Launch
 from modelport.runtimes.sagemaker.defaults import Defaults
 from modelport.runtimes.sagemaker.pytorch import claim_device
 from modelport.runtimes.support import untrusted
@@ -80,7 +80,7 @@ class HuggingFace(Defaults):
         return _as_in_transformers_4(model, data.pop("inputs", data), parameters)
 
     def output_fn(self, prediction: Any, accept: str) -> Any:
-        kind = media.negotiate(accept, hugging_face.WRITABLE, self.accept)
+        kind = media_types.negotiate(accept, hugging_face.WRITABLE, self.accept)
         return hugging_face.encode(prediction, kind), kind
 
 

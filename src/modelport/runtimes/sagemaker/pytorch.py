@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from modelport.core.contract import Launch
 from modelport.core.errors import ServingError
+from modelport.core.runtime import Launch
 from modelport.runtimes.sagemaker.defaults import Defaults
 from modelport.runtimes.support import reading
 

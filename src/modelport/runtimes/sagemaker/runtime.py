@@ -17,13 +17,14 @@ from typing import Any, Callable
 from modelport.compat import sagemaker
 from modelport.compat.sagemaker.context import Headers, make_context
 from modelport.compat.ts.context import RequestProcessor
-from modelport.core import media, payload
-from modelport.core.contract import Host, Launch, Runtime
+from modelport.content import media_types
+from modelport.core import payload
 from modelport.core.errors import SetupError
 from modelport.core.messages import Parameters, Request, Response
+from modelport.core.runtime import Host, Launch, Runtime
 from modelport.core.spec import ModelSpec, Signature
 from modelport.runtimes import user_code
-from modelport.runtimes.sagemaker import answers
+from modelport.runtimes.sagemaker import responses
 from modelport.runtimes.sagemaker.defaults import Defaults
 
 _DEFAULTS = {
@@ -80,8 +81,8 @@ class ScriptRuntime(Runtime):
         if "execution_parameters_fn" not in self._own:
             return payload.signature({})
         result = self._own["execution_parameters_fn"]()
-        body = answers.to_bytes(answers.unpack(result, media.JSON, RequestProcessor({})))
-        return payload.signature({"execution_parameters": media.read_json(body)})
+        body = responses.to_bytes(responses.unpack(result, media_types.JSON, RequestProcessor({})))
+        return payload.signature({"execution_parameters": media_types.read_json(body)})
 
     def start(self, spec: ModelSpec) -> None:
         pass
@@ -92,10 +93,10 @@ class ScriptRuntime(Runtime):
         try:
             body = self._transform(payload.unwrap(request.inputs), state)
             if not isinstance(body, Iterator):
-                return [Response(payload.wrap(answers.to_bytes(body)), answers.head(state))]
+                return [Response(payload.wrap(responses.to_bytes(body)), responses.head(state))]
             return [self._stream(request, body, state)]
         except (Exception, SystemExit) as error:
-            found = answers.failure(error, self._defaults.error_status, self._writing)
+            found = responses.failure(error, self._defaults.error_status, self._writing)
             return [Response(error=self._host.report(found))]
 
     def _begin(self, given: Parameters) -> RequestProcessor:
@@ -106,9 +107,9 @@ class ScriptRuntime(Runtime):
 
     def _transform(self, body: Any, state: RequestProcessor) -> Any:
         headers = state.request
-        kind = media.parse(headers.get("Content-Type") or headers.get("ContentType") or "")
-        is_text = kind.clean in (media.JSON, media.CSV)
-        content = media.text(body, kind.charset) if is_text else self._defaults.binary(body)
+        kind = media_types.parse(headers.get("Content-Type") or headers.get("ContentType") or "")
+        is_text = kind.clean in (media_types.JSON, media_types.CSV)
+        content = media_types.text(body, kind.charset) if is_text else self._defaults.binary(body)
         accept = self._accept(headers.get("Accept", ""))
         if "transform_fn" in self._own:
             result = self._own["transform_fn"](self._model, content, kind.clean, accept)
@@ -118,14 +119,14 @@ class ScriptRuntime(Runtime):
             self._writing = True
             if "output_fn" in self._own or not isinstance(result, (Iterator, AsyncIterator)):
                 result = write(result, accept)
-        return answers.unpack(result, accept, state)
+        return responses.unpack(result, accept, state)
 
     def _accept(self, header: str) -> str:
         """Scripts compare it with a type, so where it names just one, that comes in clean form."""
-        ranges = media.accepted(header)
+        ranges = media_types.accepted(header)
         if ranges in ((), ("*/*",)):
             return self._defaults.accept
-        return header if "," in header else media.parse(header).clean
+        return header if "," in header else media_types.parse(header).clean
 
     def _stream(self, request: Request, pieces: Iterator[Any], state: RequestProcessor) -> Response:
         """Returns the final response. A caller that takes no stream gets it all in that."""
@@ -133,15 +134,15 @@ class ScriptRuntime(Runtime):
         with contextlib.ExitStack() as stack:
             stack.callback(getattr(pieces, "close", lambda: None))
             for piece in pieces:
-                data = answers.to_bytes(piece, piece=True)
+                data = responses.to_bytes(piece, piece=True)
                 if not live:
                     held.append(data)
                 elif data:
-                    head = {} if head is not None else answers.head(state)
+                    head = {} if head is not None else responses.head(state)
                     self._host.send(request, Response(payload.wrap(data), head, final=False))
                 if self._host.cancelled(request):
                     break
-        return Response(payload.wrap(b"".join(held)), answers.head(state))
+        return Response(payload.wrap(b"".join(held)), responses.head(state))
 
     def _read_script(self, path: str) -> dict[str, Callable[..., Any]]:
         if not path:

@@ -13,7 +13,8 @@ from modelport.core.errors import SetupError
 from modelport.runtimes.batches import Arrays
 from modelport.runtimes.independence import estimator_classes
 from modelport.runtimes.independence.verdict import UnprovenError
-from modelport.runtimes.tabular import booster_features, direct, estimator_features
+from modelport.runtimes.tabular import direct
+from modelport.runtimes.tabular.features import booster_features, estimator_features
 from modelport.runtimes.tabular.model import TableModel, as_array, booster_schema
 from modelport.runtimes.tabular.schema import Form
 

@@ -10,7 +10,7 @@ import numpy as np
 
 from modelport.runtimes.batches import Arrays
 from modelport.runtimes.forests import Forest
-from modelport.runtimes.tabular import booster_features
+from modelport.runtimes.tabular.features import booster_features
 from modelport.runtimes.tabular.model import TableModel, booster_schema
 from modelport.runtimes.tabular.schema import Feature, unnamed
 

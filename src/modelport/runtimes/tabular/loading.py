@@ -6,8 +6,8 @@ import os
 import sys
 from typing import Any
 
-from modelport.core.contract import Host, Launch
 from modelport.core.errors import SetupError, clip, listing
+from modelport.core.runtime import Host, Launch
 from modelport.runtimes import forests
 from modelport.runtimes.support import reading
 from modelport.runtimes.tabular import forest_files
@@ -38,7 +38,7 @@ def load(launch: Launch, host: Host) -> TableModel:
 
 
 def _python_object(launch: Launch) -> TableModel:
-    from modelport.runtimes import pickles
+    from modelport.runtimes.tabular import pickles
 
     sys.path.append(os.path.dirname(launch.path))  # the user's own transformers
     if code := launch.extras.get("code"):
@@ -74,7 +74,7 @@ def _skops(path: str, allowed: list[str]) -> tuple[Any, bool]:
     """The object, and whether it holds a type that may be a user's code."""
     import skops.io
 
-    from modelport.runtimes import pickles
+    from modelport.runtimes.tabular import pickles
 
     untrusted = skops.io.get_untrusted_types(file=path)
     if refused := [name for name in untrusted if name not in allowed]:

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from modelport.core import column_names, nested
+from modelport.content import column_names, nested
 from modelport.core.tensor import Array
 from modelport.runtimes.batches import Arrays
 from modelport.runtimes.tabular.schema import Feature, Schema

@@ -10,15 +10,16 @@ from typing import Any
 
 import numpy as np
 
-from modelport.core import media, payload, table_requests
-from modelport.core.contract import Host, Launch
+from modelport.content import media_types
+from modelport.core import payload, table_requests
 from modelport.core.errors import ServingError, clip
 from modelport.core.messages import Request, Response
+from modelport.core.runtime import Host, Launch
 from modelport.core.spec import Signature, TensorSpec
 from modelport.core.tensor import Array, datatype_of, from_array, to_array
 from modelport.runtimes.arrays import decode_text
 from modelport.runtimes.batches import Arrays
-from modelport.runtimes.tabular import mlflow_signature
+from modelport.runtimes.tabular.features import mlflow_signature
 from modelport.runtimes.tabular.model import TableModel, as_array
 from modelport.runtimes.tabular.runtime import TableRuntime
 from modelport.runtimes.tabular.schema import Form, Schema
@@ -83,11 +84,11 @@ class PyfuncRuntime(TableRuntime):
         self._model.params = {
             k: parameters[k] for k in self._param_names if k in parameters
         } or None
-        if parameters.get(table_requests.MEDIA_TYPE) == media.JSON:
-            text = media.text(
+        if parameters.get(table_requests.MEDIA_TYPE) == media_types.JSON:
+            text = media_types.text(
                 payload.unwrap(request.inputs), str(parameters[table_requests.CHARSET])
             )
-            body = media.read_json(text)
+            body = media_types.read_json(text)
             if isinstance(body, dict) and len(_MLFLOW_KEYS & body.keys()) == 1:
                 return [self._as_mlflow_would(body, request)]
         elif self._has_named_tensors() and table_requests.MEDIA_TYPE not in parameters:

@@ -8,12 +8,12 @@ from typing import Any
 
 import numpy as np
 
-from modelport.core import column_names
+from modelport.content import column_names
 from modelport.core.errors import ServingError, clip, listing
 from modelport.core.tensor import Array
 from modelport.runtimes.tabular import values
+from modelport.runtimes.tabular.parsing.table import Table
 from modelport.runtimes.tabular.schema import Feature, Form, Schema, is_missing, unnamed
-from modelport.runtimes.tabular.table import Table
 
 
 @dataclass

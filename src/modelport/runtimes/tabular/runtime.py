@@ -8,25 +8,19 @@ from typing import NamedTuple
 import numpy as np
 
 from modelport.core import table_requests
-from modelport.core.contract import Host, Launch, Runtime
 from modelport.core.errors import Code, ServingError, listing
 from modelport.core.messages import Parameters, Request, Response
+from modelport.core.runtime import Host, Launch, Runtime
 from modelport.core.spec import ModelSpec, Signature, TensorSpec
 from modelport.core.tensor import datatype_of, from_array, to_array
 from modelport.runtimes.batches import Arrays
-from modelport.runtimes.tabular import (
-    batching,
-    bodies,
-    loading,
-    mlflow_signature,
-    refusals,
-    rows,
-    samples,
-)
+from modelport.runtimes.tabular import batching, errors, loading, rows, samples
+from modelport.runtimes.tabular.features import mlflow_signature
 from modelport.runtimes.tabular.model import TableModel
+from modelport.runtimes.tabular.parsing import bodies
+from modelport.runtimes.tabular.parsing.table import Table
 from modelport.runtimes.tabular.rows import Rows
 from modelport.runtimes.tabular.schema import INPUT, Form, plain
-from modelport.runtimes.tabular.table import Table
 
 _FLOATS = ("FP64", "FP32")
 _MATRIX = Table(())  # stands for any table that came as a matrix of floats
@@ -51,7 +45,7 @@ class TableRuntime(Runtime):
         self.runs_users_code = model.runs_users_code
         self._default_output = launch.extras.get("default_output", model.outputs[0])
         if self._default_output not in model.outputs:
-            raise refusals.no_such_method(self._default_output, model.outputs)
+            raise errors.no_such_method(self._default_output, model.outputs)
         # MLServer's MLflow runtime has this name for what the model returns.
         self._names = (
             {self._default_output: "output-1"} if self._is_mlflow and self._is_mlserver else {}
@@ -203,13 +197,13 @@ class TableRuntime(Runtime):
 
     def _explained(self, error: Exception, item: _Item) -> Exception:
         """The library's refusal as the client's mistake, with the row that it is about."""
-        if not refusals.is_about_the_input(error, self._model.schema, self.discloses_exceptions):
+        if not errors.is_about_the_input(error, self._model.schema, self.discloses_exceptions):
             return error
         is_scoring = table_requests.ROWS_BEFORE in (item.request.parameters or {})
         may_run_again = self._is_batched or not self.runs_users_code or is_scoring
         wanted = self._wanted(item.request)
         predict = (lambda part: self._predict(part, wanted)) if may_run_again else None
-        return refusals.explain(error, item.rows, item.table, self._model.schema, predict)
+        return errors.explain(error, item.rows, item.table, self._model.schema, predict)
 
     def _failure(self, error: Exception, request: Request) -> Response:
         return Response(error=self._host.report(error, [request]))

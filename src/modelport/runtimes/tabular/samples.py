@@ -15,8 +15,8 @@ from modelport.core.tensor import Array
 from modelport.runtimes.batches import Arrays
 from modelport.runtimes.tabular import rows
 from modelport.runtimes.tabular.model import TableModel
+from modelport.runtimes.tabular.parsing.table import Table, objects
 from modelport.runtimes.tabular.schema import Feature, Schema
-from modelport.runtimes.tabular.table import Table, objects
 
 _DATE = "2024-01-15"
 _SEARCH_SECONDS = 5.0

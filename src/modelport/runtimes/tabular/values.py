@@ -8,11 +8,11 @@ from typing import Any
 
 import numpy as np
 
-from modelport.core.csv_layout import MISSING
+from modelport.content.csv_layout import MISSING
 from modelport.core.errors import ServingError, clip, listing
 from modelport.core.tensor import Array
+from modelport.runtimes.tabular.parsing.table import Source, Table, objects
 from modelport.runtimes.tabular.schema import Feature, is_missing, plain
-from modelport.runtimes.tabular.table import Source, Table, objects
 
 _INTEGER = re.compile(r"[-+]?\d{1,40}", re.ASCII)
 _FLOAT = re.compile(r"[-+]?((\d+(\.\d*)?|\.\d+)(e[-+]?\d+)?|nan|inf(inity)?)", re.I | re.ASCII)

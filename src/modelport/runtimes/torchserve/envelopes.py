@@ -6,7 +6,8 @@ import base64
 import json
 from typing import Any
 
-from modelport.core import media, nested, payload
+from modelport.content import media_types, nested
+from modelport.core import payload
 from modelport.core.errors import Code, ServingError, clip
 from modelport.core.tensor import datatype_of
 from modelport.runtimes.torchserve.rows import Call
@@ -66,7 +67,7 @@ class Instances(Json):
     def wrap(self, results: list[Any]) -> Any:
         explains = self.call.given.get("explain") == "True"
         try:
-            return media.write_json({"explanations" if explains else "predictions": results})
+            return media_types.write_json({"explanations" if explains else "predictions": results})
         except (TypeError, UnicodeError) as error:
             raise ServingError(f"its answer does not fit in JSON: {error}", Code.UNKNOWN) from None
 
@@ -107,7 +108,11 @@ def mismatch(found: int, wanted: int) -> ServingError:
 
 
 def _document(body: Any) -> Any:
-    return media.read_json(media.text(body)) if isinstance(body, (str, bytes, bytearray)) else body
+    return (
+        media_types.read_json(media_types.text(body))
+        if isinstance(body, (str, bytes, bytearray))
+        else body
+    )
 
 
 def _listed(document: Any, key: str) -> list[Any]:

@@ -7,7 +7,8 @@ from functools import lru_cache
 from typing import Any
 
 from modelport.compat.ts.context import RequestProcessor
-from modelport.core import forms, media, payload
+from modelport.content import media_types, multipart
+from modelport.core import payload
 from modelport.core.errors import ServingError
 from modelport.core.messages import Request
 from modelport.core.tensor import Tensor, bf16_to_float, to_array
@@ -48,7 +49,7 @@ class Call(RequestProcessor):
         elif name == payload.BODY:
             del data[:_LENGTH]
             header = self.given.get("Content-Type") or _content_type(self.given)
-            parts = forms.read(bytes(data), str(header)) if _read_type(header)[2] else ()
+            parts = multipart.read(bytes(data), str(header)) if _read_type(header)[2] else ()
             for part in parts:
                 self._add(part.name, part.kind, bytearray(part.data), decode)
             if not parts:
@@ -64,10 +65,10 @@ class Call(RequestProcessor):
         value: Any = data
         kind, charset, _ = _read_type(header)
         try:
-            if decode and kind == media.JSON:
-                value = json.loads(media.text(data, charset) if charset else data)
+            if decode and kind == media_types.JSON:
+                value = json.loads(media_types.text(data, charset) if charset else data)
             elif decode and kind.startswith("text"):
-                value = media.text(data, charset or "utf-8")
+                value = media_types.text(data, charset or "utf-8")
         except (ServingError, ValueError, RecursionError):
             pass
         self.row[name], self._kinds[name] = value, kind
@@ -80,6 +81,6 @@ def _content_type(headers: dict[str, Any]) -> Any:
 @lru_cache(maxsize=256)
 def _read_type(header: object) -> tuple[str, str, bool]:
     """The type as it was sent, its charset, and whether it is a form's."""
-    parsed = media.parse(str(header))
-    is_form = parsed.name in (forms.URLENCODED, forms.MULTIPART)
+    parsed = media_types.parse(str(header))
+    is_form = parsed.name in (multipart.URLENCODED, multipart.MULTIPART)
     return str(header).partition(";")[0], parsed.charset, is_form

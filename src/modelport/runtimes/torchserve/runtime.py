@@ -14,15 +14,15 @@ from modelport.compat.ts.input_error import InputError
 from modelport.compat.ts.metrics.metrics_store import MetricsStore
 from modelport.compat.ts.utils.util import PredictionException
 from modelport.core import causes, payload
-from modelport.core.contract import Host, Launch, Runtime
 from modelport.core.errors import Code, ServingError
 from modelport.core.handler_setup import HandlerSetup
 from modelport.core.messages import Request, Response
+from modelport.core.runtime import Host, Launch, Runtime
 from modelport.core.spec import ModelSpec, Signature
 from modelport.runtimes import user_code
 from modelport.runtimes.torchserve import envelopes, loading
-from modelport.runtimes.torchserve.answers import Answers, refusal
 from modelport.runtimes.torchserve.envelopes import Envelope
+from modelport.runtimes.torchserve.responses import Answers, refusal
 from modelport.runtimes.torchserve.rows import Call
 
 

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from functools import partial
 from urllib.parse import SplitResult
 
+from modelport.system import terminal
 from modelport.tools import clients, showing
 from modelport.tools.bench import sweep
 from modelport.tools.bench.report import Report, cells
@@ -34,7 +35,7 @@ async def run(order: Order) -> int:
     url, model = order.url, order.model
     async with sweep.reach(url, model, order.wishes, order.headers, order.timeout) as target:
         report, tokens = Report(url.geturl(), model, target.about), target.streams
-        say(f"`{showing.plain(model)}` at {report.url}: {target.about}")
+        say(f"`{terminal.plain(model)}` at {report.url}: {target.about}")
         try:
             loads = order.callers, order.rates
             async for level in sweep.levels(target, order.seconds, order.warmup, *loads):

@@ -5,13 +5,13 @@ import json
 import time
 from typing import Any
 
-from modelport.codecs.event_lines import EventReader
+from modelport.codecs.sse import EventReader
 from modelport.core.errors import SetupError
 from modelport.formats import documents
+from modelport.system.terminal import plain
 from modelport.tools import contents
 from modelport.tools.bench.target import Answer, Target, Wishes
 from modelport.tools.clients import Http
-from modelport.tools.showing import plain
 
 _PATHS = {"messages": "/chat/completions", "prompt": "/completions", "input": "/embeddings"}
 _PROMPTS = [

@@ -2,16 +2,16 @@
 
 import itertools
 
-from modelport.codecs import offers
+from modelport.codecs import model_routes
 from modelport.core.messages import Request
+from modelport.system.terminal import plain
 from modelport.tools import inputs, v2_client
 from modelport.tools.bench.target import WELL, Answer, Target, Wishes
 from modelport.tools.clients import Grpc, Http
-from modelport.tools.showing import plain
 
 
 async def over_http(client: Http, model: str, wishes: Wishes) -> Target:
-    path, requests = f"{offers.path_of(model)}/infer", await _requests(client, model, wishes)
+    path, requests = f"{model_routes.path_of(model)}/infer", await _requests(client, model, wishes)
     binary = wishes.encoding == "binary"
     if wishes.encoding is None:
         binary = await v2_client.takes_binary(client)

@@ -9,7 +9,7 @@ from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any, Protocol
 
-from modelport.codecs import offers
+from modelport.codecs import model_routes
 from modelport.core import table_requests
 from modelport.core.errors import ServingError, SetupError
 from modelport.core.spec import ModelSpec
@@ -17,11 +17,11 @@ from modelport.core.tensor import Shape
 from modelport.engine.engine import Engine
 from modelport.formats.artifact import LoadOptions
 from modelport.formats.discovery import Catalog
-from modelport.formats.overrides import Override
-from modelport.tools import terminal
+from modelport.formats.triton.overrides import Override
+from modelport.system import terminal
+from modelport.system.terminal import plain
 from modelport.tools.check import findings, reading, trial
 from modelport.tools.check.findings import Finding, Report
-from modelport.tools.showing import plain
 
 _MOST_FEATURES = 50  # that are printed
 
@@ -109,14 +109,14 @@ async def _load(host: Host, report: Report) -> None:
             report.inputs, report.outputs = metadata["inputs"], metadata["outputs"]
             if table := spec.traits.get(table_requests.TRAIT):
                 report.features, report.classes = table["features"], table["classes"]
-            report.loaded, report.routes = True, offers.routes(spec)
+            report.loaded, report.routes = True, model_routes.routes(spec)
             report.batched, report.batching_reason = _merges(spec), spec.batching_reason
     if not (report.loaded or report.has("error")):
         report.add(Finding("error", refusal))
 
 
 def _merges(spec: ModelSpec) -> bool:
-    sequences = offers.keeps_sequences(spec) and spec.config["max_batch_size"] > 1
+    sequences = model_routes.keeps_sequences(spec) and spec.config["max_batch_size"] > 1
     return spec.batching.size > 1 or sequences
 
 

@@ -4,14 +4,16 @@ import importlib.util
 from collections.abc import Iterator
 from pathlib import Path
 
-from modelport.codecs import offers
+from modelport.codecs import model_routes
 from modelport.core import extras, mlserver_terms
 from modelport.core.errors import ServingError, SetupError
 from modelport.core.spec import ModelSpec
-from modelport.formats import completion, environments, schema
+from modelport.formats import environments
 from modelport.formats.artifact import Artifact, LoadOptions
-from modelport.formats.overrides import Override
+from modelport.formats.config import schema
 from modelport.formats.sources import Source
+from modelport.formats.triton import autocomplete
+from modelport.formats.triton.overrides import Override
 from modelport.tools.check import findings
 from modelport.tools.check.findings import Finding, Report
 from modelport.tools.check.imports import Scanner
@@ -61,7 +63,7 @@ def read(
             report.kind += " in Triton's layout"
         report.versions = [artifact.version for artifact in found.artifacts]
         report.version_names = list(map(_version_name, found.artifacts))
-        report.routes = offers.routes(_likely_spec(last))
+        report.routes = model_routes.routes(_likely_spec(last))
         for artifact in found.artifacts:
             for finding in _examine(artifact, options, names | found.members.keys()):
                 file = finding.file and finding.file.replace(str(found.path), found.where, 1)
@@ -81,7 +83,7 @@ def _examine(artifact: Artifact, options: LoadOptions, names: set[str]) -> Itera
     config, own_packages = artifact.config, environments.is_named(artifact)
     if config.input and config.output:  # or else the model itself has a say
         try:
-            completion.complete(artifact, None, None, options)
+            autocomplete.complete(artifact, None, None, options)
         except SetupError as error:
             yield findings.of_message("error", str(error))
     for name in (step.model_name for step in config.ensemble_scheduling.step):

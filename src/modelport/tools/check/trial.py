@@ -8,17 +8,18 @@ from logging import LogRecord
 from pathlib import Path
 from typing import Any
 
-from modelport.codecs import offers
+from modelport.codecs import model_routes
 from modelport.codecs.preprocessing import PRESETS, Steps
-from modelport.core import conversions, media, payload, table_requests
+from modelport.content import conversions, media_types
+from modelport.core import payload, table_requests
 from modelport.core.errors import Code, ServingError, SetupError
 from modelport.core.messages import Parameters, Request, Response
 from modelport.core.spec import ModelSpec
 from modelport.core.tensor import Shape
-from modelport.engine.model import Model
+from modelport.engine.scheduling.model import Model
+from modelport.system.terminal import plain
 from modelport.tools import images, inputs
 from modelport.tools.check.findings import Finding, Report
-from modelport.tools.showing import plain
 
 _OWN_INPUT = "pass --input FILE, with a request that it should answer"
 _MOST_PARTS = 100
@@ -42,7 +43,7 @@ async def run(
     report.answered = failure is None
     if failure is not None:
         guessed = (
-            spec.payload and not offers.openai_apis(spec)
+            spec.payload and not model_routes.openai_apis(spec)
         ) or failure.code is Code.INVALID_ARG
         problem = failure.message.removeprefix(f"Model `{spec.name}`: ")
         if failure.code in (Code.INTERNAL, Code.UNKNOWN) and log:
@@ -57,7 +58,7 @@ async def run(
 
 
 def _request(spec: ModelSpec, file: Path | None, shapes: dict[str, Shape]) -> Request:
-    for api in offers.openai_apis(spec)[-1:] if file is None else ():
+    for api in model_routes.openai_apis(spec)[-1:] if file is None else ():
         limit = {} if api.field == "input" else {"max_tokens": 2}
         body = json.dumps({"model": spec.name, **api.asking("Hi"), **limit}).encode()
         wrapped = payload.wrap(body, spec.traits.get("openai_input", payload.BODY))
@@ -65,7 +66,9 @@ def _request(spec: ModelSpec, file: Path | None, shapes: dict[str, Shape]) -> Re
     table = spec.traits.get(table_requests.TRAIT)
     if spec.payload:
         body, kind = (
-            (inputs.bytes_of(file), inputs.type_of(file)) if file else (b"[[1.0]]", media.JSON)
+            (inputs.bytes_of(file), inputs.type_of(file))
+            if file
+            else (b"[[1.0]]", media_types.JSON)
         )
         request = Request(payload.wrap(body), "", {"Content-Type": kind})
     elif table and file is None and not shapes:
@@ -75,7 +78,7 @@ def _request(spec: ModelSpec, file: Path | None, shapes: dict[str, Shape]) -> Re
     else:
         own = {name: shape for name, shape in shapes.items() if name in (spec.inputs or ())}
         request = inputs.make_up(_whole(spec), own)[0]
-    if offers.keeps_sequences(spec):
+    if model_routes.keeps_sequences(spec):
         alone: Parameters = {"sequence_id": 1, "sequence_start": True, "sequence_end": True}
         request.parameters = alone | (request.parameters or {})
     return request
@@ -86,7 +89,9 @@ def _table_example(spec: ModelSpec, table: dict[str, Any]) -> Request:
     if not (row := table["example"]):
         raise SetupError(f"the model takes no made-up row; {_OWN_INPUT}")
     body = json.dumps([row if table["named"] else list(row.values())]).encode()
-    return conversions.to_request(body, media.parse(media.JSON), spec, inputs.RULES, len(body))
+    return conversions.to_request(
+        body, media_types.parse(media_types.JSON), spec, inputs.RULES, len(body)
+    )
 
 
 def _image_steps(spec: ModelSpec) -> Steps:

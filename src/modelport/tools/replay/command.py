@@ -17,12 +17,13 @@ from tqdm import tqdm
 
 from modelport.codecs.recording import Recorded
 from modelport.core.errors import SetupError
+from modelport.system.terminal import plain
 from modelport.tools import clients, contents, showing
 from modelport.tools.bench.load import PERCENTILES, spread
 from modelport.tools.clients import Grpc, Http
 from modelport.tools.replay import reading
 from modelport.tools.replay.differences import Tolerance
-from modelport.tools.showing import figure, plain
+from modelport.tools.showing import figure
 
 _SHOWN = 20
 

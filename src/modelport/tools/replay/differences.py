@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from modelport.core.tensor import Array
-from modelport.tools.showing import plain
+from modelport.system.terminal import plain
 
 # Of OpenAI's answers, which have an `object`: no two are alike in these.
 _OWN_TO_EACH = ("id", "created", "system_fingerprint")

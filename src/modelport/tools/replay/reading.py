@@ -6,9 +6,9 @@ from pathlib import Path
 
 from modelport.codecs import recording
 from modelport.codecs.recording import Recorded
-from modelport.core import text
+from modelport.content import text
 from modelport.core.errors import SetupError
-from modelport.tools.showing import plain
+from modelport.system.terminal import plain
 
 
 def requests(path: Path, warn: Callable[[str], None]) -> Iterator[tuple[int, Recorded]]:

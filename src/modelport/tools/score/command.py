@@ -12,19 +12,19 @@ from typing import Any, BinaryIO, Protocol
 
 import numpy as np
 
-from modelport.core import conversions, payload, table_requests
+from modelport.content import conversions
+from modelport.core import payload, table_requests
 from modelport.core.errors import ServingError, SetupError, listing
 from modelport.core.messages import Request, Response
 from modelport.core.spec import ModelSpec
 from modelport.core.tensor import Tensor
-from modelport.engine import machine
 from modelport.engine.engine import Engine
-from modelport.engine.model import Target
-from modelport.tools import terminal
+from modelport.engine.scheduling.model import Target
+from modelport.system import machine, terminal
+from modelport.system.terminal import plain
 from modelport.tools.score import formats, writing
 from modelport.tools.score.reading import Part, Reader
 from modelport.tools.score.writing import Columns, Writer
-from modelport.tools.showing import plain
 
 _BYTES_FOR_A_WORKER = 128 << 10  # a smaller file is scored sooner than another worker starts
 _LOG_EVERY = 5.0  # seconds between lines of progress, where there is no terminal

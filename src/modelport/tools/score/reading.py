@@ -9,7 +9,8 @@ from typing import Any, BinaryIO
 
 import msgspec
 
-from modelport.core import column_names, csv_layout, media, table_requests, text
+from modelport.content import column_names, csv_layout, media_types, text
+from modelport.core import table_requests
 from modelport.core.errors import ServingError, clip, listing, summary
 from modelport.core.messages import Parameters
 from modelport.tools.score.formats import Format
@@ -77,7 +78,7 @@ class Reader:
 
         def part() -> Part:
             parameters: Parameters = {
-                table_requests.MEDIA_TYPE: media.CSV,
+                table_requests.MEDIA_TYPE: media_types.CSV,
                 table_requests.CSV_LAYOUT: json.dumps(layout._replace(lines_above=0)),
                 table_requests.LINES_BEFORE: lines_before,
             }
@@ -122,7 +123,7 @@ class Reader:
             for at, name in enumerate(self.kept)
         }
         parameters: Parameters = {
-            table_requests.MEDIA_TYPE: media.JSON_LINES[0],
+            table_requests.MEDIA_TYPE: media_types.JSON_LINES[0],
             table_requests.LINES_BEFORE: lines_before,
         }
         return Part("\n".join(lines).encode(), parameters, len(numbered), kept)
@@ -146,7 +147,7 @@ class Reader:
                 body = io.BytesIO()
                 pyarrow.parquet.write_table(table, body, compression="none")
                 columns = dict(zip(self.kept, map(table.column, kept), strict=True))
-                parameters: Parameters = {table_requests.MEDIA_TYPE: media.PARQUET[0]}
+                parameters: Parameters = {table_requests.MEDIA_TYPE: media_types.PARQUET[0]}
                 if table.num_rows:
                     yield Part(body.getvalue(), parameters, table.num_rows, columns)
         except (pyarrow.ArrowException, OSError) as error:

@@ -8,9 +8,10 @@ from functools import partial
 from pathlib import Path
 
 from modelport.core.errors import SetupError
-from modelport.engine import machine
+from modelport.system import machine
+from modelport.system.terminal import plain
 from modelport.tools import showing
-from modelport.tools.showing import figure, plain
+from modelport.tools.showing import figure
 from modelport.tools.tune import config_text, search
 from modelport.tools.tune.trial import Result, Subject
 

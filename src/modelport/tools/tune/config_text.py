@@ -4,10 +4,10 @@ import re
 import shutil
 from pathlib import Path
 
+from modelport.content.text import encoding_of
 from modelport.core.errors import SetupError
-from modelport.core.text import encoding_of
 from modelport.formats import documents
-from modelport.formats.config_file import ConfigFile
+from modelport.formats.config.config_file import ConfigFile
 from modelport.tools.tune.trial import Choice
 
 _NOT_CODE = re.compile(r""""(\\.|[^"\n])*"|'(\\.|[^'\n])*'|#.*""")

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 from urllib.parse import SplitResult
 
-from modelport.codecs import offers
+from modelport.codecs import model_routes
 from modelport.core.errors import SetupError, listing
 from modelport.tools import clients, v2_client
 from modelport.tools.bench import load, sweep
@@ -59,7 +59,7 @@ class Subject:
                 if self.model not in names and (self.model or len(names) != 1):
                     raise SetupError(f"{self.path} has {listing(names)}; name one with --model")
                 name = self.model or names[0]
-                config = await v2_client.get(client, f"{offers.path_of(name)}/config")
+                config = await v2_client.get(client, f"{model_routes.path_of(name)}/config")
             async with sweep.reach(url, name, self.wishes, {}, _PATIENCE):
                 return name, config
 

@@ -8,7 +8,7 @@ import traceback
 from collections.abc import Callable
 from pathlib import Path
 
-from modelport.training import family, launcher
+from modelport.training import launcher, process_tree
 from modelport.training.authentication import Credentials
 from modelport.training.job import Cluster
 from modelport.training.running import write_out
@@ -54,7 +54,7 @@ class Hosts:
                     code = os.waitstatus_to_exitcode(os.waitpid(self._running.pop(host), 0)[1])
                     codes[host] = 128 - code if code < 0 else code
                     if code and not self.stopped:  # as the platform ends a job's other hosts
-                        family.send(self._running.values(), signal.SIGTERM)
+                        process_tree.send(self._running.values(), signal.SIGTERM)
         for number, handler in before.items():
             signal.signal(number, handler)
         return codes
@@ -69,7 +69,7 @@ class Hosts:
         code = 1
         try:
             os.setsid()
-            family.end_with_parent()
+            process_tree.end_with_parent()
             os.close(output)
             for number in (1, 2):
                 os.dup2(into, number)
@@ -83,7 +83,7 @@ class Hosts:
 
     def _on_signal(self, number: int, _: object) -> None:
         self.stopped = True
-        family.send(list(self._running.values()), number)
+        process_tree.send(list(self._running.values()), number)
 
 
 def _write_lines(host: str, data: bytes, ended: bool) -> bytes:

@@ -5,8 +5,8 @@ import os
 from collections.abc import Iterator
 from pathlib import Path
 
-from modelport.formats import manifests
-from modelport.formats.remote import signatures
+from modelport.formats.storage import manifests
+from modelport.formats.storage.remote import signatures
 from modelport.training.local.layout import Order
 
 _CODE = (".py", ".pyx", ".sh")

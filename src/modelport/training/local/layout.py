@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from modelport.core.errors import SetupError
-from modelport.formats.store import Hold
+from modelport.formats.storage.cache import Hold
 
 _GET_ADDRESS = 0x8915  # SIOCGIFADDR
 
@@ -39,7 +39,7 @@ def fetch(place: str, holds: list[Hold]) -> Path:
     """A channel's folder or file on this machine."""
     if "://" not in place:
         return Path(place)
-    from modelport.formats.remote.mirror import Mirror
+    from modelport.formats.storage.remote.mirror import Mirror
 
     mirror = Mirror(place, for_training=True)
     items, _ = mirror.list()

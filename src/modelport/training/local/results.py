@@ -6,7 +6,7 @@ import tempfile
 from pathlib import Path
 
 from modelport.core.errors import SetupError
-from modelport.formats import durable
+from modelport.formats.storage import durable
 from modelport.training.local import packing
 
 log = logging.getLogger(__name__)

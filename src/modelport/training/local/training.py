@@ -10,7 +10,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from modelport.core.errors import SetupError
-from modelport.formats.store import Hold
+from modelport.formats.storage.cache import Hold
 from modelport.training import authentication, commands, job, launcher
 from modelport.training.authentication import Credentials
 from modelport.training.job import Cluster

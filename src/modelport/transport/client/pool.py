@@ -6,10 +6,10 @@ import ssl
 from abc import ABC, abstractmethod
 from functools import partial
 
-from modelport.core import clock
-from modelport.transport.client import dialing
+from modelport.system import clock
+from modelport.transport.client import connect
+from modelport.transport.client.connect import Origin
 from modelport.transport.client.connection import Connection
-from modelport.transport.client.dialing import Origin
 
 _TICK = 0.25  # one timer serves every connection (benchmark `w6`)
 
@@ -74,7 +74,7 @@ class Pool:
     async def _dial(self, trip: Trip) -> None:
         try:
             async with asyncio.timeout(trip.timeout):
-                connection = await dialing.connect(
+                connection = await connect.connect(
                     self._origin, partial(Connection, self), trip.timeout
                 )
             if connection.transport.is_closing():

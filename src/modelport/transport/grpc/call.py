@@ -9,15 +9,15 @@ from typing import TYPE_CHECKING
 from modelport.core.errors import Code, ServingError, clip
 from modelport.core.tensor import Buffer
 from modelport.transport.grpc import status
-from modelport.transport.grpc.conversation import Conversation
 from modelport.transport.grpc.messages import PREFIX, MessageReader
+from modelport.transport.grpc.streaming import Conversation
 from modelport.transport.http2.connection import Connection
 from modelport.transport.http2.frames import CANCEL
 from modelport.transport.http2.headers import Headers
 from modelport.transport.http2.stream import Stream
 
 if TYPE_CHECKING:
-    from modelport.transport.grpc.methods import Methods
+    from modelport.transport.grpc.router import Methods
 
 _SECONDS = {b"H": 3600, b"M": 60, b"S": 1, b"m": 1e-3, b"u": 1e-6, b"n": 1e-9}
 _WORTH_COMPRESSING = 256

@@ -11,7 +11,7 @@ from modelport.transport import pace
 from modelport.transport.closing import linger
 from modelport.transport.failures import public
 from modelport.transport.http2 import frames, headers
-from modelport.transport.http2.conduct import Conduct
+from modelport.transport.http2.abuse import Conduct
 from modelport.transport.http2.frames import (
     MAX_31_BITS,
     WORD,
@@ -24,7 +24,7 @@ from modelport.transport.http2.headers import HeaderReader, Headers
 from modelport.transport.http2.stream import WINDOW, Stream
 
 if TYPE_CHECKING:
-    from modelport.transport.lobby import Lobby
+    from modelport.transport.connections import Lobby
 
 _SETTING = struct.Struct(">HI")
 _MAX_CONCURRENT_STREAMS, _INITIAL_WINDOW_SIZE, _MAX_FRAME_SIZE, _MAX_HEADER_LIST_SIZE = range(3, 7)

@@ -22,7 +22,7 @@ class CachingMetric:
         metric_type: MetricTypes,
         report: Callable[[tuple[Any, ...]], None],
     ) -> None:
-        """`report` is given each sample, as `engine.samples` takes it."""
+        """`report` is given each sample, as `torchserve.metrics.samples` takes it."""
         self.metric_name = str(metric_name)
         self.unit = NAMES.get(unit, str(unit))
         self.dimension_names = [str(name) for name in dimension_names]

@@ -9,7 +9,7 @@ from modelport.compat.ts.metrics import metric_cache_errors as errors
 from modelport.compat.ts.metrics.caching_metric import CachingMetric
 from modelport.compat.ts.metrics.dimension import Dimension
 from modelport.compat.ts.metrics.metric_type_enum import MetricTypes
-from modelport.core.contract import Host
+from modelport.core.runtime import Host
 
 _COUNTER, _GAUGE = MetricTypes.COUNTER, MetricTypes.GAUGE
 Dimensions = Sequence[Dimension]

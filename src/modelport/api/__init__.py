@@ -1,0 +1,1 @@
+"""The public Python API: `Server`, its ASGI app, and Ray Serve."""

@@ -1,0 +1,63 @@
+"""The ASGI app of a Server: its HTTP routes, for uvicorn or inside another app."""
+
+from typing import TYPE_CHECKING
+
+from modelport.api.errors import Error
+from modelport.api.loop_thread import Background
+from modelport.server.settings import Web
+from modelport.transport.body_budget import USUAL_SIZE, BodyBudget
+from modelport.transport.exchange import Exchange
+from modelport.transport.http import asgi
+from modelport.transport.http.asgi import Message, Receive, Send
+from modelport.transport.http.router import Routes, fail
+
+if TYPE_CHECKING:
+    from modelport.api.server import Server
+
+
+class AsgiApp:
+    """If its lifespan finds the Server not yet started, it starts it, and stops it in the end."""
+
+    def __init__(self, server: "Server", background: Background, web: Web) -> None:
+        self._server = server
+        self._background = background
+        self._web = web
+        self._routes: Routes | None = None
+        self._bodies: BodyBudget | None = None
+
+    async def __call__(self, scope: Message, receive: Receive, send: Send) -> None:
+        if scope["type"] == "http":
+            limit = self._web.http_max_input_size
+            if self._bodies is None and self._background.running:
+                most = self._background.node.ports.body_memory(self._web.max_body_memory)
+                self._bodies = BodyBudget(most)
+            bodies = self._bodies or BodyBudget(USUAL_SIZE)  # the request is then refused anyway
+            await asgi.serve(self._answer, self._background, limit, bodies, scope, receive, send)
+        elif scope["type"] == "lifespan":
+            await self._lifespan(receive, send)
+        else:
+            await send({"type": "websocket.close"})
+
+    def _answer(self, exchange: Exchange) -> None:
+        """We cannot tell who reaches an app, so it counts as beyond loopback."""
+        try:
+            if self._routes is None:
+                ports = self._background.node.ports
+                self._routes = ports.routes(self._web, loopback=False, metrics=True)
+            self._routes(exchange)
+        except Exception as error:
+            fail(exchange, error)
+
+    async def _lifespan(self, receive: Receive, send: Send) -> None:
+        await receive()
+        ours = not self._server.is_live()
+        try:
+            await self._server.start_async()
+        except Error as error:
+            await send({"type": "lifespan.startup.failed", "message": str(error)})
+            return
+        await send({"type": "lifespan.startup.complete"})
+        await receive()
+        if ours:
+            await self._server.stop_async()
+        await send({"type": "lifespan.shutdown.complete"})

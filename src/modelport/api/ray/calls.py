@@ -1,0 +1,131 @@
+"""gRPC by way of Serve's proxy, which calls a method of the deployment for each RPC."""
+
+import asyncio
+import contextlib
+from collections.abc import AsyncIterator, Callable
+from functools import partial
+from typing import Any, NamedTuple
+
+import grpc
+
+from modelport.api.loop_thread import Background
+from modelport.codecs import grpc_schema
+from modelport.core.errors import ServingError
+from modelport.transport.grpc.remote import DistantCall
+from modelport.transport.grpc.router import Methods
+
+_SERVICES = (
+    "inference.GRPCInferenceService",
+    "org.pytorch.serve.grpc.inference.InferenceAPIsService",
+)
+_CODES = {code.value[0]: code for code in grpc.StatusCode}
+
+
+class Rpc(NamedTuple):
+    service: str
+    name: str
+    many_in: bool
+    many_out: bool
+
+
+class Raw(NamedTuple):
+    """A message that Serve need not read."""
+
+    data: bytes
+
+    def SerializeToString(self) -> bytes:  # noqa: N802
+        return self.data
+
+
+def rpcs() -> list[Rpc]:
+    pool = grpc_schema.message_class("inference.ModelInferRequest").DESCRIPTOR.file.pool
+    return [
+        Rpc(service, method.name, method.client_streaming, method.server_streaming)
+        for service in _SERVICES
+        for method in pool.FindServiceByName(service).methods
+    ]
+
+
+def register(server: Any) -> None:
+    """Serve puts its own handlers in, and keeps only each one's kind."""
+    for service in _SERVICES:
+        handlers = {}
+        for rpc in (each for each in rpcs() if each.service == service):
+            kind = "_".join("stream" if many else "unary" for many in (rpc.many_in, rpc.many_out))
+            handlers[rpc.name] = getattr(grpc, f"{kind}_rpc_method_handler")(None, Raw)
+        server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler(service, handlers)])
+
+
+def method(rpc: Rpc) -> Callable[..., Any]:
+    """For a deployment that has `background` and `methods`."""
+
+    async def many(self: Any, request: Any, grpc_context: Any) -> AsyncIterator[Raw]:
+        passage = _Passage(self.background, self.methods, rpc, grpc_context)
+        async with contextlib.aclosing(passage.answers(request)) as answers:
+            async for answer in answers:
+                yield answer
+
+    async def one(self: Any, request: Any, grpc_context: Any) -> Raw:
+        return [Raw(b""), *[answer async for answer in many(self, request, grpc_context)]][-1]
+
+    chosen = many if rpc.many_out else one
+    chosen.__name__ = rpc.name
+    return chosen
+
+
+class _Passage:
+    """One call, between Serve's event loop and the engine's."""
+
+    def __init__(self, background: Background, methods: Methods, rpc: Rpc, context: Any) -> None:
+        self._background, self._rpc = background, rpc
+        self._context = context
+        self._actions: asyncio.Queue[tuple[Any, ...]] = asyncio.Queue()
+        self._heeded = asyncio.Event()
+        self._heeded.set()
+        headers = {
+            k.encode(): v.encode() for k, v in context.invocation_metadata() if type(v) is str
+        }
+        headers[b":path"] = f"/{rpc.service}/{rpc.name}".encode()
+        loop = asyncio.get_running_loop()
+        self._call = DistantCall(
+            methods,
+            headers,
+            0,  # Serve cancels a call at its deadline
+            lambda *action: loop.call_soon_threadsafe(self._actions.put_nowait, action),
+            lambda: None,
+        )
+
+    async def answers(self, request: Any) -> Any:
+        many_in = self._rpc.many_in
+        self._tell("begin", None if many_in else request.data)
+        reading = asyncio.create_task(self._read(request)) if many_in else None
+        try:
+            while True:
+                action, *given = await self._actions.get()
+                if action in ("reply", "send"):
+                    yield Raw(given[0])
+                if action == "send":
+                    self._tell("taken")
+                elif action in ("pause", "resume"):
+                    (self._heeded.clear if action == "pause" else self._heeded.set)()
+                else:
+                    if action == "end" and given:
+                        self._context.set_code(_CODES[given[1]])
+                        self._context.set_details(given[0])
+                    return
+        finally:
+            if reading is not None:
+                reading.cancel()
+            self._tell("left")
+
+    async def _read(self, messages: AsyncIterator[Raw]) -> None:
+        async for message in messages:
+            self._tell("said", message.data)
+            await self._heeded.wait()
+        self._tell("said", None)
+
+    def _tell(self, action: str, *arguments: object) -> None:
+        try:
+            self._background.post(partial(self._call.act, action, *arguments))
+        except ServingError as error:
+            self._actions.put_nowait(("end", error.message, grpc.StatusCode.UNAVAILABLE.value[0]))

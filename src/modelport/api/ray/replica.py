@@ -1,0 +1,90 @@
+"""The deployment. Every replica serves all the models, with an engine and workers of its own."""
+
+import json
+import logging
+from collections.abc import Mapping
+from typing import Any
+
+from ray import serve
+
+from modelport.api.errors import translate
+from modelport.api.ray import calls
+from modelport.api.server import Server
+from modelport.core.errors import SetupError
+from modelport.server import settings
+
+# Serve's own limit of 5 would leave nothing to batch. But a proxy fills the replicas on its own
+# node before it asks another, so a far higher one would leave those idle.
+_ONGOING, _TARGET = 64, 32
+_MOST_REPLICAS = 8
+
+
+class Replica:
+    async def __init__(  # type: ignore[misc]
+        self, paths: list[str], options: dict[str, Any], web: dict[str, Any]
+    ) -> None:
+        logs, own = logging.getLogger("modelport"), logging.getLogger("ray.serve")
+        logs.setLevel(logging.INFO)
+        logs.handlers, logs.propagate = list(own.handlers), False
+        self._server = await Server(*paths, **{**options, "stateless": True}).start_async()
+        self._web = web
+        self.background = self._server._background
+        network = settings.read(settings.Network, web)
+        self.methods = self.background.call(lambda node: node.ports.methods(network)).result()
+
+    def __serve_build_asgi_app__(self) -> Any:
+        return self._server.asgi(**self._web)
+
+    def check_health(self) -> None:
+        """A model that is down is the engine's to mend, and a new replica would do no better."""
+        if not self._server.is_live():
+            raise RuntimeError("the engine has stopped")
+
+    async def __del__(self) -> None:
+        if hasattr(self, "_server"):
+            await self._server.stop_async()
+
+
+for _rpc in calls.rpcs():
+    setattr(Replica, _rpc.name, calls.method(_rpc))
+
+
+def bind(args: Mapping[str, Any]) -> Any:
+    given = {name.replace("-", "_"): value for name, value in args.items()}
+    paths = given.pop("paths", [])
+    paths = [str(path) for path in (paths if isinstance(paths, list | tuple) else [paths])]
+    web = {name: given.pop(name) for name in settings.Web.__struct_fields__ if name in given}
+    try:
+        options, web = _typed(settings.Settings, given), _typed(settings.Web, web)
+        if not (paths or options.get("model_repository")):
+            raise SetupError("nothing to serve; give `paths` or `model_repository`")
+    except SetupError as error:
+        raise translate(error) from None
+    deployment = serve.deployment(
+        serve.ingress()(Replica),
+        name="modelport",
+        max_ongoing_requests=_ONGOING,
+        autoscaling_config={
+            "min_replicas": 1,
+            "max_replicas": _MOST_REPLICAS,
+            "target_ongoing_requests": _TARGET,
+        },
+        graceful_shutdown_timeout_s=options.get("exit_timeout_secs", 30),
+    )
+    return deployment.bind(paths, options, web)
+
+
+def _typed(kind: Any, given: dict[str, Any]) -> dict[str, Any]:
+    """`serve run` gives every value as text. Raises SetupError."""
+    typed = {}
+    for name, value in given.items():
+        try:
+            settings.read(kind, {name: value})
+            typed[name] = value
+        except SetupError as error:
+            try:
+                typed[name] = json.loads(value.lower())
+            except (AttributeError, ValueError):
+                raise error from None
+    settings.read(kind, typed)
+    return typed

@@ -1,1 +1,0 @@
-"""Assemble a running server from settings."""

@@ -1,0 +1,114 @@
+"""The flags that the tools share."""
+
+import argparse
+import math
+import re
+from collections.abc import Callable, Coroutine
+from pathlib import Path
+from typing import Any
+
+from modelport.cli.flags import values
+from modelport.core.errors import SetupError
+
+
+def add_target(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("url", metavar="URL", help="http[s]:// or grpc[s]://; an OpenAI server's ends in /v1")
+    add("model", metavar="MODEL", help="its name on that server")
+
+
+def add_inputs(parser: argparse.ArgumentParser) -> None:
+    given = parser.add_mutually_exclusive_group().add_argument
+    given(
+        "--input",
+        metavar="FILE",
+        type=Path,
+        help="a v2 request, or a JSON, CSV, NPY or image file (default: made up from the metadata)",
+    )
+    given(
+        "--shape",
+        metavar="NAME=1,3,224,224",
+        type=_shape,
+        action="append",
+        default=[],
+        help="of a made-up input, where free sizes would be 1; may be repeated",
+    )
+
+
+def add_table_model_flags(parser: argparse.ArgumentParser) -> None:
+    add, as_for_serve = parser.add_argument, "as for `modelport serve`"
+    add("--install-requirements", action="store_true", help=as_for_serve)
+    add("--skops-trust", metavar="TYPE", action="append", default=[], help=as_for_serve)
+
+
+def add_encoding(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--encoding",
+        choices=("json", "binary"),
+        help="of tensors over HTTP (default: binary, where the server has that)",
+    )
+
+
+def add_requests(parser: argparse.ArgumentParser, timeout: int = 120) -> None:
+    parser.add_argument(
+        "--header",
+        "-H",
+        metavar="'NAME: VALUE'",
+        type=_header,
+        action="append",
+        default=[],
+        help="for every request, such as 'Authorization: Bearer KEY'; may be repeated",
+    )
+    parser.add_argument(
+        "--timeout",
+        metavar="TIME",
+        type=values.duration,
+        default=timeout,
+        help=f"for each answer, or each piece of one (default: {timeout}s)",
+    )
+
+
+def add_json(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--json", metavar="FILE", help="also write JSON; - for standard output")
+
+
+def amount(text: str) -> float:
+    try:
+        if math.isfinite(value := float(text)) and value >= 0:
+            return value
+    except ValueError:
+        pass
+    raise argparse.ArgumentTypeError(f"expected a number of 0 or more, not {text!r}")
+
+
+def run(given: argparse.Namespace, work: Callable[[], Coroutine[Any, Any, int]]) -> int:
+    import uvloop
+
+    from modelport.core.allocator import keep_freed_memory
+    from modelport.server.run import allow_files
+    from modelport.tools import showing
+
+    if given.paths:
+        raise SetupError(f"`{given.paths[0]}` is one argument too many")
+    for name in ("json", "html"):
+        if isinstance(file := getattr(given, name, None), str):
+            showing.check_writable(file, f"--{name}")
+    allow_files(65536)
+    keep_freed_memory()
+    return uvloop.run(work())
+
+
+def _shape(text: str) -> tuple[str, tuple[int, ...]]:
+    match = re.fullmatch(
+        r"(.+)[=:]\s*\[?([0-9]{1,9}(?:\s*[,x]\s*[0-9]{1,9}){0,31})]?", text.strip()
+    )
+    if not match:
+        raise argparse.ArgumentTypeError(f"expected a name and sizes, as in x=1,16, not {text!r}")
+    return match[1].strip(), tuple(map(int, re.split("[,x]", match[2])))
+
+
+def _header(text: str) -> tuple[str, str]:
+    match = re.fullmatch(r"([-!#$%&'*+.^_`|~0-9A-Za-z]+): *([^\r\n\0]*)", text.strip())
+    if not match:
+        raise argparse.ArgumentTypeError("expected a name, then `:`, then its value")
+    return match[1].lower(), match[2]

@@ -1,0 +1,1 @@
+"""The messages of the Open Inference Protocol (KServe v2), for HTTP and gRPC."""

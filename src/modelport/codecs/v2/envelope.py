@@ -1,0 +1,114 @@
+"""Parse the JSON of a v2 inference request, by the quickest parser that can take it."""
+
+import contextlib
+import re
+from typing import Annotated, Any
+
+import msgspec
+
+from modelport.content.media_types import read_json
+from modelport.core.errors import ServingError, clip
+from modelport.core.tensor import MAX_RANK
+
+try:
+    import simdjson
+except ImportError:  # it has no wheel for some Pythons; msgspec then reads large bodies too
+    simdjson = None
+
+LARGE = 8192  # bytes of JSON from which simdjson is the quickest (benchmark `w3-json`)
+
+_Size = Annotated[int, msgspec.Meta(ge=1)]
+
+
+class Input(msgspec.Struct, gc=False):
+    name: str
+    shape: tuple[int, ...]
+    datatype: str
+    data: Any = None  # a list, or simdjson's Array
+    parameters: dict[str, Any] | None = None
+
+
+class Output(msgspec.Struct, gc=False):
+    name: str
+    parameters: dict[str, Any] | None = None
+
+
+class _Options(msgspec.Struct, gc=False, kw_only=True):
+    id: str | None = None
+    parameters: dict[str, Any] | None = None
+    outputs: list[Output] | None = None
+
+
+class Envelope(_Options, gc=False):
+    inputs: list[Input]
+
+
+class _Numbers(msgspec.Struct, gc=False, forbid_unknown_fields=True):
+    name: str
+    shape: Annotated[tuple[_Size, ...], msgspec.Meta(max_length=MAX_RANK)]
+    datatype: str
+    data: tuple[int | float, ...]
+
+
+class NumbersEnvelope(_Options, gc=False):
+    """The usual request: every input is a flat array of numbers."""
+
+    inputs: list[_Numbers]
+
+
+parse_numbers = msgspec.json.Decoder(NumbersEnvelope).decode
+_parse_strictly = msgspec.json.Decoder(Envelope).decode
+
+
+def parse(text: bytes) -> Envelope:
+    """Whatever a quick parser refuses goes to the lenient one, which also words the errors."""
+    with contextlib.suppress(ValueError, TypeError, RuntimeError, msgspec.DecodeError):
+        if simdjson is not None and len(text) >= LARGE:
+            return _parse_lazily(text)
+        return _parse_strictly(text)
+    return _parse_leniently(text)
+
+
+def _parse_lazily(text: bytes) -> Envelope:
+    """Each input's data stays inside simdjson, so that no number becomes a Python object."""
+
+    def fields(node: Any, known: tuple[str, ...], lazy: str) -> dict[str, Any]:
+        if not isinstance(node, simdjson.Object):
+            raise TypeError(node)
+        return {
+            key: node[key] if key == lazy else _plain(node[key]) for key in known if key in node
+        }
+
+    tree = fields(simdjson.Parser().parse(text), Envelope.__struct_fields__, "inputs")
+    if not isinstance(tree.get("inputs"), simdjson.Array):
+        raise TypeError(tree)
+    tree["inputs"] = [fields(item, Input.__struct_fields__, "data") for item in tree["inputs"]]
+    for item in tree["inputs"]:
+        if isinstance(item.get("data"), simdjson.Object):
+            raise TypeError(item)
+    return msgspec.convert(tree, Envelope)
+
+
+def _plain(node: Any) -> Any:
+    if isinstance(node, simdjson.Object):
+        return node.as_dict()
+    return node.as_list() if isinstance(node, simdjson.Array) else node
+
+
+def _parse_leniently(text: bytes) -> Envelope:
+    tree = read_json(text)
+    try:
+        parsed = msgspec.convert(tree, Envelope)
+        names = [item.name for item in parsed.inputs] + [item.name for item in parsed.outputs or ()]
+        "".join([parsed.id or "", *names]).encode()
+    except UnicodeEncodeError:
+        raise ServingError(
+            "a name or the id has half a surrogate pair; expected Unicode text"
+        ) from None
+    except msgspec.ValidationError as error:
+        where = re.search(r"\$\.inputs\[(\d+)\]", str(error))
+        item = tree["inputs"][int(where[1])] if where else None
+        named = isinstance(item, dict) and item.get("name")
+        what = f"input `{clip(named)}`" if named else "the request"
+        raise ServingError(f"{what} is not as the v2 protocol expects: {error}") from None
+    return parsed

@@ -1,0 +1,220 @@
+"""Read the body of a v2 inference request: JSON, JSON with binary tensors, or raw bytes."""
+
+import math
+import struct
+
+import msgspec
+
+from modelport.codecs.v2 import envelope, json_data, mlserver, table_inputs
+from modelport.codecs.v2.parameters import (
+    MANY_ELEMENTS,
+    NO_WISHES,
+    Locate,
+    SlowError,
+    Wishes,
+    check_input,
+    check_parameters,
+    shared_input,
+    typed,
+)
+from modelport.content.body_limits import Rules, check_depth
+from modelport.core import mlserver_terms, payload, table_requests
+from modelport.core.errors import ServingError, clip, listing
+from modelport.core.messages import Request
+from modelport.core.spec import ModelSpec
+from modelport.core.tensor import (
+    DTYPES,
+    MAX_RANK,
+    Buffer,
+    Tensor,
+    check_elements,
+    check_size,
+    pack_strings,
+)
+
+_MUCH_JSON = 4 << 20  # bytes of numbers that take some 15 ms
+_EXTENSIONS = ("binary_data_output", "binary_data", "classification", "shared_memory_region")
+
+
+def decode(
+    body: bytes,
+    json_size: int | None,
+    spec: ModelSpec,
+    locate: Locate,
+    rules: Rules,
+    patient: bool = False,
+) -> tuple[Request, Wishes]:
+    """`json_size` is the Inference-Header-Content-Length header: where binary data starts.
+
+    Unless it is `patient`, it may raise SlowError.
+    """
+    parsed: envelope.Envelope | envelope.NumbersEnvelope | None = None
+    is_mlservers = mlserver_terms.TRAIT in spec.traits
+    is_custom = is_mlservers and mlserver_terms.CUSTOM in spec.traits
+    if json_size is None and len(body) < envelope.LARGE and not is_custom:
+        if len(body) > rules.json_depth:
+            check_depth(body, rules.json_depth)
+        # Small and plainly right, in two library calls (benchmark `w1`). Else it is read again.
+        try:
+            parsed, tensors = envelope.parse_numbers(body), []
+            for item in parsed.inputs:
+                data = json_data.packer(item.datatype, item.shape)(*item.data)
+                tensors.append(Tensor(item.name, item.datatype, item.shape, data))
+        except (
+            msgspec.DecodeError,
+            struct.error,
+            ArithmeticError,
+            KeyError,
+            ValueError,
+            RecursionError,
+        ):
+            parsed = None
+    with_parameters: list[envelope.Input] = []
+    if parsed is None:
+        if json_size == 0:
+            return Request([_raw_tensor(body, spec)]), Wishes(all_binary=True)
+        if json_size is not None and json_size > len(body):
+            raise ServingError(
+                f"the JSON is said to take {json_size} bytes, "
+                f"but the body has only {len(body)} bytes"
+            )
+        text = body[:json_size]
+        if len(text) > _MUCH_JSON and not patient:
+            raise SlowError
+        check_depth(text, rules.json_depth)
+        parsed = envelope.parse(text)
+        if is_custom and json_size is None and _is_all_json(parsed):
+            return _as_it_came(text, parsed, rules), NO_WISHES
+        is_table = table_requests.TRAIT in spec.traits
+        for given_input in parsed.inputs:
+            if is_mlservers:
+                given_input.shape = table_inputs.whole_shape(given_input.shape, given_input.data)
+            name, datatype, shape = given_input.name, given_input.datatype, given_input.shape
+            check_input(name, datatype, shape, rules.tensor_elements)
+        if not patient and _is_slow(parsed.inputs, len(body)):
+            raise SlowError
+        binary = memoryview(body)[json_size:] if json_size else None
+        tensors = _tensors(parsed.inputs, binary, locate, is_table)
+        if is_table or is_mlservers:
+            with_parameters = [each for each in parsed.inputs if each.parameters]
+            if parsed.parameters:  # MLServer's clients write those that are unset as null
+                parsed.parameters = {k: v for k, v in parsed.parameters.items() if v is not None}
+    request, wishes = Request(tensors, parsed.id or ""), NO_WISHES
+    if parsed.parameters or parsed.outputs:
+        given = parsed.parameters or {}
+        wishes = Wishes(typed(given, "binary_data_output", bool, "the request") or False)
+        request.parameters = check_parameters(
+            {k: v for k, v in given.items() if k != "binary_data_output"}
+        )
+        request.outputs = tuple(dict.fromkeys(output.name for output in parsed.outputs or ()))
+        for output in parsed.outputs or ():
+            if output.parameters:
+                wishes.read(output.name, output.parameters, locate)
+    for each in with_parameters:
+        table_inputs.add_content_type(request, each.name, each.parameters or {})
+    if is_mlservers:
+        inputs = {i.name: {"parameters": i.parameters} for i in with_parameters}
+        outputs = {o.name: {"parameters": o.parameters or {}} for o in parsed.outputs or ()}
+        mlserver.finish_request(request, spec, inputs, outputs)
+    return request, wishes
+
+
+def _is_all_json(parsed: envelope.Envelope) -> bool:
+    """Whether it uses none of Triton's extensions for its tensors."""
+    asked = [parsed.parameters, *(output.parameters for output in parsed.outputs or ())]
+    return all(item.data is not None for item in parsed.inputs) and not any(
+        given.get(name) for given in asked if given for name in _EXTENSIONS
+    )
+
+
+def _as_it_came(text: bytes, parsed: envelope.Envelope, rules: Rules) -> Request:
+    """For a user's `MLModel`, whose data may be any JSON and need not fill its shape."""
+    for item in parsed.inputs:
+        check_elements(item.name, tuple(map(abs, item.shape[:MAX_RANK])), rules.tensor_elements)
+    return Request(payload.wrap(text), parsed.id or "", {mlserver_terms.JSON_BODY: True})
+
+
+def _is_slow(inputs: list[envelope.Input], size: int) -> bool:
+    """Strings, and booleans in JSON, are read one by one."""
+    slow = (i for i in inputs if i.datatype == "BYTES" or (i.datatype == "BOOL" and i.data))
+    return min(size, sum(math.prod(item.shape) for item in slow)) > MANY_ELEMENTS
+
+
+def _tensors(
+    inputs: list[envelope.Input], binary: memoryview | None, locate: Locate, takes_nulls: bool
+) -> list[Tensor]:
+    tensors, used = [], 0
+    for item in inputs:
+        name, datatype, shape = item.name, item.datatype, item.shape
+        size = _binary_size(item) if item.parameters else None
+        if item.parameters and (
+            shared := shared_input(name, datatype, shape, item.parameters, locate)
+        ):
+            if size is not None or item.data is not None:
+                raise ServingError(f"input `{clip(name)}` has data beside its shared memory")
+            tensors.append(shared)
+            continue
+        data: Buffer
+        if size is not None:
+            if binary is None:
+                raise ServingError(
+                    f"input `{clip(name)}` is binary, but the header "
+                    "Inference-Header-Content-Length "
+                    "is missing, or on SageMaker the `json-header-size` of Content-Type"
+                )
+            data = binary[used : used + size]
+            if len(data) < size:
+                raise ServingError(
+                    f"input `{clip(name)}` has {len(data)} bytes left in the body; "
+                    f"expected {size}, its binary_data_size"
+                )
+            used += size
+            check_size(Tensor(name, datatype, shape, data))
+        elif item.data is None:
+            raise ServingError(
+                f"input `{clip(name)}` has no data; expected `data`, or the parameter "
+                "`binary_data_size`"
+            )
+        elif takes_nulls:
+            tensors.append(table_inputs.decode(name, datatype, shape, item.data))
+            continue
+        else:
+            data = json_data.decode(name, datatype, shape, item.data)
+        tensors.append(Tensor(name, datatype, shape, data))
+    if binary is not None and used < len(binary):
+        names = listing(clip(item.name) for item in inputs)
+        raise ServingError(
+            f"the body has {len(binary)} bytes of binary data; "
+            f"expected {used}, by the sizes of inputs {names}"
+        )
+    return tensors
+
+
+def _binary_size(item: envelope.Input) -> int | None:
+    what = f"input `{clip(item.name)}`"
+    size: int | None = typed(item.parameters or {}, "binary_data_size", int, what)
+    if size is not None and item.data is not None:
+        raise ServingError(f"{what} has both `data` and `binary_data_size`; expected one of them")
+    return size
+
+
+def _raw_tensor(body: bytes, spec: ModelSpec) -> Tensor:
+    """The whole body is one row of the model's only input."""
+    inputs = list((spec.inputs or {}).values())
+    if len(inputs) != 1:
+        raise ServingError(
+            "a raw binary request needs a model with one input; "
+            f"it has {listing(spec.inputs or ())}"
+        )
+    name, datatype, dims = inputs[0].name, inputs[0].datatype, inputs[0].dims
+    if datatype is None or dims is None or dims.count(-1) > 1:
+        raise ServingError(
+            f"the type and shape of input `{name}` cannot be told from raw bytes; "
+            "send a JSON header"
+        )
+    fixed = math.prod(size for size in dims if size != -1)
+    free = 1 if datatype == "BYTES" else len(body) // max(1, fixed * DTYPES[datatype].itemsize)
+    shape = (1,) * spec.batched + tuple(free if size == -1 else size for size in dims)
+    tensor = Tensor(name, datatype, shape, pack_strings([body]) if datatype == "BYTES" else body)
+    check_size(tensor)
+    return tensor

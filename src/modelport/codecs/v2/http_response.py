@@ -1,0 +1,96 @@
+"""Write the body of a v2 inference response."""
+
+import json
+from functools import lru_cache
+
+import orjson
+
+from modelport.codecs.v2 import json_data, mlserver
+from modelport.codecs.v2.classification import classify
+from modelport.codecs.v2.parameters import SlowError, Wishes
+from modelport.core import mlserver_terms, payload
+from modelport.core.messages import Response
+from modelport.core.spec import ModelSpec
+from modelport.core.tensor import Buffer, Shape
+
+_MUCH_DATA = 1 << 20  # bytes of floats that take some 15 ms to write as JSON
+
+
+def encode(
+    response: Response, request_id: str, wishes: Wishes, spec: ModelSpec, patient: bool = False
+) -> tuple[bytes, int | None]:
+    """The body, and the size of its JSON part if binary tensors follow that.
+
+    Unless it is `patient`, it may raise SlowError.
+    """
+    if mlserver_terms.TRAIT in spec.traits:
+        return _encode_as_mlserver(response, request_id, wishes, spec, patient)
+    described = []
+    binary: list[Buffer] = []
+    for tensor in response.outputs or ():
+        if tensor.name in wishes.classes:
+            tensor = classify(tensor, wishes.classes[tensor.name], spec)  # noqa: PLW2901
+        head = _tensor_head(tensor.name, tensor.datatype, tensor.shape)
+        if tensor.name in wishes.shared:
+            wishes.shared[tensor.name].write(tensor)
+            described.append(head[:-1] + b"}")
+        elif wishes.binary.get(tensor.name, wishes.all_binary):
+            described.append(b'%b"parameters":{"binary_data_size":%d}}' % (head, len(tensor.data)))
+            binary.append(tensor.data)
+        elif len(tensor.data) > _MUCH_DATA and not patient:
+            raise SlowError
+        else:
+            described.append(b'%b"data":%b}' % (head, json_data.encode(tensor)))
+    start = _model_head(spec.name, response.version or spec.version)
+    if request_id:
+        start += b'"id":%b,' % orjson.dumps(request_id)
+    if response.parameters:
+        start += b'"parameters":%b,' % json.dumps(response.parameters).encode()
+    text = b'%b"outputs":[%b]}' % (start, b",".join(described))
+    return (b"".join([text, *binary]), len(text)) if binary else (text, None)
+
+
+def _encode_as_mlserver(
+    response: Response, request_id: str, wishes: Wishes, spec: ModelSpec, patient: bool
+) -> tuple[bytes, int | None]:
+    """Each output has parameters, and a float that is not finite is null."""
+    if mlserver_terms.JSON_BODY in (response.parameters or {}):
+        return bytes(payload.unwrap(response.outputs or [])), None
+    parameters, fields = mlserver.response_fields(response, spec)
+    described = []
+    binary: list[Buffer] = []
+    for made in response.outputs or ():
+        name, tensor, about, data = made.name, made, fields[made.name], b""
+        if name in wishes.classes:
+            tensor = classify(made, wishes.classes[name], spec)
+            about = {"shape": tensor.shape, "parameters": {}}
+        if name in wishes.shared:
+            wishes.shared[name].write(tensor)
+        elif wishes.binary.get(name, wishes.all_binary):
+            about["parameters"]["binary_data_size"] = len(tensor.data)
+            binary.append(tensor.data)
+        elif len(tensor.data) > _MUCH_DATA and not patient:
+            raise SlowError
+        else:
+            data = b',"data":%b' % json_data.encode(tensor, as_mlserver=True)
+        head = orjson.dumps({"name": name, "datatype": tensor.datatype, **about})
+        described.append(b"%b%b}" % (head[:-1], data))
+    version = mlserver_terms.responder(response, spec)
+    top = {"model_name": spec.name, "model_version": version, "id": request_id}
+    start = json.dumps(
+        {k: v for k, v in top.items() if v} | {"parameters": parameters}, separators=(",", ":")
+    )
+    text = b'%b,"outputs":[%b]}' % (start[:-1].encode(), b",".join(described))
+    return (b"".join([text, *binary]), len(text)) if binary else (text, None)
+
+
+# The same few heads are written for every request (benchmark `w1`).
+@lru_cache(maxsize=1024)
+def _model_head(name: str, version: int) -> bytes:
+    return b'{"model_name":%b,"model_version":"%d",' % (json.dumps(name).encode(), version)
+
+
+@lru_cache(maxsize=1024)
+def _tensor_head(name: str, datatype: str, shape: Shape) -> bytes:
+    fields = {"name": name, "datatype": datatype, "shape": shape}
+    return json.dumps(fields, separators=(",", ":")).encode()[:-1] + b","

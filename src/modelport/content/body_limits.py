@@ -1,0 +1,58 @@
+"""Hold a body against the limits on its structure, before it is parsed."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import numpy as np
+
+from modelport.content import multipart
+from modelport.core.errors import Code, ServingError
+
+_NOT_STRUCTURE = bytes(set(range(256)) - set(b'[]{}"'))
+_STEPS = np.zeros(256, np.int8)
+_STEPS[list(b"[{")], _STEPS[list(b"]}")] = 1, -1
+_CHUNK = 1 << 20
+
+
+class Rules(NamedTuple):
+    json_depth: int
+    form_parts: int
+    tensor_elements: int
+    queue_bytes: int = 1 << 30  # of one model's bodies that wait to be parsed
+
+
+def check_depth(body: bytes, most: int) -> None:
+    """Of JSON. In UTF-16 it is left to the parser, which gives up at about a thousand."""
+    if len(body) <= most or _has_few(body, most) or b"\0" in body[:4]:
+        return
+    if b"\\" in body:
+        body = body.replace(b"\\\\", b"").replace(b'\\"', b"")
+    marks = np.frombuffer(body.translate(None, _NOT_STRUCTURE), np.uint8)
+    depth, quoted = 0, False
+    for at in range(0, len(marks), _CHUNK):
+        chunk = marks[at : at + _CHUNK]
+        inside = np.logical_xor.accumulate(chunk == ord('"')) ^ quoted
+        depths = np.cumsum(np.where(inside, 0, _STEPS[chunk]), dtype=np.int32)
+        if depth + int(depths.max()) > most:
+            raise ServingError(
+                f"the body's JSON is nested too deeply; the limit is {most} (--max-json-depth)"
+            )
+        depth, quoted = depth + int(depths[-1]), bool(inside[-1])
+
+
+def check_parts(body: bytes, content_type: str, most: int) -> None:
+    boundary = multipart.boundary_of(content_type)
+    if boundary and body.count(b"\n--" + boundary) - (not body.startswith(b"--")) > most:
+        raise ServingError(f"the form has over {most} parts (--max-form-parts)", Code.TOO_LARGE)
+
+
+def _has_few(body: bytes, most: int) -> bool:
+    """In a large body, `find` is twenty times as quick as `count` (benchmarks `w3-json`, `w4`)."""
+    if len(body) < 1024:
+        return body.count(b"[") + body.count(b"{") <= most
+    for mark in b"[{":
+        at = -1
+        while most >= 0 and (at := body.find(mark, at + 1)) >= 0:
+            most -= 1
+    return most >= 0

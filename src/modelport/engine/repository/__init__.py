@@ -1,0 +1,1 @@
+"""Which models are loaded: by a call, by polling or on demand."""

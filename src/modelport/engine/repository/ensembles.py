@@ -1,0 +1,100 @@
+"""Keep each ensemble joined to the versions of its steps that serve now."""
+
+import contextlib
+import logging
+
+from modelport.core.errors import SetupError
+from modelport.engine.repository.registry import Blueprint, Entry, Registry
+from modelport.engine.repository.versions import Lifecycle
+from modelport.engine.scheduling.ensemble import Ensemble
+from modelport.engine.scheduling.model import Model, Shared
+from modelport.formats.artifact import Artifact
+from modelport.formats.triton.ensembles import Step, steps_of
+
+log = logging.getLogger(__name__)
+
+
+class _MissingStepError(SetupError):
+    pass
+
+
+class Assembly:
+    def __init__(self, registry: Registry, lifecycle: Lifecycle, shared: Shared) -> None:
+        self._registry = registry
+        self._lifecycle = lifecycle
+        self._shared = shared
+
+    @staticmethod
+    def steps(blueprint: Blueprint) -> list[str]:
+        return list({step.model: None for artifact, _ in blueprint for step in steps_of(artifact)})
+
+    def users(self, name: str) -> list[Entry]:
+        entries = (e for e in self._registry.entries.values() if e.blueprint or e.proposal)
+        return [e for e in entries if name in self.steps([*e.blueprint, *e.proposal])]
+
+    def build(self, entry: Entry, blueprint: Blueprint) -> bool:
+        """Serve the blueprint, or raise SetupError. Returns whether anything changed."""
+        bound = {a.version: [self._find(a, step) for step in steps_of(a)] for a, _ in blueprint}
+        serving = {n: m.steps for n, m in entry.versions.items() if isinstance(m, Ensemble)}
+        if blueprint is entry.blueprint and bound == serving:
+            return False
+        built: dict[int, Ensemble] = {}
+        try:
+            for artifact, spec in blueprint:
+                built[spec.version] = Ensemble(artifact, spec, bound[spec.version], self._shared)
+        except SetupError:
+            for ensemble in built.values():
+                ensemble.close()
+            raise
+        if blueprint is not entry.blueprint or not entry.versions:
+            entry.blueprint, entry.proposal, entry.failure = blueprint, [], None
+            entry.others.pop(None, None)
+        self._lifecycle.swap(entry, dict(built))
+        return True
+
+    def follow(self, name: str) -> None:
+        """The model has come, gone or been replaced."""
+        for entry in self.users(name):
+            self.repair(entry)
+
+    def repair(self, entry: Entry) -> None:
+        """An ensemble goes and comes back with its steps.
+
+        If a step's new version does not fit, the ensemble keeps the old one running.
+        """
+        if not entry.blueprint or entry.loads:  # a load ends with a repair of its own
+            return
+        try:
+            changed = self._adopt_proposal(entry) or self.build(entry, entry.blueprint)
+        except _MissingStepError:
+            changed = bool(entry.versions)
+            self._lifecycle.swap(entry, {})
+        except SetupError as error:
+            changed = False
+            if entry.versions:
+                log.error(
+                    "Model `%s` keeps the earlier versions of its steps: %s", entry.name, error
+                )
+        if changed:
+            self.follow(entry.name)
+
+    def _adopt_proposal(self, entry: Entry) -> bool:
+        with contextlib.suppress(SetupError):  # the log has had the reason
+            return bool(entry.proposal) and self.build(entry, entry.proposal)
+        return False
+
+    def _find(self, artifact: Artifact, step: Step) -> Model:
+        entry = self._registry.entries.get(step.model) or Entry(step.model)
+        model = entry.latest if step.version is None else entry.versions.get(step.version)
+        if model is None:
+            what = "" if step.version is None else f"version {step.version} of "
+            where = artifact.origin.at("ensemble_scheduling", step.model)
+            raise _MissingStepError(f"{where}: it needs {what}`{step.model}`, which is not loaded")
+        if artifact.name in _contents(model):
+            raise SetupError(f"ensembles contain each other in a cycle, through `{step.model}`")
+        return model
+
+
+def _contents(model: Model) -> set[str]:
+    steps = model.steps if isinstance(model, Ensemble) else ()
+    return {model.spec.name}.union(*map(_contents, steps))

@@ -1,0 +1,175 @@
+"""Unload the models that are idle, or that have to make room: least recently used first."""
+
+import asyncio
+import contextlib
+import logging
+import time
+from collections import OrderedDict, deque
+from collections.abc import AsyncIterator, Callable
+from dataclasses import dataclass
+
+from modelport.engine.repository.ensembles import Assembly
+from modelport.engine.repository.loader import Loader
+from modelport.engine.repository.memory_usage import Ledger
+from modelport.engine.repository.registry import Entry, Registry
+from modelport.engine.repository.versions import Lifecycle
+from modelport.system.tasks import in_thread
+
+log = logging.getLogger(__name__)
+
+_TICK = 0.1
+_FILL = 0.95  # of the budget; the rest is for growth, and lets a small load start without waiting
+_PATIENCE = 10.0  # seconds that a load waits for models to come out of use
+_FIRST_LOOK = 3.0  # seconds that loads wait for the first one, to learn what a model takes
+_LEAST = 4 << 20  # bytes of any worker
+
+
+@dataclass(frozen=True)
+class DemandRules:
+    budget: int | None  # in bytes
+    idle: float | None  # seconds without a request, after which a model is unloaded
+    load_threads: int
+
+
+class Evictor:
+    def __init__(
+        self,
+        registry: Registry,
+        lifecycle: Lifecycle,
+        assembly: Assembly,
+        loader: Loader,
+        rules: DemandRules,
+    ) -> None:
+        self._registry = registry
+        self._lifecycle = lifecycle
+        self._assembly = assembly
+        self._loader = loader
+        self._budget = rules.budget
+        self._idle = rules.idle
+        self.ledger = Ledger(lifecycle)
+        self.evictions = 0
+        self._used: OrderedDict[str, float] = OrderedDict()  # the least recent first
+        self._sizes: dict[str, int] = {}  # of each model when it was last loaded
+        self._overheads = deque[int](maxlen=9)  # what recent models took beyond their files
+        self._at_once = asyncio.Semaphore(2 * rules.load_threads)  # so that estimates stay fresh
+        self._expected: dict[str, int] = {}  # of each load that is under way
+        self._door = asyncio.Lock()
+        self._measuring = asyncio.Lock()
+        self._first = 0.0  # when the first load began
+        self._warned = False
+
+    def touch(self, name: str) -> None:
+        self._used[name] = time.monotonic()
+        self._used.move_to_end(name)
+
+    async def run(self) -> None:
+        while self._budget or self._idle:
+            await asyncio.sleep(_TICK)
+            self._note_use()
+            if self._idle:
+                self._evict_idle(time.monotonic() - self._idle)
+            if self._budget:
+                await self._measure()
+                self._trim(self._budget)
+
+    @contextlib.asynccontextmanager
+    async def room_for(self, name: str, on_disk: Callable[[], int]) -> AsyncIterator[None]:
+        """Holds room for a load, by what the model took before or else by the size of its files."""
+        if not self._budget:
+            yield
+            return
+        files = 0 if name in self._sizes else await in_thread(on_disk)
+        async with self._at_once:
+            async with self._door:
+                self._expected[name] = await self._make_room(name, files, self._budget)
+            try:
+                yield
+                models = list(self._registry.entry(name).versions.values())
+                for _ in range(10):  # so that it is measured once, with what its first answer took
+                    if any(model.answering for model in models):
+                        await asyncio.sleep(0.005)
+                await self._measure(name)
+            finally:
+                self._expected.pop(name, None)
+        if size := self.ledger.size({pool for model in models for pool in model.pools}):
+            self._sizes[name] = size
+            if files:
+                self._overheads.append(max(_LEAST, size - files))
+        self._trim(self._budget)
+
+    async def _make_room(self, name: str, files: int, budget: int) -> int:
+        """Returns the bytes that the model is expected to take."""
+        while self._expected and not self._sizes and time.monotonic() < self._first + _FIRST_LOOK:  # noqa: ASYNC110
+            await asyncio.sleep(0.005)
+        self._first = self._first or time.monotonic()
+        until = time.monotonic() + _PATIENCE
+        while True:
+            overheads = sorted(self._overheads) or [_LEAST]
+            expected = self._sizes.get(name) or files + overheads[len(overheads) // 2]
+            needed = self._reserved() + expected
+            self._evict_down_to(int(budget * _FILL) - needed, spare_newest=False)
+            alone = not (self._expected or self._lifecycle.running())
+            if alone or self.ledger.total() + needed <= budget:
+                return expected
+            if time.monotonic() > until:  # those in use may be waiting for this very model
+                log.warning("Model `%s` loads beyond --memory-budget: the others are in use", name)
+                return expected
+            await asyncio.sleep(0.005)
+
+    def _reserved(self) -> int:
+        """What the loads under way are expected to take, beyond what has been measured of them."""
+        total = 0
+        for name, expected in self._expected.items():
+            parts = [name, *self._assembly.steps(self._registry.entry(name).blueprint)]
+            entries = filter(None, map(self._registry.entries.get, parts))
+            pools = {pool for e in entries for model in e.versions.values() for pool in model.pools}
+            total += max(0, expected - self.ledger.size(pools))
+        return total
+
+    async def _measure(self, loaded: str = "") -> None:
+        async with self._measuring:
+            await self.ledger.update(self._expected.keys() - {loaded})
+
+    def _trim(self, budget: int) -> None:
+        self._evict_down_to(int(budget * _FILL) - self._reserved(), spare_newest=True)
+        if not self._warned and len(self._used) <= 1 and self.ledger.total() > budget:
+            self._warned = True
+            log.warning(
+                "With at most one model loaded, the server takes %d MiB; --memory-budget is %d MiB",
+                self.ledger.total() >> 20,
+                budget >> 20,
+            )
+
+    def _evict_down_to(self, goal: int, spare_newest: bool) -> None:
+        """The newest is spared unless another needs its place: it would only be loaded again."""
+        total = self.ledger.total()
+        for name in list(self._used)[: -1 if spare_newest else None]:
+            if total - self.ledger.size(self._lifecycle.leaving()) <= goal:
+                return
+            if name in self._expected:  # what it would free is not known for another moment
+                return
+            self._evict(name)
+
+    def _evict_idle(self, since: float) -> None:
+        for name in [name for name, used in self._used.items() if used < since]:
+            self._evict(name)
+
+    def _evict(self, name: str) -> None:
+        entry = self._registry.entries.get(name)
+        if entry is None or not (entry.versions or entry.loads):
+            del self._used[name]
+        elif not self._in_use(entry):
+            del self._used[name]
+            self.evictions += 1
+            self._loader.unload(name, steps_too=True)
+
+    def _in_use(self, entry: Entry) -> bool:
+        busy = entry.loads or any(model.busy for model in entry.versions.values())
+        return bool(busy or self._assembly.users(entry.name))
+
+    def _note_use(self) -> None:
+        """A long request is use until it ends, and a model may have been loaded by a call."""
+        for model in self._registry.models():
+            name = model.spec.name
+            if not model.holders and (name not in self._used or model.busy):
+                self.touch(name)

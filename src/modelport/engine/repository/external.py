@@ -1,0 +1,71 @@
+"""Models that a call brings from outside the repositories, as on a multi-model endpoint."""
+
+from modelport.core.errors import Code, ServingError, SetupError, clip
+from modelport.engine.repository.loader import Loader, LoadError, Order, When, failure_of
+from modelport.engine.repository.registry import Registry
+from modelport.engine.repository.versions import Lifecycle
+from modelport.engine.scheduling.dynamic import BatchPool
+from modelport.formats.sources import Source
+
+
+class Mounts:
+    def __init__(self, registry: Registry, lifecycle: Lifecycle, loader: Loader) -> None:
+        self._registry = registry
+        self._lifecycle = lifecycle
+        self._loader = loader
+        self.sources: dict[str, Source] = {}  # those that serve
+        self._changing: set[str] = set()
+
+    async def add(self, source: Source) -> None:
+        """Returns when the model serves. If it fails, nothing of it is left."""
+        name, known = source.name, self._registry.entries.get(source.name)
+        if name in self.sources or name in self._changing or (known and known.wanted):
+            raise ServingError(f"Model `{clip(name)}` is loaded already", Code.ALREADY_EXISTS)
+        self._changing.add(name)
+        try:
+            if failure := await self._loader.load(name, Order({name: source}, When.ALWAYS)):
+                await self._clear(name, None)
+                raise LoadError(name, failure, Code.INTERNAL)
+            self.sources[name] = source
+        finally:
+            self._changing.discard(name)
+
+    async def resize(self, source: Source, workers: int) -> None:
+        """`source` describes the same model with that many `workers`. A failure changes nothing.
+
+        Sequences have their places among the workers, so such a model is loaded anew.
+        """
+        name = source.name
+        model = self._registry.entries[name].latest
+        if isinstance(model, BatchPool):
+            try:
+                await self._lifecycle.resize(model, workers)
+            except SetupError as error:
+                raise LoadError(name, failure_of(error, source), Code.INTERNAL) from None
+        elif why := await self._loader.load(name, Order({name: source}, When.ALWAYS)):
+            raise LoadError(name, why, Code.INTERNAL)
+        self.sources[name] = source
+
+    def call_off(self, name: str) -> None:
+        """An `add` that is under way fails now."""
+        if name in self._changing and name not in self.sources:
+            self._loader.unload(name, steps_too=True)
+
+    async def remove(self, name: str, patience: float) -> None:
+        """Returns when its workers have ended. After `patience` seconds they are killed."""
+        if self.sources.pop(name, None) is None:
+            raise ServingError(f"There is no model `{clip(name)}`", Code.NOT_FOUND)
+        self._changing.add(name)
+        try:
+            await self._clear(name, patience)
+        finally:
+            self._changing.discard(name)
+
+    async def _clear(self, name: str, patience: float | None) -> None:
+        def is_part(other: str) -> bool:
+            return other.partition("/")[0] == name
+
+        self._loader.unload(name, steps_too=True)
+        await self._lifecycle.left(is_part, patience)
+        for other in list(filter(is_part, self._registry.entries)):
+            del self._registry.entries[other]

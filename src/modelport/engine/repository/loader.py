@@ -1,0 +1,261 @@
+"""Bring what serves in line with what is wanted. A load that fails changes nothing."""
+
+import asyncio
+import contextlib
+import logging
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from enum import Enum, auto
+from weakref import WeakKeyDictionary
+
+from modelport.core import mlserver_terms
+from modelport.core.errors import Code, ServingError, SetupError, without_paths
+from modelport.engine.limits import Limits
+from modelport.engine.repository.ensembles import Assembly
+from modelport.engine.repository.registry import (
+    UNLOADED,
+    Blueprint,
+    Entry,
+    Failure,
+    Registry,
+    State,
+)
+from modelport.engine.repository.versions import Lifecycle
+from modelport.engine.scheduling.model import Model
+from modelport.formats.artifact import LoadOptions
+from modelport.formats.sources import Found, Source, Stamp, of_version
+from modelport.formats.triton import autocomplete
+from modelport.formats.triton.overrides import Override
+from modelport.system.tasks import in_thread
+
+log = logging.getLogger(__name__)
+
+_CALLED_OFF = Failure(*["it was unloaded while it was loading"] * 3)
+_SLOW_LOAD = 3.0  # seconds before the log says that a model is still loading
+
+
+def load_failures(failures: Mapping[str, str]) -> str:
+    return "; ".join(f"Model `{name}` failed to load: {why}" for name, why in failures.items())
+
+
+class LoadError(ServingError):
+    """A load failed. The message is for whoever asked for it, and `public` for other clients."""
+
+    def __init__(self, name: str, failure: Failure, code: Code) -> None:
+        super().__init__(load_failures({name: failure.whole}), code)
+        self.public = load_failures({name: failure.public})
+
+
+def failure_of(error: SetupError, source: Source) -> Failure:
+    """Without the repository's place, or any other path."""
+    texts = str(error), error.public, error.listed
+    return Failure(*(without_paths(source.without_place(text)) for text in texts))
+
+
+class When(Enum):
+    ALWAYS = auto()
+    UNLESS_CURRENT = auto()  # unless it serves, and its files have not changed
+    UNLESS_TRIED = auto()  # unless these very files were loaded before, with or without success
+
+
+@dataclass(frozen=True)
+class Order:
+    sources: Mapping[str, Source]  # where the model is, and an ensemble's steps
+    when: When
+    override: Override = field(default_factory=Override)
+    stamps: Mapping[str, Stamp] | None = None  # load only while the files still look like this
+    urgent: bool = False  # a model asks, and may itself hold the last turn to load
+    chain: tuple[str, ...] = ()  # the ensembles that this is for
+    settles: bool = True  # whether its end lets the requests go on that wait for the model
+
+
+class Loader:
+    def __init__(
+        self,
+        registry: Registry,
+        lifecycle: Lifecycle,
+        assembly: Assembly,
+        options: LoadOptions,
+        limits: Limits,
+    ) -> None:
+        self._registry = registry
+        self._lifecycle = lifecycle
+        self._assembly = assembly
+        self._options = options
+        self._turns = asyncio.Semaphore(limits.load_threads)
+        self._stamps: WeakKeyDictionary[Model, Stamp] = WeakKeyDictionary()
+        self.announce = False  # whether the log names each model that has loaded
+
+    async def load(self, name: str, order: Order) -> Failure | None:
+        """Returns why it failed, if it did. The load goes on if its caller is cancelled."""
+        entry = self._registry.entry(name)
+        entry.wanted = True
+        entry.pinned |= not order.chain
+        task = asyncio.create_task(self._attempt(entry, order))
+        entry.loads.add(task)
+        task.add_done_callback(entry.loads.discard)
+        await asyncio.wait([task])
+        return _CALLED_OFF if task.cancelled() else task.result()
+
+    def unload(self, name: str, steps_too: bool) -> None:
+        """With `steps_too`, also what was loaded only for this ensemble's sake."""
+        entry = self._registry.entries.get(name)
+        if entry is None or not entry.wanted:
+            return
+        steps = self._assembly.steps(entry.blueprint)
+        entry.wanted = entry.pinned = entry.overridden = False
+        entry.failure, entry.tried, entry.blueprint, entry.proposal = None, None, [], []
+        for task in entry.loads:
+            task.cancel()
+        self._close_loading_rows(entry, UNLOADED)
+        entry.others.pop(None, None)
+        self._lifecycle.swap(entry, {})
+        self._assembly.follow(name)
+        members, entry.members = entry.members, {}
+        for member in members:
+            self.unload(member, steps_too=False)
+        for step in steps if steps_too else ():
+            needed = self._assembly.users(step) or self._registry.entry(step).pinned
+            if not needed:
+                self.unload(step, steps_too)
+        entry.settle()
+
+    async def cancel_all(self) -> None:
+        tasks = [task for entry in self._registry.entries.values() for task in entry.loads]
+        for task in tasks:
+            task.cancel()
+        await asyncio.gather(*tasks, return_exceptions=True)
+
+    async def _attempt(self, entry: Entry, order: Order) -> Failure | None:
+        source, failure = order.sources[entry.name], None
+        try:
+            async with entry.lock, contextlib.nullcontext() if order.urgent else self._turns:
+                stamp = await in_thread(source.stamp)
+                if self._is_due(entry, stamp, order):
+                    entry.tried, entry.proposal = stamp, []
+                    blueprint = await self._read_and_start(entry, source, stamp, order)
+                elif not (blueprint := entry.blueprint):
+                    return None if entry.versions else entry.failure
+            if blueprint:  # outside the lock, since ensembles may name each other
+                await self._assemble(entry, blueprint, order)
+            entry.failure = None
+            entry.others.pop(None, None)
+        except Exception as error:
+            failure = self._fail(entry, source, error)
+        finally:
+            entry.loads.discard(asyncio.current_task())
+            if order.settles:
+                entry.settle()
+        if failure:
+            self._assembly.repair(entry)
+        self._assembly.follow(entry.name)
+        return failure
+
+    def _is_due(self, entry: Entry, stamp: Stamp, order: Order) -> bool:
+        if order.when is When.ALWAYS:
+            return True
+        if order.stamps is not None and stamp != order.stamps[entry.name]:
+            return False
+        if order.when is When.UNLESS_CURRENT and not entry.versions:
+            return True
+        return stamp != entry.tried and not entry.overridden
+
+    async def _read_and_start(
+        self, entry: Entry, source: Source, stamp: Stamp, order: Order
+    ) -> Blueprint:
+        """Returns an ensemble's blueprint. Any other model is serving when this returns."""
+        loop = asyncio.get_running_loop()
+        notice = loop.call_later(_SLOW_LOAD, log.info, "Model `%s` is still loading", entry.name)
+        with contextlib.ExitStack() as stack:
+            stack.callback(notice.cancel)
+            found = await in_thread(source.read, self._options, order.override)
+            if found.hold is not None:
+                stack.callback(found.hold.release)
+            entry.members = found.members
+            for artifact in found.artifacts:
+                if mlserver_terms.VERSION in (given := artifact.config.parameters):
+                    entry.version_names[artifact.version] = given[
+                        mlserver_terms.VERSION
+                    ].string_value
+                if artifact.version not in entry.versions:
+                    entry.others[artifact.version] = State.LOADING, ""
+            try:
+                if found.artifacts[0].runtime == "ensemble":
+                    return [
+                        (a, autocomplete.complete(a, None, None, self._options))
+                        for a in found.artifacts
+                    ]
+                await self._start(entry, found, stamp, order)
+            except SetupError as error:
+                others = (str(found.explain(SetupError(t))) for t in (error.public, error.listed))
+                raise SetupError(str(found.explain(error)), *others) from None
+        return []
+
+    async def _start(self, entry: Entry, found: Found, stamp: Stamp, order: Order) -> None:
+        """Unless the order is to load in any case, a version whose files are the same stays."""
+        versions: dict[int, Model] = {}
+        try:
+            for artifact in found.artifacts:
+                own, model = (
+                    of_version(stamp, artifact.version),
+                    entry.versions.get(artifact.version),
+                )
+                if model is None or order.when is When.ALWAYS or self._stamps.get(model) != own:
+                    model = await self._lifecycle.start(artifact, found.hold, bool(entry.versions))
+                    self._stamps[model] = own
+                versions[artifact.version] = model
+        except BaseException:
+            for number, model in versions.items():
+                if entry.versions.get(number) is not model:
+                    self._lifecycle.discard(entry, model)
+            raise
+        self._lifecycle.swap(entry, versions)
+        entry.blueprint = []
+        self._loaded(entry, order)
+
+    async def _assemble(self, entry: Entry, blueprint: Blueprint, order: Order) -> None:
+        chain = (*order.chain, entry.name)
+        steps = self._assembly.steps(blueprint)
+        if cycle := next((step for step in steps if step in chain), None):
+            path = " -> ".join([*chain[chain.index(cycle) :], cycle])
+            raise SetupError(f"ensembles contain each other in a cycle: {path}")
+        if not entry.versions:
+            entry.blueprint = blueprint  # so that it comes up once its steps do
+        elif order.when is When.UNLESS_TRIED and blueprint is not entry.blueprint:
+            entry.proposal = blueprint
+        when = When.UNLESS_TRIED if order.when is When.UNLESS_TRIED else When.UNLESS_CURRENT
+        sources = {**order.sources, **entry.members}
+        inner = replace(order, sources=sources, when=when, override=Override(), chain=chain)
+        steps = [step for step in steps if step in sources]
+        failures = await asyncio.gather(*(self.load(step, inner) for step in steps))
+        for step, failure in zip(steps, failures, strict=True):
+            if failure:
+                raise SetupError(*(f"its step `{step}` failed to load: {why}" for why in failure))
+        if self._assembly.build(entry, blueprint):
+            self._loaded(entry, order)
+
+    def _loaded(self, entry: Entry, order: Order) -> None:
+        entry.overridden = bool(order.override)
+        if self.announce:
+            log.info("Model `%s` is loaded: versions %s", entry.name, list(entry.by_name))
+
+    def _fail(self, entry: Entry, source: Source, error: Exception) -> Failure:
+        """The log gets the whole story. Callers get it without the repository's place."""
+        foreseen = isinstance(error, SetupError | ServingError)
+        told = SetupError(str(error) if foreseen else "the server's log says why")
+        failure = failure_of(error if isinstance(error, SetupError) else told, source)
+        if failure != entry.failure or self.announce:
+            rest = "; what was loaded before goes on serving" if entry.versions else ""
+            log.error(
+                "Model `%s` failed to load: %s%s", entry.name, error, rest, exc_info=not foreseen
+            )
+        entry.failure = failure
+        if not self._close_loading_rows(entry, failure.listed):
+            entry.others[None] = State.UNAVAILABLE, failure.listed
+        return failure
+
+    def _close_loading_rows(self, entry: Entry, reason: str) -> bool:
+        """Returns whether there were any."""
+        rows = [number for number, (state, _) in entry.others.items() if state is State.LOADING]
+        entry.others |= dict.fromkeys(rows, (State.UNAVAILABLE, reason))
+        return bool(rows)

@@ -1,0 +1,131 @@
+"""Load a model when its first request comes. Requests wait, and however many cause one load."""
+
+import asyncio
+import contextlib
+import time
+from collections.abc import Awaitable, Callable, Coroutine, Mapping
+from typing import Any
+
+from modelport.core.errors import Code, NotYetError, ServingError, clip, is_out_of_memory
+from modelport.core.versions import Version
+from modelport.engine.repository.eviction import Evictor
+from modelport.engine.repository.loader import Loader, Order, When, load_failures
+from modelport.engine.repository.registry import Registry
+from modelport.engine.repository.waiting import Waiting
+from modelport.engine.scheduling.model import Model
+from modelport.formats.sources import Source
+
+_RETRY = 1.0  # seconds for which a failed load is the answer, before it is tried again
+_REST = 10  # times as long as a scan took, so that unknown names cannot keep the disk busy
+
+
+class Demand:
+    def __init__(
+        self,
+        registry: Registry,
+        loader: Loader,
+        evictor: Evictor,
+        mounted: Mapping[str, Source],
+        scan: Callable[[], Awaitable[object]],
+    ) -> None:
+        """`scan` is expected to set `found`."""
+        self._registry = registry
+        self._loader = loader
+        self.evictor = evictor
+        self._scan = scan
+        self._mounted = mounted
+        self.found: Mapping[str, Source] = {}  # in the repositories
+        self.loads = 0
+        self._failures: dict[str, tuple[float, str]] = {}
+        self._next_scan: Waiting | None = None
+        self._scanning = asyncio.Lock()
+        self._just_scanned = False
+        self._tasks: set[asyncio.Task[None]] = set()
+        self._stopped = False
+
+    def model(self, name: str, version: Version | None) -> Model:
+        """As `Registry.model`. It raises NotYetError until the model is there."""
+        entry = self._registry.entries.get(name)
+        if entry is not None and entry.versions:
+            self.evictor.touch(name)
+        elif self._stopped:
+            raise ServingError("The server is stopping", Code.UNAVAILABLE)
+        elif entry is None or entry.waiting is None:
+            self._begin(name)
+        return self._registry.model(name, version)
+
+    @property
+    def awaited(self) -> bool:
+        return any(entry.waiting is not None for entry in self._registry.entries.values())
+
+    def is_loadable(self, name: str) -> bool:
+        """A model that is merely not loaded counts as ready."""
+        return self.knows(name) and name not in self._failures
+
+    def start(self) -> None:
+        self._run(self.evictor.run())
+
+    async def stop(self) -> None:
+        self._stopped = True
+        for task in self._tasks:
+            task.cancel()
+        await asyncio.gather(*self._tasks, return_exceptions=True)
+        # A task that was cancelled before it began has told nobody.
+        for entry in list(self._registry.entries.values()):
+            entry.settle()
+        if self._next_scan is not None:
+            self._next_scan.release()
+
+    def knows(self, name: str) -> bool:
+        return name in self.found or name in self._mounted
+
+    def _begin(self, name: str) -> None:
+        if not self.knows(name):
+            if self._just_scanned:
+                raise ServingError(f"There is no model `{clip(name)}`", Code.NOT_FOUND)
+            if self._next_scan is None:
+                self._next_scan = Waiting()
+                self._run(self._look(self._next_scan))
+            raise NotYetError(f"Model `{clip(name)}` is being looked for", self._next_scan.add)
+        failed, why = self._failures.get(name, (-_RETRY, ""))
+        if time.monotonic() < failed + _RETRY:
+            raise ServingError(load_failures({name: why}), Code.INTERNAL)
+        self._registry.entry(name).hold_requests()
+        self._run(self._load(name, self.found if name in self.found else dict(self._mounted)))
+
+    async def _load(self, name: str, sources: Mapping[str, Source]) -> None:
+        entry, source = self._registry.entry(name), sources[name]
+        waiting = entry.waiting
+        self.loads += 1
+        self._failures.pop(name, None)
+        try:
+            async with self.evictor.room_for(name, source.size):
+                order = Order(sources, When.UNLESS_CURRENT, settles=False)
+                failure = await self._loader.load(name, order) if self.knows(name) else None
+                if failure and is_out_of_memory(failure.whole):  # as a rule, not its own fault
+                    failure = await self._loader.load(name, order)
+                if failure:
+                    self._failures[name] = time.monotonic(), failure.public
+                    self._loader.unload(name, steps_too=True)  # so the server stays ready
+                entry.settle()
+        finally:
+            if entry.waiting is waiting:
+                entry.settle()
+
+    async def _look(self, waiting: Waiting) -> None:
+        """Those who wait came before the scan began, so it finds what they had put there."""
+        async with self._scanning:
+            self._next_scan, began = None, time.monotonic()
+            try:
+                with contextlib.suppress(ServingError):  # the log has it, and they get a 404
+                    await self._scan()
+            finally:
+                self._just_scanned = True
+                waiting.release()
+                self._just_scanned = False
+            await asyncio.sleep(min(1, (time.monotonic() - began) * _REST))
+
+    def _run(self, work: Coroutine[Any, Any, None]) -> None:
+        task = asyncio.create_task(work)
+        self._tasks.add(task)
+        task.add_done_callback(self._tasks.discard)

@@ -1,0 +1,168 @@
+"""The models that a server knows of, by name, and the state of each version."""
+
+import asyncio
+from collections.abc import Iterable, Iterator, Mapping
+from enum import StrEnum
+from typing import NamedTuple, cast
+
+from modelport.core import mlserver_terms, versions
+from modelport.core.errors import Code, NotYetError, ServingError, clip
+from modelport.core.spec import ModelSpec
+from modelport.core.versions import Version
+from modelport.engine.repository.waiting import Waiting
+from modelport.engine.scheduling.model import Model
+from modelport.engine.scheduling.sequence.named_version import NamedVersion
+from modelport.engine.scheduling.sequence.scheduler import SequencePool
+from modelport.formats.artifact import Artifact
+from modelport.formats.sources import Source, Stamp
+
+UNLOADED = "unloaded"  # Triton's reason for a version that was told to go
+
+Blueprint = list[tuple[Artifact, ModelSpec]]  # the versions of an ensemble, without their steps
+
+
+class State(StrEnum):
+    """A version is LOADING, then READY or UNAVAILABLE. From READY it leaves by UNLOADING."""
+
+    LOADING = "LOADING"
+    READY = "READY"
+    UNLOADING = "UNLOADING"
+    UNAVAILABLE = "UNAVAILABLE"
+
+
+class Row(NamedTuple):
+    """One line of the index. A model that was never asked for has only its name."""
+
+    name: str
+    version: int | None = None
+    state: State | None = None
+    reason: str = ""
+
+
+class Failure(NamedTuple):
+    """Why a load failed, for each kind of reader. See `SetupError`."""
+
+    whole: str  # for whoever asked for the load, and so may run code here anyway
+    public: str
+    listed: str
+
+
+class Entry:
+    """All that is known of one name."""
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+        self.wanted = False
+        self.pinned = False  # it was asked for by name, and not only as an ensemble's step
+        self.overridden = False  # a load call gave its config
+        self.versions: dict[int, Model] = {}  # those that take requests
+        self.by_name: dict[Version, Model] = {}  # the same, by the version that a request gives
+        self.version_names: dict[int, str] = {}  # of MLServer's versions, at the last load of each
+        self.latest: Model | None = None
+        self.former: list[Model] = []  # those that are leaving, or were once the latest
+        self.others: dict[int | None, tuple[State, str]] = {}  # None for a failure of all versions
+        self.failure: Failure | None = None  # of the last load
+        self.tried: Stamp | None = None  # its files at the last load
+        self.blueprint: Blueprint = []
+        self.proposal: Blueprint = []  # a newer one that polling found before its steps would do
+        self.loads: set[asyncio.Task[Failure | None]] = set()
+        self.lock = asyncio.Lock()
+        self.members: Mapping[str, Source] = {}  # the other models of its bundle
+        self.waiting: Waiting | None = None  # the requests that wait for it to load
+
+    def serve(self, models: dict[int, Model]) -> None:
+        """From now on these versions take its requests."""
+        self.versions, self.latest = models, models[max(models)] if models else None
+        names = ((mlserver_terms.version_name(models[n].spec), models[n]) for n in sorted(models))
+        self.by_name = {versions.parse(name): model for name, model in names if name}
+
+    def find(self, version: Version) -> Model | None:
+        """As in Triton, a number may have leading zeros, unless the versions are MLServer's."""
+        if isinstance(version, str) and versions.is_number(version) and not self.version_names:
+            version = int(version)
+        return self.by_name.get(version)
+
+    def version_name(self, number: int) -> str:
+        if number in self.versions:
+            return mlserver_terms.version_name(self.versions[number].spec)
+        return self.version_names.get(number, str(number))
+
+    def hold_requests(self) -> None:
+        self.waiting = Waiting()
+
+    def settle(self) -> None:
+        waiting, self.waiting = self.waiting, None
+        if waiting is not None:
+            waiting.release()
+
+    def rows(self) -> Iterator[Row]:
+        # One of MLServer's versions may have had another number, and still serves.
+        serving = {self.version_name(number) for number in self.versions}
+        others = {
+            n: v for n, v in self.others.items() if n is None or self.version_name(n) not in serving
+        }
+        states = others | {
+            number: (State.UNAVAILABLE, model.down) if model.down else (State.READY, "")
+            for number, model in self.versions.items()
+        }
+        for number in sorted(states, key=lambda number: number or 0):
+            yield Row(self.name, number, *states[number])
+
+
+class Registry:
+    def __init__(self, explicit: bool) -> None:
+        self._explicit = explicit
+        self.entries: dict[str, Entry] = {}
+
+    def entry(self, name: str) -> Entry:
+        if name not in self.entries:
+            self.entries[name] = Entry(name)
+        return self.entries[name]
+
+    def model(self, name: str, version: Version | None) -> Model:
+        """Without a version, the highest. Raises ServingError if it cannot take requests."""
+        entry = self.entries.get(name)
+        if entry is None:
+            loaded = " among those that are loaded" if self._explicit else ""
+            raise ServingError(f"There is no model `{clip(name)}`{loaded}", Code.NOT_FOUND)
+        model = entry.latest if version is None else entry.find(version)
+        if model is not None and model.down is None:
+            if version is not None and model.earlier and isinstance(model, SequencePool):
+                return cast(Model, NamedVersion(model))
+            return model
+        if model is not None:
+            raise ServingError(str(model.down), Code.UNAVAILABLE, retry_after=1).about(name)
+        if entry.versions:
+            served = list(entry.by_name) or "only a version with no name"
+            message = f"it has no version {clip(version)}; it serves {served}"
+            is_malformed = not (entry.version_names or versions.is_number(str(version)))
+            code = Code.INVALID_ARG if is_malformed else Code.NOT_FOUND  # as in Triton, over gRPC
+            raise ServingError(message, code, 404).about(name)
+        if entry.waiting is not None:
+            # Triton opens its port only after loading, and scripts rely on that. Ours can wait.
+            raise NotYetError(f"Model `{name}` is still loading", entry.waiting.add)
+        if entry.loads:
+            what = "is still loading"
+        else:
+            what = f"failed to load: {entry.failure.public}" if entry.failure else "is not loaded"
+        raise ServingError(f"Model `{name}` {what}", Code.NOT_FOUND)
+
+    def scoped(self, name: str, scope: str) -> str:
+        """What a model of the bundle `scope` means by a name."""
+        bundle, inner = self.entries.get(scope), f"{scope}/{name}"
+        return inner if bundle is not None and inner in bundle.members else name
+
+    def models(self) -> Iterator[Model]:
+        for entry in self.entries.values():
+            yield from entry.versions.values()
+
+    def all_ready(self) -> bool:
+        """A load that is under way does not count, nor a failed one with an older version up."""
+        failed = any(e.wanted and e.failure and not e.versions for e in self.entries.values())
+        return not failed and not any(model.down for model in self.models())
+
+    def index(self, found: Iterable[str]) -> list[Row]:
+        """Of the models that are `found` in the repositories, and of those that still run."""
+        names = {*found, *(e.name for e in self.entries.values() if e.wanted or e.former)}
+        known = {name: list(entry.rows()) for name, entry in self.entries.items()}
+        return [row for name in sorted(names) for row in known.get(name) or [Row(name)]]

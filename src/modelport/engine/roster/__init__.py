@@ -1,1 +1,0 @@
-"""Models as TorchServe manages them: registered by name and version, each with its own workers."""

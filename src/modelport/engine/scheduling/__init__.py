@@ -1,0 +1,1 @@
+"""How a request waits, is batched and runs. Nothing here starts a process."""

@@ -1,0 +1,157 @@
+"""Which requests can meet their deadlines, and in what batches. It has no clock."""
+
+import math
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from modelport.core.errors import Code, ServingError
+from modelport.engine.scheduling.job import Job
+from modelport.engine.scheduling.latency import Costs
+
+if TYPE_CHECKING:
+    from modelport.engine.scheduling.batcher import Batcher
+
+_SECOND = 10**9
+_TRIAL = _SECOND  # an idle model tries a request that seems too slow this often
+_JITTER = 2_000_000
+# A forecast walks the queue. It is kept for this long for each request in it, which holds
+# forecasts to a tenth of the server's time, however long the queue is.
+_KEPT_PER_JOB = 20_000
+_MOST_FORECASTS = 8
+
+Running = Callable[[], list[tuple[int, int] | None]]  # each instance's batch: its start and rows
+
+
+def passed() -> ServingError:
+    return ServingError("the request's deadline has passed", Code.DEADLINE_EXCEEDED)
+
+
+def _padded(cost: int) -> int:
+    return cost + cost // 8 + _JITTER
+
+
+@dataclass(slots=True)
+class _Batch:
+    seat: int
+    start: int
+    rows: int = 0
+    cost: int = 0
+    deadline: float = math.inf  # the earliest of its requests'
+
+
+class _Forecast:
+    """The queue, cut into batches as the batcher will cut it."""
+
+    def __init__(self, costs: Costs, size: int, free: list[int], now: int) -> None:
+        self._costs = costs
+        self._size = size
+        self._free = free  # when each instance will have run all that is planned for it
+        self._open: dict[Hashable, _Batch] = {}
+        self.made = now
+
+    def place(self, job: Job) -> tuple[_Batch, int]:
+        """The batch that it would be in, and what that would then cost."""
+        batch = None if job.alone else self._open.get(job.kind)
+        if batch is not None and batch.rows + job.rows <= self._size:
+            cost = self._costs.estimate(batch.rows + job.rows)
+            if batch.start + _padded(cost) <= batch.deadline or cost <= batch.cost:
+                return batch, cost
+        start = min(self._free)
+        return _Batch(self._free.index(start), start), self._costs.estimate(job.rows)
+
+    def add(self, job: Job, batch: _Batch, cost: int) -> None:
+        self._free[batch.seat] += cost - batch.cost
+        batch.rows, batch.cost = batch.rows + job.rows, cost
+        batch.deadline = min(batch.deadline, job.request.deadline or math.inf)
+        if not job.alone:
+            self._open[job.kind] = batch
+
+
+class Deadlines:
+    def __init__(self, size: int, running: Running) -> None:
+        """`size` is the most rows in a batch."""
+        self.costs = Costs()
+        self._size = size
+        self._running = running
+        self._forecasts: dict[int, _Forecast] = {}  # by priority level
+
+    def admit(self, job: Job, queue: "Batcher", idle: bool) -> None:
+        """Raises if the job, which is not yet in the queue, would be late.
+
+        A third is added to its wait. That is what keeps accepted requests on time when batches
+        vary, or the caller's network is slow (benchmark `overload`).
+        """
+        costs, now = self.costs, job.arrived
+        left = job.request.deadline - now
+        if 2 * (len(queue.jobs) + 2) * costs.slowest() < left:
+            return
+        if idle and not queue.jobs:
+            self._forecasts.clear()
+            if costs.least() > left:
+                if now - costs.learned < _TRIAL:
+                    raise _late(0, costs.least(), left)
+                costs.doubt()
+            return
+        forecast = self._forecast(job, queue)
+        batch, cost = forecast.place(job)
+        wait = max(0, batch.start - now)
+        if wait + wait // 3 + _padded(cost) > left:
+            raise _late(wait, cost, left)
+        forecast.add(job, batch, cost)
+
+    def is_hopeless(self, job: Job, now: int) -> bool:
+        return 0 < job.request.deadline < now + self.costs.least()
+
+    def trim(self, batch: list[Job], now: int) -> bool:
+        """Leave out the last requests, if that lets the first be on time. Says whether it did."""
+        estimate, rows, deadline = self.costs.estimate, 0, math.inf
+        alone = estimate(batch[0].rows)
+        for count, job in enumerate(batch):
+            rows += job.rows
+            cost = estimate(rows)
+            if now + _padded(cost) > deadline and cost > _padded(alone):
+                del batch[count:]
+                return True
+            deadline = min(deadline, job.request.deadline or math.inf)
+        return False
+
+    def can_follow(self, batch: list[Job], running: tuple[int, int] | None, now: int) -> bool:
+        """Whether all of a batch will be on time after the one that is `running`."""
+        cost = _padded(self.costs.estimate(sum(job.rows for job in batch)))
+        end = self._free_at(running, now) + cost
+        return not any(0 < job.request.deadline < end for job in batch)
+
+    def latest_start(self, batch: list[Job], due: int) -> int:
+        """For a batch that would wait until `due` to fill. It uses half of the time to spare."""
+        cost = _padded(self.costs.estimate(sum(job.rows for job in batch)))
+        timed = (job for job in batch if job.request.deadline)
+        return min([due, *((job.arrived + job.request.deadline - cost) // 2 for job in timed)])
+
+    def _forecast(self, job: Job, queue: "Batcher") -> _Forecast:
+        level, now = queue.level(job), job.arrived
+        forecast = self._forecasts.get(level)
+        if forecast is None or now - forecast.made > len(queue.jobs) * _KEPT_PER_JOB:
+            free = [self._free_at(batch, now) for batch in self._running()] or [now]
+            forecast = _Forecast(self.costs, self._size, free, now)
+            for other in queue.ahead_of(level):
+                forecast.add(other, *forecast.place(other))
+            if len(self._forecasts) >= _MOST_FORECASTS:
+                self._forecasts.clear()
+            self._forecasts[level] = forecast
+        return forecast
+
+    def _free_at(self, batch: tuple[int, int] | None, now: int) -> int:
+        """A batch that is overdue is expected to be as much again."""
+        return now + abs(batch[0] + self.costs.estimate(batch[1]) - now) if batch else now
+
+
+def _late(wait: int, cost: int, left: int) -> ServingError:
+    """No other server would do better with a request that is late even with no wait."""
+    return ServingError(
+        f"it would miss the request's deadline, which is {left / 1e6:.0f} ms away: a batch takes "
+        f"about {cost / 1e6:.0f} ms, after a wait of about {wait / 1e6:.0f} ms",
+        Code.DEADLINE_EXCEEDED if cost > left else Code.UNAVAILABLE,
+        status=503,
+        retry_after=wait // _SECOND + 1,
+    )

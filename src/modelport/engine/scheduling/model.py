@@ -1,0 +1,246 @@
+"""One version of a model at work: admit a request, and end it once."""
+
+import asyncio
+import logging
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from time import monotonic_ns
+from typing import TYPE_CHECKING, Protocol
+
+from modelport.core.errors import Code, ServingError
+from modelport.core.messages import Request, Response
+from modelport.core.spec import ModelSpec
+from modelport.core.validation import Admission
+from modelport.engine.limits import Limits
+from modelport.engine.scheduling import deadlines
+from modelport.engine.scheduling.cache import Cache
+from modelport.engine.scheduling.job import Deliver, Job, Ticket
+from modelport.telemetry.requests import Observer, Watch
+from modelport.telemetry.statistics import Stats
+from modelport.telemetry.triton_trace import Tracer
+
+if TYPE_CHECKING:
+    from modelport.engine.scheduling.scheduler import Pool
+
+log = logging.getLogger(__name__)
+
+_LEFT = ServingError("its caller left", Code.CANCELLED)
+
+
+@dataclass(frozen=True)
+class Shared:
+    """What all of a server's models have in common."""
+
+    limits: Limits
+    cache: Cache | None
+    tracer: Tracer
+    observer: Observer
+
+
+class Target(Protocol):
+    """All that a dialect uses of a model."""
+
+    spec: ModelSpec
+
+    def submit(self, request: Request, deliver: Deliver) -> Ticket: ...
+
+
+class Model(ABC):
+    down: str | None = None  # why it takes no requests
+    pools: Sequence["Pool"]  # the workers that its requests need
+
+    def __init__(self, spec: ModelSpec, shared: Shared) -> None:
+        self.spec = spec
+        self.counts = Stats()  # a reload passes them on
+        self.holders = 0  # the ensembles that have it as a step
+        self.earlier: Sequence[Model] = ()  # those that took this name's requests before it
+        self._loop = asyncio.get_running_loop()
+        self._admission = Admission(spec, shared.limits.tensor_elements)
+        self._timeout = int(shared.limits.request_timeout * 1e9)
+        self._tracer = shared.tracer
+        self.observer = shared.observer
+        self._cache = _cache_for(spec, shared.cache)
+        self._cache_owner = object()  # so that a reloaded model finds no old answers
+
+    def submit(self, request: Request, deliver: Deliver) -> Job:
+        """Either raises ServingError, or takes the request and owes it a final response."""
+        self.counts.arrivals += 1
+        now = monotonic_ns()
+        watch = self.observer.begin(self.spec, request, now) if self.observer.on else None
+        try:
+            rows, kind = self._admission.check(request)
+            job = Job(self, request, deliver, rows, kind, now)
+            job.watch = watch
+            if self._cache is None or not self._recall(job, self._cache):
+                if request.deadline or self._timeout:
+                    self._accept_with_deadline(job)
+                else:
+                    self._accept(job)
+        except ServingError as error:
+            if error.code in (Code.UNAVAILABLE, Code.DEADLINE_EXCEEDED):
+                self.counts.failures["REJECTED"] += 1
+            named = error.about(self.spec.name)
+            self.observer.note(self.spec.name, named.message, request)
+            if watch is not None:
+                self.observer.end(watch, self.spec, request, (now, now, monotonic_ns()), named)
+            raise named from None
+        return job
+
+    def cancel(self, job: Job, reason: str = "CANCELED", error: ServingError = _LEFT) -> None:
+        if job.ended:
+            return
+        job.ended, job.deliver = True, _nobody
+        if job.alarm is not None:
+            job.alarm.cancel()
+        self._count_failure(job, reason, error, monotonic_ns())
+        if not job.decided:
+            self._withdraw(job)
+        if job.instance is None:  # or else its worker may have it rescheduled
+            job.request.inputs = []
+
+    def answer(self, job: Job, response: Response, now: int, reason: str = "BACKEND") -> None:
+        """`reason` is what a failure is counted under."""
+        deliver = job.deliver
+        if response.final:
+            # `deliver` may lead back to the job; without that cycle, no collection is needed.
+            job.request.inputs, job.deliver = [], _nobody
+            if job.ended:
+                return
+            job.ended = True
+            if job.alarm is not None:
+                job.alarm.cancel()
+            if response.error is None:
+                self.counts.succeed(job.rows, job.started - job.arrived, now - job.arrived)
+                if job.watch is not None:
+                    self._report(job, job.watch, None, now)
+            else:
+                if response.error.withheld:
+                    response.error = self._with_id(response.error, job.request)
+                self._count_failure(job, reason, response.error, now)
+            if self._tracer.on:
+                self._tracer.record(self.spec, job.request.id, job.arrived, job.started, now)
+        deliver(response)
+
+    def refuse_all(self, reason: str) -> None:
+        """End every request that is queued or running."""
+        error = ServingError(reason, Code.UNAVAILABLE).about(self.spec.name)
+        for job in list(self._open_jobs()):
+            self._break_in(job, error, "OTHER")
+
+    def stats(self) -> Stats:
+        return self.counts
+
+    @property
+    def answering(self) -> bool:
+        return any(not job.ended for job in self._open_jobs())
+
+    @property
+    def busy(self) -> bool:
+        """Whether anything would be lost if it stopped now."""
+        return bool(self.holders) or self.answering
+
+    def hurry(self, for_good: bool) -> None:  # noqa: B027
+        """New requests go elsewhere, so no batch should wait for them.
+
+        If that is `for_good`, nothing should wait for the next step of a sequence either.
+        """
+
+    @abstractmethod
+    def acknowledge(self, job: Job, count: int) -> None: ...
+
+    @abstractmethod
+    def _accept(self, job: Job) -> None:
+        """Take on the job, or raise."""
+
+    @abstractmethod
+    def _withdraw(self, job: Job) -> None:
+        """The job has just been cancelled."""
+
+    @abstractmethod
+    def _open_jobs(self) -> Iterable[Job]: ...
+
+    def _accept_with_deadline(self, job: Job) -> None:
+        request = job.request
+        request.deadline = request.deadline or job.arrived + self._timeout
+        if request.deadline <= job.arrived:
+            raise deadlines.passed()
+        self._accept(job)
+        # The loop's timers may fire a millisecond early.
+        seconds = (request.deadline - job.arrived) / 1e9 + 0.001
+        job.alarm = self._loop.call_later(seconds, self._time_out, job)
+
+    def _time_out(self, job: Job) -> None:
+        self.counts.late += 1
+        self._break_in(job, deadlines.passed().about(self.spec.name), "CANCELED")
+
+    def _break_in(self, job: Job, error: ServingError, reason: str) -> None:
+        """End a job wherever it is."""
+        if not job.ended:
+            deliver = job.deliver
+            self.cancel(job, reason, error)
+            deliver(Response(error=error))
+
+    def _decide(self, job: Job, response: Response) -> None:
+        """End a job that is in no queue, from where `deliver` may not be called at once."""
+        job.decided = True
+        self._loop.call_soon(self.answer, job, response, monotonic_ns(), "REJECTED")
+
+    def _recall(self, job: Job, cache: Cache) -> bool:
+        """Whether the cache has the answer. If not, it will get it."""
+        key = cache.key(self._cache_owner, job.request)
+        if key is None:
+            return False
+        response, deliver = cache.get(key), job.deliver
+        took = monotonic_ns() - job.arrived
+        if response is not None:
+            self.counts.cache_hits.add(took)
+            self.counts.last_inference, job.rows = time.time(), 0
+            self._decide(job, response)
+            return True
+
+        def keep(response: Response) -> None:
+            if response.error is None:
+                self.counts.cache_misses.add(took)
+                cache.put(key, response)
+            deliver(response)
+
+        job.deliver = keep
+        return False
+
+    def _with_id(self, error: ServingError, request: Request) -> ServingError:
+        id = self.observer.identify(request)
+        named = error.reworded(f"{error.message}; the log has the details, under request id {id}")
+        named.withheld = False  # so that an ensemble does not add it again
+        return named
+
+    def _count_failure(self, job: Job, reason: str, error: ServingError, now: int) -> None:
+        self.counts.failures[reason] += 1
+        self.counts.failure_ns += now - job.arrived
+        if error is not _LEFT:
+            self.observer.note(self.spec.name, error.message, job.request)
+        if job.watch is not None:
+            self._report(job, job.watch, error, now)
+
+    def _report(self, job: Job, watch: Watch, error: ServingError | None, now: int) -> None:
+        waited = job.started == job.arrived and error is not None and self.pools == (self,)
+        times = job.arrived, now if waited else job.started, now
+        self.observer.end(watch, self.spec, job.request, times, error)
+
+
+def _nobody(response: Response) -> None:
+    pass
+
+
+def _cache_for(spec: ModelSpec, cache: Cache | None) -> Cache | None:
+    if not spec.config.get("response_cache", {}).get("enable"):
+        return None
+    if cache is None:
+        why = "without --cache-config local,size=BYTES"
+    elif "sequence_batching" in spec.config:
+        why = "on sequences"
+    else:
+        return cache
+    log.warning("Model `%s`: `response_cache` has no effect %s", spec.name, why)
+    return None

@@ -1,0 +1,257 @@
+"""A model that runs in workers: hand batches to its instances, and take their answers."""
+
+import asyncio
+import time
+from abc import abstractmethod
+from collections.abc import Callable, Collection, Iterable
+from time import monotonic_ns
+
+from modelport.core import table_requests
+from modelport.core.errors import Code, ServingError
+from modelport.core.messages import Response
+from modelport.core.spec import ModelSpec
+from modelport.engine.scheduling.job import Job
+from modelport.engine.scheduling.model import Model, Shared
+from modelport.engine.scheduling.ordering import Ordering
+from modelport.engine.workers.forkserver import KILLED, ORPHANED
+from modelport.engine.workers.worker import Instance
+from modelport.telemetry.requests import Batch
+from modelport.telemetry.statistics import Compute, Stats
+
+
+class Pool(Model):
+    """A subclass brings the queue, and says what runs next."""
+
+    pinned = False  # whether requests belong to one instance, so that no other can stand in
+    _replay = False  # whether a request that has begun may run again
+
+    def __init__(self, spec: ModelSpec, shared: Shared, size: int, ordered: bool) -> None:
+        super().__init__(spec, shared)
+        self.pools = (self,)
+        self._learn: Callable[[int, int, int], None] | None = None  # see `Costs.learn`
+        self.size = size  # how many instances it should have
+        self.instances: list[Instance] = []
+        self.down_since = 0.0
+        self._idle: list[Instance] = []
+        most = shared.limits.room.bytes
+        self._order = Ordering(self._release, self._overflow, most) if ordered else None
+        self._dying: set[Job] = set()  # they fail once it is known how their worker ended
+        # The rows in a table's body are known only once its worker has parsed it.
+        self._counts_rows_late = spec.batched and table_requests.TRAIT in spec.traits
+        self._planned = False
+        self._timer: asyncio.TimerHandle | None = None
+        self._timer_due = 0
+        self._hurry = False
+
+    def stats(self) -> Stats:
+        jobs, self.counts.pending_bytes = self._queued()
+        self.counts.pending = len(jobs) + sum(
+            len(instance.ahead or ()) for instance in self.instances
+        )
+        return self.counts
+
+    def hurry(self, for_good: bool) -> None:
+        self._hurry = True
+        self._dispatch()
+
+    def acknowledge(self, job: Job, count: int) -> None:
+        if self._order is not None:
+            count = self._order.still_owed(job, count)
+        if job.instance is not None and count > 0:
+            job.instance.credit(job, count)
+        if self._order is not None:
+            self._order.give_credit()
+
+    def add(self, instance: Instance) -> None:
+        if instance.gone.is_set():  # it died while its siblings were loading
+            return
+        self.instances.append(instance)
+        self._idle.append(instance)
+        self.down = None
+        self._dispatch()
+
+    def drain(self, instance: Instance) -> None:
+        """The instance is to be replaced. It gets only the work that no other could take."""
+        self.dismiss(instance)
+
+    def needs(self, instance: Instance) -> bool:
+        """Whether anything would be lost if the instance stopped now."""
+        return bool(instance.held)
+
+    def dismiss(self, instance: Instance) -> None:
+        """It gets no further batch."""
+        instance.dismissed = True
+        if instance in self._idle:
+            self._idle.remove(instance)
+
+    def finish(
+        self,
+        instance: Instance,
+        batch: list[Job],
+        responses: list[Response | None],
+        raised: bool,
+        durations: tuple[int, int, int],
+        rescheduled: list[int],
+    ) -> None:
+        """An instance has run a batch. If that raised, its requests may run again, one by one."""
+        ended: dict[Job, Response] = {}
+        for job, response in zip(batch, responses, strict=True):
+            if response is not None and instance.held.pop(job.request.key, None) is not None:
+                ended[job] = response
+        if raised and len(batch) > 1:
+            ended = {job: ended[job] for job in self._repeat(list(ended))}
+        began, now = instance.began, monotonic_ns()
+        self._turn_to_next(instance, now)
+        self._dispatch()  # first, so that the worker runs while the answers are written
+
+        if self._counts_rows_late:
+            for job, response in ended.items():
+                job.rows = response.outputs[0].shape[0] if response.outputs else job.rows
+        rows = sum([job.rows for job in batch])
+        if self._learn is not None and not raised:
+            self._learn(rows, now - began, now)
+        if self.observer.on:
+            ran = Batch(instance.launch.instance, len(batch), rows, began, now, durations)
+            for job in batch:
+                if job.watch is not None:
+                    job.watch.batch, job.watch.batches = ran, job.watch.batches + 1
+        counts, succeeded = self.counts, responses.count(None)
+        for job, response in ended.items():
+            succeeded += response.error is None and not job.ended
+            if self._order is None:
+                self.answer(job, response, now)
+            else:
+                self._order.put(job, response)
+        counts.last_inference = time.time()
+        if succeeded:
+            counts.compute.add(durations, succeeded)
+            counts.execution.observe(sum(durations))
+            if rows not in counts.by_batch_size:
+                counts.by_batch_size[rows] = Compute()
+            counts.by_batch_size[rows].add(durations)
+
+    def part(self, job: Job, response: Response) -> None:
+        """A response that came apart from its batch's."""
+        if self._order is None:
+            self.answer(job, response, monotonic_ns())
+        else:
+            self._order.put(job, response)
+
+    def lose(self, instance: Instance) -> None:
+        """An instance is gone. What it had begun fails, or runs again where that is allowed."""
+        for members in (self.instances, self._idle):
+            if instance in members:
+                members.remove(instance)
+        held = list(instance.held.values())
+        instance.held.clear()
+        if failed := self._repeat(held):
+            self._dying.update(failed)
+            instance.link.process.exited.add_done_callback(
+                lambda exited: self._fail(failed, instance.overran, exited.result())
+            )
+        for job in held:
+            job.pardonable, job.repeatable = job.pardonable or job.repeatable, False
+        self._dispatch()
+
+    def stall(self, seat: int, why: str) -> None:
+        """The instance of this number died, and another has failed to start in its place."""
+        if not self.instances:
+            self.down_since = self.down_since if self.down else time.monotonic()
+            self.down = f"its worker died and has not restarted: {why}"
+            self.refuse_all(self.down)
+
+    @abstractmethod
+    def _dispatch(self) -> None:
+        """Give each idle instance a batch, if there is one. It resets `_planned`."""
+
+    @abstractmethod
+    def _queued(self) -> tuple[Collection[Job], int]:
+        """With their bytes."""
+
+    @abstractmethod
+    def _dequeue(self, job: Job) -> None: ...
+
+    @abstractmethod
+    def _repeat(self, jobs: list[Job]) -> list[Job]:
+        """Queue those that may run again, each by itself. Returns the others."""
+
+    def _turn_to_next(self, instance: Instance, now: int) -> None:
+        if not instance.dismissed:
+            self._idle.append(instance)
+
+    def _withdraw(self, job: Job) -> None:
+        if job.instance is None:
+            self._dequeue(job)
+        else:
+            job.instance.cancel(job)
+        if self._order is not None:
+            self._order.leave(job)
+
+    def _decide(self, job: Job, response: Response) -> None:
+        super()._decide(job, response)
+        if self._order is not None:  # one that was to run again has a place there
+            self._loop.call_soon(self._order.leave, job)
+
+    def _open_jobs(self) -> Iterable[Job]:
+        yield from self._queued()[0]
+        yield from self._dying
+        for instance in self.instances:
+            yield from instance.held.values()
+            yield from instance.ahead or ()
+
+    def _fail(self, jobs: list[Job], overran: str, how: str) -> None:
+        if how == ORPHANED:  # that takes every worker at once, and a rerun may have gone to one
+            for instance in self.instances:
+                if instance.link.process.exited.done():
+                    Pool.dismiss(self, instance)
+            self._dying.difference_update(jobs)
+            for job in jobs:
+                job.repeatable, job.pardonable = job.pardonable, False
+            jobs, everyone = self._repeat(jobs), jobs
+            for job in everyone:
+                job.repeatable = False
+            self._dispatch()
+        death = f"its worker died while running this request: it {how}"
+        if overran:
+            error = ServingError(f"it {overran}", Code.DEADLINE_EXCEEDED)
+        elif self._replay:  # so it is the culprit, or has had effects that others have seen
+            error = ServingError(death, Code.INTERNAL)
+        else:
+            error = ServingError(death, Code.UNAVAILABLE, retry_after=1)
+        error.out_of_memory = how == KILLED and not overran
+        for job in jobs:
+            self._dying.discard(job)
+            Pool.part(self, job, Response(error=error.about(self.spec.name)))
+
+    def _release(self, job: Job, response: Response) -> None:
+        self.answer(job, response, monotonic_ns())
+
+    def _overflow(self, job: Job, error: ServingError) -> None:
+        self._break_in(job, error.about(self.spec.name), "OTHER")
+
+    def _run(self, instance: Instance, batch: list[Job], now: int) -> None:
+        if self._order is not None:
+            for job in batch:
+                if not job.ended:
+                    self._order.join(job)
+        self._idle.remove(instance)
+        instance.run(batch, now)
+
+    def _dispatch_soon(self) -> None:
+        """No wait is added: this only lets requests that were read together run together."""
+        if not self._planned:
+            self._planned = True
+            self._loop.call_soon(self._dispatch)
+
+    def _dispatch_at(self, due: int) -> None:
+        if self._timer is not None:
+            if self._timer_due <= due:
+                return
+            self._timer.cancel()
+        # The loop's timers count whole milliseconds.
+        delay = min(max(0.001, (due - monotonic_ns()) / 1e9), 3600)
+        self._timer, self._timer_due = self._loop.call_later(delay, self._on_timer), due
+
+    def _on_timer(self) -> None:
+        self._timer = None
+        self._dispatch()

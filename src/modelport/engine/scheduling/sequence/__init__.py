@@ -1,0 +1,1 @@
+"""The scheduling of stateful models, whose requests form sequences."""

@@ -1,0 +1,18 @@
+"""A stateful model, as a client that has named its version gets it."""
+
+from modelport.core.messages import Request
+from modelport.engine.scheduling.job import Deliver, Job
+from modelport.engine.scheduling.sequence.scheduler import SequencePool
+
+
+class NamedVersion:
+    """A SequencePool that passes no request on to another version. All else is the pool's own."""
+
+    def __init__(self, pool: SequencePool) -> None:
+        self._pool = pool
+
+    def __getattr__(self, name: str) -> object:
+        return getattr(self._pool, name)
+
+    def submit(self, request: Request, deliver: Deliver) -> Job:
+        return self._pool.submit_to(self._pool.spec.version, request, deliver)

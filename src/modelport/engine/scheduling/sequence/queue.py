@@ -1,0 +1,269 @@
+"""Which sequence has which slot, and which of its steps runs next. It has no clock."""
+
+import heapq
+import itertools
+from collections import OrderedDict, deque
+from collections.abc import Hashable
+from dataclasses import dataclass, field
+
+from modelport.core.errors import ServingError, clip
+from modelport.core.tensor import Tensor
+from modelport.engine.scheduling.batcher import Batcher, Room
+from modelport.engine.scheduling.job import Job
+from modelport.engine.scheduling.sequence import controls
+from modelport.engine.scheduling.sequence.controls import SequenceId
+from modelport.engine.scheduling.sequence.slots import Slots
+from modelport.formats.triton.sequences import Sequencing
+
+
+@dataclass(eq=False)
+class Sequence:
+    id: SequenceId
+    waiting: deque[Job] = field(default_factory=deque)
+    current: Job | None = None  # the one step that is ready to run, or running
+    place: int | None = None  # its slot times the number of instances, plus its instance
+    open: bool = True  # more steps may come
+    begun: bool = False  # its instance has seen a step, and may hold state
+    state: dict[str, Tensor] = field(default_factory=dict)  # as inputs, by their outputs' names
+
+
+@dataclass
+class Step:
+    sequence: Sequence
+    start: bool
+    end: bool
+    inputs: list[Tensor]  # the caller's own
+    kind: Hashable
+    wanted: tuple[str, ...] = ()  # the outputs that the caller gets
+
+
+class Sequences:
+    """Methods that return jobs have dropped those from the queue: they can no longer run."""
+
+    def __init__(self, rules: Sequencing, instances: int, room: Room) -> None:
+        self._rules = rules
+        self._instances = instances
+        self._room = room
+        self.jobs: dict[Job, None] = {}  # all that wait
+        self.bytes = 0
+        self.live: dict[SequenceId, Sequence] = {}
+        self._backlog: OrderedDict[Sequence, None] = OrderedDict()  # those that wait for a slot
+        self._idle: OrderedDict[Sequence, int] = OrderedDict()  # with the time at which each ends
+        self._freed: list[int] = []  # a heap of places; those from `_unused` on are free too
+        self._unused = 0
+        self._closed: dict[int, list[int]] = {}  # instances that take no new one, and their places
+        self._next_timeout = 0
+        self._own_ids = itertools.count(1)
+        self._ready: list[Slots | Batcher] = [
+            Slots(rules.least_ready, rules.batching.delay_ns)
+            if rules.direct
+            else Batcher(rules.batching, Room())
+            for _ in range(instances)
+        ]
+
+    def awaits(self, id: object) -> bool:
+        return isinstance(id, SequenceId) and id in self.live and self.live[id].open
+
+    def add(self, job: Job) -> None:
+        """Raises unless the job is the first step of a sequence, or the next of an open one."""
+        request = job.request
+        given = request.parameters = dict(request.parameters or {})
+        if self._rules.iterative and (self._rules.start_is_implied or not given.get("sequence_id")):
+            given |= {"sequence_id": self._new_id(), "sequence_start": True}
+        id, start = given.get("sequence_id"), bool(given.get("sequence_start"))
+        if not id or not isinstance(id, SequenceId):
+            raise ServingError(
+                "it takes sequences; expected a `sequence_id` that is not 0 or empty"
+            )
+        controls.check_id(self._rules, id)
+        if job.rows != 1:
+            raise ServingError(f"the batch size is {job.rows}; expected 1 in a sequence")
+        if not (start or self._rules.start_is_implied or self.awaits(id)):
+            raise ServingError(
+                f"sequence `{clip(id)}` was never started, or has ended or been idle too long; "
+                "its first request must have the START flag, `sequence_start`"
+            )
+        self._room.check(len(self.jobs), self.bytes, job)
+        if id not in self.live:
+            self.live[id] = Sequence(id)
+            self._backlog[self.live[id]] = None
+        sequence, end = self.live[id], bool(given.get("sequence_end"))
+        sequence.open = not end
+        job.step = Step(sequence, start, end, request.inputs, job.kind)
+        timeout = request.number("timeout") * 1000
+        job.expiry = timeout and job.arrived + timeout
+        self._enqueue(job)
+        sequence.waiting.append(job)
+        self._idle.pop(sequence, None)
+        self._promote(sequence)
+        self._seat()
+        if job.expiry and sequence.place is None:
+            self._next_timeout = min(self._next_timeout or job.expiry, job.expiry)
+
+    def take(self, instance: int, now: int, hurry: bool) -> list[Job | None] | int:
+        """The instance's next batch, which may be empty, or the time at which to ask again."""
+        ready = self._ready[instance]
+        taken = ready.take(now, hurry) if ready.jobs else []
+        if isinstance(taken, int):
+            return taken
+        for job in filter(None, taken):
+            self._dequeue(job)
+            job.step.sequence.begun = True
+        return list(taken)
+
+    def release(self, job: Job, again: bool, now: int) -> None:
+        """The step has run. If it was rescheduled, it comes `again`, with no flags."""
+        step, sequence = job.step, job.step.sequence
+        if sequence.current is not job:
+            return
+        sequence.current = None
+        if again:
+            step.start = step.end = False
+            given = (job.request.parameters or {}).items()
+            job.request.parameters = {
+                k: v for k, v in given if k not in ("sequence_start", "sequence_end")
+            }
+            self._enqueue(job)
+            sequence.waiting.appendleft(job)
+        if not sequence.waiting and (not sequence.open or self._rules.iterative):
+            self.end(sequence)
+        elif not sequence.waiting:
+            self._idle[sequence] = now + self._rules.idle_ns
+        elif step.end:  # its id was used again, for a sequence that waits its turn as any other
+            self._vacate(sequence)
+            self._backlog[sequence] = None
+            self._seat()
+        else:
+            self._promote(sequence)
+
+    def end(self, sequence: Sequence) -> list[Job]:
+        """A step that is running goes on; its instance takes no other batch until that is over."""
+        dropped, current = list(sequence.waiting), sequence.current
+        if current is not None and current in self.jobs and sequence.place is not None:
+            ready = self._ready[sequence.place % self._instances]
+            ready.remove(current)
+            dropped.insert(0, current)
+        for job in dropped:
+            self._dequeue(job)
+        sequence.waiting.clear()
+        sequence.current = None
+        del self.live[sequence.id]
+        self._idle.pop(sequence, None)
+        self._backlog.pop(sequence, None)
+        self._vacate(sequence)
+        self._seat()
+        return dropped
+
+    def lose(self, instance: int, unbegun_too: bool) -> list[Job]:
+        """The instance has died, and with it what it knew of its sequences."""
+        lost = [sequence for sequence in self.seated(instance) if sequence.begun or unbegun_too]
+        return [job for sequence in lost for job in self.end(sequence)]
+
+    def take_back(self, job: Job) -> list[Job]:
+        """The step was taken, and never ran. If it was its sequence's first, that ends.
+
+        Returns the sequence's steps, which may then be added again.
+        """
+        sequence = job.step.sequence
+        return [job, *self.end(sequence)] if job.step.start and sequence.current is job else []
+
+    def extend_idle(self, pause: int, now: int) -> None:
+        """The server could read no request for `pause` nanoseconds, so no client was idle then."""
+        for sequence, due in self._idle.items():
+            self._idle[sequence] = min(due + pause, now + self._rules.idle_ns)
+
+    def seated(self, instance: int) -> list[Sequence]:
+        return [
+            sequence
+            for sequence in self.live.values()
+            if sequence.place is not None and sequence.place % self._instances == instance
+        ]
+
+    def close(self, instance: int, closed: bool) -> None:
+        """Whether the instance is to get no further sequence."""
+        if closed:
+            self._closed.setdefault(instance, [])
+            return
+        for place in self._closed.pop(instance, ()):
+            heapq.heappush(self._freed, place)
+        self._seat()
+
+    def expire(self, now: int, closing: bool) -> list[Job]:
+        """End the sequences that were idle too long, or waited too long for a slot.
+
+        While the model is `closing`, no sequence may sit idle in a slot that another waits for.
+        """
+        while self._idle:
+            sequence, due = next(iter(self._idle.items()))
+            if due > now and not (closing and self._backlog):
+                break
+            self.end(sequence)
+        dropped = []
+        if 0 < self._next_timeout <= now:
+            self._next_timeout = 0
+            for sequence in list(self._backlog):
+                due = min((job.expiry for job in sequence.waiting if job.expiry), default=0)
+                if 0 < due <= now:
+                    dropped += self.end(sequence)
+                elif due:
+                    self._next_timeout = min(self._next_timeout or due, due)
+        return dropped
+
+    @property
+    def next_expiry(self) -> int:
+        """When `expire` is next due; 0 for never."""
+        return min(
+            filter(None, (next(iter(self._idle.values()), 0), self._next_timeout)), default=0
+        )
+
+    def _new_id(self) -> SequenceId:
+        as_text = self._rules.id_input is not None and self._rules.id_input.datatype == "BYTES"
+        ids = (str(number) if as_text else number for number in self._own_ids)
+        return next(id for id in ids if id not in self.live)
+
+    def _enqueue(self, job: Job) -> None:
+        self.jobs[job] = None
+        self.bytes += job.size
+
+    def _dequeue(self, job: Job) -> None:
+        del self.jobs[job]
+        self.bytes -= job.size
+
+    def _vacate(self, sequence: Sequence) -> None:
+        if sequence.place is not None:
+            heapq.heappush(self._freed, sequence.place)
+            sequence.place, sequence.begun = None, False
+
+    def _seat(self) -> None:
+        """Lowest place first, which spreads sequences over instances and keeps batches short."""
+        while self._backlog and (self._freed or self._unused < self._rules.slots * self._instances):
+            if self._freed:
+                place = heapq.heappop(self._freed)
+            else:
+                place, self._unused = self._unused, self._unused + 1
+            if place % self._instances in self._closed:
+                self._closed[place % self._instances].append(place)
+                continue
+            sequence = self._backlog.popitem(last=False)[0]
+            sequence.place = place
+            self._promote(sequence)
+
+    def _promote(self, sequence: Sequence) -> None:
+        """Make its next step ready, with the controls and the state as they are now."""
+        if sequence.place is None or sequence.current is not None:
+            return
+        job = sequence.current = sequence.waiting.popleft()
+        step = job.step
+        if step.start:
+            sequence.state = dict(self._rules.states)
+        added = controls.controls(self._rules, sequence.id, step.start, step.end)
+        added += sequence.state.values()
+        names = {tensor.name for tensor in added}
+        job.request.inputs = [*(t for t in step.inputs if t.name not in names), *added]
+        job.kind = step.kind, tuple((t.datatype, t.shape) for t in sequence.state.values())
+        row, instance = divmod(sequence.place, self._instances)
+        ready = self._ready[instance]
+        if isinstance(ready, Slots):
+            ready.jobs[job] = row
+        else:
+            ready.add(job)

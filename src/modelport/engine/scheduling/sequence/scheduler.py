@@ -1,0 +1,215 @@
+"""The pool of a stateful model: all of a sequence's steps run on one instance, in order."""
+
+from collections.abc import Collection
+from functools import partial
+from time import monotonic_ns
+
+from modelport.core import payload
+from modelport.core.errors import Code, ServingError
+from modelport.core.messages import Request, Response
+from modelport.core.spec import ModelSpec
+from modelport.core.tensor import Tensor
+from modelport.engine.scheduling.job import Deliver, Job
+from modelport.engine.scheduling.model import Shared
+from modelport.engine.scheduling.scheduler import Pool
+from modelport.engine.scheduling.sequence import controls
+from modelport.engine.scheduling.sequence.queue import Sequences
+from modelport.engine.workers.worker import Instance
+from modelport.formats.triton.sequences import Sequencing
+from modelport.system import clock
+
+_BROKEN_OFF = "another of its requests was cancelled"
+
+
+class SequencePool(Pool):
+    """Each seat has two queues, of which one takes new sequences.
+
+    So a worker that is being replaced can finish its sequences beside its successor.
+    """
+
+    _queue: Sequences
+    pinned = True
+
+    def __init__(self, spec: ModelSpec, shared: Shared, size: int, rules: Sequencing) -> None:
+        super().__init__(spec, shared, size, rules.batching.ordered)
+        self._rules = rules
+        self._queue = Sequences(rules, 2 * size, shared.limits.room)
+        self._current = list(range(size))  # each seat's queue for new sequences
+        for spare in range(size, 2 * size):
+            self._queue.close(spare, True)
+        self._closing = False
+        self._pauses = clock.pause_meter()
+        self._paused = self._pauses.paused_ns()
+
+    def submit(self, request: Request, deliver: Deliver) -> Job:
+        return self.submit_to(None, request, deliver)
+
+    def submit_to(self, version: int | None, request: Request, deliver: Deliver) -> Job:
+        """A sequence that began before a reload goes on where its state is.
+
+        If the client named a `version`, no other takes the request.
+        """
+        given = request.parameters or {}
+        id = given.get("sequence_id")
+        if not given.get("sequence_start") and not self._queue.awaits(id):
+            for model in reversed(self.earlier):
+                allowed = version is None or version == model.spec.version
+                if allowed and isinstance(model, SequencePool) and model._queue.awaits(id):
+                    return model.submit(request, partial(_signed, model.spec.version, deliver))
+        return super().submit(request, deliver)
+
+    @property
+    def busy(self) -> bool:
+        return (bool(self._queue.live) and not self._closing) or super().busy
+
+    def hurry(self, for_good: bool) -> None:
+        self._closing |= for_good
+        super().hurry(for_good)
+
+    def finish(
+        self,
+        instance: Instance,
+        batch: list[Job],
+        responses: list[Response | None],
+        raised: bool,
+        durations: tuple[int, int, int],
+        rescheduled: list[int],
+    ) -> None:
+        now = monotonic_ns()
+        for job, response in zip(batch, responses, strict=True):
+            if not job.rows:  # a filler
+                continue
+            if response is not None:
+                self._keep_state(job, response)
+            unanswered = response is None and job.request.key in instance.held
+            again = unanswered and job.request.key in rescheduled
+            if again and job.step.sequence.current is not job:  # it was broken off meanwhile
+                self._drop([job], _BROKEN_OFF, Code.CANCELLED)
+            elif again or not (unanswered and self._rules.states):  # or else `part` releases it
+                self._queue.release(job, again, now)
+        super().finish(instance, batch, responses, raised, durations, rescheduled)
+
+    def part(self, job: Job, response: Response) -> None:
+        if job.rows:
+            self._keep_state(job, response)
+            running = job.instance is not None and job in (job.instance.batch or ())
+            if response.final and job in self._queue.jobs:  # rescheduled, and answered after all
+                self._break_off(job)
+            elif response.final and not running:
+                self._queue.release(job, False, monotonic_ns())
+                self._dispatch_soon()
+        super().part(job, response)
+
+    def add(self, instance: Instance) -> None:
+        queue = self._current[instance.seat]
+        if any(other.queue == queue for other in self.instances):
+            queue = (queue + self.size) % (2 * self.size)
+        self._current[instance.seat] = instance.queue = queue
+        self._queue.close(queue, False)
+        super().add(instance)
+
+    def lose(self, instance: Instance) -> None:
+        """Sequences of which the worker had run no step begin anew, on another."""
+        unbegun = instance.take_unbegun()
+        again = [each for job in unbegun if job.rows for each in self._queue.take_back(job)]
+        why = "its worker died"
+        self._drop([job for job in unbegun if job.rows and job not in again], why)
+        self._drop(self._queue.lose(instance.queue, unbegun_too=False), why)
+        if instance.queue != self._current[instance.seat]:  # so no worker will take its queue
+            again += self._queue.lose(instance.queue, unbegun_too=True)
+        for job in again:
+            job.request.inputs, job.kind = job.step.inputs, job.step.kind
+            wanted = job.step.wanted
+            try:
+                self._queue.add(job)
+                job.step.wanted = wanted
+            except ServingError:
+                self._drop([job], why)
+        super().lose(instance)
+
+    def drain(self, instance: Instance) -> None:
+        self._queue.close(instance.queue, True)
+        self._dispatch_soon()
+
+    def needs(self, instance: Instance) -> bool:
+        return bool(self._queue.seated(instance.queue)) or super().needs(instance)
+
+    def stall(self, seat: int, why: str) -> None:
+        super().stall(seat, why)
+        waiting = self._queue.lose(self._current[seat], unbegun_too=True)
+        self._drop(waiting, "its worker has not restarted")
+
+    def _accept(self, job: Job) -> None:
+        request = job.request
+        self._queue.add(job)
+        job.step.wanted = request.outputs or tuple(self.spec.outputs or ())
+        if request.outputs:
+            request.outputs = tuple(dict.fromkeys([*request.outputs, *self._rules.states]))
+        self._dispatch_soon()
+
+    def _queued(self) -> tuple[Collection[Job], int]:
+        return self._queue.jobs, self._queue.bytes
+
+    def _dequeue(self, job: Job) -> None:
+        self._break_off(job)
+
+    def _repeat(self, jobs: list[Job]) -> list[Job]:
+        """None may: the step may have changed the model's state."""
+        return jobs
+
+    def _dispatch(self) -> None:
+        self._planned = False
+        queue, now = self._queue, monotonic_ns()
+        if (paused := self._pauses.paused_ns()) > self._paused:
+            queue.extend_idle(paused - self._paused, now)
+            self._paused = paused
+        self._drop(queue.expire(now, self._closing), "its timeout expired while it had no slot")
+        for instance in list(self._idle):
+            rows = queue.take(instance.queue, now, self._hurry)
+            if isinstance(rows, int):
+                self._dispatch_at(rows)
+            elif last := rows and rows[-1]:
+                self._run(instance, [job or self._filler(last) for job in rows], now)
+        if queue.next_expiry:
+            self._dispatch_at(queue.next_expiry)
+
+    def _filler(self, like: Job) -> Job:
+        request = Request(controls.filler(self._rules, like.request.inputs))
+        job = Job(self, request, like.deliver, 0, like.kind, like.arrived)
+        job.ended = True
+        return job
+
+    def _keep_state(self, job: Job, response: Response) -> None:
+        """The caller gets a state only if the config lists it as an output too."""
+        states, step = self._rules.states, job.step
+        if response.parameters and response.parameters.pop(payload.LAST, False):
+            step.sequence.open = False
+        if not states or not response.outputs:
+            return
+        for t in response.outputs:
+            if t.name in states and step.sequence.current is job:
+                kept = Tensor(states[t.name].name, t.datatype, t.shape, bytes(t.data))
+                step.sequence.state[t.name] = kept
+        response.outputs = [
+            t for t in response.outputs if t.name not in states or t.name in step.wanted
+        ]
+
+    def _break_off(self, job: Job) -> None:
+        """As in Triton, a sequence that misses a step is over."""
+        others = [other for other in self._queue.end(job.step.sequence) if other is not job]
+        self._drop(others, _BROKEN_OFF, Code.CANCELLED)
+        self._dispatch_soon()
+
+    def _drop(self, jobs: list[Job], why: str, code: Code = Code.UNAVAILABLE) -> None:
+        for job in jobs:
+            error = ServingError(f"the sequence has ended, because {why}", code)
+            self._decide(job, Response(error=error.about(self.spec.name)))
+            if job.instance is not None:  # it was rescheduled
+                job.instance.abandon(job)
+                if self._order is not None:
+                    self._order.leave(job)
+
+
+def _signed(version: int, deliver: Deliver, response: Response) -> None:
+    response.version = version
+    deliver(response)

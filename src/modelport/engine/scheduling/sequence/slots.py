@@ -1,0 +1,29 @@
+"""The direct strategy's batches: each sequence keeps its own row. It has no clock."""
+
+from modelport.engine.scheduling.job import Job
+
+
+class Slots:
+    """The steps that are ready to run on one instance."""
+
+    def __init__(self, least_ready: int, delay_ns: int) -> None:
+        self._least_ready = least_ready
+        self._delay_ns = delay_ns
+        self.jobs: dict[Job, int] = {}  # each with its row
+
+    def take(self, now: int, hurry: bool) -> list[Job | None] | int:
+        """The rows up to the last that has a step, or the time at which to ask again.
+
+        Only steps of the oldest one's kind run. The other rows are None.
+        """
+        oldest = min(self.jobs, key=lambda job: job.arrived)
+        due = oldest.arrived + self._delay_ns
+        if len(self.jobs) < self._least_ready and now < due and not hurry:
+            return due
+        rows = {row: job for job, row in self.jobs.items() if job.kind == oldest.kind}
+        for job in rows.values():
+            del self.jobs[job]
+        return [rows.get(row) for row in range(max(rows) + 1)]
+
+    def remove(self, job: Job) -> None:
+        del self.jobs[job]

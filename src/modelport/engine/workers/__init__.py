@@ -1,0 +1,1 @@
+"""The processes that run models: starting, supervising and stopping them."""

@@ -1,0 +1,167 @@
+"""Serve a worker's calls to other models, and its questions to the engine."""
+
+import asyncio
+import inspect
+from collections.abc import Awaitable, Callable, Mapping
+from dataclasses import dataclass
+from functools import partial
+from typing import TYPE_CHECKING
+
+from modelport.codecs.v2.parameters import RESERVED, check_parameters
+from modelport.core.errors import Code, NotYetError, ServingError
+from modelport.core.messages import Request, Response
+from modelport.core.tensor import Buffer
+from modelport.engine.scheduling.ensemble import Ensemble
+from modelport.engine.scheduling.job import Job
+from modelport.engine.scheduling.model import Model
+from modelport.ipc import frames
+from modelport.ipc.frames import Frame, Tag
+
+if TYPE_CHECKING:
+    from modelport.engine.workers.worker import Instance
+
+_ABOUT_A_MODEL = ("model_ready", "load_model", "unload_model")
+
+
+@dataclass(frozen=True)
+class Services:
+    find: Callable[[str, int | None], Model]
+    scoped: Callable[[str, str], str]  # see `Registry.scoped`
+    questions: Mapping[str, Callable[..., object]]
+
+
+class Calls:
+    """The open calls of one instance."""
+
+    def __init__(self, instance: "Instance", services: Services) -> None:
+        self._instance = instance
+        self._services = services
+        self.open: dict[int, Job] = {}
+        self._early: dict[int, Callable[[], None]] = {}  # calls to models that are still loading
+        self._questions: set[asyncio.Task[None]] = set()
+
+    def receive(self, frame: Frame) -> None:
+        tag, body, buffers = frame
+        if tag == Tag.CALL:
+            (request,) = frames.unpack_requests(body[3], buffers)
+            self._try_call(request.key, body[0], body[1], body[2], request)
+        elif tag == Tag.ASK:
+            self._ask(*body)
+        elif tag == Tag.CREDIT and body[0] in self.open:
+            self.open[body[0]].acknowledge(body[1])
+        elif tag == Tag.CANCEL and (body in self.open or body in self._early):
+            (self._early.pop(body, None) or self.open[body].cancel)()
+            self._respond(
+                body, Response(error=ServingError("the call was cancelled", Code.CANCELLED))
+            )
+
+    def cancel_all(self) -> None:
+        while self.open:
+            self.open.popitem()[1].cancel()
+        while self._early:
+            self._early.popitem()[1]()
+
+    def _try_call(
+        self, key: int, name: str, version: int | None, stream: bool, request: Request
+    ) -> None:
+        self._early.pop(key, None)
+        try:
+            self._call(key, name, version, stream, request)
+        except ServingError as error:
+            # A caller that is loading itself must not wait: the other may be next in turn.
+            if isinstance(error, NotYetError) and self._instance.serving:
+                again = partial(self._try_call, key, name, version, stream, request)
+                self._early[key] = error.retry(again)
+            else:
+                self._respond(key, Response(error=error))
+
+    def _call(
+        self, key: int, name: str, version: int | None, stream: bool, request: Request
+    ) -> None:
+        caller = self._instance
+        target = self._services.find(self._services.scoped(name, caller.launch.scope), version)
+        check_parameters({k: v for k, v in (request.parameters or {}).items() if k in RESERVED})
+        if target.spec.streams and not stream:
+            raise ServingError("it is decoupled; call it with decoupled=True").about(name)
+        if caller.batch is not None and _all_wait_for(target, {caller}):
+            raise ServingError(
+                f"every instance of it is waiting for `{caller.launch.name}`, which is calling it; "
+                "raise `count` in its instance_group",
+                Code.UNAVAILABLE,
+            ).about(name)
+        # We cannot tell which of its requests the call is for, so the latest deadline counts.
+        due = [job.request.deadline for job in caller.held.values()]
+        request.deadline = max(due) if due and all(due) else 0
+        if len(caller.held) == 1:
+            request.origin = next(iter(caller.held.values())).request.origin
+        self.open[key] = target.submit(request, partial(self._respond, key))
+        for job in caller.held.values():
+            job.repeatable = job.pardonable = False
+
+    def _respond(self, key: int, response: Response) -> None:
+        if response.final:
+            self.open.pop(key, None)
+        buffers: list[Buffer] = []
+        self._instance.link.send(Tag.PART, (key, frames.pack_response(response, buffers)), buffers)
+
+    def _ask(self, key: int | None, question: str, arguments: tuple[object, ...]) -> None:
+        caller = self._instance
+        try:
+            if question in _ABOUT_A_MODEL:
+                name = self._services.scoped(str(arguments[0]), caller.launch.scope)
+                arguments = (name, *arguments[1:])
+            if (
+                question == "load_model"
+                and arguments[0] == caller.launch.name
+                and not caller.serving
+            ):
+                raise ServingError("a model cannot load itself while it is loading")
+            value = self._services.questions[question](*arguments)
+        except ServingError as error:
+            self._answer(key, None, error.message)
+            return
+        if inspect.isawaitable(value):
+            task = asyncio.create_task(self._answer_later(key, value))
+            self._questions.add(task)
+            task.add_done_callback(self._questions.discard)
+        else:
+            self._answer(key, value, None)
+
+    async def _answer_later(self, key: int | None, value: Awaitable[object]) -> None:
+        try:
+            self._answer(key, await value, None)
+        except ServingError as error:
+            self._answer(key, None, error.message)
+
+    def _answer(self, key: int | None, value: object, problem: str | None) -> None:
+        if key is not None:
+            self._instance.link.send(Tag.ANSWER, (key, value, problem))
+
+
+def _all_wait_for(model: Model, stuck: set["Instance"]) -> bool:
+    """Whether the model needs workers of which none can come free before those in `stuck` do."""
+    return any(
+        len(pool.instances) == pool.size and all(_waits_for(i, stuck) for i in pool.instances)
+        for pool in model.pools
+    )
+
+
+def _waits_for(instance: "Instance", stuck: set["Instance"]) -> bool:
+    if instance in stuck:
+        return True
+    stuck = stuck | {instance}
+    calls = instance.calls.open.values()
+    return instance.batch is not None and any(_is_held_up(job, stuck) for job in calls)
+
+
+def _is_held_up(job: Job, stuck: set["Instance"]) -> bool:
+    if job.decided:
+        return False
+    if isinstance(job.model, Ensemble):
+        run = job.model.runs[job]
+        return any(_is_held_up(step, stuck) for step in run.jobs) or any(
+            _all_wait_for(model, stuck) for model in run.later()
+        )
+    if job.instance is None:
+        return _all_wait_for(job.model, stuck)
+    return job in (job.instance.batch or ()) and _waits_for(job.instance, stuck)

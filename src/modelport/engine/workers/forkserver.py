@@ -1,0 +1,160 @@
+"""Start and end worker processes, by way of templates that have imported their framework."""
+
+import asyncio
+import contextlib
+import itertools
+import os
+import signal
+import socket
+import sys
+from collections.abc import Callable, Sequence
+
+from modelport.engine.workers import prestart
+from modelport.formats.environments import Environment
+from modelport.ipc.fork_protocol import FORK, FORKED, KILL, MESSAGE
+
+# It would import these only as a model loads, which takes each worker seconds.
+_TRANSFORMERS = (
+    "transformers.modeling_utils",
+    "transformers.models.auto.modeling_auto",
+    "transformers.models.auto.tokenization_auto",
+    "transformers.generation.utils",
+)
+_ESTIMATORS = ("modelport.runtimes.tabular.runtime", "modelport.runtimes.tabular.estimators")
+_PRELOAD = {
+    "onnx": ("modelport.runtimes.onnx",),
+    "torchscript": ("modelport.runtimes.pytorch.base",),
+    "torch_export": ("modelport.runtimes.pytorch.base",),
+    "sklearn": (*_ESTIMATORS, "modelport.runtimes.tabular.pickles", "sklearn.base"),
+    "skops": (*_ESTIMATORS, "skops.io"),
+    "catboost": (*_ESTIMATORS, "catboost"),
+    "xgboost": ("modelport.runtimes.fil", "xgboost"),
+    "lightgbm": ("modelport.runtimes.fil", "lightgbm"),
+    "generation": ("modelport.runtimes.language.generation", *_TRANSFORMERS),
+    "embedding": ("modelport.runtimes.language.embedding", *_TRANSFORMERS),
+    "python": ("modelport.runtimes.triton_python",),
+    "triton_python": ("modelport.runtimes.triton_python",),
+}
+_PRELOAD["torchserve"] = ("modelport.runtimes.torchserve.runtime",)
+_PRELOAD["torchserve_torch"] = (*_PRELOAD["torchserve"], "torch")
+_PRELOAD |= {
+    f"sagemaker_{framework}": ("modelport.runtimes.sagemaker.runtime", *modules)
+    for framework, modules in {
+        "pytorch": ("torch",),
+        "huggingface": ("torch",),  # transformers reads variables that a script may yet set
+        "sklearn": ("joblib", "sklearn.base"),
+        "xgboost": ("xgboost",),
+        "generic": (),
+    }.items()
+}
+
+
+def _ending(code: int) -> str:
+    if code < 0:
+        return f"was ended by signal {-code} ({signal.strsignal(-code)})"
+    return f"exited with status {code}"
+
+
+ORPHANED = "lost its parent process"
+KILLED = _ending(-signal.SIGKILL)  # which is how the kernel reclaims memory
+
+
+class Process:
+    """A worker. `exited` gets a phrase that says how it ended."""
+
+    def __init__(self, kill: Callable[[], None]) -> None:
+        self.kill = kill
+        self.pid: int | None = None  # from when it has been forked
+        self.exited: asyncio.Future[str] = asyncio.get_running_loop().create_future()
+
+
+class Template:
+    def __init__(
+        self, python: Sequence[str], modules: tuple[str, ...], environment: dict[str, str]
+    ) -> None:
+        self._process, self._control = prestart.spawn(python, modules, environment)
+        self.pid = self._process.pid
+        self._workers: dict[int, Process] = {}
+        self._numbers = itertools.count(1)
+        self.alive = True
+        asyncio.get_running_loop().add_reader(self._control.fileno(), self._read)
+
+    def fork(self, fds: list[int]) -> Process:
+        number = next(self._numbers)
+        process = self._workers[number] = Process(lambda: self._send(KILL, number, []))
+        self._send(FORK, number, fds)
+        return process
+
+    async def close(self) -> None:
+        """The template kills its workers as it leaves."""
+        self._disconnect()
+        for _ in range(200):
+            if self._process.poll() is not None:
+                return
+            await asyncio.sleep(0.005)
+        self._process.kill()  # it is still importing, and so has no workers
+        self._process.wait()
+
+    def _send(self, kind: int, number: int, fds: list[int]) -> None:
+        with contextlib.suppress(ConnectionError):  # `_read` finds it gone
+            if self.alive:
+                socket.send_fds(self._control, [MESSAGE.pack(kind, number, 0)], fds)
+
+    def _read(self) -> None:
+        try:
+            data = self._control.recv(MESSAGE.size, socket.MSG_WAITALL)
+        except ConnectionError:
+            data = b""
+        if len(data) < MESSAGE.size:
+            self._disconnect()
+            return
+        kind, number, code = MESSAGE.unpack(data)
+        if kind == FORKED and code > 0:
+            self._workers[number].pid = code
+            return
+        if kind == FORKED:
+            self._workers.pop(number).exited.set_result(f"could not begin ({os.strerror(-code)})")
+            return
+        self._workers.pop(number).exited.set_result(_ending(code))
+
+    def _disconnect(self) -> None:
+        if self.alive:
+            self.alive = False
+            asyncio.get_running_loop().remove_reader(self._control.fileno())
+            with contextlib.suppress(OSError):  # a fork of our program may hold the socket too
+                self._control.shutdown(socket.SHUT_RDWR)
+            self._control.close()
+            for process in self._workers.values():
+                process.exited.set_result(ORPHANED)
+            self._workers.clear()
+
+
+class Templates:
+    """One template for each framework and thread count."""
+
+    def __init__(self, own: Environment | None = None, crowd: bool = False) -> None:
+        """Workers run in the server's Python environment, or in a model's `own`."""
+        self._crowd = crowd
+        self._python = own.python if own else (sys.executable,)
+        self._variables = own.variables if own else os.environ
+        self._templates: dict[tuple[object, ...], Template] = {}
+
+    async def fork(self, runtime: str, threads: int, forced: bool, fds: list[int]) -> Process:
+        modules = _PRELOAD.get(runtime, ())
+        if self._crowd and "sklearn.base" in modules:
+            modules += ("modelport.runtimes.tabular.preload",)
+        key = (modules, threads, forced)
+        old = template = self._templates.get(key)
+        if template is None or not template.alive:
+            environment = prestart.environment(self._variables, threads, forced)
+            template = self._templates[key] = Template(self._python, modules, environment)
+        if old is not None and old is not template:
+            await old.close()
+        return template.fork(fds)
+
+    def pids(self) -> list[int]:
+        return [template.pid for template in self._templates.values()]
+
+    async def close(self) -> None:
+        await asyncio.gather(*(template.close() for template in self._templates.values()))
+        self._templates.clear()

@@ -1,0 +1,275 @@
+"""Bring up a model's instances, and stop them."""
+
+import asyncio
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+from modelport.codecs import model_routes
+from modelport.core.errors import SetupError
+from modelport.core.runtime import Launch
+from modelport.core.spec import Signature
+from modelport.engine.scheduling.dynamic import BatchPool
+from modelport.engine.scheduling.model import Shared
+from modelport.engine.scheduling.scheduler import Pool
+from modelport.engine.scheduling.sequence import controls
+from modelport.engine.scheduling.sequence.scheduler import SequencePool
+from modelport.engine.workers.bls import Services
+from modelport.engine.workers.forkserver import Process, Templates
+from modelport.engine.workers.health import usual_memory_limit
+from modelport.engine.workers.loaded_files import LoadedFiles, Restart
+from modelport.engine.workers.loading_guard import guarded
+from modelport.engine.workers.supervisor import Keeper
+from modelport.engine.workers.worker import Instance
+from modelport.formats import environments
+from modelport.formats.artifact import Artifact, LoadOptions
+from modelport.formats.config import schema
+from modelport.formats.storage.cache import Hold
+from modelport.formats.triton import autocomplete, placement, sequences, warmup
+from modelport.system import clock, machine
+from modelport.system.tasks import in_thread
+
+
+class Supervisor:
+    _model: Pool  # from when the first worker has opened the model
+
+    def __init__(
+        self,
+        artifact: Artifact,
+        gpus: int,
+        options: LoadOptions,
+        shared: Shared,
+        templates: Templates,
+        services: Services,
+    ) -> None:
+        self._artifact = artifact
+        self._options = options
+        self._limits = limits = shared.limits.for_model(artifact)
+        self._shared = replace(shared, limits=limits)
+        self._templates = templates
+        self._services = services
+        self._gpus = gpus
+        self._files = LoadedFiles(artifact)
+        self._loaded = False  # whether its first workers have started
+        self._saving: asyncio.Task[None] | None = None
+        self._launches = self._plan(artifact)
+        self._described = asyncio.Event()
+        self._warmup: list[warmup.Sample] = []
+        self._started: set[Instance] = set()
+        self._keepers: list[asyncio.Task[None]] = []
+        self._holds: list[Hold] = []
+        self._own_templates = False
+
+    async def start(self, hold: Hold | None, beside: bool) -> Pool:
+        """Returns when every instance is warm. If it raises, it has left nothing running.
+
+        It keeps its own copy of `hold`, since a worker that replaces another reads the files again.
+        `beside` says that another version serves meanwhile.
+        """
+        try:
+            self._holds += [hold.copy()] if hold else []
+            await in_thread(self._files.save)
+            await self._enter_own_environment()
+            await self._fill([replace(self._launches[0], first=True), *self._launches[1:]], beside)
+            self._loaded = True
+            if self._files.folders:
+                await in_thread(self._files.settle)
+        except BaseException as error:
+            patience = self._limits.finalize_timeout if isinstance(error, Exception) else 0
+            await self.stop(patience, after_batch=False)
+            raise
+        return self._model
+
+    async def resize(self, count: int) -> None:
+        """Instances that stay are not disturbed. If a new one fails to start, none is added."""
+        before = len(self._keepers)
+        self._launches += self._plan(replace(self._artifact, workers=count))[before:]
+        try:
+            await self._fill(self._launches[before:count], beside=True)
+        finally:
+            await self._vacate(min(count, len(self._keepers)))
+
+    async def stop(self, patience: float, after_batch: bool) -> None:
+        """With any `patience`, it returns only when the workers' memory is free."""
+        for keeper in self._keepers:
+            keeper.cancel()
+        await asyncio.gather(*self._keepers, return_exceptions=True)
+        try:
+            if patience:
+                await asyncio.gather(*(i.stop(patience, after_batch) for i in self._started))
+        finally:
+            self.kill()
+            if self._own_templates:
+                await self._templates.close()
+            self._files.close()
+            while self._holds:
+                self._holds.pop().release()
+
+    def kill(self) -> None:
+        """End every worker now, and replace none."""
+        for keeper in self._keepers:
+            keeper.cancel()
+        for instance in self._started:
+            instance.kill()
+
+    def pids(self) -> list[int]:
+        """The processes that are its own. Their descendants are too."""
+        if self._own_templates:
+            return self._templates.pids()
+        return [pid for instance in self._started if (pid := instance.pid())]
+
+    def _plan(self, artifact: Artifact) -> list[Launch]:
+        options = self._options
+        places = placement.place(artifact, options, self._gpus, machine.cores())
+        threads = options.threads or max(1, machine.cores() // len(places))
+        described = bool(artifact.config.input and artifact.config.output)
+        trial = not described and options.max_batch_size not in (0, 1)
+        is_skops = artifact.runtime == "skops"
+        trust = {"trusted_types": options.skops_trusted_types} if is_skops else {}
+        return [
+            Launch(
+                runtime=artifact.runtime,
+                name=artifact.name,
+                scope=artifact.scope,
+                version=artifact.version,
+                path=str(artifact.path),
+                bare=artifact.folder is None,
+                config=schema.to_json(artifact.config),
+                instance=place.name,
+                kind=place.kind,
+                gpu=place.gpu,
+                gpu_required=place.gpu_required,
+                threads=threads,
+                first=False,
+                auto_complete=options.auto_complete,
+                trial=trial,
+                extras=artifact.extras | trust,
+                memory=self._limits.worker_memory or usual_memory_limit() // len(places),
+                folders=self._files.folders,
+            )
+            for place in places
+        ]
+
+    async def _enter_own_environment(self) -> None:
+        if environments.is_named(self._artifact) and (
+            environment := await in_thread(environments.prepare, self._artifact, self._options)
+        ):
+            self._templates, self._own_templates = Templates(environment), True
+            self._holds += [environment.hold] if environment.hold else []
+
+    async def _fill(self, launches: list[Launch], beside: bool) -> None:
+        """The next seats. They take requests once all of them are warm."""
+        seats = enumerate(launches, len(self._keepers))
+        try:
+            async with asyncio.TaskGroup() as group:
+                starts = [group.create_task(self._start(*seat, 1, beside)) for seat in seats]
+        except ExceptionGroup as failures:
+            raise failures.exceptions[0] from None
+        for start in starts:
+            instance = start.result()
+            self._model.add(instance)
+            again = partial(self._start, instance.seat, self._launches[instance.seat])
+            obstacle, patience = (
+                partial(in_thread, self._files.obstacle),
+                self._limits.finalize_timeout,
+            )
+            keeper = Keeper(self._model, again, obstacle, self._started, patience)
+            self._keepers.append(asyncio.create_task(keeper.keep(instance)))
+
+    async def _vacate(self, seats: int) -> None:
+        """Stop the instances beyond the first `seats`, each once it holds no request."""
+        keepers = self._keepers[seats:]
+        del self._keepers[seats:], self._launches[seats:]
+        self._model.size = seats
+        for keeper in keepers:
+            keeper.cancel()
+        await asyncio.gather(*keepers, return_exceptions=True)
+        leaving = [instance for instance in self._started if instance.seat >= seats]
+        for instance in leaving:
+            self._model.dismiss(instance)
+        while any(instance.held for instance in leaving):  # noqa: ASYNC110
+            await asyncio.sleep(0.02)
+        await asyncio.gather(*(i.stop(self._limits.finalize_timeout, True) for i in leaving))
+        self._started.difference_update(leaving)
+
+    async def _fork(self, launch: Launch, fds: list[int]) -> Process:
+        return await self._templates.fork(
+            launch.runtime, launch.threads, bool(self._options.threads), fds
+        )
+
+    def _describe(
+        self, signature: Signature | None, edited: dict[str, Any] | None, runs_users_code: bool
+    ) -> None:
+        artifact, size = self._artifact, len(self._launches)
+        spec = autocomplete.complete(artifact, signature, edited, self._options)
+        rules = sequences.read(artifact, spec)
+        if self._options.stateless and model_routes.keeps_sequences(spec):
+            raise artifact.origin.error(
+                "it keeps the state of sequences, whose next request may reach another replica; "
+                "serve it from a single server",
+                "sequence_batching",
+            )
+        self._warmup = warmup.samples(artifact, spec, controls.first(rules) if rules else ())
+        replay = not runs_users_code if self._limits.replay is None else self._limits.replay
+        self._model = (
+            SequencePool(spec, self._shared, size, rules)
+            if rules
+            else BatchPool(spec, self._shared, size, replay)
+        )
+        self._described.set()
+
+    def _note_file(self, restart: Restart | None, path: str, use: int) -> None:
+        if restart is not None and restart.is_loading:
+            restart.uses.add((path, use))
+        self._files.note(path, use)
+        if self._files.has_unsaved and (self._saving is None or self._saving.done()):
+            self._saving = asyncio.create_task(self._save_noted())
+
+    async def _save_noted(self) -> None:
+        while self._files.has_unsaved:
+            await in_thread(self._files.save_noted)
+
+    async def _start(self, seat: int, launch: Launch, tolerance: int, beside: bool) -> Instance:
+        """A worker that starts after the load gets the files as they were then, or is refused."""
+        try:
+            restart = await in_thread(self._files.prepare, launch) if self._loaded else None
+        except OSError as error:
+            raise SetupError(f"its worker could not be started: {error.strerror}") from None
+        on_file, launch = partial(self._note_file, restart), restart.launch if restart else launch
+        instance = Instance(launch, seat, self._services, self._limits, tolerance, on_file)
+        try:
+            try:
+                await self._load(instance, beside)
+            except SetupError:  # an edit may be the cause
+                await self._verify(restart, has_loaded=False)
+                raise
+            await self._verify(restart, has_loaded=True)
+        except BaseException:
+            instance.kill()
+            if restart is not None:
+                restart.watch.finish()
+            raise
+        self._started.add(instance)
+        return instance
+
+    async def _verify(self, restart: Restart | None, has_loaded: bool) -> None:
+        if restart is not None:
+            restart.is_loading = False
+            await in_thread(self._files.verify, restart, has_loaded)
+
+    async def _load(self, instance: Instance, beside: bool) -> None:
+        launch = instance.launch
+        try:
+            with guarded(instance.pid, instance.kill, self._limits.worker_memory, beside):
+                async with clock.timeout(self._limits.load_timeout):
+                    signature, edited = await instance.open(partial(self._fork, launch))
+                    if launch.first:
+                        self._describe(signature, edited, instance.runs_users_code)
+                    await self._described.wait()
+                    await instance.start(self._model, self._warmup)
+        except TimeoutError:
+            limit = self._limits.load_timeout
+            setting = "its startupTimeout" if self._artifact.load_timeout else "--load-timeout"
+            raise SetupError(f"it did not load within {limit:g} s; raise {setting}") from None
+        except OSError as error:
+            raise SetupError(f"its worker could not be started: {error.strerror}") from None

@@ -1,0 +1,67 @@
+"""Tell when a worker that still lives should be replaced."""
+
+from collections.abc import Callable, Iterable
+
+from modelport.core.errors import Code
+from modelport.core.messages import Response
+from modelport.engine.limits import Limits
+from modelport.system import memory
+
+_LOOK_EVERY = 50_000_000  # nanoseconds
+_USUAL_SHARE = 0.8  # of the machine's memory, or the container's
+_LEAST_GROWTH = 1.25
+
+
+def usual_memory_limit() -> int:
+    """The default of --max-worker-memory. It is 0 where memory cannot be measured."""
+    return int(_USUAL_SHARE * memory.total())
+
+
+class Wear:
+    """`worn` is called when `why` gets a value."""
+
+    def __init__(self, limits: Limits, tolerance: int, worn: Callable[[], None]) -> None:
+        """`tolerance` multiplies the failures that it may have in a row."""
+        self._most_failures = limits.worker_failures * tolerance
+        self._most_memory = limits.worker_memory or usual_memory_limit()
+        self._worn = worn
+        self.failures = 0
+        self.has_answered = False
+        self.next_look = 0
+        self.usual = 0  # the bytes that it held after its first batch
+        self._bloated = 0
+
+    @property
+    def why(self) -> str:
+        """Empty while it is fit. One good answer ends a run of failures."""
+        if self._bloated:
+            return (
+                f"holds {self._bloated >> 20} MiB, past the {self._most_memory >> 20} MiB "
+                "of --max-worker-memory"
+            )
+        if 0 < self._most_failures <= self.failures:
+            return f"has failed {self.failures} calls in a row (see --max-worker-failures)"
+        return ""
+
+    def note(self, responses: Iterable[Response | None]) -> None:
+        """Those of one call. A caller's mistake says nothing of the worker."""
+        failed = False
+        for response in filter(None, responses):
+            if (error := response.error) is None:
+                if response.outputs is not None:
+                    self.failures, self.has_answered = 0, True
+                    return
+            elif error.code in (Code.INTERNAL, Code.UNKNOWN) and not 400 <= error.status < 500:
+                failed = True
+        self.failures += failed
+        if failed and self.why:
+            self._worn()
+
+    def weigh(self, pid: int | None, now: int) -> None:
+        """A worker that has hardly grown is let be, since the next would be as large."""
+        self.next_look = now + _LOOK_EVERY
+        held = memory.own(pid) if pid and self._most_memory else 0
+        self.usual = self.usual or held
+        if held > max(self._most_memory, _LEAST_GROWTH * self.usual):
+            self._bloated = held
+            self._worn()

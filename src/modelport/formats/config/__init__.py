@@ -1,0 +1,1 @@
+"""Triton's `ModelConfig` message, in which a model of any format is described."""

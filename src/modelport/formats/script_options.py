@@ -1,0 +1,69 @@
+"""What SageMaker's environment variables say about a model's script."""
+
+import threading
+from dataclasses import dataclass
+from pathlib import Path
+
+from modelport.core.errors import SetupError
+from modelport.formats.sagemaker.places import relocated
+from modelport.formats.storage import archives, cache
+from modelport.formats.storage.cache import Hold
+from modelport.formats.storage.remote.mirror import Mirror
+
+FRAMEWORKS = ("pytorch", "sklearn", "xgboost", "huggingface", "generic")
+
+
+class Submitted:
+    """SAGEMAKER_SUBMIT_DIRECTORY: a folder or an archive, here or remote. It is fetched once."""
+
+    def __init__(self, place: str, root: Path) -> None:
+        self._place = place.removeprefix("file://")
+        self.remote = "://" in self._place
+        self._root = root
+        self._lock = threading.Lock()
+        self._folder: Path | None = None
+        self._holds: list[Hold] = []  # for as long as the server lives
+
+    def folder(self, archive_limit: archives.Limit) -> Path:
+        """It need not exist. Blocks, and raises SetupError."""
+        with self._lock:
+            try:
+                self._folder = self._folder or self._fetch(archive_limit)
+            except SetupError as error:
+                raise SetupError(f"SAGEMAKER_SUBMIT_DIRECTORY: {error}") from None
+            return self._folder
+
+    def _fetch(self, archive_limit: archives.Limit) -> Path:
+        if self.remote:
+            mirror = Mirror(self._place)
+            items, file = mirror.list()
+
+            def check(new: Path) -> None:
+                if file:
+                    archives.unpacked(new / file, mirror.identity, archive_limit).release()
+
+            folder, hold = mirror.fetch("code", "", items, check=check)
+            inside = folder.relative_to(hold.folder) / (file or "")
+            self._holds.append(hold if file else cache.working_copy(hold))
+            path, identity = self._holds[-1].folder / inside, mirror.identity
+        else:
+            path = relocated(Path(self._place).expanduser().absolute(), self._root)
+            identity = str(path)
+        if not path.is_file():
+            return path
+        self._holds.append(archives.unpacked(path, identity, archive_limit))
+        return archives.contents(self._holds[-1])
+
+
+@dataclass(frozen=True)
+class ScriptOptions:
+    program: str = ""  # empty leaves it at inference.py, which may then be missing
+    submitted: Submitted | None = None
+    framework: str = ""  # one of FRAMEWORKS; empty to detect it
+    hub_model: bool = False  # HF_MODEL_ID names one, so the folder may be empty
+    task: str = ""  # HF_TASK
+    trusted: bool = False  # whether a Hugging Face model's own code may run
+    workers: int | None = None  # in all, over every device; 0 for one on each core or GPU
+    timeout: float | None = None
+    default_accept: str = ""
+    log_level: int = 20

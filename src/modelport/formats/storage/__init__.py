@@ -1,0 +1,1 @@
+"""The cache on disk, and the archives and downloads that fill it."""

@@ -1,0 +1,361 @@
+"""Keep copies of a remote place's files in the cache, and fetch only what changed.
+
+An entry holds `items.json` and, under `files/NAME`, the files. Beside the entries of a URL's
+listing lies `listing.json`, which stands in when the place cannot be reached at start.
+"""
+
+import contextlib
+import json
+import logging
+import re
+import shutil
+import sys
+import time
+import uuid
+from collections.abc import Callable, Iterator
+from functools import partial
+from pathlib import Path
+
+from modelport.core.errors import SetupError, clip
+from modelport.formats.storage import cache, durable, manifests
+from modelport.formats.storage.remote import downloads, old_cache
+from modelport.formats.storage.remote.store import Item, Listing, Place, UnreachableError
+
+log = logging.getLogger(__name__)
+
+_LISTING = "listing.json"
+_RETRY_REFUSED = 300.0  # seconds; polling would otherwise download a broken model at each look
+_THIS_RUN = " run "  # joins a server's tag to the one that makes a file be fetched once each run
+
+
+class Mirror:
+    """The copies of one URL's files. Its methods block, and raise SetupError."""
+
+    def __init__(self, url: str, for_training: bool = False) -> None:
+        """Data `for_training` must be whole and current, and a job may write in its copy."""
+        self._place = _place(url)
+        self.url = self._place.url
+        self.identity = cache.digest((self.url.rstrip("/"), *self._place.scope))
+        self._for_training = for_training
+        self._is_web = url.startswith("http")
+        # Version 1 of the cache left the query out, so its copy may be another query's.
+        self._has_query = self._is_web and bool(self._place.scope[0])
+        self._listed = False
+        self._outage: str | None = None  # why the last listing is the cache's
+        self._fetched: dict[str, bool] = {}  # for each model, whether its copy was current
+        self._refused: dict[str, tuple[float, str]] = {}  # by an entry's key: until when, and why
+        self._unsaved: Listing | None = None  # it is saved once a model has been fetched from it
+        self._strays: set[str] = set()
+        self._unknown = uuid.uuid4().hex  # the tag of what has none: it is fetched once each run
+
+    def list(self) -> Listing:
+        if self._has_query and not self._listed:
+            old_cache.note_query(self.url)
+        try:
+            items, file = self._place.list()
+        except UnreachableError as error:
+            if self._listed or self._for_training or (saved := self._saved_listing()) is None:
+                raise
+            log.warning("%s; using the copy in the cache%s", error, _caveat(saved.items))
+            self._outage = str(error)
+            return saved
+        finally:
+            self._listed = True
+        self._outage = None
+        items = self._without_strays(items)
+        listing = Listing({path: self._tagged(path, item) for path, item in items.items()}, file)
+        saved = _read_listing(cache.family_path(self._family("")))
+        # An error page in the place of a folder's index lists none of the folder's files.
+        doubtful = self._is_web and not (saved and saved.items.keys() & items.keys())
+        self._unsaved = listing if doubtful else None
+        if listing != saved and not doubtful:
+            self._save_listing(listing)
+        return listing
+
+    def fetch(
+        self,
+        name: str,
+        prefix: str,
+        items: dict[str, Item],
+        file: str = "",
+        check: Callable[[Path], None] = lambda _: None,
+    ) -> tuple[Path, cache.Hold]:
+        """A folder called `name`, with these `items` of the remote folder `prefix`.
+
+        Where that holds many models, each a `file`, their copies are kept apart. If the download
+        fails by an outage, an older copy stands in, unless this process has had a current one.
+        `check` is given a new folder. If it raises SetupError, the cache stays as it was.
+        """
+        model, key = prefix + file, _key(name, items)
+        until, why = self._refused.get(key, (0, ""))
+        if time.monotonic() < until:
+            raise SetupError(why)
+
+        def fill(entry: Path) -> None:
+            folder = self._fill(name, prefix, file, items, entry)
+            try:
+                check(folder)
+            except SetupError as error:
+                where = self.url.rstrip("/") + f"/{prefix}".rstrip("/")
+                why = str(error).replace(f"{folder}/{self.url.rpartition('/')[2]}", self.url)
+                why = why.replace(str(folder), where)
+                self._refused[key] = time.monotonic() + _RETRY_REFUSED, why
+                raise SetupError(why) from None
+
+        try:
+            hold = cache.entry(self._family(model), key, fill, lambda _: self._for_training)
+            self._fetched[model] = True
+            if listing := self._unsaved:
+                self._unsaved = None
+                self._save_listing(listing)
+        except UnreachableError as error:
+            if self._for_training or self._fetched.get(model):
+                raise
+            older = self._older_copy(model, name) or self._carry_over(name, prefix, file)
+            if older is None:
+                raise
+            caveat = _caveat(_items_of(older.folder))
+            log.warning("%s; using an older copy in the cache%s", error, caveat)
+            hold, self._fetched[model] = older, False
+        return hold.folder / "files" / name, hold
+
+    def is_behind(self, model: str) -> bool:
+        """Whether an older copy stands in for the model at this path."""
+        return self._fetched.get(model) is False
+
+    def save(self, target: Path) -> None:
+        """Download the one file that the URL names, and keep no copy. It appears whole."""
+        items, file = self._place.list()
+        if file is None:
+            raise SetupError(f"{self.url} is a folder; expected a file")
+        draft = target.with_name(f".{uuid.uuid4().hex}")
+        try:
+            with _progress(self.url, max(0, items[file].size)) as advance:
+                self._download(file, items[file], draft, advance)
+            durable.publish(draft, target)
+        except OSError as error:
+            raise SetupError(f"{target.name} cannot be written: {error.strerror}") from None
+        finally:
+            with contextlib.suppress(OSError):
+                draft.unlink()
+
+    def _tagged(self, path: str, item: Item) -> Item:
+        """A copy that may have been cut short unnoticed is not kept for good."""
+        if item.tag and item.size < 0 and not downloads.shows_its_end(path):
+            return Item(item.size, item.tag + _THIS_RUN + self._unknown)
+        return Item(item.size, item.tag or self._unknown)
+
+    def _without_strays(self, items: dict[str, Item]) -> dict[str, Item]:
+        """S3's keys are flat, so some cannot be a file's path, or are a folder's name too."""
+        odd = {path for path in items if not _is_path(path)}
+        folders = {path[:at] for path in items.keys() - odd for at in _slashes(path)}
+        strays = odd | (folders & items.keys())
+        for path in sorted(strays - self._strays):
+            problem = f"{self.url} holds `{clip(path, 200)}`, which cannot be a file's path"
+            if len(strays) == len(items) or (self._for_training and items[path].size):
+                raise SetupError(problem)
+            if items[path].size:
+                log.warning("%s; it is left out", problem)
+        self._strays = strays
+        return {path: item for path, item in items.items() if path not in strays}
+
+    def _older_copy(self, model: str, name: str) -> cache.Hold | None:
+        family = self._family(model)
+        for folder in sorted(cache.entries(family), key=_made, reverse=True):
+            if old_cache.has_unknown_query(_items_of(folder).values()) and not self._takes_old():
+                continue
+            if (folder / "files" / name).is_dir() and (hold := cache.find(family, folder.stem)):
+                return hold
+        return None
+
+    def _takes_old(self) -> bool:
+        """Whether nothing says that a copy from version 1 of the cache is another query's."""
+        return not (self._has_query or old_cache.was_seen_with_query(self.url))
+
+    def _carry_over(self, name: str, prefix: str, file: str) -> cache.Hold | None:
+        """A whole copy from version 1 of the cache, whatever the source has now."""
+        if not self._takes_old():
+            return None
+        for items, unchanged in old_cache.copies(self.url, prefix + file, name):
+            if all(path in unchanged or path.endswith("/") for path in items):
+                fill = partial(self._fill, name, prefix, file, items)
+                hold = cache.entry(self._family(prefix + file), _key(name, items), fill)
+                self._saved_listing()  # which carries that over too
+                return hold
+        return None
+
+    def _fill(self, name: str, prefix: str, file: str, items: dict[str, Item], entry: Path) -> Path:
+        folder, missing = entry / "files" / name, {}
+        folder.mkdir(parents=True)
+        earlier = {
+            (path, old[path]): copy
+            for old, unchanged in old_cache.copies(self.url, prefix + file, name)
+            for path, copy in unchanged.items()
+        }
+        earlier |= _earlier_files(self._family(prefix + file), name)
+        for path, item in items.items():
+            target = folder / path
+            (target if path.endswith("/") else target.parent).mkdir(parents=True, exist_ok=True)
+            if not path.endswith("/") and not self._reuse(earlier.get((path, item)), target):
+                missing[path] = item
+        if missing and self._outage:
+            raise UnreachableError(
+                f"{self._outage}, and the cache has no unchanged copy of `{next(iter(missing))}`"
+            )
+        total = sum(max(0, item.size) for item in missing.values())
+        if missing:
+            with _progress(f"{self.url.rstrip('/')}/{prefix}".rstrip("/"), total) as advance:
+                for path, item in missing.items():
+                    least = _size_of_earlier(earlier, path, item)
+                    self._download(prefix + path, item, folder / path, advance, least)
+        (entry / "items.json").write_text(json.dumps(items))
+        return folder
+
+    def _reuse(self, earlier: Path | None, target: Path) -> bool:
+        if earlier is not None:
+            with contextlib.suppress(OSError):  # it went just now
+                if self._for_training:
+                    shutil.copyfile(earlier, target)
+                else:
+                    target.hardlink_to(earlier)
+                return True
+        return False
+
+    def _download(
+        self, path: str, item: Item, target: Path, advance: Callable[[int], object], least: int = 0
+    ) -> None:
+        """A file with no length is known to have at `least` so many bytes."""
+        with target.open("wb") as file:
+            for chunk in self._place.read(path, item):
+                advance(file.write(chunk))
+            size = file.tell()
+        if item.size not in (-1, size):
+            problem = f"came with {size} bytes; expected {item.size}"
+        elif self._is_web and not self._for_training and downloads.is_error_page(target, path):
+            problem = "came as a page of text, such as an error page"
+        elif item.size < 0 and (size < least or downloads.is_cut_short(target, path)):
+            problem = f"came with no length, and is cut short or damaged at {size} bytes"
+        else:
+            return
+        raise UnreachableError(f"{self.url}: `{path}` {problem}")
+
+    def _family(self, model: str) -> str:
+        kind = "data" if self._for_training else "remote"
+        return f"{kind}-{cache.digest((self.identity, model))}"
+
+    def _save_listing(self, listing: Listing) -> None:
+        with contextlib.suppress(OSError):  # `fetch` meets the same error, and reports it
+            durable.write_text(cache.family(self._family("")) / _LISTING, json.dumps(listing))
+
+    def _saved_listing(self) -> Listing | None:
+        """One that only version 1 of the cache has is carried over."""
+        if saved := _read_listing(cache.family_path(self._family(""))):
+            ruled_out = old_cache.has_unknown_query(saved.items.values()) and not self._takes_old()
+            return None if ruled_out else saved
+        if self._takes_old() and (old := _read_listing(old_cache.remote_family(self.url, ""))):
+            saved = Listing(old_cache.marked(self.url, old.items), old.file)
+            with contextlib.suppress(OSError):
+                old_cache.note_carried_over(self.url)
+            self._save_listing(saved)
+        return saved
+
+
+def _key(name: str, items: dict[str, Item]) -> str:
+    return cache.digest((name, sorted((path, *item) for path, item in items.items())))
+
+
+def _caveat(items: dict[str, Item]) -> str:
+    if old_cache.has_unknown_query(items.values()):
+        return ", whose URL's query is unknown, since version 1 of the cache did not record it"
+    return ""
+
+
+def _items_of(entry: Path) -> dict[str, Item]:
+    try:
+        return {k: Item(*v) for k, v in json.loads((entry / "items.json").read_text()).items()}
+    except (OSError, ValueError):
+        return {}
+
+
+def _size_of_earlier(earlier: dict[tuple[str, Item], Path], path: str, item: Item) -> int:
+    """Of a copy that an earlier run downloaded with the same tag of the server's, or else 0."""
+    tag, again, _ = item.tag.partition(_THIS_RUN)
+    for (known, old), copy in earlier.items() if again else ():
+        if known == path and old.tag.partition(_THIS_RUN)[0] == tag:
+            with contextlib.suppress(OSError):
+                return copy.stat().st_size
+    return 0
+
+
+def _read_listing(family: Path) -> Listing | None:
+    try:
+        items, file = json.loads((family / _LISTING).read_text())
+    except (OSError, ValueError):
+        return None
+    return Listing({path: Item(*item) for path, item in items.items()}, file)
+
+
+def _is_path(path: str) -> bool:
+    parts = path.removesuffix("/").split("/")
+    too_long = any(len(part.encode(errors="replace")) > 255 for part in parts)
+    return not ("\0" in path or too_long or {"", ".", ".."} & {*parts})
+
+
+def _slashes(path: str) -> Iterator[int]:
+    return (match.start() for match in re.finditer("/", path))
+
+
+def _made(entry: Path) -> float:
+    with contextlib.suppress(OSError):
+        return (entry / "items.json").stat().st_mtime
+    return 0
+
+
+def _place(url: str) -> Place:
+    scheme = url.partition("://")[0]
+    if scheme == "s3":
+        from modelport.formats.storage.remote.s3 import S3
+
+        return S3(url)
+    if scheme in ("http", "https"):
+        from modelport.formats.storage.remote.web import Web
+
+        return Web(url)
+    if scheme == "hf":
+        from modelport.formats.storage.remote.hub import Hub
+
+        return Hub(url)
+    raise SetupError(f"{scheme}:// is not supported; expected a path, s3://, https:// or hf://")
+
+
+def _earlier_files(family: str, name: str) -> dict[tuple[str, Item], Path]:
+    """The unchanged files of a family's entries."""
+    found = {}
+    for entry in cache.entries(family):
+        unchanged = manifests.read(entry).keys() - manifests.changed(entry)
+        for path, item in _items_of(entry).items():
+            if {f"files/{name}/{path}", "items.json"} <= unchanged:
+                found[path, item] = entry / "files" / name / path
+    return found
+
+
+@contextlib.contextmanager
+def _progress(what: str, total: int) -> Iterator[Callable[[int], object]]:
+    """A bar on a terminal or in a notebook. Otherwise a line for each tenth of a large one."""
+    log.info("Downloading %s (%.1f MB)", what, total / 1e6)
+    if sys.stderr.isatty() or "ipykernel" in sys.modules:
+        from tqdm import tqdm
+
+        label = what.rpartition("/")[2]
+        with tqdm(desc=label, total=total or None, unit="B", unit_scale=True) as bar:
+            yield bar.update
+        return
+    done = 0
+
+    def advance(size: int) -> None:
+        nonlocal done
+        done += size
+        if total > 50e6 and done * 10 // total > (done - size) * 10 // total:
+            log.info("Downloading %s: %d%%", what, done * 100 // total)
+
+    yield advance

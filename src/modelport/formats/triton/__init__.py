@@ -1,0 +1,1 @@
+"""Triton's model repositories, and what each part of a `config.pbtxt` means."""

@@ -1,0 +1,98 @@
+"""A line in the log for each request. No line has a caller's or an upstream's own text."""
+
+import asyncio
+import json
+import re
+import time
+from collections.abc import Callable, Sequence
+from functools import lru_cache
+
+from modelport.gateway.exchange import Visit
+from modelport.gateway.metrics import Metrics
+from modelport.gateway.upstreams.failures import Failure, Kind
+from modelport.telemetry import json_lines
+
+_GATHER_SECONDS = 0.05  # one write for many lines (benchmark `w6`)
+
+
+class Journal:
+    def __init__(self, writers: Sequence[Callable[[str], None]], as_json: bool) -> None:
+        self.as_json = as_json
+        self.metrics = Metrics()
+        self._writers = writers
+        self._lines: list[str] = []
+
+    def record(self, visit: Visit) -> None:
+        seconds = time.monotonic() - visit.began
+        key = visit.key.name if visit.key else "-"
+        self.metrics.count(visit, key, seconds)
+        if self.as_json:
+            fields = {
+                "key": key,
+                "path": visit.path,
+                "status": visit.status,
+                "ms": round(seconds * 1000, 3),
+                "prompt_tokens": visit.prompt_tokens,
+                "completion_tokens": visit.completion_tokens,
+                "estimated": visit.estimated,
+                "tries": visit.tries,
+                "error": visit.why,
+            }
+            self._add(_json("info", "request", visit, fields))
+            return
+        about, rough = _about(key, visit.path, visit.model, visit.endpoint), "~" * visit.estimated
+        self._add(
+            f"I id={visit.id.decode()} {about} status={visit.status} ms={seconds * 1000:.1f} "
+            f"prompt_tokens={rough}{visit.prompt_tokens} "
+            f"completion_tokens={rough}{visit.completion_tokens} tries={visit.tries}"
+            f"{visit.why and f' why={_word(visit.why)}'}\n"
+        )
+
+    def failed(self, visit: Visit, failure: Failure) -> None:
+        if failure.kind is not Kind.MISTAKE:
+            self.metrics.failures[visit.model, visit.endpoint, failure.kind.value] += 1
+            self._add(
+                _json("warning", "an upstream failed", visit, {"error": failure.what})
+                if self.as_json
+                else f"W id={visit.id.decode()} model={_word(visit.model)} "
+                f"endpoint={_word(visit.endpoint)} failed={_word(failure.what)}\n"
+            )
+
+    def flush(self) -> None:
+        lines, self._lines = self._lines, []
+        if lines:
+            self.write("".join(lines))
+
+    def write(self, text: str) -> None:
+        for write in self._writers:
+            write(text)
+
+    def _add(self, line: str) -> None:
+        if not self._lines:
+            asyncio.get_running_loop().call_later(_GATHER_SECONDS, self.flush)
+        self._lines.append(line if self.as_json else _clock(int(time.time())) + line)
+
+
+def _json(level: str, message: str, visit: Visit, more: dict[str, object]) -> str:
+    fields = {
+        "request_id": visit.id.decode(),
+        "trace_id": visit.span and visit.span.trace_id,
+        "model": visit.model,
+        "endpoint": visit.endpoint,
+    }
+    known = {name: value for name, value in (fields | more).items() if value != "-"}
+    return json_lines.line(time.time(), level, message, known) + "\n"
+
+
+@lru_cache(maxsize=1)
+def _clock(second: int) -> str:
+    return time.strftime("%Y-%m-%dT%H:%M:%SZ ", time.gmtime(second))
+
+
+@lru_cache(maxsize=1024)
+def _about(key: str, path: str, model: str, endpoint: str) -> str:
+    return f"key={_word(key)} path={path} model={_word(model)} endpoint={_word(endpoint)}"
+
+
+def _word(text: str) -> str:
+    return text if re.fullmatch(r"[\w./:@+-]+", text) else json.dumps(text)

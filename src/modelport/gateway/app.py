@@ -1,0 +1,52 @@
+"""The part of a gateway that answers requests: in its one process, or in each of its fronts."""
+
+import asyncio
+import os
+from functools import partial
+from pathlib import Path
+
+from modelport.codecs import openai
+from modelport.gateway.access_log import Journal
+from modelport.gateway.config.routes_file import RoutesFile
+from modelport.gateway.gateway import Gateway, Siblings
+from modelport.gateway.settings import Plan
+from modelport.gateway.table import Table
+from modelport.transport.client.pool import Pools
+from modelport.transport.http1.connection import Connection
+from modelport.transport.http1.parser import BodyLimit
+
+
+class Works:
+    """Making one reads the file of routes, and may raise SetupError."""
+
+    def __init__(
+        self,
+        plan: Plan,
+        journal: Journal,
+        most_open: int,
+        max_body: int,
+        siblings: Siblings | None = None,
+    ) -> None:
+        named = os.environ.get("ENV_AWS_ENDPOINTS_FILE")
+        self._file = RoutesFile(Path(named)) if named else None
+        self._pools = Pools()
+        self.table = Table(plan, self._pools)
+        self.table.update(self._file.routes if self._file else ())
+        limit = BodyLimit(max_body, "--max-body-size")
+        self.gateway = Gateway(plan, self.table, journal, most_open, limit, siblings)
+        self.connect = partial(Connection, self.gateway, limit, explain=openai.error_body)
+        self._tasks: list[asyncio.Task[None]] = []
+
+    async def start(self) -> None:
+        identities = self.table.identities.values()
+        await asyncio.gather(*(identity.refresh() for identity in identities))
+        work = [identity.keep_fresh() for identity in identities]
+        work += [self._file.follow(self.table.update)] if self._file else []
+        self._tasks = list(map(asyncio.create_task, work))
+        self._pools.start()
+
+    async def close(self) -> None:
+        for task in self._tasks:
+            task.cancel()
+        await self.gateway.close()
+        self._pools.close()

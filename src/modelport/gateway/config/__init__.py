@@ -1,0 +1,1 @@
+"""Read the gateway's config files into its settings."""

@@ -1,0 +1,92 @@
+"""One request at the gateway, and what is known of it for its line in the log."""
+
+import asyncio
+from collections.abc import Callable
+from time import monotonic, monotonic_ns
+from typing import TYPE_CHECKING
+
+from modelport.core.errors import Code, ServingError
+from modelport.gateway.settings import Key
+from modelport.transport.exchange import NOT_A_TIME, Exchange, not_a_time, status_of
+from modelport.transport.http.openai import OpenAIExchange
+
+if TYPE_CHECKING:
+    from modelport.telemetry.spans import Span
+
+LEFT = 499  # nginx's status for a caller who did not wait
+
+
+class Visit(OpenAIExchange):
+    """`closed` hears of it once, however it ends."""
+
+    __slots__ = (
+        "_alarm", "_closed", "began", "begun", "cancel", "charged", "completion_tokens", "endpoint",
+        "estimated", "key", "model", "path", "prompt_tokens", "span", "status", "tries", "why",
+    )  # fmt: skip
+
+    def __init__(self, outer: Exchange, closed: Callable[["Visit"], None]) -> None:
+        super().__init__(outer)
+        self._closed = closed
+        self._alarm: asyncio.TimerHandle | None = None
+        outer.on_leave = self._leave
+        self.began = monotonic()
+        # No text here is the caller's or an upstream's own.
+        self.path = self.model = self.endpoint = "-"
+        self.why = ""  # it failed
+        self.key: Key | None = None
+        self.status = 0  # until it has ended
+        self.tries = self.prompt_tokens = self.completion_tokens = 0
+        self.estimated = False  # whether the tokens are, since the upstream did not count them
+        self.begun = False  # its answer, as a stream
+        self.charged: int | None = None  # the tokens that its key has paid in advance
+        self.span: Span | None = None
+        self.cancel: Callable[[], None] | None = None  # its upstream call
+
+    def respond(self, status: int, body: bytes = b"", headers: bytes = b"") -> None:
+        super().respond(status, body, headers)
+        self._close(status)
+
+    def begin(self, status: int, headers: bytes) -> None:
+        self.begun = True
+        super().begin(status, headers)
+
+    def end(self) -> None:
+        super().end()
+        self._close(200)
+
+    def cut(self, error: ServingError) -> None:
+        super().cut(error)
+        self._close(status_of(error))
+
+    def keep_deadline(self) -> None:
+        """For one that has a deadline. Raises if its header is wrong."""
+        if self.deadline == NOT_A_TIME:
+            raise not_a_time(self.head)
+        error = ServingError("The request's deadline has passed", Code.DEADLINE_EXCEEDED)
+        seconds = (self.deadline - monotonic_ns()) / 1e9
+        self._alarm = asyncio.get_running_loop().call_later(seconds, self.break_off, error)
+
+    def break_off(self, error: ServingError) -> None:
+        if self.cancel is not None:
+            self.cancel()
+        (self.cut if self.begun else self.refuse)(error)
+
+    def _leave(self) -> None:
+        if self.cancel is not None:
+            self.cancel()
+        self._close(LEFT)
+
+    def _close(self, status: int) -> None:
+        if not self.status:
+            self.status, self.cancel = status, None
+            if self._alarm is not None:
+                self._alarm.cancel()
+            if self.span is not None:
+                failure = str(status) if status >= 500 else ""
+                about = {
+                    "http.response.status_code": status,
+                    "gen_ai.usage.input_tokens": self.prompt_tokens,
+                    "gen_ai.usage.output_tokens": self.completion_tokens,
+                }
+                self.span.end(monotonic_ns(), failure, about)
+            self._closed(self)

@@ -1,0 +1,106 @@
+"""Find SageMaker's address and the credentials for it, as botocore does."""
+
+import asyncio
+import contextlib
+import logging
+import os
+from typing import Any
+
+from modelport.core.errors import SetupError, clip
+from modelport.gateway.settings import Account
+from modelport.gateway.upstreams.redaction import Redactor
+from modelport.system.tasks import in_thread
+
+try:
+    import botocore.session
+    from botocore.config import Config
+    from botocore.exceptions import BotoCoreError
+except ImportError:
+    raise SetupError("SageMaker routes need botocore: pip install 'modelport[gateway]'") from None
+
+log = logging.getLogger(__name__)
+
+_LOOK_SECONDS = 5.0  # botocore renews credentials 15 minutes before they expire
+_SOONEST = 0.5
+_ANY_REGION = "us-west-2"  # LiteLLM's default
+
+
+class Identity:
+    """Requests only read `credentials`. Finding and renewing them blocks, so a thread does it."""
+
+    def __init__(self, account: Account) -> None:
+        """Raises SetupError."""
+        self._session = botocore.session.Session(profile=account.profile or None)
+        secrets = account.key_id, account.secret, account.token or None
+        if account == Account():
+            key_id, secret = (os.environ.get(f"ENV_AWS_{end}", "").strip() for end in ("AK", "SK"))
+            if bool(key_id) != bool(secret):
+                raise SetupError("only one of ENV_AWS_AK and ENV_AWS_SK is set; expected both")
+            secrets = key_id, secret, None
+        if secrets[0]:
+            self._session.set_credentials(*secrets)
+        self.credentials: Any = None
+        self.redactor = Redactor()
+        self._problem = ""
+        self._doubted = asyncio.Event()
+        self._places: dict[str, tuple[str, str | None]] = {}
+
+    def region(self, named: str) -> str:
+        """The route's, or else the configured one. Raises SetupError rather than guess."""
+        try:
+            found = named or os.environ.get("AWS_REGION", "").strip()
+            found = found or self._session.get_config_variable("region")
+        except BotoCoreError as error:
+            raise SetupError(f"SageMaker's region cannot be found: {error}") from None
+        # Where the address is set, a region only goes into the signature.
+        if not found and self.place(_ANY_REGION) != self.place("eu-west-1"):
+            raise SetupError(
+                "a SageMaker route has no region; set AWS_REGION, a `region` in the AWS profile, "
+                "or the route's `aws_region_name`"
+            )
+        return found or _ANY_REGION
+
+    def place(self, region: str) -> tuple[str, str | None]:
+        """The runtime API's URL, and the file of certificates to trust. Raises SetupError."""
+        if region not in self._places:
+            try:
+                client = self._session.create_client(
+                    "sagemaker-runtime", region, config=Config(signature_version=botocore.UNSIGNED)
+                )
+            except (BotoCoreError, ValueError) as error:
+                raise SetupError(f"SageMaker's address cannot be found: {error}") from None
+            bundle = self._session.get_config_variable("ca_bundle")
+            self._places[region] = client.meta.endpoint_url, bundle or None
+        return self._places[region]
+
+    def doubt(self) -> None:
+        """AWS has refused them."""
+        self._doubted.set()
+
+    async def refresh(self) -> None:
+        """On a failure the old ones stay, since they may still be good."""
+        try:
+            found, problem = await in_thread(self._find), ""
+            if found != self.credentials:  # open requests were signed with the earlier ones
+                self.redactor = Redactor([*found[:3], *(self.credentials or ())[:3]])
+            self.credentials = found
+        except Exception as error:  # each source of credentials has errors of its own
+            problem = clip(error, 300) or type(error).__name__
+        if problem and not self._problem:
+            log.warning("No AWS credentials could be had: %s", problem)
+        self._problem = problem
+
+    async def keep_fresh(self) -> None:
+        while True:
+            await asyncio.sleep(_SOONEST)
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(_LOOK_SECONDS):
+                    await self._doubted.wait()
+            self._doubted.clear()
+            await self.refresh()
+
+    def _find(self) -> Any:
+        found = self._session.get_credentials()
+        if found is None:
+            raise LookupError("set ENV_AWS_AK and ENV_AWS_SK, or any source that boto3 knows")
+        return found.get_frozen_credentials()

@@ -1,0 +1,67 @@
+"""A server that answers for a model: how to ask it, and how to read its refusals."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable
+from urllib.parse import urlsplit
+
+import modelport
+from modelport.codecs.openai import APIS, Api
+from modelport.gateway.settings import OpenAIRoute, Route
+from modelport.gateway.upstreams import failures, redaction
+from modelport.gateway.upstreams.failures import Failure
+from modelport.transport.client.connect import origin_of
+from modelport.transport.client.pool import Pool, Pools
+from modelport.transport.exchange import header_lines
+
+USUAL_HEADERS = {"user-agent": f"modelport/{modelport.__version__}", "accept-encoding": "identity"}
+# From a stream's bytes as they arrive, to the model's own. A Failure is the last item.
+Unframe = Callable[[bytes], Iterable[bytes | Failure]]
+
+
+class Upstream(ABC):
+    def __init__(self, route: Route, label: str, pool: Pool) -> None:
+        self.route = route
+        self.label = label  # for the log and the metrics
+        self.pool = pool
+        # These are `balancing`'s.
+        self.weight = route.weight
+        self.credit = 0.0
+        self.busy = 0
+        self.cool_until = 0.0  # 0 unless it failed when it was last heard of
+
+    @abstractmethod
+    def message(self, api: Api, body: bytes, stream: bool) -> bytes | Failure:
+        """The whole HTTP request. Nothing of the caller's is in it but the body."""
+
+    @abstractmethod
+    def judge(self, status: int, headers: dict[bytes, bytes], body: bytes) -> Failure:
+        """Of an answer that is no success."""
+
+    @abstractmethod
+    def redact(self, text: bytes) -> bytes:
+        """An error of this upstream's, without the credentials that the gateway has sent it."""
+
+    def unframe(self) -> Unframe:
+        return lambda data: (data,)
+
+
+class OpenAIUpstream(Upstream):
+    def __init__(self, route: OpenAIRoute, pools: Pools) -> None:
+        url = urlsplit(route.base)
+        start, query = url.path.rstrip("/"), url.query and f"?{url.query}"
+        super().__init__(route, url.netloc + start, pools.to(origin_of(url)))
+        usual = {"host": url.netloc, "content-type": "application/json", **USUAL_HEADERS}
+        self._redactor = redaction.Redactor(redaction.secrets_of(route))
+        lines = header_lines(usual | dict(route.headers))
+        self._heads = {
+            api.path: f"POST {start}{api.path}{query} HTTP/1.1\r\n".encode() + lines for api in APIS
+        }
+
+    def message(self, api: Api, body: bytes, stream: bool) -> bytes:
+        return b"%bcontent-length: %d\r\n\r\n%b" % (self._heads[api.path], len(body), body)
+
+    def judge(self, status: int, headers: dict[bytes, bytes], body: bytes) -> Failure:
+        return failures.by_status(status, self.redact(body), headers.get(b"retry-after", b""))
+
+    def redact(self, text: bytes) -> bytes:
+        return self._redactor(text)

@@ -1,0 +1,1 @@
+"""What the dialects share, since none may import another."""

@@ -1,0 +1,171 @@
+"""What every dialect does to a request on its way to a model, and to a large answer."""
+
+import asyncio
+import copy
+import re
+from collections.abc import Callable
+from functools import partial
+from typing import TypeVar
+from urllib.parse import parse_qs
+
+from modelport.codecs import compression, json_rows
+from modelport.content import body_limits, conversions, media_types
+from modelport.core import table_requests
+from modelport.core.errors import ServingError
+from modelport.core.messages import Request, Response
+from modelport.core.spec import ModelSpec
+from modelport.engine.scheduling.job import Deliver, Ticket
+from modelport.engine.scheduling.model import Target
+from modelport.protocols.common.forwarding import forward
+from modelport.protocols.v2.service import Service
+from modelport.transport.exchange import NOT_A_TIME, Exchange, not_a_time
+from modelport.transport.http.router import fail
+
+T = TypeVar("T")
+
+_FLAG = "--http-max-input-size"
+_MUCH_TEXT = 128 << 10  # bytes that take some 10 ms to read or write, a value at a time
+_LITTLE_TEXT, _MOST_TEXT_IN_A_PASS = _MUCH_TEXT // 16, 4 * _MUCH_TEXT
+_MUCH_TO_COPY = 16 << 20
+_MUCH_TO_SCREEN = 4 << 20
+
+
+def send(exchange: Exchange, model: Target, request: Request, deliver: Deliver) -> Ticket:
+    """The exchange lets go of its body, so a queued request is held only once."""
+    if deadline := exchange.deadline:
+        if deadline == NOT_A_TIME:
+            raise not_a_time(exchange.head)
+        request.deadline = deadline
+    exchange.body, request.origin = b"", exchange.head.origin
+    job = model.submit(request, deliver)
+    exchange.on_leave = job.cancel
+    return job
+
+
+class Intake:
+    """Methods that read a body may raise NotYetError, while a helper does that.
+
+    Their `model` is the name under which the body waits for its turn there.
+    """
+
+    def __init__(self, service: Service, max_body: int, forwarded: re.Pattern[str] | None) -> None:
+        """`forwarded` picks the headers that become parameters."""
+        self.rules = service.rules
+        self.helpers = service.helpers
+        self.max_body = max_body
+        self.forwarded = forwarded
+        self._efforts: dict[str, float] = {}  # by model, in this pass of the event loop
+
+    def body(self, exchange: Exchange, model: str) -> bytes:
+        """Inflated."""
+        encoding = exchange.head.headers.get(b"content-encoding")
+        if encoding is None:
+            return exchange.body
+        given = exchange.body, encoding, self.max_body, _FLAG
+        if (body := compression.decompress_small(*given)) is not None:
+            exchange.hold(len(body))
+            return body
+        exchange.body = self.helpers.result(model, compression.decompress, *given)
+        exchange.hold(len(exchange.body))
+        exchange.head = head = copy.copy(exchange.head)
+        head.headers = {k: v for k, v in head.headers.items() if k != b"content-encoding"}
+        head.names = [name for name in head.names if name.lower() in head.headers]
+        return exchange.body
+
+    def json(self, exchange: Exchange) -> object:
+        """For management, which may hold other requests up. None if the body is empty."""
+        encoding = exchange.head.headers.get(b"content-encoding", b"")
+        body = compression.decompress(exchange.body, encoding, self.max_body, _FLAG)
+        exchange.body = b""
+        body_limits.check_depth(body, self.rules.json_depth)
+        return media_types.read_json(body) if body.strip() else None
+
+    def screen(self, exchange: Exchange, body: bytes, model: str, is_json: bool = False) -> None:
+        """For a body that is passed on as it is, to be read by its type in a worker."""
+        kind = exchange.head.headers.get(b"content-type", b"")
+        if is_json or b"json" in kind:
+            effort = len(body) * _MUCH_TEXT / _MUCH_TO_SCREEN
+            self.read(model, effort, body_limits.check_depth, body, self.rules.json_depth)
+        elif b"=" in kind:
+            body_limits.check_parts(body, kind.decode("latin-1"), self.rules.form_parts)
+
+    def convert(self, body: bytes, kind: media_types.MediaType, spec: ModelSpec) -> Request:
+        if (
+            kind.name == media_types.JSON
+            and not kind.charset
+            and (quick := json_rows.read(body, spec))
+        ):
+            return quick
+        effort = conversions.effort(body, kind, spec)
+        given = body, kind, spec, self.rules, self.max_body
+        return self.read(spec.name, effort, conversions.to_request, *given)
+
+    def convert_plain(
+        self, body: bytes, kind: media_types.MediaType, spec: ModelSpec, target: bytes = b""
+    ) -> Request:
+        """For a plain response. In the `target`, `?outputs=A,B` chooses the outputs."""
+        request = self.convert(body, kind, spec)
+        if b"outputs=" in target:
+            lists = parse_qs(target.partition(b"?")[2].decode(errors="replace")).get("outputs", [])
+            names = [name.strip() for each in lists for name in each.split(",")]
+            request.outputs = tuple(dict.fromkeys(filter(None, names))) or request.outputs
+        if "mlserver" in spec.traits:
+            request.parameters = {**(request.parameters or {}), table_requests.PLAIN: True}
+        return request
+
+    def read(self, model: str, effort: float, function: Callable[..., T], *arguments: object) -> T:
+        """`effort` is in bytes of text that is read a value at a time."""
+        if effort <= _LITTLE_TEXT or (
+            effort <= _MUCH_TEXT and not self.helpers.has_result and self._has_time(model, effort)
+        ):
+            return function(*arguments)
+        return self.helpers.result(model, function, *arguments)
+
+    def _has_time(self, model: str, effort: float) -> bool:
+        """Many bodies of a middle size would hold the event loop up as one large body does."""
+        if not self._efforts:
+            asyncio.get_running_loop().call_soon(self._efforts.clear)
+        self._efforts[model] = self._efforts.get(model, 0.0) + effort
+        return self._efforts[model] <= _MOST_TEXT_IN_A_PASS
+
+    def write(
+        self,
+        exchange: Exchange,
+        response: Response,
+        spec: ModelSpec,
+        respond: Callable[[T], None],
+        function: Callable[..., T],
+        *arguments: object,
+        is_copy: bool = False,
+    ) -> None:
+        """Make the answer with `function`, and give it to `respond`. Any failure is the answer.
+
+        `is_copy` says that the tensors go out as they are, and not as text.
+        """
+        most = _MUCH_TO_COPY if is_copy else _MUCH_TEXT // 4
+        if response.error is not None:
+            exchange.refuse(response.error)
+        elif sum([len(tensor.data) for tensor in response.outputs or ()]) <= most:
+            _finish(exchange, spec, respond, partial(function, *arguments))
+        else:
+            done = partial(_finish_later, exchange, spec, respond)
+            exchange.on_leave = self.helpers.run(spec.name, function, arguments, done)
+
+    def add_headers(self, exchange: Exchange, request: Request) -> None:
+        if self.forwarded is not None:
+            forward(self.forwarded, exchange.head.as_sent(), request)
+
+
+def _finish(
+    exchange: Exchange, spec: ModelSpec, respond: Callable[[T], None], made: Callable[[], T]
+) -> None:
+    try:
+        respond(made())
+    except Exception as error:
+        fail(exchange, error.about(spec.name) if isinstance(error, ServingError) else error)
+
+
+def _finish_later(
+    exchange: Exchange, spec: ModelSpec, respond: Callable[[T], None], future: asyncio.Future[T]
+) -> None:
+    _finish(exchange, spec, respond, future.result)

@@ -1,0 +1,107 @@
+"""One prediction over HTTP, by any kind of model."""
+
+import copy
+from collections.abc import Callable
+from functools import lru_cache
+
+from modelport.content import body_limits, media_types, multipart, text
+from modelport.content.multipart import Part
+from modelport.core import payload
+from modelport.core.errors import Code, ServingError, clip, listing
+from modelport.core.messages import Request
+from modelport.engine.scheduling.model import Target
+from modelport.protocols.common import payloads
+from modelport.protocols.common.bodies import Intake
+from modelport.protocols.common.payloads import Pairs
+from modelport.protocols.torchserve.middleware import Stamped
+from modelport.transport.exchange import Exchange, Head
+
+STREAM: Pairs = ((payload.STREAM, True),)
+PREDICT: Pairs = (*STREAM, ("explain", "False"))
+EXPLAIN: Pairs = (*STREAM, ("explain", "True"))
+
+_UNTYPED = ("", "application/octet-stream", "text/plain", multipart.URLENCODED)
+
+
+class Predictor:
+    def __init__(
+        self, intake: Intake, invoke: Callable[[Exchange, Target], None], keyed: bool
+    ) -> None:
+        """`invoke` answers for a model that is no archive. If the server is `keyed`, a caller's
+        Authorization is not for the handler to see."""
+        self.intake = intake
+        self._screened = min(intake.rules.json_depth, intake.rules.form_parts)  # bytes
+        self._invoke = invoke
+        self._hidden = (b"authorization",) if keyed else ()
+
+    def run(
+        self,
+        exchange: Stamped,
+        model: Target,
+        added: Pairs,
+        fields: list[Part] | None = None,
+        kind: bytes = b"",
+    ) -> None:
+        """A handler also gets the `added` headers and the `fields`. `kind` is for `hand_over`."""
+        spec = model.spec
+        if spec.payload and spec.inputs is None:
+            request = self.request(exchange, spec.name, added)
+            for part in fields or ():
+                request.inputs[-1:-1] = payload.wrap(part.data, payload.RAW + part.name)
+            payloads.hand_over(exchange, model, request, kind)
+        elif EXPLAIN[-1] in added:
+            raise cannot_explain(spec.name)
+        else:
+            if not spec.payload:
+                _unwrap_form(exchange, self.intake.rules.form_parts)
+            self._invoke(exchange, model)
+
+    def request(
+        self, exchange: Stamped, model: str, added: Pairs, name: str = payload.BODY
+    ) -> Request:
+        body = exchange.body
+        if len(body) > self._screened:
+            self.intake.screen(exchange, body, model)
+        headers = payloads.parameters(exchange.head, self._hidden, added)
+        return Request(payload.wrap(body, name), exchange.id, headers)
+
+
+def cannot_explain(name: str) -> ServingError:
+    return ServingError("only an archive's handler can explain", Code.UNSUPPORTED).about(name)
+
+
+def main_part(parts: list[Part]) -> Part:
+    """For a model that takes one body."""
+    usual = [part for part in parts if part.name in ("data", payload.BODY)]
+    if len(usual or parts) != 1:
+        names = clip(listing(part.name for part in parts), 200)
+        raise ServingError(f"the request has the parts {names}; expected just one, or `data`")
+    return (usual or parts)[0]
+
+
+def sniff(kind: str, body: bytes) -> str:
+    """TorchServe's clients seldom say what they send."""
+    if kind.partition(";")[0].strip().lower() not in _UNTYPED:
+        return kind
+    if body.startswith(b"\x93NUMPY"):
+        return media_types.NPY
+    if body.startswith(b"PAR1") and body.endswith(b"PAR1"):
+        return media_types.PARQUET[0]
+    return media_types.JSON if text.start(body)[:1] in ("[", "{", "") else media_types.CSV
+
+
+def _unwrap_form(exchange: Stamped, most_parts: int) -> None:
+    kind = exchange.head.headers.get(b"content-type", b"").decode("latin-1")
+    if kind != media_types.JSON:
+        body_limits.check_parts(exchange.body, kind, most_parts)
+        if parts := multipart.read(exchange.body, kind):
+            _, kind, exchange.body = main_part(parts)
+        if b"content-encoding" not in exchange.head.headers:
+            exchange.head = _typed(exchange.head, sniff(kind, exchange.body))
+
+
+@lru_cache(maxsize=256)
+def _typed(head: Head, kind: str) -> Head:
+    typed = copy.copy(head)
+    typed.headers, typed.names = {**head.headers, b"content-type": kind.encode()}, ()
+    return typed

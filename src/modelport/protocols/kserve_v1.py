@@ -1,0 +1,99 @@
+"""The paths of KServe v1."""
+
+import json
+from functools import partial
+
+from modelport.codecs import json_rows
+from modelport.content import body_limits, conversions, media_types
+from modelport.core import payload
+from modelport.core.errors import Code, ServingError
+from modelport.core.messages import Request, Response
+from modelport.core.spec import ModelSpec
+from modelport.protocols.common.bodies import Intake, send
+from modelport.protocols.common.lookup import Lookup
+from modelport.protocols.common.payloads import Pairs
+from modelport.protocols.common.predict import EXPLAIN, PREDICT, Predictor, cannot_explain
+from modelport.protocols.torchserve.middleware import Stamped
+from modelport.transport.auth.policy import Area
+from modelport.transport.exchange import JSON, Exchange, respond_json
+from modelport.transport.http.router import Routes
+
+_AS_JSON = {"Content-Type": media_types.JSON, "Accept": media_types.JSON}
+
+
+def add_routes(routes: Routes, lookup: Lookup, predictor: Predictor, unwraps: bool) -> None:
+    """If it `unwraps`, an archive with no envelope gets each instance as a row.
+
+    Otherwise that gets the body as it is, as behind KServe's wrapper.
+    """
+
+    def predict(added: Pairs, exchange: Stamped, name: str) -> None:
+        model = lookup.model(name)
+        spec = model.spec
+        if spec.payload and spec.inputs is None:
+            predictor.run(exchange, model, (*added, (payload.INSTANCES, unwraps)), kind=JSON)
+        elif added is EXPLAIN:
+            raise cannot_explain(name)
+        else:
+            body = predictor.intake.body(exchange, spec.name)
+            request = _request(predictor.intake, body, spec, exchange.head.target)
+            send(exchange, model, request, partial(answer, exchange, spec))
+
+    def answer(exchange: Exchange, spec: ModelSpec, response: Response) -> None:
+        if quick := json_rows.write(response.outputs or []):
+            exchange.respond(200, b'{"predictions":%b}' % quick, JSON)
+            return
+        respond = partial(exchange.respond, 200, headers=JSON)
+        predictor.intake.write(exchange, response, spec, respond, _answer, response, spec.payload)
+
+    def names(exchange: Exchange) -> None:
+        respond_json(exchange, {"models": lookup.names()})
+
+    routes.add("POST", "/v1/models/{name}:predict", partial(predict, PREDICT), Area.INFERENCE)
+    routes.add("POST", "/v1/models/{name}:explain", partial(predict, EXPLAIN), Area.INFERENCE)
+    routes.add("GET", "/v1/models/?", names, Area.METADATA)
+    routes.add("GET", "/v1/models/{name}", partial(model_ready, lookup), Area.HEALTH)
+
+
+def model_ready(lookup: Lookup, exchange: Exchange, name: str) -> None:
+    if not lookup.is_ready(name):
+        raise ServingError(f"Model with name {name} is not ready.", Code.UNAVAILABLE)
+    respond_json(exchange, {"name": name, "ready": True})
+
+
+def _request(intake: Intake, body: bytes, spec: ModelSpec, target: bytes) -> Request:
+    if spec.streams:
+        message = "it is decoupled, and streams its answers; use generate_stream"
+        raise ServingError(message, Code.UNSUPPORTED).about(spec.name)
+    if not spec.payload:
+        return intake.convert_plain(body, media_types.parse(media_types.JSON), spec, target)
+    return intake.read(
+        spec.name, len(body), _for_a_script, body, spec.name, intake.rules.json_depth
+    )
+
+
+def _for_a_script(body: bytes, name: str, most_depth: int) -> Request:
+    """It gets the list of instances as its JSON body."""
+    body_limits.check_depth(body, most_depth)
+    given = media_types.read_json(body)
+    if not isinstance(given, dict) or "instances" not in given:
+        raise ServingError("expected a JSON object with `instances`").about(name)
+    return Request(payload.wrap(json.dumps(given["instances"]).encode()), "", dict(_AS_JSON))
+
+
+def _answer(response: Response, of_a_script: bool) -> bytes:
+    text = _script_answer(response) if of_a_script else conversions.to_rows(response.outputs or [])
+    return f'{{"predictions":{text}}}'.encode()
+
+
+def _script_answer(response: Response) -> str:
+    body = bytes(payload.unwrap(response.outputs or []))
+    status = int((response.parameters or {}).get(payload.STATUS, 200))
+    if status >= 400:
+        raise ServingError(body.decode(errors="replace"), status=status)
+    try:
+        value = json.loads(body)
+    except ValueError:
+        raise ServingError("its answer is not JSON", Code.INTERNAL) from None
+    wrapped = isinstance(value, dict) and value.keys() == {"predictions"}
+    return json.dumps(value["predictions"] if wrapped else value)

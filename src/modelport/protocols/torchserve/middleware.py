@@ -1,0 +1,145 @@
+"""What TorchServe does to every HTTP answer: its request id, its headers and its error bodies."""
+
+import itertools
+import json
+import uuid
+from collections.abc import Callable
+from urllib.parse import parse_qsl
+
+from modelport.core.errors import Code, ServingError
+from modelport.formats.torchserve.errors import NamedError
+from modelport.transport.exchange import JSON, Exchange, NoRouteError, error_lines, status_of
+from modelport.transport.http.router import Routes
+from modelport.transport.relay import Relay
+
+_NO_CACHE = (
+    b"Pragma: no-cache\r\nCache-Control: no-cache; no-store, must-revalidate, private\r\n"
+    b"Expires: Thu, 01 Jan 1970 00:00:00 UTC\r\n"
+)
+_BY_ROUTE = {
+    404: ("ResourceNotFoundException", "Requested resource is not found"),
+    405: ("MethodNotAllowedException", "Requested method is not allowed"),
+}
+_BY_CODE = {
+    Code.UNAVAILABLE: "ServiceUnavailableException",
+    Code.INVALID_ARG: "BadRequestException",
+    Code.NOT_FOUND: "ModelNotFoundException",
+    Code.FORBIDDEN: "InvalidKeyException",
+    Code.UNAUTHENTICATED: "InvalidKeyException",
+}
+STATUSES = 600
+_ID, _ID_NUMBERS = f"{str(uuid.uuid4())[:24]}%012x", itertools.count()
+
+
+def new_id() -> str:
+    """A UUID in form, and quicker to make than a random one."""
+    return _ID % next(_ID_NUMBERS)
+
+
+class Front:
+    """An Application around `routes`, whose handlers are given a `Stamped`."""
+
+    def __init__(
+        self,
+        routes: Routes,
+        statuses: list[int] | None = None,
+        cors: bytes = b"",
+        own_errors: bool = True,
+    ) -> None:
+        """`statuses` counts answers by status. Without `own_errors`, errors keep our usual body."""
+        self.routes = routes
+        self.statuses = statuses or [0] * STATUSES
+        # To be filled with the number of a request's id.
+        self.lines = b"x-request-id: %b\r\n" % _ID.encode() + _NO_CACHE + cors.replace(b"%", b"%%")
+        self.own_errors = own_errors
+
+    def __call__(self, exchange: Exchange) -> None:
+        self.routes(Stamped(exchange, self))
+
+
+class Stamped(Relay):
+    __slots__ = ("_front", "_number", "id")
+
+    def __init__(self, outer: Exchange, front: Front) -> None:
+        self._outer, self._front, self.head = outer, front, outer.head
+        self.body, outer.body = outer.body, b""
+        self._number = number = next(_ID_NUMBERS)
+        self.id = _ID % number
+
+    def respond(self, status: int, body: bytes = b"", headers: bytes = b"") -> None:
+        if headers:
+            self._outer.respond(status, body, self._stamp(status, headers))
+        else:  # the usual prediction (benchmark `echo`)
+            self._front.statuses[status] += 1
+            self._outer.respond(status, body, self._front.lines % self._number)
+
+    def begin(self, status: int, headers: bytes) -> None:
+        self._outer.begin(status, self._stamp(status, headers))
+
+    def refuse(self, error: ServingError) -> None:
+        if not self._front.own_errors:
+            super().refuse(error)
+            return
+        status, kind, message = explain(error)
+        body = pretty({"code": status, "type": kind, "message": message})
+        self.respond(status, f"{body}\n".encode(), JSON + error_lines(error))
+
+    def _stamp(self, status: int, own: bytes) -> bytes:
+        """A handler's own headers win."""
+        self._front.statuses[status] += 1
+        added = self._front.lines % self._number
+        if own in (b"", JSON):
+            return own + added
+        names = {line.partition(b":")[0].lower() for line in own.splitlines()}
+        lines = added.splitlines(keepends=True)
+        return own + b"".join([x for x in lines if x.partition(b":")[0].lower() not in names])
+
+
+def explain(error: ServingError) -> tuple[int, str, str]:
+    """The status, the exception's name and the message, as TorchServe would give them."""
+    if isinstance(error, NamedError):
+        return error.status, error.kind, error.message
+    if isinstance(error, NoRouteError):
+        kind, message = _BY_ROUTE[error.status]
+        return error.status, kind, f"{message}, please refer to API document."
+    if error.retry_after:
+        return 503, _BY_CODE[Code.UNAVAILABLE], error.message
+    if error.status or error.code == Code.UNKNOWN:  # from the handler, whose words stand alone
+        text = error.message
+        text = text.partition("`: ")[2] if text.startswith("Model `") else text
+        status = {0: 503, 413: 507}.get(error.status, error.status)
+        return status, "InternalServerException", text
+    overran = error.code == Code.DEADLINE_EXCEEDED and "did not answer within" in error.message
+    status = 500 if overran else status_of(error)  # TorchServe knows no caller's deadline
+    return status, _BY_CODE.get(error.code, "InternalServerException"), error.message
+
+
+def pretty(value: object) -> str:
+    return json.dumps(value, indent=2)
+
+
+def respond(exchange: Exchange, value: object, status: int = 200) -> None:
+    exchange.respond(status, f"{pretty(value)}\n".encode(), JSON)
+
+
+def query(exchange: Exchange) -> dict[str, str]:
+    """Of a name that is given twice, the first counts."""
+    text = exchange.head.target.partition(b"?")[2].decode(errors="replace")
+    return dict(reversed(parse_qsl(text, keep_blank_values=True)))
+
+
+def describe_api(routes: Routes) -> Callable[..., None]:
+    """The handler of `OPTIONS`, which also answers a browser's preflight."""
+
+    def handle(exchange: Exchange, *_: object) -> None:
+        answers = {"responses": {"200": {"description": "OK"}}}
+        paths = {
+            path.removesuffix("/?"): {
+                method.lower().replace("*", "post"): answers for method in methods
+            }
+            for path, methods in routes.paths().items()
+        }
+        about = {"title": "TorchServe APIs", "version": "0.12.0"}
+        respond(exchange, {"openapi": "3.0.1", "info": about, "paths": paths})
+
+    return handle

@@ -1,0 +1,48 @@
+"""`grpc.health.v1.Health`. As in Triton, any service's name stands for the server's readiness."""
+
+import asyncio
+from collections.abc import Callable
+from functools import partial
+
+from modelport.codecs.grpc_schema import message_class
+from modelport.transport.auth.policy import Area
+from modelport.transport.grpc.call import Call
+from modelport.transport.grpc.router import Methods
+from modelport.transport.grpc.streaming import Conversation
+
+_LOOK_EVERY = 0.25  # seconds, for a watcher
+
+
+def add_methods(methods: Methods, is_ready: Callable[[], bool]) -> None:
+    def check(call: Call, _: bytes) -> None:
+        call.reply(_status(is_ready()))
+
+    methods.add("/grpc.health.v1.Health/Check", check, Area.HEALTH)
+    methods.add_conversation("/grpc.health.v1.Health/Watch", partial(_Watch, is_ready), Area.HEALTH)
+
+
+class _Watch(Conversation):
+    def __init__(self, is_ready: Callable[[], bool], call: Call) -> None:
+        super().__init__(call)
+        self._is_ready = is_ready
+        self._told: bool | None = None
+
+    def hear_end(self) -> None:
+        if not self.call.over:
+            self._tell()
+            asyncio.get_running_loop().call_later(_LOOK_EVERY, self.hear_end)
+
+    def wind_down(self) -> None:
+        self._tell()
+        super().wind_down()
+
+    def _tell(self) -> None:
+        if (ready := self._is_ready()) != self._told:
+            self._told = ready
+            self.call.send(_status(ready))
+
+
+def _status(ready: bool) -> bytes:
+    response = message_class("grpc.health.v1.HealthCheckResponse")
+    data: bytes = response(status="SERVING" if ready else "NOT_SERVING").SerializeToString()
+    return data

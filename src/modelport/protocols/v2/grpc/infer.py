@@ -1,0 +1,92 @@
+"""ModelInfer."""
+
+import re
+from collections.abc import Callable
+from functools import partial
+
+from modelport.codecs.v2 import grpc_messages, mlserver
+from modelport.codecs.v2.parameters import SlowError, Wishes
+from modelport.core import mlserver_terms, table_requests
+from modelport.core.errors import Code, ServingError
+from modelport.core.messages import Request, Response
+from modelport.core.spec import ModelSpec
+from modelport.core.trace_context import origin_of
+from modelport.core.versions import Version
+from modelport.engine.scheduling.model import Target
+from modelport.protocols.common.forwarding import forward
+from modelport.protocols.v2.service import Service
+from modelport.transport.failures import public
+from modelport.transport.grpc.call import Call
+
+
+class Infer:
+    def __init__(self, service: Service, forwarded: re.Pattern[str] | None) -> None:
+        self._find: Callable[[str, Version | None], Target] = service.engine.model
+        self._service = service
+        self._forwarded = forwarded
+
+    def handle(self, call: Call, data: bytes) -> None:
+        submit(call, *self.read(call, grpc_messages.parse(data)))
+
+    def read(self, call: Call, parsed: grpc_messages.Parsed) -> tuple[Target, Request, Wishes]:
+        message = parsed[0]
+        version = message.model_version
+        model = self._find(
+            message.model_name, grpc_messages.version_of(version) if version else None
+        )
+        try:
+            if model.spec.traits:
+                request, wishes = self._decode_with_details(call, parsed, model.spec)
+            else:
+                request, wishes = decode(self._service, parsed)
+        except ServingError as error:
+            raise error.about(model.spec.name) from None
+        if self._forwarded is not None:
+            forward(self._forwarded, call.headers, request)
+        return model, request, wishes
+
+    def _decode_with_details(
+        self, call: Call, parsed: grpc_messages.Parsed, spec: ModelSpec
+    ) -> tuple[Request, Wishes]:
+        is_custom = mlserver_terms.CUSTOM in spec.traits
+        shapes = grpc_messages.mend_shapes(parsed[0]) if is_custom else {}
+        request, wishes = decode(self._service, parsed)
+        if table_requests.TRAIT in spec.traits or mlserver_terms.TRAIT in spec.traits:
+            wishes = grpc_messages.add_details(parsed, request, wishes, spec, shapes)
+        if is_custom:
+            mlserver.add_headers(request, call.headers)
+        return request, wishes
+
+
+def decode(service: Service, parsed: grpc_messages.Parsed) -> tuple[Request, Wishes]:
+    """May raise NotYetError, while a helper does it."""
+    regions, most = service.regions, service.rules.tensor_elements
+    try:
+        return grpc_messages.decode(parsed, regions.locate, most)
+    except SlowError:
+        if regions.status(""):  # which only this process has
+            return grpc_messages.decode(parsed, regions.locate, most, patient=True)
+        return service.helpers.result(
+            parsed[0].model_name, grpc_messages.read_patiently, parsed[2], most
+        )
+
+
+def submit(call: Call, model: Target, request: Request, wishes: Wishes) -> None:
+    spec = model.spec
+    if spec.streams:
+        message = "it is decoupled, and streams its answers; use ModelStreamInfer"
+        raise ServingError(message, Code.UNSUPPORTED).about(spec.name)
+    request.deadline, request.origin = call.deadline, origin_of(call.headers)
+    call.on_leave = model.submit(request, partial(_answer, call, request.id, wishes, spec)).cancel
+
+
+def _answer(
+    call: Call, request_id: str, wishes: Wishes, spec: ModelSpec, response: Response
+) -> None:
+    if response.error is not None:
+        call.end(response.error)
+        return
+    try:
+        call.reply(b"".join(grpc_messages.encode(response, request_id, wishes, spec)))
+    except Exception as error:
+        call.end(public(error).about(spec.name))

@@ -1,0 +1,65 @@
+"""`grpc.reflection.v1.ServerReflection`, which lets tools such as grpcurl learn our schema."""
+
+from functools import partial
+from typing import Any
+
+from modelport.codecs import grpc_schema
+from modelport.codecs.grpc_schema import POOL, Message, message_class
+from modelport.core.errors import clip
+from modelport.transport.auth.policy import Area
+from modelport.transport.grpc.call import Call
+from modelport.transport.grpc.router import Methods
+from modelport.transport.grpc.streaming import Conversation
+
+_NOT_FOUND = 5  # gRPC's status
+
+
+def add_methods(methods: Methods) -> None:
+    for version in ("v1", "v1alpha"):
+        path = f"/grpc.reflection.{version}.ServerReflection/ServerReflectionInfo"
+        methods.add_conversation(path, partial(_Reflection, methods), Area.METADATA)
+
+
+class _Reflection(Conversation):
+    def __init__(self, methods: Methods, call: Call) -> None:
+        super().__init__(call)
+        self._services = [name for name in methods.services() if ".v1alpha." not in name]
+
+    def hear(self, message: bytes) -> None:
+        kind = message_class("grpc.reflection.v1.ServerReflectionRequest")
+        request = grpc_schema.parse(kind, message)
+        try:
+            answer = _answer(request, self._services)
+        except (KeyError, TypeError) as error:
+            answer = {"error_response": {"error_code": _NOT_FOUND, "error_message": clip(error)}}
+        response = message_class("grpc.reflection.v1.ServerReflectionResponse")(
+            valid_host=request.host, original_request=request, **answer
+        )
+        self.call.pause()  # one answer at a time, since each is far larger than its question
+        self.call.send(response.SerializeToString(), self.call.resume)
+
+
+def _answer(request: Message, services: list[str]) -> dict[str, Any]:
+    """Raises KeyError for what the schema lacks. It has no extensions."""
+    question = request.WhichOneof("message_request")
+    if question == "list_services":
+        return {"list_services_response": {"service": [{"name": name} for name in services]}}
+    if question == "all_extension_numbers_of_type":
+        name = POOL.FindMessageTypeByName(request.all_extension_numbers_of_type).full_name
+        return {"all_extension_numbers_response": {"base_type_name": name}}
+    if question == "file_by_filename":
+        file = POOL.FindFileByName(request.file_by_filename)
+    elif question == "file_containing_symbol":
+        file = _file_of(request.file_containing_symbol, services)
+    else:
+        raise KeyError("there is no such extension")
+    files = [each.serialized_pb for each in (file, *file.dependencies)]
+    return {"file_descriptor_response": {"file_descriptor_proto": files}}
+
+
+def _file_of(symbol: str, services: list[str]) -> Any:
+    """The pool finds services and types, but not their methods."""
+    service, _, method = symbol.rpartition(".")
+    if service in services and method in POOL.FindServiceByName(service).methods_by_name:
+        symbol = service
+    return POOL.FindFileContainingSymbol(symbol)

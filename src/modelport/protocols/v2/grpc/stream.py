@@ -1,0 +1,177 @@
+"""ModelStreamInfer: many requests on one call, each with any number of responses."""
+
+import asyncio
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+
+from modelport.codecs.v2 import grpc_messages
+from modelport.codecs.v2.parameters import NO_WISHES, Wishes
+from modelport.core.errors import Code, NotYetError, ServingError
+from modelport.core.messages import Parameters, Response
+from modelport.core.reorder_buffer import Line
+from modelport.core.spec import ModelSpec
+from modelport.core.trace_context import origin_of
+from modelport.engine.scheduling.job import Ticket
+from modelport.protocols.v2.grpc.infer import Infer
+from modelport.transport.failures import public
+from modelport.transport.grpc.call import Call
+from modelport.transport.grpc.streaming import Conversation
+
+# Past any of these the call is not read, so a quick sender waits and a queue does not overflow.
+_MOST_OPEN = 4096
+_MOST_OPEN_BYTES = 256 << 20
+_MOST_UNSENT_BYTES = 4 << 20
+# Seconds that a stopping server waits for the next request, with a sequence open and without.
+_QUIET_IN_SEQUENCE, _QUIET = 5.0, 0.1
+
+
+@dataclass(eq=False, slots=True)
+class _Item:
+    """A request, until its final response has gone to the call."""
+
+    model: str
+    version: str
+    id: str
+    size: int
+    wants_empty_final: bool
+    job: Ticket | None = None
+    spec: ModelSpec | None = None  # once it has a job
+    wishes: Wishes = NO_WISHES
+
+
+class InferStream(Conversation):
+    """As in Triton, answers come in the order of their requests, except a decoupled model's.
+
+    A request's error is a response, unless the call has the metadata `triton_grpc_error: true`.
+    """
+
+    def __init__(self, infer: Infer, call: Call) -> None:
+        super().__init__(call)
+        self._infer = infer
+        self._errors_end_it = call.headers.get(b"triton_grpc_error") == b"true"
+        self._open: set[_Item] = set()
+        self._open_bytes = 0
+        self._line = Line[_Item, Response](self._send)
+        self._sequences: set[tuple[str, object]] = set()  # that began on this call, and go on
+        self._withdraw: Callable[[], None] | None = None  # a request that waits, as for its model
+        self._heard_all = False
+        self._stopping = False
+        self._quiet: asyncio.TimerHandle | None = None
+        call.on_leave = self._cancel_all
+
+    def hear(self, message: bytes) -> None:
+        self._take(grpc_messages.parse(message), len(message))
+
+    def hear_end(self) -> None:
+        self._heard_all = True
+        self._review()
+
+    def wind_down(self) -> None:
+        """What was accepted is answered, and open sequences may finish."""
+        self._stopping = True
+        self._review()
+
+    def _take(self, parsed: grpc_messages.Parsed, size: int) -> None:
+        self._withdraw, message = None, parsed[0]
+        flag = message.parameters.get(grpc_messages.EMPTY_FINAL)
+        wants_empty_final = flag is not None and flag.bool_param
+        item = _Item(message.model_name, message.model_version, message.id, size, wants_empty_final)
+        failure = None
+        try:
+            model, request, item.wishes = self._infer.read(self.call, parsed)
+            given = request.parameters or {}
+            if self._stopping and (item.model, given.get("sequence_id")) not in self._sequences:
+                raise ServingError("the server is stopping", Code.UNAVAILABLE)
+            request.deadline, request.origin = self.call.deadline, origin_of(self.call.headers)
+            item.job = model.submit(request, partial(self._deliver, item))
+            item.spec = model.spec
+            self._follow(item.model, given)
+        except NotYetError as error:
+            self._withdraw = error.retry(partial(self._take_again, parsed, size))
+            self.call.pause()
+            return
+        except Exception as error:
+            failure = public(error)
+        self._open.add(item)
+        self._open_bytes += size
+        if item.spec is None or not item.spec.streams:
+            self._line.join(item)
+        if failure is not None:
+            self._deliver(item, Response(error=failure))
+        if self._is_full():
+            self.call.pause()
+
+    def _take_again(self, parsed: grpc_messages.Parsed, size: int) -> None:
+        self._take(parsed, size)
+        self._review()
+
+    def _follow(self, model: str, given: Parameters) -> None:
+        if given.get("sequence_end"):
+            self._sequences.discard((model, given.get("sequence_id")))
+        elif given.get("sequence_id") and len(self._sequences) < _MOST_OPEN:
+            self._sequences.add((model, given["sequence_id"]))
+
+    def _deliver(self, item: _Item, response: Response) -> None:
+        self._line.put(item, response, response.final)
+
+    def _send(self, item: _Item, response: Response) -> None:
+        if self.call.over:
+            return
+        job, error, final = item.job, response.error, response.final
+        if final:
+            self._open.remove(item)
+            self._open_bytes -= item.size
+        taken = self._review if final or job is None else partial(self._taken, job)
+        if (spec := item.spec) is not None and error is None:
+            if response.outputs is None and not item.wants_empty_final:
+                asyncio.get_running_loop().call_soon(taken)
+                return
+            try:
+                parts = grpc_messages.encode(response, item.id, item.wishes, spec)
+                self.call.send(grpc_messages.stream_response(parts, final), taken)
+            except Exception as problem:
+                error = public(problem).about(spec.name)
+        if error is not None and self._errors_end_it:
+            self.call.end(error)
+        elif error is not None:
+            text = grpc_messages.stream_error(error, item.model, item.version, item.id, final)
+            self.call.send(text, taken)
+
+    def _taken(self, job: Ticket) -> None:
+        job.acknowledge()
+        self._review()
+
+    def _is_full(self) -> bool:
+        return (
+            len(self._open) >= _MOST_OPEN
+            or self._open_bytes > _MOST_OPEN_BYTES
+            or self.call.backlog > _MOST_UNSENT_BYTES
+        )
+
+    def _review(self) -> None:
+        """Read on, or end the call, if the time has come."""
+        if self._withdraw is not None or self.call.over:
+            return
+        if self.call.paused and not self._is_full():
+            self.call.resume()
+        if self._quiet is not None:
+            self._quiet.cancel()
+        if not self._open and self._heard_all:
+            self.call.end()
+        elif not self._open and self._stopping:
+            pause = _QUIET_IN_SEQUENCE if self._sequences else _QUIET
+            self._quiet = asyncio.get_running_loop().call_later(pause, self._end_if_quiet)
+
+    def _end_if_quiet(self) -> None:
+        if not self._open:
+            super().wind_down()
+
+    def _cancel_all(self) -> None:
+        if self._withdraw is not None:
+            self._withdraw()
+        while self._open:
+            item = self._open.pop()
+            self._line.leave(item)
+            if item.job is not None:
+                item.job.cancel()

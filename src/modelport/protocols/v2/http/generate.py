@@ -1,0 +1,94 @@
+"""POST /v2/models/NAME/generate and /generate_stream."""
+
+from modelport.codecs.v2 import generate
+from modelport.core import table_requests
+from modelport.core.errors import Code, ServingError
+from modelport.core.messages import Request, Response
+from modelport.core.spec import ModelSpec
+from modelport.core.versions import Version
+from modelport.engine.engine import Engine
+from modelport.engine.scheduling.model import Target
+from modelport.protocols.common.bodies import Intake, send
+from modelport.transport.exchange import JSON, Exchange, error_body
+
+_EVENTS = b"Content-Type: text/event-stream; charset=utf-8\r\nCache-Control: no-cache\r\n"
+
+
+class Generate:
+    def __init__(self, engine: Engine, intake: Intake) -> None:
+        self._engine = engine
+        self._intake = intake
+
+    def once(self, exchange: Exchange, name: str, version: Version | None = None) -> None:
+        self.once_from(exchange, self._engine.model(name, version))
+
+    def stream(self, exchange: Exchange, name: str, version: Version | None = None) -> None:
+        self.stream_from(exchange, self._engine.model(name, version))
+
+    def once_from(self, exchange: Exchange, model: Target) -> None:
+        """A streaming model may be asked too, as long as it sends exactly one answer."""
+        spec, request = model.spec, self._read(exchange, model.spec)
+        answers: list[bytes] = []
+
+        def deliver(response: Response) -> None:
+            try:
+                if (text := _encode(response, request, spec)) is not None:
+                    answers.append(text)
+                if len(answers) > 1 or (response.final and not answers):
+                    found = "more than one answer" if answers else "no answer"
+                    raise ServingError(
+                        f"it sent {found}; use generate_stream", Code.UNSUPPORTED
+                    ).about(spec.name)
+            except ServingError as error:
+                job.cancel()
+                exchange.refuse(error)
+                return
+            if response.final:
+                exchange.respond(200, answers[0], JSON)
+
+        job = send(exchange, model, request, deliver)
+
+    def stream_from(self, exchange: Exchange, model: Target) -> None:
+        """Server-sent events. An error is the status if it comes first, and an event if later."""
+        spec, request = model.spec, self._read(exchange, model.spec)
+        begun = False
+
+        def deliver(response: Response) -> None:
+            nonlocal begun
+            try:
+                text = _encode(response, request, spec)
+            except ServingError as error:
+                if not begun:
+                    job.cancel()
+                    exchange.refuse(error)
+                    return
+                text = error_body(error.message)
+            if not begun:
+                begun = True
+                exchange.begin(200, _EVENTS)
+            if text is not None:
+                exchange.write(b"data: %b\n\n" % text, job.acknowledge)
+            if response.final:
+                exchange.end()
+
+        job = send(exchange, model, request, deliver)
+
+    def _read(self, exchange: Exchange, spec: ModelSpec) -> Request:
+        decode = generate.decode_table if table_requests.TRAIT in spec.traits else generate.decode
+        try:
+            body, rules = self._intake.body(exchange, spec.name), self._intake.rules
+            request = self._intake.read(spec.name, len(body), decode, body, spec, rules)
+        except ServingError as error:
+            raise error.about(spec.name) from None
+        self._intake.add_headers(exchange, request)
+        return request
+
+
+def _encode(response: Response, request: Request, spec: ModelSpec) -> bytes | None:
+    """None for the bare end of a stream. Raises the response's error."""
+    if response.error is not None:
+        raise response.error
+    try:
+        return None if response.outputs is None else generate.encode(response, request.id, spec)
+    except ServingError as error:
+        raise error.about(spec.name) from None

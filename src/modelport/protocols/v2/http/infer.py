@@ -1,0 +1,128 @@
+"""POST /v2/models/NAME/infer."""
+
+from collections.abc import Callable
+from functools import partial
+
+from modelport.codecs import compression
+from modelport.codecs.v2 import http_request, http_response, mlserver
+from modelport.codecs.v2.parameters import SlowError, Wishes, nowhere
+from modelport.core import mlserver_terms
+from modelport.core.errors import Code, ServingError, clip
+from modelport.core.messages import Response
+from modelport.core.spec import ModelSpec
+from modelport.core.versions import Version
+from modelport.engine.scheduling.model import Target
+from modelport.protocols.common.bodies import Intake, send
+from modelport.protocols.v2.service import Service
+from modelport.transport.exchange import JSON, Exchange
+from modelport.transport.http.router import fail
+
+_BINARY = b"Content-Type: application/octet-stream\r\nInference-Header-Content-Length: %d\r\n"
+
+
+class Infer:
+    """It answers from a callback: a task for each request would show in benchmark `w1`."""
+
+    def __init__(self, service: Service, intake: Intake) -> None:
+        self._find: Callable[[str, Version | None], Target] = service.engine.model
+        self._regions = service.regions
+        self._locate = service.regions.locate
+        self._intake = intake
+
+    def handle(self, exchange: Exchange, name: str, version: Version | None = None) -> None:
+        self.serve(exchange, self._find(name, version))
+
+    def serve(self, exchange: Exchange, model: Target) -> None:
+        header = exchange.head.headers.get(b"inference-header-content-length")
+        try:
+            body = self._intake.body(exchange, model.spec.name)
+            size = None if header is None else _json_size(header)
+        except ServingError as error:
+            raise error.about(model.spec.name) from None
+        self.run(exchange, model, body, size, _BINARY)
+
+    def run(
+        self, exchange: Exchange, model: Target, body: bytes, size: int | None, binary: bytes
+    ) -> None:
+        """`size` is that of the body's JSON, if binary tensors follow it.
+
+        `binary` has the headers of an answer with binary tensors, and `%d` for its JSON's size.
+        """
+        spec, intake = model.spec, self._intake
+        try:
+            if spec.streams:
+                message = "it is decoupled, and streams its answers; use generate_stream"
+                raise ServingError(message, Code.UNSUPPORTED)
+            try:
+                request, wishes = http_request.decode(body, size, spec, self._locate, intake.rules)
+            except SlowError:
+                decode, rules = http_request.decode, intake.rules
+                request, wishes = (
+                    decode(body, size, spec, self._locate, rules, True)
+                    if self._regions.status("")  # which only this process has
+                    else intake.helpers.result(
+                        spec.name, decode, body, size, spec, nowhere, rules, True
+                    )
+                )
+        except ServingError as error:
+            raise error.about(spec.name) from None
+        if intake.forwarded is not None:
+            intake.add_headers(exchange, request)
+        if mlserver_terms.CUSTOM in spec.traits:
+            mlserver.add_headers(request, exchange.head.headers)
+        answer = partial(self._answer, exchange, request.id, wishes, spec, binary)
+        send(exchange, model, request, answer)
+
+    def _answer(
+        self,
+        exchange: Exchange,
+        id: str,
+        wishes: Wishes,
+        spec: ModelSpec,
+        binary: bytes,
+        response: Response,
+    ) -> None:
+        if response.error is not None:
+            exchange.refuse(response.error)
+            return
+        accepted = exchange.head.headers.get(b"accept-encoding")
+        encoding = compression.choose(accepted) if accepted else None
+        try:
+            body, size = http_response.encode(response, id, wishes, spec, bool(wishes.shared))
+            if encoding:
+                if len(body) > compression.SMALL and not wishes.shared:
+                    raise SlowError
+                body = compression.compress(body, encoding)
+        except SlowError:
+            respond = partial(_respond, exchange, binary, encoding)
+            given = response, id, wishes, spec, encoding
+            self._intake.write(exchange, response, spec, respond, _encode, *given)
+        except Exception as error:
+            fail(exchange, error.about(spec.name) if isinstance(error, ServingError) else error)
+        else:
+            _respond(exchange, binary, encoding, (body, size))
+
+
+def _json_size(header: bytes) -> int:
+    if not header.strip().isdigit() or len(header) > 18:
+        found = clip(header.decode("latin-1"))
+        raise ServingError(
+            f"Inference-Header-Content-Length is `{found}`; expected a number of bytes"
+        )
+    return int(header)
+
+
+def _encode(
+    response: Response, id: str, wishes: Wishes, spec: ModelSpec, encoding: bytes | None
+) -> tuple[bytes, int | None]:
+    body, json_size = http_response.encode(response, id, wishes, spec, patient=True)
+    return compression.compress(body, encoding) if encoding else body, json_size
+
+
+def _respond(
+    exchange: Exchange, binary: bytes, encoding: bytes | None, made: tuple[bytes, int | None]
+) -> None:
+    headers = JSON if made[1] is None else binary % made[1]
+    if encoding:
+        headers += b"Content-Encoding: %b\r\n" % encoding
+    exchange.respond(200, made[0], headers)

@@ -1,0 +1,118 @@
+"""Gather generated text, cut it at the stop sequences, and write it as OpenAI does."""
+
+from __future__ import annotations
+
+import json
+import time
+import uuid
+from typing import Any
+
+from modelport.content import media_types
+from modelport.core import payload
+from modelport.core.messages import Request, Response
+from modelport.runtimes.language.params import Wish
+
+_EVENTS = "text/event-stream"
+
+
+class Choice:
+    """Text that may be the start of a stop sequence is held until that is known."""
+
+    def __init__(self, stops: list[str]) -> None:
+        self._stops = stops
+        self._held = ""
+        self.fresh: list[str] = []  # safe to send, and not sent yet
+        self.tokens = 0
+        self.reason: str | None = None  # once it has ended
+        self.opened = self.closed = False  # whether its first chunk, and its last, were written
+
+    def add(self, piece: str) -> None:
+        text = self._held + piece
+        found = [at for at in map(text.find, self._stops) if at >= 0]
+        safe = min(found or [_begun_at(text, stop) for stop in self._stops], default=len(text))
+        self.fresh.append(text[:safe])
+        self._held, self.reason = ("", "stop") if found else (text[safe:], None)
+
+    def end(self, reason: str) -> None:
+        self.fresh.append(self._held)
+        self._held, self.reason = "", self.reason or reason
+
+
+def _begun_at(text: str, stop: str) -> int:
+    """Where the longest end of `text` begins that `stop` begins with."""
+    at = text.find(stop[0], max(0, len(text) - len(stop)))
+    while at >= 0 and not stop.startswith(text[at:]):
+        at = text.find(stop[0], at + 1)
+    return len(text) if at < 0 else at
+
+
+class Reply:
+    def __init__(
+        self, request: Request, wish: Wish, model: str, output: str = payload.BODY
+    ) -> None:
+        """`output` names the tensor that carries it."""
+        self._wish, self._output = wish, output
+        self.live = wish.stream and bool((request.parameters or {}).get(payload.STREAM))
+        self.choices = [Choice(wish.stops) for _ in range(wish.n * (len(wish.prompts) or 1))]
+        self.prompt_tokens = 0
+        kind = "chat.completion.chunk" if wish.stream else "chat.completion"
+        self._about = {
+            "id": f"{'chat' * wish.chat}cmpl-{uuid.uuid4().hex}",
+            "object": kind if wish.chat else "text_completion",
+            "created": int(time.time()),
+            "model": model,
+        }
+
+    @property
+    def ended(self) -> bool:
+        return all(choice.reason for choice in self.choices)
+
+    def piece(self) -> Response | None:
+        """All that is new, if the caller takes a stream."""
+        events = self._events() if self.live else ""
+        return self._response(events, _EVENTS, final=False) if events else None
+
+    def last(self) -> Response:
+        written = sum(choice.tokens for choice in self.choices)
+        usage = {
+            "prompt_tokens": self.prompt_tokens,
+            "completion_tokens": written,
+            "total_tokens": self.prompt_tokens + written,
+        }
+        if self._wish.stream:
+            counted = self._event([], usage) if self._wish.include_usage else ""
+            return self._response(f"{self._events()}{counted}data: [DONE]\n\n", _EVENTS)
+        choices = [
+            self._entry(n, "message", {"role": "assistant", "content": "".join(c.fresh)}, c.reason)
+            for n, c in enumerate(self.choices)
+        ]
+        whole = {**self._about, "choices": choices, "usage": usage}
+        return self._response(json.dumps(whole), media_types.JSON)
+
+    def _events(self) -> str:
+        entries = []
+        for n, choice in enumerate(self.choices):
+            if choice.fresh and not choice.opened and self._wish.chat:
+                choice.opened = True
+                entries.append(self._entry(n, "delta", {"role": "assistant", "content": ""}, None))
+            if text := "".join(choice.fresh):
+                entries.append(self._entry(n, "delta", {"content": text}, None))
+            choice.fresh.clear()
+            if choice.reason and not choice.closed:
+                choice.closed = True
+                entries.append(self._entry(n, "delta", {}, choice.reason))
+        return "".join([self._event([entry], None) for entry in entries])
+
+    def _entry(self, index: int, key: str, message: dict[str, str], reason: str | None) -> object:
+        content = {key: message} if self._wish.chat else {"text": message.get("content", "")}
+        return {"index": index, **content, "logprobs": None, "finish_reason": reason}
+
+    def _event(self, choices: list[object], usage: object) -> str:
+        chunk: dict[str, Any] = {**self._about, "choices": choices}
+        if self._wish.include_usage:
+            chunk["usage"] = usage
+        return f"data: {json.dumps(chunk, separators=(',', ':'))}\n\n"
+
+    def _response(self, body: str, kind: str, final: bool = True) -> Response:
+        outputs = payload.wrap(body.encode(), self._output)
+        return Response(outputs, {"Content-Type": kind}, final=final)

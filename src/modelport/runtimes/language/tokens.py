@@ -1,0 +1,104 @@
+"""Between a request's text and a language model's tokens."""
+
+from __future__ import annotations
+
+from os.path import commonprefix
+from typing import Any
+
+from modelport.core.errors import ServingError, clip
+from modelport.runtimes.language.fields import check_tokens
+from modelport.runtimes.language.params import Wish
+
+_COMPLETION_TOKENS = 16  # OpenAI's default on /v1/completions
+_MOST_CHARACTERS = 100  # for each token of the context; more are refused before they are tokenized
+_UNKNOWN_CONTEXT = 2048
+_BEHIND, _MOST_BEHIND = 6, 32  # tokens that decide how the next is spelled
+
+
+class Prompter:
+    def __init__(self, tokenizer: Any, model: Any, cached_tokens: int) -> None:
+        """`cached_tokens` is the longest text whose cache fits the worker's memory."""
+        self._tokenizer = tokenizer
+        self._vocabulary = model.get_input_embeddings().weight.shape[0]
+        self.continues = not model.config.is_encoder_decoder  # its answer follows its prompt
+        stated = getattr(model.config.get_text_config(), "max_position_embeddings", None)
+        usual = tokenizer.model_max_length
+        self.context = stated or (usual if usual < 10**7 else _UNKNOWN_CONTEXT)
+        most = cached_tokens if self.continues else cached_tokens // 2  # or else it has two texts
+        self.is_shortened = most < self.context
+        self.context = min(self.context, most)
+
+    def prompts(self, wish: Wish) -> list[tuple[list[int], int]]:
+        """Each with the most tokens that may be written for it. Raises ServingError."""
+        check_tokens("logit_bias", wish.logit_bias, self._vocabulary)
+        if wish.chat:
+            return [self._fitted(self._chat(wish.messages), wish.max_tokens, self.context)]
+        texts = [self._encode(p, True) if isinstance(p, str) else p for p in wish.prompts]
+        return [self._fitted(tokens, wish.max_tokens, _COMPLETION_TOKENS) for tokens in texts]
+
+    def _chat(self, messages: list[dict[str, str]]) -> list[int]:
+        if not self._tokenizer.chat_template:
+            if self.continues:
+                raise ServingError("it has no chat template; use /v1/completions")
+            return self._encode("\n".join(message["content"] for message in messages), True)
+        try:
+            text = self._tokenizer.apply_chat_template(
+                messages, tokenize=False, add_generation_prompt=True
+            )
+        except Exception as error:  # a template may raise what it likes
+            raise ServingError(
+                f"its chat template refuses `messages`: {clip(error, 300)}"
+            ) from None
+        return self._encode(text, False)
+
+    def _encode(self, text: str, marked: bool) -> list[int]:
+        if len(text) > self.context * _MOST_CHARACTERS:
+            raise self._too_long(f"the prompt has {len(text)} characters")
+        tokens = self._tokenizer.encode(text, add_special_tokens=marked, verbose=False)
+        marks = self._tokenizer.bos_token_id, self._tokenizer.eos_token_id, 0
+        return tokens or [next(mark for mark in marks if mark is not None)]
+
+    def _fitted(self, tokens: list[int], asked: int | None, usual: int) -> tuple[list[int], int]:
+        check_tokens("prompt", tokens, self._vocabulary)
+        room = self.context - len(tokens) * self.continues
+        if len(tokens) > self.context or room < 1:
+            raise self._too_long(f"the prompt has {len(tokens)}")
+        if asked and asked > room:
+            raise self._too_long(f"the prompt has {len(tokens)}, and `max_tokens` is {asked}")
+        return tokens, asked or min(usual, room)
+
+    def _too_long(self, fact: str) -> ServingError:
+        """Clients know this error by its first words."""
+        why = " with the memory that it has (--max-worker-memory)" if self.is_shortened else ""
+        return ServingError(f"its maximum context length is {self.context} tokens{why}, but {fact}")
+
+
+class Speller:
+    """Tokens to text as they come. A token may be a part of a character, or change a space."""
+
+    def __init__(self, tokenizer: Any, before: list[int]) -> None:
+        """It keeps enough of the tokens `before` to begin with a whole character."""
+        self._tokenizer = tokenizer
+        for count in range(_BEHIND, _MOST_BEHIND):
+            self._tokens = before[-count:]
+            self._known = self._decode()  # the text of the tokens that have been spelled
+            if count >= len(before) or self._known[:1] not in ("", "\ufffd"):
+                break
+        self._told = len(self._tokens)  # how many those are
+
+    def add(self, token: int) -> str:
+        self._tokens.append(token)
+        fresh = self.rest()
+        if not fresh or fresh.endswith("\ufffd"):
+            return ""
+        del self._tokens[: self._told]
+        self._told, self._known = len(self._tokens), self._decode()
+        return fresh
+
+    def rest(self) -> str:
+        text = self._decode()
+        return text[len(commonprefix([self._known, text])) :]  # noqa: RUF071 - these are no paths
+
+    def _decode(self) -> str:
+        options = {"skip_special_tokens": True, "clean_up_tokenization_spaces": False}
+        return str(self._tokenizer.decode(self._tokens, **options))

@@ -1,0 +1,1 @@
+"""Plain Python classes with `load` and `predict`; see docs/python-models.md."""

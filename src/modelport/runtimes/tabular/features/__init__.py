@@ -1,0 +1,1 @@
+"""Read from a fitted model which columns it takes, and their types."""

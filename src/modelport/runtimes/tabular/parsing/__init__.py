@@ -1,0 +1,1 @@
+"""Read a request's tensors or body into a table."""

@@ -1,0 +1,1 @@
+"""Put a server process together from settings: ports, routes, signals and draining."""

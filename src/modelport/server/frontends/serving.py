@@ -1,0 +1,136 @@
+"""The fronts of `modelport serve`.
+
+A front has the same tables as the main process, over a `Directory` in the engine's place. It uses
+them for inference on a model that it knows, and passes every other request on as it came.
+"""
+
+import re
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import lru_cache, partial
+from typing import cast
+
+from modelport.codecs.v2 import grpc_messages
+from modelport.content.body_limits import Rules
+from modelport.engine.engine import Engine
+from modelport.protocols.sagemaker.endpoint import Endpoint
+from modelport.protocols.v2.grpc.infer import Infer, submit
+from modelport.protocols.v2.service import Service
+from modelport.protocols.v2.shared_memory import Regions
+from modelport.server.frontends.calls import CallReceiver, CallSender
+from modelport.server.frontends.channel import Channel
+from modelport.server.frontends.exchanges import ExchangeReceiver, ExchangeSender
+from modelport.server.frontends.jobs import Directory, JobReceiver, Wanted
+from modelport.server.frontends.pool import Crew
+from modelport.server.frontends.process import Opened
+from modelport.server.routes import Door, Tables, connector, forwarded_metadata
+from modelport.server.settings import Network
+from modelport.telemetry.log_settings import LogSettings
+from modelport.transport.auth.keys import Key
+from modelport.transport.exchange import Application, Exchange
+from modelport.transport.grpc.call import Call
+from modelport.transport.grpc.router import Methods
+from modelport.transport.http.router import Routes
+
+_NAME = rb"([-\w.]{1,256})"
+_INFERENCE = [
+    re.compile(pattern % _NAME)
+    for pattern in (
+        rb"/v2/models/%b(?:/versions/([-\w.]{1,64}))?/infer",
+        rb"/v1/models/%b():predict",
+        rb"/predictions/%b()",
+        rb"/endpoints/%b()/invocations",
+    )
+]
+_TARGET, _COMPONENT = b"x-amzn-sagemaker-target-model", b"x-amzn-sagemaker-inference-component"
+
+
+def crew(tables: Tables, network: Network, behind: Mapping[Door, Routes | Methods]) -> Crew:
+    service = tables.service
+    routes = {door.name: table for door, table in behind.items() if isinstance(table, Routes)}
+
+    def attend(channel: Channel) -> None:
+        JobReceiver(channel, service.engine)
+        ExchangeReceiver(channel, routes)
+        for table in behind.values():
+            if isinstance(table, Methods):
+                CallReceiver(channel, table)
+
+    def changed(name: str) -> None:
+        for channel in made.channels:
+            channel.send("changed", name)
+            channel.flush()  # before the answer to a load call can leave by another front
+
+    # The recording and the regions of shared memory exist once.
+    reads = tables.recorder is None and not service.regions.allowed
+    setup = _Setup(network, [*behind], tables.endpoint, tables.keys, service.rules, reads)
+    made = Crew(network.http_workers, network.limits(), setup, attend)
+    service.engine.watch(changed)
+    return made
+
+
+@dataclass(frozen=True)
+class _Setup:
+    """It is called in the front."""
+
+    network: Network
+    doors: Sequence[Door]
+    endpoint: Endpoint
+    keys: Sequence[Key]
+    rules: Rules
+    reads: bool  # whether it takes any request itself
+
+    def __call__(self, channel: Channel) -> Opened:
+        directory, exchanges = Directory(channel), ExchangeSender(channel)
+        service = Service(cast(Engine, directory), True, Regions(False), LogSettings(), self.rules)
+        tables, doors = Tables(service, self.endpoint, self.keys), {}
+        for door in self.doors:
+            table = tables.behind(door, self.network)
+            to: Application = partial(exchanges.send, door.name)
+            if isinstance(table, Methods):
+                self._divert(table, service, directory)
+            elif self.reads:
+                to = partial(self._sort, directory, table, to)
+            doors[door.name] = connector(table, self.network, to), door.tls(self.network)
+
+        async def close() -> None:
+            service.helpers.close()
+
+        return Opened(doors, None, close)
+
+    def _sort(
+        self, directory: Directory, own: Application, other: Application, exchange: Exchange
+    ) -> None:
+        head = exchange.head
+        wanted = len(head.target) < 512 and _wanted(head.target, self.endpoint.default_model)
+        plain = _TARGET not in head.headers and _COMPONENT not in head.headers
+        (own if wanted and plain and directory.has(wanted) else other)(exchange)
+
+    def _divert(self, methods: Methods, service: Service, directory: Directory) -> None:
+        calls, infer = (
+            CallSender(directory.channel),
+            Infer(service, forwarded_metadata(self.network)),
+        )
+
+        def handle(call: Call, data: bytes) -> None:
+            parsed = grpc_messages.parse(data)
+            version = grpc_messages.version_of(parsed[0].model_version)
+            if directory.has((parsed[0].model_name, version)):
+                submit(call, *infer.read(call, parsed))
+            else:
+                calls.send(call, data)
+
+        own: dict[str, Callable[[Call, bytes], None]] = {}
+        if self.reads:
+            own["/inference.GRPCInferenceService/ModelInfer"] = handle
+        methods.divert(calls.send, calls.converse, own)
+
+
+@lru_cache(maxsize=1024)
+def _wanted(target: bytes, default: str) -> Wanted | None:
+    if target == b"/invocations" and default:
+        return default, None
+    for pattern in _INFERENCE:
+        if match := pattern.fullmatch(target):
+            return match[1].decode(), grpc_messages.version_of((match[2] or b"").decode())
+    return None

@@ -1,0 +1,164 @@
+"""Assemble `modelport gateway`: its log, its routes and its port."""
+
+import asyncio
+import contextlib
+import ipaddress
+import logging
+import os
+import shlex
+import socket
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from modelport.core.errors import SetupError, clip
+from modelport.gateway import keys, log_files
+from modelport.gateway.access_log import Journal
+from modelport.gateway.app import Works
+from modelport.gateway.config import litellm
+from modelport.gateway.settings import Plan
+from modelport.server import certificates, run
+from modelport.server.settings import Network
+from modelport.telemetry import logs
+from modelport.telemetry.background_writer import console
+from modelport.telemetry.log_settings import LogSettings
+from modelport.transport.listener import Listener
+
+if TYPE_CHECKING:
+    from modelport.server.frontends.gateway import Hub
+
+log = logging.getLogger(__name__)
+
+_SPARE_FILES = 256
+
+
+@dataclass(frozen=True)
+class Options:
+    """The flags."""
+
+    config: str | None
+    host: str | None
+    port: int
+    allow_anonymous: bool
+    balance: str | None
+    timeout: float | None
+    max_requests: int
+    max_body_size: int
+    exit_timeout_secs: float
+
+
+@contextlib.contextmanager
+def open_log(as_json: bool) -> Iterator[Journal]:
+    """access.log has the requests' lines, and the others have everything."""
+    everything = [console(2)]
+    every_sink = list(everything)
+    if folder := os.environ.get("ENV_LOG_DIR"):
+        everything.append(log_files.sink(Path(folder, f"serving-{os.getpid()}.log")))
+        every_sink = [*everything, log_files.sink(Path(folder, "access.log"))]
+    settings = LogSettings(log_format="json" if as_json else "ISO8601")
+    for sink in everything:
+        logs.attach(logging.StreamHandler(sink), settings)
+    journal = Journal([sink.write for sink in every_sink], as_json)
+    try:
+        yield journal
+    finally:
+        journal.flush()
+        for sink in every_sink:
+            sink.close()
+
+
+class Portal:
+    """Making one reads the files, and may raise SetupError."""
+
+    def __init__(self, options: Options, network: Network, journal: Journal) -> None:
+        """Of the `network`, only TLS, the limits on connections and the workers count."""
+        certificates.check(network)
+        self._network = network
+        self._options = options
+        self._plan = plan = _plan(options)
+        self._host = options.host or os.environ.get("MODELPORT_HOST") or "127.0.0.1"
+        if not (plan.keys or options.allow_anonymous or _is_loopback(self._host)):
+            raise SetupError(
+                f"with no key, anyone who reaches {self._host} could use your models; set "
+                "MODELPORT_API_KEYS or the config's `master_key`, or pass --allow-anonymous"
+            )
+        self._journal = journal
+        self._works = Works(plan, journal, options.max_requests, options.max_body_size)
+        if not self._works.table.models:
+            raise SetupError(
+                f"{options.config} has no model that can be served"
+                if options.config
+                else "there are no routes; pass --config FILE, or set ENV_AWS_ENDPOINTS_FILE"
+            )
+        self._listener: Listener | None = None
+        self._hub: Hub | None = None
+
+    async def start(self) -> str:
+        options, network = self._options, self._network
+        needed = 2 * options.max_requests + _SPARE_FILES
+        if (allowed := run.allow_files(needed)) < needed:
+            log.warning(
+                "%d requests need %d open files, and the hard limit (ulimit -Hn) is %d",
+                *(options.max_requests, needed, allowed),
+            )
+        self._listener = listener = Listener(
+            self._host, options.port, "--port", self._network.limits()
+        )
+        tls = certificates.context(network, certificates.HTTP)
+        if network.http_workers > 1:
+            from modelport.server.frontends import gateway
+
+            limits = options.max_requests, options.max_body_size
+            self._hub = gateway.Hub(self._plan, network, self._journal, *limits)
+            listener.deal(self._hub.take, tls is not None)
+        else:
+            await self._works.start()
+            await listener.open(self._works.connect, tls)
+        return self._banner("https://" if listener.secure else "http://", listener.address)
+
+    async def drain(self) -> bool:
+        assert self._listener
+        try:
+            async with asyncio.timeout(max(self._options.exit_timeout_secs, 0.2)):
+                await self._listener.drain()
+                if self._hub is not None:
+                    await self._hub.crew.drain()
+        except TimeoutError:
+            return False
+        return True
+
+    async def stop(self) -> None:
+        await self._works.close()
+        if self._listener is not None:
+            self._listener.close()
+        if self._hub is not None:
+            await self._hub.stop()
+
+    def _banner(self, scheme: str, address: str) -> str:
+        lines = [f"modelport is serving on {scheme}{address}"]
+        for model in self._works.table.models.values():
+            labels = ", ".join(upstream.label for upstream in model.upstreams)
+            lines.append(f"  {model.name}: {clip(labels)}")
+        url = scheme + address.replace("0.0.0.0:", "127.0.0.1:").replace("[::]:", "[::1]:")
+        key = ' -H "Authorization: Bearer $KEY"' if self._plan.keys else ""
+        return "\n".join([*lines, "Try it:", f"  curl {shlex.quote(f'{url}/v1/models')}{key}"])
+
+
+def _plan(options: Options) -> Plan:
+    """Flags win over the config."""
+    plan = litellm.read(Path(options.config)) if options.config else Plan()
+    plan.keys += keys.from_environment()
+    plan.timeout = options.timeout or plan.timeout
+    if options.balance:
+        plan.least_busy = options.balance == "least-busy"
+    return plan
+
+
+def _is_loopback(host: str) -> bool:
+    """A name that is not known passes, since binding to it fails with the better reason."""
+    try:
+        found = [] if host.startswith("/") else socket.getaddrinfo(host, None)
+    except (OSError, UnicodeError):
+        return True
+    return all(ipaddress.ip_address(each[4][0]).is_loopback for each in found)

@@ -1,0 +1,77 @@
+"""The life of a server that owns its process: load, serve until a signal, and drain."""
+
+import asyncio
+import logging
+import resource
+import signal
+from collections.abc import Callable, Coroutine
+from contextlib import suppress
+from typing import Any, Protocol
+
+from modelport.core.allocator import keep_freed_memory
+from modelport.server import collector
+
+log = logging.getLogger(__name__)
+
+# It opens the ports and loads. It returns the banner, or None if the server cannot go on.
+Start = Callable[[], Coroutine[Any, Any, str | None]]
+
+
+class Stoppable(Protocol):
+    async def drain(self) -> bool:
+        """Returns whether every accepted request was answered in time."""
+
+    async def stop(self) -> None: ...
+
+
+async def run(node: Stoppable, start: Start, on_ready: Callable[[], None] = lambda: None) -> int:
+    """Returns the exit status. Raises SetupError if a port cannot be opened."""
+    stopping, impatient = asyncio.Event(), asyncio.Event()  # the first signal, and a second
+
+    def signalled() -> None:
+        (impatient if stopping.is_set() else stopping).set()
+
+    for number in (signal.SIGINT, signal.SIGTERM):
+        asyncio.get_running_loop().add_signal_handler(number, signalled)
+    allow_files(65536)
+    keep_freed_memory()
+    try:
+        starting = asyncio.create_task(start())
+        if not await _unless(stopping, starting):
+            return 0
+        if starting.result() is None:
+            return 1
+        with suppress(OSError):  # its terminal may have closed while the models loaded
+            print(starting.result(), flush=True)
+        on_ready()
+        collector.pace()
+
+        await stopping.wait()
+        log.info("Stopping: requests in flight may finish")
+        draining = asyncio.create_task(node.drain())
+        if await _unless(impatient, draining) and draining.result():
+            return 0
+        log.warning("Stopping with requests unanswered; --exit-timeout-secs sets how long they get")
+        return 1
+    finally:
+        await node.stop()
+
+
+async def _unless(event: asyncio.Event, task: asyncio.Task[object]) -> bool:
+    """Wait for the task, or cancel it once the event is set. Returns whether it finished."""
+    waiter = asyncio.create_task(event.wait())
+    try:
+        await asyncio.wait([task, waiter], return_when=asyncio.FIRST_COMPLETED)
+        return task.done()
+    finally:
+        waiter.cancel()
+        task.cancel()
+        await asyncio.wait([task, waiter])
+
+
+def allow_files(wanted: int) -> int:
+    """Each connection is one, and the usual soft limit is only 1024. Returns the new limit."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with suppress(ValueError, OSError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, wanted)), hard))
+    return resource.getrlimit(resource.RLIMIT_NOFILE)[0]

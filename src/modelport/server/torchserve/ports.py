@@ -1,0 +1,222 @@
+"""TorchServe's five ports and KServe's two, and the routes and methods behind each."""
+
+import os
+import shlex
+from functools import partial
+from typing import TYPE_CHECKING, NamedTuple
+from urllib.parse import quote
+
+from modelport.core.errors import SetupError
+from modelport.protocols import kserve_v1
+from modelport.protocols.common.bodies import Intake
+from modelport.protocols.torchserve import grpc_inference, inference
+from modelport.protocols.torchserve.middleware import Front, describe_api
+from modelport.protocols.v2.grpc import reflection
+from modelport.protocols.v2.http.infer import Infer
+from modelport.server import certificates
+from modelport.server.model_server import Node
+from modelport.server.routes import body_predictor
+from modelport.server.settings import Network
+from modelport.torchserve.config import Address
+from modelport.torchserve.kserve.repository import Listed
+from modelport.torchserve.kserve.v2 import V2
+from modelport.torchserve.management import grpc as grpc_management
+from modelport.torchserve.management import routes as management_routes
+from modelport.torchserve.management.service import Management
+from modelport.torchserve.metrics.collector import Metrics
+from modelport.torchserve.tokens import TokenAccess, Tokens
+from modelport.transport.auth import keys
+from modelport.transport.auth.policy import Access, Area
+from modelport.transport.exchange import header_lines
+from modelport.transport.grpc.router import Methods
+from modelport.transport.http.router import Routes
+from modelport.transport.http1.connection import Connection
+from modelport.transport.http1.parser import BodyLimit
+from modelport.transport.listener import Listener
+
+if TYPE_CHECKING:
+    from ssl import SSLContext
+
+_EVERYWHERE = ("0.0.0.0", "::")
+
+
+class KServePorts(NamedTuple):
+    http: int
+    grpc: int
+    protocol: str  # which only the banner goes by: all are served
+
+
+class Doors:
+    def __init__(
+        self,
+        node: Node,
+        management: Management,
+        metrics: Metrics,
+        network: Network,
+        kserve: KServePorts | None,
+    ) -> None:
+        """Of the `network`, only what every command has flags for counts."""
+        self._network = network
+        self._keys = keys.read()
+        self._node = node
+        self._management = management
+        self._roster, self._config = management.roster, management.roster.config
+        self._metrics = metrics
+        self._kserve = kserve
+        self._listeners: dict[str, tuple[Listener, SSLContext | None]] = {}
+        self._tokens: Tokens | None = None
+
+    def bind(self) -> None:
+        """Callers that come before `open` wait. Keys are written only once the ports are ours."""
+        certificates.check(self._network)
+        config, first = self._config, 8085 if self._kserve else 8080
+        inference = _address(config.inference_address, first)
+        management = _address(config.management_address, 8085 if self._kserve else 8081)
+        grpc_host = inference.host if self._kserve and inference.port else ""
+        self._bind("inference", inference, "inference_address")
+        if management[:2] != inference[:2] or not (inference.port or inference.host[0] == "/"):
+            self._bind("management", management, "management_address")
+        if config.enable_metrics_api:
+            self._bind("metrics", _address(config.metrics_address, 8082), "metrics_address")
+        for name, host, port in (
+            ("inference", config.grpc_inference_address or grpc_host, config.grpc_inference_port),
+            ("management", config.grpc_management_address, config.grpc_management_port),
+        ):
+            address = _address(Address(host, port, config.enable_grpc_ssl), port)
+            self._bind(f"gRPC {name}", address, f"grpc_{name}_port")
+        if self._kserve:
+            for name, port in (("http", self._kserve.http), ("grpc", self._kserve.grpc)):
+                address = _address(Address(_EVERYWHERE[0], port), port)
+                self._bind("KServe" if name == "http" else "gRPC KServe", address, f"--{name}_port")
+        if not config.disable_token_authorization:
+            self._tokens = Tokens(config.token_expiration_min)
+
+    async def open(self) -> None:
+        config, management, roster = self._config, self._management, self._roster
+        intake = Intake(self._node.service, config.max_request_size, None)
+        predictor = body_predictor(self._node.service, intake, bool(self._keys or self._tokens))
+        listed = Listed(roster, management.records)
+        v2 = V2(listed, self._node.service)
+
+        serving, methods = self._routes("inference"), self._methods("gRPC inference")
+        managing = self._routes("management") if "management" in self._listeners else serving
+        if config.ts_open_inference_protocol:
+            v2.add_probes(serving)
+            v2.add_methods(methods, manages=False)
+        inference.add_routes(serving, management, predictor)
+        management_routes.add_routes(managing, management)
+        if self._tokens is not None:
+            self._tokens.add_routes(managing)
+        for routes in {serving, managing}:
+            routes.add("OPTIONS", "/", describe_api(routes), Area.HEALTH)
+            routes.add("GET", "/api-description", describe_api(routes), Area.HEALTH)
+        grpc_inference.add_methods(methods, roster, intake, management.healthy)
+        reflection.add_methods(methods)
+        managing_methods = self._methods("gRPC management")
+        grpc_management.add_methods(managing_methods, management)
+        reflection.add_methods(managing_methods)
+        page = Routes(Access())
+        self._metrics.add_routes(page)
+        if managing is serving and config.enable_metrics_api:
+            self._metrics.add_routes(serving)
+        tables: dict[str, Routes | Methods] = {
+            "inference": serving,
+            "management": managing,
+            "metrics": page,
+            "gRPC inference": methods,
+            "gRPC management": managing_methods,
+        }
+        if self._kserve:
+            tables["KServe"] = front = self._routes("KServe")
+            kserve_v1.add_routes(front, listed, predictor, unwraps=False)
+            v2.add_routes(front, predictor, Infer(self._node.service, intake))
+            tables["gRPC KServe"] = front_methods = self._methods("gRPC KServe")
+            v2.add_methods(front_methods, manages=True)
+        for name in self._listeners:
+            await self._open(name, tables[name])
+
+    def close(self) -> None:
+        if self._tokens is not None:
+            self._tokens.close()
+
+    def banner(self) -> str:
+        urls = {name: _url(name, *own) for name, own in self._listeners.items()}
+        main = urls.pop("KServe" if self._kserve else "inference")
+        others = ", ".join(f"{name}: {url}" for name, url in urls.items())
+        lines = [f"modelport is serving on {main} ({others})"]
+        lines += [f"  {each.name}  version {each.version}" for each in self._roster]
+        if self._tokens is not None:
+            lines.append(f"Calls need the keys in {self._tokens.path}, or --disable-token-auth.")
+        path = "/ping"
+        if self._kserve:
+            name = quote(next(iter(self._roster.names()), "model"), safe="")
+            path = f"/v1/models/{name}" if self._kserve.protocol == "v1" else "/v2/health/ready"
+        target = [main.replace("//0.0.0.0:", "//127.0.0.1:") + path]
+        if main.startswith("unix:"):
+            target = ["--unix-socket", main.removeprefix("unix:"), f"http://localhost{path}"]
+        return "\n".join([*lines, "Try it:", f"  curl {shlex.join(target)}"])
+
+    def _bind(self, name: str, address: Address, setting: str) -> None:
+        context = self._tls(name, setting, address.secure)
+        listener = self._node.ports.bind(name, *address[:2], setting, self._network.limits())
+        self._listeners[name] = listener, context
+
+    def _tls(self, name: str, setting: str, asked: bool) -> "SSLContext | None":
+        """--tls-cert holds for every port but that of the metrics."""
+        config, network = self._config, self._network
+        protocol = certificates.GRPC if "gRPC" in name else certificates.HTTP
+        if asked and config.certificate_file and config.private_key_file:
+            certificate = "certificate_file", config.certificate_file
+            own = certificate, ("private_key_file", config.private_key_file)
+            return certificates.context(network, protocol, own)
+        if asked and not network.tls_cert:
+            raise SetupError(
+                f"{'enable_grpc_ssl' if 'gRPC' in name else setting} asks for TLS, which needs "
+                "`certificate_file` and `private_key_file` in PEM; "
+                "`openssl pkcs12 -nodes` gets them out of a `keystore`"
+            )
+        return certificates.context(network, protocol) if asked or name != "metrics" else None
+
+    def _access(self, name: str) -> Access:
+        return TokenAccess(
+            self._keys,
+            loopback=self._listeners[name][0].loopback,
+            open_management=self._network.allow_remote_management,
+            origin=self._config.cors_allowed_origin,
+            tokens=self._tokens,
+        )
+
+    def _routes(self, name: str) -> Routes:
+        return Routes(self._access(name))
+
+    def _methods(self, name: str) -> Methods:
+        return Methods(self._access(name), self._config.max_request_size, 0)
+
+    async def _open(self, name: str, table: Routes | Methods) -> None:
+        (listener, context), config = self._listeners[name], self._config
+        if isinstance(table, Methods):
+            await listener.open(table.connection, context)
+            return
+        allowed = {
+            "Origin": config.cors_allowed_origin,
+            "Methods": config.cors_allowed_methods,
+            "Headers": config.cors_allowed_headers,
+        }
+        cors = header_lines({f"Access-Control-Allow-{k}": v for k, v in allowed.items() if v})
+        front = Front(table, self._metrics.statuses, cors, own_errors=name != "KServe")
+        limit = BodyLimit(config.max_request_size, "max_request_size")
+        await listener.open(partial(Connection, front, limit), context)
+
+
+def _address(given: Address | None, port: int) -> Address:
+    """MODELPORT_HOST stands for a host that is not given, or that is every one."""
+    given, chosen = given or Address("", port), os.environ.get("MODELPORT_HOST")
+    if chosen and given.host in ("", *_EVERYWHERE):
+        return given._replace(host=chosen)
+    return given._replace(host=given.host or "127.0.0.1")
+
+
+def _url(name: str, listener: Listener, context: "SSLContext | None") -> str:
+    if "gRPC" in name or listener.address.startswith("unix:"):
+        return listener.address
+    return f"{'https' if context else 'http'}://{listener.address}"

@@ -1,0 +1,114 @@
+"""A server that stands in for TorchServe: its parts, its start and its end."""
+
+import asyncio
+from collections.abc import Mapping
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from modelport.core.errors import SetupError
+from modelport.core.handler_setup import HandlerRules
+from modelport.engine.workers import prestart
+from modelport.server.model_server import Node
+from modelport.server.settings import Network, Settings
+from modelport.server.torchserve.ports import Doors, KServePorts
+from modelport.system.tasks import in_thread
+from modelport.telemetry.log_settings import LogSettings
+from modelport.torchserve import snapshot_files
+from modelport.torchserve.config import Config
+from modelport.torchserve.management.service import Management
+from modelport.torchserve.metrics import metrics_config
+from modelport.torchserve.metrics.collector import Metrics
+from modelport.torchserve.metrics.metric_log import MetricLog
+from modelport.torchserve.metrics.metrics_config import MetricsConfig
+from modelport.torchserve.properties import Value
+from modelport.torchserve.registry import Roster
+from modelport.torchserve.snapshots import Records
+from modelport.torchserve.workflows import Workflows
+
+_SPARE_SECONDS = 1.0  # by then each of the first models has asked for its template
+
+
+class Station:
+    """Making one may raise SetupError."""
+
+    def __init__(
+        self,
+        config: Config,
+        values: Mapping[str, Value] | None,
+        logs: LogSettings,
+        flags: tuple[Settings, Network],
+        kserve: KServePorts | None = None,
+    ) -> None:
+        """`values` go into snapshots; with None there are none."""
+        for key in ("model_store", "workflow_store"):
+            if (folder := getattr(config, key)) and not Path(folder).is_dir():
+                raise SetupError(f"the {key.replace('_', ' ')} {folder} is not a folder")
+        declared = MetricsConfig()
+        if config.metrics_config:
+            declared = metrics_config.read(Path(config.metrics_config))
+        self._config = config
+        never = flags[0].no_replay or (config.no_replay and not flags[0].replay)
+        settings = replace(flags[0], model_control_mode="explicit", no_replay=never)
+        self.node = Node([], settings, logs)
+        self._roster = roster = Roster(self.node.engine, config, _rules(config, declared))
+        self._records = Records(roster, values)
+        self._workflows = Workflows(roster)
+        self._log = None
+        if config.metrics_mode == "log":
+            self._log = MetricLog(snapshot_files.log_folder("METRICS_LOCATION"))
+        self._metrics = Metrics(roster, declared, self._log.add if self._log else None)
+        management = Management(roster, self._records, self._workflows)
+        self._doors = Doors(self.node, management, self._metrics, flags[1], kserve)
+        self._tasks: list[asyncio.Task[None]] = []
+        self._started = False
+
+    async def start(self) -> str:
+        """Returns the banner once calls are answered. As in TorchServe, workers may still load."""
+        self._doors.bind()
+        await self.node.load()
+        await self._records.restore()
+        await self._doors.open()
+        await self._records.save("startup")
+        self._started = True
+        asyncio.get_running_loop().call_later(_SPARE_SECONDS, prestart.dismiss)
+        if not self._config.disable_system_metrics:
+            watch = self._metrics.watch_host(self._config.metric_time_interval)
+            self._tasks.append(asyncio.create_task(watch))
+        if self._log is not None:
+            self._tasks.append(asyncio.create_task(self._keep_logging(self._log)))
+        return self._doors.banner()
+
+    async def close(self) -> None:
+        """Once the node has stopped."""
+        for task in self._tasks:
+            task.cancel()
+        if self._started:
+            await self._records.save("shutdown")
+        if self._log is not None:
+            self._metrics.collect()
+            self._log.write(self._log.take())
+        self._doors.close()
+        self._workflows.close()
+        self._roster.close()
+
+    async def _keep_logging(self, log: MetricLog) -> None:
+        while True:
+            await asyncio.sleep(1)
+            self._metrics.collect()
+            if entries := log.take():
+                await in_thread(log.write, entries)
+
+
+def _rules(config: Config, declared: MetricsConfig) -> HandlerRules:
+    return HandlerRules(
+        envelope=config.service_envelope,
+        decode=config.decode_input_request,
+        limit_image_pixels=config.limit_max_image_pixels,
+        max_response_size=config.max_response_size,
+        hidden_variables=config.blacklist_env_vars,
+        sequence_id=config.ts_header_key_sequence_id,
+        sequence_start=config.ts_header_key_sequence_start,
+        sequence_end=config.ts_header_key_sequence_end,
+        metrics=declared.handlers,
+    )

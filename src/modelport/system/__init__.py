@@ -1,0 +1,1 @@
+"""The machine: cores, GPUs, memory, threads, child processes and the terminal."""

@@ -1,0 +1,135 @@
+"""The v2 paths and methods of KServe's own server. Unlike Triton's, its probes have bodies."""
+
+from collections.abc import Awaitable, Callable
+from functools import partial
+
+import modelport
+from modelport.codecs import grpc_schema
+from modelport.codecs.grpc_schema import Message, message_class
+from modelport.codecs.v2 import grpc_messages
+from modelport.core.errors import Code, ServingError
+from modelport.protocols import kserve_v1
+from modelport.protocols.common.predict import PREDICT, Predictor
+from modelport.protocols.torchserve.middleware import Stamped
+from modelport.protocols.v2.grpc import health, infer, methods
+from modelport.protocols.v2.http.infer import Infer
+from modelport.protocols.v2.service import Json, Service
+from modelport.torchserve.kserve import tensors
+from modelport.torchserve.kserve.repository import Listed
+from modelport.transport.auth.policy import Area, Change
+from modelport.transport.exchange import JSON, Exchange, respond_json
+from modelport.transport.grpc.call import Call
+from modelport.transport.grpc.router import Methods
+from modelport.transport.http.router import Routes
+
+_SERVICE = "/inference.GRPCInferenceService/"
+_CHANGES = {"load": Change.GRAVE, "unload": Change.MILD}
+_SERVER = {
+    "name": "modelport",
+    "version": modelport.__version__,
+    "extensions": ["model_repository_extension"],
+}
+
+
+class V2:
+    def __init__(self, listed: Listed, service: Service) -> None:
+        self._listed = listed
+        self._service = service
+
+    def add_probes(self, routes: Routes) -> None:
+        """And the metadata."""
+        listed = self._listed
+
+        def show(path: str, area: Area, view: Callable[..., object]) -> None:
+            routes.add("GET", path, lambda to, *of: respond_json(to, view(*of)), area)
+
+        def ready() -> Json:
+            if not listed.all_ready():
+                raise ServingError("Server is not ready.", Code.UNAVAILABLE)
+            return {"ready": True}
+
+        def model_ready(exchange: Exchange, name: str, version: str | None = None) -> None:
+            self._metadata(name, version)
+            kserve_v1.model_ready(listed, exchange, name)
+
+        show("/v2/?", Area.METADATA, lambda: _SERVER)
+        show("/v2/health/live", Area.HEALTH, lambda: {"live": True})
+        show("/v2/health/ready", Area.HEALTH, ready)
+        show("/v2/models/?", Area.METADATA, lambda: {"models": listed.names()})
+        for model in ("/v2/models/{name}", "/v2/models/{name}/versions/{label}"):
+            show(model, Area.METADATA, self._metadata)
+            routes.add("GET", f"{model}/ready", model_ready, Area.HEALTH)
+
+    def add_routes(self, routes: Routes, predictor: Predictor, binary: Infer) -> None:
+        listed = self._listed
+
+        def run(exchange: Stamped, name: str, version: str | None = None) -> None:
+            """An archive gets JSON as it came, since its clients are lax with shapes and types."""
+            model = listed.model(name, version)
+            if (
+                model.spec.payload
+                and b"inference-header-content-length" not in exchange.head.headers
+            ):
+                predictor.run(exchange, model, PREDICT, kind=JSON)
+            else:
+                binary.serve(exchange, tensors.target(listed, name, version, over_grpc=False))
+
+        async def change(action: str, exchange: Exchange, name: str) -> None:
+            await getattr(listed, action)(name)
+            respond_json(exchange, {"name": name, action: True})
+
+        self.add_probes(routes)
+        routes.add("GET", "/", lambda to: respond_json(to, {"status": "alive"}), Area.HEALTH)
+        for model in ("/v2/models/{name}", "/v2/models/{name}/versions/{label}"):
+            routes.add("POST", f"{model}/infer", run, Area.INFERENCE)
+        for action in ("load", "unload"):
+            path = f"/v2/repository/models/{{name}}/{action}"
+            effect = _CHANGES[action]
+            routes.add("POST", path, partial(change, action), Area.MODEL_REPOSITORY, effect)
+
+    def add_methods(self, table: Methods, manages: bool) -> None:
+        listed = self._listed
+
+        def run(call: Call, data: bytes) -> None:
+            parsed = grpc_messages.parse(data)
+            name, version = parsed[0].model_name, parsed[0].model_version or None
+            model = tensors.target(listed, name, version, over_grpc=True)
+            infer.submit(call, model, *infer.decode(self._service, parsed))
+
+        async def change(action: Callable[[str], Awaitable[None]], call: Call, data: bytes) -> None:
+            message = grpc_schema.parse(message_class("kserve.RepositoryChange"), data)
+            await action(message.model_name)
+            call.reply(type(message)(model_name=message.model_name, done=True).SerializeToString())
+
+        def model_ready(request: Message) -> Json:
+            return {"ready": request.name in listed.names() and listed.is_ready(request.name)}
+
+        methods.add_answers(
+            table,
+            {
+                Area.HEALTH: {
+                    "ServerLive": lambda _: {"live": True},
+                    "ServerReady": lambda _: {"ready": listed.all_ready()},
+                    "ModelReady": model_ready,
+                },
+                Area.METADATA: {
+                    "ServerMetadata": lambda _: dict(_SERVER),
+                    "ModelMetadata": lambda r: self._metadata(r.name, r.version or None),
+                },
+            },
+        )
+        table.add(_SERVICE + "ModelInfer", run, Area.INFERENCE)
+        for name, action in (("Load", listed.load), ("Unload", listed.unload)) if manages else ():
+            path = f"{_SERVICE}RepositoryModel{name}"
+            table.add(path, partial(change, action), Area.MODEL_REPOSITORY, _CHANGES[name.lower()])
+        health.add_methods(table, listed.all_ready)
+
+    def _metadata(self, name: str, version: str | None = None) -> Json:
+        """An archive does not say what tensors it takes."""
+        versions = self._listed.versions(name)
+        if version is not None and version not in versions:
+            self._listed.model(name, version)  # which raises
+        found: Json = {"platform": "", "inputs": [], "outputs": []}
+        if self._listed.is_ready(name) and not (spec := self._listed.model(name).spec).payload:
+            found = self._service.metadata(spec.name)
+        return found | {"name": name, "versions": versions}

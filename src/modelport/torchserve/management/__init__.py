@@ -1,0 +1,1 @@
+"""TorchServe's management API, over HTTP and gRPC."""

@@ -1,0 +1,124 @@
+"""A model or a workflow, as the describe calls show it."""
+
+import asyncio
+import contextlib
+import json
+from datetime import UTC, datetime
+from typing import Any
+
+from modelport.core import payload
+from modelport.core.errors import NotYetError
+from modelport.core.messages import Parameters, Request, Response
+from modelport.engine.scheduling.model import Model
+from modelport.engine.workers.worker import Instance
+from modelport.system import memory
+from modelport.torchserve.registry import Roster
+from modelport.torchserve.version import Registration
+from modelport.torchserve.workflows import Running
+
+Json = dict[str, Any]
+
+_FIRST_ID = 9000  # TorchServe's are its workers' ports
+
+
+def of_model(each: Registration, roster: Roster) -> Json:
+    tuning, given, pool = each.tuning, each.archive.config, each.pool
+    pending = pool.stats().pending if pool else 0
+    room = given.job_queue_size or roster.config.job_queue_size
+    on_gpu = roster.gpus and given.device_type.lower() != "cpu"
+    return {
+        "modelName": each.name,
+        "modelVersion": each.version,
+        "modelUrl": each.origin.url,
+        "runtime": "python",
+        "minWorkers": tuning.min_workers,
+        "maxWorkers": tuning.max_workers,
+        "batchSize": tuning.batch_size,
+        "maxBatchDelay": tuning.max_batch_delay,
+        "responseTimeout": tuning.response_timeout,
+        "startupTimeout": tuning.startup_timeout,
+        "maxRetryTimeoutInSec": given.max_retry_timeout_in_sec,
+        "clientTimeoutInMills": given.client_timeout_in_mills,
+        "parallelType": given.parallel_type,
+        "parallelLevel": given.parallel_level,
+        "deviceType": "gpu" if on_gpu else "cpu",
+        **({"deviceIds": given.device_ids} if on_gpu and given.device_ids else {}),
+        "continuousBatching": given.continuous_batching,
+        "useJobTicket": given.use_job_ticket,
+        "useVenv": given.use_venv,
+        "stateful": given.sequence_batching,
+        "sequenceMaxIdleMSec": given.sequence_max_idle_m_sec,
+        "sequenceTimeoutMSec": given.sequence_timeout_m_sec,
+        "maxNumSequence": given.max_num_sequence,
+        "maxSequenceJobQueueSize": given.max_sequence_job_queue_size,
+        "loadedAtStartup": each.at_startup,
+        "workers": [_worker(instance) for instance in (pool.instances if pool else ())],
+        "jobQueueStatus": {"remainingCapacity": max(0, room - pending), "pendingRequests": pending},
+        **({"failure": each.failure} if each.failure else {}),
+    }
+
+
+def worker_id(instance: Instance) -> str:
+    return str(_FIRST_ID + instance.number)
+
+
+def measure_workers(models: list[Json]) -> None:
+    """Blocks."""
+    for worker in (worker for model in models for worker in model["workers"]):
+        worker["memoryUsage"] = memory.measure([worker["pid"]]).share
+
+
+def of_workflow(running: Running) -> Json:
+    flow = running.workflow
+    edges = ", ".join(f"{node}=[{', '.join(children)}]" for node, children in flow.dag.items())
+    return {
+        "workflowName": flow.name,
+        "workflowUrl": running.origin.url,
+        "minWorkers": flow.defaults.min_workers,
+        "maxWorkers": flow.defaults.max_workers,
+        "batchSize": flow.defaults.batch_size,
+        "maxBatchDelay": flow.defaults.max_batch_delay,
+        "workflowDag": f"{{{edges}}}",
+    }
+
+
+async def ask_handler(each: Registration, headers: Parameters) -> Json:
+    """What it says of itself, if that is a JSON object."""
+    model = await _loaded(each)
+    if not model.spec.payload:
+        return {}
+    answers = asyncio.Queue[Response]()
+    given = {**headers, "describe": "True"}
+    if "sequence_headers" in model.spec.traits:
+        given |= {"sequence_id": f"describe-{id(answers)}", "sequence_end": True}
+    model.submit(Request([], "", given), answers.put_nowait)
+    response = await answers.get()
+    if response.error is not None:
+        raise response.error
+    with contextlib.suppress(ValueError):
+        if isinstance(value := json.loads(bytes(payload.unwrap(response.outputs or []))), dict):
+            return value
+    return {}
+
+
+async def _loaded(each: Registration) -> Model:
+    while True:
+        try:
+            return each.model()
+        except NotYetError as error:
+            over = asyncio.Event()
+            error.retry(over.set)
+            await over.wait()
+
+
+def _worker(instance: Instance) -> Json:
+    born, launch = datetime.fromtimestamp(instance.born, UTC), instance.launch
+    return {
+        "id": worker_id(instance),
+        "startTime": born.isoformat(timespec="milliseconds").replace("+00:00", "Z"),
+        "status": "UNLOADING" if instance.dismissed else "READY",
+        "memoryUsage": 0,
+        "pid": instance.link.process.pid,
+        "gpu": launch.kind == "GPU",
+        "gpuUsage": f"gpuId::{launch.gpu}" if launch.kind == "GPU" else "N/A",
+    }

@@ -1,0 +1,53 @@
+"""The methods of `ManagementAPIsService`."""
+
+from collections.abc import Awaitable, Callable
+from functools import partial
+
+from modelport.codecs import grpc_schema
+from modelport.codecs.grpc_schema import Message, message_class
+from modelport.protocols.torchserve.middleware import pretty
+from modelport.torchserve.management.service import Management, Status
+from modelport.transport.auth.policy import Area, Change
+from modelport.transport.grpc.call import Call
+from modelport.transport.grpc.router import Methods
+
+_PACKAGE = "org.pytorch.serve.grpc.management."
+_CHANGES = {"RegisterModel": Change.GRAVE, "ListModels": Change.NONE, "DescribeModel": Change.NONE}
+
+Answer = Callable[[Message], Awaitable[Status]]
+
+
+def add_methods(methods: Methods, service: Management) -> None:
+    async def list_models(request: Message) -> Status:
+        return Status(pretty(service.list_models(_given(request))))
+
+    async def describe(request: Message) -> Status:
+        asking: dict[str, str | int | float | bool] | None = {} if request.customized else None
+        return Status(pretty(await service.describe(*_model(request), asking)))
+
+    answers: dict[str, Answer] = {
+        "ListModels": list_models,
+        "DescribeModel": describe,
+        "RegisterModel": lambda r: service.register({"synchronous": False, **_given(r)}),
+        "ScaleWorker": lambda r: service.scale(*_model(r), _given(r)),
+        "SetDefault": lambda r: service.set_default(r.model_name, r.model_version),
+        "UnregisterModel": lambda r: service.unregister(*_model(r)),
+    }
+    for name, answer in answers.items():
+        path = f"/{_PACKAGE}ManagementAPIsService/{name}"
+        change = _CHANGES.get(name, Change.MILD)
+        methods.add(path, partial(_handle, name, answer), Area.MODEL_REPOSITORY, change)
+
+
+async def _handle(name: str, answer: Answer, call: Call, data: bytes) -> None:
+    status = await answer(grpc_schema.parse(message_class(f"{_PACKAGE}{name}Request"), data))
+    call.reply(message_class(f"{_PACKAGE}ManagementResponse")(msg=status.text).SerializeToString())
+
+
+def _given(request: Message) -> dict[str, object]:
+    """Here 0 cannot be told from unset."""
+    return {field.name: value for field, value in request.ListFields()}
+
+
+def _model(request: Message) -> tuple[str, str | None]:
+    return request.model_name, request.model_version or None

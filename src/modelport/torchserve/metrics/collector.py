@@ -1,0 +1,105 @@
+"""The server's own metrics under TorchServe's names, and the page that shows all."""
+
+import asyncio
+from collections.abc import Iterable, Iterator
+from urllib.parse import parse_qs
+
+from modelport.protocols import metrics
+from modelport.protocols.torchserve.middleware import STATUSES
+from modelport.system.tasks import in_thread
+from modelport.torchserve.management import description
+from modelport.torchserve.metrics.host import HostMetrics, Reading
+from modelport.torchserve.metrics.metrics_config import MetricsConfig
+from modelport.torchserve.metrics.samples import HOSTNAME, Sink
+from modelport.torchserve.registry import Roster
+from modelport.torchserve.version import Registration
+from modelport.transport.auth.policy import Area
+from modelport.transport.exchange import Exchange
+from modelport.transport.http.router import Routes
+
+
+class Metrics:
+    """Requests only add to counts. `collect` turns those into samples."""
+
+    def __init__(self, roster: Roster, declared: MetricsConfig, log: Sink | None) -> None:
+        """With a `log`, samples go there and the page stays empty, as in TorchServe."""
+        self.statuses = [0] * STATUSES
+        self._roster = roster
+        self._declared = declared.server
+        self._exposed = log is None
+        self._reported: set[int] = set()  # the workers whose load time has been
+        roster.before_leaving = lambda gone: self._report(_requests(gone))
+        samples = roster.engine.samples
+        self._sink = log or samples.expose
+        samples.configure(declared.handlers, roster.config.model_metrics_auto_detect, self._sink)
+        for name, each in (declared.server | declared.handlers).items() if self._exposed else ():
+            samples.announce(name, each)
+
+    def add_routes(self, routes: Routes) -> None:
+        routes.add("GET", "/metrics/?", self._page, Area.STATISTICS)
+
+    def collect(self) -> None:
+        self._report(self._readings())
+
+    async def watch_host(self, interval: float) -> None:
+        host = HostMetrics()
+        while True:
+            self._report(await in_thread(host.read, self._roster.gpus))
+            await asyncio.sleep(interval)
+
+    def _page(self, exchange: Exchange) -> None:
+        text = ""
+        if self._exposed:
+            self.collect()
+            query = exchange.head.target.partition(b"?")[2].decode(errors="replace")
+            text = metrics.text(self._roster.engine, parse_qs(query).get("name[]", ()))
+        metrics.respond(exchange, text)
+
+    def _report(self, readings: Iterable[Reading]) -> None:
+        for name, values, number in readings:
+            declared = self._declared.get(name)
+            if declared is not None and len(declared[2]) == len(values) + 1:
+                labels = tuple(zip(declared[2], (*values, HOSTNAME), strict=True))
+                self._sink(name, declared, labels, number, None)
+
+    def _readings(self) -> Iterator[Reading]:
+        """Counters give what they have grown by."""
+        for status, count in enumerate(self.statuses):
+            if count:
+                self.statuses[status] = 0
+                yield (
+                    f"Requests{status // 100 if status // 100 in (2, 4) else 5}XX",
+                    ("Host",),
+                    count,
+                )
+        requests = [reading for each in self._roster for reading in _requests(each)]
+        yield from requests
+        if requests:
+            yield "WorkerThreadTime", ("Host",), self._overhead() / 1e6
+        workers = [(r, i) for r in self._roster if r.pool for i in r.pool.instances]
+        for each, instance in workers:
+            if instance.number not in self._reported:
+                name = f"W-{description.worker_id(instance)}-{each.name}_{each.version}"
+                yield "WorkerLoadTime", (name, "Host"), round(instance.load_seconds * 1e3)
+        self._reported = {instance.number for _, instance in workers}
+
+    def _overhead(self) -> float:
+        """The mean time of a request that was neither in its queue nor in its worker."""
+        total: float = 0
+        count = 0
+        for stats in (each.pool.counts for each in self._roster if each.pool):
+            spent = stats.compute.input_ns + stats.compute.infer_ns + stats.compute.output_ns
+            total += stats.request.total - stats.queue.total - spent
+            count += stats.request.count
+        return max(0, total) / max(1, count)
+
+
+def _requests(each: Registration) -> Iterator[Reading]:
+    for version, tally in zip(("default", each.version), each.meter.read(), strict=True):
+        labels = each.name, version
+        if tally.requests:
+            yield "ts_inference_requests_total", labels, tally.requests
+        if tally.answered:
+            yield "ts_inference_latency_microseconds", labels, tally.latency / 1e3
+            yield "ts_queue_latency_microseconds", labels, tally.queued / 1e3
+            yield "QueueTime", ("Host",), tally.queued / tally.answered / 1e6

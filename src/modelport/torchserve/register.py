@@ -1,0 +1,98 @@
+"""From a request to register a model, to its files and its settings."""
+
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+from modelport.core.errors import SetupError, clip
+from modelport.formats import files, requirements
+from modelport.formats.storage.archives import Limit
+from modelport.formats.torchserve import archive
+from modelport.formats.torchserve.archive import Archive
+from modelport.formats.torchserve.errors import NamedError
+from modelport.formats.torchserve.model_settings import DEFAULTS, Tuning
+from modelport.torchserve import model_store
+from modelport.torchserve.config import Config
+from modelport.torchserve.model_store import ModelStore
+from modelport.torchserve.version import Origin
+
+
+@dataclass(frozen=True)
+class Wish:
+    url: str
+    name: str = ""
+    handler: str = ""
+    tuning: Tuning = field(default_factory=Tuning)
+    by_operator: bool = False  # it comes from a flag or a file, and not from a call
+    signed: bool = False
+
+
+def open_model(
+    wish: Wish, store: ModelStore, config: Config, limit: Limit
+) -> tuple[Archive, Origin]:
+    """Blocks. If it raises NamedError, it has left nothing behind."""
+    path, downloaded = store.locate(wish.url, wish.by_operator, wish.signed)
+    origin = Origin(wish.url, path, None, downloaded, wish.handler)
+    folder = path
+    try:
+        if path.is_file() and model_store.is_plain_file(path):
+            files.recognise(path)
+            found = Archive(path, model_store.default_name(wish.url))
+        else:
+            folder, hold = archive.unpack(path, limit)
+            origin = replace(origin, hold=hold)
+            found = archive.read(folder)
+        spare = model_store.default_name(wish.url) if wish.by_operator else ""
+        found = replace(
+            found,
+            name=wish.name or found.name or spare,
+            handler=wish.handler or found.handler or config.default_service_handler,
+        )
+        check_name(found.name, "Model name")
+        check_name(found.version, "Model version")
+        if not config.install_py_dep_per_model:
+            return archive.without_requirements(found, "install_py_dep_per_model=true"), origin
+        if found.requirements is not None and not wish.by_operator:
+            _install(found.requirements, found)
+        return found, origin
+    except (SetupError, NamedError) as error:
+        raise refusal(error, "InvalidModel", origin, folder) from None
+
+
+def refusal(error: Exception, kind: str, origin: Origin, folder: Path) -> NamedError:
+    """Lets go of an archive that was unpacked into `folder`. The caller learns no path of ours."""
+    assert origin.path
+    origin.release()
+    name = origin.path.name
+    kind = error.kind.removesuffix("Exception") if isinstance(error, NamedError) else kind
+    return NamedError(kind, str(error).replace(str(folder), name).replace(str(origin.path), name))
+
+
+def check_name(name: str, what: str) -> None:
+    if not name:
+        raise SetupError(f"{what} is not defined.")
+    if "/" in name or not name.isprintable():
+        raise SetupError(f"{what} is {clip(repr(name))}; expected no `/` and no control character")
+
+
+def settings(found: Archive, asked: Tuning, config: Config) -> Tuning:
+    """In TorchServe's order, where a call wins for batches and the archive for timeouts.
+
+    The workers are those of the archive, else those of `models`, and may be unset.
+    """
+    listed = config.models.get(found.name, {}).get(found.version, Tuning())
+    batches = Tuning(batch_size=asked.batch_size, max_batch_delay=asked.max_batch_delay)
+    usual = Tuning(
+        response_timeout=config.default_response_timeout,
+        startup_timeout=config.default_startup_timeout,
+    )
+    return batches.over(found.config, listed, asked, usual, DEFAULTS)
+
+
+def _install(file: Path, found: Archive) -> None:
+    """Now, so that the call hears of a failure. The workers then find it in the cache."""
+    try:
+        if hold := requirements.installed(file, found.folder):
+            hold.release()
+    except SetupError as error:
+        message = f"Custom pip package installation failed for model {found.name}: {error}"
+        raise NamedError("Model", message) from None

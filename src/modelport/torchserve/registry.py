@@ -1,0 +1,131 @@
+"""The registered models, and which version of each is its default."""
+
+import asyncio
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+from modelport.core.errors import clip
+from modelport.core.handler_setup import HandlerRules
+from modelport.engine.engine import Engine
+from modelport.engine.scheduling.model import Target
+from modelport.formats.artifact import Artifact
+from modelport.formats.torchserve import archive
+from modelport.formats.torchserve.archive import Archive
+from modelport.formats.torchserve.errors import NamedError, no_model, no_version
+from modelport.formats.torchserve.model_settings import Tuning
+from modelport.system.tasks import in_thread
+from modelport.torchserve import register
+from modelport.torchserve.config import Config
+from modelport.torchserve.metrics.metering import Named
+from modelport.torchserve.model_store import ModelStore
+from modelport.torchserve.register import Wish
+from modelport.torchserve.version import Origin, Registration
+
+
+class Roster:
+    """Its methods raise NamedError."""
+
+    def __init__(self, engine: Engine, config: Config, rules: HandlerRules) -> None:
+        self.engine = engine
+        self.config = config
+        self.store = ModelStore(Path(config.model_store).absolute(), config.allowed_urls, "Model")
+        self.defaults: dict[str, Registration] = {}
+        self.before_leaving: Callable[[Registration], None] = lambda _: None
+        self.gpus = 0  # known once a model has been registered
+        self._versions: dict[str, dict[str, Registration]] = {}
+        self._rules = rules
+        self._turn = 0
+        self._leaving: dict[str, asyncio.Event] = {}
+
+    def __iter__(self) -> Iterator[Registration]:
+        return (found for versions in self._versions.values() for found in versions.values())
+
+    def find(self, name: str, version: str | None = None) -> Registration:
+        found = self.defaults.get(name)
+        if found is None:
+            raise no_model(name)
+        if version is not None and (found := self._versions[name].get(version)) is None:
+            raise no_version(name, version)
+        return found
+
+    def versions(self, name: str) -> list[Registration]:
+        return list(self._versions[self.find(name).name].values())
+
+    def model(self, name: str, version: str | None = None) -> Target:
+        if version is None:
+            return (self.defaults.get(name) or self.find(name)).model()
+        found = self.find(name, version)
+        return Named(found.model(), found.meter)
+
+    def names(self) -> list[str]:
+        """A workflow's functions are left out."""
+        return sorted(name for name, found in self.defaults.items() if found.origin.url)
+
+    def is_ready(self, name: str) -> bool:
+        return self.find(name).ready
+
+    async def open(self, wish: Wish) -> tuple[Archive, Origin]:
+        return await in_thread(
+            register.open_model, wish, self.store, self.config, self.engine.archive_limit
+        )
+
+    async def add(self, found: Archive, origin: Origin, tuning: Tuning) -> Registration:
+        """It has no workers yet. The first version of a name is its default."""
+        await self.count_gpus()
+        while leaving := self._leaving.get(f"{found.name}:{found.version}"):
+            await leaving.wait()
+        if found.version in self._versions.get(found.name, ()):
+            await in_thread(origin.release)
+            message = f"Model version {found.version} is already registered for model {found.name}"
+            raise NamedError("ConflictStatus", message)
+        gpus = archive.gpus_for(found.config, self.gpus, self._turn)
+        self._turn += bool(gpus)
+
+        def describe(key: str, wanted: Tuning) -> Artifact:
+            made = archive.artifact(found, key, wanted, self._rules, self.config.job_queue_size)
+            archive.place(made.config, gpus)
+            return made
+
+        patience = self.config.unregister_model_timeout
+        new = Registration(
+            self.engine, found, origin, tuning.with_workers(0, 0), describe, patience
+        )
+        self._versions.setdefault(new.name, {})[new.version] = new
+        self.defaults.setdefault(new.name, new)
+        return new
+
+    def set_default(self, name: str, version: str) -> None:
+        if version not in self._versions[self.find(name).name]:
+            message = f"Model version {clip(version)} does not exist for model {name}"
+            raise NamedError("ModelVersionNotFound", message)
+        self.defaults[name] = self._versions[name][version]
+
+    async def remove(self, gone: Registration) -> None:
+        """Returns when it has answered what it had taken, and its workers have ended."""
+        versions = self._versions.get(gone.name, {})
+        if versions.get(gone.version) is not gone:
+            return
+        del versions[gone.version]
+        if not versions:
+            del self._versions[gone.name], self.defaults[gone.name]
+        elif self.defaults[gone.name] is gone:
+            self.defaults[gone.name] = next(iter(versions.values()))
+        self._leaving[gone.key] = asyncio.Event()
+        try:
+            await gone.scale(0, 0)
+            self.before_leaving(gone)
+            await in_thread(gone.origin.release)
+        finally:
+            self._leaving.pop(gone.key).set()
+
+    async def count_gpus(self) -> int:
+        most = self.config.number_of_gpu
+        present = 0 if most == 0 else await self.engine.gpus()
+        self.gpus = present if most is None else min(present, most)
+        return self.gpus
+
+    def close(self) -> None:
+        """Once the engine has stopped. Downloads stay, for the next start."""
+        for each in self:
+            if each.origin.hold is not None:
+                each.origin.hold.release()

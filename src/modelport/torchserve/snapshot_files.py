@@ -1,0 +1,79 @@
+"""Snapshots: config.properties with a `model_snapshot`, under `logs/config`.
+
+They are in TorchServe's own format, so either server opens the other's. Ours also state their
+version.
+"""
+
+import contextlib
+import json
+import os
+import re
+import time
+from collections.abc import Mapping
+from datetime import datetime
+from pathlib import Path
+
+import msgspec
+
+from modelport.core.errors import SetupError, clip
+from modelport.formats.storage import durable
+from modelport.torchserve import properties
+from modelport.torchserve.config import Saved
+from modelport.torchserve.properties import Value
+
+_VERSION_KEY, _VERSION = "modelport_snapshot_version", "1"
+_UNSET = ("", -1)
+_NAME = re.compile(r"([0-9]{17})-.*\.cfg")
+
+
+def log_folder(variable: str = "LOG_LOCATION") -> Path:
+    return Path(os.environ.get(variable) or "logs").absolute()
+
+
+def latest() -> Path | None:
+    with contextlib.suppress(OSError):
+        found = [p for p in (log_folder() / "config").iterdir() if _NAME.fullmatch(p.name)]
+        return max((path for path in found if path.stat().st_size), default=None)
+    return None
+
+
+def check_version(values: Mapping[str, Value]) -> None:
+    if (value := values.get(_VERSION_KEY)) and value.text.strip() != _VERSION:
+        raise SetupError(
+            f"{value.origin}: this snapshot has version {clip(value.text)}, and needs a later "
+            f"modelport; this one reads version {_VERSION}"
+        )
+
+
+def save(kind: str, values: Mapping[str, Value], models: Mapping[str, Mapping[str, Saved]]) -> None:
+    """Blocks, and raises OSError. The file appears whole, and sorts after all others."""
+    folder, last = log_folder() / "config", latest()
+    folder.mkdir(parents=True, exist_ok=True)
+    now = int(datetime.now().strftime("%Y%m%d%H%M%S%f")[:-3])
+    name = f"{max(now, int(last.name[:17]) + 1 if last else 0)}-{kind}.cfg"
+    snapshot = {
+        "name": name,
+        "modelCount": sum(map(len, models.values())),
+        "created": int(time.time() * 1000),
+        "models": {
+            model: {
+                version: {k: v for k, v in msgspec.to_builtins(saved).items() if v not in _UNSET}
+                for version, saved in versions.items()
+            }
+            for model, versions in models.items()
+        },
+    }
+    # `$$` in a model's name would be read back as a variable.
+    listed = json.dumps(snapshot, indent=2).replace("$", "\\u0024")
+    texts = {key: value.text for key, value in values.items()}
+    # TorchServe takes every file in the folder for a snapshot, so the draft lies beside it.
+    write_whole(
+        folder / name,
+        properties.write(texts | {"model_snapshot": listed, _VERSION_KEY: _VERSION}),
+        folder.parent if os.access(folder.parent, os.W_OK) and not folder.is_mount() else folder,
+    )
+
+
+def write_whole(path: Path, text: str, drafts: Path) -> None:
+    """For its owner's eyes only."""
+    durable.write_text(path, text, drafts)

@@ -1,0 +1,135 @@
+"""Register the models that the server starts with, and keep a snapshot of those that it has."""
+
+import asyncio
+import logging
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from msgspec import structs
+
+from modelport.core.errors import ServingError, SetupError
+from modelport.formats.torchserve.model_settings import Tuning
+from modelport.system import machine
+from modelport.system.tasks import in_thread
+from modelport.torchserve import model_store, register, snapshot_files
+from modelport.torchserve.config import Saved
+from modelport.torchserve.properties import Value
+from modelport.torchserve.register import Wish
+from modelport.torchserve.registry import Roster
+from modelport.torchserve.version import Registration
+
+log = logging.getLogger(__name__)
+
+
+class _First(NamedTuple):
+    wish: Wish
+    version: str = ""
+    saved: Saved | None = None  # if it comes from a snapshot
+
+
+class Records:
+    def __init__(self, roster: Roster, values: Mapping[str, Value] | None) -> None:
+        """`values` are the properties that go into each snapshot. With None, none is written."""
+        self._roster = roster
+        self._values = values
+        self._lock = asyncio.Lock()
+        self._last: object = None
+        self.first: list[str] = []  # the names that it started with
+        # What a snapshot listed and could not be opened. It stays in the later ones.
+        self.unopened: dict[str, dict[str, Saved]] = {}
+
+    async def restore(self) -> None:
+        """Returns before the workers are up. A model that fails is logged, and stops no other."""
+        roster = self._roster
+        wishes = self._wishes()
+        opened = [asyncio.create_task(roster.open(first.wish)) for first in wishes]
+        usual = roster.config.default_workers_per_model or await roster.count_gpus()
+        for (wish, version, saved), task in zip(wishes, opened, strict=True):
+            try:
+                found, origin = await task
+                tuning = register.settings(found, Tuning(), roster.config)
+                new = await roster.add(found, origin, saved.over(tuning) if saved else tuning)
+            except ServingError as error:
+                shown = wish.name or model_store.file_name(wish.url)
+                log.error("Model `%s` failed to load: %s", shown, error)
+                if saved is not None:
+                    self.unopened.setdefault(wish.name, {})[version] = saved
+                continue
+            if saved is None:
+                least = tuning.min_workers or usual or machine.cores()
+                new.at_startup = True
+                new.scale_soon(least, max(least, tuning.max_workers))
+            else:
+                new.scale_soon(saved.min_workers, max(saved.min_workers, saved.max_workers))
+                if saved.default_version:
+                    roster.set_default(new.name, new.version)
+        self.first = roster.names()
+
+    def forget(self, name: str, version: str | None) -> bool:
+        """Returns whether it was among the unopened."""
+        if version is None:
+            return self.unopened.pop(name, None) is not None
+        return self.unopened.get(name, {}).pop(version, None) is not None
+
+    async def save(self, kind: str = "snapshot") -> None:
+        """A failure is logged, since the change itself has been made."""
+        if self._values is None:
+            return
+        async with self._lock:
+            models = self._models()
+            if models == self._last and kind == "snapshot":
+                return
+            try:
+                await in_thread(snapshot_files.save, kind, self._values, models)
+                self._last = models
+            except OSError as error:
+                log.error("No snapshot was written: %s; LOG_LOCATION moves them", error)
+
+    def _wishes(self) -> list[_First]:
+        config, store = self._roster.config, self._roster.store
+        if config.model_snapshot is not None:
+            return [
+                _First(
+                    Wish(self._url(name, saved), name, saved.handler, by_operator=True), v, saved
+                )
+                for name, versions in config.model_snapshot.models.items()
+                for v, saved in versions.items()
+            ]
+        if config.load_models.lower() == "all":
+            try:
+                return [_First(Wish(name, by_operator=True)) for name in store.names()]
+            except OSError as error:
+                raise SetupError(f"{store.folder} cannot be read: {error.strerror}") from None
+        wishes = []
+        for item in filter(None, map(str.strip, config.load_models.split(","))):
+            name, named, url = item.partition("=")
+            name, url = (name, url) if named and "://" not in name else ("", item)
+            wishes.append(_First(Wish(url.strip(), name.strip(), by_operator=True)))
+        return wishes
+
+    @staticmethod
+    def _url(name: str, saved: Saved) -> str:
+        return saved.mar_path or saved.mar_name or f"{name}.mar"
+
+    def _models(self) -> dict[str, dict[str, Saved]]:
+        models: dict[str, dict[str, Saved]] = {}
+        for each in self._roster:
+            self.forget(each.name, each.version)
+            if not each.in_workflow:
+                models.setdefault(each.name, {})[each.version] = self._saved(each)
+        for name, versions in self.unopened.items():
+            for version, saved in versions.items():
+                models.setdefault(name, {})[version] = saved
+        return models
+
+    def _saved(self, each: Registration) -> Saved:
+        origin = each.origin
+        assert origin.path
+        elsewhere = origin.path.parent != self._roster.store.folder
+        return Saved(
+            **structs.asdict(each.tuning),
+            default_version=self._roster.defaults[each.name] is each,
+            mar_name=origin.path.name,
+            mar_path=str(origin.path) if elsewhere else "",
+            handler=origin.handler,
+        )

@@ -1,0 +1,102 @@
+"""Token authorization: a key for inference, one for management, and one that renews both."""
+
+import contextlib
+import json
+import secrets
+import time
+from collections.abc import Mapping
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from pathlib import Path
+
+from modelport.core.errors import SetupError
+from modelport.formats.torchserve.errors import NamedError
+from modelport.protocols.torchserve import middleware
+from modelport.torchserve.snapshot_files import write_whole
+from modelport.transport.auth.keys import borne
+from modelport.transport.auth.policy import Access, Area, Change, Guard
+from modelport.transport.exchange import Exchange
+from modelport.transport.http.router import Routes
+
+_RENEWABLE = ("management", "inference")
+_NEEDS = {
+    Area.INFERENCE: "inference",
+    Area.METADATA: "inference",
+    Area.MODEL_REPOSITORY: "management",
+}
+_REFUSAL = "Token Authorization failed. Token either incorrect, expired, or not provided correctly"
+
+
+class Tokens:
+    """key_file.json, in the working folder, always holds those that count."""
+
+    def __init__(self, minutes: float) -> None:
+        """Raises SetupError."""
+        self.path = Path("key_file.json").absolute()
+        self._seconds = minutes * 60
+        self._keys: dict[str, tuple[str, float]] = {}  # each with the time at which it expires
+        try:
+            self._replace({kind: self._new() for kind in _RENEWABLE} | {"API": (_key(), 0)})
+        except OSError as error:
+            raise SetupError(
+                f"{self.path} cannot be written: {error.strerror}; start in a folder that can be, "
+                "or pass --disable-token-auth"
+            ) from None
+
+    def check(self, kind: str, headers: Mapping[bytes, bytes]) -> None:
+        key, expiry = self._keys[kind]
+        if 0 < expiry <= time.time() or not secrets.compare_digest(borne(headers), key.encode()):
+            raise NamedError("InvalidKey", _REFUSAL)
+
+    def add_routes(self, routes: Routes) -> None:
+        routes.add("*", "/token/?", self._renew, Area.HEALTH)  # it has a key of its own
+
+    def close(self) -> None:
+        with contextlib.suppress(OSError):
+            if self._keys["API"][0] in self.path.read_text():  # or else it is another server's
+                self.path.unlink()
+
+    def _renew(self, exchange: Exchange) -> None:
+        self.check("API", exchange.head.headers)
+        kind = middleware.query(exchange).get("type", "")
+        if kind not in _RENEWABLE:
+            raise NamedError("InvalidKey", "Parameter type must be `inference` or `management`")
+        try:
+            self._replace(self._keys | {kind: self._new()})
+        except OSError as error:
+            message = f"key_file.json cannot be written: {error.strerror}; the keys are unchanged"
+            raise NamedError("InternalServer", message) from None
+        exchange.respond(200, b"\n", b"Content-Type: application/json\r\n")
+
+    def _new(self) -> tuple[str, float]:
+        return _key(), time.time() + self._seconds
+
+    def _replace(self, keys: dict[str, tuple[str, float]]) -> None:
+        written = {kind: {"key": key} for kind, (key, _) in keys.items()}
+        for kind in _RENEWABLE:
+            expiry = datetime.fromtimestamp(keys[kind][1], UTC).isoformat(timespec="microseconds")
+            written[kind]["expiration time"] = expiry.replace("+00:00", "Z")
+        write_whole(self.path, json.dumps(written, indent=2), self.path.parent)
+        self._keys = keys
+
+
+@dataclass(frozen=True)
+class TokenAccess(Access):
+    """The server's MODELPORT_API_KEYS count beside the tokens."""
+
+    tokens: Tokens | None = None
+
+    def guard(self, area: Area, change: Change) -> Guard | None:
+        tokens = self.tokens
+        if tokens is None or area not in _NEEDS:
+            return super().guard(area, change)
+
+        def check(headers: Mapping[bytes, bytes], _: Exchange | None) -> None:
+            if not (self.keys and self.opens(area, headers)):
+                tokens.check(_NEEDS[area], headers)
+
+        return check
+
+
+def _key() -> str:
+    return secrets.token_urlsafe(24)

@@ -1,0 +1,168 @@
+"""One registered version of a model, and the workers that it should have."""
+
+import asyncio
+import contextlib
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+from modelport.core.errors import NotYetError, ServingError, clip
+from modelport.engine.engine import Engine
+from modelport.engine.repository.loader import LoadError
+from modelport.engine.repository.waiting import Waiting
+from modelport.engine.scheduling.model import Model
+from modelport.engine.scheduling.scheduler import Pool
+from modelport.formats.artifact import Artifact
+from modelport.formats.sources import Described
+from modelport.formats.storage.cache import Hold
+from modelport.formats.torchserve.archive import Archive
+from modelport.formats.torchserve.errors import NamedError
+from modelport.formats.torchserve.model_settings import Tuning
+from modelport.torchserve.metrics.metering import Meter
+
+_LONGEST_PAUSE = 60.0  # seconds between starts that keep failing
+
+
+@dataclass(frozen=True)
+class Origin:
+    """Where a model came from. A workflow's function has none."""
+
+    url: str = ""
+    path: Path | None = None
+    hold: Hold | None = None  # on its own copy of the archive
+    downloaded: bool = False
+    handler: str = ""  # if the register call named one
+
+    def release(self) -> None:
+        """Blocks."""
+        if self.hold is not None:
+            self.hold.release()
+        if self.downloaded and self.path is not None:
+            with contextlib.suppress(OSError):
+                self.path.unlink()
+
+
+class Registration:
+    def __init__(
+        self,
+        engine: Engine,
+        archive: Archive,
+        origin: Origin,
+        tuning: Tuning,
+        describe: Callable[[str, Tuning], Artifact],
+        patience: float,
+    ) -> None:
+        """`describe` blocks. When the last worker goes, requests get `patience` seconds."""
+        self.archive, self.origin, self.tuning = archive, origin, tuning
+        self.name, self.version = archive.name, archive.version
+        self.key = f"{self.name}:{self.version}"  # its name in the engine
+        self.at_startup = self.in_workflow = False
+        self.failure = ""  # of the last try to start its workers
+        self._engine = engine
+        self._model: Model | None = None  # while it has workers
+        self.meter = Meter()
+        self._describe = describe
+        self._patience = patience
+        self._lock = asyncio.Lock()
+        self._changes = 0  # that are under way, or wait for their turn
+        self._waiting = Waiting()
+        self._failing_since = 0.0
+        self._round = 0  # each wish for workers ends the tries of the one before
+        self._tasks: set[asyncio.Task[None]] = set()
+
+    @property
+    def pool(self) -> Pool | None:
+        return self._model.pools[0] if self._model else None
+
+    @property
+    def ready(self) -> bool:
+        return self.pool is not None and self.pool.down is None
+
+    @property
+    def healthy(self) -> bool:
+        """As in TorchServe, workers that cannot start count against it only after a while."""
+        pool = self.pool
+        since = pool.down_since if pool and pool.down else self.failure and self._failing_since
+        return not since or time.monotonic() - since < self.archive.config.max_retry_timeout_in_sec
+
+    def model(self) -> Model:
+        """Raises ServingError unless it takes requests."""
+        model = self._model
+        if model is not None and model.down is None:
+            return model
+        if model is None and self._changes and self.tuning.min_workers and not self.failure:
+            raise NotYetError(f'Model "{clip(self.name)}" is still loading', self._waiting.add)
+        why = model.down if model else self.failure
+        raise NamedError(
+            "ServiceUnavailable",
+            f'Model "{clip(self.name)}" has no worker to serve inference request. '
+            + (why or "Please use scale workers API to add workers."),
+        )
+
+    async def scale(self, least: int, most: int) -> None:
+        """Returns once it is so. If workers fail to start, it raises, and nothing has changed."""
+        before, round = self.tuning, self._want(least, most)
+        try:
+            await self._settle()
+        except ServingError:
+            if round == self._round:
+                self.tuning = before
+                self.failure = self.failure if before.min_workers and not self.pool else ""
+            raise
+
+    def scale_soon(self, least: int, most: int) -> None:
+        """Workers that fail to start are tried again, for `maxRetryTimeoutInSec`."""
+        task = asyncio.create_task(self._keep_trying(self._want(least, most)))
+        self._tasks.add(task)
+        task.add_done_callback(self._tasks.discard)
+
+    def _want(self, least: int, most: int) -> int:
+        self.tuning, self.failure = self.tuning.with_workers(least, most), ""
+        self._changes += 1
+        self._round += 1
+        if not least:
+            self._engine.mounts.call_off(self.key)
+        return self._round
+
+    async def _keep_trying(self, round: int) -> None:
+        pause = 1.0
+        while True:
+            with contextlib.suppress(ServingError):  # `failure` has it
+                return await self._settle()
+            await asyncio.sleep(pause)
+            pause = min(2 * pause, _LONGEST_PAUSE)
+            if round != self._round or not self.healthy or self._engine.stopping:
+                return None
+            self._changes += 1
+
+    async def _settle(self) -> None:
+        try:
+            async with self._lock:
+                await self._adjust()
+            self.failure = ""
+        except ServingError as error:
+            self._failing_since = self._failing_since if self.failure else time.monotonic()
+            self.failure = error.public if isinstance(error, LoadError) else error.message
+            raise
+        finally:
+            self._changes -= 1
+            waiting, self._waiting = self._waiting, Waiting()
+            waiting.release()
+
+    async def _adjust(self) -> None:
+        """As in TorchServe, a count between the least and the most stays as it is."""
+        mounts, tuning = self._engine.mounts, self.tuning
+        have = self.pool.size if self.pool else 0
+        wanted = tuning.min_workers and max(tuning.min_workers, min(have, tuning.max_workers))
+        describe = partial(self._describe, self.key, tuning.with_workers(wanted, wanted))
+        where = self.origin.path.name if self.origin.path else self.name
+        source = Described(self.key, where, self.archive.folder, describe)
+        if have and not wanted:
+            self._model = None
+            await mounts.remove(self.key, self._patience)
+        elif wanted != have:
+            await (mounts.resize(source, wanted) if have else mounts.add(source))
+            self._model = self._engine.model(self.key, None)
+            self._model.counts = self.meter.counts

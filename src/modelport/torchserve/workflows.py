@@ -1,0 +1,134 @@
+"""The registered workflows. Each is an ensemble, whose steps are models of the roster."""
+
+import asyncio
+from dataclasses import dataclass, field, replace
+from functools import partial
+from pathlib import Path
+
+from modelport.core.errors import ServingError, SetupError, clip
+from modelport.engine.scheduling.model import Model
+from modelport.formats.sources import Described
+from modelport.formats.torchserve import archive, workflow
+from modelport.formats.torchserve.archive import Archive
+from modelport.formats.torchserve.errors import NamedError
+from modelport.formats.torchserve.model_settings import Tuning
+from modelport.formats.torchserve.workflow import Workflow
+from modelport.system.tasks import in_thread
+from modelport.torchserve import register
+from modelport.torchserve.model_store import ModelStore
+from modelport.torchserve.register import Wish
+from modelport.torchserve.registry import Roster
+from modelport.torchserve.version import Origin, Registration
+
+
+@dataclass
+class Running:
+    workflow: Workflow
+    origin: Origin
+    members: dict[str, Registration] = field(default_factory=dict)  # by node
+
+    @property
+    def key(self) -> str:
+        """Its name in the engine."""
+        return f"{self.workflow.name} (workflow)"
+
+
+class Workflows:
+    """Its methods raise NamedError."""
+
+    def __init__(self, roster: Roster) -> None:
+        config = roster.config
+        folder = Path(config.workflow_store or config.model_store).absolute()
+        self._roster = roster
+        self._store = ModelStore(folder, config.allowed_urls, "Workflow")
+        self._changing: set[str] = set()
+        self.running: dict[str, Running] = {}
+
+    def find(self, name: str) -> Running:
+        if name not in self.running:
+            raise NamedError("WorkflowNotFound", f"Workflow not found: {clip(name)}")
+        return self.running[name]
+
+    def model(self, name: str) -> Model:
+        running = self.find(name)
+        for member in running.members.values():
+            member.model()  # which raises, if that one has been scaled down or is gone
+        return self._roster.engine.model(running.key, None)
+
+    async def register(self, wish: Wish) -> str:
+        """Returns its name once all its models serve. If one fails, none is left."""
+        new = await in_thread(self._open, wish)
+        name, nodes = new.workflow.name, new.workflow.nodes
+        if name in self.running or name in self._changing:
+            await in_thread(new.origin.release)
+            raise NamedError("ConflictStatus", f"Workflow {name} is already registered.")
+        self._changing.add(name)
+        try:
+            starts = (self._start(new, node, wish.tuning) for node in nodes)
+            if failures := list(filter(None, await asyncio.gather(*starts))):
+                raise ServingError(", ".join(failures))
+            keys = {node: member.key for node, member in new.members.items()}
+            describe = partial(workflow.ensemble, new.workflow, new.key, keys)
+            await self._roster.engine.mounts.add(
+                Described(new.key, name, new.workflow.folder, describe)
+            )
+        except ServingError as error:
+            await self._clear(new)
+            message = f"Workflow {name} has failed to register. Failures: [{error}]"
+            raise NamedError("Workflow", message) from None
+        finally:
+            self._changing.discard(name)
+        self.running[name] = new
+        return name
+
+    async def unregister(self, name: str) -> None:
+        gone, roster = self.find(name), self._roster
+        del self.running[name]
+        self._changing.add(name)
+        try:
+            await roster.engine.mounts.remove(gone.key, roster.config.unregister_model_timeout)
+            await self._clear(gone)
+        finally:
+            self._changing.discard(name)
+
+    def close(self) -> None:
+        for each in self.running.values():
+            each.origin.release()  # no snapshot lists it, so a download would be in the way
+
+    def _open(self, wish: Wish) -> Running:
+        path, downloaded = self._store.locate(wish.url, False, wish.signed)
+        origin, folder = Origin(wish.url, path, None, downloaded), path
+        try:
+            folder, hold = archive.unpack(path, self._roster.engine.archive_limit)
+            origin = replace(origin, hold=hold)
+            found = workflow.read(folder)
+            found = replace(found, name=wish.name or found.name)
+            for name in (found.name, *found.nodes):
+                register.check_name(name, "The name of the workflow or of a node")
+        except (SetupError, NamedError) as error:
+            raise register.refusal(error, "InvalidWorkflow", origin, folder) from None
+        return Running(found, origin)
+
+    async def _start(self, new: Running, node: str, asked: Tuning) -> str | None:
+        """Returns why it failed, if it did."""
+        roster, flow = self._roster, new.workflow
+        name, own = f"{flow.name}__{node}", flow.nodes[node]
+        try:
+            if own.url:
+                found, origin = await roster.open(Wish(own.url, name))
+            else:
+                found = Archive(flow.folder, name, handler=f"{flow.handler}:{node}")
+                origin = Origin()
+            batches = Tuning(batch_size=own.batch_size, max_batch_delay=own.max_batch_delay)
+            tuning = register.settings(found, batches.over(asked), roster.config)
+            member = new.members[node] = await roster.add(found, origin, tuning)
+            member.in_workflow = True
+            least = found.config.min_workers or max(own.min_workers, own.max_workers)
+            await member.scale(least, max(least, found.config.max_workers))
+        except ServingError as error:
+            return f"Workflow Node {name} failed to register. Details: {error}"
+        return None
+
+    async def _clear(self, gone: Running) -> None:
+        await asyncio.gather(*map(self._roster.remove, gone.members.values()))
+        await in_thread(gone.origin.release)

@@ -1,0 +1,1 @@
+"""API keys, AWS signatures, and the policy of who may call what."""

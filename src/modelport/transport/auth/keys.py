@@ -1,0 +1,98 @@
+"""The server's API keys and their rights, from the environment and from a file."""
+
+import hashlib
+import hmac
+import os
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from enum import Flag, auto
+from pathlib import Path
+from typing import NamedTuple
+
+from modelport.content.text import unmarked
+from modelport.core.errors import SetupError
+from modelport.formats import documents
+
+_LIST, _FILE = "MODELPORT_API_KEYS", "MODELPORT_API_KEYS_FILE"
+_HASHED = "sha256:"
+_ENTRY = re.compile(r"(?:(inference|management)\s*:\s*)?(.*)", re.IGNORECASE | re.DOTALL)
+
+
+class Right(Flag):
+    INFERENCE = auto()
+    MANAGEMENT = auto()
+
+
+ANY = Right.INFERENCE | Right.MANAGEMENT
+
+
+class Key(NamedTuple):
+    digest: bytes
+    rights: Right
+    secret: bytes  # which a signature is checked with; empty if only the digest was given
+
+
+def read() -> list[Key]:
+    """Raises SetupError. No message shows a key."""
+    keys = []
+    for where, entry in _entries():
+        match = _ENTRY.fullmatch(entry)
+        assert match
+        rights, text = Right[match[1].upper()] if match[1] else ANY, match[2]
+        secret = b"" if text.lower().startswith(_HASHED) else text.encode(errors="surrogateescape")
+        keys.append(Key(digest(text, where), rights, secret))
+    return keys
+
+
+def digest(key: str, where: str) -> bytes:
+    """Of a key, or of one that is stored as `sha256:HEX`."""
+    if not key.strip():
+        raise SetupError(f"{where} is empty")
+    if not key.lower().startswith(_HASHED):
+        return hashlib.sha256(key.strip().encode(errors="surrogateescape")).digest()
+    if not re.fullmatch(r"[0-9a-fA-F]{64}", key[len(_HASHED) :]):
+        raise SetupError(f"{where} begins with `{_HASHED}`; expected 64 hex digits after that")
+    return bytes.fromhex(key[len(_HASHED) :])
+
+
+def borne(headers: Mapping[bytes, bytes]) -> bytes:
+    """What follows `Authorization: Bearer`, or nothing."""
+    scheme, _, given = headers.get(b"authorization", b"").partition(b" ")
+    return given.strip() if scheme.lower() == b"bearer" else b""
+
+
+def rights_of(given: bytes, keys: Sequence[Key]) -> Right:
+    found, rights = hashlib.sha256(given).digest(), Right(0)
+    for key in keys:
+        if hmac.compare_digest(key.digest, found):
+            rights |= key.rights
+    return rights
+
+
+def _entries() -> Iterator[tuple[str, str]]:
+    for number, entry in enumerate(_split(os.environ.get(_LIST, "")), 1):
+        yield f"key {number} of {_LIST}", entry
+    if not (path := os.environ.get(_FILE)):
+        return
+    try:
+        lines = unmarked(documents.read_text(Path(path))).split("\n")
+    except SetupError as error:
+        raise SetupError(f"{_FILE}: {error}") from None
+    found = [
+        (f"{path}:{number}: the key", entry)
+        for number, line in enumerate(lines, 1)
+        for entry in _split(re.sub(r"(^|\s)#.*", "", line))
+    ]
+    if not found:  # which would leave the server open
+        raise SetupError(f"{_FILE}: {path} holds no key")
+    for where, entry in found:
+        if not re.fullmatch(r"[!#-&(-~]*", _ENTRY.sub(r"\2", entry, 1)):
+            raise SetupError(
+                f"{where} has a space, a quote, or a character that is not ASCII; "
+                "expected KEY, inference:KEY or management:KEY"
+            )
+    yield from found
+
+
+def _split(text: str) -> list[str]:
+    return list(filter(None, map(str.strip, re.split(r"[,\n]", text))))

@@ -1,0 +1,132 @@
+"""Who may call what. Every route and method names its area, and is guarded from here."""
+
+import hmac
+import re
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from enum import Enum, StrEnum, auto
+from functools import partial
+
+from modelport.core.errors import Code, ServingError, clip
+from modelport.transport.auth import keys, sigv4
+from modelport.transport.auth.keys import Key, Right
+from modelport.transport.exchange import BodyUse, Exchange, SignatureError
+from modelport.transport.recorder import Recorder
+
+# Given a request's headers, and over HTTP the whole request, it raises or not.
+Guard = Callable[[Mapping[bytes, bytes], Exchange | None], None]
+
+
+class Area(StrEnum):
+    """By the names in Triton's --http-restricted-api."""
+
+    HEALTH = "health"
+    METADATA = "metadata"
+    INFERENCE = "inference"
+    SHARED_MEMORY = "shared-memory"
+    MODEL_CONFIG = "model-config"
+    MODEL_REPOSITORY = "model-repository"
+    STATISTICS = "statistics"
+    TRACE = "trace"
+    LOGGING = "logging"
+
+
+class Change(Enum):
+    """What a call can do to the server."""
+
+    NONE = auto()
+    MILD = auto()  # it runs no new code and writes no file
+    GRAVE = auto()
+
+
+_RIGHTS = {
+    **dict.fromkeys((Area.INFERENCE, Area.SHARED_MEMORY), Right.INFERENCE),
+    **dict.fromkeys((Area.MODEL_REPOSITORY, Area.TRACE, Area.LOGGING), Right.MANAGEMENT),
+}
+_LOCAL_HOST = re.compile(rb"(([-\w.]+\.)?localhost\.?|[0-9.]+|\[[0-9a-f:.]+])(:[0-9]+)?|")
+
+
+@dataclass(frozen=True)
+class Access:
+    """The rules of one port."""
+
+    keys: Sequence[Key] = ()  # if there are any, all but health checks need one
+    # The header that an area needs, and its value.
+    restricted: Mapping[Area, tuple[str, str]] = field(default_factory=dict)
+    loopback: bool = False  # whether only this machine can reach the port
+    open_management: bool = False  # whether anyone who can reach it may manage the server
+    refusal: Code = Code.FORBIDDEN  # for a restricted area; Triton's differs by protocol
+    origin: str = ""  # whose web pages the operator trusts, or `*`
+    recorder: Recorder | None = None  # for the inference requests that are let in
+
+    def guard(self, area: Area, change: Change) -> Guard | None:
+        """None where there is nothing to check."""
+        keyed = bool(self.keys) and area is not Area.HEALTH
+        if not keyed and area not in self.restricted:
+            return None if change is Change.NONE else partial(self._check_change, change)
+
+        def check(headers: Mapping[bytes, bytes], exchange: Exchange | None) -> None:
+            if keyed:
+                self._check_key(area, headers, exchange)
+            if area in self.restricted:
+                name, value = self.restricted[area]
+                given = headers.get(name.lower().encode(), b"").strip()
+                if not hmac.compare_digest(given, value.encode(errors="surrogateescape")):
+                    message = f"This API is restricted, expecting header '{name}'"
+                    raise ServingError(message, self.refusal)
+
+        return check
+
+    def opens(self, area: Area, headers: Mapping[bytes, bytes]) -> bool:
+        """Whether the request bears a key with the area's right."""
+        return bool(keys.rights_of(keys.borne(headers), self.keys) & _RIGHTS.get(area, keys.ANY))
+
+    def _check_key(
+        self, area: Area, headers: Mapping[bytes, bytes], exchange: Exchange | None
+    ) -> None:
+        needed, signed = _RIGHTS.get(area, keys.ANY), False
+        if exchange and headers.get(b"authorization", b"").startswith(sigv4.SCHEME):
+            if exchange.head.body_use is not None:  # the signature covers the body
+                sigv4.check_form(exchange.head)
+                exchange.head.body_use = BodyUse.UNVERIFIED
+                return
+            rights, signed = sigv4.rights_of(exchange, self.keys), True
+        else:
+            rights = keys.rights_of(keys.borne(headers), self.keys)
+        if not rights:
+            raise ServingError(
+                "This needs one of the server's MODELPORT_API_KEYS, "
+                "in the header `Authorization: Bearer KEY`",
+                Code.UNAUTHENTICATED,
+            )
+        if not rights & needed:
+            message = f"This needs a key with the right to {str(needed.name).lower()}"
+            raise SignatureError(message) if signed else ServingError(message, Code.FORBIDDEN)
+
+    def _check_change(
+        self, change: Change, headers: Mapping[bytes, bytes], _: Exchange | None
+    ) -> None:
+        """With no key. A load call can bring code with it, so strangers and pages are kept out."""
+        if change is Change.GRAVE and not (self.loopback or self.open_management):
+            raise ServingError(
+                "Management is off, because the server can be reached beyond loopback. Set "
+                "MODELPORT_API_KEYS and send a key, or pass --allow-remote-management=true",
+                Code.FORBIDDEN,
+            )
+        host, origin = (headers.get(name, b"").strip().lower() for name in (b"host", b"origin"))
+        # A page can have its own name lead to 127.0.0.1, and so seem to be ours.
+        local = self.loopback and bool(_LOCAL_HOST.fullmatch(host))
+        if self.loopback and not (local or self.open_management):
+            raise ServingError(
+                f"On loopback, management needs a Host of localhost or an address, and not "
+                f"`{clip(host.decode('latin-1'))}`. Behind a proxy, set MODELPORT_API_KEYS and "
+                "send a key, or pass --allow-remote-management=true",
+                Code.FORBIDDEN,
+            )
+        own = local and bool(host) and origin.partition(b"://")[2] == host
+        trusted = self.origin == "*" or (origin and self.origin.lower().encode() == origin)
+        if b"origin" in headers and not (own or trusted):
+            raise ServingError(
+                "A web page may manage the server only with a key; see MODELPORT_API_KEYS",
+                Code.FORBIDDEN,
+            )

@@ -1,0 +1,99 @@
+"""The open connections of a port: close those that idle or stall, and drain."""
+
+import asyncio
+import logging
+import resource
+from typing import Protocol
+
+from modelport.system import clock
+from modelport.transport.body_budget import BodyBudget
+from modelport.transport.io_batching import Turns
+from modelport.transport.limits import Limits
+
+log = logging.getLogger(__name__)
+
+_MOST_SURPLUS, _SURPLUS_SECONDS = 128, 2.0
+_CROWDED_IDLE = 5.0  # seconds for which a connection may idle while others are refused
+_COMPLAIN_EVERY = 60.0
+_LAST_CALL = 0.05  # seconds for requests that were on their way when draining began
+
+
+class Accepted(Protocol):
+    """A connection. It has the lobby `welcome` it, and takes itself out of `connections`."""
+
+    silent_ticks: int
+
+    @property
+    def busy(self) -> bool:
+        """Whether closing now would lose a request or a part of a response."""
+
+    def check_pace(self, now: float) -> None:
+        """End what has stalled."""
+
+    def wind_down(self) -> None: ...
+
+    def close(self) -> None: ...
+
+
+class Lobby:
+    def __init__(self, limits: Limits, bodies: BodyBudget) -> None:
+        """`bodies` is shared by all ports of the process."""
+        self.bodies = bodies
+        self.connections: set[Accepted] = set()
+        self.draining = False  # if so, each connection's next response is its last
+        self.turns = Turns()
+        self.limits = limits
+        # A quarter of the descriptors is kept for workers, files and the other ports.
+        files = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+        self._most = min(limits.max_connections, files * 3 // 4 if files > 0 else 1 << 30)
+        self._tick = min(limits.keep_alive / 24, limits.stall_timeout / 4)
+        self._complained: dict[str, float] = {}
+        self._sweeper: asyncio.TimerHandle | None = None
+
+    def welcome(self, connection: Accepted) -> str:
+        """Empty, or why it is one too many. Even that may ask for the server's health, briefly."""
+        self.connections.add(connection)
+        if len(self.connections) <= self._most:
+            return ""
+        setting = "--max-connections" if self._most == self.limits.max_connections else "ulimit -n"
+        why = f"the port has its {self._most} connections ({setting}); try again later"
+        self.complain(f"A caller is refused, as {why}")
+        patience = _SURPLUS_SECONDS * (len(self.connections) <= self._most + _MOST_SURPLUS)
+        asyncio.get_running_loop().call_later(patience, connection.close)
+        return why
+
+    def complain(self, text: str) -> None:
+        """For a refusal that its caller may never read."""
+        now = asyncio.get_running_loop().time()
+        if now >= self._complained.get(text, 0):
+            self._complained[text] = now + _COMPLAIN_EVERY
+            log.warning("%s", text)
+
+    async def drain(self) -> None:
+        """Return when every request that has begun is answered."""
+        self.draining = True
+        for connection in list(self.connections):
+            connection.wind_down()
+        await asyncio.sleep(_LAST_CALL)
+        while any(connection.busy for connection in self.connections):  # noqa: ASYNC110
+            await asyncio.sleep(0.01)
+
+    def close(self) -> None:
+        if self._sweeper is not None:
+            self._sweeper.cancel()
+        self.turns.take()
+        for connection in list(self.connections):
+            connection.close()
+
+    def sweep(self) -> None:
+        """Once called, it goes on by itself."""
+        loop, idle = asyncio.get_running_loop(), self.limits.keep_alive
+        if len(self.connections) >= self._most:
+            idle = min(idle, _CROWDED_IDLE)
+        self._sweeper = loop.call_later(self._tick, self.sweep)
+        now = clock.pause_meter().running_time()
+        for connection in list(self.connections):
+            connection.check_pace(now)
+            connection.silent_ticks = 0 if connection.busy else connection.silent_ticks + 1
+            if (connection.silent_ticks - 1) * self._tick >= idle:
+                connection.close()

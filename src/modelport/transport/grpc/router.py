@@ -1,0 +1,91 @@
+"""One table that says which handler owns each gRPC method."""
+
+import asyncio
+from collections.abc import Callable, Coroutine, Mapping
+from functools import partial
+from typing import Any
+
+from modelport.core.errors import Code, NotYetError, ServingError, SetupError, clip
+from modelport.transport.auth.policy import Access, Area, Change, Guard
+from modelport.transport.connections import Lobby
+from modelport.transport.failures import Tasks, public
+from modelport.transport.grpc.call import Call
+from modelport.transport.grpc.streaming import Conversation
+from modelport.transport.http2.connection import Connection
+
+# It gets the call and its one message, and answers at once or later, as a route's handler does.
+Handler = Callable[[Call, bytes], Coroutine[Any, Any, None] | None]
+Opener = Callable[[Call], Conversation]
+
+
+class Methods:
+    def __init__(self, access: Access, max_message: int, compression: int) -> None:
+        """`compression` is the level of gzip for answers; 0 for none."""
+        self.max_message = max_message
+        self.compression = compression
+        self.access = access
+        self._guards: dict[bytes, Guard | None] = {}
+        self._handlers: dict[bytes, Handler] = {}
+        self._openers: dict[bytes, Opener] = {}
+        self._probes: set[bytes] = set()
+        self._recorded: set[bytes] = set()
+        self.tasks = Tasks()
+
+    def add(self, path: str, handler: Handler, area: Area, change: Change = Change.NONE) -> None:
+        self._handlers[self._claim(path, area, change)] = handler
+
+    def add_conversation(self, path: str, opener: Opener, area: Area) -> None:
+        self._openers[self._claim(path, area, Change.NONE)] = opener
+
+    def divert(self, handler: Handler, opener: Opener, own: Mapping[str, Handler]) -> None:
+        """From now on these take every method's calls, apart from the `own`. The guards stay."""
+        self._handlers = {path: own.get(path.decode(), handler) for path in self._handlers}
+        self._openers = dict.fromkeys(self._openers, opener)
+
+    def services(self) -> list[str]:
+        return sorted({path.split(b"/")[1].decode() for path in self._guards})
+
+    def connection(self, lobby: Lobby) -> asyncio.Protocol:
+        return Connection(lobby, partial(Call, self))
+
+    def open(self, call: Call) -> Conversation | None:
+        """Before any message is read. Raises unless the method exists and the caller may use it."""
+        path = call.headers.get(b":path", b"")
+        if path not in self._guards:
+            shown = clip(path.decode(errors="replace"))
+            raise ServingError(f"there is no method {shown}", Code.UNSUPPORTED)
+        if (surplus := call.surplus()) and path not in self._probes:
+            raise ServingError(surplus, Code.UNAVAILABLE, retry_after=1)
+        if guard := self._guards[path]:
+            guard(call.headers, None)
+        return self._openers[path](call) if path in self._openers else None
+
+    def record(self, call: Call, message: bytes) -> None:
+        if self.access.recorder is not None and call.headers[b":path"] in self._recorded:
+            self.access.recorder.note_message(call.headers, message)
+
+    def serve(self, call: Call, message: bytes, again: bool = False) -> None:
+        if self._recorded and not again:
+            self.record(call, message)
+        try:
+            work = self._handlers[call.headers[b":path"]](call, message)
+            if work is not None:
+                self.tasks.run(work, call.end)
+        except NotYetError as error:
+            call.on_leave = error.retry(partial(self.serve, call, message, again=True))
+        except Exception as error:
+            self.fail(call, error)
+
+    @staticmethod
+    def fail(call: Call, error: Exception) -> None:
+        call.end(public(error))
+
+    def _claim(self, path: str, area: Area, change: Change) -> bytes:
+        if path.encode() in self._guards:
+            raise SetupError(f"two handlers claim {path}")
+        self._guards[path.encode()] = self.access.guard(area, change)
+        if area is Area.HEALTH:
+            self._probes.add(path.encode())
+        if area is Area.INFERENCE and self.access.recorder is not None:
+            self._recorded.add(path.encode())
+        return path.encode()

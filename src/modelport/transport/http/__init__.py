@@ -1,0 +1,1 @@
+"""Routing, OpenAPI and the ASGI adapter: what works on any `Exchange`."""

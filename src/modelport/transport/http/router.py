@@ -1,0 +1,172 @@
+"""One table that says which handler owns each path."""
+
+import asyncio
+import re
+from collections.abc import Callable, Coroutine, Mapping
+from functools import partial
+from time import monotonic_ns
+from typing import Any
+from urllib.parse import unquote, urlsplit
+
+from modelport.core import versions
+from modelport.core.errors import Code, NotYetError, ServingError, SetupError, clip
+from modelport.transport.auth.policy import Access, Area, Change, Guard
+from modelport.transport.exchange import Application, BodyUse, Exchange, NoRouteError
+from modelport.transport.failures import Tasks, public
+from modelport.transport.recorder import Recorder
+
+_Work = Coroutine[Any, Any, None] | None
+# It gets the exchange and then the path's variables, and answers at once or later. A ServingError
+# that it raises is the answer. If that is a NotYetError, it is called again when the time has come.
+# A handler that must wait for something other than a model is `async`.
+Handler = Callable[..., _Work]
+# By method: the handler, its guard, and what stands for both before the body has arrived.
+_Handlers = dict[bytes, tuple[Handler, Guard | None, Handler]]
+
+_REMEMBERED = 1024
+_FORMS = {"rest": ".*"}
+
+
+class Routes:
+    """An Application. The method `*` stands for all that the path has no other handler for.
+
+    In a path, `{rest}` is all that follows, and any other word in braces is one segment.
+    A `{version}` is given as a number where it is one.
+    """
+
+    def __init__(self, access: Access) -> None:
+        self._access = access
+        self._tasks = Tasks()
+        self._table: dict[str, tuple[re.Pattern[str], _Handlers]] = {}
+        self._own: list[tuple[str, str, Area]] = []
+        self._inner: list[Routes] = []
+        self._resolved: dict[bytes, tuple[_Handlers, tuple[str | int, ...]]] = {}
+
+    def add(
+        self,
+        method: str,
+        path: str,
+        handler: Handler,
+        area: Area,
+        change: Change = Change.NONE,
+        before_body: Handler | None = None,
+    ) -> None:
+        """Where two paths match a request, the one that was added first wins.
+
+        A handler that checks keys itself, or hands requests on, brings `before_body` for a
+        `HeadCheck`.
+        """
+        guard, recorder = self._access.guard(area, change), self._access.recorder
+        check = before_body or partial(_check_head, guard, area is not Area.HEALTH)
+        if recorder is not None and area is Area.INFERENCE:
+            guard = partial(_record, guard, recorder)
+        self._claim(method, path, handler, guard, check)
+        self._own.append((method, path, area))
+
+    def include(self, inner: "Routes") -> None:
+        """A table that some paths are mounted on, so that `operations` has it too."""
+        self._inner.append(inner)
+
+    def operations(self) -> list[tuple[str, str, Area]]:
+        """Each method and path."""
+        return self._own + [each for inner in self._inner for each in inner.operations()]
+
+    def mount(self, path: str, application: Application) -> None:
+        """Hand these requests to another table, which guards them itself."""
+        hand_on: Handler = lambda exchange, *_: application(exchange)  # noqa: E731
+        self._claim("*", path, hand_on, None, hand_on)
+
+    def _claim(
+        self, method: str, path: str, handler: Handler, guard: Guard | None, check: Handler
+    ) -> None:
+        pattern = re.sub(r"{(\w+)}", lambda m: f"(?P<{m[1]}>{_FORMS.get(m[1], '[^/]+')})", path)
+        handlers = self._table.setdefault(path, (re.compile(pattern), {}))[1]
+        if method.encode() in handlers:
+            raise SetupError(f"two handlers claim {method} {path}")
+        handlers[method.encode()] = handler, guard, check
+        if method == "GET":
+            handlers[b"HEAD"] = handler, guard, check
+
+    def paths(self) -> dict[str, list[str]]:
+        """The methods of each."""
+        return {path: [m.decode() for m in found] for path, (_, found) in self._table.items()}
+
+    def __call__(self, exchange: Exchange, admitted: bool = False) -> None:
+        head = exchange.head
+        try:
+            handlers, variables = self._resolved.get(head.target) or self._resolve(head.target)
+            found = handlers.get(head.method) or handlers.get(b"*")
+            if found is None:
+                allowed = b", ".join(handlers)
+                message = f"Method Not Allowed: this path takes {allowed.decode()}"
+                raise NoRouteError(message, allowed)
+            handler, guard, check = found
+            if head.body_use is not None:
+                check(exchange, *variables)
+                return
+            if guard is not None and not admitted:
+                guard(head.headers, exchange)
+            if (work := handler(exchange, *variables)) is not None:
+                self._tasks.run(work, exchange.refuse)
+        except NotYetError as error:
+            _wait(exchange, error, partial(self, exchange, admitted=True))
+        except Exception as error:
+            if head.body_use is None or not isinstance(error, NoRouteError):
+                fail(exchange, error)
+
+    def _resolve(self, target: bytes) -> tuple[_Handlers, tuple[str | int, ...]]:
+        text = target.decode(errors="replace")
+        path = text.partition("?")[0] if text.startswith("/") else urlsplit(text).path
+        for pattern, handlers in self._table.values():
+            if match := pattern.fullmatch(path):
+                variables = tuple(
+                    versions.parse(unquote(v)) if k == "version" else unquote(v)
+                    for k, v in match.groupdict().items()
+                )
+                if len(self._resolved) >= _REMEMBERED:
+                    self._resolved.clear()
+                if len(target) < 512:
+                    self._resolved[target] = handlers, variables
+                return handlers, variables
+        raise NoRouteError(f"Not Found: there is no path {clip(path)}")
+
+
+def fail(exchange: Exchange, error: BaseException) -> None:
+    exchange.refuse(public(error))
+
+
+def _check_head(guard: Guard | None, reads_body: bool, exchange: Exchange, *_: object) -> None:
+    exchange.head.body_use = BodyUse.KEEP if reads_body else BodyUse.DISCARD
+    if guard is not None:
+        guard(exchange.head.headers, exchange)
+
+
+def _record(
+    guard: Guard | None, recorder: Recorder, headers: Mapping[bytes, bytes], exchange: Any
+) -> None:
+    if guard is not None:
+        guard(headers, exchange)
+    recorder.note_request(exchange.head, exchange.body)
+
+
+def _wait(exchange: Exchange, reason: NotYetError, again: Callable[[], None]) -> None:
+    if exchange.deadline <= 0:
+        exchange.on_leave = reason.retry(again)
+        return
+
+    def go_on() -> None:
+        timer.cancel()
+        again()
+
+    def give_up() -> None:
+        timer.cancel()
+        withdraw()
+
+    def time_out() -> None:
+        withdraw()
+        message = f"{reason.message}, and the request's deadline has passed"
+        exchange.refuse(ServingError(message, Code.DEADLINE_EXCEEDED))
+
+    seconds = (exchange.deadline - monotonic_ns()) / 1e9
+    timer = asyncio.get_running_loop().call_later(seconds, time_out)
+    withdraw, exchange.on_leave = reason.retry(go_on), give_up

@@ -1,0 +1,226 @@
+"""One HTTP/1.1 connection: hand its requests to the application, one at a time."""
+
+import asyncio
+from collections import deque
+from collections.abc import Callable
+from typing import TYPE_CHECKING, cast
+
+from modelport.core.errors import ServingError
+from modelport.transport import pace
+from modelport.transport.closing import linger
+from modelport.transport.exchange import JSON, Application, BodyUse, Head, error_body
+from modelport.transport.http.head_check import HeadCheck
+from modelport.transport.http1.parser import BodyLimit, Reader, RefusalError
+from modelport.transport.http1.response import STATUS_LINES, HttpExchange
+from modelport.transport.pace import Pace
+
+if TYPE_CHECKING:
+    from modelport.transport.connections import Lobby
+
+_NOTHING = b"", True
+
+
+class Connection(asyncio.Protocol):
+    """While a request waits behind the current one, nothing more is read."""
+
+    transport: asyncio.Transport
+
+    def __init__(
+        self,
+        application: Application,
+        limit: BodyLimit,
+        lobby: "Lobby",
+        explain: Callable[[int, str], bytes] = lambda _, message: error_body(message),
+        routes: Application | None = None,
+    ) -> None:
+        """`explain` makes the body for a request that cannot be read, from a status and why.
+
+        A `HeadCheck` goes to `routes`, if the application itself leads to none.
+        """
+        self._routes = routes or application
+        self.bodies = self._arriving_in = lobby.bodies
+        self._arriving = 0  # the bytes of the body that has begun, as they are counted there
+        self._explain = explain
+        self.lobby = lobby
+        self._application = application
+        self.turns = lobby.turns
+        self._reader: Reader | None = Reader(
+            limit, lobby.limits.max_header_size, self._accept, self._expect_body
+        )
+        self._surplus = ""
+        self._sending, self._taking = Pace(), Pace()
+        self._resumed = 0
+        self.current: HttpExchange | None = None
+        self.waiting: deque[HttpExchange] = deque()
+        self.silent_ticks = 0
+        self.rest = _NOTHING  # of the current response, and whether the connection stays open
+        self._refusal: RefusalError | None = None
+        self._blocked: list[Callable[[], None]] | None = None  # while the caller reads too slowly
+
+    @property
+    def busy(self) -> bool:
+        reading = self._reader is not None and self._reader.reading
+        return reading or bool(
+            self.current or self.waiting or self.transport.get_write_buffer_size()
+        )
+
+    def check_pace(self, now: float) -> None:
+        patience, reader = self.lobby.limits.stall_timeout, self._reader
+        unsent = self.transport.get_write_buffer_size()
+        sent = reader.progress if reader and reader.reading and not self.waiting else None
+        if self._taking.has_stalled(unsent + self._resumed if unsent else None, 1, now, patience):
+            self.lobby.complain(pace.NOT_READ)
+            self.transport.abort()
+        elif self._sending.has_stalled(sent, pace.LEAST_RATE * patience, now, patience):
+            self._refuse(RefusalError(408, pace.too_slow(patience)))
+
+    def wind_down(self) -> None:
+        """Its next response will say that it is the last."""
+
+    def close(self) -> None:
+        self.transport.close()
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self.transport = cast(asyncio.Transport, transport)
+        self._surplus = self.lobby.welcome(self)
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self.lobby.connections.discard(self)
+        self._stop_reading()
+        exchange, self.current = self.current, None
+        self._drop_waiting()
+        if exchange is not None:
+            self.bodies.remove(exchange.held)
+        if exchange is not None and exchange.on_leave is not None:
+            on_leave, exchange.on_leave = exchange.on_leave, None
+            on_leave()
+
+    def data_received(self, data: bytes) -> None:
+        self.silent_ticks = 0
+        self.turns.read(self, data)
+
+    def eof_received(self) -> None:
+        """The caller has left, or at least sends no more. What can be answered at once still is."""
+        self.turns.take()
+
+    def handle(self, data: bytes) -> None:
+        reader = self._reader
+        if reader is None or self.transport.is_closing():
+            return
+        try:
+            reader.feed(data)
+            if reader.buffered:
+                self._arriving_in.add(reader.buffered - self._arriving, reader.buffered)
+                self._arriving = reader.buffered
+        except RefusalError as refusal:
+            self._refuse(refusal)
+        except ServingError as error:
+            self._refuse(RefusalError(503, error.message))
+
+    def flush(self) -> None:
+        """Send the rest of the current response, and go on to the next request."""
+        rest, keep_alive = self.rest
+        if self.current is not None:
+            self.bodies.remove(self.current.held)
+        self.current, self.rest = None, _NOTHING
+        if self.transport.is_closing():
+            return
+        self.transport.write(rest)
+        if not keep_alive:
+            self._drop_waiting()
+            self.transport.close()
+        elif self.waiting or self._refusal is not None:
+            asyncio.get_running_loop().call_soon(self._next)
+
+    def when_writable(self, callback: Callable[[], None]) -> None:
+        if self._blocked is None:
+            callback()
+        else:
+            self._blocked.append(callback)
+
+    def pause_writing(self) -> None:
+        self._blocked = []
+
+    def resume_writing(self) -> None:
+        self._resumed += pace.WHOLE
+        callbacks, self._blocked = self._blocked or [], None
+        for callback in callbacks:
+            callback()
+        self._next()
+
+    def _accept(self, head: Head, body: bytes) -> None:
+        if self._surplus:
+            if head.method not in (b"GET", b"HEAD"):
+                raise RefusalError(503, self._surplus)
+            head.keep_alive = False
+        if len(self.waiting) >= (most := self.lobby.limits.max_pipelined_requests):
+            message = f"{most} requests wait on this connection (--max-pipelined-requests)"
+            raise RefusalError(429, message)
+        if self._arriving:
+            self._forget_arriving()
+        try:
+            self.bodies.add(len(body), len(body))
+        except ServingError as error:
+            raise RefusalError(503, error.message) from None
+        exchange = HttpExchange(self, head, body)
+        if self.current is None and not self.waiting and self._blocked is None:
+            self.current = exchange
+            self._application(exchange)
+        else:
+            self.waiting.append(exchange)
+            self.transport.pause_reading()
+
+    def _expect_body(self, head: Head) -> bool:
+        """Returns whether to keep the body that is to come. Raises if the client may send none."""
+        check = HeadCheck(self._routes, head)
+        if check.refusal is not None:
+            status, body, headers = check.refusal
+            raise RefusalError(status, "", body, headers)
+        is_unverified = check.body_use is BodyUse.UNVERIFIED
+        self._arriving_in = self.bodies.unverified if is_unverified else self.bodies
+        if b"expect" in head.headers and self.current is None and not self.waiting:
+            self.transport.write(STATUS_LINES[100] + b"\r\n")
+        return check.body_use is not BodyUse.DISCARD
+
+    def _forget_arriving(self) -> None:
+        self._arriving_in.remove(self._arriving)
+        self._arriving = 0
+
+    def _drop_waiting(self) -> None:
+        while self.waiting:
+            self.bodies.remove(self.waiting.pop().held)
+
+    def _refuse(self, refusal: RefusalError) -> None:
+        """Requests that came whole before this one are still answered, in order."""
+        self._refusal = refusal
+        self._stop_reading()
+        self._next()
+
+    def _stop_reading(self) -> None:
+        if self._reader is not None:
+            self._reader.close()
+            self._reader = None
+            self._forget_arriving()
+
+    def _next(self) -> None:
+        if self.current is not None or self.transport.is_closing():
+            return
+        if not self.waiting:
+            if self._refusal is not None:
+                self._send_refusal(self._refusal)
+        elif self._blocked is None:
+            self.current = exchange = self.waiting.popleft()
+            if not self.waiting:
+                self.transport.resume_reading()
+            self._application(exchange)
+
+    def _send_refusal(self, refusal: RefusalError) -> None:
+        self._refusal = None
+        body, lines = (
+            refusal.body or self._explain(refusal.status, refusal.message),
+            refusal.headers,
+        )
+        head = b"%bConnection: close\r\nContent-Length: %d\r\n\r\n" % (lines or JSON, len(body))
+        head = b"Retry-After: 1\r\n" * (refusal.status in (429, 503)) + head
+        self.transport.write(STATUS_LINES[refusal.status] + head + body)
+        linger(self.transport)

@@ -1,0 +1,50 @@
+"""Hold an HTTP/2 caller to its limits over time: resets, and streams that stall."""
+
+from collections.abc import Iterable
+from time import monotonic
+from typing import TYPE_CHECKING
+
+from modelport.transport import pace
+from modelport.transport.http2.frames import CANCEL, ENHANCE_YOUR_CALM, ProtocolError
+from modelport.transport.http2.stream import Stream
+from modelport.transport.limits import RESET_SECONDS
+from modelport.transport.pace import Pace
+
+if TYPE_CHECKING:
+    from modelport.transport.connections import Lobby
+
+
+class Conduct:
+    def __init__(self, lobby: "Lobby") -> None:
+        self._lobby = lobby
+        self._limits = lobby.limits
+        self.resets = 0
+        self._counting_since = monotonic()
+        self._paces: dict[tuple[int, bool], Pace] = {}  # by stream, and whether it is being read
+
+    def check_resets(self) -> None:
+        """A caller that opens and resets streams has no bound from the limit on open ones."""
+        now, most = monotonic(), self._limits.max_stream_resets
+        if self.resets > most:
+            message = f"over {most} streams were reset in {RESET_SECONDS} s (--max-stream-resets)"
+            self._lobby.complain(f"A caller is cut off, as {message}")
+            raise ProtocolError(message, ENHANCE_YOUR_CALM)
+        if now - self._counting_since > RESET_SECONDS:
+            self.resets, self._counting_since = 0, now
+
+    def check_pace(self, streams: Iterable[Stream], received: int, now: float) -> None:
+        """Streams share a line, so a sender is judged by all that was `received` on it."""
+        before, self._paces, patience = self._paces, {}, self._limits.stall_timeout
+        for stream in list(streams):
+            if not (stream.backlog or stream.awaited):
+                continue
+            key = stream.id, bool(stream.backlog)
+            watch = self._paces[key] = before.get(key) or Pace()
+            if stream.backlog:
+                if watch.has_stalled(stream.sent, 1, now, patience):
+                    self._lobby.complain(pace.NOT_READ)
+                    stream.reset(CANCEL)
+            elif watch.has_stalled(
+                received + stream.heard * pace.WHOLE, pace.LEAST_RATE * patience, now, patience
+            ):
+                stream.stalled(pace.too_slow(patience))
