@@ -30,27 +30,27 @@ from modelport.core.errors import ServingError, SetupError
 from modelport.core.messages import Request
 from modelport.core.spec import ModelSpec, TensorSpec
 from modelport.core.tensor import check_size, to_array
-from modelport.core.validation import Admission
+from modelport.core.validation import InputValidator
 from modelport.formats.config.config_file import ConfigFile
 from modelport.formats.storage import archives
 from modelport.gateway.config import routes_file
-from modelport.gateway.responses import Stream
-from modelport.gateway.upstreams.failures import Failure, Kind
+from modelport.gateway.responses import EventStream
+from modelport.gateway.upstreams.failures import FailureKind, UpstreamFailure
 from modelport.torchserve import properties
-from modelport.training.diagnosis import Causes
+from modelport.training.diagnosis import Diagnosis
 from modelport.transport.auth import keys, sigv4
-from modelport.transport.auth.policy import Access, Area
-from modelport.transport.exchange import Head
-from modelport.transport.grpc.router import Methods
-from modelport.transport.http1.parser import BodyLimit, Reader, RefusalError
+from modelport.transport.auth.policy import AccessPolicy, Area
+from modelport.transport.exchange import RequestHead
+from modelport.transport.grpc.router import GrpcRouter
+from modelport.transport.http1.parser import BadRequestError, BodyLimit, RequestParser
 from modelport.transport.http2 import frames, headers
-from modelport.transport.limits import Limits
+from modelport.transport.limits import ConnectionLimits
 from modelport.transport.listener import Listener
 
 Target = Callable[[bytes], None]
 TARGETS: dict[str, tuple[Target, tuple[bytes, ...]]] = {}
 
-RULES = body_limits.Rules(json_depth=16, form_parts=100, tensor_elements=1 << 20)
+RULES = body_limits.BodyLimits(json_depth=16, form_parts=100, tensor_elements=1 << 20)
 MOST = 1 << 20
 SPECS = [
     ModelSpec("m", 1, "onnx", {tensor.name: tensor for tensor in inputs}, None)
@@ -81,7 +81,7 @@ def sound(read: Callable[[ModelSpec], Request]) -> None:
     for spec in SPECS:
         try:
             request = read(spec)
-            Admission(spec, RULES.tensor_elements).check(request)
+            InputValidator(spec, RULES.tensor_elements).check(request)
         except ServingError:
             continue
         for tensor in request.inputs:
@@ -219,7 +219,7 @@ def header_values(data: bytes) -> None:
     text = header.decode("latin-1")
     compression.choose(header)
     units.size(text)
-    Head(b"GET", b"/", {b"x-request-timeout-seconds": header}, True, False)
+    RequestHead(b"GET", b"/", {b"x-request-timeout-seconds": header}, True, False)
     with contextlib.suppress(ServingError):
         assert len(compression.decompress(body, header, 1000, "")) <= max(1000, len(body))
     media_types.text(body, media_types.parse(text).charset)
@@ -232,8 +232,10 @@ def header_values(data: bytes) -> None:
 )
 def signature(data: bytes) -> None:
     given, _, moment = data.partition(b"|")
-    head = Head(b"POST", b"/?a", {b"authorization": given, b"x-amz-date": moment}, True, False)
-    known = [keys.Key(b"", keys.ANY, b"secret")]
+    head = RequestHead(
+        b"POST", b"/?a", {b"authorization": given, b"x-amz-date": moment}, True, False
+    )
+    known = [keys.ApiKey(b"", keys.ANY, b"secret")]
     assert not sigv4.rights_of(SimpleNamespace(head=head, body=b""), known)
 
 
@@ -250,9 +252,9 @@ def openai_body(data: bytes) -> None:
 )
 def upstream_stream(data: bytes) -> None:
     for size in (len(data) + 1, 3):
-        stream = Stream(wants_usage=True)
+        stream = EventStream(wants_usage=True)
         events = b"".join(map(stream.feed, pieces(data, size)))
-        events += stream.end(Failure(Kind.BROKEN, "was cut"))
+        events += stream.end(UpstreamFailure(FailureKind.BROKEN, "was cut"))
         assert stream.done != bool(stream.failure)
         for event in events.split(b"\n\n")[:-1]:
             assert len(event.splitlines()) == 1
@@ -267,14 +269,14 @@ def http1(data: bytes) -> None:
     def read(*parts: bytes) -> list[object]:
         found: list[object] = []
 
-        def accept(head: Head, body: bytes) -> None:
+        def accept(head: RequestHead, body: bytes) -> None:
             found.append((head.method, head.target, head.headers, head.keep_alive, body))
 
-        reader = Reader(BodyLimit(1000), MOST, accept, lambda _: True)
+        reader = RequestParser(BodyLimit(1000), MOST, accept, lambda _: True)
         try:
             for part in parts:
                 reader.feed(part)
-        except RefusalError:
+        except BadRequestError:
             found.append("refused")
         return found
 
@@ -321,8 +323,10 @@ def loop() -> asyncio.AbstractEventLoop:
 )
 def http2(data: bytes) -> None:
     async def serve(size: int) -> None:
-        listener = Listener("127.0.0.1", 0, "", Limits(1024, max_streams=3, max_stream_resets=5))
-        methods = Methods(Access(), 1000, 0)
+        listener = Listener(
+            "127.0.0.1", 0, "", ConnectionLimits(1024, max_streams=3, max_stream_resets=5)
+        )
+        methods = GrpcRouter(AccessPolicy(), 1000, 0)
         methods.add("/s/m", lambda call, message: call.reply(message), Area.INFERENCE)
         connection = methods.connection(listener)
         connection.connection_made(Wire())
@@ -398,7 +402,7 @@ def archive(data: bytes) -> None:
     b"[rank1]: KeyError: x\nRoot Cause (first observed failure):\n  rank      : 1 (local_rank: 1)",
 )
 def training_log(data: bytes) -> None:
-    causes = Causes(distributed=True)
+    causes = Diagnosis(distributed=True)
     for piece in pieces(data, 50):
         causes.read(piece)
     causes.outcome(1, stopped=False)

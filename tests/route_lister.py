@@ -6,8 +6,8 @@ import sys
 os.environ["MODELPORT_COMPILED"] = "0"  # whose classes cannot be patched
 
 from modelport.cli.main import main
-from modelport.transport.grpc.router import Methods
-from modelport.transport.http.router import Routes
+from modelport.transport.grpc.router import GrpcRouter
+from modelport.transport.http.router import Router
 
 
 def listing(claim, line):
@@ -19,6 +19,6 @@ def listing(claim, line):
     return listed
 
 
-Routes._claim = listing(Routes._claim, lambda method, path, *_: (method, path))
-Methods._claim = listing(Methods._claim, lambda path, *_: ("gRPC", path))
+Router._claim = listing(Router._claim, lambda method, path, *_: (method, path))
+GrpcRouter._claim = listing(GrpcRouter._claim, lambda path, *_: ("gRPC", path))
 sys.exit(main())

@@ -4,13 +4,13 @@ import pytest
 
 from modelport.core.messages import Request
 from modelport.core.spec import Batching
-from modelport.engine.scheduling.batcher import Batcher, Room
+from modelport.engine.scheduling.batcher import Batcher, QueueLimits
 from modelport.engine.scheduling.job import Job
 
 
 def queue(batching, *jobs):
     """Each job is its rows, or (rows, kind). Its id is its place, and all arrived at time 100."""
-    batcher = Batcher(batching, Room(1000, 1000))
+    batcher = Batcher(batching, QueueLimits(1000, 1000))
     for place, job in enumerate(jobs):
         rows, kind = job if isinstance(job, tuple) else (job, "a")
         batcher.add(Job(None, Request([], str(place)), None, rows, kind, 100))

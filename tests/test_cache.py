@@ -149,10 +149,12 @@ def test_a_download_that_its_script_edits_still_stands_in(site):
 def test_an_unpacked_archive_is_reused_and_shared_only_without_code(tmp_path):
     for name, shared in (("m.py", False), ("m.onnx", True)):
         archive = pack(tmp_path / f"{name}.tar.gz", {name: "x"})
-        first, second = (archives.unpacked(archive, name, archives.Limit()) for _ in range(2))
+        first, second = (
+            archives.unpacked(archive, name, archives.ArchiveLimit()) for _ in range(2)
+        )
         assert (first.folder == second.folder) == shared
         first.release()
-        assert archives.unpacked(archive, name, archives.Limit()).folder == first.folder
+        assert archives.unpacked(archive, name, archives.ArchiveLimit()).folder == first.folder
 
 
 def test_an_archive_is_known_by_its_content(tmp_path, monkeypatch):

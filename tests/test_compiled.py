@@ -17,7 +17,7 @@ from harness import Server, write
 from modelport import compiled
 from modelport.codecs import json_rows
 from modelport.content import conversions, media_types
-from modelport.content.body_limits import Rules
+from modelport.content.body_limits import BodyLimits
 from modelport.core.spec import ModelSpec, TensorSpec
 from modelport.core.tensor import Tensor
 
@@ -63,7 +63,9 @@ def test_the_quick_reader_of_rows_agrees_with_the_general_one(matrix, datatype, 
     spec = ModelSpec("m", 1, "", {"X": TensorSpec("X", datatype, dims)}, None)
     body = json.dumps({"instances": matrix} if wrapped else matrix).encode()
     if (quick := json_rows.read(body, spec)) is not None:
-        usual = conversions.to_request(body, media_types.parse(""), spec, Rules(256, 1, 99), 99)
+        usual = conversions.to_request(
+            body, media_types.parse(""), spec, BodyLimits(256, 1, 99), 99
+        )
         ours, theirs = ((t.datatype, t.shape, bytes(t.data)) for t in quick.inputs + usual.inputs)
         assert ours == theirs
         assert json.loads(json_rows.write(quick.inputs)) == json.loads(

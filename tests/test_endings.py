@@ -17,7 +17,7 @@ from modelport.core.errors import Code, ServingError
 from modelport.core.messages import Request
 from modelport.core.tensor import from_array, to_array
 from modelport.formats.triton.overrides import Override
-from modelport.server.model_server import Node
+from modelport.server.model_server import ModelServer
 from modelport.server.settings import Settings
 from modelport.telemetry.log_settings import LogSettings
 
@@ -44,7 +44,7 @@ async def play(folder, seed, kills, stops):
     settings = Settings(
         model_control_mode="explicit", load_model=["*"], max_queue_size=40, replay=True
     )
-    node = Node([str(folder)], settings, LogSettings())
+    node = ModelServer([str(folder)], settings, LogSettings())
     engine = node.engine
     try:
         assert await node.load() == {}

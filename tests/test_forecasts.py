@@ -7,11 +7,11 @@ import pytest
 from modelport.core.errors import Code, ServingError
 from modelport.core.messages import Request
 from modelport.core.spec import Batching
-from modelport.engine.scheduling.batcher import Batcher, Room
-from modelport.engine.scheduling.deadlines import Deadlines
+from modelport.engine.scheduling.batcher import Batcher, QueueLimits
+from modelport.engine.scheduling.deadlines import DeadlinePolicy
 from modelport.engine.scheduling.job import Job
-from modelport.engine.scheduling.latency import Costs
-from modelport.engine.scheduling.retries import Reruns
+from modelport.engine.scheduling.latency import LatencyEstimator
+from modelport.engine.scheduling.retries import RetryBudget
 
 MS, SECOND = 10**6, 10**9
 
@@ -30,22 +30,22 @@ def job(now, left=0):
 
 
 def test_costs_follow_the_line_between_the_sizes_that_were_seen():
-    costs = taught(Costs(), *[(1, 10), (5, 30)] * 2)
+    costs = taught(LatencyEstimator(), *[(1, 10), (5, 30)] * 2)
     assert [costs.estimate(rows) // MS for rows in (1, 3, 5, 10, 20)] == [10, 20, 30, 55, 110]
 
 
 def test_one_slow_batch_changes_no_estimate():
-    assert taught(Costs(), (1, 9000)).estimate(1) == 0
-    assert taught(Costs(), (1, 10), (1, 9000), (1, 10)).estimate(1) == 10 * MS
+    assert taught(LatencyEstimator(), (1, 9000)).estimate(1) == 0
+    assert taught(LatencyEstimator(), (1, 10), (1, 9000), (1, 10)).estimate(1) == 10 * MS
 
 
 def test_a_size_that_has_not_run_for_long_is_forgotten():
-    costs = taught(Costs(), (8, 900), (8, 900))
+    costs = taught(LatencyEstimator(), (8, 900), (8, 900))
     assert taught(costs, (1, 10), (1, 10), now=11 * SECOND).slowest() == 10 * MS
 
 
 def test_an_idle_model_tries_again_each_second_and_then_believes_what_it_sees():
-    deadlines, queue = Deadlines(8, lambda: [None]), Batcher(Batching(8), Room())
+    deadlines, queue = DeadlinePolicy(8, lambda: [None]), Batcher(Batching(8), QueueLimits())
     taught(deadlines.costs, *[(1, 500)] * 8)
     with pytest.raises(ServingError) as caught:
         deadlines.admit(job(SECOND // 2, 100), queue, idle=True)
@@ -55,7 +55,7 @@ def test_an_idle_model_tries_again_each_second_and_then_believes_what_it_sees():
 
 
 def test_a_batch_is_cut_to_meet_its_first_deadline():
-    deadlines, queue = Deadlines(8, lambda: [None]), Batcher(Batching(8), Room())
+    deadlines, queue = DeadlinePolicy(8, lambda: [None]), Batcher(Batching(8), QueueLimits())
     taught(deadlines.costs, *[(1, 10), (8, 80)] * 2)
     for left in (50, *[1000] * 7):
         queue.add(job(0, left))
@@ -68,9 +68,9 @@ def test_a_batch_is_cut_to_meet_its_first_deadline():
 def test_at_three_times_its_capacity_a_model_is_kept_busy_and_on_time(
     seed, instances, fixed, per_row
 ):
-    chance, queue = random.Random(seed), Batcher(Batching(8), Room())
+    chance, queue = random.Random(seed), Batcher(Batching(8), QueueLimits())
     running = [None] * instances  # each batch's start, rows, end and jobs
-    deadlines = Deadlines(8, lambda: [batch and batch[:2] for batch in running])
+    deadlines = DeadlinePolicy(8, lambda: [batch and batch[:2] for batch in running])
     capacity = instances * 8 * 1000 / (fixed + 8 * per_row)
     arrival, margins = 0, []
     while arrival < 11 * SECOND:
@@ -96,7 +96,7 @@ def test_at_three_times_its_capacity_a_model_is_kept_busy_and_on_time(
 
 
 def test_reruns_have_a_budget_of_five_deaths_a_minute_and_resume_after_a_calm():
-    spaced, hasty = Reruns(), Reruns()
+    spaced, hasty = RetryBudget(), RetryBudget()
     assert not any(spaced.note_death(True, n * 16 * SECOND) for n in range(20))
     assert not any(spaced.note_death(False, 400 * SECOND) for _ in range(20))
     assert [hasty.note_death(True, n * SECOND) for n in range(6)] == [False] * 4 + [True, False]

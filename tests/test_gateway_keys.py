@@ -14,7 +14,7 @@ from gateways import HELLO, Gateway, aws, client, complaint, endpoint
 from harness import free_port, wait_for
 from modelport.codecs.openai import OpenAIError
 from modelport.gateway.limits import Buckets
-from modelport.gateway.settings import Key
+from modelport.gateway.settings import GatewayKey
 
 HASHED = "sha256:" + hashlib.sha256(b"hidden").hexdigest()
 KEYS = [
@@ -95,7 +95,7 @@ def test_tokens_per_minute(gateway, upstream, key, stream):
 
 
 def test_buckets_fill_evenly_and_no_further_than_full():
-    buckets, key = Buckets(), Key("k", b"", None, 2, 60)
+    buckets, key = Buckets(), GatewayKey("k", b"", None, 2, 60)
 
     def wait(now):
         try:

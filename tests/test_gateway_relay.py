@@ -28,8 +28,8 @@ from gateways import (
 )
 from harness import wait_for
 from modelport.codecs import aws_event_stream
-from modelport.gateway.responses import Stream
-from modelport.gateway.upstreams.failures import Failure, Kind
+from modelport.gateway.responses import EventStream
+from modelport.gateway.upstreams.failures import FailureKind, UpstreamFailure
 
 CHAT = "/v1/chat/completions"
 WORDS = ["é東", "🚀\n\n", "data: }"]
@@ -248,9 +248,9 @@ SHAPES = [
 
 @given(st.sampled_from(SHAPES), st.sets(st.integers(1, 1200)))
 def test_a_stream_is_the_same_wherever_its_pieces_end(body, cuts):
-    stream, edges = Stream(wants_usage=False), [0, *sorted(cuts), None]
+    stream, edges = EventStream(wants_usage=False), [0, *sorted(cuts), None]
     sent = b"".join(stream.feed(body[a:b]) for a, b in itertools.pairwise(edges))
-    sent += stream.end(Failure(Kind.BROKEN, "cut"))
+    sent += stream.end(UpstreamFailure(FailureKind.BROKEN, "cut"))
     *events, done, rest = [e for e in sent.split(b"\n\n") if not e.startswith(b":")]
     assert [json.loads(event.removeprefix(b"data: ")) for event in events] == EVENTS
     assert (done, rest, stream.failure) == (b"data: [DONE]", b"", None)

@@ -11,7 +11,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from harness import Server, python_model, tensor
-from modelport.transport.http1.parser import BodyLimit, Reader
+from modelport.transport.http1.parser import BodyLimit, RequestParser
 
 
 @pytest.fixture(scope="module")
@@ -176,7 +176,7 @@ MESSAGES = [
 )
 def test_requests_read_the_same_however_the_bytes_are_split(plan):
     bodies, pending = [], b""
-    reader = Reader(
+    reader = RequestParser(
         BodyLimit(1000), 1000, lambda _, content: bodies.append(content), lambda _: True
     )
     for (message, _), cuts, whole in plan:

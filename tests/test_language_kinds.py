@@ -15,7 +15,7 @@ from gateways import complaint
 from harness import Server, wait_for, write
 from modelport.core.errors import SetupError
 from modelport.formats import huggingface
-from modelport.runtimes.language.tokens import Speller
+from modelport.runtimes.language.tokens import Detokenizer
 
 pytestmark = pytest.mark.usefixtures("one_thread")
 
@@ -143,7 +143,7 @@ def test_text_after_byte_fallback_tokens(prompt, text):
     steps = [tokenizers.decoders.ByteFallback(), tokenizers.decoders.Fuse()]
     inner.decoder = tokenizers.decoders.Sequence(steps)
     tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=inner)
-    speller = Speller(tokenizer, tokenizer.encode(prompt))
+    speller = Detokenizer(tokenizer, tokenizer.encode(prompt))
     assert "".join(map(speller.add, tokenizer.encode(text))) + speller.rest() == text
 
 

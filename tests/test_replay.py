@@ -9,7 +9,7 @@ import pytest
 from dialects import ALL, paths, probe
 from harness import COUNT, DECOUPLED, Server, declare, one_line, python_model, tensor, tool, write
 from modelport.tools import contents
-from modelport.tools.clients import Reply
+from modelport.tools.clients import HttpResponse
 from modelport.tools.replay.differences import Tolerance
 
 FLOATS = declare("input", "X", "FP32") + declare("output", "Y", "FP32")
@@ -140,6 +140,8 @@ def v2(data, datatype="FP32", **more):
     ],
 )
 def test_what_counts_as_a_difference(old, new, difference):
-    read = [contents.of_reply(Reply(200, {}, json.dumps(value).encode())) for value in (old, new)]
+    read = [
+        contents.of_reply(HttpResponse(200, {}, json.dumps(value).encode())) for value in (old, new)
+    ]
     found = Tolerance(0, 0, ["at"]).difference(*read)
     assert found.startswith(difference) if difference else not found

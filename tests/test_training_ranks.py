@@ -13,7 +13,7 @@ import pytest
 
 from harness import wait_for, write
 from jobs import MPI, TORCHRUN, Layout, Run, none_alive, stand_in
-from modelport.training.diagnosis import Causes
+from modelport.training.diagnosis import Diagnosis
 
 pytestmark = pytest.mark.skipif(not shutil.which("mpirun"), reason="needs Open MPI")
 
@@ -99,7 +99,7 @@ def test_the_first_rank_to_fail_is_the_cause(tmp_path, way, how):
 
 
 def test_a_line_that_mpirun_read_in_pieces_is_put_together():
-    causes = Causes(distributed=True)
+    causes = Diagnosis(distributed=True)
     for piece in [
         "1]<stderr>:Traceback (most recent call last):\n",
         '1]<stderr>:  File "train.py", line 9, in <module>\n',

@@ -12,7 +12,7 @@ from modelport.formats.config.config_file import ConfigFile
 from modelport.system import machine
 from modelport.tools.bench.load import Level
 from modelport.tools.tune import config_text, search
-from modelport.tools.tune.trial import Choice, Result
+from modelport.tools.tune.trial import Choice, TrialResult
 
 
 def test_the_best_that_was_measured_is_printed_and_written_when_asked(tmp_path):
@@ -42,7 +42,7 @@ def test_the_search_finds_the_peak_that_meets_the_latency():
     async def attempt(choice):
         rate = min(choice.batch, 64) * (10 - abs(choice.instances - 4))
         level = Level(1, None, 1, 1, rate, {"p99": choice.batch}, None, None, {}, 0, False)
-        return Result(choice, level, meets=choice.batch <= 16)
+        return TrialResult(choice, level, meets=choice.batch <= 16)
 
     async def results():
         config = {"max_batch_size": 32, "dynamic_batching": {}, "instance_group": [{"count": 1}]}

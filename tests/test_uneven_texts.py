@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from modelport.content import array_formats, conversions, media_types
-from modelport.content.body_limits import Rules
+from modelport.content.body_limits import BodyLimits
 from modelport.core.errors import ServingError
 from modelport.core.spec import ModelSpec, TensorSpec
 from modelport.core.tensor import from_array, to_array
@@ -30,7 +30,7 @@ def little_memory():
 
 def read(body, kind=media_types.JSON, spec=SPEC):
     request = conversions.to_request(
-        body.encode(), media_types.parse(kind), spec, Rules(9, 1, 2**31), 2**20
+        body.encode(), media_types.parse(kind), spec, BodyLimits(9, 1, 2**31), 2**20
     )
     return to_array(request.inputs[0]).tolist()
 

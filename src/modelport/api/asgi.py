@@ -3,13 +3,13 @@
 from typing import TYPE_CHECKING
 
 from modelport.api.errors import Error
-from modelport.api.loop_thread import Background
-from modelport.server.settings import Web
-from modelport.transport.body_budget import USUAL_SIZE, BodyBudget
+from modelport.api.loop_thread import LoopThread
+from modelport.server.settings import HttpSettings
+from modelport.transport.body_budget import DEFAULT_SIZE, BodyBudget
 from modelport.transport.exchange import Exchange
 from modelport.transport.http import asgi
 from modelport.transport.http.asgi import Message, Receive, Send
-from modelport.transport.http.router import Routes, fail
+from modelport.transport.http.router import Router, fail
 
 if TYPE_CHECKING:
     from modelport.api.server import Server
@@ -18,11 +18,11 @@ if TYPE_CHECKING:
 class AsgiApp:
     """If its lifespan finds the Server not yet started, it starts it, and stops it in the end."""
 
-    def __init__(self, server: "Server", background: Background, web: Web) -> None:
+    def __init__(self, server: "Server", background: LoopThread, web: HttpSettings) -> None:
         self._server = server
         self._background = background
         self._web = web
-        self._routes: Routes | None = None
+        self._routes: Router | None = None
         self._bodies: BodyBudget | None = None
 
     async def __call__(self, scope: Message, receive: Receive, send: Send) -> None:
@@ -31,7 +31,7 @@ class AsgiApp:
             if self._bodies is None and self._background.running:
                 most = self._background.node.ports.body_memory(self._web.max_body_memory)
                 self._bodies = BodyBudget(most)
-            bodies = self._bodies or BodyBudget(USUAL_SIZE)  # the request is then refused anyway
+            bodies = self._bodies or BodyBudget(DEFAULT_SIZE)  # the request is then refused anyway
             await asgi.serve(self._answer, self._background, limit, bodies, scope, receive, send)
         elif scope["type"] == "lifespan":
             await self._lifespan(receive, send)

@@ -1,4 +1,4 @@
-"""Run a Node on a thread of its own, so that it serves whatever its program does meanwhile."""
+"""Run a ModelServer on a thread of its own, so that it serves whatever its program does meanwhile."""
 
 import asyncio
 import atexit
@@ -14,18 +14,18 @@ import uvloop
 from modelport.core.errors import Code, NotYetError, ServingError, SetupError
 from modelport.engine.repository.loader import load_failures
 from modelport.server import output
-from modelport.server.model_server import Node
+from modelport.server.model_server import ModelServer
 from modelport.system.tasks import in_thread
 
 _STOPPED = "the server has stopped, and cannot restart; make a new one"
 
 
-class Background:
+class LoopThread:
     """Any thread may use it. It holds no reference to its Server, which can thus be dropped."""
 
-    node: Node  # for use on its thread only
+    node: ModelServer  # for use on its thread only
 
-    def __init__(self, make: Callable[[], Node]) -> None:
+    def __init__(self, make: Callable[[], ModelServer]) -> None:
         self._make = make
         self._lock = threading.RLock()  # a finalizer may run while it is held
         self._thread: threading.Thread | None = None
@@ -75,7 +75,7 @@ class Background:
                 raise self._not_running()
             self.post(function)
 
-    def call(self, function: Callable[[Node], Any]) -> Future[Any]:
+    def call(self, function: Callable[[ModelServer], Any]) -> Future[Any]:
         """The function's result, awaited if need be. It runs to its end, whoever waits."""
         result = _uncancellable()
 

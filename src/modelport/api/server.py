@@ -16,15 +16,15 @@ from numpy.typing import ArrayLike
 
 from modelport.api.asgi import AsgiApp
 from modelport.api.errors import UnavailableError, translate
-from modelport.api.loop_thread import Background
-from modelport.api.streams import Passage, Stream, make_request
+from modelport.api.loop_thread import LoopThread
+from modelport.api.streams import PendingRequest, Stream, make_request
 from modelport.api.values import BatchProperties, Result, TransactionProperties
 from modelport.core.errors import ServingError, SetupError
 from modelport.core.spec import ModelSpec
 from modelport.formats.triton import overrides
 from modelport.protocols import metrics
 from modelport.server import routes, settings
-from modelport.server.model_server import Node
+from modelport.server.model_server import ModelServer
 from modelport.telemetry.log_settings import LogSettings
 
 T = TypeVar("T")
@@ -46,8 +46,8 @@ class Server:
     def __init__(self, *paths: str | os.PathLike[str], **options: Any) -> None:
         with _typed_errors():
             given = settings.read(settings.Settings, options)
-        self._background = Background(
-            partial(Node, [os.fspath(path) for path in paths], given, LogSettings())
+        self._background = LoopThread(
+            partial(ModelServer, [os.fspath(path) for path in paths], given, LogSettings())
         )
         weakref.finalize(self, self._background.stop).atexit = False
 
@@ -205,12 +205,14 @@ class Server:
 
     def listen(self, **options: Any) -> dict[str, str]:
         """Open the ports. Returns `host:port` by `http`, `grpc`, `metrics` and `sagemaker`."""
-        return self._wait(lambda node: node.ports.open(settings.read(settings.Network, options)))
+        return self._wait(
+            lambda node: node.ports.open(settings.read(settings.NetworkSettings, options))
+        )
 
     def asgi(self, **options: Any) -> Callable[..., Awaitable[None]]:
         """An ASGI app with the HTTP routes and `/metrics`."""
         with _typed_errors():
-            web = settings.read(settings.Web, options)
+            web = settings.read(settings.HttpSettings, options)
             routes.web_rules(web)
         return AsgiApp(self, self._background, web)
 
@@ -225,7 +227,7 @@ class Server:
         id: str,
         timeout: float | None,
     ) -> Stream:
-        passage = Passage(self._background)
+        passage = PendingRequest(self._background)
         with _typed_errors():
             request = make_request(inputs, outputs, parameters or {}, id)
             if timeout is not None and not (isinstance(timeout, int | float) and timeout >= 0):
@@ -236,21 +238,21 @@ class Server:
     def _spec(self, model: str, version: int) -> ModelSpec:
         return self._ask(lambda node: node.engine.model(model, _version(version)).spec)
 
-    def _holds(self, question: Callable[[Node], bool]) -> bool:
+    def _holds(self, question: Callable[[ModelServer], bool]) -> bool:
         try:
             return self._ask(question)
         except UnavailableError:
             return False
 
-    def _ask(self, function: Callable[[Node], T]) -> T:
+    def _ask(self, function: Callable[[ModelServer], T]) -> T:
         with _typed_errors():
             result: T = self._background.call(function).result()
         return result
 
-    def _wait(self, function: Callable[[Node], Awaitable[T]]) -> T:
+    def _wait(self, function: Callable[[ModelServer], Awaitable[T]]) -> T:
         return cast(T, self._ask(function))
 
-    async def _await(self, function: Callable[[Node], Awaitable[T]]) -> T:
+    async def _await(self, function: Callable[[ModelServer], Awaitable[T]]) -> T:
         with _typed_errors():
             result: T = await asyncio.wrap_future(self._background.call(function))
         return result
@@ -284,7 +286,7 @@ def _version(version: int) -> int | None:
 
 
 async def _load(
-    model: str, version: int, config: Config | None, files: Files | None, node: Node
+    model: str, version: int, config: Config | None, files: Files | None, node: ModelServer
 ) -> None:
     parameters: dict[str, object] = {f"file:{path}": data for path, data in (files or {}).items()}
     try:

@@ -12,7 +12,7 @@ from typing import Any, Self
 import numpy as np
 
 from modelport.api.errors import translate
-from modelport.api.loop_thread import Background
+from modelport.api.loop_thread import LoopThread
 from modelport.api.values import Result
 from modelport.codecs.v2.parameters import check_parameters
 from modelport.content import nested
@@ -46,10 +46,10 @@ def make_request(
     return Request(tensors, id, check_parameters(given), tuple(names))
 
 
-class Passage:
+class PendingRequest:
     """One request. The engine's thread puts its responses in, and a reader takes them out."""
 
-    def __init__(self, background: Background) -> None:
+    def __init__(self, background: LoopThread) -> None:
         self._background = background
         self._lock = threading.Lock()
         self._responses: deque[Response] = deque()
@@ -165,7 +165,7 @@ class Stream:
     results; if the model goes on after that, so may the reader.
     """
 
-    def __init__(self, passage: Passage, server: object) -> None:
+    def __init__(self, passage: PendingRequest, server: object) -> None:
         self._passage = passage
         self._server = server  # which would stop if it were dropped
 

@@ -61,12 +61,12 @@ def _rates(text: str) -> list[float]:
 def _run(given: argparse.Namespace) -> int:
     from modelport.tools import clients
     from modelport.tools.bench import command
-    from modelport.tools.bench.target import Wishes
+    from modelport.tools.bench.target import RequestOptions
 
-    order = command.Order(
+    order = command.BenchOptions(
         url=clients.parse_url(given.url),
         model=given.model,
-        wishes=Wishes(given.input, dict(given.shape), given.encoding, given.max_tokens),
+        wishes=RequestOptions(given.input, dict(given.shape), given.encoding, given.max_tokens),
         headers=dict(given.header),
         callers=given.concurrency,
         rates=given.rate,

@@ -39,7 +39,7 @@ def add_command(add_parser: Callable[..., argparse.ArgumentParser]) -> None:
 
 def _run(given: argparse.Namespace) -> int:
     from modelport.server import sagemaker_env
-    from modelport.server.model_server import Node, load_options
+    from modelport.server.model_server import ModelServer, load_options
     from modelport.server.settings import Settings
     from modelport.telemetry.log_settings import LogSettings
     from modelport.tools.check import command
@@ -53,8 +53,8 @@ def _run(given: argparse.Namespace) -> int:
         no_replay=True,
     )
     options = load_options(settings, sagemaker_env.endpoint(), alone=False)
-    host = None if given.no_load else partial(Node, [given.path], settings, LogSettings())
-    order = command.Order(
+    host = None if given.no_load else partial(ModelServer, [given.path], settings, LogSettings())
+    order = command.CheckOptions(
         given.path, options, host, given.input, dict(given.shape), given.strict, given.json
     )
 

@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 from modelport.cli.flags import serve_flags, values
 from modelport.core.errors import SetupError
-from modelport.telemetry.json_lines import usual_format
+from modelport.telemetry.json_lines import default_format
 
 _EXAMPLES = """\
 examples:
@@ -70,8 +70,10 @@ def _run(given: argparse.Namespace) -> int:
 
     if given.paths:
         raise SetupError(f"`{given.paths[0]}` is no flag; a config goes after --config")
-    names = [field.name for field in dataclasses.fields(gateway.Options)]
-    options = gateway.Options(**{name: getattr(given, name) for name in names})
-    with gateway.open_log((given.log_format or usual_format()) == "json") as journal:
-        portal = gateway.Portal(options, settings.from_flags(settings.Network, given), journal)
+    names = [field.name for field in dataclasses.fields(gateway.GatewayOptions)]
+    options = gateway.GatewayOptions(**{name: getattr(given, name) for name in names})
+    with gateway.open_log((given.log_format or default_format()) == "json") as journal:
+        portal = gateway.GatewayServer(
+            options, settings.from_flags(settings.NetworkSettings, given), journal
+        )
         return uvloop.run(run.run(portal, portal.start))

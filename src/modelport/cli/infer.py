@@ -58,7 +58,7 @@ def _run(given: argparse.Namespace) -> int:
         text = decode(sys.stdin.buffer.read(), "surrogateescape").rstrip("\r\n")
     elif text is None and (os.path.isfile(word) or _A_FILE.fullmatch(word)):
         file = Path(word)
-    order = infer.Order(
+    order = infer.InferOptions(
         clients.parse_url(given.url),
         given.model,
         file,

@@ -13,7 +13,7 @@ from modelport.core.errors import SetupError, clip, listing
 from modelport.server import output
 
 if TYPE_CHECKING:
-    from modelport.torchserve.config import Config
+    from modelport.torchserve.config import TorchServeConfig
 
 _CONFIG = Path("/mnt/models/config/config.properties")
 _STORE = "/mnt/models/model-store"
@@ -62,11 +62,11 @@ def add_command(add_parser: Callable[..., argparse.ArgumentParser]) -> None:
 @torchserve.head_start()
 def _run(given: argparse.Namespace) -> int:
     from modelport.server.torchserve.ports import KServePorts
-    from modelport.server.torchserve.server import Station
+    from modelport.server.torchserve.server import TorchServeServer
     from modelport.telemetry import logs
     from modelport.telemetry.log_settings import LogSettings
     from modelport.torchserve import config
-    from modelport.torchserve.properties import Value
+    from modelport.torchserve.properties import Property
 
     if given.paths not in ([], ["torchserve"]):
         raise SetupError(f"`{given.paths[-1]}` is no flag; archives go after --models")
@@ -83,23 +83,25 @@ def _run(given: argparse.Namespace) -> int:
     path = Path(named) if named else _CONFIG if _CONFIG.exists() else None
     found = torchserve.read_values(path, given)
     usual = {
-        "model_store": Value(_STORE, "the default"),
-        "service_envelope": Value(os.environ.get("TS_SERVICE_ENVELOPE", ""), "TS_SERVICE_ENVELOPE"),
+        "model_store": Property(_STORE, "the default"),
+        "service_envelope": Property(
+            os.environ.get("TS_SERVICE_ENVELOPE", ""), "TS_SERVICE_ENVELOPE"
+        ),
     }
     found = usual | {key: value for key, value in found.items() if value.text.strip()}
-    found["disable_token_authorization"] = Value("true", "the default")
+    found["disable_token_authorization"] = Property("true", "the default")
     ports = KServePorts(given.http_port, given.grpc_port, protocol)
     chosen, flags = _with_a_model(config.read(found)), torchserve.read_flags(given)
-    station = Station(chosen, None, log_settings, flags, ports)
+    station = TorchServeServer(chosen, None, log_settings, flags, ports)
     torchserve.notice_unused(found, given)
     return torchserve.serve(station, lambda: None)
 
 
-def _with_a_model(chosen: "Config") -> "Config":
+def _with_a_model(chosen: "TorchServeConfig") -> "TorchServeConfig":
     """With none listed, it is `model`: the archive of that name, or the store's only one."""
     from msgspec import structs
 
-    from modelport.torchserve.config import Saved, Snapshot
+    from modelport.torchserve.config import SavedVersion, Snapshot
     from modelport.torchserve.model_store import ModelStore
 
     if chosen.model_snapshot and chosen.model_snapshot.models:
@@ -108,7 +110,7 @@ def _with_a_model(chosen: "Config") -> "Config":
         return structs.replace(chosen, model_snapshot=None)
     names = ModelStore(Path(chosen.model_store), (), "Model").names()
     own = [name for name in names if name in ("model.mar", "model.tar.gz", "model")] or names
-    saved = Saved(
+    saved = SavedVersion(
         mar_name=own[0] if len(own) == 1 else "model.mar",
         min_workers=chosen.default_workers_per_model or 1,
     )

@@ -44,7 +44,7 @@ def _run(given: argparse.Namespace) -> int:
     from modelport.tools.replay import command
     from modelport.tools.replay.differences import Tolerance
 
-    order = command.Order(
+    order = command.ReplayOptions(
         file=given.file,
         old=list(map(clients.parse_url, given.old)),
         new=list(map(clients.parse_url, given.new)),

@@ -56,13 +56,13 @@ def _encoding(name: str) -> str:
 
 
 def _run(given: argparse.Namespace) -> int:
-    from modelport.server.model_server import Node
+    from modelport.server.model_server import ModelServer
     from modelport.server.settings import Settings
     from modelport.system import machine
     from modelport.telemetry.log_settings import LogSettings
     from modelport.tools.score import command
 
-    def host(workers: int) -> Node:
+    def host(workers: int) -> ModelServer:
         settings = Settings(
             instances=workers,
             threads=max(1, machine.cores() // workers),
@@ -71,7 +71,7 @@ def _run(given: argparse.Namespace) -> int:
             install_requirements=given.install_requirements,
             skops_trust=tuple(given.skops_trust),
         )
-        return Node([given.model], settings, LogSettings())
+        return ModelServer([given.model], settings, LogSettings())
 
     options = command.ScoreOptions(
         host,

@@ -9,7 +9,7 @@ from modelport.cli import starting
 from modelport.cli.flags import serve_flags, triton_flags
 from modelport.core.errors import SetupError
 from modelport.server import output, settings
-from modelport.telemetry.json_lines import usual_format
+from modelport.telemetry.json_lines import default_format
 
 if TYPE_CHECKING:
     from modelport.protocols.sagemaker.endpoint import Endpoint
@@ -60,11 +60,13 @@ def run(given: argparse.Namespace) -> int:
 def start(
     given: argparse.Namespace, container: "Endpoint | None", on_ready: Callable[[], None]
 ) -> int:
-    """See `Node` for the `container`."""
+    """See `ModelServer` for the `container`."""
     from modelport.system import machine
 
     threads = given.threads or max(1, machine.cores() // (given.instances or 1))
-    with starting.head_start("modelport.server.model_server", "modelport.worker.loop", threads):
+    with starting.prestart_and_import(
+        "modelport.server.model_server", "modelport.worker.loop", threads
+    ):
         return _serve(given, container, on_ready)
 
 
@@ -76,12 +78,12 @@ def _serve(
 
     from modelport.engine.workers import prestart
     from modelport.server import run as foreground
-    from modelport.server.model_server import Node
+    from modelport.server.model_server import ModelServer
     from modelport.telemetry import logs
     from modelport.telemetry.log_settings import LogSettings
 
     def ready() -> None:
-        prestart.dismiss()
+        prestart.discard_unused()
         triton_flags.warn(given)
         on_ready()
 
@@ -91,11 +93,13 @@ def _serve(
         given.log_warning,
         given.log_error,
         given.log_verbose,
-        given.log_format or usual_format(),
+        given.log_format or default_format(),
     )
     logs.configure(log_settings)
-    network = settings.from_flags(settings.Network, given)
-    node = Node(given.paths, settings.from_flags(settings.Settings, given), log_settings, container)
+    network = settings.from_flags(settings.NetworkSettings, given)
+    node = ModelServer(
+        given.paths, settings.from_flags(settings.Settings, given), log_settings, container
+    )
     status = uvloop.run(foreground.run(node, partial(node.start, network, ready)))
     if status and given.log_file:
         raise SetupError(f"stopped on an error; see {given.log_file}")

@@ -7,11 +7,11 @@ from collections.abc import Iterator
 
 
 @contextlib.contextmanager
-def head_start(own: str, workers: str, threads: int) -> Iterator[None]:
+def prestart_and_import(own: str, workers: str, threads: int) -> Iterator[None]:
     """`own` and `workers` name a module each. See `spawning.head_start`."""
     from modelport.engine.workers import prestart
 
-    with prestart.head_start(workers, threads):
+    with prestart.prestart(workers, threads):
         gc.disable()  # imports make no garbage, and collections take a tenth of their time
         importlib.import_module(own)
         gc.freeze()

@@ -14,11 +14,11 @@ from modelport.cli import starting
 from modelport.cli.flags import serve_flags
 from modelport.core.errors import SetupError
 from modelport.server import output, settings
-from modelport.server.settings import Network, Settings
+from modelport.server.settings import NetworkSettings, Settings
 
 if TYPE_CHECKING:
-    from modelport.server.torchserve.server import Station
-    from modelport.torchserve.properties import Value
+    from modelport.server.torchserve.server import TorchServeServer
+    from modelport.torchserve.properties import Property
 
 log = logging.getLogger(__name__)
 
@@ -69,12 +69,12 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     serve_flags.add_shared_flags(parser)
 
 
-def read_flags(given: argparse.Namespace) -> tuple[Settings, Network]:
+def read_flags(given: argparse.Namespace) -> tuple[Settings, NetworkSettings]:
     """Those that are modelport's own."""
-    return settings.from_flags(Settings, given), settings.from_flags(Network, given)
+    return settings.from_flags(Settings, given), settings.from_flags(NetworkSettings, given)
 
 
-def read_values(path: Path | None, given: argparse.Namespace) -> dict[str, "Value"]:
+def read_values(path: Path | None, given: argparse.Namespace) -> dict[str, "Property"]:
     """The file's properties, then the flags, then the TS_* variables."""
     from modelport.torchserve import config, properties, snapshot_files
 
@@ -88,11 +88,11 @@ def read_values(path: Path | None, given: argparse.Namespace) -> dict[str, "Valu
         "enable_model_api": given.enable_model_api and "true",
         "no_replay": given.no_replay and "true",
     }
-    values |= {key: properties.Value(text, "a flag") for key, text in flags.items() if text}
+    values |= {key: properties.Property(text, "a flag") for key, text in flags.items() if text}
     return config.with_variables(values)
 
 
-def serve(station: "Station", on_ready: Callable[[], None]) -> int:
+def serve(station: "TorchServeServer", on_ready: Callable[[], None]) -> int:
     import uvloop
 
     from modelport.server import run
@@ -106,7 +106,7 @@ def serve(station: "Station", on_ready: Callable[[], None]) -> int:
     return uvloop.run(live())
 
 
-def notice_unused(values: Mapping[str, "Value"], given: argparse.Namespace) -> None:
+def notice_unused(values: Mapping[str, "Property"], given: argparse.Namespace) -> None:
     from modelport.torchserve import config
 
     flags = [names[0] for names in _FOR_JAVA if getattr(given, names[0][2:].replace("-", "_"))]
@@ -127,7 +127,7 @@ def _run(given: argparse.Namespace) -> int:
 
 # For a worker of one thread, as each is when a model has TorchServe's one on every core.
 head_start = partial(
-    starting.head_start,
+    starting.prestart_and_import,
     "modelport.server.torchserve.server",
     "modelport.runtimes.torchserve.runtime",
     threads=1,
@@ -137,7 +137,7 @@ head_start = partial(
 @output.relayed()
 @head_start()
 def _start(given: argparse.Namespace, on_ready: Callable[[], None]) -> int:
-    from modelport.server.torchserve.server import Station
+    from modelport.server.torchserve.server import TorchServeServer
     from modelport.telemetry import logs
     from modelport.telemetry.log_settings import LogSettings
     from modelport.torchserve import config, snapshot_files
@@ -152,7 +152,9 @@ def _start(given: argparse.Namespace, on_ready: Callable[[], None]) -> int:
     chosen = config.read(values)
     if not chosen.model_store:
         raise SetupError("there is no model store; pass --model-store DIR, or set `model_store`")
-    station = Station(chosen, None if given.ncs else values, log_settings, read_flags(given))
+    station = TorchServeServer(
+        chosen, None if given.ncs else values, log_settings, read_flags(given)
+    )
     with contextlib.suppress(OSError, SetupError):  # standard error has it all too
         snapshot_files.log_folder().mkdir(parents=True, exist_ok=True)
         logs.configure(LogSettings(str(snapshot_files.log_folder() / "ts_log.log")))

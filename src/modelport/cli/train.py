@@ -12,7 +12,7 @@ from modelport.cli.flags import values
 from modelport.core.errors import SetupError, clip
 
 if TYPE_CHECKING:
-    from modelport.training.local.layout import Order
+    from modelport.training.local.layout import TrainOptions
 
 _EXAMPLES = """\
 examples:
@@ -95,7 +95,7 @@ def _run(given: argparse.Namespace) -> int:
     return training.run(order, patterns)
 
 
-def _order(given: argparse.Namespace) -> "Order":
+def _order(given: argparse.Namespace) -> "TrainOptions":
     from modelport.training import job
     from modelport.training.local import layout
 
@@ -113,7 +113,7 @@ def _order(given: argparse.Namespace) -> "Order":
         kind = "mpi_additional_options" if given.mpi else "smp"
         distributed = {"process_count_per_node": given.nproc, kind: None}
     others = [host for host in hosts if host not in here]
-    return layout.Order(
+    return layout.TrainOptions(
         name=time.strftime(f"{script.stem}-%Y-%m-%d-%H-%M-%S"),
         source=source,
         script=str(script.relative_to(source)),

@@ -39,7 +39,7 @@ def _latency(text: str) -> float:
 
 
 def _run(given: argparse.Namespace) -> int:
-    from modelport.tools.bench.target import Wishes
+    from modelport.tools.bench.target import RequestOptions
     from modelport.tools.tune import command
     from modelport.tools.tune.trial import Subject
 
@@ -47,7 +47,7 @@ def _run(given: argparse.Namespace) -> int:
         path=given.path,
         model=given.model,
         flags=["--device", given.device] if given.device else [],
-        wishes=Wishes(given.input, dict(given.shape), given.encoding),
+        wishes=RequestOptions(given.input, dict(given.shape), given.encoding),
         p99_ms=given.p99 and round(1000 * given.p99, 6),
         seconds=given.seconds,
     )

@@ -41,7 +41,7 @@ class _StreamOptions(msgspec.Struct, gc=False):
     include_usage: bool | None = None
 
 
-class Envelope(msgspec.Struct, gc=False):
+class OpenAIRequest(msgspec.Struct, gc=False):
     model: str
     stream: bool | None = None
     stream_options: _StreamOptions | None = None
@@ -50,11 +50,11 @@ class Envelope(msgspec.Struct, gc=False):
     input: msgspec.Raw = msgspec.Raw()
 
 
-_ENVELOPE = msgspec.json.Decoder(Envelope)
+_ENVELOPE = msgspec.json.Decoder(OpenAIRequest)
 _FIELDS = msgspec.json.Decoder(dict[str, msgspec.Raw])
 
 
-def read(body: bytes, api: Api) -> tuple[bytes, Envelope]:
+def read(body: bytes, api: Api) -> tuple[bytes, OpenAIRequest]:
     """The body comes back in UTF-8, with no byte-order mark. Raises OpenAIError."""
     try:
         if body[:2] != b'{"' or not body.isascii():

@@ -6,9 +6,9 @@ from pathlib import Path
 from modelport.console import state
 from modelport.core.errors import ServingError
 from modelport.engine.engine import Engine
-from modelport.transport.auth.policy import Access, Area, Change
+from modelport.transport.auth.policy import AccessPolicy, Area, Effect
 from modelport.transport.exchange import Exchange, NoRouteError, respond_json
-from modelport.transport.http.router import Routes
+from modelport.transport.http.router import Router
 
 _TYPES = {
     ".html": "text/html",
@@ -24,12 +24,12 @@ _HEADERS = (
 )
 
 
-def add_routes(routes: Routes, access: Access, engine: Engine) -> None:
+def add_routes(routes: Router, access: AccessPolicy, engine: Engine) -> None:
     """The files hold no data, and a browser has no key when it asks for them."""
 
     def may(area: Area, exchange: Exchange) -> bool:
         try:
-            if guard := access.guard(area, Change.GRAVE):
+            if guard := access.guard(area, Effect.GRAVE):
                 guard(exchange.head.headers, exchange)
         except ServingError:
             return False

@@ -12,7 +12,7 @@ from modelport.core import versions
 from modelport.core.errors import SetupError
 from modelport.core.spec import ModelSpec
 from modelport.engine.engine import Engine
-from modelport.engine.scheduling.model import Model
+from modelport.engine.scheduling.model import ModelVersion
 from modelport.telemetry.statistics import LATENCY_BOUNDS
 
 Json = dict[str, Any]
@@ -70,7 +70,7 @@ def _images(spec: ModelSpec) -> Json:
     return {"own": own, "problem": problem, "presets": preprocessing.PRESETS}
 
 
-def _work(model: Model) -> Json:
+def _work(model: ModelVersion) -> Json:
     stats = model.stats()
     instances = model.pools[0].instances if model.pools == (model,) else []
     return {

@@ -15,7 +15,7 @@ _STEPS[list(b"[{")], _STEPS[list(b"]}")] = 1, -1
 _CHUNK = 1 << 20
 
 
-class Rules(NamedTuple):
+class BodyLimits(NamedTuple):
     json_depth: int
     form_parts: int
     tensor_elements: int

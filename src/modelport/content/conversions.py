@@ -110,7 +110,7 @@ def to_request(
     body: bytes,
     kind: media_types.MediaType,
     spec: ModelSpec,
-    rules: body_limits.Rules,
+    rules: body_limits.BodyLimits,
     max_body: int,
 ) -> Request:
     try:
@@ -189,7 +189,7 @@ def _from_csv(body: str, inputs: list[TensorSpec], spec: ModelSpec) -> dict[str,
     if len(inputs) == 1 and inputs[0].datatype != "BYTES":
         numbers = inputs[0].datatype is not None or spec.platform in _TORCH
         return {inputs[0].name: csv_arrays.read(body, names, numbers)}
-    table = csv_arrays.Table(body, names, text=all(t.datatype == "BYTES" for t in inputs))
+    table = csv_arrays.CsvTable(body, names, text=all(t.datatype == "BYTES" for t in inputs))
     if len(inputs) == 1:
         return {inputs[0].name: np.array(table.rows, object)}
     _check_width(table.width, inputs)

@@ -25,7 +25,7 @@ _PLAIN = re.compile(r"[-+.,0-9eE\r\n]+")
 _OTHER_SEPARATORS = ";\t|"
 
 
-class Table:
+class CsvTable:
     """Rows of equal length, without the header. Their columns are in the order of `names`.
 
     `names` are the model's own for its features, if it has any. With `text`, every column is
@@ -133,7 +133,7 @@ def read(body: str, names: Sequence[str] = (), numbers: bool = False) -> Array:
     """Always a matrix. Unless `numbers` are required, one with words in it holds objects."""
     if (quick := read_plain(body)) is not None:
         return quick
-    table = Table(body, names)
+    table = CsvTable(body, names)
     columns = [table.numbers(at) if numbers else table.column(at) for at in range(table.width)]
     if any(c.dtype == np.uint64 for c in columns) and all(
         c.dtype.kind in "biu" and c.min() >= 0 for c in columns
@@ -179,7 +179,7 @@ def match(given: Sequence[str], names: Sequence[str]) -> list[int] | None:
 
 
 def read_plain(body: str) -> Array | None:
-    """Nothing but numbers, which is the usual body. None leaves it to `Table`."""
+    """Nothing but numbers, which is the usual body. None leaves it to `CsvTable`."""
     body = body.replace(", ", ",")
     lines = body.strip().splitlines() if _PLAIN.fullmatch(body) else []
     if not lines or "" in lines or body.startswith("0,1,2"):

@@ -16,13 +16,13 @@ _PARAMETER = re.compile(r';\s*([\w*-]+)\s*=\s*(?:"((?:\\.|[^"\\])*)"|([^;\s]*))'
 _END_OF_HEAD = re.compile(rb"\r?\n\r?\n")
 
 
-class Part(NamedTuple):
+class FormPart(NamedTuple):
     name: str
     kind: str  # a file's Content-Type; empty for a field
     data: bytes
 
 
-def read(body: bytes, content_type: str) -> list[Part]:
+def read(body: bytes, content_type: str) -> list[FormPart]:
     """Empty if the body is no form. Raises ServingError if it is one that was cut."""
     name, boundary = _form_type(content_type)
     if name == URLENCODED:
@@ -37,11 +37,11 @@ def boundary_of(content_type: str) -> bytes:
     return boundary if name == MULTIPART else b""
 
 
-def fields(text: bytes) -> list[Part]:
+def fields(text: bytes) -> list[FormPart]:
     """Of a query, or of a body that is written as one."""
     pairs = (item.replace(b"+", b" ").partition(b"=") for item in text.split(b"&"))
     return [
-        Part(unquote_to_bytes(name).decode(errors="replace"), "", unquote_to_bytes(value))
+        FormPart(unquote_to_bytes(name).decode(errors="replace"), "", unquote_to_bytes(value))
         for name, found, value in pairs
         if found
     ]
@@ -60,8 +60,8 @@ def _parameters(header: str) -> dict[str, str]:
     }
 
 
-def _multipart(body: bytes, boundary: bytes) -> list[Part]:
-    parts: list[Part] = []
+def _multipart(body: bytes, boundary: bytes) -> list[FormPart]:
+    parts: list[FormPart] = []
     for section in (b"\n" + body).split(b"\n--" + boundary)[1:]:
         if section.startswith(b"--"):
             return parts
@@ -77,5 +77,5 @@ def _multipart(body: bytes, boundary: bytes) -> list[Part]:
         is_file = "filename" in about or "filename*" in about
         kind = headers.get("content-type", "application/octet-stream") if is_file else ""
         crlf = split[0].startswith(b"\r") and section.endswith(b"\r")
-        parts.append(Part(about["name"], kind, section[split.end() : len(section) - crlf]))
+        parts.append(FormPart(about["name"], kind, section[split.end() : len(section) - crlf]))
     raise ServingError("the form ends before its closing boundary; it may have been cut")

@@ -6,7 +6,7 @@ from typing import Any, Union
 
 from modelport.core.errors import ServingError
 from modelport.core.tensor import Tensor
-from modelport.core.trace_context import Origin
+from modelport.core.trace_context import TraceContext
 
 Parameters = dict[str, Union[str, int, float, bool]]
 
@@ -34,7 +34,7 @@ class Request:
         self.outputs = outputs
         self.key = key
         self.deadline = 0
-        self.origin: Origin | None = None
+        self.origin: TraceContext | None = None
 
     def __reduce__(self) -> tuple[Any, ...]:
         """For `protocols.common.codec_pool`, which has it before it has a key or a deadline."""

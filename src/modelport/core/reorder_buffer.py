@@ -10,7 +10,7 @@ Key = TypeVar("Key", bound=Hashable)
 Value = TypeVar("Value")
 
 
-class Line(Generic[Key, Value]):
+class ReorderBuffer(Generic[Key, Value]):
     """A key's values are held until every key that joined before it has had its last, or left."""
 
     def __init__(self, release: Callable[[Key, Value], None]) -> None:

@@ -10,7 +10,7 @@ from modelport.core.spec import ModelSpec
 from modelport.core.tensor import Shape, Tensor
 
 
-class Shaping:
+class Reshaper:
     """Applies a config's `reshape`, and drops the outputs that nobody asked for.
 
     As in Triton 2.51, an output's type and shape are otherwise passed on as the model made them,

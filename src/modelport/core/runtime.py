@@ -14,7 +14,7 @@ from modelport.core.spec import ModelSpec, Signature
 
 
 @dataclass(frozen=True)
-class Launch:
+class LaunchConfig:
     """All that a worker is told before it opens a model."""
 
     runtime: str
@@ -98,7 +98,7 @@ class Host(Protocol):
 
 
 class Runtime(ABC):
-    """Loads and predicts, and nothing else. It is made from a Launch and a Host."""
+    """Loads and predicts, and nothing else. It is made from a LaunchConfig and a Host."""
 
     # Whether requests reach code that a user wrote. It may have side effects, so it runs once.
     runs_users_code = False
@@ -108,7 +108,7 @@ class Runtime(ABC):
     def signature(self, trial: bool) -> Signature | None:
         """What the model's file says of its tensors. Asked of the first instance only.
 
-        `trial` is that of the Launch.
+        `trial` is that of the LaunchConfig.
         """
         return None
 

@@ -9,18 +9,18 @@ MOST_ID = 128
 _MOST_STATE = 512  # what W3C Trace Context asks everyone to pass on
 
 
-class Origin(NamedTuple):
+class TraceContext(NamedTuple):
     id: str = ""
     traceparent: str = ""
     tracestate: str = ""
     inner: bool = False  # another model of this server made the request
 
 
-def origin_of(headers: Mapping[bytes, bytes]) -> Origin | None:
+def trace_context_of(headers: Mapping[bytes, bytes]) -> TraceContext | None:
     if b"traceparent" not in headers and b"x-request-id" not in headers:
         return None
     id, parent, state = (
         headers.get(name, b"")[:_MOST_STATE].decode("latin-1").strip()
         for name in (b"x-request-id", b"traceparent", b"tracestate")
     )
-    return Origin(id[:MOST_ID], parent, state)
+    return TraceContext(id[:MOST_ID], parent, state)

@@ -17,7 +17,7 @@ _REMEMBERED = 256
 _BYTES_PER_VALUE = 16  # in a table's body, roughly
 
 
-class Admission:
+class InputValidator:
     """Callers send few distinct layouts, so the verdict on each is kept (benchmark `w1`)."""
 
     def __init__(self, spec: ModelSpec, most_elements: int) -> None:

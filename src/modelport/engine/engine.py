@@ -7,25 +7,31 @@ from collections.abc import Callable, Collection, Mapping
 from modelport.core.errors import Code, ServingError, SetupError, clip
 from modelport.core.spec import ModelSpec
 from modelport.core.versions import Version
-from modelport.engine.repository.ensembles import Assembly
-from modelport.engine.repository.eviction import DemandRules, Evictor
-from modelport.engine.repository.external import Mounts
-from modelport.engine.repository.loader import Loader, LoadError, Order, When, load_failures
-from modelport.engine.repository.on_demand import Demand
+from modelport.engine.repository.ensembles import EnsembleLinker
+from modelport.engine.repository.eviction import Evictor, OnDemandSettings
+from modelport.engine.repository.external import ExternalModels
+from modelport.engine.repository.loader import (
+    Loader,
+    LoadError,
+    LoadRequest,
+    ReloadPolicy,
+    load_failures,
+)
+from modelport.engine.repository.on_demand import OnDemandLoader
 from modelport.engine.repository.polling import Poller
-from modelport.engine.repository.registry import Failure, Registry, Row
-from modelport.engine.repository.versions import Lifecycle
-from modelport.engine.scheduling.model import Model, Shared
-from modelport.engine.workers.bls import Services
+from modelport.engine.repository.registry import IndexRow, LoadFailure, Registry
+from modelport.engine.repository.versions import VersionManager
+from modelport.engine.scheduling.model import EngineContext, ModelVersion
+from modelport.engine.workers.bls import EngineCallbacks
 from modelport.formats.artifact import LoadOptions
 from modelport.formats.discovery import Catalog
 from modelport.formats.sources import Source, Uploaded
 from modelport.formats.triton import overrides
 from modelport.formats.triton.overrides import Override
 from modelport.system.tasks import in_thread
-from modelport.telemetry.model_metrics import CustomMetrics
+from modelport.telemetry.model_metrics import ModelMetrics
 from modelport.telemetry.statistics import Stats
-from modelport.torchserve.metrics.samples import Samples
+from modelport.torchserve.metrics.samples import MetricSamples
 
 log = logging.getLogger(__name__)
 
@@ -38,8 +44,8 @@ class Engine:
         catalog: Catalog,
         mode: str,
         options: LoadOptions,
-        shared: Shared,
-        on_demand: DemandRules | None,
+        shared: EngineContext,
+        on_demand: OnDemandSettings | None,
     ) -> None:
         """`mode` is that of --model-control-mode."""
         self._catalog = catalog
@@ -47,12 +53,12 @@ class Engine:
         self.archive_limit = options.archive_limit
         self._registry = registry = Registry(explicit=mode == "explicit")
         # It may begin a load.
-        self.model: Callable[[str, Version | None], Model] = registry.model
+        self.model: Callable[[str, Version | None], ModelVersion] = registry.model
         self.all_ready = registry.all_ready
         self.tracer, self.observer = shared.tracer, shared.observer
         self._found: Collection[str] = ()  # at the last scan
-        self.metrics = metrics = CustomMetrics()
-        self.samples = Samples(metrics)
+        self.metrics = metrics = ModelMetrics()
+        self.samples = MetricSamples(metrics)
         questions = {
             "model_ready": self.is_ready,
             "load_model": self._load_for_a_model,
@@ -63,17 +69,19 @@ class Engine:
             "metric_value": metrics.value,
             "metric_sample": self.samples.take,
         }
-        services = Services(self._find_for_a_model, registry.scoped, questions)  # type: ignore[arg-type]
-        self._lifecycle = Lifecycle(options, shared, services)
+        services = EngineCallbacks(self._find_for_a_model, registry.scoped, questions)  # type: ignore[arg-type]
+        self._lifecycle = VersionManager(options, shared, services)
         self.gpus = self._lifecycle.gpus
-        assembly = Assembly(registry, self._lifecycle, shared)
+        assembly = EnsembleLinker(registry, self._lifecycle, shared)
         self._loader = Loader(registry, self._lifecycle, assembly, options, shared.limits)
         self._poller = Poller(catalog, registry, self._loader)
-        self.mounts = Mounts(registry, self._lifecycle, self._loader)
-        self.demand: Demand | None = None
+        self.mounts = ExternalModels(registry, self._lifecycle, self._loader)
+        self.demand: OnDemandLoader | None = None
         if on_demand is not None:
             evictor = Evictor(registry, self._lifecycle, assembly, self._loader, on_demand)
-            self.demand = Demand(registry, self._loader, evictor, self.mounts.sources, self._scan)
+            self.demand = OnDemandLoader(
+                registry, self._loader, evictor, self.mounts.sources, self._scan
+            )
             self.model = self.demand.model
         self._polling: asyncio.Task[None] | None = None
         self.loading = True
@@ -91,14 +99,14 @@ class Engine:
         self, sources: Mapping[str, Source], names: Collection[str], stop_at_failure: bool
     ) -> dict[str, str]:
         """Load the named models. Returns why each failed that did; the log has that too."""
-        loads: dict[asyncio.Task[Failure | None], str] = {}
+        loads: dict[asyncio.Task[LoadFailure | None], str] = {}
         expected = list(names)
         try:
             if self.demand is not None:
                 self.demand.start()
             if self.mode == "poll":
                 names = sources = await self._poller.whole(sources)
-            order = Order(sources, When.UNLESS_TRIED)
+            order = LoadRequest(sources, ReloadPolicy.UNLESS_TRIED)
             loads = {asyncio.create_task(self._loader.load(name, order)): name for name in names}
             for load in asyncio.as_completed(loads):
                 if await load and stop_at_failure:
@@ -158,7 +166,7 @@ class Engine:
             raise ServingError(f"There is no model `{clip(name)}` to load", Code.NOT_FOUND)
         self._require("explicit", "Loading a model")  # the server may have begun to stop
         failure = await self._loader.load(
-            name, Order(sources, When.ALWAYS, override, urgent=urgent)
+            name, LoadRequest(sources, ReloadPolicy.ALWAYS, override, urgent=urgent)
         )
         if failure:
             raise LoadError(name, failure, Code.INVALID_ARG)
@@ -182,10 +190,10 @@ class Engine:
         if failures:
             raise ServingError(load_failures(failures))
 
-    async def index(self) -> list[Row]:
+    async def index(self) -> list[IndexRow]:
         return self._registry.index(await self._scan())
 
-    def states(self) -> list[tuple[Row, Model | None]]:
+    def states(self) -> list[tuple[IndexRow, ModelVersion | None]]:
         """As `index`, with no new look at the repositories, and with each version that serves."""
         running = {(m.spec.name, m.spec.version): m for m in self._registry.models()}
         rows = self._registry.index(self._found if self.mode != "poll" else ())
@@ -246,7 +254,7 @@ class Engine:
     def statistics(self) -> list[tuple[ModelSpec, Stats]]:
         return [(model.spec, model.stats()) for model in self._registry.models()]
 
-    def _find_for_a_model(self, name: str, version: Version | None) -> Model:
+    def _find_for_a_model(self, name: str, version: Version | None) -> ModelVersion:
         return self.model(name, version)
 
     async def _load_for_a_model(self, name: str, config: str, files: dict[str, bytes]) -> None:
@@ -264,7 +272,7 @@ class Engine:
         self._found = sources
         return sources
 
-    def _running(self) -> list[Model]:
+    def _running(self) -> list[ModelVersion]:
         """Those that serve, and those that are finishing what they had accepted."""
         return [*self._registry.models(), *self._lifecycle.leaving()]
 

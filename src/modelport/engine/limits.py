@@ -6,7 +6,7 @@ from typing import NamedTuple, TypeVar
 
 from modelport.core import units
 from modelport.core.errors import clip, listing
-from modelport.engine.scheduling.batcher import Room
+from modelport.engine.scheduling.batcher import QueueLimits
 from modelport.formats.artifact import Artifact
 
 T = TypeVar("T")
@@ -21,12 +21,12 @@ class TimeLimit(NamedTuple):
     setting: str = "--execution-timeout"
 
 
-USUAL_TIME_LIMIT = TimeLimit(600)
+DEFAULT_TIME_LIMIT = TimeLimit(600)
 
 
 @dataclass(frozen=True)
-class Limits:
-    room: Room  # of each queue
+class ModelLimits:
+    room: QueueLimits  # of each queue
     load_timeout: float
     load_threads: int  # how many models load at once
     finalize_timeout: float  # for a model that is unloaded
@@ -37,7 +37,7 @@ class Limits:
     worker_memory: int | None  # None for a share of the machine's
     worker_failures: int  # 0 for any number
 
-    def for_model(self, artifact: Artifact) -> "Limits":
+    def for_model(self, artifact: Artifact) -> "ModelLimits":
         """Raises SetupError."""
         own = self
         for key in artifact.config.parameters:

@@ -7,7 +7,7 @@ from typing import Any
 from modelport.formats.config.config_file import ConfigFile
 from modelport.formats.config.schema import Message
 from modelport.formats.script_options import ScriptOptions
-from modelport.formats.storage.archives import Limit
+from modelport.formats.storage.archives import ArchiveLimit
 
 
 @dataclass(frozen=True)
@@ -21,7 +21,7 @@ class LoadOptions:
     auto_complete: bool = True
     config_name: str = ""
     backend_config: dict[tuple[str, str], str] = field(default_factory=dict)  # by backend, setting
-    archive_limit: Limit = field(default_factory=Limit)
+    archive_limit: ArchiveLimit = field(default_factory=ArchiveLimit)
     crowd: bool = False  # models come and go in numbers
     reload: bool = False  # the modules beside a .py model count among its files
     auto_truncate: bool = False  # an embedding model cuts a text that is too long for it

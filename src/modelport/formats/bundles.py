@@ -12,9 +12,9 @@ from modelport.core.errors import SetupError, listing
 from modelport.formats import files, layout
 from modelport.formats.artifact import Artifact, LoadOptions
 from modelport.formats.sagemaker import scripts
-from modelport.formats.sources import Found, Local, Source, Stamp
+from modelport.formats.sources import Fingerprint, FoundModel, Local, Source
 from modelport.formats.storage import archives
-from modelport.formats.storage.cache import Hold
+from modelport.formats.storage.cache import Lease
 from modelport.formats.triton import repository
 from modelport.formats.triton.overrides import Override
 
@@ -28,13 +28,13 @@ class Bundle(Source):
     def identity(self) -> str:
         return self._content.identity
 
-    def stamp(self) -> Stamp:
+    def stamp(self) -> Fingerprint:
         return self._content.stamp()
 
     def being_written(self, paths: Iterable[str]) -> str | None:
         return self._content.being_written(paths)
 
-    def fetch(self, options: LoadOptions) -> tuple[Path, Hold | None]:
+    def fetch(self, options: LoadOptions) -> tuple[Path, Lease | None]:
         path, hold = self._content.fetch(options)
         if path.is_dir() or not archives.stem(path):
             return path, hold
@@ -47,7 +47,9 @@ class Bundle(Source):
                 hold.release()
         return archives.contents(unpacked), unpacked
 
-    def describe(self, found: Found, options: LoadOptions, override: Override) -> list[Artifact]:
+    def describe(
+        self, found: FoundModel, options: LoadOptions, override: Override
+    ) -> list[Artifact]:
         path = layout.top(found.path, options.script) if found.path.is_dir() else found.path
         if path.is_dir() and (described := layout.described_versions(path, self.name, options)):
             return [_bare(artifact, options, artifact.requirements) for artifact in described]
@@ -71,11 +73,13 @@ class Bundle(Source):
 
 
 class _Member(Local):
-    def __init__(self, scope: str, folder: Path, hold: Hold | None) -> None:
+    def __init__(self, scope: str, folder: Path, hold: Lease | None) -> None:
         super().__init__(folder, hold)
         self.name, self._scope = f"{scope}/{folder.name}", scope
 
-    def describe(self, found: Found, options: LoadOptions, override: Override) -> list[Artifact]:
+    def describe(
+        self, found: FoundModel, options: LoadOptions, override: Override
+    ) -> list[Artifact]:
         artifacts = super().describe(found, options, override)
         return [_renamed(artifact, self.name, self._scope) for artifact in artifacts]
 

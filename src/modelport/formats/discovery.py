@@ -12,10 +12,10 @@ from modelport.core.errors import SetupError
 from modelport.formats import files, huggingface, layout, mlflow, mlserver
 from modelport.formats.artifact import LoadOptions
 from modelport.formats.bundles import Bundle
-from modelport.formats.mlserver_sources import MLServerModel, Scanner
+from modelport.formats.mlserver_sources import MLServerModel, MLServerScanner
 from modelport.formats.sources import Clash, Edited, Local, Remote, Source, Unpacked, check_download
 from modelport.formats.storage import archives, cache
-from modelport.formats.storage.cache import Hold
+from modelport.formats.storage.cache import Lease
 from modelport.formats.storage.remote.mirror import Mirror
 from modelport.formats.storage.remote.store import Item
 from modelport.formats.triton import repository
@@ -25,7 +25,7 @@ class _Archive(NamedTuple):
     """An archive that is served, with the holds on its download and on what came out of it."""
 
     key: str
-    holds: list[Hold]
+    holds: list[Lease]
     sources: list[Source]
 
     def release(self) -> None:
@@ -59,7 +59,7 @@ class Catalog:
         self._name = name
         self.hosted: list[str] = []  # the models of the artifact
         self._unpacked: dict[str, _Archive] = {}
-        self._mlserver = Scanner()
+        self._mlserver = MLServerScanner()
         self._scanning = threading.Lock()
         self._scanned = False
 
@@ -142,7 +142,7 @@ class Catalog:
         return found
 
     def _archive(
-        self, place: str, path: Path, name: str, download: Hold | None = None
+        self, place: str, path: Path, name: str, download: Lease | None = None
     ) -> list[Source]:
         mirror, options = self._mirrors.get(place), self._options
         identity = mirror.identity if mirror else str(path)

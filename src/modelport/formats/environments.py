@@ -9,7 +9,7 @@ from modelport.core.errors import SetupError
 from modelport.formats import requirements
 from modelport.formats.artifact import Artifact, LoadOptions
 from modelport.formats.storage import archives
-from modelport.formats.storage.cache import Hold
+from modelport.formats.storage.cache import Lease
 
 _KEY = "EXECUTION_ENV_PATH"
 # The script gets no arguments, since conda's would take them for the name of an environment.
@@ -30,7 +30,7 @@ except ImportError as error:
 class Environment:
     python: tuple[str, ...]  # the command that starts it
     variables: dict[str, str]
-    hold: Hold | None
+    hold: Lease | None
 
 
 def is_named(artifact: Artifact) -> bool:
@@ -80,7 +80,7 @@ def _top(folder: Path) -> Path:
     return folder
 
 
-def _describe(root: Path, hold: Hold | None) -> Environment:
+def _describe(root: Path, hold: Lease | None) -> Environment:
     found = [path for name in ("python3", "python") if (path := root / "bin" / name).exists()]
     if not found:
         raise SetupError("it has no bin/python; expected a virtual or conda environment")

@@ -65,7 +65,7 @@ class _Fields(msgspec.Struct):
     max_batch_size: int = 0
 
 
-class Settings:
+class MLServerSettings:
     """The settings file in a folder. Making one raises SetupError if that is broken."""
 
     def __init__(self, folder: Path) -> None:
@@ -117,7 +117,7 @@ def _search(folder: str, above: set[tuple[int, int]]) -> Iterator[str]:
 
 def only_model(top: Path, name: str, options: LoadOptions) -> list[Artifact]:
     """The versions of the model in an artifact. Empty if that has no settings file."""
-    found = [Settings(folder) for folder in folders_in(top)]
+    found = [MLServerSettings(folder) for folder in folders_in(top)]
     chosen = [each for each in found if each.name == options.default_model] or found
     names = sorted({each.name for each in chosen})
     if len(names) > 1:
@@ -128,9 +128,11 @@ def only_model(top: Path, name: str, options: LoadOptions) -> list[Artifact]:
     return versions_of(chosen, name, options)
 
 
-def versions_of(found: Sequence[Settings], model: str, options: LoadOptions) -> list[Artifact]:
+def versions_of(
+    found: Sequence[MLServerSettings], model: str, options: LoadOptions
+) -> list[Artifact]:
     """Of one model. They are numbered so that MLServer's default version is the highest."""
-    by_version: dict[str, Settings] = {}
+    by_version: dict[str, MLServerSettings] = {}
     for settings in found:
         settings.name = model
         other = by_version.setdefault(settings.version, settings)
@@ -147,7 +149,7 @@ def versions_of(found: Sequence[Settings], model: str, options: LoadOptions) -> 
     return [_version(by_version[name], number, options) for number, name in ordered]
 
 
-def _oldest_first(by_version: dict[str, Settings]) -> list[str]:
+def _oldest_first(by_version: dict[str, MLServerSettings]) -> list[str]:
     """MLServer 1.7 compares two numbers as numbers, and any other pair as text.
 
     A version with no name is the newest.
@@ -166,7 +168,7 @@ def _oldest_first(by_version: dict[str, Settings]) -> list[str]:
     )
 
 
-def _version(settings: Settings, number: int, options: LoadOptions) -> Artifact:
+def _version(settings: MLServerSettings, number: int, options: LoadOptions) -> Artifact:
     _refuse_variables(settings)
     parts = settings.fields.implementation.split(".")
     runtime = f"{parts[0]}.{parts[-1]}"  # it may be named with its module too
@@ -196,7 +198,7 @@ def _version(settings: Settings, number: int, options: LoadOptions) -> Artifact:
     )
 
 
-def _refuse_variables(settings: Settings) -> None:
+def _refuse_variables(settings: MLServerSettings) -> None:
     """MLServer takes what the file leaves out from the environment."""
     own = settings.written
     for fields, names in (
@@ -210,7 +212,7 @@ def _refuse_variables(settings: Settings) -> None:
                 )
 
 
-def _built_in(settings: Settings, runtime: str, options: LoadOptions) -> Artifact:
+def _built_in(settings: MLServerSettings, runtime: str, options: LoadOptions) -> Artifact:
     content_types = _content_types(settings)
     target = settings.target
     if target is None:
@@ -242,7 +244,7 @@ def _built_in(settings: Settings, runtime: str, options: LoadOptions) -> Artifac
     return replace(artifact, extras=artifact.extras | extras)
 
 
-def _content_types(settings: Settings) -> dict[str, str]:
+def _content_types(settings: MLServerSettings) -> dict[str, str]:
     """Of the inputs. Raises SetupError for any in the file that our runtimes lack."""
     given = {"parameters": {"": settings.parameters.content_type}} | {
         side: {t.name: (t.parameters or {}).get("content_type") for t in tensors}
@@ -261,7 +263,7 @@ def _content_types(settings: Settings) -> dict[str, str]:
     return {name: kind for name, kind in given["inputs"].items() if kind}
 
 
-def _custom(settings: Settings) -> Artifact:
+def _custom(settings: MLServerSettings) -> Artifact:
     if settings.fields.max_batch_size > 1:
         log.warning(
             "Model `%s`: `max_batch_size` has no effect; an MLModel gets each request alone",

@@ -9,8 +9,8 @@ from pathlib import Path
 from modelport.core.errors import SetupError
 from modelport.formats import mlserver
 from modelport.formats.artifact import Artifact, LoadOptions
-from modelport.formats.sources import Found, Source, Stamp
-from modelport.formats.storage.cache import Hold
+from modelport.formats.sources import Fingerprint, FoundModel, Source
+from modelport.formats.storage.cache import Lease
 from modelport.formats.triton.overrides import Override
 
 log = logging.getLogger(__name__)
@@ -37,7 +37,7 @@ class MLServerModel(Source):
     def identity(self) -> str:
         return os.path.realpath(os.path.join(self._repository.identity, self._common))
 
-    def stamp(self) -> Stamp:
+    def stamp(self) -> Fingerprint:
         """No path begins with a number, so a change in any version loads all of them again."""
         return {
             f"./{place}/{path}".rstrip("/"): mark
@@ -48,19 +48,21 @@ class MLServerModel(Source):
     def being_written(self, paths: Iterable[str]) -> str | None:
         return self._repository.being_written(paths)
 
-    def fetch(self, options: LoadOptions) -> tuple[Path, Hold | None]:
+    def fetch(self, options: LoadOptions) -> tuple[Path, Lease | None]:
         path, hold = self._repository.fetch(options)
         return path / self._common, hold
 
-    def describe(self, found: Found, options: LoadOptions, override: Override) -> list[Artifact]:
+    def describe(
+        self, found: FoundModel, options: LoadOptions, override: Override
+    ) -> list[Artifact]:
         if override.config is not None or override.version is not None:
             raise SetupError(f"its {mlserver.MARKER} describes it; load it with no parameters")
         inside = (folder.removeprefix(self._common).lstrip("/") for folder in self._folders)
-        settings = [mlserver.Settings(found.path / folder) for folder in inside]
+        settings = [mlserver.MLServerSettings(found.path / folder) for folder in inside]
         return mlserver.versions_of(settings, self.name, options)
 
 
-class Scanner:
+class MLServerScanner:
     """Finds the models of repositories, again and again.
 
     A settings file that breaks keeps its last name, so that the model it describes goes on serving.
@@ -77,7 +79,7 @@ class Scanner:
             inside = "/".join(folder.relative_to(top).parts)
             key, target = (repository.where, inside), None
             try:
-                settings = mlserver.Settings(folder)
+                settings = mlserver.MLServerSettings(folder)
             except SetupError:  # its load raises this again
                 self._names.setdefault(key, folder.name if inside else repository.name)
             else:

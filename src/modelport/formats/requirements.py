@@ -27,7 +27,7 @@ _MADE_BY_PIP = re.compile(r"build|__pycache__|\.git|.*\.egg-info")
 _PASSWORD = re.compile(r"(?<=://)[^/@\s]+@")
 
 
-def installed(file: Path, model_dir: Path) -> cache.Hold | None:
+def installed(file: Path, model_dir: Path) -> cache.Lease | None:
     """The environment, whose Python is `bin/python`; None if the file asks for nothing. Blocks."""
     as_saved = read_text(file)
     text = re.sub(rf"(?<![\w.]){_MODEL_DIR}", lambda _: f"{model_dir}/", as_saved)

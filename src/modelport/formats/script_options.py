@@ -7,7 +7,7 @@ from pathlib import Path
 from modelport.core.errors import SetupError
 from modelport.formats.sagemaker.places import relocated
 from modelport.formats.storage import archives, cache
-from modelport.formats.storage.cache import Hold
+from modelport.formats.storage.cache import Lease
 from modelport.formats.storage.remote.mirror import Mirror
 
 FRAMEWORKS = ("pytorch", "sklearn", "xgboost", "huggingface", "generic")
@@ -22,9 +22,9 @@ class Submitted:
         self._root = root
         self._lock = threading.Lock()
         self._folder: Path | None = None
-        self._holds: list[Hold] = []  # for as long as the server lives
+        self._holds: list[Lease] = []  # for as long as the server lives
 
-    def folder(self, archive_limit: archives.Limit) -> Path:
+    def folder(self, archive_limit: archives.ArchiveLimit) -> Path:
         """It need not exist. Blocks, and raises SetupError."""
         with self._lock:
             try:
@@ -33,7 +33,7 @@ class Submitted:
                 raise SetupError(f"SAGEMAKER_SUBMIT_DIRECTORY: {error}") from None
             return self._folder
 
-    def _fetch(self, archive_limit: archives.Limit) -> Path:
+    def _fetch(self, archive_limit: archives.ArchiveLimit) -> Path:
         if self.remote:
             mirror = Mirror(self._place)
             items, file = mirror.list()

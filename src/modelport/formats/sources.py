@@ -13,7 +13,7 @@ from modelport.formats import files, layout, mlserver
 from modelport.formats.artifact import Artifact, LoadOptions
 from modelport.formats.sagemaker import scripts
 from modelport.formats.storage import archives, cache, manifests
-from modelport.formats.storage.cache import Hold
+from modelport.formats.storage.cache import Lease
 from modelport.formats.storage.remote.mirror import Mirror
 from modelport.formats.storage.remote.store import Item
 from modelport.formats.storage.writers import has_writer
@@ -22,15 +22,15 @@ from modelport.formats.triton.overrides import Override
 
 # By each file's path in the model's folder, something that changes when the file does:
 # a tuple that begins with its size.
-Stamp = Mapping[str, object]
+Fingerprint = Mapping[str, object]
 
 
 @dataclass(frozen=True)
-class Found:
+class FoundModel:
     """The versions to serve. Whoever gets this releases the `hold` on their files."""
 
     artifacts: list[Artifact]
-    hold: Hold | None
+    hold: Lease | None
     path: Path
     where: str
     members: dict[str, "Source"] = field(default_factory=dict)  # the other models of a bundle
@@ -52,13 +52,13 @@ class Source(ABC):
         return os.path.realpath(self.where)
 
     @abstractmethod
-    def stamp(self) -> Stamp: ...
+    def stamp(self) -> Fingerprint: ...
 
     @abstractmethod
-    def fetch(self, options: LoadOptions) -> tuple[Path, Hold | None]:
+    def fetch(self, options: LoadOptions) -> tuple[Path, Lease | None]:
         """The model's folder or file on this machine."""
 
-    def stamp_of(self, place: str) -> Stamp:
+    def stamp_of(self, place: str) -> Fingerprint:
         """As `stamp`, of one file or folder in it, with the paths from there on."""
         return {
             path.removeprefix(place): mark
@@ -74,10 +74,10 @@ class Source(ABC):
         """One of these files that some process has open for writing."""
         return None
 
-    def read(self, options: LoadOptions, override: Override) -> Found:
+    def read(self, options: LoadOptions, override: Override) -> FoundModel:
         """Raises SetupError for a broken model."""
         path, hold = self.fetch(options)
-        found = Found([], hold, path, self.where)
+        found = FoundModel([], hold, path, self.where)
         try:
             if packed := layout.archive_in(path, options.script):
                 from modelport.formats.torchserve import archive
@@ -85,7 +85,7 @@ class Source(ABC):
                 folder, own = archive.unpack(packed, options.archive_limit, hold is not None)
                 if hold is not None:
                     hold.release()
-                found, hold = Found([], own, folder, self.where), own
+                found, hold = FoundModel([], own, folder, self.where), own
                 found.artifacts.append(archive.version_in(folder, self.name, options))
             else:
                 found.artifacts.extend(self.describe(found, options, override))
@@ -98,7 +98,9 @@ class Source(ABC):
             raise found.explain(error) from None
         return found
 
-    def describe(self, found: Found, options: LoadOptions, override: Override) -> list[Artifact]:
+    def describe(
+        self, found: FoundModel, options: LoadOptions, override: Override
+    ) -> list[Artifact]:
         path = found.path
         if not path.is_dir():
             return [files.version_of(path)]
@@ -114,14 +116,14 @@ class Source(ABC):
 
 
 class Local(Source):
-    def __init__(self, path: Path, hold: Hold | None = None) -> None:
+    def __init__(self, path: Path, hold: Lease | None = None) -> None:
         """`hold` is on the archive that it came out of."""
         self._path = path.resolve() if path.name in ("", "..") else path.absolute()
         self._hold = hold
         self.name = self._path.name if path.is_dir() else files.name_of(path)
         self.where = str(self._path)
 
-    def stamp(self) -> Stamp:
+    def stamp(self) -> Fingerprint:
         found: dict[str, object] = {}
         seen, paths = set(), [""]
         while paths:
@@ -138,13 +140,13 @@ class Local(Source):
                 found[path] = mark
         return found
 
-    def stamp_of(self, place: str) -> Stamp:
+    def stamp_of(self, place: str) -> Fingerprint:
         return Local(self._path / place).stamp()
 
     def being_written(self, paths: Iterable[str]) -> str | None:
         return next((str(self._path / p) for p in paths if has_writer(self._path / p)), None)
 
-    def fetch(self, options: LoadOptions) -> tuple[Path, Hold | None]:
+    def fetch(self, options: LoadOptions) -> tuple[Path, Lease | None]:
         try:
             return self._path, self._hold and self._hold.copy()
         except FileNotFoundError:
@@ -154,13 +156,13 @@ class Local(Source):
 class Unpacked(Local):
     """A model's folder in an unpacked archive. Each load finds it as the archive has it."""
 
-    def __init__(self, path: Path, hold: Hold, unpack_again: Callable[[], Hold]) -> None:
+    def __init__(self, path: Path, hold: Lease, unpack_again: Callable[[], Lease]) -> None:
         super().__init__(path, hold)
         self._entry, self._unpack_again = hold.folder, unpack_again
         self._inside = str(path.relative_to(hold.folder))
-        self._stamp: Stamp | None = None
+        self._stamp: Fingerprint | None = None
 
-    def stamp(self) -> Stamp:
+    def stamp(self) -> Fingerprint:
         if self._stamp is None:
             self._stamp = {
                 path.removeprefix(f"{self._inside}/"): (record.size, record.content)
@@ -169,10 +171,10 @@ class Unpacked(Local):
             }
         return self._stamp
 
-    def stamp_of(self, place: str) -> Stamp:
+    def stamp_of(self, place: str) -> Fingerprint:
         return Source.stamp_of(self, place)
 
-    def fetch(self, options: LoadOptions) -> tuple[Path, Hold | None]:
+    def fetch(self, options: LoadOptions) -> tuple[Path, Lease | None]:
         if not manifests.changed(self._entry, self._inside):
             return super().fetch(options)
         hold = self._unpack_again()
@@ -185,7 +187,7 @@ class Unpacked(Local):
 class Edited(Local):
     """A .py model, which changes with the modules beside it too."""
 
-    def stamp(self) -> Stamp:
+    def stamp(self) -> Fingerprint:
         folder, found = self._path.parent, dict(super().stamp())
         packages = [marker.parent for marker in folder.glob("*/__init__.py")]
         for path in [*folder.glob("[!.]*.py"), *(p for at in packages for p in at.rglob("*.py"))]:
@@ -213,12 +215,12 @@ class Remote(Source):
     def identity(self) -> str:
         return f"{self._mirror.identity}/{self._prefix}{self._part}"
 
-    def stamp(self) -> Stamp:
+    def stamp(self) -> Fingerprint:
         """It changes once an older copy has stood in, so that polling tries the download again."""
         behind = self._mirror.is_behind(self._prefix + self._part)
         return {**self._items, "/": None} if behind else self._items
 
-    def fetch(self, options: LoadOptions) -> tuple[Path, Hold | None]:
+    def fetch(self, options: LoadOptions) -> tuple[Path, Lease | None]:
         def check(folder: Path) -> None:
             if self._file:
                 check_download(folder / self._file, self.identity, self.where, options)
@@ -238,10 +240,10 @@ class Uploaded(Source):
         self.name = self.where = name
         self._override = override
 
-    def stamp(self) -> Stamp:
+    def stamp(self) -> Fingerprint:
         return {}
 
-    def fetch(self, options: LoadOptions) -> tuple[Path, Hold | None]:
+    def fetch(self, options: LoadOptions) -> tuple[Path, Lease | None]:
         return self._override.write_files(self.name)
 
 
@@ -251,14 +253,14 @@ class Described(Source):
     def __init__(self, name: str, where: str, path: Path, describe: Callable[[], Artifact]) -> None:
         self.name, self.where, self._path, self._describe = name, where, path, describe
 
-    def stamp(self) -> Stamp:
+    def stamp(self) -> Fingerprint:
         return {}
 
-    def fetch(self, options: LoadOptions) -> tuple[Path, Hold | None]:
+    def fetch(self, options: LoadOptions) -> tuple[Path, Lease | None]:
         return self._path, None
 
-    def read(self, options: LoadOptions, override: Override) -> Found:
-        found = Found([], None, self._path, self.where)
+    def read(self, options: LoadOptions, override: Override) -> FoundModel:
+        found = FoundModel([], None, self._path, self.where)
         try:
             found.artifacts.append(self._describe())
         except SetupError as error:
@@ -270,10 +272,10 @@ class Clash(Source):
     def __init__(self, first: Source, second: Source) -> None:
         self.name, self.where, self._other = first.name, first.where, second.where
 
-    def stamp(self) -> Stamp:
+    def stamp(self) -> Fingerprint:
         return {"": self._other}
 
-    def fetch(self, options: LoadOptions) -> tuple[Path, Hold | None]:
+    def fetch(self, options: LoadOptions) -> tuple[Path, Lease | None]:
         other = "that URL with another query" if self._other == self.where else self._other
         raise SetupError(f"both {self.where} and {other} have this name; rename one")
 
@@ -306,7 +308,7 @@ def check_download(path: Path, identity: str, where: str, options: LoadOptions) 
         hold.release()
 
 
-def of_version(stamp: Stamp, version: int) -> Stamp:
+def of_version(stamp: Fingerprint, version: int) -> Fingerprint:
     """Without the files of other versions."""
 
     def counts(top: str) -> bool:

@@ -7,22 +7,22 @@ import time
 from collections.abc import Callable, Sequence
 from functools import lru_cache
 
-from modelport.gateway.exchange import Visit
-from modelport.gateway.metrics import Metrics
-from modelport.gateway.upstreams.failures import Failure, Kind
+from modelport.gateway.exchange import GatewayExchange
+from modelport.gateway.metrics import GatewayMetrics
+from modelport.gateway.upstreams.failures import FailureKind, UpstreamFailure
 from modelport.telemetry import json_lines
 
 _GATHER_SECONDS = 0.05  # one write for many lines (benchmark `w6`)
 
 
-class Journal:
+class AccessLog:
     def __init__(self, writers: Sequence[Callable[[str], None]], as_json: bool) -> None:
         self.as_json = as_json
-        self.metrics = Metrics()
+        self.metrics = GatewayMetrics()
         self._writers = writers
         self._lines: list[str] = []
 
-    def record(self, visit: Visit) -> None:
+    def record(self, visit: GatewayExchange) -> None:
         seconds = time.monotonic() - visit.began
         key = visit.key.name if visit.key else "-"
         self.metrics.count(visit, key, seconds)
@@ -48,8 +48,8 @@ class Journal:
             f"{visit.why and f' why={_word(visit.why)}'}\n"
         )
 
-    def failed(self, visit: Visit, failure: Failure) -> None:
-        if failure.kind is not Kind.MISTAKE:
+    def failed(self, visit: GatewayExchange, failure: UpstreamFailure) -> None:
+        if failure.kind is not FailureKind.MISTAKE:
             self.metrics.failures[visit.model, visit.endpoint, failure.kind.value] += 1
             self._add(
                 _json("warning", "an upstream failed", visit, {"error": failure.what})
@@ -73,7 +73,7 @@ class Journal:
         self._lines.append(line if self.as_json else _clock(int(time.time())) + line)
 
 
-def _json(level: str, message: str, visit: Visit, more: dict[str, object]) -> str:
+def _json(level: str, message: str, visit: GatewayExchange, more: dict[str, object]) -> str:
     fields = {
         "request_id": visit.id.decode(),
         "trace_id": visit.span and visit.span.trace_id,

@@ -6,35 +6,35 @@ from functools import partial
 from pathlib import Path
 
 from modelport.codecs import openai
-from modelport.gateway.access_log import Journal
+from modelport.gateway.access_log import AccessLog
 from modelport.gateway.config.routes_file import RoutesFile
-from modelport.gateway.gateway import Gateway, Siblings
-from modelport.gateway.settings import Plan
-from modelport.gateway.table import Table
-from modelport.transport.client.pool import Pools
-from modelport.transport.http1.connection import Connection
+from modelport.gateway.gateway import Coordinator, Gateway
+from modelport.gateway.settings import GatewayConfig
+from modelport.gateway.table import RoutingTable
+from modelport.transport.client.pool import ConnectionPools
+from modelport.transport.http1.connection import Http1Connection
 from modelport.transport.http1.parser import BodyLimit
 
 
-class Works:
+class GatewayApp:
     """Making one reads the file of routes, and may raise SetupError."""
 
     def __init__(
         self,
-        plan: Plan,
-        journal: Journal,
+        plan: GatewayConfig,
+        journal: AccessLog,
         most_open: int,
         max_body: int,
-        siblings: Siblings | None = None,
+        siblings: Coordinator | None = None,
     ) -> None:
         named = os.environ.get("ENV_AWS_ENDPOINTS_FILE")
         self._file = RoutesFile(Path(named)) if named else None
-        self._pools = Pools()
-        self.table = Table(plan, self._pools)
+        self._pools = ConnectionPools()
+        self.table = RoutingTable(plan, self._pools)
         self.table.update(self._file.routes if self._file else ())
         limit = BodyLimit(max_body, "--max-body-size")
         self.gateway = Gateway(plan, self.table, journal, most_open, limit, siblings)
-        self.connect = partial(Connection, self.gateway, limit, explain=openai.error_body)
+        self.connect = partial(Http1Connection, self.gateway, limit, explain=openai.error_body)
         self._tasks: list[asyncio.Task[None]] = []
 
     async def start(self) -> None:

@@ -6,7 +6,7 @@ from time import monotonic, monotonic_ns
 from typing import TYPE_CHECKING
 
 from modelport.core.errors import Code, ServingError
-from modelport.gateway.settings import Key
+from modelport.gateway.settings import GatewayKey
 from modelport.transport.exchange import NOT_A_TIME, Exchange, not_a_time, status_of
 from modelport.transport.http.openai import OpenAIExchange
 
@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 LEFT = 499  # nginx's status for a caller who did not wait
 
 
-class Visit(OpenAIExchange):
+class GatewayExchange(OpenAIExchange):
     """`closed` hears of it once, however it ends."""
 
     __slots__ = (
@@ -24,7 +24,7 @@ class Visit(OpenAIExchange):
         "estimated", "key", "model", "path", "prompt_tokens", "span", "status", "tries", "why",
     )  # fmt: skip
 
-    def __init__(self, outer: Exchange, closed: Callable[["Visit"], None]) -> None:
+    def __init__(self, outer: Exchange, closed: Callable[["GatewayExchange"], None]) -> None:
         super().__init__(outer)
         self._closed = closed
         self._alarm: asyncio.TimerHandle | None = None
@@ -33,7 +33,7 @@ class Visit(OpenAIExchange):
         # No text here is the caller's or an upstream's own.
         self.path = self.model = self.endpoint = "-"
         self.why = ""  # it failed
-        self.key: Key | None = None
+        self.key: GatewayKey | None = None
         self.status = 0  # until it has ended
         self.tries = self.prompt_tokens = self.completion_tokens = 0
         self.estimated = False  # whether the tokens are, since the upstream did not count them

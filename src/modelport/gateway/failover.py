@@ -6,15 +6,15 @@ from time import monotonic, monotonic_ns
 from typing import TYPE_CHECKING
 
 from modelport.codecs import openai
-from modelport.codecs.openai import Api, Envelope
+from modelport.codecs.openai import Api, OpenAIRequest
 from modelport.gateway import responses
-from modelport.gateway.exchange import Visit
-from modelport.gateway.responses import Stream, Usage
+from modelport.gateway.exchange import GatewayExchange
+from modelport.gateway.responses import EventStream, TokenUsage
 from modelport.gateway.upstreams import failures
 from modelport.gateway.upstreams.balancing import Balancer
-from modelport.gateway.upstreams.failures import Failure, Kind
+from modelport.gateway.upstreams.failures import FailureKind, UpstreamFailure
 from modelport.gateway.upstreams.upstream import Unframe, Upstream
-from modelport.transport.client.pool import Trip
+from modelport.transport.client.pool import ClientRequest
 from modelport.transport.exchange import JSON, header_lines
 
 if TYPE_CHECKING:
@@ -27,13 +27,13 @@ _LAST_SECONDS = 2.0  # for an upstream to end its body after `[DONE]`
 
 
 @dataclass(frozen=True)
-class Rules:
+class FailoverPolicy:
     balancer: Balancer
     timeout: float  # unless a route has its own
-    failed: Callable[[Visit, Failure], None]  # hears of each upstream that fails
+    failed: Callable[[GatewayExchange, UpstreamFailure], None]  # hears of each upstream that fails
 
 
-class Call:
+class Failover:
     """It answers the visit exactly once, unless that leaves first."""
 
     __slots__ = (
@@ -43,12 +43,12 @@ class Call:
 
     def __init__(
         self,
-        visit: Visit,
+        visit: GatewayExchange,
         api: Api,
         body: bytes,
-        envelope: Envelope,
+        envelope: OpenAIRequest,
         groups: Sequence[Sequence[Upstream]],
-        rules: Rules,
+        rules: FailoverPolicy,
     ) -> None:
         """`groups` are the model's upstreams, and then those of each fallback."""
         self.visit, self._api, self._body, self._size = visit, api, body, len(body)
@@ -60,7 +60,7 @@ class Call:
         limited = visit.key is not None and visit.key.tokens_per_minute > 0
         self._ask_usage = limited and self.streams and not self.wants_usage
         self._tried: list[Upstream] = []
-        self._failures: list[Failure] = []
+        self._failures: list[UpstreamFailure] = []
         self._attempt: _Attempt | None = None
 
     def start(self) -> None:
@@ -77,7 +77,7 @@ class Call:
         if name not in (None, self._model) or self._ask_usage:
             body = openai.edit(body, name, self._ask_usage)
         message = upstream.message(self._api, body, self.streams)
-        if isinstance(message, Failure):
+        if isinstance(message, UpstreamFailure):
             self.fail(upstream, message)
             return
         self._attempt = attempt = _Attempt(self, upstream, message, route.timeout or rules.timeout)
@@ -88,7 +88,7 @@ class Call:
         """No other upstream will be asked, and a stream may be open for long."""
         self._body = b""
 
-    def count(self, usage: Usage | None, chunks: int) -> None:
+    def count(self, usage: TokenUsage | None, chunks: int) -> None:
         """Where the upstream did not, a chunk counts as a token."""
         visit = self.visit
         if usage is None:
@@ -98,7 +98,7 @@ class Call:
             visit.prompt_tokens = max(0, usage.prompt_tokens or 0)
             visit.completion_tokens = max(0, usage.completion_tokens or 0)
 
-    def fail(self, upstream: Upstream, failure: Failure) -> None:
+    def fail(self, upstream: Upstream, failure: UpstreamFailure) -> None:
         visit = self.visit
         self._failures.append(failure)
         self._rules.balancer.note(upstream, failure, monotonic())
@@ -106,7 +106,7 @@ class Call:
         self._rules.failed(visit, failure)
         if visit.begun:
             visit.cut(failures.to_error(visit.model, [failure]))
-        elif failure.kind is Kind.MISTAKE:
+        elif failure.kind is FailureKind.MISTAKE:
             visit.refuse(failures.to_error(visit.model, self._failures))
         else:
             self.start()
@@ -116,7 +116,7 @@ class Call:
             self._attempt.abandon()
 
 
-class _Attempt(Trip):
+class _Attempt(ClientRequest):
     __slots__ = (
         "_call", "_headers", "_parts", "_size", "_span", "_status", "_stream", "_unframe",
         "_unread", "_upstream",
@@ -125,7 +125,7 @@ class _Attempt(Trip):
     _unframe: Unframe
     _headers: dict[bytes, bytes]
 
-    def __init__(self, call: Call, upstream: Upstream, message: bytes, timeout: float) -> None:
+    def __init__(self, call: Failover, upstream: Upstream, message: bytes, timeout: float) -> None:
         self._span: Span | None = None
         if call.visit.span is not None:
             about: dict[str, str | int] = {
@@ -135,12 +135,12 @@ class _Attempt(Trip):
             self._span = call.visit.span.part("upstream", monotonic_ns(), about, remote=True)
             message = message.replace(b"\r\n", b"\r\n" + header_lines(self._span.headers()), 1)
         super().__init__(message, timeout)
-        self._call: Call | None = call  # until this has ended
+        self._call: Failover | None = call  # until this has ended
         self._upstream = upstream
         upstream.busy += 1
         self._status = self._size = 0
         self._parts: list[bytes] = []
-        self._stream: Stream | None = None
+        self._stream: EventStream | None = None
         self._unread = 0  # writes that the caller is behind with
 
     def abandon(self) -> None:
@@ -153,7 +153,7 @@ class _Attempt(Trip):
     def receive_head(self, status: int, headers: dict[bytes, bytes]) -> None:
         self._status, self._headers, self.message = status, headers, b""
         if self._call is not None and self._call.streams and status == 200:
-            self._stream = Stream(self._call.wants_usage, self._upstream.redact)
+            self._stream = EventStream(self._call.wants_usage, self._upstream.redact)
             self._unframe = self._upstream.unframe()
 
     def receive(self, data: bytes) -> None:
@@ -162,11 +162,13 @@ class _Attempt(Trip):
             self._parts.append(data)
             self._size += len(data)
             if self._size > (_MOST_ANSWER if self._call else _MOST_AFTER_DONE):
-                self._give_up(Failure(Kind.BROKEN, f"sent over {_MOST_ANSWER} bytes"))
+                self._give_up(
+                    UpstreamFailure(FailureKind.BROKEN, f"sent over {_MOST_ANSWER} bytes")
+                )
         else:
             events = []
             for part in self._unframe(data):
-                if not isinstance(part, Failure):
+                if not isinstance(part, UpstreamFailure):
                     events.append(stream.feed(part))
                 elif not (stream.done or stream.failure):
                     stream.failure = part
@@ -180,7 +182,7 @@ class _Attempt(Trip):
         if self._status != 200:
             self._give_up(self._upstream.judge(self._status, self._headers, body))
         elif (answer := responses.parse(body)) is None:
-            self._give_up(Failure(Kind.BROKEN, "did not answer in OpenAI's JSON"))
+            self._give_up(UpstreamFailure(FailureKind.BROKEN, "did not answer in OpenAI's JSON"))
         elif failure := answer.failure(body, self._upstream.redact):
             self._give_up(failure)
         elif call := self._leave():
@@ -191,13 +193,13 @@ class _Attempt(Trip):
             )
 
     def fail(self, what: str, late: bool) -> None:
-        failure = Failure(Kind.LATE if late else Kind.BROKEN, what)
+        failure = UpstreamFailure(FailureKind.LATE if late else FailureKind.BROKEN, what)
         if self._stream is None:
             self._give_up(failure)
         elif self._call is not None:
             self._relay(self._stream, self._stream.end(failure))
 
-    def _relay(self, stream: Stream, events: bytes) -> None:
+    def _relay(self, stream: EventStream, events: bytes) -> None:
         call = self._call
         assert call
         visit = call.visit
@@ -226,12 +228,12 @@ class _Attempt(Trip):
         if not self._unread and self.connection is not None:
             self.connection.resume()
 
-    def _give_up(self, failure: Failure) -> None:
+    def _give_up(self, failure: UpstreamFailure) -> None:
         self.cancel()
         if call := self._leave(failure.kind.value):
             call.fail(self._upstream, failure)
 
-    def _leave(self, failure: str = "") -> Call | None:
+    def _leave(self, failure: str = "") -> Failover | None:
         call, self._call = self._call, None
         if call is not None:
             self._upstream.busy -= 1

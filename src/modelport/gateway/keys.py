@@ -6,27 +6,27 @@ from collections.abc import Mapping, Sequence
 
 from modelport.codecs.openai import OpenAIError
 from modelport.core.errors import SetupError
-from modelport.gateway.settings import Key
+from modelport.gateway.settings import GatewayKey
 from modelport.transport.auth import keys
 
-_ANYONE = Key("-", b"")
+_ANYONE = GatewayKey("-", b"")
 
 
-def from_environment() -> list[Key]:
+def from_environment() -> list[GatewayKey]:
     """Raises SetupError."""
     given = keys.read()
     own = [key for key in given if key.rights & keys.Right.INFERENCE]
     if given and not own:
         raise SetupError("MODELPORT_API_KEYS has no key with the right to inference")
-    return [Key(f"key-{n}", key.digest) for n, key in enumerate(own, 1)]
+    return [GatewayKey(f"key-{n}", key.digest) for n, key in enumerate(own, 1)]
 
 
 class Keys:
     """With none, anyone may call."""
 
-    def __init__(self, given: Sequence[Key]) -> None:
+    def __init__(self, given: Sequence[GatewayKey]) -> None:
         """Raises SetupError."""
-        self._keys: dict[bytes, Key] = {}  # by the start of their digests
+        self._keys: dict[bytes, GatewayKey] = {}  # by the start of their digests
         names = set()
         for key in given:
             other = self._keys.setdefault(key.digest[:8], key)
@@ -36,7 +36,7 @@ class Keys:
                 raise SetupError(f"the keys `{other.name}` and `{key.name}` are the same")
             names.add(key.name)
 
-    def check(self, headers: Mapping[bytes, bytes]) -> Key:
+    def check(self, headers: Mapping[bytes, bytes]) -> GatewayKey:
         """The time of a look-up tells only of a guess's digest, and so nothing of a key."""
         if not self._keys:
             return _ANYONE
@@ -58,5 +58,5 @@ class Keys:
         )
 
 
-def _rights(key: Key) -> object:
+def _rights(key: GatewayKey) -> object:
     return key.models, key.requests_per_minute, key.tokens_per_minute

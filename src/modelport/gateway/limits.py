@@ -8,7 +8,7 @@ import math
 from collections.abc import Sequence
 
 from modelport.codecs.openai import OpenAIError
-from modelport.gateway.settings import Key
+from modelport.gateway.settings import GatewayKey
 
 _UNITS = ("requests", "tokens")
 
@@ -17,24 +17,24 @@ class Buckets:
     def __init__(self) -> None:
         self._levels: dict[str, tuple[float, list[float]]] = {}  # with the time of that reading
 
-    def take(self, key: Key, tokens: int, now: float) -> None:
+    def take(self, key: GatewayKey, tokens: int, now: float) -> None:
         """Raises OpenAIError, and then takes nothing."""
         check(key, self._fill(key, now))
         self.charge(key, 1, tokens, now)
 
-    def charge(self, key: Key, requests: int, tokens: int, now: float) -> None:
+    def charge(self, key: GatewayKey, requests: int, tokens: int, now: float) -> None:
         """Whatever is left. Less than zero gives back."""
         levels = self._fill(key, now)
         self._levels[key.name] = now, [levels[0] - requests, levels[1] - tokens]
 
-    def _fill(self, key: Key, now: float) -> list[float]:
+    def _fill(self, key: GatewayKey, now: float) -> list[float]:
         sizes = key.requests_per_minute, key.tokens_per_minute
         then, levels = self._levels.get(key.name, (now, sizes))
         minutes = (now - then) / 60
         return [min(size, at + size * minutes) for size, at in zip(sizes, levels, strict=True)]
 
 
-def check(key: Key, levels: Sequence[float]) -> None:
+def check(key: GatewayKey, levels: Sequence[float]) -> None:
     """Raises OpenAIError if a bucket is empty, with the time until none is."""
     sizes = key.requests_per_minute, key.tokens_per_minute
     waits = [

@@ -6,19 +6,19 @@ import os
 from pathlib import Path
 
 from modelport.core.errors import SetupError
-from modelport.telemetry.background_writer import Sink
+from modelport.telemetry.background_writer import BackgroundWriter
 
 _FILE_SIZE, _OLD_FILES = 16 << 20, 32
 
 
-def sink(path: Path) -> Sink:
+def sink(path: Path) -> BackgroundWriter:
     """Raises SetupError."""
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         path.open("ab").close()
     except OSError as error:
         raise SetupError(f"ENV_LOG_DIR: {path} cannot be written: {error.strerror}") from None
-    return Sink(str(path), lambda data: _append(path, data))
+    return BackgroundWriter(str(path), lambda data: _append(path, data))
 
 
 def _append(path: Path, data: bytes) -> None:

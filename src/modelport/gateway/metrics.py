@@ -6,14 +6,14 @@ from collections.abc import Iterable, Iterator, Mapping
 
 from modelport.codecs import prometheus
 from modelport.core.histogram import Histogram
-from modelport.gateway.exchange import Visit
-from modelport.gateway.table import Table
+from modelport.gateway.exchange import GatewayExchange
+from modelport.gateway.table import RoutingTable
 
 _PREFIX = "modelport_gateway_"
 _SECONDS = (0.001, 0.005, 0.025, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300)
 
 
-class Metrics:
+class GatewayMetrics:
     def __init__(self) -> None:
         self.failures: dict[tuple[object, ...], int] = defaultdict(int)
         self._requests: dict[tuple[object, ...], int] = defaultdict(int)
@@ -21,14 +21,14 @@ class Metrics:
         self._completion: dict[tuple[object, ...], int] = defaultdict(int)
         self._durations: dict[str, Histogram] = defaultdict(lambda: Histogram(_SECONDS))
 
-    def count(self, visit: Visit, key: str, seconds: float) -> None:
+    def count(self, visit: GatewayExchange, key: str, seconds: float) -> None:
         self._requests[key, visit.model, visit.endpoint, visit.status] += 1
         if visit.tries:
             self._prompt[key, visit.model] += visit.prompt_tokens
             self._completion[key, visit.model] += visit.completion_tokens
             self._durations[visit.model].observe(seconds)
 
-    def text(self, table: Table, open_requests: int) -> str:
+    def text(self, table: RoutingTable, open_requests: int) -> str:
         busy: dict[tuple[object, ...], int] = defaultdict(int)
         cooling: dict[tuple[object, ...], int] = {}
         for model in table.models.values():

@@ -10,7 +10,7 @@ import time
 from modelport.core.errors import SetupError
 from modelport.gateway import limits
 from modelport.gateway.limits import Buckets
-from modelport.gateway.settings import Key
+from modelport.gateway.settings import GatewayKey
 
 try:
     import redis.asyncio as redis
@@ -49,7 +49,7 @@ return before
 """
 
 
-class SharedBuckets:
+class RedisBuckets:
     """While Redis is down, this gateway holds each key to its limits by its `own` count."""
 
     def __init__(self, url: str, own: Buckets) -> None:
@@ -67,7 +67,7 @@ class SharedBuckets:
         self._down_until = 0.0  # 0 while it is up
         self._charging: set[asyncio.Task[object]] = set()
 
-    async def take(self, key: Key, tokens: int) -> None:
+    async def take(self, key: GatewayKey, tokens: int) -> None:
         """As `Buckets.take`."""
         levels = await self._ask(key, 1, tokens, force=False)
         if levels is None:
@@ -76,7 +76,7 @@ class SharedBuckets:
             limits.check(key, levels)
             self._own.charge(key, 1, tokens, time.monotonic())
 
-    def charge(self, key: Key, tokens: int) -> None:
+    def charge(self, key: GatewayKey, tokens: int) -> None:
         task = asyncio.create_task(self._ask(key, 0, tokens, force=True))
         self._charging.add(task)
         task.add_done_callback(self._charging.discard)
@@ -85,7 +85,9 @@ class SharedBuckets:
         await asyncio.gather(*self._charging)
         await self._client.aclose()
 
-    async def _ask(self, key: Key, requests: int, tokens: int, force: bool) -> list[float] | None:
+    async def _ask(
+        self, key: GatewayKey, requests: int, tokens: int, force: bool
+    ) -> list[float] | None:
         if time.monotonic() < self._down_until:
             return None
         was_down = bool(self._down_until)

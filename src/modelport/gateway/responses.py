@@ -8,10 +8,10 @@ import msgspec
 
 from modelport.codecs.sse import EventReader, Mark
 from modelport.gateway.upstreams import failures
-from modelport.gateway.upstreams.failures import Failure, Kind
+from modelport.gateway.upstreams.failures import FailureKind, UpstreamFailure
 
 
-class Usage(msgspec.Struct, gc=False):
+class TokenUsage(msgspec.Struct, gc=False):
     prompt_tokens: int | None = None
     completion_tokens: int | None = None
 
@@ -21,12 +21,12 @@ class _Choice(msgspec.Struct, gc=False):
     finish_reason: str | None = None
 
 
-class Answer(msgspec.Struct, gc=False):
+class UpstreamResponse(msgspec.Struct, gc=False):
     """Or one chunk of a stream."""
 
     object: str | None = None
     choices: list[_Choice] | None = None
-    usage: Usage | None = None
+    usage: TokenUsage | None = None
     error: Any = None
 
     @property
@@ -34,31 +34,33 @@ class Answer(msgspec.Struct, gc=False):
         """Whether it has none of OpenAI's fields, and so may be an error of another shape."""
         return self.choices is None and self.object is None and self.usage is None
 
-    def failure(self, text: bytes, redact: Callable[[bytes], bytes]) -> Failure | None:
+    def failure(self, text: bytes, redact: Callable[[bytes], bytes]) -> UpstreamFailure | None:
         if self.error or self.object == "error":
             return failures.in_answer(redact(text))
         for choice in self.choices or ():
             if choice.finish_reason in ("error", "abort"):
-                return Failure(Kind.BROKEN, f"ended with the reason `{choice.finish_reason}`")
+                return UpstreamFailure(
+                    FailureKind.BROKEN, f"ended with the reason `{choice.finish_reason}`"
+                )
         return None
 
 
-_DECODER = msgspec.json.Decoder(Answer, strict=False)
+_DECODER = msgspec.json.Decoder(UpstreamResponse, strict=False)
 
 
-def parse(text: bytes) -> Answer | None:
+def parse(text: bytes) -> UpstreamResponse | None:
     """None unless it is a JSON object, whose fields that we read have OpenAI's types."""
     try:
         return _DECODER.decode(text)
     except (msgspec.DecodeError, ValueError, RecursionError):
         pass
     try:  # Python's servers write `-Infinity` among their logprobs
-        return msgspec.convert(json.loads(text), Answer, strict=False)
+        return msgspec.convert(json.loads(text), UpstreamResponse, strict=False)
     except (msgspec.DecodeError, ValueError, RecursionError):
         return None
 
 
-class Stream:
+class EventStream:
     """Turns whatever an upstream streams into well-formed events. It does no I/O."""
 
     def __init__(self, wants_usage: bool, redact: Callable[[bytes], bytes] = bytes) -> None:
@@ -67,15 +69,15 @@ class Stream:
         self._wants_usage = wants_usage
         self._finished: dict[int | None, bool] = {}  # by the index of each choice that has begun
         self.chunks = 0
-        self.usage: Usage | None = None
+        self.usage: TokenUsage | None = None
         # After either of these, it gives nothing more.
         self.done = False
-        self.failure: Failure | None = None
+        self.failure: UpstreamFailure | None = None
 
     def feed(self, data: bytes) -> bytes:
         return self._events(self._reader.feed(data))
 
-    def end(self, cut: Failure) -> bytes:
+    def end(self, cut: UpstreamFailure) -> bytes:
         """The upstream has no more. That is the failure `cut`, unless every choice has ended."""
         events = self._events(self._reader.end(), quiet=True)
         if self.done or self.failure:
@@ -84,7 +86,9 @@ class Stream:
         self.failure = None if self.done else cut
         return events + Mark.DONE.value * self.done
 
-    def _events(self, read: Iterable[tuple[bytes, Answer] | Mark], quiet: bool = False) -> bytes:
+    def _events(
+        self, read: Iterable[tuple[bytes, UpstreamResponse] | Mark], quiet: bool = False
+    ) -> bytes:
         events: list[bytes] = []
         try:
             for event in () if self.done or self.failure else read:
@@ -96,10 +100,10 @@ class Stream:
                 if self.done or self.failure:
                     break
         except ValueError as error:
-            self.failure = None if quiet else Failure(Kind.BROKEN, f"sent {error}")
+            self.failure = None if quiet else UpstreamFailure(FailureKind.BROKEN, f"sent {error}")
         return b"".join(events)
 
-    def _chunk(self, text: bytes, chunk: Answer) -> bytes:
+    def _chunk(self, text: bytes, chunk: UpstreamResponse) -> bytes:
         self.failure = chunk.failure(text, self._redact)
         self.usage = chunk.usage or self.usage
         if self.failure or (chunk.usage and not (chunk.choices or self._wants_usage)):

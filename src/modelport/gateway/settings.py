@@ -38,7 +38,7 @@ class OpenAIRoute(Route):
 
 
 @dataclass(frozen=True, eq=False)
-class Key:
+class GatewayKey:
     name: str
     digest: bytes = field(repr=False)
     models: frozenset[str] | None = None  # folded; None for all
@@ -54,10 +54,10 @@ class Key:
 
 
 @dataclass
-class Plan:
+class GatewayConfig:
     routes: list[Route] = field(default_factory=list)
     fallbacks: dict[str, list[str]] = field(default_factory=dict)  # folded; `*` for any other
-    keys: list[Key] = field(default_factory=list)
+    keys: list[GatewayKey] = field(default_factory=list)
     least_busy: bool = False
     cooldown: float = 5
     timeout: float = 180

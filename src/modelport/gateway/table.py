@@ -7,9 +7,9 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 from modelport.core.errors import listing
-from modelport.gateway.settings import Account, OpenAIRoute, Plan, Route, SageMakerRoute
+from modelport.gateway.settings import Account, GatewayConfig, OpenAIRoute, Route, SageMakerRoute
 from modelport.gateway.upstreams.upstream import OpenAIUpstream, Upstream
-from modelport.transport.client.pool import Pools
+from modelport.transport.client.pool import ConnectionPools
 
 if TYPE_CHECKING:
     from modelport.gateway.upstreams.aws import Identity
@@ -18,29 +18,29 @@ log = logging.getLogger(__name__)
 
 
 @dataclass(eq=False)
-class Model:
+class RoutedModel:
     name: str  # as its first route spells it
     upstreams: list[Upstream] = field(default_factory=list)
-    chain: list["Model"] = field(default_factory=list)  # itself, and then its fallbacks
+    chain: list["RoutedModel"] = field(default_factory=list)  # itself, and then its fallbacks
     groups: list[list[Upstream]] = field(default_factory=list)  # the upstreams of each of those
 
 
-class Table:
-    def __init__(self, plan: Plan, pools: Pools) -> None:
+class RoutingTable:
+    def __init__(self, plan: GatewayConfig, pools: ConnectionPools) -> None:
         self._plan = plan
         self._pools = pools
         self._upstreams: dict[Route, Upstream] = {}
-        self.models: dict[str, Model] = {}  # by their folded names
+        self.models: dict[str, RoutedModel] = {}  # by their folded names
         self.identities: dict[Account, Identity] = {}
 
     def update(self, from_file: Sequence[Route]) -> None:
         """A route that stays keeps its turn and its cool-down. Requests keep what they have."""
         upstreams: dict[Route, Upstream] = {}
-        models: dict[str, Model] = {}
+        models: dict[str, RoutedModel] = {}
         for route, count in Counter([*self._plan.routes, *from_file]).items():
             upstreams[route] = upstream = self._upstreams.get(route) or self._open(route)
             upstream.weight = route.weight * count
-            model = models.setdefault(route.model.casefold(), Model(route.model))
+            model = models.setdefault(route.model.casefold(), RoutedModel(route.model))
             model.upstreams.append(upstream)
         for name, model in models.items():
             model.chain = [models[each] for each in self._chain(name) if each in models]

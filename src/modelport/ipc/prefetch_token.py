@@ -26,7 +26,7 @@ def counters() -> list[int]:
     return made
 
 
-class Claims:
+class PrefetchToken:
     """Each end calls `turn` once for each batch that is sent ahead."""
 
     def __init__(self, files: Sequence[int]) -> None:

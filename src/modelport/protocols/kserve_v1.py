@@ -9,25 +9,25 @@ from modelport.core import payload
 from modelport.core.errors import Code, ServingError
 from modelport.core.messages import Request, Response
 from modelport.core.spec import ModelSpec
-from modelport.protocols.common.bodies import Intake, send
+from modelport.protocols.common.bodies import BodyReader, send
 from modelport.protocols.common.lookup import Lookup
 from modelport.protocols.common.payloads import Pairs
 from modelport.protocols.common.predict import EXPLAIN, PREDICT, Predictor, cannot_explain
-from modelport.protocols.torchserve.middleware import Stamped
+from modelport.protocols.torchserve.middleware import TorchServeExchange
 from modelport.transport.auth.policy import Area
 from modelport.transport.exchange import JSON, Exchange, respond_json
-from modelport.transport.http.router import Routes
+from modelport.transport.http.router import Router
 
 _AS_JSON = {"Content-Type": media_types.JSON, "Accept": media_types.JSON}
 
 
-def add_routes(routes: Routes, lookup: Lookup, predictor: Predictor, unwraps: bool) -> None:
+def add_routes(routes: Router, lookup: Lookup, predictor: Predictor, unwraps: bool) -> None:
     """If it `unwraps`, an archive with no envelope gets each instance as a row.
 
     Otherwise that gets the body as it is, as behind KServe's wrapper.
     """
 
-    def predict(added: Pairs, exchange: Stamped, name: str) -> None:
+    def predict(added: Pairs, exchange: TorchServeExchange, name: str) -> None:
         model = lookup.model(name)
         spec = model.spec
         if spec.payload and spec.inputs is None:
@@ -61,7 +61,7 @@ def model_ready(lookup: Lookup, exchange: Exchange, name: str) -> None:
     respond_json(exchange, {"name": name, "ready": True})
 
 
-def _request(intake: Intake, body: bytes, spec: ModelSpec, target: bytes) -> Request:
+def _request(intake: BodyReader, body: bytes, spec: ModelSpec, target: bytes) -> Request:
     if spec.streams:
         message = "it is decoupled, and streams its answers; use generate_stream"
         raise ServingError(message, Code.UNSUPPORTED).about(spec.name)

@@ -14,7 +14,7 @@ from modelport.telemetry.model_metrics import LABEL_NAME, Labels
 from modelport.telemetry.statistics import Stats
 from modelport.transport.auth.policy import Area
 from modelport.transport.exchange import Exchange
-from modelport.transport.http.router import Routes
+from modelport.transport.http.router import Router
 
 _SINGLE: list[tuple[str, str, str, Callable[[Stats], float]]] = [
     ("nv_inference_request_success", "counter", "Requests answered", lambda s: s.request.count),
@@ -93,7 +93,7 @@ _LATENCIES: list[tuple[str, str, Callable[[Stats], Histogram]]] = [
 ]
 
 
-def add_routes(routes: Routes, engine: Engine) -> None:
+def add_routes(routes: Router, engine: Engine) -> None:
     reading: asyncio.Task[str] | None = None  # callers that come meanwhile share it
 
     async def metrics(exchange: Exchange) -> None:

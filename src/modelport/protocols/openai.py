@@ -12,12 +12,12 @@ from modelport.core.messages import Parameters, Request
 from modelport.core.spec import ModelSpec
 from modelport.engine.engine import Engine
 from modelport.protocols.common import payloads
-from modelport.protocols.common.bodies import Intake
+from modelport.protocols.common.bodies import BodyReader
 from modelport.protocols.common.lookup import EngineLookup
-from modelport.transport.auth.policy import Access, Area
+from modelport.transport.auth.policy import AccessPolicy, Area
 from modelport.transport.exchange import Exchange, respond_json
 from modelport.transport.http.openai import OpenAIExchange
-from modelport.transport.http.router import Routes
+from modelport.transport.http.router import Router
 
 
 class _Exchange(OpenAIExchange):
@@ -29,16 +29,18 @@ class _Exchange(OpenAIExchange):
         super().refuse(error)
 
 
-class OpenAI:
-    def __init__(self, engine: Engine, intake: Intake) -> None:
+class OpenAIRoutes:
+    def __init__(self, engine: Engine, intake: BodyReader) -> None:
         self._engine = engine
         self._lookup = EngineLookup(engine)
         self._intake = intake
         self._created = int(time.time())
 
-    def add_routes(self, outer: Routes, access: Access, kserve: Callable[[Exchange], None]) -> None:
+    def add_routes(
+        self, outer: Router, access: AccessPolicy, kserve: Callable[[Exchange], None]
+    ) -> None:
         """`kserve` has the rest of /v1/models. Where both claim a path, it has both's fields."""
-        routes = Routes(access)
+        routes = Router(access)
         outer.include(routes)
 
         def enter(exchange: Exchange) -> None:

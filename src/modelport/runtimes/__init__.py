@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import importlib
 
-from modelport.core.runtime import Host, Launch, Runtime
+from modelport.core.runtime import Host, LaunchConfig, Runtime
 from modelport.runtimes.support import missing_extra
 
 _CLASSES = {
@@ -26,7 +26,7 @@ _CLASSES = {
 _CONVENTIONS = ("sagemaker", "torchserve")  # a runtime's name may go on with a framework's
 
 
-def open_model(launch: Launch, host: Host) -> Runtime:
+def open_model(launch: LaunchConfig, host: Host) -> Runtime:
     family = launch.runtime.partition("_")[0]
     kind = family if family in _CONVENTIONS else launch.runtime
     module, _, name = _CLASSES[kind].rpartition(".")

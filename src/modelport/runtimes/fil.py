@@ -8,7 +8,7 @@ from dataclasses import replace
 import numpy as np
 
 from modelport.core.errors import SetupError
-from modelport.core.runtime import Host, Launch, Runtime
+from modelport.core.runtime import Host, LaunchConfig, Runtime
 from modelport.core.spec import ModelSpec, Signature, TensorSpec, fits
 from modelport.core.tensor import Array, Shape
 from modelport.runtimes import forests
@@ -21,7 +21,7 @@ from modelport.runtimes.tabular.runtime import TableRuntime
 _SHAP = "treeshap_output"
 
 
-def open_forest(launch: Launch, host: Host) -> Runtime:
+def open_forest(launch: LaunchConfig, host: Host) -> Runtime:
     """A file that is in no repository is a table model."""
     return TableRuntime(launch, host) if launch.bare else FilRuntime(launch, host)
 
@@ -29,7 +29,7 @@ def open_forest(launch: Launch, host: Host) -> Runtime:
 class FilRuntime(ArrayRuntime):
     """As in that backend, it takes one matrix of float32, and uses all of a file's trees."""
 
-    def __init__(self, launch: Launch, host: Host) -> None:
+    def __init__(self, launch: LaunchConfig, host: Host) -> None:
         self._configured = any(output["dims"] for output in launch.config["output"])
         self._explains = any(output["name"] == _SHAP for output in launch.config["output"])
         self._shap_dims: Shape = ()

@@ -12,7 +12,7 @@ from typing import Any, Callable
 import numpy as np
 
 from modelport.content import text
-from modelport.core.runtime import Host, Launch
+from modelport.core.runtime import Host, LaunchConfig
 from modelport.core.tensor import Array
 from modelport.runtimes import xgboost_legacy
 from modelport.runtimes.support import reading
@@ -53,20 +53,20 @@ def xgboost_threads(booster: Any, threads: int) -> Callable[[int], None]:
     return choose
 
 
-def load(launch: Launch) -> Forest:
+def load(launch: LaunchConfig) -> Forest:
     with reading(launch.path, f"a model of {launch.runtime}"):
         if folds := launch.extras.get("folds"):
             return _averaged(launch, folds.split("/"))
         return _LOADERS[launch.runtime](launch)
 
 
-def warn_if_on_the_cpu(forest: Forest, launch: Launch, host: Host) -> None:
+def warn_if_on_the_cpu(forest: Forest, launch: LaunchConfig, host: Host) -> None:
     if launch.kind == "GPU" and not forest.on_gpu:
         message = f"running on the CPU: this {launch.runtime} cannot predict on a GPU"
         host.log(logging.WARNING, message)
 
 
-def _xgboost(launch: Launch) -> Forest:
+def _xgboost(launch: LaunchConfig) -> Forest:
     import xgboost
 
     data = Path(launch.path).read_bytes()
@@ -82,7 +82,7 @@ def _xgboost(launch: Launch) -> Forest:
     return of_xgboost(booster, launch)
 
 
-def of_xgboost(booster: Any, launch: Launch) -> Forest:
+def of_xgboost(booster: Any, launch: LaunchConfig) -> Forest:
     """An estimator that stopped early predicts with the rounds up to its best, so its file does."""
     import xgboost
 
@@ -133,7 +133,7 @@ def _old_xgboost(data: bytes, threads: int) -> Forest:
     return replace(forest, predict=predict, xgboost=described)
 
 
-def _averaged(launch: Launch, files: list[str]) -> Forest:
+def _averaged(launch: LaunchConfig, files: list[str]) -> Forest:
     """The folds of SageMaker's cross-validation. Where they give classes, they vote."""
     paths = [str(Path(launch.path).with_name(name)) for name in files]
     folds = [_xgboost(replace(launch, path=path)) for path in paths]
@@ -149,7 +149,7 @@ def _averaged(launch: Launch, files: list[str]) -> Forest:
     return replace(folds[0], predict=predict)
 
 
-def _lightgbm(launch: Launch) -> Forest:
+def _lightgbm(launch: LaunchConfig) -> Forest:
     import lightgbm
 
     # Read as text: LightGBM finds its trees by byte counts, and aborts on a file with CRLF.
@@ -190,7 +190,7 @@ def _from_treelite(model: Any, threads: int) -> Forest:
     return Forest(model.num_feature, predict, predict, datatype)
 
 
-def _treelite(launch: Launch) -> Forest:
+def _treelite(launch: LaunchConfig) -> Forest:
     return _from_treelite(_treelite_module().Model.deserialize(launch.path), launch.threads)
 
 

@@ -18,7 +18,7 @@ from modelport.content.media_types import read_json
 from modelport.core import mlserver_terms, payload
 from modelport.core.errors import Code, ServingError, SetupError, clip, without_paths
 from modelport.core.messages import Parameters, Request, Response
-from modelport.core.runtime import Host, Launch, Runtime
+from modelport.core.runtime import Host, LaunchConfig, Runtime
 from modelport.core.spec import ModelSpec, Signature
 from modelport.core.tensor import DTYPES, Tensor, from_array, pack_strings, to_array
 from modelport.runtimes import user_code
@@ -34,7 +34,7 @@ class MLModelRuntime(Runtime):
 
     runs_users_code = True
 
-    def __init__(self, launch: Launch, host: Host) -> None:
+    def __init__(self, launch: LaunchConfig, host: Host) -> None:
         if importlib.util.find_spec("mlserver") is None:
             raise SetupError(
                 "a custom MLModel needs the mlserver package; run `pip install mlserver`, or name "

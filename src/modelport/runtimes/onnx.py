@@ -15,7 +15,7 @@ import onnxruntime as ort
 from onnxruntime.capi.onnxruntime_pybind11_state import InvalidArgument
 
 from modelport.core.errors import ServingError, SetupError
-from modelport.core.runtime import Host, Launch
+from modelport.core.runtime import Host, LaunchConfig
 from modelport.core.spec import ModelSpec, Signature, TensorSpec
 from modelport.core.tensor import BF16, Array, Shape
 from modelport.runtimes import onnx_file
@@ -46,7 +46,7 @@ _CUDA = "CUDAExecutionProvider"
 
 
 class OnnxRuntime(ArrayRuntime):
-    def __init__(self, launch: Launch, host: Host) -> None:
+    def __init__(self, launch: LaunchConfig, host: Host) -> None:
         providers: list[Any] = ["CPUExecutionProvider"]
         remedy = "this onnxruntime has no CUDA support; install onnxruntime-gpu in its place"
         gpu = on_gpu(launch, host, _CUDA in ort.get_available_providers(), remedy)
@@ -176,7 +176,7 @@ def upload(device: str, number: int, inputs: Arrays) -> Arrays:
     return {k: ort.OrtValue.ortvalue_from_numpy(v, device, number) for k, v in inputs.items()}
 
 
-def _session_options(launch: Launch, given: Options) -> Any:
+def _session_options(launch: LaunchConfig, given: Options) -> Any:
     options = ort.SessionOptions()
     options.log_severity_level = (
         4  # errors come as exceptions, and are logged with the model's name

@@ -5,13 +5,13 @@ from __future__ import annotations
 from pathlib import Path
 
 from modelport.core.errors import SetupError, listing
-from modelport.core.runtime import Host, Launch, Runtime
+from modelport.core.runtime import Host, LaunchConfig, Runtime
 from modelport.runtimes import user_code
 from modelport.runtimes.plain.chat import ChatRuntime
 from modelport.runtimes.triton_python import TritonPythonRuntime, provide_backend_utils
 
 
-def open_python_file(launch: Launch, host: Host) -> Runtime:
+def open_python_file(launch: LaunchConfig, host: Host) -> Runtime:
     provide_backend_utils(launch, host)
     module = user_code.import_file(Path(launch.path))
     if hasattr(module, "TritonPythonModel"):

@@ -9,7 +9,7 @@ from typing import Any
 
 from modelport.core import extras
 from modelport.core.errors import SetupError, clip, listing
-from modelport.core.runtime import Host, Launch
+from modelport.core.runtime import Host, LaunchConfig
 
 _TRUTH = {"true": True, "on": True, "1": True, "false": False, "off": False, "0": False}
 
@@ -17,7 +17,7 @@ _TRUTH = {"true": True, "on": True, "1": True, "false": False, "off": False, "0"
 class Options:
     """A config's `parameters`. Remembers which were read, so that none is dropped in silence."""
 
-    def __init__(self, launch: Launch, host: Host) -> None:
+    def __init__(self, launch: LaunchConfig, host: Host) -> None:
         self._launch = launch
         self._host = host
         self._unread: dict[str, str] = {
@@ -55,7 +55,7 @@ class Options:
             self._host.log(logging.WARNING, f"parameters that have no effect here: {names}")
 
 
-def on_gpu(launch: Launch, host: Host, able: bool, remedy: str) -> bool:
+def on_gpu(launch: LaunchConfig, host: Host, able: bool, remedy: str) -> bool:
     """Whether to run on the instance's GPU, given whether the framework is `able` to."""
     if launch.kind != "GPU" or able:
         return launch.kind == "GPU"

@@ -17,12 +17,12 @@ from modelport.compat import triton_python_backend_utils as pb_utils
 from modelport.compat.triton_python_backend_utils import _link
 from modelport.core.errors import Code, ServingError, SetupError
 from modelport.core.messages import Request, Response
-from modelport.core.runtime import Host, Launch, Runtime
+from modelport.core.runtime import Host, LaunchConfig, Runtime
 from modelport.core.spec import ModelSpec
 from modelport.runtimes import user_code
 
 
-def provide_backend_utils(launch: Launch, host: Host) -> None:
+def provide_backend_utils(launch: LaunchConfig, host: Host) -> None:
     _link.host, _link.launch = host, launch
     sys.path.append(str(Path(pb_utils.__file__).parents[1] / "spawned"))
     sys.modules["triton_python_backend_utils"] = sys.modules["c_python_backend_utils"] = pb_utils
@@ -31,7 +31,7 @@ def provide_backend_utils(launch: Launch, host: Host) -> None:
 class TritonPythonRuntime(Runtime):
     runs_users_code = True
 
-    def __init__(self, launch: Launch, host: Host, module: ModuleType | None = None) -> None:
+    def __init__(self, launch: LaunchConfig, host: Host, module: ModuleType | None = None) -> None:
         self._launch = launch
         self._host = host
         path = Path(launch.path)
@@ -163,6 +163,6 @@ class TritonPythonRuntime(Runtime):
             sender._end(response)
 
 
-def _version_folder(launch: Launch) -> Path:
+def _version_folder(launch: LaunchConfig) -> Path:
     depth = len(Path(launch.config["default_model_filename"]).parts)
     return Path(launch.path).parents[depth - 1]

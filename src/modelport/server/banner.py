@@ -16,7 +16,7 @@ from modelport.system import terminal
 _MOST_ELEMENTS = 64  # a longer example is no help on a terminal
 
 
-class Ports(NamedTuple):
+class Addresses(NamedTuple):
     addresses: dict[str, str]
     loopback: bool
     secure: list[str]  # those that have TLS
@@ -28,7 +28,7 @@ def progress(engine: Engine, names: Collection[str]) -> str:
     return f"{len(names) - len(left)} of {len(names)} loaded; waiting for {', '.join(left[:20])}"
 
 
-def text(engine: Engine, ports: Ports) -> str:
+def text(engine: Engine, ports: Addresses) -> str:
     addresses, loopback, secure, console = ports
     specs = [spec for spec, _ in engine.statistics()]
     waiting = list(engine.demand.found) if engine.demand else []

@@ -3,7 +3,7 @@
 from typing import TYPE_CHECKING
 
 from modelport.core.errors import SetupError
-from modelport.server.settings import Network
+from modelport.server.settings import NetworkSettings
 
 if TYPE_CHECKING:
     from ssl import SSLContext
@@ -14,7 +14,7 @@ Named = tuple[str, str]  # a setting, and the file that it names
 
 
 def context(
-    network: Network,
+    network: NetworkSettings,
     protocol: str,
     own: tuple[Named, Named] | None = None,
     callers: Named | None = None,
@@ -32,7 +32,7 @@ def context(
     return tls.server_context(protocol, certificate, key, callers and tls.File(*callers))
 
 
-def check(network: Network) -> None:
+def check(network: NetworkSettings) -> None:
     """No port must be left open by one who meant to lock it."""
     if (network.tls_key or network.tls_client_ca) and not network.tls_cert:
         raise SetupError("--tls-key and --tls-client-ca need --tls-cert")

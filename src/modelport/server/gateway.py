@@ -14,19 +14,19 @@ from typing import TYPE_CHECKING
 
 from modelport.core.errors import SetupError, clip
 from modelport.gateway import keys, log_files
-from modelport.gateway.access_log import Journal
-from modelport.gateway.app import Works
+from modelport.gateway.access_log import AccessLog
+from modelport.gateway.app import GatewayApp
 from modelport.gateway.config import litellm
-from modelport.gateway.settings import Plan
+from modelport.gateway.settings import GatewayConfig
 from modelport.server import certificates, run
-from modelport.server.settings import Network
+from modelport.server.settings import NetworkSettings
 from modelport.telemetry import logs
 from modelport.telemetry.background_writer import console
 from modelport.telemetry.log_settings import LogSettings
 from modelport.transport.listener import Listener
 
 if TYPE_CHECKING:
-    from modelport.server.frontends.gateway import Hub
+    from modelport.server.frontends.gateway import GatewayCoordinator
 
 log = logging.getLogger(__name__)
 
@@ -34,7 +34,7 @@ _SPARE_FILES = 256
 
 
 @dataclass(frozen=True)
-class Options:
+class GatewayOptions:
     """The flags."""
 
     config: str | None
@@ -49,7 +49,7 @@ class Options:
 
 
 @contextlib.contextmanager
-def open_log(as_json: bool) -> Iterator[Journal]:
+def open_log(as_json: bool) -> Iterator[AccessLog]:
     """access.log has the requests' lines, and the others have everything."""
     everything = [console(2)]
     every_sink = list(everything)
@@ -59,7 +59,7 @@ def open_log(as_json: bool) -> Iterator[Journal]:
     settings = LogSettings(log_format="json" if as_json else "ISO8601")
     for sink in everything:
         logs.attach(logging.StreamHandler(sink), settings)
-    journal = Journal([sink.write for sink in every_sink], as_json)
+    journal = AccessLog([sink.write for sink in every_sink], as_json)
     try:
         yield journal
     finally:
@@ -68,10 +68,12 @@ def open_log(as_json: bool) -> Iterator[Journal]:
             sink.close()
 
 
-class Portal:
+class GatewayServer:
     """Making one reads the files, and may raise SetupError."""
 
-    def __init__(self, options: Options, network: Network, journal: Journal) -> None:
+    def __init__(
+        self, options: GatewayOptions, network: NetworkSettings, journal: AccessLog
+    ) -> None:
         """Of the `network`, only TLS, the limits on connections and the workers count."""
         certificates.check(network)
         self._network = network
@@ -84,7 +86,7 @@ class Portal:
                 "MODELPORT_API_KEYS or the config's `master_key`, or pass --allow-anonymous"
             )
         self._journal = journal
-        self._works = Works(plan, journal, options.max_requests, options.max_body_size)
+        self._works = GatewayApp(plan, journal, options.max_requests, options.max_body_size)
         if not self._works.table.models:
             raise SetupError(
                 f"{options.config} has no model that can be served"
@@ -92,7 +94,7 @@ class Portal:
                 else "there are no routes; pass --config FILE, or set ENV_AWS_ENDPOINTS_FILE"
             )
         self._listener: Listener | None = None
-        self._hub: Hub | None = None
+        self._hub: GatewayCoordinator | None = None
 
     async def start(self) -> str:
         options, network = self._options, self._network
@@ -110,7 +112,7 @@ class Portal:
             from modelport.server.frontends import gateway
 
             limits = options.max_requests, options.max_body_size
-            self._hub = gateway.Hub(self._plan, network, self._journal, *limits)
+            self._hub = gateway.GatewayCoordinator(self._plan, network, self._journal, *limits)
             listener.deal(self._hub.take, tls is not None)
         else:
             await self._works.start()
@@ -145,9 +147,9 @@ class Portal:
         return "\n".join([*lines, "Try it:", f"  curl {shlex.quote(f'{url}/v1/models')}{key}"])
 
 
-def _plan(options: Options) -> Plan:
+def _plan(options: GatewayOptions) -> GatewayConfig:
     """Flags win over the config."""
-    plan = litellm.read(Path(options.config)) if options.config else Plan()
+    plan = litellm.read(Path(options.config)) if options.config else GatewayConfig()
     plan.keys += keys.from_environment()
     plan.timeout = options.timeout or plan.timeout
     if options.balance:

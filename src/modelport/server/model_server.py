@@ -9,27 +9,27 @@ from dataclasses import replace
 
 import msgspec
 
-from modelport.content.body_limits import Rules
+from modelport.content.body_limits import BodyLimits
 from modelport.core.errors import ServingError, SetupError, listing
 from modelport.engine.engine import Engine
-from modelport.engine.limits import Limits, TimeLimit
-from modelport.engine.repository.eviction import DemandRules
-from modelport.engine.scheduling.batcher import Room
-from modelport.engine.scheduling.cache import Cache
-from modelport.engine.scheduling.model import Shared
+from modelport.engine.limits import ModelLimits, TimeLimit
+from modelport.engine.repository.eviction import OnDemandSettings
+from modelport.engine.scheduling.batcher import QueueLimits
+from modelport.engine.scheduling.cache import ResponseCache
+from modelport.engine.scheduling.model import EngineContext
 from modelport.formats.artifact import LoadOptions
 from modelport.formats.discovery import Catalog
 from modelport.formats.storage import archives, cache
 from modelport.protocols.sagemaker.endpoint import Endpoint
-from modelport.protocols.v2.service import Service
-from modelport.protocols.v2.shared_memory import Regions
+from modelport.protocols.v2.service import V2Service
+from modelport.protocols.v2.shared_memory import SharedMemoryRegions
 from modelport.server import banner, sagemaker_env, triton_settings
 from modelport.server.ports import Ports
-from modelport.server.settings import Network, Settings
+from modelport.server.settings import NetworkSettings, Settings
 from modelport.system import memory, terminal
 from modelport.telemetry.export import open_spans
 from modelport.telemetry.log_settings import LogSettings
-from modelport.telemetry.requests import Observer
+from modelport.telemetry.requests import RequestLog
 from modelport.telemetry.triton_trace import Tracer
 
 log = logging.getLogger(__name__)
@@ -37,7 +37,7 @@ log = logging.getLogger(__name__)
 _FINALIZE_AT_LEAST = 1.0  # seconds, even when draining used up the exit timeout
 
 
-class Node:
+class ModelServer:
     """Making one looks for the models, which blocks, and may raise SetupError."""
 
     def __init__(
@@ -71,25 +71,25 @@ class Node:
         self.engine.expect(self._sources, self._first)
         if settings.allow_client_shm and sys.platform != "linux":
             raise SetupError("--allow-client-shm needs Linux's /dev/shm")
-        regions = Regions(settings.allow_client_shm)
-        rules = Rules(
+        regions = SharedMemoryRegions(settings.allow_client_shm)
+        rules = BodyLimits(
             settings.max_json_depth,
             settings.max_form_parts,
             settings.max_tensor_elements,
             settings.max_queue_bytes,
         )
-        self.service = Service(self.engine, settings.strict_readiness, regions, logs, rules)
+        self.service = V2Service(self.engine, settings.strict_readiness, regions, logs, rules)
         self.ports = Ports(self.service, replace(endpoint, default_model=default))
         self._patience = settings.exit_timeout_secs
 
-    async def start(self, network: Network, on_loaded: Callable[[], None]) -> str | None:
+    async def start(self, network: NetworkSettings, on_loaded: Callable[[], None]) -> str | None:
         """Listen, and then load. Returns the banner, or None if the server cannot go on."""
         addresses = await self.ports.open(network)
         async with terminal.ticking(lambda: banner.progress(self.engine, self._first)):
             if await self.load():
                 return None
         on_loaded()
-        ports = banner.Ports(
+        ports = banner.Addresses(
             addresses, self.ports.loopback_only, self.ports.secure, network.allow_console
         )
         return banner.text(self.engine, ports)
@@ -135,7 +135,7 @@ def _reloading(settings: Settings) -> Settings:
     )
 
 
-def _demand_rules(settings: Settings) -> DemandRules | None:
+def _demand_rules(settings: Settings) -> OnDemandSettings | None:
     if not settings.on_demand:
         if settings.memory_budget or settings.idle_unload:
             raise SetupError("--memory-budget and --idle-unload need --on-demand")
@@ -144,7 +144,7 @@ def _demand_rules(settings: Settings) -> DemandRules | None:
         raise SetupError("--on-demand finds new models by itself; leave out the `poll` mode")
     if settings.memory_budget and not memory.is_measurable():
         raise SetupError("--memory-budget needs Linux's /proc, to measure memory")
-    return DemandRules(
+    return OnDemandSettings(
         settings.memory_budget, settings.idle_unload, settings.model_load_thread_count
     )
 
@@ -191,7 +191,9 @@ def load_options(settings: Settings, endpoint: Endpoint, alone: bool) -> LoadOpt
         auto_complete=not settings.disable_auto_complete_config,
         config_name=settings.model_config_name,
         backend_config=triton_settings.backend_config(settings.backend_config),
-        archive_limit=archives.Limit(settings.max_archive_size, settings.max_archive_entries),
+        archive_limit=archives.ArchiveLimit(
+            settings.max_archive_size, settings.max_archive_entries
+        ),
         crowd=settings.on_demand or endpoint.multi_model,
         reload=settings.reload,
         auto_truncate=settings.auto_truncate,
@@ -212,10 +214,10 @@ def _replay(settings: Settings) -> bool | None:
     return settings.replay or sagemaker_env.switch("MODELPORT_REPLAY") or None
 
 
-def _shared(settings: Settings) -> Shared:
+def _shared(settings: Settings) -> EngineContext:
     seconds = settings.execution_timeout
-    limits = Limits(
-        room=Room(settings.max_queue_size, settings.max_queue_bytes),
+    limits = ModelLimits(
+        room=QueueLimits(settings.max_queue_size, settings.max_queue_bytes),
         load_timeout=settings.load_timeout,
         load_threads=settings.model_load_thread_count,
         finalize_timeout=max(settings.exit_timeout_secs, _FINALIZE_AT_LEAST),
@@ -232,5 +234,7 @@ def _shared(settings: Settings) -> Shared:
     except ServingError as error:
         raise SetupError(f"--trace-config: {error}") from None
     spans = open_spans(triton_settings.trace_export(settings.trace_config), "modelport")
-    observer = Observer(spans, settings.log_requests)
-    return Shared(limits, Cache(cache_size) if cache_size else None, tracer, observer)
+    observer = RequestLog(spans, settings.log_requests)
+    return EngineContext(
+        limits, ResponseCache(cache_size) if cache_size else None, tracer, observer
+    )

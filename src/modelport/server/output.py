@@ -10,7 +10,7 @@ import threading
 from collections.abc import Callable, Iterator
 
 from modelport.engine.workers import prestart
-from modelport.telemetry.background_writer import Sink, console
+from modelport.telemetry.background_writer import BackgroundWriter, console
 
 _LAST_WAIT = 0.5  # seconds; a process that a model started may keep our pipe open
 
@@ -78,6 +78,6 @@ def _relay(outer: int) -> Iterator[int]:
         sink.close()
 
 
-def _pump(reader: int, sink: Sink) -> None:
+def _pump(reader: int, sink: BackgroundWriter) -> None:
     while data := os.read(reader, 1 << 16):
         sink.write(data)

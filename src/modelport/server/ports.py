@@ -11,24 +11,24 @@ import msgspec
 from modelport.core.errors import SetupError
 from modelport.protocols import metrics as prometheus
 from modelport.protocols.sagemaker.endpoint import Endpoint
-from modelport.protocols.v2.service import Service
+from modelport.protocols.v2.service import V2Service
 from modelport.server import certificates
-from modelport.server.routes import Door, Tables, connector, web_rules
-from modelport.server.settings import Network, Web
+from modelport.server.routes import Door, RouteBuilder, connector, web_rules
+from modelport.server.settings import HttpSettings, NetworkSettings
 from modelport.system import memory
 from modelport.transport.auth import keys
-from modelport.transport.auth.policy import Access
-from modelport.transport.body_budget import USUAL_SIZE, BodyBudget
-from modelport.transport.grpc.router import Methods
-from modelport.transport.http.router import Routes
-from modelport.transport.http1.connection import Connection
+from modelport.transport.auth.policy import AccessPolicy
+from modelport.transport.body_budget import DEFAULT_SIZE, BodyBudget
+from modelport.transport.grpc.router import GrpcRouter
+from modelport.transport.http.router import Router
+from modelport.transport.http1.connection import Http1Connection
 from modelport.transport.http1.parser import BodyLimit
-from modelport.transport.limits import Limits
+from modelport.transport.limits import ConnectionLimits
 from modelport.transport.listener import Listener
 from modelport.transport.recorder import Recorder
 
 if TYPE_CHECKING:
-    from modelport.server.frontends.pool import Crew
+    from modelport.server.frontends.pool import FrontendPool
 
 log = logging.getLogger(__name__)
 
@@ -37,12 +37,12 @@ _LEAST_BODY_MEMORY = 64 << 20
 
 
 class Ports:
-    def __init__(self, service: Service, endpoint: Endpoint) -> None:
+    def __init__(self, service: V2Service, endpoint: Endpoint) -> None:
         self._service = service
         self._bodies: BodyBudget | None = None  # of all its listeners
         self._endpoint = endpoint
         self._listeners: dict[str, Listener] = {}
-        self._crew: Crew | None = None
+        self._crew: FrontendPool | None = None
         self._recorder: Recorder | None = None
 
     @property
@@ -53,7 +53,7 @@ class Ports:
     def loopback_only(self) -> bool:
         return all(listener.loopback for listener in self._listeners.values())
 
-    async def open(self, network: Network) -> dict[str, str]:
+    async def open(self, network: NetworkSettings) -> dict[str, str]:
         """Returns `host:port` for each kind of port that is on. All open, or none."""
         if self._listeners:
             raise SetupError("the server is listening already")
@@ -78,20 +78,28 @@ class Ports:
             addresses["metrics"] = addresses["http"]
         return addresses
 
-    def routes(self, web: Web, loopback: bool, metrics: bool) -> Routes:
-        return Tables(self._service, self._endpoint, keys.read()).http(web, loopback, metrics)
+    def routes(self, web: HttpSettings, loopback: bool, metrics: bool) -> Router:
+        return RouteBuilder(self._service, self._endpoint, keys.read()).http(web, loopback, metrics)
 
     def body_memory(self, given: int | None) -> int:
         """--max-body-memory. By default one model's full queue leaves as much for the others."""
-        usual = min(2 * self._service.rules.queue_bytes, memory.total() // 2 or USUAL_SIZE)
+        usual = min(2 * self._service.rules.queue_bytes, memory.total() // 2 or DEFAULT_SIZE)
         return given or max(usual, _LEAST_BODY_MEMORY)
 
-    def methods(self, network: Network) -> Methods:
+    def methods(self, network: NetworkSettings) -> GrpcRouter:
         """For a port that is another's, and so may be beyond loopback."""
-        return Tables(self._service, self._endpoint, keys.read()).grpc(network, loopback=False)
+        return RouteBuilder(self._service, self._endpoint, keys.read()).grpc(
+            network, loopback=False
+        )
 
     def bind(
-        self, name: str, host: str, port: int, setting: str, limits: Limits, shared: bool = False
+        self,
+        name: str,
+        host: str,
+        port: int,
+        setting: str,
+        limits: ConnectionLimits,
+        shared: bool = False,
     ) -> Listener:
         """Its caller opens it. It drains and closes with the others."""
         self._bodies = self._bodies or BodyBudget(self.body_memory(limits.max_body_memory))
@@ -114,13 +122,13 @@ class Ports:
         if recorder is not None:
             recorder.close()
 
-    async def _open_doors(self, network: Network, host: str, metrics: bool) -> None:
+    async def _open_doors(self, network: NetworkSettings, host: str, metrics: bool) -> None:
         """`metrics` says whether the HTTP port has them."""
         if network.record:
             secret = (name for name, _ in web_rules(network)[0].values())
             self._recorder = Recorder(network.record, secret, network.max_record_size)
-        tables = Tables(self._service, self._endpoint, keys.read(), self._recorder)
-        behind: dict[Door, Routes | Methods] = {}
+        tables = RouteBuilder(self._service, self._endpoint, keys.read(), self._recorder)
+        behind: dict[Door, Router | GrpcRouter] = {}
         for name in ("sagemaker", "http", "grpc"):
             if getattr(network, f"allow_{name}"):
                 address = getattr(network, f"{name}_address") or host
@@ -140,13 +148,13 @@ class Ports:
             else:
                 listener.deal(partial(self._crew.take, door.name), tls is not None)
 
-    async def _open_metrics(self, network: Network, host: str, port: int) -> None:
-        routes = Routes(Access())
+    async def _open_metrics(self, network: NetworkSettings, host: str, port: int) -> None:
+        routes = Router(AccessPolicy())
         prometheus.add_routes(routes, self._service.engine)
         listener = self._bind(network, "metrics", host, port)
-        await listener.open(partial(Connection, routes, NO_BODY))
+        await listener.open(partial(Http1Connection, routes, NO_BODY))
 
-    def _warn_if_unmanageable(self, network: Network) -> None:
+    def _warn_if_unmanageable(self, network: NetworkSettings) -> None:
         exposed = any(not v.loopback for k, v in self._listeners.items() if k in ("http", "grpc"))
         keyed = keys.read() or network.http_restricted_api or network.grpc_restricted_protocol
         if (
@@ -160,12 +168,12 @@ class Ports:
             )
 
     def _bind(
-        self, network: Network, name: str, host: str, port: int, shared: bool = False
+        self, network: NetworkSettings, name: str, host: str, port: int, shared: bool = False
     ) -> Listener:
         return self.bind(name, host, port, f"--{name}-port", network.limits(), shared)
 
 
-def _within_safe_range(network: Network) -> Network:
+def _within_safe_range(network: NetworkSettings) -> NetworkSettings:
     """Containers that share a host each get a range. A port that was left as it is moves there."""
     if not network.sagemaker_safe_port_range:
         return network
@@ -175,7 +183,7 @@ def _within_safe_range(network: Network) -> Network:
     free = (port for port in safe if port not in (network.sagemaker_port, *ports.values()))
     for name, port in ports.items():
         if getattr(network, f"allow_{name}") and port not in safe:
-            chosen = port not in (0, getattr(Network(), f"{name}_port"))
+            chosen = port not in (0, getattr(NetworkSettings(), f"{name}_port"))
             moved[f"{name}_port"] = None if chosen else next(free, None)
             if moved[f"{name}_port"] is None:
                 raise SetupError(

@@ -10,27 +10,27 @@ from modelport.console import routes as console
 from modelport.core.errors import Code
 from modelport.protocols import kserve_v1
 from modelport.protocols import metrics as prometheus
-from modelport.protocols.common.bodies import Intake
+from modelport.protocols.common.bodies import BodyReader
 from modelport.protocols.common.invoke import Invoker
 from modelport.protocols.common.lookup import EngineLookup
 from modelport.protocols.common.predict import Predictor
-from modelport.protocols.openai import OpenAI
+from modelport.protocols.openai import OpenAIRoutes
 from modelport.protocols.sagemaker import routes as sagemaker
 from modelport.protocols.sagemaker.endpoint import Endpoint
 from modelport.protocols.torchserve import grpc_inference, inference
-from modelport.protocols.torchserve.middleware import Front
+from modelport.protocols.torchserve.middleware import TorchServeMiddleware
 from modelport.protocols.v2.grpc import methods as v2_grpc
 from modelport.protocols.v2.http import routes as v2
-from modelport.protocols.v2.service import Service
+from modelport.protocols.v2.service import V2Service
 from modelport.server import certificates, triton_settings
-from modelport.server.settings import Network, Web
-from modelport.transport.auth.keys import Key
-from modelport.transport.auth.policy import Access, Area
+from modelport.server.settings import HttpSettings, NetworkSettings
+from modelport.transport.auth.keys import ApiKey
+from modelport.transport.auth.policy import AccessPolicy, Area
 from modelport.transport.exchange import Application
-from modelport.transport.grpc.router import Methods
+from modelport.transport.grpc.router import GrpcRouter
 from modelport.transport.http import openapi
-from modelport.transport.http.router import Routes
-from modelport.transport.http1.connection import Connection
+from modelport.transport.http.router import Router
+from modelport.transport.http1.connection import Http1Connection
 from modelport.transport.http1.parser import BodyLimit
 from modelport.transport.listener import Connect
 from modelport.transport.recorder import Recorder
@@ -48,7 +48,7 @@ class Door(NamedTuple):
     loopback: bool
     metrics: bool = False  # whether it has /metrics too
 
-    def tls(self, network: Network) -> "SSLContext | None":
+    def tls(self, network: NetworkSettings) -> "SSLContext | None":
         if self.name != "grpc":
             return certificates.context(network, certificates.HTTP)
         own = callers = None
@@ -61,23 +61,26 @@ class Door(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Tables:
-    service: Service
+class RouteBuilder:
+    service: V2Service
     endpoint: Endpoint
-    keys: Sequence[Key]
+    keys: Sequence[ApiKey]
     recorder: Recorder | None = None
 
-    def behind(self, door: Door, network: Network) -> Routes | Methods:
+    def behind(self, door: Door, network: NetworkSettings) -> Router | GrpcRouter:
         if door.name == "grpc":
             return self.grpc(network, door.loopback)
         if door.name == "sagemaker":
             return self._sagemaker(network, door.loopback)
         return self.http(network, door.loopback, door.metrics)
 
-    def http(self, web: Web, loopback: bool, metrics: bool) -> Routes:
+    def http(self, web: HttpSettings, loopback: bool, metrics: bool) -> Router:
         restricted, forwarded = web_rules(web)
         access = self._access(restricted, loopback, web.allow_remote_management)
-        routes, intake = Routes(access), Intake(self.service, web.http_max_input_size, forwarded)
+        routes, intake = (
+            Router(access),
+            BodyReader(self.service, web.http_max_input_size, forwarded),
+        )
         v2.add_routes(routes, self.service, intake)
         sagemaker.add_routes(routes, self.service, intake, self.endpoint, own_port=False)
         self._add_body_routes(routes, access, intake)
@@ -88,32 +91,32 @@ class Tables:
         self._describe(routes)
         return routes
 
-    def _sagemaker(self, network: Network, loopback: bool) -> Routes:
+    def _sagemaker(self, network: NetworkSettings, loopback: bool) -> Router:
         """The platform loads models from beyond loopback, and has no key to give."""
         restricted, forwarded = web_rules(network)
         is_open = not loopback or network.allow_remote_management
-        routes = Routes(self._access(restricted, loopback, is_open))
-        intake = Intake(self.service, network.http_max_input_size, forwarded)
+        routes = Router(self._access(restricted, loopback, is_open))
+        intake = BodyReader(self.service, network.http_max_input_size, forwarded)
         sagemaker.add_routes(routes, self.service, intake, self.endpoint, own_port=True)
         self._describe(routes)
         return routes
 
-    def grpc(self, network: Network, loopback: bool) -> Methods:
+    def grpc(self, network: NetworkSettings, loopback: bool) -> GrpcRouter:
         restricted = triton_settings.restrictions(
             "--grpc-restricted-protocol", network.grpc_restricted_protocol, "triton-grpc-protocol-"
         )
-        methods = Methods(
+        methods = GrpcRouter(
             self._access(restricted, loopback, network.allow_remote_management, Code.UNAVAILABLE),
             network.grpc_max_input_size,
             _GZIP_LEVELS[network.grpc_infer_response_compression_level],
         )
         v2_grpc.add_methods(methods, self.service, forwarded_metadata(network))
         lookup = EngineLookup(self.service.engine)
-        intake = Intake(self.service, network.http_max_input_size, None)
+        intake = BodyReader(self.service, network.http_max_input_size, None)
         grpc_inference.add_methods(methods, lookup, intake, self.service.is_ready)
         return methods
 
-    def _describe(self, routes: Routes) -> None:
+    def _describe(self, routes: Router) -> None:
         def is_on(path: str) -> bool:
             if path.endswith(("/load", "/unload")):
                 return self.service.engine.mode == "explicit"
@@ -129,44 +132,50 @@ class Tables:
         loopback: bool,
         is_open: bool,
         refusal: Code = Code.FORBIDDEN,
-    ) -> Access:
-        return Access(self.keys, restricted, loopback, is_open, refusal, recorder=self.recorder)
+    ) -> AccessPolicy:
+        return AccessPolicy(
+            self.keys, restricted, loopback, is_open, refusal, recorder=self.recorder
+        )
 
-    def _add_body_routes(self, routes: Routes, access: Access, intake: Intake) -> None:
+    def _add_body_routes(self, routes: Router, access: AccessPolicy, intake: BodyReader) -> None:
         """TorchServe's predictions, KServe v1 and OpenAI's routes."""
         lookup = EngineLookup(self.service.engine)
         predictor = body_predictor(self.service, intake, bool(access.keys))
-        predictions, kserve = Routes(access), Routes(access)
+        predictions, kserve = Router(access), Router(access)
         inference.add_predictions(predictions, lookup, predictor)
         kserve_v1.add_routes(kserve, lookup, predictor, unwraps=True)
         routes.include(predictions)
         routes.include(kserve)
         for start in ("predictions", "explanations"):
-            routes.mount(f"/{start}/{{rest}}", Front(predictions))
-        OpenAI(self.service.engine, intake).add_routes(
-            routes, access, Front(kserve, own_errors=False)
+            routes.mount(f"/{start}/{{rest}}", TorchServeMiddleware(predictions))
+        OpenAIRoutes(self.service.engine, intake).add_routes(
+            routes, access, TorchServeMiddleware(kserve, own_errors=False)
         )
 
 
-def body_predictor(service: Service, intake: Intake, keyed: bool) -> Predictor:
+def body_predictor(service: V2Service, intake: BodyReader, keyed: bool) -> Predictor:
     """Models that are no archives read a body as they do on /invocations."""
     return Predictor(intake, Invoker(service, intake, None).invoke, keyed)
 
 
-def connector(table: Routes | Methods, network: Network, to: Application | None = None) -> Connect:
+def connector(
+    table: Router | GrpcRouter, network: NetworkSettings, to: Application | None = None
+) -> Connect:
     """Whole HTTP requests go `to` another application, if one is given."""
-    if isinstance(table, Methods):
+    if isinstance(table, GrpcRouter):
         return table.connection
-    return partial(Connection, to or table, BodyLimit(network.http_max_input_size), routes=table)
+    return partial(
+        Http1Connection, to or table, BodyLimit(network.http_max_input_size), routes=table
+    )
 
 
-def forwarded_metadata(network: Network) -> re.Pattern[str] | None:
+def forwarded_metadata(network: NetworkSettings) -> re.Pattern[str] | None:
     return triton_settings.header_pattern(
         "--grpc-header-forward-pattern", network.grpc_header_forward_pattern
     )
 
 
-def web_rules(web: Web) -> tuple[dict[Area, tuple[str, str]], re.Pattern[str] | None]:
+def web_rules(web: HttpSettings) -> tuple[dict[Area, tuple[str, str]], re.Pattern[str] | None]:
     """The restricted areas, and the headers to forward. Raises SetupError."""
     return (
         triton_settings.restrictions("--http-restricted-api", web.http_restricted_api),

@@ -10,7 +10,7 @@ from msgspec import Meta
 
 from modelport.core import units
 from modelport.core.errors import SetupError
-from modelport.transport.limits import Limits
+from modelport.transport.limits import ConnectionLimits
 
 _Count = Annotated[int, Meta(ge=1)]
 _Seconds = Annotated[float, Meta(ge=0, le=1e9)]
@@ -68,7 +68,7 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
     stateless: bool = False
 
 
-class Web(msgspec.Struct, frozen=True, kw_only=True):
+class HttpSettings(msgspec.Struct, frozen=True, kw_only=True):
     """What applies to HTTP, on a port of ours or in an ASGI app."""
 
     http_max_input_size: _Count = 256 << 20
@@ -79,7 +79,7 @@ class Web(msgspec.Struct, frozen=True, kw_only=True):
     allow_console: bool = True
 
 
-class Network(Web, frozen=True, kw_only=True):
+class NetworkSettings(HttpSettings, frozen=True, kw_only=True):
     http_workers: Annotated[int, Meta(ge=1, le=256)] = 1
     record: str = ""
     max_record_size: _Count = 1 << 30
@@ -110,19 +110,21 @@ class Network(Web, frozen=True, kw_only=True):
     tls_cert: str = ""
     tls_key: str = ""
     tls_client_ca: str = ""
-    max_header_size: Annotated[int, Meta(ge=1024, lt=2**31)] = Limits.max_header_size
-    max_connections: _Count = Limits.max_connections
-    max_pipelined_requests: _Count = Limits.max_pipelined_requests
-    max_streams: Annotated[int, Meta(ge=1, lt=2**31)] = Limits.max_streams
-    max_stream_resets: _Count = Limits.max_stream_resets
-    stall_timeout: _SomeSeconds = Limits.stall_timeout
-    keep_alive: _SomeSeconds = Limits.keep_alive
+    max_header_size: Annotated[int, Meta(ge=1024, lt=2**31)] = ConnectionLimits.max_header_size
+    max_connections: _Count = ConnectionLimits.max_connections
+    max_pipelined_requests: _Count = ConnectionLimits.max_pipelined_requests
+    max_streams: Annotated[int, Meta(ge=1, lt=2**31)] = ConnectionLimits.max_streams
+    max_stream_resets: _Count = ConnectionLimits.max_stream_resets
+    stall_timeout: _SomeSeconds = ConnectionLimits.stall_timeout
+    keep_alive: _SomeSeconds = ConnectionLimits.keep_alive
 
-    def limits(self) -> Limits:
-        return Limits(**{name: getattr(self, name) for name in Limits.__dataclass_fields__})
+    def limits(self) -> ConnectionLimits:
+        return ConnectionLimits(
+            **{name: getattr(self, name) for name in ConnectionLimits.__dataclass_fields__}
+        )
 
 
-Kind = TypeVar("Kind", Settings, Web, Network)
+Kind = TypeVar("Kind", Settings, HttpSettings, NetworkSettings)
 
 
 def read(kind: type[Kind], given: Mapping[str, object]) -> Kind:

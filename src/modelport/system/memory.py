@@ -19,7 +19,7 @@ _GROUPS = (
 _CACHED = ("active", "inactive")
 
 
-class Usage(NamedTuple):
+class MemoryUsage(NamedTuple):
     """In bytes."""
 
     share: int  # the proportional set size, in which a page that is shared counts once over all
@@ -30,7 +30,7 @@ def is_measurable() -> bool:
     return Path("/proc/self/smaps").exists()
 
 
-def measure(pids: Iterable[int]) -> Usage:
+def measure(pids: Iterable[int]) -> MemoryUsage:
     """Blocks for a few milliseconds for each process. One that is gone holds nothing."""
     share = private = 0
     for pid in pids:
@@ -39,7 +39,7 @@ def measure(pids: Iterable[int]) -> Usage:
                 share += int(size) << 10
             else:
                 private += int(size) << 10
-    return Usage(share, private)
+    return MemoryUsage(share, private)
 
 
 def with_descendants(pids: Iterable[int]) -> Iterator[int]:
@@ -58,7 +58,7 @@ def _maps(pid: int) -> bytes:
     return b""
 
 
-def own(pid: int) -> int:
+def unshared(pid: int) -> int:
     """What a process holds, less the files that it has mapped. Quick, and 0 if it is not known."""
     try:
         with open(f"/proc/{pid}/statm", "rb", buffering=0) as file:
@@ -86,7 +86,7 @@ def available() -> int:
     return min(found)
 
 
-def sacrifice(pid: int, first: bool) -> None:
+def set_oom_score(pid: int, first: bool) -> None:
     """Whether the kernel should end this process `first`, if memory runs out."""
     with contextlib.suppress(OSError):
         usual = Path("/proc/self/oom_score_adj").read_text()

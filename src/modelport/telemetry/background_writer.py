@@ -13,7 +13,7 @@ _MOST_WAITING = 16 << 20  # bytes; more are dropped, and counted
 _LAST_WAIT = 2.0
 
 
-class Sink:
+class BackgroundWriter:
     def __init__(
         self, name: str, put: Callable[[bytes], object], most: int = _MOST_WAITING
     ) -> None:
@@ -58,7 +58,7 @@ class Sink:
                 log.warning("%d lines were dropped, as %s did not take them", dropped, self._name)
 
 
-def console(descriptor: int) -> Sink:
+def console(descriptor: int) -> BackgroundWriter:
     def put(data: bytes) -> None:
         while data:
             try:
@@ -66,4 +66,4 @@ def console(descriptor: int) -> Sink:
             except BlockingIOError:
                 select.select([], [descriptor], [])
 
-    return Sink("the console", put)
+    return BackgroundWriter("the console", put)

@@ -10,7 +10,7 @@ from modelport.core.errors import SetupError, clip
 FORMATS = ("default", "ISO8601", "json")
 
 
-def usual_format() -> str:
+def default_format() -> str:
     """Raises SetupError."""
     given = os.environ.get("MODELPORT_LOG_FORMAT", "").strip() or "default"
     if given not in FORMATS:

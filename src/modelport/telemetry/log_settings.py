@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field
 
 from modelport.core.errors import Code, ServingError, clip, listing
-from modelport.telemetry.json_lines import FORMATS, usual_format
+from modelport.telemetry.json_lines import FORMATS, default_format
 
 
 @dataclass
@@ -15,7 +15,7 @@ class LogSettings:
     log_warning: bool = True
     log_error: bool = True
     log_verbose_level: int = 0
-    log_format: str = field(default_factory=usual_format)
+    log_format: str = field(default_factory=default_format)
 
     def shows(self, level: int) -> bool:
         if level >= logging.WARNING:

@@ -13,25 +13,25 @@ LABEL_NAME = re.compile(r"[a-zA-Z_][a-zA-Z0-9_]*")
 
 
 @dataclass
-class Family:
+class MetricFamily:
     description: str
     kind: str  # counter, gauge or histogram
     values: dict[Labels, float] = field(default_factory=dict)
     histograms: dict[Labels, Histogram] = field(default_factory=dict)
 
 
-class CustomMetrics:
+class ModelMetrics:
     """Declaring a metric again finds the one that exists, so values outlive a worker."""
 
     def __init__(self) -> None:
-        self.families: dict[str, Family] = {}
+        self.families: dict[str, MetricFamily] = {}
 
     def declare_family(self, name: str, description: str, kind: str) -> None:
         if not METRIC_NAME.fullmatch(name) or name.startswith(
             ("nv_inference_", "nv_cache_", "modelport_")
         ):
             raise ServingError(f"`{name}` cannot be the name of a model's metric")
-        existing = self.families.setdefault(name, Family(description, kind))
+        existing = self.families.setdefault(name, MetricFamily(description, kind))
         if existing.kind != kind:
             raise ServingError(f"metric `{name}` is already a {existing.kind}")
 

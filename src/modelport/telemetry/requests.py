@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, NamedTuple
 from modelport.core.errors import ServingError, clip
 from modelport.core.messages import Request
 from modelport.core.spec import ModelSpec
-from modelport.core.trace_context import MOST_ID, Origin
+from modelport.core.trace_context import MOST_ID, TraceContext
 
 if TYPE_CHECKING:
     from modelport.telemetry.spans import Span, Spans
@@ -22,7 +22,7 @@ log = logging.getLogger(__name__)
 _KEPT, _MOST_TEXT = 50, 500
 
 
-class Batch(NamedTuple):
+class BatchTrace(NamedTuple):
     instance: str
     requests: int
     rows: int
@@ -32,16 +32,16 @@ class Batch(NamedTuple):
 
 
 @dataclass(slots=True)
-class Watch:
+class RequestTrace:
     """Of one request."""
 
     span: "Span | None"
-    batch: Batch | None = None  # the last that it ran in
+    batch: BatchTrace | None = None  # the last that it ran in
     batches: int = 0
 
 
 @dataclass(slots=True)
-class Trouble:
+class RecentError:
     time: float
     model: str
     message: str
@@ -49,17 +49,17 @@ class Trouble:
     count: int = 1
 
 
-class Observer:
+class RequestLog:
     """Unless it is `on`, it hears only of errors."""
 
     def __init__(self, spans: "Spans | None" = None, log_requests: bool = False) -> None:
         self.spans = spans
         self._log_requests = log_requests
         self.on = log_requests or spans is not None
-        self.troubles: deque[Trouble] = deque(maxlen=_KEPT)
+        self.troubles: deque[RecentError] = deque(maxlen=_KEPT)
         self._ids = map(f"{secrets.token_hex(6)}-{{:x}}".format, itertools.count(1))
 
-    def begin(self, spec: ModelSpec, request: Request, now: int) -> Watch:
+    def begin(self, spec: ModelSpec, request: Request, now: int) -> RequestTrace:
         """From now on the request's `origin` is that for the requests that it leads to."""
         origin, id, span = request.origin, id_of(request) or next(self._ids), None
         headers = {}
@@ -72,12 +72,12 @@ class Observer:
             inner = origin is not None and origin.inner
             span = self.spans.begin(f"infer {spec.name}", origin, now, about, inner)
             headers = span.headers()
-        request.origin = Origin(id, inner=True, **headers)
-        return Watch(span)
+        request.origin = TraceContext(id, inner=True, **headers)
+        return RequestTrace(span)
 
     def end(
         self,
-        watch: Watch,
+        watch: RequestTrace,
         spec: ModelSpec,
         request: Request,
         times: tuple[int, int, int],
@@ -106,7 +106,7 @@ class Observer:
     def identify(self, request: Request) -> str:
         """The request's id, which is made up now if it has none."""
         if not id_of(request):
-            request.origin = (request.origin or Origin())._replace(id=next(self._ids))
+            request.origin = (request.origin or TraceContext())._replace(id=next(self._ids))
         return id_of(request)
 
     def note(self, model: str, message: str, request: Request | None = None) -> None:
@@ -116,7 +116,7 @@ class Observer:
         if last is not None and (last.model, last.message) == (model, message):
             last.time, last.request_id, last.count = time.time(), id, last.count + 1
         else:
-            self.troubles.append(Trouble(time.time(), model, message, id))
+            self.troubles.append(RecentError(time.time(), model, message, id))
 
 
 def id_of(request: Request) -> str:
@@ -129,7 +129,7 @@ def about(model: str, requests: Iterable[Request]) -> dict[str, object]:
     return {"fields": {"model": model, "request_ids": ids}}
 
 
-def _add_parts(span: "Span", watch: Watch, arrived: int, started: int, now: int) -> None:
+def _add_parts(span: "Span", watch: RequestTrace, arrived: int, started: int, now: int) -> None:
     """A worker tells how long its model took, and not when, so that is put at the batch's start."""
     if started > arrived:
         span.part("queue", arrived, {}).end(started)

@@ -17,7 +17,7 @@ from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapProp
 
 import modelport
 from modelport.core.errors import SetupError, clip
-from modelport.core.trace_context import Origin
+from modelport.core.trace_context import TraceContext
 from modelport.telemetry.export import Export
 
 Attributes = Mapping[str, str | int | bool]
@@ -80,7 +80,7 @@ class Spans:
     def begin(
         self,
         name: str,
-        origin: Origin | None,
+        origin: TraceContext | None,
         now: int,
         attributes: Attributes,
         inner: bool = False,

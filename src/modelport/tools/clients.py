@@ -7,9 +7,9 @@ from typing import NamedTuple
 from urllib.parse import SplitResult, quote, urlsplit
 
 from modelport.core.errors import SetupError, clip
-from modelport.tools.grpc_client import GrpcConnection, Metadata, Outcome
+from modelport.tools.grpc_client import GrpcConnection, GrpcResult, Metadata
 from modelport.transport.client import connect as dialing
-from modelport.transport.client.pool import Pools, Trip, reason
+from modelport.transport.client.pool import ClientRequest, ConnectionPools, reason
 
 Headers = Mapping[str, str]
 
@@ -17,7 +17,7 @@ _PORTS = {"http": 80, "https": 443, "grpc": 8001, "grpcs": 443}
 _OUR_OWN = ("host", "content-length", "transfer-encoding", "connection", "te")
 
 
-class Reply(NamedTuple):
+class HttpResponse(NamedTuple):
     status: int
     headers: dict[bytes, bytes]
     body: bytes
@@ -38,15 +38,15 @@ def parse_url(text: str) -> SplitResult:
     )
 
 
-def connect(url: SplitResult, headers: Headers, timeout: float) -> "Http | Grpc":
+def connect(url: SplitResult, headers: Headers, timeout: float) -> "HttpClient | GrpcClient":
     """The `headers` go with every request. `timeout` is for each read, or for a gRPC call."""
-    return (Grpc if url.scheme.startswith("grpc") else Http)(url, headers, timeout)
+    return (GrpcClient if url.scheme.startswith("grpc") else HttpClient)(url, headers, timeout)
 
 
-class Http:
+class HttpClient:
     def __init__(self, url: SplitResult, headers: Headers, timeout: float) -> None:
         self.url, self._headers, self._timeout = url, headers, timeout
-        self._pools = Pools()
+        self._pools = ConnectionPools()
         self._pool = self._pools.to(dialing.origin_of(url))
         self._pools.start()
 
@@ -58,7 +58,9 @@ class Http:
         lines = "".join(f"{name}: {value}\r\n" for name, value in fields.items())
         return f"{method} {target} HTTP/1.1\r\n{lines}\r\n".encode(errors="replace") + body
 
-    async def send(self, message: bytes, heard: Callable[[bytes], None] | None = None) -> Reply:
+    async def send(
+        self, message: bytes, heard: Callable[[bytes], None] | None = None
+    ) -> HttpResponse:
         """Raises ConnectionError. `heard` gets each piece of the body as it comes."""
         trip = _Trip(message, self._timeout, heard)
         self._pool.send(trip)
@@ -72,7 +74,7 @@ class Http:
         self._pools.close()
 
 
-class _Trip(Trip):
+class _Trip(ClientRequest):
     __slots__ = ("_head", "_heard", "_pieces", "reply")
 
     def __init__(
@@ -81,7 +83,7 @@ class _Trip(Trip):
         super().__init__(message, timeout)
         self._heard = heard
         self._pieces: list[bytes] = []
-        self.reply: asyncio.Future[Reply] = asyncio.get_running_loop().create_future()
+        self.reply: asyncio.Future[HttpResponse] = asyncio.get_running_loop().create_future()
 
     def receive_head(self, status: int, headers: dict[bytes, bytes]) -> None:
         self._head = status, headers
@@ -93,14 +95,14 @@ class _Trip(Trip):
 
     def finish(self) -> None:
         if not self.reply.done():
-            self.reply.set_result(Reply(*self._head, b"".join(self._pieces)))
+            self.reply.set_result(HttpResponse(*self._head, b"".join(self._pieces)))
 
     def fail(self, what: str, late: bool) -> None:
         if not self.reply.done():
             self.reply.set_exception(ConnectionError(what))
 
 
-class Grpc:
+class GrpcClient:
     def __init__(self, url: SplitResult, headers: Headers, timeout: float) -> None:
         self.url, self._headers, self._timeout = url, headers, timeout
         tls = ssl.create_default_context() if url.scheme == "grpcs" else None
@@ -121,7 +123,7 @@ class Grpc:
         }
         return tuple((k.encode(), v.encode(errors="replace")) for k, v in fields.items())
 
-    async def send(self, head: Metadata, message: bytes) -> Outcome:
+    async def send(self, head: Metadata, message: bytes) -> GrpcResult:
         """Raises ConnectionError."""
         connection = None
         try:

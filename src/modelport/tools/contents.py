@@ -13,14 +13,14 @@ from modelport.codecs import compression, grpc_schema
 from modelport.content import array_formats
 from modelport.core.errors import ServingError
 from modelport.core.tensor import DTYPES, Array, Tensor, bf16_to_float, check_size, to_array
-from modelport.tools.clients import Reply
+from modelport.tools.clients import HttpResponse
 
 _UNREADABLE = (ServingError, ValueError, KeyError, TypeError, AttributeError, RecursionError)
 _MOST_BYTES = 1 << 31
 _V2 = "/inference.GRPCInferenceService/"
 
 
-def of_reply(reply: Reply) -> Any:
+def of_reply(reply: HttpResponse) -> Any:
     """What cannot be read stays bytes."""
     body, kind = reply.body, reply.headers.get(b"content-type", b"").lower()
     with contextlib.suppress(*_UNREADABLE, csv.Error):
@@ -49,7 +49,9 @@ def of_messages(method: str, messages: list[bytes]) -> Any:
             return ["an error" if p.error_message else _response(p.infer_response) for p in parsed]
         if method.startswith("/org.pytorch.serve.grpc.inference."):
             name = "org.pytorch.serve.grpc.inference.PredictionResponse"
-            return [of_reply(Reply(200, {}, _parse(name, each).prediction)) for each in messages]
+            return [
+                of_reply(HttpResponse(200, {}, _parse(name, each).prediction)) for each in messages
+            ]
     return messages
 
 

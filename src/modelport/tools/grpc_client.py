@@ -20,7 +20,7 @@ _FIRST_WINDOW = 65535
 _UNKNOWN = 2
 
 
-class Outcome(NamedTuple):
+class GrpcResult(NamedTuple):
     status: int  # gRPC's
     reason: str
     messages: list[bytes]
@@ -37,10 +37,10 @@ class GrpcConnection(asyncio.Protocol):
         self._ending = False  # the header block that has begun is the call's last
         self._fields: dict[bytes, bytes] = {}
         self._pieces: list[Buffer] = []
-        self._outcome: asyncio.Future[Outcome] | None = None
+        self._outcome: asyncio.Future[GrpcResult] | None = None
         self.usable = True
 
-    def call(self, head: Metadata, message: bytes) -> asyncio.Future[Outcome]:
+    def call(self, head: Metadata, message: bytes) -> asyncio.Future[GrpcResult]:
         """The future may raise ConnectionError. After a cancellation, close the connection."""
         self._id += 2
         self.usable &= self._id < MAX_31_BITS
@@ -145,7 +145,7 @@ class GrpcConnection(asyncio.Protocol):
         self._unsent = memoryview(b"")
         if self._outcome is not None and not self._outcome.done():
             number = int(status) if status.isdigit() else _UNKNOWN
-            self._outcome.set_result(Outcome(number, reason, messages))
+            self._outcome.set_result(GrpcResult(number, reason, messages))
 
     def _fail(self, what: str) -> None:
         self.close()

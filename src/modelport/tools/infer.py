@@ -22,15 +22,15 @@ from modelport.core.spec import ModelSpec
 from modelport.core.tensor import Tensor, pack_strings
 from modelport.formats import documents
 from modelport.tools import clients, contents, images, inputs, v2_client
-from modelport.tools.clients import Grpc, Http, Reply
-from modelport.tools.showing import refusal
+from modelport.tools.clients import GrpcClient, HttpClient, HttpResponse
+from modelport.tools.showing import error_message
 
 _JSON = {"content-type": media_types.JSON}
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
 @dataclass(frozen=True)
-class Order:
+class InferOptions:
     url: SplitResult
     model: str
     file: Path | None
@@ -41,15 +41,15 @@ class Order:
     preprocess: str | None  # a preset or a file, in place of the model's own steps for an image
 
 
-async def run(order: Order) -> int:
+async def run(order: InferOptions) -> int:
     """Raises SetupError, also for an answer that is an error."""
     with contextlib.closing(clients.connect(order.url, order.headers, order.timeout)) as client:
         try:
-            if isinstance(client, Http) and order.url.path.endswith("/v1"):
+            if isinstance(client, HttpClient) and order.url.path.endswith("/v1"):
                 await _ask_openai(client, "", order)
                 return 0
             spec = await v2_client.describe(client, order.model)
-            if isinstance(client, Grpc):
+            if isinstance(client, GrpcClient):
                 await _ask_over_grpc(client, order.model, await _request(client, order, spec))
             elif await _speaks_openai(client, order):
                 await _ask_openai(client, "/v1", order)
@@ -68,7 +68,9 @@ async def run(order: Order) -> int:
     return 0
 
 
-async def _ask_a_table_model(client: Http, order: Order, spec: ModelSpec, outputs: Any) -> None:
+async def _ask_a_table_model(
+    client: HttpClient, order: InferOptions, spec: ModelSpec, outputs: Any
+) -> None:
     """Only its server knows the types of its columns, so that reads the table."""
     if order.file is not None:
         body, kind = inputs.bytes_of(order.file), inputs.type_of(order.file)
@@ -93,7 +95,9 @@ async def _ask_a_table_model(client: Http, order: Order, spec: ModelSpec, output
     )
 
 
-async def _request(client: Http | Grpc, order: Order, spec: ModelSpec) -> Request:
+async def _request(
+    client: HttpClient | GrpcClient, order: InferOptions, spec: ModelSpec
+) -> Request:
     """Text is a model's one BYTES input, or else JSON or a line of CSV."""
     if order.file is not None:
         steps = None
@@ -110,7 +114,7 @@ async def _request(client: Http | Grpc, order: Order, spec: ModelSpec) -> Reques
     return conversions.to_request(data, media_types.parse(kind), spec, inputs.RULES, len(data))
 
 
-async def _ask_over_http(client: Http, model: str, request: Request) -> None:
+async def _ask_over_http(client: HttpClient, model: str, request: Request) -> None:
     path, binary = model_routes.path_of(model), await v2_client.takes_binary(client)
     config = await v2_client.config(client, model)
     if (config.get("model_transaction_policy") or {}).get("decoupled"):
@@ -122,15 +126,15 @@ async def _ask_over_http(client: Http, model: str, request: Request) -> None:
     _print_outputs(contents.of_reply(_well(await client.send(message))))
 
 
-async def _ask_over_grpc(client: Grpc, model: str, request: Request) -> None:
+async def _ask_over_grpc(client: GrpcClient, model: str, request: Request) -> None:
     method = f"{v2_client.SERVICE}ModelInfer"
     outcome = await client.send(client.head(method, {}), v2_client.message(model, request))
     if outcome.status:
-        raise SetupError(f"gRPC {outcome.status}: {refusal(outcome.reason)}")
+        raise SetupError(f"gRPC {outcome.status}: {error_message(outcome.reason)}")
     _print_outputs(contents.of_messages(method, outcome.messages))
 
 
-async def _send_as_it_is(client: Http, order: Order) -> None:
+async def _send_as_it_is(client: HttpClient, order: InferOptions) -> None:
     """So is the answer, so that an image can go into a file."""
     if order.file is not None:
         body, kind = inputs.bytes_of(order.file), inputs.type_of(order.file)
@@ -146,14 +150,14 @@ async def _send_as_it_is(client: Http, order: Order) -> None:
         sys.stdout.buffer.write(reply.body)
 
 
-async def _speaks_openai(client: Http, order: Order) -> bool:
+async def _speaks_openai(client: HttpClient, order: InferOptions) -> bool:
     listed = (
         await v2_client.get(client, model_routes.path_of(order.model, "/v1/models"), {})
     ).keys()
     return {"object", "id"} <= listed
 
 
-async def _ask_openai(client: Http, start: str, order: Order) -> None:
+async def _ask_openai(client: HttpClient, start: str, order: InferOptions) -> None:
     """Text is tried as a chat, as a prompt and as something to embed."""
     text, given = documents.text_of(order.file) if order.file else order.text, None
     if order.file and order.file.suffix.lower() == ".json":
@@ -189,7 +193,7 @@ def _piece(event: dict[str, Any]) -> str:
 
 
 async def _stream(
-    client: Http, path: str, body: bytes, show: Callable[[dict[str, Any]], str]
+    client: HttpClient, path: str, body: bytes, show: Callable[[dict[str, Any]], str]
 ) -> None:
     reader, failures = EventReader(contents.json_object), []
 
@@ -202,17 +206,17 @@ async def _stream(
 
     _well(await client.send(client.message("POST", path, _JSON, body), hear))
     if failures:
-        raise SetupError(f"the answer broke off: {refusal(failures[0])}")
+        raise SetupError(f"the answer broke off: {error_message(failures[0])}")
 
 
 class _WrongRouteError(SetupError):
     """Another may yet take the request."""
 
 
-def _well(reply: Reply) -> Reply:
+def _well(reply: HttpResponse) -> HttpResponse:
     if reply.status >= 300:
         kind = _WrongRouteError if reply.status in (400, 404) else SetupError
-        raise kind(f"HTTP {reply.status}: {refusal(reply.body)}")
+        raise kind(f"HTTP {reply.status}: {error_message(reply.body)}")
     return reply
 
 

@@ -12,7 +12,7 @@ from modelport.codecs.preprocessing import PRESETS, Steps
 from modelport.codecs.v2 import http_request
 from modelport.codecs.v2.parameters import nowhere
 from modelport.content import conversions, media_types
-from modelport.content.body_limits import Rules
+from modelport.content.body_limits import BodyLimits
 from modelport.core import table_requests
 from modelport.core.errors import ServingError, SetupError, listing
 from modelport.core.messages import Request
@@ -28,7 +28,7 @@ _KINDS = {
     ".jsonl": media_types.JSON_LINES[0],
     ".parquet": media_types.PARQUET[0],
 }
-RULES, _MOST_BYTES = Rules(256, 1, 2**32), 1 << 31
+RULES, _MOST_BYTES = BodyLimits(256, 1, 2**32), 1 << 31
 _VARIANTS, _VARIANT_BYTES = 16, 16 << 20
 
 

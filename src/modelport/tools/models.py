@@ -10,10 +10,10 @@ from modelport.core.errors import SetupError
 from modelport.system import terminal
 from modelport.system.terminal import plain
 from modelport.tools import clients
-from modelport.tools.showing import refusal
+from modelport.tools.showing import error_message
 
 
-async def run(client: clients.Http, action: str, names: Sequence[str], as_json: bool) -> int:
+async def run(client: clients.HttpClient, action: str, names: Sequence[str], as_json: bool) -> int:
     """It shows the models that it acted on, or all. Raises SetupError."""
     with contextlib.closing(client):
         for name in names if action != "list" else ():
@@ -39,17 +39,17 @@ async def run(client: clients.Http, action: str, names: Sequence[str], as_json: 
     return 0
 
 
-def connect(url: SplitResult, headers: clients.Headers, timeout: float) -> clients.Http:
+def connect(url: SplitResult, headers: clients.Headers, timeout: float) -> clients.HttpClient:
     if url.scheme.startswith("grpc"):
         raise SetupError("`modelport models` needs the server's HTTP port")
-    return clients.Http(url, headers, timeout)
+    return clients.HttpClient(url, headers, timeout)
 
 
-async def _post(client: clients.Http, path: str) -> bytes:
+async def _post(client: clients.HttpClient, path: str) -> bytes:
     try:
         reply = await client.send(client.message("POST", path, {}, b"{}"))
     except ConnectionError as error:
         raise SetupError(f"{client.url.geturl()} {error}") from None
     if reply.status != 200:
-        raise SetupError(f"HTTP {reply.status}: {refusal(reply.body)}")
+        raise SetupError(f"HTTP {reply.status}: {error_message(reply.body)}")
     return reply.body

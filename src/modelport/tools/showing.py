@@ -11,7 +11,7 @@ from modelport.core.errors import SetupError
 from modelport.system.terminal import plain
 
 
-def refusal(body: str | bytes) -> str:
+def error_message(body: str | bytes) -> str:
     """The sentence in an error's body, in any of the dialects."""
     with contextlib.suppress(ValueError, AttributeError, KeyError, RecursionError):
         fields = json.loads(body)

@@ -12,16 +12,16 @@ from modelport.core.messages import Request
 from modelport.core.spec import ModelSpec
 from modelport.system.terminal import plain
 from modelport.tools import inputs
-from modelport.tools.clients import Grpc, Http
-from modelport.tools.showing import refusal
+from modelport.tools.clients import GrpcClient, HttpClient
+from modelport.tools.showing import error_message
 
 SERVICE = "/inference.GRPCInferenceService/"
 _FIELDS = {bool: "bool_param", int: "int64_param", float: "double_param", str: "string_param"}
 
 
-async def describe(client: Http | Grpc, model: str) -> ModelSpec:
+async def describe(client: HttpClient | GrpcClient, model: str) -> ModelSpec:
     """Raises SetupError."""
-    if isinstance(client, Http):
+    if isinstance(client, HttpClient):
         metadata = await get(client, model_routes.path_of(model))
     else:
         question = grpc_schema.message_class("inference.ModelMetadataRequest")(name=model)
@@ -38,9 +38,9 @@ async def describe(client: Http | Grpc, model: str) -> ModelSpec:
         raise SetupError(f"the metadata is not v2's: {plain(json.dumps(metadata))}") from None
 
 
-async def config(client: Http | Grpc, model: str) -> dict[str, Any]:
+async def config(client: HttpClient | GrpcClient, model: str) -> dict[str, Any]:
     """The model's config, by Triton's extension. It is empty if the server gives none."""
-    if isinstance(client, Http):
+    if isinstance(client, HttpClient):
         return await get(client, f"{model_routes.path_of(model)}/config", {})
     question = grpc_schema.message_class("inference.ModelConfigRequest")(name=model)
     found = await client.send(
@@ -53,11 +53,13 @@ async def config(client: Http | Grpc, model: str) -> dict[str, Any]:
     return MessageToDict(message, preserving_proto_field_name=True)
 
 
-async def takes_binary(client: Http) -> bool:
+async def takes_binary(client: HttpClient) -> bool:
     return "binary_tensor_data" in (await get(client, "/v2", {})).get("extensions", ())
 
 
-async def get(client: Http, path: str, otherwise: dict[str, Any] | None = None) -> dict[str, Any]:
+async def get(
+    client: HttpClient, path: str, otherwise: dict[str, Any] | None = None
+) -> dict[str, Any]:
     """A JSON object. Raises SetupError if there is none, unless it has an `otherwise`."""
     reply = await client.send(client.message("GET", path, {}))
     try:
@@ -69,7 +71,7 @@ async def get(client: Http, path: str, otherwise: dict[str, Any] | None = None) 
         return otherwise
     unknown = reply.status == 404 and b"There is no model" not in reply.body
     hint = "; an OpenAI server's URL ends in /v1" if unknown else ""
-    raise SetupError(f"GET {path} gave HTTP {reply.status}: {refusal(reply.body)}{hint}")
+    raise SetupError(f"GET {path} gave HTTP {reply.status}: {error_message(reply.body)}{hint}")
 
 
 def body(request: Request, binary: bool) -> tuple[dict[str, str], bytes]:

@@ -12,8 +12,8 @@ from msgspec import Meta
 from modelport.core.errors import SetupError, clip, listing
 from modelport.core.handler_setup import ENVELOPES
 from modelport.formats import documents
-from modelport.formats.torchserve.model_settings import MOST_WORKERS, Tuning
-from modelport.torchserve.properties import Value
+from modelport.formats.torchserve.model_settings import MOST_WORKERS, ModelSettings
+from modelport.torchserve.properties import Property
 
 log = logging.getLogger(__name__)
 
@@ -32,7 +32,7 @@ class Address(NamedTuple):
     secure: bool = False
 
 
-class Saved(Tuning, frozen=True, kw_only=True):
+class SavedVersion(ModelSettings, frozen=True, kw_only=True):
     """One version of a model in a `model_snapshot`."""
 
     min_workers: Annotated[int, Meta(ge=0, le=MOST_WORKERS)] = 1
@@ -45,10 +45,10 @@ class Saved(Tuning, frozen=True, kw_only=True):
 
 
 class Snapshot(msgspec.Struct, frozen=True):
-    models: dict[str, dict[str, Saved]] = {}
+    models: dict[str, dict[str, SavedVersion]] = {}
 
 
-class Config(msgspec.Struct, frozen=True, kw_only=True):
+class TorchServeConfig(msgspec.Struct, frozen=True, kw_only=True):
     """Each field is a key. docs/torchserve.md says what they mean."""
 
     inference_address: Address | None = None
@@ -78,7 +78,7 @@ class Config(msgspec.Struct, frozen=True, kw_only=True):
     model_store: str = ""
     workflow_store: str = ""
     load_models: str = ""
-    models: dict[str, dict[str, Tuning]] = {}
+    models: dict[str, dict[str, ModelSettings]] = {}
     model_snapshot: Snapshot | None = None
     default_workers_per_model: Annotated[int, Meta(ge=0, le=MOST_WORKERS)] = 0
     default_response_timeout: _Seconds = 120
@@ -106,7 +106,7 @@ class Config(msgspec.Struct, frozen=True, kw_only=True):
     metric_time_interval: Annotated[int, Meta(ge=1, lt=2**31)] = 60
 
 
-def with_variables(values: Mapping[str, Value]) -> dict[str, Value]:
+def with_variables(values: Mapping[str, Property]) -> dict[str, Property]:
     """As in TorchServe, TS_* variables win over the file and the flags alike."""
     found = dict(values)
 
@@ -114,29 +114,29 @@ def with_variables(values: Mapping[str, Value]) -> dict[str, Value]:
         return key in values and _expand(values[key]).lower() == "true"
 
     if is_on("enable_envvars_config"):
-        for key in Config.__struct_fields__:
+        for key in TorchServeConfig.__struct_fields__:
             name = _VARIABLES.get(key, f"TS_{key.removeprefix('ts_').upper()}")
             allowed = key != "allowed_urls" or is_on("use_env_allowed_urls")
             if allowed and os.environ.get(name, "").strip():
-                found[key] = Value(os.environ[name], name)
+                found[key] = Property(os.environ[name], name)
     return found
 
 
-def read(values: Mapping[str, Value]) -> Config:
+def read(values: Mapping[str, Property]) -> TorchServeConfig:
     """An empty value means the default. Raises SetupError, with the place of what is wrong."""
     chosen: dict[str, Any] = {}
-    for field in msgspec.structs.fields(Config):
+    for field in msgspec.structs.fields(TorchServeConfig):
         if field.name in values and (text := _expand(values[field.name])):
             where = f"{values[field.name].origin}: `{field.name}`"
             chosen[field.name] = _convert(field.name, field.type, text, where)
-    return Config(**chosen)
+    return TorchServeConfig(**chosen)
 
 
-def unused(values: Mapping[str, Value]) -> list[str]:
-    return [key for key in values if key not in (*Config.__struct_fields__, *_RECORDS)]
+def unused(values: Mapping[str, Property]) -> list[str]:
+    return [key for key in values if key not in (*TorchServeConfig.__struct_fields__, *_RECORDS)]
 
 
-def _expand(value: Value) -> str:
+def _expand(value: Property) -> str:
     def variable(match: re.Match[str]) -> str:
         if match[1] not in os.environ:
             raise SetupError(f"{value.origin}: the variable `{clip(match[1])}` is not set")

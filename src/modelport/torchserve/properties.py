@@ -16,17 +16,17 @@ _LETTERS = {"t": "\t", "n": "\n", "r": "\r", "f": "\f"}
 _WRITTEN = {c: f"\\{c}" for c in "\\=:#! "} | {v: f"\\{k}" for k, v in _LETTERS.items()}
 
 
-class Value(NamedTuple):
+class Property(NamedTuple):
     text: str
     origin: str  # `path:line`, or the name of a flag or a variable
 
 
-def read(path: Path) -> dict[str, Value]:
+def read(path: Path) -> dict[str, Property]:
     found = {}
     for number, line in _logical_lines(read_text(path)):
         origin, pair = f"{path}:{number}", _PAIR.fullmatch(line)
         assert pair
-        found[_unescape(pair[1], origin)] = Value(_unescape(pair[2], origin), origin)
+        found[_unescape(pair[1], origin)] = Property(_unescape(pair[2], origin), origin)
     return found
 
 

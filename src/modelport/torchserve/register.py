@@ -5,33 +5,33 @@ from pathlib import Path
 
 from modelport.core.errors import SetupError, clip
 from modelport.formats import files, requirements
-from modelport.formats.storage.archives import Limit
+from modelport.formats.storage.archives import ArchiveLimit
 from modelport.formats.torchserve import archive
 from modelport.formats.torchserve.archive import Archive
 from modelport.formats.torchserve.errors import NamedError
-from modelport.formats.torchserve.model_settings import DEFAULTS, Tuning
+from modelport.formats.torchserve.model_settings import DEFAULTS, ModelSettings
 from modelport.torchserve import model_store
-from modelport.torchserve.config import Config
+from modelport.torchserve.config import TorchServeConfig
 from modelport.torchserve.model_store import ModelStore
-from modelport.torchserve.version import Origin
+from modelport.torchserve.version import ArchiveSource
 
 
 @dataclass(frozen=True)
-class Wish:
+class RegisterRequest:
     url: str
     name: str = ""
     handler: str = ""
-    tuning: Tuning = field(default_factory=Tuning)
+    tuning: ModelSettings = field(default_factory=ModelSettings)
     by_operator: bool = False  # it comes from a flag or a file, and not from a call
     signed: bool = False
 
 
 def open_model(
-    wish: Wish, store: ModelStore, config: Config, limit: Limit
-) -> tuple[Archive, Origin]:
+    wish: RegisterRequest, store: ModelStore, config: TorchServeConfig, limit: ArchiveLimit
+) -> tuple[Archive, ArchiveSource]:
     """Blocks. If it raises NamedError, it has left nothing behind."""
     path, downloaded = store.locate(wish.url, wish.by_operator, wish.signed)
-    origin = Origin(wish.url, path, None, downloaded, wish.handler)
+    origin = ArchiveSource(wish.url, path, None, downloaded, wish.handler)
     folder = path
     try:
         if path.is_file() and model_store.is_plain_file(path):
@@ -58,7 +58,7 @@ def open_model(
         raise refusal(error, "InvalidModel", origin, folder) from None
 
 
-def refusal(error: Exception, kind: str, origin: Origin, folder: Path) -> NamedError:
+def refusal(error: Exception, kind: str, origin: ArchiveSource, folder: Path) -> NamedError:
     """Lets go of an archive that was unpacked into `folder`. The caller learns no path of ours."""
     assert origin.path
     origin.release()
@@ -74,14 +74,14 @@ def check_name(name: str, what: str) -> None:
         raise SetupError(f"{what} is {clip(repr(name))}; expected no `/` and no control character")
 
 
-def settings(found: Archive, asked: Tuning, config: Config) -> Tuning:
+def settings(found: Archive, asked: ModelSettings, config: TorchServeConfig) -> ModelSettings:
     """In TorchServe's order, where a call wins for batches and the archive for timeouts.
 
     The workers are those of the archive, else those of `models`, and may be unset.
     """
-    listed = config.models.get(found.name, {}).get(found.version, Tuning())
-    batches = Tuning(batch_size=asked.batch_size, max_batch_delay=asked.max_batch_delay)
-    usual = Tuning(
+    listed = config.models.get(found.name, {}).get(found.version, ModelSettings())
+    batches = ModelSettings(batch_size=asked.batch_size, max_batch_delay=asked.max_batch_delay)
+    usual = ModelSettings(
         response_timeout=config.default_response_timeout,
         startup_timeout=config.default_startup_timeout,
     )

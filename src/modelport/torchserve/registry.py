@@ -7,40 +7,40 @@ from pathlib import Path
 from modelport.core.errors import clip
 from modelport.core.handler_setup import HandlerRules
 from modelport.engine.engine import Engine
-from modelport.engine.scheduling.model import Target
+from modelport.engine.scheduling.model import Servable
 from modelport.formats.artifact import Artifact
 from modelport.formats.torchserve import archive
 from modelport.formats.torchserve.archive import Archive
 from modelport.formats.torchserve.errors import NamedError, no_model, no_version
-from modelport.formats.torchserve.model_settings import Tuning
+from modelport.formats.torchserve.model_settings import ModelSettings
 from modelport.system.tasks import in_thread
 from modelport.torchserve import register
-from modelport.torchserve.config import Config
+from modelport.torchserve.config import TorchServeConfig
 from modelport.torchserve.metrics.metering import Named
 from modelport.torchserve.model_store import ModelStore
-from modelport.torchserve.register import Wish
-from modelport.torchserve.version import Origin, Registration
+from modelport.torchserve.register import RegisterRequest
+from modelport.torchserve.version import ArchiveSource, RegisteredVersion
 
 
-class Roster:
+class TorchServeRegistry:
     """Its methods raise NamedError."""
 
-    def __init__(self, engine: Engine, config: Config, rules: HandlerRules) -> None:
+    def __init__(self, engine: Engine, config: TorchServeConfig, rules: HandlerRules) -> None:
         self.engine = engine
         self.config = config
         self.store = ModelStore(Path(config.model_store).absolute(), config.allowed_urls, "Model")
-        self.defaults: dict[str, Registration] = {}
-        self.before_leaving: Callable[[Registration], None] = lambda _: None
+        self.defaults: dict[str, RegisteredVersion] = {}
+        self.before_leaving: Callable[[RegisteredVersion], None] = lambda _: None
         self.gpus = 0  # known once a model has been registered
-        self._versions: dict[str, dict[str, Registration]] = {}
+        self._versions: dict[str, dict[str, RegisteredVersion]] = {}
         self._rules = rules
         self._turn = 0
         self._leaving: dict[str, asyncio.Event] = {}
 
-    def __iter__(self) -> Iterator[Registration]:
+    def __iter__(self) -> Iterator[RegisteredVersion]:
         return (found for versions in self._versions.values() for found in versions.values())
 
-    def find(self, name: str, version: str | None = None) -> Registration:
+    def find(self, name: str, version: str | None = None) -> RegisteredVersion:
         found = self.defaults.get(name)
         if found is None:
             raise no_model(name)
@@ -48,10 +48,10 @@ class Roster:
             raise no_version(name, version)
         return found
 
-    def versions(self, name: str) -> list[Registration]:
+    def versions(self, name: str) -> list[RegisteredVersion]:
         return list(self._versions[self.find(name).name].values())
 
-    def model(self, name: str, version: str | None = None) -> Target:
+    def model(self, name: str, version: str | None = None) -> Servable:
         if version is None:
             return (self.defaults.get(name) or self.find(name)).model()
         found = self.find(name, version)
@@ -64,12 +64,14 @@ class Roster:
     def is_ready(self, name: str) -> bool:
         return self.find(name).ready
 
-    async def open(self, wish: Wish) -> tuple[Archive, Origin]:
+    async def open(self, wish: RegisterRequest) -> tuple[Archive, ArchiveSource]:
         return await in_thread(
             register.open_model, wish, self.store, self.config, self.engine.archive_limit
         )
 
-    async def add(self, found: Archive, origin: Origin, tuning: Tuning) -> Registration:
+    async def add(
+        self, found: Archive, origin: ArchiveSource, tuning: ModelSettings
+    ) -> RegisteredVersion:
         """It has no workers yet. The first version of a name is its default."""
         await self.count_gpus()
         while leaving := self._leaving.get(f"{found.name}:{found.version}"):
@@ -81,13 +83,13 @@ class Roster:
         gpus = archive.gpus_for(found.config, self.gpus, self._turn)
         self._turn += bool(gpus)
 
-        def describe(key: str, wanted: Tuning) -> Artifact:
+        def describe(key: str, wanted: ModelSettings) -> Artifact:
             made = archive.artifact(found, key, wanted, self._rules, self.config.job_queue_size)
             archive.place(made.config, gpus)
             return made
 
         patience = self.config.unregister_model_timeout
-        new = Registration(
+        new = RegisteredVersion(
             self.engine, found, origin, tuning.with_workers(0, 0), describe, patience
         )
         self._versions.setdefault(new.name, {})[new.version] = new
@@ -100,7 +102,7 @@ class Roster:
             raise NamedError("ModelVersionNotFound", message)
         self.defaults[name] = self._versions[name][version]
 
-    async def remove(self, gone: Registration) -> None:
+    async def remove(self, gone: RegisteredVersion) -> None:
         """Returns when it has answered what it had taken, and its workers have ended."""
         versions = self._versions.get(gone.name, {})
         if versions.get(gone.version) is not gone:

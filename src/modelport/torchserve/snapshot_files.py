@@ -18,8 +18,8 @@ import msgspec
 from modelport.core.errors import SetupError, clip
 from modelport.formats.storage import durable
 from modelport.torchserve import properties
-from modelport.torchserve.config import Saved
-from modelport.torchserve.properties import Value
+from modelport.torchserve.config import SavedVersion
+from modelport.torchserve.properties import Property
 
 _VERSION_KEY, _VERSION = "modelport_snapshot_version", "1"
 _UNSET = ("", -1)
@@ -37,7 +37,7 @@ def latest() -> Path | None:
     return None
 
 
-def check_version(values: Mapping[str, Value]) -> None:
+def check_version(values: Mapping[str, Property]) -> None:
     if (value := values.get(_VERSION_KEY)) and value.text.strip() != _VERSION:
         raise SetupError(
             f"{value.origin}: this snapshot has version {clip(value.text)}, and needs a later "
@@ -45,7 +45,9 @@ def check_version(values: Mapping[str, Value]) -> None:
         )
 
 
-def save(kind: str, values: Mapping[str, Value], models: Mapping[str, Mapping[str, Saved]]) -> None:
+def save(
+    kind: str, values: Mapping[str, Property], models: Mapping[str, Mapping[str, SavedVersion]]
+) -> None:
     """Blocks, and raises OSError. The file appears whole, and sorts after all others."""
     folder, last = log_folder() / "config", latest()
     folder.mkdir(parents=True, exist_ok=True)

@@ -8,27 +8,27 @@ from typing import NamedTuple
 from msgspec import structs
 
 from modelport.core.errors import ServingError, SetupError
-from modelport.formats.torchserve.model_settings import Tuning
+from modelport.formats.torchserve.model_settings import ModelSettings
 from modelport.system import machine
 from modelport.system.tasks import in_thread
 from modelport.torchserve import model_store, register, snapshot_files
-from modelport.torchserve.config import Saved
-from modelport.torchserve.properties import Value
-from modelport.torchserve.register import Wish
-from modelport.torchserve.registry import Roster
-from modelport.torchserve.version import Registration
+from modelport.torchserve.config import SavedVersion
+from modelport.torchserve.properties import Property
+from modelport.torchserve.register import RegisterRequest
+from modelport.torchserve.registry import TorchServeRegistry
+from modelport.torchserve.version import RegisteredVersion
 
 log = logging.getLogger(__name__)
 
 
 class _First(NamedTuple):
-    wish: Wish
+    wish: RegisterRequest
     version: str = ""
-    saved: Saved | None = None  # if it comes from a snapshot
+    saved: SavedVersion | None = None  # if it comes from a snapshot
 
 
-class Records:
-    def __init__(self, roster: Roster, values: Mapping[str, Value] | None) -> None:
+class SnapshotStore:
+    def __init__(self, roster: TorchServeRegistry, values: Mapping[str, Property] | None) -> None:
         """`values` are the properties that go into each snapshot. With None, none is written."""
         self._roster = roster
         self._values = values
@@ -36,7 +36,7 @@ class Records:
         self._last: object = None
         self.first: list[str] = []  # the names that it started with
         # What a snapshot listed and could not be opened. It stays in the later ones.
-        self.unopened: dict[str, dict[str, Saved]] = {}
+        self.unopened: dict[str, dict[str, SavedVersion]] = {}
 
     async def restore(self) -> None:
         """Returns before the workers are up. A model that fails is logged, and stops no other."""
@@ -47,7 +47,7 @@ class Records:
         for (wish, version, saved), task in zip(wishes, opened, strict=True):
             try:
                 found, origin = await task
-                tuning = register.settings(found, Tuning(), roster.config)
+                tuning = register.settings(found, ModelSettings(), roster.config)
                 new = await roster.add(found, origin, saved.over(tuning) if saved else tuning)
             except ServingError as error:
                 shown = wish.name or model_store.file_name(wish.url)
@@ -90,29 +90,31 @@ class Records:
         if config.model_snapshot is not None:
             return [
                 _First(
-                    Wish(self._url(name, saved), name, saved.handler, by_operator=True), v, saved
+                    RegisterRequest(self._url(name, saved), name, saved.handler, by_operator=True),
+                    v,
+                    saved,
                 )
                 for name, versions in config.model_snapshot.models.items()
                 for v, saved in versions.items()
             ]
         if config.load_models.lower() == "all":
             try:
-                return [_First(Wish(name, by_operator=True)) for name in store.names()]
+                return [_First(RegisterRequest(name, by_operator=True)) for name in store.names()]
             except OSError as error:
                 raise SetupError(f"{store.folder} cannot be read: {error.strerror}") from None
         wishes = []
         for item in filter(None, map(str.strip, config.load_models.split(","))):
             name, named, url = item.partition("=")
             name, url = (name, url) if named and "://" not in name else ("", item)
-            wishes.append(_First(Wish(url.strip(), name.strip(), by_operator=True)))
+            wishes.append(_First(RegisterRequest(url.strip(), name.strip(), by_operator=True)))
         return wishes
 
     @staticmethod
-    def _url(name: str, saved: Saved) -> str:
+    def _url(name: str, saved: SavedVersion) -> str:
         return saved.mar_path or saved.mar_name or f"{name}.mar"
 
-    def _models(self) -> dict[str, dict[str, Saved]]:
-        models: dict[str, dict[str, Saved]] = {}
+    def _models(self) -> dict[str, dict[str, SavedVersion]]:
+        models: dict[str, dict[str, SavedVersion]] = {}
         for each in self._roster:
             self.forget(each.name, each.version)
             if not each.in_workflow:
@@ -122,11 +124,11 @@ class Records:
                 models.setdefault(name, {})[version] = saved
         return models
 
-    def _saved(self, each: Registration) -> Saved:
+    def _saved(self, each: RegisteredVersion) -> SavedVersion:
         origin = each.origin
         assert origin.path
         elsewhere = origin.path.parent != self._roster.store.folder
-        return Saved(
+        return SavedVersion(
             **structs.asdict(each.tuning),
             default_version=self._roster.defaults[each.name] is each,
             mar_name=origin.path.name,

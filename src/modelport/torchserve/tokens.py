@@ -13,10 +13,10 @@ from modelport.core.errors import SetupError
 from modelport.formats.torchserve.errors import NamedError
 from modelport.protocols.torchserve import middleware
 from modelport.torchserve.snapshot_files import write_whole
-from modelport.transport.auth.keys import borne
-from modelport.transport.auth.policy import Access, Area, Change, Guard
+from modelport.transport.auth.keys import bearer_token
+from modelport.transport.auth.policy import AccessPolicy, Area, Effect, Guard
 from modelport.transport.exchange import Exchange
-from modelport.transport.http.router import Routes
+from modelport.transport.http.router import Router
 
 _RENEWABLE = ("management", "inference")
 _NEEDS = {
@@ -45,10 +45,12 @@ class Tokens:
 
     def check(self, kind: str, headers: Mapping[bytes, bytes]) -> None:
         key, expiry = self._keys[kind]
-        if 0 < expiry <= time.time() or not secrets.compare_digest(borne(headers), key.encode()):
+        if 0 < expiry <= time.time() or not secrets.compare_digest(
+            bearer_token(headers), key.encode()
+        ):
             raise NamedError("InvalidKey", _REFUSAL)
 
-    def add_routes(self, routes: Routes) -> None:
+    def add_routes(self, routes: Router) -> None:
         routes.add("*", "/token/?", self._renew, Area.HEALTH)  # it has a key of its own
 
     def close(self) -> None:
@@ -81,12 +83,12 @@ class Tokens:
 
 
 @dataclass(frozen=True)
-class TokenAccess(Access):
+class TokenPolicy(AccessPolicy):
     """The server's MODELPORT_API_KEYS count beside the tokens."""
 
     tokens: Tokens | None = None
 
-    def guard(self, area: Area, change: Change) -> Guard | None:
+    def guard(self, area: Area, change: Effect) -> Guard | None:
         tokens = self.tokens
         if tokens is None or area not in _NEEDS:
             return super().guard(area, change)

@@ -11,27 +11,27 @@ from pathlib import Path
 from modelport.core.errors import NotYetError, ServingError, clip
 from modelport.engine.engine import Engine
 from modelport.engine.repository.loader import LoadError
-from modelport.engine.repository.waiting import Waiting
-from modelport.engine.scheduling.model import Model
-from modelport.engine.scheduling.scheduler import Pool
+from modelport.engine.repository.waiting import WaitList
+from modelport.engine.scheduling.model import ModelVersion
+from modelport.engine.scheduling.scheduler import Scheduler
 from modelport.formats.artifact import Artifact
 from modelport.formats.sources import Described
-from modelport.formats.storage.cache import Hold
+from modelport.formats.storage.cache import Lease
 from modelport.formats.torchserve.archive import Archive
 from modelport.formats.torchserve.errors import NamedError
-from modelport.formats.torchserve.model_settings import Tuning
+from modelport.formats.torchserve.model_settings import ModelSettings
 from modelport.torchserve.metrics.metering import Meter
 
 _LONGEST_PAUSE = 60.0  # seconds between starts that keep failing
 
 
 @dataclass(frozen=True)
-class Origin:
+class ArchiveSource:
     """Where a model came from. A workflow's function has none."""
 
     url: str = ""
     path: Path | None = None
-    hold: Hold | None = None  # on its own copy of the archive
+    hold: Lease | None = None  # on its own copy of the archive
     downloaded: bool = False
     handler: str = ""  # if the register call named one
 
@@ -44,14 +44,14 @@ class Origin:
                 self.path.unlink()
 
 
-class Registration:
+class RegisteredVersion:
     def __init__(
         self,
         engine: Engine,
         archive: Archive,
-        origin: Origin,
-        tuning: Tuning,
-        describe: Callable[[str, Tuning], Artifact],
+        origin: ArchiveSource,
+        tuning: ModelSettings,
+        describe: Callable[[str, ModelSettings], Artifact],
         patience: float,
     ) -> None:
         """`describe` blocks. When the last worker goes, requests get `patience` seconds."""
@@ -61,19 +61,19 @@ class Registration:
         self.at_startup = self.in_workflow = False
         self.failure = ""  # of the last try to start its workers
         self._engine = engine
-        self._model: Model | None = None  # while it has workers
+        self._model: ModelVersion | None = None  # while it has workers
         self.meter = Meter()
         self._describe = describe
         self._patience = patience
         self._lock = asyncio.Lock()
         self._changes = 0  # that are under way, or wait for their turn
-        self._waiting = Waiting()
+        self._waiting = WaitList()
         self._failing_since = 0.0
         self._round = 0  # each wish for workers ends the tries of the one before
         self._tasks: set[asyncio.Task[None]] = set()
 
     @property
-    def pool(self) -> Pool | None:
+    def pool(self) -> Scheduler | None:
         return self._model.pools[0] if self._model else None
 
     @property
@@ -87,7 +87,7 @@ class Registration:
         since = pool.down_since if pool and pool.down else self.failure and self._failing_since
         return not since or time.monotonic() - since < self.archive.config.max_retry_timeout_in_sec
 
-    def model(self) -> Model:
+    def model(self) -> ModelVersion:
         """Raises ServingError unless it takes requests."""
         model = self._model
         if model is not None and model.down is None:
@@ -148,7 +148,7 @@ class Registration:
             raise
         finally:
             self._changes -= 1
-            waiting, self._waiting = self._waiting, Waiting()
+            waiting, self._waiting = self._waiting, WaitList()
             waiting.release()
 
     async def _adjust(self) -> None:

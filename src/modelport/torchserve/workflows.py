@@ -6,26 +6,26 @@ from functools import partial
 from pathlib import Path
 
 from modelport.core.errors import ServingError, SetupError, clip
-from modelport.engine.scheduling.model import Model
+from modelport.engine.scheduling.model import ModelVersion
 from modelport.formats.sources import Described
 from modelport.formats.torchserve import archive, workflow
 from modelport.formats.torchserve.archive import Archive
 from modelport.formats.torchserve.errors import NamedError
-from modelport.formats.torchserve.model_settings import Tuning
+from modelport.formats.torchserve.model_settings import ModelSettings
 from modelport.formats.torchserve.workflow import Workflow
 from modelport.system.tasks import in_thread
 from modelport.torchserve import register
 from modelport.torchserve.model_store import ModelStore
-from modelport.torchserve.register import Wish
-from modelport.torchserve.registry import Roster
-from modelport.torchserve.version import Origin, Registration
+from modelport.torchserve.register import RegisterRequest
+from modelport.torchserve.registry import TorchServeRegistry
+from modelport.torchserve.version import ArchiveSource, RegisteredVersion
 
 
 @dataclass
-class Running:
+class RegisteredWorkflow:
     workflow: Workflow
-    origin: Origin
-    members: dict[str, Registration] = field(default_factory=dict)  # by node
+    origin: ArchiveSource
+    members: dict[str, RegisteredVersion] = field(default_factory=dict)  # by node
 
     @property
     def key(self) -> str:
@@ -36,26 +36,26 @@ class Running:
 class Workflows:
     """Its methods raise NamedError."""
 
-    def __init__(self, roster: Roster) -> None:
+    def __init__(self, roster: TorchServeRegistry) -> None:
         config = roster.config
         folder = Path(config.workflow_store or config.model_store).absolute()
         self._roster = roster
         self._store = ModelStore(folder, config.allowed_urls, "Workflow")
         self._changing: set[str] = set()
-        self.running: dict[str, Running] = {}
+        self.running: dict[str, RegisteredWorkflow] = {}
 
-    def find(self, name: str) -> Running:
+    def find(self, name: str) -> RegisteredWorkflow:
         if name not in self.running:
             raise NamedError("WorkflowNotFound", f"Workflow not found: {clip(name)}")
         return self.running[name]
 
-    def model(self, name: str) -> Model:
+    def model(self, name: str) -> ModelVersion:
         running = self.find(name)
         for member in running.members.values():
             member.model()  # which raises, if that one has been scaled down or is gone
         return self._roster.engine.model(running.key, None)
 
-    async def register(self, wish: Wish) -> str:
+    async def register(self, wish: RegisterRequest) -> str:
         """Returns its name once all its models serve. If one fails, none is left."""
         new = await in_thread(self._open, wish)
         name, nodes = new.workflow.name, new.workflow.nodes
@@ -95,9 +95,9 @@ class Workflows:
         for each in self.running.values():
             each.origin.release()  # no snapshot lists it, so a download would be in the way
 
-    def _open(self, wish: Wish) -> Running:
+    def _open(self, wish: RegisterRequest) -> RegisteredWorkflow:
         path, downloaded = self._store.locate(wish.url, False, wish.signed)
-        origin, folder = Origin(wish.url, path, None, downloaded), path
+        origin, folder = ArchiveSource(wish.url, path, None, downloaded), path
         try:
             folder, hold = archive.unpack(path, self._roster.engine.archive_limit)
             origin = replace(origin, hold=hold)
@@ -107,19 +107,19 @@ class Workflows:
                 register.check_name(name, "The name of the workflow or of a node")
         except (SetupError, NamedError) as error:
             raise register.refusal(error, "InvalidWorkflow", origin, folder) from None
-        return Running(found, origin)
+        return RegisteredWorkflow(found, origin)
 
-    async def _start(self, new: Running, node: str, asked: Tuning) -> str | None:
+    async def _start(self, new: RegisteredWorkflow, node: str, asked: ModelSettings) -> str | None:
         """Returns why it failed, if it did."""
         roster, flow = self._roster, new.workflow
         name, own = f"{flow.name}__{node}", flow.nodes[node]
         try:
             if own.url:
-                found, origin = await roster.open(Wish(own.url, name))
+                found, origin = await roster.open(RegisterRequest(own.url, name))
             else:
                 found = Archive(flow.folder, name, handler=f"{flow.handler}:{node}")
-                origin = Origin()
-            batches = Tuning(batch_size=own.batch_size, max_batch_delay=own.max_batch_delay)
+                origin = ArchiveSource()
+            batches = ModelSettings(batch_size=own.batch_size, max_batch_delay=own.max_batch_delay)
             tuning = register.settings(found, batches.over(asked), roster.config)
             member = new.members[node] = await roster.add(found, origin, tuning)
             member.in_workflow = True
@@ -129,6 +129,6 @@ class Workflows:
             return f"Workflow Node {name} failed to register. Details: {error}"
         return None
 
-    async def _clear(self, gone: Running) -> None:
+    async def _clear(self, gone: RegisteredWorkflow) -> None:
         await asyncio.gather(*map(self._roster.remove, gone.members.values()))
         await in_thread(gone.origin.release)

@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from modelport.training import programs, waiting
-from modelport.training.job import Job, Way
+from modelport.training.job import LaunchMode, TrainingJob
 
 # By instance type: whether its EFA also does RDMA.
 _EFA = {
@@ -26,7 +26,7 @@ _EFA = {
 _TORCHRUN_PATIENCE = 900  # seconds, by default, for the other hosts
 
 
-def added_variables(job: Job) -> dict[str, str]:
+def added_variables(job: TrainingJob) -> dict[str, str]:
     """To the launcher's own."""
     usual = {"PYTHONUNBUFFERED": "1", **job.defaults, **_network(job)}
     chosen = {name: os.environ.get(name, value) for name, value in usual.items()}
@@ -43,21 +43,24 @@ def toolkit_variables(root: Path, variables: Mapping[str, str]) -> dict[str, str
     return found
 
 
-def command(job: Job, python: list[str] | None = None, agent: str = "") -> list[str]:
+def command(job: TrainingJob, python: list[str] | None = None, agent: str = "") -> list[str]:
     """For MPI, `python` starts each rank's Python, and `agent` reaches the other hosts."""
-    if job.way is Way.TORCHRUN:
+    if job.way is LaunchMode.TORCHRUN:
         return [*_torchrun(job), *job.script, *job.arguments]
-    start = [*(python or [sys.executable]), *(["-m", "mpi4py"] if job.way is Way.MPI else [])]
+    start = [
+        *(python or [sys.executable]),
+        *(["-m", "mpi4py"] if job.way is LaunchMode.MPI else []),
+    ]
     own = [*(job.program or [*start, *job.script]), *job.arguments]
-    return [*_mpirun(job, agent), *own] if job.way is Way.MPI else own
+    return [*_mpirun(job, agent), *own] if job.way is LaunchMode.MPI else own
 
 
-def _network(job: Job) -> dict[str, str]:
-    if job.way is Way.ALONE:
+def _network(job: TrainingJob) -> dict[str, str]:
+    if job.way is LaunchMode.ALONE:
         return {}
     cluster = job.cluster
     found = {"NCCL_SOCKET_IFNAME": cluster.interface}
-    if cluster.instance_type in _EFA or job.way is Way.TORCHRUN:
+    if cluster.instance_type in _EFA or job.way is LaunchMode.TORCHRUN:
         found["NCCL_PROTO"] = "simple"
     if cluster.instance_type in _EFA:
         found["FI_PROVIDER"] = "efa"
@@ -66,7 +69,7 @@ def _network(job: Job) -> dict[str, str]:
     return found
 
 
-def _torchrun(job: Job) -> list[str]:
+def _torchrun(job: TrainingJob) -> list[str]:
     hosts = job.cluster.hosts
     words = ["neuron_parallel_compile"] * (os.environ.get("RUN_NEURON_PARALLEL_COMPILE") == "1")
     words += [programs.find("torchrun", "it comes with torch"), f"--nnodes={len(hosts)}"]
@@ -79,7 +82,7 @@ def _torchrun(job: Job) -> list[str]:
     return words
 
 
-def _mpirun(job: Job, agent: str) -> list[str]:
+def _mpirun(job: TrainingJob, agent: str) -> list[str]:
     cluster = job.cluster
     hosts = cluster.hosts if len(cluster.hosts) > 1 else ["localhost"]
     settings = {

@@ -50,7 +50,7 @@ class _Traceback:
     message: list[str] = field(default_factory=list)
 
 
-class Causes:
+class Diagnosis:
     def __init__(self, distributed: bool) -> None:
         self._distributed = distributed
         self._size = 0

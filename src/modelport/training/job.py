@@ -12,7 +12,7 @@ from modelport.core.errors import SetupError, clip
 _LEVELS = {**logging.getLevelNamesMapping(), "WARN": logging.WARNING}
 
 
-class Way(Enum):
+class LaunchMode(Enum):
     ALONE = "alone"  # each host runs it by itself
     TORCHRUN = "torchrun"
     MPI = "mpirun"
@@ -36,7 +36,7 @@ class Cluster:
 
 
 @dataclass
-class Job:
+class TrainingJob:
     cluster: Cluster
     folder: Path  # where it runs
     variables: dict[str, str]
@@ -46,7 +46,7 @@ class Job:
     script: list[str] = field(default_factory=list)  # for Python
     program: list[str] = field(default_factory=list)
     arguments: list[str] = field(default_factory=list)
-    way: Way = Way.ALONE
+    way: LaunchMode = LaunchMode.ALONE
     per_host: int = 1
     total: int = 0  # of MPI's processes, if that is not all that the hosts have room for
     mpi_options: list[str] = field(default_factory=list)

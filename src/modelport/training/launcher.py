@@ -13,10 +13,10 @@ from pathlib import Path
 from modelport.core.errors import SetupError, clip
 from modelport.training import authentication, commands, inputs, mpi, toolkit, trainer
 from modelport.training.authentication import Credentials
-from modelport.training.diagnosis import Causes
-from modelport.training.job import Cluster, Job, Outcome, Way
+from modelport.training.diagnosis import Diagnosis
+from modelport.training.job import Cluster, LaunchMode, Outcome, TrainingJob
 from modelport.training.masking import Mask
-from modelport.training.rendezvous import Meeting
+from modelport.training.rendezvous import Rendezvous
 from modelport.training.running import Runner, StoppedError, write_out
 
 log = logging.getLogger(__name__)
@@ -40,7 +40,7 @@ def log_to_console(level: int) -> None:
     own.setLevel(level or logging.DEBUG)
 
 
-def read(root: Path, scratch: Path) -> Job:
+def read(root: Path, scratch: Path) -> TrainingJob:
     given, source = inputs.Inputs(root), root / trainer.DRIVERS / "sourcecode.json"
     if inputs.read(source):
         found = trainer.read(given, scratch)
@@ -98,8 +98,8 @@ def _record(folder: Path, outcome: Outcome) -> None:
 
 
 class _Launch:
-    _job: Job
-    _meeting: Meeting
+    _job: TrainingJob
+    _meeting: Rendezvous
 
     def __init__(
         self,
@@ -138,8 +138,8 @@ class _Launch:
         log_to_console(job.log_level)
         self._mask = Mask(os.environ, job.hyperparameters)
         alone = replace(job.cluster, hosts=[job.cluster.current])
-        meets = self._always_meet or job.way is not Way.ALONE
-        self._meeting = Meeting(job.cluster if meets else alone, self._credentials)
+        meets = self._always_meet or job.way is not LaunchMode.ALONE
+        self._meeting = Rendezvous(job.cluster if meets else alone, self._credentials)
         for folder in ("model", "output/data"):
             (self._root / folder).mkdir(parents=True, exist_ok=True)
         if (packages := job.prepare()) and (outcome := self._install(packages)).code:
@@ -149,19 +149,21 @@ class _Launch:
         log.log(self._detail, "The job's variables:\n%s", "\n".join(shown))
         variables = os.environ | added
         variables |= commands.toolkit_variables(self._root, variables)
-        if job.way is Way.MPI and len(job.cluster.hosts) > 1:
+        if job.way is LaunchMode.MPI and len(job.cluster.hosts) > 1:
             variables |= mpi.own_variables(job)
             if not job.cluster.is_master:
                 return self._follow(variables)
             return self._run(mpi.gather(job, self._meeting, self._scratch), variables, True)
         self._meeting.arrive()
         # Its ranks must not join another job's. With no torchrun, nothing else waits for the hosts.
-        while not self._meeting.may_start or (job.way is Way.ALONE and self._meeting.missing):
+        while not self._meeting.may_start or (
+            job.way is LaunchMode.ALONE and self._meeting.missing
+        ):
             if failure := self._meeting.failure:
                 return failure
             time.sleep(0.05)
             self._meeting.look()
-        return self._run(commands.command(job), variables, job.way is not Way.ALONE)
+        return self._run(commands.command(job), variables, job.way is not LaunchMode.ALONE)
 
     def _install(self, packages: list[str]) -> Outcome:
         from modelport.formats.storage.remote import codeartifact
@@ -176,7 +178,7 @@ class _Launch:
 
     def _run(self, command: list[str], variables: dict[str, str], distributed: bool) -> Outcome:
         log.info("Running %s", self._mask.command(command))
-        causes = Causes(distributed)
+        causes = Diagnosis(distributed)
         status = self._runner.run(command, self._job.folder, variables, causes.read, self._look)
         stopped = self._runner.signalled or self._meeting.stop_asked
         outcome = causes.outcome(status, stopped)
@@ -219,7 +221,7 @@ class _Launch:
         if self._runner.signalled:
             meeting.ask_to_stop()
         way = self._job.way
-        names_host = way is Way.TORCHRUN or (way is Way.ALONE and self._always_meet)
+        names_host = way is LaunchMode.TORCHRUN or (way is LaunchMode.ALONE and self._always_meet)
         is_ours = own.code and own not in meeting.ended.values()
         if is_ours and names_host and len(cluster.hosts) > 1:
             gist, newline, rest = own.reason.partition("\n")

@@ -8,8 +8,8 @@ from pathlib import Path
 
 from modelport.core.errors import SetupError
 from modelport.training import commands, ssh, waiting
-from modelport.training.job import Job
-from modelport.training.rendezvous import Meeting
+from modelport.training.job import TrainingJob
+from modelport.training.rendezvous import Rendezvous
 from modelport.training.running import Runner
 
 _MARK = "MODELPORT_LAUNCH"
@@ -17,12 +17,12 @@ _MARK = "MODELPORT_LAUNCH"
 _ENTER = ["/bin/sh", "-c", 'cd "$MODELPORT_FOLDER" && exec "$MODELPORT_PYTHON" "$@"', "sh"]
 
 
-def own_variables(job: Job) -> dict[str, str]:
+def own_variables(job: TrainingJob) -> dict[str, str]:
     return _place(job) | {_MARK: uuid.uuid4().hex}
 
 
 def admit_master(
-    job: Job, meeting: Meeting, runner: Runner, scratch: Path, variables: dict[str, str]
+    job: TrainingJob, meeting: Rendezvous, runner: Runner, scratch: Path, variables: dict[str, str]
 ) -> int:
     """On a worker. Returns the id of its sshd, or 0 if it did not have to start one."""
     runner.mark = f"{_MARK}={variables[_MARK]}".encode()
@@ -34,7 +34,7 @@ def admit_master(
     return daemon
 
 
-def gather(job: Job, meeting: Meeting, scratch: Path) -> list[str]:
+def gather(job: TrainingJob, meeting: Rendezvous, scratch: Path) -> list[str]:
     """On the master. Returns the command once all can be reached, or raises SetupError."""
 
     def rest() -> None:
@@ -55,5 +55,5 @@ def gather(job: Job, meeting: Meeting, scratch: Path) -> list[str]:
     return commands.command(job, None if alike else _ENTER, str(scratch / "agent"))
 
 
-def _place(job: Job) -> dict[str, str]:
+def _place(job: TrainingJob) -> dict[str, str]:
     return {"MODELPORT_FOLDER": str(job.folder), "MODELPORT_PYTHON": sys.executable}

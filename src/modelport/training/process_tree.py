@@ -36,7 +36,7 @@ def send(pids: Iterable[int], number: int) -> None:
             os.kill(pid, number)
 
 
-class Family:
+class ProcessTree:
     """Who lives now. With a `mark`, a line of the environment, those that bear it belong too."""
 
     def __init__(self, mark: bytes = b"") -> None:

@@ -28,7 +28,7 @@ _LONGEST_LINE = 1 << 18
 _SILENCE = {"TCP_KEEPIDLE": 30, "TCP_KEEPINTVL": 10, "TCP_KEEPCNT": 9}  # two minutes in all
 
 
-class Meeting:
+class Rendezvous:
     """Threads only listen. What they heard takes effect in `look`."""
 
     def __init__(self, cluster: Cluster, credentials: Callable[[Cluster], Credentials]) -> None:

@@ -12,7 +12,7 @@ from pathlib import Path
 
 from modelport.core.errors import SetupError
 from modelport.training import process_tree
-from modelport.training.process_tree import Family
+from modelport.training.process_tree import ProcessTree
 
 log = logging.getLogger(__name__)
 
@@ -50,7 +50,7 @@ class Runner:
     def __init__(self) -> None:
         self.signalled = False
         self.interruptible = True  # whether a signal raises StoppedError
-        self.mark = b""  # see `Family`
+        self.mark = b""  # see `ProcessTree`
         self._child = 0
         self._told: set[int] = set()
         self._deadline = float("inf")  # for those who were told to stop
@@ -104,7 +104,7 @@ class Runner:
                 looked = now
                 look()
                 if now > self._deadline:
-                    process_tree.send(Family().all, signal.SIGKILL)
+                    process_tree.send(ProcessTree().all, signal.SIGKILL)
         code, self._child = self._codes[self._child], 0
         self.sweep(pass_on)
         while output in sources and select.select([output], [], [], 0)[0]:
@@ -145,7 +145,7 @@ class Runner:
         looked = 0.0
         while True:
             if (now := time.monotonic()) > looked + _TICK:
-                looked, left = now, Family(self.mark).all
+                looked, left = now, ProcessTree(self.mark).all
                 self._reap()
                 if not left or now > deadline + _SHORT_GRACE:  # not even SIGKILL ends some
                     return
@@ -157,7 +157,7 @@ class Runner:
             rest()
 
     def _tell(self) -> None:
-        alive = Family(self.mark)
+        alive = ProcessTree(self.mark)
         tops = [self._child] if self._child else alive.ranks()
         chosen = {pid for top in tops for pid in alive.to_stop(top)} - self._told
         self._told |= chosen

@@ -14,7 +14,7 @@ from modelport.core.errors import SetupError
 from modelport.formats.sagemaker.places import relocated
 from modelport.training import inputs, job, programs, waiting
 from modelport.training.inputs import Inputs
-from modelport.training.job import Cluster, Job, Way
+from modelport.training.job import Cluster, LaunchMode, TrainingJob
 
 # The toolkit reads these itself. The others with its prefix are the framework's.
 _OWN = (
@@ -23,10 +23,10 @@ _OWN = (
 )  # fmt: skip
 _UNPREFIXED = ("default_user_module_name", "_tuning_objective_metric")
 _WAYS = {
-    "mpi": Way.MPI,
-    "pytorch_ddp": Way.TORCHRUN,
-    "torch_distributed": Way.TORCHRUN,
-    "distributed_dataparallel": Way.TORCHRUN,
+    "mpi": LaunchMode.MPI,
+    "pytorch_ddp": LaunchMode.TORCHRUN,
+    "torch_distributed": LaunchMode.TORCHRUN,
+    "distributed_dataparallel": LaunchMode.TORCHRUN,
     "parameter_server": None,
     "pytorch_xla_multi_worker": None,
     "multi_worker_mirrored_strategy": None,
@@ -67,7 +67,7 @@ def _own(every: dict[str, Any]) -> dict[str, Any]:
     return {k.removeprefix("sagemaker_"): v for k, v in every.items() if k.startswith("sagemaker_")}
 
 
-def read(given: Inputs, scratch: Path) -> Job:
+def read(given: Inputs, scratch: Path) -> TrainingJob:
     """Raises SetupError."""
     every = {name: inputs.decoded(value) for name, value in given.hyperparameters.items()}
     own, switch = _own(every), switch_of(every)
@@ -85,7 +85,7 @@ def read(given: Inputs, scratch: Path) -> Job:
         "SAGEMAKER_REGION": str(own.get("region") or os.environ.get("AWS_DEFAULT_REGION", "")),
         "PYTHONPATH": os.pathsep.join(filter(None, [str(code), os.environ.get("PYTHONPATH")])),
     }
-    found = Job(cluster, code, variables, values, level, arguments=arguments_of(values))
+    found = TrainingJob(cluster, code, variables, values, level, arguments=arguments_of(values))
     found.defaults = {  # the PyTorch container's, on which `init_process_group()` relies
         "MASTER_ADDR": facts["master_hostname"],
         "MASTER_PORT": str(cluster.port),
@@ -94,7 +94,7 @@ def read(given: Inputs, scratch: Path) -> Job:
         "NCCL_DEBUG": "WARN",
     }
     if takes_part:
-        found.way = _WAYS[switch] or Way.ALONE
+        found.way = _WAYS[switch] or LaunchMode.ALONE
         name = "mpi_num_of_processes_per_host"
         found.per_host = given.devices.processes(own.get(name), f"`sagemaker_{name}`")
         found.total = inputs.count(own.get("mpi_num_processes"), "`sagemaker_mpi_num_processes`")
@@ -104,7 +104,7 @@ def read(given: Inputs, scratch: Path) -> Job:
     return found
 
 
-def _read_mpi_options(found: Job, text: str) -> None:
+def _read_mpi_options(found: TrainingJob, text: str) -> None:
     """`--NCCL_DEBUG` is the toolkit's own."""
     words = text.replace("--NCCL_DEBUG=", "--NCCL_DEBUG ").split()
     if "--NCCL_DEBUG" in words[:-1]:
@@ -115,7 +115,9 @@ def _read_mpi_options(found: Job, text: str) -> None:
     found.mpi_options = words
 
 
-def _prepare(found: Job, given: Inputs, program: str, place: str, scratch: Path) -> list[str]:
+def _prepare(
+    found: TrainingJob, given: Inputs, program: str, place: str, scratch: Path
+) -> list[str]:
     code = found.folder
     code.mkdir(parents=True, exist_ok=True)
     if not os.listdir(code):
@@ -128,7 +130,7 @@ def _prepare(found: Job, given: Inputs, program: str, place: str, scratch: Path)
         return [".", *requirements]
     programs.check_file(code, program, "program")
     if not found.script:
-        if found.way is Way.TORCHRUN:
+        if found.way is LaunchMode.TORCHRUN:
             raise SetupError(f"the program is `{program}`; expected .py, as torchrun runs it")
         found.program = programs.executable(code, program, scratch)
     return requirements if found.script else []
@@ -141,10 +143,10 @@ def _fetch(place: str, root: Path, scratch: Path, region: str) -> None:
 
     code, path = root / "code", Path(place.removeprefix("file://"))
     if place.startswith("s3://"):
-        from modelport.formats.storage.remote.s3 import S3
+        from modelport.formats.storage.remote.s3 import S3Store
 
         path = scratch / "sourcedir.tar.gz"
-        S3(place, region, os.environ.get("S3_ENDPOINT_URL")).save(path)
+        S3Store(place, region, os.environ.get("S3_ENDPOINT_URL")).save(path)
     else:
         path = relocated(path, root)
     if not path.exists():

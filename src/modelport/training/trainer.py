@@ -14,14 +14,14 @@ from modelport.core.errors import SetupError
 from modelport.formats.documents import read_text
 from modelport.training import inputs, job, programs
 from modelport.training.inputs import Inputs
-from modelport.training.job import Cluster, Job, Way
+from modelport.training.job import Cluster, LaunchMode, TrainingJob
 
 DRIVERS = "input/data/sm_drivers"
 _DRIVER = re.compile(r'Running (\w+) Driver"\s+\S+ \S*/distributed_drivers/(.+)')
-_WAYS = {"torchrun_driver.py": Way.TORCHRUN, "mpi_driver.py": Way.MPI}
+_WAYS = {"torchrun_driver.py": LaunchMode.TORCHRUN, "mpi_driver.py": LaunchMode.MPI}
 
 
-def read(given: Inputs, scratch: Path) -> Job:
+def read(given: Inputs, scratch: Path) -> TrainingJob:
     """Raises SetupError."""
     root, path = given.root, given.root / DRIVERS / "sourcecode.json"
     source, distributed = inputs.read(path), inputs.read(root / DRIVERS / "distributed.json")
@@ -40,7 +40,9 @@ def read(given: Inputs, scratch: Path) -> Job:
     if distributed:
         variables["SM_DISTRIBUTED_DRIVER_DIR"] = str(root / DRIVERS / "distributed_drivers")
         variables["SM_DISTRIBUTED_CONFIG"] = _text(distributed)
-    found = Job(cluster, code if packed or code.is_dir() else Path.cwd(), variables, values, level)
+    found = TrainingJob(
+        cluster, code if packed or code.is_dir() else Path.cwd(), variables, values, level
+    )
     if command.strip():  # the SDK, too, makes one line of it
         words = (shlex.quote(str(word)) for word in inputs.field(source, "args", list, path) or ())
         found.program = [
@@ -70,7 +72,9 @@ def read(given: Inputs, scratch: Path) -> Job:
     return found
 
 
-def _prepare(found: Job, packed: str, entry: str, requirements: str, scratch: Path) -> list[str]:
+def _prepare(
+    found: TrainingJob, packed: str, entry: str, requirements: str, scratch: Path
+) -> list[str]:
     folder = found.folder
     if packed.endswith(".tar.gz"):
         from modelport.formats.storage import archives

@@ -2,7 +2,7 @@
 
 from modelport.core.errors import Code, ServingError
 
-USUAL_SIZE = 1 << 30
+DEFAULT_SIZE = 1 << 30
 _SMALL = 16 << 10
 # Small bodies may pass the limit by this much, so that a flood of large ones does not stop them.
 # A body that is larger than the limit is taken while the others are within this.

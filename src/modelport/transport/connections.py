@@ -7,8 +7,8 @@ from typing import Protocol
 
 from modelport.system import clock
 from modelport.transport.body_budget import BodyBudget
-from modelport.transport.io_batching import Turns
-from modelport.transport.limits import Limits
+from modelport.transport.io_batching import IOBatcher
+from modelport.transport.limits import ConnectionLimits
 
 log = logging.getLogger(__name__)
 
@@ -18,7 +18,7 @@ _COMPLAIN_EVERY = 60.0
 _LAST_CALL = 0.05  # seconds for requests that were on their way when draining began
 
 
-class Accepted(Protocol):
+class ManagedConnection(Protocol):
     """A connection. It has the lobby `welcome` it, and takes itself out of `connections`."""
 
     silent_ticks: int
@@ -35,13 +35,13 @@ class Accepted(Protocol):
     def close(self) -> None: ...
 
 
-class Lobby:
-    def __init__(self, limits: Limits, bodies: BodyBudget) -> None:
+class ConnectionManager:
+    def __init__(self, limits: ConnectionLimits, bodies: BodyBudget) -> None:
         """`bodies` is shared by all ports of the process."""
         self.bodies = bodies
-        self.connections: set[Accepted] = set()
+        self.connections: set[ManagedConnection] = set()
         self.draining = False  # if so, each connection's next response is its last
-        self.turns = Turns()
+        self.turns = IOBatcher()
         self.limits = limits
         # A quarter of the descriptors is kept for workers, files and the other ports.
         files = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
@@ -50,7 +50,7 @@ class Lobby:
         self._complained: dict[str, float] = {}
         self._sweeper: asyncio.TimerHandle | None = None
 
-    def welcome(self, connection: Accepted) -> str:
+    def welcome(self, connection: ManagedConnection) -> str:
         """Empty, or why it is one too many. Even that may ask for the server's health, briefly."""
         self.connections.add(connection)
         if len(self.connections) <= self._most:

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 
 from modelport.core import units
 from modelport.core.errors import Code, ServingError, clip
-from modelport.core.trace_context import origin_of
+from modelport.core.trace_context import trace_context_of
 
 # Response headers are whole lines, each ending in CRLF. Others' text needs `header_lines`.
 JSON = b"Content-Type: application/json\r\n"
@@ -62,7 +62,7 @@ class BodyUse(Enum):
     DISCARD = auto()  # the request's route reads none
 
 
-class Head:
+class RequestHead:
     """A request's line and headers. Requests with the same bytes there share one: read only."""
 
     __slots__ = (
@@ -89,7 +89,7 @@ class Head:
         self.names: Sequence[bytes] = ()  # of the headers, in the caller's own case
         self.signed = target  # with the part in front, where an app is mounted
         self.timeout = _nanoseconds(headers[TIMEOUT]) if TIMEOUT in headers else 0
-        self.origin = origin_of(headers)
+        self.origin = trace_context_of(headers)
         self.body_use: BodyUse | None = None  # set only while it is checked without its body
 
     def as_sent(self) -> dict[bytes, bytes]:
@@ -105,7 +105,7 @@ class Exchange(ABC):
     if not TYPE_CHECKING:  # mypy would allow no attribute
         __slots__ = ()
 
-    head: Head
+    head: RequestHead
     body: bytes
     deadline: int  # by `time.monotonic_ns`; 0 for none, or NOT_A_TIME
     on_leave: Callable[[], None] | None  # set it to hear that the caller left before the end
@@ -154,12 +154,12 @@ def fields_of(lines: Iterable[tuple[bytes, bytes]]) -> dict[bytes, bytes]:
     return fields
 
 
-def deadline_of(head: Head) -> int:
+def deadline_of(head: RequestHead) -> int:
     """For a request that has just come."""
     return head.timeout + monotonic_ns() if head.timeout > 0 else head.timeout
 
 
-def not_a_time(head: Head) -> ServingError:
+def not_a_time(head: RequestHead) -> ServingError:
     given = clip(head.headers.get(TIMEOUT, b"").decode("latin-1"))
     return ServingError(f"the header {TIMEOUT.decode()} is `{given}`; expected a number of seconds")
 

@@ -7,13 +7,13 @@ _LARGE = 16 << 10  # handled at once, while these bytes are still in the cache
 _MANY = 64  # and so are these; with 1,000 connections a pass reads more than the cache holds
 
 
-class Connection(Protocol):
+class BatchedConnection(Protocol):
     def handle(self, data: bytes) -> None: ...
 
     def flush(self) -> None: ...
 
 
-class Turns:
+class IOBatcher:
     """What one pass of the event loop read is handled in one go, and written in one go.
 
     Nothing waits for a timer. But the interpreter's caches stay warm, and a busy client is woken
@@ -22,11 +22,11 @@ class Turns:
 
     def __init__(self) -> None:
         self._loop = asyncio.get_running_loop()
-        self._reads: list[tuple[Connection, bytes]] = []
-        self._writes: list[Connection] = []
+        self._reads: list[tuple[BatchedConnection, bytes]] = []
+        self._writes: list[BatchedConnection] = []
         self._planned = False
 
-    def read(self, connection: Connection, data: bytes) -> None:
+    def read(self, connection: BatchedConnection, data: bytes) -> None:
         self._reads.append((connection, data))
         if len(data) >= _LARGE or len(self._reads) >= _MANY:
             self.take()
@@ -34,7 +34,7 @@ class Turns:
             self._planned = True
             self._loop.call_soon(self.take)
 
-    def write(self, connection: Connection) -> None:
+    def write(self, connection: BatchedConnection) -> None:
         """Have the connection send what it has ready."""
         self._writes.append(connection)
         if not self._planned:

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 
 @dataclass(frozen=True)
-class Limits:
+class ConnectionLimits:
     max_header_size: int = 64 << 10
     max_body_memory: int | None = None  # of all ports together; None leaves it to the server
     max_connections: int = 20_000

@@ -10,19 +10,19 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from modelport.core.errors import SetupError
-from modelport.transport.body_budget import USUAL_SIZE, BodyBudget
-from modelport.transport.connections import Lobby
-from modelport.transport.limits import Limits
+from modelport.transport.body_budget import DEFAULT_SIZE, BodyBudget
+from modelport.transport.connections import ConnectionManager
+from modelport.transport.limits import ConnectionLimits
 
 if TYPE_CHECKING:
     from ssl import SSLContext
 
-Connect = Callable[[Lobby], asyncio.Protocol]
+Connect = Callable[[ConnectionManager], asyncio.Protocol]
 
 _BACKLOG = 4096
 
 
-class Listener(Lobby):
+class Listener(ConnectionManager):
     """Making one binds the port, or raises SetupError."""
 
     def __init__(
@@ -30,7 +30,7 @@ class Listener(Lobby):
         host: str,
         port: int,
         flag: str,
-        limits: Limits,
+        limits: ConnectionLimits,
         shared: bool = False,
         bodies: BodyBudget | None = None,
     ) -> None:
@@ -47,7 +47,7 @@ class Listener(Lobby):
             bound, port = self._socket.getsockname()[:2]
             self.address = f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
             self.loopback = ipaddress.ip_address(bound).is_loopback
-        super().__init__(limits, bodies or BodyBudget(limits.max_body_memory or USUAL_SIZE))
+        super().__init__(limits, bodies or BodyBudget(limits.max_body_memory or DEFAULT_SIZE))
         self.secure = False
         self._server: asyncio.Server | None = None
         self._dealing: asyncio.Task[None] | None = None

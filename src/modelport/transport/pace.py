@@ -1,10 +1,10 @@
 """Tell a caller that is slow from one that has stalled. It has no clock."""
 
-LEAST_RATE = 512  # bytes a second, of a request that has begun
+MIN_RATE = 512  # bytes a second, of a request that has begun
 WHOLE = 1 << 40  # what a completed request counts as, in bytes
 
 
-class Pace:
+class StallDetector:
     __slots__ = ("_mark", "_since")
 
     def __init__(self) -> None:
@@ -23,8 +23,7 @@ class Pace:
 
 def too_slow(patience: float) -> str:
     return (
-        f"the request came at under {LEAST_RATE} bytes a second for {patience:g} s "
-        "(--stall-timeout)"
+        f"the request came at under {MIN_RATE} bytes a second for {patience:g} s (--stall-timeout)"
     )
 
 

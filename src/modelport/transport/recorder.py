@@ -11,8 +11,8 @@ from urllib.parse import unquote_to_bytes
 from modelport.codecs import recording
 from modelport.codecs.recording import Recorded
 from modelport.core.errors import SetupError
-from modelport.telemetry.background_writer import Sink
-from modelport.transport.exchange import Head
+from modelport.telemetry.background_writer import BackgroundWriter
+from modelport.transport.exchange import RequestHead
 
 log = logging.getLogger(__name__)
 
@@ -46,9 +46,9 @@ class Recorder:
             self._room: int | None = most_bytes - os.fstat(self._file).st_size  # None once full
         except OSError as error:
             raise SetupError(f"--record: {path} cannot be written: {error.strerror}") from None
-        self._sink = Sink(path, self._append, _MOST_WAITING)
+        self._sink = BackgroundWriter(path, self._append, _MOST_WAITING)
 
-    def note_request(self, head: Head, body: bytes) -> None:
+    def note_request(self, head: RequestHead, body: bytes) -> None:
         self._note("http", head.method, _without_secrets(head.target), head.headers, body)
 
     def note_message(self, headers: Mapping[bytes, bytes], message: bytes) -> None:

@@ -6,7 +6,7 @@ from modelport.core.errors import ServingError
 from modelport.transport.exchange import Exchange
 
 
-class Relay(Exchange):
+class ExchangeWrapper(Exchange):
     """An Exchange that passes everything on. A subclass changes what it needs to."""
 
     __slots__ = ("_outer", "body", "head")

@@ -12,7 +12,7 @@ import sys
 from collections import deque
 from typing import Any, Callable
 
-from modelport.core.runtime import FileUse, Launch
+from modelport.core.runtime import FileUse, LaunchConfig
 from modelport.ipc.frames import Tag
 from modelport.worker import restored_files
 from modelport.worker.channel import Channel
@@ -36,7 +36,7 @@ _MOST_REMEMBERED = 4096
 class FileAccess:
     """An audit hook. Reads count while the model loads, and imports and writes at any time."""
 
-    def __init__(self, channel: Channel, launch: Launch) -> None:
+    def __init__(self, channel: Channel, launch: LaunchConfig) -> None:
         self._loading = True
         self._channel = channel
         self._restored = launch.restored

@@ -14,11 +14,11 @@ from typing import Any
 from modelport.core import causes
 from modelport.core.errors import Code, ServingError
 from modelport.core.messages import Request, Response
-from modelport.core.reshape import Shaping
+from modelport.core.reshape import Reshaper
 from modelport.core.tensor import Buffer
 from modelport.ipc import frames
 from modelport.ipc.frames import STREAM_WINDOW, Frame, Tag
-from modelport.ipc.prefetch_token import Claims
+from modelport.ipc.prefetch_token import PrefetchToken
 from modelport.worker import failures
 from modelport.worker.channel import Channel
 from modelport.worker.failures import ForkedError
@@ -77,12 +77,12 @@ class Call:
 class WorkerHost:
     """Implements `core.runtime.Host`, and holds the frames that the main loop acts on."""
 
-    shaping: Shaping  # set once the spec is known
+    shaping: Reshaper  # set once the spec is known
 
     def __init__(self, socket_fd: int, memory_fd: int, counters: Sequence[int]) -> None:
         for file in counters:
             os.set_inheritable(file, False)
-        self._claims = Claims(counters)
+        self._claims = PrefetchToken(counters)
         self._upcoming: list[Request] | None = None
         self.channel = Channel(socket_fd, memory_fd, self._receive)
         os.register_at_fork(after_in_child=self.channel.disown)

@@ -15,8 +15,8 @@ from modelport import runtimes
 from modelport.core.allocator import keep_freed_memory
 from modelport.core.errors import SetupError
 from modelport.core.messages import Request, Response
-from modelport.core.reshape import Shaping
-from modelport.core.runtime import Launch, Runtime
+from modelport.core.reshape import Reshaper
+from modelport.core.runtime import LaunchConfig, Runtime
 from modelport.core.spec import ModelSpec
 from modelport.core.tensor import Buffer
 from modelport.ipc import frames
@@ -54,7 +54,7 @@ def _serve(host: WorkerHost, runtime: Runtime) -> None:
 
 
 def _load_or_exit(host: WorkerHost) -> Runtime:
-    launch = Launch(**host.next_order()[1])
+    launch = LaunchConfig(**host.next_order()[1])
     try:
         return _load(host, launch)
     except ForkedError:
@@ -68,7 +68,7 @@ def _load_or_exit(host: WorkerHost) -> Runtime:
         os._exit(1)
 
 
-def _load(host: WorkerHost, launch: Launch) -> Runtime:
+def _load(host: WorkerHost, launch: LaunchConfig) -> Runtime:
     host.model, files = launch.name, FileAccess(host.channel, launch)
     runtime = runtimes.open_model(launch, host)
     host.discloses_exceptions = runtime.discloses_exceptions
@@ -78,7 +78,7 @@ def _load(host: WorkerHost, launch: Launch) -> Runtime:
     host.channel.send(Tag.OPENED, opened)
 
     spec = ModelSpec.from_wire(host.next_order()[1])
-    host.shaping = Shaping(spec)
+    host.shaping = Reshaper(spec)
     runtime.start(spec)
     files.end_of_load()
     host.channel.send(Tag.STARTED, None)

@@ -8,11 +8,11 @@ from typing import Any, NamedTuple
 
 import grpc
 
-from modelport.api.loop_thread import Background
+from modelport.api.loop_thread import LoopThread
 from modelport.codecs import grpc_schema
 from modelport.core.errors import ServingError
-from modelport.transport.grpc.remote import DistantCall
-from modelport.transport.grpc.router import Methods
+from modelport.transport.grpc.remote import RemoteCall
+from modelport.transport.grpc.router import GrpcRouter
 
 _SERVICES = (
     "inference.GRPCInferenceService",
@@ -76,7 +76,7 @@ def method(rpc: Rpc) -> Callable[..., Any]:
 class _Passage:
     """One call, between Serve's event loop and the engine's."""
 
-    def __init__(self, background: Background, methods: Methods, rpc: Rpc, context: Any) -> None:
+    def __init__(self, background: LoopThread, methods: GrpcRouter, rpc: Rpc, context: Any) -> None:
         self._background, self._rpc = background, rpc
         self._context = context
         self._actions: asyncio.Queue[tuple[Any, ...]] = asyncio.Queue()
@@ -87,7 +87,7 @@ class _Passage:
         }
         headers[b":path"] = f"/{rpc.service}/{rpc.name}".encode()
         loop = asyncio.get_running_loop()
-        self._call = DistantCall(
+        self._call = RemoteCall(
             methods,
             headers,
             0,  # Serve cancels a call at its deadline

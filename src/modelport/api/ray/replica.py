@@ -29,7 +29,7 @@ class Replica:
         self._server = await Server(*paths, **{**options, "stateless": True}).start_async()
         self._web = web
         self.background = self._server._background
-        network = settings.read(settings.Network, web)
+        network = settings.read(settings.NetworkSettings, web)
         self.methods = self.background.call(lambda node: node.ports.methods(network)).result()
 
     def __serve_build_asgi_app__(self) -> Any:
@@ -53,9 +53,11 @@ def bind(args: Mapping[str, Any]) -> Any:
     given = {name.replace("-", "_"): value for name, value in args.items()}
     paths = given.pop("paths", [])
     paths = [str(path) for path in (paths if isinstance(paths, list | tuple) else [paths])]
-    web = {name: given.pop(name) for name in settings.Web.__struct_fields__ if name in given}
+    web = {
+        name: given.pop(name) for name in settings.HttpSettings.__struct_fields__ if name in given
+    }
     try:
-        options, web = _typed(settings.Settings, given), _typed(settings.Web, web)
+        options, web = _typed(settings.Settings, given), _typed(settings.HttpSettings, web)
         if not (paths or options.get("model_repository")):
             raise SetupError("nothing to serve; give `paths` or `model_repository`")
     except SetupError as error:

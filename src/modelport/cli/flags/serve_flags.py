@@ -10,10 +10,10 @@ from typing import Any
 import msgspec
 
 from modelport.cli.flags import values
-from modelport.server.settings import Network, Settings
+from modelport.server.settings import NetworkSettings, Settings
 from modelport.telemetry.json_lines import FORMATS
 
-_DEFAULTS = msgspec.structs.asdict(Settings()) | msgspec.structs.asdict(Network())
+_DEFAULTS = msgspec.structs.asdict(Settings()) | msgspec.structs.asdict(NetworkSettings())
 
 
 class _Group:

@@ -7,7 +7,7 @@ from typing import Any
 from modelport.codecs.v2 import json_data
 from modelport.codecs.v2.parameters import check_parameters
 from modelport.content import media_types
-from modelport.content.body_limits import Rules, check_depth
+from modelport.content.body_limits import BodyLimits, check_depth
 from modelport.content.media_types import read_json
 from modelport.core import mlserver_terms, payload, table_requests
 from modelport.core.errors import ServingError
@@ -18,7 +18,7 @@ from modelport.core.tensor import MAX_RANK, Shape, Tensor
 _GUESSES = ((str, "BYTES"), (float, "FP64"), (int, "INT64"), (bool, "BOOL"))
 
 
-def decode(body: bytes, spec: ModelSpec, rules: Rules) -> Request:
+def decode(body: bytes, spec: ModelSpec, rules: BodyLimits) -> Request:
     """A field that names an input is that input. Any other is a parameter."""
     check_depth(body, rules.json_depth)
     fields = read_json(body)
@@ -38,7 +38,7 @@ def decode(body: bytes, spec: ModelSpec, rules: Rules) -> Request:
     return request
 
 
-def decode_table(body: bytes, spec: ModelSpec, rules: Rules) -> Request:
+def decode_table(body: bytes, spec: ModelSpec, rules: BodyLimits) -> Request:
     """Any JSON form of a table, with `id` and `parameters` beside it unless those are features."""
     check_depth(body, rules.json_depth)
     features = {feature["name"] for feature in spec.traits[table_requests.TRAIT]["features"]}

@@ -11,7 +11,13 @@ from modelport.codecs.grpc_schema import Message, message_class, plain_values
 from modelport.codecs.v2 import mlserver, table_inputs
 from modelport.codecs.v2 import parameters as v2_parameters
 from modelport.codecs.v2.classification import classify
-from modelport.codecs.v2.parameters import MANY_ELEMENTS, NO_WISHES, Locate, SlowError, Wishes
+from modelport.codecs.v2.parameters import (
+    MANY_ELEMENTS,
+    NO_WISHES,
+    Locate,
+    OutputOptions,
+    SlowError,
+)
 from modelport.core import mlserver_terms, versions
 from modelport.core.errors import ServingError, clip
 from modelport.core.messages import Parameters, Request, Response
@@ -65,13 +71,13 @@ def parse(data: bytes) -> Parsed:
     return message, message.raw_input_contents[:] if apart is None else apart[1], data
 
 
-def read_patiently(data: bytes, most_elements: int) -> tuple[Request, Wishes]:
+def read_patiently(data: bytes, most_elements: int) -> tuple[Request, OutputOptions]:
     return decode(parse(data), v2_parameters.nowhere, most_elements, patient=True)
 
 
 def decode(
     parsed: Parsed, locate: Locate, most_elements: int, patient: bool = False
-) -> tuple[Request, Wishes]:
+) -> tuple[Request, OutputOptions]:
     """Unless it is `patient`, it may raise SlowError."""
     (message, raw, data), tensors, used = parsed, [], 0
     if len(data) > MANY_ELEMENTS and not patient and _is_slow(message, bool(raw)):
@@ -103,7 +109,10 @@ def decode(
         given.pop("binary_data_output", None)  # KServe's client sends it on both protocols
         request.parameters = v2_parameters.check_parameters(given)
     if outputs := message.outputs[:]:
-        request.outputs, wishes = tuple(dict.fromkeys([item.name for item in outputs])), Wishes()
+        request.outputs, wishes = (
+            tuple(dict.fromkeys([item.name for item in outputs])),
+            OutputOptions(),
+        )
         for item in outputs:
             if item.parameters:
                 wishes.read(item.name, plain_values(item.parameters), locate)
@@ -125,8 +134,12 @@ def mend_shapes(message: Message) -> dict[str, list[int]]:
 
 
 def add_details(
-    parsed: Parsed, request: Request, wishes: Wishes, spec: ModelSpec, shapes: dict[str, list[int]]
-) -> Wishes:
+    parsed: Parsed,
+    request: Request,
+    wishes: OutputOptions,
+    spec: ModelSpec,
+    shapes: dict[str, list[int]],
+) -> OutputOptions:
     """After `decode`, for a table model or one of MLServer's. `shapes` are from `mend_shapes`."""
     message, raw, _ = parsed
     inputs: dict[str, dict[str, Any]] = {name: {"shape": shape} for name, shape in shapes.items()}
@@ -138,12 +151,14 @@ def add_details(
         return wishes
     outputs = {item.name: {"parameters": plain_values(item.parameters)} for item in message.outputs}
     mlserver.finish_request(request, spec, inputs, outputs)
-    own = wishes if outputs else Wishes()
+    own = wishes if outputs else OutputOptions()
     own.typed = not (raw or own.shared)
     return own
 
 
-def encode(response: Response, request_id: str, wishes: Wishes, spec: ModelSpec) -> list[Buffer]:
+def encode(
+    response: Response, request_id: str, wishes: OutputOptions, spec: ModelSpec
+) -> list[Buffer]:
     """The parts of a ModelInferResponse."""
     if mlserver_terms.TRAIT in spec.traits:
         return [_encode_as_mlserver(response, request_id, wishes, spec)]
@@ -163,7 +178,7 @@ def encode(response: Response, request_id: str, wishes: Wishes, spec: ModelSpec)
 
 
 def _encode_as_mlserver(
-    response: Response, request_id: str, wishes: Wishes, spec: ModelSpec
+    response: Response, request_id: str, wishes: OutputOptions, spec: ModelSpec
 ) -> bytes:
     """Each output has parameters, and its data is in the form that the request used."""
     parameters, fields = mlserver.response_fields(response, spec)

@@ -10,14 +10,14 @@ from modelport.codecs.v2.parameters import (
     MANY_ELEMENTS,
     NO_WISHES,
     Locate,
+    OutputOptions,
     SlowError,
-    Wishes,
     check_input,
     check_parameters,
     shared_input,
     typed,
 )
-from modelport.content.body_limits import Rules, check_depth
+from modelport.content.body_limits import BodyLimits, check_depth
 from modelport.core import mlserver_terms, payload, table_requests
 from modelport.core.errors import ServingError, clip, listing
 from modelport.core.messages import Request
@@ -41,9 +41,9 @@ def decode(
     json_size: int | None,
     spec: ModelSpec,
     locate: Locate,
-    rules: Rules,
+    rules: BodyLimits,
     patient: bool = False,
-) -> tuple[Request, Wishes]:
+) -> tuple[Request, OutputOptions]:
     """`json_size` is the Inference-Header-Content-Length header: where binary data starts.
 
     Unless it is `patient`, it may raise SlowError.
@@ -72,7 +72,7 @@ def decode(
     with_parameters: list[envelope.Input] = []
     if parsed is None:
         if json_size == 0:
-            return Request([_raw_tensor(body, spec)]), Wishes(all_binary=True)
+            return Request([_raw_tensor(body, spec)]), OutputOptions(all_binary=True)
         if json_size is not None and json_size > len(body):
             raise ServingError(
                 f"the JSON is said to take {json_size} bytes, "
@@ -102,7 +102,7 @@ def decode(
     request, wishes = Request(tensors, parsed.id or ""), NO_WISHES
     if parsed.parameters or parsed.outputs:
         given = parsed.parameters or {}
-        wishes = Wishes(typed(given, "binary_data_output", bool, "the request") or False)
+        wishes = OutputOptions(typed(given, "binary_data_output", bool, "the request") or False)
         request.parameters = check_parameters(
             {k: v for k, v in given.items() if k != "binary_data_output"}
         )
@@ -127,7 +127,7 @@ def _is_all_json(parsed: envelope.Envelope) -> bool:
     )
 
 
-def _as_it_came(text: bytes, parsed: envelope.Envelope, rules: Rules) -> Request:
+def _as_it_came(text: bytes, parsed: envelope.Envelope, rules: BodyLimits) -> Request:
     """For a user's `MLModel`, whose data may be any JSON and need not fill its shape."""
     for item in parsed.inputs:
         check_elements(item.name, tuple(map(abs, item.shape[:MAX_RANK])), rules.tensor_elements)

@@ -7,7 +7,7 @@ import orjson
 
 from modelport.codecs.v2 import json_data, mlserver
 from modelport.codecs.v2.classification import classify
-from modelport.codecs.v2.parameters import SlowError, Wishes
+from modelport.codecs.v2.parameters import OutputOptions, SlowError
 from modelport.core import mlserver_terms, payload
 from modelport.core.messages import Response
 from modelport.core.spec import ModelSpec
@@ -17,7 +17,11 @@ _MUCH_DATA = 1 << 20  # bytes of floats that take some 15 ms to write as JSON
 
 
 def encode(
-    response: Response, request_id: str, wishes: Wishes, spec: ModelSpec, patient: bool = False
+    response: Response,
+    request_id: str,
+    wishes: OutputOptions,
+    spec: ModelSpec,
+    patient: bool = False,
 ) -> tuple[bytes, int | None]:
     """The body, and the size of its JSON part if binary tensors follow that.
 
@@ -51,7 +55,7 @@ def encode(
 
 
 def _encode_as_mlserver(
-    response: Response, request_id: str, wishes: Wishes, spec: ModelSpec, patient: bool
+    response: Response, request_id: str, wishes: OutputOptions, spec: ModelSpec, patient: bool
 ) -> tuple[bytes, int | None]:
     """Each output has parameters, and a float that is not finite is null."""
     if mlserver_terms.JSON_BODY in (response.parameters or {}):

@@ -29,7 +29,7 @@ class Window(Protocol):
 Locate = Callable[[str, int, int], Window]  # from a region's name, an offset and a size
 
 
-class Wishes:
+class OutputOptions:
     """How the caller wants its outputs."""
 
     __slots__ = ("all_binary", "binary", "classes", "shared", "typed")
@@ -54,7 +54,7 @@ class Wishes:
             self.shared[name] = window
 
 
-NO_WISHES = Wishes()
+NO_WISHES = OutputOptions()
 
 
 class SlowError(Exception):

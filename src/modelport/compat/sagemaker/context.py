@@ -7,7 +7,7 @@ from typing import Any
 import modelport
 from modelport.compat.ts.context import Context
 from modelport.compat.ts.metrics.metrics_store import MetricsStore
-from modelport.core.runtime import Host, Launch
+from modelport.core.runtime import Host, LaunchConfig
 
 
 class Headers(dict[str, str]):
@@ -26,7 +26,7 @@ class Headers(dict[str, str]):
             return default
 
 
-def make_context(launch: Launch, host: Host) -> Context:
+def make_context(launch: LaunchConfig, host: Host) -> Context:
     """One for the worker's life, since a script may keep the one that `model_fn` got."""
     context = Context(
         launch.name,

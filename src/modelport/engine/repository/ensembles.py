@@ -4,10 +4,10 @@ import contextlib
 import logging
 
 from modelport.core.errors import SetupError
-from modelport.engine.repository.registry import Blueprint, Entry, Registry
-from modelport.engine.repository.versions import Lifecycle
+from modelport.engine.repository.registry import EnsembleDefinition, ModelEntry, Registry
+from modelport.engine.repository.versions import VersionManager
 from modelport.engine.scheduling.ensemble import Ensemble
-from modelport.engine.scheduling.model import Model, Shared
+from modelport.engine.scheduling.model import EngineContext, ModelVersion
 from modelport.formats.artifact import Artifact
 from modelport.formats.triton.ensembles import Step, steps_of
 
@@ -18,21 +18,23 @@ class _MissingStepError(SetupError):
     pass
 
 
-class Assembly:
-    def __init__(self, registry: Registry, lifecycle: Lifecycle, shared: Shared) -> None:
+class EnsembleLinker:
+    def __init__(
+        self, registry: Registry, lifecycle: VersionManager, shared: EngineContext
+    ) -> None:
         self._registry = registry
         self._lifecycle = lifecycle
         self._shared = shared
 
     @staticmethod
-    def steps(blueprint: Blueprint) -> list[str]:
+    def steps(blueprint: EnsembleDefinition) -> list[str]:
         return list({step.model: None for artifact, _ in blueprint for step in steps_of(artifact)})
 
-    def users(self, name: str) -> list[Entry]:
+    def users(self, name: str) -> list[ModelEntry]:
         entries = (e for e in self._registry.entries.values() if e.blueprint or e.proposal)
         return [e for e in entries if name in self.steps([*e.blueprint, *e.proposal])]
 
-    def build(self, entry: Entry, blueprint: Blueprint) -> bool:
+    def build(self, entry: ModelEntry, blueprint: EnsembleDefinition) -> bool:
         """Serve the blueprint, or raise SetupError. Returns whether anything changed."""
         bound = {a.version: [self._find(a, step) for step in steps_of(a)] for a, _ in blueprint}
         serving = {n: m.steps for n, m in entry.versions.items() if isinstance(m, Ensemble)}
@@ -57,7 +59,7 @@ class Assembly:
         for entry in self.users(name):
             self.repair(entry)
 
-    def repair(self, entry: Entry) -> None:
+    def repair(self, entry: ModelEntry) -> None:
         """An ensemble goes and comes back with its steps.
 
         If a step's new version does not fit, the ensemble keeps the old one running.
@@ -78,13 +80,13 @@ class Assembly:
         if changed:
             self.follow(entry.name)
 
-    def _adopt_proposal(self, entry: Entry) -> bool:
+    def _adopt_proposal(self, entry: ModelEntry) -> bool:
         with contextlib.suppress(SetupError):  # the log has had the reason
             return bool(entry.proposal) and self.build(entry, entry.proposal)
         return False
 
-    def _find(self, artifact: Artifact, step: Step) -> Model:
-        entry = self._registry.entries.get(step.model) or Entry(step.model)
+    def _find(self, artifact: Artifact, step: Step) -> ModelVersion:
+        entry = self._registry.entries.get(step.model) or ModelEntry(step.model)
         model = entry.latest if step.version is None else entry.versions.get(step.version)
         if model is None:
             what = "" if step.version is None else f"version {step.version} of "
@@ -95,6 +97,6 @@ class Assembly:
         return model
 
 
-def _contents(model: Model) -> set[str]:
+def _contents(model: ModelVersion) -> set[str]:
     steps = model.steps if isinstance(model, Ensemble) else ()
     return {model.spec.name}.union(*map(_contents, steps))

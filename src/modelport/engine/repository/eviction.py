@@ -8,11 +8,11 @@ from collections import OrderedDict, deque
 from collections.abc import AsyncIterator, Callable
 from dataclasses import dataclass
 
-from modelport.engine.repository.ensembles import Assembly
+from modelport.engine.repository.ensembles import EnsembleLinker
 from modelport.engine.repository.loader import Loader
-from modelport.engine.repository.memory_usage import Ledger
-from modelport.engine.repository.registry import Entry, Registry
-from modelport.engine.repository.versions import Lifecycle
+from modelport.engine.repository.memory_usage import MemoryTracker
+from modelport.engine.repository.registry import ModelEntry, Registry
+from modelport.engine.repository.versions import VersionManager
 from modelport.system.tasks import in_thread
 
 log = logging.getLogger(__name__)
@@ -25,7 +25,7 @@ _LEAST = 4 << 20  # bytes of any worker
 
 
 @dataclass(frozen=True)
-class DemandRules:
+class OnDemandSettings:
     budget: int | None  # in bytes
     idle: float | None  # seconds without a request, after which a model is unloaded
     load_threads: int
@@ -35,10 +35,10 @@ class Evictor:
     def __init__(
         self,
         registry: Registry,
-        lifecycle: Lifecycle,
-        assembly: Assembly,
+        lifecycle: VersionManager,
+        assembly: EnsembleLinker,
         loader: Loader,
-        rules: DemandRules,
+        rules: OnDemandSettings,
     ) -> None:
         self._registry = registry
         self._lifecycle = lifecycle
@@ -46,7 +46,7 @@ class Evictor:
         self._loader = loader
         self._budget = rules.budget
         self._idle = rules.idle
-        self.ledger = Ledger(lifecycle)
+        self.ledger = MemoryTracker(lifecycle)
         self.evictions = 0
         self._used: OrderedDict[str, float] = OrderedDict()  # the least recent first
         self._sizes: dict[str, int] = {}  # of each model when it was last loaded
@@ -163,7 +163,7 @@ class Evictor:
             self.evictions += 1
             self._loader.unload(name, steps_too=True)
 
-    def _in_use(self, entry: Entry) -> bool:
+    def _in_use(self, entry: ModelEntry) -> bool:
         busy = entry.loads or any(model.busy for model in entry.versions.values())
         return bool(busy or self._assembly.users(entry.name))
 

@@ -1,15 +1,21 @@
 """Models that a call brings from outside the repositories, as on a multi-model endpoint."""
 
 from modelport.core.errors import Code, ServingError, SetupError, clip
-from modelport.engine.repository.loader import Loader, LoadError, Order, When, failure_of
+from modelport.engine.repository.loader import (
+    Loader,
+    LoadError,
+    LoadRequest,
+    ReloadPolicy,
+    failure_of,
+)
 from modelport.engine.repository.registry import Registry
-from modelport.engine.repository.versions import Lifecycle
-from modelport.engine.scheduling.dynamic import BatchPool
+from modelport.engine.repository.versions import VersionManager
+from modelport.engine.scheduling.dynamic import DynamicBatchScheduler
 from modelport.formats.sources import Source
 
 
-class Mounts:
-    def __init__(self, registry: Registry, lifecycle: Lifecycle, loader: Loader) -> None:
+class ExternalModels:
+    def __init__(self, registry: Registry, lifecycle: VersionManager, loader: Loader) -> None:
         self._registry = registry
         self._lifecycle = lifecycle
         self._loader = loader
@@ -23,7 +29,9 @@ class Mounts:
             raise ServingError(f"Model `{clip(name)}` is loaded already", Code.ALREADY_EXISTS)
         self._changing.add(name)
         try:
-            if failure := await self._loader.load(name, Order({name: source}, When.ALWAYS)):
+            if failure := await self._loader.load(
+                name, LoadRequest({name: source}, ReloadPolicy.ALWAYS)
+            ):
                 await self._clear(name, None)
                 raise LoadError(name, failure, Code.INTERNAL)
             self.sources[name] = source
@@ -37,12 +45,12 @@ class Mounts:
         """
         name = source.name
         model = self._registry.entries[name].latest
-        if isinstance(model, BatchPool):
+        if isinstance(model, DynamicBatchScheduler):
             try:
                 await self._lifecycle.resize(model, workers)
             except SetupError as error:
                 raise LoadError(name, failure_of(error, source), Code.INTERNAL) from None
-        elif why := await self._loader.load(name, Order({name: source}, When.ALWAYS)):
+        elif why := await self._loader.load(name, LoadRequest({name: source}, ReloadPolicy.ALWAYS)):
             raise LoadError(name, why, Code.INTERNAL)
         self.sources[name] = source
 

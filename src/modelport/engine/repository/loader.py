@@ -10,27 +10,27 @@ from weakref import WeakKeyDictionary
 
 from modelport.core import mlserver_terms
 from modelport.core.errors import Code, ServingError, SetupError, without_paths
-from modelport.engine.limits import Limits
-from modelport.engine.repository.ensembles import Assembly
+from modelport.engine.limits import ModelLimits
+from modelport.engine.repository.ensembles import EnsembleLinker
 from modelport.engine.repository.registry import (
     UNLOADED,
-    Blueprint,
-    Entry,
-    Failure,
+    EnsembleDefinition,
+    LoadFailure,
+    ModelEntry,
     Registry,
-    State,
+    VersionState,
 )
-from modelport.engine.repository.versions import Lifecycle
-from modelport.engine.scheduling.model import Model
+from modelport.engine.repository.versions import VersionManager
+from modelport.engine.scheduling.model import ModelVersion
 from modelport.formats.artifact import LoadOptions
-from modelport.formats.sources import Found, Source, Stamp, of_version
+from modelport.formats.sources import Fingerprint, FoundModel, Source, of_version
 from modelport.formats.triton import autocomplete
 from modelport.formats.triton.overrides import Override
 from modelport.system.tasks import in_thread
 
 log = logging.getLogger(__name__)
 
-_CALLED_OFF = Failure(*["it was unloaded while it was loading"] * 3)
+_CALLED_OFF = LoadFailure(*["it was unloaded while it was loading"] * 3)
 _SLOW_LOAD = 3.0  # seconds before the log says that a model is still loading
 
 
@@ -41,29 +41,31 @@ def load_failures(failures: Mapping[str, str]) -> str:
 class LoadError(ServingError):
     """A load failed. The message is for whoever asked for it, and `public` for other clients."""
 
-    def __init__(self, name: str, failure: Failure, code: Code) -> None:
+    def __init__(self, name: str, failure: LoadFailure, code: Code) -> None:
         super().__init__(load_failures({name: failure.whole}), code)
         self.public = load_failures({name: failure.public})
 
 
-def failure_of(error: SetupError, source: Source) -> Failure:
+def failure_of(error: SetupError, source: Source) -> LoadFailure:
     """Without the repository's place, or any other path."""
     texts = str(error), error.public, error.listed
-    return Failure(*(without_paths(source.without_place(text)) for text in texts))
+    return LoadFailure(*(without_paths(source.without_place(text)) for text in texts))
 
 
-class When(Enum):
+class ReloadPolicy(Enum):
     ALWAYS = auto()
     UNLESS_CURRENT = auto()  # unless it serves, and its files have not changed
     UNLESS_TRIED = auto()  # unless these very files were loaded before, with or without success
 
 
 @dataclass(frozen=True)
-class Order:
+class LoadRequest:
     sources: Mapping[str, Source]  # where the model is, and an ensemble's steps
-    when: When
+    when: ReloadPolicy
     override: Override = field(default_factory=Override)
-    stamps: Mapping[str, Stamp] | None = None  # load only while the files still look like this
+    stamps: Mapping[str, Fingerprint] | None = (
+        None  # load only while the files still look like this
+    )
     urgent: bool = False  # a model asks, and may itself hold the last turn to load
     chain: tuple[str, ...] = ()  # the ensembles that this is for
     settles: bool = True  # whether its end lets the requests go on that wait for the model
@@ -73,20 +75,20 @@ class Loader:
     def __init__(
         self,
         registry: Registry,
-        lifecycle: Lifecycle,
-        assembly: Assembly,
+        lifecycle: VersionManager,
+        assembly: EnsembleLinker,
         options: LoadOptions,
-        limits: Limits,
+        limits: ModelLimits,
     ) -> None:
         self._registry = registry
         self._lifecycle = lifecycle
         self._assembly = assembly
         self._options = options
         self._turns = asyncio.Semaphore(limits.load_threads)
-        self._stamps: WeakKeyDictionary[Model, Stamp] = WeakKeyDictionary()
+        self._stamps: WeakKeyDictionary[ModelVersion, Fingerprint] = WeakKeyDictionary()
         self.announce = False  # whether the log names each model that has loaded
 
-    async def load(self, name: str, order: Order) -> Failure | None:
+    async def load(self, name: str, order: LoadRequest) -> LoadFailure | None:
         """Returns why it failed, if it did. The load goes on if its caller is cancelled."""
         entry = self._registry.entry(name)
         entry.wanted = True
@@ -126,7 +128,7 @@ class Loader:
             task.cancel()
         await asyncio.gather(*tasks, return_exceptions=True)
 
-    async def _attempt(self, entry: Entry, order: Order) -> Failure | None:
+    async def _attempt(self, entry: ModelEntry, order: LoadRequest) -> LoadFailure | None:
         source, failure = order.sources[entry.name], None
         try:
             async with entry.lock, contextlib.nullcontext() if order.urgent else self._turns:
@@ -151,18 +153,18 @@ class Loader:
         self._assembly.follow(entry.name)
         return failure
 
-    def _is_due(self, entry: Entry, stamp: Stamp, order: Order) -> bool:
-        if order.when is When.ALWAYS:
+    def _is_due(self, entry: ModelEntry, stamp: Fingerprint, order: LoadRequest) -> bool:
+        if order.when is ReloadPolicy.ALWAYS:
             return True
         if order.stamps is not None and stamp != order.stamps[entry.name]:
             return False
-        if order.when is When.UNLESS_CURRENT and not entry.versions:
+        if order.when is ReloadPolicy.UNLESS_CURRENT and not entry.versions:
             return True
         return stamp != entry.tried and not entry.overridden
 
     async def _read_and_start(
-        self, entry: Entry, source: Source, stamp: Stamp, order: Order
-    ) -> Blueprint:
+        self, entry: ModelEntry, source: Source, stamp: Fingerprint, order: LoadRequest
+    ) -> EnsembleDefinition:
         """Returns an ensemble's blueprint. Any other model is serving when this returns."""
         loop = asyncio.get_running_loop()
         notice = loop.call_later(_SLOW_LOAD, log.info, "Model `%s` is still loading", entry.name)
@@ -178,7 +180,7 @@ class Loader:
                         mlserver_terms.VERSION
                     ].string_value
                 if artifact.version not in entry.versions:
-                    entry.others[artifact.version] = State.LOADING, ""
+                    entry.others[artifact.version] = VersionState.LOADING, ""
             try:
                 if found.artifacts[0].runtime == "ensemble":
                     return [
@@ -191,16 +193,22 @@ class Loader:
                 raise SetupError(str(found.explain(error)), *others) from None
         return []
 
-    async def _start(self, entry: Entry, found: Found, stamp: Stamp, order: Order) -> None:
+    async def _start(
+        self, entry: ModelEntry, found: FoundModel, stamp: Fingerprint, order: LoadRequest
+    ) -> None:
         """Unless the order is to load in any case, a version whose files are the same stays."""
-        versions: dict[int, Model] = {}
+        versions: dict[int, ModelVersion] = {}
         try:
             for artifact in found.artifacts:
                 own, model = (
                     of_version(stamp, artifact.version),
                     entry.versions.get(artifact.version),
                 )
-                if model is None or order.when is When.ALWAYS or self._stamps.get(model) != own:
+                if (
+                    model is None
+                    or order.when is ReloadPolicy.ALWAYS
+                    or self._stamps.get(model) != own
+                ):
                     model = await self._lifecycle.start(artifact, found.hold, bool(entry.versions))
                     self._stamps[model] = own
                 versions[artifact.version] = model
@@ -213,7 +221,9 @@ class Loader:
         entry.blueprint = []
         self._loaded(entry, order)
 
-    async def _assemble(self, entry: Entry, blueprint: Blueprint, order: Order) -> None:
+    async def _assemble(
+        self, entry: ModelEntry, blueprint: EnsembleDefinition, order: LoadRequest
+    ) -> None:
         chain = (*order.chain, entry.name)
         steps = self._assembly.steps(blueprint)
         if cycle := next((step for step in steps if step in chain), None):
@@ -221,9 +231,13 @@ class Loader:
             raise SetupError(f"ensembles contain each other in a cycle: {path}")
         if not entry.versions:
             entry.blueprint = blueprint  # so that it comes up once its steps do
-        elif order.when is When.UNLESS_TRIED and blueprint is not entry.blueprint:
+        elif order.when is ReloadPolicy.UNLESS_TRIED and blueprint is not entry.blueprint:
             entry.proposal = blueprint
-        when = When.UNLESS_TRIED if order.when is When.UNLESS_TRIED else When.UNLESS_CURRENT
+        when = (
+            ReloadPolicy.UNLESS_TRIED
+            if order.when is ReloadPolicy.UNLESS_TRIED
+            else ReloadPolicy.UNLESS_CURRENT
+        )
         sources = {**order.sources, **entry.members}
         inner = replace(order, sources=sources, when=when, override=Override(), chain=chain)
         steps = [step for step in steps if step in sources]
@@ -234,12 +248,12 @@ class Loader:
         if self._assembly.build(entry, blueprint):
             self._loaded(entry, order)
 
-    def _loaded(self, entry: Entry, order: Order) -> None:
+    def _loaded(self, entry: ModelEntry, order: LoadRequest) -> None:
         entry.overridden = bool(order.override)
         if self.announce:
             log.info("Model `%s` is loaded: versions %s", entry.name, list(entry.by_name))
 
-    def _fail(self, entry: Entry, source: Source, error: Exception) -> Failure:
+    def _fail(self, entry: ModelEntry, source: Source, error: Exception) -> LoadFailure:
         """The log gets the whole story. Callers get it without the repository's place."""
         foreseen = isinstance(error, SetupError | ServingError)
         told = SetupError(str(error) if foreseen else "the server's log says why")
@@ -251,11 +265,13 @@ class Loader:
             )
         entry.failure = failure
         if not self._close_loading_rows(entry, failure.listed):
-            entry.others[None] = State.UNAVAILABLE, failure.listed
+            entry.others[None] = VersionState.UNAVAILABLE, failure.listed
         return failure
 
-    def _close_loading_rows(self, entry: Entry, reason: str) -> bool:
+    def _close_loading_rows(self, entry: ModelEntry, reason: str) -> bool:
         """Returns whether there were any."""
-        rows = [number for number, (state, _) in entry.others.items() if state is State.LOADING]
-        entry.others |= dict.fromkeys(rows, (State.UNAVAILABLE, reason))
+        rows = [
+            number for number, (state, _) in entry.others.items() if state is VersionState.LOADING
+        ]
+        entry.others |= dict.fromkeys(rows, (VersionState.UNAVAILABLE, reason))
         return bool(rows)

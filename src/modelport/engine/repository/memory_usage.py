@@ -5,8 +5,8 @@ import time
 from collections.abc import Container, Iterable
 from dataclasses import dataclass
 
-from modelport.engine.repository.versions import Lifecycle
-from modelport.engine.scheduling.model import Model
+from modelport.engine.repository.versions import VersionManager
+from modelport.engine.scheduling.model import ModelVersion
 from modelport.system import memory
 from modelport.system.tasks import in_thread
 
@@ -21,21 +21,21 @@ class _Reading:
     at: float
 
 
-class Ledger:
+class MemoryTracker:
     """The total is the proportional set size of every process of the server.
 
     Measuring all of them takes too long to do at each load. So between such sweeps, a model that
     comes or goes counts with its private bytes, and the pages that are shared count as they were.
     """
 
-    def __init__(self, lifecycle: Lifecycle) -> None:
+    def __init__(self, lifecycle: VersionManager) -> None:
         self._lifecycle = lifecycle
-        self._readings: dict[Model, _Reading] = {}
+        self._readings: dict[ModelVersion, _Reading] = {}
         self._common = 0  # the server, the templates, and what workers share
         self._templates: list[int] | None = None
         self._swept = self._sweep_due = self._refresh_due = 0.0
 
-    def size(self, models: Iterable[Model]) -> int:
+    def size(self, models: Iterable[ModelVersion]) -> int:
         return sum(reading.size for model in models if (reading := self._readings.get(model)))
 
     def total(self) -> int:
@@ -61,7 +61,7 @@ class Ledger:
         elif chosen:
             await self._read(chosen)
 
-    async def _sweep(self, models: list[Model]) -> None:
+    async def _sweep(self, models: list[ModelVersion]) -> None:
         began, templates = time.monotonic(), self._lifecycle.template_pids()
         usages = await self._read(models)
         others = await in_thread(memory.measure, [os.getpid(), *templates])
@@ -69,7 +69,7 @@ class Ledger:
         self._templates, self._swept = templates, time.monotonic()
         self._sweep_due = self._swept + (self._swept - began) * _REST
 
-    async def _read(self, models: list[Model]) -> list[memory.Usage]:
+    async def _read(self, models: list[ModelVersion]) -> list[memory.MemoryUsage]:
         pids = [self._lifecycle.worker_pids(model) for model in models]
         calls = list(map(_calls, models))
         usages = await in_thread(
@@ -80,5 +80,5 @@ class Ledger:
         return usages
 
 
-def _calls(model: Model) -> int:
+def _calls(model: ModelVersion) -> int:
     return model.counts.execution.count + sum(model.counts.failures.values())

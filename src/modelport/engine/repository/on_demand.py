@@ -9,17 +9,17 @@ from typing import Any
 from modelport.core.errors import Code, NotYetError, ServingError, clip, is_out_of_memory
 from modelport.core.versions import Version
 from modelport.engine.repository.eviction import Evictor
-from modelport.engine.repository.loader import Loader, Order, When, load_failures
+from modelport.engine.repository.loader import Loader, LoadRequest, ReloadPolicy, load_failures
 from modelport.engine.repository.registry import Registry
-from modelport.engine.repository.waiting import Waiting
-from modelport.engine.scheduling.model import Model
+from modelport.engine.repository.waiting import WaitList
+from modelport.engine.scheduling.model import ModelVersion
 from modelport.formats.sources import Source
 
 _RETRY = 1.0  # seconds for which a failed load is the answer, before it is tried again
 _REST = 10  # times as long as a scan took, so that unknown names cannot keep the disk busy
 
 
-class Demand:
+class OnDemandLoader:
     def __init__(
         self,
         registry: Registry,
@@ -37,13 +37,13 @@ class Demand:
         self.found: Mapping[str, Source] = {}  # in the repositories
         self.loads = 0
         self._failures: dict[str, tuple[float, str]] = {}
-        self._next_scan: Waiting | None = None
+        self._next_scan: WaitList | None = None
         self._scanning = asyncio.Lock()
         self._just_scanned = False
         self._tasks: set[asyncio.Task[None]] = set()
         self._stopped = False
 
-    def model(self, name: str, version: Version | None) -> Model:
+    def model(self, name: str, version: Version | None) -> ModelVersion:
         """As `Registry.model`. It raises NotYetError until the model is there."""
         entry = self._registry.entries.get(name)
         if entry is not None and entry.versions:
@@ -84,7 +84,7 @@ class Demand:
             if self._just_scanned:
                 raise ServingError(f"There is no model `{clip(name)}`", Code.NOT_FOUND)
             if self._next_scan is None:
-                self._next_scan = Waiting()
+                self._next_scan = WaitList()
                 self._run(self._look(self._next_scan))
             raise NotYetError(f"Model `{clip(name)}` is being looked for", self._next_scan.add)
         failed, why = self._failures.get(name, (-_RETRY, ""))
@@ -100,7 +100,7 @@ class Demand:
         self._failures.pop(name, None)
         try:
             async with self.evictor.room_for(name, source.size):
-                order = Order(sources, When.UNLESS_CURRENT, settles=False)
+                order = LoadRequest(sources, ReloadPolicy.UNLESS_CURRENT, settles=False)
                 failure = await self._loader.load(name, order) if self.knows(name) else None
                 if failure and is_out_of_memory(failure.whole):  # as a rule, not its own fault
                     failure = await self._loader.load(name, order)
@@ -112,7 +112,7 @@ class Demand:
             if entry.waiting is waiting:
                 entry.settle()
 
-    async def _look(self, waiting: Waiting) -> None:
+    async def _look(self, waiting: WaitList) -> None:
         """Those who wait came before the scan began, so it finds what they had put there."""
         async with self._scanning:
             self._next_scan, began = None, time.monotonic()

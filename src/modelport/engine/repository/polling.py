@@ -6,10 +6,10 @@ import logging
 from collections.abc import Collection, Mapping
 
 from modelport.core.errors import SetupError
-from modelport.engine.repository.loader import Loader, Order, When
+from modelport.engine.repository.loader import Loader, LoadRequest, ReloadPolicy
 from modelport.engine.repository.registry import Registry
 from modelport.formats.discovery import Catalog
-from modelport.formats.sources import Source, Stamp
+from modelport.formats.sources import Fingerprint, Source
 from modelport.system.tasks import in_thread
 
 log = logging.getLogger(__name__)
@@ -22,7 +22,7 @@ class Poller:
         self._catalog = catalog
         self._registry = registry
         self._loader = loader
-        self._seen: dict[str, Stamp] = {}
+        self._seen: dict[str, Fingerprint] = {}
         self._said: dict[str, str] = {}  # so that what lasts is logged once
         self._looking = asyncio.Lock()
 
@@ -53,7 +53,9 @@ class Poller:
                     entry = entries[name]
                     changed = stamp == before.get(name) and stamp != entry.tried
                     if changed and await self._is_whole(own[name], stamp, {}) and entry.failure:
-                        await self._loader.load(name, Order(sources, When.UNLESS_TRIED))
+                        await self._loader.load(
+                            name, LoadRequest(sources, ReloadPolicy.UNLESS_TRIED)
+                        )
 
     async def look(self) -> tuple[bool, dict[str, str]]:
         """Returns whether a change has yet to hold still, and why each load failed that did."""
@@ -73,11 +75,11 @@ class Poller:
                     unsettled = True
                 elif await self._is_whole(sources[name], stamp, tried or {}):
                     due[name] = sources[name]
-            order = Order(due, When.UNLESS_TRIED, stamps=self._seen)
+            order = LoadRequest(due, ReloadPolicy.UNLESS_TRIED, stamps=self._seen)
             failures = await asyncio.gather(*(self._loader.load(name, order) for name in due))
             return unsettled, {k: v.whole for k, v in zip(due, failures, strict=True) if v}
 
-    async def _is_whole(self, source: Source, stamp: Stamp, earlier: Stamp) -> bool:
+    async def _is_whole(self, source: Source, stamp: Fingerprint, earlier: Fingerprint) -> bool:
         changed = [path for path, mark in stamp.items() if earlier.get(path) != mark]
         file = await in_thread(source.being_written, changed)
         if file is None:
@@ -93,5 +95,5 @@ class Poller:
             log.log(level, "%s", text)
 
 
-def _stamps(sources: Mapping[str, Source]) -> dict[str, Stamp]:
+def _stamps(sources: Mapping[str, Source]) -> dict[str, Fingerprint]:
     return {name: source.stamp() for name, source in sources.items()}

@@ -9,19 +9,21 @@ from modelport.core import mlserver_terms, versions
 from modelport.core.errors import Code, NotYetError, ServingError, clip
 from modelport.core.spec import ModelSpec
 from modelport.core.versions import Version
-from modelport.engine.repository.waiting import Waiting
-from modelport.engine.scheduling.model import Model
+from modelport.engine.repository.waiting import WaitList
+from modelport.engine.scheduling.model import ModelVersion
 from modelport.engine.scheduling.sequence.named_version import NamedVersion
-from modelport.engine.scheduling.sequence.scheduler import SequencePool
+from modelport.engine.scheduling.sequence.scheduler import SequenceScheduler
 from modelport.formats.artifact import Artifact
-from modelport.formats.sources import Source, Stamp
+from modelport.formats.sources import Fingerprint, Source
 
 UNLOADED = "unloaded"  # Triton's reason for a version that was told to go
 
-Blueprint = list[tuple[Artifact, ModelSpec]]  # the versions of an ensemble, without their steps
+EnsembleDefinition = list[
+    tuple[Artifact, ModelSpec]
+]  # the versions of an ensemble, without their steps
 
 
-class State(StrEnum):
+class VersionState(StrEnum):
     """A version is LOADING, then READY or UNAVAILABLE. From READY it leaves by UNLOADING."""
 
     LOADING = "LOADING"
@@ -30,16 +32,16 @@ class State(StrEnum):
     UNAVAILABLE = "UNAVAILABLE"
 
 
-class Row(NamedTuple):
+class IndexRow(NamedTuple):
     """One line of the index. A model that was never asked for has only its name."""
 
     name: str
     version: int | None = None
-    state: State | None = None
+    state: VersionState | None = None
     reason: str = ""
 
 
-class Failure(NamedTuple):
+class LoadFailure(NamedTuple):
     """Why a load failed, for each kind of reader. See `SetupError`."""
 
     whole: str  # for whoever asked for the load, and so may run code here anyway
@@ -47,7 +49,7 @@ class Failure(NamedTuple):
     listed: str
 
 
-class Entry:
+class ModelEntry:
     """All that is known of one name."""
 
     def __init__(self, name: str) -> None:
@@ -55,28 +57,32 @@ class Entry:
         self.wanted = False
         self.pinned = False  # it was asked for by name, and not only as an ensemble's step
         self.overridden = False  # a load call gave its config
-        self.versions: dict[int, Model] = {}  # those that take requests
-        self.by_name: dict[Version, Model] = {}  # the same, by the version that a request gives
+        self.versions: dict[int, ModelVersion] = {}  # those that take requests
+        self.by_name: dict[
+            Version, ModelVersion
+        ] = {}  # the same, by the version that a request gives
         self.version_names: dict[int, str] = {}  # of MLServer's versions, at the last load of each
-        self.latest: Model | None = None
-        self.former: list[Model] = []  # those that are leaving, or were once the latest
-        self.others: dict[int | None, tuple[State, str]] = {}  # None for a failure of all versions
-        self.failure: Failure | None = None  # of the last load
-        self.tried: Stamp | None = None  # its files at the last load
-        self.blueprint: Blueprint = []
-        self.proposal: Blueprint = []  # a newer one that polling found before its steps would do
-        self.loads: set[asyncio.Task[Failure | None]] = set()
+        self.latest: ModelVersion | None = None
+        self.former: list[ModelVersion] = []  # those that are leaving, or were once the latest
+        self.others: dict[
+            int | None, tuple[VersionState, str]
+        ] = {}  # None for a failure of all versions
+        self.failure: LoadFailure | None = None  # of the last load
+        self.tried: Fingerprint | None = None  # its files at the last load
+        self.blueprint: EnsembleDefinition = []
+        self.proposal: EnsembleDefinition = []  # a newer one that polling found before its steps would do
+        self.loads: set[asyncio.Task[LoadFailure | None]] = set()
         self.lock = asyncio.Lock()
         self.members: Mapping[str, Source] = {}  # the other models of its bundle
-        self.waiting: Waiting | None = None  # the requests that wait for it to load
+        self.waiting: WaitList | None = None  # the requests that wait for it to load
 
-    def serve(self, models: dict[int, Model]) -> None:
+    def serve(self, models: dict[int, ModelVersion]) -> None:
         """From now on these versions take its requests."""
         self.versions, self.latest = models, models[max(models)] if models else None
         names = ((mlserver_terms.version_name(models[n].spec), models[n]) for n in sorted(models))
         self.by_name = {versions.parse(name): model for name, model in names if name}
 
-    def find(self, version: Version) -> Model | None:
+    def find(self, version: Version) -> ModelVersion | None:
         """As in Triton, a number may have leading zeros, unless the versions are MLServer's."""
         if isinstance(version, str) and versions.is_number(version) and not self.version_names:
             version = int(version)
@@ -88,38 +94,40 @@ class Entry:
         return self.version_names.get(number, str(number))
 
     def hold_requests(self) -> None:
-        self.waiting = Waiting()
+        self.waiting = WaitList()
 
     def settle(self) -> None:
         waiting, self.waiting = self.waiting, None
         if waiting is not None:
             waiting.release()
 
-    def rows(self) -> Iterator[Row]:
+    def rows(self) -> Iterator[IndexRow]:
         # One of MLServer's versions may have had another number, and still serves.
         serving = {self.version_name(number) for number in self.versions}
         others = {
             n: v for n, v in self.others.items() if n is None or self.version_name(n) not in serving
         }
         states = others | {
-            number: (State.UNAVAILABLE, model.down) if model.down else (State.READY, "")
+            number: (VersionState.UNAVAILABLE, model.down)
+            if model.down
+            else (VersionState.READY, "")
             for number, model in self.versions.items()
         }
         for number in sorted(states, key=lambda number: number or 0):
-            yield Row(self.name, number, *states[number])
+            yield IndexRow(self.name, number, *states[number])
 
 
 class Registry:
     def __init__(self, explicit: bool) -> None:
         self._explicit = explicit
-        self.entries: dict[str, Entry] = {}
+        self.entries: dict[str, ModelEntry] = {}
 
-    def entry(self, name: str) -> Entry:
+    def entry(self, name: str) -> ModelEntry:
         if name not in self.entries:
-            self.entries[name] = Entry(name)
+            self.entries[name] = ModelEntry(name)
         return self.entries[name]
 
-    def model(self, name: str, version: Version | None) -> Model:
+    def model(self, name: str, version: Version | None) -> ModelVersion:
         """Without a version, the highest. Raises ServingError if it cannot take requests."""
         entry = self.entries.get(name)
         if entry is None:
@@ -127,8 +135,8 @@ class Registry:
             raise ServingError(f"There is no model `{clip(name)}`{loaded}", Code.NOT_FOUND)
         model = entry.latest if version is None else entry.find(version)
         if model is not None and model.down is None:
-            if version is not None and model.earlier and isinstance(model, SequencePool):
-                return cast(Model, NamedVersion(model))
+            if version is not None and model.earlier and isinstance(model, SequenceScheduler):
+                return cast(ModelVersion, NamedVersion(model))
             return model
         if model is not None:
             raise ServingError(str(model.down), Code.UNAVAILABLE, retry_after=1).about(name)
@@ -152,7 +160,7 @@ class Registry:
         bundle, inner = self.entries.get(scope), f"{scope}/{name}"
         return inner if bundle is not None and inner in bundle.members else name
 
-    def models(self) -> Iterator[Model]:
+    def models(self) -> Iterator[ModelVersion]:
         for entry in self.entries.values():
             yield from entry.versions.values()
 
@@ -161,8 +169,8 @@ class Registry:
         failed = any(e.wanted and e.failure and not e.versions for e in self.entries.values())
         return not failed and not any(model.down for model in self.models())
 
-    def index(self, found: Iterable[str]) -> list[Row]:
+    def index(self, found: Iterable[str]) -> list[IndexRow]:
         """Of the models that are `found` in the repositories, and of those that still run."""
         names = {*found, *(e.name for e in self.entries.values() if e.wanted or e.former)}
         known = {name: list(entry.rows()) for name, entry in self.entries.items()}
-        return [row for name in sorted(names) for row in known.get(name) or [Row(name)]]
+        return [row for name in sorted(names) for row in known.get(name) or [IndexRow(name)]]

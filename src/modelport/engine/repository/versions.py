@@ -4,29 +4,31 @@ import asyncio
 import logging
 from collections.abc import Callable, Collection, Iterator
 
-from modelport.engine.repository.registry import UNLOADED, Entry, State
+from modelport.engine.repository.registry import UNLOADED, ModelEntry, VersionState
 from modelport.engine.scheduling.ensemble import Ensemble
-from modelport.engine.scheduling.model import Model, Shared
-from modelport.engine.workers.bls import Services
-from modelport.engine.workers.forkserver import Templates
-from modelport.engine.workers.group import Supervisor
+from modelport.engine.scheduling.model import EngineContext, ModelVersion
+from modelport.engine.workers.bls import EngineCallbacks
+from modelport.engine.workers.forkserver import ForkServers
+from modelport.engine.workers.group import InstanceGroup
 from modelport.formats.artifact import Artifact, LoadOptions
-from modelport.formats.storage.cache import Hold
+from modelport.formats.storage.cache import Lease
 from modelport.system import machine
 from modelport.system.tasks import in_thread
 
 log = logging.getLogger(__name__)
 
 
-class Lifecycle:
-    def __init__(self, options: LoadOptions, shared: Shared, services: Services) -> None:
+class VersionManager:
+    def __init__(
+        self, options: LoadOptions, shared: EngineContext, services: EngineCallbacks
+    ) -> None:
         self._options = options
         self._shared = shared
         self._services = services
-        self._templates = Templates(crowd=options.crowd)
+        self._templates = ForkServers(crowd=options.crowd)
         self._gpus: asyncio.Task[int] | None = None
-        self._supervisors: dict[Model, Supervisor] = {}
-        self._leaving: dict[Model, asyncio.Task[None]] = {}
+        self._supervisors: dict[ModelVersion, InstanceGroup] = {}
+        self._leaving: dict[ModelVersion, asyncio.Task[None]] = {}
         self.on_swap: Callable[[str], None] = lambda name: None
 
     async def gpus(self) -> int:
@@ -34,23 +36,25 @@ class Lifecycle:
             self._gpus = asyncio.create_task(in_thread(machine.count_gpus))
         return await asyncio.shield(self._gpus) if self._gpus else 0
 
-    async def start(self, artifact: Artifact, hold: Hold | None, replaces: bool = False) -> Model:
+    async def start(
+        self, artifact: Artifact, hold: Lease | None, replaces: bool = False
+    ) -> ModelVersion:
         """A warm version that takes no requests yet. `swap` it in, or `discard` it.
 
         One that `replaces` another is given up before it can take the last of the memory.
         """
         gpus = await self.gpus()
-        supervisor = Supervisor(
+        supervisor = InstanceGroup(
             artifact, gpus, self._options, self._shared, self._templates, self._services
         )
         model = await supervisor.start(hold, replaces)
         self._supervisors[model] = supervisor
         return model
 
-    async def resize(self, model: Model, workers: int) -> None:
+    async def resize(self, model: ModelVersion, workers: int) -> None:
         await self._supervisors[model].resize(workers)
 
-    def swap(self, entry: Entry, versions: dict[int, Model]) -> None:
+    def swap(self, entry: ModelEntry, versions: dict[int, ModelVersion]) -> None:
         """From now on these take the name's requests. Those that they replace finish their own."""
         before, was_latest = entry.versions, entry.latest
         entry.serve(versions)
@@ -66,16 +70,16 @@ class Lifecycle:
                 entry.former.append(model)
             if leaves:
                 if number not in versions:
-                    entry.others[number] = State.UNLOADING, ""
+                    entry.others[number] = VersionState.UNLOADING, ""
                 self.discard(entry, model)
         for model in entry.former:
             if model in self._leaving:
                 model.hurry(for_good=not versions)
 
-    def discard(self, entry: Entry, model: Model) -> None:
+    def discard(self, entry: ModelEntry, model: ModelVersion) -> None:
         self._leaving[model] = asyncio.create_task(self._retire(entry, model))
 
-    def leaving(self) -> Iterator[Model]:
+    def leaving(self) -> Iterator[ModelVersion]:
         return iter(self._leaving)
 
     async def left(self, chosen: Callable[[str], bool], patience: float | None) -> None:
@@ -88,11 +92,11 @@ class Lifecycle:
                     self._supervisors[model].kill()
             await asyncio.wait(leaving.values())
 
-    def running(self) -> Collection[Model]:
+    def running(self) -> Collection[ModelVersion]:
         """Those that have workers, whether they serve or are leaving."""
         return self._supervisors.keys()
 
-    def worker_pids(self, model: Model) -> list[int]:
+    def worker_pids(self, model: ModelVersion) -> list[int]:
         return self._supervisors[model].pids() if model in self._supervisors else []
 
     def template_pids(self) -> list[int]:
@@ -108,7 +112,7 @@ class Lifecycle:
         await asyncio.gather(*(s.stop(patience, False) for s in self._supervisors.values()))
         await self._templates.close()
 
-    async def _retire(self, entry: Entry, model: Model) -> None:
+    async def _retire(self, entry: ModelEntry, model: ModelVersion) -> None:
         while model.busy:  # noqa: ASYNC110 - looking costs less than a count in every request
             await asyncio.sleep(0.02)
         if isinstance(model, Ensemble):
@@ -121,6 +125,6 @@ class Lifecycle:
             entry.former.remove(model)
         number = model.spec.version
         last = not any(other.spec.version == number for other in entry.former)
-        if last and entry.others.get(number) == (State.UNLOADING, ""):
-            entry.others[number] = State.UNAVAILABLE, UNLOADED
+        if last and entry.others.get(number) == (VersionState.UNLOADING, ""):
+            entry.others[number] = VersionState.UNAVAILABLE, UNLOADED
             log.info("Model `%s` version %d is unloaded", entry.name, number)

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 
-class Waiting:
+class WaitList:
     def __init__(self) -> None:
         self._callbacks: dict[Callable[[], None], None] = {}
 

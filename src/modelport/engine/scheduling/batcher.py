@@ -8,13 +8,13 @@ from typing import NamedTuple
 
 from modelport.core.errors import Code, ServingError
 from modelport.core.spec import Batching
-from modelport.engine.scheduling.deadlines import Deadlines
+from modelport.engine.scheduling.deadlines import DeadlinePolicy
 from modelport.engine.scheduling.job import Job
 
 _MOST_SKIPPED = 256  # how far a batch looks past requests of other shapes
 
 
-class Room(NamedTuple):
+class QueueLimits(NamedTuple):
     """What a queue may hold."""
 
     jobs: int = sys.maxsize
@@ -30,7 +30,7 @@ class Room(NamedTuple):
 
 
 class Batcher:
-    def __init__(self, batching: Batching, room: Room) -> None:
+    def __init__(self, batching: Batching, room: QueueLimits) -> None:
         self._batching = batching
         self._room = room
         self._max_jobs, self._max_bytes = room.jobs, room.bytes
@@ -93,7 +93,7 @@ class Batcher:
         self.bytes -= sum([job.size for job in batch])
 
     def take(
-        self, now: int, hurry: bool = False, deadlines: Deadlines | None = None
+        self, now: int, hurry: bool = False, deadlines: DeadlinePolicy | None = None
     ) -> list[Job] | int:
         """The next batch, or the time at which to ask again. The queue must not be empty.
 

@@ -12,7 +12,7 @@ _OVERHEAD = 256  # bytes that an entry and each of its tensors are taken to need
 _SCHEDULING = ("priority", "timeout")
 
 
-class Cache:
+class ResponseCache:
     def __init__(self, capacity: int) -> None:
         self._capacity = capacity
         self._entries: OrderedDict[Key, tuple[Response, int]] = OrderedDict()

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 from modelport.core.errors import Code, ServingError
 from modelport.engine.scheduling.job import Job
-from modelport.engine.scheduling.latency import Costs
+from modelport.engine.scheduling.latency import LatencyEstimator
 
 if TYPE_CHECKING:
     from modelport.engine.scheduling.batcher import Batcher
@@ -43,7 +43,7 @@ class _Batch:
 class _Forecast:
     """The queue, cut into batches as the batcher will cut it."""
 
-    def __init__(self, costs: Costs, size: int, free: list[int], now: int) -> None:
+    def __init__(self, costs: LatencyEstimator, size: int, free: list[int], now: int) -> None:
         self._costs = costs
         self._size = size
         self._free = free  # when each instance will have run all that is planned for it
@@ -68,10 +68,10 @@ class _Forecast:
             self._open[job.kind] = batch
 
 
-class Deadlines:
+class DeadlinePolicy:
     def __init__(self, size: int, running: Running) -> None:
         """`size` is the most rows in a batch."""
-        self.costs = Costs()
+        self.costs = LatencyEstimator()
         self._size = size
         self._running = running
         self._forecasts: dict[int, _Forecast] = {}  # by priority level

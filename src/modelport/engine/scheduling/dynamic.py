@@ -8,29 +8,29 @@ from modelport.core.errors import Code, ServingError
 from modelport.core.messages import Response
 from modelport.core.spec import ModelSpec
 from modelport.engine.scheduling.batcher import Batcher
-from modelport.engine.scheduling.deadlines import Deadlines
+from modelport.engine.scheduling.deadlines import DeadlinePolicy
 from modelport.engine.scheduling.job import Job
-from modelport.engine.scheduling.model import Shared
-from modelport.engine.scheduling.priority import RankedBatcher
-from modelport.engine.scheduling.retries import Reruns
-from modelport.engine.scheduling.scheduler import Pool
-from modelport.engine.workers.worker import Instance
+from modelport.engine.scheduling.model import EngineContext
+from modelport.engine.scheduling.priority import PriorityBatcher
+from modelport.engine.scheduling.retries import RetryBudget
+from modelport.engine.scheduling.scheduler import Scheduler
+from modelport.engine.workers.worker import Worker
 
 log = logging.getLogger(__name__)
 
 
-class BatchPool(Pool):
+class DynamicBatchScheduler(Scheduler):
     _queue: Batcher
 
-    def __init__(self, spec: ModelSpec, shared: Shared, size: int, replay: bool) -> None:
+    def __init__(self, spec: ModelSpec, shared: EngineContext, size: int, replay: bool) -> None:
         """`replay` says whether a request that has begun may run again."""
         batching, limits = spec.batching, shared.limits
         super().__init__(spec, shared, size, batching.ordered)
-        kind = RankedBatcher if RankedBatcher.is_needed(batching) else Batcher
+        kind = PriorityBatcher if PriorityBatcher.is_needed(batching) else Batcher
         self._queue = kind(batching, limits.room)
         self._replay = replay
-        self._reruns = Reruns()
-        self._deadlines = Deadlines(batching.size, self._running)
+        self._reruns = RetryBudget()
+        self._deadlines = DeadlinePolicy(batching.size, self._running)
         self._learn = self._deadlines.costs.learn
         self._timed = False  # whether a request with a deadline may be in the queue
         # Whether the head of the queue is sure to be the next batch, once it fills one.
@@ -40,12 +40,12 @@ class BatchPool(Pool):
             and batching.preferred[-1:] in ((), (batching.size,))
         )
 
-    def dismiss(self, instance: Instance) -> None:
+    def dismiss(self, instance: Worker) -> None:
         super().dismiss(instance)
         if self._recall_from(instance):
             self._dispatch()
 
-    def lose(self, instance: Instance) -> None:
+    def lose(self, instance: Worker) -> None:
         if not self._recall_from(instance) and instance.ahead is not None:
             self._turn_to_next(instance, monotonic_ns())  # it may have died of that one
         self._queue.put_back(instance.take_unbegun())
@@ -94,14 +94,14 @@ class BatchPool(Pool):
             self._dispatch_soon()
         self._queue.remove(job)
 
-    def _turn_to_next(self, instance: Instance, now: int) -> None:
+    def _turn_to_next(self, instance: Worker, now: int) -> None:
         if instance.ahead is None:
             super()._turn_to_next(instance, now)
         else:
             self._queue.release(instance.ahead)
             instance.go_ahead(now)
 
-    def _recall_from(self, instance: Instance) -> bool:
+    def _recall_from(self, instance: Worker) -> bool:
         if (batch := instance.recall()) is None:
             return False
         self._queue.release(batch)
@@ -184,5 +184,5 @@ class BatchPool(Pool):
             self._dispatch_at(self._queue.next_expiry)
 
 
-def _running(instance: Instance) -> tuple[int, int] | None:
+def _running(instance: Worker) -> tuple[int, int] | None:
     return (instance.began, sum(job.rows for job in instance.batch)) if instance.batch else None

@@ -8,20 +8,24 @@ from functools import lru_cache
 from time import monotonic_ns
 
 from modelport.core.messages import Response
-from modelport.core.reshape import Shaping
+from modelport.core.reshape import Reshaper
 from modelport.core.spec import ModelSpec
-from modelport.engine.scheduling.ensemble_run import Run
+from modelport.engine.scheduling.ensemble_run import EnsembleRun
 from modelport.engine.scheduling.job import Job
-from modelport.engine.scheduling.model import Model, Shared
+from modelport.engine.scheduling.model import EngineContext, ModelVersion
 from modelport.formats.artifact import Artifact
 from modelport.formats.triton.ensembles import Graph
 
 
-class Ensemble(Model):
+class Ensemble(ModelVersion):
     """It holds the very versions that it was checked against, until `close`."""
 
     def __init__(
-        self, artifact: Artifact, spec: ModelSpec, steps: Sequence[Model], shared: Shared
+        self,
+        artifact: Artifact,
+        spec: ModelSpec,
+        steps: Sequence[ModelVersion],
+        shared: EngineContext,
     ) -> None:
         self.graph = Graph(artifact, spec, [step.spec for step in steps])
         streams = self.graph.streams
@@ -40,9 +44,9 @@ class Ensemble(Model):
         self.needed_again = {
             number for number, step in enumerate(steps) if any(uses[p] > 1 for p in step.pools)
         }
-        self.runs: dict[Job, Run] = {}
+        self.runs: dict[Job, EnsembleRun] = {}
         self._plan = lru_cache(64)(self.graph.plan)
-        self._shaping = Shaping(spec)
+        self._shaping = Reshaper(spec)
         for step in steps:
             step.holders += 1
 
@@ -72,7 +76,7 @@ class Ensemble(Model):
 
     def _accept(self, job: Job) -> None:
         self._shaping.incoming([job.request])
-        run = Run(self, job, self._plan(frozenset(job.request.outputs)))
+        run = EnsembleRun(self, job, self._plan(frozenset(job.request.outputs)))
         run.start()
         self.runs[job] = run
         if not run.jobs:  # the outputs that were asked for are inputs

@@ -8,11 +8,11 @@ from typing import TYPE_CHECKING
 
 from modelport.core.errors import Code, ServingError
 from modelport.core.messages import Request, Response
-from modelport.core.reorder_buffer import Line
+from modelport.core.reorder_buffer import ReorderBuffer
 from modelport.core.spec import ModelSpec, TensorSpec, fits
 from modelport.core.tensor import Tensor
 from modelport.engine.scheduling.job import Job
-from modelport.engine.scheduling.model import Model
+from modelport.engine.scheduling.model import ModelVersion
 from modelport.formats.triton.ensembles import Level, Plan, Stage
 from modelport.ipc.frames import STREAM_WINDOW
 from modelport.system import clock
@@ -56,7 +56,7 @@ class _Scope:
                     del self.values[name]
 
 
-class Run:
+class EnsembleRun:
     """A decoupled step stays a window ahead of the steps after it, and so of the reader."""
 
     def __init__(self, ensemble: "Ensemble", job: Job, plan: Plan) -> None:
@@ -67,7 +67,7 @@ class Run:
         self.jobs: dict[Job, int] = {}  # the steps that run now, with their numbers
         self._alarms: dict[Job, clock.Timer] = {}
         self._scopes: set[_Scope] = set()
-        self._line = Line[_Scope, None](self._pass_on)
+        self._line = ReorderBuffer[_Scope, None](self._pass_on)
         self._ready: list[Response] = []
         self._owed: deque[Job] = deque()
         self._unread = 0
@@ -97,7 +97,7 @@ class Run:
         while self._owed and self._unread < STREAM_WINDOW:
             self._owed.popleft().acknowledge()
 
-    def later(self) -> Iterator[Model]:
+    def later(self) -> Iterator[ModelVersion]:
         """The steps that have yet to start."""
         return (self._ensemble.steps[number] for scope in self._scopes for number in scope.todo)
 

@@ -5,16 +5,16 @@ from collections.abc import Callable, Hashable
 from typing import TYPE_CHECKING, Any, Protocol
 
 from modelport.core.messages import Request, Response
-from modelport.telemetry.requests import Watch
+from modelport.telemetry.requests import RequestTrace
 
 if TYPE_CHECKING:
-    from modelport.engine.scheduling.sequence.queue import Step
-    from modelport.engine.workers.worker import Instance
+    from modelport.engine.scheduling.sequence.queue import SequenceStep
+    from modelport.engine.workers.worker import Worker
 
 Deliver = Callable[[Response], None]
 
 
-class Ticket(Protocol):
+class JobHandle(Protocol):
     """All that a dialect uses of a job."""
 
     def cancel(self) -> None: ...
@@ -39,7 +39,7 @@ class Job:
     # Set only by the queues that use them.
     rank: tuple[int, bool]  # its priority level, and whether it has timed out there
     expiry: int  # when its time in the queue is up; 0 for never
-    step: "Step"
+    step: "SequenceStep"
 
     def __init__(
         self,
@@ -59,7 +59,7 @@ class Job:
         for tensor in request.inputs:
             self.size += len(tensor.data)
         self.arrived = self.started = now
-        self.instance: Instance | None = None
+        self.instance: Worker | None = None
         self.alone = False  # it is being run again, by itself
         self.repeatable = True  # nothing outside its worker has seen it run, and none died on it
         self.pardonable = False  # it is not repeatable only because one worker died on it
@@ -67,7 +67,7 @@ class Job:
         self.decided = False  # it is in no queue, and its final response is on its way
         self.ended = False
         self.alarm: asyncio.TimerHandle | None = None  # for its deadline
-        self.watch: Watch | None = None
+        self.watch: RequestTrace | None = None
         self.unread = 0  # parts of its stream that its worker has had no credit for
 
     def cancel(self) -> None:

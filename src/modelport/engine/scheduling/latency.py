@@ -15,7 +15,7 @@ class _Point(NamedTuple):
     least: int
 
 
-class Costs:
+class LatencyEstimator:
     """Times are in nanoseconds. Batches fall into bands: 1 row, 2, 3 to 4, 5 to 8, and so on.
 
     Each band's slowest batch is left out, so one slow batch changes no estimate.

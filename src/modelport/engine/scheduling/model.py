@@ -12,17 +12,17 @@ from typing import TYPE_CHECKING, Protocol
 from modelport.core.errors import Code, ServingError
 from modelport.core.messages import Request, Response
 from modelport.core.spec import ModelSpec
-from modelport.core.validation import Admission
-from modelport.engine.limits import Limits
+from modelport.core.validation import InputValidator
+from modelport.engine.limits import ModelLimits
 from modelport.engine.scheduling import deadlines
-from modelport.engine.scheduling.cache import Cache
-from modelport.engine.scheduling.job import Deliver, Job, Ticket
-from modelport.telemetry.requests import Observer, Watch
+from modelport.engine.scheduling.cache import ResponseCache
+from modelport.engine.scheduling.job import Deliver, Job, JobHandle
+from modelport.telemetry.requests import RequestLog, RequestTrace
 from modelport.telemetry.statistics import Stats
 from modelport.telemetry.triton_trace import Tracer
 
 if TYPE_CHECKING:
-    from modelport.engine.scheduling.scheduler import Pool
+    from modelport.engine.scheduling.scheduler import Scheduler
 
 log = logging.getLogger(__name__)
 
@@ -30,34 +30,34 @@ _LEFT = ServingError("its caller left", Code.CANCELLED)
 
 
 @dataclass(frozen=True)
-class Shared:
+class EngineContext:
     """What all of a server's models have in common."""
 
-    limits: Limits
-    cache: Cache | None
+    limits: ModelLimits
+    cache: ResponseCache | None
     tracer: Tracer
-    observer: Observer
+    observer: RequestLog
 
 
-class Target(Protocol):
+class Servable(Protocol):
     """All that a dialect uses of a model."""
 
     spec: ModelSpec
 
-    def submit(self, request: Request, deliver: Deliver) -> Ticket: ...
+    def submit(self, request: Request, deliver: Deliver) -> JobHandle: ...
 
 
-class Model(ABC):
+class ModelVersion(ABC):
     down: str | None = None  # why it takes no requests
-    pools: Sequence["Pool"]  # the workers that its requests need
+    pools: Sequence["Scheduler"]  # the workers that its requests need
 
-    def __init__(self, spec: ModelSpec, shared: Shared) -> None:
+    def __init__(self, spec: ModelSpec, shared: EngineContext) -> None:
         self.spec = spec
         self.counts = Stats()  # a reload passes them on
         self.holders = 0  # the ensembles that have it as a step
-        self.earlier: Sequence[Model] = ()  # those that took this name's requests before it
+        self.earlier: Sequence[ModelVersion] = ()  # those that took this name's requests before it
         self._loop = asyncio.get_running_loop()
-        self._admission = Admission(spec, shared.limits.tensor_elements)
+        self._admission = InputValidator(spec, shared.limits.tensor_elements)
         self._timeout = int(shared.limits.request_timeout * 1e9)
         self._tracer = shared.tracer
         self.observer = shared.observer
@@ -187,7 +187,7 @@ class Model(ABC):
         job.decided = True
         self._loop.call_soon(self.answer, job, response, monotonic_ns(), "REJECTED")
 
-    def _recall(self, job: Job, cache: Cache) -> bool:
+    def _recall(self, job: Job, cache: ResponseCache) -> bool:
         """Whether the cache has the answer. If not, it will get it."""
         key = cache.key(self._cache_owner, job.request)
         if key is None:
@@ -223,7 +223,7 @@ class Model(ABC):
         if job.watch is not None:
             self._report(job, job.watch, error, now)
 
-    def _report(self, job: Job, watch: Watch, error: ServingError | None, now: int) -> None:
+    def _report(self, job: Job, watch: RequestTrace, error: ServingError | None, now: int) -> None:
         waited = job.started == job.arrived and error is not None and self.pools == (self,)
         times = job.arrived, now if waited else job.started, now
         self.observer.end(watch, self.spec, job.request, times, error)
@@ -233,7 +233,7 @@ def _nobody(response: Response) -> None:
     pass
 
 
-def _cache_for(spec: ModelSpec, cache: Cache | None) -> Cache | None:
+def _cache_for(spec: ModelSpec, cache: ResponseCache | None) -> ResponseCache | None:
     if not spec.config.get("response_cache", {}).get("enable"):
         return None
     if cache is None:

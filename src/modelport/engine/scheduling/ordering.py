@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from modelport.core.errors import Code, ServingError
 from modelport.core.messages import Response
-from modelport.core.reorder_buffer import Line
+from modelport.core.reorder_buffer import ReorderBuffer
 from modelport.engine.scheduling.job import Job
 
 _PAUSE_AT = 64 << 20  # bytes of held responses
@@ -20,7 +20,7 @@ class _Stream:
     advanced: int = 0  # credit that its sender got before its reader had taken the responses
 
 
-class Ordering:
+class ResponseOrder:
     """The order of one model's responses, and the bound on those that are held.
 
     A held stream's sender gets credit until `_PAUSE_AT` bytes are held, and then blocks. It may
@@ -37,7 +37,7 @@ class Ordering:
         self._release = release
         self._fail = fail
         self._most_bytes = most_bytes
-        self._line = Line[Job, Response](self._pass_on)
+        self._line = ReorderBuffer[Job, Response](self._pass_on)
         self._streams: dict[Job, _Stream] = {}
         self._uncredited: dict[Job, int] = {}  # held responses that their senders wait for
         self._bytes = 0

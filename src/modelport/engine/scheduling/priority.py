@@ -8,18 +8,18 @@ from itertools import takewhile
 from operator import attrgetter
 
 from modelport.core.spec import Batching, QueuePolicy
-from modelport.engine.scheduling.batcher import Batcher, Room, queue_full
-from modelport.engine.scheduling.deadlines import Deadlines
+from modelport.engine.scheduling.batcher import Batcher, QueueLimits, queue_full
+from modelport.engine.scheduling.deadlines import DeadlinePolicy
 from modelport.engine.scheduling.job import Job
 
 _RANK = attrgetter("rank")
 _AGAIN = (-1, False)  # the rank of what runs a second time
 
 
-class RankedBatcher(Batcher):
+class PriorityBatcher(Batcher):
     """`jobs` is kept in order of rank, and of arrival within a rank."""
 
-    def __init__(self, batching: Batching, room: Room) -> None:
+    def __init__(self, batching: Batching, room: QueueLimits) -> None:
         super().__init__(batching, room)
         self._sizes: Counter[int] = Counter()
 
@@ -62,7 +62,7 @@ class RankedBatcher(Batcher):
         self._forget(job)
 
     def take(
-        self, now: int, hurry: bool = False, deadlines: Deadlines | None = None
+        self, now: int, hurry: bool = False, deadlines: DeadlinePolicy | None = None
     ) -> list[Job] | int:
         batch = super().take(now, hurry, deadlines)
         for job in () if isinstance(batch, int) else batch:

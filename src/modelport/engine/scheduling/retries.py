@@ -7,7 +7,7 @@ _MOST_DEATHS, _WITHIN = 5, 60 * _SECOND
 _CALM = 10 * _SECOND
 
 
-class Reruns:
+class RetryBudget:
     """A request that kills workers takes two: its batch's, and one more when it runs alone.
 
     Past the budget, requests run alone from the start. A death then names its culprit at once, so

@@ -11,30 +11,30 @@ from modelport.core.errors import Code, ServingError
 from modelport.core.messages import Response
 from modelport.core.spec import ModelSpec
 from modelport.engine.scheduling.job import Job
-from modelport.engine.scheduling.model import Model, Shared
-from modelport.engine.scheduling.ordering import Ordering
+from modelport.engine.scheduling.model import EngineContext, ModelVersion
+from modelport.engine.scheduling.ordering import ResponseOrder
 from modelport.engine.workers.forkserver import KILLED, ORPHANED
-from modelport.engine.workers.worker import Instance
-from modelport.telemetry.requests import Batch
+from modelport.engine.workers.worker import Worker
+from modelport.telemetry.requests import BatchTrace
 from modelport.telemetry.statistics import Compute, Stats
 
 
-class Pool(Model):
+class Scheduler(ModelVersion):
     """A subclass brings the queue, and says what runs next."""
 
     pinned = False  # whether requests belong to one instance, so that no other can stand in
     _replay = False  # whether a request that has begun may run again
 
-    def __init__(self, spec: ModelSpec, shared: Shared, size: int, ordered: bool) -> None:
+    def __init__(self, spec: ModelSpec, shared: EngineContext, size: int, ordered: bool) -> None:
         super().__init__(spec, shared)
         self.pools = (self,)
         self._learn: Callable[[int, int, int], None] | None = None  # see `Costs.learn`
         self.size = size  # how many instances it should have
-        self.instances: list[Instance] = []
+        self.instances: list[Worker] = []
         self.down_since = 0.0
-        self._idle: list[Instance] = []
+        self._idle: list[Worker] = []
         most = shared.limits.room.bytes
-        self._order = Ordering(self._release, self._overflow, most) if ordered else None
+        self._order = ResponseOrder(self._release, self._overflow, most) if ordered else None
         self._dying: set[Job] = set()  # they fail once it is known how their worker ended
         # The rows in a table's body are known only once its worker has parsed it.
         self._counts_rows_late = spec.batched and table_requests.TRAIT in spec.traits
@@ -62,7 +62,7 @@ class Pool(Model):
         if self._order is not None:
             self._order.give_credit()
 
-    def add(self, instance: Instance) -> None:
+    def add(self, instance: Worker) -> None:
         if instance.gone.is_set():  # it died while its siblings were loading
             return
         self.instances.append(instance)
@@ -70,15 +70,15 @@ class Pool(Model):
         self.down = None
         self._dispatch()
 
-    def drain(self, instance: Instance) -> None:
+    def drain(self, instance: Worker) -> None:
         """The instance is to be replaced. It gets only the work that no other could take."""
         self.dismiss(instance)
 
-    def needs(self, instance: Instance) -> bool:
+    def needs(self, instance: Worker) -> bool:
         """Whether anything would be lost if the instance stopped now."""
         return bool(instance.held)
 
-    def dismiss(self, instance: Instance) -> None:
+    def dismiss(self, instance: Worker) -> None:
         """It gets no further batch."""
         instance.dismissed = True
         if instance in self._idle:
@@ -86,7 +86,7 @@ class Pool(Model):
 
     def finish(
         self,
-        instance: Instance,
+        instance: Worker,
         batch: list[Job],
         responses: list[Response | None],
         raised: bool,
@@ -111,7 +111,7 @@ class Pool(Model):
         if self._learn is not None and not raised:
             self._learn(rows, now - began, now)
         if self.observer.on:
-            ran = Batch(instance.launch.instance, len(batch), rows, began, now, durations)
+            ran = BatchTrace(instance.launch.instance, len(batch), rows, began, now, durations)
             for job in batch:
                 if job.watch is not None:
                     job.watch.batch, job.watch.batches = ran, job.watch.batches + 1
@@ -137,7 +137,7 @@ class Pool(Model):
         else:
             self._order.put(job, response)
 
-    def lose(self, instance: Instance) -> None:
+    def lose(self, instance: Worker) -> None:
         """An instance is gone. What it had begun fails, or runs again where that is allowed."""
         for members in (self.instances, self._idle):
             if instance in members:
@@ -175,7 +175,7 @@ class Pool(Model):
     def _repeat(self, jobs: list[Job]) -> list[Job]:
         """Queue those that may run again, each by itself. Returns the others."""
 
-    def _turn_to_next(self, instance: Instance, now: int) -> None:
+    def _turn_to_next(self, instance: Worker, now: int) -> None:
         if not instance.dismissed:
             self._idle.append(instance)
 
@@ -203,7 +203,7 @@ class Pool(Model):
         if how == ORPHANED:  # that takes every worker at once, and a rerun may have gone to one
             for instance in self.instances:
                 if instance.link.process.exited.done():
-                    Pool.dismiss(self, instance)
+                    Scheduler.dismiss(self, instance)
             self._dying.difference_update(jobs)
             for job in jobs:
                 job.repeatable, job.pardonable = job.pardonable, False
@@ -221,7 +221,7 @@ class Pool(Model):
         error.out_of_memory = how == KILLED and not overran
         for job in jobs:
             self._dying.discard(job)
-            Pool.part(self, job, Response(error=error.about(self.spec.name)))
+            Scheduler.part(self, job, Response(error=error.about(self.spec.name)))
 
     def _release(self, job: Job, response: Response) -> None:
         self.answer(job, response, monotonic_ns())
@@ -229,7 +229,7 @@ class Pool(Model):
     def _overflow(self, job: Job, error: ServingError) -> None:
         self._break_in(job, error.about(self.spec.name), "OTHER")
 
-    def _run(self, instance: Instance, batch: list[Job], now: int) -> None:
+    def _run(self, instance: Worker, batch: list[Job], now: int) -> None:
         if self._order is not None:
             for job in batch:
                 if not job.ended:

@@ -13,27 +13,27 @@ from modelport.core.messages import Request, Response
 from modelport.core.tensor import Buffer
 from modelport.engine.scheduling.ensemble import Ensemble
 from modelport.engine.scheduling.job import Job
-from modelport.engine.scheduling.model import Model
+from modelport.engine.scheduling.model import ModelVersion
 from modelport.ipc import frames
 from modelport.ipc.frames import Frame, Tag
 
 if TYPE_CHECKING:
-    from modelport.engine.workers.worker import Instance
+    from modelport.engine.workers.worker import Worker
 
 _ABOUT_A_MODEL = ("model_ready", "load_model", "unload_model")
 
 
 @dataclass(frozen=True)
-class Services:
-    find: Callable[[str, int | None], Model]
+class EngineCallbacks:
+    find: Callable[[str, int | None], ModelVersion]
     scoped: Callable[[str, str], str]  # see `Registry.scoped`
     questions: Mapping[str, Callable[..., object]]
 
 
-class Calls:
+class ModelCalls:
     """The open calls of one instance."""
 
-    def __init__(self, instance: "Instance", services: Services) -> None:
+    def __init__(self, instance: "Worker", services: EngineCallbacks) -> None:
         self._instance = instance
         self._services = services
         self.open: dict[int, Job] = {}
@@ -138,7 +138,7 @@ class Calls:
             self._instance.link.send(Tag.ANSWER, (key, value, problem))
 
 
-def _all_wait_for(model: Model, stuck: set["Instance"]) -> bool:
+def _all_wait_for(model: ModelVersion, stuck: set["Worker"]) -> bool:
     """Whether the model needs workers of which none can come free before those in `stuck` do."""
     return any(
         len(pool.instances) == pool.size and all(_waits_for(i, stuck) for i in pool.instances)
@@ -146,7 +146,7 @@ def _all_wait_for(model: Model, stuck: set["Instance"]) -> bool:
     )
 
 
-def _waits_for(instance: "Instance", stuck: set["Instance"]) -> bool:
+def _waits_for(instance: "Worker", stuck: set["Worker"]) -> bool:
     if instance in stuck:
         return True
     stuck = stuck | {instance}
@@ -154,7 +154,7 @@ def _waits_for(instance: "Instance", stuck: set["Instance"]) -> bool:
     return instance.batch is not None and any(_is_held_up(job, stuck) for job in calls)
 
 
-def _is_held_up(job: Job, stuck: set["Instance"]) -> bool:
+def _is_held_up(job: Job, stuck: set["Worker"]) -> bool:
     if job.decided:
         return False
     if isinstance(job.model, Ensemble):

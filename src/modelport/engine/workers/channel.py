@@ -7,13 +7,13 @@ from collections.abc import Awaitable, Callable
 from typing import cast
 
 from modelport.core.tensor import Buffer
-from modelport.engine.workers.forkserver import Process
+from modelport.engine.workers.forkserver import WorkerProcess
 from modelport.ipc import prefetch_token, shared_memory
 from modelport.ipc.frames import Frame, Framer, Tag
 
 
-class Link(asyncio.Protocol):
-    process: Process
+class WorkerChannel(asyncio.Protocol):
+    process: WorkerProcess
 
     def __init__(
         self, framer: Framer, receive: Callable[[Frame], None], lost: Callable[[], None]
@@ -23,15 +23,15 @@ class Link(asyncio.Protocol):
         self._lost = lost
         self._closed = self._aborted = False
         self.last_begun = sys.maxsize  # once it is lost: the highest key that may have begun to run
-        self.claims = prefetch_token.Claims(prefetch_token.counters())
+        self.claims = prefetch_token.PrefetchToken(prefetch_token.counters())
 
     @classmethod
     async def open(
         cls,
-        fork: Callable[[list[int]], Awaitable[Process]],
+        fork: Callable[[list[int]], Awaitable[WorkerProcess]],
         receive: Callable[[Frame], None],
         lost: Callable[[], None],
-    ) -> "Link":
+    ) -> "WorkerChannel":
         """Start a worker. `lost` is called once, when no more frames will come."""
         loop = asyncio.get_running_loop()
         ours, theirs = socket.socketpair()

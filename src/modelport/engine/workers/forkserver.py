@@ -59,7 +59,7 @@ ORPHANED = "lost its parent process"
 KILLED = _ending(-signal.SIGKILL)  # which is how the kernel reclaims memory
 
 
-class Process:
+class WorkerProcess:
     """A worker. `exited` gets a phrase that says how it ended."""
 
     def __init__(self, kill: Callable[[], None]) -> None:
@@ -68,20 +68,20 @@ class Process:
         self.exited: asyncio.Future[str] = asyncio.get_running_loop().create_future()
 
 
-class Template:
+class ForkServer:
     def __init__(
         self, python: Sequence[str], modules: tuple[str, ...], environment: dict[str, str]
     ) -> None:
         self._process, self._control = prestart.spawn(python, modules, environment)
         self.pid = self._process.pid
-        self._workers: dict[int, Process] = {}
+        self._workers: dict[int, WorkerProcess] = {}
         self._numbers = itertools.count(1)
         self.alive = True
         asyncio.get_running_loop().add_reader(self._control.fileno(), self._read)
 
-    def fork(self, fds: list[int]) -> Process:
+    def fork(self, fds: list[int]) -> WorkerProcess:
         number = next(self._numbers)
-        process = self._workers[number] = Process(lambda: self._send(KILL, number, []))
+        process = self._workers[number] = WorkerProcess(lambda: self._send(KILL, number, []))
         self._send(FORK, number, fds)
         return process
 
@@ -129,7 +129,7 @@ class Template:
             self._workers.clear()
 
 
-class Templates:
+class ForkServers:
     """One template for each framework and thread count."""
 
     def __init__(self, own: Environment | None = None, crowd: bool = False) -> None:
@@ -137,9 +137,9 @@ class Templates:
         self._crowd = crowd
         self._python = own.python if own else (sys.executable,)
         self._variables = own.variables if own else os.environ
-        self._templates: dict[tuple[object, ...], Template] = {}
+        self._templates: dict[tuple[object, ...], ForkServer] = {}
 
-    async def fork(self, runtime: str, threads: int, forced: bool, fds: list[int]) -> Process:
+    async def fork(self, runtime: str, threads: int, forced: bool, fds: list[int]) -> WorkerProcess:
         modules = _PRELOAD.get(runtime, ())
         if self._crowd and "sklearn.base" in modules:
             modules += ("modelport.runtimes.tabular.preload",)
@@ -147,7 +147,7 @@ class Templates:
         old = template = self._templates.get(key)
         if template is None or not template.alive:
             environment = prestart.environment(self._variables, threads, forced)
-            template = self._templates[key] = Template(self._python, modules, environment)
+            template = self._templates[key] = ForkServer(self._python, modules, environment)
         if old is not None and old is not template:
             await old.close()
         return template.fork(fds)

@@ -7,40 +7,40 @@ from typing import Any
 
 from modelport.codecs import model_routes
 from modelport.core.errors import SetupError
-from modelport.core.runtime import Launch
+from modelport.core.runtime import LaunchConfig
 from modelport.core.spec import Signature
-from modelport.engine.scheduling.dynamic import BatchPool
-from modelport.engine.scheduling.model import Shared
-from modelport.engine.scheduling.scheduler import Pool
+from modelport.engine.scheduling.dynamic import DynamicBatchScheduler
+from modelport.engine.scheduling.model import EngineContext
+from modelport.engine.scheduling.scheduler import Scheduler
 from modelport.engine.scheduling.sequence import controls
-from modelport.engine.scheduling.sequence.scheduler import SequencePool
-from modelport.engine.workers.bls import Services
-from modelport.engine.workers.forkserver import Process, Templates
-from modelport.engine.workers.health import usual_memory_limit
+from modelport.engine.scheduling.sequence.scheduler import SequenceScheduler
+from modelport.engine.workers.bls import EngineCallbacks
+from modelport.engine.workers.forkserver import ForkServers, WorkerProcess
+from modelport.engine.workers.health import default_memory_limit
 from modelport.engine.workers.loaded_files import LoadedFiles, Restart
-from modelport.engine.workers.loading_guard import guarded
-from modelport.engine.workers.supervisor import Keeper
-from modelport.engine.workers.worker import Instance
+from modelport.engine.workers.loading_guard import memory_guard
+from modelport.engine.workers.supervisor import Supervisor
+from modelport.engine.workers.worker import Worker
 from modelport.formats import environments
 from modelport.formats.artifact import Artifact, LoadOptions
 from modelport.formats.config import schema
-from modelport.formats.storage.cache import Hold
+from modelport.formats.storage.cache import Lease
 from modelport.formats.triton import autocomplete, placement, sequences, warmup
 from modelport.system import clock, machine
 from modelport.system.tasks import in_thread
 
 
-class Supervisor:
-    _model: Pool  # from when the first worker has opened the model
+class InstanceGroup:
+    _model: Scheduler  # from when the first worker has opened the model
 
     def __init__(
         self,
         artifact: Artifact,
         gpus: int,
         options: LoadOptions,
-        shared: Shared,
-        templates: Templates,
-        services: Services,
+        shared: EngineContext,
+        templates: ForkServers,
+        services: EngineCallbacks,
     ) -> None:
         self._artifact = artifact
         self._options = options
@@ -55,12 +55,12 @@ class Supervisor:
         self._launches = self._plan(artifact)
         self._described = asyncio.Event()
         self._warmup: list[warmup.Sample] = []
-        self._started: set[Instance] = set()
+        self._started: set[Worker] = set()
         self._keepers: list[asyncio.Task[None]] = []
-        self._holds: list[Hold] = []
+        self._holds: list[Lease] = []
         self._own_templates = False
 
-    async def start(self, hold: Hold | None, beside: bool) -> Pool:
+    async def start(self, hold: Lease | None, beside: bool) -> Scheduler:
         """Returns when every instance is warm. If it raises, it has left nothing running.
 
         It keeps its own copy of `hold`, since a worker that replaces another reads the files again.
@@ -118,7 +118,7 @@ class Supervisor:
             return self._templates.pids()
         return [pid for instance in self._started if (pid := instance.pid())]
 
-    def _plan(self, artifact: Artifact) -> list[Launch]:
+    def _plan(self, artifact: Artifact) -> list[LaunchConfig]:
         options = self._options
         places = placement.place(artifact, options, self._gpus, machine.cores())
         threads = options.threads or max(1, machine.cores() // len(places))
@@ -127,7 +127,7 @@ class Supervisor:
         is_skops = artifact.runtime == "skops"
         trust = {"trusted_types": options.skops_trusted_types} if is_skops else {}
         return [
-            Launch(
+            LaunchConfig(
                 runtime=artifact.runtime,
                 name=artifact.name,
                 scope=artifact.scope,
@@ -144,7 +144,7 @@ class Supervisor:
                 auto_complete=options.auto_complete,
                 trial=trial,
                 extras=artifact.extras | trust,
-                memory=self._limits.worker_memory or usual_memory_limit() // len(places),
+                memory=self._limits.worker_memory or default_memory_limit() // len(places),
                 folders=self._files.folders,
             )
             for place in places
@@ -154,10 +154,10 @@ class Supervisor:
         if environments.is_named(self._artifact) and (
             environment := await in_thread(environments.prepare, self._artifact, self._options)
         ):
-            self._templates, self._own_templates = Templates(environment), True
+            self._templates, self._own_templates = ForkServers(environment), True
             self._holds += [environment.hold] if environment.hold else []
 
-    async def _fill(self, launches: list[Launch], beside: bool) -> None:
+    async def _fill(self, launches: list[LaunchConfig], beside: bool) -> None:
         """The next seats. They take requests once all of them are warm."""
         seats = enumerate(launches, len(self._keepers))
         try:
@@ -173,7 +173,7 @@ class Supervisor:
                 partial(in_thread, self._files.obstacle),
                 self._limits.finalize_timeout,
             )
-            keeper = Keeper(self._model, again, obstacle, self._started, patience)
+            keeper = Supervisor(self._model, again, obstacle, self._started, patience)
             self._keepers.append(asyncio.create_task(keeper.keep(instance)))
 
     async def _vacate(self, seats: int) -> None:
@@ -192,7 +192,7 @@ class Supervisor:
         await asyncio.gather(*(i.stop(self._limits.finalize_timeout, True) for i in leaving))
         self._started.difference_update(leaving)
 
-    async def _fork(self, launch: Launch, fds: list[int]) -> Process:
+    async def _fork(self, launch: LaunchConfig, fds: list[int]) -> WorkerProcess:
         return await self._templates.fork(
             launch.runtime, launch.threads, bool(self._options.threads), fds
         )
@@ -212,9 +212,9 @@ class Supervisor:
         self._warmup = warmup.samples(artifact, spec, controls.first(rules) if rules else ())
         replay = not runs_users_code if self._limits.replay is None else self._limits.replay
         self._model = (
-            SequencePool(spec, self._shared, size, rules)
+            SequenceScheduler(spec, self._shared, size, rules)
             if rules
-            else BatchPool(spec, self._shared, size, replay)
+            else DynamicBatchScheduler(spec, self._shared, size, replay)
         )
         self._described.set()
 
@@ -229,14 +229,14 @@ class Supervisor:
         while self._files.has_unsaved:
             await in_thread(self._files.save_noted)
 
-    async def _start(self, seat: int, launch: Launch, tolerance: int, beside: bool) -> Instance:
+    async def _start(self, seat: int, launch: LaunchConfig, tolerance: int, beside: bool) -> Worker:
         """A worker that starts after the load gets the files as they were then, or is refused."""
         try:
             restart = await in_thread(self._files.prepare, launch) if self._loaded else None
         except OSError as error:
             raise SetupError(f"its worker could not be started: {error.strerror}") from None
         on_file, launch = partial(self._note_file, restart), restart.launch if restart else launch
-        instance = Instance(launch, seat, self._services, self._limits, tolerance, on_file)
+        instance = Worker(launch, seat, self._services, self._limits, tolerance, on_file)
         try:
             try:
                 await self._load(instance, beside)
@@ -257,10 +257,10 @@ class Supervisor:
             restart.is_loading = False
             await in_thread(self._files.verify, restart, has_loaded)
 
-    async def _load(self, instance: Instance, beside: bool) -> None:
+    async def _load(self, instance: Worker, beside: bool) -> None:
         launch = instance.launch
         try:
-            with guarded(instance.pid, instance.kill, self._limits.worker_memory, beside):
+            with memory_guard(instance.pid, instance.kill, self._limits.worker_memory, beside):
                 async with clock.timeout(self._limits.load_timeout):
                     signature, edited = await instance.open(partial(self._fork, launch))
                     if launch.first:

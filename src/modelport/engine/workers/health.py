@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable
 
 from modelport.core.errors import Code
 from modelport.core.messages import Response
-from modelport.engine.limits import Limits
+from modelport.engine.limits import ModelLimits
 from modelport.system import memory
 
 _LOOK_EVERY = 50_000_000  # nanoseconds
@@ -12,18 +12,18 @@ _USUAL_SHARE = 0.8  # of the machine's memory, or the container's
 _LEAST_GROWTH = 1.25
 
 
-def usual_memory_limit() -> int:
+def default_memory_limit() -> int:
     """The default of --max-worker-memory. It is 0 where memory cannot be measured."""
     return int(_USUAL_SHARE * memory.total())
 
 
-class Wear:
+class RecyclePolicy:
     """`worn` is called when `why` gets a value."""
 
-    def __init__(self, limits: Limits, tolerance: int, worn: Callable[[], None]) -> None:
+    def __init__(self, limits: ModelLimits, tolerance: int, worn: Callable[[], None]) -> None:
         """`tolerance` multiplies the failures that it may have in a row."""
         self._most_failures = limits.worker_failures * tolerance
-        self._most_memory = limits.worker_memory or usual_memory_limit()
+        self._most_memory = limits.worker_memory or default_memory_limit()
         self._worn = worn
         self.failures = 0
         self.has_answered = False
@@ -60,7 +60,7 @@ class Wear:
     def weigh(self, pid: int | None, now: int) -> None:
         """A worker that has hardly grown is let be, since the next would be as large."""
         self.next_look = now + _LOOK_EVERY
-        held = memory.own(pid) if pid and self._most_memory else 0
+        held = memory.unshared(pid) if pid and self._most_memory else 0
         self.usual = self.usual or held
         if held > max(self._most_memory, _LEAST_GROWTH * self.usual):
             self._bloated = held

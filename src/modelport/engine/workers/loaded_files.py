@@ -21,7 +21,7 @@ from pathlib import Path
 from typing import BinaryIO
 
 from modelport.core.errors import SetupError, clip, listing
-from modelport.core.runtime import FileUse, Launch
+from modelport.core.runtime import FileUse, LaunchConfig
 from modelport.engine.workers.saved_file import SavedFile
 from modelport.formats import model_files
 from modelport.formats.artifact import Artifact
@@ -39,7 +39,7 @@ _MOST_NOTED = 10_000
 class Restart:
     """The start of one later worker: its launch, and the files that it uses while it loads."""
 
-    launch: Launch
+    launch: LaunchConfig
     watch: OpenWatch = field(default_factory=lambda: OpenWatch(()))
     uses: set[tuple[str, int]] = field(default_factory=set)
     is_loading: bool = True
@@ -61,7 +61,7 @@ class LoadedFiles:
         self._refusals = Counter[tuple[str, int]]()  # by a file and the time of its change
         self._copies: BinaryIO | None = None  # one file with no name holds them all
         self._open: list[BinaryIO] = []
-        self._restored: cache.Hold | None = None
+        self._restored: cache.Lease | None = None
         self._closed = False
         # Those in which the use of files is followed. There are none without users' code.
         self.folders = tuple(model_files.folders(artifact) * model_files.runs_code(artifact))
@@ -108,7 +108,7 @@ class LoadedFiles:
             lost = [path for path in edited if path in native] or self._lost(edited)
             return str(_refusal(lost[0])) if lost else ""
 
-    def prepare(self, launch: Launch) -> Restart:
+    def prepare(self, launch: LaunchConfig) -> Restart:
         """Raises SetupError or OSError. Whoever gets the result calls `verify`."""
         with self._lock:
             edited = self._edited()
@@ -199,7 +199,7 @@ class LoadedFiles:
         """Those of the edited files that the model needs, and that cannot be restored."""
         return [p for p in edited if (p in self._read or not self.folders) and not self._is_kept(p)]
 
-    def _in_a_copy(self, launch: Launch, edited: list[str]) -> Launch:
+    def _in_a_copy(self, launch: LaunchConfig, edited: list[str]) -> LaunchConfig:
         """A framework picks what to read from a folder, so there a new file is an edit too."""
         listed = model_files.paths(self._artifact) if self._artifact.path.is_dir() else ()
         added = [path for path in listed if path not in self._files and os.path.isfile(path)]

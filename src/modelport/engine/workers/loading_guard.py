@@ -12,7 +12,7 @@ _RESERVE, _RESERVE_SHARE = 256 << 20, 0.05  # the smaller counts
 
 
 @contextlib.contextmanager
-def guarded(
+def memory_guard(
     pid: Callable[[], int | None], kill: Callable[[], None], most: int | None, beside: bool
 ) -> Iterator[None]:
     """Raises SetupError if it had to `kill`. `most` is --max-worker-memory.
@@ -27,8 +27,8 @@ def guarded(
     def look() -> None:
         nonlocal marked, why, timer
         if not marked and (marked := pid() or 0):
-            memory.sacrifice(marked, first=True)
-        if beside and marked and most and memory.own(marked) > most:
+            memory.set_oom_score(marked, first=True)
+        if beside and marked and most and memory.unshared(marked) > most:
             why = f"it took over {most >> 20} MiB while loading; see --max-worker-memory"
         elif beside and marked and memory.available() < reserve:
             why = "it ran out of memory while loading beside the worker that serves"
@@ -46,6 +46,6 @@ def guarded(
     finally:
         timer.cancel()
         if marked and not why:
-            memory.sacrifice(marked, first=False)
+            memory.set_oom_score(marked, first=False)
     if why:
         raise SetupError(why)

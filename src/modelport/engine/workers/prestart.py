@@ -46,10 +46,10 @@ def spawn(python: Sequence[str], modules: Sequence[str], variables: dict[str, st
 
 
 @contextlib.contextmanager
-def head_start(module: str, threads: int) -> Iterator[None]:
+def prestart(module: str, threads: int) -> Iterator[None]:
     """A template imports numpy and `module` while the server imports its own (`footprint`).
 
-    The first model that needs these `threads` gets it. See `dismiss`.
+    The first model that needs these `threads` gets it. See `discard_unused`.
     """
     variables = environment(os.environ, threads, forced=False)
     spawned = _spawn([sys.executable], [module, MORE_MODULES], variables, subprocess.PIPE)
@@ -57,10 +57,10 @@ def head_start(module: str, threads: int) -> Iterator[None]:
     try:
         yield
     finally:
-        dismiss()
+        discard_unused()
 
 
-def dismiss() -> None:
+def discard_unused() -> None:
     """End a template that had a head start, if no model has taken it."""
     while _early:
         process, control = _early.pop()[1]

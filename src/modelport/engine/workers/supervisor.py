@@ -7,8 +7,8 @@ from collections.abc import Awaitable, Callable
 from time import monotonic_ns
 
 from modelport.core.errors import SetupError, without_paths
-from modelport.engine.scheduling.scheduler import Pool
-from modelport.engine.workers.worker import Instance
+from modelport.engine.scheduling.scheduler import Scheduler
+from modelport.engine.workers.worker import Worker
 from modelport.system import memory
 
 log = logging.getLogger(__name__)
@@ -18,20 +18,20 @@ _SETTLED = 1.0  # a worker that dies sooner than this, before any request, faile
 _WEIGH_EVERY = 10.0  # seconds, for a worker that grows with no request
 
 # From the new worker's tolerance of failures, and whether it starts beside one that serves.
-Start = Callable[[int, bool], Awaitable[Instance]]
+Start = Callable[[int, bool], Awaitable[Worker]]
 
 _CUT_STARTS = 3
 
 
-class Keeper:
+class Supervisor:
     """The supervisor of one instance. It replaces the worker when that dies or is unfit."""
 
     def __init__(
         self,
-        model: Pool,
+        model: Scheduler,
         start: Start,
         obstacle: Callable[[], Awaitable[str]],
-        started: set[Instance],
+        started: set[Worker],
         patience: float,
     ) -> None:
         """`start` adds to `started`, and this takes from it. `patience` is for a worker to stop.
@@ -46,7 +46,7 @@ class Keeper:
         self._pause = 0.0
         self._tolerance = 1
 
-    async def keep(self, instance: Instance) -> None:
+    async def keep(self, instance: Worker) -> None:
         """Until it is cancelled. Requests wait for a replacement, unless that fails to start."""
         clock = asyncio.get_running_loop().time
         retiring: asyncio.Task[None] | None = None
@@ -65,7 +65,7 @@ class Keeper:
                 instance = fresh or await self._restart(instance)
                 self._model.add(instance)
 
-    async def _until_unfit(self, instance: Instance, retiring: asyncio.Task[None] | None) -> None:
+    async def _until_unfit(self, instance: Worker, retiring: asyncio.Task[None] | None) -> None:
         """Until the worker is dead, or is unfit and can be replaced.
 
         In a pinned pool it cannot be while its predecessor is still `retiring`.
@@ -87,7 +87,7 @@ class Keeper:
             elif instance.wear.why:
                 return
 
-    async def _bury(self, instance: Instance, lived: float) -> None:
+    async def _bury(self, instance: Worker, lived: float) -> None:
         self._started.discard(instance)
         how = await asyncio.shield(instance.link.process.exited)
         name, own = instance.launch.name, instance.launch.instance
@@ -97,7 +97,7 @@ class Keeper:
         self._model.counts.restarts += 1
         self._pause = _longer(self._pause) if lived < _SETTLED and not instance.began else 0
 
-    def _report(self, instance: Instance) -> None:
+    def _report(self, instance: Worker) -> None:
         """If it never answered at all, the requests may be to blame, so the next gets longer."""
         launch, wear = instance.launch, instance.wear
         log.warning(
@@ -107,7 +107,7 @@ class Keeper:
         self._model.counts.renewals += 1
         self._pause, self._tolerance = 0, 1 if wear.has_answered else 2 * self._tolerance
 
-    async def _start_beside(self, instance: Instance) -> Instance | None:
+    async def _start_beside(self, instance: Worker) -> Worker | None:
         """The old worker serves meanwhile, unless another can. None if it must go first."""
         model = self._model
         if memory.available() < instance.wear.usual:
@@ -122,7 +122,7 @@ class Keeper:
         model.drain(instance)
         return fresh
 
-    async def _retire(self, instance: Instance) -> None:
+    async def _retire(self, instance: Worker) -> None:
         """Stop the worker once its requests and its sequences have ended, however long that is."""
         self._model.drain(instance)
         while self._model.needs(instance) and not instance.gone.is_set():  # noqa: ASYNC110
@@ -131,7 +131,7 @@ class Keeper:
         await instance.stop(self._patience, after_batch=True)
         self._started.discard(instance)
 
-    async def _restart(self, old: Instance) -> Instance:
+    async def _restart(self, old: Worker) -> Worker:
         """Requests wait through a few starts that are cut short, since those may be kills."""
         patience = _CUT_STARTS
         while True:

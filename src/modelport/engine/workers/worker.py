@@ -11,15 +11,15 @@ from typing import TYPE_CHECKING, Any
 
 from modelport.core.errors import SetupError
 from modelport.core.messages import Request, Response
-from modelport.core.runtime import Launch
+from modelport.core.runtime import LaunchConfig
 from modelport.core.spec import Signature
 from modelport.core.tensor import Buffer
-from modelport.engine.limits import USUAL_TIME_LIMIT, Limits
+from modelport.engine.limits import DEFAULT_TIME_LIMIT, ModelLimits
 from modelport.engine.scheduling.job import Job
-from modelport.engine.workers.bls import Calls, Services
-from modelport.engine.workers.channel import Link
-from modelport.engine.workers.forkserver import Process
-from modelport.engine.workers.health import Wear
+from modelport.engine.workers.bls import EngineCallbacks, ModelCalls
+from modelport.engine.workers.channel import WorkerChannel
+from modelport.engine.workers.forkserver import WorkerProcess
+from modelport.engine.workers.health import RecyclePolicy
 from modelport.formats.triton.warmup import Sample
 from modelport.ipc import frames
 from modelport.ipc.frames import STREAM_WINDOW, Frame, Tag
@@ -27,7 +27,7 @@ from modelport.system import clock
 from modelport.telemetry import requests as observer
 
 if TYPE_CHECKING:
-    from modelport.engine.scheduling.scheduler import Pool
+    from modelport.engine.scheduling.scheduler import Scheduler
 
 log = logging.getLogger(__name__)
 
@@ -35,24 +35,24 @@ _NUMBERS = itertools.count()
 _MOST_REQUEUES = 3  # since reading a request may be what kills a worker
 
 
-class Instance:
+class Worker:
     """It runs one batch at a time. A streaming model's jobs may stay with it after their batch."""
 
-    link: Link
-    model: "Pool"
+    link: WorkerChannel
+    model: "Scheduler"
 
     def __init__(
         self,
-        launch: Launch,
+        launch: LaunchConfig,
         seat: int,
-        services: Services,
-        limits: Limits,
+        services: EngineCallbacks,
+        limits: ModelLimits,
         tolerance: int,
         on_file: Callable[[str, int], None],
     ) -> None:
         """`seat` is its number among its model's instances. A replacement has the same.
 
-        See `Wear` for the `tolerance`. `on_file` gets the body of each FILE frame.
+        See `RecyclePolicy` for the `tolerance`. `on_file` gets the body of each FILE frame.
         """
         self.launch = launch
         self.seat = seat
@@ -63,10 +63,10 @@ class Instance:
         self.ahead: list[Job] | None = None  # what the worker will run next, unless it is recalled
         self._offered = False  # during this batch; once is the most, so a stuck worker gets no pile
         self.held: dict[int, Job] = {}  # by their requests' keys
-        self.calls = Calls(self, services)
+        self.calls = ModelCalls(self, services)
         self.gone = asyncio.Event()
         self.unfit = asyncio.Event()  # it is gone, or worn
-        self.wear = Wear(limits, tolerance, self.unfit.set)
+        self.wear = RecyclePolicy(limits, tolerance, self.unfit.set)
         self.began = 0  # its latest batch
         self._heard = 0  # when one of its streams last moved
         self._keys = itertools.count(1)
@@ -76,22 +76,22 @@ class Instance:
         self.number = next(_NUMBERS)
         self.born = time.time()
         self.load_seconds = 0.0
-        self._time_limit = limits.execution or USUAL_TIME_LIMIT
+        self._time_limit = limits.execution or DEFAULT_TIME_LIMIT
         self._alarm: asyncio.TimerHandle | None = None
         self._pauses = clock.pause_meter()
         self._paused = 0  # what that showed when the alarm was set
         self.overran = ""  # if it was killed for its time limit, a phrase that says so
 
     async def open(
-        self, fork: Callable[[list[int]], Awaitable[Process]]
+        self, fork: Callable[[list[int]], Awaitable[WorkerProcess]]
     ) -> tuple[Signature | None, Any]:
         """Have a new worker open the model. Returns what it says of the signature and config."""
-        self.link = await Link.open(fork, self._receive, self._lost)
+        self.link = await WorkerChannel.open(fork, self._receive, self._lost)
         self.link.send(Tag.OPEN, asdict(self.launch))
         signature, config, self.runs_users_code = await self._reply()
         return signature and Signature.from_wire(signature), config
 
-    async def start(self, model: "Pool", warmup: list[Sample]) -> None:
+    async def start(self, model: "Scheduler", warmup: list[Sample]) -> None:
         self.model = model
         self.link.send(Tag.START, model.spec.to_wire())
         await self._reply()

@@ -24,7 +24,7 @@ _CLOCK_STEP = 2 * 10**9  # nanoseconds; the coarsest that a file system has
 _OF_THE_DISK = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS, errno.EACCES, errno.EIO)
 
 
-class Limit(NamedTuple):
+class ArchiveLimit(NamedTuple):
     size: int | None = None  # None for a multiple of the archive's own
     entries: int = 1_000_000
 
@@ -36,8 +36,13 @@ def stem(path: Path) -> str | None:
 
 
 def unpacked(
-    path: Path, identity: str, limit: Limit, *, private: bool = False, environment: bool = False
-) -> cache.Hold:
+    path: Path,
+    identity: str,
+    limit: ArchiveLimit,
+    *,
+    private: bool = False,
+    environment: bool = False,
+) -> cache.Lease:
     """An entry that holds one folder, named after the archive.
 
     A newer archive of the same `identity` takes the older one's place. The entry is the caller's
@@ -91,7 +96,7 @@ def _remember(family: Path, status: os.stat_result, began: int, key: str) -> Non
             (family / "checksum").write_text(f"{manifests.status_of(status)} {key}")
 
 
-def own_copy(path: Path, limit: Limit) -> cache.Hold:
+def own_copy(path: Path, limit: ArchiveLimit) -> cache.Lease:
     """As `unpacked`, for a model that may write in its folder. It goes with its last hold.
 
     `path` may also be a folder.
@@ -110,7 +115,7 @@ def unpack_into(path: Path, folder: Path) -> None:
     _extract(path, _Target(folder, sys.maxsize, sys.maxsize, links_out=False))
 
 
-def contents(entry: cache.Hold) -> Path:
+def contents(entry: cache.Lease) -> Path:
     """The one folder in what `unpacked` returned."""
     return next(filter(Path.is_dir, entry.folder.iterdir()))
 
@@ -122,7 +127,7 @@ def _status(path: Path) -> os.stat_result:
         raise SetupError(f"{path} cannot be read: {error.strerror}") from None
 
 
-def _fill(path: Path, limit: Limit, links_out: bool, entry: Path) -> None:
+def _fill(path: Path, limit: ArchiveLimit, links_out: bool, entry: Path) -> None:
     size = limit.size or max(_ALWAYS_ALLOWED, _MOST_GROWTH * _status(path).st_size)
     _extract(path, _Target(entry / (stem(path) or path.stem), size, limit.entries, links_out))
 

@@ -23,7 +23,7 @@ _FORMAT = "v2"
 _TEMPORARY = ("own", "uploads")  # the families whose entries go with their last hold
 
 
-class Hold:
+class Lease:
     """Keeps an entry from being removed. A `temporary` one goes with its last hold."""
 
     _fd: int | None = None
@@ -40,8 +40,8 @@ class Hold:
             self.release()
             raise FileNotFoundError(folder)
 
-    def copy(self) -> "Hold":
-        return Hold(self.folder, self._temporary)
+    def copy(self) -> "Lease":
+        return Lease(self.folder, self._temporary)
 
     def release(self) -> None:
         if self._fd is not None:
@@ -82,11 +82,11 @@ def entries(name: str, key: str = "*") -> list[Path]:
 
 def find(
     name: str, key: str, private: Callable[[Iterable[str]], bool] = lambda _: False
-) -> Hold | None:
+) -> Lease | None:
     """An entry that is as it was made. See `entry` for `private`."""
     for folder in entries(name, key):
         with contextlib.suppress(OSError):  # it is in use, or went just now
-            hold = Hold(folder, alone=private(manifests.read(folder)))
+            hold = Lease(folder, alone=private(manifests.read(folder)))
             if not manifests.changed(folder):
                 return hold
             hold.release()
@@ -98,7 +98,7 @@ def entry(
     key: str,
     fill: Callable[[Path], object],
     private: Callable[[Iterable[str]], bool] = lambda _: False,
-) -> Hold:
+) -> Lease:
     """The entry, which `fill` writes if there is none that is unchanged.
 
     `private` is given an entry's paths, and says whether its user may write in it. If so, an entry
@@ -114,7 +114,7 @@ def entry(
             fill(draft.folder)
             if not temporary:
                 manifests.write(draft.folder)
-            hold = Hold(draft.folder.rename(folder), temporary)
+            hold = Lease(draft.folder.rename(folder), temporary)
             if not temporary:
                 durable.sync(folder.parent)
         finally:
@@ -131,7 +131,7 @@ def entry(
     return hold
 
 
-def working_copy(original: Hold) -> Hold:
+def working_copy(original: Lease) -> Lease:
     """A private copy of an entry, for a model that may write in it. It releases the `original`."""
 
     def fill(entry: Path) -> None:
@@ -154,12 +154,12 @@ def sweep() -> None:
                     _remove_unless_held(folder)
 
 
-def _draft(parent: Path) -> Hold:
+def _draft(parent: Path) -> Lease:
     while True:
         folder = parent / f".{uuid.uuid4().hex}"
         with contextlib.suppress(FileNotFoundError):  # taken for a leftover before it was held
             folder.mkdir(parents=True)
-            return Hold(folder, temporary=True)
+            return Lease(folder, temporary=True)
 
 
 def _remove_unless_held(folder: Path) -> None:

@@ -18,8 +18,13 @@ from modelport.formats.config.config_file import ConfigFile
 from modelport.formats.config.schema import Message, ModelConfig
 from modelport.formats.documents import read_text
 from modelport.formats.storage import archives
-from modelport.formats.storage.cache import Hold
-from modelport.formats.torchserve.model_settings import DEFAULTS, ModelYaml, Tuning, read_model_yaml
+from modelport.formats.storage.cache import Lease
+from modelport.formats.torchserve.model_settings import (
+    DEFAULTS,
+    ModelSettings,
+    ModelYaml,
+    read_model_yaml,
+)
 from modelport.formats.triton import repository
 
 log = logging.getLogger(__name__)
@@ -64,7 +69,9 @@ def top(folder: Path, manifest: str = MANIFEST) -> Path:
     return path
 
 
-def unpack(path: Path, limit: archives.Limit, shared: bool = False) -> tuple[Path, Hold | None]:
+def unpack(
+    path: Path, limit: archives.ArchiveLimit, shared: bool = False
+) -> tuple[Path, Lease | None]:
     """A folder for the handler to write in. The user's own is used where it is, unless `shared`."""
     if path.is_dir() and not shared:
         return path, None
@@ -111,7 +118,7 @@ def member(folder: Path, name: str) -> Path:
 
 
 def artifact(
-    archive: Archive, name: str, tuning: Tuning, rules: HandlerRules, queue_size: int
+    archive: Archive, name: str, tuning: ModelSettings, rules: HandlerRules, queue_size: int
 ) -> Artifact:
     """With `tuning.min_workers` workers, on any device that model-config.yaml allows."""
     given = archive.config
@@ -191,7 +198,7 @@ def without_requirements(archive: Archive, setting: str) -> Archive:
     return replace(archive, requirements=None)
 
 
-def _schedule(config: Message, tuning: Tuning, given: ModelYaml) -> None:
+def _schedule(config: Message, tuning: ModelSettings, given: ModelYaml) -> None:
     delay = tuning.max_batch_delay * 1000
     if not (given.sequence_batching or given.continuous_batching):
         config.dynamic_batching.max_queue_delay_microseconds = delay

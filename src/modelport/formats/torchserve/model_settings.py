@@ -16,7 +16,7 @@ _Number = Annotated[int, Meta(ge=0, lt=2**31)]
 _Workers = Annotated[int, Meta(ge=0, le=MOST_WORKERS)]
 
 
-class Tuning(msgspec.Struct, frozen=True, kw_only=True, rename="camel"):
+class ModelSettings(msgspec.Struct, frozen=True, kw_only=True, rename="camel"):
     """Each default stands for unset."""
 
     min_workers: _Workers = 0
@@ -26,24 +26,24 @@ class Tuning(msgspec.Struct, frozen=True, kw_only=True, rename="camel"):
     response_timeout: _Number = 0  # in seconds
     startup_timeout: _Number = 0
 
-    def over(self, *others: "Tuning") -> "Tuning":
+    def over(self, *others: "ModelSettings") -> "ModelSettings":
         """Each setting from the first that has it."""
-        unset, chosen = Tuning(), {}
-        for name in Tuning.__struct_fields__:
+        unset, chosen = ModelSettings(), {}
+        for name in ModelSettings.__struct_fields__:
             values = (getattr(tuning, name) for tuning in (self, *others))
             chosen[name] = next(
                 (v for v in values if v != getattr(unset, name)), getattr(unset, name)
             )
-        return Tuning(**chosen)
+        return ModelSettings(**chosen)
 
     def with_workers(self, least: int, most: int) -> Self:
         return structs.replace(self, min_workers=least, max_workers=most)
 
 
-DEFAULTS = Tuning(batch_size=1, max_batch_delay=100)
+DEFAULTS = ModelSettings(batch_size=1, max_batch_delay=100)
 
 
-class ModelYaml(Tuning, frozen=True, kw_only=True):
+class ModelYaml(ModelSettings, frozen=True, kw_only=True):
     """What the server reads of model-config.yaml. The handler gets all of it."""
 
     device_type: str = ""

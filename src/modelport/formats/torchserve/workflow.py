@@ -24,7 +24,7 @@ _Number = Annotated[int, Meta(ge=0, lt=2**31)]
 _Workers = Annotated[int, Meta(ge=1, le=MOST_WORKERS)]
 
 
-class Node(msgspec.Struct, frozen=True, rename="kebab"):
+class WorkflowNode(msgspec.Struct, frozen=True, rename="kebab"):
     """With no `url` it is a function of the workflow's own handler."""
 
     url: str = ""
@@ -56,8 +56,8 @@ class Workflow:
     name: str
     folder: Path
     handler: str
-    defaults: Node
-    nodes: dict[str, Node]
+    defaults: WorkflowNode
+    nodes: dict[str, WorkflowNode]
     dag: dict[str, list[str]]  # the nodes that each one leads to
 
     def parents(self, node: str) -> list[str]:
@@ -75,8 +75,8 @@ def read(folder: Path) -> Workflow:
     spec = documents.shaped(documents.parse_yaml(documents.text_of(path), path), _Spec, path)
     given = spec.models or {}
     common = {key: value for key, value in given.items() if not isinstance(value, dict)}
-    defaults = documents.shaped(common, Node, f"{path}: `models`")
-    function = Node(retry_attempts=defaults.retry_attempts, timeout_ms=defaults.timeout_ms)
+    defaults = documents.shaped(common, WorkflowNode, f"{path}: `models`")
+    function = WorkflowNode(retry_attempts=defaults.retry_attempts, timeout_ms=defaults.timeout_ms)
     dag = {
         node: list(dict.fromkeys(child for child in children or () if child and child.strip()))
         for node, children in spec.dag.items()
@@ -85,7 +85,7 @@ def read(folder: Path) -> Workflow:
     for node in [*dag, *(child for children in dag.values() for child in children)]:
         nodes[node] = function
         if isinstance(own := given.get(node), dict):
-            nodes[node] = documents.shaped(common | own, Node, f"{path}: model `{node}`")
+            nodes[node] = documents.shaped(common | own, WorkflowNode, f"{path}: model `{node}`")
             if not nodes[node].url:
                 raise SetupError(f"{path}: model `{node}` has no `url`")
     found = Workflow(about.workflow_name, folder, about.handler, defaults, nodes, dag)

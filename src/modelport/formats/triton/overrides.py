@@ -24,7 +24,7 @@ class Override:
     def __bool__(self) -> bool:
         return self.config is not None or self.version is not None
 
-    def write_files(self, name: str) -> tuple[Path, cache.Hold]:
+    def write_files(self, name: str) -> tuple[Path, cache.Lease]:
         def fill(entry: Path) -> None:
             for relative, content in self.files.items():
                 path = entry / name / relative

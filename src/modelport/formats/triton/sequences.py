@@ -24,7 +24,7 @@ Flag = tuple[Tensor, Tensor]  # a control input for false, and for true
 
 
 @dataclass(frozen=True)
-class Sequencing:
+class SequenceSettings:
     slots: int  # sequences that one instance holds at a time
     direct: bool  # whether a sequence keeps its own row of the batch
     batching: Batching
@@ -70,7 +70,7 @@ def fill_defaults(config: Message) -> None:
             batching.preferred_sizes(given.oldest, config.max_batch_size)
 
 
-def read(artifact: Artifact, spec: ModelSpec) -> Sequencing | None:
+def read(artifact: Artifact, spec: ModelSpec) -> SequenceSettings | None:
     if "sequence_batching" not in spec.config:
         return None
     config = schema.from_json(spec.config)
@@ -97,7 +97,7 @@ def read(artifact: Artifact, spec: ModelSpec) -> Sequencing | None:
     if _ID in controls:
         name, control = controls[_ID]
         id_input = TensorSpec(name, schema.datatype_name(control.data_type), shape)
-    return Sequencing(
+    return SequenceSettings(
         slots=rows
         if direct or strategy.max_candidate_sequences < 1
         else strategy.max_candidate_sequences,

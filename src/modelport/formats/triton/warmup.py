@@ -13,7 +13,7 @@ from modelport.core.errors import ServingError
 from modelport.core.messages import Request
 from modelport.core.spec import ModelSpec
 from modelport.core.tensor import DTYPES, Tensor, float_to_bf16, zeros
-from modelport.core.validation import Admission
+from modelport.core.validation import InputValidator
 from modelport.formats.artifact import Artifact
 from modelport.formats.triton import tensor_file
 
@@ -46,7 +46,7 @@ def samples(artifact: Artifact, spec: ModelSpec, defaults: Sequence[Tensor]) -> 
                     f"`batch_size` is {size}; expected at most {max(1, spec.max_rows)}"
                 )
             inputs = [_tensor(key, value, artifact, spec) for key, value in given["inputs"].items()]
-            Admission(spec, sys.maxsize).check(
+            InputValidator(spec, sys.maxsize).check(
                 Request([t for t in inputs if t.name not in spec.inner_inputs])
             )
         except ServingError as error:

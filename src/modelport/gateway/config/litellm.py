@@ -14,7 +14,14 @@ from modelport.core.errors import SetupError, clip, listing
 from modelport.formats import documents
 from modelport.gateway.config import destinations
 from modelport.gateway.config.routes_file import ENDPOINT
-from modelport.gateway.settings import Account, Key, OpenAIRoute, Plan, Route, SageMakerRoute
+from modelport.gateway.settings import (
+    Account,
+    GatewayConfig,
+    GatewayKey,
+    OpenAIRoute,
+    Route,
+    SageMakerRoute,
+)
 from modelport.transport.auth import keys
 
 log = logging.getLogger(__name__)
@@ -96,7 +103,7 @@ class _Router(msgspec.Struct):
     fallbacks: _Fallbacks = []
     default_fallbacks: list[str] = []
     routing_strategy: str = "simple-shuffle"
-    cooldown_time: Annotated[float, Meta(ge=0, le=1e9)] = Plan.cooldown
+    cooldown_time: Annotated[float, Meta(ge=0, le=1e9)] = GatewayConfig.cooldown
     timeout: _Seconds | None = None
     redis_url: str = ""
     redis_host: str = ""
@@ -117,7 +124,7 @@ class _Key(msgspec.Struct):
     tokens_per_minute: _Limit | None = None
 
 
-def read(path: Path) -> Plan:
+def read(path: Path) -> GatewayConfig:
     """Raises SetupError. What has no effect is named in a warning.
 
     As in LiteLLM, the config's `environment_variables` take effect in this process.
@@ -169,7 +176,7 @@ class _Reader:
         self._inherited: dict[str, str] = {}  # where a route's parameter is, if not in the route
         self._defaulted: tuple[str, str] | None = None  # a route with a default, and what it lacks
 
-    def plan(self) -> Plan:
+    def plan(self) -> GatewayConfig:
         given = _with_includes(self._path, self._passed_over)
         self._file = file = self._shape(given, _File, "")
         self._export(file.environment_variables)
@@ -180,7 +187,7 @@ class _Reader:
             self.unsupported.append(f"`routing_strategy: {clip(router.routing_strategy)}`")
         found = [self._route(entry, f"model_list[{n}]") for n, entry in enumerate(file.model_list)]
         defaults = [{"*": section.default_fallbacks} for section in (library, router)]
-        plan = Plan(
+        plan = GatewayConfig(
             routes=[route for route in found if route is not None],
             fallbacks={
                 model.casefold(): [name.casefold() for name in names]
@@ -191,7 +198,7 @@ class _Reader:
             keys=self._keys(file),
             least_busy=router.routing_strategy == "least-busy",
             cooldown=router.cooldown_time,
-            timeout=router.timeout or library.request_timeout or Plan.timeout,
+            timeout=router.timeout or library.request_timeout or GatewayConfig.timeout,
             redis_url=router.redis_url or _redis_url(router),
         )
         self._pass_over_unused(given)
@@ -256,13 +263,13 @@ class _Reader:
         if _mapping(given.get("general_settings")).get("allowed_ips"):
             raise self._error("general_settings.allowed_ips", _UNGUARDED)
 
-    def _keys(self, file: _File) -> list[Key]:
+    def _keys(self, file: _File) -> list[GatewayKey]:
         master = self._shape(file.general_settings, _General, "general_settings").master_key
         if master is None:
             master = os.environ.get("LITELLM_MASTER_KEY") or None
         found = []
         if master is not None:
-            found.append(Key("master", keys.digest(master, f"{self._path}: `master_key`")))
+            found.append(GatewayKey("master", keys.digest(master, f"{self._path}: `master_key`")))
         version = file.modelport.get("version") if isinstance(file.modelport, dict) else None
         if isinstance(version, int) and version > _VERSION:
             raise self._error("modelport.version", f"is {version}, which needs a later modelport")
@@ -272,7 +279,7 @@ class _Reader:
             models = None if own.models is None else frozenset(map(str.casefold, own.models))
             digest = keys.digest(own.key, f"{self._path}: `{where}.key`")
             limits = own.requests_per_minute or 0, own.tokens_per_minute or 0
-            found.append(Key(own.name, digest, models, *limits))
+            found.append(GatewayKey(own.name, digest, models, *limits))
         return found
 
     def _route(self, given: Any, where: str) -> Route | None:

@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Sequence
 
-from modelport.gateway.upstreams.failures import Failure, Kind
+from modelport.gateway.upstreams.failures import FailureKind, UpstreamFailure
 from modelport.gateway.upstreams.upstream import Upstream
 
 
@@ -29,8 +29,8 @@ class Balancer:
                 return self._in_turn(left)
         return None
 
-    def note(self, upstream: Upstream, failure: Failure, now: float) -> None:
-        blameless = failure.kind is Kind.MISTAKE or not self._cooldown
+    def note(self, upstream: Upstream, failure: UpstreamFailure, now: float) -> None:
+        blameless = failure.kind is FailureKind.MISTAKE or not self._cooldown
         upstream.cool_until = 0 if blameless else now + max(self._cooldown, failure.wait)
 
     def _in_turn(self, among: list[Upstream]) -> Upstream:

@@ -11,7 +11,7 @@ from modelport.codecs.openai import OpenAIError
 _LONGEST_WAIT = 60
 
 
-class Kind(Enum):
+class FailureKind(Enum):
     """The values are metric labels."""
 
     MISTAKE = "mistake"  # the caller's, so no other upstream would do better
@@ -20,10 +20,10 @@ class Kind(Enum):
     BROKEN = "error"
 
 
-class Failure(NamedTuple):
+class UpstreamFailure(NamedTuple):
     """An upstream's own words may echo the prompt, so the log has only `what`."""
 
-    kind: Kind
+    kind: FailureKind
     what: str  # that the upstream did
     said: str = ""
     status: int = 0  # these two are those of a mistake
@@ -31,25 +31,27 @@ class Failure(NamedTuple):
     wait: float = 0  # that it asked for, in seconds
 
 
-def by_status(status: int, body: bytes | str, retry_after: bytes = b"") -> Failure:
+def by_status(status: int, body: bytes | str, retry_after: bytes = b"") -> UpstreamFailure:
     """Of a model's own answer."""
     what = f"answered {status}"
     if status in (401, 403, 407):  # its words may quote our key
-        return Failure(Kind.BROKEN, f"refused the gateway's credentials ({status})")
+        return UpstreamFailure(FailureKind.BROKEN, f"refused the gateway's credentials ({status})")
     said, fields = openai.read_error(body)
     if status == 429:
         wait = min(int(retry_after[:9]), _LONGEST_WAIT) if retry_after.isdigit() else 0
-        return Failure(Kind.THROTTLED, what, said, wait=wait)
+        return UpstreamFailure(FailureKind.THROTTLED, what, said, wait=wait)
     if status in (408, 504):
-        return Failure(Kind.LATE, what)
+        return UpstreamFailure(FailureKind.LATE, what)
     # The gateway chose the account (402), and the path and the model's name (404).
     # SageMaker's LMI container answers 424 when its model fails.
     if 400 <= status < 500 and status not in (402, 404, 424):
-        return Failure(Kind.MISTAKE, what, said, status, fields)
-    return Failure(Kind.BROKEN, what, "" if said[:1] == "<" or "Traceback" in said else said)
+        return UpstreamFailure(FailureKind.MISTAKE, what, said, status, fields)
+    return UpstreamFailure(
+        FailureKind.BROKEN, what, "" if said[:1] == "<" or "Traceback" in said else said
+    )
 
 
-def in_answer(text: bytes) -> Failure:
+def in_answer(text: bytes) -> UpstreamFailure:
     """Of an error that came with a 200. vLLM and LMI give its status as `code`, and TGI a word."""
     code = openai.read_error(text)[1].get("code")
     usual = 422 if b'"error_type":"validation"' in text else 500
@@ -57,19 +59,19 @@ def in_answer(text: bytes) -> Failure:
     return found._replace(what="sent an error")
 
 
-def to_error(model: str, failures: Sequence[Failure]) -> OpenAIError:
+def to_error(model: str, failures: Sequence[UpstreamFailure]) -> OpenAIError:
     """`failures` has one for each upstream that was tried."""
     last, kinds = failures[-1], {failure.kind for failure in failures}
     lines = b"x-should-retry: false\r\n" if len(failures) > 1 else b""
-    if last.kind is Kind.MISTAKE:
+    if last.kind is FailureKind.MISTAKE:
         said = last.said or f"The upstream {last.what}"
         return OpenAIError(last.status, said, lines, **last.fields or {})
     start = "its upstream" if len(failures) == 1 else f"{len(failures)} upstreams failed; the last"
     message = f"Model `{model}`: {start} {last.what}" + (last.said and f": {last.said}")
-    if kinds == {Kind.THROTTLED}:
+    if kinds == {FailureKind.THROTTLED}:
         wait = math.ceil(max(1, min(failure.wait for failure in failures)))
         lines += b"Retry-After: %d\r\n" % wait
         return OpenAIError(429, message, lines, code="rate_limit_exceeded")
-    if last.kind is Kind.LATE:
+    if last.kind is FailureKind.LATE:
         return OpenAIError(504, message, lines, code="upstream_timeout")
     return OpenAIError(502, message, lines, code="upstream_error")

@@ -14,10 +14,10 @@ from botocore.eventstream import EventStreamBuffer, ParserError
 from modelport.codecs.openai import Api
 from modelport.gateway.settings import SageMakerRoute
 from modelport.gateway.upstreams import aws, failures
-from modelport.gateway.upstreams.failures import Failure, Kind
+from modelport.gateway.upstreams.failures import FailureKind, UpstreamFailure
 from modelport.gateway.upstreams.upstream import USUAL_HEADERS, Unframe, Upstream
 from modelport.transport.client.connect import origin_of
-from modelport.transport.client.pool import Pools
+from modelport.transport.client.pool import ConnectionPools
 from modelport.transport.exchange import header_lines
 
 _THROTTLED = re.compile(r"Throttl|TooManyRequests|ModelNotReady")
@@ -25,7 +25,9 @@ _TOO_LONG = re.compile(r"at 'body'.*length|content length|too large", re.IGNOREC
 
 
 class SageMakerUpstream(Upstream):
-    def __init__(self, route: SageMakerRoute, identity: aws.Identity, pools: Pools) -> None:
+    def __init__(
+        self, route: SageMakerRoute, identity: aws.Identity, pools: ConnectionPools
+    ) -> None:
         self._identity, self._region = identity, identity.region(route.region)
         base, authorities = identity.place(self._region)
         url = urlsplit(base)
@@ -38,11 +40,13 @@ class SageMakerUpstream(Upstream):
             self._signed["x-amzn-sagemaker-inference-component"] = route.component
         self._unsigned = header_lines(USUAL_HEADERS)
 
-    def message(self, api: Api, body: bytes, stream: bool) -> bytes | Failure:
+    def message(self, api: Api, body: bytes, stream: bool) -> bytes | UpstreamFailure:
         """There is one path for every API: a container tells them apart by the body."""
         credentials = self._identity.credentials
         if credentials is None:
-            return Failure(Kind.BROKEN, "was not called, as the gateway has no AWS credentials")
+            return UpstreamFailure(
+                FailureKind.BROKEN, "was not called, as the gateway has no AWS credentials"
+            )
         path = f"{self._path}-response-stream" if stream else self._path
         request = AWSRequest("POST", self._root + path, self._signed, body)
         SigV4Auth(credentials, "sagemaker", self._region).add_auth(request)
@@ -50,22 +54,26 @@ class SageMakerUpstream(Upstream):
         head = f"POST {path} HTTP/1.1\r\ncontent-length: {len(body)}\r\n{lines}"
         return b"%b%b\r\n%b" % (head.encode(), self._unsigned, body)
 
-    def judge(self, status: int, headers: dict[bytes, bytes], body: bytes) -> Failure:
+    def judge(self, status: int, headers: dict[bytes, bytes], body: bytes) -> UpstreamFailure:
         """AWS's own messages name the account, and may quote the request, so none is passed on."""
         fields = _fields(body)
         named = headers.get(b"x-amzn-errortype", b"").decode("latin-1") or fields.get("__type")
         code = _word(str(named or "").partition(":")[0].rpartition("#")[2])
         if isinstance(original := fields.get("OriginalStatusCode"), int):
             if not original:
-                return Failure(Kind.LATE, "did not answer within SageMaker's time limit")
+                return UpstreamFailure(
+                    FailureKind.LATE, "did not answer within SageMaker's time limit"
+                )
             said = str(fields.get("OriginalMessage") or "").encode(errors="replace")
             return failures.by_status(original, self.redact(said))
         what = f"answered {status} {code}".rstrip()
         message = str(fields.get("Message") or fields.get("message") or "")
         if status == 429 or _THROTTLED.search(code):
-            return Failure(Kind.THROTTLED, what)
+            return UpstreamFailure(FailureKind.THROTTLED, what)
         if status == 413 or (status == 400 and _TOO_LONG.search(message)):
-            return Failure(Kind.MISTAKE, what, "The request is too large for SageMaker", 413)
+            return UpstreamFailure(
+                FailureKind.MISTAKE, what, "The request is too large for SageMaker", 413
+            )
         if status in (401, 403):
             self._identity.doubt()
             what = f"refused the gateway's AWS credentials ({code or status})"
@@ -73,7 +81,9 @@ class SageMakerUpstream(Upstream):
             what += ", as the endpoint or its component does not exist"
         elif status == 400 and "inference component" in message.lower():
             what += ", as it needs the right inference component in `model_id`"
-        return Failure(Kind.LATE if status in (408, 504) else Kind.BROKEN, what)
+        return UpstreamFailure(
+            FailureKind.LATE if status in (408, 504) else FailureKind.BROKEN, what
+        )
 
     def redact(self, text: bytes) -> bytes:
         return self._identity.redactor(text)
@@ -82,7 +92,7 @@ class SageMakerUpstream(Upstream):
         return partial(_parts, EventStreamBuffer())
 
 
-def _parts(frames: Any, data: bytes) -> Iterator[bytes | Failure]:
+def _parts(frames: Any, data: bytes) -> Iterator[bytes | UpstreamFailure]:
     frames.add_data(data)
     try:
         for frame in frames:
@@ -91,11 +101,14 @@ def _parts(frames: Any, data: bytes) -> Iterator[bytes | Failure]:
                 named = headers.get(":exception-type") or headers.get(":error-code")
                 code = _word(_fields(frame.payload).get("ErrorCode") or named)
                 late = code == "ModelInvocationTimeExceeded"
-                yield Failure(Kind.LATE if late else Kind.BROKEN, f"broke off its stream ({code})")
+                yield UpstreamFailure(
+                    FailureKind.LATE if late else FailureKind.BROKEN,
+                    f"broke off its stream ({code})",
+                )
             elif headers.get(":event-type") == "PayloadPart":
                 yield frame.payload
     except ParserError:
-        yield Failure(Kind.BROKEN, "sent a damaged frame")
+        yield UpstreamFailure(FailureKind.BROKEN, "sent a damaged frame")
 
 
 def _fields(body: bytes) -> dict[str, Any]:

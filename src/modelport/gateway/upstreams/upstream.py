@@ -8,18 +8,18 @@ import modelport
 from modelport.codecs.openai import APIS, Api
 from modelport.gateway.settings import OpenAIRoute, Route
 from modelport.gateway.upstreams import failures, redaction
-from modelport.gateway.upstreams.failures import Failure
+from modelport.gateway.upstreams.failures import UpstreamFailure
 from modelport.transport.client.connect import origin_of
-from modelport.transport.client.pool import Pool, Pools
+from modelport.transport.client.pool import ConnectionPool, ConnectionPools
 from modelport.transport.exchange import header_lines
 
 USUAL_HEADERS = {"user-agent": f"modelport/{modelport.__version__}", "accept-encoding": "identity"}
-# From a stream's bytes as they arrive, to the model's own. A Failure is the last item.
-Unframe = Callable[[bytes], Iterable[bytes | Failure]]
+# From a stream's bytes as they arrive, to the model's own. A UpstreamFailure is the last item.
+Unframe = Callable[[bytes], Iterable[bytes | UpstreamFailure]]
 
 
 class Upstream(ABC):
-    def __init__(self, route: Route, label: str, pool: Pool) -> None:
+    def __init__(self, route: Route, label: str, pool: ConnectionPool) -> None:
         self.route = route
         self.label = label  # for the log and the metrics
         self.pool = pool
@@ -30,11 +30,11 @@ class Upstream(ABC):
         self.cool_until = 0.0  # 0 unless it failed when it was last heard of
 
     @abstractmethod
-    def message(self, api: Api, body: bytes, stream: bool) -> bytes | Failure:
+    def message(self, api: Api, body: bytes, stream: bool) -> bytes | UpstreamFailure:
         """The whole HTTP request. Nothing of the caller's is in it but the body."""
 
     @abstractmethod
-    def judge(self, status: int, headers: dict[bytes, bytes], body: bytes) -> Failure:
+    def judge(self, status: int, headers: dict[bytes, bytes], body: bytes) -> UpstreamFailure:
         """Of an answer that is no success."""
 
     @abstractmethod
@@ -46,7 +46,7 @@ class Upstream(ABC):
 
 
 class OpenAIUpstream(Upstream):
-    def __init__(self, route: OpenAIRoute, pools: Pools) -> None:
+    def __init__(self, route: OpenAIRoute, pools: ConnectionPools) -> None:
         url = urlsplit(route.base)
         start, query = url.path.rstrip("/"), url.query and f"?{url.query}"
         super().__init__(route, url.netloc + start, pools.to(origin_of(url)))
@@ -60,7 +60,7 @@ class OpenAIUpstream(Upstream):
     def message(self, api: Api, body: bytes, stream: bool) -> bytes:
         return b"%bcontent-length: %d\r\n\r\n%b" % (self._heads[api.path], len(body), body)
 
-    def judge(self, status: int, headers: dict[bytes, bytes], body: bytes) -> Failure:
+    def judge(self, status: int, headers: dict[bytes, bytes], body: bytes) -> UpstreamFailure:
         return failures.by_status(status, self.redact(body), headers.get(b"retry-after", b""))
 
     def redact(self, text: bytes) -> bytes:

@@ -14,10 +14,10 @@ from modelport.core import table_requests
 from modelport.core.errors import ServingError
 from modelport.core.messages import Request, Response
 from modelport.core.spec import ModelSpec
-from modelport.engine.scheduling.job import Deliver, Ticket
-from modelport.engine.scheduling.model import Target
+from modelport.engine.scheduling.job import Deliver, JobHandle
+from modelport.engine.scheduling.model import Servable
 from modelport.protocols.common.forwarding import forward
-from modelport.protocols.v2.service import Service
+from modelport.protocols.v2.service import V2Service
 from modelport.transport.exchange import NOT_A_TIME, Exchange, not_a_time
 from modelport.transport.http.router import fail
 
@@ -30,7 +30,7 @@ _MUCH_TO_COPY = 16 << 20
 _MUCH_TO_SCREEN = 4 << 20
 
 
-def send(exchange: Exchange, model: Target, request: Request, deliver: Deliver) -> Ticket:
+def send(exchange: Exchange, model: Servable, request: Request, deliver: Deliver) -> JobHandle:
     """The exchange lets go of its body, so a queued request is held only once."""
     if deadline := exchange.deadline:
         if deadline == NOT_A_TIME:
@@ -42,13 +42,15 @@ def send(exchange: Exchange, model: Target, request: Request, deliver: Deliver) 
     return job
 
 
-class Intake:
+class BodyReader:
     """Methods that read a body may raise NotYetError, while a helper does that.
 
     Their `model` is the name under which the body waits for its turn there.
     """
 
-    def __init__(self, service: Service, max_body: int, forwarded: re.Pattern[str] | None) -> None:
+    def __init__(
+        self, service: V2Service, max_body: int, forwarded: re.Pattern[str] | None
+    ) -> None:
         """`forwarded` picks the headers that become parameters."""
         self.rules = service.rules
         self.helpers = service.helpers

@@ -11,13 +11,13 @@ from modelport.core.errors import ServingError, clip
 from modelport.core.messages import Request, Response
 from modelport.core.spec import ModelSpec
 from modelport.core.tensor import Tensor, to_array
-from modelport.engine.scheduling.model import Target
+from modelport.engine.scheduling.model import Servable
 from modelport.protocols.common import payloads
-from modelport.protocols.common.bodies import Intake, send
+from modelport.protocols.common.bodies import BodyReader, send
 from modelport.protocols.sagemaker.endpoint import Endpoint
 from modelport.protocols.v2.http.generate import Generate
-from modelport.protocols.v2.http.infer import Infer
-from modelport.protocols.v2.service import Service
+from modelport.protocols.v2.http.infer import HttpInfer
+from modelport.protocols.v2.service import V2Service
 from modelport.transport.exchange import JSON, Exchange, header_lines
 
 _BINARY_TYPE = "application/vnd.sagemaker-triton.binary+json"
@@ -28,14 +28,14 @@ _NOT_FOR_MODELS = (b"authorization", b"x-amz-security-token", b"content-encoding
 
 
 class Invoker:
-    def __init__(self, service: Service, intake: Intake, endpoint: Endpoint | None) -> None:
+    def __init__(self, service: V2Service, intake: BodyReader, endpoint: Endpoint | None) -> None:
         """With no `endpoint`, a model answers in plain arrays, and not as its container would."""
         self._intake = intake
         self._endpoint = endpoint
-        self._infer = Infer(service, intake)
+        self._infer = HttpInfer(service, intake)
         self._generate = Generate(service.engine, intake)
 
-    def invoke(self, exchange: Exchange, model: Target) -> None:
+    def invoke(self, exchange: Exchange, model: Servable) -> None:
         """Answers the exchange, or raises ServingError."""
         spec, headers = model.spec, exchange.head.headers
         mode = self._endpoint.inference_type if self._endpoint else "infer"
@@ -55,7 +55,7 @@ class Invoker:
             else:
                 self._convert(exchange, model, body, kind)
 
-    def _hand_over(self, exchange: Exchange, model: Target) -> None:
+    def _hand_over(self, exchange: Exchange, model: Servable) -> None:
         body = self._intake.body(exchange, model.spec.name)
         self._intake.screen(exchange, body, model.spec.name)
         headers = payloads.parameters(exchange.head, _NOT_FOR_MODELS, ((payload.STREAM, True),))
@@ -63,7 +63,7 @@ class Invoker:
         payloads.hand_over(exchange, model, request)
 
     def _convert(
-        self, exchange: Exchange, model: Target, body: bytes, kind: media_types.MediaType
+        self, exchange: Exchange, model: Servable, body: bytes, kind: media_types.MediaType
     ) -> None:
         spec, endpoint = model.spec, self._endpoint
         request = self._intake.convert_plain(body, kind, spec, exchange.head.target)

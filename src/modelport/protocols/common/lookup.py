@@ -6,14 +6,14 @@ from typing import Protocol
 from modelport.core.errors import Code, NotYetError, ServingError
 from modelport.core.versions import Version
 from modelport.engine.engine import Engine
-from modelport.engine.scheduling.model import Target
+from modelport.engine.scheduling.model import Servable
 from modelport.formats.torchserve.errors import no_model, no_version
 
 
 class Lookup(Protocol):
     """Each method raises ServingError for a name that is not known."""
 
-    def model(self, name: str, version: str | None = None) -> Target: ...
+    def model(self, name: str, version: str | None = None) -> Servable: ...
 
     def names(self) -> list[str]: ...
 
@@ -26,9 +26,9 @@ class EngineLookup:
     def __init__(self, engine: Engine) -> None:
         self._engine = engine
         # In a front it gives no `Model`, and compiled code would check for one.
-        self._find: Callable[[str, Version | None], Target] = engine.model
+        self._find: Callable[[str, Version | None], Servable] = engine.model
 
-    def model(self, name: str, version: str | None = None) -> Target:
+    def model(self, name: str, version: str | None = None) -> Servable:
         try:
             latest = self._find(name, None)
         except NotYetError:

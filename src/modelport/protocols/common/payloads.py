@@ -7,16 +7,16 @@ from functools import lru_cache
 from modelport.core import payload
 from modelport.core.messages import Parameters, Request, Response
 from modelport.core.spec import ModelSpec
-from modelport.engine.scheduling.job import Ticket
-from modelport.engine.scheduling.model import Target
+from modelport.engine.scheduling.job import JobHandle
+from modelport.engine.scheduling.model import Servable
 from modelport.protocols.common.bodies import send
-from modelport.transport.exchange import Exchange, Head, header_lines
+from modelport.transport.exchange import Exchange, RequestHead, header_lines
 
 Pairs = tuple[tuple[str, str | bool], ...]
 
 
 @lru_cache(maxsize=256)
-def parameters(head: Head, hidden: Sequence[bytes], added: Pairs) -> Parameters:
+def parameters(head: RequestHead, hidden: Sequence[bytes], added: Pairs) -> Parameters:
     """The headers in the caller's own case. Requests share the result: read only."""
     hidden = [*hidden, *(name.encode() for name, _ in added)]
     sent: Parameters = {
@@ -41,7 +41,7 @@ def join_sequence(request: Request, spec: ModelSpec) -> None:
     request.parameters = given
 
 
-def hand_over(exchange: Exchange, model: Target, request: Request, kind: bytes = b"") -> None:
+def hand_over(exchange: Exchange, model: Servable, request: Request, kind: bytes = b"") -> None:
     """`kind` is the Content-Type line of an answer that names none."""
     if "sequence_headers" in model.spec.traits:
         join_sequence(request, model.spec)
@@ -54,7 +54,7 @@ class _Answer:
 
     __slots__ = ("_begun", "_exchange", "_kind", "job")
 
-    job: Ticket
+    job: JobHandle
 
     def __init__(self, exchange: Exchange, kind: bytes) -> None:
         self._exchange = exchange

@@ -5,16 +5,16 @@ from collections.abc import Callable
 from functools import lru_cache
 
 from modelport.content import body_limits, media_types, multipart, text
-from modelport.content.multipart import Part
+from modelport.content.multipart import FormPart
 from modelport.core import payload
 from modelport.core.errors import Code, ServingError, clip, listing
 from modelport.core.messages import Request
-from modelport.engine.scheduling.model import Target
+from modelport.engine.scheduling.model import Servable
 from modelport.protocols.common import payloads
-from modelport.protocols.common.bodies import Intake
+from modelport.protocols.common.bodies import BodyReader
 from modelport.protocols.common.payloads import Pairs
-from modelport.protocols.torchserve.middleware import Stamped
-from modelport.transport.exchange import Exchange, Head
+from modelport.protocols.torchserve.middleware import TorchServeExchange
+from modelport.transport.exchange import Exchange, RequestHead
 
 STREAM: Pairs = ((payload.STREAM, True),)
 PREDICT: Pairs = (*STREAM, ("explain", "False"))
@@ -25,7 +25,7 @@ _UNTYPED = ("", "application/octet-stream", "text/plain", multipart.URLENCODED)
 
 class Predictor:
     def __init__(
-        self, intake: Intake, invoke: Callable[[Exchange, Target], None], keyed: bool
+        self, intake: BodyReader, invoke: Callable[[Exchange, Servable], None], keyed: bool
     ) -> None:
         """`invoke` answers for a model that is no archive. If the server is `keyed`, a caller's
         Authorization is not for the handler to see."""
@@ -36,10 +36,10 @@ class Predictor:
 
     def run(
         self,
-        exchange: Stamped,
-        model: Target,
+        exchange: TorchServeExchange,
+        model: Servable,
         added: Pairs,
-        fields: list[Part] | None = None,
+        fields: list[FormPart] | None = None,
         kind: bytes = b"",
     ) -> None:
         """A handler also gets the `added` headers and the `fields`. `kind` is for `hand_over`."""
@@ -57,7 +57,7 @@ class Predictor:
             self._invoke(exchange, model)
 
     def request(
-        self, exchange: Stamped, model: str, added: Pairs, name: str = payload.BODY
+        self, exchange: TorchServeExchange, model: str, added: Pairs, name: str = payload.BODY
     ) -> Request:
         body = exchange.body
         if len(body) > self._screened:
@@ -70,7 +70,7 @@ def cannot_explain(name: str) -> ServingError:
     return ServingError("only an archive's handler can explain", Code.UNSUPPORTED).about(name)
 
 
-def main_part(parts: list[Part]) -> Part:
+def main_part(parts: list[FormPart]) -> FormPart:
     """For a model that takes one body."""
     usual = [part for part in parts if part.name in ("data", payload.BODY)]
     if len(usual or parts) != 1:
@@ -90,7 +90,7 @@ def sniff(kind: str, body: bytes) -> str:
     return media_types.JSON if text.start(body)[:1] in ("[", "{", "") else media_types.CSV
 
 
-def _unwrap_form(exchange: Stamped, most_parts: int) -> None:
+def _unwrap_form(exchange: TorchServeExchange, most_parts: int) -> None:
     kind = exchange.head.headers.get(b"content-type", b"").decode("latin-1")
     if kind != media_types.JSON:
         body_limits.check_parts(exchange.body, kind, most_parts)
@@ -101,7 +101,7 @@ def _unwrap_form(exchange: Stamped, most_parts: int) -> None:
 
 
 @lru_cache(maxsize=256)
-def _typed(head: Head, kind: str) -> Head:
+def _typed(head: RequestHead, kind: str) -> RequestHead:
     typed = copy.copy(head)
     typed.headers, typed.names = {**head.headers, b"content-type": kind.encode()}, ()
     return typed

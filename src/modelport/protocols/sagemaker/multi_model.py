@@ -10,14 +10,14 @@ from modelport.engine.engine import Engine
 from modelport.formats.bundles import Bundle
 from modelport.formats.sagemaker.places import relocated
 from modelport.formats.sources import Local
-from modelport.protocols.common.bodies import Intake
+from modelport.protocols.common.bodies import BodyReader
 from modelport.protocols.common.invoke import Invoker
 from modelport.protocols.sagemaker.endpoint import Endpoint
 from modelport.protocols.sagemaker.out_of_memory import MemoryWatch, is_full
-from modelport.protocols.sagemaker.targets import Targets
-from modelport.transport.auth.policy import Area, Change
+from modelport.protocols.sagemaker.targets import TargetModels
+from modelport.transport.auth.policy import Area, Effect
 from modelport.transport.exchange import Exchange, respond_json
-from modelport.transport.http.router import Routes
+from modelport.transport.http.router import Router
 
 _PAGE = 100
 _DELETE_PATIENCE = 350.0  # the platform gives up after 360 s
@@ -25,7 +25,12 @@ _DELETE_PATIENCE = 350.0  # the platform gives up after 360 s
 
 class MultiModel:
     def __init__(
-        self, engine: Engine, intake: Intake, invoker: Invoker, targets: Targets, endpoint: Endpoint
+        self,
+        engine: Engine,
+        intake: BodyReader,
+        invoker: Invoker,
+        targets: TargetModels,
+        endpoint: Endpoint,
     ) -> None:
         self._engine = engine
         self._intake = intake
@@ -34,12 +39,12 @@ class MultiModel:
         self._root = endpoint.root
         self._urls: dict[str, str] = {}
 
-    def add_routes(self, routes: Routes) -> None:
+    def add_routes(self, routes: Router) -> None:
         control = Area.MODEL_REPOSITORY
-        routes.add("POST", "/models", self._load, control, Change.GRAVE)
+        routes.add("POST", "/models", self._load, control, Effect.GRAVE)
         routes.add("GET", "/models", self._list, control)
         routes.add("GET", "/models/{name}", self._describe, control)
-        routes.add("DELETE", "/models/{name}", self._delete, control, Change.GRAVE)
+        routes.add("DELETE", "/models/{name}", self._delete, control, Effect.GRAVE)
         routes.add("POST", "/models/{name}/invoke", self._invoke, Area.INFERENCE)
 
     async def _load(self, exchange: Exchange) -> None:

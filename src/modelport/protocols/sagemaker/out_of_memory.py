@@ -1,7 +1,7 @@
 """Tell the platform when a model of a multi-model endpoint is out of memory."""
 
 from modelport.core.errors import ServingError, is_out_of_memory
-from modelport.transport.relay import Relay
+from modelport.transport.relay import ExchangeWrapper
 
 
 def is_full(name: str, message: str) -> bool:
@@ -9,7 +9,7 @@ def is_full(name: str, message: str) -> bool:
     return is_out_of_memory(message.replace(f"`{name}`", ""))
 
 
-class MemoryWatch(Relay):
+class MemoryWatch(ExchangeWrapper):
     """An exchange whose response is a 507 if the model ran out of memory.
 
     The platform then unloads another model, and sends the request again.

@@ -1,26 +1,29 @@
 """The paths of SageMaker's container contract."""
 
 from modelport.core.errors import NotYetError, ServingError
-from modelport.protocols.common.bodies import Intake
+from modelport.protocols.common.bodies import BodyReader
 from modelport.protocols.common.invoke import Invoker
 from modelport.protocols.sagemaker.endpoint import Endpoint
 from modelport.protocols.sagemaker.multi_model import MultiModel
 from modelport.protocols.sagemaker.runtime_api import RuntimeApi
-from modelport.protocols.sagemaker.targets import Targets
-from modelport.protocols.v2.service import Service
+from modelport.protocols.sagemaker.targets import TargetModels
+from modelport.protocols.v2.service import V2Service
 from modelport.transport.auth.policy import Area
 from modelport.transport.exchange import Exchange, respond_json
-from modelport.transport.http.router import Routes
+from modelport.transport.http.router import Router
 
 _MOST_MB_AT_ONCE = 100  # the platform refuses a transform job that asks for more
 
 
 def add_routes(
-    routes: Routes, service: Service, intake: Intake, endpoint: Endpoint, own_port: bool
+    routes: Router, service: V2Service, intake: BodyReader, endpoint: Endpoint, own_port: bool
 ) -> None:
     """The multi-model calls are only on SageMaker's `own_port`."""
     engine = service.engine
-    invoker, targets = Invoker(service, intake, endpoint), Targets(engine, endpoint.default_model)
+    invoker, targets = (
+        Invoker(service, intake, endpoint),
+        TargetModels(engine, endpoint.default_model),
+    )
 
     def ping(exchange: Exchange) -> None:
         well = service.is_ready() if endpoint.ping_mode == "ready" else not engine.stopping

@@ -8,13 +8,13 @@ from collections.abc import Callable
 from modelport.codecs import aws_event_stream
 from modelport.core.errors import Code, NotYetError, ServingError, clip
 from modelport.engine.engine import Engine
-from modelport.engine.scheduling.model import Model
+from modelport.engine.scheduling.model import ModelVersion
 from modelport.protocols.common.invoke import Invoker
-from modelport.protocols.sagemaker.targets import Targets
+from modelport.protocols.sagemaker.targets import TargetModels
 from modelport.transport.auth.policy import Area
-from modelport.transport.exchange import JSON, TIMEOUT, Exchange, Head
-from modelport.transport.http.router import Routes
-from modelport.transport.relay import Relay
+from modelport.transport.exchange import JSON, TIMEOUT, Exchange, RequestHead
+from modelport.transport.http.router import Router
+from modelport.transport.relay import ExchangeWrapper
 
 _OWN = b"x-amzn-sagemaker-"
 _VARIANT = b"x-Amzn-Invoked-Production-Variant: AllTraffic\r\n"
@@ -23,12 +23,12 @@ _MOST_MESSAGE = 2048  # by botocore's model of the API
 
 
 class RuntimeApi:
-    def __init__(self, engine: Engine, invoker: Invoker, targets: Targets) -> None:
+    def __init__(self, engine: Engine, invoker: Invoker, targets: TargetModels) -> None:
         self._engine = engine
         self._invoker = invoker
         self._targets = targets
 
-    def add_routes(self, routes: Routes) -> None:
+    def add_routes(self, routes: Router) -> None:
         path = "/endpoints/{name}/invocations"
         routes.add("POST", path, self._whole, Area.INFERENCE)
         routes.add("POST", f"{path}-response-stream", self._stream, Area.INFERENCE)
@@ -60,14 +60,14 @@ class RuntimeApi:
         except ServingError as error:
             relay.refuse(error)
 
-    def _find(self, exchange: Exchange, name: str) -> Model:
+    def _find(self, exchange: Exchange, name: str) -> ModelVersion:
         component = exchange.head.headers.get(_OWN + b"inference-component", b"").decode("latin-1")
         return self._targets.by_header(exchange) or self._engine.model(
             component if self._engine.knows(component) else name, None
         )
 
 
-class _Whole(Relay):
+class _Whole(ExchangeWrapper):
     """Only the headers that AWS passes on get through, in either direction.
 
     An answer that comes in pieces is gathered, so that a late failure is still a ModelError.
@@ -80,7 +80,9 @@ class _Whole(Relay):
             sent = {k: v for k, v in sent.items() if k.lower() != b"accept"} | {b"Accept": accept}
         sent = {k: v for k, v in sent.items() if _is_passed(k.lower(), b"accept", TIMEOUT)}
         target = b"/invocations" + b"".join(outer.head.target.partition(b"?")[1:])
-        self.head = Head(b"POST", target, {k.lower(): v for k, v in sent.items()}, True, False)
+        self.head = RequestHead(
+            b"POST", target, {k.lower(): v for k, v in sent.items()}, True, False
+        )
         self.head.names, self.head.origin = list(sent), outer.head.origin
         self._size = 0
         self._gathered: tuple[int, bytes, list[bytes]] | None = None

@@ -4,14 +4,14 @@ from pathlib import Path
 
 from modelport.core.errors import ServingError, clip, listing
 from modelport.engine.engine import Engine
-from modelport.engine.scheduling.model import Model
+from modelport.engine.scheduling.model import ModelVersion
 from modelport.formats.storage import archives
 from modelport.transport.exchange import Exchange
 
 _TARGET = b"x-amzn-sagemaker-target-model"
 
 
-class Targets:
+class TargetModels:
     def __init__(self, engine: Engine, default: str) -> None:
         self._engine = engine
         self._default = default
@@ -24,7 +24,7 @@ class Targets:
     def forget(self, name: str) -> None:
         self._names = {k: v for k, v in self._names.items() if v != name}
 
-    def by_header(self, exchange: Exchange) -> Model | None:
+    def by_header(self, exchange: Exchange) -> ModelVersion | None:
         """A TargetModel is an archive's name, so `a.tar.gz` is the model `a`."""
         target = _header(exchange)
         if not target:
@@ -35,7 +35,7 @@ class Targets:
             name = stem
         return self._engine.model(name, None)
 
-    def for_invocations(self, exchange: Exchange) -> Model:
+    def for_invocations(self, exchange: Exchange) -> ModelVersion:
         if self._default:
             return self._engine.model(self._default, None)
         if model := self.by_header(exchange):

@@ -6,24 +6,24 @@ from functools import partial
 from modelport.codecs import grpc_schema
 from modelport.codecs.grpc_schema import Message, message_class
 from modelport.content import conversions, media_types
-from modelport.content.multipart import Part
+from modelport.content.multipart import FormPart
 from modelport.core import payload
 from modelport.core.errors import NotYetError, ServingError
 from modelport.core.messages import Parameters, Request, Response
 from modelport.core.spec import ModelSpec
-from modelport.core.trace_context import origin_of
-from modelport.engine.scheduling.job import Ticket
+from modelport.core.trace_context import trace_context_of
+from modelport.engine.scheduling.job import JobHandle
 from modelport.formats.torchserve.errors import NamedError
 from modelport.protocols.common import payloads, predict
-from modelport.protocols.common.bodies import Intake
+from modelport.protocols.common.bodies import BodyReader
 from modelport.protocols.common.lookup import Lookup
 from modelport.protocols.torchserve import inference, middleware
 from modelport.transport.auth.policy import Area
 from modelport.transport.failures import public
 from modelport.transport.grpc.call import Call
-from modelport.transport.grpc.router import Methods
+from modelport.transport.grpc.router import GrpcRouter
 from modelport.transport.grpc.status import StatusError
-from modelport.transport.grpc.streaming import Conversation
+from modelport.transport.grpc.streaming import StreamHandler
 
 _PACKAGE = "org.pytorch.serve.grpc.inference."
 _SERVICE = f"/{_PACKAGE}InferenceAPIsService/"
@@ -47,7 +47,7 @@ _MOST_OPEN = 1000  # requests of one call
 
 
 def add_methods(
-    methods: Methods, lookup: Lookup, intake: Intake, healthy: Callable[[], bool]
+    methods: GrpcRouter, lookup: Lookup, intake: BodyReader, healthy: Callable[[], bool]
 ) -> None:
     def ping(call: Call, _: bytes) -> None:
         reply = message_class(f"{_PACKAGE}TorchServeHealthResponse")
@@ -79,7 +79,7 @@ class _Answer:
     def __init__(
         self,
         lookup: Lookup,
-        intake: Intake,
+        intake: BodyReader,
         message: Message,
         call: Call,
         live: bool,
@@ -90,9 +90,9 @@ class _Answer:
         model = lookup.model(message.model_name, message.model_version or None)
         self._spec, self._call, self._done, self._unary = model.spec, call, done, not live
         request = _request(intake, message, model.spec, live)
-        request.deadline, request.origin = call.deadline, origin_of(call.headers)
+        request.deadline, request.origin = call.deadline, trace_context_of(call.headers)
         self._sequence = (request.parameters or {}).get("sequence_id")
-        self.job: Ticket = model.submit(request, self._deliver)
+        self.job: JobHandle = model.submit(request, self._deliver)
 
     def _deliver(self, response: Response) -> None:
         try:
@@ -113,10 +113,10 @@ class _Answer:
             self._done(None)
 
 
-class _Many(Conversation):
+class _Many(StreamHandler):
     """StreamPredictions2. A request that fails gets a `status`, and the call goes on."""
 
-    def __init__(self, lookup: Lookup, intake: Intake, call: Call) -> None:
+    def __init__(self, lookup: Lookup, intake: BodyReader, call: Call) -> None:
         super().__init__(call)
         self._lookup, self._intake = lookup, intake
         self._open: dict[object, Callable[[], None]] = {}  # how to withdraw each request
@@ -166,7 +166,7 @@ class _Many(Conversation):
             self._open.popitem()[1]()
 
 
-def _request(intake: Intake, message: Message, spec: ModelSpec, live: bool) -> Request:
+def _request(intake: BodyReader, message: Message, spec: ModelSpec, live: bool) -> Request:
     given: Parameters = {payload.STREAM: live}
     if spec.payload and spec.inputs is None:
         inputs = [payload.wrap(v, payload.RAW + k)[0] for k, v in message.input.items()]
@@ -178,7 +178,9 @@ def _request(intake: Intake, message: Message, spec: ModelSpec, live: bool) -> R
         return request
     if spec.streams and not live:
         raise ServingError("it streams its answers; use StreamPredictions").about(spec.name)
-    body = predict.main_part([Part(name, "", data) for name, data in message.input.items()]).data
+    body = predict.main_part(
+        [FormPart(name, "", data) for name, data in message.input.items()]
+    ).data
     kind = predict.sniff("", body)
     if spec.payload:
         return Request(payload.wrap(body), "", {"Content-Type": kind, **(given if live else {})})

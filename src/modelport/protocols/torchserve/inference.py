@@ -14,20 +14,24 @@ from modelport.protocols.common.lookup import Lookup
 from modelport.protocols.common.payloads import Pairs
 from modelport.protocols.common.predict import EXPLAIN, PREDICT, STREAM, Predictor
 from modelport.protocols.torchserve import middleware
-from modelport.protocols.torchserve.middleware import Stamped
+from modelport.protocols.torchserve.middleware import TorchServeExchange
 from modelport.transport.auth.policy import Area
 from modelport.transport.exchange import JSON, Exchange
-from modelport.transport.http.router import Handler, Routes
+from modelport.transport.http.router import Handler, Router
 
 if TYPE_CHECKING:  # `modelport serve` has no need of it
-    from modelport.torchserve.management.service import Management
+    from modelport.torchserve.management.service import ManagementService
 
 
-def add_predictions(routes: Routes, lookup: Lookup, predictor: Predictor) -> None:
+def add_predictions(routes: Router, lookup: Lookup, predictor: Predictor) -> None:
     """Those that `modelport serve` has too."""
 
     def predict(
-        added: Pairs, exchange: Stamped, name: str, version: str | None = None, rest: str = ""
+        added: Pairs,
+        exchange: TorchServeExchange,
+        name: str,
+        version: str | None = None,
+        rest: str = "",
     ) -> None:
         added = (*added[:2], ("url_path", rest.strip("/"))) if rest else added
         predictor.run(exchange, lookup.model(name, version), added)
@@ -37,23 +41,23 @@ def add_predictions(routes: Routes, lookup: Lookup, predictor: Predictor) -> Non
             _add(routes, f"/{start}/{{name}}{end}", partial(predict, (*added, ("url_path", ""))))
 
 
-def add_routes(routes: Routes, service: "Management", predictor: Predictor) -> None:
+def add_routes(routes: Router, service: "ManagementService", predictor: Predictor) -> None:
     lookup = service.roster
 
     def ping(exchange: Exchange) -> None:
         well = service.healthy()
         middleware.respond(exchange, health(well), 200 if well else 500)
 
-    def kserve(added: Pairs, exchange: Stamped, name: str) -> None:
+    def kserve(added: Pairs, exchange: TorchServeExchange, name: str) -> None:
         predictor.run(exchange, lookup.model(name), added)
 
-    def invoke(exchange: Stamped, name: str = "", version: str | None = None) -> None:
+    def invoke(exchange: TorchServeExchange, name: str = "", version: str | None = None) -> None:
         """Here the query's fields are parts of the row too."""
         name = name or _invoked(exchange, service.records.first, predictor)
         fields = multipart.fields(exchange.head.target.partition(b"?")[2])
         predictor.run(exchange, lookup.model(name, version), STREAM, fields)
 
-    def run_workflow(exchange: Stamped, name: str) -> None:
+    def run_workflow(exchange: TorchServeExchange, name: str) -> None:
         model = service.workflows.model(name)
         request = predictor.request(exchange, model.spec.name, (), payload.RAW)
         send(exchange, model, request, partial(_answer_workflow, exchange))
@@ -79,7 +83,7 @@ def health(well: bool) -> dict[str, str]:
     return {"status": "Healthy" if well else "Unhealthy"}
 
 
-def _add(routes: Routes, path: str, handler: Handler) -> None:
+def _add(routes: Router, path: str, handler: Handler) -> None:
     routes.add("*", path, handler, Area.INFERENCE)
     routes.add("OPTIONS", path, middleware.describe_api(routes), Area.HEALTH)
 

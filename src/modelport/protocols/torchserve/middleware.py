@@ -9,8 +9,8 @@ from urllib.parse import parse_qsl
 from modelport.core.errors import Code, ServingError
 from modelport.formats.torchserve.errors import NamedError
 from modelport.transport.exchange import JSON, Exchange, NoRouteError, error_lines, status_of
-from modelport.transport.http.router import Routes
-from modelport.transport.relay import Relay
+from modelport.transport.http.router import Router
+from modelport.transport.relay import ExchangeWrapper
 
 _NO_CACHE = (
     b"Pragma: no-cache\r\nCache-Control: no-cache; no-store, must-revalidate, private\r\n"
@@ -36,12 +36,12 @@ def new_id() -> str:
     return _ID % next(_ID_NUMBERS)
 
 
-class Front:
-    """An Application around `routes`, whose handlers are given a `Stamped`."""
+class TorchServeMiddleware:
+    """An Application around `routes`, whose handlers are given a `TorchServeExchange`."""
 
     def __init__(
         self,
-        routes: Routes,
+        routes: Router,
         statuses: list[int] | None = None,
         cors: bytes = b"",
         own_errors: bool = True,
@@ -54,13 +54,13 @@ class Front:
         self.own_errors = own_errors
 
     def __call__(self, exchange: Exchange) -> None:
-        self.routes(Stamped(exchange, self))
+        self.routes(TorchServeExchange(exchange, self))
 
 
-class Stamped(Relay):
+class TorchServeExchange(ExchangeWrapper):
     __slots__ = ("_front", "_number", "id")
 
-    def __init__(self, outer: Exchange, front: Front) -> None:
+    def __init__(self, outer: Exchange, front: TorchServeMiddleware) -> None:
         self._outer, self._front, self.head = outer, front, outer.head
         self.body, outer.body = outer.body, b""
         self._number = number = next(_ID_NUMBERS)
@@ -128,7 +128,7 @@ def query(exchange: Exchange) -> dict[str, str]:
     return dict(reversed(parse_qsl(text, keep_blank_values=True)))
 
 
-def describe_api(routes: Routes) -> Callable[..., None]:
+def describe_api(routes: Router) -> Callable[..., None]:
     """The handler of `OPTIONS`, which also answers a browser's preflight."""
 
     def handle(exchange: Exchange, *_: object) -> None:

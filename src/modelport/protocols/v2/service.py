@@ -9,16 +9,16 @@ from typing import Any
 
 import modelport
 from modelport.codecs.v2 import mlserver
-from modelport.content.body_limits import Rules
+from modelport.content.body_limits import BodyLimits
 from modelport.core import mlserver_terms, payload, table_requests
 from modelport.core.errors import Code, ServingError, clip
 from modelport.core.spec import ModelSpec, TensorSpec
 from modelport.core.versions import Version
 from modelport.engine.engine import Engine
-from modelport.engine.repository.registry import Row, State
+from modelport.engine.repository.registry import IndexRow, VersionState
 from modelport.formats.triton import overrides
-from modelport.protocols.common.codec_pool.pool import Helpers
-from modelport.protocols.v2.shared_memory import Regions
+from modelport.protocols.common.codec_pool.pool import CodecPool
+from modelport.protocols.v2.shared_memory import SharedMemoryRegions
 from modelport.telemetry.log_settings import LogSettings
 from modelport.telemetry.statistics import Compute, Stats
 
@@ -30,15 +30,20 @@ _EXTENSIONS = """
 """
 
 
-class Service:
+class V2Service:
     def __init__(
-        self, engine: Engine, strict: bool, regions: Regions, logs: LogSettings, rules: Rules
+        self,
+        engine: Engine,
+        strict: bool,
+        regions: SharedMemoryRegions,
+        logs: LogSettings,
+        rules: BodyLimits,
     ) -> None:
         """If `strict`, the server is ready only while every model is."""
         self.engine = engine
         self.regions = regions
         self.rules = rules
-        self.helpers = Helpers(rules.queue_bytes)
+        self.helpers = CodecPool(rules.queue_bytes)
         self._strict = strict
         self._logs = logs
 
@@ -93,9 +98,13 @@ class Service:
 
     async def index(self, ready_only: bool) -> list[Json]:
         rows = await self.engine.index()
-        return [self._index_row(row) for row in rows if row.state is State.READY or not ready_only]
+        return [
+            self._index_row(row)
+            for row in rows
+            if row.state is VersionState.READY or not ready_only
+        ]
 
-    def _index_row(self, row: Row) -> Json:
+    def _index_row(self, row: IndexRow) -> Json:
         fields = row._asdict()
         if row.version is not None:
             fields["version"] = self.engine.version_name(row.name, row.version)

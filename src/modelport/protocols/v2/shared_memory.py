@@ -60,7 +60,7 @@ class _Window:
             raise ServingError(message, Code.INTERNAL) from None
 
 
-class Regions:
+class SharedMemoryRegions:
     def __init__(self, allowed: bool) -> None:
         self.allowed = allowed
         self._regions: dict[str, _Region] = {}

@@ -14,7 +14,7 @@ from modelport.content import media_types
 from modelport.core import payload
 from modelport.core.errors import ServingError
 from modelport.core.messages import Request, Response
-from modelport.core.runtime import Host, Launch, Runtime
+from modelport.core.runtime import Host, LaunchConfig, Runtime
 from modelport.core.spec import ModelSpec, Signature
 from modelport.runtimes.language import loading
 from modelport.runtimes.language.fields import Fields, check_tokens, wrong
@@ -46,7 +46,7 @@ class _Asked(NamedTuple):
 
 
 class EmbeddingRuntime(Runtime):
-    def __init__(self, launch: Launch, host: Host) -> None:
+    def __init__(self, launch: LaunchConfig, host: Host) -> None:
         self._name, self._host = launch.name, host
         with loading.opening(launch, host, "a sentence-transformers model") as (device, _):
             self._model = model = SentenceTransformer(

@@ -13,15 +13,15 @@ import transformers
 from modelport.core import payload
 from modelport.core.errors import ServingError
 from modelport.core.messages import Request, Response
-from modelport.core.runtime import Host, Launch, Runtime
+from modelport.core.runtime import Host, LaunchConfig, Runtime
 from modelport.core.spec import ModelSpec, Signature
 from modelport.runtimes.language import decoding, loading
 from modelport.runtimes.language.cache_budget import CacheBudget
 from modelport.runtimes.language.fields import Fields
-from modelport.runtimes.language.params import Wish
+from modelport.runtimes.language.params import SamplingParams
 from modelport.runtimes.language.responses import Choice, Reply
 from modelport.runtimes.language.sampling import Sampler
-from modelport.runtimes.language.tokens import Prompter, Speller
+from modelport.runtimes.language.tokens import Detokenizer, Prompter
 
 _PROMPT_TOKENS = 256  # that one step reads, so that a long prompt holds no stream up for long
 
@@ -30,7 +30,7 @@ class _Text(decoding.Row):
     """One choice of a request."""
 
     def __init__(
-        self, prompt: list[int], most: int, choice: Choice, sampler: Sampler, speller: Speller
+        self, prompt: list[int], most: int, choice: Choice, sampler: Sampler, speller: Detokenizer
     ) -> None:
         super().__init__(prompt, most)
         self._most, self.choice, self._sampler, self._speller = most, choice, sampler, speller
@@ -57,7 +57,7 @@ class _Task:
 
 
 class GenerationRuntime(Runtime):
-    def __init__(self, launch: Launch, host: Host) -> None:
+    def __init__(self, launch: LaunchConfig, host: Host) -> None:
         self._launch, self._host = launch, host
         trust = {"trust_remote_code": launch.extras["trusted"]}
         with loading.opening(launch, host, "a language model") as (device, dtype):
@@ -102,7 +102,7 @@ class GenerationRuntime(Runtime):
             fields = _openai_fields(request)
             if fields is None:
                 return self._as_container(request)
-            wish = Wish(fields)
+            wish = SamplingParams(fields)
             fields.refuse_the_rest()
             reply, texts = Reply(request, wish, self._launch.name), list[_Text]()
             goes_on = self._prompter.continues and not wish.chat
@@ -111,7 +111,7 @@ class GenerationRuntime(Runtime):
                 start = len(prompt) if self._prompter.continues else 1
                 for n in range(wish.n):
                     sampler = Sampler(wish, self._model.generation_config, n, start)
-                    speller = Speller(self._tokenizer, prompt if goes_on else [])
+                    speller = Detokenizer(self._tokenizer, prompt if goes_on else [])
                     texts.append(_Text(prompt, most, reply.choices[len(texts)], sampler, speller))
         except Exception as error:
             return Response(error=self._host.report(error))

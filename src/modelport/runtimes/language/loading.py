@@ -9,12 +9,12 @@ from typing import Any
 import torch
 import transformers
 
-from modelport.core.runtime import Host, Launch
+from modelport.core.runtime import Host, LaunchConfig
 from modelport.runtimes.support import on_gpu, reading, untrusted
 
 
 @contextlib.contextmanager
-def opening(launch: Launch, host: Host, what: str) -> Iterator[tuple[Any, Any]]:
+def opening(launch: LaunchConfig, host: Host, what: str) -> Iterator[tuple[Any, Any]]:
     """Gives the device and the type of number. Most CPUs are slow in 16 bits."""
     transformers.logging.disable_progress_bar()
     gpu = on_gpu(launch, host, torch.cuda.is_available(), "this torch has no CUDA")

@@ -12,7 +12,7 @@ _MOST_STOPS, _LONGEST_STOP = 32, 256
 _ROLES = {"system": "system", "developer": "system", "user": "user", "assistant": "assistant"}
 
 
-class Wish:
+class SamplingParams:
     """Making one raises ServingError. A setting that is None is left to the model."""
 
     def __init__(self, fields: Fields) -> None:

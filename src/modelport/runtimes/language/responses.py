@@ -10,7 +10,7 @@ from typing import Any
 from modelport.content import media_types
 from modelport.core import payload
 from modelport.core.messages import Request, Response
-from modelport.runtimes.language.params import Wish
+from modelport.runtimes.language.params import SamplingParams
 
 _EVENTS = "text/event-stream"
 
@@ -48,7 +48,7 @@ def _begun_at(text: str, stop: str) -> int:
 
 class Reply:
     def __init__(
-        self, request: Request, wish: Wish, model: str, output: str = payload.BODY
+        self, request: Request, wish: SamplingParams, model: str, output: str = payload.BODY
     ) -> None:
         """`output` names the tensor that carries it."""
         self._wish, self._output = wish, output

@@ -7,14 +7,14 @@ from typing import Any
 import torch
 import transformers
 
-from modelport.runtimes.language.params import Wish
+from modelport.runtimes.language.params import SamplingParams
 
 _GREEDY_BELOW = 1e-5
 _LIKELY_ENOUGH = 256  # tokens, as a rule; sorting them all would take longer than the model
 
 
 class Sampler:
-    def __init__(self, wish: Wish, usual: Any, choice: int, start: int) -> None:
+    def __init__(self, wish: SamplingParams, usual: Any, choice: int, start: int) -> None:
         """`usual` is the model's GenerationConfig, whose sampling counts if it says to sample.
 
         `start` is how many tokens the decoder sees before it writes any.

@@ -7,7 +7,7 @@ from typing import Any
 
 from modelport.core.errors import ServingError, clip
 from modelport.runtimes.language.fields import check_tokens
-from modelport.runtimes.language.params import Wish
+from modelport.runtimes.language.params import SamplingParams
 
 _COMPLETION_TOKENS = 16  # OpenAI's default on /v1/completions
 _MOST_CHARACTERS = 100  # for each token of the context; more are refused before they are tokenized
@@ -28,7 +28,7 @@ class Prompter:
         self.is_shortened = most < self.context
         self.context = min(self.context, most)
 
-    def prompts(self, wish: Wish) -> list[tuple[list[int], int]]:
+    def prompts(self, wish: SamplingParams) -> list[tuple[list[int], int]]:
         """Each with the most tokens that may be written for it. Raises ServingError."""
         check_tokens("logit_bias", wish.logit_bias, self._vocabulary)
         if wish.chat:
@@ -73,7 +73,7 @@ class Prompter:
         return ServingError(f"its maximum context length is {self.context} tokens{why}, but {fact}")
 
 
-class Speller:
+class Detokenizer:
     """Tokens to text as they come. A token may be a part of a character, or change a space."""
 
     def __init__(self, tokenizer: Any, before: list[int]) -> None:

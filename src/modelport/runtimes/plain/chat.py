@@ -15,7 +15,7 @@ from modelport.core.messages import Request, Response
 from modelport.core.spec import Signature
 from modelport.runtimes import user_code
 from modelport.runtimes.language.fields import Fields
-from modelport.runtimes.language.params import Wish
+from modelport.runtimes.language.params import SamplingParams
 from modelport.runtimes.language.responses import Choice, Reply
 from modelport.runtimes.plain import runtime, signature
 from modelport.runtimes.plain.runtime import PlainRuntime
@@ -44,7 +44,7 @@ class ChatRuntime(PlainRuntime):
         fields = Fields(request)
         if fields.main not in _TRAITS["openai"]:
             raise ServingError("it writes text; expected `messages` or `prompt`, as at OpenAI")
-        wish = Wish(fields)
+        wish = SamplingParams(fields)
         fields.refuse_the_rest(self._options)
         given = {**fields.all, **({"max_tokens": wish.max_tokens} if wish.max_tokens else {})}
         options = runtime.pick(self._options, given)
@@ -108,7 +108,7 @@ class ChatRuntime(PlainRuntime):
         return super()._read_inputs(arguments)
 
 
-def _conversations(wish: Wish) -> list[list[dict[str, str]]]:
+def _conversations(wish: SamplingParams) -> list[list[dict[str, str]]]:
     if not all(isinstance(prompt, str) for prompt in wish.prompts):
         raise ServingError("it takes only text as `prompt`")
     return [[{"role": "user", "content": prompt}] for prompt in wish.prompts] or [wish.messages]

@@ -14,7 +14,7 @@ import numpy as np
 
 from modelport.core.errors import Code, ServingError, SetupError, clip, listing, without_paths
 from modelport.core.messages import Request, Response
-from modelport.core.runtime import Host, Launch, Runtime
+from modelport.core.runtime import Host, LaunchConfig, Runtime
 from modelport.core.spec import ModelSpec, Signature
 from modelport.core.tensor import DTYPES, Array
 from modelport.runtimes import user_code
@@ -27,7 +27,7 @@ class PlainRuntime(Runtime):
     runs_users_code = True
     discloses_exceptions = False  # apart from a ValueError, which is a client's mistake
 
-    def __init__(self, launch: Launch, host: Host, model_class: type) -> None:
+    def __init__(self, launch: LaunchConfig, host: Host, model_class: type) -> None:
         self._host = host
         self._model = model_class()
         self._load(launch)
@@ -79,7 +79,7 @@ class PlainRuntime(Runtime):
                     break
         return [Response()]
 
-    def _load(self, launch: Launch) -> None:
+    def _load(self, launch: LaunchConfig) -> None:
         if not hasattr(self._model, "load"):
             return
         offered = {

@@ -13,7 +13,7 @@ import torch
 
 from modelport.content import nested
 from modelport.core.errors import Code, ServingError, SetupError, listing
-from modelport.core.runtime import Host, Launch
+from modelport.core.runtime import Host, LaunchConfig
 from modelport.core.spec import ModelSpec, TensorSpec
 from modelport.core.tensor import BF16, DATATYPES, Array
 from modelport.runtimes.arrays import ArrayRuntime, decode_text
@@ -26,7 +26,7 @@ Path = tuple[Union[int, str], ...]
 
 
 class TorchRuntime(ArrayRuntime):
-    def __init__(self, launch: Launch, host: Host) -> None:
+    def __init__(self, launch: LaunchConfig, host: Host) -> None:
         remedy = "this build of torch cannot use CUDA"
         gpu = on_gpu(launch, host, launch.kind == "GPU" and torch.cuda.is_available(), remedy)
         self.device = torch.device("cuda", launch.gpu) if gpu else torch.device("cpu")

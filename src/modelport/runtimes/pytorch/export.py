@@ -10,7 +10,7 @@ import torch
 from torch.utils import _pytree as pytree
 
 from modelport.core.errors import ServingError
-from modelport.core.runtime import Host, Launch
+from modelport.core.runtime import Host, LaunchConfig
 from modelport.core.spec import ModelSpec, Signature, TensorSpec
 from modelport.runtimes.batches import Arrays
 from modelport.runtimes.independence import torch_graphs, verdict
@@ -19,7 +19,7 @@ from modelport.runtimes.support import reading
 
 
 class TorchExportRuntime(base.TorchRuntime):
-    def __init__(self, launch: Launch, host: Host) -> None:
+    def __init__(self, launch: LaunchConfig, host: Host) -> None:
         super().__init__(launch, host)
         with reading(launch.path, "a torch.export program"), open(launch.path, "rb") as file:
             program: Any = torch.export.load(file)

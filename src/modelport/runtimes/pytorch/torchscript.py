@@ -16,7 +16,7 @@ import torch
 
 from modelport.core.errors import ServingError
 from modelport.core.messages import Request, Response
-from modelport.core.runtime import Host, Launch
+from modelport.core.runtime import Host, LaunchConfig
 from modelport.core.spec import ModelSpec, Signature, TensorSpec
 from modelport.core.tensor import DTYPES, Shape, datatype_of
 from modelport.runtimes.batches import Arrays, split
@@ -30,7 +30,7 @@ _RANKS = "independent_ranks"  # a trait: the ranks at which a scripted model's r
 
 
 class TorchScriptRuntime(base.TorchRuntime):
-    def __init__(self, launch: Launch, host: Host) -> None:
+    def __init__(self, launch: LaunchConfig, host: Host) -> None:
         super().__init__(launch, host)
         self._path, self._bare = launch.path, launch.bare
         self._described_by_config = bool(launch.config["input"] and launch.config["output"])

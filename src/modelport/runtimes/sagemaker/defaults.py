@@ -13,7 +13,7 @@ import numpy as np
 from modelport.compat.sagemaker import trees
 from modelport.content import array_formats, media_types
 from modelport.core.errors import ServingError, SetupError, summary
-from modelport.core.runtime import Launch
+from modelport.core.runtime import LaunchConfig
 from modelport.runtimes.arrays import is_mismatch
 from modelport.runtimes.support import feature_names
 
@@ -27,7 +27,7 @@ class Defaults:
     error_status = 500  # of an exception in the script
     discloses_exceptions = True  # as the toolkit does
 
-    def __init__(self, launch: Launch) -> None:
+    def __init__(self, launch: LaunchConfig) -> None:
         self.launch = launch
         self.accept = launch.extras["accept"] or media_types.JSON
         self.names: Sequence[str] = ()

@@ -10,7 +10,7 @@ from typing import Any
 from modelport.compat.sagemaker import hugging_face
 from modelport.content import media_types
 from modelport.core.errors import ServingError, SetupError, summary
-from modelport.core.runtime import Launch
+from modelport.core.runtime import LaunchConfig
 from modelport.runtimes.sagemaker.defaults import Defaults
 from modelport.runtimes.sagemaker.pytorch import claim_device
 from modelport.runtimes.support import untrusted
@@ -37,7 +37,7 @@ _TASKS = {  # by the end of the architecture's name; the first that fits counts
 class HuggingFace(Defaults):
     error_status = 400  # as its container answers every exception
 
-    def __init__(self, launch: Launch) -> None:
+    def __init__(self, launch: LaunchConfig) -> None:
         super().__init__(launch)
         self._device = claim_device(launch)
 

@@ -9,13 +9,13 @@ import numpy as np
 import torch
 
 from modelport.core.errors import ServingError
-from modelport.core.runtime import Launch
+from modelport.core.runtime import LaunchConfig
 from modelport.runtimes.sagemaker.defaults import Defaults
 from modelport.runtimes.support import reading
 
 
 class Pytorch(Defaults):
-    def __init__(self, launch: Launch) -> None:
+    def __init__(self, launch: LaunchConfig) -> None:
         super().__init__(launch)
         self.device = claim_device(launch)
 
@@ -48,7 +48,7 @@ class Pytorch(Defaults):
         return super().output_fn(prediction, accept)
 
 
-def claim_device(launch: Launch) -> Any:
+def claim_device(launch: LaunchConfig) -> Any:
     """A script's plain `cuda` is then this worker's GPU."""
     torch.seed()  # workers forked from one template would otherwise draw the same numbers
     if launch.kind != "GPU" or not torch.cuda.is_available():

@@ -21,7 +21,7 @@ from modelport.content import media_types
 from modelport.core import payload
 from modelport.core.errors import SetupError
 from modelport.core.messages import Parameters, Request, Response
-from modelport.core.runtime import Host, Launch, Runtime
+from modelport.core.runtime import Host, LaunchConfig, Runtime
 from modelport.core.spec import ModelSpec, Signature
 from modelport.runtimes import user_code
 from modelport.runtimes.sagemaker import responses
@@ -48,7 +48,7 @@ _STEPS = ("input_fn", "predict_fn", "output_fn")
 
 
 class ScriptRuntime(Runtime):
-    def __init__(self, launch: Launch, host: Host, model: Any = None) -> None:
+    def __init__(self, launch: LaunchConfig, host: Host, model: Any = None) -> None:
         """A `model` that is open already takes the place of what `model_fn` gives."""
         self._host = host
         self._context = make_context(launch, host)
@@ -183,7 +183,7 @@ class ScriptRuntime(Runtime):
         return lambda *arguments: user_code.resolve(function(*arguments, *more, **named))
 
 
-def _prepare_process(launch: Launch) -> None:
+def _prepare_process(launch: LaunchConfig) -> None:
     """Make it what a script finds in a container."""
     code = os.path.dirname(launch.extras["script"]) or os.path.join(launch.path, "code")
     sagemaker.provide(launch.path, code)

@@ -7,7 +7,7 @@ import sys
 from typing import Any
 
 from modelport.core.errors import SetupError, clip, listing
-from modelport.core.runtime import Host, Launch
+from modelport.core.runtime import Host, LaunchConfig
 from modelport.runtimes import forests
 from modelport.runtimes.support import reading
 from modelport.runtimes.tabular import forest_files
@@ -15,7 +15,7 @@ from modelport.runtimes.tabular.forest_files import ForestFile
 from modelport.runtimes.tabular.model import TableModel
 
 
-def load(launch: Launch, host: Host) -> TableModel:
+def load(launch: LaunchConfig, host: Host) -> TableModel:
     if launch.runtime == "catboost":
         with reading(launch.path, "a model of catboost"):
             model = _estimator(_catboost(launch), launch)
@@ -37,7 +37,7 @@ def load(launch: Launch, host: Host) -> TableModel:
     return ForestFile(forest)
 
 
-def _python_object(launch: Launch) -> TableModel:
+def _python_object(launch: LaunchConfig) -> TableModel:
     from modelport.runtimes.tabular import pickles
 
     sys.path.append(os.path.dirname(launch.path))  # the user's own transformers
@@ -58,7 +58,7 @@ def _python_object(launch: Launch) -> TableModel:
     return model
 
 
-def _estimator(loaded: Any, launch: Launch) -> TableModel:
+def _estimator(loaded: Any, launch: LaunchConfig) -> TableModel:
     from modelport.runtimes.tabular.estimators import EstimatorModel
 
     if type(loaded).__module__ == "xgboost.sklearn":
@@ -87,7 +87,7 @@ def _skops(path: str, allowed: list[str]) -> tuple[Any, bool]:
     return skops.io.load(path, trusted=untrusted), is_users
 
 
-def _catboost(launch: Launch) -> Any:
+def _catboost(launch: LaunchConfig) -> Any:
     """As the class that fitted it, which decides whether `predict` gives labels."""
     import catboost
 
@@ -98,7 +98,7 @@ def _catboost(launch: Launch) -> Any:
     return getattr(catboost, name)().load_model(launch.path)
 
 
-def _xgboost_class(launch: Launch, forest: forests.Forest) -> str:
+def _xgboost_class(launch: LaunchConfig, forest: forests.Forest) -> str:
     """The estimator that MLflow or MLServer would load the file as, if any."""
     if forest.booster is None:
         return ""

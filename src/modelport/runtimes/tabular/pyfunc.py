@@ -14,7 +14,7 @@ from modelport.content import media_types
 from modelport.core import payload, table_requests
 from modelport.core.errors import ServingError, clip
 from modelport.core.messages import Request, Response
-from modelport.core.runtime import Host, Launch
+from modelport.core.runtime import Host, LaunchConfig
 from modelport.core.spec import Signature, TensorSpec
 from modelport.core.tensor import Array, datatype_of, from_array, to_array
 from modelport.runtimes.arrays import decode_text
@@ -64,7 +64,7 @@ class PyfuncRuntime(TableRuntime):
     discloses_exceptions = False  # as MLServer's MLflow runtime
     _model: PyfuncModel
 
-    def __init__(self, launch: Launch, host: Host) -> None:
+    def __init__(self, launch: LaunchConfig, host: Host) -> None:
         super().__init__(launch, host)
         self._inputs: list[dict[str, Any]] = launch.extras["mlflow_inputs"]
         params = self._model.pyfunc.metadata.get_params_schema()
@@ -97,7 +97,7 @@ class PyfuncRuntime(TableRuntime):
             return [self._response(request, self._model.predict(data, ()))]
         return super().run(requests)
 
-    def _load(self, launch: Launch) -> TableModel:
+    def _load(self, launch: LaunchConfig) -> TableModel:
         model = PyfuncModel(launch.path)
         model.schema = mlflow_signature.apply(model.schema, launch.extras["mlflow_inputs"])
         return model

@@ -10,7 +10,7 @@ import numpy as np
 from modelport.core import table_requests
 from modelport.core.errors import Code, ServingError, listing
 from modelport.core.messages import Parameters, Request, Response
-from modelport.core.runtime import Host, Launch, Runtime
+from modelport.core.runtime import Host, LaunchConfig, Runtime
 from modelport.core.spec import ModelSpec, Signature, TensorSpec
 from modelport.core.tensor import datatype_of, from_array, to_array
 from modelport.runtimes.batches import Arrays
@@ -36,7 +36,7 @@ class _Item(NamedTuple):
 class TableRuntime(Runtime):
     """A request that cannot be read, or that the library refuses, fails alone."""
 
-    def __init__(self, launch: Launch, host: Host) -> None:
+    def __init__(self, launch: LaunchConfig, host: Host) -> None:
         self._host = host
         self._is_mlflow = "mlflow_inputs" in launch.extras
         self._is_mlserver = "mlserver" in launch.extras
@@ -76,7 +76,7 @@ class TableRuntime(Runtime):
                 responses[item.position] = response
         return responses
 
-    def _load(self, launch: Launch) -> TableModel:
+    def _load(self, launch: LaunchConfig) -> TableModel:
         model = loading.load(launch, self._host)
         model.schema = mlflow_signature.apply(model.schema, launch.extras.get("mlflow_inputs", []))
         return model

@@ -17,7 +17,7 @@ from modelport.core import causes, payload
 from modelport.core.errors import Code, ServingError
 from modelport.core.handler_setup import HandlerSetup
 from modelport.core.messages import Request, Response
-from modelport.core.runtime import Host, Launch, Runtime
+from modelport.core.runtime import Host, LaunchConfig, Runtime
 from modelport.core.spec import ModelSpec, Signature
 from modelport.runtimes import user_code
 from modelport.runtimes.torchserve import envelopes, loading
@@ -29,7 +29,7 @@ from modelport.runtimes.torchserve.rows import Call
 class HandlerRuntime(Runtime):
     discloses_exceptions = False
 
-    def __init__(self, launch: Launch, host: Host) -> None:
+    def __init__(self, launch: LaunchConfig, host: Host) -> None:
         self._host = host
         self._setup = setup = HandlerSetup.from_wire(launch.extras)
         self._rules = rules = setup.rules

@@ -7,9 +7,9 @@ from typing import Any
 from modelport.server.frontends.channel import Channel
 from modelport.transport.grpc import status
 from modelport.transport.grpc.call import Call
-from modelport.transport.grpc.remote import DistantCall
-from modelport.transport.grpc.router import Methods
-from modelport.transport.grpc.streaming import Conversation
+from modelport.transport.grpc.remote import RemoteCall
+from modelport.transport.grpc.router import GrpcRouter
+from modelport.transport.grpc.streaming import StreamHandler
 from modelport.transport.http2.headers import Headers
 
 
@@ -24,7 +24,7 @@ class CallSender:
     def send(self, call: Call, message: bytes) -> None:
         self._begin(call, message)
 
-    def converse(self, call: Call) -> Conversation:
+    def converse(self, call: Call) -> StreamHandler:
         return _Interpreter(call, partial(self._channel.send, "caller", self._begin(call, None)))
 
     def _begin(self, call: Call, message: bytes | None) -> int:
@@ -50,7 +50,7 @@ class CallSender:
             getattr(call, action)(*arguments)
 
 
-class _Interpreter(Conversation):
+class _Interpreter(StreamHandler):
     def __init__(self, call: Call, tell: Callable[..., None]) -> None:
         super().__init__(call)
         self._tell = tell
@@ -71,15 +71,15 @@ class _Interpreter(Conversation):
 class CallReceiver:
     """In the main process, for one front."""
 
-    def __init__(self, channel: Channel, methods: Methods) -> None:
+    def __init__(self, channel: Channel, methods: GrpcRouter) -> None:
         self.channel, self.methods = channel, methods
-        self.open: dict[int, DistantCall] = {}
+        self.open: dict[int, RemoteCall] = {}
         channel.on("new call", self._begin)
         channel.on("caller", self._act)
         channel.on_close(self._all_left)
 
     def _begin(self, key: int, headers: Headers, deadline: int, message: bytes | None) -> None:
-        self.open[key] = DistantCall(
+        self.open[key] = RemoteCall(
             self.methods,
             headers,
             deadline,

@@ -7,7 +7,7 @@ from typing import Any
 
 from modelport.core.errors import ServingError
 from modelport.server.frontends.channel import Channel
-from modelport.transport.exchange import Application, Exchange, Head
+from modelport.transport.exchange import Application, Exchange, RequestHead
 
 
 class ExchangeSender:
@@ -59,7 +59,7 @@ class ExchangeReceiver:
     def _request(
         self, key: int, door: str, line: Any, names: list[bytes], body: bytes, deadline: int
     ) -> None:
-        exchange = self.open[key] = _Distant(self, key, Head(*line), body, deadline)
+        exchange = self.open[key] = _Distant(self, key, RequestHead(*line), body, deadline)
         exchange.head.names = names
         self._tables[door](exchange)
 
@@ -80,7 +80,7 @@ class ExchangeReceiver:
 
 class _Distant(Exchange):
     def __init__(
-        self, receiver: ExchangeReceiver, key: int, head: Head, body: bytes, deadline: int
+        self, receiver: ExchangeReceiver, key: int, head: RequestHead, body: bytes, deadline: int
     ) -> None:
         self._receiver, self._key = receiver, key
         self.head, self.body, self.deadline, self.on_leave = head, body, deadline, None

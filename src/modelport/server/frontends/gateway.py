@@ -12,23 +12,28 @@ from functools import partial
 
 from modelport.codecs.openai import OpenAIError
 from modelport.gateway import metrics
-from modelport.gateway.access_log import Journal
-from modelport.gateway.app import Works
+from modelport.gateway.access_log import AccessLog
+from modelport.gateway.app import GatewayApp
 from modelport.gateway.gateway import in_redis
 from modelport.gateway.limits import Buckets
-from modelport.gateway.settings import Key, Plan
+from modelport.gateway.settings import GatewayConfig, GatewayKey
 from modelport.server import certificates
 from modelport.server.frontends.channel import Channel
-from modelport.server.frontends.pool import Crew
+from modelport.server.frontends.pool import FrontendPool
 from modelport.server.frontends.process import Opened
-from modelport.server.settings import Network
+from modelport.server.settings import NetworkSettings
 
 
-class Hub:
+class GatewayCoordinator:
     """In the main process."""
 
     def __init__(
-        self, plan: Plan, network: Network, journal: Journal, most_open: int, max_body: int
+        self,
+        plan: GatewayConfig,
+        network: NetworkSettings,
+        journal: AccessLog,
+        most_open: int,
+        max_body: int,
     ) -> None:
         self._journal = journal
         self._keys = {key.name: key for key in plan.keys}
@@ -38,7 +43,7 @@ class Hub:
         self._former = ""  # what fronts that died had counted, so that no counter falls
         share = -(-most_open // network.http_workers)
         setup = _Setup(plan, network, share, max_body, journal.as_json)
-        self.crew = Crew(network.http_workers, network.limits(), setup, self._attend)
+        self.crew = FrontendPool(network.http_workers, network.limits(), setup, self._attend)
 
     def take(self, connection: socket.socket) -> bool:
         return self.crew.take("http", connection)
@@ -86,15 +91,15 @@ class Hub:
 class _Setup:
     """It is called in the front."""
 
-    plan: Plan
-    network: Network
+    plan: GatewayConfig
+    network: NetworkSettings
     most_open: int
     max_body: int
     json_log: bool
 
     def __call__(self, channel: Channel) -> Opened:
-        journal = Journal([partial(channel.send, "lines")], self.json_log)
-        works = Works(self.plan, journal, self.most_open, self.max_body, _Siblings(channel))
+        journal = AccessLog([partial(channel.send, "lines")], self.json_log)
+        works = GatewayApp(self.plan, journal, self.most_open, self.max_body, _Siblings(channel))
 
         async def page() -> str:
             return works.gateway.own_metrics()
@@ -112,11 +117,11 @@ class _Siblings:
     def __init__(self, channel: Channel) -> None:
         self._channel = channel
 
-    async def take(self, key: Key, tokens: int) -> None:
+    async def take(self, key: GatewayKey, tokens: int) -> None:
         if refusal := await self._channel.ask("take", key.name, tokens):
             raise OpenAIError(*refusal[:3], **refusal[3])
 
-    def charge(self, key: Key, tokens: int) -> None:
+    def charge(self, key: GatewayKey, tokens: int) -> None:
         self._channel.send("charge", key.name, tokens)
 
     async def metrics(self) -> str:

@@ -9,7 +9,7 @@ from modelport.core import mlserver_terms
 from modelport.core.errors import NotYetError
 from modelport.core.messages import Request, Response
 from modelport.core.spec import ModelSpec
-from modelport.core.trace_context import Origin
+from modelport.core.trace_context import TraceContext
 from modelport.core.versions import Version
 from modelport.engine.engine import Engine
 from modelport.engine.scheduling.job import Deliver, Job
@@ -20,7 +20,7 @@ from modelport.transport.failures import public
 Wanted = tuple[str, Version | None]  # a model's name, and its version if the caller gave one
 
 
-class Directory:
+class RemoteEngine:
     """In the front, it stands for the engine, but only for requests to a model that it `has`.
 
     A spec serves to read a request and to write its answer. The engine looks the model up afresh.
@@ -63,7 +63,7 @@ class Directory:
 
 
 class _Model:
-    def __init__(self, directory: Directory, wanted: Wanted, spec: ModelSpec) -> None:
+    def __init__(self, directory: RemoteEngine, wanted: Wanted, spec: ModelSpec) -> None:
         self._directory, self._wanted, self.spec = directory, wanted, spec
 
     def submit(self, request: Request, deliver: Deliver) -> "_Job":
@@ -80,7 +80,7 @@ class _Model:
 class _Job:
     __slots__ = ("_directory", "_key")
 
-    def __init__(self, directory: Directory, key: int) -> None:
+    def __init__(self, directory: RemoteEngine, key: int) -> None:
         self._directory, self._key = directory, key
 
     def cancel(self) -> None:
@@ -111,7 +111,7 @@ class JobReceiver:
 
     def _unpack(self, key: int, wanted: Wanted, packed: Any, deadline: int, origin: Any) -> None:
         (request,) = frames.unpack_requests(packed, self._channel.incoming)
-        request.deadline, request.origin = deadline, origin and Origin(*origin)
+        request.deadline, request.origin = deadline, origin and TraceContext(*origin)
         self._submit(key, wanted, request)
 
     def _submit(self, key: int, wanted: Wanted, request: Request) -> None:

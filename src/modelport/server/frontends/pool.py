@@ -14,8 +14,8 @@ from dataclasses import dataclass, replace
 from modelport.ipc import shared_memory
 from modelport.server.frontends.channel import Channel
 from modelport.server.frontends.process import Opener
-from modelport.transport.body_budget import USUAL_SIZE
-from modelport.transport.limits import Limits
+from modelport.transport.body_budget import DEFAULT_SIZE
+from modelport.transport.limits import ConnectionLimits
 
 log = logging.getLogger(__name__)
 
@@ -37,15 +37,19 @@ class _Front:
     taking: bool
 
 
-class Crew:
+class FrontendPool:
     def __init__(
-        self, count: int, limits: Limits, opener: Opener, attend: Callable[[Channel], None]
+        self,
+        count: int,
+        limits: ConnectionLimits,
+        opener: Opener,
+        attend: Callable[[Channel], None],
     ) -> None:
         """`opener` is pickled, and runs in each front. `attend` adds our handlers for one."""
         share = replace(
             limits,
             max_connections=-(-limits.max_connections // count),
-            max_body_memory=-(-(limits.max_body_memory or USUAL_SIZE) // count),
+            max_body_memory=-(-(limits.max_body_memory or DEFAULT_SIZE) // count),
         )
         self._setup = pickle.dumps((opener, share))
         self._attend = attend

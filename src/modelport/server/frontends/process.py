@@ -14,9 +14,9 @@ import uvloop
 from modelport.core.allocator import keep_freed_memory
 from modelport.server import collector
 from modelport.server.frontends.channel import Channel
-from modelport.transport.body_budget import USUAL_SIZE, BodyBudget
-from modelport.transport.connections import Lobby
-from modelport.transport.limits import Limits
+from modelport.transport.body_budget import DEFAULT_SIZE, BodyBudget
+from modelport.transport.connections import ConnectionManager
+from modelport.transport.limits import ConnectionLimits
 from modelport.transport.listener import Connect
 
 if TYPE_CHECKING:
@@ -52,7 +52,7 @@ class _Front:
     def __init__(self, hatch: socket.socket) -> None:
         hatch.setblocking(False)
         self._hatch = hatch
-        self._lobbies: dict[str, Lobby] = {}
+        self._lobbies: dict[str, ConnectionManager] = {}
         self._adopting: set[asyncio.Task[None]] = set()
         self._started = asyncio.Event()
 
@@ -64,11 +64,11 @@ class _Front:
 
         def build(setup: bytes) -> None:
             opener: Opener
-            limits: Limits
+            limits: ConnectionLimits
             opener, limits = pickle.loads(setup)
             self._opened = opener(channel)  # at once, since it adds the handlers of what follows
-            bodies = BodyBudget(limits.max_body_memory or USUAL_SIZE)
-            self._lobbies = {name: Lobby(limits, bodies) for name in self._opened.doors}
+            bodies = BodyBudget(limits.max_body_memory or DEFAULT_SIZE)
+            self._lobbies = {name: ConnectionManager(limits, bodies) for name in self._opened.doors}
             built.set()
 
         channel.on("open", build)

@@ -1,6 +1,6 @@
 """The fronts of `modelport serve`.
 
-A front has the same tables as the main process, over a `Directory` in the engine's place. It uses
+A front has the same tables as the main process, over a `RemoteEngine` in the engine's place. It uses
 them for inference on a model that it knows, and passes every other request on as it came.
 """
 
@@ -11,26 +11,26 @@ from functools import lru_cache, partial
 from typing import cast
 
 from modelport.codecs.v2 import grpc_messages
-from modelport.content.body_limits import Rules
+from modelport.content.body_limits import BodyLimits
 from modelport.engine.engine import Engine
 from modelport.protocols.sagemaker.endpoint import Endpoint
-from modelport.protocols.v2.grpc.infer import Infer, submit
-from modelport.protocols.v2.service import Service
-from modelport.protocols.v2.shared_memory import Regions
+from modelport.protocols.v2.grpc.infer import GrpcInfer, submit
+from modelport.protocols.v2.service import V2Service
+from modelport.protocols.v2.shared_memory import SharedMemoryRegions
 from modelport.server.frontends.calls import CallReceiver, CallSender
 from modelport.server.frontends.channel import Channel
 from modelport.server.frontends.exchanges import ExchangeReceiver, ExchangeSender
-from modelport.server.frontends.jobs import Directory, JobReceiver, Wanted
-from modelport.server.frontends.pool import Crew
+from modelport.server.frontends.jobs import JobReceiver, RemoteEngine, Wanted
+from modelport.server.frontends.pool import FrontendPool
 from modelport.server.frontends.process import Opened
-from modelport.server.routes import Door, Tables, connector, forwarded_metadata
-from modelport.server.settings import Network
+from modelport.server.routes import Door, RouteBuilder, connector, forwarded_metadata
+from modelport.server.settings import NetworkSettings
 from modelport.telemetry.log_settings import LogSettings
-from modelport.transport.auth.keys import Key
+from modelport.transport.auth.keys import ApiKey
 from modelport.transport.exchange import Application, Exchange
 from modelport.transport.grpc.call import Call
-from modelport.transport.grpc.router import Methods
-from modelport.transport.http.router import Routes
+from modelport.transport.grpc.router import GrpcRouter
+from modelport.transport.http.router import Router
 
 _NAME = rb"([-\w.]{1,256})"
 _INFERENCE = [
@@ -45,15 +45,17 @@ _INFERENCE = [
 _TARGET, _COMPONENT = b"x-amzn-sagemaker-target-model", b"x-amzn-sagemaker-inference-component"
 
 
-def crew(tables: Tables, network: Network, behind: Mapping[Door, Routes | Methods]) -> Crew:
+def crew(
+    tables: RouteBuilder, network: NetworkSettings, behind: Mapping[Door, Router | GrpcRouter]
+) -> FrontendPool:
     service = tables.service
-    routes = {door.name: table for door, table in behind.items() if isinstance(table, Routes)}
+    routes = {door.name: table for door, table in behind.items() if isinstance(table, Router)}
 
     def attend(channel: Channel) -> None:
         JobReceiver(channel, service.engine)
         ExchangeReceiver(channel, routes)
         for table in behind.values():
-            if isinstance(table, Methods):
+            if isinstance(table, GrpcRouter):
                 CallReceiver(channel, table)
 
     def changed(name: str) -> None:
@@ -64,7 +66,7 @@ def crew(tables: Tables, network: Network, behind: Mapping[Door, Routes | Method
     # The recording and the regions of shared memory exist once.
     reads = tables.recorder is None and not service.regions.allowed
     setup = _Setup(network, [*behind], tables.endpoint, tables.keys, service.rules, reads)
-    made = Crew(network.http_workers, network.limits(), setup, attend)
+    made = FrontendPool(network.http_workers, network.limits(), setup, attend)
     service.engine.watch(changed)
     return made
 
@@ -73,21 +75,23 @@ def crew(tables: Tables, network: Network, behind: Mapping[Door, Routes | Method
 class _Setup:
     """It is called in the front."""
 
-    network: Network
+    network: NetworkSettings
     doors: Sequence[Door]
     endpoint: Endpoint
-    keys: Sequence[Key]
-    rules: Rules
+    keys: Sequence[ApiKey]
+    rules: BodyLimits
     reads: bool  # whether it takes any request itself
 
     def __call__(self, channel: Channel) -> Opened:
-        directory, exchanges = Directory(channel), ExchangeSender(channel)
-        service = Service(cast(Engine, directory), True, Regions(False), LogSettings(), self.rules)
-        tables, doors = Tables(service, self.endpoint, self.keys), {}
+        directory, exchanges = RemoteEngine(channel), ExchangeSender(channel)
+        service = V2Service(
+            cast(Engine, directory), True, SharedMemoryRegions(False), LogSettings(), self.rules
+        )
+        tables, doors = RouteBuilder(service, self.endpoint, self.keys), {}
         for door in self.doors:
             table = tables.behind(door, self.network)
             to: Application = partial(exchanges.send, door.name)
-            if isinstance(table, Methods):
+            if isinstance(table, GrpcRouter):
                 self._divert(table, service, directory)
             elif self.reads:
                 to = partial(self._sort, directory, table, to)
@@ -99,17 +103,17 @@ class _Setup:
         return Opened(doors, None, close)
 
     def _sort(
-        self, directory: Directory, own: Application, other: Application, exchange: Exchange
+        self, directory: RemoteEngine, own: Application, other: Application, exchange: Exchange
     ) -> None:
         head = exchange.head
         wanted = len(head.target) < 512 and _wanted(head.target, self.endpoint.default_model)
         plain = _TARGET not in head.headers and _COMPONENT not in head.headers
         (own if wanted and plain and directory.has(wanted) else other)(exchange)
 
-    def _divert(self, methods: Methods, service: Service, directory: Directory) -> None:
+    def _divert(self, methods: GrpcRouter, service: V2Service, directory: RemoteEngine) -> None:
         calls, infer = (
             CallSender(directory.channel),
-            Infer(service, forwarded_metadata(self.network)),
+            GrpcInfer(service, forwarded_metadata(self.network)),
         )
 
         def handle(call: Call, data: bytes) -> None:

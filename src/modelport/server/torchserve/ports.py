@@ -8,29 +8,29 @@ from urllib.parse import quote
 
 from modelport.core.errors import SetupError
 from modelport.protocols import kserve_v1
-from modelport.protocols.common.bodies import Intake
+from modelport.protocols.common.bodies import BodyReader
 from modelport.protocols.torchserve import grpc_inference, inference
-from modelport.protocols.torchserve.middleware import Front, describe_api
+from modelport.protocols.torchserve.middleware import TorchServeMiddleware, describe_api
 from modelport.protocols.v2.grpc import reflection
-from modelport.protocols.v2.http.infer import Infer
+from modelport.protocols.v2.http.infer import HttpInfer
 from modelport.server import certificates
-from modelport.server.model_server import Node
+from modelport.server.model_server import ModelServer
 from modelport.server.routes import body_predictor
-from modelport.server.settings import Network
+from modelport.server.settings import NetworkSettings
 from modelport.torchserve.config import Address
-from modelport.torchserve.kserve.repository import Listed
-from modelport.torchserve.kserve.v2 import V2
+from modelport.torchserve.kserve.repository import KServeRepository
+from modelport.torchserve.kserve.v2 import KServeV2
 from modelport.torchserve.management import grpc as grpc_management
 from modelport.torchserve.management import routes as management_routes
-from modelport.torchserve.management.service import Management
-from modelport.torchserve.metrics.collector import Metrics
-from modelport.torchserve.tokens import TokenAccess, Tokens
+from modelport.torchserve.management.service import ManagementService
+from modelport.torchserve.metrics.collector import TorchServeMetrics
+from modelport.torchserve.tokens import TokenPolicy, Tokens
 from modelport.transport.auth import keys
-from modelport.transport.auth.policy import Access, Area
+from modelport.transport.auth.policy import AccessPolicy, Area
 from modelport.transport.exchange import header_lines
-from modelport.transport.grpc.router import Methods
-from modelport.transport.http.router import Routes
-from modelport.transport.http1.connection import Connection
+from modelport.transport.grpc.router import GrpcRouter
+from modelport.transport.http.router import Router
+from modelport.transport.http1.connection import Http1Connection
 from modelport.transport.http1.parser import BodyLimit
 from modelport.transport.listener import Listener
 
@@ -46,13 +46,13 @@ class KServePorts(NamedTuple):
     protocol: str  # which only the banner goes by: all are served
 
 
-class Doors:
+class TorchServePorts:
     def __init__(
         self,
-        node: Node,
-        management: Management,
-        metrics: Metrics,
-        network: Network,
+        node: ModelServer,
+        management: ManagementService,
+        metrics: TorchServeMetrics,
+        network: NetworkSettings,
         kserve: KServePorts | None,
     ) -> None:
         """Of the `network`, only what every command has flags for counts."""
@@ -93,10 +93,10 @@ class Doors:
 
     async def open(self) -> None:
         config, management, roster = self._config, self._management, self._roster
-        intake = Intake(self._node.service, config.max_request_size, None)
+        intake = BodyReader(self._node.service, config.max_request_size, None)
         predictor = body_predictor(self._node.service, intake, bool(self._keys or self._tokens))
-        listed = Listed(roster, management.records)
-        v2 = V2(listed, self._node.service)
+        listed = KServeRepository(roster, management.records)
+        v2 = KServeV2(listed, self._node.service)
 
         serving, methods = self._routes("inference"), self._methods("gRPC inference")
         managing = self._routes("management") if "management" in self._listeners else serving
@@ -115,11 +115,11 @@ class Doors:
         managing_methods = self._methods("gRPC management")
         grpc_management.add_methods(managing_methods, management)
         reflection.add_methods(managing_methods)
-        page = Routes(Access())
+        page = Router(AccessPolicy())
         self._metrics.add_routes(page)
         if managing is serving and config.enable_metrics_api:
             self._metrics.add_routes(serving)
-        tables: dict[str, Routes | Methods] = {
+        tables: dict[str, Router | GrpcRouter] = {
             "inference": serving,
             "management": managing,
             "metrics": page,
@@ -129,7 +129,7 @@ class Doors:
         if self._kserve:
             tables["KServe"] = front = self._routes("KServe")
             kserve_v1.add_routes(front, listed, predictor, unwraps=False)
-            v2.add_routes(front, predictor, Infer(self._node.service, intake))
+            v2.add_routes(front, predictor, HttpInfer(self._node.service, intake))
             tables["gRPC KServe"] = front_methods = self._methods("gRPC KServe")
             v2.add_methods(front_methods, manages=True)
         for name in self._listeners:
@@ -177,8 +177,8 @@ class Doors:
             )
         return certificates.context(network, protocol) if asked or name != "metrics" else None
 
-    def _access(self, name: str) -> Access:
-        return TokenAccess(
+    def _access(self, name: str) -> AccessPolicy:
+        return TokenPolicy(
             self._keys,
             loopback=self._listeners[name][0].loopback,
             open_management=self._network.allow_remote_management,
@@ -186,15 +186,15 @@ class Doors:
             tokens=self._tokens,
         )
 
-    def _routes(self, name: str) -> Routes:
-        return Routes(self._access(name))
+    def _routes(self, name: str) -> Router:
+        return Router(self._access(name))
 
-    def _methods(self, name: str) -> Methods:
-        return Methods(self._access(name), self._config.max_request_size, 0)
+    def _methods(self, name: str) -> GrpcRouter:
+        return GrpcRouter(self._access(name), self._config.max_request_size, 0)
 
-    async def _open(self, name: str, table: Routes | Methods) -> None:
+    async def _open(self, name: str, table: Router | GrpcRouter) -> None:
         (listener, context), config = self._listeners[name], self._config
-        if isinstance(table, Methods):
+        if isinstance(table, GrpcRouter):
             await listener.open(table.connection, context)
             return
         allowed = {
@@ -203,9 +203,11 @@ class Doors:
             "Headers": config.cors_allowed_headers,
         }
         cors = header_lines({f"Access-Control-Allow-{k}": v for k, v in allowed.items() if v})
-        front = Front(table, self._metrics.statuses, cors, own_errors=name != "KServe")
+        front = TorchServeMiddleware(
+            table, self._metrics.statuses, cors, own_errors=name != "KServe"
+        )
         limit = BodyLimit(config.max_request_size, "max_request_size")
-        await listener.open(partial(Connection, front, limit), context)
+        await listener.open(partial(Http1Connection, front, limit), context)
 
 
 def _address(given: Address | None, port: int) -> Address:

@@ -9,35 +9,35 @@ from msgspec.structs import replace
 from modelport.core.errors import SetupError
 from modelport.core.handler_setup import HandlerRules
 from modelport.engine.workers import prestart
-from modelport.server.model_server import Node
-from modelport.server.settings import Network, Settings
-from modelport.server.torchserve.ports import Doors, KServePorts
+from modelport.server.model_server import ModelServer
+from modelport.server.settings import NetworkSettings, Settings
+from modelport.server.torchserve.ports import KServePorts, TorchServePorts
 from modelport.system.tasks import in_thread
 from modelport.telemetry.log_settings import LogSettings
 from modelport.torchserve import snapshot_files
-from modelport.torchserve.config import Config
-from modelport.torchserve.management.service import Management
+from modelport.torchserve.config import TorchServeConfig
+from modelport.torchserve.management.service import ManagementService
 from modelport.torchserve.metrics import metrics_config
-from modelport.torchserve.metrics.collector import Metrics
+from modelport.torchserve.metrics.collector import TorchServeMetrics
 from modelport.torchserve.metrics.metric_log import MetricLog
 from modelport.torchserve.metrics.metrics_config import MetricsConfig
-from modelport.torchserve.properties import Value
-from modelport.torchserve.registry import Roster
-from modelport.torchserve.snapshots import Records
+from modelport.torchserve.properties import Property
+from modelport.torchserve.registry import TorchServeRegistry
+from modelport.torchserve.snapshots import SnapshotStore
 from modelport.torchserve.workflows import Workflows
 
 _SPARE_SECONDS = 1.0  # by then each of the first models has asked for its template
 
 
-class Station:
+class TorchServeServer:
     """Making one may raise SetupError."""
 
     def __init__(
         self,
-        config: Config,
-        values: Mapping[str, Value] | None,
+        config: TorchServeConfig,
+        values: Mapping[str, Property] | None,
         logs: LogSettings,
-        flags: tuple[Settings, Network],
+        flags: tuple[Settings, NetworkSettings],
         kserve: KServePorts | None = None,
     ) -> None:
         """`values` go into snapshots; with None there are none."""
@@ -50,16 +50,18 @@ class Station:
         self._config = config
         never = flags[0].no_replay or (config.no_replay and not flags[0].replay)
         settings = replace(flags[0], model_control_mode="explicit", no_replay=never)
-        self.node = Node([], settings, logs)
-        self._roster = roster = Roster(self.node.engine, config, _rules(config, declared))
-        self._records = Records(roster, values)
+        self.node = ModelServer([], settings, logs)
+        self._roster = roster = TorchServeRegistry(
+            self.node.engine, config, _rules(config, declared)
+        )
+        self._records = SnapshotStore(roster, values)
         self._workflows = Workflows(roster)
         self._log = None
         if config.metrics_mode == "log":
             self._log = MetricLog(snapshot_files.log_folder("METRICS_LOCATION"))
-        self._metrics = Metrics(roster, declared, self._log.add if self._log else None)
-        management = Management(roster, self._records, self._workflows)
-        self._doors = Doors(self.node, management, self._metrics, flags[1], kserve)
+        self._metrics = TorchServeMetrics(roster, declared, self._log.add if self._log else None)
+        management = ManagementService(roster, self._records, self._workflows)
+        self._doors = TorchServePorts(self.node, management, self._metrics, flags[1], kserve)
         self._tasks: list[asyncio.Task[None]] = []
         self._started = False
 
@@ -71,7 +73,7 @@ class Station:
         await self._doors.open()
         await self._records.save("startup")
         self._started = True
-        asyncio.get_running_loop().call_later(_SPARE_SECONDS, prestart.dismiss)
+        asyncio.get_running_loop().call_later(_SPARE_SECONDS, prestart.discard_unused)
         if not self._config.disable_system_metrics:
             watch = self._metrics.watch_host(self._config.metric_time_interval)
             self._tasks.append(asyncio.create_task(watch))
@@ -100,7 +102,7 @@ class Station:
                 await in_thread(log.write, entries)
 
 
-def _rules(config: Config, declared: MetricsConfig) -> HandlerRules:
+def _rules(config: TorchServeConfig, declared: MetricsConfig) -> HandlerRules:
     return HandlerRules(
         envelope=config.service_envelope,
         decode=config.decode_input_request,

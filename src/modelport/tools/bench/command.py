@@ -9,15 +9,15 @@ from urllib.parse import SplitResult
 from modelport.system import terminal
 from modelport.tools import clients, showing
 from modelport.tools.bench import sweep
-from modelport.tools.bench.report import Report, cells
-from modelport.tools.bench.target import Wishes
+from modelport.tools.bench.report import BenchReport, cells
+from modelport.tools.bench.target import RequestOptions
 
 
 @dataclass(frozen=True)
-class Order:
+class BenchOptions:
     url: SplitResult
     model: str
-    wishes: Wishes
+    wishes: RequestOptions
     headers: clients.Headers
     callers: Sequence[int]
     rates: Sequence[float]
@@ -28,13 +28,13 @@ class Order:
     html_file: str | None
 
 
-async def run(order: Order) -> int:
+async def run(order: BenchOptions) -> int:
     """The status is 1 if a request failed. After Ctrl-C, the reports have the finished levels."""
     piped = "-" in (order.json_file, order.html_file)
     say = partial(print, file=sys.stderr if piped else sys.stdout, flush=True)
     url, model = order.url, order.model
     async with sweep.reach(url, model, order.wishes, order.headers, order.timeout) as target:
-        report, tokens = Report(url.geturl(), model, target.about), target.streams
+        report, tokens = BenchReport(url.geturl(), model, target.about), target.streams
         say(f"`{terminal.plain(model)}` at {report.url}: {target.about}")
         try:
             loads = order.callers, order.rates

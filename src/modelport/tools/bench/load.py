@@ -9,7 +9,7 @@ from time import perf_counter
 
 import numpy as np
 
-from modelport.tools.bench.target import Answer, Target
+from modelport.tools.bench.target import RequestResult, Target
 
 PERCENTILES = {"p50": 50, "p90": 90, "p99": 99, "max": 100}
 
@@ -49,7 +49,7 @@ class _Tally:
         try:
             answer = await self._ask()
         except ConnectionError as error:
-            answer = Answer(f"the server {error}")
+            answer = RequestResult(f"the server {error}")
         if answer.failure:
             known = answer.failure in self.errors or len(self.errors) < _MOST_FAILURES
             self.errors[answer.failure if known else "others"] += 1

@@ -10,8 +10,8 @@ from modelport.core.errors import SetupError
 from modelport.formats import documents
 from modelport.system.terminal import plain
 from modelport.tools import contents
-from modelport.tools.bench.target import Answer, Target, Wishes
-from modelport.tools.clients import Http
+from modelport.tools.bench.target import RequestOptions, RequestResult, Target
+from modelport.tools.clients import HttpClient
 
 _PATHS = {"messages": "/chat/completions", "prompt": "/completions", "input": "/embeddings"}
 _PROMPTS = [
@@ -21,7 +21,7 @@ _PROMPTS = [
 _MAX_TOKENS = 128
 
 
-def target(client: Http, model: str, wishes: Wishes) -> Target:
+def target(client: HttpClient, model: str, wishes: RequestOptions) -> Target:
     bodies = _bodies(wishes)
     path = next((path for key, path in _PATHS.items() if all(key in b for b in bodies)), None)
     if path is None:
@@ -38,17 +38,17 @@ def target(client: Http, model: str, wishes: Wishes) -> Target:
         [client.message("POST", path, headers, json.dumps(body).encode()) for body in bodies]
     )
 
-    async def ask() -> Answer:
+    async def ask() -> RequestResult:
         stream = _Stream()
         reply = await client.send(next(messages), stream.hear if streams else None)
         if reply.status != 200:
-            return Answer(f"HTTP {reply.status}: {plain(reply.body)}")
-        return stream.answer() if streams else Answer()
+            return RequestResult(f"HTTP {reply.status}: {plain(reply.body)}")
+        return stream.answer() if streams else RequestResult()
 
     return Target(f"OpenAI's {path}; {len(bodies)} prompt{'s' * (len(bodies) > 1)}", ask, streams)
 
 
-def _bodies(wishes: Wishes) -> list[dict[str, Any]]:
+def _bodies(wishes: RequestOptions) -> list[dict[str, Any]]:
     """A .json file is one request's body. Any other has a prompt on each line."""
     prompts = _PROMPTS
     if (path := wishes.file) is not None:
@@ -77,11 +77,11 @@ class _Stream:
         except (ValueError, AttributeError, TypeError):
             self._failure = self._failure or "the stream has an event that is not OpenAI's"
 
-    def answer(self) -> Answer:
+    def answer(self) -> RequestResult:
         """Where the server counts no tokens, each piece is taken for one."""
         if not self._finished:
-            return Answer(self._failure or "the stream ended before its `finish_reason`")
-        return Answer(self._failure, self._counted or self._pieces, self._first)
+            return RequestResult(self._failure or "the stream ended before its `finish_reason`")
+        return RequestResult(self._failure, self._counted or self._pieces, self._first)
 
     def _take(self, text: bytes, event: dict[str, Any]) -> None:
         if event.get("error"):

@@ -25,7 +25,7 @@ svg { width: 100%; font-size: 13px }
 
 
 @dataclass
-class Report:
+class BenchReport:
     """Its fields are those of the JSON."""
 
     url: str

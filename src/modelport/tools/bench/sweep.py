@@ -12,7 +12,7 @@ from modelport.core.errors import ServingError, SetupError
 from modelport.tools import clients
 from modelport.tools.bench import load, openai, v2
 from modelport.tools.bench.load import Level
-from modelport.tools.bench.target import Target, Wishes
+from modelport.tools.bench.target import RequestOptions, Target
 
 _MOST_CALLERS = 512
 _GAIN = 1.05
@@ -20,12 +20,12 @@ _GAIN = 1.05
 
 @contextlib.asynccontextmanager
 async def reach(
-    url: SplitResult, model: str, wishes: Wishes, headers: clients.Headers, patience: float
+    url: SplitResult, model: str, wishes: RequestOptions, headers: clients.Headers, patience: float
 ) -> AsyncIterator[Target]:
     """It has answered one request well. Raises SetupError."""
     with contextlib.closing(clients.connect(url, headers, patience)) as client:
         try:
-            if isinstance(client, clients.Grpc):
+            if isinstance(client, clients.GrpcClient):
                 target = await v2.over_grpc(client, model, wishes)
             elif url.path.endswith("/v1"):
                 target = openai.target(client, model, wishes)

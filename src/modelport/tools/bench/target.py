@@ -9,7 +9,7 @@ from modelport.core.tensor import Shape
 
 
 @dataclass(frozen=True)
-class Wishes:
+class RequestOptions:
     """What the user said of the requests."""
 
     file: Path | None
@@ -18,16 +18,16 @@ class Wishes:
     max_tokens: int | None = None
 
 
-class Answer(NamedTuple):
+class RequestResult(NamedTuple):
     failure: str = ""
     tokens: int = 0
     first_token: float = 0  # when it came, by `time.perf_counter`
 
 
-WELL = Answer()
+WELL = RequestResult()
 
 
 class Target(NamedTuple):
     about: str  # its protocol and its inputs
-    ask: Callable[[], Awaitable[Answer]]  # it may raise ConnectionError
+    ask: Callable[[], Awaitable[RequestResult]]  # it may raise ConnectionError
     streams: bool = False  # whether its answers have tokens

@@ -21,12 +21,12 @@ from modelport.formats.triton.overrides import Override
 from modelport.system import terminal
 from modelport.system.terminal import plain
 from modelport.tools.check import findings, reading, trial
-from modelport.tools.check.findings import Finding, Report
+from modelport.tools.check.findings import CheckReport, Finding
 
 _MOST_FEATURES = 50  # that are printed
 
 
-class Host(Protocol):
+class ModelHost(Protocol):
     """A server of the path in explicit mode, with nothing loaded."""
 
     engine: Engine
@@ -38,17 +38,17 @@ class Host(Protocol):
 
 
 @dataclass(frozen=True)
-class Order:
+class CheckOptions:
     path: str
     options: LoadOptions
-    host: Callable[[], Host] | None  # None to run no code
+    host: Callable[[], ModelHost] | None  # None to run no code
     file: Path | None
     shapes: dict[str, Shape]
     strict: bool
     as_json: bool
 
 
-async def run(order: Order) -> tuple[int, str]:
+async def run(order: CheckOptions) -> tuple[int, str]:
     """Returns the exit status, and what to print."""
     reports = _read(order.path, order.options)
     if order.host is not None and not all(report.has("error") for report in reports):
@@ -77,16 +77,16 @@ async def run(order: Order) -> tuple[int, str]:
     return int(not well), "\n".join([line for r in reports for line in _lines(r)] + [total])
 
 
-def _read(path: str, options: LoadOptions) -> list[Report]:
+def _read(path: str, options: LoadOptions) -> list[CheckReport]:
     with contextlib.closing(Catalog([path], [], options)) as catalog:
         try:
             sources = catalog.scan()
         except SetupError as error:
-            return [Report(path, path, findings=[findings.of_message("error", str(error))])]
+            return [CheckReport(path, path, findings=[findings.of_message("error", str(error))])]
         reports, names, left = [], set(sources), list(sources.values())
         while left:
             source = left.pop(0)
-            reports.append(report := Report(source.name, source.where))
+            reports.append(report := CheckReport(source.name, source.where))
             with _overhearing() as heard:
                 members = reading.read(source, options, report, names)
             for record in heard:
@@ -96,7 +96,7 @@ def _read(path: str, options: LoadOptions) -> list[Report]:
         return reports
 
 
-async def _load(host: Host, report: Report) -> None:
+async def _load(host: ModelHost, report: CheckReport) -> None:
     with _taking_notes(report):
         try:
             async with terminal.ticking(lambda: f"Loading {report.name}"):
@@ -121,7 +121,7 @@ def _merges(spec: ModelSpec) -> bool:
 
 
 @contextlib.contextmanager
-def _taking_notes(report: Report) -> Iterator[list[logging.LogRecord]]:
+def _taking_notes(report: CheckReport) -> Iterator[list[logging.LogRecord]]:
     """What is logged meanwhile goes into the report. A traceback tells where a failure was."""
     known, failures, place = len(report.findings), [], None
     with _overhearing() as heard:
@@ -165,7 +165,7 @@ def _feature_text(feature: dict[str, Any]) -> str:
     return text
 
 
-def _lines(report: Report) -> Iterator[str]:
+def _lines(report: CheckReport) -> Iterator[str]:
     versions = plain(", ".join(report.version_names))
     about = f": {report.kind}, version {versions}" if report.kind else ""
     yield terminal.paint(plain(report.name), "bold") + about

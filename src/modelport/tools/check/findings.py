@@ -20,7 +20,7 @@ class Finding:
 
 
 @dataclass
-class Report:
+class CheckReport:
     """Of one model."""
 
     name: str

@@ -34,7 +34,7 @@ class _Use(NamedTuple):
     level: Level  # only a warning where it may never be reached
 
 
-class Scanner:
+class ImportScanner:
     def __init__(self, folders: Sequence[Path], runtime: str, own_packages: bool) -> None:
         """`folders` are on the model's path. With `own_packages` it has its own environment."""
         self._folders = folders

@@ -15,8 +15,8 @@ from modelport.formats.sources import Source
 from modelport.formats.triton import autocomplete
 from modelport.formats.triton.overrides import Override
 from modelport.tools.check import findings
-from modelport.tools.check.findings import Finding, Report
-from modelport.tools.check.imports import Scanner
+from modelport.tools.check.findings import CheckReport, Finding
+from modelport.tools.check.imports import ImportScanner
 
 # What each runtime is called, and the packages that it needs.
 _RUNTIMES = {
@@ -48,7 +48,7 @@ _OPENAI = {"generation": ("messages", "prompt"), "embedding": ("input",)}
 
 
 def read(
-    source: Source, options: LoadOptions, report: Report, names: set[str]
+    source: Source, options: LoadOptions, report: CheckReport, names: set[str]
 ) -> dict[str, Source]:
     """`names` are the models that an ensemble may use. Returns the other models of a bundle."""
     try:
@@ -98,7 +98,7 @@ def _examine(artifact: Artifact, options: LoadOptions, names: set[str]) -> Itera
             return
     for file in _code(artifact):
         folders = [file.parent, *filter(None, [artifact.folder]), artifact.path]
-        yield from Scanner(folders, artifact.runtime, own_packages).scan(file)
+        yield from ImportScanner(folders, artifact.runtime, own_packages).scan(file)
 
 
 def _code(artifact: Artifact) -> list[Path]:

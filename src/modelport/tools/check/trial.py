@@ -16,17 +16,21 @@ from modelport.core.errors import Code, ServingError, SetupError
 from modelport.core.messages import Parameters, Request, Response
 from modelport.core.spec import ModelSpec
 from modelport.core.tensor import Shape
-from modelport.engine.scheduling.model import Model
+from modelport.engine.scheduling.model import ModelVersion
 from modelport.system.terminal import plain
 from modelport.tools import images, inputs
-from modelport.tools.check.findings import Finding, Report
+from modelport.tools.check.findings import CheckReport, Finding
 
 _OWN_INPUT = "pass --input FILE, with a request that it should answer"
 _MOST_PARTS = 100
 
 
 async def run(
-    model: Model, report: Report, file: Path | None, shapes: dict[str, Shape], log: list[LogRecord]
+    model: ModelVersion,
+    report: CheckReport,
+    file: Path | None,
+    shapes: dict[str, Shape],
+    log: list[LogRecord],
 ) -> None:
     """A model may be right to refuse what we made up, and then that is only a warning.
 
@@ -110,7 +114,7 @@ def _whole(spec: ModelSpec) -> ModelSpec:
     return replace(spec, inputs=whole or None, batched=False)
 
 
-async def _ask(model: Model, request: Request) -> ServingError | None:
+async def _ask(model: ModelVersion, request: Request) -> ServingError | None:
     """A stream that goes on and on has answered well enough."""
     responses: asyncio.Queue[Response] = asyncio.Queue()
     try:

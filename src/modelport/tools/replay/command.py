@@ -20,7 +20,7 @@ from modelport.core.errors import SetupError
 from modelport.system.terminal import plain
 from modelport.tools import clients, contents, showing
 from modelport.tools.bench.load import PERCENTILES, spread
-from modelport.tools.clients import Grpc, Http
+from modelport.tools.clients import GrpcClient, HttpClient
 from modelport.tools.replay import reading
 from modelport.tools.replay.differences import Tolerance
 from modelport.tools.showing import figure
@@ -29,7 +29,7 @@ _SHOWN = 20
 
 
 @dataclass(frozen=True)
-class Order:
+class ReplayOptions:
     file: Path
     old: Sequence[SplitResult]
     new: Sequence[SplitResult]
@@ -48,9 +48,9 @@ class _Heard(NamedTuple):
 
 
 class _Side:
-    def __init__(self, flag: str, found: Sequence[Http | Grpc]) -> None:
+    def __init__(self, flag: str, found: Sequence[HttpClient | GrpcClient]) -> None:
         self.flag = flag
-        self.clients = {"grpc" if isinstance(c, Grpc) else "http": c for c in found}
+        self.clients = {"grpc" if isinstance(c, GrpcClient) else "http": c for c in found}
         self.seconds: list[float] = []
         if len(self.clients) < len(found):
             raise SetupError(f"{flag} takes one URL for HTTP, and one for gRPC")
@@ -58,7 +58,7 @@ class _Side:
     async def ask(self, request: Recorded) -> _Heard:
         client, began = self.clients[request.protocol], perf_counter()
         try:
-            if isinstance(client, Grpc):
+            if isinstance(client, GrpcClient):
                 outcome = await client.send(
                     client.head(request.path, request.headers), request.body
                 )
@@ -80,7 +80,7 @@ class _Side:
         return _Heard(status, content)
 
 
-async def run(order: Order) -> int:
+async def run(order: ReplayOptions) -> int:
     """The status is 1 if any answers differ, or if no request was answered well."""
     say = partial(print, file=sys.stderr if order.json_file == "-" else sys.stdout, flush=True)
     counts = Counter(request.protocol for _, request in reading.requests(order.file, say))
@@ -118,7 +118,7 @@ async def run(order: Order) -> int:
 
 
 async def _compare(
-    order: Order, sides: list[_Side], total: int
+    order: ReplayOptions, sides: list[_Side], total: int
 ) -> tuple[Counter[str], list[dict[str, Any]]]:
     """The refusals that both gave, and the differences."""
     # A server may still be recording, even these very requests.

@@ -19,18 +19,18 @@ from modelport.core.messages import Request, Response
 from modelport.core.spec import ModelSpec
 from modelport.core.tensor import Tensor
 from modelport.engine.engine import Engine
-from modelport.engine.scheduling.model import Target
+from modelport.engine.scheduling.model import Servable
 from modelport.system import machine, terminal
 from modelport.system.terminal import plain
 from modelport.tools.score import formats, writing
-from modelport.tools.score.reading import Part, Reader
-from modelport.tools.score.writing import Columns, Writer
+from modelport.tools.score.reading import InputReader, Part
+from modelport.tools.score.writing import Columns, OutputWriter
 
 _BYTES_FOR_A_WORKER = 128 << 10  # a smaller file is scored sooner than another worker starts
 _LOG_EVERY = 5.0  # seconds between lines of progress, where there is no terminal
 
 
-class Host(Protocol):
+class ModelHost(Protocol):
     """A server of the model that has no ports."""
 
     engine: Engine
@@ -44,7 +44,7 @@ class Host(Protocol):
 class ScoreOptions:
     """The arguments of `modelport score`. `host` is given the number of workers."""
 
-    host: Callable[[int], Host]
+    host: Callable[[int], ModelHost]
     input: Path
     output: Path
     kept: Sequence[str]
@@ -84,7 +84,7 @@ async def run(options: ScoreOptions) -> int:
     return 0
 
 
-def _only_model(engine: Engine) -> Target:
+def _only_model(engine: Engine) -> Servable:
     names = sorted({spec.name for spec, _ in engine.statistics()})
     if len(names) != 1:
         raise SetupError(f"the path holds the models {listing(names)}; name the folder of one")
@@ -98,7 +98,7 @@ def _only_model(engine: Engine) -> Target:
 
 
 class _Job:
-    def __init__(self, model: Target, options: ScoreOptions, file: BinaryIO, size: int) -> None:
+    def __init__(self, model: Servable, options: ScoreOptions, file: BinaryIO, size: int) -> None:
         self._model, self._options, self._file, self._size = model, options, file, size
         self._schema = model.spec.traits[table_requests.TRAIT]
         self._outputs = tuple(options.outputs) or model.spec.usual_outputs
@@ -109,7 +109,7 @@ class _Job:
         share = 1.0 if self._file.closed else self._file.tell() / max(1, self._size)
         return f"{self.rows:,} rows scored, {share:.0%} of the file read"
 
-    async def run(self, kind: formats.Format, writer: Writer, most_pending: int) -> None:
+    async def run(self, kind: formats.Format, writer: OutputWriter, most_pending: int) -> None:
         options, spec = self._options, self._model.spec
         splits = options.splits or spec.batched
         if not splits and self._size > _BYTES_FOR_A_WORKER:
@@ -118,7 +118,7 @@ class _Job:
                 "no row affects another's result, --split uses every core and little memory.",
                 file=sys.stderr,
             )
-        reader = Reader(self._file, self._schema, options.kept, options.encoding, splits)
+        reader = InputReader(self._file, self._schema, options.kept, options.encoding, splits)
         pending: deque[tuple[Part, asyncio.Future[Response]]] = deque()
         for part in reader.parts(kind):
             pending.append((part, self._submit(part)))
@@ -142,7 +142,9 @@ class _Job:
             raise SetupError(error.message) from None
         return future
 
-    async def _write(self, part: Part, future: asyncio.Future[Response], writer: Writer) -> None:
+    async def _write(
+        self, part: Part, future: asyncio.Future[Response], writer: OutputWriter
+    ) -> None:
         response, spec = await future, self._model.spec
         if response.error is not None:
             message = response.error.message.removeprefix(f"Model `{spec.name}`: ")

@@ -32,7 +32,7 @@ class Part:
 
 
 @dataclass
-class Reader:
+class InputReader:
     """The parts of one file. `schema` is the model's trait. Unless it `splits`, there is one."""
 
     file: BinaryIO

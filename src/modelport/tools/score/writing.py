@@ -22,7 +22,7 @@ from modelport.tools.score.formats import Format
 Columns = dict[str, Any]
 
 
-class Writer(ABC):
+class OutputWriter(ABC):
     """One output format. Every part has the same columns."""
 
     @abstractmethod
@@ -33,7 +33,7 @@ class Writer(ABC):
 
 
 @contextlib.contextmanager
-def whole_or_nothing(path: Path, kind: Format) -> Iterator[Writer]:
+def whole_or_nothing(path: Path, kind: Format) -> Iterator[OutputWriter]:
     """The file appears under its name only when the block ends without an error."""
     path = path.resolve()
     partial = path.with_name(f".{path.name[:100]}.{secrets.token_hex(4)}.partial")
@@ -56,13 +56,13 @@ def whole_or_nothing(path: Path, kind: Format) -> Iterator[Writer]:
             partial.unlink()
 
 
-def _writer(file: BinaryIO, path: Path, kind: Format) -> Writer:
+def _writer(file: BinaryIO, path: Path, kind: Format) -> OutputWriter:
     if kind is Format.CSV:
         return _Csv(file, "\t" if path.suffix.lower() == ".tsv" else ",")
     return _JsonLines(file) if kind is Format.JSON_LINES else _Parquet(file)
 
 
-class _Csv(Writer):
+class _Csv(OutputWriter):
     def __init__(self, file: BinaryIO, separator: str) -> None:
         self._file = file
         self._separator = separator
@@ -77,7 +77,7 @@ class _Csv(Writer):
         self._file.write(text.getvalue().encode(errors="backslashreplace"))
 
 
-class _JsonLines(Writer):
+class _JsonLines(OutputWriter):
     def __init__(self, file: BinaryIO) -> None:
         self._file = file
 
@@ -87,7 +87,7 @@ class _JsonLines(Writer):
             self._file.write(orjson.dumps(record, str, orjson.OPT_APPEND_NEWLINE))
 
 
-class _Parquet(Writer):
+class _Parquet(OutputWriter):
     """Each column keeps the type that it has in the first part."""
 
     def __init__(self, file: BinaryIO) -> None:

@@ -13,7 +13,7 @@ from modelport.system.terminal import plain
 from modelport.tools import showing
 from modelport.tools.showing import figure
 from modelport.tools.tune import config_text, search
-from modelport.tools.tune.trial import Result, Subject
+from modelport.tools.tune.trial import Subject, TrialResult
 
 _HEADINGS = ("instances", "threads", "batch", "callers", "requests/s", "p50 ms", "p99 ms")
 
@@ -61,7 +61,7 @@ async def run(subject: Subject, json_file: str | None, write: bool) -> int:
     return 0
 
 
-def _row(result: Result) -> str:
+def _row(result: TrialResult) -> str:
     choice, level = result.choice, result.level
     cells = [str(choice.instances), str(choice.threads), str(choice.batch or "-"), *"----"]
     if level is not None:
@@ -72,7 +72,7 @@ def _row(result: Result) -> str:
     return showing.row(cells, _HEADINGS) + remark
 
 
-def _fields(result: Result) -> dict[str, object]:
+def _fields(result: TrialResult) -> dict[str, object]:
     return result.choice._asdict() | {
         "meets": result.meets,
         "failure": result.failure or None,

@@ -3,7 +3,7 @@
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
 from typing import Any
 
-from modelport.tools.tune.trial import Choice, Result
+from modelport.tools.tune.trial import Choice, TrialResult
 
 _BATCHES = (1, 4, 16, 64, 256)
 _MOST_ON_A_GPU = 4
@@ -23,8 +23,8 @@ def untuned(config: dict[str, Any], cores: int) -> Choice:
 
 
 async def search(
-    config: dict[str, Any], cores: int, attempt: Callable[[Choice], Awaitable[Result]]
-) -> AsyncIterator[Result]:
+    config: dict[str, Any], cores: int, attempt: Callable[[Choice], Awaitable[TrialResult]]
+) -> AsyncIterator[TrialResult]:
     """First how the cores are split, then the batch size, and then the splits at that size."""
     first, devices = untuned(config, cores), _devices(config)
     on_gpu = any(group.get("gpus") for group in config.get("instance_group") or ())
@@ -32,7 +32,7 @@ async def search(
     most = min(share, _MOST_ON_A_GPU) if on_gpu else share
     counts = sorted({most, *(2**n for n in range(most.bit_length()))})
     splits = [(count, share // count) for count in counts] + [(1, max(1, share // 2))]
-    results: dict[Choice, Result] = {}
+    results: dict[Choice, TrialResult] = {}
 
     def as_it_is() -> list[Choice]:
         return [first]
@@ -51,7 +51,7 @@ async def search(
                 yield results[choice]
 
 
-def best(results: Iterable[Result]) -> Result:
+def best(results: Iterable[TrialResult]) -> TrialResult:
     """If none meets the latency, the one that comes closest."""
     results = list(results)
     meeting = [(result.level.rate, result) for result in results if result.meets and result.level]
@@ -62,7 +62,7 @@ def best(results: Iterable[Result]) -> Result:
     return min(near, key=lambda result: result.choice.instances)
 
 
-def _p99(result: Result) -> float:
+def _p99(result: TrialResult) -> float:
     level = result.level
     return level.latency_ms["p99"] if level and level.latency_ms else float("inf")
 

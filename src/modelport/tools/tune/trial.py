@@ -17,7 +17,7 @@ from modelport.core.errors import SetupError, listing
 from modelport.tools import clients, v2_client
 from modelport.tools.bench import load, sweep
 from modelport.tools.bench.load import Level
-from modelport.tools.bench.target import Target, Wishes
+from modelport.tools.bench.target import RequestOptions, Target
 
 _PORTS = ("--http-address=127.0.0.1", "--http-port=0", "--allow-grpc=off", "--allow-metrics=off")
 _PATIENCE = 600
@@ -34,7 +34,7 @@ class Choice(NamedTuple):
         return flags + (["--max-batch-size", str(self.batch)] if self.batch else [])
 
 
-class Result(NamedTuple):
+class TrialResult(NamedTuple):
     choice: Choice
     level: Level | None  # its best within the latency, or else that of one caller
     meets: bool
@@ -46,14 +46,14 @@ class Subject:
     path: str
     model: str | None
     flags: Sequence[str]  # for every server
-    wishes: Wishes
+    wishes: RequestOptions
     p99_ms: float | None
     seconds: float
 
     async def describe(self) -> tuple[str, dict[str, Any]]:
         """The model's name and its config, as it is served with no tuning."""
         async with self._serving([]) as url:
-            with contextlib.closing(clients.Http(url, {}, _PATIENCE)) as client:
+            with contextlib.closing(clients.HttpClient(url, {}, _PATIENCE)) as client:
                 rows = (await v2_client.get(client, "/v2/models/stats"))["model_stats"]
                 names = sorted({row["name"] for row in rows})
                 if self.model not in names and (self.model or len(names) != 1):
@@ -63,7 +63,7 @@ class Subject:
             async with sweep.reach(url, name, self.wishes, {}, _PATIENCE):
                 return name, config
 
-    async def attempt(self, name: str, choice: Choice) -> Result:
+    async def attempt(self, name: str, choice: Choice) -> TrialResult:
         try:
             async with (
                 self._serving(choice.flags()) as url,
@@ -71,9 +71,9 @@ class Subject:
             ):
                 return await self._climb(target, choice)
         except SetupError as error:
-            return Result(choice, None, False, str(error))
+            return TrialResult(choice, None, False, str(error))
 
-    async def _climb(self, target: Target, choice: Choice) -> Result:
+    async def _climb(self, target: Target, choice: Choice) -> TrialResult:
         """Double the callers while the latency holds, and then try once between the last two."""
 
         async def measure(callers: int) -> Level:
@@ -92,8 +92,8 @@ class Subject:
             if (between := (before + callers) // 2 if before else 1) > before:
                 tried.append(await measure(between))
         if holding := list(filter(self._holds, tried)):
-            return Result(choice, max(holding, key=lambda level: level.rate), True)
-        return Result(choice, tried[-1], False, next(iter(tried[-1].errors), ""))
+            return TrialResult(choice, max(holding, key=lambda level: level.rate), True)
+        return TrialResult(choice, tried[-1], False, next(iter(tried[-1].errors), ""))
 
     def _holds(self, level: Level) -> bool:
         return not level.errors and (level.latency_ms or {})["p99"] <= (self.p99_ms or math.inf)

@@ -1,22 +1,22 @@
 """The models that KServe's own port knows of, and loading and unloading them."""
 
 from modelport.core.errors import Code, ServingError, clip
-from modelport.engine.scheduling.model import Target
-from modelport.formats.torchserve.model_settings import Tuning
+from modelport.engine.scheduling.model import Servable
+from modelport.formats.torchserve.model_settings import ModelSettings
 from modelport.torchserve import register
-from modelport.torchserve.register import Wish
-from modelport.torchserve.registry import Roster
-from modelport.torchserve.snapshots import Records
-from modelport.torchserve.version import Registration
+from modelport.torchserve.register import RegisterRequest
+from modelport.torchserve.registry import TorchServeRegistry
+from modelport.torchserve.snapshots import SnapshotStore
+from modelport.torchserve.version import RegisteredVersion
 
 
-class Listed:
+class KServeRepository:
     """A Lookup. A model that is unloaded stays registered, with no workers."""
 
-    def __init__(self, roster: Roster, records: Records) -> None:
+    def __init__(self, roster: TorchServeRegistry, records: SnapshotStore) -> None:
         self._roster = roster
         self._unopened = records.unopened  # these are listed, and not ready
-        self._unloaded: dict[str, dict[str, Tuning]] = {}  # what each version had before
+        self._unloaded: dict[str, dict[str, ModelSettings]] = {}  # what each version had before
 
     def names(self) -> list[str]:
         return sorted({*self._roster.names(), *self._unopened} - self._unloaded.keys())
@@ -27,7 +27,7 @@ class Listed:
     def all_ready(self) -> bool:
         return not self._roster.engine.stopping and all(map(self.is_ready, self.names()))
 
-    def model(self, name: str, version: str | None = None) -> Target:
+    def model(self, name: str, version: str | None = None) -> Servable:
         if not self._is_registered(name):
             message = f"Model with name {name} is not ready; the server's log says why."
             raise ServingError(message, Code.UNAVAILABLE)
@@ -60,7 +60,7 @@ class Listed:
         for each in versions:
             await each.scale(0, 0)
 
-    async def _register(self, name: str) -> Registration:
+    async def _register(self, name: str) -> RegisteredVersion:
         roster = self._roster
         saved = next(iter(self._unopened.get(name, {}).values()), None)
         files = [saved.mar_name if saved else "", f"{name}.mar", f"{name}.tar.gz", name]
@@ -68,8 +68,8 @@ class Listed:
         file = next((file for file in files if file in present), None)
         if file is None:
             raise _unknown(name)
-        found, origin = await roster.open(Wish(file, name))
-        tuning = register.settings(found, Tuning(), roster.config)
+        found, origin = await roster.open(RegisterRequest(file, name))
+        tuning = register.settings(found, ModelSettings(), roster.config)
         return await roster.add(found, origin, saved.over(tuning) if saved else tuning)
 
     def _is_registered(self, name: str) -> bool:

@@ -12,20 +12,20 @@ from modelport.core.errors import Code, ServingError, clip
 from modelport.core.messages import Request, Response
 from modelport.core.spec import ModelSpec
 from modelport.core.tensor import DTYPES, Tensor, unpack_strings
-from modelport.engine.scheduling.job import Deliver, Ticket
-from modelport.engine.scheduling.model import Target
+from modelport.engine.scheduling.job import Deliver, JobHandle
+from modelport.engine.scheduling.model import Servable
 from modelport.protocols.common.lookup import Lookup
 
 
 class _AsJson:
-    """A Target that takes and gives tensors."""
+    """A Servable that takes and gives tensors."""
 
-    def __init__(self, model: Target, text: Callable[[bytes], str]) -> None:
+    def __init__(self, model: Servable, text: Callable[[bytes], str]) -> None:
         self.spec = model.spec
         self._model = model
         self._text = text
 
-    def submit(self, request: Request, deliver: Deliver) -> Ticket:
+    def submit(self, request: Request, deliver: Deliver) -> JobHandle:
         inputs = b",".join(map(self._input, request.inputs))
         about = json.dumps({"id": request.id, "parameters": request.parameters or {}})
         body = b'%b,"inputs":[%b]}' % (about[:-1].encode(), inputs)
@@ -46,7 +46,7 @@ class _AsJson:
         return b'%b,"data":%b}' % (json.dumps(head)[:-1].encode(), data)
 
 
-def target(lookup: Lookup, name: str, version: str | None, over_grpc: bool) -> Target:
+def target(lookup: Lookup, name: str, version: str | None, over_grpc: bool) -> Servable:
     """As from KServe's wrapper, bytes that came over gRPC reach the handler in base64."""
     model = lookup.model(name, version)
     return _AsJson(model, _base64 if over_grpc else _text) if model.spec.payload else model

@@ -10,20 +10,20 @@ from modelport.codecs.v2 import grpc_messages
 from modelport.core.errors import Code, ServingError
 from modelport.protocols import kserve_v1
 from modelport.protocols.common.predict import PREDICT, Predictor
-from modelport.protocols.torchserve.middleware import Stamped
+from modelport.protocols.torchserve.middleware import TorchServeExchange
 from modelport.protocols.v2.grpc import health, infer, methods
-from modelport.protocols.v2.http.infer import Infer
-from modelport.protocols.v2.service import Json, Service
+from modelport.protocols.v2.http.infer import HttpInfer
+from modelport.protocols.v2.service import Json, V2Service
 from modelport.torchserve.kserve import tensors
-from modelport.torchserve.kserve.repository import Listed
-from modelport.transport.auth.policy import Area, Change
+from modelport.torchserve.kserve.repository import KServeRepository
+from modelport.transport.auth.policy import Area, Effect
 from modelport.transport.exchange import JSON, Exchange, respond_json
 from modelport.transport.grpc.call import Call
-from modelport.transport.grpc.router import Methods
-from modelport.transport.http.router import Routes
+from modelport.transport.grpc.router import GrpcRouter
+from modelport.transport.http.router import Router
 
 _SERVICE = "/inference.GRPCInferenceService/"
-_CHANGES = {"load": Change.GRAVE, "unload": Change.MILD}
+_CHANGES = {"load": Effect.GRAVE, "unload": Effect.MILD}
 _SERVER = {
     "name": "modelport",
     "version": modelport.__version__,
@@ -31,12 +31,12 @@ _SERVER = {
 }
 
 
-class V2:
-    def __init__(self, listed: Listed, service: Service) -> None:
+class KServeV2:
+    def __init__(self, listed: KServeRepository, service: V2Service) -> None:
         self._listed = listed
         self._service = service
 
-    def add_probes(self, routes: Routes) -> None:
+    def add_probes(self, routes: Router) -> None:
         """And the metadata."""
         listed = self._listed
 
@@ -60,10 +60,10 @@ class V2:
             show(model, Area.METADATA, self._metadata)
             routes.add("GET", f"{model}/ready", model_ready, Area.HEALTH)
 
-    def add_routes(self, routes: Routes, predictor: Predictor, binary: Infer) -> None:
+    def add_routes(self, routes: Router, predictor: Predictor, binary: HttpInfer) -> None:
         listed = self._listed
 
-        def run(exchange: Stamped, name: str, version: str | None = None) -> None:
+        def run(exchange: TorchServeExchange, name: str, version: str | None = None) -> None:
             """An archive gets JSON as it came, since its clients are lax with shapes and types."""
             model = listed.model(name, version)
             if (
@@ -87,7 +87,7 @@ class V2:
             effect = _CHANGES[action]
             routes.add("POST", path, partial(change, action), Area.MODEL_REPOSITORY, effect)
 
-    def add_methods(self, table: Methods, manages: bool) -> None:
+    def add_methods(self, table: GrpcRouter, manages: bool) -> None:
         listed = self._listed
 
         def run(call: Call, data: bytes) -> None:

@@ -9,19 +9,19 @@ from typing import Any
 from modelport.core import payload
 from modelport.core.errors import NotYetError
 from modelport.core.messages import Parameters, Request, Response
-from modelport.engine.scheduling.model import Model
-from modelport.engine.workers.worker import Instance
+from modelport.engine.scheduling.model import ModelVersion
+from modelport.engine.workers.worker import Worker
 from modelport.system import memory
-from modelport.torchserve.registry import Roster
-from modelport.torchserve.version import Registration
-from modelport.torchserve.workflows import Running
+from modelport.torchserve.registry import TorchServeRegistry
+from modelport.torchserve.version import RegisteredVersion
+from modelport.torchserve.workflows import RegisteredWorkflow
 
 Json = dict[str, Any]
 
 _FIRST_ID = 9000  # TorchServe's are its workers' ports
 
 
-def of_model(each: Registration, roster: Roster) -> Json:
+def of_model(each: RegisteredVersion, roster: TorchServeRegistry) -> Json:
     tuning, given, pool = each.tuning, each.archive.config, each.pool
     pending = pool.stats().pending if pool else 0
     room = given.job_queue_size or roster.config.job_queue_size
@@ -58,7 +58,7 @@ def of_model(each: Registration, roster: Roster) -> Json:
     }
 
 
-def worker_id(instance: Instance) -> str:
+def worker_id(instance: Worker) -> str:
     return str(_FIRST_ID + instance.number)
 
 
@@ -68,7 +68,7 @@ def measure_workers(models: list[Json]) -> None:
         worker["memoryUsage"] = memory.measure([worker["pid"]]).share
 
 
-def of_workflow(running: Running) -> Json:
+def of_workflow(running: RegisteredWorkflow) -> Json:
     flow = running.workflow
     edges = ", ".join(f"{node}=[{', '.join(children)}]" for node, children in flow.dag.items())
     return {
@@ -82,7 +82,7 @@ def of_workflow(running: Running) -> Json:
     }
 
 
-async def ask_handler(each: Registration, headers: Parameters) -> Json:
+async def ask_handler(each: RegisteredVersion, headers: Parameters) -> Json:
     """What it says of itself, if that is a JSON object."""
     model = await _loaded(each)
     if not model.spec.payload:
@@ -101,7 +101,7 @@ async def ask_handler(each: Registration, headers: Parameters) -> Json:
     return {}
 
 
-async def _loaded(each: Registration) -> Model:
+async def _loaded(each: RegisteredVersion) -> ModelVersion:
     while True:
         try:
             return each.model()
@@ -111,7 +111,7 @@ async def _loaded(each: Registration) -> Model:
             await over.wait()
 
 
-def _worker(instance: Instance) -> Json:
+def _worker(instance: Worker) -> Json:
     born, launch = datetime.fromtimestamp(instance.born, UTC), instance.launch
     return {
         "id": worker_id(instance),

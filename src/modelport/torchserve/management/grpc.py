@@ -6,18 +6,18 @@ from functools import partial
 from modelport.codecs import grpc_schema
 from modelport.codecs.grpc_schema import Message, message_class
 from modelport.protocols.torchserve.middleware import pretty
-from modelport.torchserve.management.service import Management, Status
-from modelport.transport.auth.policy import Area, Change
+from modelport.torchserve.management.service import ManagementService, Status
+from modelport.transport.auth.policy import Area, Effect
 from modelport.transport.grpc.call import Call
-from modelport.transport.grpc.router import Methods
+from modelport.transport.grpc.router import GrpcRouter
 
 _PACKAGE = "org.pytorch.serve.grpc.management."
-_CHANGES = {"RegisterModel": Change.GRAVE, "ListModels": Change.NONE, "DescribeModel": Change.NONE}
+_CHANGES = {"RegisterModel": Effect.GRAVE, "ListModels": Effect.NONE, "DescribeModel": Effect.NONE}
 
 Answer = Callable[[Message], Awaitable[Status]]
 
 
-def add_methods(methods: Methods, service: Management) -> None:
+def add_methods(methods: GrpcRouter, service: ManagementService) -> None:
     async def list_models(request: Message) -> Status:
         return Status(pretty(service.list_models(_given(request))))
 
@@ -35,7 +35,7 @@ def add_methods(methods: Methods, service: Management) -> None:
     }
     for name, answer in answers.items():
         path = f"/{_PACKAGE}ManagementAPIsService/{name}"
-        change = _CHANGES.get(name, Change.MILD)
+        change = _CHANGES.get(name, Effect.MILD)
         methods.add(path, partial(_handle, name, answer), Area.MODEL_REPOSITORY, change)
 
 

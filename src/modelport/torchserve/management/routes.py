@@ -7,15 +7,15 @@ from modelport.content import media_types
 from modelport.formats.torchserve.errors import NamedError
 from modelport.protocols.common import payloads
 from modelport.protocols.torchserve import middleware
-from modelport.torchserve.management.service import Management, Status
-from modelport.transport.auth.policy import Area, Change
+from modelport.torchserve.management.service import ManagementService, Status
+from modelport.transport.auth.policy import Area, Effect
 from modelport.transport.exchange import Exchange
-from modelport.transport.http.router import Routes
+from modelport.transport.http.router import Router
 
 _AREA = Area.MODEL_REPOSITORY
 
 
-def add_routes(routes: Routes, service: Management) -> None:
+def add_routes(routes: Router, service: ManagementService) -> None:
     async def describe(exchange: Exchange, name: str, version: str | None = None) -> None:
         asking = None
         if middleware.query(exchange).get("customized", "").lower() == "true":
@@ -47,7 +47,7 @@ def add_routes(routes: Routes, service: Management) -> None:
     for path, view in views.items():
         routes.add("GET", f"{path}/?", partial(_show, view), _AREA)
     for (method, path), change in changes.items():
-        effect = Change.GRAVE if method == "POST" else Change.MILD
+        effect = Effect.GRAVE if method == "POST" else Effect.MILD
         routes.add(method, f"{path}/?", partial(_change, change), _AREA, effect)
     for path in {path for _, path in changes}:
         routes.add("OPTIONS", f"{path}/?", middleware.describe_api(routes), Area.HEALTH)

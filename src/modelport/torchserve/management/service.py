@@ -10,14 +10,14 @@ from modelport.core.errors import ServingError, SetupError, clip
 from modelport.core.messages import Parameters
 from modelport.formats.torchserve import archive
 from modelport.formats.torchserve.errors import NamedError
-from modelport.formats.torchserve.model_settings import MOST_WORKERS, Tuning
+from modelport.formats.torchserve.model_settings import MOST_WORKERS, ModelSettings
 from modelport.system.tasks import in_thread
 from modelport.torchserve import register
 from modelport.torchserve.management import description
-from modelport.torchserve.register import Wish
-from modelport.torchserve.registry import Roster
-from modelport.torchserve.snapshots import Records
-from modelport.torchserve.version import Registration
+from modelport.torchserve.register import RegisterRequest
+from modelport.torchserve.registry import TorchServeRegistry
+from modelport.torchserve.snapshots import SnapshotStore
+from modelport.torchserve.version import RegisteredVersion
 from modelport.torchserve.workflows import Workflows
 
 Json = dict[str, Any]
@@ -61,10 +61,12 @@ class _Page(msgspec.Struct):
     next_page_token: _Number = 0
 
 
-class Management:
+class ManagementService:
     """`given` has a call's parameters, as text or typed. The methods raise ServingError."""
 
-    def __init__(self, roster: Roster, records: Records, workflows: Workflows) -> None:
+    def __init__(
+        self, roster: TorchServeRegistry, records: SnapshotStore, workflows: Workflows
+    ) -> None:
         self.roster = roster
         self.records = records
         self.workflows = workflows
@@ -164,7 +166,7 @@ class Management:
         return Status(f'Workflow "{name}" unregistered')
 
     async def _scale(
-        self, each: Registration, least: int, most: int, wait: bool, done: str
+        self, each: RegisteredVersion, least: int, most: int, wait: bool, done: str
     ) -> Status:
         if not wait:
             each.scale_soon(least, max(least, most))
@@ -200,7 +202,7 @@ def _read(given: Mapping[str, object], kind: type[T]) -> T:
         raise NamedError("BadRequest", message) from None
 
 
-def _wish(asked: _Register, name: str, given: Mapping[str, object]) -> Wish:
+def _wish(asked: _Register, name: str, given: Mapping[str, object]) -> RegisterRequest:
     if given.get("url") is None:
         raise NamedError("BadRequest", "Parameter url is required.")
     try:
@@ -209,13 +211,13 @@ def _wish(asked: _Register, name: str, given: Mapping[str, object]) -> Wish:
         raise NamedError(
             "BadRequest", f"Invalid RuntimeType value: {clip(asked.runtime)}"
         ) from None
-    tuning = Tuning(
+    tuning = ModelSettings(
         batch_size=max(0, asked.batch_size),
         max_batch_delay=max(-1, asked.max_batch_delay),
         response_timeout=max(0, asked.response_timeout),
         startup_timeout=max(0, asked.startup_timeout),
     )
-    return Wish(asked.url, name, asked.handler, tuning, signed=asked.s3_sse_kms)
+    return RegisterRequest(asked.url, name, asked.handler, tuning, signed=asked.s3_sse_kms)
 
 
 def _page(key: str, rows: Sequence[Json], given: Mapping[str, object]) -> Json:

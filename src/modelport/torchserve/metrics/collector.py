@@ -11,17 +11,19 @@ from modelport.torchserve.management import description
 from modelport.torchserve.metrics.host import HostMetrics, Reading
 from modelport.torchserve.metrics.metrics_config import MetricsConfig
 from modelport.torchserve.metrics.samples import HOSTNAME, Sink
-from modelport.torchserve.registry import Roster
-from modelport.torchserve.version import Registration
+from modelport.torchserve.registry import TorchServeRegistry
+from modelport.torchserve.version import RegisteredVersion
 from modelport.transport.auth.policy import Area
 from modelport.transport.exchange import Exchange
-from modelport.transport.http.router import Routes
+from modelport.transport.http.router import Router
 
 
-class Metrics:
+class TorchServeMetrics:
     """Requests only add to counts. `collect` turns those into samples."""
 
-    def __init__(self, roster: Roster, declared: MetricsConfig, log: Sink | None) -> None:
+    def __init__(
+        self, roster: TorchServeRegistry, declared: MetricsConfig, log: Sink | None
+    ) -> None:
         """With a `log`, samples go there and the page stays empty, as in TorchServe."""
         self.statuses = [0] * STATUSES
         self._roster = roster
@@ -35,7 +37,7 @@ class Metrics:
         for name, each in (declared.server | declared.handlers).items() if self._exposed else ():
             samples.announce(name, each)
 
-    def add_routes(self, routes: Routes) -> None:
+    def add_routes(self, routes: Router) -> None:
         routes.add("GET", "/metrics/?", self._page, Area.STATISTICS)
 
     def collect(self) -> None:
@@ -94,7 +96,7 @@ class Metrics:
         return max(0, total) / max(1, count)
 
 
-def _requests(each: Registration) -> Iterator[Reading]:
+def _requests(each: RegisteredVersion) -> Iterator[Reading]:
     for version, tally in zip(("default", each.version), each.meter.read(), strict=True):
         labels = each.name, version
         if tally.requests:

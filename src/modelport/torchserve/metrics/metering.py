@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from modelport.core.messages import Request, Response
 from modelport.engine.scheduling.job import Deliver, Job
-from modelport.engine.scheduling.model import Model
+from modelport.engine.scheduling.model import ModelVersion
 from modelport.telemetry.statistics import Stats
 
 
@@ -42,7 +42,7 @@ class Named:
 
     __slots__ = ("_counts", "_deliver", "_job", "_model", "spec")
 
-    def __init__(self, model: Model, meter: Meter) -> None:
+    def __init__(self, model: ModelVersion, meter: Meter) -> None:
         self.spec = model.spec
         self._model = model
         self._counts = meter.named

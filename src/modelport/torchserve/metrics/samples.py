@@ -5,7 +5,7 @@ import socket
 from collections.abc import Callable, Mapping
 
 from modelport.core.errors import ServingError, clip
-from modelport.telemetry.model_metrics import CustomMetrics, Labels
+from modelport.telemetry.model_metrics import Labels, ModelMetrics
 
 log = logging.getLogger(__name__)
 
@@ -19,10 +19,10 @@ _BUCKETS = [0.005, 0.01, 0.025, 0.05, 0.075, 0.1, 0.25, 0.5, 0.75, 1, 2.5, 5, 7.
 _UPDATES = {"counter": "increment", "gauge": "set", "histogram": "observe"}
 
 
-class Samples:
+class MetricSamples:
     """Until `configure` says otherwise, it takes whatever a handler reports."""
 
-    def __init__(self, metrics: CustomMetrics) -> None:
+    def __init__(self, metrics: ModelMetrics) -> None:
         self._metrics = metrics
         self._declared: Mapping[str, Declared] = {}
         self._detect = True

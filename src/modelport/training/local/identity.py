@@ -7,7 +7,7 @@ from pathlib import Path
 
 from modelport.formats.storage import manifests
 from modelport.formats.storage.remote import signatures
-from modelport.training.local.layout import Order
+from modelport.training.local.layout import TrainOptions
 
 _CODE = (".py", ".pyx", ".sh")
 # Installed packages, and the copies of earlier jobs' code that experiment trackers keep.
@@ -15,7 +15,7 @@ _NOT_THE_JOBS = ("site-packages", "node_modules", "wandb", "mlruns")
 _ENVIRONMENT_MARKS = ("pyvenv.cfg", "conda-meta")
 
 
-def of(order: Order) -> list[object]:
+def of(order: TrainOptions) -> list[object]:
     """The same on each machine that runs one command on the same code, as JSON values."""
     code = {}
     for path in (order.source / order.script, *_code_files(order)):
@@ -32,7 +32,7 @@ def of(order: Order) -> list[object]:
     ]
 
 
-def _code_files(order: Order) -> Iterator[Path]:
+def _code_files(order: TrainOptions) -> Iterator[Path]:
     data = {order.output, order.checkpoints, *map(Path, order.channels.values())}
     seen = set()
 

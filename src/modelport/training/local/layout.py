@@ -9,13 +9,13 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from modelport.core.errors import SetupError
-from modelport.formats.storage.cache import Hold
+from modelport.formats.storage.cache import Lease
 
 _GET_ADDRESS = 0x8915  # SIOCGIFADDR
 
 
 @dataclass(frozen=True)
-class Order:
+class TrainOptions:
     """What the user asked for. Its paths are absolute, and exist."""
 
     name: str
@@ -35,7 +35,7 @@ class Order:
     max_restarts: int
 
 
-def fetch(place: str, holds: list[Hold]) -> Path:
+def fetch(place: str, holds: list[Lease]) -> Path:
     """A channel's folder or file on this machine."""
     if "://" not in place:
         return Path(place)
@@ -50,7 +50,7 @@ def fetch(place: str, holds: list[Hold]) -> Path:
     return folder
 
 
-def lay_out(root: Path, order: Order, host: str, channels: dict[str, Path]) -> None:
+def lay_out(root: Path, order: TrainOptions, host: str, channels: dict[str, Path]) -> None:
     """Data and code are linked, and not copied."""
     data, drivers = root / "input/data", root / "input/data/sm_drivers"
     for folder in (drivers, root / "input/config", root / "model", root / "output/data"):
@@ -87,7 +87,7 @@ def lay_out(root: Path, order: Order, host: str, channels: dict[str, Path]) -> N
         path.write_text(json.dumps(value))
 
 
-def variables(root: Path, order: Order) -> dict[str, str]:
+def variables(root: Path, order: TrainOptions) -> dict[str, str]:
     """What the platform would set, and what a machine needs that is not the job's alone."""
     found = {
         "TRAINING_JOB_NAME": order.name,

@@ -10,7 +10,7 @@ from pathlib import Path
 _LONGEST_LINE = 1 << 16
 
 
-class Metrics:
+class MetricScraper:
     """Each number is a line of JSON in a file, at once."""
 
     def __init__(self, patterns: dict[str, re.Pattern[str]], path: Path) -> None:

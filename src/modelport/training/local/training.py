@@ -10,20 +10,20 @@ from collections.abc import Callable
 from pathlib import Path
 
 from modelport.core.errors import SetupError
-from modelport.formats.storage.cache import Hold
+from modelport.formats.storage.cache import Lease
 from modelport.training import authentication, commands, job, launcher
 from modelport.training.authentication import Credentials
 from modelport.training.job import Cluster
 from modelport.training.local import identity, layout, results
 from modelport.training.local.hosts import Hosts
-from modelport.training.local.layout import Order
-from modelport.training.local.metrics import Metrics
+from modelport.training.local.layout import TrainOptions
+from modelport.training.local.metrics import MetricScraper
 from modelport.training.masking import Mask
 
 log = logging.getLogger(__name__)
 
 
-def describe(order: Order) -> str:
+def describe(order: TrainOptions) -> str:
     """Each host's variables and command. Nothing is fetched, and nothing stays."""
     lines = []
     with tempfile.TemporaryDirectory() as scratch:
@@ -45,10 +45,10 @@ def describe(order: Order) -> str:
         return "\n".join(lines).replace(scratch, str(order.output / ".job"))
 
 
-def run(order: Order, patterns: dict[str, re.Pattern[str]]) -> int:
+def run(order: TrainOptions, patterns: dict[str, re.Pattern[str]]) -> int:
     """Raises SetupError."""
     launcher.log_to_console(job.log_level())
-    holds: list[Hold] = []
+    holds: list[Lease] = []
     channels = {name: layout.fetch(place, holds) for name, place in order.channels.items()}
     try:
         for folder in filter(None, (order.output, order.checkpoints)):
@@ -60,17 +60,19 @@ def run(order: Order, patterns: dict[str, re.Pattern[str]]) -> int:
         ) from None
 
 
-def _credentials(order: Order) -> Callable[[Cluster], Credentials]:
+def _credentials(order: TrainOptions) -> Callable[[Cluster], Credentials]:
     """Hosts that all run here are this process's children, and need only a secret of its own."""
     own = secrets.token_bytes(32) if order.here == order.hosts else None
     about = None if own else identity.of(order)
     return lambda _: Credentials(own or authentication.users_secret(), about, shared_hosts=True)
 
 
-def _try(order: Order, channels: dict[str, Path], patterns: dict[str, re.Pattern[str]]) -> int:
+def _try(
+    order: TrainOptions, channels: dict[str, Path], patterns: dict[str, re.Pattern[str]]
+) -> int:
     work = Path(tempfile.mkdtemp(prefix=".job-", dir=order.output))
     roots = {host: work / host for host in order.here}
-    metrics = Metrics(patterns, work / results.METRICS)
+    metrics = MetricScraper(patterns, work / results.METRICS)
     hosts, code = Hosts(metrics.read, _credentials(order)), 0
     for attempt in range(order.max_restarts + 1):
         for host, root in roots.items():
@@ -92,7 +94,7 @@ def _try(order: Order, channels: dict[str, Path], patterns: dict[str, re.Pattern
     return code
 
 
-def _variables(root: Path, order: Order) -> dict[str, str]:
+def _variables(root: Path, order: TrainOptions) -> dict[str, str]:
     """What the user has set wins, but for the places that belong to this run."""
     usual = layout.variables(root, order)
     return {k: v if k.startswith("SM_") else os.environ.get(k, v) for k, v in usual.items()}

@@ -26,13 +26,13 @@ class Right(Flag):
 ANY = Right.INFERENCE | Right.MANAGEMENT
 
 
-class Key(NamedTuple):
+class ApiKey(NamedTuple):
     digest: bytes
     rights: Right
     secret: bytes  # which a signature is checked with; empty if only the digest was given
 
 
-def read() -> list[Key]:
+def read() -> list[ApiKey]:
     """Raises SetupError. No message shows a key."""
     keys = []
     for where, entry in _entries():
@@ -40,7 +40,7 @@ def read() -> list[Key]:
         assert match
         rights, text = Right[match[1].upper()] if match[1] else ANY, match[2]
         secret = b"" if text.lower().startswith(_HASHED) else text.encode(errors="surrogateescape")
-        keys.append(Key(digest(text, where), rights, secret))
+        keys.append(ApiKey(digest(text, where), rights, secret))
     return keys
 
 
@@ -55,13 +55,13 @@ def digest(key: str, where: str) -> bytes:
     return bytes.fromhex(key[len(_HASHED) :])
 
 
-def borne(headers: Mapping[bytes, bytes]) -> bytes:
+def bearer_token(headers: Mapping[bytes, bytes]) -> bytes:
     """What follows `Authorization: Bearer`, or nothing."""
     scheme, _, given = headers.get(b"authorization", b"").partition(b" ")
     return given.strip() if scheme.lower() == b"bearer" else b""
 
 
-def rights_of(given: bytes, keys: Sequence[Key]) -> Right:
+def rights_of(given: bytes, keys: Sequence[ApiKey]) -> Right:
     found, rights = hashlib.sha256(given).digest(), Right(0)
     for key in keys:
         if hmac.compare_digest(key.digest, found):

@@ -9,7 +9,7 @@ from functools import partial
 
 from modelport.core.errors import Code, ServingError, clip
 from modelport.transport.auth import keys, sigv4
-from modelport.transport.auth.keys import Key, Right
+from modelport.transport.auth.keys import ApiKey, Right
 from modelport.transport.exchange import BodyUse, Exchange, SignatureError
 from modelport.transport.recorder import Recorder
 
@@ -31,7 +31,7 @@ class Area(StrEnum):
     LOGGING = "logging"
 
 
-class Change(Enum):
+class Effect(Enum):
     """What a call can do to the server."""
 
     NONE = auto()
@@ -47,10 +47,10 @@ _LOCAL_HOST = re.compile(rb"(([-\w.]+\.)?localhost\.?|[0-9.]+|\[[0-9a-f:.]+])(:[
 
 
 @dataclass(frozen=True)
-class Access:
+class AccessPolicy:
     """The rules of one port."""
 
-    keys: Sequence[Key] = ()  # if there are any, all but health checks need one
+    keys: Sequence[ApiKey] = ()  # if there are any, all but health checks need one
     # The header that an area needs, and its value.
     restricted: Mapping[Area, tuple[str, str]] = field(default_factory=dict)
     loopback: bool = False  # whether only this machine can reach the port
@@ -59,11 +59,11 @@ class Access:
     origin: str = ""  # whose web pages the operator trusts, or `*`
     recorder: Recorder | None = None  # for the inference requests that are let in
 
-    def guard(self, area: Area, change: Change) -> Guard | None:
+    def guard(self, area: Area, change: Effect) -> Guard | None:
         """None where there is nothing to check."""
         keyed = bool(self.keys) and area is not Area.HEALTH
         if not keyed and area not in self.restricted:
-            return None if change is Change.NONE else partial(self._check_change, change)
+            return None if change is Effect.NONE else partial(self._check_change, change)
 
         def check(headers: Mapping[bytes, bytes], exchange: Exchange | None) -> None:
             if keyed:
@@ -79,7 +79,9 @@ class Access:
 
     def opens(self, area: Area, headers: Mapping[bytes, bytes]) -> bool:
         """Whether the request bears a key with the area's right."""
-        return bool(keys.rights_of(keys.borne(headers), self.keys) & _RIGHTS.get(area, keys.ANY))
+        return bool(
+            keys.rights_of(keys.bearer_token(headers), self.keys) & _RIGHTS.get(area, keys.ANY)
+        )
 
     def _check_key(
         self, area: Area, headers: Mapping[bytes, bytes], exchange: Exchange | None
@@ -92,7 +94,7 @@ class Access:
                 return
             rights, signed = sigv4.rights_of(exchange, self.keys), True
         else:
-            rights = keys.rights_of(keys.borne(headers), self.keys)
+            rights = keys.rights_of(keys.bearer_token(headers), self.keys)
         if not rights:
             raise ServingError(
                 "This needs one of the server's MODELPORT_API_KEYS, "
@@ -104,10 +106,10 @@ class Access:
             raise SignatureError(message) if signed else ServingError(message, Code.FORBIDDEN)
 
     def _check_change(
-        self, change: Change, headers: Mapping[bytes, bytes], _: Exchange | None
+        self, change: Effect, headers: Mapping[bytes, bytes], _: Exchange | None
     ) -> None:
         """With no key. A load call can bring code with it, so strangers and pages are kept out."""
-        if change is Change.GRAVE and not (self.loopback or self.open_management):
+        if change is Effect.GRAVE and not (self.loopback or self.open_management):
             raise ServingError(
                 "Management is off, because the server can be reached beyond loopback. Set "
                 "MODELPORT_API_KEYS and send a key, or pass --allow-remote-management=true",

@@ -9,8 +9,8 @@ from collections.abc import Sequence
 from functools import lru_cache
 from urllib.parse import quote
 
-from modelport.transport.auth.keys import Key, Right
-from modelport.transport.exchange import Exchange, Head, SignatureError
+from modelport.transport.auth.keys import ApiKey, Right
+from modelport.transport.exchange import Exchange, RequestHead, SignatureError
 
 SCHEME = b"AWS4-HMAC-SHA256"
 
@@ -21,7 +21,7 @@ _HEADER = re.compile(
 _MOST_SKEW = 15 * 60
 
 
-def check_form(head: Head) -> tuple[re.Match[bytes], bytes]:
+def check_form(head: RequestHead) -> tuple[re.Match[bytes], bytes]:
     """All that can be checked without the body. Returns the header's parts, and the time."""
     match = _HEADER.fullmatch(head.headers[b"authorization"].strip())
     if not match or b"host" not in match[2].split(b";"):
@@ -32,7 +32,7 @@ def check_form(head: Head) -> tuple[re.Match[bytes], bytes]:
     return match, moment
 
 
-def rights_of(exchange: Exchange, keys: Sequence[Key]) -> Right:
+def rights_of(exchange: Exchange, keys: Sequence[ApiKey]) -> Right:
     """The secret access key is the key, and the access key id is anything. Raises if none fits."""
     head = exchange.head
     match, moment = check_form(head)

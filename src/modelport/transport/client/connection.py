@@ -10,21 +10,21 @@ from modelport.transport.exchange import add_field
 from modelport.transport.failures import public
 
 if TYPE_CHECKING:
-    from modelport.transport.client.pool import Pool, Trip
+    from modelport.transport.client.pool import ClientRequest, ConnectionPool
 
 _IDLE_SECONDS = 50.0  # less than load balancers and NAT keep one
 _STALE_SECONDS = 2.0  # within which a close may have crossed our request on the wire
 _MOST_HEAD = 256 << 10
 
 
-class Connection(asyncio.Protocol):
+class ClientConnection(asyncio.Protocol):
     transport: asyncio.Transport
 
-    def __init__(self, pool: "Pool") -> None:
+    def __init__(self, pool: "ConnectionPool") -> None:
         self._pool = pool
         self._now = asyncio.get_running_loop().time
         self._parser = httptools.HttpResponseParser(self)
-        self.trip: Trip | None = None
+        self.trip: ClientRequest | None = None
         self.deadline = math.inf  # for the next byte, or for the next request
         self._used = False  # it has carried a whole answer before
         self._sent = 0.0
@@ -34,7 +34,7 @@ class Connection(asyncio.Protocol):
         self._chunks: list[bytes] = []
         self._whole = self._reusable = False
 
-    def carry(self, trip: "Trip") -> None:
+    def carry(self, trip: "ClientRequest") -> None:
         self.trip, trip.connection = trip, self
         self._received = self._status = 0
         self._whole = False
@@ -52,7 +52,7 @@ class Connection(asyncio.Protocol):
             self.transport.resume_reading()
         self.deadline = self._now() + (self.trip.timeout if self.trip else _IDLE_SECONDS)
 
-    def drop(self) -> "Trip | None":
+    def drop(self) -> "ClientRequest | None":
         """Close it, which tells the other side to stop. Returns the trip that it carried."""
         trip = self._release()
         self._pool.forget(self)
@@ -99,7 +99,7 @@ class Connection(asyncio.Protocol):
                 self.drop()
             trip.fail(f"could not be read: {public(error)}", late=False)
 
-    def _deliver(self, trip: "Trip", first: bool, broken: bool) -> None:
+    def _deliver(self, trip: "ClientRequest", first: bool, broken: bool) -> None:
         """Any of the trip's methods may cancel it."""
         if first and self._status:
             trip.receive_head(self._status, self._headers)
@@ -121,7 +121,7 @@ class Connection(asyncio.Protocol):
             self.drop()
             trip.fail("did not answer in HTTP/1.1", late=False)
 
-    def _release(self) -> "Trip | None":
+    def _release(self) -> "ClientRequest | None":
         trip, self.trip = self.trip, None
         if trip is not None:
             trip.connection = None

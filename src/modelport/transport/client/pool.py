@@ -9,12 +9,12 @@ from functools import partial
 from modelport.system import clock
 from modelport.transport.client import connect
 from modelport.transport.client.connect import Origin
-from modelport.transport.client.connection import Connection
+from modelport.transport.client.connection import ClientConnection
 
 _TICK = 0.25  # one timer serves every connection (benchmark `w6`)
 
 
-class Trip(ABC):
+class ClientRequest(ABC):
     """One request and its answer. It ends once: with `finish`, with `fail`, or by `cancel`."""
 
     __slots__ = ("connection", "dialing", "message", "timeout")
@@ -23,7 +23,7 @@ class Trip(ABC):
         """`message` is the whole request. `timeout` is for connecting, and for each read."""
         self.message = message
         self.timeout = timeout
-        self.connection: Connection | None = None
+        self.connection: ClientConnection | None = None
         self.dialing: asyncio.Task[None] | None = None
 
     def cancel(self) -> None:
@@ -46,14 +46,16 @@ class Trip(ABC):
         """`what` is what the server did, with no address in it."""
 
 
-class Pool:
+class ConnectionPool:
     def __init__(self, origin: Origin) -> None:
         self._origin = origin
         self._dialing: set[asyncio.Task[None]] = set()
-        self.all: set[Connection] = set()
-        self.idle: dict[Connection, None] = {}  # the last is used first, so that spare ones expire
+        self.all: set[ClientConnection] = set()
+        self.idle: dict[
+            ClientConnection, None
+        ] = {}  # the last is used first, so that spare ones expire
 
-    def send(self, trip: Trip) -> None:
+    def send(self, trip: ClientRequest) -> None:
         """None of the trip's methods is called before this returns."""
         while self.idle:
             connection = self.idle.popitem()[0]
@@ -62,20 +64,20 @@ class Pool:
                 return
         self.dial(trip)
 
-    def dial(self, trip: Trip) -> None:
+    def dial(self, trip: ClientRequest) -> None:
         trip.dialing = task = asyncio.create_task(self._dial(trip))
         self._dialing.add(task)
         task.add_done_callback(self._dialing.discard)
 
-    def forget(self, connection: Connection) -> None:
+    def forget(self, connection: ClientConnection) -> None:
         self.all.discard(connection)
         self.idle.pop(connection, None)
 
-    async def _dial(self, trip: Trip) -> None:
+    async def _dial(self, trip: ClientRequest) -> None:
         try:
             async with asyncio.timeout(trip.timeout):
                 connection = await connect.connect(
-                    self._origin, partial(Connection, self), trip.timeout
+                    self._origin, partial(ClientConnection, self), trip.timeout
                 )
             if connection.transport.is_closing():
                 raise ConnectionError("it closed the connection")
@@ -88,16 +90,16 @@ class Pool:
             connection.carry(trip)
 
 
-class Pools:
+class ConnectionPools:
     """They are used between `start` and `close`."""
 
     def __init__(self) -> None:
-        self._pools: dict[Origin, Pool] = {}
+        self._pools: dict[Origin, ConnectionPool] = {}
         self._timer: asyncio.TimerHandle | None = None
         self._paused = 0  # what the pause meter showed at the last look
 
-    def to(self, origin: Origin) -> Pool:
-        return self._pools.setdefault(origin, Pool(origin))
+    def to(self, origin: Origin) -> ConnectionPool:
+        return self._pools.setdefault(origin, ConnectionPool(origin))
 
     def start(self) -> None:
         loop = asyncio.get_running_loop()
@@ -116,7 +118,7 @@ class Pools:
         for connection in self._connections():
             connection.drop()
 
-    def _connections(self) -> list[Connection]:
+    def _connections(self) -> list[ClientConnection]:
         return [connection for pool in self._pools.values() for connection in pool.all]
 
 

@@ -10,20 +10,20 @@ from modelport.core.errors import Code, ServingError, clip
 from modelport.core.tensor import Buffer
 from modelport.transport.grpc import status
 from modelport.transport.grpc.messages import PREFIX, MessageReader
-from modelport.transport.grpc.streaming import Conversation
-from modelport.transport.http2.connection import Connection
+from modelport.transport.grpc.streaming import StreamHandler
+from modelport.transport.http2.connection import Http2Connection
 from modelport.transport.http2.frames import CANCEL
 from modelport.transport.http2.headers import Headers
-from modelport.transport.http2.stream import Stream
+from modelport.transport.http2.stream import Http2Stream
 
 if TYPE_CHECKING:
-    from modelport.transport.grpc.router import Methods
+    from modelport.transport.grpc.router import GrpcRouter
 
 _SECONDS = {b"H": 3600, b"M": 60, b"S": 1, b"m": 1e-3, b"u": 1e-6, b"n": 1e-9}
 _WORTH_COMPRESSING = 256
 
 
-class Call(Stream):
+class Call(Http2Stream):
     """Answer it with `reply`, or with `send` and `end`. They do nothing once it is `over`.
 
     Set `on_leave` to hear that it ended in any other way than with success.
@@ -35,12 +35,12 @@ class Call(Stream):
     )  # fmt: skip
 
     def __init__(
-        self, methods: "Methods", connection: Connection, id: int, headers: Headers
+        self, methods: "GrpcRouter", connection: Http2Connection, id: int, headers: Headers
     ) -> None:
         super().__init__(connection, id, headers)
         self._methods = methods
         self.on_leave: Callable[[], None] | None = None
-        self._conversation: Conversation | None = None
+        self._conversation: StreamHandler | None = None
         self._reader: MessageReader | None = None
         self._request: bytes | None = None
         self._timer: asyncio.TimerHandle | None = None

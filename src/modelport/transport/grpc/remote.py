@@ -6,16 +6,16 @@ from collections.abc import Callable
 from modelport.core.errors import ServingError
 from modelport.transport.grpc import status
 from modelport.transport.grpc.call import Call
-from modelport.transport.grpc.router import Methods
+from modelport.transport.grpc.router import GrpcRouter
 from modelport.transport.http2.headers import Headers
 
 
-class DistantCall(Call):
+class RemoteCall(Call):
     """It has no stream. What a service does is passed on; `act` and below are the caller's."""
 
     def __init__(
         self,
-        methods: Methods,
+        methods: GrpcRouter,
         headers: Headers,
         deadline: int,
         pass_on: Callable[..., object],

@@ -6,20 +6,20 @@ from functools import partial
 from typing import Any
 
 from modelport.core.errors import Code, NotYetError, ServingError, SetupError, clip
-from modelport.transport.auth.policy import Access, Area, Change, Guard
-from modelport.transport.connections import Lobby
+from modelport.transport.auth.policy import AccessPolicy, Area, Effect, Guard
+from modelport.transport.connections import ConnectionManager
 from modelport.transport.failures import Tasks, public
 from modelport.transport.grpc.call import Call
-from modelport.transport.grpc.streaming import Conversation
-from modelport.transport.http2.connection import Connection
+from modelport.transport.grpc.streaming import StreamHandler
+from modelport.transport.http2.connection import Http2Connection
 
 # It gets the call and its one message, and answers at once or later, as a route's handler does.
 Handler = Callable[[Call, bytes], Coroutine[Any, Any, None] | None]
-Opener = Callable[[Call], Conversation]
+Opener = Callable[[Call], StreamHandler]
 
 
-class Methods:
-    def __init__(self, access: Access, max_message: int, compression: int) -> None:
+class GrpcRouter:
+    def __init__(self, access: AccessPolicy, max_message: int, compression: int) -> None:
         """`compression` is the level of gzip for answers; 0 for none."""
         self.max_message = max_message
         self.compression = compression
@@ -31,11 +31,11 @@ class Methods:
         self._recorded: set[bytes] = set()
         self.tasks = Tasks()
 
-    def add(self, path: str, handler: Handler, area: Area, change: Change = Change.NONE) -> None:
+    def add(self, path: str, handler: Handler, area: Area, change: Effect = Effect.NONE) -> None:
         self._handlers[self._claim(path, area, change)] = handler
 
     def add_conversation(self, path: str, opener: Opener, area: Area) -> None:
-        self._openers[self._claim(path, area, Change.NONE)] = opener
+        self._openers[self._claim(path, area, Effect.NONE)] = opener
 
     def divert(self, handler: Handler, opener: Opener, own: Mapping[str, Handler]) -> None:
         """From now on these take every method's calls, apart from the `own`. The guards stay."""
@@ -45,10 +45,10 @@ class Methods:
     def services(self) -> list[str]:
         return sorted({path.split(b"/")[1].decode() for path in self._guards})
 
-    def connection(self, lobby: Lobby) -> asyncio.Protocol:
-        return Connection(lobby, partial(Call, self))
+    def connection(self, lobby: ConnectionManager) -> asyncio.Protocol:
+        return Http2Connection(lobby, partial(Call, self))
 
-    def open(self, call: Call) -> Conversation | None:
+    def open(self, call: Call) -> StreamHandler | None:
         """Before any message is read. Raises unless the method exists and the caller may use it."""
         path = call.headers.get(b":path", b"")
         if path not in self._guards:
@@ -80,7 +80,7 @@ class Methods:
     def fail(call: Call, error: Exception) -> None:
         call.end(public(error))
 
-    def _claim(self, path: str, area: Area, change: Change) -> bytes:
+    def _claim(self, path: str, area: Area, change: Effect) -> bytes:
         if path.encode() in self._guards:
             raise SetupError(f"two handlers claim {path}")
         self._guards[path.encode()] = self.access.guard(area, change)

@@ -8,7 +8,7 @@ if TYPE_CHECKING:
     from modelport.transport.grpc.call import Call
 
 
-class Conversation:
+class StreamHandler:
     """What serves a call on which the caller may send many messages."""
 
     def __init__(self, call: "Call") -> None:

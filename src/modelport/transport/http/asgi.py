@@ -16,7 +16,7 @@ from modelport.transport.exchange import (
     Application,
     BodyUse,
     Exchange,
-    Head,
+    RequestHead,
     deadline_of,
     fields_of,
 )
@@ -43,7 +43,7 @@ class Bridge(Protocol):
 class _Exchange(Exchange):
     """It is used on the engine's loop, and read on the ASGI server's."""
 
-    def __init__(self, head: Head, bodies: BodyBudget) -> None:
+    def __init__(self, head: RequestHead, bodies: BodyBudget) -> None:
         self.bodies = bodies
         self._held: int | None = 0  # what it counts for there; None once it has ended
         self.head = head
@@ -143,13 +143,13 @@ async def _take(
     return True
 
 
-def _has_body(head: Head) -> bool:
+def _has_body(head: RequestHead) -> bool:
     return head.method not in (b"GET", b"HEAD") or not head.headers.keys().isdisjoint(
         (b"content-length", b"transfer-encoding")
     )
 
 
-async def _check(application: Application, bridge: Bridge, head: Head) -> HeadCheck:
+async def _check(application: Application, bridge: Bridge, head: RequestHead) -> HeadCheck:
     result = Future[HeadCheck]()
 
     def run() -> None:
@@ -176,7 +176,7 @@ async def _respond(exchange: _Exchange, bridge: Bridge, receive: Receive, send: 
             bridge.post(exchange.leave)
 
 
-def _head(scope: Message) -> Head:
+def _head(scope: Message) -> RequestHead:
     """The path is taken from where the app is mounted."""
     path: bytes = (scope.get("raw_path") or quote(scope["path"]).encode()).partition(b"?")[0]
     query = scope.get("query_string", b"")
@@ -185,7 +185,7 @@ def _head(scope: Message) -> Head:
     if path.startswith(root + b"/"):
         path = path[len(root) :]
     headers = fields_of(scope["headers"])
-    head = Head(scope["method"].encode(), path, headers, keep_alive=True, old=False)
+    head = RequestHead(scope["method"].encode(), path, headers, keep_alive=True, old=False)
     head.signed = whole
     return head
 

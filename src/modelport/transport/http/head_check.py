@@ -4,7 +4,7 @@ import copy
 from collections.abc import Callable
 
 from modelport.core.errors import ServingError
-from modelport.transport.exchange import Application, BodyUse, Exchange, Head
+from modelport.transport.exchange import Application, BodyUse, Exchange, RequestHead
 
 
 class HeadCheck(Exchange):
@@ -14,7 +14,7 @@ class HeadCheck(Exchange):
     refuses the request, in the form of the route's dialect.
     """
 
-    def __init__(self, application: Application, head: Head) -> None:
+    def __init__(self, application: Application, head: RequestHead) -> None:
         self.head = copy.copy(head)
         self.head.body_use = BodyUse.DISCARD
         self.body, self.deadline, self.on_leave = b"", 0, None

@@ -7,12 +7,12 @@ from modelport.codecs import openai
 from modelport.codecs.openai import OpenAIError
 from modelport.core.errors import ServingError
 from modelport.transport.exchange import JSON, Exchange, error_lines, status_of
-from modelport.transport.relay import Relay
+from modelport.transport.relay import ExchangeWrapper
 
 _ID, _NUMBERS = f"req_{secrets.token_hex(8)}%08x".encode(), itertools.count()
 
 
-class OpenAIExchange(Relay):
+class OpenAIExchange(ExchangeWrapper):
     __slots__ = ("id",)
 
     def __init__(self, outer: Exchange) -> None:

@@ -10,7 +10,7 @@ from typing import Any
 import modelport
 from modelport.transport.auth.policy import Area
 from modelport.transport.exchange import JSON, Exchange
-from modelport.transport.http.router import Routes
+from modelport.transport.http.router import Router
 
 Json = dict[str, Any]
 
@@ -18,7 +18,7 @@ _ANY_BODY = {"*/*": {"schema": {"type": "string", "format": "binary"}}}
 
 
 def handler(
-    routes: Routes, keyed: bool, is_on: Callable[[str], bool] = lambda path: True
+    routes: Router, keyed: bool, is_on: Callable[[str], bool] = lambda path: True
 ) -> Callable[[Exchange], None]:
     @cache
     def text() -> bytes:
@@ -27,7 +27,7 @@ def handler(
     return lambda exchange: exchange.respond(200, text(), JSON)
 
 
-def _document(routes: Routes, keyed: bool, is_on: Callable[[str], bool]) -> Json:
+def _document(routes: Router, keyed: bool, is_on: Callable[[str], bool]) -> Json:
     import yaml
 
     words = yaml.safe_load(Path(__file__).with_suffix(".yaml").read_bytes())

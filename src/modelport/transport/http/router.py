@@ -10,7 +10,7 @@ from urllib.parse import unquote, urlsplit
 
 from modelport.core import versions
 from modelport.core.errors import Code, NotYetError, ServingError, SetupError, clip
-from modelport.transport.auth.policy import Access, Area, Change, Guard
+from modelport.transport.auth.policy import AccessPolicy, Area, Effect, Guard
 from modelport.transport.exchange import Application, BodyUse, Exchange, NoRouteError
 from modelport.transport.failures import Tasks, public
 from modelport.transport.recorder import Recorder
@@ -27,19 +27,19 @@ _REMEMBERED = 1024
 _FORMS = {"rest": ".*"}
 
 
-class Routes:
+class Router:
     """An Application. The method `*` stands for all that the path has no other handler for.
 
     In a path, `{rest}` is all that follows, and any other word in braces is one segment.
     A `{version}` is given as a number where it is one.
     """
 
-    def __init__(self, access: Access) -> None:
+    def __init__(self, access: AccessPolicy) -> None:
         self._access = access
         self._tasks = Tasks()
         self._table: dict[str, tuple[re.Pattern[str], _Handlers]] = {}
         self._own: list[tuple[str, str, Area]] = []
-        self._inner: list[Routes] = []
+        self._inner: list[Router] = []
         self._resolved: dict[bytes, tuple[_Handlers, tuple[str | int, ...]]] = {}
 
     def add(
@@ -48,7 +48,7 @@ class Routes:
         path: str,
         handler: Handler,
         area: Area,
-        change: Change = Change.NONE,
+        change: Effect = Effect.NONE,
         before_body: Handler | None = None,
     ) -> None:
         """Where two paths match a request, the one that was added first wins.
@@ -63,7 +63,7 @@ class Routes:
         self._claim(method, path, handler, guard, check)
         self._own.append((method, path, area))
 
-    def include(self, inner: "Routes") -> None:
+    def include(self, inner: "Router") -> None:
         """A table that some paths are mounted on, so that `operations` has it too."""
         self._inner.append(inner)
 

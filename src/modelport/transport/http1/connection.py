@@ -8,19 +8,19 @@ from typing import TYPE_CHECKING, cast
 from modelport.core.errors import ServingError
 from modelport.transport import pace
 from modelport.transport.closing import linger
-from modelport.transport.exchange import JSON, Application, BodyUse, Head, error_body
+from modelport.transport.exchange import JSON, Application, BodyUse, RequestHead, error_body
 from modelport.transport.http.head_check import HeadCheck
-from modelport.transport.http1.parser import BodyLimit, Reader, RefusalError
-from modelport.transport.http1.response import STATUS_LINES, HttpExchange
-from modelport.transport.pace import Pace
+from modelport.transport.http1.parser import BadRequestError, BodyLimit, RequestParser
+from modelport.transport.http1.response import STATUS_LINES, Http1Exchange
+from modelport.transport.pace import StallDetector
 
 if TYPE_CHECKING:
-    from modelport.transport.connections import Lobby
+    from modelport.transport.connections import ConnectionManager
 
 _NOTHING = b"", True
 
 
-class Connection(asyncio.Protocol):
+class Http1Connection(asyncio.Protocol):
     """While a request waits behind the current one, nothing more is read."""
 
     transport: asyncio.Transport
@@ -29,7 +29,7 @@ class Connection(asyncio.Protocol):
         self,
         application: Application,
         limit: BodyLimit,
-        lobby: "Lobby",
+        lobby: "ConnectionManager",
         explain: Callable[[int, str], bytes] = lambda _, message: error_body(message),
         routes: Application | None = None,
     ) -> None:
@@ -44,17 +44,17 @@ class Connection(asyncio.Protocol):
         self.lobby = lobby
         self._application = application
         self.turns = lobby.turns
-        self._reader: Reader | None = Reader(
+        self._reader: RequestParser | None = RequestParser(
             limit, lobby.limits.max_header_size, self._accept, self._expect_body
         )
         self._surplus = ""
-        self._sending, self._taking = Pace(), Pace()
+        self._sending, self._taking = StallDetector(), StallDetector()
         self._resumed = 0
-        self.current: HttpExchange | None = None
-        self.waiting: deque[HttpExchange] = deque()
+        self.current: Http1Exchange | None = None
+        self.waiting: deque[Http1Exchange] = deque()
         self.silent_ticks = 0
         self.rest = _NOTHING  # of the current response, and whether the connection stays open
-        self._refusal: RefusalError | None = None
+        self._refusal: BadRequestError | None = None
         self._blocked: list[Callable[[], None]] | None = None  # while the caller reads too slowly
 
     @property
@@ -71,8 +71,8 @@ class Connection(asyncio.Protocol):
         if self._taking.has_stalled(unsent + self._resumed if unsent else None, 1, now, patience):
             self.lobby.complain(pace.NOT_READ)
             self.transport.abort()
-        elif self._sending.has_stalled(sent, pace.LEAST_RATE * patience, now, patience):
-            self._refuse(RefusalError(408, pace.too_slow(patience)))
+        elif self._sending.has_stalled(sent, pace.MIN_RATE * patience, now, patience):
+            self._refuse(BadRequestError(408, pace.too_slow(patience)))
 
     def wind_down(self) -> None:
         """Its next response will say that it is the last."""
@@ -112,10 +112,10 @@ class Connection(asyncio.Protocol):
             if reader.buffered:
                 self._arriving_in.add(reader.buffered - self._arriving, reader.buffered)
                 self._arriving = reader.buffered
-        except RefusalError as refusal:
+        except BadRequestError as refusal:
             self._refuse(refusal)
         except ServingError as error:
-            self._refuse(RefusalError(503, error.message))
+            self._refuse(BadRequestError(503, error.message))
 
     def flush(self) -> None:
         """Send the rest of the current response, and go on to the next request."""
@@ -148,21 +148,21 @@ class Connection(asyncio.Protocol):
             callback()
         self._next()
 
-    def _accept(self, head: Head, body: bytes) -> None:
+    def _accept(self, head: RequestHead, body: bytes) -> None:
         if self._surplus:
             if head.method not in (b"GET", b"HEAD"):
-                raise RefusalError(503, self._surplus)
+                raise BadRequestError(503, self._surplus)
             head.keep_alive = False
         if len(self.waiting) >= (most := self.lobby.limits.max_pipelined_requests):
             message = f"{most} requests wait on this connection (--max-pipelined-requests)"
-            raise RefusalError(429, message)
+            raise BadRequestError(429, message)
         if self._arriving:
             self._forget_arriving()
         try:
             self.bodies.add(len(body), len(body))
         except ServingError as error:
-            raise RefusalError(503, error.message) from None
-        exchange = HttpExchange(self, head, body)
+            raise BadRequestError(503, error.message) from None
+        exchange = Http1Exchange(self, head, body)
         if self.current is None and not self.waiting and self._blocked is None:
             self.current = exchange
             self._application(exchange)
@@ -170,12 +170,12 @@ class Connection(asyncio.Protocol):
             self.waiting.append(exchange)
             self.transport.pause_reading()
 
-    def _expect_body(self, head: Head) -> bool:
+    def _expect_body(self, head: RequestHead) -> bool:
         """Returns whether to keep the body that is to come. Raises if the client may send none."""
         check = HeadCheck(self._routes, head)
         if check.refusal is not None:
             status, body, headers = check.refusal
-            raise RefusalError(status, "", body, headers)
+            raise BadRequestError(status, "", body, headers)
         is_unverified = check.body_use is BodyUse.UNVERIFIED
         self._arriving_in = self.bodies.unverified if is_unverified else self.bodies
         if b"expect" in head.headers and self.current is None and not self.waiting:
@@ -190,7 +190,7 @@ class Connection(asyncio.Protocol):
         while self.waiting:
             self.bodies.remove(self.waiting.pop().held)
 
-    def _refuse(self, refusal: RefusalError) -> None:
+    def _refuse(self, refusal: BadRequestError) -> None:
         """Requests that came whole before this one are still answered, in order."""
         self._refusal = refusal
         self._stop_reading()
@@ -214,7 +214,7 @@ class Connection(asyncio.Protocol):
                 self.transport.resume_reading()
             self._application(exchange)
 
-    def _send_refusal(self, refusal: RefusalError) -> None:
+    def _send_refusal(self, refusal: BadRequestError) -> None:
         self._refusal = None
         body, lines = (
             refusal.body or self._explain(refusal.status, refusal.message),

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import httptools
 
-from modelport.transport.exchange import Head, add_field
+from modelport.transport.exchange import RequestHead, add_field
 from modelport.transport.pace import WHOLE
 
 _KEPT_HEADS, _KEPT_HEAD_SIZE = 32, 1024
@@ -16,7 +16,7 @@ class BodyLimit(NamedTuple):
     setting: str = "--http-max-input-size"
 
 
-class RefusalError(Exception):
+class BadRequestError(Exception):
     """Nothing more can be read from this connection."""
 
     def __init__(self, status: int, message: str, body: bytes = b"", headers: bytes = b"") -> None:
@@ -27,15 +27,15 @@ class RefusalError(Exception):
         self.headers = headers
 
 
-class Reader:
+class RequestParser:
     """A client repeats the same few heads, so each is parsed only once (benchmark `w1`)."""
 
     def __init__(
         self,
         limit: BodyLimit,
         max_head: int,
-        accept: Callable[[Head, bytes], None],
-        expect_body: Callable[[Head], bool],
+        accept: Callable[[RequestHead, bytes], None],
+        expect_body: Callable[[RequestHead], bool],
     ) -> None:
         """`expect_body` gets each head whose body comes later, and says whether to keep that."""
         self._max_body, self._setting = limit
@@ -44,9 +44,11 @@ class Reader:
         self._accept = accept
         self._expect_body = expect_body
         self._parser = httptools.HttpRequestParser(self)
-        self._known: dict[bytes, tuple[Head, int]] = {}  # with its Content-Length
+        self._known: dict[bytes, tuple[RequestHead, int]] = {}  # with its Content-Length
         self._candidate: bytes | None = None  # the bytes of the next head to be completed
-        self._awaited: Head | None = None  # a known one; `_body_size` is then what it still lacks
+        self._awaited: RequestHead | None = (
+            None  # a known one; `_body_size` is then what it still lacks
+        )
         self.reading = False  # a request has begun, and is not whole yet
         self._target = b""
         self._headers: dict[bytes, bytes] = {}
@@ -55,7 +57,9 @@ class Reader:
         self._head_size = 0
         self._body_size = 0
         self._unreported = 0
-        self._head: Head | None = None  # once the headers are whole; later fields are trailers
+        self._head: RequestHead | None = (
+            None  # once the headers are whole; later fields are trailers
+        )
         self._announced = False  # to `expect_body`
         self._keeps = True
         self.buffered = 0  # bytes of the body that has begun
@@ -86,9 +90,9 @@ class Reader:
         except httptools.HttpParserUpgrade as upgrade:
             self._decline_upgrade(data[upgrade.args[0] :])
         except httptools.HttpParserError as error:
-            if isinstance(error.__context__, RefusalError):
+            if isinstance(error.__context__, BadRequestError):
                 raise error.__context__ from None
-            raise RefusalError(400, f"the request is not valid HTTP/1.1: {error}") from None
+            raise BadRequestError(400, f"the request is not valid HTTP/1.1: {error}") from None
         if self._unreported > self._max_head:  # the parser holds a header back until it ends
             raise self._head_too_large()
         if self._head is not None and not self._announced:
@@ -127,7 +131,9 @@ class Reader:
         if parser.should_upgrade():
             return
         old = parser.get_http_version() != "1.1"
-        head = Head(parser.get_method(), self._target, headers, parser.should_keep_alive(), old)
+        head = RequestHead(
+            parser.get_method(), self._target, headers, parser.should_keep_alive(), old
+        )
         head.names, self._head = self._names, head
         if b"expect" in headers:
             self._announce(head)
@@ -154,12 +160,12 @@ class Reader:
         self.progress += WHOLE
         self._accept(head, body)
 
-    def _announce(self, head: Head) -> None:
+    def _announce(self, head: RequestHead) -> None:
         self._announced, self._keeps = True, self._expect_body(head)
         if not self._keeps:
             self._chunks, self.buffered = [], 0
 
-    def _gather(self, head: Head, data: bytes, start: int) -> None:
+    def _gather(self, head: RequestHead, data: bytes, start: int) -> None:
         """The body of a known head passes the parser by, which would copy it (`w3-binary`)."""
         end = min(len(data), start + self._body_size)
         if self._keeps:
@@ -188,7 +194,7 @@ class Reader:
         """
         method, version = self._parser.get_method(), self._parser.get_http_version().encode()
         if method == b"CONNECT":
-            raise RefusalError(405, "Method Not Allowed: this server is not a proxy")
+            raise BadRequestError(405, "Method Not Allowed: this server is not a proxy")
         names = {name.lower(): name for name in self._names if name.lower() != b"upgrade"}
         lines = [b"%b: %b\r\n" % (name, self._headers[key]) for key, name in names.items()]
         head = b"%b %b HTTP/%b\r\n%b\r\n" % (method, self._target, version, b"".join(lines))
@@ -196,11 +202,11 @@ class Reader:
         self._parser = httptools.HttpRequestParser(self)
         self.feed(head + rest)
 
-    def _body_too_large(self, size: str) -> RefusalError:
-        return RefusalError(
+    def _body_too_large(self, size: str) -> BadRequestError:
+        return BadRequestError(
             413, f"the body has {size} bytes; the limit is {self._max_body} ({self._setting})"
         )
 
-    def _head_too_large(self) -> RefusalError:
+    def _head_too_large(self) -> BadRequestError:
         limit = f"{self._max_head} bytes (--max-header-size)"
-        return RefusalError(431, f"the request's line and headers are longer than {limit}")
+        return BadRequestError(431, f"the request's line and headers are longer than {limit}")

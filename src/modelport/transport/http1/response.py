@@ -5,10 +5,10 @@ from http import HTTPStatus
 from typing import TYPE_CHECKING
 
 from modelport.core.errors import ServingError
-from modelport.transport.exchange import UNBUFFERED, Exchange, Head, deadline_of
+from modelport.transport.exchange import UNBUFFERED, Exchange, RequestHead, deadline_of
 
 if TYPE_CHECKING:
-    from modelport.transport.http1.connection import Connection
+    from modelport.transport.http1.connection import Http1Connection
 
 _PHRASES = {status.value: status.phrase for status in HTTPStatus}
 STATUS_LINES = {n: f"HTTP/1.1 {n} {_PHRASES.get(n, '')}\r\n".encode() for n in range(100, 600)}
@@ -17,12 +17,12 @@ _KEEP_ALIVE = b"Connection: keep-alive\r\n"
 _COPIED = 16 << 10  # a larger body is sent beside the head, and not joined to it
 
 
-class HttpExchange(Exchange):
+class Http1Exchange(Exchange):
     __slots__ = (
         "_connection", "_keep_alive", "_over", "body", "deadline", "head", "held", "on_leave",
     )  # fmt: skip
 
-    def __init__(self, connection: "Connection", head: Head, body: bytes) -> None:
+    def __init__(self, connection: "Http1Connection", head: RequestHead, body: bytes) -> None:
         self._connection = connection
         self.head = head
         self.body = body

@@ -6,21 +6,23 @@ from typing import TYPE_CHECKING
 
 from modelport.transport import pace
 from modelport.transport.http2.frames import CANCEL, ENHANCE_YOUR_CALM, ProtocolError
-from modelport.transport.http2.stream import Stream
+from modelport.transport.http2.stream import Http2Stream
 from modelport.transport.limits import RESET_SECONDS
-from modelport.transport.pace import Pace
+from modelport.transport.pace import StallDetector
 
 if TYPE_CHECKING:
-    from modelport.transport.connections import Lobby
+    from modelport.transport.connections import ConnectionManager
 
 
-class Conduct:
-    def __init__(self, lobby: "Lobby") -> None:
+class AbuseGuard:
+    def __init__(self, lobby: "ConnectionManager") -> None:
         self._lobby = lobby
         self._limits = lobby.limits
         self.resets = 0
         self._counting_since = monotonic()
-        self._paces: dict[tuple[int, bool], Pace] = {}  # by stream, and whether it is being read
+        self._paces: dict[
+            tuple[int, bool], StallDetector
+        ] = {}  # by stream, and whether it is being read
 
     def check_resets(self) -> None:
         """A caller that opens and resets streams has no bound from the limit on open ones."""
@@ -32,19 +34,19 @@ class Conduct:
         if now - self._counting_since > RESET_SECONDS:
             self.resets, self._counting_since = 0, now
 
-    def check_pace(self, streams: Iterable[Stream], received: int, now: float) -> None:
+    def check_pace(self, streams: Iterable[Http2Stream], received: int, now: float) -> None:
         """Streams share a line, so a sender is judged by all that was `received` on it."""
         before, self._paces, patience = self._paces, {}, self._limits.stall_timeout
         for stream in list(streams):
             if not (stream.backlog or stream.awaited):
                 continue
             key = stream.id, bool(stream.backlog)
-            watch = self._paces[key] = before.get(key) or Pace()
+            watch = self._paces[key] = before.get(key) or StallDetector()
             if stream.backlog:
                 if watch.has_stalled(stream.sent, 1, now, patience):
                     self._lobby.complain(pace.NOT_READ)
                     stream.reset(CANCEL)
             elif watch.has_stalled(
-                received + stream.heard * pace.WHOLE, pace.LEAST_RATE * patience, now, patience
+                received + stream.heard * pace.WHOLE, pace.MIN_RATE * patience, now, patience
             ):
                 stream.stalled(pace.too_slow(patience))

@@ -11,7 +11,7 @@ from modelport.transport import pace
 from modelport.transport.closing import linger
 from modelport.transport.failures import public
 from modelport.transport.http2 import frames, headers
-from modelport.transport.http2.abuse import Conduct
+from modelport.transport.http2.abuse import AbuseGuard
 from modelport.transport.http2.frames import (
     MAX_31_BITS,
     WORD,
@@ -21,10 +21,10 @@ from modelport.transport.http2.frames import (
     frame,
 )
 from modelport.transport.http2.headers import HeaderReader, Headers
-from modelport.transport.http2.stream import WINDOW, Stream
+from modelport.transport.http2.stream import WINDOW, Http2Stream
 
 if TYPE_CHECKING:
-    from modelport.transport.connections import Lobby
+    from modelport.transport.connections import ConnectionManager
 
 _SETTING = struct.Struct(">HI")
 _MAX_CONCURRENT_STREAMS, _INITIAL_WINDOW_SIZE, _MAX_FRAME_SIZE, _MAX_HEADER_LIST_SIZE = range(3, 7)
@@ -37,18 +37,20 @@ _WRONG_PORT = (
 )
 
 
-class Connection(asyncio.Protocol):
+class Http2Connection(asyncio.Protocol):
     """While the caller does not read, neither do we."""
 
     transport: asyncio.Transport
 
     def __init__(
-        self, lobby: "Lobby", accept: Callable[["Connection", int, Headers], Stream]
+        self,
+        lobby: "ConnectionManager",
+        accept: Callable[["Http2Connection", int, Headers], Http2Stream],
     ) -> None:
         self._lobby = lobby
         self._accept = accept
         self.bodies = lobby.bodies
-        self.streams: dict[int, Stream] = {}
+        self.streams: dict[int, Http2Stream] = {}
         self.silent_ticks = 0
         # What the caller allows.
         self.window = self.stream_window = _FIRST_WINDOW
@@ -57,16 +59,16 @@ class Connection(asyncio.Protocol):
         self._reader: FrameReader | None = FrameReader()
         self._limits = lobby.limits
         self._headers = HeaderReader(self._limits.max_header_size)
-        self.conduct = Conduct(lobby)
+        self.conduct = AbuseGuard(lobby)
         self.surplus = ""  # why only health checks are taken
-        self._taking = pace.Pace()
+        self._taking = pace.StallDetector()
         self._received = self._sent = 0
         self._greeted = False
         self._last_id = 0
         self._block: tuple[int, int, bytearray] | None = None  # stream, flags, fragments so far
         self._unread = 0
         self._out: list[Buffer] = []
-        self._sending: dict[Stream, None] = {}
+        self._sending: dict[Http2Stream, None] = {}
         self._planned = False
         self._blocked = False
 
@@ -158,7 +160,7 @@ class Connection(asyncio.Protocol):
         opening, self.primed = (b"" if self.primed else headers.NO_TABLE), True
         self.write(frame(frames.HEADERS, flags, id, opening + block))
 
-    def schedule(self, stream: Stream) -> None:
+    def schedule(self, stream: Http2Stream) -> None:
         """The stream has data to send."""
         self._sending[stream] = None
         self._plan()

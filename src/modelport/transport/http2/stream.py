@@ -11,14 +11,14 @@ from modelport.transport.http2.frames import HEAD, WORD, frame
 from modelport.transport.http2.headers import Headers
 
 if TYPE_CHECKING:
-    from modelport.transport.http2.connection import Connection
+    from modelport.transport.http2.connection import Http2Connection
 
 WINDOW = 4 << 20  # what a caller may send on a stream that we have stopped reading
 _TURN = 256 << 10  # what one stream sends before the next has its turn
 _LAST = frames.END_HEADERS | frames.END_STREAM
 
 
-class Stream(ABC):
+class Http2Stream(ABC):
     """Once it is `over`, whatever is sent is dropped. It stays open until the rest is written."""
 
     __slots__ = (
@@ -26,7 +26,7 @@ class Stream(ABC):
         "heard", "id", "over", "paused", "sent", "window",
     )  # fmt: skip
 
-    def __init__(self, connection: "Connection", id: int, headers: Headers) -> None:
+    def __init__(self, connection: "Http2Connection", id: int, headers: Headers) -> None:
         self.connection = connection
         self.id = id
         self.headers = headers

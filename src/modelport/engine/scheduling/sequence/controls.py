@@ -4,12 +4,12 @@ import numpy as np
 
 from modelport.core.errors import ServingError, clip
 from modelport.core.tensor import DTYPES, Tensor, from_array, zeros
-from modelport.formats.triton.sequences import Sequencing
+from modelport.formats.triton.sequences import SequenceSettings
 
 SequenceId = int | str
 
 
-def check_id(rules: Sequencing, id: SequenceId) -> None:
+def check_id(rules: SequenceSettings, id: SequenceId) -> None:
     """Raise unless the model's control input can hold it."""
     datatype = rules.id_input.datatype if rules.id_input else None
     if isinstance(id, str):
@@ -23,7 +23,9 @@ def check_id(rules: Sequencing, id: SequenceId) -> None:
         raise ServingError(f"`sequence_id` is {clip(repr(id))}; expected {expected}")
 
 
-def controls(rules: Sequencing, id: SequenceId | None, start: bool, end: bool) -> list[Tensor]:
+def controls(
+    rules: SequenceSettings, id: SequenceId | None, start: bool, end: bool
+) -> list[Tensor]:
     """With no `id`, those of a row that holds no step."""
     flags = ((rules.start, start), (rules.end, end), (rules.ready, id is not None))
     tensors = [flag[value] for flag, value in flags if flag is not None]
@@ -39,13 +41,13 @@ def controls(rules: Sequencing, id: SequenceId | None, start: bool, end: bool) -
     return tensors
 
 
-def first(rules: Sequencing) -> list[Tensor]:
+def first(rules: SequenceSettings) -> list[Tensor]:
     """What a sequence's first step is given, for a warm-up."""
     as_text = rules.id_input is not None and rules.id_input.datatype == "BYTES"
     return [*controls(rules, "1" if as_text else 1, start=True, end=False), *rules.states.values()]
 
 
-def filler(rules: Sequencing, like: list[Tensor]) -> list[Tensor]:
+def filler(rules: SequenceSettings, like: list[Tensor]) -> list[Tensor]:
     """The inputs of a row that holds no step: zeros, in the shapes of a step beside it."""
     flags = controls(rules, None, start=False, end=False)
     names = {tensor.name for tensor in flags}

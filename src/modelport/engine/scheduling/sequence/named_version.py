@@ -2,13 +2,13 @@
 
 from modelport.core.messages import Request
 from modelport.engine.scheduling.job import Deliver, Job
-from modelport.engine.scheduling.sequence.scheduler import SequencePool
+from modelport.engine.scheduling.sequence.scheduler import SequenceScheduler
 
 
 class NamedVersion:
-    """A SequencePool that passes no request on to another version. All else is the pool's own."""
+    """A SequenceScheduler that passes no request on to another version. All else is the pool's own."""
 
-    def __init__(self, pool: SequencePool) -> None:
+    def __init__(self, pool: SequenceScheduler) -> None:
         self._pool = pool
 
     def __getattr__(self, name: str) -> object:

@@ -8,12 +8,12 @@ from dataclasses import dataclass, field
 
 from modelport.core.errors import ServingError, clip
 from modelport.core.tensor import Tensor
-from modelport.engine.scheduling.batcher import Batcher, Room
+from modelport.engine.scheduling.batcher import Batcher, QueueLimits
 from modelport.engine.scheduling.job import Job
 from modelport.engine.scheduling.sequence import controls
 from modelport.engine.scheduling.sequence.controls import SequenceId
-from modelport.engine.scheduling.sequence.slots import Slots
-from modelport.formats.triton.sequences import Sequencing
+from modelport.engine.scheduling.sequence.slots import SlotBatcher
+from modelport.formats.triton.sequences import SequenceSettings
 
 
 @dataclass(eq=False)
@@ -28,7 +28,7 @@ class Sequence:
 
 
 @dataclass
-class Step:
+class SequenceStep:
     sequence: Sequence
     start: bool
     end: bool
@@ -37,10 +37,10 @@ class Step:
     wanted: tuple[str, ...] = ()  # the outputs that the caller gets
 
 
-class Sequences:
+class SequenceQueue:
     """Methods that return jobs have dropped those from the queue: they can no longer run."""
 
-    def __init__(self, rules: Sequencing, instances: int, room: Room) -> None:
+    def __init__(self, rules: SequenceSettings, instances: int, room: QueueLimits) -> None:
         self._rules = rules
         self._instances = instances
         self._room = room
@@ -54,10 +54,10 @@ class Sequences:
         self._closed: dict[int, list[int]] = {}  # instances that take no new one, and their places
         self._next_timeout = 0
         self._own_ids = itertools.count(1)
-        self._ready: list[Slots | Batcher] = [
-            Slots(rules.least_ready, rules.batching.delay_ns)
+        self._ready: list[SlotBatcher | Batcher] = [
+            SlotBatcher(rules.least_ready, rules.batching.delay_ns)
             if rules.direct
-            else Batcher(rules.batching, Room())
+            else Batcher(rules.batching, QueueLimits())
             for _ in range(instances)
         ]
 
@@ -89,7 +89,7 @@ class Sequences:
             self._backlog[self.live[id]] = None
         sequence, end = self.live[id], bool(given.get("sequence_end"))
         sequence.open = not end
-        job.step = Step(sequence, start, end, request.inputs, job.kind)
+        job.step = SequenceStep(sequence, start, end, request.inputs, job.kind)
         timeout = request.number("timeout") * 1000
         job.expiry = timeout and job.arrived + timeout
         self._enqueue(job)
@@ -263,7 +263,7 @@ class Sequences:
         job.kind = step.kind, tuple((t.datatype, t.shape) for t in sequence.state.values())
         row, instance = divmod(sequence.place, self._instances)
         ready = self._ready[instance]
-        if isinstance(ready, Slots):
+        if isinstance(ready, SlotBatcher):
             ready.jobs[job] = row
         else:
             ready.add(job)

@@ -10,30 +10,32 @@ from modelport.core.messages import Request, Response
 from modelport.core.spec import ModelSpec
 from modelport.core.tensor import Tensor
 from modelport.engine.scheduling.job import Deliver, Job
-from modelport.engine.scheduling.model import Shared
-from modelport.engine.scheduling.scheduler import Pool
+from modelport.engine.scheduling.model import EngineContext
+from modelport.engine.scheduling.scheduler import Scheduler
 from modelport.engine.scheduling.sequence import controls
-from modelport.engine.scheduling.sequence.queue import Sequences
-from modelport.engine.workers.worker import Instance
-from modelport.formats.triton.sequences import Sequencing
+from modelport.engine.scheduling.sequence.queue import SequenceQueue
+from modelport.engine.workers.worker import Worker
+from modelport.formats.triton.sequences import SequenceSettings
 from modelport.system import clock
 
 _BROKEN_OFF = "another of its requests was cancelled"
 
 
-class SequencePool(Pool):
+class SequenceScheduler(Scheduler):
     """Each seat has two queues, of which one takes new sequences.
 
     So a worker that is being replaced can finish its sequences beside its successor.
     """
 
-    _queue: Sequences
+    _queue: SequenceQueue
     pinned = True
 
-    def __init__(self, spec: ModelSpec, shared: Shared, size: int, rules: Sequencing) -> None:
+    def __init__(
+        self, spec: ModelSpec, shared: EngineContext, size: int, rules: SequenceSettings
+    ) -> None:
         super().__init__(spec, shared, size, rules.batching.ordered)
         self._rules = rules
-        self._queue = Sequences(rules, 2 * size, shared.limits.room)
+        self._queue = SequenceQueue(rules, 2 * size, shared.limits.room)
         self._current = list(range(size))  # each seat's queue for new sequences
         for spare in range(size, 2 * size):
             self._queue.close(spare, True)
@@ -54,7 +56,7 @@ class SequencePool(Pool):
         if not given.get("sequence_start") and not self._queue.awaits(id):
             for model in reversed(self.earlier):
                 allowed = version is None or version == model.spec.version
-                if allowed and isinstance(model, SequencePool) and model._queue.awaits(id):
+                if allowed and isinstance(model, SequenceScheduler) and model._queue.awaits(id):
                     return model.submit(request, partial(_signed, model.spec.version, deliver))
         return super().submit(request, deliver)
 
@@ -68,7 +70,7 @@ class SequencePool(Pool):
 
     def finish(
         self,
-        instance: Instance,
+        instance: Worker,
         batch: list[Job],
         responses: list[Response | None],
         raised: bool,
@@ -100,7 +102,7 @@ class SequencePool(Pool):
                 self._dispatch_soon()
         super().part(job, response)
 
-    def add(self, instance: Instance) -> None:
+    def add(self, instance: Worker) -> None:
         queue = self._current[instance.seat]
         if any(other.queue == queue for other in self.instances):
             queue = (queue + self.size) % (2 * self.size)
@@ -108,7 +110,7 @@ class SequencePool(Pool):
         self._queue.close(queue, False)
         super().add(instance)
 
-    def lose(self, instance: Instance) -> None:
+    def lose(self, instance: Worker) -> None:
         """Sequences of which the worker had run no step begin anew, on another."""
         unbegun = instance.take_unbegun()
         again = [each for job in unbegun if job.rows for each in self._queue.take_back(job)]
@@ -127,11 +129,11 @@ class SequencePool(Pool):
                 self._drop([job], why)
         super().lose(instance)
 
-    def drain(self, instance: Instance) -> None:
+    def drain(self, instance: Worker) -> None:
         self._queue.close(instance.queue, True)
         self._dispatch_soon()
 
-    def needs(self, instance: Instance) -> bool:
+    def needs(self, instance: Worker) -> bool:
         return bool(self._queue.seated(instance.queue)) or super().needs(instance)
 
     def stall(self, seat: int, why: str) -> None:

@@ -3,7 +3,7 @@
 from modelport.engine.scheduling.job import Job
 
 
-class Slots:
+class SlotBatcher:
     """The steps that are ready to run on one instance."""
 
     def __init__(self, least_ready: int, delay_ns: int) -> None:

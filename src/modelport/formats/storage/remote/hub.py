@@ -7,13 +7,13 @@ from typing import Any
 
 from modelport.core.errors import SetupError, clip
 from modelport.formats.storage.remote import store
-from modelport.formats.storage.remote.store import Item, Listing, Place
+from modelport.formats.storage.remote.store import Item, Listing, RemoteStore
 
-# The base classes of a failed connection in httpx, in requests and in the Hub's own client.
+# The base classes of a failed connection in httpx, in requests and in the HubStore's own client.
 _NO_RESPONSE = {"TransportError", "ConnectionError", "Timeout", "ChunkedEncodingError"}
 
 
-class Hub(Place):
+class HubStore(RemoteStore):
     def __init__(self, url: str) -> None:
         self.url = url.rstrip("/")
         try:

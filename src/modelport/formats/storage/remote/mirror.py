@@ -19,7 +19,7 @@ from pathlib import Path
 from modelport.core.errors import SetupError, clip
 from modelport.formats.storage import cache, durable, manifests
 from modelport.formats.storage.remote import downloads, old_cache
-from modelport.formats.storage.remote.store import Item, Listing, Place, UnreachableError
+from modelport.formats.storage.remote.store import Item, Listing, RemoteStore, UnreachableError
 
 log = logging.getLogger(__name__)
 
@@ -79,7 +79,7 @@ class Mirror:
         items: dict[str, Item],
         file: str = "",
         check: Callable[[Path], None] = lambda _: None,
-    ) -> tuple[Path, cache.Hold]:
+    ) -> tuple[Path, cache.Lease]:
         """A folder called `name`, with these `items` of the remote folder `prefix`.
 
         Where that holds many models, each a `file`, their copies are kept apart. If the download
@@ -159,7 +159,7 @@ class Mirror:
         self._strays = strays
         return {path: item for path, item in items.items() if path not in strays}
 
-    def _older_copy(self, model: str, name: str) -> cache.Hold | None:
+    def _older_copy(self, model: str, name: str) -> cache.Lease | None:
         family = self._family(model)
         for folder in sorted(cache.entries(family), key=_made, reverse=True):
             if old_cache.has_unknown_query(_items_of(folder).values()) and not self._takes_old():
@@ -172,7 +172,7 @@ class Mirror:
         """Whether nothing says that a copy from version 1 of the cache is another query's."""
         return not (self._has_query or old_cache.was_seen_with_query(self.url))
 
-    def _carry_over(self, name: str, prefix: str, file: str) -> cache.Hold | None:
+    def _carry_over(self, name: str, prefix: str, file: str) -> cache.Lease | None:
         """A whole copy from version 1 of the cache, whatever the source has now."""
         if not self._takes_old():
             return None
@@ -311,20 +311,20 @@ def _made(entry: Path) -> float:
     return 0
 
 
-def _place(url: str) -> Place:
+def _place(url: str) -> RemoteStore:
     scheme = url.partition("://")[0]
     if scheme == "s3":
-        from modelport.formats.storage.remote.s3 import S3
+        from modelport.formats.storage.remote.s3 import S3Store
 
-        return S3(url)
+        return S3Store(url)
     if scheme in ("http", "https"):
-        from modelport.formats.storage.remote.web import Web
+        from modelport.formats.storage.remote.web import WebStore
 
-        return Web(url)
+        return WebStore(url)
     if scheme == "hf":
-        from modelport.formats.storage.remote.hub import Hub
+        from modelport.formats.storage.remote.hub import HubStore
 
-        return Hub(url)
+        return HubStore(url)
     raise SetupError(f"{scheme}:// is not supported; expected a path, s3://, https:// or hf://")
 
 

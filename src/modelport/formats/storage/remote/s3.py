@@ -8,12 +8,12 @@ from pathlib import Path
 
 from modelport.core.errors import SetupError
 from modelport.formats.storage.remote import store
-from modelport.formats.storage.remote.store import Item, Listing, Place
+from modelport.formats.storage.remote.store import Item, Listing, RemoteStore
 
 _URL = re.compile(r"s3://(?:(https?://)?([^/]+:[0-9]+)/)?([^/:]+)/*(.*?)/*")
 
 
-class S3(Place):
+class S3Store(RemoteStore):
     def __init__(self, url: str, region: str = "", address: str | None = None) -> None:
         """The last two count where neither the URL nor AWS_REGION says."""
         self.url = url

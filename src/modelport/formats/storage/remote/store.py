@@ -29,7 +29,7 @@ class UnreachableError(SetupError):
     """The place did not respond, hung up or sent a 5xx, so a copy in the cache may stand in."""
 
 
-class Place(ABC):
+class RemoteStore(ABC):
     """Both methods raise SetupError."""
 
     url: str  # fit for a log: it has no password and no query

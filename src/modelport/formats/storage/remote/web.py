@@ -12,7 +12,7 @@ from urllib.request import BaseHandler, Request, build_opener
 from modelport.core.errors import SetupError
 from modelport.formats.storage import cache
 from modelport.formats.storage.remote import signatures, store
-from modelport.formats.storage.remote.store import Item, Listing, Place, UnreachableError
+from modelport.formats.storage.remote.store import Item, Listing, RemoteStore, UnreachableError
 
 _PLAIN = "/%:@!$&'()*+,;="
 _DEEPEST = 16  # folders; a link to a parent folder would otherwise never end
@@ -38,7 +38,7 @@ class _Login(BaseHandler):
     https_request = http_request
 
 
-class Web(Place):
+class WebStore(RemoteStore):
     def __init__(self, url: str) -> None:
         parts = urlsplit(url)
         login, _, host = parts.netloc.rpartition("@")

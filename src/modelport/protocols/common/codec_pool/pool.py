@@ -31,7 +31,7 @@ class _Task:
     future: Future[Any]
 
 
-class Helpers:
+class CodecPool:
     """Used on the event loop. Functions and arguments must be such that they can be pickled."""
 
     def __init__(self, most_bytes: int) -> None:

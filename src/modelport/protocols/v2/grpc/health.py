@@ -7,13 +7,13 @@ from functools import partial
 from modelport.codecs.grpc_schema import message_class
 from modelport.transport.auth.policy import Area
 from modelport.transport.grpc.call import Call
-from modelport.transport.grpc.router import Methods
-from modelport.transport.grpc.streaming import Conversation
+from modelport.transport.grpc.router import GrpcRouter
+from modelport.transport.grpc.streaming import StreamHandler
 
 _LOOK_EVERY = 0.25  # seconds, for a watcher
 
 
-def add_methods(methods: Methods, is_ready: Callable[[], bool]) -> None:
+def add_methods(methods: GrpcRouter, is_ready: Callable[[], bool]) -> None:
     def check(call: Call, _: bytes) -> None:
         call.reply(_status(is_ready()))
 
@@ -21,7 +21,7 @@ def add_methods(methods: Methods, is_ready: Callable[[], bool]) -> None:
     methods.add_conversation("/grpc.health.v1.Health/Watch", partial(_Watch, is_ready), Area.HEALTH)
 
 
-class _Watch(Conversation):
+class _Watch(StreamHandler):
     def __init__(self, is_ready: Callable[[], bool], call: Call) -> None:
         super().__init__(call)
         self._is_ready = is_ready

@@ -5,30 +5,32 @@ from collections.abc import Callable
 from functools import partial
 
 from modelport.codecs.v2 import grpc_messages, mlserver
-from modelport.codecs.v2.parameters import SlowError, Wishes
+from modelport.codecs.v2.parameters import OutputOptions, SlowError
 from modelport.core import mlserver_terms, table_requests
 from modelport.core.errors import Code, ServingError
 from modelport.core.messages import Request, Response
 from modelport.core.spec import ModelSpec
-from modelport.core.trace_context import origin_of
+from modelport.core.trace_context import trace_context_of
 from modelport.core.versions import Version
-from modelport.engine.scheduling.model import Target
+from modelport.engine.scheduling.model import Servable
 from modelport.protocols.common.forwarding import forward
-from modelport.protocols.v2.service import Service
+from modelport.protocols.v2.service import V2Service
 from modelport.transport.failures import public
 from modelport.transport.grpc.call import Call
 
 
-class Infer:
-    def __init__(self, service: Service, forwarded: re.Pattern[str] | None) -> None:
-        self._find: Callable[[str, Version | None], Target] = service.engine.model
+class GrpcInfer:
+    def __init__(self, service: V2Service, forwarded: re.Pattern[str] | None) -> None:
+        self._find: Callable[[str, Version | None], Servable] = service.engine.model
         self._service = service
         self._forwarded = forwarded
 
     def handle(self, call: Call, data: bytes) -> None:
         submit(call, *self.read(call, grpc_messages.parse(data)))
 
-    def read(self, call: Call, parsed: grpc_messages.Parsed) -> tuple[Target, Request, Wishes]:
+    def read(
+        self, call: Call, parsed: grpc_messages.Parsed
+    ) -> tuple[Servable, Request, OutputOptions]:
         message = parsed[0]
         version = message.model_version
         model = self._find(
@@ -47,7 +49,7 @@ class Infer:
 
     def _decode_with_details(
         self, call: Call, parsed: grpc_messages.Parsed, spec: ModelSpec
-    ) -> tuple[Request, Wishes]:
+    ) -> tuple[Request, OutputOptions]:
         is_custom = mlserver_terms.CUSTOM in spec.traits
         shapes = grpc_messages.mend_shapes(parsed[0]) if is_custom else {}
         request, wishes = decode(self._service, parsed)
@@ -58,7 +60,7 @@ class Infer:
         return request, wishes
 
 
-def decode(service: Service, parsed: grpc_messages.Parsed) -> tuple[Request, Wishes]:
+def decode(service: V2Service, parsed: grpc_messages.Parsed) -> tuple[Request, OutputOptions]:
     """May raise NotYetError, while a helper does it."""
     regions, most = service.regions, service.rules.tensor_elements
     try:
@@ -71,17 +73,17 @@ def decode(service: Service, parsed: grpc_messages.Parsed) -> tuple[Request, Wis
         )
 
 
-def submit(call: Call, model: Target, request: Request, wishes: Wishes) -> None:
+def submit(call: Call, model: Servable, request: Request, wishes: OutputOptions) -> None:
     spec = model.spec
     if spec.streams:
         message = "it is decoupled, and streams its answers; use ModelStreamInfer"
         raise ServingError(message, Code.UNSUPPORTED).about(spec.name)
-    request.deadline, request.origin = call.deadline, origin_of(call.headers)
+    request.deadline, request.origin = call.deadline, trace_context_of(call.headers)
     call.on_leave = model.submit(request, partial(_answer, call, request.id, wishes, spec)).cancel
 
 
 def _answer(
-    call: Call, request_id: str, wishes: Wishes, spec: ModelSpec, response: Response
+    call: Call, request_id: str, wishes: OutputOptions, spec: ModelSpec, response: Response
 ) -> None:
     if response.error is not None:
         call.end(response.error)

@@ -12,12 +12,12 @@ from modelport.codecs.grpc_schema import Message, plain_values
 from modelport.codecs.v2.grpc_messages import version_of
 from modelport.core.versions import Version
 from modelport.protocols.v2.grpc import health, reflection
-from modelport.protocols.v2.grpc.infer import Infer
+from modelport.protocols.v2.grpc.infer import GrpcInfer
 from modelport.protocols.v2.grpc.stream import InferStream
-from modelport.protocols.v2.service import Json, Service
-from modelport.transport.auth.policy import Area, Change, Guard
+from modelport.protocols.v2.service import Json, V2Service
+from modelport.transport.auth.policy import Area, Effect, Guard
 from modelport.transport.grpc.call import Call
-from modelport.transport.grpc.router import Methods
+from modelport.transport.grpc.router import GrpcRouter
 
 _SERVICE = "/inference.GRPCInferenceService/"
 _SETTING_FIELDS = {bool: "bool_param", int: "uint32_param", str: "string_param"}
@@ -26,9 +26,9 @@ _SETTING_FIELDS = {bool: "bool_param", int: "uint32_param", str: "string_param"}
 Answer = Callable[[Message], Json | Awaitable[Json | None] | None]
 
 
-def add_methods(methods: Methods, service: Service, forwarded: re.Pattern[str] | None) -> None:
+def add_methods(methods: GrpcRouter, service: V2Service, forwarded: re.Pattern[str] | None) -> None:
     """`forwarded` picks the metadata that become parameters."""
-    infer = Infer(service, forwarded)
+    infer = GrpcInfer(service, forwarded)
     methods.add(_SERVICE + "ModelInfer", infer.handle, Area.INFERENCE)
     methods.add_conversation(
         _SERVICE + "ModelStreamInfer", partial(InferStream, infer), Area.INFERENCE
@@ -38,17 +38,17 @@ def add_methods(methods: Methods, service: Service, forwarded: re.Pattern[str] |
     reflection.add_methods(methods)
 
 
-def add_answers(methods: Methods, by_area: dict[Area, dict[str, Answer]]) -> None:
+def add_answers(methods: GrpcRouter, by_area: dict[Area, dict[str, Answer]]) -> None:
     for area, answers in by_area.items():
         for name, answer in answers.items():
-            change = Change.GRAVE if name.startswith("RepositoryModel") else Change.NONE
+            change = Effect.GRAVE if name.startswith("RepositoryModel") else Effect.NONE
             # One method both reads and changes settings, so its message decides.
             settings = area in (Area.LOGGING, Area.TRACE)
-            guard = methods.access.guard(area, Change.GRAVE) if settings else None
+            guard = methods.access.guard(area, Effect.GRAVE) if settings else None
             methods.add(_SERVICE + name, partial(_handle, name, answer, guard), area, change)
 
 
-def _answers(service: Service) -> dict[Area, dict[str, Answer]]:
+def _answers(service: V2Service) -> dict[Area, dict[str, Answer]]:
     regions = service.regions
 
     def model(request: Message) -> tuple[str, Version | None]:

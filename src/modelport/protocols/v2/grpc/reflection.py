@@ -8,20 +8,20 @@ from modelport.codecs.grpc_schema import POOL, Message, message_class
 from modelport.core.errors import clip
 from modelport.transport.auth.policy import Area
 from modelport.transport.grpc.call import Call
-from modelport.transport.grpc.router import Methods
-from modelport.transport.grpc.streaming import Conversation
+from modelport.transport.grpc.router import GrpcRouter
+from modelport.transport.grpc.streaming import StreamHandler
 
 _NOT_FOUND = 5  # gRPC's status
 
 
-def add_methods(methods: Methods) -> None:
+def add_methods(methods: GrpcRouter) -> None:
     for version in ("v1", "v1alpha"):
         path = f"/grpc.reflection.{version}.ServerReflection/ServerReflectionInfo"
         methods.add_conversation(path, partial(_Reflection, methods), Area.METADATA)
 
 
-class _Reflection(Conversation):
-    def __init__(self, methods: Methods, call: Call) -> None:
+class _Reflection(StreamHandler):
+    def __init__(self, methods: GrpcRouter, call: Call) -> None:
         super().__init__(call)
         self._services = [name for name in methods.services() if ".v1alpha." not in name]
 

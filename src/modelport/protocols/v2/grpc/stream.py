@@ -6,17 +6,17 @@ from dataclasses import dataclass
 from functools import partial
 
 from modelport.codecs.v2 import grpc_messages
-from modelport.codecs.v2.parameters import NO_WISHES, Wishes
+from modelport.codecs.v2.parameters import NO_WISHES, OutputOptions
 from modelport.core.errors import Code, NotYetError, ServingError
 from modelport.core.messages import Parameters, Response
-from modelport.core.reorder_buffer import Line
+from modelport.core.reorder_buffer import ReorderBuffer
 from modelport.core.spec import ModelSpec
-from modelport.core.trace_context import origin_of
-from modelport.engine.scheduling.job import Ticket
-from modelport.protocols.v2.grpc.infer import Infer
+from modelport.core.trace_context import trace_context_of
+from modelport.engine.scheduling.job import JobHandle
+from modelport.protocols.v2.grpc.infer import GrpcInfer
 from modelport.transport.failures import public
 from modelport.transport.grpc.call import Call
-from modelport.transport.grpc.streaming import Conversation
+from modelport.transport.grpc.streaming import StreamHandler
 
 # Past any of these the call is not read, so a quick sender waits and a queue does not overflow.
 _MOST_OPEN = 4096
@@ -35,24 +35,24 @@ class _Item:
     id: str
     size: int
     wants_empty_final: bool
-    job: Ticket | None = None
+    job: JobHandle | None = None
     spec: ModelSpec | None = None  # once it has a job
-    wishes: Wishes = NO_WISHES
+    wishes: OutputOptions = NO_WISHES
 
 
-class InferStream(Conversation):
+class InferStream(StreamHandler):
     """As in Triton, answers come in the order of their requests, except a decoupled model's.
 
     A request's error is a response, unless the call has the metadata `triton_grpc_error: true`.
     """
 
-    def __init__(self, infer: Infer, call: Call) -> None:
+    def __init__(self, infer: GrpcInfer, call: Call) -> None:
         super().__init__(call)
         self._infer = infer
         self._errors_end_it = call.headers.get(b"triton_grpc_error") == b"true"
         self._open: set[_Item] = set()
         self._open_bytes = 0
-        self._line = Line[_Item, Response](self._send)
+        self._line = ReorderBuffer[_Item, Response](self._send)
         self._sequences: set[tuple[str, object]] = set()  # that began on this call, and go on
         self._withdraw: Callable[[], None] | None = None  # a request that waits, as for its model
         self._heard_all = False
@@ -83,7 +83,10 @@ class InferStream(Conversation):
             given = request.parameters or {}
             if self._stopping and (item.model, given.get("sequence_id")) not in self._sequences:
                 raise ServingError("the server is stopping", Code.UNAVAILABLE)
-            request.deadline, request.origin = self.call.deadline, origin_of(self.call.headers)
+            request.deadline, request.origin = (
+                self.call.deadline,
+                trace_context_of(self.call.headers),
+            )
             item.job = model.submit(request, partial(self._deliver, item))
             item.spec = model.spec
             self._follow(item.model, given)
@@ -138,7 +141,7 @@ class InferStream(Conversation):
             text = grpc_messages.stream_error(error, item.model, item.version, item.id, final)
             self.call.send(text, taken)
 
-    def _taken(self, job: Ticket) -> None:
+    def _taken(self, job: JobHandle) -> None:
         job.acknowledge()
         self._review()
 

@@ -7,15 +7,15 @@ from modelport.core.messages import Request, Response
 from modelport.core.spec import ModelSpec
 from modelport.core.versions import Version
 from modelport.engine.engine import Engine
-from modelport.engine.scheduling.model import Target
-from modelport.protocols.common.bodies import Intake, send
+from modelport.engine.scheduling.model import Servable
+from modelport.protocols.common.bodies import BodyReader, send
 from modelport.transport.exchange import JSON, Exchange, error_body
 
 _EVENTS = b"Content-Type: text/event-stream; charset=utf-8\r\nCache-Control: no-cache\r\n"
 
 
 class Generate:
-    def __init__(self, engine: Engine, intake: Intake) -> None:
+    def __init__(self, engine: Engine, intake: BodyReader) -> None:
         self._engine = engine
         self._intake = intake
 
@@ -25,7 +25,7 @@ class Generate:
     def stream(self, exchange: Exchange, name: str, version: Version | None = None) -> None:
         self.stream_from(exchange, self._engine.model(name, version))
 
-    def once_from(self, exchange: Exchange, model: Target) -> None:
+    def once_from(self, exchange: Exchange, model: Servable) -> None:
         """A streaming model may be asked too, as long as it sends exactly one answer."""
         spec, request = model.spec, self._read(exchange, model.spec)
         answers: list[bytes] = []
@@ -48,7 +48,7 @@ class Generate:
 
         job = send(exchange, model, request, deliver)
 
-    def stream_from(self, exchange: Exchange, model: Target) -> None:
+    def stream_from(self, exchange: Exchange, model: Servable) -> None:
         """Server-sent events. An error is the status if it comes first, and an event if later."""
         spec, request = model.spec, self._read(exchange, model.spec)
         begun = False

@@ -5,26 +5,26 @@ from functools import partial
 
 from modelport.codecs import compression
 from modelport.codecs.v2 import http_request, http_response, mlserver
-from modelport.codecs.v2.parameters import SlowError, Wishes, nowhere
+from modelport.codecs.v2.parameters import OutputOptions, SlowError, nowhere
 from modelport.core import mlserver_terms
 from modelport.core.errors import Code, ServingError, clip
 from modelport.core.messages import Response
 from modelport.core.spec import ModelSpec
 from modelport.core.versions import Version
-from modelport.engine.scheduling.model import Target
-from modelport.protocols.common.bodies import Intake, send
-from modelport.protocols.v2.service import Service
+from modelport.engine.scheduling.model import Servable
+from modelport.protocols.common.bodies import BodyReader, send
+from modelport.protocols.v2.service import V2Service
 from modelport.transport.exchange import JSON, Exchange
 from modelport.transport.http.router import fail
 
 _BINARY = b"Content-Type: application/octet-stream\r\nInference-Header-Content-Length: %d\r\n"
 
 
-class Infer:
+class HttpInfer:
     """It answers from a callback: a task for each request would show in benchmark `w1`."""
 
-    def __init__(self, service: Service, intake: Intake) -> None:
-        self._find: Callable[[str, Version | None], Target] = service.engine.model
+    def __init__(self, service: V2Service, intake: BodyReader) -> None:
+        self._find: Callable[[str, Version | None], Servable] = service.engine.model
         self._regions = service.regions
         self._locate = service.regions.locate
         self._intake = intake
@@ -32,7 +32,7 @@ class Infer:
     def handle(self, exchange: Exchange, name: str, version: Version | None = None) -> None:
         self.serve(exchange, self._find(name, version))
 
-    def serve(self, exchange: Exchange, model: Target) -> None:
+    def serve(self, exchange: Exchange, model: Servable) -> None:
         header = exchange.head.headers.get(b"inference-header-content-length")
         try:
             body = self._intake.body(exchange, model.spec.name)
@@ -42,7 +42,7 @@ class Infer:
         self.run(exchange, model, body, size, _BINARY)
 
     def run(
-        self, exchange: Exchange, model: Target, body: bytes, size: int | None, binary: bytes
+        self, exchange: Exchange, model: Servable, body: bytes, size: int | None, binary: bytes
     ) -> None:
         """`size` is that of the body's JSON, if binary tensors follow it.
 
@@ -77,7 +77,7 @@ class Infer:
         self,
         exchange: Exchange,
         id: str,
-        wishes: Wishes,
+        wishes: OutputOptions,
         spec: ModelSpec,
         binary: bytes,
         response: Response,
@@ -113,7 +113,7 @@ def _json_size(header: bytes) -> int:
 
 
 def _encode(
-    response: Response, id: str, wishes: Wishes, spec: ModelSpec, encoding: bytes | None
+    response: Response, id: str, wishes: OutputOptions, spec: ModelSpec, encoding: bytes | None
 ) -> tuple[bytes, int | None]:
     body, json_size = http_response.encode(response, id, wishes, spec, patient=True)
     return compression.compress(body, encoding) if encoding else body, json_size

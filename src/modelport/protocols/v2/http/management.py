@@ -5,24 +5,24 @@ from typing import Any
 
 from modelport.codecs.v2.parameters import typed
 from modelport.core.errors import ServingError, clip
-from modelport.protocols.common.bodies import Intake
-from modelport.protocols.v2.service import Json, Service
-from modelport.transport.auth.policy import Area, Change
+from modelport.protocols.common.bodies import BodyReader
+from modelport.protocols.v2.service import Json, V2Service
+from modelport.transport.auth.policy import Area, Effect
 from modelport.transport.exchange import Exchange, respond_json
-from modelport.transport.http.router import Routes
+from modelport.transport.http.router import Router
 
 
-class Management:
-    def __init__(self, service: Service, intake: Intake) -> None:
+class ManagementRoutes:
+    def __init__(self, service: V2Service, intake: BodyReader) -> None:
         self._service = service
         self._intake = intake
 
-    def add_routes(self, routes: Routes) -> None:
+    def add_routes(self, routes: Router) -> None:
         control, models = Area.MODEL_REPOSITORY, "/v2/repository/models/{name}"
         routes.add("POST", "/v2/repository/index", self._index, control)
-        routes.add("POST", f"{models}/load", self._load, control, Change.GRAVE)
-        routes.add("POST", f"{models}/unload", self._unload, control, Change.GRAVE)
-        for method, change in (("GET", Change.NONE), ("POST", Change.GRAVE)):
+        routes.add("POST", f"{models}/load", self._load, control, Effect.GRAVE)
+        routes.add("POST", f"{models}/unload", self._unload, control, Effect.GRAVE)
+        for method, change in (("GET", Effect.NONE), ("POST", Effect.GRAVE)):
             routes.add(method, "/v2/logging", self._logging, Area.LOGGING, change)
             for path in ("/v2/trace/setting", "/v2/models/{name}/trace/setting"):
                 routes.add(method, path, self._trace, Area.TRACE, change)
@@ -32,11 +32,11 @@ class Management:
         ):
             every = f"/v2/{kind}sharedmemory"
             one = every + "/region/{name}"
-            routes.add("POST", f"{one}/register", register, Area.SHARED_MEMORY, Change.MILD)
+            routes.add("POST", f"{one}/register", register, Area.SHARED_MEMORY, Effect.MILD)
             for path in (every, one):
                 routes.add("GET", f"{path}/status", status, Area.SHARED_MEMORY)
                 routes.add(
-                    "POST", f"{path}/unregister", unregister, Area.SHARED_MEMORY, Change.MILD
+                    "POST", f"{path}/unregister", unregister, Area.SHARED_MEMORY, Effect.MILD
                 )
 
     async def _index(self, exchange: Exchange) -> None:

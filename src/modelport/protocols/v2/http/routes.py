@@ -4,18 +4,18 @@ from collections.abc import Callable
 from functools import partial
 
 from modelport.core.versions import Version
-from modelport.protocols.common.bodies import Intake
+from modelport.protocols.common.bodies import BodyReader
 from modelport.protocols.v2.http.generate import Generate
-from modelport.protocols.v2.http.infer import Infer
-from modelport.protocols.v2.http.management import Management
-from modelport.protocols.v2.service import Service
+from modelport.protocols.v2.http.infer import HttpInfer
+from modelport.protocols.v2.http.management import ManagementRoutes
+from modelport.protocols.v2.service import V2Service
 from modelport.transport.auth.policy import Area
 from modelport.transport.exchange import Exchange, respond_json
-from modelport.transport.http.router import Routes
+from modelport.transport.http.router import Router
 
 
-def add_routes(routes: Routes, service: Service, intake: Intake) -> None:
-    infer, generate = Infer(service, intake), Generate(service.engine, intake)
+def add_routes(routes: Router, service: V2Service, intake: BodyReader) -> None:
+    infer, generate = HttpInfer(service, intake), Generate(service.engine, intake)
 
     def statistics(name: str = "", version: Version | None = None) -> object:
         return {"model_stats": service.statistics(name, version)}
@@ -39,7 +39,7 @@ def add_routes(routes: Routes, service: Service, intake: Intake) -> None:
         routes.add("POST", f"{model}/infer", infer.handle, Area.INFERENCE)
         routes.add("POST", f"{model}/generate", generate.once, Area.INFERENCE)
         routes.add("POST", f"{model}/generate_stream", generate.stream, Area.INFERENCE)
-    Management(service, intake).add_routes(routes)
+    ManagementRoutes(service, intake).add_routes(routes)
 
 
 def _show(describe: Callable[..., object], exchange: Exchange, *variables: object) -> None:
