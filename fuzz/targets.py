@@ -332,7 +332,7 @@ def http2(data: bytes) -> None:
         connection.connection_made(Wire())
         for piece in (frames.PREFACE, *pieces(data, size)):
             connection.data_received(piece)
-            listener.turns.take()
+            listener.io.run_pass()
         connection.connection_lost(None)
         listener.close()
         assert not connection.streams

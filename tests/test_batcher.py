@@ -17,8 +17,8 @@ def queue(batching, *jobs):
     return batcher
 
 
-def take(batcher, now=100, hurry=False):
-    batch = batcher.take(now, hurry)
+def take(batcher, now=100, draining=False):
+    batch = batcher.take(now, draining)
     return batch if isinstance(batch, int) else [int(job.request.id) for job in batch]
 
 
@@ -58,7 +58,7 @@ def test_a_delay_ends_when_waiting_cannot_help(jobs, batch):
 
 def test_an_overdue_batch_takes_all_it_can_and_hurry_ends_the_wait():
     assert take(queue(DELAYED, 2, 2, 1), now=150) == [0, 1, 2]
-    assert take(queue(DELAYED, 1), hurry=True) == [0]
+    assert take(queue(DELAYED, 1), draining=True) == [0]
 
 
 def test_requests_that_run_again_go_first_and_alone():

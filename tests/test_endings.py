@@ -44,10 +44,10 @@ async def play(folder, seed, kills, stops):
     settings = Settings(
         model_control_mode="explicit", load_model=["*"], max_queue_size=40, replay=True
     )
-    node = ModelServer([str(folder)], settings, LogSettings())
-    engine = node.engine
+    server = ModelServer([str(folder)], settings, LogSettings())
+    engine = server.engine
     try:
-        assert await node.load() == {}
+        assert await server.load() == {}
         for number in range(chance.randrange(500, 1500) if stops else 1500):
             action, name = chance.random(), chance.choice([*QUEUES, "chain"])
             if action < 0.75:
@@ -73,7 +73,7 @@ async def play(folder, seed, kills, stops):
             elif action < 0.826:
                 loads.append(asyncio.create_task(engine.load(name, Override())))
             elif action < 0.835 and kills:
-                pids = [each.pid() for each in engine.model("plain", None).pools[0].instances]
+                pids = [each.pid() for each in engine.model("plain", None).schedulers[0].workers]
                 for worker in psutil.Process().children(recursive=True):
                     if worker.pid in pids[:1]:
                         with contextlib.suppress(psutil.NoSuchProcess):
@@ -86,13 +86,13 @@ async def play(folder, seed, kills, stops):
             await asyncio.gather(*loads)
             while not all(one.responses or one.cancelled for one in sent):  # noqa: ASYNC110
                 await asyncio.sleep(0.01)
-        assert not engine.answering
+        assert not engine.has_open_requests
         assert {(stats.pending, stats.pending_bytes) for _, stats in engine.statistics()} == {
             (0, 0)
         }
     finally:
         async with asyncio.timeout(60):
-            await node.stop()
+            await server.stop()
         await asyncio.gather(*loads, return_exceptions=True)
     return sent
 

@@ -16,11 +16,11 @@ from modelport.engine.scheduling.retries import RetryBudget
 MS, SECOND = 10**6, 10**9
 
 
-def taught(costs, *batches, now=0):
+def taught(latency, *batches, now=0):
     """Each batch is its rows and its milliseconds."""
     for rows, took in batches:
-        costs.learn(rows, took * MS, now)
-    return costs
+        latency.learn(rows, took * MS, now)
+    return latency
 
 
 def job(now, left=0):
@@ -30,8 +30,8 @@ def job(now, left=0):
 
 
 def test_costs_follow_the_line_between_the_sizes_that_were_seen():
-    costs = taught(LatencyEstimator(), *[(1, 10), (5, 30)] * 2)
-    assert [costs.estimate(rows) // MS for rows in (1, 3, 5, 10, 20)] == [10, 20, 30, 55, 110]
+    latency = taught(LatencyEstimator(), *[(1, 10), (5, 30)] * 2)
+    assert [latency.estimate(rows) // MS for rows in (1, 3, 5, 10, 20)] == [10, 20, 30, 55, 110]
 
 
 def test_one_slow_batch_changes_no_estimate():
@@ -40,23 +40,23 @@ def test_one_slow_batch_changes_no_estimate():
 
 
 def test_a_size_that_has_not_run_for_long_is_forgotten():
-    costs = taught(LatencyEstimator(), (8, 900), (8, 900))
-    assert taught(costs, (1, 10), (1, 10), now=11 * SECOND).slowest() == 10 * MS
+    latency = taught(LatencyEstimator(), (8, 900), (8, 900))
+    assert taught(latency, (1, 10), (1, 10), now=11 * SECOND).slowest() == 10 * MS
 
 
 def test_an_idle_model_tries_again_each_second_and_then_believes_what_it_sees():
     deadlines, queue = DeadlinePolicy(8, lambda: [None]), Batcher(Batching(8), QueueLimits())
-    taught(deadlines.costs, *[(1, 500)] * 8)
+    taught(deadlines.latency, *[(1, 500)] * 8)
     with pytest.raises(ServingError) as caught:
         deadlines.admit(job(SECOND // 2, 100), queue, idle=True)
     assert caught.value.code == Code.DEADLINE_EXCEEDED
     deadlines.admit(job(SECOND, 100), queue, idle=True)
-    assert taught(deadlines.costs, (1, 5), (1, 5), now=SECOND).slowest() == 5 * MS
+    assert taught(deadlines.latency, (1, 5), (1, 5), now=SECOND).slowest() == 5 * MS
 
 
 def test_a_batch_is_cut_to_meet_its_first_deadline():
     deadlines, queue = DeadlinePolicy(8, lambda: [None]), Batcher(Batching(8), QueueLimits())
-    taught(deadlines.costs, *[(1, 10), (8, 80)] * 2)
+    taught(deadlines.latency, *[(1, 10), (8, 80)] * 2)
     for left in (50, *[1000] * 7):
         queue.add(job(0, left))
     assert [len(queue.take(0, deadlines=deadlines)) for _ in range(2)] == [4, 4]
@@ -82,15 +82,15 @@ def test_at_three_times_its_capacity_a_model_is_kept_busy_and_on_time(
                 queue.add(new)
             except ServingError as error:
                 assert error.retry_after == 1  # noqa: PT017
-        for seat, batch in enumerate(running):
+        for index, batch in enumerate(running):
             if batch and batch[2] <= now:
-                deadlines.costs.learn(batch[1], now - batch[0], now)
+                deadlines.latency.learn(batch[1], now - batch[0], now)
                 margins += [j.request.deadline - now for j in batch[3] if now > SECOND]
-                running[seat] = None
-            if running[seat] is None and queue.jobs:
+                running[index] = None
+            if running[index] is None and queue.jobs:
                 jobs = queue.take(now, deadlines=deadlines)
                 took = (fixed + per_row * len(jobs)) * chance.uniform(0.9, 1.1) * MS
-                running[seat] = now, len(jobs), now + int(took), jobs
+                running[index] = now, len(jobs), now + int(took), jobs
     assert min(margins) >= 0
     assert len(margins) > 0.97 * 10 * capacity
 
@@ -101,4 +101,4 @@ def test_reruns_have_a_budget_of_five_deaths_a_minute_and_resume_after_a_calm():
     assert not any(spaced.note_death(False, 400 * SECOND) for _ in range(20))
     assert [hasty.note_death(True, n * SECOND) for n in range(6)] == [False] * 4 + [True, False]
     hasty.note_death(False, 14 * SECOND)
-    assert hasty.wary_until == 24 * SECOND
+    assert hasty.isolate_until == 24 * SECOND

@@ -33,7 +33,9 @@ FRONTS = "--http-workers=2"
 
 
 def fronts(server):
-    return [each for each in server.descendants() if "fronts.front" in " ".join(each.cmdline())]
+    return [
+        each for each in server.descendants() if "frontends.process" in " ".join(each.cmdline())
+    ]
 
 
 def connections(server):

@@ -32,7 +32,7 @@ def is_doubled(response):
 
 
 def helpers(server):
-    return [each for each in server.descendants() if "aside" in " ".join(each.cmdline())]
+    return [each for each in server.descendants() if "codec_pool" in " ".join(each.cmdline())]
 
 
 @pytest.mark.parametrize("encoding", ["identity", "gzip"])

@@ -18,9 +18,9 @@ if TYPE_CHECKING:
 class AsgiApp:
     """If its lifespan finds the Server not yet started, it starts it, and stops it in the end."""
 
-    def __init__(self, server: "Server", background: LoopThread, web: HttpSettings) -> None:
+    def __init__(self, server: "Server", loop_thread: LoopThread, web: HttpSettings) -> None:
         self._server = server
-        self._background = background
+        self._loop_thread = loop_thread
         self._web = web
         self._routes: Router | None = None
         self._bodies: BodyBudget | None = None
@@ -28,11 +28,11 @@ class AsgiApp:
     async def __call__(self, scope: Message, receive: Receive, send: Send) -> None:
         if scope["type"] == "http":
             limit = self._web.http_max_input_size
-            if self._bodies is None and self._background.running:
-                most = self._background.node.ports.body_memory(self._web.max_body_memory)
+            if self._bodies is None and self._loop_thread.running:
+                most = self._loop_thread.server.ports.body_memory(self._web.max_body_memory)
                 self._bodies = BodyBudget(most)
             bodies = self._bodies or BodyBudget(DEFAULT_SIZE)  # the request is then refused anyway
-            await asgi.serve(self._answer, self._background, limit, bodies, scope, receive, send)
+            await asgi.serve(self._answer, self._loop_thread, limit, bodies, scope, receive, send)
         elif scope["type"] == "lifespan":
             await self._lifespan(receive, send)
         else:
@@ -42,7 +42,7 @@ class AsgiApp:
         """We cannot tell who reaches an app, so it counts as beyond loopback."""
         try:
             if self._routes is None:
-                ports = self._background.node.ports
+                ports = self._loop_thread.server.ports
                 self._routes = ports.routes(self._web, loopback=False, metrics=True)
             self._routes(exchange)
         except Exception as error:

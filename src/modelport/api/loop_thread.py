@@ -1,4 +1,4 @@
-"""Run a ModelServer on a thread of its own, so that it serves whatever its program does meanwhile."""
+"""Run a ModelServer on a thread of its own, so that the program around it may block."""
 
 import asyncio
 import atexit
@@ -23,7 +23,7 @@ _STOPPED = "the server has stopped, and cannot restart; make a new one"
 class LoopThread:
     """Any thread may use it. It holds no reference to its Server, which can thus be dropped."""
 
-    node: ModelServer  # for use on its thread only
+    server: ModelServer  # for use on its thread only
 
     def __init__(self, make: Callable[[], ModelServer]) -> None:
         self._make = make
@@ -87,7 +87,7 @@ class LoopThread:
 
         def begin() -> None:
             try:
-                value = function(self.node)
+                value = function(self.server)
             except NotYetError as error:
                 error.retry(begin)
                 return
@@ -143,19 +143,19 @@ class LoopThread:
                 await self._drain()
         finally:
             starting.cancel()
-            if hasattr(self, "node"):
-                await self.node.stop()
+            if hasattr(self, "server"):
+                await self.server.stop()
             with self._lock:
                 self._loop = None
             await asyncio.sleep(0.001)  # what was posted until now still runs
 
     async def _start(self) -> None:
-        self.node = await in_thread(self._make)
-        if failures := await self.node.load():
+        self.server = await in_thread(self._make)
+        if failures := await self.server.load():
             raise SetupError(load_failures(failures))
 
     async def _drain(self) -> None:
-        draining = asyncio.create_task(self.node.drain())
+        draining = asyncio.create_task(self.server.drain())
         while not (await asyncio.wait([draining], timeout=0.1))[0]:
             for function in list(self.while_draining):
                 function()

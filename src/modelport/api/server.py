@@ -46,10 +46,10 @@ class Server:
     def __init__(self, *paths: str | os.PathLike[str], **options: Any) -> None:
         with _typed_errors():
             given = settings.read(settings.Settings, options)
-        self._background = LoopThread(
+        self._loop_thread = LoopThread(
             partial(ModelServer, [os.fspath(path) for path in paths], given, LogSettings())
         )
-        weakref.finalize(self, self._background.stop).atexit = False
+        weakref.finalize(self, self._loop_thread.stop).atexit = False
 
     def __enter__(self) -> Self:
         return self.start()
@@ -66,35 +66,35 @@ class Server:
     def start(self) -> Self:
         """Returns when the models have loaded. If that fails or is interrupted, it stops."""
         with self._stopping_on_failure():
-            self._background.start().result()
+            self._loop_thread.start().result()
         return self
 
     async def start_async(self) -> Self:
         with self._stopping_on_failure():
-            await asyncio.wrap_future(self._background.start())
+            await asyncio.wrap_future(self._loop_thread.start())
         return self
 
     def stop(self) -> None:
         """Requests in flight may finish, within `exit_timeout_secs`. It cannot restart."""
-        self._background.stop().result()
+        self._loop_thread.stop().result()
 
     async def stop_async(self) -> None:
-        await asyncio.wrap_future(self._background.stop())
+        await asyncio.wrap_future(self._loop_thread.stop())
 
     def is_live(self) -> bool:
-        return self._background.running
+        return self._loop_thread.running
 
     def is_ready(self) -> bool:
-        return self._holds(lambda node: node.service.is_ready())
+        return self._holds(lambda server: server.service.is_ready())
 
     def is_model_ready(self, model: str, version: int = -1) -> bool:
-        return self._holds(lambda node: node.engine.is_ready(model, _version(version)))
+        return self._holds(lambda server: server.engine.is_ready(model, _version(version)))
 
     def metadata(self) -> Json:
-        return self._ask(lambda node: node.service.server())
+        return self._ask(lambda server: server.service.server())
 
     def model_metadata(self, model: str, version: int = -1) -> Json:
-        return self._ask(lambda node: node.service.metadata(model, _version(version)))
+        return self._ask(lambda server: server.service.metadata(model, _version(version)))
 
     def model_config(self, model: str, version: int = -1) -> Json:
         return copy.deepcopy(self._spec(model, version).config)
@@ -109,17 +109,17 @@ class Server:
 
     def statistics(self, model: str = "", version: int = -1) -> list[Json]:
         """One item for each version; of every model, if none is named."""
-        return self._ask(lambda node: node.service.statistics(model, _version(version)))
+        return self._ask(lambda server: server.service.statistics(model, _version(version)))
 
     def metrics(self) -> str:
         """In Prometheus's text format."""
-        return self._ask(lambda node: metrics.text(node.engine))
+        return self._ask(lambda server: metrics.text(server.engine))
 
     def index(self, *, ready_only: bool = False) -> list[Json]:
-        return self._wait(lambda node: node.service.index(ready_only))
+        return self._wait(lambda server: server.service.index(ready_only))
 
     async def index_async(self, *, ready_only: bool = False) -> list[Json]:
-        return await self._await(lambda node: node.service.index(ready_only))
+        return await self._await(lambda server: server.service.index(ready_only))
 
     def load(
         self,
@@ -151,14 +151,14 @@ class Server:
 
         With `dependents`, so go the models that were loaded only as this ensemble's steps.
         """
-        self._ask(lambda node: node.engine.unload(model, dependents))
+        self._ask(lambda server: server.engine.unload(model, dependents))
 
     def poll(self) -> None:
         """Take in the repositories' changes now. Returns when they are loaded."""
-        self._wait(lambda node: node.engine.poll())
+        self._wait(lambda server: server.engine.poll())
 
     async def poll_async(self) -> None:
-        await self._await(lambda node: node.engine.poll())
+        await self._await(lambda server: server.engine.poll())
 
     def infer(
         self,
@@ -206,7 +206,7 @@ class Server:
     def listen(self, **options: Any) -> dict[str, str]:
         """Open the ports. Returns `host:port` by `http`, `grpc`, `metrics` and `sagemaker`."""
         return self._wait(
-            lambda node: node.ports.open(settings.read(settings.NetworkSettings, options))
+            lambda server: server.ports.open(settings.read(settings.NetworkSettings, options))
         )
 
     def asgi(self, **options: Any) -> Callable[..., Awaitable[None]]:
@@ -214,7 +214,7 @@ class Server:
         with _typed_errors():
             web = settings.read(settings.HttpSettings, options)
             routes.web_rules(web)
-        return AsgiApp(self, self._background, web)
+        return AsgiApp(self, self._loop_thread, web)
 
     def _send(
         self,
@@ -227,16 +227,16 @@ class Server:
         id: str,
         timeout: float | None,
     ) -> Stream:
-        passage = PendingRequest(self._background)
+        pending = PendingRequest(self._loop_thread)
         with _typed_errors():
             request = make_request(inputs, outputs, parameters or {}, id)
             if timeout is not None and not (isinstance(timeout, int | float) and timeout >= 0):
                 raise ServingError(f"`timeout` is {timeout!r}; expected seconds, or None")
-            passage.send(model, _version(version), request, many, timeout)
-        return Stream(passage, self)
+            pending.send(model, _version(version), request, many, timeout)
+        return Stream(pending, self)
 
     def _spec(self, model: str, version: int) -> ModelSpec:
-        return self._ask(lambda node: node.engine.model(model, _version(version)).spec)
+        return self._ask(lambda server: server.engine.model(model, _version(version)).spec)
 
     def _holds(self, question: Callable[[ModelServer], bool]) -> bool:
         try:
@@ -246,7 +246,7 @@ class Server:
 
     def _ask(self, function: Callable[[ModelServer], T]) -> T:
         with _typed_errors():
-            result: T = self._background.call(function).result()
+            result: T = self._loop_thread.call(function).result()
         return result
 
     def _wait(self, function: Callable[[ModelServer], Awaitable[T]]) -> T:
@@ -254,7 +254,7 @@ class Server:
 
     async def _await(self, function: Callable[[ModelServer], Awaitable[T]]) -> T:
         with _typed_errors():
-            result: T = await asyncio.wrap_future(self._background.call(function))
+            result: T = await asyncio.wrap_future(self._loop_thread.call(function))
         return result
 
     @contextlib.contextmanager
@@ -263,7 +263,7 @@ class Server:
             with _typed_errors():
                 yield
         except BaseException:
-            self._background.stop()
+            self._loop_thread.stop()
             raise
 
 
@@ -286,7 +286,7 @@ def _version(version: int) -> int | None:
 
 
 async def _load(
-    model: str, version: int, config: Config | None, files: Files | None, node: ModelServer
+    model: str, version: int, config: Config | None, files: Files | None, server: ModelServer
 ) -> None:
     parameters: dict[str, object] = {f"file:{path}": data for path, data in (files or {}).items()}
     try:
@@ -295,4 +295,4 @@ async def _load(
     except (TypeError, ValueError) as error:
         raise ServingError(f"`config` cannot be written as JSON: {error}") from None
     override = replace(overrides.parse(model, parameters), version=_version(version))
-    await node.engine.load(model, override)
+    await server.engine.load(model, override)

@@ -49,8 +49,8 @@ def make_request(
 class PendingRequest:
     """One request. The engine's thread puts its responses in, and a reader takes them out."""
 
-    def __init__(self, background: LoopThread) -> None:
-        self._background = background
+    def __init__(self, loop_thread: LoopThread) -> None:
+        self._loop_thread = loop_thread
         self._lock = threading.Lock()
         self._responses: deque[Response] = deque()
         self._arrival: Future[None] | None = None
@@ -69,7 +69,7 @@ class PendingRequest:
         def submit() -> None:
             self._withdraw = None
             try:
-                model = self._background.node.engine.model(name, version)
+                model = self._loop_thread.server.engine.model(name, version)
                 if model.spec.streams and not many:
                     message = "it is decoupled, and streams its answers; use stream()"
                     raise ServingError(message, Code.UNSUPPORTED).about(name)
@@ -82,7 +82,7 @@ class PendingRequest:
                 self._put(Response(error=public(error)))
 
         def begin() -> None:
-            self._background.while_draining.add(self._end_if_abandoned)
+            self._loop_thread.while_draining.add(self._end_if_abandoned)
             if timeout is not None:
                 request.deadline = time.monotonic_ns() + int(min(timeout, 1e9) * 1e9)
                 late = ServingError(
@@ -93,7 +93,7 @@ class PendingRequest:
                 )
             submit()
 
-        self._background.offer(begin)
+        self._loop_thread.offer(begin)
 
     def arrival(self) -> Future[None]:
         """Done once `take` has something. Giving up the wait loses nothing."""
@@ -127,7 +127,7 @@ class PendingRequest:
 
     def _post(self, function: Any) -> None:
         with contextlib.suppress(ServingError):  # the server has stopped, and the job with it
-            self._background.post(function)
+            self._loop_thread.post(function)
 
     def _acknowledge(self) -> None:
         if self._job is not None:
@@ -136,7 +136,7 @@ class PendingRequest:
     def _put(self, response: Response) -> None:
         if response.final:
             self._job = self._withdraw = None
-            self._background.while_draining.discard(self._end_if_abandoned)
+            self._loop_thread.while_draining.discard(self._end_if_abandoned)
             if self._timer is not None:
                 self._timer.cancel()
         with self._lock:
@@ -165,17 +165,17 @@ class Stream:
     results; if the model goes on after that, so may the reader.
     """
 
-    def __init__(self, passage: PendingRequest, server: object) -> None:
-        self._passage = passage
+    def __init__(self, pending: PendingRequest, server: object) -> None:
+        self._pending = pending
         self._server = server  # which would stop if it were dropped
 
     def __iter__(self) -> Self:
         return self
 
     def __next__(self) -> Result:
-        while not self._passage.over:
-            self._passage.arrival().result()
-            if (result := self._passage.take()) is not None:
+        while not self._pending.over:
+            self._pending.arrival().result()
+            if (result := self._pending.take()) is not None:
                 return result
         raise StopIteration
 
@@ -183,14 +183,14 @@ class Stream:
         return self
 
     async def __anext__(self) -> Result:
-        while not self._passage.over:
-            await asyncio.wrap_future(self._passage.arrival())
-            if (result := self._passage.take()) is not None:
+        while not self._pending.over:
+            await asyncio.wrap_future(self._pending.arrival())
+            if (result := self._pending.take()) is not None:
                 return result
         raise StopAsyncIteration
 
     def close(self) -> None:
-        self._passage.cancel()
+        self._pending.cancel()
 
     def __enter__(self) -> Self:
         return self

@@ -72,8 +72,8 @@ def _run(given: argparse.Namespace) -> int:
         raise SetupError(f"`{given.paths[0]}` is no flag; a config goes after --config")
     names = [field.name for field in dataclasses.fields(gateway.GatewayOptions)]
     options = gateway.GatewayOptions(**{name: getattr(given, name) for name in names})
-    with gateway.open_log((given.log_format or default_format()) == "json") as journal:
-        portal = gateway.GatewayServer(
-            options, settings.from_flags(settings.NetworkSettings, given), journal
+    with gateway.open_log((given.log_format or default_format()) == "json") as access_log:
+        server = gateway.GatewayServer(
+            options, settings.from_flags(settings.NetworkSettings, given), access_log
         )
-        return uvloop.run(run.run(portal, portal.start))
+        return uvloop.run(run.run(server, server.start))

@@ -92,9 +92,9 @@ def _run(given: argparse.Namespace) -> int:
     found["disable_token_authorization"] = Property("true", "the default")
     ports = KServePorts(given.http_port, given.grpc_port, protocol)
     chosen, flags = _with_a_model(config.read(found)), torchserve.read_flags(given)
-    station = TorchServeServer(chosen, None, log_settings, flags, ports)
+    server = TorchServeServer(chosen, None, log_settings, flags, ports)
     torchserve.notice_unused(found, given)
-    return torchserve.serve(station, lambda: None)
+    return torchserve.serve(server, lambda: None)
 
 
 def _with_a_model(chosen: "TorchServeConfig") -> "TorchServeConfig":

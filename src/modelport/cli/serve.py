@@ -97,10 +97,10 @@ def _serve(
     )
     logs.configure(log_settings)
     network = settings.from_flags(settings.NetworkSettings, given)
-    node = ModelServer(
+    server = ModelServer(
         given.paths, settings.from_flags(settings.Settings, given), log_settings, container
     )
-    status = uvloop.run(foreground.run(node, partial(node.start, network, ready)))
+    status = uvloop.run(foreground.run(server, partial(server.start, network, ready)))
     if status and given.log_file:
         raise SetupError(f"stopped on an error; see {given.log_file}")
     return status

@@ -92,16 +92,16 @@ def read_values(path: Path | None, given: argparse.Namespace) -> dict[str, "Prop
     return config.with_variables(values)
 
 
-def serve(station: "TorchServeServer", on_ready: Callable[[], None]) -> int:
+def serve(server: "TorchServeServer", on_ready: Callable[[], None]) -> int:
     import uvloop
 
     from modelport.server import run
 
     async def live() -> int:
         try:
-            return await run.run(station.node, station.start, on_ready)
+            return await run.run(server.server, server.start, on_ready)
         finally:
-            await station.close()
+            await server.close()
 
     return uvloop.run(live())
 
@@ -152,7 +152,7 @@ def _start(given: argparse.Namespace, on_ready: Callable[[], None]) -> int:
     chosen = config.read(values)
     if not chosen.model_store:
         raise SetupError("there is no model store; pass --model-store DIR, or set `model_store`")
-    station = TorchServeServer(
+    server = TorchServeServer(
         chosen, None if given.ncs else values, log_settings, read_flags(given)
     )
     with contextlib.suppress(OSError, SetupError):  # standard error has it all too
@@ -163,4 +163,4 @@ def _start(given: argparse.Namespace, on_ready: Callable[[], None]) -> int:
         log.info("The settings and models are those of %s; --ncs starts afresh", snapshot)
     if chosen.model_snapshot is not None and given.models:
         log.warning("As in TorchServe, --models has no effect where there is a `model_snapshot`")
-    return serve(station, on_ready)
+    return serve(server, on_ready)

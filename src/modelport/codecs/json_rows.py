@@ -51,7 +51,7 @@ def read(body: bytes, spec: ModelSpec) -> Request | None:
         )
     except (msgspec.DecodeError, struct.error, ArithmeticError, LookupError, ValueError):
         return None
-    request.outputs = spec.usual_outputs
+    request.outputs = spec.default_outputs
     return request
 
 

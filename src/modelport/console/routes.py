@@ -29,7 +29,7 @@ def add_routes(routes: Router, access: AccessPolicy, engine: Engine) -> None:
 
     def may(area: Area, exchange: Exchange) -> bool:
         try:
-            if guard := access.guard(area, Effect.GRAVE):
+            if guard := access.guard(area, Effect.RUNS_CODE):
                 guard(exchange.head.headers, exchange)
         except ServingError:
             return False

@@ -22,7 +22,7 @@ def overview(engine: Engine, manages: bool, reads_log: bool) -> Json:
     """Errors may quote other callers' inputs, so they are only for one who `reads_log`."""
     models: dict[str, Json] = {}
     for (name, version, state, reason), model in engine.states():
-        if state is None and not manages and engine.demand is None:
+        if state is None and not manages and engine.on_demand is None:
             continue
         entry = models.setdefault(
             name, {"name": name, "failure": engine.failure(name), "versions": []}
@@ -34,11 +34,13 @@ def overview(engine: Engine, manages: bool, reads_log: bool) -> Json:
     return {
         "version": modelport.__version__,
         "clock": time.monotonic(),
-        "on_demand": engine.demand is not None,
+        "on_demand": engine.on_demand is not None,
         "controls": manages and engine.mode == "explicit",
         "latency_bounds_ms": [ns / 1e6 for ns in LATENCY_BOUNDS],
         "models": list(models.values()),
-        "errors": [asdict(each) for each in engine.observer.troubles] if reads_log else None,
+        "errors": [asdict(each) for each in engine.request_log.recent_errors]
+        if reads_log
+        else None,
     }
 
 
@@ -72,7 +74,7 @@ def _images(spec: ModelSpec) -> Json:
 
 def _work(model: ModelVersion) -> Json:
     stats = model.stats()
-    instances = model.pools[0].instances if model.pools == (model,) else []
+    instances = model.schedulers[0].workers if model.schedulers == (model,) else []
     return {
         "platform": model.spec.platform,
         "workers": [{"pid": each.pid(), "device": each.launch.kind} for each in instances],

@@ -122,7 +122,7 @@ def to_request(
             request = Request(_to_tensors(body, kind, spec, 4 * max_body))
     except ServingError as error:
         raise error.about(spec.name) from None
-    request.outputs = spec.usual_outputs
+    request.outputs = spec.default_outputs
     return request
 
 

@@ -15,10 +15,10 @@ class Request:
     """`outputs` names the outputs that the caller wants; empty means all of them.
 
     `key` is set by the engine, and names the request on a worker's channel. `deadline` is by
-    `time.monotonic_ns`, or 0 for none; it stays in the server, as does `origin`.
+    `time.monotonic_ns`, or 0 for none; it stays in the server, as does `trace_context`.
     """
 
-    __slots__ = ("deadline", "id", "inputs", "key", "origin", "outputs", "parameters")
+    __slots__ = ("deadline", "id", "inputs", "key", "outputs", "parameters", "trace_context")
 
     def __init__(
         self,
@@ -34,7 +34,7 @@ class Request:
         self.outputs = outputs
         self.key = key
         self.deadline = 0
-        self.origin: TraceContext | None = None
+        self.trace_context: TraceContext | None = None
 
     def __reduce__(self) -> tuple[Any, ...]:
         """For `protocols.common.codec_pool`, which has it before it has a key or a deadline."""

@@ -112,7 +112,7 @@ class ModelSpec:
         return (-1, *tensor.dims) if self.batched else tensor.dims
 
     @property
-    def usual_outputs(self) -> tuple[str, ...]:
+    def default_outputs(self) -> tuple[str, ...]:
         """For a body that names none: an estimator's `predict`, without `predict_proba`."""
         name = self.traits["table"]["default_output"] if "table" in self.traits else "predict"
         return (name,) if self.bare and name in (self.outputs or ()) else ()

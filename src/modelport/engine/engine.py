@@ -44,7 +44,7 @@ class Engine:
         catalog: Catalog,
         mode: str,
         options: LoadOptions,
-        shared: EngineContext,
+        context: EngineContext,
         on_demand: OnDemandSettings | None,
     ) -> None:
         """`mode` is that of --model-control-mode."""
@@ -55,7 +55,7 @@ class Engine:
         # It may begin a load.
         self.model: Callable[[str, Version | None], ModelVersion] = registry.model
         self.all_ready = registry.all_ready
-        self.tracer, self.observer = shared.tracer, shared.observer
+        self.tracer, self.request_log = context.tracer, context.request_log
         self._found: Collection[str] = ()  # at the last scan
         self.metrics = metrics = ModelMetrics()
         self.samples = MetricSamples(metrics)
@@ -69,20 +69,20 @@ class Engine:
             "metric_value": metrics.value,
             "metric_sample": self.samples.take,
         }
-        services = EngineCallbacks(self._find_for_a_model, registry.scoped, questions)  # type: ignore[arg-type]
-        self._lifecycle = VersionManager(options, shared, services)
-        self.gpus = self._lifecycle.gpus
-        assembly = EnsembleLinker(registry, self._lifecycle, shared)
-        self._loader = Loader(registry, self._lifecycle, assembly, options, shared.limits)
+        callbacks = EngineCallbacks(self._find_for_a_model, registry.scoped, questions)  # type: ignore[arg-type]
+        self._version_manager = VersionManager(options, context, callbacks)
+        self.gpus = self._version_manager.gpus
+        linker = EnsembleLinker(registry, self._version_manager, context)
+        self._loader = Loader(registry, self._version_manager, linker, options, context.limits)
         self._poller = Poller(catalog, registry, self._loader)
-        self.mounts = ExternalModels(registry, self._lifecycle, self._loader)
-        self.demand: OnDemandLoader | None = None
+        self.external = ExternalModels(registry, self._version_manager, self._loader)
+        self.on_demand: OnDemandLoader | None = None
         if on_demand is not None:
-            evictor = Evictor(registry, self._lifecycle, assembly, self._loader, on_demand)
-            self.demand = OnDemandLoader(
-                registry, self._loader, evictor, self.mounts.sources, self._scan
+            evictor = Evictor(registry, self._version_manager, linker, self._loader, on_demand)
+            self.on_demand = OnDemandLoader(
+                registry, self._loader, evictor, self.external.sources, self._scan
             )
-            self.model = self.demand.model
+            self.model = self.on_demand.model
         self._polling: asyncio.Task[None] | None = None
         self.loading = True
         self.stopping = False
@@ -90,8 +90,8 @@ class Engine:
     def expect(self, sources: Mapping[str, Source], names: Collection[str]) -> None:
         """Requests for the named ones wait until `start` has loaded them."""
         self._found = sources
-        if self.demand is not None:
-            self.demand.found = sources
+        if self.on_demand is not None:
+            self.on_demand.found = sources
         for name in names:
             self._registry.entry(name).hold_requests()
 
@@ -102,58 +102,58 @@ class Engine:
         loads: dict[asyncio.Task[LoadFailure | None], str] = {}
         expected = list(names)
         try:
-            if self.demand is not None:
-                self.demand.start()
+            if self.on_demand is not None:
+                self.on_demand.start()
             if self.mode == "poll":
-                names = sources = await self._poller.whole(sources)
+                names = sources = await self._poller.complete_sources(sources)
             order = LoadRequest(sources, ReloadPolicy.UNLESS_TRIED)
             loads = {asyncio.create_task(self._loader.load(name, order)): name for name in names}
             for load in asyncio.as_completed(loads):
                 if await load and stop_at_failure:
                     break
-            return {n: why.whole for t, n in loads.items() if t.done() and (why := t.result())}
+            return {n: why.full for t, n in loads.items() if t.done() and (why := t.result())}
         finally:
             for task in loads:
                 task.cancel()
             self.loading, self._loader.announce = False, True
             for name in expected:
-                self._registry.entry(name).settle()
+                self._registry.entry(name).release_waiters()
 
-    def keep_polling(self, interval: float, failed: Collection[str]) -> None:
+    def start_polling(self, interval: float, failed: Collection[str]) -> None:
         """In any other mode, only the models that `failed` at start are followed."""
         if self.mode == "poll":
             self._polling = asyncio.create_task(self._poller.run(interval)) if interval else None
-        elif failed and interval and self.demand is None:
-            self._polling = asyncio.create_task(self._poller.mend(failed, interval))
+        elif failed and interval and self.on_demand is None:
+            self._polling = asyncio.create_task(self._poller.retry_failed(failed, interval))
 
-    def hurry(self) -> None:
+    def begin_drain(self) -> None:
         """The server is stopping: nothing should wait for requests that will not come."""
         self.stopping = True
         if self._polling is not None:
             self._polling.cancel()
         for model in self._running():
-            model.hurry(for_good=True)
+            model.begin_drain(permanent=True)
 
     @property
-    def answering(self) -> bool:
-        waiting = self.demand is not None and self.demand.awaited
-        return waiting or any(model.answering for model in self._running())
+    def has_open_requests(self) -> bool:
+        waiting = self.on_demand is not None and self.on_demand.awaited
+        return waiting or any(model.has_open_requests for model in self._running())
 
-    async def stop(self, patience: float) -> None:
-        """What is unanswered fails. Each idle model gets `patience` seconds to finalize."""
-        self.hurry()
-        if self.demand is not None:
-            await self.demand.stop()
+    async def stop(self, grace_period: float) -> None:
+        """What is unanswered fails. Each idle model gets `grace_period` seconds to finalize."""
+        self.begin_drain()
+        if self.on_demand is not None:
+            await self.on_demand.stop()
         await self._loader.cancel_all()
         models = self._running()
-        for pool in {pool for model in models for pool in model.pools}:
+        for pool in {pool for model in models for pool in model.schedulers}:
             pool.down = "the server is stopping"
         for model in models:
-            model.refuse_all("the server is stopping")
-        await self._lifecycle.stop(patience)
+            model.fail_all("the server is stopping")
+        await self._version_manager.stop(grace_period)
         self._catalog.close()
-        if self.observer.spans is not None:
-            await in_thread(self.observer.spans.close)
+        if self.request_log.spans is not None:
+            await in_thread(self.request_log.spans.close)
 
     async def load(self, name: str, override: Override, urgent: bool = False) -> None:
         """Returns when the model serves. If it was loaded, it is loaded again."""
@@ -171,20 +171,20 @@ class Engine:
         if failure:
             raise LoadError(name, failure, Code.INVALID_ARG)
 
-    def unload(self, name: str, steps_too: bool) -> None:
+    def unload(self, name: str, with_steps: bool) -> None:
         """Returns at once. The model takes no new request, and finishes those that it has."""
         self._require("explicit", "Unloading a model")
-        self._loader.unload(name, steps_too)
+        self._loader.unload(name, with_steps)
 
     async def poll(self) -> None:
         """Take in the repositories' changes now. Raises if one of them failed to load."""
         self._require("poll", "Polling")
         try:
-            unsettled, failures = await self._poller.look()
+            unsettled, failures = await self._poller.poll()
             if unsettled:
                 await asyncio.sleep(_SECOND_LOOK)
                 self._require("poll", "Polling")
-                failures |= (await self._poller.look())[1]
+                failures |= (await self._poller.poll())[1]
         except SetupError as error:
             raise ServingError(str(error), Code.UNAVAILABLE) from None
         if failures:
@@ -204,10 +204,10 @@ class Engine:
         entry = self._registry.entries.get(name)
         return entry.failure.listed if entry and entry.failure else None
 
-    def whole_failure(self, name: str) -> str | None:
+    def full_failure(self, name: str) -> str | None:
         """As `failure`, with all that the model's exception says. It is for the operator."""
         entry = self._registry.entries.get(name)
-        return entry.failure.whole if entry and entry.failure else None
+        return entry.failure.full if entry and entry.failure else None
 
     def versions(self, name: str) -> list[Version]:
         """As requests give them, from the oldest on."""
@@ -223,17 +223,17 @@ class Engine:
         model = entry and (entry.latest if version is None else entry.find(version))
         return model.spec if model else None
 
-    def watch(self, changed: Callable[[str], None]) -> None:
+    def on_model_change(self, changed: Callable[[str], None]) -> None:
         """`changed` hears each name for which `serving` has a new answer."""
-        self._lifecycle.on_swap = changed
+        self._version_manager.on_swap = changed
 
     def knows(self, name: str) -> bool:
         """Whether a model of this name serves, or is on its way, or would load for a request."""
         entry = self._registry.entries.get(name)
         coming = entry is not None and (entry.wanted or entry.waiting is not None)
-        return coming or (self.demand is not None and self.demand.knows(name))
+        return coming or (self.on_demand is not None and self.on_demand.knows(name))
 
-    def entrances(self) -> list[str]:
+    def top_level_models(self) -> list[str]:
         """The models that serve, and are no part of another."""
         serving = self._registry.models()
         return list({m.spec.name: None for m in serving if not m.holders})
@@ -241,7 +241,7 @@ class Engine:
     def check_ready(self, name: str, version: Version | None) -> None:
         """Raises ServingError unless a request would be taken. It loads nothing."""
         entry = self._registry.entries.get(name)
-        if (entry and entry.versions) or not (self.demand and self.demand.is_loadable(name)):
+        if (entry and entry.versions) or not (self.on_demand and self.on_demand.is_loadable(name)):
             self._registry.model(name, version)
 
     def is_ready(self, name: str, version: Version | None) -> bool:
@@ -267,14 +267,14 @@ class Engine:
             log.error("%s", error)
             message = "A model repository cannot be read; the server's log says why"
             raise ServingError(message, Code.UNAVAILABLE) from None
-        if self.demand is not None:
-            self.demand.found = sources
+        if self.on_demand is not None:
+            self.on_demand.found = sources
         self._found = sources
         return sources
 
     def _running(self) -> list[ModelVersion]:
         """Those that serve, and those that are finishing what they had accepted."""
-        return [*self._registry.models(), *self._lifecycle.leaving()]
+        return [*self._registry.models(), *self._version_manager.leaving()]
 
     def _require(self, mode: str, what: str) -> None:
         if self.mode != mode:

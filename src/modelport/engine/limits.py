@@ -26,7 +26,7 @@ DEFAULT_TIME_LIMIT = TimeLimit(600)
 
 @dataclass(frozen=True)
 class ModelLimits:
-    room: QueueLimits  # of each queue
+    queue: QueueLimits  # of each queue
     load_timeout: float
     load_threads: int  # how many models load at once
     finalize_timeout: float  # for a model that is unloaded
@@ -43,10 +43,10 @@ class ModelLimits:
         for key in artifact.config.parameters:
             if key.startswith(_PREFIX) and key.removeprefix(_PREFIX) not in _KEYS:
                 known = listing(_PREFIX + each for each in _KEYS)
-                raise artifact.origin.error(f"`{clip(key)}` is none of {known}", key)
+                raise artifact.config_file.error(f"`{clip(key)}` is none of {known}", key)
         if artifact.queue_size:
             setting = "job_queue_size or jobQueueSize"
-            own = replace(own, room=own.room._replace(jobs=artifact.queue_size, setting=setting))
+            own = replace(own, queue=own.queue._replace(jobs=artifact.queue_size, setting=setting))
         if artifact.load_timeout:
             own = replace(own, load_timeout=artifact.load_timeout)
         if artifact.time_limit and own.execution is None:
@@ -73,5 +73,5 @@ def _read(
     text = artifact.config.parameters[key].string_value
     value = parse(text.strip().lower())
     if value is None:
-        raise artifact.origin.error(f"`{key}` is `{clip(text)}`; expected {expected}", key)
+        raise artifact.config_file.error(f"`{key}` is `{clip(text)}`; expected {expected}", key)
     return value

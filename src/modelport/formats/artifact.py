@@ -22,7 +22,7 @@ class LoadOptions:
     config_name: str = ""
     backend_config: dict[tuple[str, str], str] = field(default_factory=dict)  # by backend, setting
     archive_limit: ArchiveLimit = field(default_factory=ArchiveLimit)
-    crowd: bool = False  # models come and go in numbers
+    many_models: bool = False  # models come and go in numbers
     reload: bool = False  # the modules beside a .py model count among its files
     auto_truncate: bool = False  # an embedding model cuts a text that is too long for it
     install_requirements: bool = False  # those in a folder of MLflow's or MLServer's
@@ -45,7 +45,7 @@ class Artifact:
     runtime: str
     path: Path
     config: Message
-    origin: ConfigFile
+    config_file: ConfigFile
     folder: Path | None = None  # the model's folder in a repository; None for a bare file
     scope: str = ""  # the bundle that it shares with other models
     time_limit: float | None = None  # seconds for one call
@@ -55,7 +55,7 @@ class Artifact:
     requirements: Path | None = None
     extras: dict[str, Any] = field(default_factory=dict)  # see `Launch`
     # Of a workflow: for each step's model, how often it may be tried again, and its seconds.
-    patience: dict[str, tuple[int, float]] = field(default_factory=dict)
+    timeout: dict[str, tuple[int, float]] = field(default_factory=dict)
 
     def beside(self, *parts: str) -> Path:
         """A file that its config names."""

@@ -28,23 +28,23 @@ class Bundle(Source):
     def identity(self) -> str:
         return self._content.identity
 
-    def stamp(self) -> Fingerprint:
-        return self._content.stamp()
+    def fingerprint(self) -> Fingerprint:
+        return self._content.fingerprint()
 
     def being_written(self, paths: Iterable[str]) -> str | None:
         return self._content.being_written(paths)
 
     def fetch(self, options: LoadOptions) -> tuple[Path, Lease | None]:
-        path, hold = self._content.fetch(options)
+        path, lease = self._content.fetch(options)
         if path.is_dir() or not archives.stem(path):
-            return path, hold
+            return path, lease
         try:
             unpacked = archives.unpacked(
                 path, self.identity, options.archive_limit, private=bool(options.script.submitted)
             )
         finally:
-            if hold is not None:
-                hold.release()
+            if lease is not None:
+                lease.release()
         return archives.contents(unpacked), unpacked
 
     def describe(
@@ -58,7 +58,7 @@ class Bundle(Source):
             path = _way_in(folders, options)
             for folder in folders:
                 if folder != path:
-                    member = _Member(self.name, folder, found.hold)
+                    member = _Member(self.name, folder, found.lease)
                     found.members[member.name] = member
         if not path.is_dir():
             artifacts = [_bare(files.version_of(path), options, None)]
@@ -73,8 +73,8 @@ class Bundle(Source):
 
 
 class _Member(Local):
-    def __init__(self, scope: str, folder: Path, hold: Lease | None) -> None:
-        super().__init__(folder, hold)
+    def __init__(self, scope: str, folder: Path, lease: Lease | None) -> None:
+        super().__init__(folder, lease)
         self.name, self._scope = f"{scope}/{folder.name}", scope
 
     def describe(

@@ -25,12 +25,12 @@ class _Archive(NamedTuple):
     """An archive that is served, with the holds on its download and on what came out of it."""
 
     key: str
-    holds: list[Lease]
+    leases: list[Lease]
     sources: list[Source]
 
     def release(self) -> None:
-        for hold in self.holds:
-            hold.release()
+        for lease in self.leases:
+            lease.release()
 
 
 class Catalog:
@@ -151,15 +151,15 @@ class Catalog:
             return list(earlier.sources)
         private = bool(options.script.submitted)
         unpack = partial(archives.unpacked, path, identity, options.archive_limit, private=private)
-        hold = unpack()
+        lease = unpack()
         sources = self._contents(
-            archives.contents(hold),
+            archives.contents(lease),
             name,
-            lambda folder: Unpacked(folder, hold, unpack),
+            lambda folder: Unpacked(folder, lease, unpack),
             mirror.url if mirror else str(path),
         )
-        holds = [hold, download.copy()] if download else [hold]
-        self._unpacked[place] = _Archive(hold.folder.stem, holds, sources)
+        leases = [lease, download.copy()] if download else [lease]
+        self._unpacked[place] = _Archive(lease.folder.stem, leases, sources)
         if earlier:
             earlier.release()
         return list(sources)
@@ -206,13 +206,13 @@ class Catalog:
         if not any(path.rpartition("/")[2] == mlserver.MARKER for path in items):
             return []
         whole = Remote(mirror, _last_segment(mirror), "", items)
-        folder, hold = mirror.fetch(whole.name, "", items)
+        folder, lease = mirror.fetch(whole.name, "", items)
         try:
             if not layout.may_be_mlservers(folder, self._options.script):
                 return []
             return self._mlserver.models(folder, whole)
         finally:
-            hold.release()
+            lease.release()
 
     def _members(self, folder: Path) -> list[Source]:
         folders = [Local(path) for path in repository.subfolders(folder)]
@@ -237,11 +237,11 @@ class Catalog:
             def check(folder: Path) -> None:
                 check_download(folder / file, mirror.identity, mirror.url, self._options)
 
-            folder, hold = mirror.fetch("archive", "", items, check=check)
+            folder, lease = mirror.fetch("archive", "", items, check=check)
             try:
-                return self._archive(place, folder / file, self._name or stem, hold)
+                return self._archive(place, folder / file, self._name or stem, lease)
             finally:
-                hold.release()
+                lease.release()
         if file is not None and is_repository:
             raise SetupError(f"the model repository {mirror.url} is not a folder or an archive")
         if file is not None:

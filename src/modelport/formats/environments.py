@@ -30,7 +30,7 @@ except ImportError as error:
 class Environment:
     python: tuple[str, ...]  # the command that starts it
     variables: dict[str, str]
-    hold: Lease | None
+    lease: Lease | None
 
 
 def is_named(artifact: Artifact) -> bool:
@@ -43,12 +43,12 @@ def prepare(artifact: Artifact, options: LoadOptions) -> Environment | None:
     if artifact.requirements is None:
         return _unpack(artifact, options)
     folder = artifact.path if artifact.path.is_dir() else artifact.path.parent
-    hold = requirements.installed(artifact.requirements, folder)
-    if hold is None:
+    lease = requirements.installed(artifact.requirements, folder)
+    if lease is None:
         return None
-    programs = hold.folder / "bin"
+    programs = lease.folder / "bin"
     variables = {**os.environ, "PATH": os.pathsep.join([str(programs), *os.get_exec_path()])}
-    return Environment((str(programs / "python"),), variables, hold)
+    return Environment((str(programs / "python"),), variables, lease)
 
 
 def _unpack(artifact: Artifact, options: LoadOptions) -> Environment:
@@ -57,19 +57,19 @@ def _unpack(artifact: Artifact, options: LoadOptions) -> Environment:
         artifact.extras.get("environment") or artifact.config.parameters[_KEY].string_value.strip()
     )
     path = Path(given.replace("$$TRITON_MODEL_DIRECTORY", str(artifact.folder))).expanduser()
-    path, hold = path.absolute(), None
+    path, lease = path.absolute(), None
     try:
         if not given or not path.exists():
             raise SetupError("it does not exist")
         if not path.is_dir():
             identity = f"{artifact.name}/{given}" if "$$" in given else given
-            hold = archives.unpacked(path, identity, options.archive_limit, environment=True)
-        environment = _describe(_top(hold.folder) if hold else path, hold)
+            lease = archives.unpacked(path, identity, options.archive_limit, environment=True)
+        environment = _describe(_top(lease.folder) if lease else path, lease)
         _probe(environment)
     except SetupError as error:
-        if hold is not None:
-            hold.release()
-        raise artifact.origin.error(f"the environment {path}: {error}", _KEY) from None
+        if lease is not None:
+            lease.release()
+        raise artifact.config_file.error(f"the environment {path}: {error}", _KEY) from None
     return environment
 
 
@@ -80,7 +80,7 @@ def _top(folder: Path) -> Path:
     return folder
 
 
-def _describe(root: Path, hold: Lease | None) -> Environment:
+def _describe(root: Path, lease: Lease | None) -> Environment:
     found = [path for name in ("python3", "python") if (path := root / "bin" / name).exists()]
     if not found:
         raise SetupError("it has no bin/python; expected a virtual or conda environment")
@@ -90,7 +90,7 @@ def _describe(root: Path, hold: Lease | None) -> Environment:
         variables[name] = os.pathsep.join(filter(None, [str(root / folder), variables.get(name)]))
     activate = root / "bin" / "activate"
     shell = ("bash", "-c", _ACTIVATE, "bash", str(activate)) if activate.is_file() else ()
-    return Environment((*shell, str(found[0])), variables, hold)
+    return Environment((*shell, str(found[0])), variables, lease)
 
 
 def _probe(environment: Environment) -> None:

@@ -178,18 +178,18 @@ def recognise_torch(path: Path) -> str:
             "expected a file from torch.jit.save or torch.export.save"
         ) from None
 
-    def holds(*endings: str) -> bool:
+    def leases(*endings: str) -> bool:
         return any(name.endswith(endings) for name in members)
 
-    if holds("/constants.pkl"):
+    if leases("/constants.pkl"):
         return "torchscript"
     if any("/aotinductor/" in name for name in members):
         raise SetupError(
             f"{path} is an AOTInductor package, which is not supported; use torch.export.save"
         )
-    if holds("/archive_format", "/serialized_exported_program.json"):
+    if leases("/archive_format", "/serialized_exported_program.json"):
         return "torch_export"
-    if holds("/data.pkl"):
+    if leases("/data.pkl"):
         raise SetupError(
             f"{path} is from torch.save, which leaves out the model's code; "
             "save it with torch.export.save or torch.jit.save, or load it from a .py model"

@@ -193,7 +193,7 @@ def _version(settings: MLServerSettings, number: int, options: LoadOptions) -> A
         artifact,
         name=settings.name,
         version=number,
-        origin=ConfigFile(settings.path),
+        config_file=ConfigFile(settings.path),
         requirements=requirements,
     )
 

@@ -37,7 +37,7 @@ class MLServerModel(Source):
     def identity(self) -> str:
         return os.path.realpath(os.path.join(self._repository.identity, self._common))
 
-    def stamp(self) -> Fingerprint:
+    def fingerprint(self) -> Fingerprint:
         """No path begins with a number, so a change in any version loads all of them again."""
         return {
             f"./{place}/{path}".rstrip("/"): mark
@@ -49,8 +49,8 @@ class MLServerModel(Source):
         return self._repository.being_written(paths)
 
     def fetch(self, options: LoadOptions) -> tuple[Path, Lease | None]:
-        path, hold = self._repository.fetch(options)
-        return path / self._common, hold
+        path, lease = self._repository.fetch(options)
+        return path / self._common, lease
 
     def describe(
         self, found: FoundModel, options: LoadOptions, override: Override

@@ -22,7 +22,7 @@ class Submitted:
         self._root = root
         self._lock = threading.Lock()
         self._folder: Path | None = None
-        self._holds: list[Lease] = []  # for as long as the server lives
+        self._leases: list[Lease] = []  # for as long as the server lives
 
     def folder(self, archive_limit: archives.ArchiveLimit) -> Path:
         """It need not exist. Blocks, and raises SetupError."""
@@ -42,17 +42,17 @@ class Submitted:
                 if file:
                     archives.unpacked(new / file, mirror.identity, archive_limit).release()
 
-            folder, hold = mirror.fetch("code", "", items, check=check)
-            inside = folder.relative_to(hold.folder) / (file or "")
-            self._holds.append(hold if file else cache.working_copy(hold))
-            path, identity = self._holds[-1].folder / inside, mirror.identity
+            folder, lease = mirror.fetch("code", "", items, check=check)
+            inside = folder.relative_to(lease.folder) / (file or "")
+            self._leases.append(lease if file else cache.working_copy(lease))
+            path, identity = self._leases[-1].folder / inside, mirror.identity
         else:
             path = relocated(Path(self._place).expanduser().absolute(), self._root)
             identity = str(path)
         if not path.is_file():
             return path
-        self._holds.append(archives.unpacked(path, identity, archive_limit))
-        return archives.contents(self._holds[-1])
+        self._leases.append(archives.unpacked(path, identity, archive_limit))
+        return archives.contents(self._leases[-1])
 
 
 @dataclass(frozen=True)

@@ -27,10 +27,10 @@ Fingerprint = Mapping[str, object]
 
 @dataclass(frozen=True)
 class FoundModel:
-    """The versions to serve. Whoever gets this releases the `hold` on their files."""
+    """The versions to serve. Whoever gets this releases the `lease` on their files."""
 
     artifacts: list[Artifact]
-    hold: Lease | None
+    lease: Lease | None
     path: Path
     where: str
     members: dict[str, "Source"] = field(default_factory=dict)  # the other models of a bundle
@@ -52,23 +52,25 @@ class Source(ABC):
         return os.path.realpath(self.where)
 
     @abstractmethod
-    def stamp(self) -> Fingerprint: ...
+    def fingerprint(self) -> Fingerprint: ...
 
     @abstractmethod
     def fetch(self, options: LoadOptions) -> tuple[Path, Lease | None]:
         """The model's folder or file on this machine."""
 
     def stamp_of(self, place: str) -> Fingerprint:
-        """As `stamp`, of one file or folder in it, with the paths from there on."""
+        """As `fingerprint`, of one file or folder in it, with the paths from there on."""
         return {
             path.removeprefix(place): mark
-            for path, mark in self.stamp().items()
+            for path, mark in self.fingerprint().items()
             if not place or f"{path}/".startswith((f"{place}/", "/"))
         }
 
     def size(self) -> int:
         """Of its files, in bytes."""
-        return sum(max(0, mark[0]) for mark in self.stamp().values() if isinstance(mark, tuple))
+        return sum(
+            max(0, mark[0]) for mark in self.fingerprint().values() if isinstance(mark, tuple)
+        )
 
     def being_written(self, paths: Iterable[str]) -> str | None:
         """One of these files that some process has open for writing."""
@@ -76,16 +78,16 @@ class Source(ABC):
 
     def read(self, options: LoadOptions, override: Override) -> FoundModel:
         """Raises SetupError for a broken model."""
-        path, hold = self.fetch(options)
-        found = FoundModel([], hold, path, self.where)
+        path, lease = self.fetch(options)
+        found = FoundModel([], lease, path, self.where)
         try:
             if packed := layout.archive_in(path, options.script):
                 from modelport.formats.torchserve import archive
 
-                folder, own = archive.unpack(packed, options.archive_limit, hold is not None)
-                if hold is not None:
-                    hold.release()
-                found, hold = FoundModel([], own, folder, self.where), own
+                folder, own = archive.unpack(packed, options.archive_limit, lease is not None)
+                if lease is not None:
+                    lease.release()
+                found, lease = FoundModel([], own, folder, self.where), own
                 found.artifacts.append(archive.version_in(folder, self.name, options))
             else:
                 found.artifacts.extend(self.describe(found, options, override))
@@ -93,8 +95,8 @@ class Source(ABC):
             if overridden and found.artifacts[0].folder is None:
                 raise SetupError("it is a single file, which has no config and only version 1")
         except SetupError as error:
-            if hold is not None:
-                hold.release()
+            if lease is not None:
+                lease.release()
             raise found.explain(error) from None
         return found
 
@@ -116,14 +118,14 @@ class Source(ABC):
 
 
 class Local(Source):
-    def __init__(self, path: Path, hold: Lease | None = None) -> None:
-        """`hold` is on the archive that it came out of."""
+    def __init__(self, path: Path, lease: Lease | None = None) -> None:
+        """`lease` is on the archive that it came out of."""
         self._path = path.resolve() if path.name in ("", "..") else path.absolute()
-        self._hold = hold
+        self._lease = lease
         self.name = self._path.name if path.is_dir() else files.name_of(path)
         self.where = str(self._path)
 
-    def stamp(self) -> Fingerprint:
+    def fingerprint(self) -> Fingerprint:
         found: dict[str, object] = {}
         seen, paths = set(), [""]
         while paths:
@@ -141,14 +143,14 @@ class Local(Source):
         return found
 
     def stamp_of(self, place: str) -> Fingerprint:
-        return Local(self._path / place).stamp()
+        return Local(self._path / place).fingerprint()
 
     def being_written(self, paths: Iterable[str]) -> str | None:
         return next((str(self._path / p) for p in paths if has_writer(self._path / p)), None)
 
     def fetch(self, options: LoadOptions) -> tuple[Path, Lease | None]:
         try:
-            return self._path, self._hold and self._hold.copy()
+            return self._path, self._lease and self._lease.copy()
         except FileNotFoundError:
             raise SetupError("its archive changed while it was being read") from None
 
@@ -156,20 +158,20 @@ class Local(Source):
 class Unpacked(Local):
     """A model's folder in an unpacked archive. Each load finds it as the archive has it."""
 
-    def __init__(self, path: Path, hold: Lease, unpack_again: Callable[[], Lease]) -> None:
-        super().__init__(path, hold)
-        self._entry, self._unpack_again = hold.folder, unpack_again
-        self._inside = str(path.relative_to(hold.folder))
-        self._stamp: Fingerprint | None = None
+    def __init__(self, path: Path, lease: Lease, unpack_again: Callable[[], Lease]) -> None:
+        super().__init__(path, lease)
+        self._entry, self._unpack_again = lease.folder, unpack_again
+        self._inside = str(path.relative_to(lease.folder))
+        self._fingerprint: Fingerprint | None = None
 
-    def stamp(self) -> Fingerprint:
-        if self._stamp is None:
-            self._stamp = {
+    def fingerprint(self) -> Fingerprint:
+        if self._fingerprint is None:
+            self._fingerprint = {
                 path.removeprefix(f"{self._inside}/"): (record.size, record.content)
                 for path, record in manifests.read(self._entry).items()
                 if path.startswith(f"{self._inside}/")
             }
-        return self._stamp
+        return self._fingerprint
 
     def stamp_of(self, place: str) -> Fingerprint:
         return Source.stamp_of(self, place)
@@ -177,21 +179,21 @@ class Unpacked(Local):
     def fetch(self, options: LoadOptions) -> tuple[Path, Lease | None]:
         if not manifests.changed(self._entry, self._inside):
             return super().fetch(options)
-        hold = self._unpack_again()
-        if hold.folder.stem != self._entry.stem:
-            hold.release()
+        lease = self._unpack_again()
+        if lease.folder.stem != self._entry.stem:
+            lease.release()
             raise SetupError("its archive changed while it was being read")
-        return hold.folder / self._inside, hold
+        return lease.folder / self._inside, lease
 
 
 class Edited(Local):
     """A .py model, which changes with the modules beside it too."""
 
-    def stamp(self) -> Fingerprint:
-        folder, found = self._path.parent, dict(super().stamp())
+    def fingerprint(self) -> Fingerprint:
+        folder, found = self._path.parent, dict(super().fingerprint())
         packages = [marker.parent for marker in folder.glob("*/__init__.py")]
         for path in [*folder.glob("[!.]*.py"), *(p for at in packages for p in at.rglob("*.py"))]:
-            found[f"../{path.relative_to(folder)}"] = Local(path).stamp().get("")
+            found[f"../{path.relative_to(folder)}"] = Local(path).fingerprint().get("")
         return found
 
 
@@ -215,7 +217,7 @@ class Remote(Source):
     def identity(self) -> str:
         return f"{self._mirror.identity}/{self._prefix}{self._part}"
 
-    def stamp(self) -> Fingerprint:
+    def fingerprint(self) -> Fingerprint:
         """It changes once an older copy has stood in, so that polling tries the download again."""
         behind = self._mirror.is_behind(self._prefix + self._part)
         return {**self._items, "/": None} if behind else self._items
@@ -225,12 +227,12 @@ class Remote(Source):
             if self._file:
                 check_download(folder / self._file, self.identity, self.where, options)
 
-        folder, hold = self._mirror.fetch(self.name, self._prefix, self._items, self._part, check)
-        inside = folder.relative_to(hold.folder) / self._file
-        if options.script.submitted or cache.has_code(manifests.read(hold.folder)):
+        folder, lease = self._mirror.fetch(self.name, self._prefix, self._items, self._part, check)
+        inside = folder.relative_to(lease.folder) / self._file
+        if options.script.submitted or cache.has_code(manifests.read(lease.folder)):
             packed = archives.stem(Path(self._file))  # a model gets only what comes out of it
-            hold = hold if packed else cache.working_copy(hold)
-        return hold.folder / inside, hold
+            lease = lease if packed else cache.working_copy(lease)
+        return lease.folder / inside, lease
 
 
 class Uploaded(Source):
@@ -240,7 +242,7 @@ class Uploaded(Source):
         self.name = self.where = name
         self._override = override
 
-    def stamp(self) -> Fingerprint:
+    def fingerprint(self) -> Fingerprint:
         return {}
 
     def fetch(self, options: LoadOptions) -> tuple[Path, Lease | None]:
@@ -253,7 +255,7 @@ class Described(Source):
     def __init__(self, name: str, where: str, path: Path, describe: Callable[[], Artifact]) -> None:
         self.name, self.where, self._path, self._describe = name, where, path, describe
 
-    def stamp(self) -> Fingerprint:
+    def fingerprint(self) -> Fingerprint:
         return {}
 
     def fetch(self, options: LoadOptions) -> tuple[Path, Lease | None]:
@@ -272,7 +274,7 @@ class Clash(Source):
     def __init__(self, first: Source, second: Source) -> None:
         self.name, self.where, self._other = first.name, first.where, second.where
 
-    def stamp(self) -> Fingerprint:
+    def fingerprint(self) -> Fingerprint:
         return {"": self._other}
 
     def fetch(self, options: LoadOptions) -> tuple[Path, Lease | None]:
@@ -294,8 +296,8 @@ def check_download(path: Path, identity: str, where: str, options: LoadOptions) 
     if not archives.stem(path):
         files.recognise(path)
         return
-    hold = archives.unpacked(path, identity, options.archive_limit, private=bool(script.submitted))
-    folder = archives.contents(hold)
+    lease = archives.unpacked(path, identity, options.archive_limit, private=bool(script.submitted))
+    folder = archives.contents(lease)
     try:
         top = layout.top(folder, script)
         known = layout.is_model(top, script) or layout.holds_models(top, script)
@@ -305,13 +307,13 @@ def check_download(path: Path, identity: str, where: str, options: LoadOptions) 
     except SetupError as error:
         raise SetupError(str(error).replace(str(folder), where)) from None
     finally:
-        hold.release()
+        lease.release()
 
 
-def of_version(stamp: Fingerprint, version: int) -> Fingerprint:
+def of_version(fingerprint: Fingerprint, version: int) -> Fingerprint:
     """Without the files of other versions."""
 
     def counts(top: str) -> bool:
         return not top.isdecimal() or top == str(version)
 
-    return {path: mark for path, mark in stamp.items() if counts(path.partition("/")[0])}
+    return {path: mark for path, mark in fingerprint.items() if counts(path.partition("/")[0])}

@@ -22,40 +22,43 @@ class AccessLog:
         self._writers = writers
         self._lines: list[str] = []
 
-    def record(self, visit: GatewayExchange) -> None:
-        seconds = time.monotonic() - visit.began
-        key = visit.key.name if visit.key else "-"
-        self.metrics.count(visit, key, seconds)
+    def record(self, exchange: GatewayExchange) -> None:
+        seconds = time.monotonic() - exchange.began
+        key = exchange.key.name if exchange.key else "-"
+        self.metrics.count(exchange, key, seconds)
         if self.as_json:
             fields = {
                 "key": key,
-                "path": visit.path,
-                "status": visit.status,
+                "path": exchange.path,
+                "status": exchange.status,
                 "ms": round(seconds * 1000, 3),
-                "prompt_tokens": visit.prompt_tokens,
-                "completion_tokens": visit.completion_tokens,
-                "estimated": visit.estimated,
-                "tries": visit.tries,
-                "error": visit.why,
+                "prompt_tokens": exchange.prompt_tokens,
+                "completion_tokens": exchange.completion_tokens,
+                "estimated": exchange.estimated,
+                "tries": exchange.tries,
+                "error": exchange.why,
             }
-            self._add(_json("info", "request", visit, fields))
+            self._add(_json("info", "request", exchange, fields))
             return
-        about, rough = _about(key, visit.path, visit.model, visit.endpoint), "~" * visit.estimated
+        about, rough = (
+            _about(key, exchange.path, exchange.model, exchange.endpoint),
+            "~" * exchange.estimated,
+        )
         self._add(
-            f"I id={visit.id.decode()} {about} status={visit.status} ms={seconds * 1000:.1f} "
-            f"prompt_tokens={rough}{visit.prompt_tokens} "
-            f"completion_tokens={rough}{visit.completion_tokens} tries={visit.tries}"
-            f"{visit.why and f' why={_word(visit.why)}'}\n"
+            f"I id={exchange.id.decode()} {about} status={exchange.status} ms={seconds * 1000:.1f} "
+            f"prompt_tokens={rough}{exchange.prompt_tokens} "
+            f"completion_tokens={rough}{exchange.completion_tokens} tries={exchange.tries}"
+            f"{exchange.why and f' why={_word(exchange.why)}'}\n"
         )
 
-    def failed(self, visit: GatewayExchange, failure: UpstreamFailure) -> None:
+    def failed(self, exchange: GatewayExchange, failure: UpstreamFailure) -> None:
         if failure.kind is not FailureKind.MISTAKE:
-            self.metrics.failures[visit.model, visit.endpoint, failure.kind.value] += 1
+            self.metrics.failures[exchange.model, exchange.endpoint, failure.kind.value] += 1
             self._add(
-                _json("warning", "an upstream failed", visit, {"error": failure.what})
+                _json("warning", "an upstream failed", exchange, {"error": failure.what})
                 if self.as_json
-                else f"W id={visit.id.decode()} model={_word(visit.model)} "
-                f"endpoint={_word(visit.endpoint)} failed={_word(failure.what)}\n"
+                else f"W id={exchange.id.decode()} model={_word(exchange.model)} "
+                f"endpoint={_word(exchange.endpoint)} failed={_word(failure.what)}\n"
             )
 
     def flush(self) -> None:
@@ -73,12 +76,12 @@ class AccessLog:
         self._lines.append(line if self.as_json else _clock(int(time.time())) + line)
 
 
-def _json(level: str, message: str, visit: GatewayExchange, more: dict[str, object]) -> str:
+def _json(level: str, message: str, exchange: GatewayExchange, more: dict[str, object]) -> str:
     fields = {
-        "request_id": visit.id.decode(),
-        "trace_id": visit.span and visit.span.trace_id,
-        "model": visit.model,
-        "endpoint": visit.endpoint,
+        "request_id": exchange.id.decode(),
+        "trace_id": exchange.span and exchange.span.trace_id,
+        "model": exchange.model,
+        "endpoint": exchange.endpoint,
     }
     known = {name: value for name, value in (fields | more).items() if value != "-"}
     return json_lines.line(time.time(), level, message, known) + "\n"

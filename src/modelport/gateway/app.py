@@ -21,19 +21,19 @@ class GatewayApp:
 
     def __init__(
         self,
-        plan: GatewayConfig,
-        journal: AccessLog,
+        config: GatewayConfig,
+        access_log: AccessLog,
         most_open: int,
         max_body: int,
-        siblings: Coordinator | None = None,
+        coordinator: Coordinator | None = None,
     ) -> None:
         named = os.environ.get("ENV_AWS_ENDPOINTS_FILE")
         self._file = RoutesFile(Path(named)) if named else None
         self._pools = ConnectionPools()
-        self.table = RoutingTable(plan, self._pools)
+        self.table = RoutingTable(config, self._pools)
         self.table.update(self._file.routes if self._file else ())
         limit = BodyLimit(max_body, "--max-body-size")
-        self.gateway = Gateway(plan, self.table, journal, most_open, limit, siblings)
+        self.gateway = Gateway(config, self.table, access_log, most_open, limit, coordinator)
         self.connect = partial(Http1Connection, self.gateway, limit, explain=openai.error_body)
         self._tasks: list[asyncio.Task[None]] = []
 

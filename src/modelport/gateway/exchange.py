@@ -20,15 +20,30 @@ class GatewayExchange(OpenAIExchange):
     """`closed` hears of it once, however it ends."""
 
     __slots__ = (
-        "_alarm", "_closed", "began", "begun", "cancel", "charged", "completion_tokens", "endpoint",
-        "estimated", "key", "model", "path", "prompt_tokens", "span", "status", "tries", "why",
+        "_closed",
+        "_timer",
+        "began",
+        "begun",
+        "cancel",
+        "charged",
+        "completion_tokens",
+        "endpoint",
+        "estimated",
+        "key",
+        "model",
+        "path",
+        "prompt_tokens",
+        "span",
+        "status",
+        "tries",
+        "why",
     )  # fmt: skip
 
     def __init__(self, outer: Exchange, closed: Callable[["GatewayExchange"], None]) -> None:
         super().__init__(outer)
         self._closed = closed
-        self._alarm: asyncio.TimerHandle | None = None
-        outer.on_leave = self._leave
+        self._timer: asyncio.TimerHandle | None = None
+        outer.on_disconnect = self._leave
         self.began = monotonic()
         # No text here is the caller's or an upstream's own.
         self.path = self.model = self.endpoint = "-"
@@ -54,8 +69,8 @@ class GatewayExchange(OpenAIExchange):
         super().end()
         self._close(200)
 
-    def cut(self, error: ServingError) -> None:
-        super().cut(error)
+    def abort(self, error: ServingError) -> None:
+        super().abort(error)
         self._close(status_of(error))
 
     def keep_deadline(self) -> None:
@@ -64,12 +79,12 @@ class GatewayExchange(OpenAIExchange):
             raise not_a_time(self.head)
         error = ServingError("The request's deadline has passed", Code.DEADLINE_EXCEEDED)
         seconds = (self.deadline - monotonic_ns()) / 1e9
-        self._alarm = asyncio.get_running_loop().call_later(seconds, self.break_off, error)
+        self._timer = asyncio.get_running_loop().call_later(seconds, self.break_off, error)
 
     def break_off(self, error: ServingError) -> None:
         if self.cancel is not None:
             self.cancel()
-        (self.cut if self.begun else self.refuse)(error)
+        (self.abort if self.begun else self.send_error)(error)
 
     def _leave(self) -> None:
         if self.cancel is not None:
@@ -79,8 +94,8 @@ class GatewayExchange(OpenAIExchange):
     def _close(self, status: int) -> None:
         if not self.status:
             self.status, self.cancel = status, None
-            if self._alarm is not None:
-                self._alarm.cancel()
+            if self._timer is not None:
+                self._timer.cancel()
             if self.span is not None:
                 failure = str(status) if status >= 500 else ""
                 about = {

@@ -37,13 +37,24 @@ class Failover:
     """It answers the visit exactly once, unless that leaves first."""
 
     __slots__ = (
-        "_api", "_ask_usage", "_attempt", "_body", "_failures", "_groups", "_model", "_rules",
-        "_size", "_tried", "streams", "visit", "wants_usage",
+        "_api",
+        "_ask_usage",
+        "_attempt",
+        "_body",
+        "_failures",
+        "_groups",
+        "_model",
+        "_rules",
+        "_size",
+        "_tried",
+        "exchange",
+        "streams",
+        "wants_usage",
     )  # fmt: skip
 
     def __init__(
         self,
-        visit: GatewayExchange,
+        exchange: GatewayExchange,
         api: Api,
         body: bytes,
         envelope: OpenAIRequest,
@@ -51,13 +62,13 @@ class Failover:
         rules: FailoverPolicy,
     ) -> None:
         """`groups` are the model's upstreams, and then those of each fallback."""
-        self.visit, self._api, self._body, self._size = visit, api, body, len(body)
+        self.exchange, self._api, self._body, self._size = exchange, api, body, len(body)
         self._model, self._groups, self._rules = envelope.model, groups, rules
         self.streams = bool(envelope.stream) and api.field != "input"
         options = envelope.stream_options
         self.wants_usage = bool(options and options.include_usage)
         # Some containers refuse `stream_options`, so it is added only where a limit needs it.
-        limited = visit.key is not None and visit.key.tokens_per_minute > 0
+        limited = exchange.key is not None and exchange.key.tokens_per_minute > 0
         self._ask_usage = limited and self.streams and not self.wants_usage
         self._tried: list[Upstream] = []
         self._failures: list[UpstreamFailure] = []
@@ -65,13 +76,13 @@ class Failover:
 
     def start(self) -> None:
         """Or go on, after a failure."""
-        visit, rules = self.visit, self._rules
+        exchange, rules = self.exchange, self._rules
         upstream = rules.balancer.choose(self._groups, self._tried, monotonic())
         if upstream is None:
-            visit.refuse(failures.to_error(visit.model, self._failures))
+            exchange.send_error(failures.to_error(exchange.model, self._failures))
             return
         self._tried.append(upstream)
-        visit.endpoint, visit.tries, visit.why = upstream.label, visit.tries + 1, ""
+        exchange.endpoint, exchange.tries, exchange.why = upstream.label, exchange.tries + 1, ""
         route, body = upstream.route, self._body
         name = route.served_name or (None if upstream in self._groups[0] else route.model)
         if name not in (None, self._model) or self._ask_usage:
@@ -81,7 +92,7 @@ class Failover:
             self.fail(upstream, message)
             return
         self._attempt = attempt = _Attempt(self, upstream, message, route.timeout or rules.timeout)
-        visit.cancel = self._cancel
+        exchange.cancel = self._cancel
         upstream.pool.send(attempt)
 
     def commit(self) -> None:
@@ -90,24 +101,27 @@ class Failover:
 
     def count(self, usage: TokenUsage | None, chunks: int) -> None:
         """Where the upstream did not, a chunk counts as a token."""
-        visit = self.visit
+        exchange = self.exchange
         if usage is None:
-            visit.prompt_tokens, visit.completion_tokens = self._size // BYTES_PER_TOKEN, chunks
-            visit.estimated = True
+            exchange.prompt_tokens, exchange.completion_tokens = (
+                self._size // BYTES_PER_TOKEN,
+                chunks,
+            )
+            exchange.estimated = True
         else:
-            visit.prompt_tokens = max(0, usage.prompt_tokens or 0)
-            visit.completion_tokens = max(0, usage.completion_tokens or 0)
+            exchange.prompt_tokens = max(0, usage.prompt_tokens or 0)
+            exchange.completion_tokens = max(0, usage.completion_tokens or 0)
 
     def fail(self, upstream: Upstream, failure: UpstreamFailure) -> None:
-        visit = self.visit
+        exchange = self.exchange
         self._failures.append(failure)
         self._rules.balancer.note(upstream, failure, monotonic())
-        visit.why = failure.what
-        self._rules.failed(visit, failure)
-        if visit.begun:
-            visit.cut(failures.to_error(visit.model, [failure]))
+        exchange.why = failure.what
+        self._rules.failed(exchange, failure)
+        if exchange.begun:
+            exchange.abort(failures.to_error(exchange.model, [failure]))
         elif failure.kind is FailureKind.MISTAKE:
-            visit.refuse(failures.to_error(visit.model, self._failures))
+            exchange.send_error(failures.to_error(exchange.model, self._failures))
         else:
             self.start()
 
@@ -127,12 +141,12 @@ class _Attempt(ClientRequest):
 
     def __init__(self, call: Failover, upstream: Upstream, message: bytes, timeout: float) -> None:
         self._span: Span | None = None
-        if call.visit.span is not None:
+        if call.exchange.span is not None:
             about: dict[str, str | int] = {
                 "modelport.endpoint": upstream.label,
-                "modelport.try": call.visit.tries,
+                "modelport.try": call.exchange.tries,
             }
-            self._span = call.visit.span.part("upstream", monotonic_ns(), about, remote=True)
+            self._span = call.exchange.span.part("upstream", monotonic_ns(), about, remote=True)
             message = message.replace(b"\r\n", b"\r\n" + header_lines(self._span.headers()), 1)
         super().__init__(message, timeout)
         self._call: Failover | None = call  # until this has ended
@@ -188,7 +202,7 @@ class _Attempt(ClientRequest):
         elif call := self._leave():
             self._upstream.cool_until = 0
             call.count(answer.usage, 0 if answer.choices is None else len(body) // BYTES_PER_TOKEN)
-            call.visit.respond(
+            call.exchange.respond(
                 200, self._upstream.redact(body) if answer.is_foreign else body, JSON
             )
 
@@ -202,17 +216,19 @@ class _Attempt(ClientRequest):
     def _relay(self, stream: EventStream, events: bytes) -> None:
         call = self._call
         assert call
-        visit = call.visit
-        if events and (visit.begun or not stream.failure):  # or else another upstream may do better
-            if not visit.begun:
+        exchange = call.exchange
+        if events and (
+            exchange.begun or not stream.failure
+        ):  # or else another upstream may do better
+            if not exchange.begun:
                 self._upstream.cool_until = 0
                 call.commit()
-                visit.begin(200, _EVENTS)
+                exchange.begin(200, _EVENTS)
             self._unread += 1
-            visit.write(events, self._taken)
+            exchange.write(events, self._taken)
             if self._unread and self.connection is not None:
                 self.connection.pause()
-        if visit.begun and (stream.done or stream.failure):
+        if exchange.begun and (stream.done or stream.failure):
             call.count(stream.usage, stream.chunks)
         if stream.failure:
             self._give_up(stream.failure)
@@ -221,7 +237,7 @@ class _Attempt(ClientRequest):
             if self.connection is not None:  # which is kept, if its body now ends too
                 self.timeout = _LAST_SECONDS
                 self.connection.resume()
-            visit.end()
+            exchange.end()
 
     def _taken(self) -> None:
         self._unread -= 1

@@ -34,13 +34,13 @@ class SharedLimits(Protocol):
     async def close(self) -> None: ...
 
 
-def in_redis(plan: GatewayConfig, own: Buckets) -> SharedLimits | None:
+def in_redis(config: GatewayConfig, own: Buckets) -> SharedLimits | None:
     """Raises SetupError."""
-    if not (plan.redis_url and any(key.is_limited for key in plan.keys)):
+    if not (config.redis_url and any(key.is_limited for key in config.keys)):
         return None
     from modelport.gateway.redis_limits import RedisBuckets
 
-    return RedisBuckets(plan.redis_url, own)
+    return RedisBuckets(config.redis_url, own)
 
 
 class Coordinator(SharedLimits, Protocol):
@@ -54,24 +54,24 @@ class Gateway:
 
     def __init__(
         self,
-        plan: GatewayConfig,
+        config: GatewayConfig,
         table: RoutingTable,
-        journal: AccessLog,
+        access_log: AccessLog,
         most_open: int,
         limit: BodyLimit,
-        siblings: Coordinator | None = None,
+        coordinator: Coordinator | None = None,
     ) -> None:
         self._table = table
-        self._journal = journal
+        self._access_log = access_log
         self._most_open = most_open
         self._limit = limit
-        self._keys = Keys(plan.keys)
+        self._keys = Keys(config.keys)
         self._rules = FailoverPolicy(
-            Balancer(plan.least_busy, plan.cooldown), plan.timeout, journal.failed
+            Balancer(config.least_busy, config.cooldown), config.timeout, access_log.failed
         )
         self._buckets = Buckets()
-        self._siblings = siblings
-        self._shared = siblings or in_redis(plan, self._buckets)
+        self._coordinator = coordinator
+        self._shared = coordinator or in_redis(config, self._buckets)
         self._spans = open_spans(None, "modelport-gateway")
         self._open: set[GatewayExchange] = set()
         self._created = int(time.time())
@@ -83,18 +83,18 @@ class Gateway:
             self._add("GET", f"{start}/models/{{rest}}", self._describe, Area.METADATA)
         self._add("GET", "/metrics", self._metrics, Area.STATISTICS)
         self._add("GET", "/check_health", lambda to: to.respond(200, b'"OK"', JSON), Area.HEALTH)
-        describe = openapi.handler(self._routes, keyed=bool(plan.keys))
+        describe = openapi.handler(self._routes, keyed=bool(config.keys))
         self._add("GET", "/openapi.json", describe, Area.METADATA)
 
     def __call__(self, exchange: Exchange) -> None:
         self._routes(GatewayExchange(exchange, self._closed))
 
     def own_metrics(self) -> str:
-        return self._journal.metrics.text(self._table, len(self._open))
+        return self._access_log.metrics.text(self._table, len(self._open))
 
     async def close(self) -> None:
-        for visit in list(self._open):
-            visit.break_off(OpenAIError(503, "The gateway is stopping"))
+        for exchange in list(self._open):
+            exchange.break_off(OpenAIError(503, "The gateway is stopping"))
         if self._shared is not None:
             await self._shared.close()
         if self._spans is not None:
@@ -103,47 +103,50 @@ class Gateway:
     def _add(self, method: str, path: str, handler: Callable[..., Any], area: Area) -> None:
         shown = path.replace("{rest}", "NAME")
 
-        def guarded(visit: GatewayExchange, *variables: str) -> Any:
-            visit.path = shown
+        def guarded(exchange: GatewayExchange, *variables: str) -> Any:
+            exchange.path = shown
             if area is not Area.HEALTH:
-                visit.key = self._keys.check(visit.head.headers)
-            return handler(visit, *variables)
+                exchange.key = self._keys.check(exchange.head.headers)
+            return handler(exchange, *variables)
 
-        def before_body(visit: GatewayExchange, *_: str) -> None:
-            visit.path = shown
+        def before_body(exchange: GatewayExchange, *_: str) -> None:
+            exchange.path = shown
             if area is not Area.HEALTH:
-                self._keys.check(visit.head.headers)
-                visit.head.body_use = BodyUse.KEEP
+                self._keys.check(exchange.head.headers)
+                exchange.head.body_use = BodyUse.KEEP
 
         self._routes.add(method, f"{path}/?", guarded, area, before_body=before_body)
 
-    def _ask(self, api: Api, visit: GatewayExchange) -> Coroutine[Any, Any, None] | None:
-        body, visit.body, key = visit.body, b"", visit.key
+    def _ask(self, api: Api, exchange: GatewayExchange) -> Coroutine[Any, Any, None] | None:
+        body, exchange.body, key = exchange.body, b"", exchange.key
         assert key
-        if encoding := visit.head.headers.get(b"content-encoding"):
+        if encoding := exchange.head.headers.get(b"content-encoding"):
             body = compression.decompress(body, encoding, *self._limit)
         body, envelope = openai.read(body, api)
-        model = self._model(visit, envelope.model)
+        model = self._model(exchange, envelope.model)
         if self._spans is not None:
-            about = {"gen_ai.request.model": model.name, "modelport.request_id": visit.id.decode()}
-            name, origin = f"gateway {model.name}", visit.head.origin
-            visit.span = self._spans.begin(name, origin, time.monotonic_ns(), about)
+            about = {
+                "gen_ai.request.model": model.name,
+                "modelport.request_id": exchange.id.decode(),
+            }
+            name, origin = f"gateway {model.name}", exchange.head.trace_context
+            exchange.span = self._spans.begin(name, origin, time.monotonic_ns(), about)
         if len(self._open) >= self._most_open:
             message = f"The gateway holds {self._most_open} requests; see --max-requests"
             raise OpenAIError(503, message, b"Retry-After: 1\r\n", code="overloaded")
-        if visit.deadline:
-            visit.keep_deadline()
-        self._open.add(visit)
+        if exchange.deadline:
+            exchange.keep_deadline()
+        self._open.add(exchange)
         groups = model.groups
         if key.models is not None:
             groups = [each.upstreams for each in model.chain if key.allows(each.name)]
-        call = Failover(visit, api, body, envelope, groups, self._rules)
+        call = Failover(exchange, api, body, envelope, groups, self._rules)
         if key.is_limited:  # a guess is paid now, so that a burst cannot all get in for free
             tokens = min(len(body) // BYTES_PER_TOKEN, key.tokens_per_minute)
             if self._shared is not None:
                 return self._start_shared(self._shared, call, key, tokens)
             self._buckets.take(key, tokens, time.monotonic())
-            visit.charged = tokens
+            exchange.charged = tokens
         call.start()
         return None
 
@@ -151,45 +154,45 @@ class Gateway:
         self, shared: SharedLimits, call: Failover, key: GatewayKey, tokens: int
     ) -> None:
         await shared.take(key, tokens)
-        call.visit.charged = tokens
-        if call.visit.status:  # it has ended meanwhile
-            self._settle(call.visit)
+        call.exchange.charged = tokens
+        if call.exchange.status:  # it has ended meanwhile
+            self._settle(call.exchange)
         else:
             call.start()
 
-    def _model(self, visit: GatewayExchange, name: str) -> RoutedModel:
+    def _model(self, exchange: GatewayExchange, name: str) -> RoutedModel:
         model = self._table.models.get(name.casefold())
         if model is None:
             raise openai.unknown_model(name)
-        visit.model = model.name
-        if visit.key and not visit.key.allows(name):
-            message = f"The key `{visit.key.name}` may not use the model `{model.name}`"
+        exchange.model = model.name
+        if exchange.key and not exchange.key.allows(name):
+            message = f"The key `{exchange.key.name}` may not use the model `{model.name}`"
             raise OpenAIError(403, message, param="model", code="model_not_allowed")
         return model
 
-    def _list(self, visit: GatewayExchange) -> None:
-        assert visit.key
-        names = filter(visit.key.allows, (model.name for model in self._table.models.values()))
+    def _list(self, exchange: GatewayExchange) -> None:
+        assert exchange.key
+        names = filter(exchange.key.allows, (model.name for model in self._table.models.values()))
         data = [openai.model_entry(name, self._created) for name in names]
-        respond_json(visit, {"object": "list", "data": data})
+        respond_json(exchange, {"object": "list", "data": data})
 
-    def _describe(self, visit: GatewayExchange, name: str) -> None:
-        respond_json(visit, openai.model_entry(self._model(visit, name).name, self._created))
+    def _describe(self, exchange: GatewayExchange, name: str) -> None:
+        respond_json(exchange, openai.model_entry(self._model(exchange, name).name, self._created))
 
-    async def _metrics(self, visit: GatewayExchange) -> None:
-        page = await self._siblings.metrics() if self._siblings else self.own_metrics()
-        visit.respond(200, page.encode(), prometheus.CONTENT_TYPE)
+    async def _metrics(self, exchange: GatewayExchange) -> None:
+        page = await self._coordinator.metrics() if self._coordinator else self.own_metrics()
+        exchange.respond(200, page.encode(), prometheus.CONTENT_TYPE)
 
-    def _closed(self, visit: GatewayExchange) -> None:
-        self._open.discard(visit)
-        if visit.charged is not None:
-            self._settle(visit)
-        if visit.status != 200 or visit.path not in ("/check_health", "/metrics"):
-            self._journal.record(visit)
+    def _closed(self, exchange: GatewayExchange) -> None:
+        self._open.discard(exchange)
+        if exchange.charged is not None:
+            self._settle(exchange)
+        if exchange.status != 200 or exchange.path not in ("/check_health", "/metrics"):
+            self._access_log.record(exchange)
 
-    def _settle(self, visit: GatewayExchange) -> None:
-        owed = visit.prompt_tokens + visit.completion_tokens - (visit.charged or 0)
-        if owed and visit.key and visit.key.tokens_per_minute:
-            self._buckets.charge(visit.key, 0, owed, time.monotonic())
+    def _settle(self, exchange: GatewayExchange) -> None:
+        owed = exchange.prompt_tokens + exchange.completion_tokens - (exchange.charged or 0)
+        if owed and exchange.key and exchange.key.tokens_per_minute:
+            self._buckets.charge(exchange.key, 0, owed, time.monotonic())
             if self._shared is not None:
-                self._shared.charge(visit.key, owed)
+                self._shared.charge(exchange.key, owed)

@@ -21,12 +21,12 @@ class GatewayMetrics:
         self._completion: dict[tuple[object, ...], int] = defaultdict(int)
         self._durations: dict[str, Histogram] = defaultdict(lambda: Histogram(_SECONDS))
 
-    def count(self, visit: GatewayExchange, key: str, seconds: float) -> None:
-        self._requests[key, visit.model, visit.endpoint, visit.status] += 1
-        if visit.tries:
-            self._prompt[key, visit.model] += visit.prompt_tokens
-            self._completion[key, visit.model] += visit.completion_tokens
-            self._durations[visit.model].observe(seconds)
+    def count(self, exchange: GatewayExchange, key: str, seconds: float) -> None:
+        self._requests[key, exchange.model, exchange.endpoint, exchange.status] += 1
+        if exchange.tries:
+            self._prompt[key, exchange.model] += exchange.prompt_tokens
+            self._completion[key, exchange.model] += exchange.completion_tokens
+            self._durations[exchange.model].observe(seconds)
 
     def text(self, table: RoutingTable, open_requests: int) -> str:
         busy: dict[tuple[object, ...], int] = defaultdict(int)

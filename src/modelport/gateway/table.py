@@ -26,8 +26,8 @@ class RoutedModel:
 
 
 class RoutingTable:
-    def __init__(self, plan: GatewayConfig, pools: ConnectionPools) -> None:
-        self._plan = plan
+    def __init__(self, config: GatewayConfig, pools: ConnectionPools) -> None:
+        self._config = config
         self._pools = pools
         self._upstreams: dict[Route, Upstream] = {}
         self.models: dict[str, RoutedModel] = {}  # by their folded names
@@ -37,7 +37,7 @@ class RoutingTable:
         """A route that stays keeps its turn and its cool-down. Requests keep what they have."""
         upstreams: dict[Route, Upstream] = {}
         models: dict[str, RoutedModel] = {}
-        for route, count in Counter([*self._plan.routes, *from_file]).items():
+        for route, count in Counter([*self._config.routes, *from_file]).items():
             upstreams[route] = upstream = self._upstreams.get(route) or self._open(route)
             upstream.weight = route.weight * count
             model = models.setdefault(route.model.casefold(), RoutedModel(route.model))
@@ -46,14 +46,14 @@ class RoutingTable:
             model.chain = [models[each] for each in self._chain(name) if each in models]
             model.groups = [each.upstreams for each in model.chain]
         self._upstreams, self.models = upstreams, models
-        plan = self._plan
-        named = {name for first, rest in plan.fallbacks.items() for name in (first, *rest)}
-        named |= {name for key in plan.keys for name in key.models or ()}
+        config = self._config
+        named = {name for first, rest in config.fallbacks.items() for name in (first, *rest)}
+        named |= {name for key in config.keys for name in key.models or ()}
         if unknown := sorted(named - {"*", *models}):
             log.warning("Fallbacks or keys name %s, for which there is no route", listing(unknown))
 
     def _chain(self, name: str) -> list[str]:
-        fallbacks = self._plan.fallbacks
+        fallbacks = self._config.fallbacks
         chain = list(dict.fromkeys([name, *fallbacks.get(name, fallbacks.get("*", ()))]))
         for each in chain:  # which grows
             chain += [

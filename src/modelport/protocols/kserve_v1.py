@@ -35,8 +35,8 @@ def add_routes(routes: Router, lookup: Lookup, predictor: Predictor, unwraps: bo
         elif added is EXPLAIN:
             raise cannot_explain(name)
         else:
-            body = predictor.intake.body(exchange, spec.name)
-            request = _request(predictor.intake, body, spec, exchange.head.target)
+            body = predictor.body_reader.body(exchange, spec.name)
+            request = _request(predictor.body_reader, body, spec, exchange.head.target)
             send(exchange, model, request, partial(answer, exchange, spec))
 
     def answer(exchange: Exchange, spec: ModelSpec, response: Response) -> None:
@@ -44,7 +44,9 @@ def add_routes(routes: Router, lookup: Lookup, predictor: Predictor, unwraps: bo
             exchange.respond(200, b'{"predictions":%b}' % quick, JSON)
             return
         respond = partial(exchange.respond, 200, headers=JSON)
-        predictor.intake.write(exchange, response, spec, respond, _answer, response, spec.payload)
+        predictor.body_reader.write(
+            exchange, response, spec, respond, _answer, response, spec.payload
+        )
 
     def names(exchange: Exchange) -> None:
         respond_json(exchange, {"models": lookup.names()})
@@ -61,14 +63,14 @@ def model_ready(lookup: Lookup, exchange: Exchange, name: str) -> None:
     respond_json(exchange, {"name": name, "ready": True})
 
 
-def _request(intake: BodyReader, body: bytes, spec: ModelSpec, target: bytes) -> Request:
+def _request(body_reader: BodyReader, body: bytes, spec: ModelSpec, target: bytes) -> Request:
     if spec.streams:
         message = "it is decoupled, and streams its answers; use generate_stream"
         raise ServingError(message, Code.UNSUPPORTED).about(spec.name)
     if not spec.payload:
-        return intake.convert_plain(body, media_types.parse(media_types.JSON), spec, target)
-    return intake.read(
-        spec.name, len(body), _for_a_script, body, spec.name, intake.rules.json_depth
+        return body_reader.convert_plain(body, media_types.parse(media_types.JSON), spec, target)
+    return body_reader.read(
+        spec.name, len(body), _for_a_script, body, spec.name, body_reader.limits.json_depth
     )
 
 

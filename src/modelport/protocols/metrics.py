@@ -77,8 +77,8 @@ _SINGLE: list[tuple[str, str, str, Callable[[Stats], float]]] = [
     ),
     ("modelport_queue_bytes", "gauge", "Bytes of input in the queue", lambda s: s.pending_bytes),
     ("modelport_worker_restarts_total", "counter", "Workers that died", lambda s: s.restarts),
-    ("modelport_worker_renewals_total", "counter", "Unfit workers replaced", lambda s: s.renewals),
-    ("modelport_reruns_total", "counter", "Requests run again", lambda s: s.reruns),
+    ("modelport_worker_renewals_total", "counter", "Unfit workers replaced", lambda s: s.recycles),
+    ("modelport_reruns_total", "counter", "Requests run again", lambda s: s.retries),
     ("modelport_deadline_refusals_total", "counter", "Refused as too late", lambda s: s.shed),
     ("modelport_deadline_misses_total", "counter", "Accepted, and too late", lambda s: s.late),
 ]
@@ -141,17 +141,22 @@ def _lines(engine: Engine) -> Iterator[str]:
         yield prometheus.heading(name, "histogram", description)
         for labels, stats in models:
             yield from prometheus.histogram(name, labels, pick(stats), 1e9)
-    if engine.demand is not None:
-        evictor = engine.demand.evictor
+    if engine.on_demand is not None:
+        evictor = engine.on_demand.evictor
         for name, kind, description, value in (
-            ("demand_loads_total", "counter", "Loads that a request caused", engine.demand.loads),
+            (
+                "demand_loads_total",
+                "counter",
+                "Loads that a request caused",
+                engine.on_demand.loads,
+            ),
             (
                 "evictions_total",
                 "counter",
                 "Models unloaded as idle or for room",
                 evictor.evictions,
             ),
-            ("memory_bytes", "gauge", "What counts against the budget", evictor.ledger.total()),
+            ("memory_bytes", "gauge", "What counts against the budget", evictor.memory.total()),
         ):
             yield prometheus.heading(f"modelport_{name}", kind, description)
             yield prometheus.sample(f"modelport_{name}", (), value)

@@ -23,17 +23,17 @@ from modelport.transport.http.router import Router
 class _Exchange(OpenAIExchange):
     __slots__ = ()
 
-    def refuse(self, error: ServingError) -> None:
+    def send_error(self, error: ServingError) -> None:
         if "its maximum context length is" in error.message[:400]:
             error = OpenAIError(400, error.message, code="context_length_exceeded")
-        super().refuse(error)
+        super().send_error(error)
 
 
 class OpenAIRoutes:
-    def __init__(self, engine: Engine, intake: BodyReader) -> None:
+    def __init__(self, engine: Engine, body_reader: BodyReader) -> None:
         self._engine = engine
         self._lookup = EngineLookup(engine)
-        self._intake = intake
+        self._body_reader = body_reader
         self._created = int(time.time())
 
     def add_routes(
@@ -63,8 +63,8 @@ class OpenAIRoutes:
         outer.add("*", "/v1/models/{rest}", one_model, Area.HEALTH, before_body=one_model)
 
     def _ask(self, api: Api, exchange: _Exchange) -> None:
-        body = self._intake.body(exchange, api.path)  # its model is named inside
-        self._intake.screen(exchange, body, api.path, is_json=True)
+        body = self._body_reader.body(exchange, api.path)  # its model is named inside
+        self._body_reader.screen(exchange, body, api.path, is_json=True)
         body, envelope = openai.read(body, api)
         name = self._name(envelope.model)
         if name is None:
@@ -94,7 +94,7 @@ class OpenAIRoutes:
         alike = [name for name in self._lookup.names() if name.casefold() == short.casefold()]
         if self._engine.knows(short) or len(alike) == 1:
             return short if self._engine.knows(short) else alike[0]
-        return asked if self._engine.demand is not None else None  # which then looks again
+        return asked if self._engine.on_demand is not None else None  # which then looks again
 
     def _answers(self, name: str) -> bool:
         spec = self._specs().get(name)

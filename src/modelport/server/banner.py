@@ -31,7 +31,7 @@ def progress(engine: Engine, names: Collection[str]) -> str:
 def text(engine: Engine, ports: Addresses) -> str:
     addresses, loopback, secure, console = ports
     specs = [spec for spec, _ in engine.statistics()]
-    waiting = list(engine.demand.found) if engine.demand else []
+    waiting = list(engine.on_demand.found) if engine.on_demand else []
     web = "https://" if {"http", "sagemaker"} & {*secure} else "http://"
     one_port = addresses.get("metrics") == addresses.get("http")
     forms = {
@@ -70,10 +70,10 @@ def _models(engine: Engine) -> list[str]:
         kind = workers = "-"
         if model is not None:
             kind = model.spec.platform
-            if model.pools == (model,):
-                workers = str(model.pools[0].size)
+            if model.schedulers == (model,):
+                workers = str(model.schedulers[0].size)
         if state is not None:
-            why = reason and (engine.whole_failure(name) or reason)
+            why = reason and (engine.full_failure(name) or reason)
             shown = version and engine.version_name(name, version)
             rows.append([name, shown or "-", kind, workers, terminal.state(state, why)])
     return terminal.table(["Model", "Version", "Kind", "Workers", "State"], rows) if rows else []

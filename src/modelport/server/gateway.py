@@ -59,11 +59,11 @@ def open_log(as_json: bool) -> Iterator[AccessLog]:
     settings = LogSettings(log_format="json" if as_json else "ISO8601")
     for sink in everything:
         logs.attach(logging.StreamHandler(sink), settings)
-    journal = AccessLog([sink.write for sink in every_sink], as_json)
+    access_log = AccessLog([sink.write for sink in every_sink], as_json)
     try:
-        yield journal
+        yield access_log
     finally:
-        journal.flush()
+        access_log.flush()
         for sink in every_sink:
             sink.close()
 
@@ -72,29 +72,29 @@ class GatewayServer:
     """Making one reads the files, and may raise SetupError."""
 
     def __init__(
-        self, options: GatewayOptions, network: NetworkSettings, journal: AccessLog
+        self, options: GatewayOptions, network: NetworkSettings, access_log: AccessLog
     ) -> None:
         """Of the `network`, only TLS, the limits on connections and the workers count."""
         certificates.check(network)
         self._network = network
         self._options = options
-        self._plan = plan = _plan(options)
+        self._config = config = _config(options)
         self._host = options.host or os.environ.get("MODELPORT_HOST") or "127.0.0.1"
-        if not (plan.keys or options.allow_anonymous or _is_loopback(self._host)):
+        if not (config.keys or options.allow_anonymous or _is_loopback(self._host)):
             raise SetupError(
                 f"with no key, anyone who reaches {self._host} could use your models; set "
                 "MODELPORT_API_KEYS or the config's `master_key`, or pass --allow-anonymous"
             )
-        self._journal = journal
-        self._works = GatewayApp(plan, journal, options.max_requests, options.max_body_size)
-        if not self._works.table.models:
+        self._access_log = access_log
+        self._app = GatewayApp(config, access_log, options.max_requests, options.max_body_size)
+        if not self._app.table.models:
             raise SetupError(
                 f"{options.config} has no model that can be served"
                 if options.config
                 else "there are no routes; pass --config FILE, or set ENV_AWS_ENDPOINTS_FILE"
             )
         self._listener: Listener | None = None
-        self._hub: GatewayCoordinator | None = None
+        self._coordinator: GatewayCoordinator | None = None
 
     async def start(self) -> str:
         options, network = self._options, self._network
@@ -112,11 +112,13 @@ class GatewayServer:
             from modelport.server.frontends import gateway
 
             limits = options.max_requests, options.max_body_size
-            self._hub = gateway.GatewayCoordinator(self._plan, network, self._journal, *limits)
-            listener.deal(self._hub.take, tls is not None)
+            self._coordinator = gateway.GatewayCoordinator(
+                self._config, network, self._access_log, *limits
+            )
+            listener.hand_off(self._coordinator.take, tls is not None)
         else:
-            await self._works.start()
-            await listener.open(self._works.connect, tls)
+            await self._app.start()
+            await listener.open(self._app.connect, tls)
         return self._banner("https://" if listener.secure else "http://", listener.address)
 
     async def drain(self) -> bool:
@@ -124,37 +126,37 @@ class GatewayServer:
         try:
             async with asyncio.timeout(max(self._options.exit_timeout_secs, 0.2)):
                 await self._listener.drain()
-                if self._hub is not None:
-                    await self._hub.crew.drain()
+                if self._coordinator is not None:
+                    await self._coordinator.frontends.drain()
         except TimeoutError:
             return False
         return True
 
     async def stop(self) -> None:
-        await self._works.close()
+        await self._app.close()
         if self._listener is not None:
             self._listener.close()
-        if self._hub is not None:
-            await self._hub.stop()
+        if self._coordinator is not None:
+            await self._coordinator.stop()
 
     def _banner(self, scheme: str, address: str) -> str:
         lines = [f"modelport is serving on {scheme}{address}"]
-        for model in self._works.table.models.values():
+        for model in self._app.table.models.values():
             labels = ", ".join(upstream.label for upstream in model.upstreams)
             lines.append(f"  {model.name}: {clip(labels)}")
         url = scheme + address.replace("0.0.0.0:", "127.0.0.1:").replace("[::]:", "[::1]:")
-        key = ' -H "Authorization: Bearer $KEY"' if self._plan.keys else ""
+        key = ' -H "Authorization: Bearer $KEY"' if self._config.keys else ""
         return "\n".join([*lines, "Try it:", f"  curl {shlex.quote(f'{url}/v1/models')}{key}"])
 
 
-def _plan(options: GatewayOptions) -> GatewayConfig:
+def _config(options: GatewayOptions) -> GatewayConfig:
     """Flags win over the config."""
-    plan = litellm.read(Path(options.config)) if options.config else GatewayConfig()
-    plan.keys += keys.from_environment()
-    plan.timeout = options.timeout or plan.timeout
+    config = litellm.read(Path(options.config)) if options.config else GatewayConfig()
+    config.keys += keys.from_environment()
+    config.timeout = options.timeout or config.timeout
     if options.balance:
-        plan.least_busy = options.balance == "least-busy"
-    return plan
+        config.least_busy = options.balance == "least-busy"
+    return config
 
 
 def _is_loopback(host: str) -> bool:

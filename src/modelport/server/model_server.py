@@ -80,7 +80,7 @@ class ModelServer:
         )
         self.service = V2Service(self.engine, settings.strict_readiness, regions, logs, rules)
         self.ports = Ports(self.service, replace(endpoint, default_model=default))
-        self._patience = settings.exit_timeout_secs
+        self._timeout = settings.exit_timeout_secs
 
     async def start(self, network: NetworkSettings, on_loaded: Callable[[], None]) -> str | None:
         """Listen, and then load. Returns the banner, or None if the server cannot go on."""
@@ -99,31 +99,31 @@ class ModelServer:
         fatal = self._settings.exit_on_error
         threading.Thread(target=cache.sweep, name="modelport-files", daemon=True).start()
         failures = await self.engine.start(self._sources, self._first, fatal)
-        self.engine.keep_polling(self._settings.repository_poll_secs, failures)
+        self.engine.start_polling(self._settings.repository_poll_secs, failures)
         return failures if fatal else {}
 
     async def drain(self) -> bool:
         """Returns whether every accepted request was answered within the exit timeout."""
         loop, limit = asyncio.get_running_loop(), self._settings.exit_timeout_secs
         began = loop.time()
-        self.engine.hurry()
+        self.engine.begin_drain()
         try:
             async with asyncio.timeout(max(limit, 0.2)):
                 await self.ports.drain()
-                while self.engine.answering:  # noqa: ASYNC110 - callers that came by no port
+                while self.engine.has_open_requests:  # noqa: ASYNC110 - callers that came by no port
                     await asyncio.sleep(0.01)
         except TimeoutError:
             return False
         finally:
-            self._patience = limit - (loop.time() - began)
+            self._timeout = limit - (loop.time() - began)
         return True
 
     async def stop(self) -> None:
-        await self.engine.stop(max(self._patience, _FINALIZE_AT_LEAST))
+        await self.engine.stop(max(self._timeout, _FINALIZE_AT_LEAST))
         await asyncio.sleep(0)  # for the refusals that are on their way
         await self.ports.close()
         self.service.regions.unregister("")
-        self.service.helpers.close()
+        self.service.codec_pool.close()
 
 
 def _reloading(settings: Settings) -> Settings:
@@ -194,7 +194,7 @@ def load_options(settings: Settings, endpoint: Endpoint, alone: bool) -> LoadOpt
         archive_limit=archives.ArchiveLimit(
             settings.max_archive_size, settings.max_archive_entries
         ),
-        crowd=settings.on_demand or endpoint.multi_model,
+        many_models=settings.on_demand or endpoint.multi_model,
         reload=settings.reload,
         auto_truncate=settings.auto_truncate,
         install_requirements=settings.install_requirements,
@@ -217,7 +217,7 @@ def _replay(settings: Settings) -> bool | None:
 def _shared(settings: Settings) -> EngineContext:
     seconds = settings.execution_timeout
     limits = ModelLimits(
-        room=QueueLimits(settings.max_queue_size, settings.max_queue_bytes),
+        queue=QueueLimits(settings.max_queue_size, settings.max_queue_bytes),
         load_timeout=settings.load_timeout,
         load_threads=settings.model_load_thread_count,
         finalize_timeout=max(settings.exit_timeout_secs, _FINALIZE_AT_LEAST),

@@ -42,7 +42,7 @@ class Ports:
         self._bodies: BodyBudget | None = None  # of all its listeners
         self._endpoint = endpoint
         self._listeners: dict[str, Listener] = {}
-        self._crew: FrontendPool | None = None
+        self._frontends: FrontendPool | None = None
         self._recorder: Recorder | None = None
 
     @property
@@ -83,7 +83,7 @@ class Ports:
 
     def body_memory(self, given: int | None) -> int:
         """--max-body-memory. By default one model's full queue leaves as much for the others."""
-        usual = min(2 * self._service.rules.queue_bytes, memory.total() // 2 or DEFAULT_SIZE)
+        usual = min(2 * self._service.limits.queue_bytes, memory.total() // 2 or DEFAULT_SIZE)
         return given or max(usual, _LEAST_BODY_MEMORY)
 
     def methods(self, network: NetworkSettings) -> GrpcRouter:
@@ -110,15 +110,20 @@ class Ports:
         """Metrics are served meanwhile."""
         serving = (listener for name, listener in self._listeners.items() if name != "metrics")
         await asyncio.gather(*(listener.drain() for listener in serving))
-        if self._crew is not None:
-            await self._crew.drain()
+        if self._frontends is not None:
+            await self._frontends.drain()
 
     async def close(self) -> None:
         while self._listeners:
             self._listeners.popitem()[1].close()
-        crew, recorder, self._crew, self._recorder = self._crew, self._recorder, None, None
-        if crew is not None:
-            await crew.stop()
+        frontends, recorder, self._frontends, self._recorder = (
+            self._frontends,
+            self._recorder,
+            None,
+            None,
+        )
+        if frontends is not None:
+            await frontends.stop()
         if recorder is not None:
             recorder.close()
 
@@ -127,7 +132,7 @@ class Ports:
         if network.record:
             secret = (name for name, _ in web_rules(network)[0].values())
             self._recorder = Recorder(network.record, secret, network.max_record_size)
-        tables = RouteBuilder(self._service, self._endpoint, keys.read(), self._recorder)
+        builder = RouteBuilder(self._service, self._endpoint, keys.read(), self._recorder)
         behind: dict[Door, Router | GrpcRouter] = {}
         for name in ("sagemaker", "http", "grpc"):
             if getattr(network, f"allow_{name}"):
@@ -135,18 +140,18 @@ class Ports:
                 shared = getattr(network, f"reuse_{name}_port", False)
                 port = getattr(network, f"{name}_port")
                 listener = self._bind(network, name, address, port, shared)
-                door = Door(name, listener.loopback, metrics and name == "http")
-                behind[door] = tables.behind(door, network)
+                port_name = Door(name, listener.loopback, metrics and name == "http")
+                behind[port_name] = builder.behind(port_name, network)
         if network.http_workers > 1:
             from modelport.server.frontends import serving
 
-            self._crew = serving.crew(tables, network, behind)
-        for door, table in behind.items():
-            listener, tls = self._listeners[door.name], door.tls(network)
-            if self._crew is None:
+            self._frontends = serving.frontends(builder, network, behind)
+        for port_name, table in behind.items():
+            listener, tls = self._listeners[port_name.name], port_name.tls(network)
+            if self._frontends is None:
                 await listener.open(connector(table, network), tls)
             else:
-                listener.deal(partial(self._crew.take, door.name), tls is not None)
+                listener.hand_off(partial(self._frontends.take, port_name.name), tls is not None)
 
     async def _open_metrics(self, network: NetworkSettings, host: str, port: int) -> None:
         routes = Router(AccessPolicy())

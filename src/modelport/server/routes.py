@@ -67,23 +67,23 @@ class RouteBuilder:
     keys: Sequence[ApiKey]
     recorder: Recorder | None = None
 
-    def behind(self, door: Door, network: NetworkSettings) -> Router | GrpcRouter:
-        if door.name == "grpc":
-            return self.grpc(network, door.loopback)
-        if door.name == "sagemaker":
-            return self._sagemaker(network, door.loopback)
-        return self.http(network, door.loopback, door.metrics)
+    def behind(self, port_name: Door, network: NetworkSettings) -> Router | GrpcRouter:
+        if port_name.name == "grpc":
+            return self.grpc(network, port_name.loopback)
+        if port_name.name == "sagemaker":
+            return self._sagemaker(network, port_name.loopback)
+        return self.http(network, port_name.loopback, port_name.metrics)
 
     def http(self, web: HttpSettings, loopback: bool, metrics: bool) -> Router:
         restricted, forwarded = web_rules(web)
         access = self._access(restricted, loopback, web.allow_remote_management)
-        routes, intake = (
+        routes, body_reader = (
             Router(access),
             BodyReader(self.service, web.http_max_input_size, forwarded),
         )
-        v2.add_routes(routes, self.service, intake)
-        sagemaker.add_routes(routes, self.service, intake, self.endpoint, own_port=False)
-        self._add_body_routes(routes, access, intake)
+        v2.add_routes(routes, self.service, body_reader)
+        sagemaker.add_routes(routes, self.service, body_reader, self.endpoint, own_port=False)
+        self._add_body_routes(routes, access, body_reader)
         if metrics:
             prometheus.add_routes(routes, self.service.engine)
         if web.allow_console:
@@ -96,8 +96,8 @@ class RouteBuilder:
         restricted, forwarded = web_rules(network)
         is_open = not loopback or network.allow_remote_management
         routes = Router(self._access(restricted, loopback, is_open))
-        intake = BodyReader(self.service, network.http_max_input_size, forwarded)
-        sagemaker.add_routes(routes, self.service, intake, self.endpoint, own_port=True)
+        body_reader = BodyReader(self.service, network.http_max_input_size, forwarded)
+        sagemaker.add_routes(routes, self.service, body_reader, self.endpoint, own_port=True)
         self._describe(routes)
         return routes
 
@@ -112,8 +112,8 @@ class RouteBuilder:
         )
         v2_grpc.add_methods(methods, self.service, forwarded_metadata(network))
         lookup = EngineLookup(self.service.engine)
-        intake = BodyReader(self.service, network.http_max_input_size, None)
-        grpc_inference.add_methods(methods, lookup, intake, self.service.is_ready)
+        body_reader = BodyReader(self.service, network.http_max_input_size, None)
+        grpc_inference.add_methods(methods, lookup, body_reader, self.service.is_ready)
         return methods
 
     def _describe(self, routes: Router) -> None:
@@ -137,10 +137,12 @@ class RouteBuilder:
             self.keys, restricted, loopback, is_open, refusal, recorder=self.recorder
         )
 
-    def _add_body_routes(self, routes: Router, access: AccessPolicy, intake: BodyReader) -> None:
+    def _add_body_routes(
+        self, routes: Router, access: AccessPolicy, body_reader: BodyReader
+    ) -> None:
         """TorchServe's predictions, KServe v1 and OpenAI's routes."""
         lookup = EngineLookup(self.service.engine)
-        predictor = body_predictor(self.service, intake, bool(access.keys))
+        predictor = body_predictor(self.service, body_reader, bool(access.keys))
         predictions, kserve = Router(access), Router(access)
         inference.add_predictions(predictions, lookup, predictor)
         kserve_v1.add_routes(kserve, lookup, predictor, unwraps=True)
@@ -148,14 +150,14 @@ class RouteBuilder:
         routes.include(kserve)
         for start in ("predictions", "explanations"):
             routes.mount(f"/{start}/{{rest}}", TorchServeMiddleware(predictions))
-        OpenAIRoutes(self.service.engine, intake).add_routes(
+        OpenAIRoutes(self.service.engine, body_reader).add_routes(
             routes, access, TorchServeMiddleware(kserve, own_errors=False)
         )
 
 
-def body_predictor(service: V2Service, intake: BodyReader, keyed: bool) -> Predictor:
+def body_predictor(service: V2Service, body_reader: BodyReader, keyed: bool) -> Predictor:
     """Models that are no archives read a body as they do on /invocations."""
-    return Predictor(intake, Invoker(service, intake, None).invoke, keyed)
+    return Predictor(body_reader, Invoker(service, body_reader, None).invoke, keyed)
 
 
 def connector(

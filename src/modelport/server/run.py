@@ -24,7 +24,7 @@ class Stoppable(Protocol):
     async def stop(self) -> None: ...
 
 
-async def run(node: Stoppable, start: Start, on_ready: Callable[[], None] = lambda: None) -> int:
+async def run(server: Stoppable, start: Start, on_ready: Callable[[], None] = lambda: None) -> int:
     """Returns the exit status. Raises SetupError if a port cannot be opened."""
     stopping, impatient = asyncio.Event(), asyncio.Event()  # the first signal, and a second
 
@@ -48,13 +48,13 @@ async def run(node: Stoppable, start: Start, on_ready: Callable[[], None] = lamb
 
         await stopping.wait()
         log.info("Stopping: requests in flight may finish")
-        draining = asyncio.create_task(node.drain())
+        draining = asyncio.create_task(server.drain())
         if await _unless(impatient, draining) and draining.result():
             return 0
         log.warning("Stopping with requests unanswered; --exit-timeout-secs sets how long they get")
         return 1
     finally:
-        await node.stop()
+        await server.stop()
 
 
 async def _unless(event: asyncio.Event, task: asyncio.Task[object]) -> bool:

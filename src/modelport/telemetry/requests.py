@@ -56,12 +56,12 @@ class RequestLog:
         self.spans = spans
         self._log_requests = log_requests
         self.on = log_requests or spans is not None
-        self.troubles: deque[RecentError] = deque(maxlen=_KEPT)
+        self.recent_errors: deque[RecentError] = deque(maxlen=_KEPT)
         self._ids = map(f"{secrets.token_hex(6)}-{{:x}}".format, itertools.count(1))
 
     def begin(self, spec: ModelSpec, request: Request, now: int) -> RequestTrace:
         """From now on the request's `origin` is that for the requests that it leads to."""
-        origin, id, span = request.origin, id_of(request) or next(self._ids), None
+        origin, id, span = request.trace_context, id_of(request) or next(self._ids), None
         headers = {}
         if self.spans is not None:
             about: dict[str, str | int] = {
@@ -72,7 +72,7 @@ class RequestLog:
             inner = origin is not None and origin.inner
             span = self.spans.begin(f"infer {spec.name}", origin, now, about, inner)
             headers = span.headers()
-        request.origin = TraceContext(id, inner=True, **headers)
+        request.trace_context = TraceContext(id, inner=True, **headers)
         return RequestTrace(span)
 
     def end(
@@ -106,21 +106,23 @@ class RequestLog:
     def identify(self, request: Request) -> str:
         """The request's id, which is made up now if it has none."""
         if not id_of(request):
-            request.origin = (request.origin or TraceContext())._replace(id=next(self._ids))
+            request.trace_context = (request.trace_context or TraceContext())._replace(
+                id=next(self._ids)
+            )
         return id_of(request)
 
-    def note(self, model: str, message: str, request: Request | None = None) -> None:
+    def record_error(self, model: str, message: str, request: Request | None = None) -> None:
         """Something went wrong. A run of the same takes one place in the list."""
         message, id = clip(message, _MOST_TEXT), id_of(request) if request else ""
-        last = self.troubles[-1] if self.troubles else None
+        last = self.recent_errors[-1] if self.recent_errors else None
         if last is not None and (last.model, last.message) == (model, message):
             last.time, last.request_id, last.count = time.time(), id, last.count + 1
         else:
-            self.troubles.append(RecentError(time.time(), model, message, id))
+            self.recent_errors.append(RecentError(time.time(), model, message, id))
 
 
 def id_of(request: Request) -> str:
-    return (request.origin and request.origin.id) or request.id[:MOST_ID]
+    return (request.trace_context and request.trace_context.id) or request.id[:MOST_ID]
 
 
 def about(model: str, requests: Iterable[Request]) -> dict[str, object]:

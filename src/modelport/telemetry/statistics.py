@@ -76,8 +76,8 @@ class Stats:
     rows: int = 0
     last_inference: float = 0  # seconds since the epoch
     restarts: int = 0
-    renewals: int = 0  # workers that were replaced while they lived
-    reruns: int = 0
+    recycles: int = 0  # workers that were replaced while they lived
+    retries: int = 0
     shed: int = 0  # refused at once, for their deadlines
     late: int = 0  # accepted, and then ended by their deadlines
     # The queue right now; filled in when the statistics are read.

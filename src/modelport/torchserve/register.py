@@ -21,37 +21,37 @@ class RegisterRequest:
     url: str
     name: str = ""
     handler: str = ""
-    tuning: ModelSettings = field(default_factory=ModelSettings)
+    settings: ModelSettings = field(default_factory=ModelSettings)
     by_operator: bool = False  # it comes from a flag or a file, and not from a call
     signed: bool = False
 
 
 def open_model(
-    wish: RegisterRequest, store: ModelStore, config: TorchServeConfig, limit: ArchiveLimit
+    request: RegisterRequest, store: ModelStore, config: TorchServeConfig, limit: ArchiveLimit
 ) -> tuple[Archive, ArchiveSource]:
     """Blocks. If it raises NamedError, it has left nothing behind."""
-    path, downloaded = store.locate(wish.url, wish.by_operator, wish.signed)
-    origin = ArchiveSource(wish.url, path, None, downloaded, wish.handler)
+    path, downloaded = store.locate(request.url, request.by_operator, request.signed)
+    origin = ArchiveSource(request.url, path, None, downloaded, request.handler)
     folder = path
     try:
         if path.is_file() and model_store.is_plain_file(path):
             files.recognise(path)
-            found = Archive(path, model_store.default_name(wish.url))
+            found = Archive(path, model_store.default_name(request.url))
         else:
-            folder, hold = archive.unpack(path, limit)
-            origin = replace(origin, hold=hold)
+            folder, lease = archive.unpack(path, limit)
+            origin = replace(origin, lease=lease)
             found = archive.read(folder)
-        spare = model_store.default_name(wish.url) if wish.by_operator else ""
+        spare = model_store.default_name(request.url) if request.by_operator else ""
         found = replace(
             found,
-            name=wish.name or found.name or spare,
-            handler=wish.handler or found.handler or config.default_service_handler,
+            name=request.name or found.name or spare,
+            handler=request.handler or found.handler or config.default_service_handler,
         )
         check_name(found.name, "Model name")
         check_name(found.version, "Model version")
         if not config.install_py_dep_per_model:
             return archive.without_requirements(found, "install_py_dep_per_model=true"), origin
-        if found.requirements is not None and not wish.by_operator:
+        if found.requirements is not None and not request.by_operator:
             _install(found.requirements, found)
         return found, origin
     except (SetupError, NamedError) as error:
@@ -79,20 +79,20 @@ def settings(found: Archive, asked: ModelSettings, config: TorchServeConfig) -> 
 
     The workers are those of the archive, else those of `models`, and may be unset.
     """
-    listed = config.models.get(found.name, {}).get(found.version, ModelSettings())
+    repository = config.models.get(found.name, {}).get(found.version, ModelSettings())
     batches = ModelSettings(batch_size=asked.batch_size, max_batch_delay=asked.max_batch_delay)
     usual = ModelSettings(
         response_timeout=config.default_response_timeout,
         startup_timeout=config.default_startup_timeout,
     )
-    return batches.over(found.config, listed, asked, usual, DEFAULTS)
+    return batches.over(found.config, repository, asked, usual, DEFAULTS)
 
 
 def _install(file: Path, found: Archive) -> None:
     """Now, so that the call hears of a failure. The workers then find it in the cache."""
     try:
-        if hold := requirements.installed(file, found.folder):
-            hold.release()
+        if lease := requirements.installed(file, found.folder):
+            lease.release()
     except SetupError as error:
         message = f"Custom pip package installation failed for model {found.name}: {error}"
         raise NamedError("Model", message) from None

@@ -59,18 +59,18 @@ class TorchServeRegistry:
 
     def names(self) -> list[str]:
         """A workflow's functions are left out."""
-        return sorted(name for name, found in self.defaults.items() if found.origin.url)
+        return sorted(name for name, found in self.defaults.items() if found.source.url)
 
     def is_ready(self, name: str) -> bool:
         return self.find(name).ready
 
-    async def open(self, wish: RegisterRequest) -> tuple[Archive, ArchiveSource]:
+    async def open(self, request: RegisterRequest) -> tuple[Archive, ArchiveSource]:
         return await in_thread(
-            register.open_model, wish, self.store, self.config, self.engine.archive_limit
+            register.open_model, request, self.store, self.config, self.engine.archive_limit
         )
 
     async def add(
-        self, found: Archive, origin: ArchiveSource, tuning: ModelSettings
+        self, found: Archive, origin: ArchiveSource, settings: ModelSettings
     ) -> RegisteredVersion:
         """It has no workers yet. The first version of a name is its default."""
         await self.count_gpus()
@@ -88,9 +88,9 @@ class TorchServeRegistry:
             archive.place(made.config, gpus)
             return made
 
-        patience = self.config.unregister_model_timeout
+        timeout = self.config.unregister_model_timeout
         new = RegisteredVersion(
-            self.engine, found, origin, tuning.with_workers(0, 0), describe, patience
+            self.engine, found, origin, settings.with_workers(0, 0), describe, timeout
         )
         self._versions.setdefault(new.name, {})[new.version] = new
         self.defaults.setdefault(new.name, new)
@@ -116,7 +116,7 @@ class TorchServeRegistry:
         try:
             await gone.scale(0, 0)
             self.before_leaving(gone)
-            await in_thread(gone.origin.release)
+            await in_thread(gone.source.release)
         finally:
             self._leaving.pop(gone.key).set()
 
@@ -129,5 +129,5 @@ class TorchServeRegistry:
     def close(self) -> None:
         """Once the engine has stopped. Downloads stay, for the next start."""
         for each in self:
-            if each.origin.hold is not None:
-                each.origin.hold.release()
+            if each.source.lease is not None:
+                each.source.lease.release()

@@ -66,12 +66,12 @@ def save(
         },
     }
     # `$$` in a model's name would be read back as a variable.
-    listed = json.dumps(snapshot, indent=2).replace("$", "\\u0024")
+    repository = json.dumps(snapshot, indent=2).replace("$", "\\u0024")
     texts = {key: value.text for key, value in values.items()}
     # TorchServe takes every file in the folder for a snapshot, so the draft lies beside it.
     write_whole(
         folder / name,
-        properties.write(texts | {"model_snapshot": listed, _VERSION_KEY: _VERSION}),
+        properties.write(texts | {"model_snapshot": repository, _VERSION_KEY: _VERSION}),
         folder.parent if os.access(folder.parent, os.W_OK) and not folder.is_mount() else folder,
     )
 

@@ -22,15 +22,15 @@ log = logging.getLogger(__name__)
 
 
 class _First(NamedTuple):
-    wish: RegisterRequest
+    request: RegisterRequest
     version: str = ""
     saved: SavedVersion | None = None  # if it comes from a snapshot
 
 
 class SnapshotStore:
-    def __init__(self, roster: TorchServeRegistry, values: Mapping[str, Property] | None) -> None:
+    def __init__(self, registry: TorchServeRegistry, values: Mapping[str, Property] | None) -> None:
         """`values` are the properties that go into each snapshot. With None, none is written."""
-        self._roster = roster
+        self._registry = registry
         self._values = values
         self._lock = asyncio.Lock()
         self._last: object = None
@@ -40,30 +40,30 @@ class SnapshotStore:
 
     async def restore(self) -> None:
         """Returns before the workers are up. A model that fails is logged, and stops no other."""
-        roster = self._roster
-        wishes = self._wishes()
-        opened = [asyncio.create_task(roster.open(first.wish)) for first in wishes]
-        usual = roster.config.default_workers_per_model or await roster.count_gpus()
-        for (wish, version, saved), task in zip(wishes, opened, strict=True):
+        registry = self._registry
+        requests = self._requests()
+        opened = [asyncio.create_task(registry.open(first.request)) for first in requests]
+        usual = registry.config.default_workers_per_model or await registry.count_gpus()
+        for (request, version, saved), task in zip(requests, opened, strict=True):
             try:
                 found, origin = await task
-                tuning = register.settings(found, ModelSettings(), roster.config)
-                new = await roster.add(found, origin, saved.over(tuning) if saved else tuning)
+                settings = register.settings(found, ModelSettings(), registry.config)
+                new = await registry.add(found, origin, saved.over(settings) if saved else settings)
             except ServingError as error:
-                shown = wish.name or model_store.file_name(wish.url)
+                shown = request.name or model_store.file_name(request.url)
                 log.error("Model `%s` failed to load: %s", shown, error)
                 if saved is not None:
-                    self.unopened.setdefault(wish.name, {})[version] = saved
+                    self.unopened.setdefault(request.name, {})[version] = saved
                 continue
             if saved is None:
-                least = tuning.min_workers or usual or machine.cores()
+                least = settings.min_workers or usual or machine.cores()
                 new.at_startup = True
-                new.scale_soon(least, max(least, tuning.max_workers))
+                new.scale_soon(least, max(least, settings.max_workers))
             else:
                 new.scale_soon(saved.min_workers, max(saved.min_workers, saved.max_workers))
                 if saved.default_version:
-                    roster.set_default(new.name, new.version)
-        self.first = roster.names()
+                    registry.set_default(new.name, new.version)
+        self.first = registry.names()
 
     def forget(self, name: str, version: str | None) -> bool:
         """Returns whether it was among the unopened."""
@@ -85,8 +85,8 @@ class SnapshotStore:
             except OSError as error:
                 log.error("No snapshot was written: %s; LOG_LOCATION moves them", error)
 
-    def _wishes(self) -> list[_First]:
-        config, store = self._roster.config, self._roster.store
+    def _requests(self) -> list[_First]:
+        config, store = self._registry.config, self._registry.store
         if config.model_snapshot is not None:
             return [
                 _First(
@@ -102,12 +102,12 @@ class SnapshotStore:
                 return [_First(RegisterRequest(name, by_operator=True)) for name in store.names()]
             except OSError as error:
                 raise SetupError(f"{store.folder} cannot be read: {error.strerror}") from None
-        wishes = []
+        requests = []
         for item in filter(None, map(str.strip, config.load_models.split(","))):
             name, named, url = item.partition("=")
             name, url = (name, url) if named and "://" not in name else ("", item)
-            wishes.append(_First(RegisterRequest(url.strip(), name.strip(), by_operator=True)))
-        return wishes
+            requests.append(_First(RegisterRequest(url.strip(), name.strip(), by_operator=True)))
+        return requests
 
     @staticmethod
     def _url(name: str, saved: SavedVersion) -> str:
@@ -115,7 +115,7 @@ class SnapshotStore:
 
     def _models(self) -> dict[str, dict[str, SavedVersion]]:
         models: dict[str, dict[str, SavedVersion]] = {}
-        for each in self._roster:
+        for each in self._registry:
             self.forget(each.name, each.version)
             if not each.in_workflow:
                 models.setdefault(each.name, {})[each.version] = self._saved(each)
@@ -125,12 +125,12 @@ class SnapshotStore:
         return models
 
     def _saved(self, each: RegisteredVersion) -> SavedVersion:
-        origin = each.origin
+        origin = each.source
         assert origin.path
-        elsewhere = origin.path.parent != self._roster.store.folder
+        elsewhere = origin.path.parent != self._registry.store.folder
         return SavedVersion(
-            **structs.asdict(each.tuning),
-            default_version=self._roster.defaults[each.name] is each,
+            **structs.asdict(each.settings),
+            default_version=self._registry.defaults[each.name] is each,
             mar_name=origin.path.name,
             mar_path=str(origin.path) if elsewhere else "",
             handler=origin.handler,

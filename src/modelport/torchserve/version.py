@@ -31,14 +31,14 @@ class ArchiveSource:
 
     url: str = ""
     path: Path | None = None
-    hold: Lease | None = None  # on its own copy of the archive
+    lease: Lease | None = None  # on its own copy of the archive
     downloaded: bool = False
     handler: str = ""  # if the register call named one
 
     def release(self) -> None:
         """Blocks."""
-        if self.hold is not None:
-            self.hold.release()
+        if self.lease is not None:
+            self.lease.release()
         if self.downloaded and self.path is not None:
             with contextlib.suppress(OSError):
                 self.path.unlink()
@@ -50,12 +50,12 @@ class RegisteredVersion:
         engine: Engine,
         archive: Archive,
         origin: ArchiveSource,
-        tuning: ModelSettings,
+        settings: ModelSettings,
         describe: Callable[[str, ModelSettings], Artifact],
-        patience: float,
+        timeout: float,
     ) -> None:
-        """`describe` blocks. When the last worker goes, requests get `patience` seconds."""
-        self.archive, self.origin, self.tuning = archive, origin, tuning
+        """`describe` blocks. When the last worker goes, requests get `timeout` seconds."""
+        self.archive, self.source, self.settings = archive, origin, settings
         self.name, self.version = archive.name, archive.version
         self.key = f"{self.name}:{self.version}"  # its name in the engine
         self.at_startup = self.in_workflow = False
@@ -64,7 +64,7 @@ class RegisteredVersion:
         self._model: ModelVersion | None = None  # while it has workers
         self.meter = Meter()
         self._describe = describe
-        self._patience = patience
+        self._timeout = timeout
         self._lock = asyncio.Lock()
         self._changes = 0  # that are under way, or wait for their turn
         self._waiting = WaitList()
@@ -73,17 +73,17 @@ class RegisteredVersion:
         self._tasks: set[asyncio.Task[None]] = set()
 
     @property
-    def pool(self) -> Scheduler | None:
-        return self._model.pools[0] if self._model else None
+    def scheduler(self) -> Scheduler | None:
+        return self._model.schedulers[0] if self._model else None
 
     @property
     def ready(self) -> bool:
-        return self.pool is not None and self.pool.down is None
+        return self.scheduler is not None and self.scheduler.down is None
 
     @property
     def healthy(self) -> bool:
         """As in TorchServe, workers that cannot start count against it only after a while."""
-        pool = self.pool
+        pool = self.scheduler
         since = pool.down_since if pool and pool.down else self.failure and self._failing_since
         return not since or time.monotonic() - since < self.archive.config.max_retry_timeout_in_sec
 
@@ -92,7 +92,7 @@ class RegisteredVersion:
         model = self._model
         if model is not None and model.down is None:
             return model
-        if model is None and self._changes and self.tuning.min_workers and not self.failure:
+        if model is None and self._changes and self.settings.min_workers and not self.failure:
             raise NotYetError(f'Model "{clip(self.name)}" is still loading', self._waiting.add)
         why = model.down if model else self.failure
         raise NamedError(
@@ -103,13 +103,13 @@ class RegisteredVersion:
 
     async def scale(self, least: int, most: int) -> None:
         """Returns once it is so. If workers fail to start, it raises, and nothing has changed."""
-        before, round = self.tuning, self._want(least, most)
+        before, round = self.settings, self._want(least, most)
         try:
             await self._settle()
         except ServingError:
             if round == self._round:
-                self.tuning = before
-                self.failure = self.failure if before.min_workers and not self.pool else ""
+                self.settings = before
+                self.failure = self.failure if before.min_workers and not self.scheduler else ""
             raise
 
     def scale_soon(self, least: int, most: int) -> None:
@@ -119,11 +119,11 @@ class RegisteredVersion:
         task.add_done_callback(self._tasks.discard)
 
     def _want(self, least: int, most: int) -> int:
-        self.tuning, self.failure = self.tuning.with_workers(least, most), ""
+        self.settings, self.failure = self.settings.with_workers(least, most), ""
         self._changes += 1
         self._round += 1
         if not least:
-            self._engine.mounts.call_off(self.key)
+            self._engine.external.cancel_load(self.key)
         return self._round
 
     async def _keep_trying(self, round: int) -> None:
@@ -153,15 +153,15 @@ class RegisteredVersion:
 
     async def _adjust(self) -> None:
         """As in TorchServe, a count between the least and the most stays as it is."""
-        mounts, tuning = self._engine.mounts, self.tuning
-        have = self.pool.size if self.pool else 0
-        wanted = tuning.min_workers and max(tuning.min_workers, min(have, tuning.max_workers))
-        describe = partial(self._describe, self.key, tuning.with_workers(wanted, wanted))
-        where = self.origin.path.name if self.origin.path else self.name
+        mounts, settings = self._engine.external, self.settings
+        have = self.scheduler.size if self.scheduler else 0
+        wanted = settings.min_workers and max(settings.min_workers, min(have, settings.max_workers))
+        describe = partial(self._describe, self.key, settings.with_workers(wanted, wanted))
+        where = self.source.path.name if self.source.path else self.name
         source = Described(self.key, where, self.archive.folder, describe)
         if have and not wanted:
             self._model = None
-            await mounts.remove(self.key, self._patience)
+            await mounts.remove(self.key, self._timeout)
         elif wanted != have:
             await (mounts.resize(source, wanted) if have else mounts.add(source))
             self._model = self._engine.model(self.key, None)

@@ -24,7 +24,7 @@ from modelport.torchserve.version import ArchiveSource, RegisteredVersion
 @dataclass
 class RegisteredWorkflow:
     workflow: Workflow
-    origin: ArchiveSource
+    source: ArchiveSource
     members: dict[str, RegisteredVersion] = field(default_factory=dict)  # by node
 
     @property
@@ -36,10 +36,10 @@ class RegisteredWorkflow:
 class Workflows:
     """Its methods raise NamedError."""
 
-    def __init__(self, roster: TorchServeRegistry) -> None:
-        config = roster.config
+    def __init__(self, registry: TorchServeRegistry) -> None:
+        config = registry.config
         folder = Path(config.workflow_store or config.model_store).absolute()
-        self._roster = roster
+        self._registry = registry
         self._store = ModelStore(folder, config.allowed_urls, "Workflow")
         self._changing: set[str] = set()
         self.running: dict[str, RegisteredWorkflow] = {}
@@ -53,23 +53,23 @@ class Workflows:
         running = self.find(name)
         for member in running.members.values():
             member.model()  # which raises, if that one has been scaled down or is gone
-        return self._roster.engine.model(running.key, None)
+        return self._registry.engine.model(running.key, None)
 
-    async def register(self, wish: RegisterRequest) -> str:
+    async def register(self, request: RegisterRequest) -> str:
         """Returns its name once all its models serve. If one fails, none is left."""
-        new = await in_thread(self._open, wish)
+        new = await in_thread(self._open, request)
         name, nodes = new.workflow.name, new.workflow.nodes
         if name in self.running or name in self._changing:
-            await in_thread(new.origin.release)
+            await in_thread(new.source.release)
             raise NamedError("ConflictStatus", f"Workflow {name} is already registered.")
         self._changing.add(name)
         try:
-            starts = (self._start(new, node, wish.tuning) for node in nodes)
+            starts = (self._start(new, node, request.settings) for node in nodes)
             if failures := list(filter(None, await asyncio.gather(*starts))):
                 raise ServingError(", ".join(failures))
             keys = {node: member.key for node, member in new.members.items()}
             describe = partial(workflow.ensemble, new.workflow, new.key, keys)
-            await self._roster.engine.mounts.add(
+            await self._registry.engine.external.add(
                 Described(new.key, name, new.workflow.folder, describe)
             )
         except ServingError as error:
@@ -82,27 +82,29 @@ class Workflows:
         return name
 
     async def unregister(self, name: str) -> None:
-        gone, roster = self.find(name), self._roster
+        gone, registry = self.find(name), self._registry
         del self.running[name]
         self._changing.add(name)
         try:
-            await roster.engine.mounts.remove(gone.key, roster.config.unregister_model_timeout)
+            await registry.engine.external.remove(
+                gone.key, registry.config.unregister_model_timeout
+            )
             await self._clear(gone)
         finally:
             self._changing.discard(name)
 
     def close(self) -> None:
         for each in self.running.values():
-            each.origin.release()  # no snapshot lists it, so a download would be in the way
+            each.source.release()  # no snapshot lists it, so a download would be in the way
 
-    def _open(self, wish: RegisterRequest) -> RegisteredWorkflow:
-        path, downloaded = self._store.locate(wish.url, False, wish.signed)
-        origin, folder = ArchiveSource(wish.url, path, None, downloaded), path
+    def _open(self, request: RegisterRequest) -> RegisteredWorkflow:
+        path, downloaded = self._store.locate(request.url, False, request.signed)
+        origin, folder = ArchiveSource(request.url, path, None, downloaded), path
         try:
-            folder, hold = archive.unpack(path, self._roster.engine.archive_limit)
-            origin = replace(origin, hold=hold)
+            folder, lease = archive.unpack(path, self._registry.engine.archive_limit)
+            origin = replace(origin, lease=lease)
             found = workflow.read(folder)
-            found = replace(found, name=wish.name or found.name)
+            found = replace(found, name=request.name or found.name)
             for name in (found.name, *found.nodes):
                 register.check_name(name, "The name of the workflow or of a node")
         except (SetupError, NamedError) as error:
@@ -111,17 +113,17 @@ class Workflows:
 
     async def _start(self, new: RegisteredWorkflow, node: str, asked: ModelSettings) -> str | None:
         """Returns why it failed, if it did."""
-        roster, flow = self._roster, new.workflow
+        registry, flow = self._registry, new.workflow
         name, own = f"{flow.name}__{node}", flow.nodes[node]
         try:
             if own.url:
-                found, origin = await roster.open(RegisterRequest(own.url, name))
+                found, origin = await registry.open(RegisterRequest(own.url, name))
             else:
                 found = Archive(flow.folder, name, handler=f"{flow.handler}:{node}")
                 origin = ArchiveSource()
             batches = ModelSettings(batch_size=own.batch_size, max_batch_delay=own.max_batch_delay)
-            tuning = register.settings(found, batches.over(asked), roster.config)
-            member = new.members[node] = await roster.add(found, origin, tuning)
+            settings = register.settings(found, batches.over(asked), registry.config)
+            member = new.members[node] = await registry.add(found, origin, settings)
             member.in_workflow = True
             least = found.config.min_workers or max(own.min_workers, own.max_workers)
             await member.scale(least, max(least, found.config.max_workers))
@@ -130,5 +132,5 @@ class Workflows:
         return None
 
     async def _clear(self, gone: RegisteredWorkflow) -> None:
-        await asyncio.gather(*map(self._roster.remove, gone.members.values()))
-        await in_thread(gone.origin.release)
+        await asyncio.gather(*map(self._registry.remove, gone.members.values()))
+        await in_thread(gone.source.release)

@@ -42,7 +42,7 @@ class Rendezvous:
         self._said: list[bytes] = []  # all of it, for those who come later
         self._wait: Wait | None = None
         self._closed = False
-        self._door: socket.socket | None = None
+        self._listener: socket.socket | None = None
         self._claimed: dict[str, socket.socket] = {}  # by the workers that were let in
         self._handshakes = threading.Semaphore(_MOST_HANDSHAKES)
         self._refusal: Verdict | None = None  # the master's last, to this worker
@@ -50,8 +50,10 @@ class Rendezvous:
         if len(cluster.hosts) > 1:
             self._credentials = credentials(cluster)
             self.may_start = cluster.is_master or not self._credentials.shared_hosts
-            self._door = _open(cluster) if cluster.is_master else None
-            threading.Thread(target=self._admit if self._door else self._call, daemon=True).start()
+            self._listener = _open(cluster) if cluster.is_master else None
+            threading.Thread(
+                target=self._admit if self._listener else self._call, daemon=True
+            ).start()
 
     @property
     def failure(self) -> Outcome | None:
@@ -100,9 +102,9 @@ class Rendezvous:
 
     def close(self) -> None:
         self._closed = True
-        for link in filter(None, [self._door, *self._links.values()]):
+        for link in filter(None, [self._listener, *self._links.values()]):
             with contextlib.suppress(OSError), link:
-                link.shutdown(socket.SHUT_RDWR if link is self._door else socket.SHUT_WR)
+                link.shutdown(socket.SHUT_RDWR if link is self._listener else socket.SHUT_WR)
 
     def _say(self, kind: str, value: object, host: str = "") -> None:
         host = host or self._cluster.current
@@ -139,11 +141,11 @@ class Rendezvous:
         return f"the master `{self._cluster.hosts[0]}` {cause}" if cause else ""
 
     def _admit(self) -> None:
-        assert self._door
+        assert self._listener
         while not self._closed:
             self._handshakes.acquire()
             try:
-                link = self._door.accept()[0]
+                link = self._listener.accept()[0]
             except OSError:
                 self._handshakes.release()
                 time.sleep(0.1)

@@ -27,10 +27,10 @@ class ManagedConnection(Protocol):
     def busy(self) -> bool:
         """Whether closing now would lose a request or a part of a response."""
 
-    def check_pace(self, now: float) -> None:
+    def check_stalled(self, now: float) -> None:
         """End what has stalled."""
 
-    def wind_down(self) -> None: ...
+    def begin_drain(self) -> None: ...
 
     def close(self) -> None: ...
 
@@ -41,39 +41,39 @@ class ConnectionManager:
         self.bodies = bodies
         self.connections: set[ManagedConnection] = set()
         self.draining = False  # if so, each connection's next response is its last
-        self.turns = IOBatcher()
+        self.io = IOBatcher()
         self.limits = limits
         # A quarter of the descriptors is kept for workers, files and the other ports.
         files = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
         self._most = min(limits.max_connections, files * 3 // 4 if files > 0 else 1 << 30)
         self._tick = min(limits.keep_alive / 24, limits.stall_timeout / 4)
-        self._complained: dict[str, float] = {}
+        self._warned: dict[str, float] = {}
         self._sweeper: asyncio.TimerHandle | None = None
 
-    def welcome(self, connection: ManagedConnection) -> str:
+    def register(self, connection: ManagedConnection) -> str:
         """Empty, or why it is one too many. Even that may ask for the server's health, briefly."""
         self.connections.add(connection)
         if len(self.connections) <= self._most:
             return ""
         setting = "--max-connections" if self._most == self.limits.max_connections else "ulimit -n"
         why = f"the port has its {self._most} connections ({setting}); try again later"
-        self.complain(f"A caller is refused, as {why}")
-        patience = _SURPLUS_SECONDS * (len(self.connections) <= self._most + _MOST_SURPLUS)
-        asyncio.get_running_loop().call_later(patience, connection.close)
+        self.warn(f"A caller is refused, as {why}")
+        timeout = _SURPLUS_SECONDS * (len(self.connections) <= self._most + _MOST_SURPLUS)
+        asyncio.get_running_loop().call_later(timeout, connection.close)
         return why
 
-    def complain(self, text: str) -> None:
+    def warn(self, text: str) -> None:
         """For a refusal that its caller may never read."""
         now = asyncio.get_running_loop().time()
-        if now >= self._complained.get(text, 0):
-            self._complained[text] = now + _COMPLAIN_EVERY
+        if now >= self._warned.get(text, 0):
+            self._warned[text] = now + _COMPLAIN_EVERY
             log.warning("%s", text)
 
     async def drain(self) -> None:
         """Return when every request that has begun is answered."""
         self.draining = True
         for connection in list(self.connections):
-            connection.wind_down()
+            connection.begin_drain()
         await asyncio.sleep(_LAST_CALL)
         while any(connection.busy for connection in self.connections):  # noqa: ASYNC110
             await asyncio.sleep(0.01)
@@ -81,7 +81,7 @@ class ConnectionManager:
     def close(self) -> None:
         if self._sweeper is not None:
             self._sweeper.cancel()
-        self.turns.take()
+        self.io.run_pass()
         for connection in list(self.connections):
             connection.close()
 
@@ -93,7 +93,7 @@ class ConnectionManager:
         self._sweeper = loop.call_later(self._tick, self.sweep)
         now = clock.pause_meter().running_time()
         for connection in list(self.connections):
-            connection.check_pace(now)
+            connection.check_stalled(now)
             connection.silent_ticks = 0 if connection.busy else connection.silent_ticks + 1
             if (connection.silent_ticks - 1) * self._tick >= idle:
                 connection.close()

@@ -68,14 +68,14 @@ class RequestHead:
     __slots__ = (
         "body_use",
         "headers",
+        "is_http10",
         "keep_alive",
         "method",
         "names",
-        "old",
-        "origin",
         "signed",
         "target",
         "timeout",
+        "trace_context",
     )
 
     def __init__(
@@ -85,11 +85,11 @@ class RequestHead:
         self.target = target  # the path and query, as sent
         self.headers = headers  # by names in lower case
         self.keep_alive = keep_alive
-        self.old = old  # HTTP/1.0: no chunks, and keep-alive only by agreement
+        self.is_http10 = old  # HTTP/1.0: no chunks, and keep-alive only by agreement
         self.names: Sequence[bytes] = ()  # of the headers, in the caller's own case
         self.signed = target  # with the part in front, where an app is mounted
         self.timeout = _nanoseconds(headers[TIMEOUT]) if TIMEOUT in headers else 0
-        self.origin = trace_context_of(headers)
+        self.trace_context = trace_context_of(headers)
         self.body_use: BodyUse | None = None  # set only while it is checked without its body
 
     def as_sent(self) -> dict[bytes, bytes]:
@@ -108,7 +108,7 @@ class Exchange(ABC):
     head: RequestHead
     body: bytes
     deadline: int  # by `time.monotonic_ns`; 0 for none, or NOT_A_TIME
-    on_leave: Callable[[], None] | None  # set it to hear that the caller left before the end
+    on_disconnect: Callable[[], None] | None  # set it to hear that the caller left before the end
 
     @abstractmethod
     def respond(self, status: int, body: bytes = b"", headers: bytes = b"") -> None: ...
@@ -124,13 +124,13 @@ class Exchange(ABC):
     def end(self) -> None: ...
 
     @abstractmethod
-    def cut(self, error: ServingError) -> None:
+    def abort(self, error: ServingError) -> None:
         """In the place of `end`: the caller must not take what it got for the whole answer."""
 
     def hold(self, size: int) -> None:  # noqa: B027
         """The body has been inflated to `size` bytes. Raises ServingError if there is no room."""
 
-    def refuse(self, error: ServingError) -> None:
+    def send_error(self, error: ServingError) -> None:
         """In the place of `respond`. A dialect with error bodies of its own overrides this."""
         body = error.body() if isinstance(error, SignatureError) else error_body(error.message)
         self.respond(status_of(error), body, JSON + error_lines(error))

@@ -29,19 +29,19 @@ class IOBatcher:
     def read(self, connection: BatchedConnection, data: bytes) -> None:
         self._reads.append((connection, data))
         if len(data) >= _LARGE or len(self._reads) >= _MANY:
-            self.take()
+            self.run_pass()
         elif not self._planned:
             self._planned = True
-            self._loop.call_soon(self.take)
+            self._loop.call_soon(self.run_pass)
 
     def write(self, connection: BatchedConnection) -> None:
         """Have the connection send what it has ready."""
         self._writes.append(connection)
         if not self._planned:
             self._planned = True
-            self._loop.call_soon(self.take)
+            self._loop.call_soon(self.run_pass)
 
-    def take(self) -> None:
+    def run_pass(self) -> None:
         """Answers go out first, so that they never wait for a large request to be parsed."""
         self._planned = False
         self._flush()

@@ -50,7 +50,7 @@ class Listener(ConnectionManager):
         super().__init__(limits, bodies or BodyBudget(limits.max_body_memory or DEFAULT_SIZE))
         self.secure = False
         self._server: asyncio.Server | None = None
-        self._dealing: asyncio.Task[None] | None = None
+        self._handing_off: asyncio.Task[None] | None = None
 
     async def open(self, connect: Connect, tls: "SSLContext | None" = None) -> None:
         self.secure = tls is not None
@@ -66,13 +66,13 @@ class Listener(ConnectionManager):
         )
         self.sweep()
 
-    def deal(self, take: Callable[[socket.socket], bool], secure: bool) -> None:
+    def hand_off(self, take: Callable[[socket.socket], bool], secure: bool) -> None:
         """In the place of `open`: offer each connection to `take`, until that says that it did."""
         self.secure = secure
         self._socket.setblocking(False)
         self._socket.listen(_BACKLOG)
-        self._dealing = asyncio.create_task(self._deal(take))
-        self._dealing.add_done_callback(lambda _: self._socket.close())
+        self._handing_off = asyncio.create_task(self._hand_off(take))
+        self._handing_off.add_done_callback(lambda _: self._socket.close())
 
     async def drain(self) -> None:
         self._shut()
@@ -83,12 +83,12 @@ class Listener(ConnectionManager):
         super().close()
 
     def _shut(self) -> None:
-        if self._dealing is not None:
-            self._dealing.cancel()
+        if self._handing_off is not None:
+            self._handing_off.cancel()
         else:
             (self._server or self._socket).close()
 
-    async def _deal(self, take: Callable[[socket.socket], bool]) -> None:
+    async def _hand_off(self, take: Callable[[socket.socket], bool]) -> None:
         while True:
             try:
                 accepted, _ = await asyncio.get_running_loop().sock_accept(self._socket)

@@ -11,19 +11,19 @@ class StallDetector:
         self._since: float | None = None
         self._mark = 0
 
-    def has_stalled(self, count: int | None, least: float, now: float, patience: float) -> bool:
+    def has_stalled(self, count: int | None, least: float, now: float, timeout: float) -> bool:
         """Whether `count` has changed by less than `least` for so long. None owes nothing."""
         if count is None:
             self._since = None
             return False
         if self._since is None or abs(count - self._mark) >= least:
             self._since, self._mark = now, count
-        return now - self._since >= patience
+        return now - self._since >= timeout
 
 
-def too_slow(patience: float) -> str:
+def too_slow(timeout: float) -> str:
     return (
-        f"the request came at under {MIN_RATE} bytes a second for {patience:g} s (--stall-timeout)"
+        f"the request came at under {MIN_RATE} bytes a second for {timeout:g} s (--stall-timeout)"
     )
 
 

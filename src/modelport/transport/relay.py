@@ -21,12 +21,12 @@ class ExchangeWrapper(Exchange):
         return self._outer.deadline
 
     @property
-    def on_leave(self) -> Callable[[], None] | None:
-        return self._outer.on_leave
+    def on_disconnect(self) -> Callable[[], None] | None:
+        return self._outer.on_disconnect
 
-    @on_leave.setter
-    def on_leave(self, callback: Callable[[], None] | None) -> None:
-        self._outer.on_leave = callback
+    @on_disconnect.setter
+    def on_disconnect(self, callback: Callable[[], None] | None) -> None:
+        self._outer.on_disconnect = callback
 
     def hold(self, size: int) -> None:
         self._outer.hold(size)
@@ -43,5 +43,5 @@ class ExchangeWrapper(Exchange):
     def end(self) -> None:
         self._outer.end()
 
-    def cut(self, error: ServingError) -> None:
-        self._outer.cut(error)
+    def abort(self, error: ServingError) -> None:
+        self._outer.abort(error)

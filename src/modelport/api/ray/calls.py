@@ -57,11 +57,11 @@ def register(server: Any) -> None:
 
 
 def method(rpc: Rpc) -> Callable[..., Any]:
-    """For a deployment that has `background` and `methods`."""
+    """For a deployment that has `loop_thread` and `methods`."""
 
     async def many(self: Any, request: Any, grpc_context: Any) -> AsyncIterator[Raw]:
-        passage = _Passage(self.background, self.methods, rpc, grpc_context)
-        async with contextlib.aclosing(passage.answers(request)) as answers:
+        pending = _Passage(self.loop_thread, self.methods, rpc, grpc_context)
+        async with contextlib.aclosing(pending.answers(request)) as answers:
             async for answer in answers:
                 yield answer
 
@@ -76,8 +76,10 @@ def method(rpc: Rpc) -> Callable[..., Any]:
 class _Passage:
     """One call, between Serve's event loop and the engine's."""
 
-    def __init__(self, background: LoopThread, methods: GrpcRouter, rpc: Rpc, context: Any) -> None:
-        self._background, self._rpc = background, rpc
+    def __init__(
+        self, loop_thread: LoopThread, methods: GrpcRouter, rpc: Rpc, context: Any
+    ) -> None:
+        self._loop_thread, self._rpc = loop_thread, rpc
         self._context = context
         self._actions: asyncio.Queue[tuple[Any, ...]] = asyncio.Queue()
         self._heeded = asyncio.Event()
@@ -126,6 +128,6 @@ class _Passage:
 
     def _tell(self, action: str, *arguments: object) -> None:
         try:
-            self._background.post(partial(self._call.act, action, *arguments))
+            self._loop_thread.post(partial(self._call.act, action, *arguments))
         except ServingError as error:
             self._actions.put_nowait(("end", error.message, grpc.StatusCode.UNAVAILABLE.value[0]))

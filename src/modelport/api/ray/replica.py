@@ -28,9 +28,9 @@ class Replica:
         logs.handlers, logs.propagate = list(own.handlers), False
         self._server = await Server(*paths, **{**options, "stateless": True}).start_async()
         self._web = web
-        self.background = self._server._background
+        self.loop_thread = self._server._loop_thread
         network = settings.read(settings.NetworkSettings, web)
-        self.methods = self.background.call(lambda node: node.ports.methods(network)).result()
+        self.methods = self.loop_thread.call(lambda server: server.ports.methods(network)).result()
 
     def __serve_build_asgi_app__(self) -> Any:
         return self._server.asgi(**self._web)

@@ -12,8 +12,8 @@ from modelport.codecs.v2 import mlserver, table_inputs
 from modelport.codecs.v2 import parameters as v2_parameters
 from modelport.codecs.v2.classification import classify
 from modelport.codecs.v2.parameters import (
+    DEFAULT_OUTPUT_OPTIONS,
     MANY_ELEMENTS,
-    NO_WISHES,
     Locate,
     OutputOptions,
     SlowError,
@@ -102,21 +102,21 @@ def decode(
         tensors.append(tensor or _typed_input(name, datatype, shape, item.contents))
     if used < len(raw):
         raise ServingError(f"`raw_input_contents` has {len(raw)} entries; expected {used}")
-    request, wishes = Request(tensors, message.id), NO_WISHES
+    request, options = Request(tensors, message.id), DEFAULT_OUTPUT_OPTIONS
     if message.parameters:
         given = plain_values(message.parameters)
         given.pop(EMPTY_FINAL, None)
         given.pop("binary_data_output", None)  # KServe's client sends it on both protocols
         request.parameters = v2_parameters.check_parameters(given)
     if outputs := message.outputs[:]:
-        request.outputs, wishes = (
+        request.outputs, options = (
             tuple(dict.fromkeys([item.name for item in outputs])),
             OutputOptions(),
         )
         for item in outputs:
             if item.parameters:
-                wishes.read(item.name, plain_values(item.parameters), locate)
-    return request, wishes
+                options.read(item.name, plain_values(item.parameters), locate)
+    return request, options
 
 
 def mend_shapes(message: Message) -> dict[str, list[int]]:
@@ -136,7 +136,7 @@ def mend_shapes(message: Message) -> dict[str, list[int]]:
 def add_details(
     parsed: Parsed,
     request: Request,
-    wishes: OutputOptions,
+    options: OutputOptions,
     spec: ModelSpec,
     shapes: dict[str, list[int]],
 ) -> OutputOptions:
@@ -148,37 +148,37 @@ def add_details(
             given = inputs.setdefault(item.name, {})["parameters"] = plain_values(item.parameters)
             table_inputs.add_content_type(request, item.name, given)
     if mlserver_terms.TRAIT not in spec.traits:
-        return wishes
+        return options
     outputs = {item.name: {"parameters": plain_values(item.parameters)} for item in message.outputs}
     mlserver.finish_request(request, spec, inputs, outputs)
-    own = wishes if outputs else OutputOptions()
+    own = options if outputs else OutputOptions()
     own.typed = not (raw or own.shared)
     return own
 
 
 def encode(
-    response: Response, request_id: str, wishes: OutputOptions, spec: ModelSpec
+    response: Response, request_id: str, options: OutputOptions, spec: ModelSpec
 ) -> list[Buffer]:
     """The parts of a ModelInferResponse."""
     if mlserver_terms.TRAIT in spec.traits:
-        return [_encode_as_mlserver(response, request_id, wishes, spec)]
+        return [_encode_as_mlserver(response, request_id, options, spec)]
     parts: list[Buffer] = [_model_head(spec.name, response.version or spec.version)]
     if request_id or response.parameters:
         parts.append(_details(request_id, response.parameters or {}))
     for made in response.outputs or ():
         tensor, data = made, made.data
-        if made.name in wishes.classes:
-            tensor = classify(made, wishes.classes[made.name], spec)
+        if made.name in options.classes:
+            tensor = classify(made, options.classes[made.name], spec)
             data = tensor.data
-        elif made.name in wishes.shared:
-            wishes.shared[made.name].write(made)
+        elif made.name in options.shared:
+            options.shared[made.name].write(made)
             data = b""
         parts += _tensor_head(tensor.name, tensor.datatype, tensor.shape, len(data)), data
     return parts
 
 
 def _encode_as_mlserver(
-    response: Response, request_id: str, wishes: OutputOptions, spec: ModelSpec
+    response: Response, request_id: str, options: OutputOptions, spec: ModelSpec
 ) -> bytes:
     """Each output has parameters, and its data is in the form that the request used."""
     parameters, fields = mlserver.response_fields(response, spec)
@@ -187,18 +187,18 @@ def _encode_as_mlserver(
         model_name=_text(spec.name), model_version=_text(version), id=request_id
     )
     _fill(message.parameters, parameters)
-    is_typed = wishes.typed and all(tensor.datatype in _CONTENTS for tensor in tensors)
+    is_typed = options.typed and all(tensor.datatype in _CONTENTS for tensor in tensors)
     for made in tensors:
         name, tensor, about = made.name, made, fields[made.name]
-        if name in wishes.classes:
-            tensor = classify(made, wishes.classes[name], spec)
+        if name in options.classes:
+            tensor = classify(made, options.classes[name], spec)
             about = {"shape": tensor.shape, "parameters": {}}
         output = message.outputs.add(
             name=_text(name), datatype=tensor.datatype, shape=about["shape"]
         )
         _fill(output.parameters, about["parameters"])
-        if name in wishes.shared:
-            wishes.shared[name].write(tensor)
+        if name in options.shared:
+            options.shared[name].write(tensor)
             message.raw_output_contents.append(b"")
         elif is_typed:
             values = to_array(tensor).ravel().tolist()

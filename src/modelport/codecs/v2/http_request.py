@@ -7,8 +7,8 @@ import msgspec
 
 from modelport.codecs.v2 import envelope, json_data, mlserver, table_inputs
 from modelport.codecs.v2.parameters import (
+    DEFAULT_OUTPUT_OPTIONS,
     MANY_ELEMENTS,
-    NO_WISHES,
     Locate,
     OutputOptions,
     SlowError,
@@ -84,7 +84,7 @@ def decode(
         check_depth(text, rules.json_depth)
         parsed = envelope.parse(text)
         if is_custom and json_size is None and _is_all_json(parsed):
-            return _as_it_came(text, parsed, rules), NO_WISHES
+            return _as_it_came(text, parsed, rules), DEFAULT_OUTPUT_OPTIONS
         is_table = table_requests.TRAIT in spec.traits
         for given_input in parsed.inputs:
             if is_mlservers:
@@ -99,24 +99,24 @@ def decode(
             with_parameters = [each for each in parsed.inputs if each.parameters]
             if parsed.parameters:  # MLServer's clients write those that are unset as null
                 parsed.parameters = {k: v for k, v in parsed.parameters.items() if v is not None}
-    request, wishes = Request(tensors, parsed.id or ""), NO_WISHES
+    request, options = Request(tensors, parsed.id or ""), DEFAULT_OUTPUT_OPTIONS
     if parsed.parameters or parsed.outputs:
         given = parsed.parameters or {}
-        wishes = OutputOptions(typed(given, "binary_data_output", bool, "the request") or False)
+        options = OutputOptions(typed(given, "binary_data_output", bool, "the request") or False)
         request.parameters = check_parameters(
             {k: v for k, v in given.items() if k != "binary_data_output"}
         )
         request.outputs = tuple(dict.fromkeys(output.name for output in parsed.outputs or ()))
         for output in parsed.outputs or ():
             if output.parameters:
-                wishes.read(output.name, output.parameters, locate)
+                options.read(output.name, output.parameters, locate)
     for each in with_parameters:
         table_inputs.add_content_type(request, each.name, each.parameters or {})
     if is_mlservers:
         inputs = {i.name: {"parameters": i.parameters} for i in with_parameters}
         outputs = {o.name: {"parameters": o.parameters or {}} for o in parsed.outputs or ()}
         mlserver.finish_request(request, spec, inputs, outputs)
-    return request, wishes
+    return request, options
 
 
 def _is_all_json(parsed: envelope.Envelope) -> bool:

@@ -19,7 +19,7 @@ _MUCH_DATA = 1 << 20  # bytes of floats that take some 15 ms to write as JSON
 def encode(
     response: Response,
     request_id: str,
-    wishes: OutputOptions,
+    options: OutputOptions,
     spec: ModelSpec,
     patient: bool = False,
 ) -> tuple[bytes, int | None]:
@@ -28,17 +28,17 @@ def encode(
     Unless it is `patient`, it may raise SlowError.
     """
     if mlserver_terms.TRAIT in spec.traits:
-        return _encode_as_mlserver(response, request_id, wishes, spec, patient)
+        return _encode_as_mlserver(response, request_id, options, spec, patient)
     described = []
     binary: list[Buffer] = []
     for tensor in response.outputs or ():
-        if tensor.name in wishes.classes:
-            tensor = classify(tensor, wishes.classes[tensor.name], spec)  # noqa: PLW2901
+        if tensor.name in options.classes:
+            tensor = classify(tensor, options.classes[tensor.name], spec)  # noqa: PLW2901
         head = _tensor_head(tensor.name, tensor.datatype, tensor.shape)
-        if tensor.name in wishes.shared:
-            wishes.shared[tensor.name].write(tensor)
+        if tensor.name in options.shared:
+            options.shared[tensor.name].write(tensor)
             described.append(head[:-1] + b"}")
-        elif wishes.binary.get(tensor.name, wishes.all_binary):
+        elif options.binary.get(tensor.name, options.all_binary):
             described.append(b'%b"parameters":{"binary_data_size":%d}}' % (head, len(tensor.data)))
             binary.append(tensor.data)
         elif len(tensor.data) > _MUCH_DATA and not patient:
@@ -55,7 +55,7 @@ def encode(
 
 
 def _encode_as_mlserver(
-    response: Response, request_id: str, wishes: OutputOptions, spec: ModelSpec, patient: bool
+    response: Response, request_id: str, options: OutputOptions, spec: ModelSpec, patient: bool
 ) -> tuple[bytes, int | None]:
     """Each output has parameters, and a float that is not finite is null."""
     if mlserver_terms.JSON_BODY in (response.parameters or {}):
@@ -65,12 +65,12 @@ def _encode_as_mlserver(
     binary: list[Buffer] = []
     for made in response.outputs or ():
         name, tensor, about, data = made.name, made, fields[made.name], b""
-        if name in wishes.classes:
-            tensor = classify(made, wishes.classes[name], spec)
+        if name in options.classes:
+            tensor = classify(made, options.classes[name], spec)
             about = {"shape": tensor.shape, "parameters": {}}
-        if name in wishes.shared:
-            wishes.shared[name].write(tensor)
-        elif wishes.binary.get(name, wishes.all_binary):
+        if name in options.shared:
+            options.shared[name].write(tensor)
+        elif options.binary.get(name, options.all_binary):
             about["parameters"]["binary_data_size"] = len(tensor.data)
             binary.append(tensor.data)
         elif len(tensor.data) > _MUCH_DATA and not patient:

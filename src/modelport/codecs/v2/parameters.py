@@ -54,7 +54,7 @@ class OutputOptions:
             self.shared[name] = window
 
 
-NO_WISHES = OutputOptions()
+DEFAULT_OUTPUT_OPTIONS = OutputOptions()
 
 
 class SlowError(Exception):

@@ -20,38 +20,38 @@ class _MissingStepError(SetupError):
 
 class EnsembleLinker:
     def __init__(
-        self, registry: Registry, lifecycle: VersionManager, shared: EngineContext
+        self, registry: Registry, version_manager: VersionManager, context: EngineContext
     ) -> None:
         self._registry = registry
-        self._lifecycle = lifecycle
-        self._shared = shared
+        self._version_manager = version_manager
+        self._context = context
 
     @staticmethod
-    def steps(blueprint: EnsembleDefinition) -> list[str]:
-        return list({step.model: None for artifact, _ in blueprint for step in steps_of(artifact)})
+    def steps(definition: EnsembleDefinition) -> list[str]:
+        return list({step.model: None for artifact, _ in definition for step in steps_of(artifact)})
 
     def users(self, name: str) -> list[ModelEntry]:
-        entries = (e for e in self._registry.entries.values() if e.blueprint or e.proposal)
-        return [e for e in entries if name in self.steps([*e.blueprint, *e.proposal])]
+        entries = (e for e in self._registry.entries.values() if e.definition or e.proposal)
+        return [e for e in entries if name in self.steps([*e.definition, *e.proposal])]
 
-    def build(self, entry: ModelEntry, blueprint: EnsembleDefinition) -> bool:
+    def build(self, entry: ModelEntry, definition: EnsembleDefinition) -> bool:
         """Serve the blueprint, or raise SetupError. Returns whether anything changed."""
-        bound = {a.version: [self._find(a, step) for step in steps_of(a)] for a, _ in blueprint}
+        bound = {a.version: [self._find(a, step) for step in steps_of(a)] for a, _ in definition}
         serving = {n: m.steps for n, m in entry.versions.items() if isinstance(m, Ensemble)}
-        if blueprint is entry.blueprint and bound == serving:
+        if definition is entry.definition and bound == serving:
             return False
         built: dict[int, Ensemble] = {}
         try:
-            for artifact, spec in blueprint:
-                built[spec.version] = Ensemble(artifact, spec, bound[spec.version], self._shared)
+            for artifact, spec in definition:
+                built[spec.version] = Ensemble(artifact, spec, bound[spec.version], self._context)
         except SetupError:
             for ensemble in built.values():
                 ensemble.close()
             raise
-        if blueprint is not entry.blueprint or not entry.versions:
-            entry.blueprint, entry.proposal, entry.failure = blueprint, [], None
+        if definition is not entry.definition or not entry.versions:
+            entry.definition, entry.proposal, entry.failure = definition, [], None
             entry.others.pop(None, None)
-        self._lifecycle.swap(entry, dict(built))
+        self._version_manager.swap(entry, dict(built))
         return True
 
     def follow(self, name: str) -> None:
@@ -64,13 +64,13 @@ class EnsembleLinker:
 
         If a step's new version does not fit, the ensemble keeps the old one running.
         """
-        if not entry.blueprint or entry.loads:  # a load ends with a repair of its own
+        if not entry.definition or entry.loads:  # a load ends with a repair of its own
             return
         try:
-            changed = self._adopt_proposal(entry) or self.build(entry, entry.blueprint)
+            changed = self._adopt_proposal(entry) or self.build(entry, entry.definition)
         except _MissingStepError:
             changed = bool(entry.versions)
-            self._lifecycle.swap(entry, {})
+            self._version_manager.swap(entry, {})
         except SetupError as error:
             changed = False
             if entry.versions:
@@ -90,7 +90,7 @@ class EnsembleLinker:
         model = entry.latest if step.version is None else entry.versions.get(step.version)
         if model is None:
             what = "" if step.version is None else f"version {step.version} of "
-            where = artifact.origin.at("ensemble_scheduling", step.model)
+            where = artifact.config_file.at("ensemble_scheduling", step.model)
             raise _MissingStepError(f"{where}: it needs {what}`{step.model}`, which is not loaded")
         if artifact.name in _contents(model):
             raise SetupError(f"ensembles contain each other in a cycle, through `{step.model}`")

@@ -35,25 +35,25 @@ class Evictor:
     def __init__(
         self,
         registry: Registry,
-        lifecycle: VersionManager,
-        assembly: EnsembleLinker,
+        version_manager: VersionManager,
+        linker: EnsembleLinker,
         loader: Loader,
         rules: OnDemandSettings,
     ) -> None:
         self._registry = registry
-        self._lifecycle = lifecycle
-        self._assembly = assembly
+        self._version_manager = version_manager
+        self._linker = linker
         self._loader = loader
         self._budget = rules.budget
         self._idle = rules.idle
-        self.ledger = MemoryTracker(lifecycle)
+        self.memory = MemoryTracker(version_manager)
         self.evictions = 0
         self._used: OrderedDict[str, float] = OrderedDict()  # the least recent first
         self._sizes: dict[str, int] = {}  # of each model when it was last loaded
         self._overheads = deque[int](maxlen=9)  # what recent models took beyond their files
         self._at_once = asyncio.Semaphore(2 * rules.load_threads)  # so that estimates stay fresh
         self._expected: dict[str, int] = {}  # of each load that is under way
-        self._door = asyncio.Lock()
+        self._admission = asyncio.Lock()
         self._measuring = asyncio.Lock()
         self._first = 0.0  # when the first load began
         self._warned = False
@@ -73,25 +73,25 @@ class Evictor:
                 self._trim(self._budget)
 
     @contextlib.asynccontextmanager
-    async def room_for(self, name: str, on_disk: Callable[[], int]) -> AsyncIterator[None]:
+    async def reserve_memory(self, name: str, on_disk: Callable[[], int]) -> AsyncIterator[None]:
         """Holds room for a load, by what the model took before or else by the size of its files."""
         if not self._budget:
             yield
             return
         files = 0 if name in self._sizes else await in_thread(on_disk)
         async with self._at_once:
-            async with self._door:
+            async with self._admission:
                 self._expected[name] = await self._make_room(name, files, self._budget)
             try:
                 yield
                 models = list(self._registry.entry(name).versions.values())
                 for _ in range(10):  # so that it is measured once, with what its first answer took
-                    if any(model.answering for model in models):
+                    if any(model.has_open_requests for model in models):
                         await asyncio.sleep(0.005)
                 await self._measure(name)
             finally:
                 self._expected.pop(name, None)
-        if size := self.ledger.size({pool for model in models for pool in model.pools}):
+        if size := self.memory.size({pool for model in models for pool in model.schedulers}):
             self._sizes[name] = size
             if files:
                 self._overheads.append(max(_LEAST, size - files))
@@ -108,8 +108,8 @@ class Evictor:
             expected = self._sizes.get(name) or files + overheads[len(overheads) // 2]
             needed = self._reserved() + expected
             self._evict_down_to(int(budget * _FILL) - needed, spare_newest=False)
-            alone = not (self._expected or self._lifecycle.running())
-            if alone or self.ledger.total() + needed <= budget:
+            alone = not (self._expected or self._version_manager.running())
+            if alone or self.memory.total() + needed <= budget:
                 return expected
             if time.monotonic() > until:  # those in use may be waiting for this very model
                 log.warning("Model `%s` loads beyond --memory-budget: the others are in use", name)
@@ -120,31 +120,33 @@ class Evictor:
         """What the loads under way are expected to take, beyond what has been measured of them."""
         total = 0
         for name, expected in self._expected.items():
-            parts = [name, *self._assembly.steps(self._registry.entry(name).blueprint)]
+            parts = [name, *self._linker.steps(self._registry.entry(name).definition)]
             entries = filter(None, map(self._registry.entries.get, parts))
-            pools = {pool for e in entries for model in e.versions.values() for pool in model.pools}
-            total += max(0, expected - self.ledger.size(pools))
+            pools = {
+                pool for e in entries for model in e.versions.values() for pool in model.schedulers
+            }
+            total += max(0, expected - self.memory.size(pools))
         return total
 
     async def _measure(self, loaded: str = "") -> None:
         async with self._measuring:
-            await self.ledger.update(self._expected.keys() - {loaded})
+            await self.memory.update(self._expected.keys() - {loaded})
 
     def _trim(self, budget: int) -> None:
         self._evict_down_to(int(budget * _FILL) - self._reserved(), spare_newest=True)
-        if not self._warned and len(self._used) <= 1 and self.ledger.total() > budget:
+        if not self._warned and len(self._used) <= 1 and self.memory.total() > budget:
             self._warned = True
             log.warning(
                 "With at most one model loaded, the server takes %d MiB; --memory-budget is %d MiB",
-                self.ledger.total() >> 20,
+                self.memory.total() >> 20,
                 budget >> 20,
             )
 
     def _evict_down_to(self, goal: int, spare_newest: bool) -> None:
         """The newest is spared unless another needs its place: it would only be loaded again."""
-        total = self.ledger.total()
+        total = self.memory.total()
         for name in list(self._used)[: -1 if spare_newest else None]:
-            if total - self.ledger.size(self._lifecycle.leaving()) <= goal:
+            if total - self.memory.size(self._version_manager.leaving()) <= goal:
                 return
             if name in self._expected:  # what it would free is not known for another moment
                 return
@@ -161,11 +163,11 @@ class Evictor:
         elif not self._in_use(entry):
             del self._used[name]
             self.evictions += 1
-            self._loader.unload(name, steps_too=True)
+            self._loader.unload(name, with_steps=True)
 
     def _in_use(self, entry: ModelEntry) -> bool:
         busy = entry.loads or any(model.busy for model in entry.versions.values())
-        return bool(busy or self._assembly.users(entry.name))
+        return bool(busy or self._linker.users(entry.name))
 
     def _note_use(self) -> None:
         """A long request is use until it ends, and a model may have been loaded by a call."""

@@ -15,9 +15,9 @@ from modelport.formats.sources import Source
 
 
 class ExternalModels:
-    def __init__(self, registry: Registry, lifecycle: VersionManager, loader: Loader) -> None:
+    def __init__(self, registry: Registry, version_manager: VersionManager, loader: Loader) -> None:
         self._registry = registry
-        self._lifecycle = lifecycle
+        self._version_manager = version_manager
         self._loader = loader
         self.sources: dict[str, Source] = {}  # those that serve
         self._changing: set[str] = set()
@@ -47,33 +47,33 @@ class ExternalModels:
         model = self._registry.entries[name].latest
         if isinstance(model, DynamicBatchScheduler):
             try:
-                await self._lifecycle.resize(model, workers)
+                await self._version_manager.resize(model, workers)
             except SetupError as error:
                 raise LoadError(name, failure_of(error, source), Code.INTERNAL) from None
         elif why := await self._loader.load(name, LoadRequest({name: source}, ReloadPolicy.ALWAYS)):
             raise LoadError(name, why, Code.INTERNAL)
         self.sources[name] = source
 
-    def call_off(self, name: str) -> None:
+    def cancel_load(self, name: str) -> None:
         """An `add` that is under way fails now."""
         if name in self._changing and name not in self.sources:
-            self._loader.unload(name, steps_too=True)
+            self._loader.unload(name, with_steps=True)
 
-    async def remove(self, name: str, patience: float) -> None:
-        """Returns when its workers have ended. After `patience` seconds they are killed."""
+    async def remove(self, name: str, grace_period: float) -> None:
+        """Returns when its workers have ended. After `grace_period` seconds they are killed."""
         if self.sources.pop(name, None) is None:
             raise ServingError(f"There is no model `{clip(name)}`", Code.NOT_FOUND)
         self._changing.add(name)
         try:
-            await self._clear(name, patience)
+            await self._clear(name, grace_period)
         finally:
             self._changing.discard(name)
 
-    async def _clear(self, name: str, patience: float | None) -> None:
+    async def _clear(self, name: str, grace_period: float | None) -> None:
         def is_part(other: str) -> bool:
             return other.partition("/")[0] == name
 
-        self._loader.unload(name, steps_too=True)
-        await self._lifecycle.left(is_part, patience)
+        self._loader.unload(name, with_steps=True)
+        await self._version_manager.wait_stopped(is_part, grace_period)
         for other in list(filter(is_part, self._registry.entries)):
             del self._registry.entries[other]

@@ -42,7 +42,7 @@ class LoadError(ServingError):
     """A load failed. The message is for whoever asked for it, and `public` for other clients."""
 
     def __init__(self, name: str, failure: LoadFailure, code: Code) -> None:
-        super().__init__(load_failures({name: failure.whole}), code)
+        super().__init__(load_failures({name: failure.full}), code)
         self.public = load_failures({name: failure.public})
 
 
@@ -61,66 +61,66 @@ class ReloadPolicy(Enum):
 @dataclass(frozen=True)
 class LoadRequest:
     sources: Mapping[str, Source]  # where the model is, and an ensemble's steps
-    when: ReloadPolicy
+    policy: ReloadPolicy
     override: Override = field(default_factory=Override)
-    stamps: Mapping[str, Fingerprint] | None = (
+    fingerprints: Mapping[str, Fingerprint] | None = (
         None  # load only while the files still look like this
     )
     urgent: bool = False  # a model asks, and may itself hold the last turn to load
     chain: tuple[str, ...] = ()  # the ensembles that this is for
-    settles: bool = True  # whether its end lets the requests go on that wait for the model
+    releases_waiters: bool = True  # whether its end lets the requests go on that wait for the model
 
 
 class Loader:
     def __init__(
         self,
         registry: Registry,
-        lifecycle: VersionManager,
-        assembly: EnsembleLinker,
+        version_manager: VersionManager,
+        linker: EnsembleLinker,
         options: LoadOptions,
         limits: ModelLimits,
     ) -> None:
         self._registry = registry
-        self._lifecycle = lifecycle
-        self._assembly = assembly
+        self._version_manager = version_manager
+        self._linker = linker
         self._options = options
         self._turns = asyncio.Semaphore(limits.load_threads)
-        self._stamps: WeakKeyDictionary[ModelVersion, Fingerprint] = WeakKeyDictionary()
+        self._fingerprints: WeakKeyDictionary[ModelVersion, Fingerprint] = WeakKeyDictionary()
         self.announce = False  # whether the log names each model that has loaded
 
-    async def load(self, name: str, order: LoadRequest) -> LoadFailure | None:
+    async def load(self, name: str, request: LoadRequest) -> LoadFailure | None:
         """Returns why it failed, if it did. The load goes on if its caller is cancelled."""
         entry = self._registry.entry(name)
         entry.wanted = True
-        entry.pinned |= not order.chain
-        task = asyncio.create_task(self._attempt(entry, order))
+        entry.pinned |= not request.chain
+        task = asyncio.create_task(self._attempt(entry, request))
         entry.loads.add(task)
         task.add_done_callback(entry.loads.discard)
         await asyncio.wait([task])
         return _CALLED_OFF if task.cancelled() else task.result()
 
-    def unload(self, name: str, steps_too: bool) -> None:
-        """With `steps_too`, also what was loaded only for this ensemble's sake."""
+    def unload(self, name: str, with_steps: bool) -> None:
+        """With `with_steps`, also what was loaded only for this ensemble's sake."""
         entry = self._registry.entries.get(name)
         if entry is None or not entry.wanted:
             return
-        steps = self._assembly.steps(entry.blueprint)
+        steps = self._linker.steps(entry.definition)
         entry.wanted = entry.pinned = entry.overridden = False
-        entry.failure, entry.tried, entry.blueprint, entry.proposal = None, None, [], []
+        entry.failure, entry.tried, entry.definition, entry.proposal = None, None, [], []
         for task in entry.loads:
             task.cancel()
         self._close_loading_rows(entry, UNLOADED)
         entry.others.pop(None, None)
-        self._lifecycle.swap(entry, {})
-        self._assembly.follow(name)
+        self._version_manager.swap(entry, {})
+        self._linker.follow(name)
         members, entry.members = entry.members, {}
         for member in members:
-            self.unload(member, steps_too=False)
-        for step in steps if steps_too else ():
-            needed = self._assembly.users(step) or self._registry.entry(step).pinned
+            self.unload(member, with_steps=False)
+        for step in steps if with_steps else ():
+            needed = self._linker.users(step) or self._registry.entry(step).pinned
             if not needed:
-                self.unload(step, steps_too)
-        entry.settle()
+                self.unload(step, with_steps)
+        entry.release_waiters()
 
     async def cancel_all(self) -> None:
         tasks = [task for entry in self._registry.entries.values() for task in entry.loads]
@@ -128,51 +128,51 @@ class Loader:
             task.cancel()
         await asyncio.gather(*tasks, return_exceptions=True)
 
-    async def _attempt(self, entry: ModelEntry, order: LoadRequest) -> LoadFailure | None:
-        source, failure = order.sources[entry.name], None
+    async def _attempt(self, entry: ModelEntry, request: LoadRequest) -> LoadFailure | None:
+        source, failure = request.sources[entry.name], None
         try:
-            async with entry.lock, contextlib.nullcontext() if order.urgent else self._turns:
-                stamp = await in_thread(source.stamp)
-                if self._is_due(entry, stamp, order):
-                    entry.tried, entry.proposal = stamp, []
-                    blueprint = await self._read_and_start(entry, source, stamp, order)
-                elif not (blueprint := entry.blueprint):
+            async with entry.lock, contextlib.nullcontext() if request.urgent else self._turns:
+                fingerprint = await in_thread(source.fingerprint)
+                if self._is_due(entry, fingerprint, request):
+                    entry.tried, entry.proposal = fingerprint, []
+                    definition = await self._read_and_start(entry, source, fingerprint, request)
+                elif not (definition := entry.definition):
                     return None if entry.versions else entry.failure
-            if blueprint:  # outside the lock, since ensembles may name each other
-                await self._assemble(entry, blueprint, order)
+            if definition:  # outside the lock, since ensembles may name each other
+                await self._assemble(entry, definition, request)
             entry.failure = None
             entry.others.pop(None, None)
         except Exception as error:
             failure = self._fail(entry, source, error)
         finally:
             entry.loads.discard(asyncio.current_task())
-            if order.settles:
-                entry.settle()
+            if request.releases_waiters:
+                entry.release_waiters()
         if failure:
-            self._assembly.repair(entry)
-        self._assembly.follow(entry.name)
+            self._linker.repair(entry)
+        self._linker.follow(entry.name)
         return failure
 
-    def _is_due(self, entry: ModelEntry, stamp: Fingerprint, order: LoadRequest) -> bool:
-        if order.when is ReloadPolicy.ALWAYS:
+    def _is_due(self, entry: ModelEntry, fingerprint: Fingerprint, request: LoadRequest) -> bool:
+        if request.policy is ReloadPolicy.ALWAYS:
             return True
-        if order.stamps is not None and stamp != order.stamps[entry.name]:
+        if request.fingerprints is not None and fingerprint != request.fingerprints[entry.name]:
             return False
-        if order.when is ReloadPolicy.UNLESS_CURRENT and not entry.versions:
+        if request.policy is ReloadPolicy.UNLESS_CURRENT and not entry.versions:
             return True
-        return stamp != entry.tried and not entry.overridden
+        return fingerprint != entry.tried and not entry.overridden
 
     async def _read_and_start(
-        self, entry: ModelEntry, source: Source, stamp: Fingerprint, order: LoadRequest
+        self, entry: ModelEntry, source: Source, fingerprint: Fingerprint, request: LoadRequest
     ) -> EnsembleDefinition:
         """Returns an ensemble's blueprint. Any other model is serving when this returns."""
         loop = asyncio.get_running_loop()
         notice = loop.call_later(_SLOW_LOAD, log.info, "Model `%s` is still loading", entry.name)
         with contextlib.ExitStack() as stack:
             stack.callback(notice.cancel)
-            found = await in_thread(source.read, self._options, order.override)
-            if found.hold is not None:
-                stack.callback(found.hold.release)
+            found = await in_thread(source.read, self._options, request.override)
+            if found.lease is not None:
+                stack.callback(found.lease.release)
             entry.members = found.members
             for artifact in found.artifacts:
                 if mlserver_terms.VERSION in (given := artifact.config.parameters):
@@ -187,69 +187,71 @@ class Loader:
                         (a, autocomplete.complete(a, None, None, self._options))
                         for a in found.artifacts
                     ]
-                await self._start(entry, found, stamp, order)
+                await self._start(entry, found, fingerprint, request)
             except SetupError as error:
                 others = (str(found.explain(SetupError(t))) for t in (error.public, error.listed))
                 raise SetupError(str(found.explain(error)), *others) from None
         return []
 
     async def _start(
-        self, entry: ModelEntry, found: FoundModel, stamp: Fingerprint, order: LoadRequest
+        self, entry: ModelEntry, found: FoundModel, fingerprint: Fingerprint, request: LoadRequest
     ) -> None:
         """Unless the order is to load in any case, a version whose files are the same stays."""
         versions: dict[int, ModelVersion] = {}
         try:
             for artifact in found.artifacts:
                 own, model = (
-                    of_version(stamp, artifact.version),
+                    of_version(fingerprint, artifact.version),
                     entry.versions.get(artifact.version),
                 )
                 if (
                     model is None
-                    or order.when is ReloadPolicy.ALWAYS
-                    or self._stamps.get(model) != own
+                    or request.policy is ReloadPolicy.ALWAYS
+                    or self._fingerprints.get(model) != own
                 ):
-                    model = await self._lifecycle.start(artifact, found.hold, bool(entry.versions))
-                    self._stamps[model] = own
+                    model = await self._version_manager.start(
+                        artifact, found.lease, bool(entry.versions)
+                    )
+                    self._fingerprints[model] = own
                 versions[artifact.version] = model
         except BaseException:
             for number, model in versions.items():
                 if entry.versions.get(number) is not model:
-                    self._lifecycle.discard(entry, model)
+                    self._version_manager.discard(entry, model)
             raise
-        self._lifecycle.swap(entry, versions)
-        entry.blueprint = []
-        self._loaded(entry, order)
+        self._version_manager.swap(entry, versions)
+        entry.definition = []
+        self._loaded(entry, request)
 
     async def _assemble(
-        self, entry: ModelEntry, blueprint: EnsembleDefinition, order: LoadRequest
+        self, entry: ModelEntry, definition: EnsembleDefinition, request: LoadRequest
     ) -> None:
-        chain = (*order.chain, entry.name)
-        steps = self._assembly.steps(blueprint)
+        chain = (*request.chain, entry.name)
+        steps = self._linker.steps(definition)
         if cycle := next((step for step in steps if step in chain), None):
             path = " -> ".join([*chain[chain.index(cycle) :], cycle])
             raise SetupError(f"ensembles contain each other in a cycle: {path}")
         if not entry.versions:
-            entry.blueprint = blueprint  # so that it comes up once its steps do
-        elif order.when is ReloadPolicy.UNLESS_TRIED and blueprint is not entry.blueprint:
-            entry.proposal = blueprint
-        when = (
+            entry.definition = definition  # so that it comes up once its steps do
+        elif request.policy is ReloadPolicy.UNLESS_TRIED and definition is not entry.definition:
+            entry.proposal = definition
+        policy = (
             ReloadPolicy.UNLESS_TRIED
-            if order.when is ReloadPolicy.UNLESS_TRIED
+            if request.policy is ReloadPolicy.UNLESS_TRIED
             else ReloadPolicy.UNLESS_CURRENT
         )
-        sources = {**order.sources, **entry.members}
-        inner = replace(order, sources=sources, when=when, override=Override(), chain=chain)
+        sources = {**request.sources, **entry.members}
+        inner = replace(request, sources=sources, policy=policy, override=Override(), chain=chain)
         steps = [step for step in steps if step in sources]
         failures = await asyncio.gather(*(self.load(step, inner) for step in steps))
         for step, failure in zip(steps, failures, strict=True):
             if failure:
                 raise SetupError(*(f"its step `{step}` failed to load: {why}" for why in failure))
-        if self._assembly.build(entry, blueprint):
-            self._loaded(entry, order)
+        if self._linker.build(entry, definition):
+            self._loaded(entry, request)
 
-    def _loaded(self, entry: ModelEntry, order: LoadRequest) -> None:
-        entry.overridden = bool(order.override)
+    def _loaded(self, entry: ModelEntry, request: LoadRequest) -> None:
+        entry.overridden = bool(request.override)
         if self.announce:
             log.info("Model `%s` is loaded: versions %s", entry.name, list(entry.by_name))
 

@@ -28,11 +28,11 @@ class MemoryTracker:
     comes or goes counts with its private bytes, and the pages that are shared count as they were.
     """
 
-    def __init__(self, lifecycle: VersionManager) -> None:
-        self._lifecycle = lifecycle
+    def __init__(self, version_manager: VersionManager) -> None:
+        self._version_manager = version_manager
         self._readings: dict[ModelVersion, _Reading] = {}
         self._common = 0  # the server, the templates, and what workers share
-        self._templates: list[int] | None = None
+        self._fork_servers: list[int] | None = None
         self._swept = self._sweep_due = self._refresh_due = 0.0
 
     def size(self, models: Iterable[ModelVersion]) -> int:
@@ -40,15 +40,15 @@ class MemoryTracker:
 
     def total(self) -> int:
         """With the models that are leaving, until their workers have ended."""
-        return self._common + self.size(self._lifecycle.running())
+        return self._common + self.size(self._version_manager.running())
 
     async def update(self, loading: Container[str]) -> None:
         """Measure as much as there is time for, and any new model that is not `loading`."""
-        running, now = self._lifecycle.running(), time.monotonic()
+        running, now = self._version_manager.running(), time.monotonic()
         self._readings = {m: self._readings[m] for m in running if m in self._readings}
         used = [m for m, reading in self._readings.items() if reading.calls != _calls(m)]
         due = self._sweep_due if used else max(self._sweep_due, self._swept + _IDLE_REST)
-        if now >= due or self._lifecycle.template_pids() != self._templates:
+        if now >= due or self._version_manager.fork_server_pids() != self._fork_servers:
             await self._sweep(list(running))
             return
         chosen = [m for m in running if m not in self._readings and m.spec.name not in loading]
@@ -62,15 +62,15 @@ class MemoryTracker:
             await self._read(chosen)
 
     async def _sweep(self, models: list[ModelVersion]) -> None:
-        began, templates = time.monotonic(), self._lifecycle.template_pids()
+        began, fork_servers = time.monotonic(), self._version_manager.fork_server_pids()
         usages = await self._read(models)
-        others = await in_thread(memory.measure, [os.getpid(), *templates])
+        others = await in_thread(memory.measure, [os.getpid(), *fork_servers])
         self._common = others.share + sum(usage.share - usage.private for usage in usages)
-        self._templates, self._swept = templates, time.monotonic()
+        self._fork_servers, self._swept = fork_servers, time.monotonic()
         self._sweep_due = self._swept + (self._swept - began) * _REST
 
     async def _read(self, models: list[ModelVersion]) -> list[memory.MemoryUsage]:
-        pids = [self._lifecycle.worker_pids(model) for model in models]
+        pids = [self._version_manager.worker_pids(model) for model in models]
         calls = list(map(_calls, models))
         usages = await in_thread(
             lambda: [memory.measure(memory.with_descendants(own)) for own in pids]

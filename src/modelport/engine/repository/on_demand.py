@@ -72,7 +72,7 @@ class OnDemandLoader:
         await asyncio.gather(*self._tasks, return_exceptions=True)
         # A task that was cancelled before it began has told nobody.
         for entry in list(self._registry.entries.values()):
-            entry.settle()
+            entry.release_waiters()
         if self._next_scan is not None:
             self._next_scan.release()
 
@@ -85,7 +85,7 @@ class OnDemandLoader:
                 raise ServingError(f"There is no model `{clip(name)}`", Code.NOT_FOUND)
             if self._next_scan is None:
                 self._next_scan = WaitList()
-                self._run(self._look(self._next_scan))
+                self._run(self._rescan(self._next_scan))
             raise NotYetError(f"Model `{clip(name)}` is being looked for", self._next_scan.add)
         failed, why = self._failures.get(name, (-_RETRY, ""))
         if time.monotonic() < failed + _RETRY:
@@ -99,20 +99,20 @@ class OnDemandLoader:
         self.loads += 1
         self._failures.pop(name, None)
         try:
-            async with self.evictor.room_for(name, source.size):
-                order = LoadRequest(sources, ReloadPolicy.UNLESS_CURRENT, settles=False)
-                failure = await self._loader.load(name, order) if self.knows(name) else None
-                if failure and is_out_of_memory(failure.whole):  # as a rule, not its own fault
-                    failure = await self._loader.load(name, order)
+            async with self.evictor.reserve_memory(name, source.size):
+                request = LoadRequest(sources, ReloadPolicy.UNLESS_CURRENT, releases_waiters=False)
+                failure = await self._loader.load(name, request) if self.knows(name) else None
+                if failure and is_out_of_memory(failure.full):  # as a rule, not its own fault
+                    failure = await self._loader.load(name, request)
                 if failure:
                     self._failures[name] = time.monotonic(), failure.public
-                    self._loader.unload(name, steps_too=True)  # so the server stays ready
-                entry.settle()
+                    self._loader.unload(name, with_steps=True)  # so the server stays ready
+                entry.release_waiters()
         finally:
             if entry.waiting is waiting:
-                entry.settle()
+                entry.release_waiters()
 
-    async def _look(self, waiting: WaitList) -> None:
+    async def _rescan(self, waiting: WaitList) -> None:
         """Those who wait came before the scan began, so it finds what they had put there."""
         async with self._scanning:
             self._next_scan, began = None, time.monotonic()

@@ -44,7 +44,7 @@ class IndexRow(NamedTuple):
 class LoadFailure(NamedTuple):
     """Why a load failed, for each kind of reader. See `SetupError`."""
 
-    whole: str  # for whoever asked for the load, and so may run code here anyway
+    full: str  # for whoever asked for the load, and so may run code here anyway
     public: str
     listed: str
 
@@ -69,8 +69,8 @@ class ModelEntry:
         ] = {}  # None for a failure of all versions
         self.failure: LoadFailure | None = None  # of the last load
         self.tried: Fingerprint | None = None  # its files at the last load
-        self.blueprint: EnsembleDefinition = []
-        self.proposal: EnsembleDefinition = []  # a newer one that polling found before its steps would do
+        self.definition: EnsembleDefinition = []
+        self.proposal: EnsembleDefinition = []  # a newer one, whose steps do not fit yet
         self.loads: set[asyncio.Task[LoadFailure | None]] = set()
         self.lock = asyncio.Lock()
         self.members: Mapping[str, Source] = {}  # the other models of its bundle
@@ -96,7 +96,7 @@ class ModelEntry:
     def hold_requests(self) -> None:
         self.waiting = WaitList()
 
-    def settle(self) -> None:
+    def release_waiters(self) -> None:
         waiting, self.waiting = self.waiting, None
         if waiting is not None:
             waiting.release()
@@ -135,7 +135,7 @@ class Registry:
             raise ServingError(f"There is no model `{clip(name)}`{loaded}", Code.NOT_FOUND)
         model = entry.latest if version is None else entry.find(version)
         if model is not None and model.down is None:
-            if version is not None and model.earlier and isinstance(model, SequenceScheduler):
+            if version is not None and model.predecessors and isinstance(model, SequenceScheduler):
                 return cast(ModelVersion, NamedVersion(model))
             return model
         if model is not None:

@@ -20,14 +20,14 @@ log = logging.getLogger(__name__)
 
 class VersionManager:
     def __init__(
-        self, options: LoadOptions, shared: EngineContext, services: EngineCallbacks
+        self, options: LoadOptions, context: EngineContext, callbacks: EngineCallbacks
     ) -> None:
         self._options = options
-        self._shared = shared
-        self._services = services
-        self._templates = ForkServers(crowd=options.crowd)
+        self._context = context
+        self._callbacks = callbacks
+        self._fork_servers = ForkServers(many_models=options.many_models)
         self._gpus: asyncio.Task[int] | None = None
-        self._supervisors: dict[ModelVersion, InstanceGroup] = {}
+        self._groups: dict[ModelVersion, InstanceGroup] = {}
         self._leaving: dict[ModelVersion, asyncio.Task[None]] = {}
         self.on_swap: Callable[[str], None] = lambda name: None
 
@@ -37,22 +37,22 @@ class VersionManager:
         return await asyncio.shield(self._gpus) if self._gpus else 0
 
     async def start(
-        self, artifact: Artifact, hold: Lease | None, replaces: bool = False
+        self, artifact: Artifact, lease: Lease | None, replaces: bool = False
     ) -> ModelVersion:
         """A warm version that takes no requests yet. `swap` it in, or `discard` it.
 
         One that `replaces` another is given up before it can take the last of the memory.
         """
         gpus = await self.gpus()
-        supervisor = InstanceGroup(
-            artifact, gpus, self._options, self._shared, self._templates, self._services
+        group = InstanceGroup(
+            artifact, gpus, self._options, self._context, self._fork_servers, self._callbacks
         )
-        model = await supervisor.start(hold, replaces)
-        self._supervisors[model] = supervisor
+        model = await group.start(lease, replaces)
+        self._groups[model] = group
         return model
 
     async def resize(self, model: ModelVersion, workers: int) -> None:
-        await self._supervisors[model].resize(workers)
+        await self._groups[model].resize(workers)
 
     def swap(self, entry: ModelEntry, versions: dict[int, ModelVersion]) -> None:
         """From now on these take the name's requests. Those that they replace finish their own."""
@@ -61,7 +61,7 @@ class VersionManager:
         self.on_swap(entry.name)
         for number, model in versions.items():
             entry.others.pop(number, None)
-            model.earlier = entry.former
+            model.predecessors = entry.former
             if number in before:
                 model.counts = before[number].counts
         for number, model in before.items():
@@ -74,7 +74,7 @@ class VersionManager:
                 self.discard(entry, model)
         for model in entry.former:
             if model in self._leaving:
-                model.hurry(for_good=not versions)
+                model.begin_drain(permanent=not versions)
 
     def discard(self, entry: ModelEntry, model: ModelVersion) -> None:
         self._leaving[model] = asyncio.create_task(self._retire(entry, model))
@@ -82,35 +82,35 @@ class VersionManager:
     def leaving(self) -> Iterator[ModelVersion]:
         return iter(self._leaving)
 
-    async def left(self, chosen: Callable[[str], bool], patience: float | None) -> None:
-        """Returns when no model of a `chosen` name is leaving. Past `patience`, they are killed."""
+    async def wait_stopped(self, chosen: Callable[[str], bool], grace_period: float | None) -> None:
+        """Wait for the replaced models of a `chosen` name. Kill them after `grace_period`."""
         leaving = {m: task for m, task in self._leaving.items() if chosen(m.spec.name)}
-        if leaving and (await asyncio.wait(leaving.values(), timeout=patience))[1]:
+        if leaving and (await asyncio.wait(leaving.values(), timeout=grace_period))[1]:
             for model in leaving:
-                model.refuse_all("it was unloaded before this request was answered")
-                if model in self._supervisors:
-                    self._supervisors[model].kill()
+                model.fail_all("it was unloaded before this request was answered")
+                if model in self._groups:
+                    self._groups[model].kill()
             await asyncio.wait(leaving.values())
 
     def running(self) -> Collection[ModelVersion]:
         """Those that have workers, whether they serve or are leaving."""
-        return self._supervisors.keys()
+        return self._groups.keys()
 
     def worker_pids(self, model: ModelVersion) -> list[int]:
-        return self._supervisors[model].pids() if model in self._supervisors else []
+        return self._groups[model].pids() if model in self._groups else []
 
-    def template_pids(self) -> list[int]:
+    def fork_server_pids(self) -> list[int]:
         """Of those that models share."""
-        return self._templates.pids()
+        return self._fork_servers.pids()
 
-    async def stop(self, patience: float) -> None:
-        """Each idle model gets `patience` seconds to finalize. Busy workers are killed."""
+    async def stop(self, grace_period: float) -> None:
+        """Each idle model gets `grace_period` seconds to finalize. Busy workers are killed."""
         tasks = [*self._leaving.values(), *filter(None, [self._gpus])]
         for task in tasks:
             task.cancel()
         await asyncio.gather(*tasks, return_exceptions=True)
-        await asyncio.gather(*(s.stop(patience, False) for s in self._supervisors.values()))
-        await self._templates.close()
+        await asyncio.gather(*(s.stop(grace_period, False) for s in self._groups.values()))
+        await self._fork_servers.close()
 
     async def _retire(self, entry: ModelEntry, model: ModelVersion) -> None:
         while model.busy:  # noqa: ASYNC110 - looking costs less than a count in every request
@@ -118,8 +118,8 @@ class VersionManager:
         if isinstance(model, Ensemble):
             model.close()
         else:
-            await self._supervisors[model].stop(self._shared.limits.finalize_timeout, True)
-            del self._supervisors[model]
+            await self._groups[model].stop(self._context.limits.finalize_timeout, True)
+            del self._groups[model]
         del self._leaving[model]
         if model in entry.former:
             entry.former.remove(model)

@@ -30,10 +30,10 @@ class QueueLimits(NamedTuple):
 
 
 class Batcher:
-    def __init__(self, batching: Batching, room: QueueLimits) -> None:
+    def __init__(self, batching: Batching, limits: QueueLimits) -> None:
         self._batching = batching
-        self._room = room
-        self._max_jobs, self._max_bytes = room.jobs, room.bytes
+        self._limits = limits
+        self._max_jobs, self._max_bytes = limits.jobs, limits.bytes
         self._most_skipped = 1 if batching.ordered else _MOST_SKIPPED
         self.jobs: deque[Job] = deque()
         self.reserved: list[Job] = []  # they were sent ahead, and count as waiting
@@ -45,7 +45,7 @@ class Batcher:
         size = self.bytes + job.size
         count = len(self.jobs) + len(self.reserved)
         if count >= self._max_jobs or size > self._max_bytes:
-            self._room.check(count, self.bytes, job)
+            self._limits.check(count, self.bytes, job)
         self.jobs.append(job)
         self.bytes = size
 
@@ -73,9 +73,9 @@ class Batcher:
     def full_batch(self) -> list[Job] | None:
         """The next batch, if no later request could change it."""
         batch: list[Job] = []
-        rows, size, kind = 0, self._batching.size, self.jobs[0].kind
+        rows, size, kind = 0, self._batching.size, self.jobs[0].batch_key
         for job in self.jobs:
-            if job.alone or job.kind != kind or (batch and rows + job.rows > size):
+            if job.alone or job.batch_key != kind or (batch and rows + job.rows > size):
                 return None
             batch.append(job)
             if (rows := rows + job.rows) >= size:
@@ -93,13 +93,13 @@ class Batcher:
         self.bytes -= sum([job.size for job in batch])
 
     def take(
-        self, now: int, hurry: bool = False, deadlines: DeadlinePolicy | None = None
+        self, now: int, draining: bool = False, deadlines: DeadlinePolicy | None = None
     ) -> list[Job] | int:
         """The next batch, or the time at which to ask again. The queue must not be empty.
 
         The first request is always in the batch, so no shape starves. Only a config's
-        `max_queue_delay_microseconds` makes a batch wait, and `hurry` overrides that. `deadlines`
-        may cut a batch, or its wait, short.
+        `max_queue_delay_microseconds` makes a batch wait, and `draining` overrides that.
+        `deadlines` may cut a batch, or its wait, short.
         """
         jobs, batching = self.jobs, self._batching
         first = jobs[0]
@@ -109,9 +109,9 @@ class Batcher:
 
         batch: list[Job] = []
         rows = skipped = at_preferred = 0
-        kind, can_grow, size, preferred = first.kind, True, batching.size, batching.preferred
+        kind, can_grow, size, preferred = first.batch_key, True, batching.size, batching.preferred
         for job in jobs:
-            if job.alone or (job.kind is not kind and job.kind != kind):
+            if job.alone or (job.batch_key is not kind and job.batch_key != kind):
                 skipped += 1
                 if skipped < self._most_skipped:
                     continue
@@ -130,7 +130,7 @@ class Batcher:
         overdue = batching.delay_ns and now >= due
         if at_preferred and not overdue:
             del batch[at_preferred:]
-        elif now < due and can_grow and not skipped and not hurry:
+        elif now < due and can_grow and not skipped and not draining:
             enough = preferred[-1] if preferred else size
             if rows < enough:
                 return due

@@ -33,7 +33,7 @@ def _padded(cost: int) -> int:
 
 @dataclass(slots=True)
 class _Batch:
-    seat: int
+    index: int
     start: int
     rows: int = 0
     cost: int = 0
@@ -43,8 +43,8 @@ class _Batch:
 class _Forecast:
     """The queue, cut into batches as the batcher will cut it."""
 
-    def __init__(self, costs: LatencyEstimator, size: int, free: list[int], now: int) -> None:
-        self._costs = costs
+    def __init__(self, latency: LatencyEstimator, size: int, free: list[int], now: int) -> None:
+        self._latency = latency
         self._size = size
         self._free = free  # when each instance will have run all that is planned for it
         self._open: dict[Hashable, _Batch] = {}
@@ -52,26 +52,26 @@ class _Forecast:
 
     def place(self, job: Job) -> tuple[_Batch, int]:
         """The batch that it would be in, and what that would then cost."""
-        batch = None if job.alone else self._open.get(job.kind)
+        batch = None if job.alone else self._open.get(job.batch_key)
         if batch is not None and batch.rows + job.rows <= self._size:
-            cost = self._costs.estimate(batch.rows + job.rows)
+            cost = self._latency.estimate(batch.rows + job.rows)
             if batch.start + _padded(cost) <= batch.deadline or cost <= batch.cost:
                 return batch, cost
         start = min(self._free)
-        return _Batch(self._free.index(start), start), self._costs.estimate(job.rows)
+        return _Batch(self._free.index(start), start), self._latency.estimate(job.rows)
 
     def add(self, job: Job, batch: _Batch, cost: int) -> None:
-        self._free[batch.seat] += cost - batch.cost
+        self._free[batch.index] += cost - batch.cost
         batch.rows, batch.cost = batch.rows + job.rows, cost
         batch.deadline = min(batch.deadline, job.request.deadline or math.inf)
         if not job.alone:
-            self._open[job.kind] = batch
+            self._open[job.batch_key] = batch
 
 
 class DeadlinePolicy:
     def __init__(self, size: int, running: Running) -> None:
         """`size` is the most rows in a batch."""
-        self.costs = LatencyEstimator()
+        self.latency = LatencyEstimator()
         self._size = size
         self._running = running
         self._forecasts: dict[int, _Forecast] = {}  # by priority level
@@ -82,16 +82,16 @@ class DeadlinePolicy:
         A third is added to its wait. That is what keeps accepted requests on time when batches
         vary, or the caller's network is slow (benchmark `overload`).
         """
-        costs, now = self.costs, job.arrived
+        latency, now = self.latency, job.arrived
         left = job.request.deadline - now
-        if 2 * (len(queue.jobs) + 2) * costs.slowest() < left:
+        if 2 * (len(queue.jobs) + 2) * latency.slowest() < left:
             return
         if idle and not queue.jobs:
             self._forecasts.clear()
-            if costs.least() > left:
-                if now - costs.learned < _TRIAL:
-                    raise _late(0, costs.least(), left)
-                costs.doubt()
+            if latency.fastest() > left:
+                if now - latency.learned < _TRIAL:
+                    raise _late(0, latency.fastest(), left)
+                latency.mark_stale()
             return
         forecast = self._forecast(job, queue)
         batch, cost = forecast.place(job)
@@ -100,12 +100,12 @@ class DeadlinePolicy:
             raise _late(wait, cost, left)
         forecast.add(job, batch, cost)
 
-    def is_hopeless(self, job: Job, now: int) -> bool:
-        return 0 < job.request.deadline < now + self.costs.least()
+    def is_too_late(self, job: Job, now: int) -> bool:
+        return 0 < job.request.deadline < now + self.latency.fastest()
 
     def trim(self, batch: list[Job], now: int) -> bool:
         """Leave out the last requests, if that lets the first be on time. Says whether it did."""
-        estimate, rows, deadline = self.costs.estimate, 0, math.inf
+        estimate, rows, deadline = self.latency.estimate, 0, math.inf
         alone = estimate(batch[0].rows)
         for count, job in enumerate(batch):
             rows += job.rows
@@ -118,13 +118,13 @@ class DeadlinePolicy:
 
     def can_follow(self, batch: list[Job], running: tuple[int, int] | None, now: int) -> bool:
         """Whether all of a batch will be on time after the one that is `running`."""
-        cost = _padded(self.costs.estimate(sum(job.rows for job in batch)))
+        cost = _padded(self.latency.estimate(sum(job.rows for job in batch)))
         end = self._free_at(running, now) + cost
         return not any(0 < job.request.deadline < end for job in batch)
 
     def latest_start(self, batch: list[Job], due: int) -> int:
         """For a batch that would wait until `due` to fill. It uses half of the time to spare."""
-        cost = _padded(self.costs.estimate(sum(job.rows for job in batch)))
+        cost = _padded(self.latency.estimate(sum(job.rows for job in batch)))
         timed = (job for job in batch if job.request.deadline)
         return min([due, *((job.arrived + job.request.deadline - cost) // 2 for job in timed)])
 
@@ -133,7 +133,7 @@ class DeadlinePolicy:
         forecast = self._forecasts.get(level)
         if forecast is None or now - forecast.made > len(queue.jobs) * _KEPT_PER_JOB:
             free = [self._free_at(batch, now) for batch in self._running()] or [now]
-            forecast = _Forecast(self.costs, self._size, free, now)
+            forecast = _Forecast(self.latency, self._size, free, now)
             for other in queue.ahead_of(level):
                 forecast.add(other, *forecast.place(other))
             if len(self._forecasts) >= _MOST_FORECASTS:
@@ -143,7 +143,7 @@ class DeadlinePolicy:
 
     def _free_at(self, batch: tuple[int, int] | None, now: int) -> int:
         """A batch that is overdue is expected to be as much again."""
-        return now + abs(batch[0] + self.costs.estimate(batch[1]) - now) if batch else now
+        return now + abs(batch[0] + self.latency.estimate(batch[1]) - now) if batch else now
 
 
 def _late(wait: int, cost: int, left: int) -> ServingError:

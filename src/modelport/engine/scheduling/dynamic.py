@@ -22,45 +22,45 @@ log = logging.getLogger(__name__)
 class DynamicBatchScheduler(Scheduler):
     _queue: Batcher
 
-    def __init__(self, spec: ModelSpec, shared: EngineContext, size: int, replay: bool) -> None:
+    def __init__(self, spec: ModelSpec, context: EngineContext, size: int, replay: bool) -> None:
         """`replay` says whether a request that has begun may run again."""
-        batching, limits = spec.batching, shared.limits
-        super().__init__(spec, shared, size, batching.ordered)
+        batching, limits = spec.batching, context.limits
+        super().__init__(spec, context, size, batching.ordered)
         kind = PriorityBatcher if PriorityBatcher.is_needed(batching) else Batcher
-        self._queue = kind(batching, limits.room)
+        self._queue = kind(batching, limits.queue)
         self._replay = replay
-        self._reruns = RetryBudget()
+        self._retry_budget = RetryBudget()
         self._deadlines = DeadlinePolicy(batching.size, self._running)
-        self._learn = self._deadlines.costs.learn
+        self._learn = self._deadlines.latency.learn
         self._timed = False  # whether a request with a deadline may be in the queue
         # Whether the head of the queue is sure to be the next batch, once it fills one.
-        self._sends_ahead = (
+        self._prefetches = (
             kind is Batcher
             and not (batching.ordered or spec.streams)
             and batching.preferred[-1:] in ((), (batching.size,))
         )
 
-    def dismiss(self, instance: Worker) -> None:
-        super().dismiss(instance)
-        if self._recall_from(instance):
+    def stop_dispatching(self, worker: Worker) -> None:
+        super().stop_dispatching(worker)
+        if self._recall_from(worker):
             self._dispatch()
 
-    def lose(self, instance: Worker) -> None:
-        if not self._recall_from(instance) and instance.ahead is not None:
-            self._turn_to_next(instance, monotonic_ns())  # it may have died of that one
-        self._queue.put_back(instance.take_unbegun())
-        if held := list(instance.held.values()):
+    def on_worker_exit(self, worker: Worker) -> None:
+        if not self._recall_from(worker) and worker.prefetched is not None:
+            self._advance(worker, monotonic_ns())  # it may have died of that one
+        self._queue.put_back(worker.take_unbegun())
+        if held := list(worker.held.values()):
             reran = any(job.alone and not job.repeatable for job in held)
             now = monotonic_ns()
-            if len(held) == 1 and now < self._reruns.wary_until:
+            if len(held) == 1 and now < self._retry_budget.isolate_until:
                 held[0].repeatable = False
-            if self._replay and self._reruns.note_death(reran, now):
+            if self._replay and self._retry_budget.note_death(reran, now):
                 log.warning(
                     "Model `%s`: requests keep killing its workers, so for now each runs alone, "
                     "and only once",
                     self.spec.name,
                 )
-        super().lose(instance)
+        super().on_worker_exit(worker)
 
     def _accept(self, job: Job) -> None:
         queue = self._queue
@@ -76,11 +76,11 @@ class DynamicBatchScheduler(Scheduler):
         if self._idle:
             if full:
                 self._dispatch()
-            elif not self._planned:
+            elif not self._dispatch_pending:
                 self._dispatch_soon()
         elif queue.next_expiry:
             self._dispatch_at(queue.next_expiry)
-        elif full and self._sends_ahead and not self._planned:
+        elif full and self._prefetches and not self._dispatch_pending:
             self._dispatch_soon()
 
     def _queued(self) -> tuple[Collection[Job], int]:
@@ -88,101 +88,101 @@ class DynamicBatchScheduler(Scheduler):
 
     def _dequeue(self, job: Job) -> None:
         if job in self._queue.reserved:
-            instance = next(each for each in self.instances if job in (each.ahead or ()))
-            if not self._recall_from(instance):
+            worker = next(each for each in self.workers if job in (each.prefetched or ()))
+            if not self._recall_from(worker):
                 return
             self._dispatch_soon()
         self._queue.remove(job)
 
-    def _turn_to_next(self, instance: Worker, now: int) -> None:
-        if instance.ahead is None:
-            super()._turn_to_next(instance, now)
+    def _advance(self, worker: Worker, now: int) -> None:
+        if worker.prefetched is None:
+            super()._advance(worker, now)
         else:
-            self._queue.release(instance.ahead)
-            instance.go_ahead(now)
+            self._queue.release(worker.prefetched)
+            worker.begin_prefetched(now)
 
-    def _recall_from(self, instance: Worker) -> bool:
-        if (batch := instance.recall()) is None:
+    def _recall_from(self, worker: Worker) -> bool:
+        if (batch := worker.recall()) is None:
             return False
         self._queue.release(batch)
         self._queue.put_back(batch)
         self._timed = True
         return True
 
-    def _send_ahead(self) -> None:
+    def _prefetch(self) -> None:
         """Only with a batch for each instance, or the first to be free would want it back."""
         queue, now = self._queue, monotonic_ns()
-        takers = [instance for instance in self.instances if instance.takes_ahead]
+        takers = [worker for worker in self.workers if worker.can_prefetch]
         wanted = len(takers) * max(1, self.spec.batching.size)
-        if queue.jobs[0].rows * len(queue.jobs) < wanted or now < self._reruns.wary_until:
+        if queue.jobs[0].rows * len(queue.jobs) < wanted or now < self._retry_budget.isolate_until:
             return
-        for instance in sorted(takers, key=lambda instance: instance.began):
+        for worker in sorted(takers, key=lambda worker: worker.began):
             if not queue.jobs or (batch := queue.full_batch()) is None:
                 return
-            if self._timed and not self._deadlines.can_follow(batch, _running(instance), now):
+            if self._timed and not self._deadlines.can_follow(batch, _running(worker), now):
                 return
             queue.reserve(batch)
-            instance.send_ahead(batch)
+            worker.prefetch(batch)
 
-    def _repeat(self, jobs: list[Job]) -> list[Job]:
+    def _retry(self, jobs: list[Job]) -> list[Job]:
         again, others = [], []
         for job in jobs:
             if self._replay and job.repeatable and not job.ended:
-                job.alone, job.instance = True, None
+                job.alone, job.worker = True, None
                 again.append(job)
             else:
                 others.append(job)
         self._queue.put_back(again)
-        self.counts.reruns += len(again)
+        self.counts.retries += len(again)
         self._timed = True
         return others
 
     def _dispatch(self) -> None:
-        self._planned = False
+        self._dispatch_pending = False
         queue = self._queue
         if queue.next_expiry:
             self._expire()
         if self._idle and queue.reserved:
-            for instance in sorted(self.instances, key=lambda instance: -instance.began):
-                self._recall_from(instance)
+            for worker in sorted(self.workers, key=lambda worker: -worker.began):
+                self._recall_from(worker)
         while self._idle and queue.jobs:
             now = monotonic_ns()
             if self._timed:
-                self._drop_hopeless(now)
-            if now < self._reruns.wary_until:
+                self._drop_late(now)
+            if now < self._retry_budget.isolate_until:
                 queue.jobs[0].alone = True
-            batch = queue.take(now, self._hurry, self._deadlines if self._timed else None)
+            batch = queue.take(now, self._draining, self._deadlines if self._timed else None)
             if isinstance(batch, int):
                 self._dispatch_at(batch)
                 return
             self._run(self._idle[0], batch, now)
         if not queue.jobs:
             self._timed = False
-        elif self._sends_ahead:
-            self._send_ahead()
+        elif self._prefetches:
+            self._prefetch()
 
     def _running(self) -> list[tuple[int, int] | None]:
-        return [_running(instance) for instance in self.instances if not instance.dismissed]
+        return [_running(worker) for worker in self.workers if not worker.stopped_dispatching]
 
-    def _drop_hopeless(self, now: int) -> None:
+    def _drop_late(self, now: int) -> None:
         """The last job runs in any case: it holds nobody up, and the estimate may be wrong."""
         queue = self._queue
-        while len(queue.jobs) > 1 and self._deadlines.is_hopeless(job := queue.jobs[0], now):
+        while len(queue.jobs) > 1 and self._deadlines.is_too_late(job := queue.jobs[0], now):
             queue.remove(job)
             self.counts.late += 1
             message = "the request's deadline would pass before its batch could end"
             error = ServingError(message, Code.DEADLINE_EXCEEDED).about(self.spec.name)
-            self._decide(job, Response(error=error))
+            self._respond_soon(job, Response(error=error))
 
     def _expire(self) -> None:
         for job in self._queue.expire(monotonic_ns()):
             waited = (job.expiry - job.arrived) // 1000
             message = f"the request's timeout expired after {waited} microseconds in the queue"
             error = ServingError(message, Code.UNAVAILABLE).about(self.spec.name)
-            self._decide(job, Response(error=error))
+            self._respond_soon(job, Response(error=error))
         if self._queue.next_expiry:
             self._dispatch_at(self._queue.next_expiry)
 
 
-def _running(instance: Worker) -> tuple[int, int] | None:
-    return (instance.began, sum(job.rows for job in instance.batch)) if instance.batch else None
+def _running(worker: Worker) -> tuple[int, int] | None:
+    return (worker.began, sum(job.rows for job in worker.batch)) if worker.batch else None

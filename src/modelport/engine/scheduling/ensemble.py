@@ -25,24 +25,24 @@ class Ensemble(ModelVersion):
         artifact: Artifact,
         spec: ModelSpec,
         steps: Sequence[ModelVersion],
-        shared: EngineContext,
+        context: EngineContext,
     ) -> None:
         self.graph = Graph(artifact, spec, [step.spec for step in steps])
         streams = self.graph.streams
         if streams and artifact.config.response_cache.enable:
-            raise artifact.origin.error(
+            raise artifact.config_file.error(
                 "an ensemble with a decoupled step cannot use the `response_cache`",
                 "response_cache",
             )
         config = spec.config | {"model_transaction_policy": {"decoupled": streams}}
-        shared = replace(shared, limits=shared.limits.for_model(artifact))
-        super().__init__(replace(spec, streams=streams, config=config), shared)
+        context = replace(context, limits=context.limits.for_model(artifact))
+        super().__init__(replace(spec, streams=streams, config=config), context)
         self.steps = steps
-        self.pools = tuple(pool for step in steps for pool in step.pools)
-        uses = Counter(pool for pool in self.pools if pool.spec.streams)
+        self.schedulers = tuple(pool for step in steps for pool in step.schedulers)
+        uses = Counter(pool for pool in self.schedulers if pool.spec.streams)
         # The steps whose senders must not wait, since other steps may wait for their instances.
         self.needed_again = {
-            number for number, step in enumerate(steps) if any(uses[p] > 1 for p in step.pools)
+            number for number, step in enumerate(steps) if any(uses[p] > 1 for p in step.schedulers)
         }
         self.runs: dict[Job, EnsembleRun] = {}
         self._plan = lru_cache(64)(self.graph.plan)
@@ -52,7 +52,9 @@ class Ensemble(ModelVersion):
 
     @property
     def down(self) -> str | None:  # type: ignore[override]
-        return next((f"step `{p.spec.name}` is down: {p.down}" for p in self.pools if p.down), None)
+        return next(
+            (f"step `{p.spec.name}` is down: {p.down}" for p in self.schedulers if p.down), None
+        )
 
     def close(self) -> None:
         for step in self.steps:
@@ -72,7 +74,7 @@ class Ensemble(ModelVersion):
             if response.error is None:
                 self.counts.compute.add((0, now - job.arrived, 0))
                 self.counts.execution.observe(now - job.arrived)
-        self.answer(job, response, now)
+        self.respond(job, response, now)
 
     def _accept(self, job: Job) -> None:
         self._shaping.incoming([job.request])

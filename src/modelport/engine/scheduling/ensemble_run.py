@@ -65,7 +65,7 @@ class EnsembleRun:
         self._plan = plan
         self._has_rows = ensemble.graph.has_rows
         self.jobs: dict[Job, int] = {}  # the steps that run now, with their numbers
-        self._alarms: dict[Job, clock.Timer] = {}
+        self._timers: dict[Job, clock.Timer] = {}
         self._scopes: set[_Scope] = set()
         self._line = ReorderBuffer[_Scope, None](self._pass_on)
         self._ready: list[Response] = []
@@ -87,8 +87,8 @@ class EnsembleRun:
         jobs, self.jobs = self.jobs, {}
         for job in jobs:
             job.cancel()
-        while self._alarms:
-            self._alarms.popitem()[1].cancel()
+        while self._timers:
+            self._timers.popitem()[1].cancel()
         while self._scopes:
             self._scopes.pop().values.clear()
 
@@ -171,12 +171,12 @@ class EnsembleRun:
             raise ServingError(model.down, Code.UNAVAILABLE).about(step.model)
         own = self._job.request
         request = Request(inputs, own.id, own.parameters, tuple(step.writes))
-        request.deadline, request.origin = own.deadline, own.origin
+        request.deadline, request.trace_context = own.deadline, own.trace_context
         job: Job = model.submit(request, lambda answer: self._receive(scope, job, tried, answer))
         self.jobs[job] = number
         scope.open += 1
         if step.seconds:
-            self._alarms[job] = clock.Timer(step.seconds, partial(self._overrun, scope, job, tried))
+            self._timers[job] = clock.Timer(step.seconds, partial(self._overrun, scope, job, tried))
 
     def _overrun(self, scope: _Scope, job: Job, tried: int) -> None:
         step = self._ensemble.graph.steps[self.jobs[job]]
@@ -186,8 +186,8 @@ class EnsembleRun:
 
     def _receive(self, scope: _Scope, job: Job, tried: int, response: Response) -> None:
         number = self.jobs.pop(job) if response.final else self.jobs[job]
-        if self._alarms and job in self._alarms:
-            self._alarms.pop(job).cancel()
+        if self._timers and job in self._timers:
+            self._timers.pop(job).cancel()
         try:
             if response.error is not None:
                 if tried == self._ensemble.graph.steps[number].retries:

@@ -31,9 +31,27 @@ class Job:
     """
 
     __slots__ = (
-        "alarm", "alone", "arrived", "decided", "deliver", "ended", "expiry", "instance", "kind",
-        "model", "pardonable", "rank", "repeatable", "request", "requeues", "rows", "size",
-        "started", "step", "unread", "watch",
+        "alone",
+        "arrived",
+        "batch_key",
+        "decided",
+        "deliver",
+        "ended",
+        "expiry",
+        "model",
+        "pardonable",
+        "rank",
+        "repeatable",
+        "request",
+        "requeues",
+        "rows",
+        "size",
+        "started",
+        "step",
+        "timer",
+        "trace",
+        "unread",
+        "worker",
     )  # fmt: skip
 
     # Set only by the queues that use them.
@@ -54,20 +72,20 @@ class Job:
         self.request = request
         self.deliver = deliver
         self.rows = rows
-        self.kind = kind  # only jobs of one kind share a batch
+        self.batch_key = kind  # only jobs of one kind share a batch
         self.size = 0
         for tensor in request.inputs:
             self.size += len(tensor.data)
         self.arrived = self.started = now
-        self.instance: Worker | None = None
+        self.worker: Worker | None = None
         self.alone = False  # it is being run again, by itself
         self.repeatable = True  # nothing outside its worker has seen it run, and none died on it
         self.pardonable = False  # it is not repeatable only because one worker died on it
         self.requeues = 0  # how many workers have died after it was sent, and before it began
         self.decided = False  # it is in no queue, and its final response is on its way
         self.ended = False
-        self.alarm: asyncio.TimerHandle | None = None  # for its deadline
-        self.watch: RequestTrace | None = None
+        self.timer: asyncio.TimerHandle | None = None  # for its deadline
+        self.trace: RequestTrace | None = None
         self.unread = 0  # parts of its stream that its worker has had no credit for
 
     def cancel(self) -> None:

@@ -11,8 +11,8 @@ _FORGOTTEN = 10 * 10**9  # a band that is this much older than the newest batch 
 
 class _Point(NamedTuple):
     rows: float
-    usual: float
-    least: int
+    mean: float
+    fastest: int
 
 
 class LatencyEstimator:
@@ -24,28 +24,28 @@ class LatencyEstimator:
     def __init__(self) -> None:
         self._bands = defaultdict[int, deque[tuple[int, int, int]]](partial(deque, maxlen=_KEPT))
         self._points: list[_Point] | None = []
-        self._doubted = False
+        self._stale = False
         self.learned = 0  # when the newest batch ended
 
     def learn(self, rows: int, took: int, now: int) -> None:
-        if self._doubted:
-            self._doubted = False
+        if self._stale:
+            self._stale = False
             if 2 * took < self.estimate(rows):
                 self._bands.clear()
         self._bands[(rows - 1).bit_length()].append((took, rows, now))
         self._points, self.learned = None, now
 
-    def doubt(self) -> None:
+    def mark_stale(self) -> None:
         """If the next batch is far quicker than expected, all that came before is forgotten."""
-        self._doubted = True
+        self._stale = True
 
     def slowest(self) -> float:
         """Of the sizes that were seen; 0 while nothing is known."""
-        return max([point.usual for point in self._curve()], default=0)
+        return max([point.mean for point in self._curve()], default=0)
 
-    def least(self) -> int:
+    def fastest(self) -> int:
         """The quickest of the recent batches, of any size."""
-        return min([point.least for point in self._curve()], default=0)
+        return min([point.fastest for point in self._curve()], default=0)
 
     def estimate(self, rows: int) -> int:
         """0 while nothing is known.
@@ -58,14 +58,14 @@ class LatencyEstimator:
             return 0
         at = bisect_left(points, (rows,))
         if at == 0:
-            return int(points[0].usual)
+            return int(points[0].mean)
         high = points[min(at, len(points) - 1)]
         low = points[max(0, min(at, len(points) - 1) - 1)]
-        slope = 0 if low is high else (high.usual - low.usual) / (high.rows - low.rows)
+        slope = 0 if low is high else (high.mean - low.mean) / (high.rows - low.rows)
         if rows <= high.rows:
-            return int(high.usual - slope * (high.rows - rows))
+            return int(high.mean - slope * (high.rows - rows))
         near = min(rows, 2 * high.rows)
-        return int((high.usual + max(0, slope) * (near - high.rows)) * rows / near)
+        return int((high.mean + max(0, slope) * (near - high.rows)) * rows / near)
 
     def _curve(self) -> list[_Point]:
         if self._points is None:

@@ -36,7 +36,7 @@ class EngineContext:
     limits: ModelLimits
     cache: ResponseCache | None
     tracer: Tracer
-    observer: RequestLog
+    request_log: RequestLog
 
 
 class Servable(Protocol):
@@ -49,31 +49,33 @@ class Servable(Protocol):
 
 class ModelVersion(ABC):
     down: str | None = None  # why it takes no requests
-    pools: Sequence["Scheduler"]  # the workers that its requests need
+    schedulers: Sequence["Scheduler"]  # the workers that its requests need
 
-    def __init__(self, spec: ModelSpec, shared: EngineContext) -> None:
+    def __init__(self, spec: ModelSpec, context: EngineContext) -> None:
         self.spec = spec
         self.counts = Stats()  # a reload passes them on
         self.holders = 0  # the ensembles that have it as a step
-        self.earlier: Sequence[ModelVersion] = ()  # those that took this name's requests before it
+        self.predecessors: Sequence[
+            ModelVersion
+        ] = ()  # those that took this name's requests before it
         self._loop = asyncio.get_running_loop()
-        self._admission = InputValidator(spec, shared.limits.tensor_elements)
-        self._timeout = int(shared.limits.request_timeout * 1e9)
-        self._tracer = shared.tracer
-        self.observer = shared.observer
-        self._cache = _cache_for(spec, shared.cache)
+        self._validator = InputValidator(spec, context.limits.tensor_elements)
+        self._timeout = int(context.limits.request_timeout * 1e9)
+        self._tracer = context.tracer
+        self.request_log = context.request_log
+        self._cache = _cache_for(spec, context.cache)
         self._cache_owner = object()  # so that a reloaded model finds no old answers
 
     def submit(self, request: Request, deliver: Deliver) -> Job:
         """Either raises ServingError, or takes the request and owes it a final response."""
         self.counts.arrivals += 1
         now = monotonic_ns()
-        watch = self.observer.begin(self.spec, request, now) if self.observer.on else None
+        watch = self.request_log.begin(self.spec, request, now) if self.request_log.on else None
         try:
-            rows, kind = self._admission.check(request)
+            rows, kind = self._validator.check(request)
             job = Job(self, request, deliver, rows, kind, now)
-            job.watch = watch
-            if self._cache is None or not self._recall(job, self._cache):
+            job.trace = watch
+            if self._cache is None or not self._serve_from_cache(job, self._cache):
                 if request.deadline or self._timeout:
                     self._accept_with_deadline(job)
                 else:
@@ -82,9 +84,9 @@ class ModelVersion(ABC):
             if error.code in (Code.UNAVAILABLE, Code.DEADLINE_EXCEEDED):
                 self.counts.failures["REJECTED"] += 1
             named = error.about(self.spec.name)
-            self.observer.note(self.spec.name, named.message, request)
+            self.request_log.record_error(self.spec.name, named.message, request)
             if watch is not None:
-                self.observer.end(watch, self.spec, request, (now, now, monotonic_ns()), named)
+                self.request_log.end(watch, self.spec, request, (now, now, monotonic_ns()), named)
             raise named from None
         return job
 
@@ -92,15 +94,15 @@ class ModelVersion(ABC):
         if job.ended:
             return
         job.ended, job.deliver = True, _nobody
-        if job.alarm is not None:
-            job.alarm.cancel()
+        if job.timer is not None:
+            job.timer.cancel()
         self._count_failure(job, reason, error, monotonic_ns())
         if not job.decided:
             self._withdraw(job)
-        if job.instance is None:  # or else its worker may have it rescheduled
+        if job.worker is None:  # or else its worker may have it rescheduled
             job.request.inputs = []
 
-    def answer(self, job: Job, response: Response, now: int, reason: str = "BACKEND") -> None:
+    def respond(self, job: Job, response: Response, now: int, reason: str = "BACKEND") -> None:
         """`reason` is what a failure is counted under."""
         deliver = job.deliver
         if response.final:
@@ -109,12 +111,12 @@ class ModelVersion(ABC):
             if job.ended:
                 return
             job.ended = True
-            if job.alarm is not None:
-                job.alarm.cancel()
+            if job.timer is not None:
+                job.timer.cancel()
             if response.error is None:
                 self.counts.succeed(job.rows, job.started - job.arrived, now - job.arrived)
-                if job.watch is not None:
-                    self._report(job, job.watch, None, now)
+                if job.trace is not None:
+                    self._report(job, job.trace, None, now)
             else:
                 if response.error.withheld:
                     response.error = self._with_id(response.error, job.request)
@@ -123,28 +125,28 @@ class ModelVersion(ABC):
                 self._tracer.record(self.spec, job.request.id, job.arrived, job.started, now)
         deliver(response)
 
-    def refuse_all(self, reason: str) -> None:
+    def fail_all(self, reason: str) -> None:
         """End every request that is queued or running."""
         error = ServingError(reason, Code.UNAVAILABLE).about(self.spec.name)
         for job in list(self._open_jobs()):
-            self._break_in(job, error, "OTHER")
+            self._abort(job, error, "OTHER")
 
     def stats(self) -> Stats:
         return self.counts
 
     @property
-    def answering(self) -> bool:
+    def has_open_requests(self) -> bool:
         return any(not job.ended for job in self._open_jobs())
 
     @property
     def busy(self) -> bool:
         """Whether anything would be lost if it stopped now."""
-        return bool(self.holders) or self.answering
+        return bool(self.holders) or self.has_open_requests
 
-    def hurry(self, for_good: bool) -> None:  # noqa: B027
+    def begin_drain(self, permanent: bool) -> None:  # noqa: B027
         """New requests go elsewhere, so no batch should wait for them.
 
-        If that is `for_good`, nothing should wait for the next step of a sequence either.
+        If that is `permanent`, nothing should wait for the next step of a sequence either.
         """
 
     @abstractmethod
@@ -169,25 +171,25 @@ class ModelVersion(ABC):
         self._accept(job)
         # The loop's timers may fire a millisecond early.
         seconds = (request.deadline - job.arrived) / 1e9 + 0.001
-        job.alarm = self._loop.call_later(seconds, self._time_out, job)
+        job.timer = self._loop.call_later(seconds, self._time_out, job)
 
     def _time_out(self, job: Job) -> None:
         self.counts.late += 1
-        self._break_in(job, deadlines.passed().about(self.spec.name), "CANCELED")
+        self._abort(job, deadlines.passed().about(self.spec.name), "CANCELED")
 
-    def _break_in(self, job: Job, error: ServingError, reason: str) -> None:
+    def _abort(self, job: Job, error: ServingError, reason: str) -> None:
         """End a job wherever it is."""
         if not job.ended:
             deliver = job.deliver
             self.cancel(job, reason, error)
             deliver(Response(error=error))
 
-    def _decide(self, job: Job, response: Response) -> None:
+    def _respond_soon(self, job: Job, response: Response) -> None:
         """End a job that is in no queue, from where `deliver` may not be called at once."""
         job.decided = True
-        self._loop.call_soon(self.answer, job, response, monotonic_ns(), "REJECTED")
+        self._loop.call_soon(self.respond, job, response, monotonic_ns(), "REJECTED")
 
-    def _recall(self, job: Job, cache: ResponseCache) -> bool:
+    def _serve_from_cache(self, job: Job, cache: ResponseCache) -> bool:
         """Whether the cache has the answer. If not, it will get it."""
         key = cache.key(self._cache_owner, job.request)
         if key is None:
@@ -197,7 +199,7 @@ class ModelVersion(ABC):
         if response is not None:
             self.counts.cache_hits.add(took)
             self.counts.last_inference, job.rows = time.time(), 0
-            self._decide(job, response)
+            self._respond_soon(job, response)
             return True
 
         def keep(response: Response) -> None:
@@ -210,7 +212,7 @@ class ModelVersion(ABC):
         return False
 
     def _with_id(self, error: ServingError, request: Request) -> ServingError:
-        id = self.observer.identify(request)
+        id = self.request_log.identify(request)
         named = error.reworded(f"{error.message}; the log has the details, under request id {id}")
         named.withheld = False  # so that an ensemble does not add it again
         return named
@@ -219,14 +221,14 @@ class ModelVersion(ABC):
         self.counts.failures[reason] += 1
         self.counts.failure_ns += now - job.arrived
         if error is not _LEFT:
-            self.observer.note(self.spec.name, error.message, job.request)
-        if job.watch is not None:
-            self._report(job, job.watch, error, now)
+            self.request_log.record_error(self.spec.name, error.message, job.request)
+        if job.trace is not None:
+            self._report(job, job.trace, error, now)
 
     def _report(self, job: Job, watch: RequestTrace, error: ServingError | None, now: int) -> None:
-        waited = job.started == job.arrived and error is not None and self.pools == (self,)
+        waited = job.started == job.arrived and error is not None and self.schedulers == (self,)
         times = job.arrived, now if waited else job.started, now
-        self.observer.end(watch, self.spec, job.request, times, error)
+        self.request_log.end(watch, self.spec, job.request, times, error)
 
 
 def _nobody(response: Response) -> None:

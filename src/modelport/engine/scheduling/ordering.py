@@ -70,7 +70,7 @@ class ResponseOrder:
     def give_credit(self) -> None:
         """Let the senders of held streams go on, as far as they may."""
         for job in list(self._uncredited):
-            if job not in self._uncredited or job.instance is None:
+            if job not in self._uncredited or job.worker is None:
                 continue
             if self._bytes < min(_PAUSE_AT, self._most_bytes) or self._may_block_the_first(job):
                 if self._bytes > self._most_bytes:
@@ -78,12 +78,12 @@ class ResponseOrder:
                     continue
                 count = self._uncredited.pop(job)
                 self._streams[job].advanced += count
-                job.instance.credit(job, count)
+                job.worker.credit(job, count)
 
     def _may_block_the_first(self, job: Job) -> bool:
         """While the first has unread responses, their being read brings us back here."""
         first = self._line.first
-        return first is not None and not first.unread and first.instance in (None, job.instance)
+        return first is not None and not first.unread and first.worker in (None, job.worker)
 
     def _overflow(self) -> ServingError:
         return ServingError(

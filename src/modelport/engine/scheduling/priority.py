@@ -19,8 +19,8 @@ _AGAIN = (-1, False)  # the rank of what runs a second time
 class PriorityBatcher(Batcher):
     """`jobs` is kept in order of rank, and of arrival within a rank."""
 
-    def __init__(self, batching: Batching, room: QueueLimits) -> None:
-        super().__init__(batching, room)
+    def __init__(self, batching: Batching, limits: QueueLimits) -> None:
+        super().__init__(batching, limits)
         self._sizes: Counter[int] = Counter()
 
     @staticmethod
@@ -40,8 +40,8 @@ class PriorityBatcher(Batcher):
         if policy.max_size and self._sizes[level] >= policy.max_size:
             raise queue_full(f"{policy.max_size} requests; see max_queue_size in its config")
         # A config's bound wins.
-        room = self._room._replace(jobs=sys.maxsize) if policy.max_size else self._room
-        room.check(len(self.jobs), self.bytes, job)
+        limits = self._limits._replace(jobs=sys.maxsize) if policy.max_size else self._limits
+        limits.check(len(self.jobs), self.bytes, job)
         asked = job.request.number("timeout") * 1000 if policy.overridable else 0
         timeout = min(filter(None, (asked, policy.timeout_ns)), default=0)
         job.rank, job.expiry = (level, False), timeout and job.arrived + timeout
@@ -62,9 +62,9 @@ class PriorityBatcher(Batcher):
         self._forget(job)
 
     def take(
-        self, now: int, hurry: bool = False, deadlines: DeadlinePolicy | None = None
+        self, now: int, draining: bool = False, deadlines: DeadlinePolicy | None = None
     ) -> list[Job] | int:
-        batch = super().take(now, hurry, deadlines)
+        batch = super().take(now, draining, deadlines)
         for job in () if isinstance(batch, int) else batch:
             self._forget(job)
         return batch

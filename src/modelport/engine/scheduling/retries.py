@@ -16,14 +16,14 @@ class RetryBudget:
 
     def __init__(self) -> None:
         self._deaths = deque[int](maxlen=_MOST_DEATHS)
-        self.wary_until = 0
+        self.isolate_until = 0
 
     def note_death(self, of_a_rerun: bool, now: int) -> bool:
         """Returns whether this one has used up the budget."""
-        was_wary = now < self.wary_until
+        was_wary = now < self.isolate_until
         if of_a_rerun:
             self._deaths.append(now)
         spent = len(self._deaths) == _MOST_DEATHS and now - self._deaths[0] < _WITHIN
         if was_wary or (spent and of_a_rerun):
-            self.wary_until = now + _CALM
-        return not was_wary and now < self.wary_until
+            self.isolate_until = now + _CALM
+        return not was_wary and now < self.isolate_until

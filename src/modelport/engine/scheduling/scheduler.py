@@ -25,68 +25,68 @@ class Scheduler(ModelVersion):
     pinned = False  # whether requests belong to one instance, so that no other can stand in
     _replay = False  # whether a request that has begun may run again
 
-    def __init__(self, spec: ModelSpec, shared: EngineContext, size: int, ordered: bool) -> None:
-        super().__init__(spec, shared)
-        self.pools = (self,)
+    def __init__(self, spec: ModelSpec, context: EngineContext, size: int, ordered: bool) -> None:
+        super().__init__(spec, context)
+        self.schedulers = (self,)
         self._learn: Callable[[int, int, int], None] | None = None  # see `Costs.learn`
         self.size = size  # how many instances it should have
-        self.instances: list[Worker] = []
+        self.workers: list[Worker] = []
         self.down_since = 0.0
         self._idle: list[Worker] = []
-        most = shared.limits.room.bytes
+        most = context.limits.queue.bytes
         self._order = ResponseOrder(self._release, self._overflow, most) if ordered else None
         self._dying: set[Job] = set()  # they fail once it is known how their worker ended
         # The rows in a table's body are known only once its worker has parsed it.
         self._counts_rows_late = spec.batched and table_requests.TRAIT in spec.traits
-        self._planned = False
+        self._dispatch_pending = False
         self._timer: asyncio.TimerHandle | None = None
         self._timer_due = 0
-        self._hurry = False
+        self._draining = False
 
     def stats(self) -> Stats:
         jobs, self.counts.pending_bytes = self._queued()
         self.counts.pending = len(jobs) + sum(
-            len(instance.ahead or ()) for instance in self.instances
+            len(worker.prefetched or ()) for worker in self.workers
         )
         return self.counts
 
-    def hurry(self, for_good: bool) -> None:
-        self._hurry = True
+    def begin_drain(self, permanent: bool) -> None:
+        self._draining = True
         self._dispatch()
 
     def acknowledge(self, job: Job, count: int) -> None:
         if self._order is not None:
             count = self._order.still_owed(job, count)
-        if job.instance is not None and count > 0:
-            job.instance.credit(job, count)
+        if job.worker is not None and count > 0:
+            job.worker.credit(job, count)
         if self._order is not None:
             self._order.give_credit()
 
-    def add(self, instance: Worker) -> None:
-        if instance.gone.is_set():  # it died while its siblings were loading
+    def add_worker(self, worker: Worker) -> None:
+        if worker.exited.is_set():  # it died while its siblings were loading
             return
-        self.instances.append(instance)
-        self._idle.append(instance)
+        self.workers.append(worker)
+        self._idle.append(worker)
         self.down = None
         self._dispatch()
 
-    def drain(self, instance: Worker) -> None:
+    def cordon(self, worker: Worker) -> None:
         """The instance is to be replaced. It gets only the work that no other could take."""
-        self.dismiss(instance)
+        self.stop_dispatching(worker)
 
-    def needs(self, instance: Worker) -> bool:
+    def needs(self, worker: Worker) -> bool:
         """Whether anything would be lost if the instance stopped now."""
-        return bool(instance.held)
+        return bool(worker.held)
 
-    def dismiss(self, instance: Worker) -> None:
+    def stop_dispatching(self, worker: Worker) -> None:
         """It gets no further batch."""
-        instance.dismissed = True
-        if instance in self._idle:
-            self._idle.remove(instance)
+        worker.stopped_dispatching = True
+        if worker in self._idle:
+            self._idle.remove(worker)
 
-    def finish(
+    def on_batch_done(
         self,
-        instance: Worker,
+        worker: Worker,
         batch: list[Job],
         responses: list[Response | None],
         raised: bool,
@@ -96,12 +96,12 @@ class Scheduler(ModelVersion):
         """An instance has run a batch. If that raised, its requests may run again, one by one."""
         ended: dict[Job, Response] = {}
         for job, response in zip(batch, responses, strict=True):
-            if response is not None and instance.held.pop(job.request.key, None) is not None:
+            if response is not None and worker.held.pop(job.request.key, None) is not None:
                 ended[job] = response
         if raised and len(batch) > 1:
-            ended = {job: ended[job] for job in self._repeat(list(ended))}
-        began, now = instance.began, monotonic_ns()
-        self._turn_to_next(instance, now)
+            ended = {job: ended[job] for job in self._retry(list(ended))}
+        began, now = worker.began, monotonic_ns()
+        self._advance(worker, now)
         self._dispatch()  # first, so that the worker runs while the answers are written
 
         if self._counts_rows_late:
@@ -110,16 +110,16 @@ class Scheduler(ModelVersion):
         rows = sum([job.rows for job in batch])
         if self._learn is not None and not raised:
             self._learn(rows, now - began, now)
-        if self.observer.on:
-            ran = BatchTrace(instance.launch.instance, len(batch), rows, began, now, durations)
+        if self.request_log.on:
+            ran = BatchTrace(worker.launch.instance, len(batch), rows, began, now, durations)
             for job in batch:
-                if job.watch is not None:
-                    job.watch.batch, job.watch.batches = ran, job.watch.batches + 1
+                if job.trace is not None:
+                    job.trace.batch, job.trace.batches = ran, job.trace.batches + 1
         counts, succeeded = self.counts, responses.count(None)
         for job, response in ended.items():
             succeeded += response.error is None and not job.ended
             if self._order is None:
-                self.answer(job, response, now)
+                self.respond(job, response, now)
             else:
                 self._order.put(job, response)
         counts.last_inference = time.time()
@@ -130,39 +130,39 @@ class Scheduler(ModelVersion):
                 counts.by_batch_size[rows] = Compute()
             counts.by_batch_size[rows].add(durations)
 
-    def part(self, job: Job, response: Response) -> None:
+    def on_partial_response(self, job: Job, response: Response) -> None:
         """A response that came apart from its batch's."""
         if self._order is None:
-            self.answer(job, response, monotonic_ns())
+            self.respond(job, response, monotonic_ns())
         else:
             self._order.put(job, response)
 
-    def lose(self, instance: Worker) -> None:
+    def on_worker_exit(self, worker: Worker) -> None:
         """An instance is gone. What it had begun fails, or runs again where that is allowed."""
-        for members in (self.instances, self._idle):
-            if instance in members:
-                members.remove(instance)
-        held = list(instance.held.values())
-        instance.held.clear()
-        if failed := self._repeat(held):
+        for members in (self.workers, self._idle):
+            if worker in members:
+                members.remove(worker)
+        held = list(worker.held.values())
+        worker.held.clear()
+        if failed := self._retry(held):
             self._dying.update(failed)
-            instance.link.process.exited.add_done_callback(
-                lambda exited: self._fail(failed, instance.overran, exited.result())
+            worker.channel.process.exited.add_done_callback(
+                lambda exited: self._fail(failed, worker.overran, exited.result())
             )
         for job in held:
             job.pardonable, job.repeatable = job.pardonable or job.repeatable, False
         self._dispatch()
 
-    def stall(self, seat: int, why: str) -> None:
+    def on_restart_failed(self, index: int, why: str) -> None:
         """The instance of this number died, and another has failed to start in its place."""
-        if not self.instances:
+        if not self.workers:
             self.down_since = self.down_since if self.down else time.monotonic()
             self.down = f"its worker died and has not restarted: {why}"
-            self.refuse_all(self.down)
+            self.fail_all(self.down)
 
     @abstractmethod
     def _dispatch(self) -> None:
-        """Give each idle instance a batch, if there is one. It resets `_planned`."""
+        """Give each idle instance a batch, if there is one. It resets `_dispatch_pending`."""
 
     @abstractmethod
     def _queued(self) -> tuple[Collection[Job], int]:
@@ -172,42 +172,42 @@ class Scheduler(ModelVersion):
     def _dequeue(self, job: Job) -> None: ...
 
     @abstractmethod
-    def _repeat(self, jobs: list[Job]) -> list[Job]:
+    def _retry(self, jobs: list[Job]) -> list[Job]:
         """Queue those that may run again, each by itself. Returns the others."""
 
-    def _turn_to_next(self, instance: Worker, now: int) -> None:
-        if not instance.dismissed:
-            self._idle.append(instance)
+    def _advance(self, worker: Worker, now: int) -> None:
+        if not worker.stopped_dispatching:
+            self._idle.append(worker)
 
     def _withdraw(self, job: Job) -> None:
-        if job.instance is None:
+        if job.worker is None:
             self._dequeue(job)
         else:
-            job.instance.cancel(job)
+            job.worker.cancel(job)
         if self._order is not None:
             self._order.leave(job)
 
-    def _decide(self, job: Job, response: Response) -> None:
-        super()._decide(job, response)
+    def _respond_soon(self, job: Job, response: Response) -> None:
+        super()._respond_soon(job, response)
         if self._order is not None:  # one that was to run again has a place there
             self._loop.call_soon(self._order.leave, job)
 
     def _open_jobs(self) -> Iterable[Job]:
         yield from self._queued()[0]
         yield from self._dying
-        for instance in self.instances:
-            yield from instance.held.values()
-            yield from instance.ahead or ()
+        for worker in self.workers:
+            yield from worker.held.values()
+            yield from worker.prefetched or ()
 
     def _fail(self, jobs: list[Job], overran: str, how: str) -> None:
         if how == ORPHANED:  # that takes every worker at once, and a rerun may have gone to one
-            for instance in self.instances:
-                if instance.link.process.exited.done():
-                    Scheduler.dismiss(self, instance)
+            for worker in self.workers:
+                if worker.channel.process.exited.done():
+                    Scheduler.stop_dispatching(self, worker)
             self._dying.difference_update(jobs)
             for job in jobs:
                 job.repeatable, job.pardonable = job.pardonable, False
-            jobs, everyone = self._repeat(jobs), jobs
+            jobs, everyone = self._retry(jobs), jobs
             for job in everyone:
                 job.repeatable = False
             self._dispatch()
@@ -221,26 +221,26 @@ class Scheduler(ModelVersion):
         error.out_of_memory = how == KILLED and not overran
         for job in jobs:
             self._dying.discard(job)
-            Scheduler.part(self, job, Response(error=error.about(self.spec.name)))
+            Scheduler.on_partial_response(self, job, Response(error=error.about(self.spec.name)))
 
     def _release(self, job: Job, response: Response) -> None:
-        self.answer(job, response, monotonic_ns())
+        self.respond(job, response, monotonic_ns())
 
     def _overflow(self, job: Job, error: ServingError) -> None:
-        self._break_in(job, error.about(self.spec.name), "OTHER")
+        self._abort(job, error.about(self.spec.name), "OTHER")
 
-    def _run(self, instance: Worker, batch: list[Job], now: int) -> None:
+    def _run(self, worker: Worker, batch: list[Job], now: int) -> None:
         if self._order is not None:
             for job in batch:
                 if not job.ended:
                     self._order.join(job)
-        self._idle.remove(instance)
-        instance.run(batch, now)
+        self._idle.remove(worker)
+        worker.run(batch, now)
 
     def _dispatch_soon(self) -> None:
         """No wait is added: this only lets requests that were read together run together."""
-        if not self._planned:
-            self._planned = True
+        if not self._dispatch_pending:
+            self._dispatch_pending = True
             self._loop.call_soon(self._dispatch)
 
     def _dispatch_at(self, due: int) -> None:

@@ -33,9 +33,9 @@ class EngineCallbacks:
 class ModelCalls:
     """The open calls of one instance."""
 
-    def __init__(self, instance: "Worker", services: EngineCallbacks) -> None:
-        self._instance = instance
-        self._services = services
+    def __init__(self, worker: "Worker", callbacks: EngineCallbacks) -> None:
+        self._worker = worker
+        self._callbacks = callbacks
         self.open: dict[int, Job] = {}
         self._early: dict[int, Callable[[], None]] = {}  # calls to models that are still loading
         self._questions: set[asyncio.Task[None]] = set()
@@ -69,7 +69,7 @@ class ModelCalls:
             self._call(key, name, version, stream, request)
         except ServingError as error:
             # A caller that is loading itself must not wait: the other may be next in turn.
-            if isinstance(error, NotYetError) and self._instance.serving:
+            if isinstance(error, NotYetError) and self._worker.serving:
                 again = partial(self._try_call, key, name, version, stream, request)
                 self._early[key] = error.retry(again)
             else:
@@ -78,8 +78,8 @@ class ModelCalls:
     def _call(
         self, key: int, name: str, version: int | None, stream: bool, request: Request
     ) -> None:
-        caller = self._instance
-        target = self._services.find(self._services.scoped(name, caller.launch.scope), version)
+        caller = self._worker
+        target = self._callbacks.find(self._callbacks.scoped(name, caller.launch.scope), version)
         check_parameters({k: v for k, v in (request.parameters or {}).items() if k in RESERVED})
         if target.spec.streams and not stream:
             raise ServingError("it is decoupled; call it with decoupled=True").about(name)
@@ -93,7 +93,7 @@ class ModelCalls:
         due = [job.request.deadline for job in caller.held.values()]
         request.deadline = max(due) if due and all(due) else 0
         if len(caller.held) == 1:
-            request.origin = next(iter(caller.held.values())).request.origin
+            request.trace_context = next(iter(caller.held.values())).request.trace_context
         self.open[key] = target.submit(request, partial(self._respond, key))
         for job in caller.held.values():
             job.repeatable = job.pardonable = False
@@ -102,13 +102,13 @@ class ModelCalls:
         if response.final:
             self.open.pop(key, None)
         buffers: list[Buffer] = []
-        self._instance.link.send(Tag.PART, (key, frames.pack_response(response, buffers)), buffers)
+        self._worker.channel.send(Tag.PART, (key, frames.pack_response(response, buffers)), buffers)
 
     def _ask(self, key: int | None, question: str, arguments: tuple[object, ...]) -> None:
-        caller = self._instance
+        caller = self._worker
         try:
             if question in _ABOUT_A_MODEL:
-                name = self._services.scoped(str(arguments[0]), caller.launch.scope)
+                name = self._callbacks.scoped(str(arguments[0]), caller.launch.scope)
                 arguments = (name, *arguments[1:])
             if (
                 question == "load_model"
@@ -116,7 +116,7 @@ class ModelCalls:
                 and not caller.serving
             ):
                 raise ServingError("a model cannot load itself while it is loading")
-            value = self._services.questions[question](*arguments)
+            value = self._callbacks.questions[question](*arguments)
         except ServingError as error:
             self._answer(key, None, error.message)
             return
@@ -135,23 +135,23 @@ class ModelCalls:
 
     def _answer(self, key: int | None, value: object, problem: str | None) -> None:
         if key is not None:
-            self._instance.link.send(Tag.ANSWER, (key, value, problem))
+            self._worker.channel.send(Tag.ANSWER, (key, value, problem))
 
 
 def _all_wait_for(model: ModelVersion, stuck: set["Worker"]) -> bool:
     """Whether the model needs workers of which none can come free before those in `stuck` do."""
     return any(
-        len(pool.instances) == pool.size and all(_waits_for(i, stuck) for i in pool.instances)
-        for pool in model.pools
+        len(pool.workers) == pool.size and all(_waits_for(i, stuck) for i in pool.workers)
+        for pool in model.schedulers
     )
 
 
-def _waits_for(instance: "Worker", stuck: set["Worker"]) -> bool:
-    if instance in stuck:
+def _waits_for(worker: "Worker", stuck: set["Worker"]) -> bool:
+    if worker in stuck:
         return True
-    stuck = stuck | {instance}
-    calls = instance.calls.open.values()
-    return instance.batch is not None and any(_is_held_up(job, stuck) for job in calls)
+    stuck = stuck | {worker}
+    calls = worker.calls.open.values()
+    return worker.batch is not None and any(_is_held_up(job, stuck) for job in calls)
 
 
 def _is_held_up(job: Job, stuck: set["Worker"]) -> bool:
@@ -162,6 +162,6 @@ def _is_held_up(job: Job, stuck: set["Worker"]) -> bool:
         return any(_is_held_up(step, stuck) for step in run.jobs) or any(
             _all_wait_for(model, stuck) for model in run.later()
         )
-    if job.instance is None:
+    if job.worker is None:
         return _all_wait_for(job.model, stuck)
-    return job in (job.instance.batch or ()) and _waits_for(job.instance, stuck)
+    return job in (job.worker.batch or ()) and _waits_for(job.worker, stuck)

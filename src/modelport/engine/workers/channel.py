@@ -23,7 +23,7 @@ class WorkerChannel(asyncio.Protocol):
         self._lost = lost
         self._closed = self._aborted = False
         self.last_begun = sys.maxsize  # once it is lost: the highest key that may have begun to run
-        self.claims = prefetch_token.PrefetchToken(prefetch_token.counters())
+        self.prefetch_token = prefetch_token.PrefetchToken(prefetch_token.counters())
 
     @classmethod
     async def open(
@@ -37,16 +37,18 @@ class WorkerChannel(asyncio.Protocol):
         ours, theirs = socket.socketpair()
         with theirs, open(shared_memory.anonymous_file(), "rb") as memory:  # noqa: ASYNC230
             framer = Framer(*shared_memory.halves(memory.fileno()))
-            link = cls(framer, receive, lost)
+            channel = cls(framer, receive, lost)
             try:
-                link.process = await fork([theirs.fileno(), memory.fileno(), *link.claims.files])
+                channel.process = await fork(
+                    [theirs.fileno(), memory.fileno(), *channel.prefetch_token.files]
+                )
             except BaseException:
-                link.claims.close()
+                channel.prefetch_token.close()
                 raise
-        await loop.create_unix_connection(lambda: link, sock=ours)
+        await loop.create_unix_connection(lambda: channel, sock=ours)
         # A process that the model forked may hold the socket open after the worker has died.
-        link.process.exited.add_done_callback(lambda _: loop.call_later(0.1, link.close))
-        return link
+        channel.process.exited.add_done_callback(lambda _: loop.call_later(0.1, channel.close))
+        return channel
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._transport = cast(asyncio.Transport, transport)
@@ -62,7 +64,7 @@ class WorkerChannel(asyncio.Protocol):
         self._framer.close()
         self.process.kill()
         self._lost()
-        self.claims.close()
+        self.prefetch_token.close()
 
     def send(self, tag: Tag, body: object, buffers: list[Buffer] | None = None) -> None:
         if not self._closed and not self._transport.is_closing():

@@ -132,29 +132,29 @@ class ForkServer:
 class ForkServers:
     """One template for each framework and thread count."""
 
-    def __init__(self, own: Environment | None = None, crowd: bool = False) -> None:
+    def __init__(self, own: Environment | None = None, many_models: bool = False) -> None:
         """Workers run in the server's Python environment, or in a model's `own`."""
-        self._crowd = crowd
+        self._many_models = many_models
         self._python = own.python if own else (sys.executable,)
         self._variables = own.variables if own else os.environ
-        self._templates: dict[tuple[object, ...], ForkServer] = {}
+        self._fork_servers: dict[tuple[object, ...], ForkServer] = {}
 
     async def fork(self, runtime: str, threads: int, forced: bool, fds: list[int]) -> WorkerProcess:
         modules = _PRELOAD.get(runtime, ())
-        if self._crowd and "sklearn.base" in modules:
+        if self._many_models and "sklearn.base" in modules:
             modules += ("modelport.runtimes.tabular.preload",)
         key = (modules, threads, forced)
-        old = template = self._templates.get(key)
-        if template is None or not template.alive:
+        old = fork_server = self._fork_servers.get(key)
+        if fork_server is None or not fork_server.alive:
             environment = prestart.environment(self._variables, threads, forced)
-            template = self._templates[key] = ForkServer(self._python, modules, environment)
-        if old is not None and old is not template:
+            fork_server = self._fork_servers[key] = ForkServer(self._python, modules, environment)
+        if old is not None and old is not fork_server:
             await old.close()
-        return template.fork(fds)
+        return fork_server.fork(fds)
 
     def pids(self) -> list[int]:
-        return [template.pid for template in self._templates.values()]
+        return [fork_server.pid for fork_server in self._fork_servers.values()]
 
     async def close(self) -> None:
-        await asyncio.gather(*(template.close() for template in self._templates.values()))
-        self._templates.clear()
+        await asyncio.gather(*(fork_server.close() for fork_server in self._fork_servers.values()))
+        self._fork_servers.clear()

@@ -31,23 +31,23 @@ from modelport.system.tasks import in_thread
 
 
 class InstanceGroup:
-    _model: Scheduler  # from when the first worker has opened the model
+    _scheduler: Scheduler  # from when the first worker has opened the model
 
     def __init__(
         self,
         artifact: Artifact,
         gpus: int,
         options: LoadOptions,
-        shared: EngineContext,
-        templates: ForkServers,
-        services: EngineCallbacks,
+        context: EngineContext,
+        fork_servers: ForkServers,
+        callbacks: EngineCallbacks,
     ) -> None:
         self._artifact = artifact
         self._options = options
-        self._limits = limits = shared.limits.for_model(artifact)
-        self._shared = replace(shared, limits=limits)
-        self._templates = templates
-        self._services = services
+        self._limits = limits = context.limits.for_model(artifact)
+        self._context = replace(context, limits=limits)
+        self._fork_servers = fork_servers
+        self._callbacks = callbacks
         self._gpus = gpus
         self._files = LoadedFiles(artifact)
         self._loaded = False  # whether its first workers have started
@@ -56,67 +56,67 @@ class InstanceGroup:
         self._described = asyncio.Event()
         self._warmup: list[warmup.Sample] = []
         self._started: set[Worker] = set()
-        self._keepers: list[asyncio.Task[None]] = []
-        self._holds: list[Lease] = []
-        self._own_templates = False
+        self._supervisors: list[asyncio.Task[None]] = []
+        self._leases: list[Lease] = []
+        self._own_fork_servers = False
 
-    async def start(self, hold: Lease | None, beside: bool) -> Scheduler:
+    async def start(self, lease: Lease | None, beside: bool) -> Scheduler:
         """Returns when every instance is warm. If it raises, it has left nothing running.
 
-        It keeps its own copy of `hold`, since a worker that replaces another reads the files again.
+        It keeps a copy of `lease`, since a worker that replaces another reads the files again.
         `beside` says that another version serves meanwhile.
         """
         try:
-            self._holds += [hold.copy()] if hold else []
+            self._leases += [lease.copy()] if lease else []
             await in_thread(self._files.save)
             await self._enter_own_environment()
-            await self._fill([replace(self._launches[0], first=True), *self._launches[1:]], beside)
+            await self._grow([replace(self._launches[0], first=True), *self._launches[1:]], beside)
             self._loaded = True
             if self._files.folders:
                 await in_thread(self._files.settle)
         except BaseException as error:
-            patience = self._limits.finalize_timeout if isinstance(error, Exception) else 0
-            await self.stop(patience, after_batch=False)
+            timeout = self._limits.finalize_timeout if isinstance(error, Exception) else 0
+            await self.stop(timeout, after_batch=False)
             raise
-        return self._model
+        return self._scheduler
 
     async def resize(self, count: int) -> None:
         """Instances that stay are not disturbed. If a new one fails to start, none is added."""
-        before = len(self._keepers)
+        before = len(self._supervisors)
         self._launches += self._plan(replace(self._artifact, workers=count))[before:]
         try:
-            await self._fill(self._launches[before:count], beside=True)
+            await self._grow(self._launches[before:count], beside=True)
         finally:
-            await self._vacate(min(count, len(self._keepers)))
+            await self._shrink(min(count, len(self._supervisors)))
 
-    async def stop(self, patience: float, after_batch: bool) -> None:
-        """With any `patience`, it returns only when the workers' memory is free."""
-        for keeper in self._keepers:
-            keeper.cancel()
-        await asyncio.gather(*self._keepers, return_exceptions=True)
+    async def stop(self, grace_period: float, after_batch: bool) -> None:
+        """With any `grace_period`, it returns only when the workers' memory is free."""
+        for supervisor in self._supervisors:
+            supervisor.cancel()
+        await asyncio.gather(*self._supervisors, return_exceptions=True)
         try:
-            if patience:
-                await asyncio.gather(*(i.stop(patience, after_batch) for i in self._started))
+            if grace_period:
+                await asyncio.gather(*(i.stop(grace_period, after_batch) for i in self._started))
         finally:
             self.kill()
-            if self._own_templates:
-                await self._templates.close()
+            if self._own_fork_servers:
+                await self._fork_servers.close()
             self._files.close()
-            while self._holds:
-                self._holds.pop().release()
+            while self._leases:
+                self._leases.pop().release()
 
     def kill(self) -> None:
         """End every worker now, and replace none."""
-        for keeper in self._keepers:
-            keeper.cancel()
-        for instance in self._started:
-            instance.kill()
+        for supervisor in self._supervisors:
+            supervisor.cancel()
+        for worker in self._started:
+            worker.kill()
 
     def pids(self) -> list[int]:
         """The processes that are its own. Their descendants are too."""
-        if self._own_templates:
-            return self._templates.pids()
-        return [pid for instance in self._started if (pid := instance.pid())]
+        if self._own_fork_servers:
+            return self._fork_servers.pids()
+        return [pid for worker in self._started if (pid := worker.pid())]
 
     def _plan(self, artifact: Artifact) -> list[LaunchConfig]:
         options = self._options
@@ -154,46 +154,46 @@ class InstanceGroup:
         if environments.is_named(self._artifact) and (
             environment := await in_thread(environments.prepare, self._artifact, self._options)
         ):
-            self._templates, self._own_templates = ForkServers(environment), True
-            self._holds += [environment.hold] if environment.hold else []
+            self._fork_servers, self._own_fork_servers = ForkServers(environment), True
+            self._leases += [environment.lease] if environment.lease else []
 
-    async def _fill(self, launches: list[LaunchConfig], beside: bool) -> None:
+    async def _grow(self, launches: list[LaunchConfig], beside: bool) -> None:
         """The next seats. They take requests once all of them are warm."""
-        seats = enumerate(launches, len(self._keepers))
+        indexes = enumerate(launches, len(self._supervisors))
         try:
             async with asyncio.TaskGroup() as group:
-                starts = [group.create_task(self._start(*seat, 1, beside)) for seat in seats]
+                starts = [group.create_task(self._start(*index, 1, beside)) for index in indexes]
         except ExceptionGroup as failures:
             raise failures.exceptions[0] from None
         for start in starts:
-            instance = start.result()
-            self._model.add(instance)
-            again = partial(self._start, instance.seat, self._launches[instance.seat])
-            obstacle, patience = (
+            worker = start.result()
+            self._scheduler.add_worker(worker)
+            again = partial(self._start, worker.index, self._launches[worker.index])
+            obstacle, timeout = (
                 partial(in_thread, self._files.obstacle),
                 self._limits.finalize_timeout,
             )
-            keeper = Supervisor(self._model, again, obstacle, self._started, patience)
-            self._keepers.append(asyncio.create_task(keeper.keep(instance)))
+            supervisor = Supervisor(self._scheduler, again, obstacle, self._started, timeout)
+            self._supervisors.append(asyncio.create_task(supervisor.run(worker)))
 
-    async def _vacate(self, seats: int) -> None:
-        """Stop the instances beyond the first `seats`, each once it holds no request."""
-        keepers = self._keepers[seats:]
-        del self._keepers[seats:], self._launches[seats:]
-        self._model.size = seats
-        for keeper in keepers:
-            keeper.cancel()
-        await asyncio.gather(*keepers, return_exceptions=True)
-        leaving = [instance for instance in self._started if instance.seat >= seats]
-        for instance in leaving:
-            self._model.dismiss(instance)
-        while any(instance.held for instance in leaving):  # noqa: ASYNC110
+    async def _shrink(self, indexes: int) -> None:
+        """Stop the instances beyond the first `indexes`, each once it holds no request."""
+        supervisors = self._supervisors[indexes:]
+        del self._supervisors[indexes:], self._launches[indexes:]
+        self._scheduler.size = indexes
+        for supervisor in supervisors:
+            supervisor.cancel()
+        await asyncio.gather(*supervisors, return_exceptions=True)
+        leaving = [worker for worker in self._started if worker.index >= indexes]
+        for worker in leaving:
+            self._scheduler.stop_dispatching(worker)
+        while any(worker.held for worker in leaving):  # noqa: ASYNC110
             await asyncio.sleep(0.02)
         await asyncio.gather(*(i.stop(self._limits.finalize_timeout, True) for i in leaving))
         self._started.difference_update(leaving)
 
     async def _fork(self, launch: LaunchConfig, fds: list[int]) -> WorkerProcess:
-        return await self._templates.fork(
+        return await self._fork_servers.fork(
             launch.runtime, launch.threads, bool(self._options.threads), fds
         )
 
@@ -204,17 +204,17 @@ class InstanceGroup:
         spec = autocomplete.complete(artifact, signature, edited, self._options)
         rules = sequences.read(artifact, spec)
         if self._options.stateless and model_routes.keeps_sequences(spec):
-            raise artifact.origin.error(
+            raise artifact.config_file.error(
                 "it keeps the state of sequences, whose next request may reach another replica; "
                 "serve it from a single server",
                 "sequence_batching",
             )
         self._warmup = warmup.samples(artifact, spec, controls.first(rules) if rules else ())
         replay = not runs_users_code if self._limits.replay is None else self._limits.replay
-        self._model = (
-            SequenceScheduler(spec, self._shared, size, rules)
+        self._scheduler = (
+            SequenceScheduler(spec, self._context, size, rules)
             if rules
-            else DynamicBatchScheduler(spec, self._shared, size, replay)
+            else DynamicBatchScheduler(spec, self._context, size, replay)
         )
         self._described.set()
 
@@ -229,44 +229,46 @@ class InstanceGroup:
         while self._files.has_unsaved:
             await in_thread(self._files.save_noted)
 
-    async def _start(self, seat: int, launch: LaunchConfig, tolerance: int, beside: bool) -> Worker:
+    async def _start(
+        self, index: int, launch: LaunchConfig, tolerance: int, beside: bool
+    ) -> Worker:
         """A worker that starts after the load gets the files as they were then, or is refused."""
         try:
             restart = await in_thread(self._files.prepare, launch) if self._loaded else None
         except OSError as error:
             raise SetupError(f"its worker could not be started: {error.strerror}") from None
         on_file, launch = partial(self._note_file, restart), restart.launch if restart else launch
-        instance = Worker(launch, seat, self._services, self._limits, tolerance, on_file)
+        worker = Worker(launch, index, self._callbacks, self._limits, tolerance, on_file)
         try:
             try:
-                await self._load(instance, beside)
+                await self._load(worker, beside)
             except SetupError:  # an edit may be the cause
                 await self._verify(restart, has_loaded=False)
                 raise
             await self._verify(restart, has_loaded=True)
         except BaseException:
-            instance.kill()
+            worker.kill()
             if restart is not None:
                 restart.watch.finish()
             raise
-        self._started.add(instance)
-        return instance
+        self._started.add(worker)
+        return worker
 
     async def _verify(self, restart: Restart | None, has_loaded: bool) -> None:
         if restart is not None:
             restart.is_loading = False
             await in_thread(self._files.verify, restart, has_loaded)
 
-    async def _load(self, instance: Worker, beside: bool) -> None:
-        launch = instance.launch
+    async def _load(self, worker: Worker, beside: bool) -> None:
+        launch = worker.launch
         try:
-            with memory_guard(instance.pid, instance.kill, self._limits.worker_memory, beside):
+            with memory_guard(worker.pid, worker.kill, self._limits.worker_memory, beside):
                 async with clock.timeout(self._limits.load_timeout):
-                    signature, edited = await instance.open(partial(self._fork, launch))
+                    signature, edited = await worker.open(partial(self._fork, launch))
                     if launch.first:
-                        self._describe(signature, edited, instance.runs_users_code)
+                        self._describe(signature, edited, worker.runs_users_code)
                     await self._described.wait()
-                    await instance.start(self._model, self._warmup)
+                    await worker.start(self._scheduler, self._warmup)
         except TimeoutError:
             limit = self._limits.load_timeout
             setting = "its startupTimeout" if self._artifact.load_timeout else "--load-timeout"

@@ -18,25 +18,25 @@ def default_memory_limit() -> int:
 
 
 class RecyclePolicy:
-    """`worn` is called when `why` gets a value."""
+    """`worn` is called when `reason` gets a value."""
 
     def __init__(self, limits: ModelLimits, tolerance: int, worn: Callable[[], None]) -> None:
         """`tolerance` multiplies the failures that it may have in a row."""
         self._most_failures = limits.worker_failures * tolerance
         self._most_memory = limits.worker_memory or default_memory_limit()
-        self._worn = worn
+        self._on_unhealthy = worn
         self.failures = 0
-        self.has_answered = False
-        self.next_look = 0
-        self.usual = 0  # the bytes that it held after its first batch
-        self._bloated = 0
+        self.has_succeeded = False
+        self.next_sample = 0
+        self.baseline_memory = 0  # the bytes that it held after its first batch
+        self._excess_memory = 0
 
     @property
-    def why(self) -> str:
+    def reason(self) -> str:
         """Empty while it is fit. One good answer ends a run of failures."""
-        if self._bloated:
+        if self._excess_memory:
             return (
-                f"holds {self._bloated >> 20} MiB, past the {self._most_memory >> 20} MiB "
+                f"holds {self._excess_memory >> 20} MiB, past the {self._most_memory >> 20} MiB "
                 "of --max-worker-memory"
             )
         if 0 < self._most_failures <= self.failures:
@@ -49,19 +49,19 @@ class RecyclePolicy:
         for response in filter(None, responses):
             if (error := response.error) is None:
                 if response.outputs is not None:
-                    self.failures, self.has_answered = 0, True
+                    self.failures, self.has_succeeded = 0, True
                     return
             elif error.code in (Code.INTERNAL, Code.UNKNOWN) and not 400 <= error.status < 500:
                 failed = True
         self.failures += failed
-        if failed and self.why:
-            self._worn()
+        if failed and self.reason:
+            self._on_unhealthy()
 
-    def weigh(self, pid: int | None, now: int) -> None:
+    def sample_memory(self, pid: int | None, now: int) -> None:
         """A worker that has hardly grown is let be, since the next would be as large."""
-        self.next_look = now + _LOOK_EVERY
+        self.next_sample = now + _LOOK_EVERY
         held = memory.unshared(pid) if pid and self._most_memory else 0
-        self.usual = self.usual or held
-        if held > max(self._most_memory, _LEAST_GROWTH * self.usual):
-            self._bloated = held
-            self._worn()
+        self.baseline_memory = self.baseline_memory or held
+        if held > max(self._most_memory, _LEAST_GROWTH * self.baseline_memory):
+            self._excess_memory = held
+            self._on_unhealthy()

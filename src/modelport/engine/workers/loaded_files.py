@@ -209,8 +209,8 @@ class LoadedFiles:
         for path, file in self._files.items():
             if file.is_copied or path in edited:
                 self._restore(path)
-            elif not os.path.lexists(link := self._place_for(path)):
-                os.symlink(path, link)
+            elif not os.path.lexists(channel := self._place_for(path)):
+                os.symlink(path, channel)
         return replace(launch, path=self._place_for(os.path.abspath(launch.path)))
 
     def _restore(self, path: str) -> str:

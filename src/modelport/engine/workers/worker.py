@@ -38,46 +38,48 @@ _MOST_REQUEUES = 3  # since reading a request may be what kills a worker
 class Worker:
     """It runs one batch at a time. A streaming model's jobs may stay with it after their batch."""
 
-    link: WorkerChannel
-    model: "Scheduler"
+    channel: WorkerChannel
+    scheduler: "Scheduler"
 
     def __init__(
         self,
         launch: LaunchConfig,
-        seat: int,
-        services: EngineCallbacks,
+        index: int,
+        callbacks: EngineCallbacks,
         limits: ModelLimits,
         tolerance: int,
         on_file: Callable[[str, int], None],
     ) -> None:
-        """`seat` is its number among its model's instances. A replacement has the same.
+        """`index` is its number among its model's instances. A replacement has the same.
 
         See `RecyclePolicy` for the `tolerance`. `on_file` gets the body of each FILE frame.
         """
         self.launch = launch
-        self.seat = seat
+        self.index = index
         self._on_file = on_file
-        self.queue = seat  # in a SequencePool, the number of the queue that it takes steps from
+        self.queue = index  # in a SequencePool, the number of the queue that it takes steps from
         self.runs_users_code = True  # until its worker says otherwise
         self.batch: list[Job] | None = None
-        self.ahead: list[Job] | None = None  # what the worker will run next, unless it is recalled
+        self.prefetched: list[Job] | None = (
+            None  # what the worker will run next, unless it is recalled
+        )
         self._offered = False  # during this batch; once is the most, so a stuck worker gets no pile
         self.held: dict[int, Job] = {}  # by their requests' keys
-        self.calls = ModelCalls(self, services)
-        self.gone = asyncio.Event()
-        self.unfit = asyncio.Event()  # it is gone, or worn
-        self.wear = RecyclePolicy(limits, tolerance, self.unfit.set)
+        self.calls = ModelCalls(self, callbacks)
+        self.exited = asyncio.Event()
+        self.unhealthy = asyncio.Event()  # it is gone, or worn
+        self.health = RecyclePolicy(limits, tolerance, self.unhealthy.set)
         self.began = 0  # its latest batch
-        self._heard = 0  # when one of its streams last moved
+        self._last_progress = 0  # when one of its streams last moved
         self._keys = itertools.count(1)
         self._replies: asyncio.Queue[tuple[int, Any] | None] = asyncio.Queue()
         self.serving = False
-        self.dismissed = False
+        self.stopped_dispatching = False
         self.number = next(_NUMBERS)
-        self.born = time.time()
+        self.started_at = time.time()
         self.load_seconds = 0.0
         self._time_limit = limits.execution or DEFAULT_TIME_LIMIT
-        self._alarm: asyncio.TimerHandle | None = None
+        self._timer: asyncio.TimerHandle | None = None
         self._pauses = clock.pause_meter()
         self._paused = 0  # what that showed when the alarm was set
         self.overran = ""  # if it was killed for its time limit, a phrase that says so
@@ -86,134 +88,136 @@ class Worker:
         self, fork: Callable[[list[int]], Awaitable[WorkerProcess]]
     ) -> tuple[Signature | None, Any]:
         """Have a new worker open the model. Returns what it says of the signature and config."""
-        self.link = await WorkerChannel.open(fork, self._receive, self._lost)
-        self.link.send(Tag.OPEN, asdict(self.launch))
+        self.channel = await WorkerChannel.open(fork, self._receive, self._on_disconnect)
+        self.channel.send(Tag.OPEN, asdict(self.launch))
         signature, config, self.runs_users_code = await self._reply()
         return signature and Signature.from_wire(signature), config
 
     async def start(self, model: "Scheduler", warmup: list[Sample]) -> None:
-        self.model = model
-        self.link.send(Tag.START, model.spec.to_wire())
+        self.scheduler = model
+        self.channel.send(Tag.START, model.spec.to_wire())
         await self._reply()
         for sample in warmup:
             for _ in range(sample.count):
                 await self._warm_up(sample)
-        if self.gone.is_set():
+        if self.exited.is_set():
             await self._reply()
-        self.serving, self.load_seconds = True, time.time() - self.born
+        self.serving, self.load_seconds = True, time.time() - self.started_at
 
-    async def stop(self, patience: float, after_batch: bool) -> None:
+    async def stop(self, grace_period: float, after_batch: bool) -> None:
         """Let the model finalize, and end the worker. A busy one does so only `after_batch`."""
-        if self.serving and (self.batch is None or after_batch) and not self.gone.is_set():
-            self.link.send(Tag.STOP, None)
+        if self.serving and (self.batch is None or after_batch) and not self.exited.is_set():
+            self.channel.send(Tag.STOP, None)
             try:
-                async with clock.timeout(patience):
-                    await self.gone.wait()
+                async with clock.timeout(grace_period):
+                    await self.exited.wait()
             except TimeoutError:
                 log.warning(
-                    "Model `%s` did not stop within %g s, and is killed", self.launch.name, patience
+                    "Model `%s` did not stop within %g s, and is killed",
+                    self.launch.name,
+                    grace_period,
                 )
         self.kill()
-        await asyncio.wait([self.link.process.exited], timeout=patience)
+        await asyncio.wait([self.channel.process.exited], timeout=grace_period)
 
     def pid(self) -> int | None:
-        return self.link.process.pid if hasattr(self, "link") else None
+        return self.channel.process.pid if hasattr(self, "channel") else None
 
     def kill(self) -> None:
-        if hasattr(self, "link"):
-            self.link.close()
+        if hasattr(self, "channel"):
+            self.channel.close()
 
     def run(self, batch: list[Job], now: int) -> None:
         self.batch, self.began, self._offered = batch, now, False
         requests = []
         for job in batch:
-            if job.instance is None:  # or else it was rescheduled, and its stream goes on
+            if job.worker is None:  # or else it was rescheduled, and its stream goes on
                 job.request.key = key = next(self._keys)
-                job.instance, job.started = self, now
+                job.worker, job.started = self, now
                 self.held[key] = job
             requests.append(job.request)
         self._send_batch(requests)
-        if self._alarm is None and self._time_limit.seconds:
+        if self._timer is None and self._time_limit.seconds:
             self._paused = self._pauses.paused_ns()
-            self._watch()
+            self._check_timeout()
 
     @property
-    def takes_ahead(self) -> bool:
-        busy = self.batch is not None and not self.dismissed
-        return busy and not self._offered and bool(self.link.claims.files)
+    def can_prefetch(self) -> bool:
+        busy = self.batch is not None and not self.stopped_dispatching
+        return busy and not self._offered and bool(self.channel.prefetch_token.files)
 
-    def send_ahead(self, batch: list[Job]) -> None:
+    def prefetch(self, batch: list[Job]) -> None:
         """The worker then need not wait for us between two batches."""
-        self.ahead, self._offered = batch, True
+        self.prefetched, self._offered = batch, True
         for job in batch:
             job.request.key = next(self._keys)
-        self.link.claims.turn()
-        self.link.claims.offer()
+        self.channel.prefetch_token.turn()
+        self.channel.prefetch_token.offer()
         self._send_batch([job.request for job in batch], Tag.NEXT)
 
     def recall(self) -> list[Job] | None:
         """The batch that was sent ahead, unless the worker has begun it."""
-        if self.ahead is None or not self.link.claims.take():
+        if self.prefetched is None or not self.channel.prefetch_token.take():
             return None
-        batch, self.ahead = self.ahead, None
+        batch, self.prefetched = self.prefetched, None
         return batch
 
-    def go_ahead(self, now: int) -> None:
+    def begin_prefetched(self, now: int) -> None:
         """The batch that was sent ahead is now the one that runs."""
-        assert self.ahead
-        self.batch, self.ahead, self.began, self._offered = self.ahead, None, now, False
+        assert self.prefetched
+        self.batch, self.prefetched, self.began, self._offered = self.prefetched, None, now, False
         for job in self.batch:
-            job.instance, job.started = self, now
+            job.worker, job.started = self, now
             self.held[job.request.key] = job
             if job.ended:
                 self.cancel(job)
 
     def credit(self, job: Job, count: int) -> None:
-        job.unread, self._heard = job.unread - count, monotonic_ns()
-        self.link.send(Tag.CREDIT, (job.request.key, count))
+        job.unread, self._last_progress = job.unread - count, monotonic_ns()
+        self.channel.send(Tag.CREDIT, (job.request.key, count))
 
     def cancel(self, job: Job) -> None:
         if job.unread:
-            job.unread, self._heard = 0, monotonic_ns()
-        self.link.send(Tag.CANCEL, job.request.key)
+            job.unread, self._last_progress = 0, monotonic_ns()
+        self.channel.send(Tag.CANCEL, job.request.key)
 
     def abandon(self, job: Job) -> None:
         """A rescheduled job will not come again."""
         self.held.pop(job.request.key, None)
-        self.link.send(Tag.DROP, job.request.key)
+        self.channel.send(Tag.DROP, job.request.key)
 
     def take_unbegun(self) -> list[Job]:
         """After its worker has died: remove and return the jobs that it had not begun to run."""
         jobs = [
             job
             for key, job in self.held.items()
-            if key > self.link.last_begun and job.requeues < _MOST_REQUEUES and not job.ended
+            if key > self.channel.last_begun and job.requeues < _MOST_REQUEUES and not job.ended
         ]
         for job in jobs:
             del self.held[job.request.key]
-            job.instance, job.requeues = None, job.requeues + 1
+            job.worker, job.requeues = None, job.requeues + 1
         return jobs
 
-    def _watch(self) -> None:
+    def _check_timeout(self) -> None:
         """Kill a worker that has owed an answer for the time limit, and sent no part of any.
 
         A worker that waits for a slow reader owes nothing. One timer serves for many batches.
         """
-        self._alarm, now = None, monotonic_ns()
+        self._timer, now = None, monotonic_ns()
         owed = [job.started for job in self.held.values() if not job.ended]
         owed += [self.began] if self.batch is not None else []
-        if not owed or self.gone.is_set():
+        if not owed or self.exited.is_set():
             return
         if any(job.unread >= STREAM_WINDOW for job in self.held.values()):
-            self._heard = now
-        since, paused = max(min(owed), self._heard), self._pauses.paused_ns()
+            self._last_progress = now
+        since, paused = max(min(owed), self._last_progress), self._pauses.paused_ns()
         if paused > self._paused:
-            since = self._heard = min(now, since + paused - self._paused)
+            since = self._last_progress = min(now, since + paused - self._paused)
             self._paused = paused
         seconds, setting = self._time_limit
         left = seconds - (now - since) / 1e9
         if left > 0:
-            self._alarm = asyncio.get_running_loop().call_later(left + 0.001, self._watch)
+            self._timer = asyncio.get_running_loop().call_later(left + 0.001, self._check_timeout)
             return
         self.overran = f"did not answer within {seconds:g} s" + (setting and f" ({setting})")
         if len(self.held) == 1:  # so it is the culprit
@@ -222,13 +226,13 @@ class Worker:
 
     def _send_batch(self, requests: list[Request], tag: Tag = Tag.BATCH) -> None:
         buffers: list[Buffer] = []
-        self.link.send(tag, frames.pack_requests(requests, buffers), buffers)
+        self.channel.send(tag, frames.pack_requests(requests, buffers), buffers)
 
     async def _reply(self) -> Any:
         reply = await self._replies.get()
         if reply is None:
             raise SetupError(
-                f"its worker {await asyncio.shield(self.link.process.exited)} while loading"
+                f"its worker {await asyncio.shield(self.channel.process.exited)} while loading"
             )
         if reply[0] == Tag.FAILED:
             raise SetupError(*reply[1])
@@ -281,14 +285,16 @@ class Worker:
             self.kill()
             return
         self.batch = None
-        self.model.finish(self, batch, responses, body[1], body[2], body[3])
+        self.scheduler.on_batch_done(self, batch, responses, body[1], body[2], body[3])
         self._note(responses, self.began)
 
     def _log(self, level: int, text: str, explained: list[int]) -> None:
         """A traceback ends with the ids of the requests that it `explained`, by their keys."""
         jobs = [self.held[key] for key in explained if key in self.held]
         exception = text.rpartition("\n")[2] if text.startswith("Traceback") else ""
-        if ids := [self.model.observer.identify(job.request) for job in jobs if not job.ended]:
+        if ids := [
+            self.scheduler.request_log.identify(job.request) for job in jobs if not job.ended
+        ]:
             text += f"\nrequest id: {', '.join(ids)}"
         name = self.launch.name
         extra = observer.about(name, [job.request for job in jobs or self.held.values()])
@@ -296,27 +302,27 @@ class Worker:
 
     def _part(self, key: int, response: Response) -> None:
         if not self.serving:
-            self.link.send(Tag.CREDIT, (key, 1))
+            self.channel.send(Tag.CREDIT, (key, 1))
             self._replies.put_nowait((Tag.PART, ([response], None)))
         elif job := self.held.get(key):
             job.repeatable = job.pardonable = False
-            job.unread, self._heard = job.unread + (not job.ended), monotonic_ns()
+            job.unread, self._last_progress = job.unread + (not job.ended), monotonic_ns()
             if response.final:
                 del self.held[key]
-            self._note([response], self._heard)
-            self.model.part(job, response)
+            self._note([response], self._last_progress)
+            self.scheduler.on_partial_response(job, response)
 
     def _note(self, responses: list[Response | None], now: int) -> None:
-        self.wear.note(responses)
-        if now >= self.wear.next_look:
-            self.wear.weigh(self.pid(), now)
+        self.health.note(responses)
+        if now >= self.health.next_sample:
+            self.health.sample_memory(self.pid(), now)
 
-    def _lost(self) -> None:
-        self.gone.set()
-        self.unfit.set()
-        if self._alarm is not None:
-            self._alarm.cancel()
+    def _on_disconnect(self) -> None:
+        self.exited.set()
+        self.unhealthy.set()
+        if self._timer is not None:
+            self._timer.cancel()
         self._replies.put_nowait(None)
         self.calls.cancel_all()
         if self.serving:
-            self.model.lose(self)
+            self.scheduler.on_worker_exit(self)

@@ -58,11 +58,11 @@ def unpacked(
         if manifests.status_of(after) != manifests.status_of(before) and key != _key(path):
             raise SetupError(f"{path.name} changed while it was being unpacked")
 
-    hold = cache.entry(
+    lease = cache.entry(
         name, key, fill, lambda paths: not environment and (private or cache.has_code(paths))
     )
-    _remember(hold.folder.parent, before, began, key)
-    return hold
+    _remember(lease.folder.parent, before, began, key)
+    return lease
 
 
 def content_key(path: Path, identity: str) -> str:

@@ -86,10 +86,10 @@ def find(
     """An entry that is as it was made. See `entry` for `private`."""
     for folder in entries(name, key):
         with contextlib.suppress(OSError):  # it is in use, or went just now
-            hold = Lease(folder, alone=private(manifests.read(folder)))
+            lease = Lease(folder, alone=private(manifests.read(folder)))
             if not manifests.changed(folder):
-                return hold
-            hold.release()
+                return lease
+            lease.release()
     return None
 
 
@@ -114,7 +114,7 @@ def entry(
             fill(draft.folder)
             if not temporary:
                 manifests.write(draft.folder)
-            hold = Lease(draft.folder.rename(folder), temporary)
+            lease = Lease(draft.folder.rename(folder), temporary)
             if not temporary:
                 durable.sync(folder.parent)
         finally:
@@ -128,7 +128,7 @@ def entry(
     for other in folder.parent.iterdir():
         if other.is_dir():
             _remove_unless_held(other)
-    return hold
+    return lease
 
 
 def working_copy(original: Lease) -> Lease:

@@ -75,8 +75,8 @@ def unpack(
     """A folder for the handler to write in. The user's own is used where it is, unless `shared`."""
     if path.is_dir() and not shared:
         return path, None
-    hold = archives.own_copy(path, limit)
-    return archives.contents(hold), hold
+    lease = archives.own_copy(path, limit)
+    return archives.contents(lease), lease
 
 
 def read(folder: Path) -> Archive:
@@ -118,14 +118,14 @@ def member(folder: Path, name: str) -> Path:
 
 
 def artifact(
-    archive: Archive, name: str, tuning: ModelSettings, rules: HandlerRules, queue_size: int
+    archive: Archive, name: str, settings: ModelSettings, rules: HandlerRules, queue_size: int
 ) -> Artifact:
     """With `tuning.min_workers` workers, on any device that model-config.yaml allows."""
     given = archive.config
     limits: dict[str, Any] = {
-        "time_limit": tuning.response_timeout or None,
-        "load_timeout": tuning.startup_timeout or None,
-        "workers": tuning.min_workers or 1,
+        "time_limit": settings.response_timeout or None,
+        "load_timeout": settings.startup_timeout or None,
+        "workers": settings.min_workers or 1,
     }
     if archive.folder.is_file():
         plain = files.version_of(archive.folder)
@@ -135,16 +135,16 @@ def artifact(
         lacks = "names no handler" if archive.manifest else f"has no {MANIFEST}"
         raise SetupError(f"{archive.folder} {lacks}")
     runtime = "torchserve_torch" if _uses_torch(archive) else "torchserve"
-    config = ModelConfig(name=name, backend="torchserve", max_batch_size=tuning.batch_size)
+    config = ModelConfig(name=name, backend="torchserve", max_batch_size=settings.batch_size)
     place(config, [] if given.device_type.lower() == "cpu" else given.device_ids or None)
-    _schedule(config, tuning, given)
+    _schedule(config, settings, given)
     setup = HandlerSetup(
         archive.name or name,
         archive.version,
         archive.handler,
         archive.manifest,
         archive.config_text,
-        tuning.batch_size,
+        settings.batch_size,
         given.continuous_batching,
         given.sequence_batching,
         rules,
@@ -158,7 +158,7 @@ def artifact(
         config,
         ConfigFile(archive.folder),
         # TorchServe does not count the requests that wait for their batch to fill.
-        queue_size=queue_size + tuning.batch_size - 1 if queue_size else None,
+        queue_size=queue_size + settings.batch_size - 1 if queue_size else None,
         requirements=archive.requirements,
         extras=asdict(setup),
         **limits,
@@ -175,12 +175,12 @@ def place(config: Message, gpus: Sequence[int] | None) -> None:
 def version_in(folder: Path, name: str, options: LoadOptions) -> Artifact:
     """As `modelport serve` runs it, with no config.properties."""
     archive = replace(read(folder), name=name)
-    tuning = archive.config.over(DEFAULTS)
-    if tuning.batch_size > 1 and options.max_batch_size is not None:
-        tuning = msgspec.structs.replace(tuning, batch_size=max(1, options.max_batch_size))
+    settings = archive.config.over(DEFAULTS)
+    if settings.batch_size > 1 and options.max_batch_size is not None:
+        settings = msgspec.structs.replace(settings, batch_size=max(1, options.max_batch_size))
     if not options.archive_requirements:
         archive = without_requirements(archive, "TS_INSTALL_PY_DEP_PER_MODEL=true")
-    return artifact(archive, name, tuning, HandlerRules(), 0)
+    return artifact(archive, name, settings, HandlerRules(), 0)
 
 
 def gpus_for(given: ModelYaml, count: int, turn: int) -> list[int]:
@@ -198,16 +198,16 @@ def without_requirements(archive: Archive, setting: str) -> Archive:
     return replace(archive, requirements=None)
 
 
-def _schedule(config: Message, tuning: ModelSettings, given: ModelYaml) -> None:
-    delay = tuning.max_batch_delay * 1000
+def _schedule(config: Message, settings: ModelSettings, given: ModelYaml) -> None:
+    delay = settings.max_batch_delay * 1000
     if not (given.sequence_batching or given.continuous_batching):
         config.dynamic_batching.max_queue_delay_microseconds = delay
         policy = config.dynamic_batching.default_queue_policy
         policy.default_timeout_microseconds = given.client_timeout_in_mills * 1000
         return
-    sequences, slots = config.sequence_batching, tuning.batch_size
+    sequences, slots = config.sequence_batching, settings.batch_size
     if given.sequence_batching:
-        slots = max(slots, given.max_num_sequence // max(1, tuning.min_workers))
+        slots = max(slots, given.max_num_sequence // max(1, settings.min_workers))
     sequences.iterative_sequence = not given.sequence_batching
     sequences.max_sequence_idle_microseconds = given.sequence_max_idle_m_sec * 1000
     sequences.oldest.max_candidate_sequences = slots

@@ -30,7 +30,7 @@ class ModelSettings(msgspec.Struct, frozen=True, kw_only=True, rename="camel"):
         """Each setting from the first that has it."""
         unset, chosen = ModelSettings(), {}
         for name in ModelSettings.__struct_fields__:
-            values = (getattr(tuning, name) for tuning in (self, *others))
+            values = (getattr(settings, name) for settings in (self, *others))
             chosen[name] = next(
                 (v for v in values if v != getattr(unset, name)), getattr(unset, name)
             )

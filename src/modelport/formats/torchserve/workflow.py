@@ -111,13 +111,13 @@ def ensemble(workflow: Workflow, name: str, models: Mapping[str, str]) -> Artifa
         )
         if not workflow.dag.get(node):
             config.output.add(name=node, data_type="TYPE_STRING", dims=[1])
-    patience = {
+    timeout = {
         models[node]: (own.retry_attempts, own.timeout_ms / 1000)
         for node, own in workflow.nodes.items()
     }
     folder = workflow.folder
     return Artifact(
-        name, 1, "ensemble", folder, config, ConfigFile(folder), folder, patience=patience
+        name, 1, "ensemble", folder, config, ConfigFile(folder), folder, timeout=timeout
     )
 
 

@@ -33,11 +33,11 @@ def complete(
         try:
             config = schema.from_json(edited)
         except ValueError as error:
-            raise artifact.origin.error(
+            raise artifact.config_file.error(
                 f"`auto_complete_config` made an invalid config: {error}"
             ) from None
-        support.refuse_unsupported(config, artifact.origin)
-        support.warn_of_unhonoured(config, artifact.origin, artifact.config)
+        support.refuse_unsupported(config, artifact.config_file)
+        support.warn_of_unhonoured(config, artifact.config_file, artifact.config)
     if not (signature and signature.payload):  # a handler prepares its own images
         preprocessor.publish(artifact, config)
     if artifact.folder is None and edited is None:
@@ -58,7 +58,7 @@ def _from_signature(artifact: Artifact, signature: Signature, options: LoadOptio
         sides.append(specs)
     merging = Batching(size, same_parameters=signature.reads_parameters)
     if signature.payload:  # it has no rows, and a batch is as many requests as its format says
-        merging = batching.read(config, artifact.origin)
+        merging = batching.read(config, artifact.config_file)
     else:
         config.max_batch_size = size
     config.version_policy.latest.num_versions = 1
@@ -88,7 +88,7 @@ def _bare_batch_size(artifact: Artifact, signature: Signature, options: LoadOpti
     """The most rows to merge; 0 if the model is not known to have rows."""
     size, plain = options.max_batch_size, artifact.runtime == "python"
     if plain and signature.max_rows and not _has_rows(signature):
-        raise artifact.origin.error(
+        raise artifact.config_file.error(
             "with a `max_batch_size`, the first size of every shape must be -1"
         )
     if not signature.rows_independent or not _has_rows(signature):
@@ -118,7 +118,7 @@ def _bare_reason(artifact: Artifact, signature: Signature, options: LoadOptions)
 def _from_config(
     artifact: Artifact, config: Message, signature: Signature, options: LoadOptions
 ) -> ModelSpec:
-    origin = artifact.origin
+    origin = artifact.config_file
     if artifact.runtime in _TORCH_RUNTIMES:  # their configs may use names of their own
         inputs, outputs = (
             (None if config.input else signature.inputs),
@@ -259,7 +259,7 @@ def _read(item: Message, artifact: Artifact) -> TensorSpec:
     if getattr(item, "label_filename", ""):
         path = artifact.beside(item.label_filename)
         if not path.is_file():
-            raise artifact.origin.error(
+            raise artifact.config_file.error(
                 f"the label file {path} does not exist", item.name, "label_filename"
             )
         labels = tuple(line.rstrip() for line in read_text(path).split("\n"))

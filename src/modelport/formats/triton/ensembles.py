@@ -50,7 +50,7 @@ def steps_of(artifact: Artifact) -> list[Step]:
             given.model_version if given.model_version > 0 else None,
             dict(sorted(given.input_map.items())),
             dict(sorted(given.output_map.items())),
-            *artifact.patience.get(given.model_name, ()),
+            *artifact.timeout.get(given.model_name, ()),
         )
         for given in artifact.config.ensemble_scheduling.step
     ]
@@ -60,7 +60,7 @@ class Graph:
     """Raises SetupError unless the steps, with these `specs`, make the outputs from the inputs."""
 
     def __init__(self, artifact: Artifact, spec: ModelSpec, specs: Sequence[ModelSpec]) -> None:
-        self._origin = artifact.origin
+        self._origin = artifact.config_file
         self._spec = spec
         self._specs = specs
         self.steps = steps_of(artifact)

@@ -31,8 +31,8 @@ class Override:
                 path.parent.mkdir(parents=True, exist_ok=True)
                 path.write_bytes(content)
 
-        hold = cache.entry("uploads", uuid.uuid4().hex, fill)
-        return hold.folder / name, hold
+        lease = cache.entry("uploads", uuid.uuid4().hex, fill)
+        return lease.folder / name, lease
 
 
 def parse(name: str, parameters: Mapping[str, object]) -> Override:

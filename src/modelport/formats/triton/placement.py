@@ -42,7 +42,7 @@ def place(artifact: Artifact, options: LoadOptions, gpus: int, cores: int) -> li
         required = group.kind == _GPU
         _settle_kind(group, artifact, gpus, options)
         if group.count < 0:
-            raise artifact.origin.error(
+            raise artifact.config_file.error(
                 f"`count` is {group.count}; expected 1 or more", "instance_group", "count"
             )
         if not group.count:  # Triton gives ONNX models two
@@ -75,7 +75,7 @@ def _spread(
 
 
 def _settle_kind(group: Message, artifact: Artifact, gpus: int, options: LoadOptions) -> None:
-    origin = artifact.origin
+    origin = artifact.config_file
     absent = [number for number in group.gpus if not 0 <= number < gpus]
     if group.kind == _AUTO:
         usable = gpus and not absent and artifact.runtime not in _CPU_ONLY

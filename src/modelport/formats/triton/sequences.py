@@ -78,11 +78,11 @@ def read(artifact: Artifact, spec: ModelSpec) -> SequenceSettings | None:
     direct = not given.HasField("oldest")
     strategy = given.direct if direct else given.oldest
     if not 0 <= given.direct.minimum_slot_utilization <= 1:
-        raise artifact.origin.error(
+        raise artifact.config_file.error(
             "`minimum_slot_utilization` must be from 0 to 1", "minimum_slot_utilization"
         )
     shape = (1, 1) if spec.batched else (1,)
-    controls = _controls(config, artifact.origin)
+    controls = _controls(config, artifact.config_file)
 
     def flag(kind: int) -> Flag | None:
         if kind not in controls:
@@ -178,6 +178,6 @@ def _first_value(state: Message, artifact: Artifact, batched: bool) -> Tensor:
         path = artifact.beside("initial_state", initial.data_file)
         return tensor_file.read(path, name, datatype, (*lead, *dims))
     except ServingError as error:
-        raise artifact.origin.error(
+        raise artifact.config_file.error(
             f"the `initial_state` of `{name}`: {error}", name, "initial_state"
         ) from None

@@ -50,7 +50,7 @@ def samples(artifact: Artifact, spec: ModelSpec, defaults: Sequence[Tensor]) -> 
                 Request([t for t in inputs if t.name not in spec.inner_inputs])
             )
         except ServingError as error:
-            raise artifact.origin.error(
+            raise artifact.config_file.error(
                 f"warm-up `{name}`: {error}", "model_warmup", name
             ) from None
         inputs += [tensor for tensor in defaults if tensor.name not in given["inputs"]]

@@ -130,10 +130,10 @@ def read(path: Path) -> GatewayConfig:
     As in LiteLLM, the config's `environment_variables` take effect in this process.
     """
     reader = _Reader(path)
-    plan = reader.plan()
+    config = reader.config()
     if reader.unsupported:
         log.warning("%s: not supported, and passed over: %s", path, "; ".join(reader.unsupported))
-    return plan
+    return config
 
 
 def _with_includes(
@@ -176,7 +176,7 @@ class _Reader:
         self._inherited: dict[str, str] = {}  # where a route's parameter is, if not in the route
         self._defaulted: tuple[str, str] | None = None  # a route with a default, and what it lacks
 
-    def plan(self) -> GatewayConfig:
+    def config(self) -> GatewayConfig:
         given = _with_includes(self._path, self._passed_over)
         self._file = file = self._shape(given, _File, "")
         self._export(file.environment_variables)
@@ -187,7 +187,7 @@ class _Reader:
             self.unsupported.append(f"`routing_strategy: {clip(router.routing_strategy)}`")
         found = [self._route(entry, f"model_list[{n}]") for n, entry in enumerate(file.model_list)]
         defaults = [{"*": section.default_fallbacks} for section in (library, router)]
-        plan = GatewayConfig(
+        config = GatewayConfig(
             routes=[route for route in found if route is not None],
             fallbacks={
                 model.casefold(): [name.casefold() for name in names]
@@ -202,8 +202,8 @@ class _Reader:
             redis_url=router.redis_url or _redis_url(router),
         )
         self._pass_over_unused(given)
-        self._refuse_misplaced(given, has_master=any(key.name == "master" for key in plan.keys))
-        return plan
+        self._refuse_misplaced(given, has_master=any(key.name == "master" for key in config.keys))
+        return config
 
     def _pass_over_unused(self, given: Any) -> None:
         """The variables and credentials that nothing in the config names have no effect."""

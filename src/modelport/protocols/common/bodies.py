@@ -36,9 +36,9 @@ def send(exchange: Exchange, model: Servable, request: Request, deliver: Deliver
         if deadline == NOT_A_TIME:
             raise not_a_time(exchange.head)
         request.deadline = deadline
-    exchange.body, request.origin = b"", exchange.head.origin
+    exchange.body, request.trace_context = b"", exchange.head.trace_context
     job = model.submit(request, deliver)
-    exchange.on_leave = job.cancel
+    exchange.on_disconnect = job.cancel
     return job
 
 
@@ -52,8 +52,8 @@ class BodyReader:
         self, service: V2Service, max_body: int, forwarded: re.Pattern[str] | None
     ) -> None:
         """`forwarded` picks the headers that become parameters."""
-        self.rules = service.rules
-        self.helpers = service.helpers
+        self.limits = service.limits
+        self.codec_pool = service.codec_pool
         self.max_body = max_body
         self.forwarded = forwarded
         self._efforts: dict[str, float] = {}  # by model, in this pass of the event loop
@@ -67,7 +67,7 @@ class BodyReader:
         if (body := compression.decompress_small(*given)) is not None:
             exchange.hold(len(body))
             return body
-        exchange.body = self.helpers.result(model, compression.decompress, *given)
+        exchange.body = self.codec_pool.result(model, compression.decompress, *given)
         exchange.hold(len(exchange.body))
         exchange.head = head = copy.copy(exchange.head)
         head.headers = {k: v for k, v in head.headers.items() if k != b"content-encoding"}
@@ -79,7 +79,7 @@ class BodyReader:
         encoding = exchange.head.headers.get(b"content-encoding", b"")
         body = compression.decompress(exchange.body, encoding, self.max_body, _FLAG)
         exchange.body = b""
-        body_limits.check_depth(body, self.rules.json_depth)
+        body_limits.check_depth(body, self.limits.json_depth)
         return media_types.read_json(body) if body.strip() else None
 
     def screen(self, exchange: Exchange, body: bytes, model: str, is_json: bool = False) -> None:
@@ -87,9 +87,9 @@ class BodyReader:
         kind = exchange.head.headers.get(b"content-type", b"")
         if is_json or b"json" in kind:
             effort = len(body) * _MUCH_TEXT / _MUCH_TO_SCREEN
-            self.read(model, effort, body_limits.check_depth, body, self.rules.json_depth)
+            self.read(model, effort, body_limits.check_depth, body, self.limits.json_depth)
         elif b"=" in kind:
-            body_limits.check_parts(body, kind.decode("latin-1"), self.rules.form_parts)
+            body_limits.check_parts(body, kind.decode("latin-1"), self.limits.form_parts)
 
     def convert(self, body: bytes, kind: media_types.MediaType, spec: ModelSpec) -> Request:
         if (
@@ -99,7 +99,7 @@ class BodyReader:
         ):
             return quick
         effort = conversions.effort(body, kind, spec)
-        given = body, kind, spec, self.rules, self.max_body
+        given = body, kind, spec, self.limits, self.max_body
         return self.read(spec.name, effort, conversions.to_request, *given)
 
     def convert_plain(
@@ -118,10 +118,12 @@ class BodyReader:
     def read(self, model: str, effort: float, function: Callable[..., T], *arguments: object) -> T:
         """`effort` is in bytes of text that is read a value at a time."""
         if effort <= _LITTLE_TEXT or (
-            effort <= _MUCH_TEXT and not self.helpers.has_result and self._has_time(model, effort)
+            effort <= _MUCH_TEXT
+            and not self.codec_pool.has_result
+            and self._has_time(model, effort)
         ):
             return function(*arguments)
-        return self.helpers.result(model, function, *arguments)
+        return self.codec_pool.result(model, function, *arguments)
 
     def _has_time(self, model: str, effort: float) -> bool:
         """Many bodies of a middle size would hold the event loop up as one large body does."""
@@ -146,12 +148,12 @@ class BodyReader:
         """
         most = _MUCH_TO_COPY if is_copy else _MUCH_TEXT // 4
         if response.error is not None:
-            exchange.refuse(response.error)
+            exchange.send_error(response.error)
         elif sum([len(tensor.data) for tensor in response.outputs or ()]) <= most:
             _finish(exchange, spec, respond, partial(function, *arguments))
         else:
             done = partial(_finish_later, exchange, spec, respond)
-            exchange.on_leave = self.helpers.run(spec.name, function, arguments, done)
+            exchange.on_disconnect = self.codec_pool.run(spec.name, function, arguments, done)
 
     def add_headers(self, exchange: Exchange, request: Request) -> None:
         if self.forwarded is not None:

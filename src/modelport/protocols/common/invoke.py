@@ -28,12 +28,14 @@ _NOT_FOR_MODELS = (b"authorization", b"x-amz-security-token", b"content-encoding
 
 
 class Invoker:
-    def __init__(self, service: V2Service, intake: BodyReader, endpoint: Endpoint | None) -> None:
+    def __init__(
+        self, service: V2Service, body_reader: BodyReader, endpoint: Endpoint | None
+    ) -> None:
         """With no `endpoint`, a model answers in plain arrays, and not as its container would."""
-        self._intake = intake
+        self._body_reader = body_reader
         self._endpoint = endpoint
-        self._infer = HttpInfer(service, intake)
-        self._generate = Generate(service.engine, intake)
+        self._infer = HttpInfer(service, body_reader)
+        self._generate = Generate(service.engine, body_reader)
 
     def invoke(self, exchange: Exchange, model: Servable) -> None:
         """Answers the exchange, or raises ServingError."""
@@ -47,7 +49,7 @@ class Invoker:
             self._generate.stream_from(exchange, model)
         else:
             kind = media_types.parse(headers.get(b"content-type", b"").decode("latin-1"))
-            body = self._intake.body(exchange, spec.name)
+            body = self._body_reader.body(exchange, spec.name)
             if kind.name == _BINARY_TYPE:
                 self._infer.run(exchange, model, body, _json_size(kind), _BINARY)
             elif _is_v2(body, kind, spec):
@@ -56,8 +58,8 @@ class Invoker:
                 self._convert(exchange, model, body, kind)
 
     def _hand_over(self, exchange: Exchange, model: Servable) -> None:
-        body = self._intake.body(exchange, model.spec.name)
-        self._intake.screen(exchange, body, model.spec.name)
+        body = self._body_reader.body(exchange, model.spec.name)
+        self._body_reader.screen(exchange, body, model.spec.name)
         headers = payloads.parameters(exchange.head, _NOT_FOR_MODELS, ((payload.STREAM, True),))
         request = Request(payload.wrap(body), "", headers)
         payloads.hand_over(exchange, model, request)
@@ -66,11 +68,11 @@ class Invoker:
         self, exchange: Exchange, model: Servable, body: bytes, kind: media_types.MediaType
     ) -> None:
         spec, endpoint = model.spec, self._endpoint
-        request = self._intake.convert_plain(body, kind, spec, exchange.head.target)
+        request = self._body_reader.convert_plain(body, kind, spec, exchange.head.target)
         if request.inputs and request.inputs[0].name == table_requests.BODY:
             route = "invocations" if endpoint else "predictions"
             request.parameters = {**(request.parameters or {}), table_requests.ROUTE: route}
-        is_usual = request.outputs == spec.usual_outputs
+        is_usual = request.outputs == spec.default_outputs
         learner = spec.traits.get("xgboost") if endpoint and is_usual else None
         offered = xgboost_responses.WRITABLE if learner else _WRITABLE
         try:
@@ -82,7 +84,7 @@ class Invoker:
             )
         except ServingError as error:
             raise error.about(spec.name) from None
-        self._intake.add_headers(exchange, request)
+        self._body_reader.add_headers(exchange, request)
         answer = partial(self._answer_arrays, exchange, spec, wanted, for_mlflow, learner)
         send(exchange, model, request, answer)
 
@@ -109,7 +111,7 @@ class Invoker:
         respond = partial(exchange.respond, 200, headers=header_lines({"Content-Type": kind}))
         given = outputs, kind, form, learner, self._endpoint
         is_copy = kind == media_types.NPY and all(t.datatype != "BYTES" for t in outputs)
-        self._intake.write(exchange, response, spec, respond, _write, *given, is_copy=is_copy)
+        self._body_reader.write(exchange, response, spec, respond, _write, *given, is_copy=is_copy)
 
 
 def _write(

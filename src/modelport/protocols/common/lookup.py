@@ -47,7 +47,7 @@ class EngineLookup:
         raise no_version(name, version)
 
     def names(self) -> list[str]:
-        demand = self._engine.demand
+        demand = self._engine.on_demand
         loaded = {spec.name for spec, _ in self._engine.statistics()}
         return sorted(loaded.union(demand.found if demand else ()))
 

@@ -64,7 +64,7 @@ class _Answer:
     def deliver(self, response: Response) -> None:
         exchange = self._exchange
         if response.error is not None:
-            (exchange.cut if self._begun else exchange.refuse)(response.error)
+            (exchange.abort if self._begun else exchange.send_error)(response.error)
             return
         body = bytes(payload.unwrap(response.outputs)) if response.outputs else b""
         if not self._begun:

@@ -25,12 +25,12 @@ _UNTYPED = ("", "application/octet-stream", "text/plain", multipart.URLENCODED)
 
 class Predictor:
     def __init__(
-        self, intake: BodyReader, invoke: Callable[[Exchange, Servable], None], keyed: bool
+        self, body_reader: BodyReader, invoke: Callable[[Exchange, Servable], None], keyed: bool
     ) -> None:
         """`invoke` answers for a model that is no archive. If the server is `keyed`, a caller's
         Authorization is not for the handler to see."""
-        self.intake = intake
-        self._screened = min(intake.rules.json_depth, intake.rules.form_parts)  # bytes
+        self.body_reader = body_reader
+        self._screened = min(body_reader.limits.json_depth, body_reader.limits.form_parts)  # bytes
         self._invoke = invoke
         self._hidden = (b"authorization",) if keyed else ()
 
@@ -53,7 +53,7 @@ class Predictor:
             raise cannot_explain(spec.name)
         else:
             if not spec.payload:
-                _unwrap_form(exchange, self.intake.rules.form_parts)
+                _unwrap_form(exchange, self.body_reader.limits.form_parts)
             self._invoke(exchange, model)
 
     def request(
@@ -61,7 +61,7 @@ class Predictor:
     ) -> Request:
         body = exchange.body
         if len(body) > self._screened:
-            self.intake.screen(exchange, body, model)
+            self.body_reader.screen(exchange, body, model)
         headers = payloads.parameters(exchange.head, self._hidden, added)
         return Request(payload.wrap(body, name), exchange.id, headers)
 

@@ -27,13 +27,13 @@ class MultiModel:
     def __init__(
         self,
         engine: Engine,
-        intake: BodyReader,
+        body_reader: BodyReader,
         invoker: Invoker,
         targets: TargetModels,
         endpoint: Endpoint,
     ) -> None:
         self._engine = engine
-        self._intake = intake
+        self._body_reader = body_reader
         self._invoker = invoker
         self._targets = targets
         self._root = endpoint.root
@@ -41,21 +41,21 @@ class MultiModel:
 
     def add_routes(self, routes: Router) -> None:
         control = Area.MODEL_REPOSITORY
-        routes.add("POST", "/models", self._load, control, Effect.GRAVE)
+        routes.add("POST", "/models", self._load, control, Effect.RUNS_CODE)
         routes.add("GET", "/models", self._list, control)
         routes.add("GET", "/models/{name}", self._describe, control)
-        routes.add("DELETE", "/models/{name}", self._delete, control, Effect.GRAVE)
+        routes.add("DELETE", "/models/{name}", self._delete, control, Effect.RUNS_CODE)
         routes.add("POST", "/models/{name}/invoke", self._invoke, Area.INFERENCE)
 
     async def _load(self, exchange: Exchange) -> None:
-        given = self._intake.json(exchange)
+        given = self._body_reader.json(exchange)
         name, url = (_text(given, key) for key in ("model_name", "url"))
         if "/" in name:
             raise ServingError(f"`model_name` is `{clip(name)}`; expected a name without `/`")
         if self._engine.stopping:
             raise ServingError("The server is stopping", Code.UNAVAILABLE)
         try:
-            await self._engine.mounts.add(Bundle(name, Local(self._confined(url))))
+            await self._engine.external.add(Bundle(name, Local(self._confined(url))))
         except ServingError as error:
             if error.code == Code.ALREADY_EXISTS:
                 error.status = 409
@@ -92,7 +92,7 @@ class MultiModel:
         entry = self._entry(name)
         del self._urls[name]
         self._targets.forget(name)
-        await self._engine.mounts.remove(name, _DELETE_PATIENCE)
+        await self._engine.external.remove(name, _DELETE_PATIENCE)
         respond_json(exchange, entry)
 
     def _invoke(self, exchange: Exchange, name: str) -> None:

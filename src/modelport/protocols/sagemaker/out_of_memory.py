@@ -15,7 +15,7 @@ class MemoryWatch(ExchangeWrapper):
     The platform then unloads another model, and sends the request again.
     """
 
-    def refuse(self, error: ServingError) -> None:
-        super().refuse(
+    def send_error(self, error: ServingError) -> None:
+        super().send_error(
             ServingError(error.message, error.code, 507) if error.out_of_memory else error
         )

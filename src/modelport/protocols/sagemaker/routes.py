@@ -16,12 +16,12 @@ _MOST_MB_AT_ONCE = 100  # the platform refuses a transform job that asks for mor
 
 
 def add_routes(
-    routes: Router, service: V2Service, intake: BodyReader, endpoint: Endpoint, own_port: bool
+    routes: Router, service: V2Service, body_reader: BodyReader, endpoint: Endpoint, own_port: bool
 ) -> None:
     """The multi-model calls are only on SageMaker's `own_port`."""
     engine = service.engine
     invoker, targets = (
-        Invoker(service, intake, endpoint),
+        Invoker(service, body_reader, endpoint),
         TargetModels(engine, endpoint.default_model),
     )
 
@@ -36,7 +36,7 @@ def add_routes(
         workers, whole_requests, own = 1, False, {}
         try:
             model = targets.for_invocations(exchange)
-            workers, own = min(pool.size for pool in model.pools), model.spec.traits
+            workers, own = min(pool.size for pool in model.schedulers), model.spec.traits
             whole_requests = not model.spec.bare  # two v2 requests do not make one
         except NotYetError:
             raise
@@ -58,4 +58,4 @@ def add_routes(
     routes.add("GET", "/execution-parameters", execution_parameters, Area.METADATA)
     RuntimeApi(engine, invoker, targets).add_routes(routes)
     if own_port and endpoint.multi_model:
-        MultiModel(engine, intake, invoker, targets, endpoint).add_routes(routes)
+        MultiModel(engine, body_reader, invoker, targets, endpoint).add_routes(routes)

@@ -49,7 +49,7 @@ class RuntimeApi:
                 message = f"Endpoint {clip(name)} not found: {error.message}"
                 _refuse(exchange, 400, "ValidationError", {"Message": message})
             else:
-                kind(exchange).refuse(error)
+                kind(exchange).send_error(error)
             return
         relay = kind(exchange)
         try:
@@ -58,7 +58,7 @@ class RuntimeApi:
             exchange.body = relay.body
             raise
         except ServingError as error:
-            relay.refuse(error)
+            relay.send_error(error)
 
     def _find(self, exchange: Exchange, name: str) -> ModelVersion:
         component = exchange.head.headers.get(_OWN + b"inference-component", b"").decode("latin-1")
@@ -83,7 +83,7 @@ class _Whole(ExchangeWrapper):
         self.head = RequestHead(
             b"POST", target, {k.lower(): v for k, v in sent.items()}, True, False
         )
-        self.head.names, self.head.origin = list(sent), outer.head.origin
+        self.head.names, self.head.trace_context = list(sent), outer.head.trace_context
         self._size = 0
         self._gathered: tuple[int, bytes, list[bytes]] | None = None
 
@@ -103,18 +103,18 @@ class _Whole(ExchangeWrapper):
             self._gathered[2].append(chunk)
             taken()
             return
-        if (cancel := self.on_leave) is not None:
+        if (cancel := self.on_disconnect) is not None:
             cancel()
         message = f"the response has over {_MOST_GATHERED} bytes; ask for it as a stream"
-        self.refuse(ServingError(message, Code.INTERNAL))
+        self.send_error(ServingError(message, Code.INTERNAL))
 
     def end(self) -> None:
         assert self._gathered
         status, headers, chunks = self._gathered
         self.respond(status, b"".join(chunks), headers)
 
-    def cut(self, error: ServingError) -> None:
-        self.refuse(error)
+    def abort(self, error: ServingError) -> None:
+        self.send_error(error)
 
 
 class _Streamed(_Whole):
@@ -141,9 +141,9 @@ class _Streamed(_Whole):
     def end(self) -> None:
         (super().end if self._gathered else self._outer.end)()
 
-    def cut(self, error: ServingError) -> None:
+    def abort(self, error: ServingError) -> None:
         if self._gathered:
-            super().cut(error)
+            super().abort(error)
             return
         late = error.code == Code.DEADLINE_EXCEEDED
         code = "ModelInvocationTimeExceeded" if late else "StreamBroken"

@@ -40,7 +40,7 @@ class TargetModels:
             return self._engine.model(self._default, None)
         if model := self.by_header(exchange):
             return model
-        names = [] if self._engine.demand else self._engine.entrances()
+        names = [] if self._engine.on_demand else self._engine.top_level_models()
         if len(names) == 1:
             return self._engine.model(names[0], None)
         raise ServingError(

@@ -47,7 +47,7 @@ _MOST_OPEN = 1000  # requests of one call
 
 
 def add_methods(
-    methods: GrpcRouter, lookup: Lookup, intake: BodyReader, healthy: Callable[[], bool]
+    methods: GrpcRouter, lookup: Lookup, body_reader: BodyReader, healthy: Callable[[], bool]
 ) -> None:
     def ping(call: Call, _: bytes) -> None:
         reply = message_class(f"{_PACKAGE}TorchServeHealthResponse")
@@ -56,18 +56,18 @@ def add_methods(
     def predictions(live: bool, call: Call, data: bytes) -> None:
         try:
             message = grpc_schema.parse(_Request, data)
-            answer = _Answer(lookup, intake, message, call, live, call.end)
+            answer = _Answer(lookup, body_reader, message, call, live, call.end)
         except NotYetError:
             raise
         except ServingError as error:
             raise _status(error) from None
-        call.on_leave = answer.job.cancel
+        call.on_disconnect = answer.job.cancel
 
     methods.add(_SERVICE + "Ping", ping, Area.HEALTH)
     methods.add(_SERVICE + "Predictions", partial(predictions, False), Area.INFERENCE)
     methods.add(_SERVICE + "StreamPredictions", partial(predictions, True), Area.INFERENCE)
-    methods.add_conversation(
-        _SERVICE + "StreamPredictions2", partial(_Many, lookup, intake), Area.INFERENCE
+    methods.add_streaming(
+        _SERVICE + "StreamPredictions2", partial(_Many, lookup, body_reader), Area.INFERENCE
     )
 
 
@@ -79,7 +79,7 @@ class _Answer:
     def __init__(
         self,
         lookup: Lookup,
-        intake: BodyReader,
+        body_reader: BodyReader,
         message: Message,
         call: Call,
         live: bool,
@@ -89,8 +89,8 @@ class _Answer:
             raise NamedError("BadRequest", "Parameter model_name is required.")
         model = lookup.model(message.model_name, message.model_version or None)
         self._spec, self._call, self._done, self._unary = model.spec, call, done, not live
-        request = _request(intake, message, model.spec, live)
-        request.deadline, request.origin = call.deadline, trace_context_of(call.headers)
+        request = _request(body_reader, message, model.spec, live)
+        request.deadline, request.trace_context = call.deadline, trace_context_of(call.headers)
         self._sequence = (request.parameters or {}).get("sequence_id")
         self.job: JobHandle = model.submit(request, self._deliver)
 
@@ -116,31 +116,31 @@ class _Answer:
 class _Many(StreamHandler):
     """StreamPredictions2. A request that fails gets a `status`, and the call goes on."""
 
-    def __init__(self, lookup: Lookup, intake: BodyReader, call: Call) -> None:
+    def __init__(self, lookup: Lookup, body_reader: BodyReader, call: Call) -> None:
         super().__init__(call)
-        self._lookup, self._intake = lookup, intake
+        self._lookup, self._body_reader = lookup, body_reader
         self._open: dict[object, Callable[[], None]] = {}  # how to withdraw each request
         self._ending = False
-        call.on_leave = self._withdraw
+        call.on_disconnect = self._withdraw
 
-    def hear(self, message: bytes) -> None:
+    def on_message(self, message: bytes) -> None:
         self._submit(object(), grpc_schema.parse(_Request, message))
 
-    def hear_end(self) -> None:
+    def on_half_close(self) -> None:
         self._ending = True
         if not self._open:
             self.call.end()
 
-    def wind_down(self) -> None:
+    def begin_drain(self) -> None:
         self.call.pause()
         self._ending = True
         if not self._open:
-            super().wind_down()
+            super().begin_drain()
 
     def _submit(self, key: object, message: Message) -> None:
         done = partial(self._finish, key)
         try:
-            answer = _Answer(self._lookup, self._intake, message, self.call, True, done)
+            answer = _Answer(self._lookup, self._body_reader, message, self.call, True, done)
             self._open[key] = answer.job.cancel
         except NotYetError as error:
             self._open[key] = error.retry(partial(self._submit, key, message))
@@ -166,7 +166,7 @@ class _Many(StreamHandler):
             self._open.popitem()[1]()
 
 
-def _request(intake: BodyReader, message: Message, spec: ModelSpec, live: bool) -> Request:
+def _request(body_reader: BodyReader, message: Message, spec: ModelSpec, live: bool) -> Request:
     given: Parameters = {payload.STREAM: live}
     if spec.payload and spec.inputs is None:
         inputs = [payload.wrap(v, payload.RAW + k)[0] for k, v in message.input.items()]
@@ -184,7 +184,7 @@ def _request(intake: BodyReader, message: Message, spec: ModelSpec, live: bool) 
     kind = predict.sniff("", body)
     if spec.payload:
         return Request(payload.wrap(body), "", {"Content-Type": kind, **(given if live else {})})
-    return intake.convert_plain(body, media_types.parse(kind), spec)
+    return body_reader.convert_plain(body, media_types.parse(kind), spec)
 
 
 def _is_true(value: bytes | None) -> bool:

@@ -42,7 +42,7 @@ def add_predictions(routes: Router, lookup: Lookup, predictor: Predictor) -> Non
 
 
 def add_routes(routes: Router, service: "ManagementService", predictor: Predictor) -> None:
-    lookup = service.roster
+    lookup = service.registry
 
     def ping(exchange: Exchange) -> None:
         well = service.healthy()
@@ -53,7 +53,7 @@ def add_routes(routes: Router, service: "ManagementService", predictor: Predicto
 
     def invoke(exchange: TorchServeExchange, name: str = "", version: str | None = None) -> None:
         """Here the query's fields are parts of the row too."""
-        name = name or _invoked(exchange, service.records.first, predictor)
+        name = name or _invoked(exchange, service.snapshots.first, predictor)
         fields = multipart.fields(exchange.head.target.partition(b"?")[2])
         predictor.run(exchange, lookup.model(name, version), STREAM, fields)
 
@@ -94,7 +94,7 @@ def _invoked(exchange: Exchange, first: list[str], predictor: Predictor) -> str:
     if len(first) == 1:
         return first[0]
     kind = exchange.head.headers.get(b"content-type", b"").decode("latin-1")
-    body_limits.check_parts(exchange.body, kind, predictor.intake.rules.form_parts)
+    body_limits.check_parts(exchange.body, kind, predictor.body_reader.limits.form_parts)
     for part in multipart.read(exchange.body, kind):
         if part.name == "model_name":
             return part.data.decode(errors="replace")
@@ -106,7 +106,7 @@ def _answer_workflow(exchange: Exchange, response: Response) -> None:
     if (error := response.error) is not None:
         late = 0 < exchange.deadline <= monotonic_ns()
         own = error.retry_after or late
-        exchange.refuse(error if own else NamedError("InternalServer", error.message))
+        exchange.send_error(error if own else NamedError("InternalServer", error.message))
         return
     bodies = {t.name: bytes(payload.unwrap([t])) for t in response.outputs or ()}
     if len(bodies) == 1:

@@ -76,9 +76,9 @@ class TorchServeExchange(ExchangeWrapper):
     def begin(self, status: int, headers: bytes) -> None:
         self._outer.begin(status, self._stamp(status, headers))
 
-    def refuse(self, error: ServingError) -> None:
+    def send_error(self, error: ServingError) -> None:
         if not self._front.own_errors:
-            super().refuse(error)
+            super().send_error(error)
             return
         status, kind, message = explain(error)
         body = pretty({"code": status, "type": kind, "message": message})

@@ -42,8 +42,8 @@ class V2Service:
         """If `strict`, the server is ready only while every model is."""
         self.engine = engine
         self.regions = regions
-        self.rules = rules
-        self.helpers = CodecPool(rules.queue_bytes)
+        self.limits = rules
+        self.codec_pool = CodecPool(rules.queue_bytes)
         self._strict = strict
         self._logs = logs
 
@@ -118,11 +118,11 @@ class V2Service:
         await self.engine.load(name, overrides.parse(name, parameters))
 
     def unload(self, name: str, parameters: Mapping[str, object]) -> None:
-        steps_too = parameters.get("unload_dependents", False)
-        if not isinstance(steps_too, bool):
-            found = clip(repr(steps_too))
+        with_steps = parameters.get("unload_dependents", False)
+        if not isinstance(with_steps, bool):
+            found = clip(repr(with_steps))
             raise ServingError(f"`unload_dependents` is {found}; expected true or false")
-        self.engine.unload(name, steps_too)
+        self.engine.unload(name, with_steps)
 
     def log_settings(self, changes: Mapping[str, object]) -> Json:
         self._logs.update(changes)

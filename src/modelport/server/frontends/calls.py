@@ -29,13 +29,13 @@ class CallSender:
 
     def _begin(self, call: Call, message: bytes | None) -> int:
         key = next(self._channel.keys)
-        self._open[key], call.on_leave = call, partial(self._left, key)
+        self._open[key], call.on_disconnect = call, partial(self._left, key)
         self._channel.send("new call", key, call.headers, call.deadline, message)
         return key
 
     def _left(self, key: int) -> None:
         if self._open.pop(key, None) is not None:
-            self._channel.send("caller", key, "left")
+            self._channel.send("caller", key, "on_reset")
 
     def _act(self, key: int, action: str, *arguments: Any) -> None:
         if (call := self._open.get(key)) is None:
@@ -56,16 +56,16 @@ class _Interpreter(StreamHandler):
         self._tell = tell
         self._heard_all = False
 
-    def hear(self, message: bytes) -> None:
+    def on_message(self, message: bytes) -> None:
         self._tell("said", message)
 
-    def hear_end(self) -> None:
+    def on_half_close(self) -> None:
         if not self._heard_all:
             self._heard_all = True
             self._tell("said", None)
 
-    def wind_down(self) -> None:
-        self._tell("wind_down")
+    def begin_drain(self) -> None:
+        self._tell("begin_drain")
 
 
 class CallReceiver:
@@ -94,4 +94,4 @@ class CallReceiver:
 
     def _all_left(self) -> None:
         for key in list(self.open):
-            self._act(key, "left")
+            self._act(key, "on_reset")

@@ -18,12 +18,12 @@ class ExchangeSender:
         self._open: dict[int, Exchange] = {}
         channel.on("exchange", self._act)
 
-    def send(self, door: str, exchange: Exchange) -> None:
+    def send(self, port_name: str, exchange: Exchange) -> None:
         key, head = next(self._channel.keys), exchange.head
-        body, exchange.body, exchange.on_leave = exchange.body, b"", partial(self._left, key)
+        body, exchange.body, exchange.on_disconnect = exchange.body, b"", partial(self._left, key)
         self._open[key] = exchange
-        line = head.method, head.target, head.headers, head.keep_alive, head.old
-        self._channel.send("request", key, door, line, head.names, body, exchange.deadline)
+        line = head.method, head.target, head.headers, head.keep_alive, head.is_http10
+        self._channel.send("request", key, port_name, line, head.names, body, exchange.deadline)
 
     def _left(self, key: int) -> None:
         if self._open.pop(key, None) is not None:
@@ -39,7 +39,7 @@ class ExchangeSender:
         else:
             del self._open[key]
             if action == "cut":
-                exchange.cut(ServingError(*arguments))
+                exchange.abort(ServingError(*arguments))
             else:
                 getattr(exchange, action)(*arguments)
 
@@ -47,21 +47,21 @@ class ExchangeSender:
 class ExchangeReceiver:
     """In the main process, for one front."""
 
-    def __init__(self, channel: Channel, tables: Mapping[str, Application]) -> None:
+    def __init__(self, channel: Channel, builder: Mapping[str, Application]) -> None:
         self.channel = channel
         self.open: dict[int, _Distant] = {}
-        self._tables = tables
+        self._builder = builder
         channel.on("request", self._request)
         channel.on("request left", self._left)
         channel.on("chunk taken", self._taken)
         channel.on_close(self._all_left)
 
     def _request(
-        self, key: int, door: str, line: Any, names: list[bytes], body: bytes, deadline: int
+        self, key: int, port_name: str, line: Any, names: list[bytes], body: bytes, deadline: int
     ) -> None:
         exchange = self.open[key] = _Distant(self, key, RequestHead(*line), body, deadline)
         exchange.head.names = names
-        self._tables[door](exchange)
+        self._builder[port_name](exchange)
 
     def _taken(self, key: int) -> None:
         if key in self.open:
@@ -69,8 +69,8 @@ class ExchangeReceiver:
 
     def _left(self, key: int) -> None:
         exchange = self.open.pop(key, None)
-        if exchange is not None and (on_leave := exchange.on_leave) is not None:
-            exchange.on_leave = None
+        if exchange is not None and (on_leave := exchange.on_disconnect) is not None:
+            exchange.on_disconnect = None
             on_leave()
 
     def _all_left(self) -> None:
@@ -83,7 +83,7 @@ class _Distant(Exchange):
         self, receiver: ExchangeReceiver, key: int, head: RequestHead, body: bytes, deadline: int
     ) -> None:
         self._receiver, self._key = receiver, key
-        self.head, self.body, self.deadline, self.on_leave = head, body, deadline, None
+        self.head, self.body, self.deadline, self.on_disconnect = head, body, deadline, None
         self.untaken = deque[Callable[[], None]]()
 
     def respond(self, status: int, body: bytes = b"", headers: bytes = b"") -> None:
@@ -99,7 +99,7 @@ class _Distant(Exchange):
     def end(self) -> None:
         self._finish("end")
 
-    def cut(self, error: ServingError) -> None:
+    def abort(self, error: ServingError) -> None:
         self._finish("cut", error.message)
 
     def _tell(self, *action: object) -> None:
@@ -109,4 +109,4 @@ class _Distant(Exchange):
     def _finish(self, *action: object) -> None:
         self._tell(*action)
         self._receiver.open.pop(self._key, None)
-        self.on_leave = None
+        self.on_disconnect = None

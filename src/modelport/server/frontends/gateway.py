@@ -29,32 +29,32 @@ class GatewayCoordinator:
 
     def __init__(
         self,
-        plan: GatewayConfig,
+        config: GatewayConfig,
         network: NetworkSettings,
-        journal: AccessLog,
+        access_log: AccessLog,
         most_open: int,
         max_body: int,
     ) -> None:
-        self._journal = journal
-        self._keys = {key.name: key for key in plan.keys}
+        self._access_log = access_log
+        self._keys = {key.name: key for key in config.keys}
         self._buckets = Buckets()
-        self._redis = in_redis(plan, self._buckets)
+        self._redis = in_redis(config, self._buckets)
         self._pages: dict[Channel, str] = {}
         self._former = ""  # what fronts that died had counted, so that no counter falls
         share = -(-most_open // network.http_workers)
-        setup = _Setup(plan, network, share, max_body, journal.as_json)
-        self.crew = FrontendPool(network.http_workers, network.limits(), setup, self._attend)
+        setup = _Setup(config, network, share, max_body, access_log.as_json)
+        self.frontends = FrontendPool(network.http_workers, network.limits(), setup, self._attend)
 
     def take(self, connection: socket.socket) -> bool:
-        return self.crew.take("http", connection)
+        return self.frontends.take("http", connection)
 
     async def stop(self) -> None:
-        await self.crew.stop()
+        await self.frontends.stop()
         if self._redis is not None:
             await self._redis.close()
 
     def _attend(self, channel: Channel) -> None:
-        channel.on("lines", self._journal.write)
+        channel.on("lines", self._access_log.write)
         channel.on("take", self._take)
         channel.on("charge", self._charge)
         channel.on("metrics", self._metrics)
@@ -80,7 +80,7 @@ class GatewayCoordinator:
             if (page := await channel.ask("page")) and not channel.closed.done():
                 self._pages[channel] = page
 
-        await asyncio.gather(*map(fetch, self.crew.channels))
+        await asyncio.gather(*map(fetch, self.frontends.channels))
         return metrics.merge([*self._pages.values(), self._former])
 
     def _retire(self, channel: Channel) -> None:
@@ -91,26 +91,26 @@ class GatewayCoordinator:
 class _Setup:
     """It is called in the front."""
 
-    plan: GatewayConfig
+    config: GatewayConfig
     network: NetworkSettings
     most_open: int
     max_body: int
     json_log: bool
 
     def __call__(self, channel: Channel) -> Opened:
-        journal = AccessLog([partial(channel.send, "lines")], self.json_log)
-        works = GatewayApp(self.plan, journal, self.most_open, self.max_body, _Siblings(channel))
+        access_log = AccessLog([partial(channel.send, "lines")], self.json_log)
+        app = GatewayApp(self.config, access_log, self.most_open, self.max_body, _Siblings(channel))
 
         async def page() -> str:
-            return works.gateway.own_metrics()
+            return app.gateway.own_metrics()
 
         async def close() -> None:
-            await works.close()
-            journal.flush()
+            await app.close()
+            access_log.flush()
 
         channel.on("page", page)
         tls = certificates.context(self.network, certificates.HTTP)
-        return Opened({"http": (works.connect, tls)}, works.start, close)
+        return Opened({"http": (app.connect, tls)}, app.start, close)
 
 
 class _Siblings:

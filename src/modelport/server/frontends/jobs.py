@@ -72,7 +72,7 @@ class _Model:
         key = next(channel.keys)
         self._directory.open[key] = deliver
         packed = frames.pack_requests([request], channel.outgoing)
-        origin = request.origin and tuple(request.origin)
+        origin = request.trace_context and tuple(request.trace_context)
         channel.send("submit", key, self._wanted, packed, request.deadline, origin)
         return _Job(self._directory, key)
 
@@ -111,7 +111,7 @@ class JobReceiver:
 
     def _unpack(self, key: int, wanted: Wanted, packed: Any, deadline: int, origin: Any) -> None:
         (request,) = frames.unpack_requests(packed, self._channel.incoming)
-        request.deadline, request.origin = deadline, origin and TraceContext(*origin)
+        request.deadline, request.trace_context = deadline, origin and TraceContext(*origin)
         self._submit(key, wanted, request)
 
     def _submit(self, key: int, wanted: Wanted, request: Request) -> None:

@@ -33,7 +33,7 @@ _LONGEST_PAUSE = 10.0
 @dataclass(eq=False)
 class _Front:
     channel: Channel
-    hatch: socket.socket  # through which it is given connections
+    handoff_socket: socket.socket  # through which it is given connections
     taking: bool
 
 
@@ -56,20 +56,22 @@ class FrontendPool:
         self._fronts: list[_Front] = []
         self._turns: dict[str, int] = {}
         self._ending = False
-        self._seats = [asyncio.create_task(self._keep()) for _ in range(count)]
+        self._indexes = [asyncio.create_task(self._keep()) for _ in range(count)]
 
     @property
     def channels(self) -> list[Channel]:
         return [front.channel for front in self._fronts]
 
-    def take(self, door: str, connection: socket.socket) -> bool:
+    def take(self, port_name: str, connection: socket.socket) -> bool:
         """In turn, since the kernel's own choice is often uneven for a few busy connections."""
         for _ in self._fronts:
-            turn = self._turns[door] = self._turns.get(door, -1) + 1
+            turn = self._turns[port_name] = self._turns.get(port_name, -1) + 1
             front = self._fronts[turn % len(self._fronts)]
             if front.taking:
                 with contextlib.suppress(OSError):
-                    socket.send_fds(front.hatch, [door.encode()], [connection.fileno()])
+                    socket.send_fds(
+                        front.handoff_socket, [port_name.encode()], [connection.fileno()]
+                    )
                     return True
         return False
 
@@ -83,9 +85,9 @@ class FrontendPool:
             channel.send("stop")
         if closing := [channel.closed for channel in self.channels]:
             await asyncio.wait(closing, timeout=_LAST_WAIT)
-        for seat in self._seats:
-            seat.cancel()
-        await asyncio.wait(self._seats)
+        for index in self._indexes:
+            index.cancel()
+        await asyncio.wait(self._indexes)
 
     async def _keep(self) -> None:
         pause, first = 0.0, True
@@ -106,17 +108,20 @@ class FrontendPool:
         """Connections may wait for the `first` to start, so that they are dealt evenly."""
         with contextlib.ExitStack() as ours:
             with contextlib.ExitStack() as theirs:
-                links, hatches = socket.socketpair(), socket.socketpair(type=socket.SOCK_DGRAM)
-                for own, other in (links, hatches):
+                links, handoff_sockets = (
+                    socket.socketpair(),
+                    socket.socketpair(type=socket.SOCK_DGRAM),
+                )
+                for own, other in (links, handoff_sockets):
                     ours.enter_context(own)
                     theirs.enter_context(other)
                 memory = theirs.enter_context(open(shared_memory.anonymous_file(), "rb"))  # noqa: ASYNC230
                 channel = Channel(memory.fileno(), main=True)
-                process = _spawn([links[1].fileno(), hatches[1].fileno(), memory.fileno()])
+                process = _spawn([links[1].fileno(), handoff_sockets[1].fileno(), memory.fileno()])
             for step in (process.wait, process.kill, channel.close):
                 ours.callback(step)
-            hatches[0].setblocking(False)
-            front = _Front(channel, hatches[0], taking=first)
+            handoff_sockets[0].setblocking(False)
+            front = _Front(channel, handoff_sockets[0], taking=first)
             channel.on("ready", lambda: setattr(front, "taking", True))
             channel.on("log", lambda level, text: log.log(level, "%s", text))
             self._attend(channel)

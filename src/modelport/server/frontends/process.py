@@ -32,9 +32,9 @@ class Opened(NamedTuple):
 Opener = Callable[[Channel], Opened]
 
 
-def main(link: int, hatch: int, memory: int) -> None:
+def main(link: int, handoff_socket: int, memory: int) -> None:
     keep_freed_memory()
-    uvloop.run(_Front(socket.socket(fileno=hatch)).run(socket.socket(fileno=link), memory))
+    uvloop.run(_Front(socket.socket(fileno=handoff_socket)).run(socket.socket(fileno=link), memory))
 
 
 class _Log(logging.Handler):
@@ -49,9 +49,9 @@ class _Log(logging.Handler):
 
 
 class _Front:
-    def __init__(self, hatch: socket.socket) -> None:
-        hatch.setblocking(False)
-        self._hatch = hatch
+    def __init__(self, handoff_socket: socket.socket) -> None:
+        handoff_socket.setblocking(False)
+        self._handoff_socket = handoff_socket
         self._lobbies: dict[str, ConnectionManager] = {}
         self._adopting: set[asyncio.Task[None]] = set()
         self._started = asyncio.Event()
@@ -82,17 +82,17 @@ class _Front:
             return
         if self._opened.start is not None:
             await self._opened.start()
-        for lobby in self._lobbies.values():
-            lobby.sweep()
+        for manager in self._lobbies.values():
+            manager.sweep()
         collector.pace()
-        loop.add_reader(self._hatch, self._receive)
+        loop.add_reader(self._handoff_socket, self._receive)
         self._started.set()
         channel.send("ready")
 
         await stopping.wait()
         await self._opened.close()
-        for lobby in self._lobbies.values():
-            lobby.close()
+        for manager in self._lobbies.values():
+            manager.close()
         await asyncio.sleep(0)  # for the last lines of the log
         channel.close()
         await channel.closed
@@ -100,24 +100,24 @@ class _Front:
     async def _drain(self) -> None:
         await self._started.wait()
         self._receive()
-        await asyncio.gather(*(lobby.drain() for lobby in self._lobbies.values()))
+        await asyncio.gather(*(manager.drain() for manager in self._lobbies.values()))
 
     def _receive(self) -> None:
         with contextlib.suppress(OSError):  # at last, that nothing is left
-            while (dealt := socket.recv_fds(self._hatch, 64, 1))[0]:
+            while (dealt := socket.recv_fds(self._handoff_socket, 64, 1))[0]:
                 for number in dealt[1]:
                     adopting = self._adopt(dealt[0].decode(), socket.socket(fileno=number))
                     self._adopting.add(task := asyncio.create_task(adopting))
                     task.add_done_callback(self._adopting.discard)
 
-    async def _adopt(self, door: str, connection: socket.socket) -> None:
-        (connect, tls), lobby = self._opened.doors[door], self._lobbies[door]
+    async def _adopt(self, port_name: str, connection: socket.socket) -> None:
+        (connect, tls), manager = self._opened.doors[port_name], self._lobbies[port_name]
         try:
             await asyncio.get_running_loop().connect_accepted_socket(
-                lambda: connect(lobby),
+                lambda: connect(manager),
                 connection,
                 ssl=tls,
-                ssl_handshake_timeout=lobby.limits.stall_timeout if tls else None,
+                ssl_handshake_timeout=manager.limits.stall_timeout if tls else None,
             )
         except OSError:  # a handshake that failed
             connection.close()

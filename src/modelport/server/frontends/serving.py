@@ -1,7 +1,7 @@
 """The fronts of `modelport serve`.
 
-A front has the same tables as the main process, over a `RemoteEngine` in the engine's place. It uses
-them for inference on a model that it knows, and passes every other request on as it came.
+A front has the same tables as the main process, over a `RemoteEngine` in the engine's place. It
+uses them for inference on a model that it knows, and passes every other request on as it came.
 """
 
 import re
@@ -45,11 +45,13 @@ _INFERENCE = [
 _TARGET, _COMPONENT = b"x-amzn-sagemaker-target-model", b"x-amzn-sagemaker-inference-component"
 
 
-def crew(
-    tables: RouteBuilder, network: NetworkSettings, behind: Mapping[Door, Router | GrpcRouter]
+def frontends(
+    builder: RouteBuilder, network: NetworkSettings, behind: Mapping[Door, Router | GrpcRouter]
 ) -> FrontendPool:
-    service = tables.service
-    routes = {door.name: table for door, table in behind.items() if isinstance(table, Router)}
+    service = builder.service
+    routes = {
+        port_name.name: table for port_name, table in behind.items() if isinstance(table, Router)
+    }
 
     def attend(channel: Channel) -> None:
         JobReceiver(channel, service.engine)
@@ -64,10 +66,10 @@ def crew(
             channel.flush()  # before the answer to a load call can leave by another front
 
     # The recording and the regions of shared memory exist once.
-    reads = tables.recorder is None and not service.regions.allowed
-    setup = _Setup(network, [*behind], tables.endpoint, tables.keys, service.rules, reads)
+    reads = builder.recorder is None and not service.regions.allowed
+    setup = _Setup(network, [*behind], builder.endpoint, builder.keys, service.limits, reads)
     made = FrontendPool(network.http_workers, network.limits(), setup, attend)
-    service.engine.watch(changed)
+    service.engine.on_model_change(changed)
     return made
 
 
@@ -87,18 +89,18 @@ class _Setup:
         service = V2Service(
             cast(Engine, directory), True, SharedMemoryRegions(False), LogSettings(), self.rules
         )
-        tables, doors = RouteBuilder(service, self.endpoint, self.keys), {}
-        for door in self.doors:
-            table = tables.behind(door, self.network)
-            to: Application = partial(exchanges.send, door.name)
+        builder, doors = RouteBuilder(service, self.endpoint, self.keys), {}
+        for port_name in self.doors:
+            table = builder.behind(port_name, self.network)
+            to: Application = partial(exchanges.send, port_name.name)
             if isinstance(table, GrpcRouter):
                 self._divert(table, service, directory)
             elif self.reads:
                 to = partial(self._sort, directory, table, to)
-            doors[door.name] = connector(table, self.network, to), door.tls(self.network)
+            doors[port_name.name] = connector(table, self.network, to), port_name.tls(self.network)
 
         async def close() -> None:
-            service.helpers.close()
+            service.codec_pool.close()
 
         return Opened(doors, None, close)
 

@@ -49,7 +49,7 @@ class KServePorts(NamedTuple):
 class TorchServePorts:
     def __init__(
         self,
-        node: ModelServer,
+        server: ModelServer,
         management: ManagementService,
         metrics: TorchServeMetrics,
         network: NetworkSettings,
@@ -58,9 +58,9 @@ class TorchServePorts:
         """Of the `network`, only what every command has flags for counts."""
         self._network = network
         self._keys = keys.read()
-        self._node = node
+        self._server = server
         self._management = management
-        self._roster, self._config = management.roster, management.roster.config
+        self._registry, self._config = management.registry, management.registry.config
         self._metrics = metrics
         self._kserve = kserve
         self._listeners: dict[str, tuple[Listener, SSLContext | None]] = {}
@@ -92,11 +92,13 @@ class TorchServePorts:
             self._tokens = Tokens(config.token_expiration_min)
 
     async def open(self) -> None:
-        config, management, roster = self._config, self._management, self._roster
-        intake = BodyReader(self._node.service, config.max_request_size, None)
-        predictor = body_predictor(self._node.service, intake, bool(self._keys or self._tokens))
-        listed = KServeRepository(roster, management.records)
-        v2 = KServeV2(listed, self._node.service)
+        config, management, registry = self._config, self._management, self._registry
+        body_reader = BodyReader(self._server.service, config.max_request_size, None)
+        predictor = body_predictor(
+            self._server.service, body_reader, bool(self._keys or self._tokens)
+        )
+        repository = KServeRepository(registry, management.snapshots)
+        v2 = KServeV2(repository, self._server.service)
 
         serving, methods = self._routes("inference"), self._methods("gRPC inference")
         managing = self._routes("management") if "management" in self._listeners else serving
@@ -110,7 +112,7 @@ class TorchServePorts:
         for routes in {serving, managing}:
             routes.add("OPTIONS", "/", describe_api(routes), Area.HEALTH)
             routes.add("GET", "/api-description", describe_api(routes), Area.HEALTH)
-        grpc_inference.add_methods(methods, roster, intake, management.healthy)
+        grpc_inference.add_methods(methods, registry, body_reader, management.healthy)
         reflection.add_methods(methods)
         managing_methods = self._methods("gRPC management")
         grpc_management.add_methods(managing_methods, management)
@@ -119,7 +121,7 @@ class TorchServePorts:
         self._metrics.add_routes(page)
         if managing is serving and config.enable_metrics_api:
             self._metrics.add_routes(serving)
-        tables: dict[str, Router | GrpcRouter] = {
+        builder: dict[str, Router | GrpcRouter] = {
             "inference": serving,
             "management": managing,
             "metrics": page,
@@ -127,13 +129,13 @@ class TorchServePorts:
             "gRPC management": managing_methods,
         }
         if self._kserve:
-            tables["KServe"] = front = self._routes("KServe")
-            kserve_v1.add_routes(front, listed, predictor, unwraps=False)
-            v2.add_routes(front, predictor, HttpInfer(self._node.service, intake))
-            tables["gRPC KServe"] = front_methods = self._methods("gRPC KServe")
+            builder["KServe"] = front = self._routes("KServe")
+            kserve_v1.add_routes(front, repository, predictor, unwraps=False)
+            v2.add_routes(front, predictor, HttpInfer(self._server.service, body_reader))
+            builder["gRPC KServe"] = front_methods = self._methods("gRPC KServe")
             v2.add_methods(front_methods, manages=True)
         for name in self._listeners:
-            await self._open(name, tables[name])
+            await self._open(name, builder[name])
 
     def close(self) -> None:
         if self._tokens is not None:
@@ -144,12 +146,12 @@ class TorchServePorts:
         main = urls.pop("KServe" if self._kserve else "inference")
         others = ", ".join(f"{name}: {url}" for name, url in urls.items())
         lines = [f"modelport is serving on {main} ({others})"]
-        lines += [f"  {each.name}  version {each.version}" for each in self._roster]
+        lines += [f"  {each.name}  version {each.version}" for each in self._registry]
         if self._tokens is not None:
             lines.append(f"Calls need the keys in {self._tokens.path}, or --disable-token-auth.")
         path = "/ping"
         if self._kserve:
-            name = quote(next(iter(self._roster.names()), "model"), safe="")
+            name = quote(next(iter(self._registry.names()), "model"), safe="")
             path = f"/v1/models/{name}" if self._kserve.protocol == "v1" else "/v2/health/ready"
         target = [main.replace("//0.0.0.0:", "//127.0.0.1:") + path]
         if main.startswith("unix:"):
@@ -158,7 +160,7 @@ class TorchServePorts:
 
     def _bind(self, name: str, address: Address, setting: str) -> None:
         context = self._tls(name, setting, address.secure)
-        listener = self._node.ports.bind(name, *address[:2], setting, self._network.limits())
+        listener = self._server.ports.bind(name, *address[:2], setting, self._network.limits())
         self._listeners[name] = listener, context
 
     def _tls(self, name: str, setting: str, asked: bool) -> "SSLContext | None":

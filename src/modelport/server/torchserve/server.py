@@ -50,28 +50,28 @@ class TorchServeServer:
         self._config = config
         never = flags[0].no_replay or (config.no_replay and not flags[0].replay)
         settings = replace(flags[0], model_control_mode="explicit", no_replay=never)
-        self.node = ModelServer([], settings, logs)
-        self._roster = roster = TorchServeRegistry(
-            self.node.engine, config, _rules(config, declared)
+        self.server = ModelServer([], settings, logs)
+        self._registry = registry = TorchServeRegistry(
+            self.server.engine, config, _rules(config, declared)
         )
-        self._records = SnapshotStore(roster, values)
-        self._workflows = Workflows(roster)
+        self._snapshots = SnapshotStore(registry, values)
+        self._workflows = Workflows(registry)
         self._log = None
         if config.metrics_mode == "log":
             self._log = MetricLog(snapshot_files.log_folder("METRICS_LOCATION"))
-        self._metrics = TorchServeMetrics(roster, declared, self._log.add if self._log else None)
-        management = ManagementService(roster, self._records, self._workflows)
-        self._doors = TorchServePorts(self.node, management, self._metrics, flags[1], kserve)
+        self._metrics = TorchServeMetrics(registry, declared, self._log.add if self._log else None)
+        management = ManagementService(registry, self._snapshots, self._workflows)
+        self._doors = TorchServePorts(self.server, management, self._metrics, flags[1], kserve)
         self._tasks: list[asyncio.Task[None]] = []
         self._started = False
 
     async def start(self) -> str:
         """Returns the banner once calls are answered. As in TorchServe, workers may still load."""
         self._doors.bind()
-        await self.node.load()
-        await self._records.restore()
+        await self.server.load()
+        await self._snapshots.restore()
         await self._doors.open()
-        await self._records.save("startup")
+        await self._snapshots.save("startup")
         self._started = True
         asyncio.get_running_loop().call_later(_SPARE_SECONDS, prestart.discard_unused)
         if not self._config.disable_system_metrics:
@@ -86,13 +86,13 @@ class TorchServeServer:
         for task in self._tasks:
             task.cancel()
         if self._started:
-            await self._records.save("shutdown")
+            await self._snapshots.save("shutdown")
         if self._log is not None:
             self._metrics.collect()
             self._log.write(self._log.take())
         self._doors.close()
         self._workflows.close()
-        self._roster.close()
+        self._registry.close()
 
     async def _keep_logging(self, log: MetricLog) -> None:
         while True:

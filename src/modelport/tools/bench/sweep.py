@@ -20,10 +20,10 @@ _GAIN = 1.05
 
 @contextlib.asynccontextmanager
 async def reach(
-    url: SplitResult, model: str, wishes: RequestOptions, headers: clients.Headers, patience: float
+    url: SplitResult, model: str, wishes: RequestOptions, headers: clients.Headers, seconds: float
 ) -> AsyncIterator[Target]:
     """It has answered one request well. Raises SetupError."""
-    with contextlib.closing(clients.connect(url, headers, patience)) as client:
+    with contextlib.closing(clients.connect(url, headers, timeout)) as client:
         try:
             if isinstance(client, clients.GrpcClient):
                 target = await v2.over_grpc(client, model, wishes)

@@ -69,8 +69,8 @@ def read(
                 file = finding.file and finding.file.replace(str(found.path), found.where, 1)
                 report.add(Finding(finding.level, finding.problem, finding.fix, file, finding.line))
     finally:
-        if found.hold is not None:
-            found.hold.release()
+        if found.lease is not None:
+            found.lease.release()
     return found.members
 
 
@@ -89,7 +89,7 @@ def _examine(artifact: Artifact, options: LoadOptions, names: set[str]) -> Itera
     for name in (step.model_name for step in config.ensemble_scheduling.step):
         if name not in names:
             text = f"its step `{name}` is not there; check the repository that holds both"
-            lacking = artifact.origin.error(text, name.rpartition("/")[2])
+            lacking = artifact.config_file.error(text, name.rpartition("/")[2])
             yield findings.of_message("error", str(lacking))
     for package in () if own_packages else _RUNTIMES[artifact.runtime][1].split():
         if not importlib.util.find_spec(package):

@@ -101,7 +101,7 @@ class _Job:
     def __init__(self, model: Servable, options: ScoreOptions, file: BinaryIO, size: int) -> None:
         self._model, self._options, self._file, self._size = model, options, file, size
         self._schema = model.spec.traits[table_requests.TRAIT]
-        self._outputs = tuple(options.outputs) or model.spec.usual_outputs
+        self._outputs = tuple(options.outputs) or model.spec.default_outputs
         self._logged = time.monotonic()
         self.rows = 0
 

@@ -13,68 +13,68 @@ from modelport.torchserve.version import RegisteredVersion
 class KServeRepository:
     """A Lookup. A model that is unloaded stays registered, with no workers."""
 
-    def __init__(self, roster: TorchServeRegistry, records: SnapshotStore) -> None:
-        self._roster = roster
-        self._unopened = records.unopened  # these are listed, and not ready
+    def __init__(self, registry: TorchServeRegistry, snapshots: SnapshotStore) -> None:
+        self._registry = registry
+        self._unopened = snapshots.unopened  # these are listed, and not ready
         self._unloaded: dict[str, dict[str, ModelSettings]] = {}  # what each version had before
 
     def names(self) -> list[str]:
-        return sorted({*self._roster.names(), *self._unopened} - self._unloaded.keys())
+        return sorted({*self._registry.names(), *self._unopened} - self._unloaded.keys())
 
     def is_ready(self, name: str) -> bool:
-        return self._is_registered(name) and self._roster.is_ready(name)
+        return self._is_registered(name) and self._registry.is_ready(name)
 
     def all_ready(self) -> bool:
-        return not self._roster.engine.stopping and all(map(self.is_ready, self.names()))
+        return not self._registry.engine.stopping and all(map(self.is_ready, self.names()))
 
     def model(self, name: str, version: str | None = None) -> Servable:
         if not self._is_registered(name):
             message = f"Model with name {name} is not ready; the server's log says why."
             raise ServingError(message, Code.UNAVAILABLE)
-        return self._roster.model(name, version)
+        return self._registry.model(name, version)
 
     def versions(self, name: str) -> list[str]:
-        registered = self._roster.versions(name) if self._is_registered(name) else []
+        registered = self._registry.versions(name) if self._is_registered(name) else []
         return [each.version for each in registered]
 
     async def load(self, name: str) -> None:
         """Returns when it serves. A name that is new must be that of an archive in the store."""
-        roster = self._roster
-        new = None if name in roster.defaults else await self._register(name)
+        registry = self._registry
+        new = None if name in registry.defaults else await self._register(name)
         try:
-            for each in roster.versions(name):
-                before = self._unloaded.get(name, {}).get(each.version, each.tuning)
+            for each in registry.versions(name):
+                before = self._unloaded.get(name, {}).get(each.version, each.settings)
                 own = each.archive.config if each is new else before
-                least = own.min_workers or int(each is roster.defaults.get(name))
+                least = own.min_workers or int(each is registry.defaults.get(name))
                 await each.scale(least, max(least, own.max_workers))
         except ServingError:
             if new is not None:
-                await roster.remove(new)
+                await registry.remove(new)
             raise
         self._unloaded.pop(name, None)
         self._unopened.pop(name, None)
 
     async def unload(self, name: str) -> None:
-        versions = self._roster.versions(name) if self._is_registered(name) else []
-        self._unloaded[name] = {each.version: each.tuning for each in versions}
+        versions = self._registry.versions(name) if self._is_registered(name) else []
+        self._unloaded[name] = {each.version: each.settings for each in versions}
         for each in versions:
             await each.scale(0, 0)
 
     async def _register(self, name: str) -> RegisteredVersion:
-        roster = self._roster
+        registry = self._registry
         saved = next(iter(self._unopened.get(name, {}).values()), None)
         files = [saved.mar_name if saved else "", f"{name}.mar", f"{name}.tar.gz", name]
-        present = roster.store.names()
+        present = registry.store.names()
         file = next((file for file in files if file in present), None)
         if file is None:
             raise _unknown(name)
-        found, origin = await roster.open(RegisterRequest(file, name))
-        tuning = register.settings(found, ModelSettings(), roster.config)
-        return await roster.add(found, origin, saved.over(tuning) if saved else tuning)
+        found, origin = await registry.open(RegisterRequest(file, name))
+        settings = register.settings(found, ModelSettings(), registry.config)
+        return await registry.add(found, origin, saved.over(settings) if saved else settings)
 
     def _is_registered(self, name: str) -> bool:
         """Raises unless it is listed."""
-        registered = name in self._roster.defaults
+        registered = name in self._registry.defaults
         if name in self._unloaded or not (registered or name in self._unopened):
             raise _unknown(name)
         return registered

@@ -33,7 +33,7 @@ class _AsJson:
             k: v for k, v in (request.parameters or {}).items() if k.startswith("sequence_")
         }
         inner = Request(payload.wrap(body), "", {"Content-Type": media_types.JSON, **steering})
-        inner.deadline, inner.origin = request.deadline, request.origin
+        inner.deadline, inner.trace_context = request.deadline, request.trace_context
         wanted, spec = request.outputs, self.spec
         return self._model.submit(inner, lambda answer: deliver(_outputs(answer, wanted, spec)))
 

@@ -23,7 +23,7 @@ from modelport.transport.grpc.router import GrpcRouter
 from modelport.transport.http.router import Router
 
 _SERVICE = "/inference.GRPCInferenceService/"
-_CHANGES = {"load": Effect.GRAVE, "unload": Effect.MILD}
+_CHANGES = {"load": Effect.RUNS_CODE, "unload": Effect.CHANGES_STATE}
 _SERVER = {
     "name": "modelport",
     "version": modelport.__version__,
@@ -32,50 +32,50 @@ _SERVER = {
 
 
 class KServeV2:
-    def __init__(self, listed: KServeRepository, service: V2Service) -> None:
-        self._listed = listed
+    def __init__(self, repository: KServeRepository, service: V2Service) -> None:
+        self._repository = repository
         self._service = service
 
     def add_probes(self, routes: Router) -> None:
         """And the metadata."""
-        listed = self._listed
+        repository = self._repository
 
         def show(path: str, area: Area, view: Callable[..., object]) -> None:
             routes.add("GET", path, lambda to, *of: respond_json(to, view(*of)), area)
 
         def ready() -> Json:
-            if not listed.all_ready():
+            if not repository.all_ready():
                 raise ServingError("Server is not ready.", Code.UNAVAILABLE)
             return {"ready": True}
 
         def model_ready(exchange: Exchange, name: str, version: str | None = None) -> None:
             self._metadata(name, version)
-            kserve_v1.model_ready(listed, exchange, name)
+            kserve_v1.model_ready(repository, exchange, name)
 
         show("/v2/?", Area.METADATA, lambda: _SERVER)
         show("/v2/health/live", Area.HEALTH, lambda: {"live": True})
         show("/v2/health/ready", Area.HEALTH, ready)
-        show("/v2/models/?", Area.METADATA, lambda: {"models": listed.names()})
+        show("/v2/models/?", Area.METADATA, lambda: {"models": repository.names()})
         for model in ("/v2/models/{name}", "/v2/models/{name}/versions/{label}"):
             show(model, Area.METADATA, self._metadata)
             routes.add("GET", f"{model}/ready", model_ready, Area.HEALTH)
 
     def add_routes(self, routes: Router, predictor: Predictor, binary: HttpInfer) -> None:
-        listed = self._listed
+        repository = self._repository
 
         def run(exchange: TorchServeExchange, name: str, version: str | None = None) -> None:
             """An archive gets JSON as it came, since its clients are lax with shapes and types."""
-            model = listed.model(name, version)
+            model = repository.model(name, version)
             if (
                 model.spec.payload
                 and b"inference-header-content-length" not in exchange.head.headers
             ):
                 predictor.run(exchange, model, PREDICT, kind=JSON)
             else:
-                binary.serve(exchange, tensors.target(listed, name, version, over_grpc=False))
+                binary.serve(exchange, tensors.target(repository, name, version, over_grpc=False))
 
         async def change(action: str, exchange: Exchange, name: str) -> None:
-            await getattr(listed, action)(name)
+            await getattr(repository, action)(name)
             respond_json(exchange, {"name": name, action: True})
 
         self.add_probes(routes)
@@ -88,12 +88,12 @@ class KServeV2:
             routes.add("POST", path, partial(change, action), Area.MODEL_REPOSITORY, effect)
 
     def add_methods(self, table: GrpcRouter, manages: bool) -> None:
-        listed = self._listed
+        repository = self._repository
 
         def run(call: Call, data: bytes) -> None:
             parsed = grpc_messages.parse(data)
             name, version = parsed[0].model_name, parsed[0].model_version or None
-            model = tensors.target(listed, name, version, over_grpc=True)
+            model = tensors.target(repository, name, version, over_grpc=True)
             infer.submit(call, model, *infer.decode(self._service, parsed))
 
         async def change(action: Callable[[str], Awaitable[None]], call: Call, data: bytes) -> None:
@@ -102,14 +102,16 @@ class KServeV2:
             call.reply(type(message)(model_name=message.model_name, done=True).SerializeToString())
 
         def model_ready(request: Message) -> Json:
-            return {"ready": request.name in listed.names() and listed.is_ready(request.name)}
+            return {
+                "ready": request.name in repository.names() and repository.is_ready(request.name)
+            }
 
         methods.add_answers(
             table,
             {
                 Area.HEALTH: {
                     "ServerLive": lambda _: {"live": True},
-                    "ServerReady": lambda _: {"ready": listed.all_ready()},
+                    "ServerReady": lambda _: {"ready": repository.all_ready()},
                     "ModelReady": model_ready,
                 },
                 Area.METADATA: {
@@ -119,17 +121,22 @@ class KServeV2:
             },
         )
         table.add(_SERVICE + "ModelInfer", run, Area.INFERENCE)
-        for name, action in (("Load", listed.load), ("Unload", listed.unload)) if manages else ():
+        for name, action in (
+            (("Load", repository.load), ("Unload", repository.unload)) if manages else ()
+        ):
             path = f"{_SERVICE}RepositoryModel{name}"
             table.add(path, partial(change, action), Area.MODEL_REPOSITORY, _CHANGES[name.lower()])
-        health.add_methods(table, listed.all_ready)
+        health.add_methods(table, repository.all_ready)
 
     def _metadata(self, name: str, version: str | None = None) -> Json:
         """An archive does not say what tensors it takes."""
-        versions = self._listed.versions(name)
+        versions = self._repository.versions(name)
         if version is not None and version not in versions:
-            self._listed.model(name, version)  # which raises
+            self._repository.model(name, version)  # which raises
         found: Json = {"platform": "", "inputs": [], "outputs": []}
-        if self._listed.is_ready(name) and not (spec := self._listed.model(name).spec).payload:
+        if (
+            self._repository.is_ready(name)
+            and not (spec := self._repository.model(name).spec).payload
+        ):
             found = self._service.metadata(spec.name)
         return found | {"name": name, "versions": versions}

@@ -21,22 +21,22 @@ Json = dict[str, Any]
 _FIRST_ID = 9000  # TorchServe's are its workers' ports
 
 
-def of_model(each: RegisteredVersion, roster: TorchServeRegistry) -> Json:
-    tuning, given, pool = each.tuning, each.archive.config, each.pool
+def of_model(each: RegisteredVersion, registry: TorchServeRegistry) -> Json:
+    settings, given, pool = each.settings, each.archive.config, each.scheduler
     pending = pool.stats().pending if pool else 0
-    room = given.job_queue_size or roster.config.job_queue_size
-    on_gpu = roster.gpus and given.device_type.lower() != "cpu"
+    room = given.job_queue_size or registry.config.job_queue_size
+    on_gpu = registry.gpus and given.device_type.lower() != "cpu"
     return {
         "modelName": each.name,
         "modelVersion": each.version,
-        "modelUrl": each.origin.url,
+        "modelUrl": each.source.url,
         "runtime": "python",
-        "minWorkers": tuning.min_workers,
-        "maxWorkers": tuning.max_workers,
-        "batchSize": tuning.batch_size,
-        "maxBatchDelay": tuning.max_batch_delay,
-        "responseTimeout": tuning.response_timeout,
-        "startupTimeout": tuning.startup_timeout,
+        "minWorkers": settings.min_workers,
+        "maxWorkers": settings.max_workers,
+        "batchSize": settings.batch_size,
+        "maxBatchDelay": settings.max_batch_delay,
+        "responseTimeout": settings.response_timeout,
+        "startupTimeout": settings.startup_timeout,
         "maxRetryTimeoutInSec": given.max_retry_timeout_in_sec,
         "clientTimeoutInMills": given.client_timeout_in_mills,
         "parallelType": given.parallel_type,
@@ -52,7 +52,7 @@ def of_model(each: RegisteredVersion, roster: TorchServeRegistry) -> Json:
         "maxNumSequence": given.max_num_sequence,
         "maxSequenceJobQueueSize": given.max_sequence_job_queue_size,
         "loadedAtStartup": each.at_startup,
-        "workers": [_worker(instance) for instance in (pool.instances if pool else ())],
+        "workers": [_worker(instance) for instance in (pool.workers if pool else ())],
         "jobQueueStatus": {"remainingCapacity": max(0, room - pending), "pendingRequests": pending},
         **({"failure": each.failure} if each.failure else {}),
     }
@@ -73,7 +73,7 @@ def of_workflow(running: RegisteredWorkflow) -> Json:
     edges = ", ".join(f"{node}=[{', '.join(children)}]" for node, children in flow.dag.items())
     return {
         "workflowName": flow.name,
-        "workflowUrl": running.origin.url,
+        "workflowUrl": running.source.url,
         "minWorkers": flow.defaults.min_workers,
         "maxWorkers": flow.defaults.max_workers,
         "batchSize": flow.defaults.batch_size,
@@ -112,13 +112,13 @@ async def _loaded(each: RegisteredVersion) -> ModelVersion:
 
 
 def _worker(instance: Worker) -> Json:
-    born, launch = datetime.fromtimestamp(instance.born, UTC), instance.launch
+    born, launch = datetime.fromtimestamp(instance.started_at, UTC), instance.launch
     return {
         "id": worker_id(instance),
         "startTime": born.isoformat(timespec="milliseconds").replace("+00:00", "Z"),
-        "status": "UNLOADING" if instance.dismissed else "READY",
+        "status": "UNLOADING" if instance.stopped_dispatching else "READY",
         "memoryUsage": 0,
-        "pid": instance.link.process.pid,
+        "pid": instance.channel.process.pid,
         "gpu": launch.kind == "GPU",
         "gpuUsage": f"gpuId::{launch.gpu}" if launch.kind == "GPU" else "N/A",
     }

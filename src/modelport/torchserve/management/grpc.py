@@ -12,7 +12,11 @@ from modelport.transport.grpc.call import Call
 from modelport.transport.grpc.router import GrpcRouter
 
 _PACKAGE = "org.pytorch.serve.grpc.management."
-_CHANGES = {"RegisterModel": Effect.GRAVE, "ListModels": Effect.NONE, "DescribeModel": Effect.NONE}
+_CHANGES = {
+    "RegisterModel": Effect.RUNS_CODE,
+    "ListModels": Effect.NONE,
+    "DescribeModel": Effect.NONE,
+}
 
 Answer = Callable[[Message], Awaitable[Status]]
 
@@ -35,7 +39,7 @@ def add_methods(methods: GrpcRouter, service: ManagementService) -> None:
     }
     for name, answer in answers.items():
         path = f"/{_PACKAGE}ManagementAPIsService/{name}"
-        change = _CHANGES.get(name, Effect.MILD)
+        change = _CHANGES.get(name, Effect.CHANGES_STATE)
         methods.add(path, partial(_handle, name, answer), Area.MODEL_REPOSITORY, change)
 
 

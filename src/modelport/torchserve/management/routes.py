@@ -33,7 +33,10 @@ def add_routes(routes: Router, service: ManagementService) -> None:
         "/models": lambda exchange: service.list_models(middleware.query(exchange)),
         "/workflows": lambda exchange: service.list_workflows(middleware.query(exchange)),
         "/workflows/{name}": lambda _, name: service.describe_workflow(name),
-        "/v1/models/{name}": lambda _, name: {"name": name, "ready": service.roster.is_ready(name)},
+        "/v1/models/{name}": lambda _, name: {
+            "name": name,
+            "ready": service.registry.is_ready(name),
+        },
     }
     changes: dict[tuple[str, str], Callable[..., Awaitable[Status]]] = {
         ("POST", "/models"): lambda exchange: service.register(_parameters(exchange)),
@@ -47,7 +50,7 @@ def add_routes(routes: Router, service: ManagementService) -> None:
     for path, view in views.items():
         routes.add("GET", f"{path}/?", partial(_show, view), _AREA)
     for (method, path), change in changes.items():
-        effect = Effect.GRAVE if method == "POST" else Effect.MILD
+        effect = Effect.RUNS_CODE if method == "POST" else Effect.CHANGES_STATE
         routes.add(method, f"{path}/?", partial(_change, change), _AREA, effect)
     for path in {path for _, path in changes}:
         routes.add("OPTIONS", f"{path}/?", middleware.describe_api(routes), Area.HEALTH)

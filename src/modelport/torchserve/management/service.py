@@ -65,21 +65,21 @@ class ManagementService:
     """`given` has a call's parameters, as text or typed. The methods raise ServingError."""
 
     def __init__(
-        self, roster: TorchServeRegistry, records: SnapshotStore, workflows: Workflows
+        self, registry: TorchServeRegistry, snapshots: SnapshotStore, workflows: Workflows
     ) -> None:
-        self.roster = roster
-        self.records = records
+        self.registry = registry
+        self.snapshots = snapshots
         self.workflows = workflows
 
     def healthy(self) -> bool:
-        defaults = self.roster.defaults.values()
-        return not self.roster.engine.stopping and all(each.healthy for each in defaults)
+        defaults = self.registry.defaults.values()
+        return not self.registry.engine.stopping and all(each.healthy for each in defaults)
 
     def list_models(self, given: Mapping[str, object]) -> Json:
-        defaults = self.roster.defaults
+        defaults = self.registry.defaults
         rows = [
-            {"modelName": name, "modelUrl": defaults[name].origin.url}
-            for name in self.roster.names()
+            {"modelName": name, "modelUrl": defaults[name].source.url}
+            for name in self.registry.names()
         ]
         return _page("models", rows, given)
 
@@ -87,34 +87,36 @@ class ManagementService:
         self, name: str, version: str | None, asking: Parameters | None
     ) -> list[Json]:
         """With `asking`, which has a request's headers, the handler has its say too."""
-        roster = self.roster
-        chosen = roster.versions(name) if version == "all" else [roster.find(name, version)]
+        registry = self.registry
+        chosen = registry.versions(name) if version == "all" else [registry.find(name, version)]
         own = None
         if asking is not None and version != "all":
             own = {"customizedMetadata": await description.ask_handler(chosen[0], asking)}
-        rows = [description.of_model(each, roster) for each in chosen]
+        rows = [description.of_model(each, registry) for each in chosen]
         await in_thread(description.measure_workers, rows)
         return [row | (own or {}) for row in rows]
 
     async def register(self, given: Mapping[str, object]) -> Status:
         self._check_enabled()
-        asked, roster = _read(given, _Register), self.roster
-        wish = _wish(asked, asked.model_name, given)
-        found, origin = await roster.open(wish)
-        new = await roster.add(found, origin, register.settings(found, wish.tuning, roster.config))
-        usual = roster.config.default_workers_per_model
+        asked, registry = _read(given, _Register), self.registry
+        request = _request(asked, asked.model_name, given)
+        found, origin = await registry.open(request)
+        new = await registry.add(
+            found, origin, register.settings(found, request.settings, registry.config)
+        )
+        usual = registry.config.default_workers_per_model
         least = found.config.min_workers or (
             usual if asked.initial_workers < 0 else asked.initial_workers
         )
         done = f'Model "{new.name}" Version: {new.version} registered with {least} initial workers'
         if not least:
-            await self.records.save()
+            await self.snapshots.save()
             return Status(f"{done}. Use scale workers API to add workers for the model.")
         try:
             return await self._scale(new, least, found.config.max_workers, asked.synchronous, done)
         except ServingError:
-            await roster.remove(new)
-            await self.records.save()
+            await registry.remove(new)
+            await self.snapshots.save()
             raise
 
     async def scale(self, name: str, version: str | None, given: Mapping[str, object]) -> Status:
@@ -125,30 +127,30 @@ class ManagementService:
         done = f"Workers scaled to {least} for model: {name}"
         done += f", version: {version}" if version else ""
         return await self._scale(
-            self.roster.find(name, version), least, most, asked.synchronous, done
+            self.registry.find(name, version), least, most, asked.synchronous, done
         )
 
     async def set_default(self, name: str, version: str) -> Status:
-        self.roster.set_default(name, version)
-        await self.records.save()
+        self.registry.set_default(name, version)
+        await self.snapshots.save()
         return Status(f'Default version successfully updated for model "{name}" to "{version}"')
 
     async def unregister(self, name: str, version: str | None) -> Status:
         self._check_enabled()
-        roster = self.roster
-        is_known = name in roster.defaults and version is None
-        if is_known or not self.records.forget(name, version):
-            gone = roster.find(name, version)
-            if gone is roster.defaults[name] and len(roster.versions(name)) > 1:
+        registry = self.registry
+        is_known = name in registry.defaults and version is None
+        if is_known or not self.snapshots.forget(name, version):
+            gone = registry.find(name, version)
+            if gone is registry.defaults[name] and len(registry.versions(name)) > 1:
                 message = f"Cannot remove default version for model {name}"
                 raise NamedError("InvalidModelVersion", message)
-            await roster.remove(gone)
-        await self.records.save()
+            await registry.remove(gone)
+        await self.snapshots.save()
         return Status(f'Model "{name}" unregistered')
 
     def list_workflows(self, given: Mapping[str, object]) -> Json:
         rows = [
-            {"workflowName": name, "workflowUrl": running.origin.url}
+            {"workflowName": name, "workflowUrl": running.source.url}
             for name, running in sorted(self.workflows.running.items())
         ]
         return _page("workflows", rows, given)
@@ -158,7 +160,7 @@ class ManagementService:
 
     async def register_workflow(self, given: Mapping[str, object]) -> Status:
         asked = _read(given, _Register)
-        name = await self.workflows.register(_wish(asked, asked.workflow_name, given))
+        name = await self.workflows.register(_request(asked, asked.workflow_name, given))
         return Status(f"Workflow {name} has been registered and scaled successfully.")
 
     async def unregister_workflow(self, name: str) -> Status:
@@ -177,11 +179,11 @@ class ManagementService:
                 failed = f"Failed to start workers for model {each.name} version: {each.version}"
                 cause = error.message.partition(" failed to load: ")[2] or error.message
                 raise NamedError("InternalServer", f"{failed}: {cause}") from None
-        await self.records.save()
+        await self.snapshots.save()
         return Status(done) if wait else _UNDER_WAY
 
     def _check_enabled(self) -> None:
-        if not self.roster.config.enable_model_api:
+        if not self.registry.config.enable_model_api:
             raise NamedError(
                 "MethodNotAllowed",
                 "Requested method is not allowed: registering and unregistering need "
@@ -202,7 +204,7 @@ def _read(given: Mapping[str, object], kind: type[T]) -> T:
         raise NamedError("BadRequest", message) from None
 
 
-def _wish(asked: _Register, name: str, given: Mapping[str, object]) -> RegisterRequest:
+def _request(asked: _Register, name: str, given: Mapping[str, object]) -> RegisterRequest:
     if given.get("url") is None:
         raise NamedError("BadRequest", "Parameter url is required.")
     try:
@@ -211,13 +213,13 @@ def _wish(asked: _Register, name: str, given: Mapping[str, object]) -> RegisterR
         raise NamedError(
             "BadRequest", f"Invalid RuntimeType value: {clip(asked.runtime)}"
         ) from None
-    tuning = ModelSettings(
+    settings = ModelSettings(
         batch_size=max(0, asked.batch_size),
         max_batch_delay=max(-1, asked.max_batch_delay),
         response_timeout=max(0, asked.response_timeout),
         startup_timeout=max(0, asked.startup_timeout),
     )
-    return RegisterRequest(asked.url, name, asked.handler, tuning, signed=asked.s3_sse_kms)
+    return RegisterRequest(asked.url, name, asked.handler, settings, signed=asked.s3_sse_kms)
 
 
 def _page(key: str, rows: Sequence[Json], given: Mapping[str, object]) -> Json:

@@ -22,18 +22,18 @@ class TorchServeMetrics:
     """Requests only add to counts. `collect` turns those into samples."""
 
     def __init__(
-        self, roster: TorchServeRegistry, declared: MetricsConfig, log: Sink | None
+        self, registry: TorchServeRegistry, declared: MetricsConfig, log: Sink | None
     ) -> None:
         """With a `log`, samples go there and the page stays empty, as in TorchServe."""
         self.statuses = [0] * STATUSES
-        self._roster = roster
+        self._registry = registry
         self._declared = declared.server
         self._exposed = log is None
         self._reported: set[int] = set()  # the workers whose load time has been
-        roster.before_leaving = lambda gone: self._report(_requests(gone))
-        samples = roster.engine.samples
+        registry.before_leaving = lambda gone: self._report(_requests(gone))
+        samples = registry.engine.samples
         self._sink = log or samples.expose
-        samples.configure(declared.handlers, roster.config.model_metrics_auto_detect, self._sink)
+        samples.configure(declared.handlers, registry.config.model_metrics_auto_detect, self._sink)
         for name, each in (declared.server | declared.handlers).items() if self._exposed else ():
             samples.announce(name, each)
 
@@ -46,7 +46,7 @@ class TorchServeMetrics:
     async def watch_host(self, interval: float) -> None:
         host = HostMetrics()
         while True:
-            self._report(await in_thread(host.read, self._roster.gpus))
+            self._report(await in_thread(host.read, self._registry.gpus))
             await asyncio.sleep(interval)
 
     def _page(self, exchange: Exchange) -> None:
@@ -54,7 +54,7 @@ class TorchServeMetrics:
         if self._exposed:
             self.collect()
             query = exchange.head.target.partition(b"?")[2].decode(errors="replace")
-            text = metrics.text(self._roster.engine, parse_qs(query).get("name[]", ()))
+            text = metrics.text(self._registry.engine, parse_qs(query).get("name[]", ()))
         metrics.respond(exchange, text)
 
     def _report(self, readings: Iterable[Reading]) -> None:
@@ -74,11 +74,11 @@ class TorchServeMetrics:
                     ("Host",),
                     count,
                 )
-        requests = [reading for each in self._roster for reading in _requests(each)]
+        requests = [reading for each in self._registry for reading in _requests(each)]
         yield from requests
         if requests:
             yield "WorkerThreadTime", ("Host",), self._overhead() / 1e6
-        workers = [(r, i) for r in self._roster if r.pool for i in r.pool.instances]
+        workers = [(r, i) for r in self._registry if r.scheduler for i in r.scheduler.workers]
         for each, instance in workers:
             if instance.number not in self._reported:
                 name = f"W-{description.worker_id(instance)}-{each.name}_{each.version}"
@@ -89,7 +89,7 @@ class TorchServeMetrics:
         """The mean time of a request that was neither in its queue nor in its worker."""
         total: float = 0
         count = 0
-        for stats in (each.pool.counts for each in self._roster if each.pool):
+        for stats in (each.scheduler.counts for each in self._registry if each.scheduler):
             spent = stats.compute.input_ns + stats.compute.infer_ns + stats.compute.output_ns
             total += stats.request.total - stats.queue.total - spent
             count += stats.request.count

@@ -35,8 +35,8 @@ class Effect(Enum):
     """What a call can do to the server."""
 
     NONE = auto()
-    MILD = auto()  # it runs no new code and writes no file
-    GRAVE = auto()
+    CHANGES_STATE = auto()  # it runs no new code and writes no file
+    RUNS_CODE = auto()
 
 
 _RIGHTS = {
@@ -55,7 +55,7 @@ class AccessPolicy:
     restricted: Mapping[Area, tuple[str, str]] = field(default_factory=dict)
     loopback: bool = False  # whether only this machine can reach the port
     open_management: bool = False  # whether anyone who can reach it may manage the server
-    refusal: Code = Code.FORBIDDEN  # for a restricted area; Triton's differs by protocol
+    restricted_code: Code = Code.FORBIDDEN  # for a restricted area; Triton's differs by protocol
     origin: str = ""  # whose web pages the operator trusts, or `*`
     recorder: Recorder | None = None  # for the inference requests that are let in
 
@@ -73,7 +73,7 @@ class AccessPolicy:
                 given = headers.get(name.lower().encode(), b"").strip()
                 if not hmac.compare_digest(given, value.encode(errors="surrogateescape")):
                     message = f"This API is restricted, expecting header '{name}'"
-                    raise ServingError(message, self.refusal)
+                    raise ServingError(message, self.restricted_code)
 
         return check
 
@@ -109,7 +109,7 @@ class AccessPolicy:
         self, change: Effect, headers: Mapping[bytes, bytes], _: Exchange | None
     ) -> None:
         """With no key. A load call can bring code with it, so strangers and pages are kept out."""
-        if change is Effect.GRAVE and not (self.loopback or self.open_management):
+        if change is Effect.RUNS_CODE and not (self.loopback or self.open_management):
             raise ServingError(
                 "Management is off, because the server can be reached beyond loopback. Set "
                 "MODELPORT_API_KEYS and send a key, or pass --allow-remote-management=true",

@@ -24,14 +24,14 @@ _WORTH_COMPRESSING = 256
 
 
 class Call(Http2Stream):
-    """Answer it with `reply`, or with `send` and `end`. They do nothing once it is `over`.
+    """Answer it with `reply`, or with `send` and `end`. They do nothing once it is `ended`.
 
-    Set `on_leave` to hear that it ended in any other way than with success.
+    Set `on_disconnect` to hear that it ended in any other way than with success.
     """
 
     __slots__ = (
-        "_begun", "_conversation", "_held", "_inflating", "_last", "_methods", "_reader",
-        "_request", "_timer", "deadline", "on_leave",
+        "_begun", "_handler", "_held", "_inflating", "_last", "_methods", "_reader",
+        "_request", "_timer", "deadline", "on_disconnect",
     )  # fmt: skip
 
     def __init__(
@@ -39,8 +39,8 @@ class Call(Http2Stream):
     ) -> None:
         super().__init__(connection, id, headers)
         self._methods = methods
-        self.on_leave: Callable[[], None] | None = None
-        self._conversation: StreamHandler | None = None
+        self.on_disconnect: Callable[[], None] | None = None
+        self._handler: StreamHandler | None = None
         self._reader: MessageReader | None = None
         self._request: bytes | None = None
         self._timer: asyncio.TimerHandle | None = None
@@ -51,30 +51,30 @@ class Call(Http2Stream):
 
     @property
     def awaited(self) -> bool:
-        if self.half_closed or self.paused or self.over:
+        if self.half_closed or self.paused or self.ended:
             return False
-        return self._conversation is None or not (self._reader is None or self._reader.empty)
+        return self._handler is None or not (self._reader is None or self._reader.empty)
 
-    def surplus(self) -> str:
+    def over_limit(self) -> str:
         """Why its connection may ask only for the server's health, if so."""
-        return self.connection.surplus
+        return self.connection.over_limit
 
-    def stalled(self, why: str) -> None:
+    def on_stall(self, why: str) -> None:
         self.end(ServingError(why, Code.DEADLINE_EXCEEDED))
 
     def reply(self, message: bytes) -> None:
-        if self.over:
+        if self.ended:
             return
         if self._methods.compression:
             self.send(message)
             self.end()
             return
-        self._let_go()
+        self._release()
         self.send_whole(status.HEAD, PREFIX.pack(0, len(message)) + message, status.OK)
 
     def send(self, message: bytes, taken: Callable[[], None] | None = None) -> None:
         """`taken` is called once the caller is reading fast enough for more."""
-        if self.over:
+        if self.ended:
             return
         level = self._methods.compression
         level = level if b"gzip" in self.headers.get(b"grpc-accept-encoding", b"") else 0
@@ -87,10 +87,10 @@ class Call(Http2Stream):
         self.send_data(PREFIX.pack(compressed, len(message)) + message, taken)
 
     def end(self, error: ServingError | None = None) -> None:
-        if self.over:
+        if self.ended:
             return
-        on_leave = self.on_leave
-        self._let_go()
+        on_leave = self.on_disconnect
+        self._release()
         self.send_trailers((b"" if self._begun else status.BARE_HEAD) + status.trailers(error))
         if error is not None and on_leave is not None:
             on_leave()
@@ -100,12 +100,12 @@ class Call(Http2Stream):
         self.paused = True
 
     def resume(self) -> None:
-        if self.paused and not self.over and not self._inflating:
+        if self.paused and not self.ended and not self._inflating:
             self.paused = False
-            self.received([])
+            self.on_data([])
             self.count(0)
 
-    def opened(self) -> None:
+    def on_open(self) -> None:
         headers = self.headers
         if not headers.get(b"content-type", b"").startswith(b"application/grpc"):
             self.send_trailers(status.not_grpc(415))
@@ -117,13 +117,13 @@ class Call(Http2Stream):
                     seconds = _seconds(headers[b"grpc-timeout"])
                     self.deadline = monotonic_ns() + int(seconds * 1e9)
                     self._timer = asyncio.get_running_loop().call_later(seconds, self._time_out)
-                self._conversation = self._methods.open(self)
+                self._handler = self._methods.open(self)
             except Exception as error:
                 self._methods.fail(self, error)
 
-    def received(self, pieces: list[Buffer]) -> None:
+    def on_data(self, pieces: list[Buffer]) -> None:
         try:
-            if self._reader is None and self._conversation is None and self.half_closed:
+            if self._reader is None and self._handler is None and self.half_closed:
                 # The usual call: one small message in one frame (benchmark `w2`).
                 data = pieces[0] if pieces else b""
                 size = len(data) - PREFIX.size
@@ -135,15 +135,15 @@ class Call(Http2Stream):
         except Exception as error:
             self._methods.fail(self, error)
 
-    def left(self) -> None:
-        on_leave = self.on_leave
-        self._let_go()
+    def on_reset(self) -> None:
+        on_leave = self.on_disconnect
+        self._release()
         if on_leave is not None:
             on_leave()
 
-    def wind_down(self) -> None:
-        if self._conversation is not None:
-            self._conversation.wind_down()
+    def begin_drain(self) -> None:
+        if self._handler is not None:
+            self._handler.begin_drain()
 
     def _read(self, pieces: list[Buffer]) -> None:
         if self._reader is None:
@@ -152,21 +152,21 @@ class Call(Http2Stream):
         reader = self._reader
         reader.add(pieces)
         self._hold_unfinished(reader)
-        while not (self.paused or self.over) and (message := reader.take()) is not None:
+        while not (self.paused or self.ended) and (message := reader.take()) is not None:
             if callable(message):
                 self._last = self._held - reader.size
                 self.paused = self._inflating = True
                 self._methods.tasks.run(self._inflate(message), self.end)
             else:
-                self._hear(message)
+                self._on_message(message)
         self._hold_unfinished(reader)
-        if not self.half_closed or self.paused or self.over:
+        if not self.half_closed or self.paused or self.ended:
             return
         request, self._request = self._request, None
         if not reader.empty:
             raise ServingError("the call ended in the middle of a message", Code.INTERNAL)
-        if self._conversation is not None:
-            self._conversation.hear_end()
+        if self._handler is not None:
+            self._handler.on_half_close()
         elif request is None:
             raise ServingError("this method takes one message, and got none", Code.INTERNAL)
         else:
@@ -174,19 +174,19 @@ class Call(Http2Stream):
 
     def _hold_unfinished(self, reader: MessageReader) -> None:
         """A conversation bounds the messages that it has taken, and pauses if one must wait."""
-        waits = self._conversation is None or self.paused
+        waits = self._handler is None or self.paused
         self._hold(reader.size + (self._last if waits else 0))
 
     def _hold(self, size: int) -> None:
-        if not self.over:
+        if not self.ended:
             self.connection.bodies.add(size - self._held, size)
             self._held = size
 
-    def _hear(self, message: bytes) -> None:
-        self.heard, self._last = self.heard + 1, len(message)
-        if self._conversation is not None:
+    def _on_message(self, message: bytes) -> None:
+        self.messages_received, self._last = self.messages_received + 1, len(message)
+        if self._handler is not None:
             self._methods.record(self, message)
-            self._conversation.hear(message)
+            self._handler.on_message(message)
         elif self._request is None:
             self._request = message
         else:
@@ -196,9 +196,9 @@ class Call(Http2Stream):
         """In a thread, since zlib lets others run."""
         message = await asyncio.to_thread(work)
         self.paused = self._inflating = False
-        if not self.over:
-            self._hear(message)
-            self.received([])
+        if not self.ended:
+            self._on_message(message)
+            self.on_data([])
             self.count(0)
 
     def _time_out(self) -> None:
@@ -206,9 +206,9 @@ class Call(Http2Stream):
         if self.backlog:  # the status cannot overtake what the caller does not read
             self.reset(CANCEL)
 
-    def _let_go(self) -> None:
+    def _release(self) -> None:
         """These lead back here; without those cycles, no collection is needed."""
-        self.on_leave = self._conversation = self._reader = self._request = None
+        self.on_disconnect = self._handler = self._reader = self._request = None
         self.connection.bodies.remove(self._held)
         self._held = 0
         if self._timer is not None:

@@ -24,13 +24,13 @@ class RemoteCall(Call):
         """`pass_on` gets a method's name and arguments. `forget` is called once it is over."""
         self._methods, self.headers, self.deadline = methods, headers, deadline
         self._pass_on, self._forget = pass_on, forget
-        self.on_leave = self._conversation = None
-        self.over = self.paused = False
+        self.on_disconnect = self._handler = None
+        self.ended = self.paused = False
         self.backlog = 0
         self._unheard: deque[bytes | None] = deque()  # None is the caller's end
         self._untaken: deque[tuple[int, Callable[[], None] | None]] = deque()
 
-    def surplus(self) -> str:
+    def over_limit(self) -> str:
         return ""
 
     def reply(self, message: bytes) -> None:
@@ -62,13 +62,13 @@ class RemoteCall(Call):
     def act(self, action: str, *arguments: object) -> None:
         """One of the methods below, by its name. Whatever it raises ends the call."""
         try:
-            if not self.over:
+            if not self.ended:
                 getattr(self, action)(*arguments)
         except Exception as error:
             self._methods.fail(self, error)
 
     def begin(self, message: bytes | None) -> None:
-        self._conversation = self._methods.open(self)
+        self._handler = self._methods.open(self)
         if message is not None:
             self._methods.serve(self, message)
 
@@ -82,24 +82,29 @@ class RemoteCall(Call):
         if taken is not None:
             taken()
 
-    def left(self) -> None:
+    def on_reset(self) -> None:
         self._finish(well=False)
 
     def _hear_more(self) -> None:
-        while self._unheard and self._conversation is not None and not self.paused:
+        while self._unheard and self._handler is not None and not self.paused:
             if (message := self._unheard.popleft()) is None:
-                self._conversation.hear_end()
+                self._handler.on_half_close()
             else:
                 self._methods.record(self, message)
-                self._conversation.hear(message)
+                self._handler.on_message(message)
 
     def _tell(self, *action: object) -> None:
-        if not self.over:
+        if not self.ended:
             self._pass_on(*action)
 
     def _finish(self, well: bool) -> None:
-        if not self.over:
-            on_leave, self.on_leave, self._conversation, self.over = self.on_leave, None, None, True
+        if not self.ended:
+            on_leave, self.on_disconnect, self._handler, self.ended = (
+                self.on_disconnect,
+                None,
+                None,
+                True,
+            )
             self._forget()
             if on_leave is not None and not well:
                 on_leave()

@@ -34,7 +34,7 @@ class GrpcRouter:
     def add(self, path: str, handler: Handler, area: Area, change: Effect = Effect.NONE) -> None:
         self._handlers[self._claim(path, area, change)] = handler
 
-    def add_conversation(self, path: str, opener: Opener, area: Area) -> None:
+    def add_streaming(self, path: str, opener: Opener, area: Area) -> None:
         self._openers[self._claim(path, area, Effect.NONE)] = opener
 
     def divert(self, handler: Handler, opener: Opener, own: Mapping[str, Handler]) -> None:
@@ -45,8 +45,8 @@ class GrpcRouter:
     def services(self) -> list[str]:
         return sorted({path.split(b"/")[1].decode() for path in self._guards})
 
-    def connection(self, lobby: ConnectionManager) -> asyncio.Protocol:
-        return Http2Connection(lobby, partial(Call, self))
+    def connection(self, manager: ConnectionManager) -> asyncio.Protocol:
+        return Http2Connection(manager, partial(Call, self))
 
     def open(self, call: Call) -> StreamHandler | None:
         """Before any message is read. Raises unless the method exists and the caller may use it."""
@@ -54,7 +54,7 @@ class GrpcRouter:
         if path not in self._guards:
             shown = clip(path.decode(errors="replace"))
             raise ServingError(f"there is no method {shown}", Code.UNSUPPORTED)
-        if (surplus := call.surplus()) and path not in self._probes:
+        if (surplus := call.over_limit()) and path not in self._probes:
             raise ServingError(surplus, Code.UNAVAILABLE, retry_after=1)
         if guard := self._guards[path]:
             guard(call.headers, None)
@@ -72,7 +72,7 @@ class GrpcRouter:
             if work is not None:
                 self.tasks.run(work, call.end)
         except NotYetError as error:
-            call.on_leave = error.retry(partial(self.serve, call, message, again=True))
+            call.on_disconnect = error.retry(partial(self.serve, call, message, again=True))
         except Exception as error:
             self.fail(call, error)
 

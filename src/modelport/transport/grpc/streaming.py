@@ -14,12 +14,12 @@ class StreamHandler:
     def __init__(self, call: "Call") -> None:
         self.call = call
 
-    def hear(self, message: bytes) -> None:
+    def on_message(self, message: bytes) -> None:
         """An error that this raises ends the call."""
 
-    def hear_end(self) -> None:
+    def on_half_close(self) -> None:
         """The caller has sent its last message."""
         self.call.end()
 
-    def wind_down(self) -> None:
+    def begin_drain(self) -> None:
         self.call.end(ServingError("the server is stopping", Code.UNAVAILABLE))

@@ -49,7 +49,7 @@ class _Exchange(Exchange):
         self.head = head
         self.body = b""
         self.deadline = 0
-        self.on_leave: Callable[[], None] | None = None
+        self.on_disconnect: Callable[[], None] | None = None
         self.events: asyncio.Queue[tuple[Message, Callable[[], None] | None]] = asyncio.Queue()
         self._loop = asyncio.get_running_loop()
         self._over = False
@@ -83,18 +83,18 @@ class _Exchange(Exchange):
     def end(self) -> None:
         self._finish(b"")
 
-    def cut(self, error: ServingError) -> None:
+    def abort(self, error: ServingError) -> None:
         self._put(_CUT)
-        self._over, self.on_leave = True, None
+        self._over, self.on_disconnect = True, None
 
     def leave(self) -> None:
-        on_leave, self.on_leave, self._over = self.on_leave, None, True
+        on_leave, self.on_disconnect, self._over = self.on_disconnect, None, True
         if on_leave is not None:
             on_leave()
 
     def _finish(self, rest: bytes) -> None:
         self._put({"type": "http.response.body", "body": rest})
-        self._over, self.on_leave = True, None
+        self._over, self.on_disconnect = True, None
 
     def _put(self, message: Message, taken: Callable[[], None] | None = None) -> None:
         if not self._over:
@@ -128,8 +128,8 @@ async def _take(
         use = BodyUse.KEEP
         if _has_body(exchange.head):
             check = await _check(application, bridge, exchange.head)
-            if check.refusal is not None:
-                exchange.respond(*check.refusal)
+            if check.rejection is not None:
+                exchange.respond(*check.rejection)
                 return True
             use = check.body_use
         if use is BodyUse.UNVERIFIED:
@@ -139,7 +139,7 @@ async def _take(
         exchange.deadline = deadline_of(exchange.head)
         bridge.offer(partial(application, exchange))
     except ServingError as error:
-        exchange.refuse(error)
+        exchange.send_error(error)
     return True
 
 

@@ -17,15 +17,15 @@ class HeadCheck(Exchange):
     def __init__(self, application: Application, head: RequestHead) -> None:
         self.head = copy.copy(head)
         self.head.body_use = BodyUse.DISCARD
-        self.body, self.deadline, self.on_leave = b"", 0, None
-        self.refusal: tuple[int, bytes, bytes] | None = None  # the arguments of `respond`
+        self.body, self.deadline, self.on_disconnect = b"", 0, None
+        self.rejection: tuple[int, bytes, bytes] | None = None  # the arguments of `respond`
         application(self)
-        self.on_leave = None
+        self.on_disconnect = None
         self.body_use: BodyUse = self.head.body_use
 
     def respond(self, status: int, body: bytes = b"", headers: bytes = b"") -> None:
         if status >= 400:
-            self.refusal = status, body, headers
+            self.rejection = status, body, headers
 
     def begin(self, status: int, headers: bytes) -> None:
         raise NotImplementedError("no handler runs in a check")
@@ -36,5 +36,5 @@ class HeadCheck(Exchange):
     def end(self) -> None:
         raise NotImplementedError("no handler runs in a check")
 
-    def cut(self, error: ServingError) -> None:
+    def abort(self, error: ServingError) -> None:
         raise NotImplementedError("no handler runs in a check")

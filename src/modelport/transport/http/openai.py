@@ -27,11 +27,11 @@ class OpenAIExchange(ExchangeWrapper):
         added = b"x-request-id: %b\r\nCache-Control: no-cache\r\n"
         self._outer.begin(status, headers + added % self.id)
 
-    def refuse(self, error: ServingError) -> None:
+    def send_error(self, error: ServingError) -> None:
         lines = error.lines if isinstance(error, OpenAIError) else error_lines(error)
         self.respond(status_of(error), _body(error), JSON + lines)
 
-    def cut(self, error: ServingError) -> None:
+    def abort(self, error: ServingError) -> None:
         """No `[DONE]` follows, so that no client takes the answer for whole."""
         self._outer.write(b"data: %b\n\n" % _body(error), lambda: None)
         self._outer.end()

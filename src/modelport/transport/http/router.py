@@ -107,7 +107,7 @@ class Router:
             if guard is not None and not admitted:
                 guard(head.headers, exchange)
             if (work := handler(exchange, *variables)) is not None:
-                self._tasks.run(work, exchange.refuse)
+                self._tasks.run(work, exchange.send_error)
         except NotYetError as error:
             _wait(exchange, error, partial(self, exchange, admitted=True))
         except Exception as error:
@@ -132,7 +132,7 @@ class Router:
 
 
 def fail(exchange: Exchange, error: BaseException) -> None:
-    exchange.refuse(public(error))
+    exchange.send_error(public(error))
 
 
 def _check_head(guard: Guard | None, reads_body: bool, exchange: Exchange, *_: object) -> None:
@@ -151,7 +151,7 @@ def _record(
 
 def _wait(exchange: Exchange, reason: NotYetError, again: Callable[[], None]) -> None:
     if exchange.deadline <= 0:
-        exchange.on_leave = reason.retry(again)
+        exchange.on_disconnect = reason.retry(again)
         return
 
     def go_on() -> None:
@@ -165,8 +165,8 @@ def _wait(exchange: Exchange, reason: NotYetError, again: Callable[[], None]) ->
     def time_out() -> None:
         withdraw()
         message = f"{reason.message}, and the request's deadline has passed"
-        exchange.refuse(ServingError(message, Code.DEADLINE_EXCEEDED))
+        exchange.send_error(ServingError(message, Code.DEADLINE_EXCEEDED))
 
     seconds = (exchange.deadline - monotonic_ns()) / 1e9
     timer = asyncio.get_running_loop().call_later(seconds, time_out)
-    withdraw, exchange.on_leave = reason.retry(go_on), give_up
+    withdraw, exchange.on_disconnect = reason.retry(go_on), give_up

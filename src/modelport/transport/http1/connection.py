@@ -29,7 +29,7 @@ class Http1Connection(asyncio.Protocol):
         self,
         application: Application,
         limit: BodyLimit,
-        lobby: "ConnectionManager",
+        manager: "ConnectionManager",
         explain: Callable[[int, str], bytes] = lambda _, message: error_body(message),
         routes: Application | None = None,
     ) -> None:
@@ -38,43 +38,43 @@ class Http1Connection(asyncio.Protocol):
         A `HeadCheck` goes to `routes`, if the application itself leads to none.
         """
         self._routes = routes or application
-        self.bodies = self._arriving_in = lobby.bodies
+        self.bodies = self._arriving_in = manager.bodies
         self._arriving = 0  # the bytes of the body that has begun, as they are counted there
         self._explain = explain
-        self.lobby = lobby
+        self.manager = manager
         self._application = application
-        self.turns = lobby.turns
-        self._reader: RequestParser | None = RequestParser(
-            limit, lobby.limits.max_header_size, self._accept, self._expect_body
+        self.io = manager.io
+        self._parser: RequestParser | None = RequestParser(
+            limit, manager.limits.max_header_size, self._accept, self._expect_body
         )
-        self._surplus = ""
+        self._over_limit = ""
         self._sending, self._taking = StallDetector(), StallDetector()
         self._resumed = 0
         self.current: Http1Exchange | None = None
         self.waiting: deque[Http1Exchange] = deque()
         self.silent_ticks = 0
         self.rest = _NOTHING  # of the current response, and whether the connection stays open
-        self._refusal: BadRequestError | None = None
+        self._rejection: BadRequestError | None = None
         self._blocked: list[Callable[[], None]] | None = None  # while the caller reads too slowly
 
     @property
     def busy(self) -> bool:
-        reading = self._reader is not None and self._reader.reading
+        reading = self._parser is not None and self._parser.reading
         return reading or bool(
             self.current or self.waiting or self.transport.get_write_buffer_size()
         )
 
-    def check_pace(self, now: float) -> None:
-        patience, reader = self.lobby.limits.stall_timeout, self._reader
+    def check_stalled(self, now: float) -> None:
+        timeout, reader = self.manager.limits.stall_timeout, self._parser
         unsent = self.transport.get_write_buffer_size()
         sent = reader.progress if reader and reader.reading and not self.waiting else None
-        if self._taking.has_stalled(unsent + self._resumed if unsent else None, 1, now, patience):
-            self.lobby.complain(pace.NOT_READ)
+        if self._taking.has_stalled(unsent + self._resumed if unsent else None, 1, now, timeout):
+            self.manager.warn(pace.NOT_READ)
             self.transport.abort()
-        elif self._sending.has_stalled(sent, pace.MIN_RATE * patience, now, patience):
-            self._refuse(BadRequestError(408, pace.too_slow(patience)))
+        elif self._sending.has_stalled(sent, pace.MIN_RATE * timeout, now, timeout):
+            self._reject(BadRequestError(408, pace.too_slow(timeout)))
 
-    def wind_down(self) -> None:
+    def begin_drain(self) -> None:
         """Its next response will say that it is the last."""
 
     def close(self) -> None:
@@ -82,29 +82,29 @@ class Http1Connection(asyncio.Protocol):
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self.transport = cast(asyncio.Transport, transport)
-        self._surplus = self.lobby.welcome(self)
+        self._over_limit = self.manager.register(self)
 
     def connection_lost(self, exc: Exception | None) -> None:
-        self.lobby.connections.discard(self)
+        self.manager.connections.discard(self)
         self._stop_reading()
         exchange, self.current = self.current, None
         self._drop_waiting()
         if exchange is not None:
             self.bodies.remove(exchange.held)
-        if exchange is not None and exchange.on_leave is not None:
-            on_leave, exchange.on_leave = exchange.on_leave, None
+        if exchange is not None and exchange.on_disconnect is not None:
+            on_leave, exchange.on_disconnect = exchange.on_disconnect, None
             on_leave()
 
     def data_received(self, data: bytes) -> None:
         self.silent_ticks = 0
-        self.turns.read(self, data)
+        self.io.read(self, data)
 
     def eof_received(self) -> None:
         """The caller has left, or at least sends no more. What can be answered at once still is."""
-        self.turns.take()
+        self.io.run_pass()
 
     def handle(self, data: bytes) -> None:
-        reader = self._reader
+        reader = self._parser
         if reader is None or self.transport.is_closing():
             return
         try:
@@ -113,9 +113,9 @@ class Http1Connection(asyncio.Protocol):
                 self._arriving_in.add(reader.buffered - self._arriving, reader.buffered)
                 self._arriving = reader.buffered
         except BadRequestError as refusal:
-            self._refuse(refusal)
+            self._reject(refusal)
         except ServingError as error:
-            self._refuse(BadRequestError(503, error.message))
+            self._reject(BadRequestError(503, error.message))
 
     def flush(self) -> None:
         """Send the rest of the current response, and go on to the next request."""
@@ -129,7 +129,7 @@ class Http1Connection(asyncio.Protocol):
         if not keep_alive:
             self._drop_waiting()
             self.transport.close()
-        elif self.waiting or self._refusal is not None:
+        elif self.waiting or self._rejection is not None:
             asyncio.get_running_loop().call_soon(self._next)
 
     def when_writable(self, callback: Callable[[], None]) -> None:
@@ -149,11 +149,11 @@ class Http1Connection(asyncio.Protocol):
         self._next()
 
     def _accept(self, head: RequestHead, body: bytes) -> None:
-        if self._surplus:
+        if self._over_limit:
             if head.method not in (b"GET", b"HEAD"):
-                raise BadRequestError(503, self._surplus)
+                raise BadRequestError(503, self._over_limit)
             head.keep_alive = False
-        if len(self.waiting) >= (most := self.lobby.limits.max_pipelined_requests):
+        if len(self.waiting) >= (most := self.manager.limits.max_pipelined_requests):
             message = f"{most} requests wait on this connection (--max-pipelined-requests)"
             raise BadRequestError(429, message)
         if self._arriving:
@@ -173,8 +173,8 @@ class Http1Connection(asyncio.Protocol):
     def _expect_body(self, head: RequestHead) -> bool:
         """Returns whether to keep the body that is to come. Raises if the client may send none."""
         check = HeadCheck(self._routes, head)
-        if check.refusal is not None:
-            status, body, headers = check.refusal
+        if check.rejection is not None:
+            status, body, headers = check.rejection
             raise BadRequestError(status, "", body, headers)
         is_unverified = check.body_use is BodyUse.UNVERIFIED
         self._arriving_in = self.bodies.unverified if is_unverified else self.bodies
@@ -190,32 +190,32 @@ class Http1Connection(asyncio.Protocol):
         while self.waiting:
             self.bodies.remove(self.waiting.pop().held)
 
-    def _refuse(self, refusal: BadRequestError) -> None:
+    def _reject(self, refusal: BadRequestError) -> None:
         """Requests that came whole before this one are still answered, in order."""
-        self._refusal = refusal
+        self._rejection = refusal
         self._stop_reading()
         self._next()
 
     def _stop_reading(self) -> None:
-        if self._reader is not None:
-            self._reader.close()
-            self._reader = None
+        if self._parser is not None:
+            self._parser.close()
+            self._parser = None
             self._forget_arriving()
 
     def _next(self) -> None:
         if self.current is not None or self.transport.is_closing():
             return
         if not self.waiting:
-            if self._refusal is not None:
-                self._send_refusal(self._refusal)
+            if self._rejection is not None:
+                self._send_rejection(self._rejection)
         elif self._blocked is None:
             self.current = exchange = self.waiting.popleft()
             if not self.waiting:
                 self.transport.resume_reading()
             self._application(exchange)
 
-    def _send_refusal(self, refusal: BadRequestError) -> None:
-        self._refusal = None
+    def _send_rejection(self, refusal: BadRequestError) -> None:
+        self._rejection = None
         body, lines = (
             refusal.body or self._explain(refusal.status, refusal.message),
             refusal.headers,

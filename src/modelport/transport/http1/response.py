@@ -19,7 +19,7 @@ _COPIED = 16 << 10  # a larger body is sent beside the head, and not joined to i
 
 class Http1Exchange(Exchange):
     __slots__ = (
-        "_connection", "_keep_alive", "_over", "body", "deadline", "head", "held", "on_leave",
+        "_connection", "_keep_alive", "_over", "body", "deadline", "head", "held", "on_disconnect",
     )  # fmt: skip
 
     def __init__(self, connection: "Http1Connection", head: RequestHead, body: bytes) -> None:
@@ -28,7 +28,7 @@ class Http1Exchange(Exchange):
         self.body = body
         self.held = len(body)  # what it counts for in the connection's `BodyBudget`
         self.deadline = head.timeout and deadline_of(head)
-        self.on_leave: Callable[[], None] | None = None
+        self.on_disconnect: Callable[[], None] | None = None
         self._keep_alive = head.keep_alive
         self._over = False
 
@@ -41,7 +41,7 @@ class Http1Exchange(Exchange):
         if self._over:
             return
         connection = self._connection
-        if not self._keep_alive or self.head.old or connection.lobby.draining:
+        if not self._keep_alive or self.head.is_http10 or connection.manager.draining:
             headers += self._connection_header()
         start = b"%b%bContent-Length: %d\r\n\r\n" % (STATUS_LINES[status], headers, len(body))
         if self.head.method == b"HEAD":
@@ -50,13 +50,13 @@ class Http1Exchange(Exchange):
             body = start + body
         else:
             self._send(start)
-        # `on_leave` leads back here; without that cycle, no collection is needed.
-        self._over, self.on_leave = True, None
+        # `on_disconnect` leads back here; without that cycle, no collection is needed.
+        self._over, self.on_disconnect = True, None
         connection.rest = body, self._keep_alive
-        connection.turns.write(connection)
+        connection.io.write(connection)
 
     def begin(self, status: int, headers: bytes) -> None:
-        if self.head.old:
+        if self.head.is_http10:
             self._keep_alive = False
         else:
             headers += b"Transfer-Encoding: chunked\r\n"
@@ -65,20 +65,20 @@ class Http1Exchange(Exchange):
         )
 
     def write(self, chunk: bytes, taken: Callable[[], None]) -> None:
-        if self._send(chunk if self.head.old else b"%x\r\n%b\r\n" % (len(chunk), chunk)):
+        if self._send(chunk if self.head.is_http10 else b"%x\r\n%b\r\n" % (len(chunk), chunk)):
             self._connection.when_writable(taken)
 
     def end(self) -> None:
         if not self._over:
-            self._over, self.on_leave = True, None
-            self._connection.rest = b"" if self.head.old else b"0\r\n\r\n", self._keep_alive
-            self._connection.turns.write(self._connection)
+            self._over, self.on_disconnect = True, None
+            self._connection.rest = b"" if self.head.is_http10 else b"0\r\n\r\n", self._keep_alive
+            self._connection.io.write(self._connection)
 
-    def cut(self, error: ServingError) -> None:
+    def abort(self, error: ServingError) -> None:
         if not self._over:
-            self._over, self.on_leave = True, None
+            self._over, self.on_disconnect = True, None
             self._connection.rest = b"", False
-            self._connection.turns.write(self._connection)
+            self._connection.io.write(self._connection)
 
     def _send(self, data: bytes) -> bool:
         if self._over or self._connection.transport.is_closing():
@@ -87,6 +87,6 @@ class Http1Exchange(Exchange):
         return True
 
     def _connection_header(self) -> bytes:
-        if self._connection.lobby.draining and not self._connection.waiting:
+        if self._connection.manager.draining and not self._connection.waiting:
             self._keep_alive = False
-        return _CLOSE if not self._keep_alive else _KEEP_ALIVE if self.head.old else b""
+        return _CLOSE if not self._keep_alive else _KEEP_ALIVE if self.head.is_http10 else b""

@@ -15,9 +15,9 @@ if TYPE_CHECKING:
 
 
 class AbuseGuard:
-    def __init__(self, lobby: "ConnectionManager") -> None:
-        self._lobby = lobby
-        self._limits = lobby.limits
+    def __init__(self, manager: "ConnectionManager") -> None:
+        self._manager = manager
+        self._limits = manager.limits
         self.resets = 0
         self._counting_since = monotonic()
         self._paces: dict[
@@ -29,24 +29,27 @@ class AbuseGuard:
         now, most = monotonic(), self._limits.max_stream_resets
         if self.resets > most:
             message = f"over {most} streams were reset in {RESET_SECONDS} s (--max-stream-resets)"
-            self._lobby.complain(f"A caller is cut off, as {message}")
+            self._manager.warn(f"A caller is cut off, as {message}")
             raise ProtocolError(message, ENHANCE_YOUR_CALM)
         if now - self._counting_since > RESET_SECONDS:
             self.resets, self._counting_since = 0, now
 
-    def check_pace(self, streams: Iterable[Http2Stream], received: int, now: float) -> None:
+    def check_stalled(self, streams: Iterable[Http2Stream], received: int, now: float) -> None:
         """Streams share a line, so a sender is judged by all that was `received` on it."""
-        before, self._paces, patience = self._paces, {}, self._limits.stall_timeout
+        before, self._paces, timeout = self._paces, {}, self._limits.stall_timeout
         for stream in list(streams):
             if not (stream.backlog or stream.awaited):
                 continue
             key = stream.id, bool(stream.backlog)
             watch = self._paces[key] = before.get(key) or StallDetector()
             if stream.backlog:
-                if watch.has_stalled(stream.sent, 1, now, patience):
-                    self._lobby.complain(pace.NOT_READ)
+                if watch.has_stalled(stream.sent, 1, now, timeout):
+                    self._manager.warn(pace.NOT_READ)
                     stream.reset(CANCEL)
             elif watch.has_stalled(
-                received + stream.heard * pace.WHOLE, pace.MIN_RATE * patience, now, patience
+                received + stream.messages_received * pace.WHOLE,
+                pace.MIN_RATE * timeout,
+                now,
+                timeout,
             ):
-                stream.stalled(pace.too_slow(patience))
+                stream.on_stall(pace.too_slow(timeout))

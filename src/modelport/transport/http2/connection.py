@@ -44,12 +44,12 @@ class Http2Connection(asyncio.Protocol):
 
     def __init__(
         self,
-        lobby: "ConnectionManager",
+        manager: "ConnectionManager",
         accept: Callable[["Http2Connection", int, Headers], Http2Stream],
     ) -> None:
-        self._lobby = lobby
+        self._manager = manager
         self._accept = accept
-        self.bodies = lobby.bodies
+        self.bodies = manager.bodies
         self.streams: dict[int, Http2Stream] = {}
         self.silent_ticks = 0
         # What the caller allows.
@@ -57,13 +57,13 @@ class Http2Connection(asyncio.Protocol):
         self.max_frame = frames.MAX_FRAME
         self.primed = False  # a header block has been sent
         self._reader: FrameReader | None = FrameReader()
-        self._limits = lobby.limits
+        self._limits = manager.limits
         self._headers = HeaderReader(self._limits.max_header_size)
-        self.conduct = AbuseGuard(lobby)
-        self.surplus = ""  # why only health checks are taken
+        self.guard = AbuseGuard(manager)
+        self.over_limit = ""  # why only health checks are taken
         self._taking = pace.StallDetector()
         self._received = self._sent = 0
-        self._greeted = False
+        self._settings_sent = False
         self._last_id = 0
         self._block: tuple[int, int, bytearray] | None = None  # stream, flags, fragments so far
         self._unread = 0
@@ -76,26 +76,26 @@ class Http2Connection(asyncio.Protocol):
     def busy(self) -> bool:
         return bool(self.streams or self._out or self.transport.get_write_buffer_size())
 
-    def check_pace(self, now: float) -> None:
+    def check_stalled(self, now: float) -> None:
         unsent = self.transport.get_write_buffer_size()
         taken = self._sent - unsent if unsent else None
         if self._taking.has_stalled(taken, 1, now, self._limits.stall_timeout):
-            self._lobby.complain(pace.NOT_READ)
+            self._manager.warn(pace.NOT_READ)
             self.transport.abort()
         elif not self._blocked:
-            self.conduct.check_pace(self.streams.values(), self._received, now)
+            self.guard.check_stalled(self.streams.values(), self._received, now)
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self.transport = cast(asyncio.Transport, transport)
-        self.surplus = self._lobby.welcome(self)
+        self.over_limit = self._manager.register(self)
 
     def connection_lost(self, exc: Exception | None) -> None:
-        self._lobby.connections.discard(self)
+        self._manager.connections.discard(self)
         self._stop()
 
     def data_received(self, data: bytes) -> None:
         self.silent_ticks = 0
-        self._lobby.turns.read(self, data)
+        self._manager.io.read(self, data)
 
     def pause_writing(self) -> None:
         self._blocked = True
@@ -106,15 +106,15 @@ class Http2Connection(asyncio.Protocol):
         self.transport.resume_reading()
         self._plan()
 
-    def wind_down(self) -> None:
+    def begin_drain(self) -> None:
         """The caller is told to go elsewhere. Calls that are on their way are still taken."""
         self.write(frame(frames.GOAWAY, 0, 0, WORD.pack(MAX_31_BITS) + WORD.pack(frames.NO_ERROR)))
         for stream in list(self.streams.values()):
-            stream.wind_down()
+            stream.begin_drain()
 
     def close(self) -> None:
         if self._reader is not None:
-            self._say_goodbye(frames.NO_ERROR, "")
+            self._send_goaway(frames.NO_ERROR, "")
         self.transport.close()
 
     def handle(self, data: bytes) -> None:
@@ -122,8 +122,8 @@ class Http2Connection(asyncio.Protocol):
             return
         try:
             arrived = self._reader.feed(data)
-            if arrived and not self._greeted:
-                self._greet(arrived[0][0])
+            if arrived and not self._settings_sent:
+                self._send_settings(arrived[0][0])
             for kind, flags, id, payload in arrived:
                 if self._block is not None:
                     self._continuation(kind, flags, id, payload)
@@ -136,21 +136,21 @@ class Http2Connection(asyncio.Protocol):
                     self._first_fragment(flags, id, payload)
                 else:
                     self._control(kind, flags, id, payload)
-            if self.conduct.resets:
-                self.conduct.check_resets()
+            if self.guard.resets:
+                self.guard.check_resets()
         except NotHttp2Error:
             self._stop()
             self.transport.write(_WRONG_PORT)
             linger(self.transport)
         except ProtocolError as error:
-            self._say_goodbye(error.code, error.message)
+            self._send_goaway(error.code, error.message)
             linger(self.transport)
         except Exception as error:  # it must not cost other connections their turn
-            self._say_goodbye(frames.INTERNAL_ERROR, public(error).message)
+            self._send_goaway(frames.INTERNAL_ERROR, public(error).message)
             linger(self.transport)
 
     def write(self, data: Buffer) -> None:
-        if self._greeted and self._reader is not None:
+        if self._settings_sent and self._reader is not None:
             self._out.append(data)
             if not self._planned:
                 self._plan()
@@ -190,10 +190,10 @@ class Http2Connection(asyncio.Protocol):
     def _plan(self) -> None:
         if not self._planned:
             self._planned = True
-            self._lobby.turns.write(self)
+            self._manager.io.write(self)
 
-    def _greet(self, first: int) -> None:
-        self._greeted = True
+    def _send_settings(self, first: int) -> None:
+        self._settings_sent = True
         ours = {
             _MAX_CONCURRENT_STREAMS: self._limits.max_streams,
             _INITIAL_WINDOW_SIZE: WINDOW,
@@ -220,8 +220,8 @@ class Http2Connection(asyncio.Protocol):
                 stream.half_closed = True
             else:
                 stream.count(size)
-            if not stream.over:
-                stream.received(pieces)
+            if not stream.ended:
+                stream.on_data(pieces)
 
     def _first_fragment(self, flags: int, id: int, payload: bytes) -> None:
         if not id & 1:
@@ -252,14 +252,14 @@ class Http2Connection(asyncio.Protocol):
         if id > self._last_id:
             self._last_id = id
             if len(self.streams) >= self._limits.max_streams:
-                self.conduct.resets += 1
-                self._lobby.complain("A call is refused for too many others (--max-streams)")
+                self.guard.resets += 1
+                self._manager.warn("A call is refused for too many others (--max-streams)")
                 self.write(frame(frames.RST_STREAM, 0, id, WORD.pack(frames.REFUSED_STREAM)))
                 return
             stream = self.streams[id] = self._accept(self, id, fields)
-            stream.opened()
-            if self._lobby.draining:
-                stream.wind_down()
+            stream.on_open()
+            if self._manager.draining:
+                stream.begin_drain()
         elif id in self.streams and not flags & frames.END_STREAM:  # trailers must be the end
             self.streams[id].reset(frames.PROTOCOL_ERROR)
         if flags & frames.END_STREAM:
@@ -323,7 +323,7 @@ class Http2Connection(asyncio.Protocol):
         if not id & 1 or id > self._last_id:
             raise ProtocolError(f"stream {id} was never opened")
 
-    def _say_goodbye(self, code: int, why: str) -> None:
+    def _send_goaway(self, code: int, why: str) -> None:
         """The number of the last stream tells the caller which calls it may safely make again."""
         self.write(
             frame(frames.GOAWAY, 0, 0, WORD.pack(self._last_id) + WORD.pack(code) + why.encode())

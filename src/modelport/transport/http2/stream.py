@@ -19,11 +19,22 @@ _LAST = frames.END_HEADERS | frames.END_STREAM
 
 
 class Http2Stream(ABC):
-    """Once it is `over`, whatever is sent is dropped. It stays open until the rest is written."""
+    """Once it is `ended`, whatever is sent is dropped. It stays open until the rest is written."""
 
     __slots__ = (
-        "_queue", "_trailers", "_unread", "backlog", "connection", "half_closed", "headers",
-        "heard", "id", "over", "paused", "sent", "window",
+        "_queue",
+        "_trailers",
+        "_unread",
+        "backlog",
+        "connection",
+        "ended",
+        "half_closed",
+        "headers",
+        "id",
+        "messages_received",
+        "paused",
+        "sent",
+        "window",
     )  # fmt: skip
 
     def __init__(self, connection: "Http2Connection", id: int, headers: Headers) -> None:
@@ -32,24 +43,24 @@ class Http2Stream(ABC):
         self.headers = headers
         self.window = connection.stream_window  # what the caller will take
         self.half_closed = False  # the caller sends no more
-        self.over = False
+        self.ended = False
         self.paused = False
         self.backlog = 0  # bytes that wait to be written
-        self.sent = self.heard = 0  # bytes that were written, and messages that came
+        self.sent = self.messages_received = 0  # bytes that were written, and messages that came
         self._unread = 0  # bytes that came, for which the caller has had no new window
         self._queue: deque[memoryview | Callable[[], None]] | None = None
         self._trailers: bytes | None = None
 
     @abstractmethod
-    def opened(self) -> None: ...
+    def on_open(self) -> None: ...
 
     @abstractmethod
-    def received(self, pieces: list[Buffer]) -> None:
+    def on_data(self, pieces: list[Buffer]) -> None:
         """Also called, with no pieces, when `half_closed` becomes true."""
 
     @abstractmethod
-    def left(self) -> None:
-        """The stream was reset, or the connection lost. It is `over` already."""
+    def on_reset(self) -> None:
+        """The stream was reset, or the connection lost. It is `ended` already."""
 
     @property
     @abstractmethod
@@ -57,11 +68,11 @@ class Http2Stream(ABC):
         """Whether the caller owes the rest of a message."""
 
     @abstractmethod
-    def stalled(self, why: str) -> None:
+    def on_stall(self, why: str) -> None:
         """What is `awaited` does not come."""
 
     @abstractmethod
-    def wind_down(self) -> None:
+    def begin_drain(self) -> None:
         """The server is stopping."""
 
     def count(self, size: int) -> None:
@@ -88,7 +99,7 @@ class Http2Stream(ABC):
         self.connection.schedule(self)
 
     def send_trailers(self, block: bytes) -> None:
-        self.over, self._trailers = True, block
+        self.ended, self._trailers = True, block
         if not self._queue:
             self.pump()
 
@@ -102,7 +113,7 @@ class Http2Stream(ABC):
             self.send_trailers(trailers)
             return
         connection.window -= size
-        self.over = True
+        self.ended = True
         del connection.streams[self.id]
         pack, id = HEAD.pack, self.id
         parts = (
@@ -146,10 +157,10 @@ class Http2Stream(ABC):
         """With no `code`, the caller knows already."""
         if self.connection.streams.pop(self.id, None) is None:
             return
-        self.connection.conduct.resets += 1
+        self.connection.guard.resets += 1
         if code is not None:
             self.connection.write(frame(frames.RST_STREAM, 0, self.id, WORD.pack(code)))
         if self._queue:
             self._queue.clear()
-        self.over = True
-        self.left()
+        self.ended = True
+        self.on_reset()

@@ -6,7 +6,7 @@ from modelport.engine.scheduling.sequence.scheduler import SequenceScheduler
 
 
 class NamedVersion:
-    """A SequenceScheduler that passes no request on to another version. All else is the pool's own."""
+    """A SequenceScheduler that passes no request on to another version."""
 
     def __init__(self, pool: SequenceScheduler) -> None:
         self._pool = pool

@@ -33,17 +33,17 @@ class SequenceStep:
     start: bool
     end: bool
     inputs: list[Tensor]  # the caller's own
-    kind: Hashable
+    batch_key: Hashable
     wanted: tuple[str, ...] = ()  # the outputs that the caller gets
 
 
 class SequenceQueue:
     """Methods that return jobs have dropped those from the queue: they can no longer run."""
 
-    def __init__(self, rules: SequenceSettings, instances: int, room: QueueLimits) -> None:
+    def __init__(self, rules: SequenceSettings, instances: int, limits: QueueLimits) -> None:
         self._rules = rules
         self._instances = instances
-        self._room = room
+        self._limits = limits
         self.jobs: dict[Job, None] = {}  # all that wait
         self.bytes = 0
         self.live: dict[SequenceId, Sequence] = {}
@@ -83,27 +83,27 @@ class SequenceQueue:
                 f"sequence `{clip(id)}` was never started, or has ended or been idle too long; "
                 "its first request must have the START flag, `sequence_start`"
             )
-        self._room.check(len(self.jobs), self.bytes, job)
+        self._limits.check(len(self.jobs), self.bytes, job)
         if id not in self.live:
             self.live[id] = Sequence(id)
             self._backlog[self.live[id]] = None
         sequence, end = self.live[id], bool(given.get("sequence_end"))
         sequence.open = not end
-        job.step = SequenceStep(sequence, start, end, request.inputs, job.kind)
+        job.step = SequenceStep(sequence, start, end, request.inputs, job.batch_key)
         timeout = request.number("timeout") * 1000
         job.expiry = timeout and job.arrived + timeout
         self._enqueue(job)
         sequence.waiting.append(job)
         self._idle.pop(sequence, None)
         self._promote(sequence)
-        self._seat()
+        self._assign_slots()
         if job.expiry and sequence.place is None:
             self._next_timeout = min(self._next_timeout or job.expiry, job.expiry)
 
-    def take(self, instance: int, now: int, hurry: bool) -> list[Job | None] | int:
+    def take(self, worker: int, now: int, draining: bool) -> list[Job | None] | int:
         """The instance's next batch, which may be empty, or the time at which to ask again."""
-        ready = self._ready[instance]
-        taken = ready.take(now, hurry) if ready.jobs else []
+        ready = self._ready[worker]
+        taken = ready.take(now, draining) if ready.jobs else []
         if isinstance(taken, int):
             return taken
         for job in filter(None, taken):
@@ -132,7 +132,7 @@ class SequenceQueue:
         elif step.end:  # its id was used again, for a sequence that waits its turn as any other
             self._vacate(sequence)
             self._backlog[sequence] = None
-            self._seat()
+            self._assign_slots()
         else:
             self._promote(sequence)
 
@@ -151,12 +151,12 @@ class SequenceQueue:
         self._idle.pop(sequence, None)
         self._backlog.pop(sequence, None)
         self._vacate(sequence)
-        self._seat()
+        self._assign_slots()
         return dropped
 
-    def lose(self, instance: int, unbegun_too: bool) -> list[Job]:
+    def end_all_on(self, worker: int, unbegun_too: bool) -> list[Job]:
         """The instance has died, and with it what it knew of its sequences."""
-        lost = [sequence for sequence in self.seated(instance) if sequence.begun or unbegun_too]
+        lost = [sequence for sequence in self.on_worker(worker) if sequence.begun or unbegun_too]
         return [job for sequence in lost for job in self.end(sequence)]
 
     def take_back(self, job: Job) -> list[Job]:
@@ -172,21 +172,21 @@ class SequenceQueue:
         for sequence, due in self._idle.items():
             self._idle[sequence] = min(due + pause, now + self._rules.idle_ns)
 
-    def seated(self, instance: int) -> list[Sequence]:
+    def on_worker(self, worker: int) -> list[Sequence]:
         return [
             sequence
             for sequence in self.live.values()
-            if sequence.place is not None and sequence.place % self._instances == instance
+            if sequence.place is not None and sequence.place % self._instances == worker
         ]
 
-    def close(self, instance: int, closed: bool) -> None:
+    def close(self, worker: int, closed: bool) -> None:
         """Whether the instance is to get no further sequence."""
         if closed:
-            self._closed.setdefault(instance, [])
+            self._closed.setdefault(worker, [])
             return
-        for place in self._closed.pop(instance, ()):
+        for place in self._closed.pop(worker, ()):
             heapq.heappush(self._freed, place)
-        self._seat()
+        self._assign_slots()
 
     def expire(self, now: int, closing: bool) -> list[Job]:
         """End the sequences that were idle too long, or waited too long for a slot.
@@ -234,7 +234,7 @@ class SequenceQueue:
             heapq.heappush(self._freed, sequence.place)
             sequence.place, sequence.begun = None, False
 
-    def _seat(self) -> None:
+    def _assign_slots(self) -> None:
         """Lowest place first, which spreads sequences over instances and keeps batches short."""
         while self._backlog and (self._freed or self._unused < self._rules.slots * self._instances):
             if self._freed:
@@ -260,9 +260,12 @@ class SequenceQueue:
         added += sequence.state.values()
         names = {tensor.name for tensor in added}
         job.request.inputs = [*(t for t in step.inputs if t.name not in names), *added]
-        job.kind = step.kind, tuple((t.datatype, t.shape) for t in sequence.state.values())
-        row, instance = divmod(sequence.place, self._instances)
-        ready = self._ready[instance]
+        job.batch_key = (
+            step.batch_key,
+            tuple((t.datatype, t.shape) for t in sequence.state.values()),
+        )
+        row, worker = divmod(sequence.place, self._instances)
+        ready = self._ready[worker]
         if isinstance(ready, SlotBatcher):
             ready.jobs[job] = row
         else:

@@ -31,11 +31,11 @@ class SequenceScheduler(Scheduler):
     pinned = True
 
     def __init__(
-        self, spec: ModelSpec, shared: EngineContext, size: int, rules: SequenceSettings
+        self, spec: ModelSpec, context: EngineContext, size: int, rules: SequenceSettings
     ) -> None:
-        super().__init__(spec, shared, size, rules.batching.ordered)
+        super().__init__(spec, context, size, rules.batching.ordered)
         self._rules = rules
-        self._queue = SequenceQueue(rules, 2 * size, shared.limits.room)
+        self._queue = SequenceQueue(rules, 2 * size, context.limits.queue)
         self._current = list(range(size))  # each seat's queue for new sequences
         for spare in range(size, 2 * size):
             self._queue.close(spare, True)
@@ -54,7 +54,7 @@ class SequenceScheduler(Scheduler):
         given = request.parameters or {}
         id = given.get("sequence_id")
         if not given.get("sequence_start") and not self._queue.awaits(id):
-            for model in reversed(self.earlier):
+            for model in reversed(self.predecessors):
                 allowed = version is None or version == model.spec.version
                 if allowed and isinstance(model, SequenceScheduler) and model._queue.awaits(id):
                     return model.submit(request, partial(_signed, model.spec.version, deliver))
@@ -64,13 +64,13 @@ class SequenceScheduler(Scheduler):
     def busy(self) -> bool:
         return (bool(self._queue.live) and not self._closing) or super().busy
 
-    def hurry(self, for_good: bool) -> None:
-        self._closing |= for_good
-        super().hurry(for_good)
+    def begin_drain(self, permanent: bool) -> None:
+        self._closing |= permanent
+        super().begin_drain(permanent)
 
-    def finish(
+    def on_batch_done(
         self,
-        instance: Worker,
+        worker: Worker,
         batch: list[Job],
         responses: list[Response | None],
         raised: bool,
@@ -83,62 +83,64 @@ class SequenceScheduler(Scheduler):
                 continue
             if response is not None:
                 self._keep_state(job, response)
-            unanswered = response is None and job.request.key in instance.held
+            unanswered = response is None and job.request.key in worker.held
             again = unanswered and job.request.key in rescheduled
             if again and job.step.sequence.current is not job:  # it was broken off meanwhile
                 self._drop([job], _BROKEN_OFF, Code.CANCELLED)
-            elif again or not (unanswered and self._rules.states):  # or else `part` releases it
+            elif again or not (
+                unanswered and self._rules.states
+            ):  # or else `on_partial_response` releases it
                 self._queue.release(job, again, now)
-        super().finish(instance, batch, responses, raised, durations, rescheduled)
+        super().on_batch_done(worker, batch, responses, raised, durations, rescheduled)
 
-    def part(self, job: Job, response: Response) -> None:
+    def on_partial_response(self, job: Job, response: Response) -> None:
         if job.rows:
             self._keep_state(job, response)
-            running = job.instance is not None and job in (job.instance.batch or ())
+            running = job.worker is not None and job in (job.worker.batch or ())
             if response.final and job in self._queue.jobs:  # rescheduled, and answered after all
                 self._break_off(job)
             elif response.final and not running:
                 self._queue.release(job, False, monotonic_ns())
                 self._dispatch_soon()
-        super().part(job, response)
+        super().on_partial_response(job, response)
 
-    def add(self, instance: Worker) -> None:
-        queue = self._current[instance.seat]
-        if any(other.queue == queue for other in self.instances):
+    def add_worker(self, worker: Worker) -> None:
+        queue = self._current[worker.index]
+        if any(other.queue == queue for other in self.workers):
             queue = (queue + self.size) % (2 * self.size)
-        self._current[instance.seat] = instance.queue = queue
+        self._current[worker.index] = worker.queue = queue
         self._queue.close(queue, False)
-        super().add(instance)
+        super().add_worker(worker)
 
-    def lose(self, instance: Worker) -> None:
+    def on_worker_exit(self, worker: Worker) -> None:
         """Sequences of which the worker had run no step begin anew, on another."""
-        unbegun = instance.take_unbegun()
+        unbegun = worker.take_unbegun()
         again = [each for job in unbegun if job.rows for each in self._queue.take_back(job)]
         why = "its worker died"
         self._drop([job for job in unbegun if job.rows and job not in again], why)
-        self._drop(self._queue.lose(instance.queue, unbegun_too=False), why)
-        if instance.queue != self._current[instance.seat]:  # so no worker will take its queue
-            again += self._queue.lose(instance.queue, unbegun_too=True)
+        self._drop(self._queue.end_all_on(worker.queue, unbegun_too=False), why)
+        if worker.queue != self._current[worker.index]:  # so no worker will take its queue
+            again += self._queue.end_all_on(worker.queue, unbegun_too=True)
         for job in again:
-            job.request.inputs, job.kind = job.step.inputs, job.step.kind
+            job.request.inputs, job.batch_key = job.step.inputs, job.step.batch_key
             wanted = job.step.wanted
             try:
                 self._queue.add(job)
                 job.step.wanted = wanted
             except ServingError:
                 self._drop([job], why)
-        super().lose(instance)
+        super().on_worker_exit(worker)
 
-    def drain(self, instance: Worker) -> None:
-        self._queue.close(instance.queue, True)
+    def cordon(self, worker: Worker) -> None:
+        self._queue.close(worker.queue, True)
         self._dispatch_soon()
 
-    def needs(self, instance: Worker) -> bool:
-        return bool(self._queue.seated(instance.queue)) or super().needs(instance)
+    def needs(self, worker: Worker) -> bool:
+        return bool(self._queue.on_worker(worker.queue)) or super().needs(worker)
 
-    def stall(self, seat: int, why: str) -> None:
-        super().stall(seat, why)
-        waiting = self._queue.lose(self._current[seat], unbegun_too=True)
+    def on_restart_failed(self, index: int, why: str) -> None:
+        super().on_restart_failed(index, why)
+        waiting = self._queue.end_all_on(self._current[index], unbegun_too=True)
         self._drop(waiting, "its worker has not restarted")
 
     def _accept(self, job: Job) -> None:
@@ -155,29 +157,29 @@ class SequenceScheduler(Scheduler):
     def _dequeue(self, job: Job) -> None:
         self._break_off(job)
 
-    def _repeat(self, jobs: list[Job]) -> list[Job]:
+    def _retry(self, jobs: list[Job]) -> list[Job]:
         """None may: the step may have changed the model's state."""
         return jobs
 
     def _dispatch(self) -> None:
-        self._planned = False
+        self._dispatch_pending = False
         queue, now = self._queue, monotonic_ns()
         if (paused := self._pauses.paused_ns()) > self._paused:
             queue.extend_idle(paused - self._paused, now)
             self._paused = paused
         self._drop(queue.expire(now, self._closing), "its timeout expired while it had no slot")
-        for instance in list(self._idle):
-            rows = queue.take(instance.queue, now, self._hurry)
+        for worker in list(self._idle):
+            rows = queue.take(worker.queue, now, self._draining)
             if isinstance(rows, int):
                 self._dispatch_at(rows)
             elif last := rows and rows[-1]:
-                self._run(instance, [job or self._filler(last) for job in rows], now)
+                self._run(worker, [job or self._filler(last) for job in rows], now)
         if queue.next_expiry:
             self._dispatch_at(queue.next_expiry)
 
     def _filler(self, like: Job) -> Job:
         request = Request(controls.filler(self._rules, like.request.inputs))
-        job = Job(self, request, like.deliver, 0, like.kind, like.arrived)
+        job = Job(self, request, like.deliver, 0, like.batch_key, like.arrived)
         job.ended = True
         return job
 
@@ -205,9 +207,9 @@ class SequenceScheduler(Scheduler):
     def _drop(self, jobs: list[Job], why: str, code: Code = Code.UNAVAILABLE) -> None:
         for job in jobs:
             error = ServingError(f"the sequence has ended, because {why}", code)
-            self._decide(job, Response(error=error.about(self.spec.name)))
-            if job.instance is not None:  # it was rescheduled
-                job.instance.abandon(job)
+            self._respond_soon(job, Response(error=error.about(self.spec.name)))
+            if job.worker is not None:  # it was rescheduled
+                job.worker.abandon(job)
                 if self._order is not None:
                     self._order.leave(job)
 

@@ -103,7 +103,7 @@ class Mirror:
                 raise SetupError(why) from None
 
         try:
-            hold = cache.entry(self._family(model), key, fill, lambda _: self._for_training)
+            lease = cache.entry(self._family(model), key, fill, lambda _: self._for_training)
             self._fetched[model] = True
             if listing := self._unsaved:
                 self._unsaved = None
@@ -116,8 +116,8 @@ class Mirror:
                 raise
             caveat = _caveat(_items_of(older.folder))
             log.warning("%s; using an older copy in the cache%s", error, caveat)
-            hold, self._fetched[model] = older, False
-        return hold.folder / "files" / name, hold
+            lease, self._fetched[model] = older, False
+        return lease.folder / "files" / name, lease
 
     def is_behind(self, model: str) -> bool:
         """Whether an older copy stands in for the model at this path."""
@@ -164,8 +164,8 @@ class Mirror:
         for folder in sorted(cache.entries(family), key=_made, reverse=True):
             if old_cache.has_unknown_query(_items_of(folder).values()) and not self._takes_old():
                 continue
-            if (folder / "files" / name).is_dir() and (hold := cache.find(family, folder.stem)):
-                return hold
+            if (folder / "files" / name).is_dir() and (lease := cache.find(family, folder.stem)):
+                return lease
         return None
 
     def _takes_old(self) -> bool:
@@ -179,9 +179,9 @@ class Mirror:
         for items, unchanged in old_cache.copies(self.url, prefix + file, name):
             if all(path in unchanged or path.endswith("/") for path in items):
                 fill = partial(self._fill, name, prefix, file, items)
-                hold = cache.entry(self._family(prefix + file), _key(name, items), fill)
+                lease = cache.entry(self._family(prefix + file), _key(name, items), fill)
                 self._saved_listing()  # which carries that over too
-                return hold
+                return lease
         return None
 
     def _fill(self, name: str, prefix: str, file: str, items: dict[str, Item], entry: Path) -> Path:

@@ -18,7 +18,7 @@ def add_methods(methods: GrpcRouter, is_ready: Callable[[], bool]) -> None:
         call.reply(_status(is_ready()))
 
     methods.add("/grpc.health.v1.Health/Check", check, Area.HEALTH)
-    methods.add_conversation("/grpc.health.v1.Health/Watch", partial(_Watch, is_ready), Area.HEALTH)
+    methods.add_streaming("/grpc.health.v1.Health/Watch", partial(_Watch, is_ready), Area.HEALTH)
 
 
 class _Watch(StreamHandler):
@@ -27,14 +27,14 @@ class _Watch(StreamHandler):
         self._is_ready = is_ready
         self._told: bool | None = None
 
-    def hear_end(self) -> None:
-        if not self.call.over:
+    def on_half_close(self) -> None:
+        if not self.call.ended:
             self._tell()
-            asyncio.get_running_loop().call_later(_LOOK_EVERY, self.hear_end)
+            asyncio.get_running_loop().call_later(_LOOK_EVERY, self.on_half_close)
 
-    def wind_down(self) -> None:
+    def begin_drain(self) -> None:
         self._tell()
-        super().wind_down()
+        super().begin_drain()
 
     def _tell(self) -> None:
         if (ready := self._is_ready()) != self._told:

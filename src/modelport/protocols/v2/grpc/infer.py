@@ -38,57 +38,59 @@ class GrpcInfer:
         )
         try:
             if model.spec.traits:
-                request, wishes = self._decode_with_details(call, parsed, model.spec)
+                request, options = self._decode_with_details(call, parsed, model.spec)
             else:
-                request, wishes = decode(self._service, parsed)
+                request, options = decode(self._service, parsed)
         except ServingError as error:
             raise error.about(model.spec.name) from None
         if self._forwarded is not None:
             forward(self._forwarded, call.headers, request)
-        return model, request, wishes
+        return model, request, options
 
     def _decode_with_details(
         self, call: Call, parsed: grpc_messages.Parsed, spec: ModelSpec
     ) -> tuple[Request, OutputOptions]:
         is_custom = mlserver_terms.CUSTOM in spec.traits
         shapes = grpc_messages.mend_shapes(parsed[0]) if is_custom else {}
-        request, wishes = decode(self._service, parsed)
+        request, options = decode(self._service, parsed)
         if table_requests.TRAIT in spec.traits or mlserver_terms.TRAIT in spec.traits:
-            wishes = grpc_messages.add_details(parsed, request, wishes, spec, shapes)
+            options = grpc_messages.add_details(parsed, request, options, spec, shapes)
         if is_custom:
             mlserver.add_headers(request, call.headers)
-        return request, wishes
+        return request, options
 
 
 def decode(service: V2Service, parsed: grpc_messages.Parsed) -> tuple[Request, OutputOptions]:
     """May raise NotYetError, while a helper does it."""
-    regions, most = service.regions, service.rules.tensor_elements
+    regions, most = service.regions, service.limits.tensor_elements
     try:
         return grpc_messages.decode(parsed, regions.locate, most)
     except SlowError:
         if regions.status(""):  # which only this process has
             return grpc_messages.decode(parsed, regions.locate, most, patient=True)
-        return service.helpers.result(
+        return service.codec_pool.result(
             parsed[0].model_name, grpc_messages.read_patiently, parsed[2], most
         )
 
 
-def submit(call: Call, model: Servable, request: Request, wishes: OutputOptions) -> None:
+def submit(call: Call, model: Servable, request: Request, options: OutputOptions) -> None:
     spec = model.spec
     if spec.streams:
         message = "it is decoupled, and streams its answers; use ModelStreamInfer"
         raise ServingError(message, Code.UNSUPPORTED).about(spec.name)
-    request.deadline, request.origin = call.deadline, trace_context_of(call.headers)
-    call.on_leave = model.submit(request, partial(_answer, call, request.id, wishes, spec)).cancel
+    request.deadline, request.trace_context = call.deadline, trace_context_of(call.headers)
+    call.on_disconnect = model.submit(
+        request, partial(_answer, call, request.id, options, spec)
+    ).cancel
 
 
 def _answer(
-    call: Call, request_id: str, wishes: OutputOptions, spec: ModelSpec, response: Response
+    call: Call, request_id: str, options: OutputOptions, spec: ModelSpec, response: Response
 ) -> None:
     if response.error is not None:
         call.end(response.error)
         return
     try:
-        call.reply(b"".join(grpc_messages.encode(response, request_id, wishes, spec)))
+        call.reply(b"".join(grpc_messages.encode(response, request_id, options, spec)))
     except Exception as error:
         call.end(public(error).about(spec.name))

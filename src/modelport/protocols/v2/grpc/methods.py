@@ -30,7 +30,7 @@ def add_methods(methods: GrpcRouter, service: V2Service, forwarded: re.Pattern[s
     """`forwarded` picks the metadata that become parameters."""
     infer = GrpcInfer(service, forwarded)
     methods.add(_SERVICE + "ModelInfer", infer.handle, Area.INFERENCE)
-    methods.add_conversation(
+    methods.add_streaming(
         _SERVICE + "ModelStreamInfer", partial(InferStream, infer), Area.INFERENCE
     )
     add_answers(methods, _answers(service))
@@ -41,10 +41,10 @@ def add_methods(methods: GrpcRouter, service: V2Service, forwarded: re.Pattern[s
 def add_answers(methods: GrpcRouter, by_area: dict[Area, dict[str, Answer]]) -> None:
     for area, answers in by_area.items():
         for name, answer in answers.items():
-            change = Effect.GRAVE if name.startswith("RepositoryModel") else Effect.NONE
+            change = Effect.RUNS_CODE if name.startswith("RepositoryModel") else Effect.NONE
             # One method both reads and changes settings, so its message decides.
             settings = area in (Area.LOGGING, Area.TRACE)
-            guard = methods.access.guard(area, Effect.GRAVE) if settings else None
+            guard = methods.access.guard(area, Effect.RUNS_CODE) if settings else None
             methods.add(_SERVICE + name, partial(_handle, name, answer, guard), area, change)
 
 

@@ -17,7 +17,7 @@ _NOT_FOUND = 5  # gRPC's status
 def add_methods(methods: GrpcRouter) -> None:
     for version in ("v1", "v1alpha"):
         path = f"/grpc.reflection.{version}.ServerReflection/ServerReflectionInfo"
-        methods.add_conversation(path, partial(_Reflection, methods), Area.METADATA)
+        methods.add_streaming(path, partial(_Reflection, methods), Area.METADATA)
 
 
 class _Reflection(StreamHandler):
@@ -25,7 +25,7 @@ class _Reflection(StreamHandler):
         super().__init__(call)
         self._services = [name for name in methods.services() if ".v1alpha." not in name]
 
-    def hear(self, message: bytes) -> None:
+    def on_message(self, message: bytes) -> None:
         kind = message_class("grpc.reflection.v1.ServerReflectionRequest")
         request = grpc_schema.parse(kind, message)
         try:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from functools import partial
 
 from modelport.codecs.v2 import grpc_messages
-from modelport.codecs.v2.parameters import NO_WISHES, OutputOptions
+from modelport.codecs.v2.parameters import DEFAULT_OUTPUT_OPTIONS, OutputOptions
 from modelport.core.errors import Code, NotYetError, ServingError
 from modelport.core.messages import Parameters, Response
 from modelport.core.reorder_buffer import ReorderBuffer
@@ -37,7 +37,7 @@ class _Item:
     wants_empty_final: bool
     job: JobHandle | None = None
     spec: ModelSpec | None = None  # once it has a job
-    wishes: OutputOptions = NO_WISHES
+    options: OutputOptions = DEFAULT_OUTPUT_OPTIONS
 
 
 class InferStream(StreamHandler):
@@ -58,16 +58,16 @@ class InferStream(StreamHandler):
         self._heard_all = False
         self._stopping = False
         self._quiet: asyncio.TimerHandle | None = None
-        call.on_leave = self._cancel_all
+        call.on_disconnect = self._cancel_all
 
-    def hear(self, message: bytes) -> None:
+    def on_message(self, message: bytes) -> None:
         self._take(grpc_messages.parse(message), len(message))
 
-    def hear_end(self) -> None:
+    def on_half_close(self) -> None:
         self._heard_all = True
         self._review()
 
-    def wind_down(self) -> None:
+    def begin_drain(self) -> None:
         """What was accepted is answered, and open sequences may finish."""
         self._stopping = True
         self._review()
@@ -79,11 +79,11 @@ class InferStream(StreamHandler):
         item = _Item(message.model_name, message.model_version, message.id, size, wants_empty_final)
         failure = None
         try:
-            model, request, item.wishes = self._infer.read(self.call, parsed)
+            model, request, item.options = self._infer.read(self.call, parsed)
             given = request.parameters or {}
             if self._stopping and (item.model, given.get("sequence_id")) not in self._sequences:
                 raise ServingError("the server is stopping", Code.UNAVAILABLE)
-            request.deadline, request.origin = (
+            request.deadline, request.trace_context = (
                 self.call.deadline,
                 trace_context_of(self.call.headers),
             )
@@ -119,7 +119,7 @@ class InferStream(StreamHandler):
         self._line.put(item, response, response.final)
 
     def _send(self, item: _Item, response: Response) -> None:
-        if self.call.over:
+        if self.call.ended:
             return
         job, error, final = item.job, response.error, response.final
         if final:
@@ -131,7 +131,7 @@ class InferStream(StreamHandler):
                 asyncio.get_running_loop().call_soon(taken)
                 return
             try:
-                parts = grpc_messages.encode(response, item.id, item.wishes, spec)
+                parts = grpc_messages.encode(response, item.id, item.options, spec)
                 self.call.send(grpc_messages.stream_response(parts, final), taken)
             except Exception as problem:
                 error = public(problem).about(spec.name)
@@ -154,7 +154,7 @@ class InferStream(StreamHandler):
 
     def _review(self) -> None:
         """Read on, or end the call, if the time has come."""
-        if self._withdraw is not None or self.call.over:
+        if self._withdraw is not None or self.call.ended:
             return
         if self.call.paused and not self._is_full():
             self.call.resume()
@@ -168,7 +168,7 @@ class InferStream(StreamHandler):
 
     def _end_if_quiet(self) -> None:
         if not self._open:
-            super().wind_down()
+            super().begin_drain()
 
     def _cancel_all(self) -> None:
         if self._withdraw is not None:

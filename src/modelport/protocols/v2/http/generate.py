@@ -15,9 +15,9 @@ _EVENTS = b"Content-Type: text/event-stream; charset=utf-8\r\nCache-Control: no-
 
 
 class Generate:
-    def __init__(self, engine: Engine, intake: BodyReader) -> None:
+    def __init__(self, engine: Engine, body_reader: BodyReader) -> None:
         self._engine = engine
-        self._intake = intake
+        self._body_reader = body_reader
 
     def once(self, exchange: Exchange, name: str, version: Version | None = None) -> None:
         self.once_from(exchange, self._engine.model(name, version))
@@ -41,7 +41,7 @@ class Generate:
                     ).about(spec.name)
             except ServingError as error:
                 job.cancel()
-                exchange.refuse(error)
+                exchange.send_error(error)
                 return
             if response.final:
                 exchange.respond(200, answers[0], JSON)
@@ -60,7 +60,7 @@ class Generate:
             except ServingError as error:
                 if not begun:
                     job.cancel()
-                    exchange.refuse(error)
+                    exchange.send_error(error)
                     return
                 text = error_body(error.message)
             if not begun:
@@ -76,11 +76,11 @@ class Generate:
     def _read(self, exchange: Exchange, spec: ModelSpec) -> Request:
         decode = generate.decode_table if table_requests.TRAIT in spec.traits else generate.decode
         try:
-            body, rules = self._intake.body(exchange, spec.name), self._intake.rules
-            request = self._intake.read(spec.name, len(body), decode, body, spec, rules)
+            body, rules = self._body_reader.body(exchange, spec.name), self._body_reader.limits
+            request = self._body_reader.read(spec.name, len(body), decode, body, spec, rules)
         except ServingError as error:
             raise error.about(spec.name) from None
-        self._intake.add_headers(exchange, request)
+        self._body_reader.add_headers(exchange, request)
         return request
 
 

@@ -23,11 +23,11 @@ _BINARY = b"Content-Type: application/octet-stream\r\nInference-Header-Content-L
 class HttpInfer:
     """It answers from a callback: a task for each request would show in benchmark `w1`."""
 
-    def __init__(self, service: V2Service, intake: BodyReader) -> None:
+    def __init__(self, service: V2Service, body_reader: BodyReader) -> None:
         self._find: Callable[[str, Version | None], Servable] = service.engine.model
         self._regions = service.regions
         self._locate = service.regions.locate
-        self._intake = intake
+        self._body_reader = body_reader
 
     def handle(self, exchange: Exchange, name: str, version: Version | None = None) -> None:
         self.serve(exchange, self._find(name, version))
@@ -35,7 +35,7 @@ class HttpInfer:
     def serve(self, exchange: Exchange, model: Servable) -> None:
         header = exchange.head.headers.get(b"inference-header-content-length")
         try:
-            body = self._intake.body(exchange, model.spec.name)
+            body = self._body_reader.body(exchange, model.spec.name)
             size = None if header is None else _json_size(header)
         except ServingError as error:
             raise error.about(model.spec.name) from None
@@ -48,55 +48,57 @@ class HttpInfer:
 
         `binary` has the headers of an answer with binary tensors, and `%d` for its JSON's size.
         """
-        spec, intake = model.spec, self._intake
+        spec, body_reader = model.spec, self._body_reader
         try:
             if spec.streams:
                 message = "it is decoupled, and streams its answers; use generate_stream"
                 raise ServingError(message, Code.UNSUPPORTED)
             try:
-                request, wishes = http_request.decode(body, size, spec, self._locate, intake.rules)
+                request, options = http_request.decode(
+                    body, size, spec, self._locate, body_reader.limits
+                )
             except SlowError:
-                decode, rules = http_request.decode, intake.rules
-                request, wishes = (
+                decode, rules = http_request.decode, body_reader.limits
+                request, options = (
                     decode(body, size, spec, self._locate, rules, True)
                     if self._regions.status("")  # which only this process has
-                    else intake.helpers.result(
+                    else body_reader.codec_pool.result(
                         spec.name, decode, body, size, spec, nowhere, rules, True
                     )
                 )
         except ServingError as error:
             raise error.about(spec.name) from None
-        if intake.forwarded is not None:
-            intake.add_headers(exchange, request)
+        if body_reader.forwarded is not None:
+            body_reader.add_headers(exchange, request)
         if mlserver_terms.CUSTOM in spec.traits:
             mlserver.add_headers(request, exchange.head.headers)
-        answer = partial(self._answer, exchange, request.id, wishes, spec, binary)
+        answer = partial(self._answer, exchange, request.id, options, spec, binary)
         send(exchange, model, request, answer)
 
     def _answer(
         self,
         exchange: Exchange,
         id: str,
-        wishes: OutputOptions,
+        options: OutputOptions,
         spec: ModelSpec,
         binary: bytes,
         response: Response,
     ) -> None:
         if response.error is not None:
-            exchange.refuse(response.error)
+            exchange.send_error(response.error)
             return
         accepted = exchange.head.headers.get(b"accept-encoding")
         encoding = compression.choose(accepted) if accepted else None
         try:
-            body, size = http_response.encode(response, id, wishes, spec, bool(wishes.shared))
+            body, size = http_response.encode(response, id, options, spec, bool(options.shared))
             if encoding:
-                if len(body) > compression.SMALL and not wishes.shared:
+                if len(body) > compression.SMALL and not options.shared:
                     raise SlowError
                 body = compression.compress(body, encoding)
         except SlowError:
             respond = partial(_respond, exchange, binary, encoding)
-            given = response, id, wishes, spec, encoding
-            self._intake.write(exchange, response, spec, respond, _encode, *given)
+            given = response, id, options, spec, encoding
+            self._body_reader.write(exchange, response, spec, respond, _encode, *given)
         except Exception as error:
             fail(exchange, error.about(spec.name) if isinstance(error, ServingError) else error)
         else:
@@ -113,9 +115,9 @@ def _json_size(header: bytes) -> int:
 
 
 def _encode(
-    response: Response, id: str, wishes: OutputOptions, spec: ModelSpec, encoding: bytes | None
+    response: Response, id: str, options: OutputOptions, spec: ModelSpec, encoding: bytes | None
 ) -> tuple[bytes, int | None]:
-    body, json_size = http_response.encode(response, id, wishes, spec, patient=True)
+    body, json_size = http_response.encode(response, id, options, spec, patient=True)
     return compression.compress(body, encoding) if encoding else body, json_size
 
 

@@ -13,16 +13,16 @@ from modelport.transport.http.router import Router
 
 
 class ManagementRoutes:
-    def __init__(self, service: V2Service, intake: BodyReader) -> None:
+    def __init__(self, service: V2Service, body_reader: BodyReader) -> None:
         self._service = service
-        self._intake = intake
+        self._body_reader = body_reader
 
     def add_routes(self, routes: Router) -> None:
         control, models = Area.MODEL_REPOSITORY, "/v2/repository/models/{name}"
         routes.add("POST", "/v2/repository/index", self._index, control)
-        routes.add("POST", f"{models}/load", self._load, control, Effect.GRAVE)
-        routes.add("POST", f"{models}/unload", self._unload, control, Effect.GRAVE)
-        for method, change in (("GET", Effect.NONE), ("POST", Effect.GRAVE)):
+        routes.add("POST", f"{models}/load", self._load, control, Effect.RUNS_CODE)
+        routes.add("POST", f"{models}/unload", self._unload, control, Effect.RUNS_CODE)
+        for method, change in (("GET", Effect.NONE), ("POST", Effect.RUNS_CODE)):
             routes.add(method, "/v2/logging", self._logging, Area.LOGGING, change)
             for path in ("/v2/trace/setting", "/v2/models/{name}/trace/setting"):
                 routes.add(method, path, self._trace, Area.TRACE, change)
@@ -32,11 +32,17 @@ class ManagementRoutes:
         ):
             every = f"/v2/{kind}sharedmemory"
             one = every + "/region/{name}"
-            routes.add("POST", f"{one}/register", register, Area.SHARED_MEMORY, Effect.MILD)
+            routes.add(
+                "POST", f"{one}/register", register, Area.SHARED_MEMORY, Effect.CHANGES_STATE
+            )
             for path in (every, one):
                 routes.add("GET", f"{path}/status", status, Area.SHARED_MEMORY)
                 routes.add(
-                    "POST", f"{path}/unregister", unregister, Area.SHARED_MEMORY, Effect.MILD
+                    "POST",
+                    f"{path}/unregister",
+                    unregister,
+                    Area.SHARED_MEMORY,
+                    Effect.CHANGES_STATE,
                 )
 
     async def _index(self, exchange: Exchange) -> None:
@@ -88,7 +94,7 @@ class ManagementRoutes:
 
     def _fields(self, exchange: Exchange) -> Json:
         """A GET has none, whatever its body: it is not guarded as a change is."""
-        given = self._intake.json(exchange) if exchange.head.method == b"POST" else None
+        given = self._body_reader.json(exchange) if exchange.head.method == b"POST" else None
         return _object(given, "the body")
 
     def _parameters(self, exchange: Exchange) -> Json:

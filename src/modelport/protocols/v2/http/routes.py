@@ -14,8 +14,8 @@ from modelport.transport.exchange import Exchange, respond_json
 from modelport.transport.http.router import Router
 
 
-def add_routes(routes: Router, service: V2Service, intake: BodyReader) -> None:
-    infer, generate = HttpInfer(service, intake), Generate(service.engine, intake)
+def add_routes(routes: Router, service: V2Service, body_reader: BodyReader) -> None:
+    infer, generate = HttpInfer(service, body_reader), Generate(service.engine, body_reader)
 
     def statistics(name: str = "", version: Version | None = None) -> object:
         return {"model_stats": service.statistics(name, version)}
@@ -39,7 +39,7 @@ def add_routes(routes: Router, service: V2Service, intake: BodyReader) -> None:
         routes.add("POST", f"{model}/infer", infer.handle, Area.INFERENCE)
         routes.add("POST", f"{model}/generate", generate.once, Area.INFERENCE)
         routes.add("POST", f"{model}/generate_stream", generate.stream, Area.INFERENCE)
-    ManagementRoutes(service, intake).add_routes(routes)
+    ManagementRoutes(service, body_reader).add_routes(routes)
 
 
 def _show(describe: Callable[..., object], exchange: Exchange, *variables: object) -> None:
