@@ -19,7 +19,7 @@ from modelport.core.tensor import from_array, to_array
 from modelport.formats.triton.overrides import Override
 from modelport.server.model_server import ModelServer
 from modelport.server.settings import Settings
-from modelport.telemetry.log_settings import LogSettings
+from modelport.telemetry.logs import LogSettings
 
 TWO = "instance_group { count: 2 kind: KIND_CPU }"
 QUEUES = {

@@ -13,7 +13,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from harness import wait_for, write
-from modelport.runtimes.torchserve.results import to_bytes
+from modelport.runtimes.torchserve.responses import to_bytes
 from torchserves import ECHO, GATED, OPEN, TorchServe, fault, mar
 
 ROWS = """

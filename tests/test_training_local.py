@@ -14,7 +14,7 @@ from sklearn.datasets import load_iris
 
 from harness import ROOT, Server, refusal, write
 from jobs import MODELPORT, REPORT, Run
-from modelport.training.local import packing
+from modelport.training.local import results as packing
 
 EXAMPLES = ROOT / "examples/training"
 SAVE = "import os; open(os.environ['SM_MODEL_DIR'] + '/weights', 'w').write({!r})\n".format

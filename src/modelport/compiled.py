@@ -26,8 +26,8 @@ MODULES = """
     protocols.v2.grpc.infer protocols.v2.http.infer runtimes.batches runtimes.triton_python
     telemetry.statistics transport.body_budget transport.grpc.call transport.grpc.remote
     transport.grpc.router transport.http.router transport.http1.connection transport.http1.parser
-    transport.http1.response transport.http2.connection transport.http2.frames
-    transport.http2.stream transport.io_batching worker.channel worker.host worker.loop
+    transport.http2.connection transport.http2.frames transport.http2.stream transport.io_batching
+    worker.channel worker.host worker.loop
 """.split()  # noqa: SIM905
 HERE = os.path.dirname(os.path.abspath(__file__))
 FOLDER = os.path.join(HERE, "_compiled")

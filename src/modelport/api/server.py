@@ -25,7 +25,7 @@ from modelport.formats.triton import overrides
 from modelport.protocols import metrics
 from modelport.server import routes, settings
 from modelport.server.model_server import ModelServer
-from modelport.telemetry.log_settings import LogSettings
+from modelport.telemetry.logs import LogSettings
 
 T = TypeVar("T")
 Json = dict[str, Any]

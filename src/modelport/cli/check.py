@@ -41,7 +41,7 @@ def _run(given: argparse.Namespace) -> int:
     from modelport.server import sagemaker_env
     from modelport.server.model_server import ModelServer, load_options
     from modelport.server.settings import Settings
-    from modelport.telemetry.log_settings import LogSettings
+    from modelport.telemetry.logs import LogSettings
     from modelport.tools.check import command
 
     settings = Settings(

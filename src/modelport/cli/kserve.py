@@ -64,7 +64,7 @@ def _run(given: argparse.Namespace) -> int:
     from modelport.server.torchserve.ports import KServePorts
     from modelport.server.torchserve.server import TorchServeServer
     from modelport.telemetry import logs
-    from modelport.telemetry.log_settings import LogSettings
+    from modelport.telemetry.logs import LogSettings
     from modelport.torchserve import config
     from modelport.torchserve.properties import Property
 

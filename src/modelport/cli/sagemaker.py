@@ -69,12 +69,12 @@ def add_command(add_parser: Callable[..., argparse.ArgumentParser]) -> None:
 
 
 def _train(given: argparse.Namespace) -> int:
-    from modelport.formats.sagemaker import places
+    from modelport.formats import ml_root
     from modelport.training import launcher
 
     if given.paths:
         raise SetupError(f"`sagemaker train` takes no path; use `modelport train {given.paths[0]}`")
-    return launcher.run(places.root())
+    return launcher.run(ml_root.root())
 
 
 def _run(parser: argparse.ArgumentParser, given: argparse.Namespace) -> int:

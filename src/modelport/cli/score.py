@@ -59,7 +59,7 @@ def _run(given: argparse.Namespace) -> int:
     from modelport.server.model_server import ModelServer
     from modelport.server.settings import Settings
     from modelport.system import machine
-    from modelport.telemetry.log_settings import LogSettings
+    from modelport.telemetry.logs import LogSettings
     from modelport.tools.score import command
 
     def host(workers: int) -> ModelServer:

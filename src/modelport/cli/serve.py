@@ -80,7 +80,7 @@ def _serve(
     from modelport.server import run as foreground
     from modelport.server.model_server import ModelServer
     from modelport.telemetry import logs
-    from modelport.telemetry.log_settings import LogSettings
+    from modelport.telemetry.logs import LogSettings
 
     def ready() -> None:
         prestart.discard_unused()

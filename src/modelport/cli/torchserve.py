@@ -139,7 +139,7 @@ head_start = partial(
 def _start(given: argparse.Namespace, on_ready: Callable[[], None]) -> int:
     from modelport.server.torchserve.server import TorchServeServer
     from modelport.telemetry import logs
-    from modelport.telemetry.log_settings import LogSettings
+    from modelport.telemetry.logs import LogSettings
     from modelport.torchserve import config, snapshot_files
 
     log_settings = LogSettings()

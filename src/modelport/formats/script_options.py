@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from modelport.core.errors import SetupError
-from modelport.formats.sagemaker.places import relocated
+from modelport.formats.ml_root import relocated
 from modelport.formats.storage import archives, cache
 from modelport.formats.storage.cache import Lease
 from modelport.formats.storage.remote.mirror import Mirror

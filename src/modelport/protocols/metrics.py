@@ -1,6 +1,7 @@
 """GET /metrics of a server that runs models."""
 
 import asyncio
+import contextlib
 from collections.abc import Callable, Collection, Iterator
 
 from modelport.codecs import prometheus
@@ -8,7 +9,7 @@ from modelport.core.histogram import Histogram
 from modelport.core.mlserver_terms import version_name
 from modelport.core.spec import ModelSpec
 from modelport.engine.engine import Engine
-from modelport.protocols import gpu_metrics
+from modelport.system import machine
 from modelport.system.tasks import in_thread
 from modelport.telemetry.model_metrics import LABEL_NAME, Labels
 from modelport.telemetry.statistics import Stats
@@ -91,6 +92,14 @@ _LATENCIES: list[tuple[str, str, Callable[[Stats], Histogram]]] = [
         lambda s: s.execution,
     ),
 ]
+# By nvidia-smi's field: the name, what it is, and the size of nvidia-smi's unit.
+_GAUGES = {
+    "utilization.gpu": ("nv_gpu_utilization", "The share of time that it was busy", 0.01),
+    "memory.total": ("nv_gpu_memory_total_bytes", "Its memory", 2**20),
+    "memory.used": ("nv_gpu_memory_used_bytes", "What all processes hold of that", 2**20),
+    "power.draw": ("nv_gpu_power_usage", "Watts", 1),
+    "power.limit": ("nv_gpu_power_limit", "The most watts", 1),
+}
 
 
 def add_routes(routes: Router, engine: Engine) -> None:
@@ -101,7 +110,7 @@ def add_routes(routes: Router, engine: Engine) -> None:
         gpus = ""
         if await engine.gpus():
             if reading is None or reading.done():
-                reading = asyncio.create_task(in_thread(gpu_metrics.text))
+                reading = asyncio.create_task(in_thread(_gpu_text))
             gpus = await asyncio.shield(reading)
         respond(exchange, text(engine) + gpus)
 
@@ -174,3 +183,17 @@ def _model_labels(spec: ModelSpec) -> Labels:
     tags = [(f"_{key}", value) for key, value in spec.config["metric_tags"].items()]
     own = sorted(tag for tag in tags if LABEL_NAME.fullmatch(tag[0]))
     return (*own, ("model", spec.name), ("version", version_name(spec)))
+
+
+def _gpu_text() -> str:
+    """Blocks."""
+    return "".join(f"{line}\n" for line in _gpu_lines(machine.read_gpus("uuid", *_GAUGES)))
+
+
+def _gpu_lines(rows: list[list[str]]) -> Iterator[str]:
+    for place, (name, description, unit) in enumerate(_GAUGES.values() if rows else (), 1):
+        yield prometheus.heading(name, "gauge", description)
+        for row in rows:
+            with contextlib.suppress(ValueError):  # some GPUs say `[N/A]`
+                value = round(float(row[place]) * unit, 6)
+                yield prometheus.sample(name, (("gpu_uuid", row[0]),), value)

@@ -13,7 +13,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from modelport.core.errors import SetupError, clip
-from modelport.gateway import keys, log_files
+from modelport.gateway import access_log as log_files
+from modelport.gateway import keys
 from modelport.gateway.access_log import AccessLog
 from modelport.gateway.app import GatewayApp
 from modelport.gateway.config import litellm
@@ -22,7 +23,7 @@ from modelport.server import certificates, run
 from modelport.server.settings import NetworkSettings
 from modelport.telemetry import logs
 from modelport.telemetry.background_writer import console
-from modelport.telemetry.log_settings import LogSettings
+from modelport.telemetry.logs import LogSettings
 from modelport.transport.listener import Listener
 
 if TYPE_CHECKING:

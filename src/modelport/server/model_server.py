@@ -28,7 +28,7 @@ from modelport.server.ports import Ports
 from modelport.server.settings import NetworkSettings, Settings
 from modelport.system import memory, terminal
 from modelport.telemetry.export import open_spans
-from modelport.telemetry.log_settings import LogSettings
+from modelport.telemetry.logs import LogSettings
 from modelport.telemetry.requests import RequestLog
 from modelport.telemetry.triton_trace import Tracer
 

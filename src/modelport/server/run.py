@@ -1,6 +1,7 @@
 """The life of a server that owns its process: load, serve until a signal, and drain."""
 
 import asyncio
+import gc
 import logging
 import resource
 import signal
@@ -9,12 +10,13 @@ from contextlib import suppress
 from typing import Any, Protocol
 
 from modelport.core.allocator import keep_freed_memory
-from modelport.server import collector
 
 log = logging.getLogger(__name__)
 
 # It opens the ports and loads. It returns the banner, or None if the server cannot go on.
 Start = Callable[[], Coroutine[Any, Any, str | None]]
+_ENOUGH, _TOO_MANY = 5000, 200_000  # objects made since the last collection, and still alive
+_EVERY = 0.25  # seconds
 
 
 class Stoppable(Protocol):
@@ -44,7 +46,7 @@ async def run(server: Stoppable, start: Start, on_ready: Callable[[], None] = la
         with suppress(OSError):  # its terminal may have closed while the models loaded
             print(starting.result(), flush=True)
         on_ready()
-        collector.pace()
+        pace()
 
         await stopping.wait()
         log.info("Stopping: requests in flight may finish")
@@ -75,3 +77,21 @@ def allow_files(wanted: int) -> int:
     with suppress(ValueError, OSError):
         resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, wanted)), hard))
     return resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+
+
+def pace() -> None:
+    """Call it once start-up is over.
+
+    Requests in flight are no garbage, and with 1,000 connections walking them again and again costs
+    a quarter of the rate. So collections go by the clock.
+    """
+    gc.freeze()
+    gc.set_threshold(_TOO_MANY)
+    _look(asyncio.get_running_loop())
+
+
+def _look(loop: asyncio.AbstractEventLoop) -> None:
+    young, middle, old = gc.get_count()
+    if young > _ENOUGH:
+        gc.collect(2 if old >= 10 else 1 if middle >= 10 else 0)
+    loop.call_later(_EVERY, _look, loop)

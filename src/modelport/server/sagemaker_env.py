@@ -5,7 +5,7 @@ import re
 
 from modelport.codecs.xgboost_responses import SELECTABLE
 from modelport.core.errors import SetupError, clip, listing
-from modelport.formats.sagemaker.places import root
+from modelport.formats.ml_root import root
 from modelport.formats.script_options import FRAMEWORKS, ScriptOptions, Submitted
 from modelport.protocols.sagemaker.endpoint import Endpoint
 

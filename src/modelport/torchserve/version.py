@@ -11,7 +11,7 @@ from pathlib import Path
 from modelport.core.errors import NotYetError, ServingError, clip
 from modelport.engine.engine import Engine
 from modelport.engine.repository.loader import LoadError
-from modelport.engine.repository.waiting import WaitList
+from modelport.engine.repository.registry import WaitList
 from modelport.engine.scheduling.model import ModelVersion
 from modelport.engine.scheduling.scheduler import Scheduler
 from modelport.formats.artifact import Artifact

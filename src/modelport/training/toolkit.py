@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from modelport.core.errors import SetupError
-from modelport.formats.sagemaker.places import relocated
+from modelport.formats.ml_root import relocated
 from modelport.training import inputs, job, programs, waiting
 from modelport.training.inputs import Inputs
 from modelport.training.job import Cluster, LaunchMode, TrainingJob

@@ -16,6 +16,42 @@ _MOST_SURPLUS, _SURPLUS_SECONDS = 128, 2.0
 _CROWDED_IDLE = 5.0  # seconds for which a connection may idle while others are refused
 _COMPLAIN_EVERY = 60.0
 _LAST_CALL = 0.05  # seconds for requests that were on their way when draining began
+MIN_RATE = 512  # bytes a second, of a request that has begun
+WHOLE = 1 << 40  # what a completed request counts as, in bytes
+_LINGER = 2.0  # seconds for the caller to stop sending and read why
+
+
+def linger(transport: asyncio.Transport) -> None:
+    """Closing with unread data would reset the connection, and the caller would lose the reason."""
+    if transport.can_write_eof() and not transport.is_closing():
+        transport.write_eof()
+    asyncio.get_running_loop().call_later(_LINGER, transport.close)
+
+
+class StallDetector:
+    __slots__ = ("_mark", "_since")
+
+    def __init__(self) -> None:
+        self._since: float | None = None
+        self._mark = 0
+
+    def has_stalled(self, count: int | None, least: float, now: float, timeout: float) -> bool:
+        """Whether `count` has changed by less than `least` for so long. None owes nothing."""
+        if count is None:
+            self._since = None
+            return False
+        if self._since is None or abs(count - self._mark) >= least:
+            self._since, self._mark = now, count
+        return now - self._since >= timeout
+
+
+def too_slow(timeout: float) -> str:
+    return (
+        f"the request came at under {MIN_RATE} bytes a second for {timeout:g} s (--stall-timeout)"
+    )
+
+
+NOT_READ = "A caller has stopped reading its answer, and is cut off (--stall-timeout)"
 
 
 class ManagedConnection(Protocol):

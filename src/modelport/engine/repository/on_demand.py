@@ -10,8 +10,7 @@ from modelport.core.errors import Code, NotYetError, ServingError, clip, is_out_
 from modelport.core.versions import Version
 from modelport.engine.repository.eviction import Evictor
 from modelport.engine.repository.loader import Loader, LoadRequest, ReloadPolicy, load_failures
-from modelport.engine.repository.registry import Registry
-from modelport.engine.repository.waiting import WaitList
+from modelport.engine.repository.registry import Registry, WaitList
 from modelport.engine.scheduling.model import ModelVersion
 from modelport.formats.sources import Source
 

@@ -1,17 +1,17 @@
 """The models that a server knows of, by name, and the state of each version."""
 
 import asyncio
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from enum import StrEnum
 from typing import NamedTuple, cast
 
 from modelport.core import mlserver_terms, versions
 from modelport.core.errors import Code, NotYetError, ServingError, clip
+from modelport.core.messages import Request
 from modelport.core.spec import ModelSpec
 from modelport.core.versions import Version
-from modelport.engine.repository.waiting import WaitList
+from modelport.engine.scheduling.job import Deliver, Job
 from modelport.engine.scheduling.model import ModelVersion
-from modelport.engine.scheduling.sequence.named_version import NamedVersion
 from modelport.engine.scheduling.sequence.scheduler import SequenceScheduler
 from modelport.formats.artifact import Artifact
 from modelport.formats.sources import Fingerprint, Source
@@ -21,6 +21,34 @@ UNLOADED = "unloaded"  # Triton's reason for a version that was told to go
 EnsembleDefinition = list[
     tuple[Artifact, ModelSpec]
 ]  # the versions of an ensemble, without their steps
+
+
+class WaitList:
+    def __init__(self) -> None:
+        self._callbacks: dict[Callable[[], None], None] = {}
+
+    def add(self, callback: Callable[[], None]) -> Callable[[], None]:
+        """Returns a function that withdraws it."""
+        self._callbacks[callback] = None
+        return lambda: self._callbacks.pop(callback, None)
+
+    def release(self) -> None:
+        for callback in list(self._callbacks):
+            if callback in self._callbacks:
+                callback()
+
+
+class NamedVersion:
+    """A SequenceScheduler that passes no request on to another version."""
+
+    def __init__(self, pool: SequenceScheduler) -> None:
+        self._pool = pool
+
+    def __getattr__(self, name: str) -> object:
+        return getattr(self._pool, name)
+
+    def submit(self, request: Request, deliver: Deliver) -> Job:
+        return self._pool.submit_to(self._pool.spec.version, request, deliver)
 
 
 class VersionState(StrEnum):

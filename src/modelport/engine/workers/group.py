@@ -16,9 +16,8 @@ from modelport.engine.scheduling.sequence import controls
 from modelport.engine.scheduling.sequence.scheduler import SequenceScheduler
 from modelport.engine.workers.bls import EngineCallbacks
 from modelport.engine.workers.forkserver import ForkServers, WorkerProcess
-from modelport.engine.workers.health import default_memory_limit
+from modelport.engine.workers.health import default_memory_limit, memory_guard
 from modelport.engine.workers.loaded_files import LoadedFiles, Restart
-from modelport.engine.workers.loading_guard import memory_guard
 from modelport.engine.workers.supervisor import Supervisor
 from modelport.engine.workers.worker import Worker
 from modelport.formats import environments

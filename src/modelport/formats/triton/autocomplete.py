@@ -1,16 +1,19 @@
 """Join a config with what the model says of itself, into the spec that it is served under."""
 
+import json
 import logging
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-from modelport.core.spec import Batching, ModelSpec, Signature, TensorSpec
+from modelport.core.errors import SetupError
+from modelport.core.spec import PREPROCESSOR_PARAMETER, Batching, ModelSpec, Signature, TensorSpec
+from modelport.formats import documents
 from modelport.formats.artifact import Artifact, LoadOptions
 from modelport.formats.config import schema
 from modelport.formats.config.schema import Message
 from modelport.formats.documents import read_text
-from modelport.formats.triton import batching, preprocessor, sequences, support, validation
+from modelport.formats.triton import batching, sequences, support, validation
 
 log = logging.getLogger(__name__)
 
@@ -19,6 +22,7 @@ _BARE_BATCH_SIZE = 32
 _BARE_TABLE_BATCH_SIZE = 1024  # their cost is nearly all per call, and little per row
 _TABLE_RUNTIMES = ("sklearn", "skops", "xgboost", "lightgbm", "catboost", "treelite")
 _TORCH_RUNTIMES = ("torchscript", "torch_export")
+_FILE = "preprocessor_config.json"
 
 
 def complete(
@@ -39,7 +43,7 @@ def complete(
         support.refuse_unsupported(config, artifact.config_file)
         support.warn_of_unhonoured(config, artifact.config_file, artifact.config)
     if not (signature and signature.payload):  # a handler prepares its own images
-        preprocessor.publish(artifact, config)
+        publish(artifact, config)
     if artifact.folder is None and edited is None:
         return _from_signature(artifact, signature or Signature(), options)
     return _from_config(artifact, config, signature or Signature(), options)
@@ -273,3 +277,19 @@ def _read(item: Message, artifact: Artifact) -> TensorSpec:
         and artifact.config.backend in ("python", *batching.RAGGED_BACKENDS),
         labels=labels,
     )
+
+
+def publish(artifact: Artifact, config: Message) -> None:
+    """A broken file does not stop the model, whose clients may prepare their own images."""
+    beside = artifact.path.parent
+    # Hugging Face keeps ONNX files in a folder of that name, below the model's other files.
+    above = artifact.folder or (beside.parent if beside.name == "onnx" else beside)
+    path = next((f / _FILE for f in (beside, above) if (f / _FILE).is_file()), None)
+    if path is None:
+        return
+    try:
+        settings = documents.parse_json(documents.text_of(path), path)
+    except SetupError as error:
+        log.warning("Model `%s`: %s", artifact.name, error)
+    else:
+        config.parameters[PREPROCESSOR_PARAMETER].string_value = json.dumps(settings)

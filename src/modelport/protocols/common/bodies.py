@@ -3,12 +3,13 @@
 import asyncio
 import copy
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import partial
 from typing import TypeVar
 from urllib.parse import parse_qs
 
 from modelport.codecs import compression, json_rows
+from modelport.codecs.v2.parameters import RESERVED
 from modelport.content import body_limits, conversions, media_types
 from modelport.core import table_requests
 from modelport.core.errors import ServingError
@@ -16,7 +17,6 @@ from modelport.core.messages import Request, Response
 from modelport.core.spec import ModelSpec
 from modelport.engine.scheduling.job import Deliver, JobHandle
 from modelport.engine.scheduling.model import Servable
-from modelport.protocols.common.forwarding import forward
 from modelport.protocols.v2.service import V2Service
 from modelport.transport.exchange import NOT_A_TIME, Exchange, not_a_time
 from modelport.transport.http.router import fail
@@ -28,6 +28,17 @@ _MUCH_TEXT = 128 << 10  # bytes that take some 10 ms to read or write, a value a
 _LITTLE_TEXT, _MOST_TEXT_IN_A_PASS = _MUCH_TEXT // 16, 4 * _MUCH_TEXT
 _MUCH_TO_COPY = 16 << 20
 _MUCH_TO_SCREEN = 4 << 20
+
+
+def forward(pattern: re.Pattern[str], headers: Mapping[bytes, bytes], request: Request) -> None:
+    """Those whose names the pattern is found in. A header wins over a parameter of its name."""
+    chosen = {
+        name: value.decode(errors="replace")
+        for key, value in headers.items()
+        if pattern.search(name := key.decode("latin-1"))
+        if name not in RESERVED and not name.startswith((":", "triton_"))
+    }
+    request.parameters = {**(request.parameters or {}), **chosen}
 
 
 def send(exchange: Exchange, model: Servable, request: Request, deliver: Deliver) -> JobHandle:

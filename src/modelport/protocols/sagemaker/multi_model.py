@@ -5,22 +5,38 @@ import os
 from pathlib import Path
 from urllib.parse import parse_qs
 
-from modelport.core.errors import Code, NotYetError, ServingError, clip
+from modelport.core.errors import Code, NotYetError, ServingError, clip, is_out_of_memory
 from modelport.engine.engine import Engine
 from modelport.formats.bundles import Bundle
-from modelport.formats.sagemaker.places import relocated
+from modelport.formats.ml_root import relocated
 from modelport.formats.sources import Local
 from modelport.protocols.common.bodies import BodyReader
 from modelport.protocols.common.invoke import Invoker
 from modelport.protocols.sagemaker.endpoint import Endpoint
-from modelport.protocols.sagemaker.out_of_memory import MemoryWatch, is_full
 from modelport.protocols.sagemaker.targets import TargetModels
 from modelport.transport.auth.policy import Area, Effect
-from modelport.transport.exchange import Exchange, respond_json
+from modelport.transport.exchange import Exchange, ExchangeWrapper, respond_json
 from modelport.transport.http.router import Router
 
 _PAGE = 100
 _DELETE_PATIENCE = 350.0  # the platform gives up after 360 s
+
+
+def is_full(name: str, message: str) -> bool:
+    """Whether the message of a failed load tells of a lack of memory."""
+    return is_out_of_memory(message.replace(f"`{name}`", ""))
+
+
+class MemoryWatch(ExchangeWrapper):
+    """An exchange whose response is a 507 if the model ran out of memory.
+
+    The platform then unloads another model, and sends the request again.
+    """
+
+    def send_error(self, error: ServingError) -> None:
+        super().send_error(
+            ServingError(error.message, error.code, 507) if error.out_of_memory else error
+        )
 
 
 class MultiModel:

@@ -12,9 +12,8 @@ from modelport.engine.scheduling.model import ModelVersion
 from modelport.protocols.common.invoke import Invoker
 from modelport.protocols.sagemaker.targets import TargetModels
 from modelport.transport.auth.policy import Area
-from modelport.transport.exchange import JSON, TIMEOUT, Exchange, RequestHead
+from modelport.transport.exchange import JSON, TIMEOUT, Exchange, ExchangeWrapper, RequestHead
 from modelport.transport.http.router import Router
-from modelport.transport.relay import ExchangeWrapper
 
 _OWN = b"x-amzn-sagemaker-"
 _VARIANT = b"x-Amzn-Invoked-Production-Variant: AllTraffic\r\n"

@@ -8,9 +8,15 @@ from urllib.parse import parse_qsl
 
 from modelport.core.errors import Code, ServingError
 from modelport.formats.torchserve.errors import NamedError
-from modelport.transport.exchange import JSON, Exchange, NoRouteError, error_lines, status_of
+from modelport.transport.exchange import (
+    JSON,
+    Exchange,
+    ExchangeWrapper,
+    NoRouteError,
+    error_lines,
+    status_of,
+)
 from modelport.transport.http.router import Router
-from modelport.transport.relay import ExchangeWrapper
 
 _NO_CACHE = (
     b"Pragma: no-cache\r\nCache-Control: no-cache; no-store, must-revalidate, private\r\n"

@@ -19,7 +19,7 @@ from modelport.engine.repository.registry import IndexRow, VersionState
 from modelport.formats.triton import overrides
 from modelport.protocols.common.codec_pool.pool import CodecPool
 from modelport.protocols.v2.shared_memory import SharedMemoryRegions
-from modelport.telemetry.log_settings import LogSettings
+from modelport.telemetry.logs import LogSettings
 from modelport.telemetry.statistics import Compute, Stats
 
 Json = dict[str, Any]

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, NamedTuple
 import uvloop
 
 from modelport.core.allocator import keep_freed_memory
-from modelport.server import collector
+from modelport.server import run
 from modelport.server.frontends.channel import Channel
 from modelport.transport.body_budget import DEFAULT_SIZE, BodyBudget
 from modelport.transport.connections import ConnectionManager
@@ -84,7 +84,7 @@ class _Front:
             await self._opened.start()
         for manager in self._lobbies.values():
             manager.sweep()
-        collector.pace()
+        run.pace()
         loop.add_reader(self._handoff_socket, self._receive)
         self._started.set()
         channel.send("ready")

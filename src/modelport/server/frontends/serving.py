@@ -25,7 +25,7 @@ from modelport.server.frontends.pool import FrontendPool
 from modelport.server.frontends.process import Opened
 from modelport.server.routes import Door, RouteBuilder, connector, forwarded_metadata
 from modelport.server.settings import NetworkSettings
-from modelport.telemetry.log_settings import LogSettings
+from modelport.telemetry.logs import LogSettings
 from modelport.transport.auth.keys import ApiKey
 from modelport.transport.exchange import Application, Exchange
 from modelport.transport.grpc.call import Call

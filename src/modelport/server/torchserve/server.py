@@ -13,7 +13,7 @@ from modelport.server.model_server import ModelServer
 from modelport.server.settings import NetworkSettings, Settings
 from modelport.server.torchserve.ports import KServePorts, TorchServePorts
 from modelport.system.tasks import in_thread
-from modelport.telemetry.log_settings import LogSettings
+from modelport.telemetry.logs import LogSettings
 from modelport.torchserve import snapshot_files
 from modelport.torchserve.config import TorchServeConfig
 from modelport.torchserve.management.service import ManagementService

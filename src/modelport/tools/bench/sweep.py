@@ -23,7 +23,7 @@ async def reach(
     url: SplitResult, model: str, wishes: RequestOptions, headers: clients.Headers, seconds: float
 ) -> AsyncIterator[Target]:
     """It has answered one request well. Raises SetupError."""
-    with contextlib.closing(clients.connect(url, headers, timeout)) as client:
+    with contextlib.closing(clients.connect(url, headers, seconds)) as client:
         try:
             if isinstance(client, clients.GrpcClient):
                 target = await v2.over_grpc(client, model, wishes)

@@ -5,7 +5,7 @@ import contextlib
 import json
 import sys
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -15,13 +15,14 @@ from urllib.parse import SplitResult
 
 from tqdm import tqdm
 
+from modelport.codecs import recording
 from modelport.codecs.recording import Recorded
+from modelport.content import text
 from modelport.core.errors import SetupError
 from modelport.system.terminal import plain
 from modelport.tools import clients, contents, showing
 from modelport.tools.bench.load import PERCENTILES, spread
 from modelport.tools.clients import GrpcClient, HttpClient
-from modelport.tools.replay import reading
 from modelport.tools.replay.differences import Tolerance
 from modelport.tools.showing import figure
 
@@ -83,7 +84,7 @@ class _Side:
 async def run(order: ReplayOptions) -> int:
     """The status is 1 if any answers differ, or if no request was answered well."""
     say = partial(print, file=sys.stderr if order.json_file == "-" else sys.stdout, flush=True)
-    counts = Counter(request.protocol for _, request in reading.requests(order.file, say))
+    counts = Counter(request.protocol for _, request in _recorded_requests(order.file, say))
     if not counts:
         raise SetupError(f"{order.file} has no request")
     with contextlib.ExitStack() as stack:
@@ -122,7 +123,7 @@ async def _compare(
 ) -> tuple[Counter[str], list[dict[str, Any]]]:
     """The refusals that both gave, and the differences."""
     # A server may still be recording, even these very requests.
-    requests = zip(range(total), reading.requests(order.file, lambda _: None), strict=False)
+    requests = zip(range(total), _recorded_requests(order.file, lambda _: None), strict=False)
     refused, found = Counter[str](), list[dict[str, Any]]()
 
     async def work() -> None:
@@ -147,3 +148,40 @@ async def _compare(
 
 def _whole(heard: _Heard) -> str:
     return f"{heard.status} ({heard.refusal})" if heard.refusal else heard.status
+
+
+def _recorded_requests(path: Path, warn: Callable[[str], None]) -> Iterator[tuple[int, Recorded]]:
+    """Each with its line. Raises SetupError.
+
+    One that a user wrote needs no first line, and recordings may be joined end to end.
+    """
+    try:
+        with path.open("rb") as file:
+            for number, line in enumerate(text.reader(file, errors="surrogateescape"), 1):
+                if found := _read(
+                    line if line[:1] == "{" else text.unmarked(line), f"{path}:{number}", warn
+                ):
+                    yield number, found
+    except OSError as error:
+        raise SetupError(f"{path} cannot be read: {error.strerror}") from None
+    except UnicodeError:
+        raise SetupError(f"{path} is not a text file") from None
+
+
+def _read(line: str, where: str, warn: Callable[[str], None]) -> Recorded | None:
+    if not line.strip():
+        return None
+    if len(line) < 256 and (version := recording.version_of(line)) is not None:
+        if version != recording.VERSION:
+            hint = "upgrade modelport" if isinstance(version, int) else "expected a number"
+            raise SetupError(f"{where}: its format is {plain(json.dumps(version))}; {hint}")
+        return None
+    try:
+        return recording.read(line)
+    except UnicodeError:
+        raise SetupError(f"{where} is not UTF-8; give such a body as `body_base64`") from None
+    except ValueError as error:
+        if "truncated" in str(error) and line.startswith('{"path":"') and '"time":' in line[:2048]:
+            warn(f"{where} was cut short while it was recorded, and is left out")
+            return None
+        raise SetupError(f"{where} is no request: {plain(str(error))}") from None

@@ -1,13 +1,14 @@
 """What `--output` holds. The model, the other output and the metrics there are always one job's."""
 
+import filecmp
 import logging
 import shutil
+import tarfile
 import tempfile
 from pathlib import Path
 
 from modelport.core.errors import SetupError
 from modelport.formats.storage import durable
-from modelport.training.local import packing
 
 log = logging.getLogger(__name__)
 
@@ -34,12 +35,12 @@ def keep_success(output: Path, work: Path, roots: list[Path], stopped: bool, mas
         _leave(work, "Nothing was packed")
         return
     try:
-        clashes = packing.pack([root / "model" for root in roots], work / _MODEL)
+        clashes = pack([root / "model" for root in roots], work / _MODEL)
         if any(work.glob("*/output/data/*")):
-            clashes += packing.pack([root / "output/data" for root in roots], work / _OUTPUT)
+            clashes += pack([root / "output/data" for root in roots], work / _OUTPUT)
     except OSError as error:
         raise SetupError(f"the results cannot be packed ({error}); they are in {work}") from None
-    if not made and model.exists() and not packing.is_empty(model):
+    if not made and model.exists() and not is_empty(model):
         earlier = Path(tempfile.mkdtemp(prefix="earlier-", dir=output))
         _publish(earlier, output)
         log.warning("The earlier job's model and outputs are now in %s", earlier)
@@ -68,3 +69,36 @@ def _leave(work: Path, why: str) -> None:
         log.warning("%s. What the job wrote is in %s", why, work)
     else:
         shutil.rmtree(work, ignore_errors=True)
+
+
+def pack(folders: list[Path], target: Path) -> list[str]:
+    """Of two files with one name, the first folder's counts. Raises OSError.
+
+    Returns the names of those that were left out though their content differs.
+    """
+    packed: dict[str, Path] = {}
+    clashes: list[str] = []
+
+    def once(member: tarfile.TarInfo) -> tarfile.TarInfo | None:
+        path = folder / member.name
+        first = packed.setdefault(member.name, path)
+        if first == path or (member.isdir() and first.is_dir()):
+            return member
+        if not filecmp.cmp(first, path, shallow=False):
+            clashes.append(member.name)
+        return None
+
+    # Weights hardly compress. A link is followed, since its target would not travel.
+    with tarfile.open(target, "w:gz", compresslevel=1, dereference=True) as archive:
+        for folder in folders:
+            for path in sorted(folder.glob("*")):
+                archive.add(path, path.name, filter=once)
+    return clashes
+
+
+def is_empty(archive: Path) -> bool:
+    try:
+        with tarfile.open(archive) as opened:
+            return opened.next() is None
+    except (tarfile.TarError, EOFError):
+        return False

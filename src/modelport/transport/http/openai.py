@@ -6,8 +6,7 @@ import secrets
 from modelport.codecs import openai
 from modelport.codecs.openai import OpenAIError
 from modelport.core.errors import ServingError
-from modelport.transport.exchange import JSON, Exchange, error_lines, status_of
-from modelport.transport.relay import ExchangeWrapper
+from modelport.transport.exchange import JSON, Exchange, ExchangeWrapper, error_lines, status_of
 
 _ID, _NUMBERS = f"req_{secrets.token_hex(8)}%08x".encode(), itertools.count()
 

@@ -3,21 +3,37 @@
 import asyncio
 from collections import deque
 from collections.abc import Callable
+from http import HTTPStatus
 from typing import TYPE_CHECKING, cast
 
 from modelport.core.errors import ServingError
-from modelport.transport import pace
-from modelport.transport.closing import linger
-from modelport.transport.exchange import JSON, Application, BodyUse, RequestHead, error_body
+from modelport.transport import connections
+from modelport.transport.connections import StallDetector, linger
+from modelport.transport.exchange import (
+    JSON,
+    UNBUFFERED,
+    Application,
+    BodyUse,
+    Exchange,
+    RequestHead,
+    deadline_of,
+    error_body,
+)
 from modelport.transport.http.head_check import HeadCheck
 from modelport.transport.http1.parser import BadRequestError, BodyLimit, RequestParser
-from modelport.transport.http1.response import STATUS_LINES, Http1Exchange
-from modelport.transport.pace import StallDetector
 
 if TYPE_CHECKING:
     from modelport.transport.connections import ConnectionManager
 
 _NOTHING = b"", True
+if TYPE_CHECKING:
+    pass
+
+_PHRASES = {status.value: status.phrase for status in HTTPStatus}
+STATUS_LINES = {n: f"HTTP/1.1 {n} {_PHRASES.get(n, '')}\r\n".encode() for n in range(100, 600)}
+_CLOSE = b"Connection: close\r\n"
+_KEEP_ALIVE = b"Connection: keep-alive\r\n"
+_COPIED = 16 << 10  # a larger body is sent beside the head, and not joined to it
 
 
 class Http1Connection(asyncio.Protocol):
@@ -69,10 +85,10 @@ class Http1Connection(asyncio.Protocol):
         unsent = self.transport.get_write_buffer_size()
         sent = reader.progress if reader and reader.reading and not self.waiting else None
         if self._taking.has_stalled(unsent + self._resumed if unsent else None, 1, now, timeout):
-            self.manager.warn(pace.NOT_READ)
+            self.manager.warn(connections.NOT_READ)
             self.transport.abort()
-        elif self._sending.has_stalled(sent, pace.MIN_RATE * timeout, now, timeout):
-            self._reject(BadRequestError(408, pace.too_slow(timeout)))
+        elif self._sending.has_stalled(sent, connections.MIN_RATE * timeout, now, timeout):
+            self._reject(BadRequestError(408, connections.too_slow(timeout)))
 
     def begin_drain(self) -> None:
         """Its next response will say that it is the last."""
@@ -142,7 +158,7 @@ class Http1Connection(asyncio.Protocol):
         self._blocked = []
 
     def resume_writing(self) -> None:
-        self._resumed += pace.WHOLE
+        self._resumed += connections.WHOLE
         callbacks, self._blocked = self._blocked or [], None
         for callback in callbacks:
             callback()
@@ -224,3 +240,78 @@ class Http1Connection(asyncio.Protocol):
         head = b"Retry-After: 1\r\n" * (refusal.status in (429, 503)) + head
         self.transport.write(STATUS_LINES[refusal.status] + head + body)
         linger(self.transport)
+
+
+class Http1Exchange(Exchange):
+    __slots__ = (
+        "_connection", "_keep_alive", "_over", "body", "deadline", "head", "held", "on_disconnect",
+    )  # fmt: skip
+
+    def __init__(self, connection: "Http1Connection", head: RequestHead, body: bytes) -> None:
+        self._connection = connection
+        self.head = head
+        self.body = body
+        self.held = len(body)  # what it counts for in the connection's `BodyBudget`
+        self.deadline = head.timeout and deadline_of(head)
+        self.on_disconnect: Callable[[], None] | None = None
+        self._keep_alive = head.keep_alive
+        self._over = False
+
+    def hold(self, size: int) -> None:
+        if size > self.held and self._connection.current is self:
+            self._connection.bodies.add(size - self.held, size)
+            self.held = size
+
+    def respond(self, status: int, body: bytes = b"", headers: bytes = b"") -> None:
+        if self._over:
+            return
+        connection = self._connection
+        if not self._keep_alive or self.head.is_http10 or connection.manager.draining:
+            headers += self._connection_header()
+        start = b"%b%bContent-Length: %d\r\n\r\n" % (STATUS_LINES[status], headers, len(body))
+        if self.head.method == b"HEAD":
+            body = b""
+        if len(body) < _COPIED:
+            body = start + body
+        else:
+            self._send(start)
+        # `on_disconnect` leads back here; without that cycle, no collection is needed.
+        self._over, self.on_disconnect = True, None
+        connection.rest = body, self._keep_alive
+        connection.io.write(connection)
+
+    def begin(self, status: int, headers: bytes) -> None:
+        if self.head.is_http10:
+            self._keep_alive = False
+        else:
+            headers += b"Transfer-Encoding: chunked\r\n"
+        self._send(
+            STATUS_LINES[status] + headers + UNBUFFERED + self._connection_header() + b"\r\n"
+        )
+
+    def write(self, chunk: bytes, taken: Callable[[], None]) -> None:
+        if self._send(chunk if self.head.is_http10 else b"%x\r\n%b\r\n" % (len(chunk), chunk)):
+            self._connection.when_writable(taken)
+
+    def end(self) -> None:
+        if not self._over:
+            self._over, self.on_disconnect = True, None
+            self._connection.rest = b"" if self.head.is_http10 else b"0\r\n\r\n", self._keep_alive
+            self._connection.io.write(self._connection)
+
+    def abort(self, error: ServingError) -> None:
+        if not self._over:
+            self._over, self.on_disconnect = True, None
+            self._connection.rest = b"", False
+            self._connection.io.write(self._connection)
+
+    def _send(self, data: bytes) -> bool:
+        if self._over or self._connection.transport.is_closing():
+            return False
+        self._connection.transport.write(data)
+        return True
+
+    def _connection_header(self) -> bytes:
+        if self._connection.manager.draining and not self._connection.waiting:
+            self._keep_alive = False
+        return _CLOSE if not self._keep_alive else _KEEP_ALIVE if self.head.is_http10 else b""

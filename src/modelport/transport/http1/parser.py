@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 import httptools
 
+from modelport.transport.connections import WHOLE
 from modelport.transport.exchange import RequestHead, add_field
-from modelport.transport.pace import WHOLE
 
 _KEPT_HEADS, _KEPT_HEAD_SIZE = 32, 1024
 

@@ -4,11 +4,11 @@ from collections.abc import Iterable
 from time import monotonic
 from typing import TYPE_CHECKING
 
-from modelport.transport import pace
+from modelport.transport import connections
+from modelport.transport.connections import StallDetector
 from modelport.transport.http2.frames import CANCEL, ENHANCE_YOUR_CALM, ProtocolError
 from modelport.transport.http2.stream import Http2Stream
 from modelport.transport.limits import RESET_SECONDS
-from modelport.transport.pace import StallDetector
 
 if TYPE_CHECKING:
     from modelport.transport.connections import ConnectionManager
@@ -44,12 +44,12 @@ class AbuseGuard:
             watch = self._paces[key] = before.get(key) or StallDetector()
             if stream.backlog:
                 if watch.has_stalled(stream.sent, 1, now, timeout):
-                    self._manager.warn(pace.NOT_READ)
+                    self._manager.warn(connections.NOT_READ)
                     stream.reset(CANCEL)
             elif watch.has_stalled(
-                received + stream.messages_received * pace.WHOLE,
-                pace.MIN_RATE * timeout,
+                received + stream.messages_received * connections.WHOLE,
+                connections.MIN_RATE * timeout,
                 now,
                 timeout,
             ):
-                stream.on_stall(pace.too_slow(timeout))
+                stream.on_stall(connections.too_slow(timeout))

@@ -7,8 +7,8 @@ from itertools import starmap
 from typing import TYPE_CHECKING, cast
 
 from modelport.core.tensor import Buffer
-from modelport.transport import pace
-from modelport.transport.closing import linger
+from modelport.transport import connections
+from modelport.transport.connections import linger
 from modelport.transport.failures import public
 from modelport.transport.http2 import frames, headers
 from modelport.transport.http2.abuse import AbuseGuard
@@ -61,7 +61,7 @@ class Http2Connection(asyncio.Protocol):
         self._headers = HeaderReader(self._limits.max_header_size)
         self.guard = AbuseGuard(manager)
         self.over_limit = ""  # why only health checks are taken
-        self._taking = pace.StallDetector()
+        self._taking = connections.StallDetector()
         self._received = self._sent = 0
         self._settings_sent = False
         self._last_id = 0
@@ -80,7 +80,7 @@ class Http2Connection(asyncio.Protocol):
         unsent = self.transport.get_write_buffer_size()
         taken = self._sent - unsent if unsent else None
         if self._taking.has_stalled(taken, 1, now, self._limits.stall_timeout):
-            self._manager.warn(pace.NOT_READ)
+            self._manager.warn(connections.NOT_READ)
             self.transport.abort()
         elif not self._blocked:
             self.guard.check_stalled(self.streams.values(), self._received, now)

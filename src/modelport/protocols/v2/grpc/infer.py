@@ -13,7 +13,7 @@ from modelport.core.spec import ModelSpec
 from modelport.core.trace_context import trace_context_of
 from modelport.core.versions import Version
 from modelport.engine.scheduling.model import Servable
-from modelport.protocols.common.forwarding import forward
+from modelport.protocols.common.bodies import forward
 from modelport.protocols.v2.service import V2Service
 from modelport.transport.failures import public
 from modelport.transport.grpc.call import Call
