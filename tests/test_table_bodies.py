@@ -125,10 +125,10 @@ def test_a_saved_table_reads_as_the_clean_one(server, body):
         ("sum", "age,income\n30,1\n\n41,x\n", "row 2 (line 4) has `x` in column `income`"),
         ("sum", "age,income\n30,1\n41\n", "row 2 (line 3) has 1 fields; expected 2"),
         ("sum", "age,income\n30,1,5\n41,2\n", "row 1 (line 2) has 3 fields; expected 2"),
-        ("sum", 'age,income\n30,"1,500"\n', "has `1,500` in column `income`"),
-        ("sum", "age;income\n30;1.500\n", "has `1.500` in column `income`; expected a number in"),
+        ("sum", 'age,income\n30,"1,500"\n', "`income`; expected a number with no thousands"),
+        ("sum", "age;income\n30;1.500\n", "has `1.500` in column `income`; expected a number who"),
         ("sum", "age;income\n30,5;1.500\n", "has `1.500` in column `income`"),
-        ("sum", "age\tincome\n30\t1,500\n", "`,` cannot stand between thousands"),
+        ("sum", "age\tincome\n30\t1,500\n", "a decimal mark or stand between thousands"),
         ("sum", "age,income\n1,2\n3,NA\n", "row 2 (line 3) has no value in column `income`"),
         ("sum", "age,incme\n1,2\n", "lacks `income`; its columns are `age`, `incme`"),
         ("sum", "height,weight\n1,2\n", "lacks `age`, `income`"),
@@ -200,7 +200,8 @@ def test_long_integers_are_not_rounded_beside_a_missing_one(server, models):
 def test_a_model_with_no_names_takes_columns_in_their_order(server):
     for body in ("a,b\n30,1500.5\n", ",0,1\n7,30,1500.5\n", "March\na;b\n30;1500,5\n"):
         assert ask(server, "unnamed", body) == pytest.approx([3031])
-    assert ask(server, "unnamed", [{"1": 1500.5, "0": 30}], JSON) == pytest.approx([3031])
+    assert ask(server, "unnamed", [{"0": 30, "1": 1500.5}], JSON) == pytest.approx([3031])
+    assert "no order" in ask(server, "unnamed", [{"1": 1500.5, "0": 30}], JSON, 400)
 
 
 def test_a_matrix_of_numbers_has_the_codes_of_categories_that_are_words(server, models):

@@ -51,13 +51,13 @@ def find(text: str, schema: Mapping[str, Any], kept: Sequence[str] = ()) -> Layo
     separator = max(first, key=lambda each: finder.evidence(first[each]))
     records = first[separator]
     if not records:
-        next(
-            csv_arrays.numbered_rows(text.strip(), separator), None
-        )  # which says why, if it is broken
+        next(csv_arrays.numbered_rows(text.strip(), separator), None)  # it raises for a broken one
         raise ServingError("the CSV has no rows")
     at = finder.header_position(records)
     end, fields = records[at or 0]
     has_spaces = len(fields) > 1 and all(field[:1] in " " for field in fields[1:])
+    if has_spaces and at is None and finder.has_spaced_category(fields):
+        has_spaces = False
     if has_spaces:
         end, fields = _first_records(text, separator, has_spaces)[at or 0]
     if at is None:
@@ -82,7 +82,7 @@ def is_a_row(fields: Sequence[str], layout: Layout) -> bool:
 
 class _Finder:
     def __init__(self, schema: Mapping[str, Any], kept: Sequence[str]) -> None:
-        features = schema["features"]
+        self._features = features = schema["features"]
         self._is_open: bool = schema["open"]
         self._numeric = [not self._is_open and f["type"] in NUMERIC_TYPES for f in features]
         self._is_text = not self._is_open and [f["type"] for f in features] == ["text"]
@@ -98,7 +98,7 @@ class _Finder:
         if self._is_text:  # whose separators are part of the text
             return names, False, 0
         if self._is_open:
-            return names, len(last) > 1 and all(map(_is_number, last)), len(last)
+            return names, len(last) > 1 and all(map(is_number, last)), len(last)
         return names, self._fits(records[-1][1]), len(last)
 
     def header_position(self, records: list[Record]) -> int | None:
@@ -113,15 +113,28 @@ class _Finder:
                 )
             return None if above else at
         rows = [fields for _, fields in records]
-        if len(rows) > 1 and csv_arrays.is_numbering(rows[0], rows[1:]):
-            if rows[0][0]:
-                raise ServingError(
-                    "line 1 of the CSV is 0, 1, 2 and so on, which may be a row or pandas' "
-                    "header; leave the header out, or write the row with decimal points"
-                )
+        if len(rows) > 1 and not rows[0][0] and csv_arrays.is_numbering(rows[0], rows[1:]):
             return 0
+        if _may_be_numbering(rows[0], rows[1:]):
+            raise ServingError(
+                "line 1 of the CSV is 0, 1, 2 and so on, which may be a row or pandas' "
+                "header; leave the header out, or write the row with decimal points"
+            )
         at = next((n for n, row in enumerate(rows) if not self._is_title(row, rows[-1])), 0)
-        return at if self._is_unknown_header(rows[at], rows[at + 1 :]) else None
+        if self._is_unknown_header(rows[at], rows[at + 1 :]):
+            return at
+        if self._has_no_category(rows[at]) and not all(map(self._has_no_category, rows[at:])):
+            raise ServingError(
+                f"line {records[at][0]} of the CSV has none of the model's categories or column "
+                "names, so it may be a header or a row; leave a header out, or give it the "
+                "model's names, or begin with another row"
+            )
+        return None
+
+    def has_spaced_category(self, fields: list[str]) -> bool:
+        """Whether the space at the start of a field belongs to a category."""
+        pairs = zip(fields[1:], self._features[1:])
+        return any(field in feature.get("categories", ()) for field, feature in pairs)
 
     def width_of(self, first_row: list[str]) -> int:
         """Empty fields past the model's last feature are only separators at the line's end."""
@@ -133,26 +146,37 @@ class _Finder:
         return len(self._known & {folded(field.strip(' "')) for field in fields})
 
     def _is_data(self, fields: list[str], names: int) -> bool:
-        """A value may equal a feature's name, as in a column `male`."""
-        return names < len(self._known) and self._fits(fields)
+        """One value may equal a feature's name, as in a column `male`. Most of them do not."""
+        is_mostly_names = names == len(self._known) or names > max(1, len(self._known) // 2)
+        return not is_mostly_names and self._fits(fields)
+
+    def _has_no_category(self, fields: list[str]) -> bool:
+        """For a model of categories alone: whether all fields are words that it does not know."""
+        if self._is_open or len(fields) != len(self._features) or any(map(is_number, fields)):
+            return False
+        return all(
+            0 < feature.get("category_count", 0) <= len(feature["categories"])
+            and field.strip() not in (str(value).strip() for value in feature["categories"])
+            for field, feature in zip(fields, self._features)
+        )
 
     def _fits(self, fields: list[str]) -> bool:
         """Whether it can be a row with the model's own columns."""
         return self.width_of(fields) == len(self._numeric) and all(
-            _is_number(field) for field, numeric in zip(fields, self._numeric) if numeric
+            is_number(field) for field, numeric in zip(fields, self._numeric) if numeric
         )
 
     def _is_title(self, fields: list[str], last_row: list[str]) -> bool:
         filled = _without_empty_end(fields)
-        return len(filled) == 1 < len(last_row) and not _is_number(filled[0])
+        return len(filled) == 1 < len(last_row) and not is_number(filled[0])
 
     def _is_unknown_header(self, fields: list[str], below: list[list[str]]) -> bool:
         """Whether it has only words, and one of them stands above a column of numbers."""
-        if self._is_text or any(_is_number(field) for field in fields if field.strip()):
+        if self._is_text or any(is_number(field) for field in fields if field.strip()):
             return False
         columns = zip(fields, zip(*below))
         return any(
-            name.strip() and not is_blank(column) and all(map(_is_number, column))
+            name.strip() and not is_blank(column) and all(map(is_number, column))
             for name, column in columns
         )
 
@@ -168,6 +192,14 @@ def _first_records(text: str, separator: str, has_spaces: bool = False) -> list[
     return found
 
 
+def _may_be_numbering(first: list[str], below: list[list[str]]) -> bool:
+    """Whether it may be the header that pandas writes for columns with no names."""
+    if len(first) < 2 or not below or set(first) != set(map(str, range(len(first)))):
+        return False
+    are_other = [not cell.strip().lstrip("-").isdigit() for row in below for cell in row]
+    return any(are_other) if len(first) > 2 else first[0] == "0" and all(are_other)
+
+
 def _without_empty_end(fields: list[str]) -> list[str]:
     end = len(fields)
     while end and not fields[end - 1].strip():
@@ -175,6 +207,6 @@ def _without_empty_end(fields: list[str]) -> list[str]:
     return fields[:end]
 
 
-def _is_number(field: str) -> bool:
+def is_number(field: str) -> bool:
     text = field.strip(' "')
     return text in MISSING or _NUMBER.fullmatch(text) is not None

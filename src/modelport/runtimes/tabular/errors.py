@@ -13,13 +13,36 @@ from modelport.runtimes.arrays import is_mismatch
 from modelport.runtimes.tabular import samples, values
 from modelport.runtimes.tabular.parsing.table import Table
 from modelport.runtimes.tabular.rows import Rows
-from modelport.runtimes.tabular.schema import Schema, is_missing
+from modelport.runtimes.tabular.schema import Form, Schema, is_missing
 
 _FLOAT32_MAX = float(np.finfo(np.float32).max)
 
 
 def no_such_method(name: str, methods: Sequence[str]) -> SetupError:
     return SetupError(f"its settings ask for `{clip(name)}`, and the model has {listing(methods)}")
+
+
+def misfit(rows: Rows, table: Table, schema: Schema) -> ServingError | None:
+    """Why a model has raised, where the table shows that, whatever the exception was."""
+    if schema.form in (Form.TEXTS, Form.SERIES):
+        for row, text in enumerate(rows.columns[0]):
+            if is_missing(text):
+                return ServingError(f"{table.place(row)} has no value; expected a text")
+    if not (schema.is_open and schema.features):
+        return None
+    names = clip(listing(schema.names), 300)
+    if rows.array is not None:
+        return ServingError(
+            f"the model lists no order for its columns, so it needs their names, such as {names}; "
+            "send records, or a CSV with a header"
+        )
+    others = [feature.name for feature in rows.features if feature.name not in schema.names]
+    has_all = len(rows.features) - len(others) == len(schema.features)
+    if others and has_all and not schema.takes_other_columns:
+        return ServingError(
+            f"the table has {clip(listing(others), 300)}, and the model takes only {names}"
+        )
+    return None
 
 
 def is_about_the_input(error: Exception, schema: Schema, discloses_exceptions: bool) -> bool:

@@ -85,6 +85,10 @@ def as_input(rows: Rows, schema: Schema) -> Any:
         return rows.array
     if schema.form is Form.TEXTS:
         return rows.columns[0]
+    if schema.form is Form.SERIES:
+        import pandas as pd
+
+        return pd.Series(rows.columns[0])
     if schema.form is Form.RECORDS:
         names = [feature.name for feature in rows.features]
         records = (zip(names, row) for row in zip(*(c.tolist() for c in rows.columns)))
@@ -121,6 +125,7 @@ def _series(column: Array, feature: Feature) -> Any:
         if not others or all(isinstance(v, str) for v in (*others, *feature.categories)):
             return pd.Categorical(column, [*feature.categories, *dict.fromkeys(others)])
     keeps_objects = feature.type not in ("any", "datetime") or feature.missing is None
+    keeps_objects |= feature.has_numeric_words
     if column.dtype == object and (keeps_objects or feature.dtype is object):
         return pd.Series(column, dtype=object, copy=False)
     return column.tolist() if column.dtype == object else column  # pandas infers a list's type
@@ -177,7 +182,8 @@ def _positions(table: Table, schema: Schema) -> Sequence[int | None]:
         return range(width)
     for prefix in ("", "Column_", "f", "x"):
         numbered = [f"{prefix}{at}" for at in range(width)]
-        if set(numbered) == set(names):
+        # scikit-learn forgets integer names, so those in another order may have been fitted so.
+        if set(numbered) == set(names) and (prefix or list(names) in (numbered, sorted(numbered))):
             return column_names.positions(names, numbered)
     raise ServingError(
         "the model has no names for its features, and the keys of a JSON object have no order; "

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from modelport.core import table_requests
+from modelport.core import causes, table_requests
 from modelport.core.errors import Code, ServingError, listing
 from modelport.core.messages import Parameters, Request, Response
 from modelport.core.runtime import Host, LaunchConfig, Runtime
@@ -121,7 +121,7 @@ class TableRuntime(Runtime):
             )
         if schema.is_open:
             return (TensorSpec(INPUT),)
-        if schema.form is Form.TEXTS:
+        if schema.form in (Form.TEXTS, Form.SERIES):
             return (TensorSpec(INPUT, "BYTES", (-1,)),)
         datatype = self._model.datatype if schema.is_numeric else None
         return (TensorSpec(INPUT, datatype, (-1, len(schema.features))),)
@@ -197,6 +197,8 @@ class TableRuntime(Runtime):
 
     def _explained(self, error: Exception, item: _Item) -> Exception:
         """The library's refusal as the client's mistake, with the row that it is about."""
+        if cause := errors.misfit(item.rows, item.table, self._model.schema):
+            return error if causes.lacked_memory(error) else cause
         if not errors.is_about_the_input(error, self._model.schema, self.discloses_exceptions):
             return error
         is_scoring = table_requests.ROWS_BEFORE in (item.request.parameters or {})

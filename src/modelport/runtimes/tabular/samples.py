@@ -16,9 +16,11 @@ from modelport.runtimes.batches import Arrays
 from modelport.runtimes.tabular import rows
 from modelport.runtimes.tabular.model import TableModel
 from modelport.runtimes.tabular.parsing.table import Table, objects
-from modelport.runtimes.tabular.schema import Feature, Schema
+from modelport.runtimes.tabular.schema import INPUT, Feature, Form, Schema
 
 _DATE = "2024-01-15"
+_TEXTS = ("a good film", "a bad one", "good")
+_OTHER = {"another column": 1}
 _SEARCH_SECONDS = 5.0
 _MOST_CHANGED = 4  # columns that one trial gives a text or a date
 _MOST_FOUND = 64  # names of columns that a model's errors may show
@@ -30,10 +32,17 @@ def example(model: TableModel) -> tuple[dict[str, Any], Arrays] | None:
     Only a user's own step knows which of its columns are dates. If the model refuses numbers and
     text there and takes dates, that becomes the column's type in the schema.
     """
+    if model.runs_users_code and model.estimator is not None:
+        _find_whether_it_takes_a_series(model)
     if model.schema.is_open:
         _find_column_names(model)
     schema = model.schema
     row = {feature.name: _usual_value(feature) for feature in schema.features}
+    if schema.is_open and row:  # scikit-learn names an unknown column before it looks at values
+        outcome = _try(model, row | _OTHER)
+        schema.takes_other_columns = not (
+            isinstance(outcome, ValueError) and all(name in str(outcome) for name in _OTHER)
+        )
     open_types = [f for f in schema.features if f.type == "any" and f.required and not f.categories]
     deadline = time.monotonic() + _SEARCH_SECONDS
     for changes in _trials(open_types):
@@ -43,6 +52,8 @@ def example(model: TableModel) -> tuple[dict[str, Any], Arrays] | None:
         if not isinstance(outcome, Exception):
             for feature in dates:
                 feature.type = "datetime"
+            if schema.is_open and trial and isinstance(_try(model, trial | _OTHER), Exception):
+                schema.takes_other_columns = False
             return trial, outcome
         if time.monotonic() > deadline:
             break
@@ -50,7 +61,10 @@ def example(model: TableModel) -> tuple[dict[str, Any], Arrays] | None:
 
 
 def takes_empty_row(model: TableModel) -> bool:
-    return not isinstance(_try(model, dict.fromkeys(model.schema.names)), Exception)
+    """Whether it predicts for a row with no values. To a text vectorizer, that is an empty text."""
+    is_text = model.schema.form in (Form.TEXTS, Form.SERIES)
+    row = dict.fromkeys(model.schema.names, "" if is_text else None)
+    return not isinstance(_try(model, row), Exception)
 
 
 def from_numbers(matrix: Array, schema: Schema) -> rows.Rows:
@@ -99,6 +113,30 @@ def _try(model: TableModel, row: dict[str, Any], dates: Any = ()) -> Arrays | Ex
             return model.predict(data, model.outputs)
     except Exception as error:
         return error
+
+
+def _find_whether_it_takes_a_series(model: TableModel) -> None:
+    """A user's step in a text pipeline may have been fitted on a Series, and not on a table.
+
+    Given a table, it would fail, or take the column's name for the one text.
+    """
+    schema = model.schema
+    is_unknown = schema.is_open and schema.form is Form.FRAME and not schema.features
+    if not (is_unknown or schema.form is Form.TEXTS):
+        return
+    series = Schema([Feature(INPUT, "text")] if is_unknown else schema.features, False, Form.SERIES)
+
+    def predicts_each_text(candidate: Schema) -> bool:
+        table = Table([objects(_TEXTS)], [INPUT])
+        try:
+            data = rows.as_input(rows.of_table(table, candidate), candidate)
+            outputs = model.predict(data, model.outputs)
+        except Exception:
+            return False
+        return all(array.shape[:1] == (len(_TEXTS),) for array in outputs.values())
+
+    if not predicts_each_text(schema) and predicts_each_text(series):
+        model.schema = series
 
 
 def _find_column_names(model: TableModel) -> None:

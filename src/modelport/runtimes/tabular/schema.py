@@ -6,9 +6,11 @@ import math
 from dataclasses import dataclass, field
 from enum import Enum, auto
 from functools import cached_property
-from typing import Any
+from typing import Any, Callable
 
 import numpy as np
+
+from modelport.content.csv_layout import MISSING
 
 INPUT = "input"  # the name of the tensor that holds all columns
 _MOST_SHOWN = 1000  # categories of one feature, in metadata
@@ -35,6 +37,7 @@ class Feature:
     aliases: dict[str, int] = field(default_factory=dict)
     # Categories whose names XGBoost has stored only in part: each one's length and first bytes.
     damaged: dict[int, tuple[int, bytes]] = field(default_factory=dict)
+    knows: Callable[[str], bool] | None = None  # whether CatBoost was fitted on a category
     lacks_names: bool = False  # it is a category, but the model has stored only codes
 
     def learn_categories(self, values: list[Any]) -> None:
@@ -57,6 +60,20 @@ class Feature:
         for value in self.codes:
             found.setdefault(str(value).strip(), []).append(value)
         return {text: values[0] for text, values in found.items() if len(values) == 1}
+
+    @cached_property
+    def missing_words(self) -> set[str]:
+        """The spellings of a missing value that are categories here, in some letter case."""
+        known = {text.casefold() for text in self.spellings}
+        return {word for word in MISSING if word.casefold() in known}
+
+    @cached_property
+    def has_float32_categories(self) -> bool:
+        """Whether they were widened from float32, as 0.699999988079071 was from 0.7."""
+        if self.type != "number" or not self.categories:
+            return False
+        narrow = np.array(self.categories, np.float32)
+        return narrow.tolist() == self.categories != [float(str(value)) for value in narrow]
 
     @cached_property
     def has_numeric_words(self) -> bool:
@@ -100,6 +117,7 @@ class Form(Enum):
     MATRIX = auto()  # with the code of each pandas category
     FRAME = auto()
     TEXTS = auto()
+    SERIES = auto()  # texts in a pandas Series, for a user's own step
     RECORDS = auto()  # a dict for each row, as a DictVectorizer takes
 
 
@@ -113,6 +131,7 @@ class Schema:
     # The model does not list its columns, so it gets a request's own, and `features` has only some.
     is_open: bool = False
     has_column_inputs: bool = False  # its metadata has an input for each column
+    takes_other_columns: bool = True  # if it is open: whether it predicts beside unknown ones
     takes_empty_row: bool = True  # whether it predicts for a row whose values are all missing
 
     @cached_property
@@ -125,15 +144,10 @@ class Schema:
         return not self.is_open and all(feature.is_plain_number for feature in self.features)
 
     @cached_property
-    def outline(self) -> dict[str, Any]:
-        """The part of its description that tells a CSV's layout."""
-        features = [{"name": f.name, "type": f.shown_type} for f in self.features]
-        return {"features": features, "named": self.is_named, "open": self.is_open}
-
-    @property
     def description(self) -> dict[str, Any]:
-        """As the server gets it, in the model's trait."""
-        return {**self.outline, "features": [feature.describe() for feature in self.features]}
+        """As the server gets it, in the model's trait. A CSV's layout is found by it."""
+        features = [feature.describe() for feature in self.features]
+        return {"features": features, "named": self.is_named, "open": self.is_open}
 
 
 def unnamed(width: int) -> list[str]:

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 import re
-from typing import Any
+from typing import Any, Callable
 
 import numpy as np
 
@@ -16,6 +17,8 @@ from modelport.runtimes.tabular.schema import Feature, is_missing, plain
 
 _INTEGER = re.compile(r"[-+]?\d{1,40}", re.ASCII)
 _FLOAT = re.compile(r"[-+]?((\d+(\.\d*)?|\.\d+)(e[-+]?\d+)?|nan|inf(inity)?)", re.I | re.ASCII)
+_WITH_COMMA = re.compile(r"[-+]?[\d.]+,[\d,.]+", re.ASCII)
+_WHOLE_DECIMAL = re.compile(r"([-+]?\d+)[.,]0+", re.ASCII)
 _BOOLEANS = {"true": True, "false": False}
 _MISSING_TEXTS = {
     Source.VALUES: frozenset(),
@@ -89,6 +92,9 @@ class _Converter:
             if not _MILLISECONDS[0] <= abs(largest) < _MILLISECONDS[1]:
                 raise self._error(row, largest, "a date in ISO 8601, since its unit is unclear")
             return np.asarray(pd.to_datetime(values, unit="ms"))
+        if len({str(getattr(value, "tzinfo", None)) for _, value in present} - {"None"}) == 1:
+            with contextlib.suppress(ValueError, TypeError):  # Parquet's, which keep their zone
+                return np.asarray(pd.to_datetime(values))
         texts = [value if value is None else str(value).strip() for value in values]
         try:
             return np.asarray(pd.to_datetime(texts, format="ISO8601"))
@@ -98,8 +104,8 @@ class _Converter:
             if each[row] is pd.NaT:
                 raise self._error(row, value, "a date in ISO 8601, such as 2024-01-31")
         raise ServingError(
-            f"the dates in column `{clip(self._feature.name)}` differ in their time zones; "
-            "expected one zone for all"
+            f"the dates in column `{clip(self._feature.name)}` differ in their UTC offsets; "
+            "send them with one offset, or as Parquet, which keeps their time zone"
         )
 
     def as_sent(self, column: Array) -> Array:
@@ -107,10 +113,12 @@ class _Converter:
         if column.dtype != object:
             return column
         values = column.tolist()
-        if self._table.source is not Source.VALUES and self._feature.categories:
-            values = [self._category(value) for value in values]
+        if self._feature.categories:
+            values = [self._known_form(row, value) for row, value in enumerate(values)]
         values = [self._feature.missing if is_missing(value) else value for value in values]
         kinds = set(map(type, values))
+        if self._feature.has_numeric_words and kinds == {int, float}:
+            return objects(values)  # or a missing value would turn the category 20 into 20.0
         if kinds == {bool} or kinds <= {int, float}:
             return np.array(values)
         return objects(values)
@@ -119,6 +127,8 @@ class _Converter:
         feature, codes = self._feature, np.full(len(column), math.nan)
         for row, value in enumerate(column if column.dtype.kind == "M" else column.tolist()):
             code = feature.codes.get(value)
+            if code is None and feature.has_float32_categories:
+                code = feature.codes.get(float(np.float32(value)))
             if code is None and not is_missing(value):
                 code = self._code_of_unknown(row, value)
             if code is not None:
@@ -152,9 +162,10 @@ class _Converter:
             return int(text) if _INTEGER.fullmatch(text) else float(text)
         if text.lower() in _BOOLEANS:
             return _BOOLEANS[text.lower()]
-        raise self._error(
-            row, value, "true or false" if self._feature.type == "boolean" else "a number"
-        )
+        expected = "true or false" if self._feature.type == "boolean" else "a number"
+        if _WITH_COMMA.fullmatch(text):
+            expected += " with no thousands mark; here `,` may be that or a decimal mark"
+        raise self._error(row, value, expected)
 
     def _text(self, row: int, value: Any) -> Any:
         feature = self._feature
@@ -162,6 +173,8 @@ class _Converter:
             return feature.missing
         if feature.is_hashed and self._table.source is Source.CSV and not feature.words:
             value = _BOOLEANS.get(value.lower(), value)
+        if isinstance(value, str) and feature.knows and self._table.source is Source.CSV:
+            return self._hashed_category(row, value, feature.knows)
         if isinstance(value, str):
             return self._category(value) if feature.categories else value
         is_whole = isinstance(value, float) and value.is_integer()
@@ -171,14 +184,42 @@ class _Converter:
             return str(value)
         raise self._error(row, value, expected_category(feature) if feature.codes else "text")
 
+    def _hashed_category(self, row: int, value: str, knows: Callable[[str], bool]) -> str:
+        """pandas writes the integer 20 as `20.0` once its column has a missing value."""
+        if not (whole := _WHOLE_DECIMAL.fullmatch(value)):
+            return value
+        for spelling in (value, value.replace(",", "."), whole[1]):
+            if knows(spelling):
+                return spelling
+        raise self._error(
+            row, value, f"`{whole[1]}` for an integer, since CatBoost takes no float as a category"
+        )
+
+    def _known_form(self, row: int, value: Any) -> Any:
+        """A value for a user's own step, in the form that a later step has seen, if one has."""
+        feature = self._feature
+        if isinstance(value, (dict, list)):
+            raise self._error(row, value, expected_category(feature))
+        if type(value) is int and str(value) not in feature.codes and f"{value}.0" in feature.codes:
+            return float(value)
+        if isinstance(value, str) and value not in feature.codes:
+            category = feature.spellings.get(value)
+            if not isinstance(category, (str, int, float, type(None))):  # such as an Interval
+                return category
+        return self._category(value)
+
     def _category(self, value: Any) -> Any:
         """In a CSV or a tensor, `NA` is a missing value unless it is one of the categories."""
         feature, source = self._feature, self._table.source
         if not isinstance(value, str) or value in feature.codes:
             return value
-        if source is Source.CSV and value.strip() in feature.spellings:
-            return feature.spellings[value.strip()]
-        return feature.missing if value.strip() in _MISSING_TEXTS[source] else value
+        text = value.strip()
+        if source is Source.CSV:
+            for spelling in (text, text.replace(",", ".") if feature.has_numeric_words else text):
+                if spelling in feature.spellings:
+                    return feature.spellings[spelling]
+        is_word = feature.type == "any" and text in feature.missing_words  # a step may lower it
+        return feature.missing if text in _MISSING_TEXTS[source] and not is_word else value
 
     def _code_of_unknown(self, row: int, value: Any) -> int | None:
         """LightGBM takes an unknown category for a missing value, and XGBoost refuses it."""

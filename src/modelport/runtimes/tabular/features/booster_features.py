@@ -5,9 +5,9 @@ from __future__ import annotations
 import json
 import re
 from collections.abc import Sequence
-from functools import cache
+from functools import cache, lru_cache
 from itertools import accumulate
-from typing import Any
+from typing import Any, Callable
 
 import numpy as np
 
@@ -15,6 +15,7 @@ from modelport.core.errors import SetupError, clip, listing
 from modelport.runtimes.tabular.schema import Feature, unnamed
 
 LIBRARIES = ("xgboost", "lightgbm", "catboost")
+_TRUTH_WORDS = ("True", "False", "true", "false", "TRUE", "FALSE")
 
 
 def library_of(model: Any) -> str:
@@ -45,25 +46,28 @@ def _catboost(model: Any) -> list[Feature]:
         features[at].type = "text"
     for at in model.get_embedding_feature_indices():
         features[at].type = "any"
-    for at in model.get_cat_feature_indices():
-        features[at].words = _known_truth_words(model, features, at)
+    if not model.get_embedding_feature_indices():  # for which there is no made-up value
+        for at in model.get_cat_feature_indices():
+            features[at].knows = knows = _category_probe(model, features, at)
+            features[at].words = list(filter(knows, _TRUTH_WORDS))
     return features
 
 
-def _known_truth_words(model: Any, features: list[Feature], at: int) -> list[str]:
-    """Which spellings of true and false CatBoost was fitted on as text. It stores only hashes.
+def _category_probe(model: Any, features: list[Feature], at: int) -> Callable[[str], bool]:
+    """A function that tells whether CatBoost was fitted on a word. It stores only their hashes.
 
     A word that it knows gives another score than one that it cannot know.
     """
     import catboost
 
-    words = ["no such category", "True", "False", "true", "false", "TRUE", "FALSE"]
-    if any(feature.type == "any" for feature in features):  # an embedding has no made-up value
-        return []
-    rows = np.array([["" if f.type == "text" else 0.0 for f in features]] * len(words), object)
-    rows[:, at] = words
-    unknown, *scores = catboost.CatBoost.predict(model, rows, "RawFormulaVal", thread_count=1)
-    return [word for word, score in zip(words[1:], scores) if np.any(score != unknown)]
+    @lru_cache(maxsize=4096)
+    def knows(word: str) -> bool:
+        rows = np.array([["" if f.type == "text" else 0.0 for f in features]] * 2, object)
+        rows[:, at] = ["no such category", word]
+        unknown, score = catboost.CatBoost.predict(model, rows, "RawFormulaVal", thread_count=1)
+        return bool(np.any(score != unknown))
+
+    return knows
 
 
 def _xgboost(booster: Any) -> list[Feature]:

@@ -54,10 +54,15 @@ def read(request: Request, schema: Schema, content_types: dict[str, str]) -> Tab
         message = f"this body needs {package}, which is not installed; run {command}"
         raise ServingError(message, status=415) from None
     table.rows_before = part.rows_before
-    if table.names is not None and not schema.is_named:
-        places = csv_bodies.unnamed_positions(table.names, len(schema.features), part.kept)
-        table.names = [table.names[at] for at in places]
-        table.columns = [table.columns[at] for at in places]
+    names = table.names
+    if names is None or (schema.is_named and schema.takes_other_columns):
+        return table
+    if schema.is_named:
+        places = [at for at, n in enumerate(names) if n in schema.names or n not in part.kept]
+    else:
+        places = csv_bodies.unnamed_positions(names, len(schema.features), part.kept)
+    table.names = [names[at] for at in places]
+    table.columns = [table.columns[at] for at in places]
     return table
 
 

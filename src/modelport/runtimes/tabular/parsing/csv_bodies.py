@@ -18,6 +18,7 @@ from modelport.runtimes.tabular.schema import Feature, Schema
 
 _SHORT = 512  # characters of rows that are split before pandas has begun, which takes it 1 ms
 _DECIMAL = re.compile(r"\s*[-+]?\d*([.,])\d+(e[-+]?\d+)?\s*", re.IGNORECASE)
+_ZERO_PADDED = re.compile(r"(?<![\w.:-])0\d+(?![\w.:-])")
 _MAY_BE_THOUSANDS = re.compile(r"\s*[-+]?[1-9]\d{0,2}[.,]\d{3}\s*")
 
 
@@ -34,6 +35,8 @@ def read(text: str, schema: Schema, part: FilePart) -> Table:
     may_have_names = part.layout or (schema.is_named and text.startswith(tuple(schema.names)))
     matrix = None if may_have_names or not schema.is_numeric else csv_arrays.read_plain(text)
     if matrix is not None and matrix.shape[1] == len(schema.features):  # which needs no pandas
+        if len(matrix) > 1 and set(matrix[0].tolist()) == set(range(matrix.shape[1])):
+            csv_layout.find(text, schema.description)  # it raises if that may be a header
         return of_array(matrix, matrix.shape[1])
     return _Reader(text, schema, part).read()
 
@@ -41,7 +44,7 @@ def read(text: str, schema: Schema, part: FilePart) -> Table:
 class _Reader:
     def __init__(self, text: str, schema: Schema, part: FilePart) -> None:
         self._schema = schema
-        self._layout = layout = part.layout or csv_layout.find(text, schema.outline)
+        self._layout = layout = part.layout or csv_layout.find(text, schema.description)
         stream = io.StringIO(text, newline="")
         above = sum(map(len, islice(stream, layout.lines_above)))
         self._text = self._as_sent = text[above:]
@@ -65,8 +68,30 @@ class _Reader:
             columns = self._parse_record_by_record()
         if self._layout.separator != "," and self._decimal_mark() == ",":
             columns = self._parse(decimal=",") or columns
+        self._check_leading_zeros()
         self._table.columns = columns
         return self._table
+
+    def _check_leading_zeros(self) -> None:
+        """A user's own step does not say whether it was fitted on `007` or on 7."""
+        known = set(map(id, self._schema.features))
+        untyped = {
+            at: feature
+            for at, feature in enumerate(self._features)
+            if id(feature) in known and feature and feature.required and not feature.categories
+            if feature.type == "any"
+        }
+        if not untyped or not _ZERO_PADDED.search(self._text):
+            return
+        columns = self._parse(as_text=True) or []
+        for at, feature in untyped.items():
+            padded = [row for row, cell in enumerate(columns[at]) if _ZERO_PADDED.fullmatch(cell)]
+            if padded and all(map(csv_layout.is_number, columns[at])):
+                expected = (
+                    "no leading zero, since the model does not say whether this column holds text "
+                    "or numbers; send JSON or Parquet, which have types"
+                )
+                raise self._table.error(padded[0], feature.name, columns[at][padded[0]], expected)
 
     def _parse(self, decimal: str = ".", as_text: bool = False) -> list[Array] | None:
         """The columns, or None unless all rows have the header's number of fields."""
@@ -150,7 +175,10 @@ class _Reader:
         for mark, (row, at) in doubtful.items():
             if certain != {mark} and (mark != usual or (certain and mark not in certain)):
                 name = (self._features[at] or Feature("")).name
-                expected = f"a number in which `{mark}` cannot stand between thousands"
+                expected = (
+                    f"a number whose `{mark}` is not ambiguous: it may be a decimal mark or stand "
+                    "between thousands. Write it with no thousands mark, or with one more decimal"
+                )
                 raise self._table.error(row, name, columns[at][row], expected)
         return "," if "," in marks else "."
 
@@ -188,7 +216,7 @@ def unnamed_positions(header: Sequence[str], width: int, kept: Sequence[str]) ->
 
 def _may_be_numbers(feature: Feature) -> bool:
     if feature.type == "any":
-        return not feature.has_numeric_words and not MISSING & feature.spellings.keys()
+        return not feature.has_numeric_words and not feature.missing_words
     return feature.shown_type in csv_layout.NUMERIC_TYPES and not feature.has_long_integers
 
 
