@@ -216,7 +216,7 @@ def test_a_models_own_config_can_be_changed_and_given_back(server, folder, add):
 
 @pytest.mark.parametrize("protocol", ["client", "grpc"])
 def test_files_of_a_load_call_live_as_long_as_their_model(server, protocol):
-    uploads = os.path.join(os.environ["MODELPORT_CACHE_DIR"], "v1/uploads")
+    uploads = os.path.join(os.environ["MODELPORT_CACHE_DIR"], "v2/uploads")
     files = {"file:1/model.py": (PRELUDE + "    " + times(9)).encode(), "file:a/b/c": bytes(10**6)}
     with getattr(server, protocol)() as client:
         client.load_model("uploaded", config=json.dumps(CONFIG), files=files)

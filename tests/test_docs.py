@@ -9,7 +9,9 @@ import subprocess
 import sys
 from pathlib import Path
 
+import joblib
 import pytest
+from sklearn.linear_model import LinearRegression
 
 import modelport
 import reference
@@ -21,6 +23,7 @@ from torchserves import PORTS, mar
 README = (ROOT / "README.md").read_text()
 PAGES = [*sorted(ROOT.glob("*.md")), *sorted((ROOT / "docs").glob("*.md"))]
 SOURCE = "".join(path.read_text() for path in (ROOT / "src").rglob("*.py"))
+MLSERVER = {"name": "m", "implementation": "mlserver_sklearn.SKLearnModel"}
 # We set these for a script or a rank, or only say that they have no effect.
 NOT_READ = """
     MODELPORT_FOLDER MODELPORT_LAUNCH MODELPORT_PYTHON SAGEMAKER_JOB_NAME SAGEMAKER_REGION ENV_AWS_
@@ -89,6 +92,8 @@ def test_the_readmes_ways_in(tmp_path, monkeypatch, command):
     monkeypatch.chdir(tmp_path)
     name, *words = command.split()
     shutil.copytree(ROOT / "examples/models", "models")
+    write(tmp_path / "model-folder/model-settings.json", json.dumps(MLSERVER))
+    joblib.dump(LinearRegression().fit([[0], [1]], [0, 1]), "model-folder/model.joblib")
     pack(tmp_path / "model.tar.gz", {"code/inference.py": DOUBLER})
     route = '{model_name: m, litellm_params: {model: openai/m, api_base: "http://127.0.0.1:9"}}'
     write(tmp_path / "litellm.yaml", f"model_list: [{route}]")

@@ -43,7 +43,7 @@ def test_columns_go_by_their_names(tmp_path):
     joblib.dump(LinearRegression().fit(frame, [0, 10, 1]), tmp_path / "m.joblib")
     with Server(tmp_path / "m.joblib") as server:
         printed = infer(server, "m", write(tmp_path / "rows.csv", "b,a\n1,2\n"))
-    assert json.loads(printed) == pytest.approx([21])
+    assert json.loads(printed) == {"predict": pytest.approx([21])}
 
 
 def test_text_from_a_word_from_a_pipe_and_over_grpc(server):

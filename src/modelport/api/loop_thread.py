@@ -7,11 +7,12 @@ import inspect
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future, InvalidStateError
+from functools import partial
 from typing import Any
 
 import uvloop
 
-from modelport.core.errors import Code, NotYetError, ServingError, SetupError
+from modelport.core.errors import Code, ServingError, SetupError, retrying
 from modelport.engine.repository.loader import load_failures
 from modelport.server import output
 from modelport.server.model_server import ModelServer
@@ -88,9 +89,6 @@ class LoopThread:
         def begin() -> None:
             try:
                 value = function(self.server)
-            except NotYetError as error:
-                error.retry(begin)
-                return
             except Exception as error:
                 result.set_exception(error)
                 return
@@ -99,7 +97,7 @@ class LoopThread:
             task.add_done_callback(self._tasks.discard)
             task.add_done_callback(lambda _: _fail(result, self._not_running()))
 
-        self.offer(begin)
+        self.offer(partial(retrying, begin, lambda _: None))
         return result
 
     def _not_running(self) -> ServingError:

@@ -16,7 +16,7 @@ from modelport.api.loop_thread import LoopThread
 from modelport.api.values import Result
 from modelport.codecs.v2.parameters import check_parameters
 from modelport.content import nested
-from modelport.core.errors import Code, NotYetError, ServingError
+from modelport.core.errors import Code, ServingError, retrying
 from modelport.core.messages import Request, Response
 from modelport.core.tensor import BF16, Array, Tensor, bf16_to_float, from_array, to_array
 from modelport.engine.scheduling.job import Job
@@ -76,8 +76,6 @@ class PendingRequest:
                 self._version = model.spec.version
                 self._job = model.submit(request, self._put)
                 self._withdraw = self._job.cancel
-            except NotYetError as error:
-                self._withdraw = error.retry(submit)
             except Exception as error:
                 self._put(Response(error=public(error)))
 
@@ -91,9 +89,12 @@ class PendingRequest:
                 self._timer = asyncio.get_running_loop().call_later(
                     timeout, self._end, late.about(name)
                 )
-            submit()
+            retrying(submit, self._set_withdraw)
 
         self._loop_thread.offer(begin)
+
+    def _set_withdraw(self, withdraw: Callable[[], None]) -> None:
+        self._withdraw = withdraw
 
     def arrival(self) -> Future[None]:
         """Done once `take` has something. Giving up the wait loses nothing."""

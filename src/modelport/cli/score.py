@@ -1,7 +1,6 @@
 """`modelport score`."""
 
 import argparse
-import asyncio
 import codecs
 import logging
 import signal
@@ -56,6 +55,8 @@ def _encoding(name: str) -> str:
 
 
 def _run(given: argparse.Namespace) -> int:
+    import asyncio
+
     from modelport.server.model_server import ModelServer
     from modelport.server.settings import Settings
     from modelport.system import machine

@@ -9,7 +9,6 @@ import msgspec
 import orjson
 
 from modelport.codecs.v2 import json_data
-from modelport.core import table_requests
 from modelport.core.messages import Request
 from modelport.core.spec import ModelSpec, fits
 from modelport.core.tensor import Tensor, to_array
@@ -36,7 +35,7 @@ def read(body: bytes, spec: ModelSpec) -> Request | None:
     pattern, datatype = spec.shape_of(declared), declared.datatype
     if pattern is None or datatype is None:
         return None
-    table = spec.traits.get(table_requests.TRAIT)
+    table = spec.traits.table
     if table is not None and table["mlflow"]:  # whose response depends on the body's form
         return None
     try:

@@ -7,7 +7,7 @@ from modelport.core.spec import ModelSpec
 
 
 def openai_apis(spec: ModelSpec) -> list[openai.Api]:
-    return [api for api in openai.APIS if api.field in spec.traits.get("openai", ())]
+    return [api for api in openai.APIS if api.field in spec.traits.openai]
 
 
 def path_of(model: str, start: str = "/v2/models") -> str:

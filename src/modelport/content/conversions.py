@@ -84,14 +84,14 @@ def _for_a_table_model(
             media_types.PARQUET[0],
         )
         raise media_types.unsupported(kind.name, known)
-    absent_is_missing = spec.traits[table_requests.TRAIT]["absent_is_missing"]
+    absent_is_missing = bool(spec.traits.table and spec.traits.table["absent_is_missing"])
     array = _read_array(body, kind, _width(spec), absent_is_missing, most)
     return Request([_tensor(TensorSpec("input"), array, replace(spec, batched=False), True)])
 
 
 def _width(spec: ModelSpec) -> int:
     """The number of columns that a model takes, or -1."""
-    if table := spec.traits.get(table_requests.TRAIT):
+    if table := spec.traits.table:
         return -1 if table["open"] else len(table["features"])
     return max([(t.dims or (-1,))[-1] for t in (spec.inputs or {}).values()], default=-1)
 
@@ -101,7 +101,7 @@ def effort(body: bytes, kind: media_types.MediaType, spec: ModelSpec) -> float:
     if kind.name in media_types.LIBSVM:
         width = _width(spec)
         return len(body) + (body.count(b"\n") + 1) * width / 8 if width > 0 else math.inf
-    if table_requests.TRAIT in spec.traits and kind.name in _TABLE_TEXT:
+    if spec.traits.table is not None and kind.name in _TABLE_TEXT:
         return len(body) / 32 if kind.name == media_types.JSON else 0  # only its depth is checked
     return {media_types.NPZ: math.inf, media_types.NPY: len(body) / 32}.get(kind.name, len(body))
 
@@ -116,7 +116,7 @@ def to_request(
     try:
         if kind.name == media_types.JSON:
             body_limits.check_depth(body, rules.json_depth)
-        if table_requests.TRAIT in spec.traits:
+        if spec.traits.table is not None:
             request = _for_a_table_model(body, kind, spec, 4 * max_body)
         else:
             request = Request(_to_tensors(body, kind, spec, 4 * max_body))

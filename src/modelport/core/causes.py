@@ -10,6 +10,8 @@ import errno
 import re
 from collections.abc import Iterator
 
+from modelport.core.errors import Reason, ServingError, SetupError, summary
+
 _MEMORY_CLASSES = ("OutOfMemoryError", "ResourceExhaustedError")  # of torch, CuPy and TensorFlow
 _NO_MEMORY = re.compile(
     r"(CUDA|HIP|MPS backend)( error:| failure 2:)? out of memory|std::bad_alloc|RESOURCE_EXHAUSTED"
@@ -17,6 +19,12 @@ _NO_MEMORY = re.compile(
     r"|(\[enforce fail at [^]]*] [^:]*)?DefaultCPUAllocator: (can't allocate|not enough) memory"
     r"|Failed to allocate memory for requested buffer|Memory allocation error"
     r"|(Dst|Src) tensor is not initialized"
+)
+# No client's text is in the exception of a load, so there these words count wherever they stand.
+_NO_MEMORY_TO_LOAD = re.compile(
+    r"(?i:out.?of.?memory|(failed to|cannot|can't) allocate memory)|MemoryError|\bOOM\b|bad_alloc"
+    r"|(Dst|Src) tensor is not initialized|(CUDNN|CUBLAS)_STATUS_(NOT_INITIALIZED|ALLOC_FAILED)"
+    r"|No space left on device"
 )
 # The errors after which, by CUDA's documentation, the process must be terminated and relaunched.
 _FATAL_CUDA = re.compile(
@@ -35,6 +43,7 @@ def lacked_memory(error: BaseException) -> bool:
     """Whether the exception, or one that led to it, is a failed allocation."""
     return any(
         isinstance(each, MemoryError)
+        or (isinstance(each, (ServingError, SetupError)) and each.reason is Reason.OUT_OF_MEMORY)
         or type(each).__name__ in _MEMORY_CLASSES
         or (isinstance(each, OSError) and each.errno in (errno.ENOMEM, errno.ENOSPC))
         or _says(each, _NO_MEMORY)
@@ -42,9 +51,16 @@ def lacked_memory(error: BaseException) -> bool:
     )
 
 
-def begins_with_lack_of_memory(message: str) -> bool:
+def reason_of_a_load(error: BaseException) -> Reason:
+    """For an exception that ended a model's load in its worker."""
+    foreign = (each for each in _chain(error) if not isinstance(each, SetupError))
+    lacked = lacked_memory(error) or any(_NO_MEMORY_TO_LOAD.search(summary(e)) for e in foreign)
+    return Reason.OUT_OF_MEMORY if lacked else Reason.OTHER
+
+
+def reason_of_a_message(message: str) -> Reason:
     """For a model that catches a framework's exception, and returns its message as an error."""
-    return bool(_NO_MEMORY.match(message))
+    return Reason.OUT_OF_MEMORY if _NO_MEMORY.match(message) else Reason.OTHER
 
 
 def is_from_cuda(error: BaseException) -> bool:

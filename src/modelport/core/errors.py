@@ -6,7 +6,7 @@ import os
 import re
 from collections.abc import Iterable
 from enum import IntEnum
-from functools import cache
+from functools import cache, partial
 from typing import Callable
 
 _PATH = re.compile(r"""(?<![\w./-])/([^\s/'"`]+)/(?:[^\s/'"`]+/)*([^\s/'"`]*)""")
@@ -18,11 +18,6 @@ _NATIVE_STACK = re.compile(
 _SOURCE_LINE = re.compile(
     r"(?:\[[0-9:]{8}\] )?(?<![\w./-])[\w.-]{0,64}(?:/[\w.+-]{1,64}){1,24}\.(?:cc|cpp|cuh?|h|hpp)"
     r"""["']?:[0-9]+:? ?"""
-)
-_OUT_OF_MEMORY = re.compile(
-    r"(?i:out.?of.?memory|(failed to|cannot|can't) allocate memory)|MemoryError|\bOOM\b|bad_alloc"
-    r"|(Dst|Src) tensor is not initialized|(CUDNN|CUBLAS)_STATUS_(NOT_INITIALIZED|ALLOC_FAILED)"
-    r"|No space left on device|ended by signal 9\b"  # which is how the kernel reclaims memory
 )
 
 
@@ -43,54 +38,83 @@ class Code(IntEnum):
     FORBIDDEN = 11
 
 
-class ServingError(Exception):
-    """A request failed. The caller gets the message, so it holds no traceback and no path."""
+class Reason(IntEnum):
+    """A cause of failure that some code treats apart. No code may go by a message's words."""
 
-    out_of_memory = False  # the model or its worker ran out of memory
+    OTHER = 0
+    OUT_OF_MEMORY = 1
+    EXECUTION_TIMEOUT = 2
+    CONTEXT_TOO_LONG = 3
+    WORKER_EXITED = 4
+
+
+class ServingError(Exception):
+    """The failure of a request. The client gets the message, so it has no traceback and no path."""
+
+    model = ""  # the one that the message names in front, if any; see `about`
     withheld = False  # the cause is only in the log, so the engine adds the request's id
 
     def __init__(
-        self, message: str, code: Code = Code.INVALID_ARG, status: int = 0, retry_after: int = 0
+        self,
+        message: str,
+        code: Code = Code.INVALID_ARG,
+        status: int = 0,
+        retry_after: int = 0,
+        reason: Reason = Reason.OTHER,
     ) -> None:
         """`status` is for HTTP, where a convention has a finer one than the code's own.
 
         `retry_after` is in seconds, for a request that may succeed if it is sent again.
         """
         super().__init__(message)
-        self.message = message
+        self.message = self.detail = message  # `detail` is without the model's name
         self.code = code
         self.status = status
         self.retry_after = retry_after
+        self.reason = reason
 
     def about(self, model: str) -> ServingError:
-        """The same error, naming the model."""
-        return self.reworded(f"Model `{model}`: {self.message}")
+        """A copy of the same class, whose message names the model."""
+        return self.reworded(self.message, model)
 
-    def reworded(self, message: str) -> ServingError:
-        """The same error with another message."""
-        error = ServingError(message, self.code, self.status, self.retry_after)
-        error.out_of_memory, error.withheld = self.out_of_memory, self.withheld
+    def reworded(self, detail: str, model: str = "") -> ServingError:
+        """A copy of the same class with another message."""
+        message = f"Model `{model}`: {detail}" if model else detail
+        error = type(self).__new__(type(self), message)
+        vars(error).update(vars(self), message=message, detail=detail, model=model)
         return error
 
 
-class NotYetError(ServingError):
-    """The request must wait, as for its model to load. `retry` takes a function to call when that
-    is over, and returns one that withdraws it."""
+# It takes a function to call when a wait is over, and returns one that cancels the call.
+Subscribe = Callable[[Callable[[], None]], Callable[[], None]]
 
-    def __init__(
-        self, message: str, retry: Callable[[Callable[[], None]], Callable[[], None]]
-    ) -> None:
-        super().__init__(message, Code.UNAVAILABLE)
-        self.retry = retry
 
-    def about(self, model: str) -> ServingError:
-        return self
+class NotYetError(BaseException):
+    """A request must wait, as for its model to load, and its handler must then run again.
+
+    Like a cancellation it passes `except Exception`. Only the routers and `retrying` catch it.
+    """
+
+    def __init__(self, message: str, subscribe: Subscribe) -> None:
+        super().__init__(message)
+        self.message = message
+        self.subscribe = subscribe
+
+
+def retrying(attempt: Callable[[], None], on_wait: Callable[[Callable[[], None]], None]) -> None:
+    """Call `attempt` until it need not wait. `on_wait` gets a function that cancels each wait."""
+    try:
+        attempt()
+    except NotYetError as error:
+        on_wait(error.subscribe(partial(retrying, attempt, on_wait)))
 
 
 class SetupError(Exception):
     """The server or a model cannot start. The operator gets the message, and no traceback."""
 
-    def __init__(self, message: str, public: str = "", listed: str = "") -> None:
+    def __init__(
+        self, message: str, public: str = "", listed: str = "", reason: int = Reason.OTHER
+    ) -> None:
         """A message that quotes an exception of users' code comes with texts for other readers.
 
         `public` is for inference clients, and `listed` for the repository index.
@@ -98,6 +122,7 @@ class SetupError(Exception):
         super().__init__(message)
         self.public = public or message
         self.listed = listed or self.public
+        self.reason = Reason(reason)
 
 
 def summary(error: BaseException) -> str:
@@ -119,14 +144,6 @@ def without_paths(text: str) -> str:
 @cache
 def _top_folders() -> frozenset[str]:
     return frozenset(os.listdir("/"))
-
-
-def is_out_of_memory(text: str) -> bool:
-    """Whether the text of a failed load tells of a lack of memory.
-
-    A request's error may quote the client's own words; see `core.causes` for those.
-    """
-    return bool(_OUT_OF_MEMORY.search(text))
 
 
 def clip(value: object, limit: int = 80) -> str:

@@ -5,9 +5,6 @@ from __future__ import annotations
 from modelport.core.messages import Response
 from modelport.core.spec import ModelSpec
 
-TRAIT = "mlserver"  # its v2 responses have MLServer's form
-CUSTOM = "mlserver_class"  # the trait of a user's `MLModel`; its value is the model's metadata
-
 # Parameters of the model's config.
 VERSION = "mlserver_version"  # as its settings have it, and empty if they have none
 DECLARED = "mlserver_metadata"  # the `inputs` and `outputs` of its settings, as JSON
@@ -22,13 +19,13 @@ RESPONDER = ":version"  # a response's parameter: its version's name, where a sp
 
 def version_name(spec: ModelSpec) -> str:
     """The version as clients know it. It is empty for a model of MLServer's that has none."""
-    name = config_parameter(spec, VERSION) if TRAIT in spec.traits else None
+    name = config_parameter(spec, VERSION) if spec.traits.mlserver else None
     return str(spec.version) if name is None else name
 
 
 def responder(response: Response, spec: ModelSpec) -> str:
     """The name of the version that gave a response."""
-    if TRAIT not in spec.traits:
+    if not spec.traits.mlserver:
         return str(response.version or spec.version)
     return str((response.parameters or {}).get(RESPONDER, version_name(spec)))
 

@@ -8,9 +8,8 @@ further parts, each by its name.
 from __future__ import annotations
 
 import struct
-from typing import Any
 
-from modelport.core.spec import Signature, TensorSpec
+from modelport.core.spec import Signature, TensorSpec, Traits
 from modelport.core.tensor import Buffer, Tensor
 
 BODY = "body"
@@ -26,7 +25,7 @@ LAST = ":last"  # of a response that ends its sequence
 _LENGTH = struct.Struct("<I")
 
 
-def signature(traits: dict[str, Any], parts: bool = False) -> Signature:
+def signature(traits: Traits, parts: bool = False) -> Signature:
     inputs = None if parts else (BODY_SPEC,)
     return Signature(inputs, (BODY_SPEC,), rows_independent=False, payload=True, traits=traits)
 

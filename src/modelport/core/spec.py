@@ -27,6 +27,22 @@ class TensorSpec:
 
 
 @dataclass(frozen=True)
+class Traits:
+    """What a runtime says of a model that only some dialect or tool needs to know."""
+
+    table: dict[str, Any] | None = None  # a table model's features, classes and more; see `Schema`
+    xgboost: dict[str, Any] | None = None  # what SageMaker's form of its response depends on
+    mlserver: bool = False  # its v2 responses have MLServer's form
+    mlserver_class: dict[str, Any] | None = None  # the metadata of a user's `MLModel`
+    openai: tuple[str, ...] = ()  # the main field of each of OpenAI's APIs that it serves
+    openai_input: str = "body"  # the input that takes those requests
+    archive_version: str | None = None  # in a TorchServe archive's manifest
+    sequence_headers: tuple[str, ...] = ()  # those with a sequence's id, start and end
+    execution_parameters: Any = None  # from a SageMaker script's `execution_parameters_fn`
+    independent_ranks: Any = None  # the ranks at which a scripted model's requests may be merged
+
+
+@dataclass(frozen=True)
 class Signature:
     """What a runtime read from the model itself. Here `dims` includes any batch dimension.
 
@@ -41,7 +57,7 @@ class Signature:
     streams: bool = False
     reads_parameters: bool = False  # one call of the model takes one set of request parameters
     payload: bool = False  # it takes and gives a body with headers; see `core.payload`
-    traits: dict[str, Any] = field(default_factory=dict)  # what only some dialect cares about
+    traits: Traits = field(default_factory=Traits)
     batching_reason: str = ""  # the evidence for `rows_independent`, for `modelport check`
 
     def to_wire(self) -> dict[str, Any]:
@@ -52,6 +68,7 @@ class Signature:
         for side in ("inputs", "outputs"):
             if wire[side] is not None:
                 wire[side] = tuple(TensorSpec(**item) for item in wire[side])
+        wire["traits"] = Traits(**wire["traits"])
         return cls(**wire)
 
 
@@ -101,7 +118,7 @@ class ModelSpec:
     streams: bool = False
     bare: bool = False  # it was served as a file, and no config describes it
     payload: bool = False
-    traits: dict[str, Any] = field(default_factory=dict)
+    traits: Traits = field(default_factory=Traits)
     config: dict[str, Any] = field(default_factory=dict)  # Triton's ModelConfig, as JSON
     batching_reason: str = ""  # why its requests are merged, or why they are not
 
@@ -114,7 +131,7 @@ class ModelSpec:
     @property
     def default_outputs(self) -> tuple[str, ...]:
         """For a body that names none: an estimator's `predict`, without `predict_proba`."""
-        name = self.traits["table"]["default_output"] if "table" in self.traits else "predict"
+        name = self.traits.table["default_output"] if self.traits.table else "predict"
         return (name,) if self.bare and name in (self.outputs or ()) else ()
 
     def to_wire(self) -> dict[str, Any]:
@@ -132,6 +149,7 @@ class ModelSpec:
         for side in ("inputs", "outputs"):
             if wire[side] is not None:
                 wire[side] = {name: TensorSpec(**item) for name, item in wire[side].items()}
+        wire["traits"] = Traits(**wire["traits"])
         return cls(**wire)
 
 

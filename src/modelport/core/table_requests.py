@@ -1,12 +1,11 @@
 """What the server and the runtime of a table model say to each other.
 
-Such a model has the trait `TRAIT`. Its request is tensors (one matrix, or one for each column), or
+Such a model has the trait `table`. Its request is tensors (one matrix, or one for each column), or
 a body as the client sent it, which the worker parses. Clients cannot send these parameters.
 """
 
 from __future__ import annotations
 
-TRAIT = "table"  # its value has `features`, `classes`, `default_output` and more; see `Schema`
 BODY = ":table"  # the name of the BYTES tensor that holds a body
 NULL = b"\xff"  # in a BYTES tensor: a missing value. No UTF-8 text has this byte
 

@@ -23,7 +23,7 @@ class InputValidator:
     def __init__(self, spec: ModelSpec, most_elements: int) -> None:
         self._spec = spec
         self._most_elements = most_elements
-        table = spec.traits.get(table_requests.TRAIT)
+        table = spec.traits.table
         self._table_width: int = max(1, len(table["features"])) if table else 0
         self._accepted: dict[Layout, tuple[int, Hashable]] = {}
 

@@ -242,7 +242,7 @@ class Engine:
         """Raises ServingError unless a request would be taken. It loads nothing."""
         entry = self._registry.entries.get(name)
         if (entry and entry.versions) or not (self.on_demand and self.on_demand.is_loadable(name)):
-            self._registry.model(name, version)
+            self._registry.model(name, version, may_wait=False)
 
     def is_ready(self, name: str, version: Version | None) -> bool:
         try:

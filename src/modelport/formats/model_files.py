@@ -7,12 +7,12 @@ import re
 from collections import deque
 from collections.abc import Iterator
 
+from modelport.core.runtime_table import RUNTIMES
 from modelport.formats.artifact import Artifact
 
 _MOST_ENTRIES = 10_000  # that are looked at in a model's own folder
 _MOST_BESIDE, _MOST_ENTRIES_BESIDE = 256, 2000  # for a bare file, whose folder may hold anything
 _SMALL = 8 << 20
-_CODE_RUNTIMES = ("python", "triton_python", "torchserve", "sagemaker", "mlflow", "mlserver")
 _OUTPUT = re.compile(r".*\.(log(\.[-0-9]+)?|out|lock|pid|tmp|swp|(db|sqlite3?)(-\w+)?)")
 # What frameworks read in native code, where a worker cannot see it.
 _WEIGHTS = re.compile(
@@ -24,7 +24,7 @@ _ONNX_LOCATION = re.compile(rb"\n\x08location\x12([\x01-\x7f])")  # with the len
 
 def runs_code(artifact: Artifact) -> bool:
     """Whether Python code comes with it, which may read and write any file."""
-    return artifact.runtime.startswith(_CODE_RUNTIMES)
+    return RUNTIMES[artifact.runtime].loads_code
 
 
 def folders(artifact: Artifact) -> list[str]:

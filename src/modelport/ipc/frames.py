@@ -14,7 +14,7 @@ import struct
 from enum import IntEnum
 from typing import Any
 
-from modelport.core.errors import Code, ServingError
+from modelport.core.errors import Code, Reason, ServingError
 from modelport.core.messages import Request, Response
 from modelport.core.tensor import Buffer, Tensor
 from modelport.ipc.shared_memory import Arena
@@ -162,15 +162,15 @@ def unpack_requests(packed: list[Any], buffers: list[Buffer]) -> list[Request]:
 
 
 def _pack_error(error: ServingError) -> tuple[Any, ...]:
-    flags = error.out_of_memory, error.withheld
-    return error.message, int(error.code), error.status, error.retry_after, flags
+    numbers = int(error.code), error.status, error.retry_after, int(error.reason)
+    return error.detail, error.model, numbers, error.withheld
 
 
 def _unpack_error(packed: tuple[Any, ...]) -> ServingError:
-    message, code, status, retry_after, flags = packed
-    error = ServingError(message, Code(code), status, retry_after)
-    error.out_of_memory, error.withheld = flags
-    return error
+    detail, model, (code, status, retry_after, reason), withheld = packed
+    error = ServingError(detail, Code(code), status, retry_after, Reason(reason))
+    error.withheld = withheld
+    return error.about(model) if model else error
 
 
 def pack_response(response: Response, buffers: list[Buffer]) -> tuple[Any, ...]:

@@ -7,7 +7,7 @@ from functools import partial
 from modelport.codecs import model_routes, openai
 from modelport.codecs.openai import Api, OpenAIError
 from modelport.core import payload
-from modelport.core.errors import ServingError
+from modelport.core.errors import Reason, ServingError
 from modelport.core.messages import Parameters, Request
 from modelport.core.spec import ModelSpec
 from modelport.engine.engine import Engine
@@ -24,7 +24,7 @@ class _Exchange(OpenAIExchange):
     __slots__ = ()
 
     def send_error(self, error: ServingError) -> None:
-        if "its maximum context length is" in error.message[:400]:
+        if error.reason is Reason.CONTEXT_TOO_LONG:
             error = OpenAIError(400, error.message, code="context_length_exceeded")
         super().send_error(error)
 
@@ -75,14 +75,14 @@ class OpenAIRoutes:
             own = [f"/v1{each.path}" for each in model_routes.openai_apis(model.spec)]
             where = " and ".join(own) or f"none of OpenAI's routes; see /v2/models/{name}"
             raise OpenAIError(400, f"Model `{name}` answers on {where}", param="model")
-        inputs = payload.wrap(body, traits.get("openai_input", payload.BODY))
+        inputs = payload.wrap(body, traits.openai_input)
         parameters: Parameters = {payload.OPENAI: api.field, payload.STREAM: True}
         request = Request(inputs, exchange.id.decode(), parameters)
         payloads.hand_over(exchange, model, request)
 
     def _list(self, exchange: Exchange) -> None:
         names, specs = self._lookup.names(), self._specs()
-        shown = [name for name in names if name not in specs or "openai" in specs[name].traits]
+        shown = [name for name in names if name not in specs or specs[name].traits.openai]
         data = [openai.model_entry(name, self._created) for name in shown]
         respond_json(exchange, {"object": "list", "data": data, "models": names})
 
@@ -98,7 +98,7 @@ class OpenAIRoutes:
 
     def _answers(self, name: str) -> bool:
         spec = self._specs().get(name)
-        return spec is not None and "openai" in spec.traits
+        return spec is not None and bool(spec.traits.openai)
 
     def _specs(self) -> dict[str, ModelSpec]:
         return {spec.name: spec for spec, _ in self._engine.statistics()}
@@ -106,5 +106,5 @@ class OpenAIRoutes:
 
 def _may_answer(spec: ModelSpec, api: Api) -> bool:
     """A model with no chat template is let through, since it says so best itself."""
-    own = spec.traits.get("openai", ())
+    own = spec.traits.openai
     return api.field in own or (api.field == "messages" and "prompt" in own)

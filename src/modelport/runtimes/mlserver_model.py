@@ -19,7 +19,7 @@ from modelport.core import mlserver_terms, payload
 from modelport.core.errors import Code, ServingError, SetupError, clip, without_paths
 from modelport.core.messages import Parameters, Request, Response
 from modelport.core.runtime import Host, LaunchConfig, Runtime
-from modelport.core.spec import ModelSpec, Signature
+from modelport.core.spec import ModelSpec, Signature, Traits
 from modelport.core.tensor import DTYPES, Tensor, from_array, pack_strings, to_array
 from modelport.runtimes import user_code
 
@@ -60,7 +60,7 @@ class MLModelRuntime(Runtime):
         own = {name: shown.get(name) for name in ("platform", "inputs", "outputs", "parameters")}
         return Signature(
             rows_independent=False,
-            traits={mlserver_terms.TRAIT: True, mlserver_terms.CUSTOM: own},
+            traits=Traits(mlserver=True, mlserver_class=own),
             batching_reason="an MLModel gets each request alone",
         )
 

@@ -17,6 +17,10 @@ _PORTS = {"http": 80, "https": 443, "grpc": 8001, "grpcs": 443}
 _OUR_OWN = ("host", "content-length", "transfer-encoding", "connection", "te")
 
 
+class UnreachableError(ConnectionError):
+    """No connection could be opened, so the request was never sent."""
+
+
 class HttpResponse(NamedTuple):
     status: int
     headers: dict[bytes, bytes]
@@ -101,6 +105,10 @@ class _Trip(ClientRequest):
         if not self.reply.done():
             self.reply.set_exception(ConnectionError(what))
 
+    def fail_to_connect(self, what: str, late: bool) -> None:
+        if not self.reply.done():
+            self.reply.set_exception(UnreachableError(what))
+
 
 class GrpcClient:
     def __init__(self, url: SplitResult, headers: Headers, timeout: float) -> None:
@@ -152,4 +160,4 @@ class GrpcClient:
         try:
             return await dialing.connect(self._origin, GrpcConnection, self._timeout)
         except (OSError, UnicodeError) as error:
-            raise ConnectionError(f"could not be reached: {reason(error)}") from None
+            raise UnreachableError(f"could not be reached: {reason(error)}") from None

@@ -13,7 +13,6 @@ from modelport.codecs.v2 import http_request
 from modelport.codecs.v2.parameters import nowhere
 from modelport.content import conversions, media_types
 from modelport.content.body_limits import BodyLimits
-from modelport.core import table_requests
 from modelport.core.errors import ServingError, SetupError, listing
 from modelport.core.messages import Request
 from modelport.core.spec import ModelSpec, TensorSpec, fits
@@ -90,7 +89,7 @@ def read(path: Path, spec: ModelSpec, steps: Steps | None = PRESETS["zero-to-one
     try:
         if kind == media_types.JSON and is_v2(data):
             return http_request.decode(data, None, spec, nowhere, RULES, patient=True)[0]
-        is_table = table_requests.TRAIT in spec.traits
+        is_table = spec.traits.table is not None
         only = (
             inputs[0]
             if len(inputs) == 1 and not is_table and inputs[0].datatype == "BYTES"

@@ -206,12 +206,20 @@ def respond_json(exchange: Exchange, value: object) -> None:
 class ExchangeWrapper(Exchange):
     """An Exchange that passes everything on. A subclass changes what it needs to."""
 
-    __slots__ = ("_outer", "body", "head")
+    __slots__ = ("_outer", "head")
 
     def __init__(self, outer: Exchange) -> None:
         self._outer = outer
         self.head = outer.head
-        self.body, outer.body = outer.body, b""
+
+    @property
+    def body(self) -> bytes:
+        """The outer exchange keeps it, so a handler that runs again finds it there."""
+        return self._outer.body
+
+    @body.setter
+    def body(self, body: bytes) -> None:
+        self._outer.body = body
 
     @property
     def deadline(self) -> int:  # type: ignore[override]

@@ -5,7 +5,7 @@ import logging
 from collections.abc import Callable, Coroutine
 from typing import Any
 
-from modelport.core.errors import Code, ServingError
+from modelport.core.errors import Code, NotYetError, ServingError
 
 log = logging.getLogger(__name__)
 
@@ -14,6 +14,8 @@ def public(error: BaseException) -> ServingError:
     """An error that we did not foresee is logged, and not shown."""
     if isinstance(error, ServingError):
         return error
+    if isinstance(error, NotYetError):  # from a handler that awaits, which cannot run again
+        return ServingError(error.message, Code.UNAVAILABLE, retry_after=1)
     log.error("A request failed inside the server", exc_info=error)
     return ServingError("internal error; the server's log has the details", Code.INTERNAL)
 

@@ -10,11 +10,10 @@ from typing import NoReturn
 
 from modelport import compiled
 from modelport.core import causes
-from modelport.core.errors import Code, ServingError, SetupError, summary
+from modelport.core.errors import Code, Reason, ServingError, SetupError, summary
+from modelport.core.runtime_table import RUNTIMES
 
 _OURS = (compiled.HERE + os.sep, "modelport/", "<frozen import")  # the second is a compiled frame
-# The conventions whose own servers show the exception of a failed load.
-_LISTING = ("triton_python", "sagemaker_generic", "sagemaker_pytorch", "sagemaker_huggingface")
 
 
 class ForkedError(RuntimeError):
@@ -48,16 +47,19 @@ def for_clients(error: BaseException, discloses: bool, batch_size: int) -> Servi
         public = _withheld(error.__cause__, batch_size, Code.UNAVAILABLE, 1)
     else:
         public = error
-    public.out_of_memory = causes.lacked_memory(error)
+    if causes.lacked_memory(error):
+        public.reason = Reason.OUT_OF_MEMORY
     return public
 
 
-def of_a_load(error: BaseException, runtime: str) -> tuple[str, str, str]:
+def of_a_load(error: BaseException, runtime: str) -> tuple[str, str, str, int]:
     """The arguments of the SetupError for an exception that ended a load."""
+    reason = int(causes.reason_of_a_load(error))
     if isinstance(error, SetupError):
-        return str(error), "", ""
+        return str(error), "", "", reason
     public = f"it raised {type(error).__name__} while it loaded; the server's log has the details"
-    return summary(error), public, summary(error) if runtime in _LISTING else ""
+    listed = summary(error) if RUNTIMES[runtime].lists_exceptions else ""
+    return summary(error), public, listed, reason
 
 
 def cuda_is_lost() -> bool:

@@ -41,7 +41,8 @@ def decode(body: bytes, spec: ModelSpec, rules: BodyLimits) -> Request:
 def decode_table(body: bytes, spec: ModelSpec, rules: BodyLimits) -> Request:
     """Any JSON form of a table, with `id` and `parameters` beside it unless those are features."""
     check_depth(body, rules.json_depth)
-    features = {feature["name"] for feature in spec.traits[table_requests.TRAIT]["features"]}
+    assert spec.traits.table
+    features = {feature["name"] for feature in spec.traits.table["features"]}
     own: dict[str, Any] = {}
     if b'"id"' in body or b'"parameters"' in body:
         fields = read_json(body)

@@ -147,7 +147,7 @@ def add_details(
         if item.parameters:
             given = inputs.setdefault(item.name, {})["parameters"] = plain_values(item.parameters)
             table_inputs.add_content_type(request, item.name, given)
-    if mlserver_terms.TRAIT not in spec.traits:
+    if not spec.traits.mlserver:
         return options
     outputs = {item.name: {"parameters": plain_values(item.parameters)} for item in message.outputs}
     mlserver.finish_request(request, spec, inputs, outputs)
@@ -160,7 +160,7 @@ def encode(
     response: Response, request_id: str, options: OutputOptions, spec: ModelSpec
 ) -> list[Buffer]:
     """The parts of a ModelInferResponse."""
-    if mlserver_terms.TRAIT in spec.traits:
+    if spec.traits.mlserver:
         return [_encode_as_mlserver(response, request_id, options, spec)]
     parts: list[Buffer] = [_model_head(spec.name, response.version or spec.version)]
     if request_id or response.parameters:

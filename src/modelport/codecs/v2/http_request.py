@@ -18,7 +18,7 @@ from modelport.codecs.v2.parameters import (
     typed,
 )
 from modelport.content.body_limits import BodyLimits, check_depth
-from modelport.core import mlserver_terms, payload, table_requests
+from modelport.core import mlserver_terms, payload
 from modelport.core.errors import ServingError, clip, listing
 from modelport.core.messages import Request
 from modelport.core.spec import ModelSpec
@@ -49,8 +49,8 @@ def decode(
     Unless it is `patient`, it may raise SlowError.
     """
     parsed: envelope.Envelope | envelope.NumbersEnvelope | None = None
-    is_mlservers = mlserver_terms.TRAIT in spec.traits
-    is_custom = is_mlservers and mlserver_terms.CUSTOM in spec.traits
+    is_mlservers = spec.traits.mlserver
+    is_custom = is_mlservers and spec.traits.mlserver_class is not None
     if json_size is None and len(body) < envelope.LARGE and not is_custom:
         if len(body) > rules.json_depth:
             check_depth(body, rules.json_depth)
@@ -85,7 +85,7 @@ def decode(
         parsed = envelope.parse(text)
         if is_custom and json_size is None and _is_all_json(parsed):
             return _as_it_came(text, parsed, rules), DEFAULT_OUTPUT_OPTIONS
-        is_table = table_requests.TRAIT in spec.traits
+        is_table = spec.traits.table is not None
         for given_input in parsed.inputs:
             if is_mlservers:
                 given_input.shape = table_inputs.whole_shape(given_input.shape, given_input.data)

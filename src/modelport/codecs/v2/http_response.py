@@ -27,7 +27,7 @@ def encode(
 
     Unless it is `patient`, it may raise SlowError.
     """
-    if mlserver_terms.TRAIT in spec.traits:
+    if spec.traits.mlserver:
         return _encode_as_mlserver(response, request_id, options, spec, patient)
     described = []
     binary: list[Buffer] = []

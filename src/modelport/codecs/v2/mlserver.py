@@ -19,7 +19,7 @@ _SECRET_HEADERS = (b"authorization", b"x-amz-security-token")
 def finish_request(request: Request, spec: ModelSpec, inputs: Json, outputs: Json) -> None:
     """`inputs` and `outputs` have, by a tensor's name, those of its fields that a Request lacks."""
     request.id = request.id or str(uuid.uuid4())
-    if mlserver_terms.CUSTOM in spec.traits:
+    if spec.traits.mlserver_class is not None:
         details = json.dumps({"inputs": inputs, "outputs": outputs})
         request.parameters = {**(request.parameters or {}), mlserver_terms.DETAILS: details}
         request.outputs = ()  # the model decides what it returns
@@ -48,7 +48,7 @@ def response_fields(response: Response, spec: ModelSpec) -> tuple[Parameters, di
     given, tensors = response.parameters or {}, response.outputs or []
     own = {name: value for name, value in given.items() if not name.startswith(":")}
     fields: dict[str, Json] = {t.name: {"shape": t.shape, "parameters": {}} for t in tensors}
-    if mlserver_terms.CUSTOM in spec.traits:
+    if spec.traits.mlserver_class is not None:
         return own, fields | json.loads(str(given.get(mlserver_terms.DETAILS, "{}")))
     kinds = _output_types(mlserver_terms.config_parameter(spec, mlserver_terms.DECLARED) or "{}")
     for name, about in fields.items():
@@ -60,7 +60,7 @@ def response_fields(response: Response, spec: ModelSpec) -> tuple[Parameters, di
 
 def metadata(spec: ModelSpec) -> Json:
     """The fields that the model or its settings declare."""
-    declared = spec.traits.get(mlserver_terms.CUSTOM) or json.loads(
+    declared = spec.traits.mlserver_class or json.loads(
         mlserver_terms.config_parameter(spec, mlserver_terms.DECLARED) or "{}"
     )
     return {name: value for name, value in declared.items() if value}

@@ -71,7 +71,7 @@ class InferenceResponse:
     def _to_core(self, final: bool) -> Response:
         if self._error is not None:
             error = ServingError(self._error.message(), self._error.code())
-            error.out_of_memory = causes.begins_with_lack_of_memory(error.message)
+            error.reason = causes.reason_of_a_message(error.message)
             return Response(error=error, final=final)
         return Response(
             [tensor._to_core() for tensor in self._outputs], self._parameters, None, final

@@ -8,8 +8,8 @@ from dataclasses import dataclass, field, replace
 from enum import Enum, auto
 from weakref import WeakKeyDictionary
 
-from modelport.core import mlserver_terms
-from modelport.core.errors import Code, ServingError, SetupError, without_paths
+from modelport.core import causes, mlserver_terms
+from modelport.core.errors import Code, Reason, ServingError, SetupError, without_paths
 from modelport.engine.limits import ModelLimits
 from modelport.engine.repository.ensembles import EnsembleLinker
 from modelport.engine.repository.registry import (
@@ -30,7 +30,8 @@ from modelport.system.tasks import in_thread
 
 log = logging.getLogger(__name__)
 
-_CALLED_OFF = LoadFailure(*["it was unloaded while it was loading"] * 3)
+_UNLOADED = "it was unloaded while it was loading"
+_CALLED_OFF = LoadFailure(_UNLOADED, _UNLOADED, _UNLOADED)
 _SLOW_LOAD = 3.0  # seconds before the log says that a model is still loading
 
 
@@ -42,14 +43,17 @@ class LoadError(ServingError):
     """A load failed. The message is for whoever asked for it, and `public` for other clients."""
 
     def __init__(self, name: str, failure: LoadFailure, code: Code) -> None:
-        super().__init__(load_failures({name: failure.full}), code)
+        super().__init__(load_failures({name: failure.full}), code, reason=failure.reason)
+        self.cause = failure.full
         self.public = load_failures({name: failure.public})
 
 
 def failure_of(error: SetupError, source: Source) -> LoadFailure:
     """Without the repository's place, or any other path."""
     texts = str(error), error.public, error.listed
-    return LoadFailure(*(without_paths(source.without_place(text)) for text in texts))
+    full, public, listed = (without_paths(source.without_place(text)) for text in texts)
+    reason = Reason.OUT_OF_MEMORY if causes.lacked_memory(error) else error.reason
+    return LoadFailure(full, public, listed, reason)
 
 
 class ReloadPolicy(Enum):
@@ -189,8 +193,9 @@ class Loader:
                     ]
                 await self._start(entry, found, fingerprint, request)
             except SetupError as error:
-                others = (str(found.explain(SetupError(t))) for t in (error.public, error.listed))
-                raise SetupError(str(found.explain(error)), *others) from None
+                texts = str(error), error.public, error.listed
+                full, public, listed = (str(found.explain(SetupError(text))) for text in texts)
+                raise SetupError(full, public, listed, error.reason) from None
         return []
 
     async def _start(
@@ -246,7 +251,10 @@ class Loader:
         failures = await asyncio.gather(*(self.load(step, inner) for step in steps))
         for step, failure in zip(steps, failures, strict=True):
             if failure:
-                raise SetupError(*(f"its step `{step}` failed to load: {why}" for why in failure))
+                full, public, listed = (
+                    f"its step `{step}` failed to load: {x}" for x in failure[:3]
+                )
+                raise SetupError(full, public, listed, failure.reason)
         if self._linker.build(entry, definition):
             self._loaded(entry, request)
 

@@ -6,7 +6,7 @@ import time
 from collections.abc import Awaitable, Callable, Coroutine, Mapping
 from typing import Any
 
-from modelport.core.errors import Code, NotYetError, ServingError, clip, is_out_of_memory
+from modelport.core.errors import Code, NotYetError, Reason, ServingError, clip
 from modelport.core.versions import Version
 from modelport.engine.repository.eviction import Evictor
 from modelport.engine.repository.loader import Loader, LoadRequest, ReloadPolicy, load_failures
@@ -101,7 +101,7 @@ class OnDemandLoader:
             async with self.evictor.reserve_memory(name, source.size):
                 request = LoadRequest(sources, ReloadPolicy.UNLESS_CURRENT, releases_waiters=False)
                 failure = await self._loader.load(name, request) if self.knows(name) else None
-                if failure and is_out_of_memory(failure.full):  # as a rule, not its own fault
+                if failure and failure.reason is Reason.OUT_OF_MEMORY:  # seldom its own fault
                     failure = await self._loader.load(name, request)
                 if failure:
                     self._failures[name] = time.monotonic(), failure.public

@@ -6,7 +6,7 @@ from enum import StrEnum
 from typing import NamedTuple, cast
 
 from modelport.core import mlserver_terms, versions
-from modelport.core.errors import Code, NotYetError, ServingError, clip
+from modelport.core.errors import Code, NotYetError, Reason, ServingError, clip
 from modelport.core.messages import Request
 from modelport.core.spec import ModelSpec
 from modelport.core.versions import Version
@@ -73,8 +73,9 @@ class LoadFailure(NamedTuple):
     """Why a load failed, for each kind of reader. See `SetupError`."""
 
     full: str  # for whoever asked for the load, and so may run code here anyway
-    public: str
-    listed: str
+    public: str  # for inference clients
+    listed: str  # for the repository index
+    reason: Reason = Reason.OTHER
 
 
 class ModelEntry:
@@ -155,8 +156,11 @@ class Registry:
             self.entries[name] = ModelEntry(name)
         return self.entries[name]
 
-    def model(self, name: str, version: Version | None) -> ModelVersion:
-        """Without a version, the highest. Raises ServingError if it cannot take requests."""
+    def model(self, name: str, version: Version | None, may_wait: bool = True) -> ModelVersion:
+        """The version that takes a request; by default the highest.
+
+        Raises ServingError if none can, or NotYetError if the request `may_wait` for a load.
+        """
         entry = self.entries.get(name)
         if entry is None:
             loaded = " among those that are loaded" if self._explicit else ""
@@ -174,10 +178,10 @@ class Registry:
             is_malformed = not (entry.version_names or versions.is_number(str(version)))
             code = Code.INVALID_ARG if is_malformed else Code.NOT_FOUND  # as in Triton, over gRPC
             raise ServingError(message, code, 404).about(name)
-        if entry.waiting is not None:
+        if entry.waiting is not None and may_wait:
             # Triton opens its port only after loading, and scripts rely on that. Ours can wait.
             raise NotYetError(f"Model `{name}` is still loading", entry.waiting.add)
-        if entry.loads:
+        if entry.loads or entry.waiting is not None:
             what = "is still loading"
         else:
             what = f"failed to load: {entry.failure.public}" if entry.failure else "is not loaded"

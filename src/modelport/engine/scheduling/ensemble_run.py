@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import TYPE_CHECKING
 
-from modelport.core.errors import Code, ServingError
+from modelport.core.errors import Code, Reason, ServingError
 from modelport.core.messages import Request, Response
 from modelport.core.reorder_buffer import ReorderBuffer
 from modelport.core.spec import ModelSpec, TensorSpec, fits
@@ -181,7 +181,8 @@ class EnsembleRun:
     def _overrun(self, scope: _Scope, job: Job, tried: int) -> None:
         step = self._ensemble.graph.steps[self.jobs[job]]
         job.cancel()
-        late = ServingError(f"it did not answer within {step.seconds:g} s", Code.DEADLINE_EXCEEDED)
+        message = f"it did not answer within {step.seconds:g} s"
+        late = ServingError(message, Code.DEADLINE_EXCEEDED, reason=Reason.EXECUTION_TIMEOUT)
         self._receive(scope, job, tried, Response(error=late.about(step.model)))
 
     def _receive(self, scope: _Scope, job: Job, tried: int, response: Response) -> None:

@@ -213,7 +213,8 @@ class ModelVersion(ABC):
 
     def _with_id(self, error: ServingError, request: Request) -> ServingError:
         id = self.request_log.identify(request)
-        named = error.reworded(f"{error.message}; the log has the details, under request id {id}")
+        detail = f"{error.detail}; the log has the details, under request id {id}"
+        named = error.reworded(detail, error.model)
         named.withheld = False  # so that an ensemble does not add it again
         return named
 

@@ -6,8 +6,7 @@ from abc import abstractmethod
 from collections.abc import Callable, Collection, Iterable
 from time import monotonic_ns
 
-from modelport.core import table_requests
-from modelport.core.errors import Code, ServingError
+from modelport.core.errors import Code, Reason, ServingError
 from modelport.core.messages import Response
 from modelport.core.spec import ModelSpec
 from modelport.engine.scheduling.job import Job
@@ -37,7 +36,7 @@ class Scheduler(ModelVersion):
         self._order = ResponseOrder(self._release, self._overflow, most) if ordered else None
         self._dying: set[Job] = set()  # they fail once it is known how their worker ended
         # The rows in a table's body are known only once its worker has parsed it.
-        self._counts_rows_late = spec.batched and table_requests.TRAIT in spec.traits
+        self._counts_rows_late = spec.batched and spec.traits.table is not None
         self._dispatch_pending = False
         self._timer: asyncio.TimerHandle | None = None
         self._timer_due = 0
@@ -218,7 +217,13 @@ class Scheduler(ModelVersion):
             error = ServingError(death, Code.INTERNAL)
         else:
             error = ServingError(death, Code.UNAVAILABLE, retry_after=1)
-        error.out_of_memory = how == KILLED and not overran
+        error.reason = (
+            Reason.EXECUTION_TIMEOUT
+            if overran
+            else Reason.OUT_OF_MEMORY
+            if how == KILLED
+            else Reason.WORKER_EXITED
+        )
         for job in jobs:
             self._dying.discard(job)
             Scheduler.on_partial_response(self, job, Response(error=error.about(self.spec.name)))

@@ -8,7 +8,7 @@ from functools import partial
 from typing import TYPE_CHECKING
 
 from modelport.codecs.v2.parameters import RESERVED, check_parameters
-from modelport.core.errors import Code, NotYetError, ServingError
+from modelport.core.errors import Code, ServingError, retrying
 from modelport.core.messages import Request, Response
 from modelport.core.tensor import Buffer
 from modelport.engine.scheduling.ensemble import Ensemble
@@ -64,16 +64,22 @@ class ModelCalls:
     def _try_call(
         self, key: int, name: str, version: int | None, stream: bool, request: Request
     ) -> None:
-        self._early.pop(key, None)
-        try:
-            self._call(key, name, version, stream, request)
-        except ServingError as error:
-            # A caller that is loading itself must not wait: the other may be next in turn.
-            if isinstance(error, NotYetError) and self._worker.serving:
-                again = partial(self._try_call, key, name, version, stream, request)
-                self._early[key] = error.retry(again)
-            else:
+        def attempt() -> None:
+            self._early.pop(key, None)
+            try:
+                self._call(key, name, version, stream, request)
+            except ServingError as error:
                 self._respond(key, Response(error=error))
+
+        def on_wait(cancel: Callable[[], None]) -> None:
+            if self._worker.serving:
+                self._early[key] = cancel
+            else:  # a model that is loading itself must not wait: the other may be next in turn
+                cancel()
+                error = ServingError(f"Model `{name}` is still loading", Code.UNAVAILABLE)
+                self._respond(key, Response(error=error))
+
+        retrying(attempt, on_wait)
 
     def _call(
         self, key: int, name: str, version: int | None, stream: bool, request: Request

@@ -9,44 +9,10 @@ import socket
 import sys
 from collections.abc import Callable, Sequence
 
+from modelport.core.runtime_table import RUNTIMES
 from modelport.engine.workers import prestart
 from modelport.formats.environments import Environment
 from modelport.ipc.fork_protocol import FORK, FORKED, KILL, MESSAGE
-
-# It would import these only as a model loads, which takes each worker seconds.
-_TRANSFORMERS = (
-    "transformers.modeling_utils",
-    "transformers.models.auto.modeling_auto",
-    "transformers.models.auto.tokenization_auto",
-    "transformers.generation.utils",
-)
-_ESTIMATORS = ("modelport.runtimes.tabular.runtime", "modelport.runtimes.tabular.estimators")
-_PRELOAD = {
-    "onnx": ("modelport.runtimes.onnx",),
-    "torchscript": ("modelport.runtimes.pytorch.base",),
-    "torch_export": ("modelport.runtimes.pytorch.base",),
-    "sklearn": (*_ESTIMATORS, "modelport.runtimes.tabular.pickles", "sklearn.base"),
-    "skops": (*_ESTIMATORS, "skops.io"),
-    "catboost": (*_ESTIMATORS, "catboost"),
-    "xgboost": ("modelport.runtimes.fil", "xgboost"),
-    "lightgbm": ("modelport.runtimes.fil", "lightgbm"),
-    "generation": ("modelport.runtimes.language.generation", *_TRANSFORMERS),
-    "embedding": ("modelport.runtimes.language.embedding", *_TRANSFORMERS),
-    "python": ("modelport.runtimes.triton_python",),
-    "triton_python": ("modelport.runtimes.triton_python",),
-}
-_PRELOAD["torchserve"] = ("modelport.runtimes.torchserve.runtime",)
-_PRELOAD["torchserve_torch"] = (*_PRELOAD["torchserve"], "torch")
-_PRELOAD |= {
-    f"sagemaker_{framework}": ("modelport.runtimes.sagemaker.runtime", *modules)
-    for framework, modules in {
-        "pytorch": ("torch",),
-        "huggingface": ("torch",),  # transformers reads variables that a script may yet set
-        "sklearn": ("joblib", "sklearn.base"),
-        "xgboost": ("xgboost",),
-        "generic": (),
-    }.items()
-}
 
 
 def _ending(code: int) -> str:
@@ -140,7 +106,7 @@ class ForkServers:
         self._fork_servers: dict[tuple[object, ...], ForkServer] = {}
 
     async def fork(self, runtime: str, threads: int, forced: bool, fds: list[int]) -> WorkerProcess:
-        modules = _PRELOAD.get(runtime, ())
+        modules = RUNTIMES[runtime].preload
         if self._many_models and "sklearn.base" in modules:
             modules += ("modelport.runtimes.tabular.preload",)
         key = (modules, threads, forced)

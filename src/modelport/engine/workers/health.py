@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 from collections.abc import Callable, Iterable, Iterator
 
-from modelport.core.errors import Code, SetupError
+from modelport.core.errors import Code, Reason, SetupError
 from modelport.core.messages import Response
 from modelport.engine.limits import ModelLimits
 from modelport.system import memory
@@ -108,4 +108,4 @@ def memory_guard(
         if marked and not why:
             memory.set_oom_score(marked, first=False)
     if why:
-        raise SetupError(why)
+        raise SetupError(why, reason=Reason.OUT_OF_MEMORY)

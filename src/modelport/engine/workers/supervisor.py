@@ -8,7 +8,7 @@ from time import monotonic_ns
 
 from modelport.core.errors import SetupError, without_paths
 from modelport.engine.scheduling.scheduler import Scheduler
-from modelport.engine.workers.worker import Worker
+from modelport.engine.workers.worker import Worker, WorkerExitedError
 from modelport.system import memory
 
 log = logging.getLogger(__name__)
@@ -146,7 +146,7 @@ class Supervisor:
                     "Model `%s` failed to restart: %s; trying again in %g s",
                     *(old.launch.name, error, self._pause),
                 )
-                if not (timeout > 0 and str(error).endswith("while loading")):
+                if not (timeout > 0 and isinstance(error, WorkerExitedError)):
                     self._scheduler.on_restart_failed(old.index, without_paths(error.public))
                 timeout -= 1
 

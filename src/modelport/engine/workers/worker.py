@@ -9,7 +9,7 @@ from dataclasses import asdict
 from time import monotonic_ns
 from typing import TYPE_CHECKING, Any
 
-from modelport.core.errors import SetupError
+from modelport.core.errors import Reason, SetupError
 from modelport.core.messages import Request, Response
 from modelport.core.runtime import LaunchConfig
 from modelport.core.spec import Signature
@@ -18,7 +18,7 @@ from modelport.engine.limits import DEFAULT_TIME_LIMIT, ModelLimits
 from modelport.engine.scheduling.job import Job
 from modelport.engine.workers.bls import EngineCallbacks, ModelCalls
 from modelport.engine.workers.channel import WorkerChannel
-from modelport.engine.workers.forkserver import WorkerProcess
+from modelport.engine.workers.forkserver import KILLED, WorkerProcess
 from modelport.engine.workers.health import RecyclePolicy
 from modelport.formats.triton.warmup import Sample
 from modelport.ipc import frames
@@ -33,6 +33,10 @@ log = logging.getLogger(__name__)
 
 _NUMBERS = itertools.count()
 _MOST_REQUEUES = 3  # since reading a request may be what kills a worker
+
+
+class WorkerExitedError(SetupError):
+    """A worker's process ended before it had loaded its model."""
 
 
 class Worker:
@@ -231,9 +235,9 @@ class Worker:
     async def _reply(self) -> Any:
         reply = await self._replies.get()
         if reply is None:
-            raise SetupError(
-                f"its worker {await asyncio.shield(self.channel.process.exited)} while loading"
-            )
+            how = await asyncio.shield(self.channel.process.exited)
+            reason = Reason.OUT_OF_MEMORY if how == KILLED else Reason.WORKER_EXITED
+            raise WorkerExitedError(f"its worker {how} while loading", reason=reason)
         if reply[0] == Tag.FAILED:
             raise SetupError(*reply[1])
         return reply[1]

@@ -7,6 +7,7 @@ from dataclasses import replace
 from typing import Any
 
 from modelport.core.errors import SetupError
+from modelport.core.runtime_table import RUNTIMES
 from modelport.core.spec import PREPROCESSOR_PARAMETER, Batching, ModelSpec, Signature, TensorSpec
 from modelport.formats import documents
 from modelport.formats.artifact import Artifact, LoadOptions
@@ -18,9 +19,6 @@ from modelport.formats.triton import batching, sequences, support, validation
 log = logging.getLogger(__name__)
 
 _TRITON_BATCH_SIZE = 4  # its `default-max-batch-size`
-_BARE_BATCH_SIZE = 32
-_BARE_TABLE_BATCH_SIZE = 1024  # their cost is nearly all per call, and little per row
-_TABLE_RUNTIMES = ("sklearn", "skops", "xgboost", "lightgbm", "catboost", "treelite")
 _TORCH_RUNTIMES = ("torchscript", "torch_export")
 _FILE = "preprocessor_config.json"
 
@@ -103,8 +101,7 @@ def _bare_batch_size(artifact: Artifact, signature: Signature, options: LoadOpti
             )
         return 0
     if size is None:
-        usual = _BARE_TABLE_BATCH_SIZE if artifact.runtime in _TABLE_RUNTIMES else _BARE_BATCH_SIZE
-        size = signature.max_rows if plain else usual
+        size = signature.max_rows if plain else RUNTIMES[artifact.runtime].batch_size
     return max(1, min(size, signature.max_rows or size))
 
 

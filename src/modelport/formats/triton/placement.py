@@ -3,11 +3,11 @@
 from dataclasses import dataclass
 
 from modelport.core.errors import SetupError
+from modelport.core.runtime_table import RUNTIMES
 from modelport.formats.artifact import Artifact, LoadOptions
 from modelport.formats.config.schema import Message
 
 _AUTO, _GPU, _CPU, _MODEL = range(4)  # ModelInstanceGroup.Kind
-_CPU_ONLY = ("sklearn", "skops", "catboost", "mlflow", "lightgbm", "treelite", "sagemaker_sklearn")
 
 
 @dataclass(frozen=True)
@@ -78,7 +78,7 @@ def _settle_kind(group: Message, artifact: Artifact, gpus: int, options: LoadOpt
     origin = artifact.config_file
     absent = [number for number in group.gpus if not 0 <= number < gpus]
     if group.kind == _AUTO:
-        usable = gpus and not absent and artifact.runtime not in _CPU_ONLY
+        usable = gpus and not absent and RUNTIMES[artifact.runtime].uses_gpu
         group.kind = _GPU if usable else _CPU
         group.gpus[:] = list(group.gpus) if usable else []
     if group.kind not in (_GPU, _CPU, _MODEL):

@@ -122,7 +122,7 @@ class BodyReader:
             lists = parse_qs(target.partition(b"?")[2].decode(errors="replace")).get("outputs", [])
             names = [name.strip() for each in lists for name in each.split(",")]
             request.outputs = tuple(dict.fromkeys(filter(None, names))) or request.outputs
-        if "mlserver" in spec.traits:
+        if spec.traits.mlserver:
             request.parameters = {**(request.parameters or {}), table_requests.PLAIN: True}
         return request
 

@@ -73,7 +73,7 @@ class Invoker:
             route = "invocations" if endpoint else "predictions"
             request.parameters = {**(request.parameters or {}), table_requests.ROUTE: route}
         is_usual = request.outputs == spec.default_outputs
-        learner = spec.traits.get("xgboost") if endpoint and is_usual else None
+        learner = spec.traits.xgboost if endpoint and is_usual else None
         offered = xgboost_responses.WRITABLE if learner else _WRITABLE
         try:
             accept = exchange.head.headers.get(b"accept", b"").decode("latin-1")
@@ -141,6 +141,6 @@ def _is_v2(body: bytes, kind: media_types.MediaType, spec: ModelSpec) -> bool:
     """Triton reads any body as a v2 request, whatever its type, and its clients rely on that."""
     if body.startswith(b"[") or not text.start(body).startswith("{"):
         return False
-    if table_requests.TRAIT in spec.traits:  # whose columns may have any names
+    if spec.traits.table is not None:  # whose columns may have any names
         return b'"datatype"' in body and b'"shape"' in body and b'"inputs"' in body
     return b'"datatype"' in body or not (spec.bare or kind.name == media_types.JSON)

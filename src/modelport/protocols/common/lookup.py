@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Protocol
 
-from modelport.core.errors import Code, NotYetError, ServingError
+from modelport.core.errors import Code, ServingError
 from modelport.core.versions import Version
 from modelport.engine.engine import Engine
 from modelport.engine.scheduling.model import Servable
@@ -31,15 +31,13 @@ class EngineLookup:
     def model(self, name: str, version: str | None = None) -> Servable:
         try:
             latest = self._find(name, None)
-        except NotYetError:
-            raise
         except ServingError as error:
             if error.code != Code.NOT_FOUND:
                 raise
             if self._engine.knows(name):
                 raise ServingError(error.message, Code.UNAVAILABLE) from None
             raise no_model(name) from None
-        if version is None or version == latest.spec.traits.get("version"):
+        if version is None or version == latest.spec.traits.archive_version:
             return latest
         for number in self._engine.versions(name):
             if version in (str(number), f"{number}.0"):

@@ -29,7 +29,7 @@ def parameters(head: RequestHead, hidden: Sequence[bytes], added: Pairs) -> Para
 
 def join_sequence(request: Request, spec: ModelSpec) -> None:
     """A stateful handler's sequence is named in a header. A request with none begins one."""
-    names = spec.traits["sequence_headers"]
+    names = spec.traits.sequence_headers
     given = dict(request.parameters or {})
     sent = {name.lower(): value for name, value in given.items()}
     id, start, end = (sent.get(name.lower(), "") for name in names)
@@ -43,7 +43,7 @@ def join_sequence(request: Request, spec: ModelSpec) -> None:
 
 def hand_over(exchange: Exchange, model: Servable, request: Request, kind: bytes = b"") -> None:
     """`kind` is the Content-Type line of an answer that names none."""
-    if "sequence_headers" in model.spec.traits:
+    if model.spec.traits.sequence_headers:
         join_sequence(request, model.spec)
     answer = _Answer(exchange, kind)
     answer.job = send(exchange, model, request, answer.deliver)

@@ -5,7 +5,7 @@ import os
 from pathlib import Path
 from urllib.parse import parse_qs
 
-from modelport.core.errors import Code, NotYetError, ServingError, clip, is_out_of_memory
+from modelport.core.errors import Code, Reason, ServingError, clip
 from modelport.engine.engine import Engine
 from modelport.formats.bundles import Bundle
 from modelport.formats.ml_root import relocated
@@ -15,16 +15,11 @@ from modelport.protocols.common.invoke import Invoker
 from modelport.protocols.sagemaker.endpoint import Endpoint
 from modelport.protocols.sagemaker.targets import TargetModels
 from modelport.transport.auth.policy import Area, Effect
-from modelport.transport.exchange import Exchange, ExchangeWrapper, respond_json
+from modelport.transport.exchange import Exchange, ExchangeWrapper, RequestHead, respond_json
 from modelport.transport.http.router import Router
 
 _PAGE = 100
 _DELETE_PATIENCE = 350.0  # the platform gives up after 360 s
-
-
-def is_full(name: str, message: str) -> bool:
-    """Whether the message of a failed load tells of a lack of memory."""
-    return is_out_of_memory(message.replace(f"`{name}`", ""))
 
 
 class MemoryWatch(ExchangeWrapper):
@@ -33,10 +28,18 @@ class MemoryWatch(ExchangeWrapper):
     The platform then unloads another model, and sends the request again.
     """
 
+    @property
+    def head(self) -> RequestHead:
+        """It changes along with the body, once that is inflated."""
+        return self._outer.head
+
+    @head.setter
+    def head(self, head: RequestHead) -> None:
+        self._outer.head = head
+
     def send_error(self, error: ServingError) -> None:
-        super().send_error(
-            ServingError(error.message, error.code, 507) if error.out_of_memory else error
-        )
+        is_full = error.reason is Reason.OUT_OF_MEMORY
+        super().send_error(ServingError(error.message, error.code, 507) if is_full else error)
 
 
 class MultiModel:
@@ -76,7 +79,7 @@ class MultiModel:
             if error.code == Code.ALREADY_EXISTS:
                 error.status = 409
             elif error.code == Code.INTERNAL:
-                error.status = 507 if is_full(name, error.message) else 400
+                error.status = 507 if error.reason is Reason.OUT_OF_MEMORY else 400
             raise
         self._urls[name] = url
         self._targets.note(exchange, name)
@@ -114,13 +117,7 @@ class MultiModel:
     def _invoke(self, exchange: Exchange, name: str) -> None:
         """`name` decides. The X-Amzn-SageMaker-Target-Model header only goes on to the model."""
         self._entry(name)
-        model = self._engine.model(name, None)
-        watch = MemoryWatch(exchange)
-        try:
-            self._invoker.invoke(watch, model)
-        except NotYetError:
-            exchange.head, exchange.body = watch.head, watch.body
-            raise
+        self._invoker.invoke(MemoryWatch(exchange), self._engine.model(name, None))
 
     def _entry(self, name: str) -> dict[str, str]:
         if name not in self._urls:

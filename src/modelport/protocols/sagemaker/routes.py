@@ -1,6 +1,6 @@
 """The paths of SageMaker's container contract."""
 
-from modelport.core.errors import NotYetError, ServingError
+from modelport.core.errors import ServingError
 from modelport.protocols.common.bodies import BodyReader
 from modelport.protocols.common.invoke import Invoker
 from modelport.protocols.sagemaker.endpoint import Endpoint
@@ -33,13 +33,14 @@ def add_routes(
         invoker.invoke(exchange, targets.for_invocations(exchange))
 
     def execution_parameters(exchange: Exchange) -> None:
-        workers, whole_requests, own = 1, False, {}
+        workers, whole_requests, own = 1, False, None
         try:
             model = targets.for_invocations(exchange)
-            workers, own = min(pool.size for pool in model.schedulers), model.spec.traits
+            workers, own = (
+                min(pool.size for pool in model.schedulers),
+                model.spec.traits.execution_parameters,
+            )
             whole_requests = not model.spec.bare  # two v2 requests do not make one
-        except NotYetError:
-            raise
         except ServingError:
             pass  # there is no one model to ask
         payload = endpoint.max_payload_mb
@@ -49,7 +50,7 @@ def add_routes(
             "BatchStrategy": "SINGLE_RECORD" if whole_requests else "MULTI_RECORD",
             "MaxPayloadInMB": payload,
         }
-        respond_json(exchange, own.get("execution_parameters", parameters))
+        respond_json(exchange, parameters if own is None else own)
 
     for method in ("GET", "POST"):  # the contract has both
         routes.add(method, "/ping", ping, Area.HEALTH)

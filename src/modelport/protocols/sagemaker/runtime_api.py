@@ -6,7 +6,7 @@ import uuid
 from collections.abc import Callable
 
 from modelport.codecs import aws_event_stream
-from modelport.core.errors import Code, NotYetError, ServingError, clip
+from modelport.core.errors import Code, ServingError, clip
 from modelport.engine.engine import Engine
 from modelport.engine.scheduling.model import ModelVersion
 from modelport.protocols.common.invoke import Invoker
@@ -41,8 +41,6 @@ class RuntimeApi:
     def _invoke(self, exchange: Exchange, name: str, kind: type["_Whole"]) -> None:
         try:
             model = self._find(exchange, name)
-        except NotYetError:
-            raise
         except ServingError as error:
             if error.code == Code.NOT_FOUND:
                 message = f"Endpoint {clip(name)} not found: {error.message}"
@@ -53,9 +51,6 @@ class RuntimeApi:
         relay = kind(exchange)
         try:
             self._invoker.invoke(relay, model)
-        except NotYetError:
-            exchange.body = relay.body
-            raise
         except ServingError as error:
             relay.send_error(error)
 

@@ -8,7 +8,7 @@ from modelport.codecs.grpc_schema import Message, message_class
 from modelport.content import conversions, media_types
 from modelport.content.multipart import FormPart
 from modelport.core import payload
-from modelport.core.errors import NotYetError, ServingError
+from modelport.core.errors import ServingError, retrying
 from modelport.core.messages import Parameters, Request, Response
 from modelport.core.spec import ModelSpec
 from modelport.core.trace_context import trace_context_of
@@ -57,8 +57,6 @@ def add_methods(
         try:
             message = grpc_schema.parse(_Request, data)
             answer = _Answer(lookup, body_reader, message, call, live, call.end)
-        except NotYetError:
-            raise
         except ServingError as error:
             raise _status(error) from None
         call.on_disconnect = answer.job.cancel
@@ -124,7 +122,8 @@ class _Many(StreamHandler):
         call.on_disconnect = self._withdraw
 
     def on_message(self, message: bytes) -> None:
-        self._submit(object(), grpc_schema.parse(_Request, message))
+        key, request = object(), grpc_schema.parse(_Request, message)
+        retrying(partial(self._submit, key, request), partial(self._hold, key))
 
     def on_half_close(self) -> None:
         self._ending = True
@@ -141,11 +140,12 @@ class _Many(StreamHandler):
         done = partial(self._finish, key)
         try:
             answer = _Answer(self._lookup, self._body_reader, message, self.call, True, done)
-            self._open[key] = answer.job.cancel
-        except NotYetError as error:
-            self._open[key] = error.retry(partial(self._submit, key, message))
+            self._hold(key, answer.job.cancel)
         except ServingError as error:
             done(_status(error))
+
+    def _hold(self, key: object, cancel: Callable[[], None]) -> None:
+        self._open[key] = cancel
         if len(self._open) >= _MOST_OPEN:
             self.call.pause()
 
@@ -171,7 +171,7 @@ def _request(body_reader: BodyReader, message: Message, spec: ModelSpec, live: b
     if spec.payload and spec.inputs is None:
         inputs = [payload.wrap(v, payload.RAW + k)[0] for k, v in message.input.items()]
         request = Request(inputs, middleware.new_id(), given)
-        if names := spec.traits.get("sequence_headers"):
+        if names := spec.traits.sequence_headers:
             given[names[0]] = message.sequence_id
             given |= {name: "true" for name in names[1:] if _is_true(message.input.get(name))}
             payloads.join_sequence(request, spec)

@@ -6,7 +6,7 @@ import uuid
 from collections.abc import Callable
 from urllib.parse import parse_qsl
 
-from modelport.core.errors import Code, ServingError
+from modelport.core.errors import Code, Reason, ServingError
 from modelport.formats.torchserve.errors import NamedError
 from modelport.transport.exchange import (
     JSON,
@@ -68,7 +68,6 @@ class TorchServeExchange(ExchangeWrapper):
 
     def __init__(self, outer: Exchange, front: TorchServeMiddleware) -> None:
         self._outer, self._front, self.head = outer, front, outer.head
-        self.body, outer.body = outer.body, b""
         self._number = number = next(_ID_NUMBERS)
         self.id = _ID % number
 
@@ -111,11 +110,9 @@ def explain(error: ServingError) -> tuple[int, str, str]:
     if error.retry_after:
         return 503, _BY_CODE[Code.UNAVAILABLE], error.message
     if error.status or error.code == Code.UNKNOWN:  # from the handler, whose words stand alone
-        text = error.message
-        text = text.partition("`: ")[2] if text.startswith("Model `") else text
         status = {0: 503, 413: 507}.get(error.status, error.status)
-        return status, "InternalServerException", text
-    overran = error.code == Code.DEADLINE_EXCEEDED and "did not answer within" in error.message
+        return status, "InternalServerException", error.detail
+    overran = error.reason is Reason.EXECUTION_TIMEOUT
     status = 500 if overran else status_of(error)  # TorchServe knows no caller's deadline
     return status, _BY_CODE.get(error.code, "InternalServerException"), error.message
 

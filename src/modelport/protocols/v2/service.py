@@ -10,7 +10,7 @@ from typing import Any
 import modelport
 from modelport.codecs.v2 import mlserver
 from modelport.content.body_limits import BodyLimits
-from modelport.core import mlserver_terms, payload, table_requests
+from modelport.core import mlserver_terms, payload
 from modelport.core.errors import Code, ServingError, clip
 from modelport.core.spec import ModelSpec, TensorSpec
 from modelport.core.versions import Version
@@ -73,9 +73,9 @@ class V2Service:
             "inputs": [_tensor(tensor, spec) for tensor in inputs],
             "outputs": [_tensor(tensor, spec) for tensor in (spec.outputs or {}).values()],
         }
-        if mlserver_terms.TRAIT in spec.traits:
+        if spec.traits.mlserver:
             found |= mlserver.metadata(spec)
-        if table := spec.traits.get(table_requests.TRAIT):
+        if table := spec.traits.table:
             found["features"] = table["features"]
             if table["classes"]:
                 found["classes"] = table["classes"]
@@ -110,7 +110,7 @@ class V2Service:
             fields["version"] = self.engine.version_name(row.name, row.version)
         shown = {field: str(value) for field, value in fields.items() if value not in (None, "")}
         spec = self.engine.serving(row.name, None)
-        if spec is not None and mlserver_terms.TRAIT in spec.traits:
+        if spec is not None and spec.traits.mlserver:
             shown.setdefault("reason", "")  # which MLServer's clients require
         return shown
 

@@ -12,10 +12,10 @@ from sentence_transformers import SentenceTransformer
 
 from modelport.content import media_types
 from modelport.core import payload
-from modelport.core.errors import ServingError
+from modelport.core.errors import Reason, ServingError
 from modelport.core.messages import Request, Response
 from modelport.core.runtime import Host, LaunchConfig, Runtime
-from modelport.core.spec import ModelSpec, Signature
+from modelport.core.spec import ModelSpec, Signature, Traits
 from modelport.runtimes.language import loading
 from modelport.runtimes.language.fields import Fields, check_tokens, wrong
 
@@ -62,7 +62,7 @@ class EmbeddingRuntime(Runtime):
         self._truncates = bool(launch.extras["truncate"])
 
     def signature(self, trial: bool) -> Signature:
-        return payload.signature({"openai": ("input",)})
+        return payload.signature(Traits(openai=("input",)))
 
     def start(self, spec: ModelSpec) -> None:
         pass
@@ -135,7 +135,8 @@ class EmbeddingRuntime(Runtime):
         """Clients know this error by its first words."""
         return ServingError(
             f"its maximum context length is {self._longest} tokens, but input {number} has more; "
-            'split it, or have it cut with `"truncate": true` or the server\'s --auto-truncate'
+            'split it, or have it cut with `"truncate": true` or the server\'s --auto-truncate',
+            reason=Reason.CONTEXT_TOO_LONG,
         )
 
     def _would_be_cut(self, item: _Item) -> bool:

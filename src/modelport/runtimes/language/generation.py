@@ -14,7 +14,7 @@ from modelport.core import payload
 from modelport.core.errors import ServingError
 from modelport.core.messages import Request, Response
 from modelport.core.runtime import Host, LaunchConfig, Runtime
-from modelport.core.spec import ModelSpec, Signature
+from modelport.core.spec import ModelSpec, Signature, Traits
 from modelport.runtimes.language import decoding, loading
 from modelport.runtimes.language.cache_budget import CacheBudget
 from modelport.runtimes.language.fields import Fields
@@ -83,7 +83,7 @@ class GenerationRuntime(Runtime):
 
     def signature(self, trial: bool) -> Signature:
         chats = self._tokenizer.chat_template or not self._prompter.continues
-        return payload.signature({"openai": ("messages", "prompt")[not chats :]})
+        return payload.signature(Traits(openai=("messages", "prompt") if chats else ("prompt",)))
 
     def start(self, spec: ModelSpec) -> None:
         pass

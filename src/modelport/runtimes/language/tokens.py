@@ -5,7 +5,7 @@ from __future__ import annotations
 from os.path import commonprefix
 from typing import Any
 
-from modelport.core.errors import ServingError, clip
+from modelport.core.errors import Reason, ServingError, clip
 from modelport.runtimes.language.fields import check_tokens
 from modelport.runtimes.language.params import SamplingParams
 
@@ -70,7 +70,8 @@ class Prompter:
     def _too_long(self, fact: str) -> ServingError:
         """Clients know this error by its first words."""
         why = " with the memory that it has (--max-worker-memory)" if self.is_shortened else ""
-        return ServingError(f"its maximum context length is {self.context} tokens{why}, but {fact}")
+        message = f"its maximum context length is {self.context} tokens{why}, but {fact}"
+        return ServingError(message, reason=Reason.CONTEXT_TOO_LONG)
 
 
 class Detokenizer:

@@ -12,7 +12,7 @@ from typing import Any
 from modelport.core import payload
 from modelport.core.errors import Code, ServingError
 from modelport.core.messages import Request, Response
-from modelport.core.spec import Signature
+from modelport.core.spec import Signature, Traits
 from modelport.runtimes import user_code
 from modelport.runtimes.language.fields import Fields
 from modelport.runtimes.language.params import SamplingParams
@@ -22,7 +22,7 @@ from modelport.runtimes.plain.runtime import PlainRuntime
 from modelport.runtimes.plain.signature import Slot
 
 _CHARACTERS_PER_TOKEN = 4  # as a rule of thumb
-_TRAITS = {"openai": ("messages", "prompt")}
+_TRAITS = Traits(openai=("messages", "prompt"))
 
 
 class ChatRuntime(PlainRuntime):
@@ -34,7 +34,7 @@ class ChatRuntime(PlainRuntime):
     def signature(self, trial: bool) -> Signature:
         if self._chats:
             return payload.signature(_TRAITS)
-        traits = {**_TRAITS, "openai_input": self._takes} if self._takes else {}
+        traits = replace(_TRAITS, openai_input=self._takes) if self._takes else Traits()
         return replace(super().signature(trial), traits=traits)
 
     def run(self, requests: list[Request]) -> Sequence[Response | None]:
@@ -42,7 +42,7 @@ class ChatRuntime(PlainRuntime):
         if not (self._chats or payload.OPENAI in (request.parameters or ())):
             return super().run(requests)
         fields = Fields(request)
-        if fields.main not in _TRAITS["openai"]:
+        if fields.main not in _TRAITS.openai:
             raise ServingError("it writes text; expected `messages` or `prompt`, as at OpenAI")
         wish = SamplingParams(fields)
         fields.refuse_the_rest(self._options)

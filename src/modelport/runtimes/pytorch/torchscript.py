@@ -17,7 +17,7 @@ import torch
 from modelport.core.errors import ServingError
 from modelport.core.messages import Request, Response
 from modelport.core.runtime import Host, LaunchConfig
-from modelport.core.spec import ModelSpec, Signature, TensorSpec
+from modelport.core.spec import ModelSpec, Signature, TensorSpec, Traits
 from modelport.core.tensor import DTYPES, Shape, datatype_of
 from modelport.runtimes.batches import Arrays, split
 from modelport.runtimes.independence import torch_graphs, torch_scripts, verdict
@@ -26,7 +26,6 @@ from modelport.runtimes.support import reading
 
 _SCALARS = {"int": "INT64", "float": "FP64", "bool": "BOOL", "str": "BYTES"}
 _NO_SHAPES = "it declares no shapes, and takes something other than one tensor"
-_RANKS = "independent_ranks"  # a trait: the ranks at which a scripted model's requests may merge
 
 
 class TorchScriptRuntime(base.TorchRuntime):
@@ -72,7 +71,7 @@ class TorchScriptRuntime(base.TorchRuntime):
             f"its graph shows that rows are independent for an input of {proven} "
             "dimensions, and a probe must agree before the first merge"
         )
-        return replace(signature, traits={_RANKS: ranks}, batching_reason=reason)
+        return replace(signature, traits=Traits(independent_ranks=ranks), batching_reason=reason)
 
     def start(self, spec: ModelSpec) -> None:
         super().start(spec)
@@ -86,18 +85,24 @@ class TorchScriptRuntime(base.TorchRuntime):
 
     def run(self, requests: list[Request]) -> Sequence[Response | None]:
         """A scripted file takes any rank, and in some the first dimension is not one of rows."""
-        if len(requests) > 1 and _RANKS in self.spec.traits and not self._may_merge(requests[0]):
+        if (
+            len(requests) > 1
+            and self.spec.traits.independent_ranks is not None
+            and not self._may_merge(requests[0])
+        ):
             return [response for request in requests for response in self.run([request])]
         return super().run(requests)
 
     def _split(self, outputs: Arrays, requests: list[Request]) -> list[Response]:
-        whole = len(requests) == 1 and _RANKS in self.spec.traits
+        whole = len(requests) == 1 and self.spec.traits.independent_ranks is not None
         return split(outputs, requests, self.spec.batched and not whole)
 
     def _may_merge(self, request: Request) -> bool:
         (tensor,) = request.inputs
         kind = tensor.datatype, len(tensor.shape)
-        is_due = kind not in self._agreed and len(tensor.shape) in self.spec.traits[_RANKS]
+        is_due = (
+            kind not in self._agreed and len(tensor.shape) in self.spec.traits.independent_ranks
+        )
         if is_due and self._passes_probe(tensor.name, tensor.datatype, tensor.shape[1:]):
             self._agreed.add(kind)
         return kind in self._agreed

@@ -22,7 +22,7 @@ from modelport.core import payload
 from modelport.core.errors import SetupError
 from modelport.core.messages import Parameters, Request, Response
 from modelport.core.runtime import Host, LaunchConfig, Runtime
-from modelport.core.spec import ModelSpec, Signature
+from modelport.core.spec import ModelSpec, Signature, Traits
 from modelport.runtimes import user_code
 from modelport.runtimes.sagemaker import responses
 from modelport.runtimes.sagemaker.defaults import Defaults
@@ -79,10 +79,10 @@ class ScriptRuntime(Runtime):
 
     def signature(self, trial: bool) -> Signature:
         if "execution_parameters_fn" not in self._own:
-            return payload.signature({})
+            return payload.signature(Traits())
         result = self._own["execution_parameters_fn"]()
         body = responses.to_bytes(responses.unpack(result, media_types.JSON, RequestProcessor({})))
-        return payload.signature({"execution_parameters": media_types.read_json(body)})
+        return payload.signature(Traits(execution_parameters=media_types.read_json(body)))
 
     def start(self, spec: ModelSpec) -> None:
         pass

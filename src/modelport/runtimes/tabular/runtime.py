@@ -11,7 +11,7 @@ from modelport.core import causes, table_requests
 from modelport.core.errors import Code, ServingError, listing
 from modelport.core.messages import Parameters, Request, Response
 from modelport.core.runtime import Host, LaunchConfig, Runtime
-from modelport.core.spec import ModelSpec, Signature, TensorSpec
+from modelport.core.spec import ModelSpec, Signature, TensorSpec, Traits
 from modelport.core.tensor import datatype_of, from_array, to_array
 from modelport.runtimes.batches import Arrays
 from modelport.runtimes.tabular import batching, errors, loading, rows, samples
@@ -105,11 +105,8 @@ class TableRuntime(Runtime):
             "absent_is_missing": model.absent_is_missing,
             "mlflow": self._is_mlflow,
         }
-        traits: dict[str, object] = {table_requests.TRAIT: table}
-        if self._is_mlserver:
-            traits["mlserver"] = True
-        elif model.xgboost is not None and not self._is_mlflow:
-            traits["xgboost"] = model.xgboost
+        xgboost = None if self._is_mlserver or self._is_mlflow else model.xgboost
+        traits = Traits(table, xgboost, self._is_mlserver)
         return Signature(self._describe_inputs(), tuple(outputs), traits=traits)
 
     def _describe_inputs(self) -> tuple[TensorSpec, ...]:

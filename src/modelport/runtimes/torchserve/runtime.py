@@ -18,7 +18,7 @@ from modelport.core.errors import Code, ServingError
 from modelport.core.handler_setup import HandlerSetup
 from modelport.core.messages import Request, Response
 from modelport.core.runtime import Host, LaunchConfig, Runtime
-from modelport.core.spec import ModelSpec, Signature
+from modelport.core.spec import ModelSpec, Signature, Traits
 from modelport.runtimes import user_code
 from modelport.runtimes.torchserve import envelopes, loading
 from modelport.runtimes.torchserve.envelopes import Envelope
@@ -58,9 +58,11 @@ class HandlerRuntime(Runtime):
 
     def signature(self, trial: bool) -> Signature:
         rules = self._rules
-        traits: dict[str, Any] = {"version": self._setup.version, "envelope": rules.envelope}
-        if self._setup.stateful:
-            traits["sequence_headers"] = rules.sequence_id, rules.sequence_start, rules.sequence_end
+        headers = rules.sequence_id, rules.sequence_start, rules.sequence_end
+        traits = Traits(
+            archive_version=self._setup.version,
+            sequence_headers=headers if self._setup.stateful else (),
+        )
         return payload.signature(traits, parts=True)
 
     def start(self, spec: ModelSpec) -> None:

@@ -3,10 +3,11 @@
 import pickle
 from collections.abc import Callable
 from functools import partial
+from operator import setitem
 from typing import Any
 
 from modelport.core import mlserver_terms
-from modelport.core.errors import NotYetError
+from modelport.core.errors import retrying
 from modelport.core.messages import Request, Response
 from modelport.core.spec import ModelSpec
 from modelport.core.trace_context import TraceContext
@@ -112,18 +113,16 @@ class JobReceiver:
     def _unpack(self, key: int, wanted: Wanted, packed: Any, deadline: int, origin: Any) -> None:
         (request,) = frames.unpack_requests(packed, self._channel.incoming)
         request.deadline, request.trace_context = deadline, origin and TraceContext(*origin)
-        self._submit(key, wanted, request)
+        retrying(partial(self._submit, key, wanted, request), partial(setitem, self._waiting, key))
 
     def _submit(self, key: int, wanted: Wanted, request: Request) -> None:
         self._waiting.pop(key, None)
         try:
             model = self._engine.model(*wanted)
             deliver: Deliver = partial(self._deliver, key, model.spec.version)
-            if mlserver_terms.TRAIT in model.spec.traits:
+            if model.spec.traits.mlserver:
                 deliver = partial(_name_version, mlserver_terms.version_name(model.spec), deliver)
             self._jobs[key] = model.submit(request, deliver)
-        except NotYetError as error:
-            self._waiting[key] = error.retry(partial(self._submit, key, wanted, request))
         except Exception as error:
             self._deliver(key, None, Response(error=public(error)))
 

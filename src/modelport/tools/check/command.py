@@ -10,7 +10,6 @@ from pathlib import Path
 from typing import Any, Protocol
 
 from modelport.codecs import model_routes
-from modelport.core import table_requests
 from modelport.core.errors import ServingError, SetupError
 from modelport.core.spec import ModelSpec
 from modelport.core.tensor import Shape
@@ -107,7 +106,7 @@ async def _load(host: ModelHost, report: CheckReport) -> None:
         else:
             metadata = host.service.metadata(report.name)
             report.inputs, report.outputs = metadata["inputs"], metadata["outputs"]
-            if table := spec.traits.get(table_requests.TRAIT):
+            if table := spec.traits.table:
                 report.features, report.classes = table["features"], table["classes"]
             report.loaded, report.routes = True, model_routes.routes(spec)
             report.batched, report.batching_reason = _merges(spec), spec.batching_reason

@@ -7,7 +7,8 @@ from pathlib import Path
 from modelport.codecs import model_routes
 from modelport.core import extras, mlserver_terms
 from modelport.core.errors import ServingError, SetupError
-from modelport.core.spec import ModelSpec
+from modelport.core.runtime_table import RUNTIMES
+from modelport.core.spec import ModelSpec, Traits
 from modelport.formats import environments
 from modelport.formats.artifact import Artifact, LoadOptions
 from modelport.formats.config import schema
@@ -18,32 +19,6 @@ from modelport.tools.check import findings
 from modelport.tools.check.findings import CheckReport, Finding
 from modelport.tools.check.imports import ImportScanner
 
-# What each runtime is called, and the packages that it needs.
-_RUNTIMES = {
-    "onnx": ("an ONNX model", "onnxruntime"),
-    "torchscript": ("a TorchScript model", "torch"),
-    "torch_export": ("a torch.export model", "torch"),
-    "sklearn": ("a pickled estimator", "sklearn"),
-    "xgboost": ("an XGBoost model", "xgboost"),
-    "lightgbm": ("a LightGBM model", "lightgbm"),
-    "skops": ("a skops file", "skops sklearn"),
-    "catboost": ("a CatBoost model", "catboost"),
-    "mlflow": ("an MLflow model", "mlflow"),
-    "treelite": ("a Treelite model", "treelite"),
-    "python": ("a Python class", ""),
-    "triton_python": ("a model for Triton's Python backend", ""),
-    "mlserver": ("a custom MLServer model", ""),
-    "ensemble": ("an ensemble", ""),
-    "generation": ("a Hugging Face language model", "transformers torch"),
-    "embedding": ("a Hugging Face embedding model", "sentence_transformers torch"),
-    "torchserve": ("a TorchServe archive", ""),
-    "torchserve_torch": ("a TorchServe archive", "torch"),
-    "sagemaker_pytorch": ("a SageMaker model for PyTorch", "torch"),
-    "sagemaker_huggingface": ("a SageMaker model for Hugging Face", "transformers torch"),
-    "sagemaker_sklearn": ("a SageMaker model for scikit-learn", "sklearn"),
-    "sagemaker_xgboost": ("a SageMaker model for XGBoost", "xgboost"),
-    "sagemaker_generic": ("a SageMaker model", ""),
-}
 _OPENAI = {"generation": ("messages", "prompt"), "embedding": ("input",)}
 
 
@@ -58,7 +33,7 @@ def read(
         return {}
     try:
         last = found.artifacts[-1]
-        report.kind = _RUNTIMES[last.runtime][0]
+        report.kind = RUNTIMES[last.runtime].title
         if last.folder is not None and last.runtime != "triton_python":
             report.kind += " in Triton's layout"
         report.versions = [artifact.version for artifact in found.artifacts]
@@ -91,7 +66,7 @@ def _examine(artifact: Artifact, options: LoadOptions, names: set[str]) -> Itera
             text = f"its step `{name}` is not there; check the repository that holds both"
             lacking = artifact.config_file.error(text, name.rpartition("/")[2])
             yield findings.of_message("error", str(lacking))
-    for package in () if own_packages else _RUNTIMES[artifact.runtime][1].split():
+    for package in () if own_packages else RUNTIMES[artifact.runtime].packages:
         if not importlib.util.find_spec(package):
             fix = extras.command(extras.OF_PACKAGE[package])
             yield Finding("error", f"`{package}` is not installed", fix, str(artifact.path))
@@ -124,7 +99,7 @@ def _likely_spec(artifact: Artifact) -> ModelSpec:
         None,
         None,
         streams=artifact.config.model_transaction_policy.decoupled,
-        payload=runtime in _OPENAI or runtime.startswith(("sagemaker", "torchserve")),
-        traits={"openai": _OPENAI.get(runtime, ())},
+        payload=RUNTIMES[runtime].takes_payload,
+        traits=Traits(openai=_OPENAI.get(runtime, ())),
         config=schema.to_json(artifact.config),
     )

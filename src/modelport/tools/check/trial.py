@@ -11,7 +11,7 @@ from typing import Any
 from modelport.codecs import model_routes
 from modelport.codecs.preprocessing import PRESETS, Steps
 from modelport.content import conversions, media_types
-from modelport.core import payload, table_requests
+from modelport.core import payload
 from modelport.core.errors import Code, ServingError, SetupError
 from modelport.core.messages import Parameters, Request, Response
 from modelport.core.spec import ModelSpec
@@ -49,7 +49,7 @@ async def run(
         guessed = (
             spec.payload and not model_routes.openai_apis(spec)
         ) or failure.code is Code.INVALID_ARG
-        problem = failure.message.removeprefix(f"Model `{spec.name}`: ")
+        problem = failure.detail if failure.model == spec.name else failure.message
         if failure.code in (Code.INTERNAL, Code.UNKNOWN) and log:
             problem = getattr(log[-1], "exception", "") or problem
         report.add(
@@ -65,9 +65,9 @@ def _request(spec: ModelSpec, file: Path | None, shapes: dict[str, Shape]) -> Re
     for api in model_routes.openai_apis(spec)[-1:] if file is None else ():
         limit = {} if api.field == "input" else {"max_tokens": 2}
         body = json.dumps({"model": spec.name, **api.asking("Hi"), **limit}).encode()
-        wrapped = payload.wrap(body, spec.traits.get("openai_input", payload.BODY))
+        wrapped = payload.wrap(body, spec.traits.openai_input)
         return Request(wrapped, "", {payload.OPENAI: api.field})
-    table = spec.traits.get(table_requests.TRAIT)
+    table = spec.traits.table
     if spec.payload:
         body, kind = (
             (inputs.bytes_of(file), inputs.type_of(file))

@@ -74,7 +74,7 @@ class _Side:
                     return _Heard(status, refusal=plain(reply.body))
                 content = contents.of_reply(reply)
         except ConnectionError as error:
-            if not self.seconds and "could not be reached" in str(error):
+            if not self.seconds and isinstance(error, clients.UnreachableError):
                 raise SetupError(f"{self.flag} {client.url.geturl()} {error}") from None
             return _Heard(f"no answer: it {error}", answered=False)
         self.seconds.append(took)

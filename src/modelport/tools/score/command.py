@@ -89,7 +89,7 @@ def _only_model(engine: Engine) -> Servable:
     if len(names) != 1:
         raise SetupError(f"the path holds the models {listing(names)}; name the folder of one")
     model = engine.model(names[0], None)
-    if table_requests.TRAIT not in model.spec.traits:
+    if model.spec.traits.table is None:
         raise SetupError(
             f"`{names[0]}` is no table model; expected one of scikit-learn, XGBoost, LightGBM, "
             "CatBoost, Treelite or MLflow"
@@ -100,7 +100,7 @@ def _only_model(engine: Engine) -> Servable:
 class _Job:
     def __init__(self, model: Servable, options: ScoreOptions, file: BinaryIO, size: int) -> None:
         self._model, self._options, self._file, self._size = model, options, file, size
-        self._schema = model.spec.traits[table_requests.TRAIT]
+        self._schema = model.spec.traits.table or {}
         self._outputs = tuple(options.outputs) or model.spec.default_outputs
         self._logged = time.monotonic()
         self.rows = 0

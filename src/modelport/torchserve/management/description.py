@@ -7,7 +7,7 @@ from datetime import UTC, datetime
 from typing import Any
 
 from modelport.core import payload
-from modelport.core.errors import NotYetError
+from modelport.core.errors import ServingError, retrying
 from modelport.core.messages import Parameters, Request, Response
 from modelport.engine.scheduling.model import ModelVersion
 from modelport.engine.workers.worker import Worker
@@ -89,7 +89,7 @@ async def ask_handler(each: RegisteredVersion, headers: Parameters) -> Json:
         return {}
     answers = asyncio.Queue[Response]()
     given = {**headers, "describe": "True"}
-    if "sequence_headers" in model.spec.traits:
+    if model.spec.traits.sequence_headers:
         given |= {"sequence_id": f"describe-{id(answers)}", "sequence_end": True}
     model.submit(Request([], "", given), answers.put_nowait)
     response = await answers.get()
@@ -102,13 +102,16 @@ async def ask_handler(each: RegisteredVersion, headers: Parameters) -> Json:
 
 
 async def _loaded(each: RegisteredVersion) -> ModelVersion:
-    while True:
+    loaded: asyncio.Future[ModelVersion] = asyncio.get_running_loop().create_future()
+
+    def attempt() -> None:
         try:
-            return each.model()
-        except NotYetError as error:
-            over = asyncio.Event()
-            error.retry(over.set)
-            await over.wait()
+            loaded.set_result(each.model())
+        except ServingError as error:
+            loaded.set_exception(error)
+
+    retrying(attempt, lambda cancel: loaded.add_done_callback(lambda _: cancel()))
+    return await loaded
 
 
 def _worker(instance: Worker) -> Json:

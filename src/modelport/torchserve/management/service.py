@@ -8,6 +8,7 @@ from msgspec import Meta
 
 from modelport.core.errors import ServingError, SetupError, clip
 from modelport.core.messages import Parameters
+from modelport.engine.repository.loader import LoadError
 from modelport.formats.torchserve import archive
 from modelport.formats.torchserve.errors import NamedError
 from modelport.formats.torchserve.model_settings import MOST_WORKERS, ModelSettings
@@ -177,7 +178,7 @@ class ManagementService:
                 await each.scale(least, max(least, most))
             except ServingError as error:
                 failed = f"Failed to start workers for model {each.name} version: {each.version}"
-                cause = error.message.partition(" failed to load: ")[2] or error.message
+                cause = error.cause if isinstance(error, LoadError) else error.message
                 raise NamedError("InternalServer", f"{failed}: {cause}") from None
         await self.snapshots.save()
         return Status(done) if wait else _UNDER_WAY

@@ -45,6 +45,10 @@ class ClientRequest(ABC):
     def fail(self, what: str, late: bool) -> None:
         """`what` is what the server did, with no address in it."""
 
+    def fail_to_connect(self, what: str, late: bool) -> None:
+        """As `fail`, for a request that was never sent."""
+        self.fail(what, late)
+
 
 class ConnectionPool:
     def __init__(self, origin: Origin) -> None:
@@ -83,7 +87,9 @@ class ConnectionPool:
                 raise ConnectionError("it closed the connection")
         except (OSError, UnicodeError) as error:
             trip.dialing = None
-            trip.fail(f"could not be reached: {reason(error)}", isinstance(error, TimeoutError))
+            trip.fail_to_connect(
+                f"could not be reached: {reason(error)}", isinstance(error, TimeoutError)
+            )
         else:
             trip.dialing = None
             self.all.add(connection)

@@ -72,7 +72,7 @@ class GrpcRouter:
             if work is not None:
                 self.tasks.run(work, call.end)
         except NotYetError as error:
-            call.on_disconnect = error.retry(partial(self.serve, call, message, again=True))
+            call.on_disconnect = error.subscribe(partial(self.serve, call, message, again=True))
         except Exception as error:
             self.fail(call, error)
 

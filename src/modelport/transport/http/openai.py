@@ -16,7 +16,6 @@ class OpenAIExchange(ExchangeWrapper):
 
     def __init__(self, outer: Exchange) -> None:
         self._outer, self.head = outer, outer.head
-        self.body, outer.body = outer.body, b""
         self.id = _ID % next(_NUMBERS)
 
     def respond(self, status: int, body: bytes = b"", headers: bytes = b"") -> None:

@@ -151,7 +151,7 @@ def _record(
 
 def _wait(exchange: Exchange, reason: NotYetError, again: Callable[[], None]) -> None:
     if exchange.deadline <= 0:
-        exchange.on_disconnect = reason.retry(again)
+        exchange.on_disconnect = reason.subscribe(again)
         return
 
     def go_on() -> None:
@@ -169,4 +169,4 @@ def _wait(exchange: Exchange, reason: NotYetError, again: Callable[[], None]) ->
 
     seconds = (exchange.deadline - monotonic_ns()) / 1e9
     timer = asyncio.get_running_loop().call_later(seconds, time_out)
-    withdraw, exchange.on_disconnect = reason.retry(go_on), give_up
+    withdraw, exchange.on_disconnect = reason.subscribe(go_on), give_up

@@ -6,7 +6,6 @@ from functools import partial
 
 from modelport.codecs.v2 import grpc_messages, mlserver
 from modelport.codecs.v2.parameters import OutputOptions, SlowError
-from modelport.core import mlserver_terms, table_requests
 from modelport.core.errors import Code, ServingError
 from modelport.core.messages import Request, Response
 from modelport.core.spec import ModelSpec
@@ -37,7 +36,7 @@ class GrpcInfer:
             message.model_name, grpc_messages.version_of(version) if version else None
         )
         try:
-            if model.spec.traits:
+            if model.spec.traits.table is not None or model.spec.traits.mlserver:
                 request, options = self._decode_with_details(call, parsed, model.spec)
             else:
                 request, options = decode(self._service, parsed)
@@ -50,10 +49,10 @@ class GrpcInfer:
     def _decode_with_details(
         self, call: Call, parsed: grpc_messages.Parsed, spec: ModelSpec
     ) -> tuple[Request, OutputOptions]:
-        is_custom = mlserver_terms.CUSTOM in spec.traits
+        is_custom = spec.traits.mlserver_class is not None
         shapes = grpc_messages.mend_shapes(parsed[0]) if is_custom else {}
         request, options = decode(self._service, parsed)
-        if table_requests.TRAIT in spec.traits or mlserver_terms.TRAIT in spec.traits:
+        if spec.traits.table is not None or spec.traits.mlserver:
             options = grpc_messages.add_details(parsed, request, options, spec, shapes)
         if is_custom:
             mlserver.add_headers(request, call.headers)

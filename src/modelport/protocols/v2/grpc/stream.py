@@ -7,7 +7,7 @@ from functools import partial
 
 from modelport.codecs.v2 import grpc_messages
 from modelport.codecs.v2.parameters import DEFAULT_OUTPUT_OPTIONS, OutputOptions
-from modelport.core.errors import Code, NotYetError, ServingError
+from modelport.core.errors import Code, ServingError, retrying
 from modelport.core.messages import Parameters, Response
 from modelport.core.reorder_buffer import ReorderBuffer
 from modelport.core.spec import ModelSpec
@@ -61,7 +61,7 @@ class InferStream(StreamHandler):
         call.on_disconnect = self._cancel_all
 
     def on_message(self, message: bytes) -> None:
-        self._take(grpc_messages.parse(message), len(message))
+        retrying(partial(self._take, grpc_messages.parse(message), len(message)), self._wait)
 
     def on_half_close(self) -> None:
         self._heard_all = True
@@ -73,7 +73,7 @@ class InferStream(StreamHandler):
         self._review()
 
     def _take(self, parsed: grpc_messages.Parsed, size: int) -> None:
-        self._withdraw, message = None, parsed[0]
+        has_waited, self._withdraw, message = self._withdraw is not None, None, parsed[0]
         flag = message.parameters.get(grpc_messages.EMPTY_FINAL)
         wants_empty_final = flag is not None and flag.bool_param
         item = _Item(message.model_name, message.model_version, message.id, size, wants_empty_final)
@@ -90,10 +90,6 @@ class InferStream(StreamHandler):
             item.job = model.submit(request, partial(self._deliver, item))
             item.spec = model.spec
             self._follow(item.model, given)
-        except NotYetError as error:
-            self._withdraw = error.retry(partial(self._take_again, parsed, size))
-            self.call.pause()
-            return
         except Exception as error:
             failure = public(error)
         self._open.add(item)
@@ -104,10 +100,12 @@ class InferStream(StreamHandler):
             self._deliver(item, Response(error=failure))
         if self._is_full():
             self.call.pause()
+        if has_waited:
+            self._review()
 
-    def _take_again(self, parsed: grpc_messages.Parsed, size: int) -> None:
-        self._take(parsed, size)
-        self._review()
+    def _wait(self, cancel: Callable[[], None]) -> None:
+        self._withdraw = cancel
+        self.call.pause()
 
     def _follow(self, model: str, given: Parameters) -> None:
         if given.get("sequence_end"):

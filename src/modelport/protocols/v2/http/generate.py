@@ -1,7 +1,6 @@
 """POST /v2/models/NAME/generate and /generate_stream."""
 
 from modelport.codecs.v2 import generate
-from modelport.core import table_requests
 from modelport.core.errors import Code, ServingError
 from modelport.core.messages import Request, Response
 from modelport.core.spec import ModelSpec
@@ -74,7 +73,7 @@ class Generate:
         job = send(exchange, model, request, deliver)
 
     def _read(self, exchange: Exchange, spec: ModelSpec) -> Request:
-        decode = generate.decode_table if table_requests.TRAIT in spec.traits else generate.decode
+        decode = generate.decode_table if spec.traits.table is not None else generate.decode
         try:
             body, rules = self._body_reader.body(exchange, spec.name), self._body_reader.limits
             request = self._body_reader.read(spec.name, len(body), decode, body, spec, rules)

@@ -6,7 +6,6 @@ from functools import partial
 from modelport.codecs import compression
 from modelport.codecs.v2 import http_request, http_response, mlserver
 from modelport.codecs.v2.parameters import OutputOptions, SlowError, nowhere
-from modelport.core import mlserver_terms
 from modelport.core.errors import Code, ServingError, clip
 from modelport.core.messages import Response
 from modelport.core.spec import ModelSpec
@@ -70,7 +69,7 @@ class HttpInfer:
             raise error.about(spec.name) from None
         if body_reader.forwarded is not None:
             body_reader.add_headers(exchange, request)
-        if mlserver_terms.CUSTOM in spec.traits:
+        if spec.traits.mlserver_class is not None:
             mlserver.add_headers(request, exchange.head.headers)
         answer = partial(self._answer, exchange, request.id, options, spec, binary)
         send(exchange, model, request, answer)
