@@ -11,7 +11,7 @@ ALONE := unshare -rn sh -c 'ip link set lo up && exec "$$@"' sh
 
 .PHONY: serve compile test test-source lint bench bench-on-demand bench-torchserve bench-gateway bench-language
 .PHONY: bench-peers bench-variations bench-training bench-overload bench-sizes soak fuzz schema constraints
-.PHONY: bench-tables test-all test-packages reference
+.PHONY: bench-tables test-unit test-slow test-all test-packages reference
 
 # Serve the example repository. ARGS passes flags: make serve ARGS="--http-port 9000"
 serve: .venv/.serve
@@ -21,8 +21,15 @@ serve: .venv/.serve
 compile: .venv/.dev
 	$(BIN)/python hatch_build.py
 
+# Tests that start no process. They need no compiler and no framework.
+test-unit: .venv/.unit
+	MODELPORT_COMPILED=0 $(BIN)/pytest -q --confcutdir tests/unit tests/unit -m 'not thorough' $(ARGS)
+
 test: compile .venv/.kserve .venv/.mlserver
-	$(PYTEST) -m 'not thorough' $(ARGS)
+	$(PYTEST) -m 'not slow and not thorough' $(ARGS)
+
+test-slow: compile .venv/.kserve .venv/.mlserver
+	$(PYTEST) -m 'slow and not thorough' $(ARGS)
 
 test-all: compile .venv/.kserve .venv/.mlserver
 	$(PYTEST) $(ARGS)
@@ -32,10 +39,10 @@ test-source: .venv/.dev .venv/.kserve .venv/.mlserver
 
 # The sdist, git, the image's script and numpy 1.26 too, and the wheel under each of PYTHONS.
 test-packages: .venv/.dev
-	PYTHONS="$(or $(PYTHONS),$(PYTHON))" $(BIN)/pytest tests/test_packages.py $(ARGS)
+	PYTHONS="$(or $(PYTHONS),$(PYTHON))" $(BIN)/pytest tests/system/test_packages.py $(ARGS)
 
 reference: .venv/.dev
-	$(BIN)/python tests/reference.py
+	$(BIN)/python tests/support/reference.py
 
 lint: .venv/.dev
 	$(BIN)/ruff check .
@@ -109,14 +116,18 @@ $(BIN)/python:
 	$(COMPILE)
 	@touch $@
 
-# KServe's clients, which tests/kserve_client.py runs apart from the rest.
+.venv/.unit: pyproject.toml constraints.txt | $(BIN)/python
+	$(INSTALL) -e . pytest hypothesis
+	@touch $@
+
+# KServe's clients, which tests/support/kserve_client.py runs apart from the rest.
 .venv/.kserve: | $(BIN)/python
 	$(BIN)/python -m venv .venv/kserve
 	.venv/kserve/bin/python -m pip install --quiet --disable-pip-version-check --no-compile kserve==0.21.0
 	@touch $@
 
-# MLServer's codecs as a client, and the environment of the custom models in tests/test_mlserver.py.
-.venv/.mlserver: tests/mlserver_requirements.txt | $(BIN)/python
+# MLServer's codecs as a client, and the environment of the custom models in test_mlserver.py.
+.venv/.mlserver: tests/support/mlserver_requirements.txt | $(BIN)/python
 	$(BIN)/python -m venv .venv/mlserver
 	.venv/mlserver/bin/python -m pip install --quiet --disable-pip-version-check --no-compile -r $<
 	@touch $@

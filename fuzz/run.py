@@ -1,6 +1,6 @@
 """Fuzz the parsers with atheris: `make fuzz ARGS="--seconds 60 [TARGET ...]"`.
 
-An input that breaks one is printed. Mend the fault, and add the input to tests/test_parsers.py.
+An input that breaks one is printed. Fix the fault, and add it to tests/unit/test_parsers.py.
 """
 
 import argparse

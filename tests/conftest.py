@@ -1,6 +1,5 @@
 import gc
 import os
-import re
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -39,22 +38,6 @@ os.environ |= {
     "AWS_CONFIG_FILE": os.devnull,
     "AWS_SHARED_CREDENTIALS_FILE": os.devnull,
 }
-
-# CI has 20 minutes on two cores, so these run only in `make test-all`. Each is slow, and repeats a
-# test that stays with another launcher, seed, size or source.
-THOROUGH = re.compile(
-    r"""test_(a_rehearsal_of_two|sigterm_to_one_host|plain_machines|both_hosts_report)\w*\[torchrun
-    | test_the_first_rank_to_fail_is_the_cause\[(exit|kill)-torchrun
-    | test_an_example_trains_and_is_served\[network
-    | test_at_three_times_its_capacity_a_model_is_kept\w*\[.*-[12]]
-    | test_under_another_name_and_on_demand
-    | test_a_long_log_costs_no_memory
-    | test_a_message_of_300_megabytes
-    | test_a_task_that_transformers_has_dropped
-    | test_hugging_faces_task_and_model_may_come_from_variables
-    | test_requirements_are_installed_once_and_only_when_asked""",
-    re.VERBOSE,
-)
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -114,16 +97,6 @@ def gate(tmp_path, pool):
     made = Gate(tmp_path / "gate")
     yield made
     made.open()
-
-
-def pytest_configure(config):
-    config.addinivalue_line("markers", "gpu: needs a GPU, and so may skip even in CI")
-    config.addinivalue_line("markers", "thorough: see THOROUGH")
-
-
-def pytest_itemcollected(item):
-    if THOROUGH.match(item.name):
-        item.add_marker("thorough")
 
 
 def pytest_collection_finish():
