@@ -40,7 +40,9 @@ from modelport.torchserve import properties
 from modelport.training.diagnosis import Diagnosis
 from modelport.transport.auth import keys, sigv4
 from modelport.transport.auth.policy import AccessPolicy, Area
+from modelport.transport.body_budget import BodyBudget
 from modelport.transport.exchange import RequestHead
+from modelport.transport.grpc import http2_call
 from modelport.transport.grpc.router import GrpcRouter
 from modelport.transport.http1.parser import BadRequestError, BodyLimit, RequestParser
 from modelport.transport.http2 import frames, headers
@@ -324,11 +326,15 @@ def loop() -> asyncio.AbstractEventLoop:
 def http2(data: bytes) -> None:
     async def serve(size: int) -> None:
         listener = Listener(
-            "127.0.0.1", 0, "", ConnectionLimits(1024, max_streams=3, max_stream_resets=5)
+            "127.0.0.1",
+            0,
+            "",
+            ConnectionLimits(1024, max_streams=3, max_stream_resets=5),
+            BodyBudget(MOST),
         )
         methods = GrpcRouter(AccessPolicy(), 1000, 0)
         methods.add("/s/m", lambda call, message: call.reply(message), Area.INFERENCE)
-        connection = methods.connection(listener)
+        connection = http2_call.connection(methods, listener)
         connection.connection_made(Wire())
         for piece in (frames.PREFACE, *pieces(data, size)):
             connection.data_received(piece)

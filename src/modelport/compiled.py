@@ -19,15 +19,16 @@ MODULES = """
     codecs.v2.json_data core.messages core.reshape core.tensor core.validation
     engine.scheduling.batcher engine.scheduling.dynamic engine.scheduling.ensemble
     engine.scheduling.job engine.scheduling.model engine.scheduling.priority
-    engine.scheduling.scheduler engine.scheduling.sequence.scheduler engine.workers.channel
-    engine.workers.worker ipc.frames ipc.shared_memory protocols.common.bodies
-    protocols.common.invoke protocols.common.lookup protocols.common.payloads
-    protocols.common.predict protocols.kserve_v1 protocols.torchserve.inference
-    protocols.v2.grpc.infer protocols.v2.http.infer runtimes.batches runtimes.triton_python
-    telemetry.statistics transport.body_budget transport.grpc.call transport.grpc.remote
-    transport.grpc.router transport.http.router transport.http1.connection transport.http1.parser
-    transport.http2.connection transport.http2.frames transport.http2.stream transport.io_batching
-    worker.channel worker.host worker.loop
+    engine.scheduling.retries engine.scheduling.scheduler engine.scheduling.sequence.scheduler
+    engine.workers.channel engine.workers.worker ipc.frames ipc.shared_memory
+    protocols.common.bodies protocols.common.invoke protocols.common.lookup
+    protocols.common.payloads protocols.common.predict protocols.kserve_v1
+    protocols.sagemaker.invoke protocols.torchserve.inference protocols.v2.grpc.infer
+    protocols.v2.http.infer runtimes.batches runtimes.triton_python telemetry.statistics
+    transport.body_budget transport.grpc.http2_call transport.grpc.router transport.http.router
+    transport.http1.connection transport.http1.parser transport.http2.connection
+    transport.http2.frames transport.http2.stream transport.io_batching worker.channel worker.host
+    worker.loop
 """.split()  # noqa: SIM905
 HERE = os.path.dirname(os.path.abspath(__file__))
 FOLDER = os.path.join(HERE, "_compiled")

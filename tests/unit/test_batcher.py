@@ -4,8 +4,10 @@ import pytest
 
 from modelport.core.messages import Request
 from modelport.core.spec import Batching
-from modelport.engine.scheduling.batcher import Batcher, QueueLimits
+from modelport.engine.limits import QueueLimits
+from modelport.engine.scheduling.batcher import Batcher
 from modelport.engine.scheduling.job import Job
+from modelport.engine.scheduling.retries import RetryEvent
 
 
 def queue(batching, *jobs):
@@ -65,6 +67,6 @@ def test_requests_that_run_again_go_first_and_alone():
     batcher = queue(Batching(2), 1, 1, 1, 1)
     again = batcher.take(100)
     for job in again:
-        job.alone = True
+        job.apply(RetryEvent.BATCH_RAISED)
     batcher.put_back(again)
     assert [take(batcher) for _ in range(3)] == [[0], [1], [2, 3]]

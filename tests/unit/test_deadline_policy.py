@@ -7,7 +7,8 @@ import pytest
 from modelport.core.errors import Code, ServingError
 from modelport.core.messages import Request
 from modelport.core.spec import Batching
-from modelport.engine.scheduling.batcher import Batcher, QueueLimits
+from modelport.engine.limits import QueueLimits
+from modelport.engine.scheduling.batcher import Batcher
 from modelport.engine.scheduling.deadlines import DeadlinePolicy
 from modelport.engine.scheduling.job import Job
 from modelport.engine.scheduling.latency import LatencyEstimator

@@ -1,6 +1,6 @@
 """The ASGI app of a Server: its HTTP routes, for uvicorn or inside another app."""
 
-from typing import TYPE_CHECKING
+from typing import Protocol
 
 from modelport.api.errors import Error
 from modelport.api.loop_thread import LoopThread
@@ -11,14 +11,19 @@ from modelport.transport.http import asgi
 from modelport.transport.http.asgi import Message, Receive, Send
 from modelport.transport.http.router import Router, fail
 
-if TYPE_CHECKING:
-    from modelport.api.server import Server
+
+class _Server(Protocol):
+    def is_live(self) -> bool: ...
+
+    async def start_async(self) -> object: ...
+
+    async def stop_async(self) -> None: ...
 
 
 class AsgiApp:
-    """If its lifespan finds the Server not yet started, it starts it, and stops it in the end."""
+    """A Server's HTTP routes as an ASGI app. Its lifespan starts and stops a Server that is new."""
 
-    def __init__(self, server: "Server", loop_thread: LoopThread, web: HttpSettings) -> None:
+    def __init__(self, server: _Server, loop_thread: LoopThread, web: HttpSettings) -> None:
         self._server = server
         self._loop_thread = loop_thread
         self._web = web
@@ -29,21 +34,21 @@ class AsgiApp:
         if scope["type"] == "http":
             limit = self._web.http_max_input_size
             if self._bodies is None and self._loop_thread.running:
-                most = self._loop_thread.server.ports.body_memory(self._web.max_body_memory)
+                most = self._loop_thread.server.body_memory(self._web.max_body_memory)
                 self._bodies = BodyBudget(most)
-            bodies = self._bodies or BodyBudget(DEFAULT_SIZE)  # the request is then refused anyway
-            await asgi.serve(self._answer, self._loop_thread, limit, bodies, scope, receive, send)
+            bodies = self._bodies or BodyBudget(DEFAULT_SIZE)  # the request is then rejected anyway
+            await asgi.serve(self._handle, self._loop_thread, limit, bodies, scope, receive, send)
         elif scope["type"] == "lifespan":
             await self._lifespan(receive, send)
         else:
             await send({"type": "websocket.close"})
 
-    def _answer(self, exchange: Exchange) -> None:
+    def _handle(self, exchange: Exchange) -> None:
         """We cannot tell who reaches an app, so it counts as beyond loopback."""
         try:
             if self._routes is None:
-                ports = self._loop_thread.server.ports
-                self._routes = ports.routes(self._web, loopback=False, metrics=True)
+                builder = self._loop_thread.server.routes()
+                self._routes = builder.http(self._web, loopback=False, with_metrics=True)
             self._routes(exchange)
         except Exception as error:
             fail(exchange, error)

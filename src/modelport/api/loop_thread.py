@@ -16,7 +16,7 @@ from modelport.core.errors import Code, ServingError, SetupError, retrying
 from modelport.engine.repository.loader import load_failures
 from modelport.server import output
 from modelport.server.model_server import ModelServer
-from modelport.system.tasks import in_thread
+from modelport.system.tasks import BackgroundTasks, in_thread
 
 _STOPPED = "the server has stopped, and cannot restart; make a new one"
 
@@ -33,7 +33,7 @@ class LoopThread:
         self._loop: asyncio.AbstractEventLoop | None = None  # while it takes work
         self._stop_asked = False
         self._stop = asyncio.Event()
-        self._tasks: set[asyncio.Task[None]] = set()
+        self._tasks = BackgroundTasks()
         self._started = _uncancellable()
         self._stopped = _uncancellable()
         self.while_draining: set[Callable[[], None]] = set()  # called often, on its thread
@@ -92,9 +92,7 @@ class LoopThread:
             except Exception as error:
                 result.set_exception(error)
                 return
-            task = asyncio.create_task(run(value))
-            self._tasks.add(task)
-            task.add_done_callback(self._tasks.discard)
+            task = self._tasks.start(run(value))
             task.add_done_callback(lambda _: _fail(result, self._not_running()))
 
         self.offer(partial(retrying, begin, lambda _: None))

@@ -206,7 +206,7 @@ class Server:
     def listen(self, **options: Any) -> dict[str, str]:
         """Open the ports. Returns `host:port` by `http`, `grpc`, `metrics` and `sagemaker`."""
         return self._wait(
-            lambda server: server.ports.open(settings.read(settings.NetworkSettings, options))
+            lambda server: server.listen(settings.read(settings.NetworkSettings, options))
         )
 
     def asgi(self, **options: Any) -> Callable[..., Awaitable[None]]:

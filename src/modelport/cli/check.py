@@ -52,7 +52,7 @@ def _run(given: argparse.Namespace) -> int:
         skops_trust=tuple(given.skops_trust),
         no_replay=True,
     )
-    options = load_options(settings, sagemaker_env.endpoint(), alone=False)
+    options = load_options(settings, sagemaker_env.read(settings))
     host = None if given.no_load else partial(ModelServer, [given.path], settings, LogSettings())
     order = command.CheckOptions(
         given.path, options, host, given.input, dict(given.shape), given.strict, given.json

@@ -6,6 +6,7 @@ from collections.abc import Callable
 
 from modelport.cli.flags import serve_flags, values
 from modelport.core.errors import SetupError
+from modelport.server.settings import CONNECTIONS
 from modelport.telemetry.json_lines import default_format
 
 _EXAMPLES = """\
@@ -54,7 +55,7 @@ def add_command(add_parser: Callable[..., argparse.ArgumentParser]) -> None:
         choices=("default", "json"),
         help="of a line (default: MODELPORT_LOG_FORMAT)",
     )
-    serve_flags.add_workers_flag(serve_flags.add_port_flags(parser))
+    serve_flags.add_setting(serve_flags.add_groups(parser, CONNECTIONS), "http_workers")
 
 
 def _some_seconds(text: str) -> float:

@@ -59,7 +59,7 @@ def add_command(add_parser: Callable[..., argparse.ArgumentParser]) -> None:
 
 
 @output.relayed()
-@torchserve.head_start()
+@torchserve.prestarted()
 def _run(given: argparse.Namespace) -> int:
     from modelport.server.torchserve.ports import KServePorts
     from modelport.server.torchserve.server import TorchServeServer

@@ -78,10 +78,6 @@ def _train(given: argparse.Namespace) -> int:
 
 
 def _run(parser: argparse.ArgumentParser, given: argparse.Namespace) -> int:
-    from dataclasses import replace
-
-    from modelport.server import sagemaker_env
-
     if given.paths:
         raise SetupError(
             f"`sagemaker serve` takes no path; use `modelport serve {given.paths[0]}`, "
@@ -90,9 +86,7 @@ def _run(parser: argparse.ArgumentParser, given: argparse.Namespace) -> int:
     given, rest = parser.parse_known_args([*_from_environment(), *given.words[2:]])
     if rest:
         raise SetupError(f"{_MORE} has `{rest[0]}`, which is no flag of `modelport serve`")
-    endpoint = sagemaker_env.endpoint()
-    endpoint = replace(endpoint, default_model=given.model_name or endpoint.default_model)
-    return serve.start(given, endpoint, _warn_of_unused)
+    return serve.start(given, True, _warn_of_unused)
 
 
 def _from_environment() -> list[str]:

@@ -3,16 +3,12 @@
 import argparse
 from collections.abc import Callable
 from functools import partial
-from typing import TYPE_CHECKING
 
 from modelport.cli import starting
 from modelport.cli.flags import serve_flags, triton_flags
 from modelport.core.errors import SetupError
 from modelport.server import output, settings
 from modelport.telemetry.json_lines import default_format
-
-if TYPE_CHECKING:
-    from modelport.protocols.sagemaker.endpoint import Endpoint
 
 _EXAMPLES = """\
 examples:
@@ -53,32 +49,30 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 def run(given: argparse.Namespace) -> int:
     if not given.paths and not given.model_repository:
         raise SetupError("nothing to serve; give a model file, or --model-repository DIR")
-    return start(given, None, lambda: None)
+    return start(given, False, lambda: None)
 
 
 @output.relayed()
-def start(
-    given: argparse.Namespace, container: "Endpoint | None", on_ready: Callable[[], None]
-) -> int:
-    """See `ModelServer` for the `container`."""
+def start(given: argparse.Namespace, is_container: bool, on_ready: Callable[[], None]) -> int:
+    """Serve until a signal comes. SageMaker's container also serves what is under /opt/ml."""
     from modelport.system import machine
 
     threads = given.threads or max(1, machine.cores() // (given.instances or 1))
     with starting.prestart_and_import(
         "modelport.server.model_server", "modelport.worker.loop", threads
     ):
-        return _serve(given, container, on_ready)
+        return _serve(given, is_container, on_ready)
 
 
-def _serve(
-    given: argparse.Namespace, container: "Endpoint | None", on_ready: Callable[[], None]
-) -> int:
+def _serve(given: argparse.Namespace, is_container: bool, on_ready: Callable[[], None]) -> int:
     # Imported here, so that `--help` does not wait for numpy.
+    import msgspec
     import uvloop
 
     from modelport.engine.workers import prestart
-    from modelport.server import run as foreground
+    from modelport.server import sagemaker_env
     from modelport.server.model_server import ModelServer
+    from modelport.server.run import run as run_server
     from modelport.telemetry import logs
     from modelport.telemetry.logs import LogSettings
 
@@ -97,10 +91,12 @@ def _serve(
     )
     logs.configure(log_settings)
     network = settings.from_flags(settings.NetworkSettings, given)
-    server = ModelServer(
-        given.paths, settings.from_flags(settings.Settings, given), log_settings, container
-    )
-    status = uvloop.run(foreground.run(server, partial(server.start, network, ready)))
+    chosen = settings.from_flags(settings.Settings, given)
+    hosting = sagemaker_env.read(chosen, is_container)
+    if is_container:
+        chosen = msgspec.structs.replace(chosen, model_name="")
+    server = ModelServer(given.paths, chosen, log_settings, hosting)
+    status = uvloop.run(run_server(server, partial(server.start, network, ready)))
     if status and given.log_file:
         raise SetupError(f"stopped on an error; see {given.log_file}")
     return status

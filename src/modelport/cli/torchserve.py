@@ -66,7 +66,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     add("--enable-model-api", action="store_true", help="allow registering and unregistering")
     for names in _FOR_JAVA:
         add(*names, metavar="PATH", help="has no effect, as there is no Java")
-    serve_flags.add_shared_flags(parser)
+    serve_flags.add_groups(parser, settings.WORKERS, settings.CONNECTIONS)
 
 
 def read_flags(given: argparse.Namespace) -> tuple[Settings, NetworkSettings]:
@@ -97,13 +97,7 @@ def serve(server: "TorchServeServer", on_ready: Callable[[], None]) -> int:
 
     from modelport.server import run
 
-    async def live() -> int:
-        try:
-            return await run.run(server.server, server.start, on_ready)
-        finally:
-            await server.close()
-
-    return uvloop.run(live())
+    return uvloop.run(run.run(server, server.start, on_ready))
 
 
 def notice_unused(values: Mapping[str, "Property"], given: argparse.Namespace) -> None:
@@ -126,7 +120,7 @@ def _run(given: argparse.Namespace) -> int:
 
 
 # For a worker of one thread, as each is when a model has TorchServe's one on every core.
-head_start = partial(
+prestarted = partial(
     starting.prestart_and_import,
     "modelport.server.torchserve.server",
     "modelport.runtimes.torchserve.runtime",
@@ -135,7 +129,7 @@ head_start = partial(
 
 
 @output.relayed()
-@head_start()
+@prestarted()
 def _start(given: argparse.Namespace, on_ready: Callable[[], None]) -> int:
     from modelport.server.torchserve.server import TorchServeServer
     from modelport.telemetry import logs

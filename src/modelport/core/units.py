@@ -1,4 +1,4 @@
-"""Sizes and times, as people write them."""
+"""Booleans, sizes and durations, as people write them."""
 
 from __future__ import annotations
 
@@ -7,6 +7,12 @@ import re
 _SIZE = re.compile(r"([0-9]{1,19}(?:\.[0-9]+)?) ?(?:([kmgt])(i?b?)|b?)")
 _SECONDS = re.compile(r"([0-9]{1,18}(\.[0-9]*)?|\.[0-9]+)(e[-+]?[0-9]{1,2})?")
 _LONGEST = 1e9
+_BOOLEANS = {"true": True, "on": True, "1": True, "false": False, "off": False, "0": False}
+
+
+def boolean(text: str) -> bool | None:
+    """By Triton's spellings. Each parser here returns None for text that it cannot read."""
+    return _BOOLEANS.get(text.strip().lower())
 
 
 def size(text: str) -> int | None:

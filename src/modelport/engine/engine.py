@@ -31,14 +31,15 @@ from modelport.formats.triton.overrides import Override
 from modelport.system.tasks import in_thread
 from modelport.telemetry.model_metrics import ModelMetrics
 from modelport.telemetry.statistics import Stats
-from modelport.torchserve.metrics.samples import MetricSamples
 
 log = logging.getLogger(__name__)
 
-_SECOND_LOOK = 0.5  # seconds that a change must hold still, when polling was asked for by a call
+_SECOND_POLL = 0.5  # seconds that a change must hold still, when polling was asked for by a call
 
 
 class Engine:
+    """The one interface to a server's models: finding, loading, listing and stopping them."""
+
     def __init__(
         self,
         catalog: Catalog,
@@ -58,8 +59,8 @@ class Engine:
         self.tracer, self.request_log = context.tracer, context.request_log
         self._found: Collection[str] = ()  # at the last scan
         self.metrics = metrics = ModelMetrics()
-        self.samples = MetricSamples(metrics)
-        questions = {
+        # What workers may call, by name. A server may add to it before any model loads.
+        self.worker_functions: dict[str, Callable[..., object]] = {
             "model_ready": self.is_ready,
             "load_model": self._load_for_a_model,
             "unload_model": self.unload,
@@ -67,9 +68,8 @@ class Engine:
             "metric": metrics.declare,
             "metric_update": metrics.update,
             "metric_value": metrics.value,
-            "metric_sample": self.samples.take,
         }
-        callbacks = EngineCallbacks(self._find_for_a_model, registry.scoped, questions)  # type: ignore[arg-type]
+        callbacks = EngineCallbacks(self._find_for_a_model, registry.scoped, self.worker_functions)
         self._version_manager = VersionManager(options, context, callbacks)
         self.gpus = self._version_manager.gpus
         linker = EnsembleLinker(registry, self._version_manager, context)
@@ -140,14 +140,14 @@ class Engine:
         return waiting or any(model.has_open_requests for model in self._running())
 
     async def stop(self, grace_period: float) -> None:
-        """What is unanswered fails. Each idle model gets `grace_period` seconds to finalize."""
+        """Fail open requests and stop. Each idle model gets `grace_period` seconds to finalize."""
         self.begin_drain()
         if self.on_demand is not None:
             await self.on_demand.stop()
         await self._loader.cancel_all()
         models = self._running()
-        for pool in {pool for model in models for pool in model.schedulers}:
-            pool.down = "the server is stopping"
+        for scheduler in {scheduler for model in models for scheduler in model.schedulers}:
+            scheduler.down = "the server is stopping"
         for model in models:
             model.fail_all("the server is stopping")
         await self._version_manager.stop(grace_period)
@@ -182,7 +182,7 @@ class Engine:
         try:
             unsettled, failures = await self._poller.poll()
             if unsettled:
-                await asyncio.sleep(_SECOND_LOOK)
+                await asyncio.sleep(_SECOND_POLL)
                 self._require("poll", "Polling")
                 failures |= (await self._poller.poll())[1]
         except SetupError as error:
@@ -194,13 +194,13 @@ class Engine:
         return self._registry.index(await self._scan())
 
     def states(self) -> list[tuple[IndexRow, ModelVersion | None]]:
-        """As `index`, with no new look at the repositories, and with each version that serves."""
+        """As `index`, with no new scan of the repositories, and with each version that serves."""
         running = {(m.spec.name, m.spec.version): m for m in self._registry.models()}
         rows = self._registry.index(self._found if self.mode != "poll" else ())
         return [(row, running.get((row.name, row.version or 0))) for row in rows]
 
     def failure(self, name: str) -> str | None:
-        """Of the last load, even if what was loaded before goes on serving."""
+        """Why the last load failed, even if what was loaded before goes on serving."""
         entry = self._registry.entries.get(name)
         return entry.failure.listed if entry and entry.failure else None
 
@@ -210,11 +210,11 @@ class Engine:
         return entry.failure.full if entry and entry.failure else None
 
     def versions(self, name: str) -> list[Version]:
-        """As requests give them, from the oldest on."""
+        """A model's versions as requests name them, from the oldest on."""
         return list(self._registry.entries[name].by_name)
 
     def version_name(self, name: str, number: int) -> str:
-        """Of a version in the index. It is empty for a model of MLServer's that has none."""
+        """The name of a version in the index. A model of MLServer's may have an empty one."""
         return self._registry.entries[name].version_name(number)
 
     def serving(self, name: str, version: Version | None) -> ModelSpec | None:
@@ -224,7 +224,7 @@ class Engine:
         return model.spec if model else None
 
     def on_model_change(self, changed: Callable[[str], None]) -> None:
-        """`changed` hears each name for which `serving` has a new answer."""
+        """`changed` hears each name for which `serving` has a new result."""
         self._version_manager.on_swap = changed
 
     def knows(self, name: str) -> bool:

@@ -1,22 +1,43 @@
 """What the engine allows each model: the server's settings, unless the model has its own."""
 
+import sys
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import NamedTuple, TypeVar
 
 from modelport.core import units
-from modelport.core.errors import clip, listing
-from modelport.engine.scheduling.batcher import QueueLimits
+from modelport.core.errors import Code, ServingError, clip, listing
 from modelport.formats.artifact import Artifact
 
 T = TypeVar("T")
 
 _PREFIX = "modelport_"
-_SWITCH = {"true": True, "on": True, "1": True, "false": False, "off": False, "0": False}
 _KEYS = ("execution_timeout", "request_timeout", "max_worker_memory", "replay", "no_replay")
 
 
+def queue_full(limit: str) -> ServingError:
+    message = f"its queue is full (the limit is {limit}); try again later"
+    return ServingError(message, Code.UNAVAILABLE, retry_after=1)
+
+
+class QueueLimits(NamedTuple):
+    """What one model's queue may hold."""
+
+    jobs: int = sys.maxsize
+    bytes: int = sys.maxsize
+    setting: str = "--max-queue-size"  # where `jobs` comes from
+
+    def check(self, count: int, size: int, added: int) -> None:
+        """Raise unless `added` bytes fit beside `count` jobs of `size`. A first job always fits."""
+        if count >= self.jobs:
+            raise queue_full(f"{self.jobs} requests; see {self.setting}")
+        if count and size + added > self.bytes:
+            raise queue_full(f"{self.bytes} bytes; see --max-queue-bytes")
+
+
 class TimeLimit(NamedTuple):
+    """An execution timeout, and the setting that it comes from."""
+
     seconds: float  # 0 for none
     setting: str = "--execution-timeout"
 
@@ -26,6 +47,8 @@ DEFAULT_TIME_LIMIT = TimeLimit(600)
 
 @dataclass(frozen=True)
 class ModelLimits:
+    """The limits and timeouts of one model."""
+
     queue: QueueLimits  # of each queue
     load_timeout: float
     load_threads: int  # how many models load at once
@@ -38,7 +61,7 @@ class ModelLimits:
     worker_failures: int  # 0 for any number
 
     def for_model(self, artifact: Artifact) -> "ModelLimits":
-        """Raises SetupError."""
+        """These limits, overridden by those that the model's config sets. Raises SetupError."""
         own = self
         for key in artifact.config.parameters:
             if key.startswith(_PREFIX) and key.removeprefix(_PREFIX) not in _KEYS:
@@ -57,9 +80,9 @@ class ModelLimits:
             own = replace(own, request_timeout=timeout)
         if memory := _read(artifact, "max_worker_memory", units.size, "a size such as 4GiB"):
             own = replace(own, worker_memory=memory)
-        if (replay := _read(artifact, "replay", _SWITCH.get, "true or false")) is not None:
+        if (replay := _read(artifact, "replay", units.boolean, "true or false")) is not None:
             own = replace(own, replay=replay)
-        if _read(artifact, "no_replay", _SWITCH.get, "true or false"):
+        if _read(artifact, "no_replay", units.boolean, "true or false"):
             own = replace(own, replay=False)
         return own
 

@@ -13,9 +13,8 @@ from modelport.protocols.common.bodies import BodyReader, send
 from modelport.protocols.common.lookup import Lookup
 from modelport.protocols.common.payloads import Pairs
 from modelport.protocols.common.predict import EXPLAIN, PREDICT, Predictor, cannot_explain
-from modelport.protocols.torchserve.middleware import TorchServeExchange
 from modelport.transport.auth.policy import Area
-from modelport.transport.exchange import JSON, Exchange, respond_json
+from modelport.transport.exchange import JSON, Exchange, ExchangeWithId, respond_json
 from modelport.transport.http.router import Router
 
 _AS_JSON = {"Content-Type": media_types.JSON, "Accept": media_types.JSON}
@@ -27,7 +26,7 @@ def add_routes(routes: Router, lookup: Lookup, predictor: Predictor, unwraps: bo
     Otherwise that gets the body as it is, as behind KServe's wrapper.
     """
 
-    def predict(added: Pairs, exchange: TorchServeExchange, name: str) -> None:
+    def predict(added: Pairs, exchange: ExchangeWithId, name: str) -> None:
         model = lookup.model(name)
         spec = model.spec
         if spec.payload and spec.inputs is None:
@@ -51,7 +50,13 @@ def add_routes(routes: Router, lookup: Lookup, predictor: Predictor, unwraps: bo
     def names(exchange: Exchange) -> None:
         respond_json(exchange, {"models": lookup.names()})
 
-    routes.add("POST", "/v1/models/{name}:predict", partial(predict, PREDICT), Area.INFERENCE)
+    routes.add(
+        "POST",
+        "/v1/models/{name}:predict",
+        partial(predict, PREDICT),
+        Area.INFERENCE,
+        in_frontends=True,
+    )
     routes.add("POST", "/v1/models/{name}:explain", partial(predict, EXPLAIN), Area.INFERENCE)
     routes.add("GET", "/v1/models/?", names, Area.METADATA)
     routes.add("GET", "/v1/models/{name}", partial(model_ready, lookup), Area.HEALTH)

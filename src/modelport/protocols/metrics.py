@@ -9,6 +9,7 @@ from modelport.core.histogram import Histogram
 from modelport.core.mlserver_terms import version_name
 from modelport.core.spec import ModelSpec
 from modelport.engine.engine import Engine
+from modelport.protocols.common.context import ServerContext
 from modelport.system import machine
 from modelport.system.tasks import in_thread
 from modelport.telemetry.model_metrics import LABEL_NAME, Labels
@@ -102,12 +103,12 @@ _GAUGES = {
 }
 
 
-def add_routes(routes: Router, engine: Engine) -> None:
+def add_routes(routes: Router, context: ServerContext) -> None:
     reading: asyncio.Task[str] | None = None  # callers that come meanwhile share it
 
     async def metrics(exchange: Exchange) -> None:
         nonlocal reading
-        gpus = ""
+        engine, gpus = context.engine, ""
         if await engine.gpus():
             if reading is None or reading.done():
                 reading = asyncio.create_task(in_thread(_gpu_text))

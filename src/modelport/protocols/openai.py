@@ -10,9 +10,9 @@ from modelport.core import payload
 from modelport.core.errors import Reason, ServingError
 from modelport.core.messages import Parameters, Request
 from modelport.core.spec import ModelSpec
-from modelport.engine.engine import Engine
 from modelport.protocols.common import payloads
 from modelport.protocols.common.bodies import BodyReader
+from modelport.protocols.common.context import ServerContext
 from modelport.protocols.common.lookup import EngineLookup
 from modelport.transport.auth.policy import AccessPolicy, Area
 from modelport.transport.exchange import Exchange, respond_json
@@ -30,9 +30,9 @@ class _Exchange(OpenAIExchange):
 
 
 class OpenAIRoutes:
-    def __init__(self, engine: Engine, body_reader: BodyReader) -> None:
-        self._engine = engine
-        self._lookup = EngineLookup(engine)
+    def __init__(self, context: ServerContext, body_reader: BodyReader) -> None:
+        self._context = context
+        self._lookup = EngineLookup(context)
         self._body_reader = body_reader
         self._created = int(time.time())
 
@@ -49,7 +49,7 @@ class OpenAIRoutes:
         def one_model(exchange: Exchange, rest: str) -> None:
             name = exchange.head.method in (b"GET", b"HEAD") and self._name(rest)
             # KServe asks this for readiness, with no key.
-            if not name or not self._answers(name) or not self._engine.is_ready(name, None):
+            if not name or not self._answers(name) or not self._context.engine.is_ready(name, None):
                 kserve(exchange)
                 return
             entry = openai.model_entry(name, self._created)
@@ -88,20 +88,22 @@ class OpenAIRoutes:
 
     def _name(self, asked: str) -> str | None:
         """A model from the Hub may be asked for with its owner in front, and in any letter case."""
-        if self._engine.knows(asked):
+        if self._context.engine.knows(asked):
             return asked
         short = asked.rpartition("/")[2]
         alike = [name for name in self._lookup.names() if name.casefold() == short.casefold()]
-        if self._engine.knows(short) or len(alike) == 1:
-            return short if self._engine.knows(short) else alike[0]
-        return asked if self._engine.on_demand is not None else None  # which then looks again
+        if self._context.engine.knows(short) or len(alike) == 1:
+            return short if self._context.engine.knows(short) else alike[0]
+        return (
+            asked if self._context.engine.on_demand is not None else None
+        )  # which then looks again
 
     def _answers(self, name: str) -> bool:
         spec = self._specs().get(name)
         return spec is not None and bool(spec.traits.openai)
 
     def _specs(self) -> dict[str, ModelSpec]:
-        return {spec.name: spec for spec, _ in self._engine.statistics()}
+        return {spec.name: spec for spec, _ in self._context.engine.statistics()}
 
 
 def _may_answer(spec: ModelSpec, api: Api) -> bool:

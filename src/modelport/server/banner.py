@@ -2,25 +2,17 @@
 
 import json
 import math
-import re
 import shlex
 from collections.abc import Collection
-from typing import NamedTuple
 
 from modelport.codecs import model_routes
 from modelport.core.errors import clip
 from modelport.core.spec import ModelSpec, TensorSpec
 from modelport.engine.engine import Engine
+from modelport.server.ports import Ports, reachable
 from modelport.system import terminal
 
 _MOST_ELEMENTS = 64  # a longer example is no help on a terminal
-
-
-class Addresses(NamedTuple):
-    addresses: dict[str, str]
-    loopback: bool
-    secure: list[str]  # those that have TLS
-    console: bool
 
 
 def progress(engine: Engine, names: Collection[str]) -> str:
@@ -28,28 +20,27 @@ def progress(engine: Engine, names: Collection[str]) -> str:
     return f"{len(names) - len(left)} of {len(names)} loaded; waiting for {', '.join(left[:20])}"
 
 
-def text(engine: Engine, ports: Addresses) -> str:
-    addresses, loopback, secure, console = ports
+def text(engine: Engine, ports: Ports, addresses: dict[str, str], console: bool) -> str:
+    secure = [name for name, port in ports.bound.items() if port.tls]
     specs = [spec for spec, _ in engine.statistics()]
     waiting = list(engine.on_demand.found) if engine.on_demand else []
     web = "https://" if {"http", "sagemaker"} & {*secure} else "http://"
     one_port = addresses.get("metrics") == addresses.get("http")
     forms = {
         "http": web + "{}",
-        "sagemaker": "SageMaker: " * ("http" in addresses) + web + "{}",
+        "sagemaker": ("SageMaker: " if "http" in addresses else "") + web + "{}",
         "grpc": "gRPC: {}",
         "metrics": f"metrics: {web if one_port else 'http://'}{{}}/metrics",
     }
     addresses = {name: addresses[name] for name in forms if name in addresses}
     first, *others = (forms[name].format(address) for name, address in addresses.items())
     lines = [f"modelport is serving on {first}" + (f" ({', '.join(others)})" if others else "")]
-    if loopback:
+    if all(listener.loopback for listener in ports.listeners.values()):
         lines.append("Only this machine can reach it; --http-address 0.0.0.0 opens every port.")
     lines += [f"  {line}" for line in _models(engine)]
     if waiting:
         lines.append(f"  On demand ({len(waiting)}): {clip(', '.join(waiting))}")
-    address = re.sub(r"^0\.0\.0\.0:", "127.0.0.1:", next(iter(addresses.values())))
-    address = address.replace("[::]:", "[::1]:")
+    address = reachable(next(iter(addresses.values())))
     url, names = web + address, [*(spec.name for spec in specs), *waiting]
     if "http" in addresses:
         examples = (line for spec in specs if (line := _example(spec, url)))
@@ -70,8 +61,7 @@ def _models(engine: Engine) -> list[str]:
         kind = workers = "-"
         if model is not None:
             kind = model.spec.platform
-            if model.schedulers == (model,):
-                workers = str(model.schedulers[0].size)
+            workers = str(model.size or "-")
         if state is not None:
             why = reason and (engine.full_failure(name) or reason)
             shown = version and engine.version_name(name, version)

@@ -16,20 +16,36 @@ Named = tuple[str, str]  # a setting, and the file that it names
 def context(
     network: NetworkSettings,
     protocol: str,
-    own: tuple[Named, Named] | None = None,
-    callers: Named | None = None,
+    identity: tuple[Named, Named] | None = None,
+    clients: Named | None = None,
 ) -> "SSLContext | None":
-    """A port's `own` certificate and key, and its `callers`' authority, win over the flags."""
-    if own is None:
+    """A port's TLS. Its `identity` and the authority of its `clients` win over the flags."""
+    if identity is None:
         if not (network.tls_cert or network.tls_key):
             return None
-        own = ("--tls-cert", network.tls_cert), ("--tls-key", network.tls_key or network.tls_cert)
-    if callers is None and network.tls_client_ca:
-        callers = "--tls-client-ca", network.tls_client_ca
+        identity = (
+            ("--tls-cert", network.tls_cert),
+            ("--tls-key", network.tls_key or network.tls_cert),
+        )
+    if clients is None and network.tls_client_ca:
+        clients = "--tls-client-ca", network.tls_client_ca
     from modelport.transport import tls
 
-    certificate, key = (tls.File(*each) for each in own)
-    return tls.server_context(protocol, certificate, key, callers and tls.File(*callers))
+    certificate, key = (tls.File(*each) for each in identity)
+    return tls.server_context(protocol, certificate, key, clients and tls.File(*clients))
+
+
+def of_port(network: NetworkSettings, name: str) -> "SSLContext | None":
+    """The TLS of one of `modelport serve`'s ports. That of the metrics has none."""
+    if name != "grpc":
+        return None if name == "metrics" else context(network, HTTP)
+    identity = clients = None
+    if network.grpc_use_ssl or network.grpc_use_ssl_mutual:
+        certificate = "--grpc-server-cert", network.grpc_server_cert
+        identity = certificate, ("--grpc-server-key", network.grpc_server_key)
+    if network.grpc_use_ssl_mutual:
+        clients = "--grpc-root-cert", network.grpc_root_cert
+    return context(network, GRPC, identity, clients)
 
 
 def check(network: NetworkSettings) -> None:

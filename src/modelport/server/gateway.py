@@ -13,18 +13,18 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from modelport.core.errors import SetupError, clip
-from modelport.gateway import access_log as log_files
 from modelport.gateway import keys
 from modelport.gateway.access_log import AccessLog
+from modelport.gateway.access_log import sink as log_file
 from modelport.gateway.app import GatewayApp
 from modelport.gateway.config import litellm
 from modelport.gateway.settings import GatewayConfig
 from modelport.server import certificates, run
+from modelport.server.ports import Port, Ports, default_host, reachable
 from modelport.server.settings import NetworkSettings
 from modelport.telemetry import logs
 from modelport.telemetry.background_writer import console
 from modelport.telemetry.logs import LogSettings
-from modelport.transport.listener import Listener
 
 if TYPE_CHECKING:
     from modelport.server.frontends.gateway import GatewayCoordinator
@@ -36,7 +36,7 @@ _SPARE_FILES = 256
 
 @dataclass(frozen=True)
 class GatewayOptions:
-    """The flags."""
+    """The flags of `modelport gateway`."""
 
     config: str | None
     host: str | None
@@ -51,12 +51,12 @@ class GatewayOptions:
 
 @contextlib.contextmanager
 def open_log(as_json: bool) -> Iterator[AccessLog]:
-    """access.log has the requests' lines, and the others have everything."""
+    """Open the logs. access.log has the requests' lines, and the others have everything."""
     everything = [console(2)]
     every_sink = list(everything)
     if folder := os.environ.get("ENV_LOG_DIR"):
-        everything.append(log_files.sink(Path(folder, f"serving-{os.getpid()}.log")))
-        every_sink = [*everything, log_files.sink(Path(folder, "access.log"))]
+        everything.append(log_file(Path(folder, f"serving-{os.getpid()}.log")))
+        every_sink = [*everything, log_file(Path(folder, "access.log"))]
     settings = LogSettings(log_format="json" if as_json else "ISO8601")
     for sink in everything:
         logs.attach(logging.StreamHandler(sink), settings)
@@ -70,7 +70,7 @@ def open_log(as_json: bool) -> Iterator[AccessLog]:
 
 
 class GatewayServer:
-    """Making one reads the files, and may raise SetupError."""
+    """The server behind `modelport gateway`. Making one reads files, and may raise SetupError."""
 
     def __init__(
         self, options: GatewayOptions, network: NetworkSettings, access_log: AccessLog
@@ -80,7 +80,7 @@ class GatewayServer:
         self._network = network
         self._options = options
         self._config = config = _config(options)
-        self._host = options.host or os.environ.get("MODELPORT_HOST") or "127.0.0.1"
+        self._host = options.host or default_host()
         if not (config.keys or options.allow_anonymous or _is_loopback(self._host)):
             raise SetupError(
                 f"with no key, anyone who reaches {self._host} could use your models; set "
@@ -94,7 +94,7 @@ class GatewayServer:
                 if options.config
                 else "there are no routes; pass --config FILE, or set ENV_AWS_ENDPOINTS_FILE"
             )
-        self._listener: Listener | None = None
+        self._ports = Ports()
         self._coordinator: GatewayCoordinator | None = None
 
     async def start(self) -> str:
@@ -105,10 +105,8 @@ class GatewayServer:
                 "%d requests need %d open files, and the hard limit (ulimit -Hn) is %d",
                 *(options.max_requests, needed, allowed),
             )
-        self._listener = listener = Listener(
-            self._host, options.port, "--port", self._network.limits()
-        )
         tls = certificates.context(network, certificates.HTTP)
+        self._ports.bind([Port("http", self._host, options.port, "--port", tls)], network.limits())
         if network.http_workers > 1:
             from modelport.server.frontends import gateway
 
@@ -116,38 +114,35 @@ class GatewayServer:
             self._coordinator = gateway.GatewayCoordinator(
                 self._config, network, self._access_log, *limits
             )
-            listener.hand_off(self._coordinator.take, tls is not None)
+            await self._ports.open({}, self._coordinator.frontends)
         else:
             await self._app.start()
-            await listener.open(self._app.connect, tls)
-        return self._banner("https://" if listener.secure else "http://", listener.address)
+            await self._ports.open({"http": self._app.connect})
+        return self._banner(self._ports.url("http"))
 
     async def drain(self) -> bool:
-        assert self._listener
         try:
             async with asyncio.timeout(max(self._options.exit_timeout_secs, 0.2)):
-                await self._listener.drain()
-                if self._coordinator is not None:
-                    await self._coordinator.frontends.drain()
+                await self._ports.drain()
         except TimeoutError:
             return False
         return True
 
     async def stop(self) -> None:
         await self._app.close()
-        if self._listener is not None:
-            self._listener.close()
+        await self._ports.close()
         if self._coordinator is not None:
-            await self._coordinator.stop()
+            await self._coordinator.close()
 
-    def _banner(self, scheme: str, address: str) -> str:
-        lines = [f"modelport is serving on {scheme}{address}"]
+    def _banner(self, url: str) -> str:
+        lines = [f"modelport is serving on {url}"]
         for model in self._app.table.models.values():
             labels = ", ".join(upstream.label for upstream in model.upstreams)
             lines.append(f"  {model.name}: {clip(labels)}")
-        url = scheme + address.replace("0.0.0.0:", "127.0.0.1:").replace("[::]:", "[::1]:")
         key = ' -H "Authorization: Bearer $KEY"' if self._config.keys else ""
-        return "\n".join([*lines, "Try it:", f"  curl {shlex.quote(f'{url}/v1/models')}{key}"])
+        return "\n".join(
+            [*lines, "Try it:", f"  curl {shlex.quote(f'{reachable(url)}/v1/models')}{key}"]
+        )
 
 
 def _config(options: GatewayOptions) -> GatewayConfig:

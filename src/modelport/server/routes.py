@@ -4,14 +4,12 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import TYPE_CHECKING, NamedTuple
 
 from modelport.console import routes as console
 from modelport.core.errors import Code
-from modelport.protocols import kserve_v1
-from modelport.protocols import metrics as prometheus
+from modelport.protocols import kserve_v1, metrics
 from modelport.protocols.common.bodies import BodyReader
-from modelport.protocols.common.invoke import Invoker
+from modelport.protocols.common.invoke import Invoker, V2Handlers
 from modelport.protocols.common.lookup import EngineLookup
 from modelport.protocols.common.predict import Predictor
 from modelport.protocols.openai import OpenAIRoutes
@@ -21,12 +19,15 @@ from modelport.protocols.torchserve import grpc_inference, inference
 from modelport.protocols.torchserve.middleware import TorchServeMiddleware
 from modelport.protocols.v2.grpc import methods as v2_grpc
 from modelport.protocols.v2.http import routes as v2
+from modelport.protocols.v2.http.generate import Generate
+from modelport.protocols.v2.http.infer import HttpInfer
 from modelport.protocols.v2.service import V2Service
-from modelport.server import certificates, triton_settings
+from modelport.server import triton_settings
 from modelport.server.settings import HttpSettings, NetworkSettings
 from modelport.transport.auth.keys import ApiKey
 from modelport.transport.auth.policy import AccessPolicy, Area
 from modelport.transport.exchange import Application
+from modelport.transport.grpc import http2_call
 from modelport.transport.grpc.router import GrpcRouter
 from modelport.transport.http import openapi
 from modelport.transport.http.router import Router
@@ -35,73 +36,57 @@ from modelport.transport.http1.parser import BodyLimit
 from modelport.transport.listener import Connect
 from modelport.transport.recorder import Recorder
 
-if TYPE_CHECKING:
-    from ssl import SSLContext
-
 _GZIP_LEVELS = {"none": 0, "low": 1, "medium": 6, "high": 9}
-
-
-class Door(NamedTuple):
-    """A port that takes inference."""
-
-    name: str  # http, grpc or sagemaker
-    loopback: bool
-    metrics: bool = False  # whether it has /metrics too
-
-    def tls(self, network: NetworkSettings) -> "SSLContext | None":
-        if self.name != "grpc":
-            return certificates.context(network, certificates.HTTP)
-        own = callers = None
-        if network.grpc_use_ssl or network.grpc_use_ssl_mutual:
-            certificate = "--grpc-server-cert", network.grpc_server_cert
-            own = certificate, ("--grpc-server-key", network.grpc_server_key)
-        if network.grpc_use_ssl_mutual:
-            callers = "--grpc-root-cert", network.grpc_root_cert
-        return certificates.context(network, certificates.GRPC, own, callers)
 
 
 @dataclass(frozen=True)
 class RouteBuilder:
+    """Puts the dialects' handlers into a router for each port of `modelport serve`."""
+
     service: V2Service
     endpoint: Endpoint
     keys: Sequence[ApiKey]
     recorder: Recorder | None = None
 
-    def behind(self, port_name: Door, network: NetworkSettings) -> Router | GrpcRouter:
-        if port_name.name == "grpc":
-            return self.grpc(network, port_name.loopback)
-        if port_name.name == "sagemaker":
-            return self._sagemaker(network, port_name.loopback)
-        return self.http(network, port_name.loopback, port_name.metrics)
+    def for_port(self, name: str, network: NetworkSettings, loopback: bool) -> Router | GrpcRouter:
+        if name == "grpc":
+            return self.grpc(network, loopback)
+        if name == "sagemaker":
+            return self._sagemaker(network, loopback)
+        if name == "http":
+            return self.http(network, loopback, network.has_metrics_on_http)
+        routes = Router(AccessPolicy())
+        metrics.add_routes(routes, self.service.context)
+        return routes
 
-    def http(self, web: HttpSettings, loopback: bool, metrics: bool) -> Router:
-        restricted, forwarded = web_rules(web)
+    def http(self, web: HttpSettings, loopback: bool, with_metrics: bool) -> Router:
+        context, (restricted, forwarded) = self.service.context, web_rules(web)
         access = self._access(restricted, loopback, web.allow_remote_management)
-        routes, body_reader = (
-            Router(access),
-            BodyReader(self.service, web.http_max_input_size, forwarded),
-        )
-        v2.add_routes(routes, self.service, body_reader)
-        sagemaker.add_routes(routes, self.service, body_reader, self.endpoint, own_port=False)
-        self._add_body_routes(routes, access, body_reader)
-        if metrics:
-            prometheus.add_routes(routes, self.service.engine)
+        routes, reader = Router(access), BodyReader(context, web.http_max_input_size, forwarded)
+        v2.add_routes(routes, self.service, reader)
+        handlers = _v2_handlers(self.service, reader)
+        sagemaker.add_routes(routes, context, reader, handlers, self.endpoint, own_port=False)
+        self._add_body_routes(routes, access, reader)
+        if with_metrics:
+            metrics.add_routes(routes, context)
         if web.allow_console:
-            console.add_routes(routes, access, self.service.engine)
+            console.add_routes(routes, access, context.engine)
         self._describe(routes)
         return routes
 
     def _sagemaker(self, network: NetworkSettings, loopback: bool) -> Router:
         """The platform loads models from beyond loopback, and has no key to give."""
-        restricted, forwarded = web_rules(network)
+        context, (restricted, forwarded) = self.service.context, web_rules(network)
         is_open = not loopback or network.allow_remote_management
         routes = Router(self._access(restricted, loopback, is_open))
-        body_reader = BodyReader(self.service, network.http_max_input_size, forwarded)
-        sagemaker.add_routes(routes, self.service, body_reader, self.endpoint, own_port=True)
+        reader = BodyReader(context, network.http_max_input_size, forwarded)
+        handlers = _v2_handlers(self.service, reader)
+        sagemaker.add_routes(routes, context, reader, handlers, self.endpoint, own_port=True)
         self._describe(routes)
         return routes
 
     def grpc(self, network: NetworkSettings, loopback: bool) -> GrpcRouter:
+        context = self.service.context
         restricted = triton_settings.restrictions(
             "--grpc-restricted-protocol", network.grpc_restricted_protocol, "triton-grpc-protocol-"
         )
@@ -111,9 +96,8 @@ class RouteBuilder:
             _GZIP_LEVELS[network.grpc_infer_response_compression_level],
         )
         v2_grpc.add_methods(methods, self.service, forwarded_metadata(network))
-        lookup = EngineLookup(self.service.engine)
-        body_reader = BodyReader(self.service, network.http_max_input_size, None)
-        grpc_inference.add_methods(methods, lookup, body_reader, self.service.is_ready)
+        reader = BodyReader(context, network.http_max_input_size, None)
+        grpc_inference.add_methods(methods, EngineLookup(context), reader, context.is_ready)
         return methods
 
     def _describe(self, routes: Router) -> None:
@@ -131,18 +115,14 @@ class RouteBuilder:
         restricted: dict[Area, tuple[str, str]],
         loopback: bool,
         is_open: bool,
-        refusal: Code = Code.FORBIDDEN,
+        code: Code = Code.FORBIDDEN,
     ) -> AccessPolicy:
-        return AccessPolicy(
-            self.keys, restricted, loopback, is_open, refusal, recorder=self.recorder
-        )
+        return AccessPolicy(self.keys, restricted, loopback, is_open, code, recorder=self.recorder)
 
-    def _add_body_routes(
-        self, routes: Router, access: AccessPolicy, body_reader: BodyReader
-    ) -> None:
+    def _add_body_routes(self, routes: Router, access: AccessPolicy, reader: BodyReader) -> None:
         """TorchServe's predictions, KServe v1 and OpenAI's routes."""
-        lookup = EngineLookup(self.service.engine)
-        predictor = body_predictor(self.service, body_reader, bool(access.keys))
+        lookup = EngineLookup(self.service.context)
+        predictor = body_predictor(self.service, reader, bool(access.keys))
         predictions, kserve = Router(access), Router(access)
         inference.add_predictions(predictions, lookup, predictor)
         kserve_v1.add_routes(kserve, lookup, predictor, unwraps=True)
@@ -150,25 +130,28 @@ class RouteBuilder:
         routes.include(kserve)
         for start in ("predictions", "explanations"):
             routes.mount(f"/{start}/{{rest}}", TorchServeMiddleware(predictions))
-        OpenAIRoutes(self.service.engine, body_reader).add_routes(
+        OpenAIRoutes(self.service.context, reader).add_routes(
             routes, access, TorchServeMiddleware(kserve, own_errors=False)
         )
 
 
-def body_predictor(service: V2Service, body_reader: BodyReader, keyed: bool) -> Predictor:
+def body_predictor(service: V2Service, reader: BodyReader, keyed: bool) -> Predictor:
     """Models that are no archives read a body as they do on /invocations."""
-    return Predictor(body_reader, Invoker(service, body_reader, None).invoke, keyed)
+    return Predictor(reader, Invoker(reader, _v2_handlers(service, reader)).invoke, keyed)
+
+
+def _v2_handlers(service: V2Service, reader: BodyReader) -> V2Handlers:
+    generate = Generate(service.context.models, reader)
+    return V2Handlers(HttpInfer(service, reader).run, generate.once_from, generate.stream_from)
 
 
 def connector(
-    table: Router | GrpcRouter, network: NetworkSettings, to: Application | None = None
+    router: Router | GrpcRouter, limit: BodyLimit, to: Application | None = None
 ) -> Connect:
-    """Whole HTTP requests go `to` another application, if one is given."""
-    if isinstance(table, GrpcRouter):
-        return table.connection
-    return partial(
-        Http1Connection, to or table, BodyLimit(network.http_max_input_size), routes=table
-    )
+    """The factory of a port's connections. HTTP requests go `to` another application, if set."""
+    if isinstance(router, GrpcRouter):
+        return partial(http2_call.connection, router)
+    return partial(Http1Connection, to or router, limit, routes=router)
 
 
 def forwarded_metadata(network: NetworkSettings) -> re.Pattern[str] | None:

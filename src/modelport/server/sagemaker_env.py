@@ -2,17 +2,56 @@
 
 import os
 import re
+from collections.abc import Collection
+from dataclasses import replace
+from pathlib import Path
+from typing import NamedTuple
 
 from modelport.codecs.xgboost_responses import SELECTABLE
+from modelport.core import units
 from modelport.core.errors import SetupError, clip, listing
 from modelport.formats.ml_root import root
 from modelport.formats.script_options import FRAMEWORKS, ScriptOptions, Submitted
 from modelport.protocols.sagemaker.endpoint import Endpoint
+from modelport.server.settings import Settings
 
 _LEVELS = {"DEBUG": 10, "INFO": 20, "WARN": 30, "WARNING": 30, "ERROR": 40, "CRITICAL": 50}
 
 
-def endpoint() -> Endpoint:
+class Hosting(NamedTuple):
+    """What SageMaker's variables, and running as its container, add to a server's settings."""
+
+    endpoint: Endpoint
+    script: ScriptOptions
+    artifact: Path | None  # /opt/ml/model, in a container with one model
+
+    def default_model(self, hosted: list[str], names: Collection[str], on_demand: bool) -> str:
+        """The model behind /invocations, if that is known. `hosted` are the artifact's models."""
+        named, variable = self.endpoint.default_model, "SAGEMAKER_TRITON_DEFAULT_MODEL_NAME"
+        if self.endpoint.multi_model:
+            return ""
+        if named and hosted and named not in names:
+            raise SetupError(f"{variable} is `{named}`; the models are {listing(hosted)}")
+        if named or on_demand:
+            return named
+        if len(hosted) > 1:
+            raise SetupError(
+                f"there are {listing(hosted)}; set {variable} to the one that responds"
+            )
+        return next(iter(hosted or names)) if len(hosted or names) == 1 else ""
+
+
+def read(settings: Settings, is_container: bool = False) -> Hosting:
+    """In a container, --model-name picks the model of its repository that responds."""
+    endpoint = _endpoint()
+    if is_container and settings.model_name:
+        endpoint = replace(endpoint, default_model=settings.model_name)
+    is_single = is_container and not endpoint.multi_model
+    script = _script(is_single and not settings.on_demand, settings.trust_remote_code)
+    return Hosting(endpoint, script, endpoint.root / "model" if is_single else None)
+
+
+def _endpoint() -> Endpoint:
     multi_model = switch("SAGEMAKER_MULTI_MODEL")
     ping_modes = ("SAGEMAKER_TRITON_OVERRIDE_PING_MODE", "SAGEMAKER_TRITON_PING_MODE")
     selected = tuple(filter(None, re.split(r"[ ,]", text("SAGEMAKER_INFERENCE_OUTPUT").lower())))
@@ -38,7 +77,7 @@ def endpoint() -> Endpoint:
     )
 
 
-def script(alone: bool, trusted: bool) -> ScriptOptions:
+def _script(alone: bool, trusted: bool) -> ScriptOptions:
     """A model that has the machine `alone` gets a worker on each core, as in the toolkit."""
     submitted = text("SAGEMAKER_SUBMIT_DIRECTORY")
     workers = number(
@@ -77,7 +116,7 @@ def text(name: str) -> str:
 
 
 def switch(name: str) -> bool:
-    return _choice((name,), ("true", "false", "1", "0")) in ("true", "1")
+    return bool(units.boolean(_choice((name,), ("true", "false", "1", "0"))))
 
 
 def number(*names: str, most: int = 10**9) -> int | None:

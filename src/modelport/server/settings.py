@@ -1,9 +1,9 @@
-"""All that a server is told. Each field is a flag of `modelport serve`, and a Python option."""
+"""A server's settings. Each is declared once: as a flag, and as an option of the Python API."""
 
 import difflib
 import os
 from collections.abc import Mapping
-from typing import Annotated, Literal, TypeVar
+from typing import Annotated, Literal, NamedTuple, TypeVar
 
 import msgspec
 from msgspec import Meta
@@ -12,132 +12,259 @@ from modelport.core import units
 from modelport.core.errors import SetupError
 from modelport.transport.limits import ConnectionLimits
 
+
+class Flag(NamedTuple):
+    """A setting's place and text in `--help`. Its type and range say how its value is read."""
+
+    group: str
+    help: str
+    metavar: str = ""  # where the type gives none; a SIZE takes bytes, or text with a unit
+
+
+MODELS, NETWORK, ACCESS, LIMITS, LOG = "models", "network", "access", "limits and failures", "log"
+WORKERS = "deadlines, workers and bodies"  # for every command that runs models
+CONNECTIONS = "connections"  # for every command that listens
+BARE, OPTIONAL = "bare", "optional"  # as a metavar: a switch that takes no value, or may take one
+
 _Count = Annotated[int, Meta(ge=1)]
 _Seconds = Annotated[float, Meta(ge=0, le=1e9)]
 _SomeSeconds = Annotated[float, Meta(gt=0, le=1e9)]
-_Port = Annotated[int, Meta(ge=0, le=65535)]
-# These take bytes, or text with a unit.
-_SIZES = (
-    "memory_budget", "max_archive_size", "max_worker_memory", "max_body_memory", "max_record_size",
-)  # fmt: skip
+_Texts = tuple[str, ...]
+_Port = Annotated[int, Meta(ge=0, le=65535), Flag(NETWORK, "0 picks a free port")]
+_Host = Annotated[
+    str | None, Flag(NETWORK, "the address to bind (default: the HTTP address)", "HOST")
+]
+_Reuse = Annotated[bool, Flag(NETWORK, "let other servers bind the same port")]
+_Forwarded = Annotated[str, Flag(NETWORK, "headers that become parameters", "REGEX")]
+_Restricted = Annotated[
+    _Texts, Flag(ACCESS, "calls that need this header", "AREA,...:HEADER=VALUE")
+]
 
 
 class Settings(msgspec.Struct, frozen=True, kw_only=True):
-    model_repository: tuple[str, ...] = ()
-    model_control_mode: Literal["none", "explicit", "poll"] = "none"
-    model_name: str = ""
-    load_model: tuple[str, ...] = ()
-    repository_poll_secs: _Seconds = 15
-    on_demand: bool = False
-    memory_budget: _Count | None = None
-    idle_unload: _SomeSeconds | None = None
-    max_archive_size: _Count | None = None
-    max_archive_entries: _Count = 1_000_000
-    instances: Annotated[int, Meta(ge=1, le=1024)] | None = None
-    threads: Annotated[int, Meta(ge=1, le=4096)] | None = None
-    max_batch_size: Annotated[int, Meta(ge=0, lt=2**31)] | None = None
-    device: Annotated[str, Meta(pattern=r"^(auto|cpu|gpu(:[0-9]{1,4})?)$")] | None = None
-    trust_remote_code: bool = False
-    auto_truncate: bool = False
-    install_requirements: bool = False
-    skops_trust: tuple[str, ...] = ()
-    model_config_name: str = ""
-    disable_auto_complete_config: bool = False
-    backend_config: tuple[str, ...] = ()
-    cache_config: tuple[str, ...] = ()
-    trace_config: tuple[str, ...] = ()
-    allow_client_shm: bool = False
-    model_load_thread_count: _Count = 4
-    max_queue_size: _Count = 10_000
-    max_queue_bytes: _Count = 1 << 30
-    max_json_depth: Annotated[int, Meta(ge=8, le=900)] = 256
-    max_form_parts: _Count = 10_000
-    max_tensor_elements: Annotated[int, Meta(ge=1, le=2**40)] = 2**32
-    max_worker_memory: _Count | None = None
-    max_worker_failures: Annotated[int, Meta(ge=0)] = 10
-    execution_timeout: _Seconds | None = None
-    request_timeout: _Seconds | None = None
-    load_timeout: _Seconds = 600
-    exit_timeout_secs: _Seconds = 30
-    exit_on_error: bool = True
-    strict_readiness: bool = True
-    replay: bool = False
-    no_replay: bool = False
-    log_requests: bool = False
-    reload: bool = False
-    stateless: bool = False
+    """Which models a server loads, and the limits on each."""
+
+    model_repository: Annotated[_Texts, Flag(MODELS, "a Triton repository, or its URL", "DIR")] = ()
+    model_control_mode: Annotated[
+        Literal["none", "explicit", "poll"],
+        Flag(MODELS, "load all at start; load and unload by calls; or follow the repositories"),
+    ] = "none"
+    model_name: Annotated[
+        str, Flag(MODELS, "for the one model of PATH; a repository's keep their own", "NAME")
+    ] = ""
+    load_model: Annotated[
+        _Texts, Flag(MODELS, "in explicit mode, a model to load at start, or * for all", "NAME")
+    ] = ()
+    repository_poll_secs: Annotated[_Seconds, Flag(MODELS, "time between polls in poll mode")] = 15
+    reload: Annotated[bool, Flag(MODELS, "load a model again when it is edited", BARE)] = False
+    stateless: Annotated[
+        bool,
+        Flag(MODELS, "reject models that keep sequences, as one of several replicas must", BARE),
+    ] = False
+    on_demand: Annotated[bool, Flag(MODELS, "load each model at its first request", BARE)] = False
+    memory_budget: Annotated[
+        _Count | None,
+        Flag(MODELS, "with that, unload the least recently used to stay within", "SIZE"),
+    ] = None
+    idle_unload: Annotated[
+        _SomeSeconds | None,
+        Flag(MODELS, "with that, unload a model that has had no request for so long"),
+    ] = None
+    instances: Annotated[
+        Annotated[int, Meta(ge=1, le=1024)] | None, Flag(MODELS, "worker processes for each model")
+    ] = None
+    threads: Annotated[
+        Annotated[int, Meta(ge=1, le=4096)] | None,
+        Flag(MODELS, "threads in each worker (default: its share of the cores)"),
+    ] = None
+    max_batch_size: Annotated[
+        Annotated[int, Meta(ge=0, le=2**31 - 1)] | None,
+        Flag(MODELS, "the most rows in a batch; 1 turns merging off"),
+    ] = None
+    device: Annotated[
+        Annotated[str, Meta(pattern=r"^(auto|cpu|gpu(:[0-9]{1,4})?)$")] | None,
+        Flag(MODELS, "auto, cpu, gpu (an instance on each) or gpu:N", "DEVICE"),
+    ] = None
+    trust_remote_code: Annotated[
+        bool, Flag(MODELS, "let a Hugging Face model run the code that comes with it", BARE)
+    ] = False
+    auto_truncate: Annotated[
+        bool, Flag(MODELS, "cut a text that is too long for an embedding model", BARE)
+    ] = False
+    install_requirements: Annotated[
+        bool, Flag(MODELS, "install the requirements.txt of an MLflow or MLServer model", BARE)
+    ] = False
+    skops_trust: Annotated[_Texts, Flag(MODELS, "let a skops file load this type", "TYPE")] = ()
+    model_config_name: Annotated[str, Flag(MODELS, "read configs/NAME.pbtxt if there", "NAME")] = ""
+    disable_auto_complete_config: Annotated[
+        bool, Flag(MODELS, "do not complete configs from their models", BARE)
+    ] = False
+    backend_config: Annotated[_Texts, Flag(MODELS, "a backend's setting", "BACKEND,KEY=VALUE")] = ()
+    cache_config: Annotated[_Texts, Flag(MODELS, "the response cache", "local,size=BYTES")] = ()
+    model_load_thread_count: Annotated[_Count, Flag(MODELS, "how many models load at once")] = 4
+    allow_client_shm: Annotated[bool, Flag(ACCESS, "let clients share memory", OPTIONAL)] = False
+    max_queue_size: Annotated[_Count, Flag(LIMITS, "requests that may wait for a model")] = 10_000
+    max_queue_bytes: Annotated[_Count, Flag(LIMITS, "bytes that may wait for a model")] = 1 << 30
+    load_timeout: Annotated[_Seconds, Flag(LIMITS, "for an instance to load and warm up")] = 600
+    exit_timeout_secs: Annotated[_Seconds, Flag(LIMITS, "for requests to end after SIGTERM")] = 30
+    exit_on_error: Annotated[bool, Flag(LIMITS, "exit if a model fails to load at start")] = True
+    strict_readiness: Annotated[bool, Flag(LIMITS, "be ready only while every model is")] = True
+    execution_timeout: Annotated[
+        _Seconds | None, Flag(WORKERS, "time for a call to a model; 0 for no limit (default: 600)")
+    ] = None
+    request_timeout: Annotated[
+        _Seconds | None, Flag(WORKERS, "the deadline of a request that brings none")
+    ] = None
+    max_worker_memory: Annotated[
+        _Count | None,
+        Flag(WORKERS, "replace a larger worker (default: 80%% of the memory)", "SIZE"),
+    ] = None
+    max_worker_failures: Annotated[
+        int, Meta(ge=0), Flag(WORKERS, "replace a worker after so many in a row; 0 for never")
+    ] = 10
+    replay: Annotated[
+        bool,
+        Flag(WORKERS, "after a worker's death or a failed batch, run users' code again too", BARE),
+    ] = False
+    no_replay: Annotated[
+        bool, Flag(WORKERS, "run no request again, even of a model that has no user's code", BARE)
+    ] = False
+    max_json_depth: Annotated[
+        int, Meta(ge=8, le=900), Flag(WORKERS, "arrays and objects inside each other")
+    ] = 256
+    max_form_parts: Annotated[_Count, Flag(WORKERS, "parts of a multipart form")] = 10_000
+    max_tensor_elements: Annotated[int, Meta(ge=1, le=2**40), Flag(WORKERS, "in an input")] = 2**32
+    max_archive_size: Annotated[
+        _Count | None,
+        Flag(
+            WORKERS,
+            "what an archive may expand to (default: 100 times its size, and at least 1GiB)",
+            "SIZE",
+        ),
+    ] = None
+    max_archive_entries: Annotated[_Count, Flag(WORKERS, "files and folders in one")] = 1_000_000
+    log_requests: Annotated[bool, Flag(WORKERS, "log each request, with its id", BARE)] = False
+    trace_config: Annotated[_Texts, Flag(LOG, "a setting for tracing", "[MODE,]KEY=VALUE")] = ()
 
 
 class HttpSettings(msgspec.Struct, frozen=True, kw_only=True):
     """What applies to HTTP, on a port of ours or in an ASGI app."""
 
-    http_max_input_size: _Count = 256 << 20
-    max_body_memory: _Count | None = None
-    http_header_forward_pattern: str = ""
-    http_restricted_api: tuple[str, ...] = ()
-    allow_remote_management: bool = False
-    allow_console: bool = True
+    allow_console: Annotated[bool, Flag(NETWORK, "serve the console at /ui")] = True
+    http_header_forward_pattern: _Forwarded = ""
+    http_restricted_api: _Restricted = ()
+    http_max_input_size: Annotated[_Count, Flag(LIMITS, "bytes in an inflated body")] = 256 << 20
+    max_body_memory: Annotated[
+        _Count | None, Flag(CONNECTIONS, "all request bodies that the server holds at once", "SIZE")
+    ] = None
+    allow_remote_management: Annotated[
+        bool,
+        Flag(
+            WORKERS,
+            "beyond loopback, let clients with no key load models and change settings",
+            OPTIONAL,
+        ),
+    ] = False
 
 
 class NetworkSettings(HttpSettings, frozen=True, kw_only=True):
-    http_workers: Annotated[int, Meta(ge=1, le=256)] = 1
-    record: str = ""
-    max_record_size: _Count = 1 << 30
-    allow_http: bool = True
-    http_address: str | None = None
+    """A server's ports, their TLS, and the limits on their connections."""
+
+    http_workers: Annotated[
+        int, Meta(ge=1, le=256), Flag(NETWORK, "processes that read requests and write responses")
+    ] = 1
+    allow_http: Annotated[bool, Flag(NETWORK, "serve HTTP")] = True
+    http_address: Annotated[
+        str | None,
+        Flag(NETWORK, "the address to bind (default: MODELPORT_HOST, or else 127.0.0.1)", "HOST"),
+    ] = None
     http_port: _Port = 8000
-    reuse_http_port: bool = False
-    allow_grpc: bool = True
-    grpc_address: str | None = None
+    reuse_http_port: _Reuse = False
+    allow_grpc: Annotated[bool, Flag(NETWORK, "serve gRPC")] = True
+    grpc_address: _Host = None
     grpc_port: _Port = 8001
-    reuse_grpc_port: bool = False
-    grpc_max_input_size: _Count = 2**31 - 1
-    grpc_header_forward_pattern: str = ""
-    grpc_restricted_protocol: tuple[str, ...] = ()
-    grpc_infer_response_compression_level: Literal["none", "low", "medium", "high"] = "none"
-    grpc_use_ssl: bool = False
-    grpc_use_ssl_mutual: bool = False
-    grpc_server_cert: str = ""
-    grpc_server_key: str = ""
-    grpc_root_cert: str = ""
-    allow_metrics: bool = True
-    metrics_address: str | None = None
+    reuse_grpc_port: _Reuse = False
+    grpc_header_forward_pattern: _Forwarded = ""
+    grpc_infer_response_compression_level: Annotated[
+        Literal["none", "low", "medium", "high"], Flag(NETWORK, "gzip for responses")
+    ] = "none"
+    allow_metrics: Annotated[bool, Flag(NETWORK, "serve Prometheus metrics")] = True
+    metrics_address: _Host = None
     metrics_port: _Port = 8002
-    allow_sagemaker: bool = False
-    sagemaker_address: str | None = None
+    allow_sagemaker: Annotated[
+        bool, Flag(NETWORK, "serve SageMaker's container contract on a port of its own")
+    ] = False
+    sagemaker_address: _Host = None
     sagemaker_port: _Port = 8080
-    sagemaker_safe_port_range: Annotated[str, Meta(pattern=r"^([0-9]{1,5}-[0-9]{1,5})?$")] = ""
-    tls_cert: str = ""
-    tls_key: str = ""
-    tls_client_ca: str = ""
-    max_header_size: Annotated[int, Meta(ge=1024, lt=2**31)] = ConnectionLimits.max_header_size
-    max_connections: _Count = ConnectionLimits.max_connections
-    max_pipelined_requests: _Count = ConnectionLimits.max_pipelined_requests
-    max_streams: Annotated[int, Meta(ge=1, lt=2**31)] = ConnectionLimits.max_streams
-    max_stream_resets: _Count = ConnectionLimits.max_stream_resets
-    stall_timeout: _SomeSeconds = ConnectionLimits.stall_timeout
-    keep_alive: _SomeSeconds = ConnectionLimits.keep_alive
+    sagemaker_safe_port_range: Annotated[
+        str,
+        Meta(pattern=r"^([0-9]{1,5}-[0-9]{1,5})?$"),
+        Flag(NETWORK, "where the other ports lie", "FIRST-LAST"),
+    ] = ""
+    grpc_restricted_protocol: _Restricted = ()
+    grpc_use_ssl: Annotated[bool, Flag(ACCESS, "serve gRPC over TLS")] = False
+    grpc_use_ssl_mutual: Annotated[bool, Flag(ACCESS, "and ask clients for a certificate")] = False
+    grpc_server_cert: Annotated[str, Flag(ACCESS, "the server's certificate, as PEM", "FILE")] = ""
+    grpc_server_key: Annotated[str, Flag(ACCESS, "its key", "FILE")] = ""
+    grpc_root_cert: Annotated[str, Flag(ACCESS, "what must have signed a client's", "FILE")] = ""
+    grpc_max_input_size: Annotated[_Count, Flag(LIMITS, "bytes in an inflated message")] = 2**31 - 1
+    max_streams: Annotated[
+        int, Meta(ge=1, le=2**31 - 1), Flag(WORKERS, "open gRPC calls on a connection")
+    ] = ConnectionLimits.max_streams
+    max_stream_resets: Annotated[
+        _Count, Flag(WORKERS, "calls that a connection may cancel in ten seconds")
+    ] = ConnectionLimits.max_stream_resets
+    tls_cert: Annotated[str, Flag(CONNECTIONS, "serve TLS with this PEM certificate", "FILE")] = ""
+    tls_key: Annotated[str, Flag(CONNECTIONS, "its key, if that is in another file", "FILE")] = ""
+    tls_client_ca: Annotated[
+        str, Flag(CONNECTIONS, "take only clients with a certificate that this signed", "FILE")
+    ] = ""
+    max_header_size: Annotated[
+        int, Meta(ge=1024, le=2**31 - 1), Flag(CONNECTIONS, "bytes in a request's line and headers")
+    ] = ConnectionLimits.max_header_size
+    max_connections: Annotated[_Count, Flag(CONNECTIONS, "on each port")] = (
+        ConnectionLimits.max_connections
+    )
+    max_pipelined_requests: Annotated[
+        _Count, Flag(CONNECTIONS, "requests that may wait on one connection")
+    ] = ConnectionLimits.max_pipelined_requests
+    stall_timeout: Annotated[
+        _SomeSeconds, Flag(CONNECTIONS, "for which a client may hardly send, or not read")
+    ] = ConnectionLimits.stall_timeout
+    keep_alive: Annotated[_SomeSeconds, Flag(CONNECTIONS, "for which a connection may idle")] = (
+        ConnectionLimits.keep_alive
+    )
+    record: Annotated[str, Flag(LOG, "write requests there, for `modelport replay`", "FILE")] = ""
+    max_record_size: Annotated[_Count, Flag(LOG, "stop recording at this size", "SIZE")] = 1 << 30
+
+    @property
+    def has_metrics_on_http(self) -> bool:
+        """Whether the metrics have the HTTP port's own address, and so are served there."""
+        is_same_host = self.metrics_address in (None, "", self.http_address)
+        is_same_port = 0 < self.http_port == self.metrics_port
+        return self.allow_metrics and self.allow_http and is_same_host and is_same_port
 
     def limits(self) -> ConnectionLimits:
-        return ConnectionLimits(
-            **{name: getattr(self, name) for name in ConnectionLimits.__dataclass_fields__}
-        )
+        names = ConnectionLimits.__dataclass_fields__
+        return ConnectionLimits(**{name: getattr(self, name) for name in names})
 
 
-Kind = TypeVar("Kind", Settings, HttpSettings, NetworkSettings)
+# By each setting's name: its type, with its Flag last among the annotations.
+TYPES = Settings.__annotations__ | HttpSettings.__annotations__ | NetworkSettings.__annotations__
+Group = TypeVar("Group", Settings, HttpSettings, NetworkSettings)
 
 
-def read(kind: type[Kind], given: Mapping[str, object]) -> Kind:
-    """One value may stand for a list of one, and a Path for its text. Raises SetupError."""
-    defaults = kind()
+def read(group: type[Group], options: Mapping[str, object]) -> Group:
+    """Check options. One value may stand for a list of one, and a Path for its text."""
+    defaults = group()
     values: dict[str, object] = {}
-    for name, value in given.items():
-        if name not in kind.__struct_fields__:
-            close = difflib.get_close_matches(name, kind.__struct_fields__, 1)
+    for name, value in options.items():
+        if name not in group.__struct_fields__:
+            close = difflib.get_close_matches(name, group.__struct_fields__, 1)
             raise SetupError(
                 f"there is no option `{name}`" + (f"; did you mean `{close[0]}`?" if close else "")
             )
-        if name in _SIZES and isinstance(value, str):
+        if TYPES[name].__metadata__[-1].metavar == "SIZE" and isinstance(value, str):
             values[name] = _bytes(name, value)
         elif isinstance(getattr(defaults, name), tuple):
             items = value if isinstance(value, list | tuple) else [value]
@@ -145,7 +272,7 @@ def read(kind: type[Kind], given: Mapping[str, object]) -> Kind:
         else:
             values[name] = _plain(value)
     try:
-        return msgspec.convert(values, kind)
+        return msgspec.convert(values, group)
     except msgspec.ValidationError as error:
         problem, _, where = str(error).partition(" - at `$.")
         raise SetupError(f"option `{where} is not valid: {problem}") from None
@@ -157,10 +284,10 @@ def _bytes(name: str, text: str) -> int:
     return size
 
 
-def from_flags(kind: type[Kind], flags: object) -> Kind:
-    """A flag that a command lacks, or that is None, is left at its default."""
-    values = {name: getattr(flags, name, None) for name in kind.__struct_fields__}
-    return read(kind, {name: value for name, value in values.items() if value is not None})
+def from_flags(group: type[Group], flags: object) -> Group:
+    """Read parsed flags. One that a command lacks, or that is None, is left at its default."""
+    values = {name: getattr(flags, name, None) for name in group.__struct_fields__}
+    return read(group, {name: value for name, value in values.items() if value is not None})
 
 
 def _plain(value: object) -> object:

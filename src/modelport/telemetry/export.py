@@ -2,7 +2,7 @@
 
 import logging
 import os
-from dataclasses import dataclass, field
+from dataclasses import astuple, dataclass, field
 from typing import TYPE_CHECKING
 
 from modelport.core import extras
@@ -34,7 +34,7 @@ def open_spans(flags: Export | None, service: str) -> "Spans | None":
     try:
         from modelport.telemetry.spans import Spans
 
-        return Spans(flags or Export(), service)
+        return Spans(service, *astuple(flags or Export()))
     except ModuleNotFoundError:
         problem = f"tracing needs OpenTelemetry's SDK: {extras.command('otel')}"
     except (SetupError, ValueError) as error:

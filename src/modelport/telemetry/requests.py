@@ -125,7 +125,7 @@ def id_of(request: Request) -> str:
     return (request.trace_context and request.trace_context.id) or request.id[:MOST_ID]
 
 
-def about(model: str, requests: Iterable[Request]) -> dict[str, object]:
+def log_fields(model: str, requests: Iterable[Request]) -> dict[str, object]:
     """The `extra` of a line that a worker logs while it holds these."""
     ids = [id for request in itertools.islice(requests, 64) if (id := id_of(request))]
     return {"fields": {"model": model, "request_ids": ids}}

@@ -18,7 +18,6 @@ from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapProp
 import modelport
 from modelport.core.errors import SetupError, clip
 from modelport.core.trace_context import TraceContext
-from modelport.telemetry.export import Export
 
 Attributes = Mapping[str, str | int | bool]
 
@@ -63,16 +62,20 @@ class Span:
 
 
 class Spans:
-    """Its provider is its own, so a program that embeds the server keeps the global one."""
+    """The OpenTelemetry exporter. It has its own provider, so a program that embeds the server
+    keeps the global one.
+    """
 
-    def __init__(self, flags: Export, service: str) -> None:
-        resource = Resource.create(flags.resource)
+    def __init__(
+        self, service: str, url: str | None, attributes: dict[str, str], rate: int | None
+    ) -> None:
+        resource = Resource.create(attributes)
         if str(resource.attributes["service.name"]).startswith("unknown_service"):
             resource = resource.merge(Resource({"service.name": service}))
         sampler = None
-        if flags.rate is not None:
-            sampler = sampling.ParentBasedTraceIdRatio(flags.rate and 1 / flags.rate)
-        exporter = _exporter(flags.url)
+        if rate is not None:
+            sampler = sampling.ParentBasedTraceIdRatio(rate and 1 / rate)
+        exporter = _exporter(url)
         self._provider = TracerProvider(sampler, resource, shutdown_on_exit=False)
         self._provider.add_span_processor(BatchSpanProcessor(exporter))
         self._tracer = self._provider.get_tracer("modelport", modelport.__version__)

@@ -13,16 +13,14 @@ from modelport.engine.engine import Engine
 from modelport.engine.repository.loader import LoadError
 from modelport.engine.repository.registry import WaitList
 from modelport.engine.scheduling.model import ModelVersion
-from modelport.engine.scheduling.scheduler import Scheduler
 from modelport.formats.artifact import Artifact
 from modelport.formats.sources import Described
 from modelport.formats.storage.cache import Lease
 from modelport.formats.torchserve.archive import Archive
 from modelport.formats.torchserve.errors import NamedError
 from modelport.formats.torchserve.model_settings import ModelSettings
+from modelport.system.tasks import BackgroundTasks, Backoff
 from modelport.torchserve.metrics.metering import Meter
-
-_LONGEST_PAUSE = 60.0  # seconds between starts that keep failing
 
 
 @dataclass(frozen=True)
@@ -70,11 +68,11 @@ class RegisteredVersion:
         self._waiting = WaitList()
         self._failing_since = 0.0
         self._round = 0  # each wish for workers ends the tries of the one before
-        self._tasks: set[asyncio.Task[None]] = set()
+        self._tasks = BackgroundTasks()
 
     @property
-    def scheduler(self) -> Scheduler | None:
-        return self._model.schedulers[0] if self._model else None
+    def scheduler(self) -> ModelVersion | None:
+        return self._model
 
     @property
     def ready(self) -> bool:
@@ -114,9 +112,7 @@ class RegisteredVersion:
 
     def scale_soon(self, least: int, most: int) -> None:
         """Workers that fail to start are tried again, for `maxRetryTimeoutInSec`."""
-        task = asyncio.create_task(self._keep_trying(self._want(least, most)))
-        self._tasks.add(task)
-        task.add_done_callback(self._tasks.discard)
+        self._tasks.start(self._keep_trying(self._want(least, most)))
 
     def _want(self, least: int, most: int) -> int:
         self.settings, self.failure = self.settings.with_workers(least, most), ""
@@ -127,12 +123,11 @@ class RegisteredVersion:
         return self._round
 
     async def _keep_trying(self, round: int) -> None:
-        pause = 1.0
+        backoff = Backoff(1.0, 60.0)
         while True:
             with contextlib.suppress(ServingError):  # `failure` has it
                 return await self._settle()
-            await asyncio.sleep(pause)
-            pause = min(2 * pause, _LONGEST_PAUSE)
+            await asyncio.sleep(backoff.fail())
             if round != self._round or not self.healthy or self._engine.stopping:
                 return None
             self._changes += 1

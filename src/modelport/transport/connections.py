@@ -6,6 +6,7 @@ import resource
 from typing import Protocol
 
 from modelport.system import clock
+from modelport.system.tasks import until
 from modelport.transport.body_budget import BodyBudget
 from modelport.transport.io_batching import IOBatcher
 from modelport.transport.limits import ConnectionLimits
@@ -111,8 +112,7 @@ class ConnectionManager:
         for connection in list(self.connections):
             connection.begin_drain()
         await asyncio.sleep(_LAST_CALL)
-        while any(connection.busy for connection in self.connections):  # noqa: ASYNC110
-            await asyncio.sleep(0.01)
+        await until(lambda: not any(connection.busy for connection in self.connections))
 
     def close(self) -> None:
         if self._sweeper is not None:

@@ -250,3 +250,10 @@ class ExchangeWrapper(Exchange):
 
     def abort(self, error: ServingError) -> None:
         self._outer.abort(error)
+
+
+class ExchangeWithId(ExchangeWrapper):
+    """An exchange whose dialect has given its request an id, which the model gets too."""
+
+    __slots__ = ("id",)
+    id: str

@@ -6,6 +6,7 @@ from collections.abc import Callable, Coroutine
 from typing import Any
 
 from modelport.core.errors import Code, NotYetError, ServingError
+from modelport.system.tasks import BackgroundTasks
 
 log = logging.getLogger(__name__)
 
@@ -20,20 +21,14 @@ def public(error: BaseException) -> ServingError:
     return ServingError("internal error; the server's log has the details", Code.INTERNAL)
 
 
-class Tasks:
-    """Handlers that await. Each runs to its end, even if its caller leaves."""
-
-    def __init__(self) -> None:
-        self._running: set[asyncio.Task[None]] = set()
+class HandlerTasks(BackgroundTasks):
+    """Handlers that await. Each runs to its end, even if its client leaves."""
 
     def run(self, work: Coroutine[Any, Any, None], fail: Callable[[ServingError], None]) -> None:
         def done(task: asyncio.Task[None]) -> None:
-            self._running.discard(task)
             if task.cancelled():
                 fail(ServingError("the server is stopping", Code.UNAVAILABLE))
             elif error := task.exception():
                 fail(public(error))
 
-        task = asyncio.create_task(work)
-        self._running.add(task)
-        task.add_done_callback(done)
+        self.start(work).add_done_callback(done)

@@ -6,11 +6,13 @@ import ipaddress
 import os
 import socket
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from modelport.core.errors import SetupError
-from modelport.transport.body_budget import DEFAULT_SIZE, BodyBudget
+from modelport.system.tasks import until
+from modelport.transport.body_budget import BodyBudget
 from modelport.transport.connections import ConnectionManager
 from modelport.transport.limits import ConnectionLimits
 
@@ -23,7 +25,7 @@ _BACKLOG = 4096
 
 
 class Listener(ConnectionManager):
-    """Making one binds the port, or raises SetupError."""
+    """One bound port and its connections. Making one raises SetupError if it cannot bind."""
 
     def __init__(
         self,
@@ -31,13 +33,12 @@ class Listener(ConnectionManager):
         port: int,
         flag: str,
         limits: ConnectionLimits,
+        bodies: BodyBudget,
         shared: bool = False,
-        bodies: BodyBudget | None = None,
     ) -> None:
         """`flag` is what the user can change the port with. Others may bind a `shared` port too.
 
-        A `host` that begins with `/` is the path of a Unix socket. `bodies` is the budget that it
-        shares with the process's other ports, if there are any.
+        A `host` that begins with `/` is the path of a Unix socket.
         """
         if host.startswith("/"):
             self._socket = _bind_path(host, flag)
@@ -47,13 +48,11 @@ class Listener(ConnectionManager):
             bound, port = self._socket.getsockname()[:2]
             self.address = f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
             self.loopback = ipaddress.ip_address(bound).is_loopback
-        super().__init__(limits, bodies or BodyBudget(limits.max_body_memory or DEFAULT_SIZE))
-        self.secure = False
+        super().__init__(limits, bodies)
         self._server: asyncio.Server | None = None
         self._handing_off: asyncio.Task[None] | None = None
 
     async def open(self, connect: Connect, tls: "SSLContext | None" = None) -> None:
-        self.secure = tls is not None
         loop = asyncio.get_running_loop()
         is_path = self._socket.family == socket.AF_UNIX
         create = loop.create_unix_server if is_path else loop.create_server
@@ -66,9 +65,8 @@ class Listener(ConnectionManager):
         )
         self.sweep()
 
-    def hand_off(self, take: Callable[[socket.socket], bool], secure: bool) -> None:
+    def hand_off(self, take: Callable[[socket.socket], bool]) -> None:
         """In the place of `open`: offer each connection to `take`, until that says that it did."""
-        self.secure = secure
         self._socket.setblocking(False)
         self._socket.listen(_BACKLOG)
         self._handing_off = asyncio.create_task(self._hand_off(take))
@@ -96,12 +94,11 @@ class Listener(ConnectionManager):
                 await asyncio.sleep(0.1)
                 continue
             with accepted:
-                while not take(accepted):  # noqa: ASYNC110
-                    await asyncio.sleep(0.01)
+                await until(partial(take, accepted))
 
 
 def _bind_path(path: str, flag: str) -> socket.socket:
-    """A socket's file outlives its server, so one that nobody answers on is taken over."""
+    """A socket's file outlives its server, so one that nobody listens on is taken over."""
     with socket.socket(socket.AF_UNIX) as probe:
         try:
             if Path(path).is_socket() and probe.connect_ex(path) == errno.ECONNREFUSED:

@@ -60,20 +60,20 @@ def method(rpc: Rpc) -> Callable[..., Any]:
     """For a deployment that has `loop_thread` and `methods`."""
 
     async def many(self: Any, request: Any, grpc_context: Any) -> AsyncIterator[Raw]:
-        pending = _Passage(self.loop_thread, self.methods, rpc, grpc_context)
-        async with contextlib.aclosing(pending.answers(request)) as answers:
-            async for answer in answers:
-                yield answer
+        pending = _ProxiedCall(self.loop_thread, self.methods, rpc, grpc_context)
+        async with contextlib.aclosing(pending.responses(request)) as responses:
+            async for response in responses:
+                yield response
 
     async def one(self: Any, request: Any, grpc_context: Any) -> Raw:
-        return [Raw(b""), *[answer async for answer in many(self, request, grpc_context)]][-1]
+        return [Raw(b""), *[response async for response in many(self, request, grpc_context)]][-1]
 
     chosen = many if rpc.many_out else one
     chosen.__name__ = rpc.name
     return chosen
 
 
-class _Passage:
+class _ProxiedCall:
     """One call, between Serve's event loop and the engine's."""
 
     def __init__(
@@ -82,8 +82,8 @@ class _Passage:
         self._loop_thread, self._rpc = loop_thread, rpc
         self._context = context
         self._actions: asyncio.Queue[tuple[Any, ...]] = asyncio.Queue()
-        self._heeded = asyncio.Event()
-        self._heeded.set()
+        self._unpaused = asyncio.Event()
+        self._unpaused.set()
         headers = {
             k.encode(): v.encode() for k, v in context.invocation_metadata() if type(v) is str
         }
@@ -97,36 +97,36 @@ class _Passage:
             lambda: None,
         )
 
-    async def answers(self, request: Any) -> Any:
+    async def responses(self, request: Any) -> Any:
         many_in = self._rpc.many_in
-        self._tell("begin", None if many_in else request.data)
+        self._forward("on_open", None if many_in else request.data)
         reading = asyncio.create_task(self._read(request)) if many_in else None
         try:
             while True:
-                action, *given = await self._actions.get()
+                action, *arguments = await self._actions.get()
                 if action in ("reply", "send"):
-                    yield Raw(given[0])
+                    yield Raw(arguments[0])
                 if action == "send":
-                    self._tell("taken")
+                    self._forward("on_taken")
                 elif action in ("pause", "resume"):
-                    (self._heeded.clear if action == "pause" else self._heeded.set)()
+                    (self._unpaused.clear if action == "pause" else self._unpaused.set)()
                 else:
-                    if action == "end" and given:
-                        self._context.set_code(_CODES[given[1]])
-                        self._context.set_details(given[0])
+                    if action == "end" and arguments:
+                        self._context.set_code(_CODES[arguments[1]])
+                        self._context.set_details(arguments[0])
                     return
         finally:
             if reading is not None:
                 reading.cancel()
-            self._tell("left")
+            self._forward("on_reset")
 
     async def _read(self, messages: AsyncIterator[Raw]) -> None:
         async for message in messages:
-            self._tell("said", message.data)
-            await self._heeded.wait()
-        self._tell("said", None)
+            self._forward("on_message", message.data)
+            await self._unpaused.wait()
+        self._forward("on_message", None)
 
-    def _tell(self, action: str, *arguments: object) -> None:
+    def _forward(self, action: str, *arguments: object) -> None:
         try:
             self._loop_thread.post(partial(self._call.act, action, *arguments))
         except ServingError as error:

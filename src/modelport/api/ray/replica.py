@@ -20,6 +20,8 @@ _MOST_REPLICAS = 8
 
 
 class Replica:
+    """A Ray Serve replica with a Server of its own."""
+
     async def __init__(  # type: ignore[misc]
         self, paths: list[str], options: dict[str, Any], web: dict[str, Any]
     ) -> None:
@@ -30,13 +32,15 @@ class Replica:
         self._web = web
         self.loop_thread = self._server._loop_thread
         network = settings.read(settings.NetworkSettings, web)
-        self.methods = self.loop_thread.call(lambda server: server.ports.methods(network)).result()
+        self.methods = self.loop_thread.call(
+            lambda server: server.routes().grpc(network, loopback=False)
+        ).result()
 
     def __serve_build_asgi_app__(self) -> Any:
         return self._server.asgi(**self._web)
 
     def check_health(self) -> None:
-        """A model that is down is the engine's to mend, and a new replica would do no better."""
+        """A model that is down is the engine's to recover, and a new replica would do no better."""
         if not self._server.is_live():
             raise RuntimeError("the engine has stopped")
 

@@ -4,17 +4,17 @@ import re
 from argparse import ArgumentTypeError
 from collections.abc import Callable
 
-_ON, _OFF = ("true", "on", "1"), ("false", "off", "0")  # Triton's spellings
+from modelport.core import units
 
 
 def not_off(text: str) -> bool:
-    return text.lower() not in _OFF
+    return units.boolean(text) is not False
 
 
 def boolean(text: str) -> bool:
-    if text.lower() not in (*_ON, *_OFF):
+    if (value := units.boolean(text)) is None:
         raise ArgumentTypeError(f"expected true or false, not {text!r}")
-    return not_off(text)
+    return value
 
 
 def integer(least: int, most: int | None = None) -> Callable[[str], int]:
@@ -28,9 +28,9 @@ def integer(least: int, most: int | None = None) -> Callable[[str], int]:
 
 
 def seconds(text: str) -> float:
-    if not re.fullmatch(r"[0-9]+(\.[0-9]*)?|\.[0-9]+", text):
+    if (value := units.seconds(text)) is None:
         raise ArgumentTypeError(f"expected a number of seconds, not {text!r}")
-    return float(text)
+    return value
 
 
 def duration(text: str) -> float:

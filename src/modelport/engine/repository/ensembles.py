@@ -19,6 +19,8 @@ class _MissingStepError(SetupError):
 
 
 class EnsembleLinker:
+    """Builds an `Ensemble` from its definition, and builds it again when a step is replaced."""
+
     def __init__(
         self, registry: Registry, version_manager: VersionManager, context: EngineContext
     ) -> None:
@@ -35,7 +37,7 @@ class EnsembleLinker:
         return [e for e in entries if name in self.steps([*e.definition, *e.proposal])]
 
     def build(self, entry: ModelEntry, definition: EnsembleDefinition) -> bool:
-        """Serve the blueprint, or raise SetupError. Returns whether anything changed."""
+        """Serve the definition, or raise SetupError. Returns whether anything changed."""
         bound = {a.version: [self._find(a, step) for step in steps_of(a)] for a, _ in definition}
         serving = {n: m.steps for n, m in entry.versions.items() if isinstance(m, Ensemble)}
         if definition is entry.definition and bound == serving:

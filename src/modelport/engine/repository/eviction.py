@@ -13,25 +13,29 @@ from modelport.engine.repository.loader import Loader
 from modelport.engine.repository.memory_usage import MemoryTracker
 from modelport.engine.repository.registry import ModelEntry, Registry
 from modelport.engine.repository.versions import VersionManager
-from modelport.system.tasks import in_thread
+from modelport.system.tasks import in_thread, until
 
 log = logging.getLogger(__name__)
 
 _TICK = 0.1
 _FILL = 0.95  # of the budget; the rest is for growth, and lets a small load start without waiting
-_PATIENCE = 10.0  # seconds that a load waits for models to come out of use
-_FIRST_LOOK = 3.0  # seconds that loads wait for the first one, to learn what a model takes
-_LEAST = 4 << 20  # bytes of any worker
+_MAX_WAIT = 10.0  # seconds that a load waits for models to come out of use
+_FIRST_LOAD_WAIT = 3.0  # seconds that loads wait for the first one, to learn what a model takes
+_MIN_WORKER_SIZE = 4 << 20  # bytes of any worker
 
 
 @dataclass(frozen=True)
 class OnDemandSettings:
+    """The flags of loading on demand."""
+
     budget: int | None  # in bytes
     idle: float | None  # seconds without a request, after which a model is unloaded
     load_threads: int
 
 
 class Evictor:
+    """Keeps the loaded models within the memory budget and the idle timeout."""
+
     def __init__(
         self,
         registry: Registry,
@@ -85,33 +89,40 @@ class Evictor:
             try:
                 yield
                 models = list(self._registry.entry(name).versions.values())
-                for _ in range(10):  # so that it is measured once, with what its first answer took
+                for _ in range(10):  # so that it is measured once, with what its first request took
                     if any(model.has_open_requests for model in models):
                         await asyncio.sleep(0.005)
                 await self._measure(name)
             finally:
                 self._expected.pop(name, None)
-        if size := self.memory.size({pool for model in models for pool in model.schedulers}):
+        if size := self.memory.size(
+            {scheduler for model in models for scheduler in model.schedulers}
+        ):
             self._sizes[name] = size
             if files:
-                self._overheads.append(max(_LEAST, size - files))
+                self._overheads.append(max(_MIN_WORKER_SIZE, size - files))
         self._trim(self._budget)
 
     async def _make_room(self, name: str, files: int, budget: int) -> int:
         """Returns the bytes that the model is expected to take."""
-        while self._expected and not self._sizes and time.monotonic() < self._first + _FIRST_LOOK:  # noqa: ASYNC110
-            await asyncio.sleep(0.005)
+        await until(
+            lambda: (
+                self._sizes
+                or not self._expected
+                or time.monotonic() > self._first + _FIRST_LOAD_WAIT
+            )
+        )
         self._first = self._first or time.monotonic()
-        until = time.monotonic() + _PATIENCE
+        deadline = time.monotonic() + _MAX_WAIT
         while True:
-            overheads = sorted(self._overheads) or [_LEAST]
+            overheads = sorted(self._overheads) or [_MIN_WORKER_SIZE]
             expected = self._sizes.get(name) or files + overheads[len(overheads) // 2]
             needed = self._reserved() + expected
             self._evict_down_to(int(budget * _FILL) - needed, spare_newest=False)
             alone = not (self._expected or self._version_manager.running())
             if alone or self.memory.total() + needed <= budget:
                 return expected
-            if time.monotonic() > until:  # those in use may be waiting for this very model
+            if time.monotonic() > deadline:  # those in use may be waiting for this very model
                 log.warning("Model `%s` loads beyond --memory-budget: the others are in use", name)
                 return expected
             await asyncio.sleep(0.005)
@@ -122,10 +133,13 @@ class Evictor:
         for name, expected in self._expected.items():
             parts = [name, *self._linker.steps(self._registry.entry(name).definition)]
             entries = filter(None, map(self._registry.entries.get, parts))
-            pools = {
-                pool for e in entries for model in e.versions.values() for pool in model.schedulers
+            schedulers = {
+                scheduler
+                for e in entries
+                for model in e.versions.values()
+                for scheduler in model.schedulers
             }
-            total += max(0, expected - self.memory.size(pools))
+            total += max(0, expected - self.memory.size(schedulers))
         return total
 
     async def _measure(self, loaded: str = "") -> None:

@@ -15,6 +15,8 @@ from modelport.formats.sources import Source
 
 
 class ExternalModels:
+    """Adds, resizes and removes models whose source the caller supplies."""
+
     def __init__(self, registry: Registry, version_manager: VersionManager, loader: Loader) -> None:
         self._registry = registry
         self._version_manager = version_manager

@@ -26,12 +26,12 @@ from modelport.formats.artifact import LoadOptions
 from modelport.formats.sources import Fingerprint, FoundModel, Source, of_version
 from modelport.formats.triton import autocomplete
 from modelport.formats.triton.overrides import Override
-from modelport.system.tasks import in_thread
+from modelport.system.tasks import cancel_all, in_thread
 
 log = logging.getLogger(__name__)
 
 _UNLOADED = "it was unloaded while it was loading"
-_CALLED_OFF = LoadFailure(_UNLOADED, _UNLOADED, _UNLOADED)
+_CANCELLED = LoadFailure(_UNLOADED, _UNLOADED, _UNLOADED)
 _SLOW_LOAD = 3.0  # seconds before the log says that a model is still loading
 
 
@@ -49,7 +49,7 @@ class LoadError(ServingError):
 
 
 def failure_of(error: SetupError, source: Source) -> LoadFailure:
-    """Without the repository's place, or any other path."""
+    """An error as a LoadFailure, without the repository's location or any other path."""
     texts = str(error), error.public, error.listed
     full, public, listed = (without_paths(source.without_place(text)) for text in texts)
     reason = Reason.OUT_OF_MEMORY if causes.lacked_memory(error) else error.reason
@@ -57,6 +57,8 @@ def failure_of(error: SetupError, source: Source) -> LoadFailure:
 
 
 class ReloadPolicy(Enum):
+    """When a load request starts new workers."""
+
     ALWAYS = auto()
     UNLESS_CURRENT = auto()  # unless it serves, and its files have not changed
     UNLESS_TRIED = auto()  # unless these very files were loaded before, with or without success
@@ -64,18 +66,22 @@ class ReloadPolicy(Enum):
 
 @dataclass(frozen=True)
 class LoadRequest:
+    """What to load a model from, and under which conditions."""
+
     sources: Mapping[str, Source]  # where the model is, and an ensemble's steps
     policy: ReloadPolicy
     override: Override = field(default_factory=Override)
     fingerprints: Mapping[str, Fingerprint] | None = (
         None  # load only while the files still look like this
     )
-    urgent: bool = False  # a model asks, and may itself hold the last turn to load
+    urgent: bool = False  # a model asks, and may itself hold the last slot for loading
     chain: tuple[str, ...] = ()  # the ensembles that this is for
     releases_waiters: bool = True  # whether its end lets the requests go on that wait for the model
 
 
 class Loader:
+    """Loads and unloads models by name, a few at a time."""
+
     def __init__(
         self,
         registry: Registry,
@@ -88,12 +94,12 @@ class Loader:
         self._version_manager = version_manager
         self._linker = linker
         self._options = options
-        self._turns = asyncio.Semaphore(limits.load_threads)
+        self._load_slots = asyncio.Semaphore(limits.load_threads)
         self._fingerprints: WeakKeyDictionary[ModelVersion, Fingerprint] = WeakKeyDictionary()
         self.announce = False  # whether the log names each model that has loaded
 
     async def load(self, name: str, request: LoadRequest) -> LoadFailure | None:
-        """Returns why it failed, if it did. The load goes on if its caller is cancelled."""
+        """Load a model, and return any failure. The load goes on if its caller is cancelled."""
         entry = self._registry.entry(name)
         entry.wanted = True
         entry.pinned |= not request.chain
@@ -101,10 +107,10 @@ class Loader:
         entry.loads.add(task)
         task.add_done_callback(entry.loads.discard)
         await asyncio.wait([task])
-        return _CALLED_OFF if task.cancelled() else task.result()
+        return _CANCELLED if task.cancelled() else task.result()
 
     def unload(self, name: str, with_steps: bool) -> None:
-        """With `with_steps`, also what was loaded only for this ensemble's sake."""
+        """Unload a model. `with_steps` also unloads what was loaded only for this ensemble."""
         entry = self._registry.entries.get(name)
         if entry is None or not entry.wanted:
             return
@@ -127,15 +133,12 @@ class Loader:
         entry.release_waiters()
 
     async def cancel_all(self) -> None:
-        tasks = [task for entry in self._registry.entries.values() for task in entry.loads]
-        for task in tasks:
-            task.cancel()
-        await asyncio.gather(*tasks, return_exceptions=True)
+        await cancel_all(*(task for e in self._registry.entries.values() for task in e.loads))
 
     async def _attempt(self, entry: ModelEntry, request: LoadRequest) -> LoadFailure | None:
         source, failure = request.sources[entry.name], None
         try:
-            async with entry.lock, contextlib.nullcontext() if request.urgent else self._turns:
+            async with entry.lock, contextlib.nullcontext() if request.urgent else self._load_slots:
                 fingerprint = await in_thread(source.fingerprint)
                 if self._is_due(entry, fingerprint, request):
                     entry.tried, entry.proposal = fingerprint, []
@@ -179,8 +182,8 @@ class Loader:
                 stack.callback(found.lease.release)
             entry.members = found.members
             for artifact in found.artifacts:
-                if mlserver_terms.VERSION in (given := artifact.config.parameters):
-                    entry.version_names[artifact.version] = given[
+                if mlserver_terms.VERSION in (parameters := artifact.config.parameters):
+                    entry.version_names[artifact.version] = parameters[
                         mlserver_terms.VERSION
                     ].string_value
                 if artifact.version not in entry.versions:
@@ -201,7 +204,7 @@ class Loader:
     async def _start(
         self, entry: ModelEntry, found: FoundModel, fingerprint: Fingerprint, request: LoadRequest
     ) -> None:
-        """Unless the order is to load in any case, a version whose files are the same stays."""
+        """Start the new versions. One with unchanged files stays, unless the policy is ALWAYS."""
         versions: dict[int, ModelVersion] = {}
         try:
             for artifact in found.artifacts:
@@ -264,7 +267,7 @@ class Loader:
             log.info("Model `%s` is loaded: versions %s", entry.name, list(entry.by_name))
 
     def _fail(self, entry: ModelEntry, source: Source, error: Exception) -> LoadFailure:
-        """The log gets the whole story. Callers get it without the repository's place."""
+        """Record a failure. The log gets all of it, and clients get it without any path."""
         foreseen = isinstance(error, SetupError | ServingError)
         told = SetupError(str(error) if foreseen else "the server's log says why")
         failure = failure_of(error if isinstance(error, SetupError) else told, source)
@@ -279,7 +282,7 @@ class Loader:
         return failure
 
     def _close_loading_rows(self, entry: ModelEntry, reason: str) -> bool:
-        """Returns whether there were any."""
+        """Mark versions that were loading as unavailable. Returns whether there were any."""
         rows = [
             number for number, (state, _) in entry.others.items() if state is VersionState.LOADING
         ]

@@ -22,7 +22,7 @@ class _Reading:
 
 
 class MemoryTracker:
-    """The total is the proportional set size of every process of the server.
+    """The memory of each model, and the proportional set size of all the server's processes.
 
     Measuring all of them takes too long to do at each load. So between such sweeps, a model that
     comes or goes counts with its private bytes, and the pages that are shared count as they were.
@@ -31,7 +31,7 @@ class MemoryTracker:
     def __init__(self, version_manager: VersionManager) -> None:
         self._version_manager = version_manager
         self._readings: dict[ModelVersion, _Reading] = {}
-        self._common = 0  # the server, the templates, and what workers share
+        self._common = 0  # the server, the fork servers, and what workers share
         self._fork_servers: list[int] | None = None
         self._swept = self._sweep_due = self._refresh_due = 0.0
 

@@ -1,10 +1,9 @@
-"""Load a model when its first request comes. Requests wait, and however many cause one load."""
+"""Load a model when its first request comes. All requests that wait for it share one load."""
 
 import asyncio
 import contextlib
 import time
-from collections.abc import Awaitable, Callable, Coroutine, Mapping
-from typing import Any
+from collections.abc import Awaitable, Callable, Mapping
 
 from modelport.core.errors import Code, NotYetError, Reason, ServingError, clip
 from modelport.core.versions import Version
@@ -13,12 +12,15 @@ from modelport.engine.repository.loader import Loader, LoadRequest, ReloadPolicy
 from modelport.engine.repository.registry import Registry, WaitList
 from modelport.engine.scheduling.model import ModelVersion
 from modelport.formats.sources import Source
+from modelport.system.tasks import BackgroundTasks
 
-_RETRY = 1.0  # seconds for which a failed load is the answer, before it is tried again
+_RETRY = 1.0  # seconds for which a failed load is the response, before it is tried again
 _REST = 10  # times as long as a scan took, so that unknown names cannot keep the disk busy
 
 
 class OnDemandLoader:
+    """Finds a model for a request as the registry does, and starts its load if it has none."""
+
     def __init__(
         self,
         registry: Registry,
@@ -39,7 +41,7 @@ class OnDemandLoader:
         self._next_scan: WaitList | None = None
         self._scanning = asyncio.Lock()
         self._just_scanned = False
-        self._tasks: set[asyncio.Task[None]] = set()
+        self._tasks = BackgroundTasks()
         self._stopped = False
 
     def model(self, name: str, version: Version | None) -> ModelVersion:
@@ -62,13 +64,11 @@ class OnDemandLoader:
         return self.knows(name) and name not in self._failures
 
     def start(self) -> None:
-        self._run(self.evictor.run())
+        self._tasks.start(self.evictor.run())
 
     async def stop(self) -> None:
         self._stopped = True
-        for task in self._tasks:
-            task.cancel()
-        await asyncio.gather(*self._tasks, return_exceptions=True)
+        await self._tasks.cancel()
         # A task that was cancelled before it began has told nobody.
         for entry in list(self._registry.entries.values()):
             entry.release_waiters()
@@ -84,13 +84,15 @@ class OnDemandLoader:
                 raise ServingError(f"There is no model `{clip(name)}`", Code.NOT_FOUND)
             if self._next_scan is None:
                 self._next_scan = WaitList()
-                self._run(self._rescan(self._next_scan))
-            raise NotYetError(f"Model `{clip(name)}` is being looked for", self._next_scan.add)
+                self._tasks.start(self._rescan(self._next_scan))
+            raise NotYetError(f"Model `{clip(name)}` is being searched for", self._next_scan.add)
         failed, why = self._failures.get(name, (-_RETRY, ""))
         if time.monotonic() < failed + _RETRY:
             raise ServingError(load_failures({name: why}), Code.INTERNAL)
         self._registry.entry(name).hold_requests()
-        self._run(self._load(name, self.found if name in self.found else dict(self._mounted)))
+        self._tasks.start(
+            self._load(name, self.found if name in self.found else dict(self._mounted))
+        )
 
     async def _load(self, name: str, sources: Mapping[str, Source]) -> None:
         entry, source = self._registry.entry(name), sources[name]
@@ -112,7 +114,7 @@ class OnDemandLoader:
                 entry.release_waiters()
 
     async def _rescan(self, waiting: WaitList) -> None:
-        """Those who wait came before the scan began, so it finds what they had put there."""
+        """Scan for the waiting requests. They came first, so it finds what their clients stored."""
         async with self._scanning:
             self._next_scan, began = None, time.monotonic()
             try:
@@ -123,8 +125,3 @@ class OnDemandLoader:
                 waiting.release()
                 self._just_scanned = False
             await asyncio.sleep(min(1, (time.monotonic() - began) * _REST))
-
-    def _run(self, work: Coroutine[Any, Any, None]) -> None:
-        task = asyncio.create_task(work)
-        self._tasks.add(task)
-        task.add_done_callback(self._tasks.discard)

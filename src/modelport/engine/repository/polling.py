@@ -1,4 +1,4 @@
-"""Follow the repositories. A change counts once it has held still from one look to the next."""
+"""Follow the repositories. A change counts once two polls in a row have found it."""
 
 import asyncio
 import contextlib
@@ -10,14 +10,16 @@ from modelport.engine.repository.loader import Loader, LoadRequest, ReloadPolicy
 from modelport.engine.repository.registry import Registry
 from modelport.formats.discovery import Catalog
 from modelport.formats.sources import Fingerprint, Source
-from modelport.system.tasks import in_thread
+from modelport.system.tasks import Backoff, in_thread
 
 log = logging.getLogger(__name__)
 
-_LONGEST_MENDING = 4.0  # seconds between looks at a model that failed at start
+_MAX_RETRY_INTERVAL = 4.0  # seconds between polls of a model that failed at start
 
 
 class Poller:
+    """Scans the repositories, and loads or unloads what has changed."""
+
     def __init__(self, catalog: Catalog, registry: Registry, loader: Loader) -> None:
         self._catalog = catalog
         self._registry = registry
@@ -27,7 +29,7 @@ class Poller:
         self._lock = asyncio.Lock()
 
     async def complete_sources(self, sources: Mapping[str, Source]) -> dict[str, Source]:
-        """At start: those with no file open for writing. The others are left to later looks."""
+        """At start: those with no file open for writing. The others are left to later polls."""
         self._seen = await in_thread(_fingerprints, sources)
         return {k: v for k, v in sources.items() if await self._is_complete(v, self._seen[k], {})}
 
@@ -42,9 +44,9 @@ class Poller:
 
     async def retry_failed(self, names: Collection[str], longest: float) -> None:
         """Load each of these once its files have changed, until it serves or is unloaded."""
-        pause, entries = 0.25, self._registry.entries
+        backoff, entries = Backoff(0.5, min(longest, _MAX_RETRY_INTERVAL)), self._registry.entries
         while names := [n for n in names if entries[n].failure and not entries[n].versions]:
-            await asyncio.sleep(pause := min(2 * pause, longest, _LONGEST_MENDING))
+            await asyncio.sleep(backoff.fail())
             with contextlib.suppress(SetupError, OSError):
                 sources = await in_thread(self._catalog.scan)
                 own = {name: sources[name] for name in names if name in sources}
@@ -62,7 +64,7 @@ class Poller:
                         )
 
     async def poll(self) -> tuple[bool, dict[str, str]]:
-        """Returns whether a change has yet to hold still, and why each load failed that did."""
+        """Poll once. Returns whether a change needs another poll, and why any load failed."""
         async with self._lock:
             sources = await in_thread(self._catalog.scan)
             before, self._seen = self._seen, await in_thread(_fingerprints, sources)

@@ -24,6 +24,8 @@ EnsembleDefinition = list[
 
 
 class WaitList:
+    """The callbacks of requests that wait for a load or a scan."""
+
     def __init__(self) -> None:
         self._callbacks: dict[Callable[[], None], None] = {}
 
@@ -39,20 +41,20 @@ class WaitList:
 
 
 class NamedVersion:
-    """A SequenceScheduler that passes no request on to another version."""
+    """A SequenceScheduler for a client that has named the version, so no other may respond."""
 
-    def __init__(self, pool: SequenceScheduler) -> None:
-        self._pool = pool
+    def __init__(self, scheduler: SequenceScheduler) -> None:
+        self._scheduler = scheduler
 
     def __getattr__(self, name: str) -> object:
-        return getattr(self._pool, name)
+        return getattr(self._scheduler, name)
 
     def submit(self, request: Request, deliver: Deliver) -> Job:
-        return self._pool.submit_to(self._pool.spec.version, request, deliver)
+        return self._scheduler.submit_to(self._scheduler.spec.version, request, deliver)
 
 
 class VersionState(StrEnum):
-    """A version is LOADING, then READY or UNAVAILABLE. From READY it leaves by UNLOADING."""
+    """A version's state: LOADING, then READY or UNAVAILABLE. From READY it leaves by UNLOADING."""
 
     LOADING = "LOADING"
     READY = "READY"
@@ -79,7 +81,7 @@ class LoadFailure(NamedTuple):
 
 
 class ModelEntry:
-    """All that is known of one name."""
+    """All that is known of one model name."""
 
     def __init__(self, name: str) -> None:
         self.name = name
@@ -147,6 +149,8 @@ class ModelEntry:
 
 
 class Registry:
+    """The table of all model names, in which each request finds its version."""
+
     def __init__(self, explicit: bool) -> None:
         self._explicit = explicit
         self.entries: dict[str, ModelEntry] = {}

@@ -13,12 +13,14 @@ from modelport.engine.workers.group import InstanceGroup
 from modelport.formats.artifact import Artifact, LoadOptions
 from modelport.formats.storage.cache import Lease
 from modelport.system import machine
-from modelport.system.tasks import in_thread
+from modelport.system.tasks import cancel_all, in_thread, until
 
 log = logging.getLogger(__name__)
 
 
 class VersionManager:
+    """The owner of all running model versions, and of the fork servers that they share."""
+
     def __init__(
         self, options: LoadOptions, context: EngineContext, callbacks: EngineCallbacks
     ) -> None:
@@ -39,7 +41,7 @@ class VersionManager:
     async def start(
         self, artifact: Artifact, lease: Lease | None, replaces: bool = False
     ) -> ModelVersion:
-        """A warm version that takes no requests yet. `swap` it in, or `discard` it.
+        """Start a version, which takes no requests yet. `swap` it in, or `discard` it.
 
         One that `replaces` another is given up before it can take the last of the memory.
         """
@@ -87,7 +89,7 @@ class VersionManager:
         leaving = {m: task for m, task in self._leaving.items() if chosen(m.spec.name)}
         if leaving and (await asyncio.wait(leaving.values(), timeout=grace_period))[1]:
             for model in leaving:
-                model.fail_all("it was unloaded before this request was answered")
+                model.fail_all("it was unloaded before this request got its response")
                 if model in self._groups:
                     self._groups[model].kill()
             await asyncio.wait(leaving.values())
@@ -104,17 +106,13 @@ class VersionManager:
         return self._fork_servers.pids()
 
     async def stop(self, grace_period: float) -> None:
-        """Each idle model gets `grace_period` seconds to finalize. Busy workers are killed."""
-        tasks = [*self._leaving.values(), *filter(None, [self._gpus])]
-        for task in tasks:
-            task.cancel()
-        await asyncio.gather(*tasks, return_exceptions=True)
+        """Stop all workers. Idle ones get `grace_period` seconds, and busy ones are killed."""
+        await cancel_all(*self._leaving.values(), *filter(None, [self._gpus]))
         await asyncio.gather(*(s.stop(grace_period, False) for s in self._groups.values()))
         await self._fork_servers.close()
 
     async def _retire(self, entry: ModelEntry, model: ModelVersion) -> None:
-        while model.busy:  # noqa: ASYNC110 - looking costs less than a count in every request
-            await asyncio.sleep(0.02)
+        await until(lambda: not model.busy)
         if isinstance(model, Ensemble):
             model.close()
         else:

@@ -1,16 +1,13 @@
 """Which requests can meet their deadlines, and in what batches. It has no clock."""
 
 import math
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterable, Sized
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import Protocol
 
 from modelport.core.errors import Code, ServingError
 from modelport.engine.scheduling.job import Job
 from modelport.engine.scheduling.latency import LatencyEstimator
-
-if TYPE_CHECKING:
-    from modelport.engine.scheduling.batcher import Batcher
 
 _SECOND = 10**9
 _TRIAL = _SECOND  # an idle model tries a request that seems too slow this often
@@ -18,9 +15,18 @@ _JITTER = 2_000_000
 # A forecast walks the queue. It is kept for this long for each request in it, which holds
 # forecasts to a tenth of the server's time, however long the queue is.
 _KEPT_PER_JOB = 20_000
-_MOST_FORECASTS = 8
+_MAX_FORECASTS = 8
 
 Running = Callable[[], list[tuple[int, int] | None]]  # each instance's batch: its start and rows
+
+
+class _Queue(Protocol):
+    @property
+    def jobs(self) -> Sized: ...
+
+    def level(self, job: Job) -> int: ...
+
+    def ahead_of(self, level: int) -> Iterable[Job]: ...
 
 
 def passed() -> ServingError:
@@ -52,7 +58,7 @@ class _Forecast:
 
     def place(self, job: Job) -> tuple[_Batch, int]:
         """The batch that it would be in, and what that would then cost."""
-        batch = None if job.alone else self._open.get(job.batch_key)
+        batch = None if job.runs_alone else self._open.get(job.batch_key)
         if batch is not None and batch.rows + job.rows <= self._size:
             cost = self._latency.estimate(batch.rows + job.rows)
             if batch.start + _padded(cost) <= batch.deadline or cost <= batch.cost:
@@ -64,11 +70,13 @@ class _Forecast:
         self._free[batch.index] += cost - batch.cost
         batch.rows, batch.cost = batch.rows + job.rows, cost
         batch.deadline = min(batch.deadline, job.request.deadline or math.inf)
-        if not job.alone:
+        if not job.runs_alone:
             self._open[job.batch_key] = batch
 
 
 class DeadlinePolicy:
+    """Rejects requests that would miss their deadlines, and cuts batches so that others don't."""
+
     def __init__(self, size: int, running: Running) -> None:
         """`size` is the most rows in a batch."""
         self.latency = LatencyEstimator()
@@ -76,11 +84,11 @@ class DeadlinePolicy:
         self._running = running
         self._forecasts: dict[int, _Forecast] = {}  # by priority level
 
-    def admit(self, job: Job, queue: "Batcher", idle: bool) -> None:
-        """Raises if the job, which is not yet in the queue, would be late.
+    def admit(self, job: Job, queue: _Queue, idle: bool) -> None:
+        """Raise if the job, which is not yet in the queue, would be late.
 
         A third is added to its wait. That is what keeps accepted requests on time when batches
-        vary, or the caller's network is slow (benchmark `overload`).
+        vary, or the client's network is slow (benchmark `overload`).
         """
         latency, now = self.latency, job.arrived
         left = job.request.deadline - now
@@ -123,12 +131,12 @@ class DeadlinePolicy:
         return not any(0 < job.request.deadline < end for job in batch)
 
     def latest_start(self, batch: list[Job], due: int) -> int:
-        """For a batch that would wait until `due` to fill. It uses half of the time to spare."""
+        """When to start a batch that would wait until `due`. It uses half of its spare time."""
         cost = _padded(self.latency.estimate(sum(job.rows for job in batch)))
         timed = (job for job in batch if job.request.deadline)
         return min([due, *((job.arrived + job.request.deadline - cost) // 2 for job in timed)])
 
-    def _forecast(self, job: Job, queue: "Batcher") -> _Forecast:
+    def _forecast(self, job: Job, queue: _Queue) -> _Forecast:
         level, now = queue.level(job), job.arrived
         forecast = self._forecasts.get(level)
         if forecast is None or now - forecast.made > len(queue.jobs) * _KEPT_PER_JOB:
@@ -136,13 +144,13 @@ class DeadlinePolicy:
             forecast = _Forecast(self.latency, self._size, free, now)
             for other in queue.ahead_of(level):
                 forecast.add(other, *forecast.place(other))
-            if len(self._forecasts) >= _MOST_FORECASTS:
+            if len(self._forecasts) >= _MAX_FORECASTS:
                 self._forecasts.clear()
             self._forecasts[level] = forecast
         return forecast
 
     def _free_at(self, batch: tuple[int, int] | None, now: int) -> int:
-        """A batch that is overdue is expected to be as much again."""
+        """When the worker should be free. A batch that is t late is assumed to need t more."""
         return now + abs(batch[0] + self.latency.estimate(batch[1]) - now) if batch else now
 
 

@@ -1,4 +1,4 @@
-"""The pool of a model whose requests are independent: one queue feeds every instance."""
+"""Dynamic batching, for a model whose requests are independent of each other."""
 
 import logging
 from collections.abc import Collection
@@ -9,25 +9,26 @@ from modelport.core.messages import Response
 from modelport.core.spec import ModelSpec
 from modelport.engine.scheduling.batcher import Batcher
 from modelport.engine.scheduling.deadlines import DeadlinePolicy
-from modelport.engine.scheduling.job import Job
+from modelport.engine.scheduling.job import Instance, Job
 from modelport.engine.scheduling.model import EngineContext
 from modelport.engine.scheduling.priority import PriorityBatcher
-from modelport.engine.scheduling.retries import RetryBudget
+from modelport.engine.scheduling.retries import RetryBudget, RetryEvent, RetryState
 from modelport.engine.scheduling.scheduler import Scheduler
-from modelport.engine.workers.worker import Worker
 
 log = logging.getLogger(__name__)
 
 
 class DynamicBatchScheduler(Scheduler):
+    """A scheduler with one queue for all workers, with deadlines, prefetching and retries."""
+
     _queue: Batcher
 
     def __init__(self, spec: ModelSpec, context: EngineContext, size: int, replay: bool) -> None:
         """`replay` says whether a request that has begun may run again."""
         batching, limits = spec.batching, context.limits
         super().__init__(spec, context, size, batching.ordered)
-        kind = PriorityBatcher if PriorityBatcher.is_needed(batching) else Batcher
-        self._queue = kind(batching, limits.queue)
+        batcher = PriorityBatcher if PriorityBatcher.is_needed(batching) else Batcher
+        self._queue = batcher(batching, limits.queue)
         self._replay = replay
         self._retry_budget = RetryBudget()
         self._deadlines = DeadlinePolicy(batching.size, self._running)
@@ -35,25 +36,25 @@ class DynamicBatchScheduler(Scheduler):
         self._timed = False  # whether a request with a deadline may be in the queue
         # Whether the head of the queue is sure to be the next batch, once it fills one.
         self._prefetches = (
-            kind is Batcher
+            batcher is Batcher
             and not (batching.ordered or spec.streams)
             and batching.preferred[-1:] in ((), (batching.size,))
         )
 
-    def stop_dispatching(self, worker: Worker) -> None:
+    def stop_dispatching(self, worker: Instance) -> None:
         super().stop_dispatching(worker)
         if self._recall_from(worker):
             self._dispatch()
 
-    def on_worker_exit(self, worker: Worker) -> None:
+    def on_worker_exit(self, worker: Instance) -> None:
         if not self._recall_from(worker) and worker.prefetched is not None:
             self._advance(worker, monotonic_ns())  # it may have died of that one
         self._queue.put_back(worker.take_unbegun())
         if held := list(worker.held.values()):
-            reran = any(job.alone and not job.repeatable for job in held)
+            reran = any(job.retry_state in (RetryState.RETRIED, RetryState.LAST) for job in held)
             now = monotonic_ns()
             if len(held) == 1 and now < self._retry_budget.isolate_until:
-                held[0].repeatable = False
+                held[0].apply(RetryEvent.BLAMED)
             if self._replay and self._retry_budget.note_death(reran, now):
                 log.warning(
                     "Model `%s`: requests keep killing its workers, so for now each runs alone, "
@@ -94,14 +95,14 @@ class DynamicBatchScheduler(Scheduler):
             self._dispatch_soon()
         self._queue.remove(job)
 
-    def _advance(self, worker: Worker, now: int) -> None:
+    def _advance(self, worker: Instance, now: int) -> None:
         if worker.prefetched is None:
             super()._advance(worker, now)
         else:
             self._queue.release(worker.prefetched)
             worker.begin_prefetched(now)
 
-    def _recall_from(self, worker: Worker) -> bool:
+    def _recall_from(self, worker: Instance) -> bool:
         if (batch := worker.recall()) is None:
             return False
         self._queue.release(batch)
@@ -110,7 +111,7 @@ class DynamicBatchScheduler(Scheduler):
         return True
 
     def _prefetch(self) -> None:
-        """Only with a batch for each instance, or the first to be free would want it back."""
+        """Send busy workers their next batch, if each can have one; else it would be recalled."""
         queue, now = self._queue, monotonic_ns()
         takers = [worker for worker in self.workers if worker.can_prefetch]
         wanted = len(takers) * max(1, self.spec.batching.size)
@@ -124,11 +125,11 @@ class DynamicBatchScheduler(Scheduler):
             queue.reserve(batch)
             worker.prefetch(batch)
 
-    def _retry(self, jobs: list[Job]) -> list[Job]:
+    def _retry(self, jobs: list[Job], event: RetryEvent) -> list[Job]:
         again, others = [], []
         for job in jobs:
-            if self._replay and job.repeatable and not job.ended:
-                job.alone, job.worker = True, None
+            if self._replay and not job.ended and job.apply(event):
+                job.worker = None
                 again.append(job)
             else:
                 others.append(job)
@@ -150,7 +151,7 @@ class DynamicBatchScheduler(Scheduler):
             if self._timed:
                 self._drop_late(now)
             if now < self._retry_budget.isolate_until:
-                queue.jobs[0].alone = True
+                queue.jobs[0].apply(RetryEvent.ISOLATE)
             batch = queue.take(now, self._draining, self._deadlines if self._timed else None)
             if isinstance(batch, int):
                 self._dispatch_at(batch)
@@ -165,7 +166,7 @@ class DynamicBatchScheduler(Scheduler):
         return [_running(worker) for worker in self.workers if not worker.stopped_dispatching]
 
     def _drop_late(self, now: int) -> None:
-        """The last job runs in any case: it holds nobody up, and the estimate may be wrong."""
+        """Fail jobs that would be late. The last runs anyway, since the estimate may be wrong."""
         queue = self._queue
         while len(queue.jobs) > 1 and self._deadlines.is_too_late(job := queue.jobs[0], now):
             queue.remove(job)
@@ -184,5 +185,5 @@ class DynamicBatchScheduler(Scheduler):
             self._dispatch_at(self._queue.next_expiry)
 
 
-def _running(worker: Worker) -> tuple[int, int] | None:
+def _running(worker: Instance) -> tuple[int, int] | None:
     return (worker.began, sum(job.rows for job in worker.batch)) if worker.batch else None

@@ -18,7 +18,7 @@ from modelport.formats.triton.ensembles import Graph
 
 
 class Ensemble(ModelVersion):
-    """It holds the very versions that it was checked against, until `close`."""
+    """A model made of steps. It holds the versions that it was checked against, until `close`."""
 
     def __init__(
         self,
@@ -38,8 +38,8 @@ class Ensemble(ModelVersion):
         context = replace(context, limits=context.limits.for_model(artifact))
         super().__init__(replace(spec, streams=streams, config=config), context)
         self.steps = steps
-        self.schedulers = tuple(pool for step in steps for pool in step.schedulers)
-        uses = Counter(pool for pool in self.schedulers if pool.spec.streams)
+        self.schedulers = tuple(scheduler for step in steps for scheduler in step.schedulers)
+        uses = Counter(scheduler for scheduler in self.schedulers if scheduler.spec.streams)
         # The steps whose senders must not wait, since other steps may wait for their instances.
         self.needed_again = {
             number for number, step in enumerate(steps) if any(uses[p] > 1 for p in step.schedulers)
@@ -65,7 +65,7 @@ class Ensemble(ModelVersion):
             self.runs[job].taken(count)
 
     def emit(self, job: Job, response: Response) -> None:
-        """A run has a response for the caller."""
+        """A run has a response for the client."""
         now = monotonic_ns()
         self._shaping.outgoing(job.request, response)
         if response.final:

@@ -1,10 +1,10 @@
 """One request's way through an ensemble. Each step starts as soon as its inputs are there."""
 
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import partial
-from typing import TYPE_CHECKING
+from typing import Protocol
 
 from modelport.core.errors import Code, Reason, ServingError
 from modelport.core.messages import Request, Response
@@ -13,14 +13,20 @@ from modelport.core.spec import ModelSpec, TensorSpec, fits
 from modelport.core.tensor import Tensor
 from modelport.engine.scheduling.job import Job
 from modelport.engine.scheduling.model import ModelVersion
-from modelport.formats.triton.ensembles import Level, Plan, Stage
+from modelport.formats.triton.ensembles import Graph, Level, Plan, Stage
 from modelport.ipc.frames import STREAM_WINDOW
 from modelport.system import clock
 
-if TYPE_CHECKING:
-    from modelport.engine.scheduling.ensemble import Ensemble
-
 Values = dict[str, Tensor | None]  # None for a tensor that its source left out
+
+
+class _Ensemble(Protocol):
+    spec: ModelSpec
+    graph: Graph
+    steps: Sequence[ModelVersion]
+    needed_again: set[int]
+
+    def emit(self, job: Job, response: Response) -> None: ...
 
 
 @dataclass(eq=False)
@@ -57,9 +63,9 @@ class _Scope:
 
 
 class EnsembleRun:
-    """A decoupled step stays a window ahead of the steps after it, and so of the reader."""
+    """One request to an ensemble. A decoupled step stays at most a window ahead of its reader."""
 
-    def __init__(self, ensemble: "Ensemble", job: Job, plan: Plan) -> None:
+    def __init__(self, ensemble: _Ensemble, job: Job, plan: Plan) -> None:
         self._ensemble = ensemble
         self._job = job
         self._plan = plan
@@ -74,7 +80,7 @@ class EnsembleRun:
         self._done = False
 
     def start(self) -> None:
-        """Raises if a first step refuses. It delivers nothing."""
+        """Submit the first steps, or raise if one is rejected. It delivers nothing."""
         values: Values = dict.fromkeys(self._ensemble.spec.inputs or ())
         values |= {tensor.name: tensor for tensor in self._job.request.inputs}
         try:
@@ -172,7 +178,7 @@ class EnsembleRun:
         own = self._job.request
         request = Request(inputs, own.id, own.parameters, tuple(step.writes))
         request.deadline, request.trace_context = own.deadline, own.trace_context
-        job: Job = model.submit(request, lambda answer: self._receive(scope, job, tried, answer))
+        job: Job = model.submit(request, lambda reply: self._receive(scope, job, tried, reply))
         self.jobs[job] = number
         scope.open += 1
         if step.seconds:
@@ -181,7 +187,7 @@ class EnsembleRun:
     def _overrun(self, scope: _Scope, job: Job, tried: int) -> None:
         step = self._ensemble.graph.steps[self.jobs[job]]
         job.cancel()
-        message = f"it did not answer within {step.seconds:g} s"
+        message = f"it did not respond within {step.seconds:g} s"
         late = ServingError(message, Code.DEADLINE_EXCEEDED, reason=Reason.EXECUTION_TIMEOUT)
         self._receive(scope, job, tried, Response(error=late.about(step.model)))
 

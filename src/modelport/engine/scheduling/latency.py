@@ -16,9 +16,10 @@ class _Point(NamedTuple):
 
 
 class LatencyEstimator:
-    """Times are in nanoseconds. Batches fall into bands: 1 row, 2, 3 to 4, 5 to 8, and so on.
+    """An estimate of a batch's time by its rows, in nanoseconds.
 
-    Each band's slowest batch is left out, so one slow batch changes no estimate.
+    Batches fall into bands: 1 row, 2, 3 to 4, 5 to 8, and so on. Each band's slowest batch is left
+    out, so one slow batch changes no estimate.
     """
 
     def __init__(self) -> None:

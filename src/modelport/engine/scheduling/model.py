@@ -1,13 +1,13 @@
-"""One version of a model at work: admit a request, and end it once."""
+"""The base class of a loaded model version: it validates a request, and ends it exactly once."""
 
 import asyncio
 import logging
 import time
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from time import monotonic_ns
-from typing import TYPE_CHECKING, Protocol
+from typing import Protocol
 
 from modelport.core.errors import Code, ServingError
 from modelport.core.messages import Request, Response
@@ -16,17 +16,14 @@ from modelport.core.validation import InputValidator
 from modelport.engine.limits import ModelLimits
 from modelport.engine.scheduling import deadlines
 from modelport.engine.scheduling.cache import ResponseCache
-from modelport.engine.scheduling.job import Deliver, Job, JobHandle
+from modelport.engine.scheduling.job import Deliver, Instance, Job, JobHandle, JobOwner
 from modelport.telemetry.requests import RequestLog, RequestTrace
 from modelport.telemetry.statistics import Stats
 from modelport.telemetry.triton_trace import Tracer
 
-if TYPE_CHECKING:
-    from modelport.engine.scheduling.scheduler import Scheduler
-
 log = logging.getLogger(__name__)
 
-_LEFT = ServingError("its caller left", Code.CANCELLED)
+_DISCONNECTED = ServingError("its client left", Code.CANCELLED)
 
 
 @dataclass(frozen=True)
@@ -40,41 +37,44 @@ class EngineContext:
 
 
 class Servable(Protocol):
-    """All that a dialect uses of a model."""
+    """The part of a model that a dialect uses."""
 
     spec: ModelSpec
 
     def submit(self, request: Request, deliver: Deliver) -> JobHandle: ...
 
 
-class ModelVersion(ABC):
-    down: str | None = None  # why it takes no requests
-    schedulers: Sequence["Scheduler"]  # the workers that its requests need
+class ModelVersion(JobOwner):
+    """One loaded version of a model: a `Scheduler` with its workers, or an `Ensemble`."""
 
-    def __init__(self, spec: ModelSpec, context: EngineContext) -> None:
+    down: str | None = None  # why it takes no requests
+    schedulers: Sequence["ModelVersion"]  # the versions whose workers its requests need
+
+    def __init__(self, spec: ModelSpec, context: EngineContext, size: int = 0) -> None:
         self.spec = spec
+        self.size = size  # how many workers it should have
+        self.workers: list[Instance] = []
+        self.down_since = 0.0
         self.counts = Stats()  # a reload passes them on
         self.holders = 0  # the ensembles that have it as a step
-        self.predecessors: Sequence[
-            ModelVersion
-        ] = ()  # those that took this name's requests before it
+        self.predecessors: Sequence[ModelVersion] = ()  # they took this name's requests before it
         self._loop = asyncio.get_running_loop()
         self._validator = InputValidator(spec, context.limits.tensor_elements)
         self._timeout = int(context.limits.request_timeout * 1e9)
         self._tracer = context.tracer
         self.request_log = context.request_log
         self._cache = _cache_for(spec, context.cache)
-        self._cache_owner = object()  # so that a reloaded model finds no old answers
+        self._cache_owner = object()  # so that a reloaded model finds no old responses
 
     def submit(self, request: Request, deliver: Deliver) -> Job:
-        """Either raises ServingError, or takes the request and owes it a final response."""
+        """Accept a request, which then gets a final response, or raise ServingError."""
         self.counts.arrivals += 1
         now = monotonic_ns()
-        watch = self.request_log.begin(self.spec, request, now) if self.request_log.on else None
+        trace = self.request_log.begin(self.spec, request, now) if self.request_log.on else None
         try:
-            rows, kind = self._validator.check(request)
-            job = Job(self, request, deliver, rows, kind, now)
-            job.trace = watch
+            rows, batch_key = self._validator.check(request)
+            job = Job(self, request, deliver, rows, batch_key, now)
+            job.trace = trace
             if self._cache is None or not self._serve_from_cache(job, self._cache):
                 if request.deadline or self._timeout:
                     self._accept_with_deadline(job)
@@ -85,15 +85,18 @@ class ModelVersion(ABC):
                 self.counts.failures["REJECTED"] += 1
             named = error.about(self.spec.name)
             self.request_log.record_error(self.spec.name, named.message, request)
-            if watch is not None:
-                self.request_log.end(watch, self.spec, request, (now, now, monotonic_ns()), named)
+            if trace is not None:
+                self.request_log.end(trace, self.spec, request, (now, now, monotonic_ns()), named)
             raise named from None
         return job
 
-    def cancel(self, job: Job, reason: str = "CANCELED", error: ServingError = _LEFT) -> None:
+    def cancel(self, job: Job) -> None:
+        self._end_early(job, "CANCELED", _DISCONNECTED)
+
+    def _end_early(self, job: Job, reason: str, error: ServingError) -> None:
         if job.ended:
             return
-        job.ended, job.deliver = True, _nobody
+        job.ended, job.deliver = True, _discard
         if job.timer is not None:
             job.timer.cancel()
         self._count_failure(job, reason, error, monotonic_ns())
@@ -103,11 +106,11 @@ class ModelVersion(ABC):
             job.request.inputs = []
 
     def respond(self, job: Job, response: Response, now: int, reason: str = "BACKEND") -> None:
-        """`reason` is what a failure is counted under."""
+        """Deliver a response. `reason` is the label under which a failure is counted."""
         deliver = job.deliver
         if response.final:
             # `deliver` may lead back to the job; without that cycle, no collection is needed.
-            job.request.inputs, job.deliver = [], _nobody
+            job.request.inputs, job.deliver = [], _discard
             if job.ended:
                 return
             job.ended = True
@@ -143,14 +146,11 @@ class ModelVersion(ABC):
         """Whether anything would be lost if it stopped now."""
         return bool(self.holders) or self.has_open_requests
 
-    def begin_drain(self, permanent: bool) -> None:  # noqa: B027
+    def begin_drain(self, permanent: bool) -> None:
         """New requests go elsewhere, so no batch should wait for them.
 
         If that is `permanent`, nothing should wait for the next step of a sequence either.
         """
-
-    @abstractmethod
-    def acknowledge(self, job: Job, count: int) -> None: ...
 
     @abstractmethod
     def _accept(self, job: Job) -> None:
@@ -181,7 +181,7 @@ class ModelVersion(ABC):
         """End a job wherever it is."""
         if not job.ended:
             deliver = job.deliver
-            self.cancel(job, reason, error)
+            self._end_early(job, reason, error)
             deliver(Response(error=error))
 
     def _respond_soon(self, job: Job, response: Response) -> None:
@@ -190,7 +190,7 @@ class ModelVersion(ABC):
         self._loop.call_soon(self.respond, job, response, monotonic_ns(), "REJECTED")
 
     def _serve_from_cache(self, job: Job, cache: ResponseCache) -> bool:
-        """Whether the cache has the answer. If not, it will get it."""
+        """Respond from the cache if it can, and say so. If not, the cache will get the response."""
         key = cache.key(self._cache_owner, job.request)
         if key is None:
             return False
@@ -221,18 +221,18 @@ class ModelVersion(ABC):
     def _count_failure(self, job: Job, reason: str, error: ServingError, now: int) -> None:
         self.counts.failures[reason] += 1
         self.counts.failure_ns += now - job.arrived
-        if error is not _LEFT:
+        if error is not _DISCONNECTED:
             self.request_log.record_error(self.spec.name, error.message, job.request)
         if job.trace is not None:
             self._report(job, job.trace, error, now)
 
-    def _report(self, job: Job, watch: RequestTrace, error: ServingError | None, now: int) -> None:
+    def _report(self, job: Job, trace: RequestTrace, error: ServingError | None, now: int) -> None:
         waited = job.started == job.arrived and error is not None and self.schedulers == (self,)
         times = job.arrived, now if waited else job.started, now
-        self.request_log.end(watch, self.spec, job.request, times, error)
+        self.request_log.end(trace, self.spec, job.request, times, error)
 
 
-def _nobody(response: Response) -> None:
+def _discard(response: Response) -> None:
     pass
 
 

@@ -25,18 +25,18 @@ class ResponseOrder:
 
     A held stream's sender gets credit until `_PAUSE_AT` bytes are held, and then blocks. It may
     be the very thread that owes the first request's responses, though. While that may be so, it
-    goes on up to `most_bytes`, and its request then fails.
+    goes on up to `max_bytes`, and its request then fails.
     """
 
     def __init__(
         self,
         release: Callable[[Job, Response], None],
         fail: Callable[[Job, ServingError], None],
-        most_bytes: int,
+        max_bytes: int,
     ) -> None:
         self._release = release
         self._fail = fail
-        self._most_bytes = most_bytes
+        self._max_bytes = max_bytes
         self._line = ReorderBuffer[Job, Response](self._pass_on)
         self._streams: dict[Job, _Stream] = {}
         self._uncredited: dict[Job, int] = {}  # held responses that their senders wait for
@@ -63,17 +63,17 @@ class ResponseOrder:
         """The reader has taken `count` responses. Returns the credit that its sender lacks."""
         if (stream := self._streams.get(job)) is None:
             return count
-        given = min(count, stream.advanced)
-        stream.advanced -= given
-        return count - given
+        advanced = min(count, stream.advanced)
+        stream.advanced -= advanced
+        return count - advanced
 
     def give_credit(self) -> None:
         """Let the senders of held streams go on, as far as they may."""
         for job in list(self._uncredited):
             if job not in self._uncredited or job.worker is None:
                 continue
-            if self._bytes < min(_PAUSE_AT, self._most_bytes) or self._may_block_the_first(job):
-                if self._bytes > self._most_bytes:
+            if self._bytes < min(_PAUSE_AT, self._max_bytes) or self._may_block_the_first(job):
+                if self._bytes > self._max_bytes:
                     self._fail(job, self._overflow())
                     continue
                 count = self._uncredited.pop(job)
@@ -87,7 +87,7 @@ class ResponseOrder:
 
     def _overflow(self) -> ServingError:
         return ServingError(
-            f"over {self._most_bytes} bytes of responses wait for those of earlier requests "
+            f"over {self._max_bytes} bytes of responses wait for those of earlier requests "
             "(`preserve_ordering`); see --max-queue-bytes",
             Code.UNAVAILABLE,
         )

@@ -8,7 +8,8 @@ from itertools import takewhile
 from operator import attrgetter
 
 from modelport.core.spec import Batching, QueuePolicy
-from modelport.engine.scheduling.batcher import Batcher, QueueLimits, queue_full
+from modelport.engine.limits import QueueLimits, queue_full
+from modelport.engine.scheduling.batcher import Batcher
 from modelport.engine.scheduling.deadlines import DeadlinePolicy
 from modelport.engine.scheduling.job import Job
 
@@ -17,7 +18,7 @@ _AGAIN = (-1, False)  # the rank of what runs a second time
 
 
 class PriorityBatcher(Batcher):
-    """`jobs` is kept in order of rank, and of arrival within a rank."""
+    """A batcher that keeps its `jobs` in order of rank, and of arrival within a rank."""
 
     def __init__(self, batching: Batching, limits: QueueLimits) -> None:
         super().__init__(batching, limits)
@@ -41,7 +42,7 @@ class PriorityBatcher(Batcher):
             raise queue_full(f"{policy.max_size} requests; see max_queue_size in its config")
         # A config's bound wins.
         limits = self._limits._replace(jobs=sys.maxsize) if policy.max_size else self._limits
-        limits.check(len(self.jobs), self.bytes, job)
+        limits.check(len(self.jobs), self.bytes, job.size)
         asked = job.request.number("timeout") * 1000 if policy.overridable else 0
         timeout = min(filter(None, (asked, policy.timeout_ns)), default=0)
         job.rank, job.expiry = (level, False), timeout and job.arrived + timeout

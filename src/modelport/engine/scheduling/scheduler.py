@@ -1,4 +1,4 @@
-"""A model that runs in workers: hand batches to its instances, and take their answers."""
+"""The base class of schedulers: hand batches to a model's workers, and take their responses."""
 
 import asyncio
 import time
@@ -9,29 +9,26 @@ from time import monotonic_ns
 from modelport.core.errors import Code, Reason, ServingError
 from modelport.core.messages import Response
 from modelport.core.spec import ModelSpec
-from modelport.engine.scheduling.job import Job
+from modelport.engine.scheduling.job import Instance, Job
 from modelport.engine.scheduling.model import EngineContext, ModelVersion
 from modelport.engine.scheduling.ordering import ResponseOrder
-from modelport.engine.workers.forkserver import KILLED, ORPHANED
-from modelport.engine.workers.worker import Worker
+from modelport.engine.scheduling.retries import RetryEvent
+from modelport.system.children import ExitStatus
 from modelport.telemetry.requests import BatchTrace
 from modelport.telemetry.statistics import Compute, Stats
 
 
 class Scheduler(ModelVersion):
-    """A subclass brings the queue, and says what runs next."""
+    """A model version that runs in workers. A subclass has the queue, and chooses each batch."""
 
-    pinned = False  # whether requests belong to one instance, so that no other can stand in
+    pinned = False  # whether requests belong to one worker, so that no other can stand in
     _replay = False  # whether a request that has begun may run again
 
     def __init__(self, spec: ModelSpec, context: EngineContext, size: int, ordered: bool) -> None:
-        super().__init__(spec, context)
+        super().__init__(spec, context, size)
         self.schedulers = (self,)
-        self._learn: Callable[[int, int, int], None] | None = None  # see `Costs.learn`
-        self.size = size  # how many instances it should have
-        self.workers: list[Worker] = []
-        self.down_since = 0.0
-        self._idle: list[Worker] = []
+        self._learn: Callable[[int, int, int], None] | None = None  # see `LatencyEstimator`
+        self._idle: list[Instance] = []
         most = context.limits.queue.bytes
         self._order = ResponseOrder(self._release, self._overflow, most) if ordered else None
         self._dying: set[Job] = set()  # they fail once it is known how their worker ended
@@ -61,7 +58,7 @@ class Scheduler(ModelVersion):
         if self._order is not None:
             self._order.give_credit()
 
-    def add_worker(self, worker: Worker) -> None:
+    def add_worker(self, worker: Instance) -> None:
         if worker.exited.is_set():  # it died while its siblings were loading
             return
         self.workers.append(worker)
@@ -69,39 +66,39 @@ class Scheduler(ModelVersion):
         self.down = None
         self._dispatch()
 
-    def cordon(self, worker: Worker) -> None:
-        """The instance is to be replaced. It gets only the work that no other could take."""
+    def cordon(self, worker: Instance) -> None:
+        """Prepare to replace a worker: it gets only the work that no other could take."""
         self.stop_dispatching(worker)
 
-    def needs(self, worker: Worker) -> bool:
-        """Whether anything would be lost if the instance stopped now."""
+    def needs(self, worker: Instance) -> bool:
+        """Whether anything would be lost if the worker stopped now."""
         return bool(worker.held)
 
-    def stop_dispatching(self, worker: Worker) -> None:
-        """It gets no further batch."""
+    def stop_dispatching(self, worker: Instance) -> None:
+        """Give a worker no further batch."""
         worker.stopped_dispatching = True
         if worker in self._idle:
             self._idle.remove(worker)
 
     def on_batch_done(
         self,
-        worker: Worker,
+        worker: Instance,
         batch: list[Job],
         responses: list[Response | None],
         raised: bool,
         durations: tuple[int, int, int],
         rescheduled: list[int],
     ) -> None:
-        """An instance has run a batch. If that raised, its requests may run again, one by one."""
+        """A worker has run a batch. If that raised, its requests may run again, one by one."""
         ended: dict[Job, Response] = {}
         for job, response in zip(batch, responses, strict=True):
             if response is not None and worker.held.pop(job.request.key, None) is not None:
                 ended[job] = response
         if raised and len(batch) > 1:
-            ended = {job: ended[job] for job in self._retry(list(ended))}
+            ended = {job: ended[job] for job in self._retry(list(ended), RetryEvent.BATCH_RAISED)}
         began, now = worker.began, monotonic_ns()
         self._advance(worker, now)
-        self._dispatch()  # first, so that the worker runs while the answers are written
+        self._dispatch()  # first, so that the worker runs while the responses are written
 
         if self._counts_rows_late:
             for job, response in ended.items():
@@ -110,7 +107,7 @@ class Scheduler(ModelVersion):
         if self._learn is not None and not raised:
             self._learn(rows, now - began, now)
         if self.request_log.on:
-            ran = BatchTrace(worker.launch.instance, len(batch), rows, began, now, durations)
+            ran = BatchTrace(worker.name, len(batch), rows, began, now, durations)
             for job in batch:
                 if job.trace is not None:
                     job.trace.batch, job.trace.batches = ran, job.trace.batches + 1
@@ -136,24 +133,22 @@ class Scheduler(ModelVersion):
         else:
             self._order.put(job, response)
 
-    def on_worker_exit(self, worker: Worker) -> None:
-        """An instance is gone. What it had begun fails, or runs again where that is allowed."""
+    def on_worker_exit(self, worker: Instance) -> None:
+        """A worker is gone. What it had begun fails, or runs again where that is allowed."""
         for members in (self.workers, self._idle):
             if worker in members:
                 members.remove(worker)
         held = list(worker.held.values())
         worker.held.clear()
-        if failed := self._retry(held):
+        if failed := self._retry(held, RetryEvent.WORKER_DIED):
             self._dying.update(failed)
-            worker.channel.process.exited.add_done_callback(
-                lambda exited: self._fail(failed, worker.overran, exited.result())
+            worker.exit_status.add_done_callback(
+                lambda status: self._fail(failed, worker.overran, status.result())
             )
-        for job in held:
-            job.pardonable, job.repeatable = job.pardonable or job.repeatable, False
         self._dispatch()
 
     def on_restart_failed(self, index: int, why: str) -> None:
-        """The instance of this number died, and another has failed to start in its place."""
+        """The worker with this index died, and another has failed to start in its place."""
         if not self.workers:
             self.down_since = self.down_since if self.down else time.monotonic()
             self.down = f"its worker died and has not restarted: {why}"
@@ -161,20 +156,20 @@ class Scheduler(ModelVersion):
 
     @abstractmethod
     def _dispatch(self) -> None:
-        """Give each idle instance a batch, if there is one. It resets `_dispatch_pending`."""
+        """Give each idle worker a batch, if there is one. It resets `_dispatch_pending`."""
 
     @abstractmethod
     def _queued(self) -> tuple[Collection[Job], int]:
-        """With their bytes."""
+        """The jobs in the queue, and the bytes of their inputs."""
 
     @abstractmethod
     def _dequeue(self, job: Job) -> None: ...
 
-    @abstractmethod
-    def _retry(self, jobs: list[Job]) -> list[Job]:
-        """Queue those that may run again, each by itself. Returns the others."""
+    def _retry(self, jobs: list[Job], event: RetryEvent) -> list[Job]:
+        """Queue the jobs that may run again after the event. Returns the others."""
+        return jobs
 
-    def _advance(self, worker: Worker, now: int) -> None:
+    def _advance(self, worker: Instance, now: int) -> None:
         if not worker.stopped_dispatching:
             self._idle.append(worker)
 
@@ -198,32 +193,22 @@ class Scheduler(ModelVersion):
             yield from worker.held.values()
             yield from worker.prefetched or ()
 
-    def _fail(self, jobs: list[Job], overran: str, how: str) -> None:
-        if how == ORPHANED:  # that takes every worker at once, and a rerun may have gone to one
+    def _fail(self, jobs: list[Job], overran: str, status: ExitStatus) -> None:
+        if status.is_orphaned:  # so all workers are gone, and a retry may have gone to one
             for worker in self.workers:
-                if worker.channel.process.exited.done():
+                if worker.exit_status.done():
                     Scheduler.stop_dispatching(self, worker)
             self._dying.difference_update(jobs)
-            for job in jobs:
-                job.repeatable, job.pardonable = job.pardonable, False
-            jobs, everyone = self._retry(jobs), jobs
-            for job in everyone:
-                job.repeatable = False
+            jobs = self._retry(jobs, RetryEvent.FORK_SERVER_DIED)
             self._dispatch()
-        death = f"its worker died while running this request: it {how}"
+        death = f"its worker died while running this request: it {status}"
         if overran:
             error = ServingError(f"it {overran}", Code.DEADLINE_EXCEEDED)
-        elif self._replay:  # so it is the culprit, or has had effects that others have seen
+        elif self._replay:  # so it is the cause, or has had effects that others have seen
             error = ServingError(death, Code.INTERNAL)
         else:
             error = ServingError(death, Code.UNAVAILABLE, retry_after=1)
-        error.reason = (
-            Reason.EXECUTION_TIMEOUT
-            if overran
-            else Reason.OUT_OF_MEMORY
-            if how == KILLED
-            else Reason.WORKER_EXITED
-        )
+        error.reason = Reason.EXECUTION_TIMEOUT if overran else status.reason
         for job in jobs:
             self._dying.discard(job)
             Scheduler.on_partial_response(self, job, Response(error=error.about(self.spec.name)))
@@ -234,7 +219,7 @@ class Scheduler(ModelVersion):
     def _overflow(self, job: Job, error: ServingError) -> None:
         self._abort(job, error.about(self.spec.name), "OTHER")
 
-    def _run(self, worker: Worker, batch: list[Job], now: int) -> None:
+    def _run(self, worker: Instance, batch: list[Job], now: int) -> None:
         if self._order is not None:
             for job in batch:
                 if not job.ended:

@@ -1,44 +1,51 @@
-"""Serve a worker's calls to other models, and its questions to the engine."""
+"""Business logic scripting (BLS): a worker's calls to other models, and to the engine."""
 
-import asyncio
 import inspect
 from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass
 from functools import partial
-from typing import TYPE_CHECKING
 
 from modelport.codecs.v2.parameters import RESERVED, check_parameters
 from modelport.core.errors import Code, ServingError, retrying
 from modelport.core.messages import Request, Response
+from modelport.core.runtime import LaunchConfig
 from modelport.core.tensor import Buffer
 from modelport.engine.scheduling.ensemble import Ensemble
-from modelport.engine.scheduling.job import Job
+from modelport.engine.scheduling.job import Instance, Job
 from modelport.engine.scheduling.model import ModelVersion
+from modelport.engine.scheduling.retries import RetryEvent
 from modelport.ipc import frames
 from modelport.ipc.frames import Frame, Tag
-
-if TYPE_CHECKING:
-    from modelport.engine.workers.worker import Worker
+from modelport.system.tasks import BackgroundTasks
 
 _ABOUT_A_MODEL = ("model_ready", "load_model", "unload_model")
 
 
 @dataclass(frozen=True)
 class EngineCallbacks:
+    """What the engine does for a model that asks. `functions` are by their names in ASK frames."""
+
     find: Callable[[str, int | None], ModelVersion]
     scoped: Callable[[str, str], str]  # see `Registry.scoped`
-    questions: Mapping[str, Callable[..., object]]
+    functions: Mapping[str, Callable[..., object]]
 
 
 class ModelCalls:
-    """The open calls of one instance."""
+    """The open calls of one worker."""
 
-    def __init__(self, worker: "Worker", callbacks: EngineCallbacks) -> None:
+    def __init__(
+        self,
+        worker: Instance,
+        launch: LaunchConfig,
+        send: Callable[[Tag, object, list[Buffer]], None],
+        callbacks: EngineCallbacks,
+    ) -> None:
+        self._launch, self._send = launch, send
         self._worker = worker
         self._callbacks = callbacks
         self.open: dict[int, Job] = {}
         self._early: dict[int, Callable[[], None]] = {}  # calls to models that are still loading
-        self._questions: set[asyncio.Task[None]] = set()
+        self._tasks = BackgroundTasks()
 
     def receive(self, frame: Frame) -> None:
         tag, body, buffers = frame
@@ -85,13 +92,13 @@ class ModelCalls:
         self, key: int, name: str, version: int | None, stream: bool, request: Request
     ) -> None:
         caller = self._worker
-        target = self._callbacks.find(self._callbacks.scoped(name, caller.launch.scope), version)
+        target = self._callbacks.find(self._callbacks.scoped(name, self._launch.scope), version)
         check_parameters({k: v for k, v in (request.parameters or {}).items() if k in RESERVED})
         if target.spec.streams and not stream:
             raise ServingError("it is decoupled; call it with decoupled=True").about(name)
         if caller.batch is not None and _all_wait_for(target, {caller}):
             raise ServingError(
-                f"every instance of it is waiting for `{caller.launch.name}`, which is calling it; "
+                f"every instance of it is waiting for `{self._launch.name}`, which is calling it; "
                 "raise `count` in its instance_group",
                 Code.UNAVAILABLE,
             ).about(name)
@@ -102,65 +109,64 @@ class ModelCalls:
             request.trace_context = next(iter(caller.held.values())).request.trace_context
         self.open[key] = target.submit(request, partial(self._respond, key))
         for job in caller.held.values():
-            job.repeatable = job.pardonable = False
+            job.apply(RetryEvent.HAD_EFFECTS)
 
     def _respond(self, key: int, response: Response) -> None:
         if response.final:
             self.open.pop(key, None)
         buffers: list[Buffer] = []
-        self._worker.channel.send(Tag.PART, (key, frames.pack_response(response, buffers)), buffers)
+        self._send(Tag.PART, (key, frames.pack_response(response, buffers)), buffers)
 
-    def _ask(self, key: int | None, question: str, arguments: tuple[object, ...]) -> None:
+    def _ask(self, key: int | None, function: str, arguments: tuple[object, ...]) -> None:
         caller = self._worker
         try:
-            if question in _ABOUT_A_MODEL:
-                name = self._callbacks.scoped(str(arguments[0]), caller.launch.scope)
+            if function in _ABOUT_A_MODEL:
+                name = self._callbacks.scoped(str(arguments[0]), self._launch.scope)
                 arguments = (name, *arguments[1:])
             if (
-                question == "load_model"
-                and arguments[0] == caller.launch.name
+                function == "load_model"
+                and arguments[0] == self._launch.name
                 and not caller.serving
             ):
                 raise ServingError("a model cannot load itself while it is loading")
-            value = self._callbacks.questions[question](*arguments)
+            value = self._callbacks.functions[function](*arguments)
         except ServingError as error:
-            self._answer(key, None, error.message)
+            self._reply(key, None, error.message)
             return
         if inspect.isawaitable(value):
-            task = asyncio.create_task(self._answer_later(key, value))
-            self._questions.add(task)
-            task.add_done_callback(self._questions.discard)
+            self._tasks.start(self._reply_later(key, value))
         else:
-            self._answer(key, value, None)
+            self._reply(key, value, None)
 
-    async def _answer_later(self, key: int | None, value: Awaitable[object]) -> None:
+    async def _reply_later(self, key: int | None, value: Awaitable[object]) -> None:
         try:
-            self._answer(key, await value, None)
+            self._reply(key, await value, None)
         except ServingError as error:
-            self._answer(key, None, error.message)
+            self._reply(key, None, error.message)
 
-    def _answer(self, key: int | None, value: object, problem: str | None) -> None:
+    def _reply(self, key: int | None, value: object, problem: str | None) -> None:
         if key is not None:
-            self._worker.channel.send(Tag.ANSWER, (key, value, problem))
+            self._send(Tag.ANSWER, (key, value, problem), [])
 
 
-def _all_wait_for(model: ModelVersion, stuck: set["Worker"]) -> bool:
+def _all_wait_for(model: ModelVersion, stuck: set[Instance]) -> bool:
     """Whether the model needs workers of which none can come free before those in `stuck` do."""
     return any(
-        len(pool.workers) == pool.size and all(_waits_for(i, stuck) for i in pool.workers)
-        for pool in model.schedulers
+        len(scheduler.workers) == scheduler.size
+        and all(_waits_for(i, stuck) for i in scheduler.workers)
+        for scheduler in model.schedulers
     )
 
 
-def _waits_for(worker: "Worker", stuck: set["Worker"]) -> bool:
+def _waits_for(worker: Instance, stuck: set[Instance]) -> bool:
     if worker in stuck:
         return True
     stuck = stuck | {worker}
-    calls = worker.calls.open.values()
+    calls = worker.open_calls()
     return worker.batch is not None and any(_is_held_up(job, stuck) for job in calls)
 
 
-def _is_held_up(job: Job, stuck: set["Worker"]) -> bool:
+def _is_held_up(job: Job, stuck: set[Instance]) -> bool:
     if job.decided:
         return False
     if isinstance(job.model, Ensemble):
@@ -169,5 +175,5 @@ def _is_held_up(job: Job, stuck: set["Worker"]) -> bool:
             _all_wait_for(model, stuck) for model in run.later()
         )
     if job.worker is None:
-        return _all_wait_for(job.model, stuck)
+        return isinstance(job.model, ModelVersion) and _all_wait_for(job.model, stuck)
     return job in (job.worker.batch or ()) and _waits_for(job.worker, stuck)

@@ -13,6 +13,8 @@ from modelport.ipc.frames import Frame, Framer, Tag
 
 
 class WorkerChannel(asyncio.Protocol):
+    """A socket and shared memory, over which frames go to one worker and back."""
+
     process: WorkerProcess
 
     def __init__(

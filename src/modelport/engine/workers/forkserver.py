@@ -1,10 +1,9 @@
-"""Start and end worker processes, by way of templates that have imported their framework."""
+"""Start and end worker processes, by way of fork servers that have imported their framework."""
 
 import asyncio
 import contextlib
 import itertools
 import os
-import signal
 import socket
 import sys
 from collections.abc import Callable, Sequence
@@ -13,28 +12,22 @@ from modelport.core.runtime_table import RUNTIMES
 from modelport.engine.workers import prestart
 from modelport.formats.environments import Environment
 from modelport.ipc.fork_protocol import FORK, FORKED, KILL, MESSAGE
-
-
-def _ending(code: int) -> str:
-    if code < 0:
-        return f"was ended by signal {-code} ({signal.strsignal(-code)})"
-    return f"exited with status {code}"
-
-
-ORPHANED = "lost its parent process"
-KILLED = _ending(-signal.SIGKILL)  # which is how the kernel reclaims memory
+from modelport.system.children import ExitStatus
+from modelport.system.tasks import until
 
 
 class WorkerProcess:
-    """A worker. `exited` gets a phrase that says how it ended."""
+    """A process that a fork server forks."""
 
     def __init__(self, kill: Callable[[], None]) -> None:
         self.kill = kill
         self.pid: int | None = None  # from when it has been forked
-        self.exited: asyncio.Future[str] = asyncio.get_running_loop().create_future()
+        self.exited: asyncio.Future[ExitStatus] = asyncio.get_running_loop().create_future()
 
 
 class ForkServer:
+    """A process that has imported a framework, and forks a worker in milliseconds."""
+
     def __init__(
         self, python: Sequence[str], modules: tuple[str, ...], environment: dict[str, str]
     ) -> None:
@@ -52,19 +45,19 @@ class ForkServer:
         return process
 
     async def close(self) -> None:
-        """The template kills its workers as it leaves."""
+        """End the fork server, which kills its workers as it exits."""
         self._disconnect()
-        for _ in range(200):
-            if self._process.poll() is not None:
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(1):
+                await until(lambda: self._process.poll() is not None)
                 return
-            await asyncio.sleep(0.005)
         self._process.kill()  # it is still importing, and so has no workers
         self._process.wait()
 
-    def _send(self, kind: int, number: int, fds: list[int]) -> None:
+    def _send(self, message_type: int, number: int, fds: list[int]) -> None:
         with contextlib.suppress(ConnectionError):  # `_read` finds it gone
             if self.alive:
-                socket.send_fds(self._control, [MESSAGE.pack(kind, number, 0)], fds)
+                socket.send_fds(self._control, [MESSAGE.pack(message_type, number, 0)], fds)
 
     def _read(self) -> None:
         try:
@@ -74,14 +67,14 @@ class ForkServer:
         if len(data) < MESSAGE.size:
             self._disconnect()
             return
-        kind, number, code = MESSAGE.unpack(data)
-        if kind == FORKED and code > 0:
+        message_type, number, code = MESSAGE.unpack(data)
+        if message_type == FORKED and code > 0:
             self._workers[number].pid = code
             return
-        if kind == FORKED:
-            self._workers.pop(number).exited.set_result(f"could not begin ({os.strerror(-code)})")
+        if message_type == FORKED:
+            self._workers.pop(number).exited.set_result(ExitStatus(None, -code))
             return
-        self._workers.pop(number).exited.set_result(_ending(code))
+        self._workers.pop(number).exited.set_result(ExitStatus(code))
 
     def _disconnect(self) -> None:
         if self.alive:
@@ -91,12 +84,12 @@ class ForkServer:
                 self._control.shutdown(socket.SHUT_RDWR)
             self._control.close()
             for process in self._workers.values():
-                process.exited.set_result(ORPHANED)
+                process.exited.set_result(ExitStatus(None))
             self._workers.clear()
 
 
 class ForkServers:
-    """One template for each framework and thread count."""
+    """One fork server for each framework and thread count."""
 
     def __init__(self, own: Environment | None = None, many_models: bool = False) -> None:
         """Workers run in the server's Python environment, or in a model's `own`."""

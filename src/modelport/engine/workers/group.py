@@ -1,4 +1,4 @@
-"""Bring up a model's instances, and stop them."""
+"""Start the workers of one model version, and stop them."""
 
 import asyncio
 from dataclasses import replace
@@ -26,10 +26,12 @@ from modelport.formats.config import schema
 from modelport.formats.storage.cache import Lease
 from modelport.formats.triton import autocomplete, placement, sequences, warmup
 from modelport.system import clock, machine
-from modelport.system.tasks import in_thread
+from modelport.system.tasks import cancel_all, in_thread, until
 
 
 class InstanceGroup:
+    """All instances of one model version, each with its `Supervisor`."""
+
     _scheduler: Scheduler  # from when the first worker has opened the model
 
     def __init__(
@@ -60,7 +62,7 @@ class InstanceGroup:
         self._own_fork_servers = False
 
     async def start(self, lease: Lease | None, beside: bool) -> Scheduler:
-        """Returns when every instance is warm. If it raises, it has left nothing running.
+        """Start and warm up every instance. If it raises, it has left nothing running.
 
         It keeps a copy of `lease`, since a worker that replaces another reads the files again.
         `beside` says that another version serves meanwhile.
@@ -80,7 +82,7 @@ class InstanceGroup:
         return self._scheduler
 
     async def resize(self, count: int) -> None:
-        """Instances that stay are not disturbed. If a new one fails to start, none is added."""
+        """Change the number of instances. If a new one fails to start, none is added."""
         before = len(self._supervisors)
         self._launches += self._plan(replace(self._artifact, workers=count))[before:]
         try:
@@ -89,10 +91,8 @@ class InstanceGroup:
             await self._shrink(min(count, len(self._supervisors)))
 
     async def stop(self, grace_period: float, after_batch: bool) -> None:
-        """With any `grace_period`, it returns only when the workers' memory is free."""
-        for supervisor in self._supervisors:
-            supervisor.cancel()
-        await asyncio.gather(*self._supervisors, return_exceptions=True)
+        """Stop all workers. With a `grace_period`, it returns only when their memory is free."""
+        await cancel_all(*self._supervisors)
         try:
             if grace_period:
                 await asyncio.gather(*(i.stop(grace_period, after_batch) for i in self._started))
@@ -157,7 +157,7 @@ class InstanceGroup:
             self._leases += [environment.lease] if environment.lease else []
 
     async def _grow(self, launches: list[LaunchConfig], beside: bool) -> None:
-        """The next seats. They take requests once all of them are warm."""
+        """Add instances. They take requests once all of them are warm."""
         indexes = enumerate(launches, len(self._supervisors))
         try:
             async with asyncio.TaskGroup() as group:
@@ -180,14 +180,11 @@ class InstanceGroup:
         supervisors = self._supervisors[indexes:]
         del self._supervisors[indexes:], self._launches[indexes:]
         self._scheduler.size = indexes
-        for supervisor in supervisors:
-            supervisor.cancel()
-        await asyncio.gather(*supervisors, return_exceptions=True)
+        await cancel_all(*supervisors)
         leaving = [worker for worker in self._started if worker.index >= indexes]
         for worker in leaving:
             self._scheduler.stop_dispatching(worker)
-        while any(worker.held for worker in leaving):  # noqa: ASYNC110
-            await asyncio.sleep(0.02)
+        await until(lambda: not any(worker.held for worker in leaving))
         await asyncio.gather(*(i.stop(self._limits.finalize_timeout, True) for i in leaving))
         self._started.difference_update(leaving)
 

@@ -1,4 +1,4 @@
-"""Tell when a worker that still lives should be replaced."""
+"""Tell when a live worker should be replaced, or one that loads should be stopped."""
 
 import asyncio
 import contextlib
@@ -9,26 +9,28 @@ from modelport.core.messages import Response
 from modelport.engine.limits import ModelLimits
 from modelport.system import memory
 
-_LOOK_EVERY = 50_000_000  # nanoseconds
-_USUAL_SHARE = 0.8  # of the machine's memory, or the container's
-_LEAST_GROWTH = 1.25
+_SAMPLE_INTERVAL = 50_000_000  # nanoseconds
+_DEFAULT_SHARE = 0.8  # of the machine's memory, or the container's
+_MIN_GROWTH = 1.25
 _EVERY = 0.02  # seconds
 _RESERVE, _RESERVE_SHARE = 256 << 20, 0.05  # the smaller counts
 
 
 def default_memory_limit() -> int:
     """The default of --max-worker-memory. It is 0 where memory cannot be measured."""
-    return int(_USUAL_SHARE * memory.total())
+    return int(_DEFAULT_SHARE * memory.total())
 
 
 class RecyclePolicy:
-    """`worn` is called when `reason` gets a value."""
+    """Decides when to replace a worker: after many failures in a row, or past its memory limit."""
 
-    def __init__(self, limits: ModelLimits, tolerance: int, worn: Callable[[], None]) -> None:
-        """`tolerance` multiplies the failures that it may have in a row."""
-        self._most_failures = limits.worker_failures * tolerance
-        self._most_memory = limits.worker_memory or default_memory_limit()
-        self._on_unhealthy = worn
+    def __init__(
+        self, limits: ModelLimits, tolerance: int, on_unhealthy: Callable[[], None]
+    ) -> None:
+        """`tolerance` multiplies the failures allowed in a row. `on_unhealthy` gets a reason."""
+        self._max_failures = limits.worker_failures * tolerance
+        self._max_memory = limits.worker_memory or default_memory_limit()
+        self._on_unhealthy = on_unhealthy
         self.failures = 0
         self.has_succeeded = False
         self.next_sample = 0
@@ -37,18 +39,18 @@ class RecyclePolicy:
 
     @property
     def reason(self) -> str:
-        """Empty while it is fit. One good answer ends a run of failures."""
+        """Why it should be replaced, or nothing. One success ends a run of failures."""
         if self._excess_memory:
             return (
-                f"holds {self._excess_memory >> 20} MiB, past the {self._most_memory >> 20} MiB "
+                f"holds {self._excess_memory >> 20} MiB, past the {self._max_memory >> 20} MiB "
                 "of --max-worker-memory"
             )
-        if 0 < self._most_failures <= self.failures:
+        if 0 < self._max_failures <= self.failures:
             return f"has failed {self.failures} calls in a row (see --max-worker-failures)"
         return ""
 
     def note(self, responses: Iterable[Response | None]) -> None:
-        """Those of one call. A caller's mistake says nothing of the worker."""
+        """Count the responses of one call. A client's mistake says nothing of the worker."""
         failed = False
         for response in filter(None, responses):
             if (error := response.error) is None:
@@ -62,11 +64,11 @@ class RecyclePolicy:
             self._on_unhealthy()
 
     def sample_memory(self, pid: int | None, now: int) -> None:
-        """A worker that has hardly grown is let be, since the next would be as large."""
-        self.next_sample = now + _LOOK_EVERY
-        held = memory.unshared(pid) if pid and self._most_memory else 0
+        """Read its memory. A worker that has hardly grown is kept: the next would be as large."""
+        self.next_sample = now + _SAMPLE_INTERVAL
+        held = memory.unshared(pid) if pid and self._max_memory else 0
         self.baseline_memory = self.baseline_memory or held
-        if held > max(self._most_memory, _LEAST_GROWTH * self.baseline_memory):
+        if held > max(self._max_memory, _MIN_GROWTH * self.baseline_memory):
             self._excess_memory = held
             self._on_unhealthy()
 
@@ -75,7 +77,7 @@ class RecyclePolicy:
 def memory_guard(
     pid: Callable[[], int | None], kill: Callable[[], None], most: int | None, beside: bool
 ) -> Iterator[None]:
-    """Raises SetupError if it had to `kill`. `most` is --max-worker-memory.
+    """Kill a worker that takes too much memory as it loads, and raise SetupError.
 
     Only a worker that loads `beside` one that serves is stopped. The kernel might choose the wrong
     one, and under Kubernetes it ends the whole container.

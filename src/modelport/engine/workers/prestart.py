@@ -1,4 +1,4 @@
-"""Start the process of a template. This imports little, so that one can start before the rest."""
+"""Start a fork server's process. This imports little, so that one can start before the rest."""
 
 import contextlib
 import os
@@ -47,7 +47,7 @@ def spawn(python: Sequence[str], modules: Sequence[str], variables: dict[str, st
 
 @contextlib.contextmanager
 def prestart(module: str, threads: int) -> Iterator[None]:
-    """A template imports numpy and `module` while the server imports its own (`footprint`).
+    """Have a fork server import `module` while the server makes its own imports (`footprint`).
 
     The first model that needs these `threads` gets it. See `discard_unused`.
     """
@@ -61,7 +61,7 @@ def prestart(module: str, threads: int) -> Iterator[None]:
 
 
 def discard_unused() -> None:
-    """End a template that had a head start, if no model has taken it."""
+    """End the fork server that `prestart` began, if no model has taken it."""
     while _early:
         process, control = _early.pop()[1]
         with control, process:

@@ -1,4 +1,4 @@
-"""Keep one seat of a model filled: replace a worker that dies, or is worn."""
+"""Keep one instance of a model running: replace its worker when that dies or is unhealthy."""
 
 import asyncio
 import contextlib
@@ -8,23 +8,23 @@ from time import monotonic_ns
 
 from modelport.core.errors import SetupError, without_paths
 from modelport.engine.scheduling.scheduler import Scheduler
-from modelport.engine.workers.worker import Worker, WorkerExitedError
+from modelport.engine.workers.worker import Worker, WorkerExitedError, workers_of
 from modelport.system import memory
+from modelport.system.tasks import Backoff, until
 
 log = logging.getLogger(__name__)
 
-_FIRST_PAUSE, _LONGEST_PAUSE = 0.1, 10.0  # seconds between starts that keep failing
 _SETTLED = 1.0  # a worker that dies sooner than this, before any request, failed to start
-_WEIGH_EVERY = 10.0  # seconds, for a worker that grows with no request
+_SAMPLE_INTERVAL = 10.0  # seconds, for a worker that grows with no request
 
 # From the new worker's tolerance of failures, and whether it starts beside one that serves.
 Start = Callable[[int, bool], Awaitable[Worker]]
 
-_CUT_STARTS = 3
+_MAX_KILLED_STARTS = 3
 
 
 class Supervisor:
-    """The supervisor of one instance. It replaces the worker when that dies or is unfit."""
+    """The supervisor of one instance. It replaces the worker when that dies or is unhealthy."""
 
     def __init__(
         self,
@@ -43,11 +43,11 @@ class Supervisor:
         self._obstacle = obstacle
         self._started = started
         self._timeout = timeout
-        self._pause = 0.0
+        self._backoff = Backoff(0.1, 10.0)
         self._tolerance = 1
 
     async def run(self, worker: Worker) -> None:
-        """Until it is cancelled. Requests wait for a replacement, unless that fails to start."""
+        """Supervise until cancelled. Requests wait for a replacement, unless its start fails."""
         clock = asyncio.get_running_loop().time
         retiring: asyncio.Task[None] | None = None
         async with asyncio.TaskGroup() as leaving:
@@ -66,15 +66,15 @@ class Supervisor:
                 self._scheduler.add_worker(worker)
 
     async def _until_unhealthy(self, worker: Worker, retiring: asyncio.Task[None] | None) -> None:
-        """Until the worker is dead, or is unfit and can be replaced.
+        """Wait until the worker is dead, or is unhealthy and can be replaced.
 
-        In a pinned pool it cannot be while its predecessor is still `retiring`.
+        Under a pinned scheduler it cannot be while its predecessor is still `retiring`.
         """
         while not worker.exited.is_set():
             worker.unhealthy.clear()
             if not worker.health.reason:
                 with contextlib.suppress(TimeoutError):
-                    async with asyncio.timeout(_WEIGH_EVERY):
+                    async with asyncio.timeout(_SAMPLE_INTERVAL):
                         await worker.unhealthy.wait()
                 if worker.health.baseline_memory:
                     worker.health.sample_memory(worker.pid(), monotonic_ns())
@@ -89,31 +89,35 @@ class Supervisor:
 
     async def _report_exit(self, worker: Worker, lived: float) -> None:
         self._started.discard(worker)
-        how = await asyncio.shield(worker.channel.process.exited)
+        how = await asyncio.shield(worker.exit_status)
         name, own = worker.launch.name, worker.launch.instance
         text = f"Model `{name}`: the worker of instance {own} {worker.overran or how}"
         log.error("%s; starting another", text)
         self._scheduler.request_log.record_error(name, text)
         self._scheduler.counts.restarts += 1
-        self._pause = _longer(self._pause) if lived < _SETTLED and not worker.began else 0
+        if lived < _SETTLED and not worker.began:
+            self._backoff.fail()
+        else:
+            self._backoff.reset()
 
     def _report_unhealthy(self, worker: Worker) -> None:
-        """If it never answered at all, the requests may be to blame, so the next gets longer."""
+        """Log it. If it never succeeded, requests may be to blame, so the next may fail more."""
         launch, health = worker.launch, worker.health
         log.warning(
             "Model `%s`: the worker of instance %s %s; replacing it",
             *(launch.name, launch.instance, health.reason),
         )
         self._scheduler.counts.recycles += 1
-        self._pause, self._tolerance = 0, 1 if health.has_succeeded else 2 * self._tolerance
+        self._backoff.reset()
+        self._tolerance = 1 if health.has_succeeded else 2 * self._tolerance
 
     async def _start_beside(self, worker: Worker) -> Worker | None:
-        """The old worker serves meanwhile, unless another can. None if it must go first."""
+        """Start a replacement while the old worker serves. None if that must stop first."""
         model = self._scheduler
         if memory.available() < worker.health.baseline_memory:
             return None
         if model.pinned or any(
-            not (i.stopped_dispatching or i.health.reason) for i in model.workers
+            not (i.stopped_dispatching or i.health.reason) for i in workers_of(model)
         ):
             model.cordon(worker)
         try:
@@ -127,29 +131,23 @@ class Supervisor:
     async def _retire(self, worker: Worker) -> None:
         """Stop the worker once its requests and its sequences have ended, however long that is."""
         self._scheduler.cordon(worker)
-        while self._scheduler.needs(worker) and not worker.exited.is_set():  # noqa: ASYNC110
-            await asyncio.sleep(0.02)
+        await until(lambda: worker.exited.is_set() or not self._scheduler.needs(worker))
         self._scheduler.stop_dispatching(worker)
         await worker.stop(self._timeout, after_batch=True)
         self._started.discard(worker)
 
     async def _restart(self, old: Worker) -> Worker:
-        """Requests wait through a few starts that are cut short, since those may be kills."""
-        timeout = _CUT_STARTS
+        """Start workers until one loads. Requests wait through a few that exit, as when killed."""
+        attempts = 0
         while True:
-            await asyncio.sleep(self._pause)
+            await asyncio.sleep(self._backoff.delay)
             try:
                 return await self._start(self._tolerance, False)
             except SetupError as error:
-                self._pause = _longer(self._pause)
                 log.error(
                     "Model `%s` failed to restart: %s; trying again in %g s",
-                    *(old.launch.name, error, self._pause),
+                    *(old.launch.name, error, self._backoff.fail()),
                 )
-                if not (timeout > 0 and isinstance(error, WorkerExitedError)):
+                attempts += 1
+                if attempts > _MAX_KILLED_STARTS or not isinstance(error, WorkerExitedError):
                     self._scheduler.on_restart_failed(old.index, without_paths(error.public))
-                timeout -= 1
-
-
-def _longer(pause: float) -> float:
-    return min(max(2 * pause, _FIRST_PAUSE), _LONGEST_PAUSE)

@@ -4,46 +4,47 @@ import asyncio
 import itertools
 import logging
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterable
 from dataclasses import asdict
 from time import monotonic_ns
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from modelport.core.errors import Reason, SetupError
+from modelport.core.errors import SetupError
 from modelport.core.messages import Request, Response
 from modelport.core.runtime import LaunchConfig
 from modelport.core.spec import Signature
 from modelport.core.tensor import Buffer
 from modelport.engine.limits import DEFAULT_TIME_LIMIT, ModelLimits
-from modelport.engine.scheduling.job import Job
+from modelport.engine.scheduling.job import Instance, Job
+from modelport.engine.scheduling.model import ModelVersion
+from modelport.engine.scheduling.retries import RetryEvent
+from modelport.engine.scheduling.scheduler import Scheduler
 from modelport.engine.workers.bls import EngineCallbacks, ModelCalls
 from modelport.engine.workers.channel import WorkerChannel
-from modelport.engine.workers.forkserver import KILLED, WorkerProcess
+from modelport.engine.workers.forkserver import WorkerProcess
 from modelport.engine.workers.health import RecyclePolicy
 from modelport.formats.triton.warmup import Sample
 from modelport.ipc import frames
 from modelport.ipc.frames import STREAM_WINDOW, Frame, Tag
 from modelport.system import clock
-from modelport.telemetry import requests as observer
-
-if TYPE_CHECKING:
-    from modelport.engine.scheduling.scheduler import Scheduler
+from modelport.system.children import ExitStatus
+from modelport.telemetry.requests import log_fields
 
 log = logging.getLogger(__name__)
 
 _NUMBERS = itertools.count()
-_MOST_REQUEUES = 3  # since reading a request may be what kills a worker
+_MAX_REQUEUES = 3  # since reading a request may be what kills a worker
 
 
 class WorkerExitedError(SetupError):
     """A worker's process ended before it had loaded its model."""
 
 
-class Worker:
-    """It runs one batch at a time. A streaming model's jobs may stay with it after their batch."""
+class Worker(Instance):
+    """The server's side of one worker process, which it talks to over a `WorkerChannel`."""
 
     channel: WorkerChannel
-    scheduler: "Scheduler"
+    scheduler: Scheduler
 
     def __init__(
         self,
@@ -54,39 +55,25 @@ class Worker:
         tolerance: int,
         on_file: Callable[[str, int], None],
     ) -> None:
-        """`index` is its number among its model's instances. A replacement has the same.
-
-        See `RecyclePolicy` for the `tolerance`. `on_file` gets the body of each FILE frame.
-        """
+        """See `RecyclePolicy` for the `tolerance`. `on_file` gets the body of each FILE frame."""
+        super().__init__(launch.instance, index)
         self.launch = launch
-        self.index = index
         self._on_file = on_file
-        self.queue = index  # in a SequencePool, the number of the queue that it takes steps from
-        self.runs_users_code = True  # until its worker says otherwise
-        self.batch: list[Job] | None = None
-        self.prefetched: list[Job] | None = (
-            None  # what the worker will run next, unless it is recalled
-        )
-        self._offered = False  # during this batch; once is the most, so a stuck worker gets no pile
-        self.held: dict[int, Job] = {}  # by their requests' keys
-        self.calls = ModelCalls(self, callbacks)
-        self.exited = asyncio.Event()
-        self.unhealthy = asyncio.Event()  # it is gone, or worn
+        self.runs_users_code = True  # until the process says otherwise
+        self._offered = False  # a prefetch during this batch; a stuck worker gets no more than one
+        self._calls = ModelCalls(self, launch, self._send, callbacks)
+        self.unhealthy = asyncio.Event()  # it has exited, or should be replaced
         self.health = RecyclePolicy(limits, tolerance, self.unhealthy.set)
-        self.began = 0  # its latest batch
         self._last_progress = 0  # when one of its streams last moved
         self._keys = itertools.count(1)
         self._replies: asyncio.Queue[tuple[int, Any] | None] = asyncio.Queue()
-        self.serving = False
-        self.stopped_dispatching = False
         self.number = next(_NUMBERS)
         self.started_at = time.time()
         self.load_seconds = 0.0
         self._time_limit = limits.execution or DEFAULT_TIME_LIMIT
         self._timer: asyncio.TimerHandle | None = None
         self._pauses = clock.pause_meter()
-        self._paused = 0  # what that showed when the alarm was set
-        self.overran = ""  # if it was killed for its time limit, a phrase that says so
+        self._paused = 0  # what that showed when the timer was set
 
     async def open(
         self, fork: Callable[[list[int]], Awaitable[WorkerProcess]]
@@ -97,9 +84,9 @@ class Worker:
         signature, config, self.runs_users_code = await self._reply()
         return signature and Signature.from_wire(signature), config
 
-    async def start(self, model: "Scheduler", warmup: list[Sample]) -> None:
-        self.scheduler = model
-        self.channel.send(Tag.START, model.spec.to_wire())
+    async def start(self, scheduler: Scheduler, warmup: list[Sample]) -> None:
+        self.scheduler = scheduler
+        self.channel.send(Tag.START, scheduler.spec.to_wire())
         await self._reply()
         for sample in warmup:
             for _ in range(sample.count):
@@ -122,7 +109,14 @@ class Worker:
                     grace_period,
                 )
         self.kill()
-        await asyncio.wait([self.channel.process.exited], timeout=grace_period)
+        await asyncio.wait([self.exit_status], timeout=grace_period)
+
+    @property
+    def exit_status(self) -> asyncio.Future[ExitStatus]:
+        return self.channel.process.exited
+
+    def open_calls(self) -> Iterable[Job]:
+        return self._calls.open.values()
 
     def pid(self) -> int | None:
         return self.channel.process.pid if hasattr(self, "channel") else None
@@ -151,7 +145,6 @@ class Worker:
         return busy and not self._offered and bool(self.channel.prefetch_token.files)
 
     def prefetch(self, batch: list[Job]) -> None:
-        """The worker then need not wait for us between two batches."""
         self.prefetched, self._offered = batch, True
         for job in batch:
             job.request.key = next(self._keys)
@@ -160,14 +153,12 @@ class Worker:
         self._send_batch([job.request for job in batch], Tag.NEXT)
 
     def recall(self) -> list[Job] | None:
-        """The batch that was sent ahead, unless the worker has begun it."""
         if self.prefetched is None or not self.channel.prefetch_token.take():
             return None
         batch, self.prefetched = self.prefetched, None
         return batch
 
     def begin_prefetched(self, now: int) -> None:
-        """The batch that was sent ahead is now the one that runs."""
         assert self.prefetched
         self.batch, self.prefetched, self.began, self._offered = self.prefetched, None, now, False
         for job in self.batch:
@@ -186,16 +177,14 @@ class Worker:
         self.channel.send(Tag.CANCEL, job.request.key)
 
     def abandon(self, job: Job) -> None:
-        """A rescheduled job will not come again."""
         self.held.pop(job.request.key, None)
         self.channel.send(Tag.DROP, job.request.key)
 
     def take_unbegun(self) -> list[Job]:
-        """After its worker has died: remove and return the jobs that it had not begun to run."""
         jobs = [
             job
             for key, job in self.held.items()
-            if key > self.channel.last_begun and job.requeues < _MOST_REQUEUES and not job.ended
+            if key > self.channel.last_begun and job.requeues < _MAX_REQUEUES and not job.ended
         ]
         for job in jobs:
             del self.held[job.request.key]
@@ -203,7 +192,7 @@ class Worker:
         return jobs
 
     def _check_timeout(self) -> None:
-        """Kill a worker that has owed an answer for the time limit, and sent no part of any.
+        """Kill a worker that has a request and has sent nothing for the execution timeout.
 
         A worker that waits for a slow reader owes nothing. One timer serves for many batches.
         """
@@ -223,10 +212,13 @@ class Worker:
         if left > 0:
             self._timer = asyncio.get_running_loop().call_later(left + 0.001, self._check_timeout)
             return
-        self.overran = f"did not answer within {seconds:g} s" + (setting and f" ({setting})")
-        if len(self.held) == 1:  # so it is the culprit
-            next(iter(self.held.values())).repeatable = False
+        self.overran = f"did not respond within {seconds:g} s" + (setting and f" ({setting})")
+        if len(self.held) == 1:  # so it is the cause
+            next(iter(self.held.values())).apply(RetryEvent.BLAMED)
         self.kill()
+
+    def _send(self, tag: Tag, body: object, buffers: list[Buffer]) -> None:
+        self.channel.send(tag, body, buffers)
 
     def _send_batch(self, requests: list[Request], tag: Tag = Tag.BATCH) -> None:
         buffers: list[Buffer] = []
@@ -235,9 +227,8 @@ class Worker:
     async def _reply(self) -> Any:
         reply = await self._replies.get()
         if reply is None:
-            how = await asyncio.shield(self.channel.process.exited)
-            reason = Reason.OUT_OF_MEMORY if how == KILLED else Reason.WORKER_EXITED
-            raise WorkerExitedError(f"its worker {how} while loading", reason=reason)
+            status = await asyncio.shield(self.exit_status)
+            raise WorkerExitedError(f"its worker {status} while loading", reason=status.reason)
         if reply[0] == Tag.FAILED:
             raise SetupError(*reply[1])
         return reply[1]
@@ -245,8 +236,8 @@ class Worker:
     async def _warm_up(self, sample: Sample) -> None:
         requests = [Request(sample.inputs, key=next(self._keys)) for _ in range(sample.batch_size)]
         self._send_batch(requests)
-        unanswered, running = len(requests), True
-        while unanswered or running:
+        open_requests, running = len(requests), True
+        while open_requests or running:
             responses, rescheduled = await self._reply()
             if rescheduled:
                 self._send_batch([request for request in requests if request.key in rescheduled])
@@ -255,7 +246,7 @@ class Worker:
             for response in responses:
                 if response.error:
                     raise SetupError(f"warm-up `{sample.name}` failed: {response.error}")
-                unanswered -= response.final
+                open_requests -= response.final
 
     def _receive(self, frame: Frame) -> None:
         tag, body, buffers = frame
@@ -273,7 +264,7 @@ class Worker:
         elif tag in (Tag.OPENED, Tag.STARTED, Tag.FAILED):
             self._replies.put_nowait((tag, body))
         else:
-            self.calls.receive(frame)
+            self._calls.receive(frame)
 
     def _done(self, body: Any, buffers: list[Buffer]) -> None:
         """Each request gets the response that has its key."""
@@ -301,7 +292,7 @@ class Worker:
         ]:
             text += f"\nrequest id: {', '.join(ids)}"
         name = self.launch.name
-        extra = observer.about(name, [job.request for job in jobs or self.held.values()])
+        extra = log_fields(name, [job.request for job in jobs or self.held.values()])
         log.log(level, "Model `%s`: %s", name, text, extra=extra | {"exception": exception})
 
     def _part(self, key: int, response: Response) -> None:
@@ -309,7 +300,7 @@ class Worker:
             self.channel.send(Tag.CREDIT, (key, 1))
             self._replies.put_nowait((Tag.PART, ([response], None)))
         elif job := self.held.get(key):
-            job.repeatable = job.pardonable = False
+            job.apply(RetryEvent.HAD_EFFECTS)
             job.unread, self._last_progress = job.unread + (not job.ended), monotonic_ns()
             if response.final:
                 del self.held[key]
@@ -327,6 +318,11 @@ class Worker:
         if self._timer is not None:
             self._timer.cancel()
         self._replies.put_nowait(None)
-        self.calls.cancel_all()
+        self._calls.cancel_all()
         if self.serving:
             self.scheduler.on_worker_exit(self)
+
+
+def workers_of(model: ModelVersion) -> list[Worker]:
+    """A version's own workers. An ensemble has none."""
+    return [worker for worker in model.workers if isinstance(worker, Worker)]

@@ -17,7 +17,7 @@ from modelport.core.messages import Request, Response
 from modelport.core.spec import ModelSpec
 from modelport.engine.scheduling.job import Deliver, JobHandle
 from modelport.engine.scheduling.model import Servable
-from modelport.protocols.v2.service import V2Service
+from modelport.protocols.common.context import ServerContext
 from modelport.transport.exchange import NOT_A_TIME, Exchange, not_a_time
 from modelport.transport.http.router import fail
 
@@ -54,17 +54,17 @@ def send(exchange: Exchange, model: Servable, request: Request, deliver: Deliver
 
 
 class BodyReader:
-    """Methods that read a body may raise NotYetError, while a helper does that.
+    """Reads request bodies and writes large responses, on the event loop or in the codec pool.
 
-    Their `model` is the name under which the body waits for its turn there.
+    A method that reads may raise NotYetError. Its `model` is the name under which the body waits.
     """
 
     def __init__(
-        self, service: V2Service, max_body: int, forwarded: re.Pattern[str] | None
+        self, context: ServerContext, max_body: int, forwarded: re.Pattern[str] | None
     ) -> None:
         """`forwarded` picks the headers that become parameters."""
-        self.limits = service.limits
-        self.codec_pool = service.codec_pool
+        self.limits = context.limits
+        self.codec_pool = context.codec_pool
         self.max_body = max_body
         self.forwarded = forwarded
         self._efforts: dict[str, float] = {}  # by model, in this pass of the event loop

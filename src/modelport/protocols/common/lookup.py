@@ -5,9 +5,9 @@ from typing import Protocol
 
 from modelport.core.errors import Code, ServingError
 from modelport.core.versions import Version
-from modelport.engine.engine import Engine
 from modelport.engine.scheduling.model import Servable
 from modelport.formats.torchserve.errors import no_model, no_version
+from modelport.protocols.common.context import ServerContext
 
 
 class Lookup(Protocol):
@@ -23,10 +23,9 @@ class Lookup(Protocol):
 class EngineLookup:
     """Version 3 is `3` or `3.0`. An archive also goes by the version in its manifest."""
 
-    def __init__(self, engine: Engine) -> None:
-        self._engine = engine
-        # In a front it gives no `Model`, and compiled code would check for one.
-        self._find: Callable[[str, Version | None], Servable] = engine.model
+    def __init__(self, context: ServerContext) -> None:
+        self._context = context
+        self._find: Callable[[str, Version | None], Servable] = context.models.model
 
     def model(self, name: str, version: str | None = None) -> Servable:
         try:
@@ -34,22 +33,22 @@ class EngineLookup:
         except ServingError as error:
             if error.code != Code.NOT_FOUND:
                 raise
-            if self._engine.knows(name):
+            if self._context.models.knows(name):
                 raise ServingError(error.message, Code.UNAVAILABLE) from None
             raise no_model(name) from None
         if version is None or version == latest.spec.traits.archive_version:
             return latest
-        for number in self._engine.versions(name):
+        for number in self._context.engine.versions(name):
             if version in (str(number), f"{number}.0"):
                 return self._find(name, number)
         raise no_version(name, version)
 
     def names(self) -> list[str]:
-        demand = self._engine.on_demand
-        loaded = {spec.name for spec, _ in self._engine.statistics()}
+        demand = self._context.engine.on_demand
+        loaded = {spec.name for spec, _ in self._context.engine.statistics()}
         return sorted(loaded.union(demand.found if demand else ()))
 
     def is_ready(self, name: str) -> bool:
-        if not self._engine.knows(name):
+        if not self._context.models.knows(name):
             raise no_model(name)
-        return self._engine.is_ready(name, None)
+        return self._context.engine.is_ready(name, None)

@@ -13,8 +13,7 @@ from modelport.engine.scheduling.model import Servable
 from modelport.protocols.common import payloads
 from modelport.protocols.common.bodies import BodyReader
 from modelport.protocols.common.payloads import Pairs
-from modelport.protocols.torchserve.middleware import TorchServeExchange
-from modelport.transport.exchange import Exchange, RequestHead
+from modelport.transport.exchange import Exchange, ExchangeWithId, RequestHead
 
 STREAM: Pairs = ((payload.STREAM, True),)
 PREDICT: Pairs = (*STREAM, ("explain", "False"))
@@ -36,7 +35,7 @@ class Predictor:
 
     def run(
         self,
-        exchange: TorchServeExchange,
+        exchange: ExchangeWithId,
         model: Servable,
         added: Pairs,
         fields: list[FormPart] | None = None,
@@ -57,7 +56,7 @@ class Predictor:
             self._invoke(exchange, model)
 
     def request(
-        self, exchange: TorchServeExchange, model: str, added: Pairs, name: str = payload.BODY
+        self, exchange: ExchangeWithId, model: str, added: Pairs, name: str = payload.BODY
     ) -> Request:
         body = exchange.body
         if len(body) > self._screened:
@@ -90,7 +89,7 @@ def sniff(kind: str, body: bytes) -> str:
     return media_types.JSON if text.start(body)[:1] in ("[", "{", "") else media_types.CSV
 
 
-def _unwrap_form(exchange: TorchServeExchange, most_parts: int) -> None:
+def _unwrap_form(exchange: ExchangeWithId, most_parts: int) -> None:
     kind = exchange.head.headers.get(b"content-type", b"").decode("latin-1")
     if kind != media_types.JSON:
         body_limits.check_parts(exchange.body, kind, most_parts)

@@ -6,11 +6,11 @@ from pathlib import Path
 from urllib.parse import parse_qs
 
 from modelport.core.errors import Code, Reason, ServingError, clip
-from modelport.engine.engine import Engine
 from modelport.formats.bundles import Bundle
 from modelport.formats.ml_root import relocated
 from modelport.formats.sources import Local
 from modelport.protocols.common.bodies import BodyReader
+from modelport.protocols.common.context import ServerContext
 from modelport.protocols.common.invoke import Invoker
 from modelport.protocols.sagemaker.endpoint import Endpoint
 from modelport.protocols.sagemaker.targets import TargetModels
@@ -45,13 +45,13 @@ class MemoryWatch(ExchangeWrapper):
 class MultiModel:
     def __init__(
         self,
-        engine: Engine,
+        context: ServerContext,
         body_reader: BodyReader,
         invoker: Invoker,
         targets: TargetModels,
         endpoint: Endpoint,
     ) -> None:
-        self._engine = engine
+        self._context = context
         self._body_reader = body_reader
         self._invoker = invoker
         self._targets = targets
@@ -71,10 +71,10 @@ class MultiModel:
         name, url = (_text(given, key) for key in ("model_name", "url"))
         if "/" in name:
             raise ServingError(f"`model_name` is `{clip(name)}`; expected a name without `/`")
-        if self._engine.stopping:
+        if self._context.engine.stopping:
             raise ServingError("The server is stopping", Code.UNAVAILABLE)
         try:
-            await self._engine.external.add(Bundle(name, Local(self._confined(url))))
+            await self._context.engine.external.add(Bundle(name, Local(self._confined(url))))
         except ServingError as error:
             if error.code == Code.ALREADY_EXISTS:
                 error.status = 409
@@ -111,13 +111,13 @@ class MultiModel:
         entry = self._entry(name)
         del self._urls[name]
         self._targets.forget(name)
-        await self._engine.external.remove(name, _DELETE_PATIENCE)
+        await self._context.engine.external.remove(name, _DELETE_PATIENCE)
         respond_json(exchange, entry)
 
     def _invoke(self, exchange: Exchange, name: str) -> None:
         """`name` decides. The X-Amzn-SageMaker-Target-Model header only goes on to the model."""
         self._entry(name)
-        self._invoker.invoke(MemoryWatch(exchange), self._engine.model(name, None))
+        self._invoker.invoke(MemoryWatch(exchange), self._context.engine.model(name, None))
 
     def _entry(self, name: str) -> dict[str, str]:
         if name not in self._urls:

@@ -7,8 +7,8 @@ from collections.abc import Callable
 
 from modelport.codecs import aws_event_stream
 from modelport.core.errors import Code, ServingError, clip
-from modelport.engine.engine import Engine
-from modelport.engine.scheduling.model import ModelVersion
+from modelport.engine.scheduling.model import Servable
+from modelport.protocols.common.context import ModelFinder
 from modelport.protocols.common.invoke import Invoker
 from modelport.protocols.sagemaker.targets import TargetModels
 from modelport.transport.auth.policy import Area
@@ -22,14 +22,14 @@ _MOST_MESSAGE = 2048  # by botocore's model of the API
 
 
 class RuntimeApi:
-    def __init__(self, engine: Engine, invoker: Invoker, targets: TargetModels) -> None:
-        self._engine = engine
+    def __init__(self, models: ModelFinder, invoker: Invoker, targets: TargetModels) -> None:
+        self._models = models
         self._invoker = invoker
         self._targets = targets
 
     def add_routes(self, routes: Router) -> None:
         path = "/endpoints/{name}/invocations"
-        routes.add("POST", path, self._whole, Area.INFERENCE)
+        routes.add("POST", path, self._whole, Area.INFERENCE, in_frontends=True)
         routes.add("POST", f"{path}-response-stream", self._stream, Area.INFERENCE)
 
     def _whole(self, exchange: Exchange, name: str) -> None:
@@ -54,10 +54,10 @@ class RuntimeApi:
         except ServingError as error:
             relay.send_error(error)
 
-    def _find(self, exchange: Exchange, name: str) -> ModelVersion:
+    def _find(self, exchange: Exchange, name: str) -> Servable:
         component = exchange.head.headers.get(_OWN + b"inference-component", b"").decode("latin-1")
-        return self._targets.by_header(exchange) or self._engine.model(
-            component if self._engine.knows(component) else name, None
+        return self._targets.by_header(exchange) or self._models.model(
+            component if self._models.knows(component) else name, None
         )
 
 

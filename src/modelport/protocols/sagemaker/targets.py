@@ -3,17 +3,18 @@
 from pathlib import Path
 
 from modelport.core.errors import ServingError, clip, listing
-from modelport.engine.engine import Engine
-from modelport.engine.scheduling.model import ModelVersion
+from modelport.engine.scheduling.model import Servable
 from modelport.formats.storage import archives
+from modelport.protocols.common.context import ServerContext
 from modelport.transport.exchange import Exchange
 
 _TARGET = b"x-amzn-sagemaker-target-model"
 
 
 class TargetModels:
-    def __init__(self, engine: Engine, default: str) -> None:
-        self._engine = engine
+    def __init__(self, context: ServerContext, default: str) -> None:
+        self._context = context
+        self._models = context.models
         self._default = default
         self._names: dict[str, str] = {}  # by the TargetModel that the platform loaded it for
 
@@ -24,25 +25,25 @@ class TargetModels:
     def forget(self, name: str) -> None:
         self._names = {k: v for k, v in self._names.items() if v != name}
 
-    def by_header(self, exchange: Exchange) -> ModelVersion | None:
+    def by_header(self, exchange: Exchange) -> Servable | None:
         """A TargetModel is an archive's name, so `a.tar.gz` is the model `a`."""
         target = _header(exchange)
         if not target:
             return None
         name = self._names.get(target, target)
         stem = None if "/" in target else archives.stem(Path(target))
-        if stem and not self._engine.knows(name):
+        if stem and not self._models.knows(name):
             name = stem
-        return self._engine.model(name, None)
+        return self._models.model(name, None)
 
-    def for_invocations(self, exchange: Exchange) -> ModelVersion:
+    def for_invocations(self, exchange: Exchange) -> Servable:
         if self._default:
-            return self._engine.model(self._default, None)
+            return self._models.model(self._default, None)
         if model := self.by_header(exchange):
             return model
-        names = [] if self._engine.on_demand else self._engine.top_level_models()
+        names = [] if self._context.engine.on_demand else self._context.engine.top_level_models()
         if len(names) == 1:
-            return self._engine.model(names[0], None)
+            return self._models.model(names[0], None)
         raise ServingError(
             (f"There are {clip(listing(names), 300)}; name" if names else "Name")
             + " a model in the header X-Amzn-SageMaker-Target-Model, or set "

@@ -20,10 +20,9 @@ from modelport.protocols.common.lookup import Lookup
 from modelport.protocols.torchserve import inference, middleware
 from modelport.transport.auth.policy import Area
 from modelport.transport.failures import public
-from modelport.transport.grpc.call import Call
+from modelport.transport.grpc.call import Call, StreamHandler
 from modelport.transport.grpc.router import GrpcRouter
 from modelport.transport.grpc.status import StatusError
-from modelport.transport.grpc.streaming import StreamHandler
 
 _PACKAGE = "org.pytorch.serve.grpc.inference."
 _SERVICE = f"/{_PACKAGE}InferenceAPIsService/"

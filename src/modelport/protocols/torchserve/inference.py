@@ -1,31 +1,17 @@
-"""The paths of the inference API."""
+"""The paths of TorchServe's inference API that `modelport serve` has too."""
 
-import json
 from functools import partial
-from time import monotonic_ns
-from typing import TYPE_CHECKING, Any
 
-from modelport.content import body_limits, multipart
-from modelport.core import payload
-from modelport.core.messages import Response
-from modelport.formats.torchserve.errors import NamedError
-from modelport.protocols.common.bodies import send
 from modelport.protocols.common.lookup import Lookup
 from modelport.protocols.common.payloads import Pairs
-from modelport.protocols.common.predict import EXPLAIN, PREDICT, STREAM, Predictor
+from modelport.protocols.common.predict import EXPLAIN, PREDICT, Predictor
 from modelport.protocols.torchserve import middleware
 from modelport.protocols.torchserve.middleware import TorchServeExchange
 from modelport.transport.auth.policy import Area
-from modelport.transport.exchange import JSON, Exchange
 from modelport.transport.http.router import Handler, Router
-
-if TYPE_CHECKING:  # `modelport serve` has no need of it
-    from modelport.torchserve.management.service import ManagementService
 
 
 def add_predictions(routes: Router, lookup: Lookup, predictor: Predictor) -> None:
-    """Those that `modelport serve` has too."""
-
     def predict(
         added: Pairs,
         exchange: TorchServeExchange,
@@ -38,85 +24,15 @@ def add_predictions(routes: Router, lookup: Lookup, predictor: Predictor) -> Non
 
     for start, added in (("predictions", PREDICT), ("explanations", EXPLAIN)):
         for end in ("/?", "/{label}/?", "/{label}/{rest}"):
-            _add(routes, f"/{start}/{{name}}{end}", partial(predict, (*added, ("url_path", ""))))
-
-
-def add_routes(routes: Router, service: "ManagementService", predictor: Predictor) -> None:
-    lookup = service.registry
-
-    def ping(exchange: Exchange) -> None:
-        well = service.healthy()
-        middleware.respond(exchange, health(well), 200 if well else 500)
-
-    def kserve(added: Pairs, exchange: TorchServeExchange, name: str) -> None:
-        predictor.run(exchange, lookup.model(name), added)
-
-    def invoke(exchange: TorchServeExchange, name: str = "", version: str | None = None) -> None:
-        """Here the query's fields are parts of the row too."""
-        name = name or _invoked(exchange, service.snapshots.first, predictor)
-        fields = multipart.fields(exchange.head.target.partition(b"?")[2])
-        predictor.run(exchange, lookup.model(name, version), STREAM, fields)
-
-    def run_workflow(exchange: TorchServeExchange, name: str) -> None:
-        model = service.workflows.model(name)
-        request = predictor.request(exchange, model.spec.name, (), payload.RAW)
-        send(exchange, model, request, partial(_answer_workflow, exchange))
-
-    routes.add("*", "/ping/?", ping, Area.HEALTH)
-    add_predictions(routes, lookup, predictor)
-    handlers: dict[str, Handler] = {
-        "/invocations/?": invoke,
-        "/models/{name}/invoke/?": invoke,
-        "/wfpredict/{name}/?": run_workflow,
-        "/v1/models/{name}:predict": partial(kserve, PREDICT),
-        "/v1/models/{name}:explain": partial(kserve, EXPLAIN),
-        "/v2/models/{name}/infer": partial(kserve, PREDICT),
-        "/v2/models/{name}/explain": partial(kserve, EXPLAIN),
-        "/{name}/predict": invoke,  # these two are from the Multi Model Server
-        "/{name}/{label}/predict": invoke,
-    }
-    for path, handler in handlers.items():
-        _add(routes, path, handler)
+            path, handler = f"/{start}/{{name}}{end}", partial(predict, (*added, ("url_path", "")))
+            add_path(routes, path, handler, in_frontends=added is PREDICT and end == "/?")
 
 
 def health(well: bool) -> dict[str, str]:
     return {"status": "Healthy" if well else "Unhealthy"}
 
 
-def _add(routes: Router, path: str, handler: Handler) -> None:
-    routes.add("*", path, handler, Area.INFERENCE)
+def add_path(routes: Router, path: str, handler: Handler, in_frontends: bool = False) -> None:
+    """Add an inference path, which takes any method and describes the API on OPTIONS."""
+    routes.add("*", path, handler, Area.INFERENCE, in_frontends=in_frontends)
     routes.add("OPTIONS", path, middleware.describe_api(routes), Area.HEALTH)
-
-
-def _invoked(exchange: Exchange, first: list[str], predictor: Predictor) -> str:
-    if name := middleware.query(exchange).get("model_name"):
-        return name
-    if len(first) == 1:
-        return first[0]
-    kind = exchange.head.headers.get(b"content-type", b"").decode("latin-1")
-    body_limits.check_parts(exchange.body, kind, predictor.body_reader.limits.form_parts)
-    for part in multipart.read(exchange.body, kind):
-        if part.name == "model_name":
-            return part.data.decode(errors="replace")
-    raise NamedError("BadRequest", "Parameter model_name is required.")
-
-
-def _answer_workflow(exchange: Exchange, response: Response) -> None:
-    """One last node's answer as it is, or those of several by their names."""
-    if (error := response.error) is not None:
-        late = 0 < exchange.deadline <= monotonic_ns()
-        own = error.retry_after or late
-        exchange.send_error(error if own else NamedError("InternalServer", error.message))
-        return
-    bodies = {t.name: bytes(payload.unwrap([t])) for t in response.outputs or ()}
-    if len(bodies) == 1:
-        exchange.respond(200, bodies.popitem()[1], JSON)
-    else:
-        middleware.respond(exchange, {name: _value(body) for name, body in bodies.items()})
-
-
-def _value(body: bytes) -> Any:
-    try:
-        return json.loads(body)
-    except (ValueError, RecursionError):
-        return body.decode(errors="replace")

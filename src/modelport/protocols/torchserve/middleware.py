@@ -11,7 +11,7 @@ from modelport.formats.torchserve.errors import NamedError
 from modelport.transport.exchange import (
     JSON,
     Exchange,
-    ExchangeWrapper,
+    ExchangeWithId,
     NoRouteError,
     error_lines,
     status_of,
@@ -63,8 +63,8 @@ class TorchServeMiddleware:
         self.routes(TorchServeExchange(exchange, self))
 
 
-class TorchServeExchange(ExchangeWrapper):
-    __slots__ = ("_front", "_number", "id")
+class TorchServeExchange(ExchangeWithId):
+    __slots__ = ("_front", "_number")
 
     def __init__(self, outer: Exchange, front: TorchServeMiddleware) -> None:
         self._outer, self._front, self.head = outer, front, outer.head

@@ -9,7 +9,6 @@ from typing import Any
 
 import modelport
 from modelport.codecs.v2 import mlserver
-from modelport.content.body_limits import BodyLimits
 from modelport.core import mlserver_terms, payload
 from modelport.core.errors import Code, ServingError, clip
 from modelport.core.spec import ModelSpec, TensorSpec
@@ -17,7 +16,7 @@ from modelport.core.versions import Version
 from modelport.engine.engine import Engine
 from modelport.engine.repository.registry import IndexRow, VersionState
 from modelport.formats.triton import overrides
-from modelport.protocols.common.codec_pool.pool import CodecPool
+from modelport.protocols.common.context import ServerContext
 from modelport.protocols.v2.shared_memory import SharedMemoryRegions
 from modelport.telemetry.logs import LogSettings
 from modelport.telemetry.statistics import Compute, Stats
@@ -31,28 +30,24 @@ _EXTENSIONS = """
 
 
 class V2Service:
+    """Metadata, statistics, model control and settings, as the v2 protocol has them."""
+
     def __init__(
-        self,
-        engine: Engine,
-        strict: bool,
-        regions: SharedMemoryRegions,
-        logs: LogSettings,
-        rules: BodyLimits,
+        self, context: ServerContext, regions: SharedMemoryRegions, logs: LogSettings
     ) -> None:
-        """If `strict`, the server is ready only while every model is."""
-        self.engine = engine
+        self.context = context
+        self.is_ready = context.is_ready
         self.regions = regions
-        self.limits = rules
-        self.codec_pool = CodecPool(rules.queue_bytes)
-        self._strict = strict
         self._logs = logs
 
-    def is_ready(self) -> bool:
-        engine = self.engine
-        return not (engine.loading or engine.stopping) and (not self._strict or engine.all_ready())
+    @property
+    def engine(self) -> Engine:
+        return self.context.engine
 
     def server(self) -> Json:
-        extensions = _EXTENSIONS.split() + ["system_shared_memory"] * self.regions.allowed
+        extensions = _EXTENSIONS.split() + (
+            ["system_shared_memory"] if self.regions.allowed else []
+        )
         return {"name": "modelport", "version": modelport.__version__, "extensions": extensions}
 
     def check_ready(self, name: str, version: Version | None) -> None:

@@ -1,1 +1,1 @@
-"""`--http-workers`: processes that hold the callers' connections, in front of the main one."""
+"""`--http-workers`: front-end processes, which hold the connections for the main process."""

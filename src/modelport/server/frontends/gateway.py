@@ -1,11 +1,10 @@
-"""The fronts of `modelport gateway`.
+"""The front-end processes of `modelport gateway`.
 
 Each is a whole gateway. The main process counts the keys' limits, sums the metrics and writes
 the log.
 """
 
 import asyncio
-import socket
 import time
 from dataclasses import dataclass
 from functools import partial
@@ -18,21 +17,21 @@ from modelport.gateway.gateway import in_redis
 from modelport.gateway.limits import Buckets
 from modelport.gateway.settings import GatewayConfig, GatewayKey
 from modelport.server import certificates
-from modelport.server.frontends.channel import Channel
 from modelport.server.frontends.pool import FrontendPool
-from modelport.server.frontends.process import Opened
+from modelport.server.frontends.process import Frontend
 from modelport.server.settings import NetworkSettings
+from modelport.system.children import Channel
 
 
 class GatewayCoordinator:
-    """In the main process."""
+    """The main process's side of a gateway that has front-end processes."""
 
     def __init__(
         self,
         config: GatewayConfig,
         network: NetworkSettings,
         access_log: AccessLog,
-        most_open: int,
+        max_open: int,
         max_body: int,
     ) -> None:
         self._access_log = access_log
@@ -40,20 +39,16 @@ class GatewayCoordinator:
         self._buckets = Buckets()
         self._redis = in_redis(config, self._buckets)
         self._pages: dict[Channel, str] = {}
-        self._former = ""  # what fronts that died had counted, so that no counter falls
-        share = -(-most_open // network.http_workers)
+        self._former = ""  # the counts of processes that died, so that none falls
+        share = -(-max_open // network.http_workers)
         setup = _Setup(config, network, share, max_body, access_log.as_json)
-        self.frontends = FrontendPool(network.http_workers, network.limits(), setup, self._attend)
+        self.frontends = FrontendPool(network.http_workers, network.limits(), setup, self._attach)
 
-    def take(self, connection: socket.socket) -> bool:
-        return self.frontends.take("http", connection)
-
-    async def stop(self) -> None:
-        await self.frontends.stop()
+    async def close(self) -> None:
         if self._redis is not None:
             await self._redis.close()
 
-    def _attend(self, channel: Channel) -> None:
+    def _attach(self, channel: Channel) -> None:
         channel.on("lines", self._access_log.write)
         channel.on("take", self._take)
         channel.on("charge", self._charge)
@@ -77,7 +72,7 @@ class GatewayCoordinator:
 
     async def _metrics(self) -> str:
         async def fetch(channel: Channel) -> None:
-            if (page := await channel.ask("page")) and not channel.closed.done():
+            if (page := await channel.call("page")) and not channel.closed.done():
                 self._pages[channel] = page
 
         await asyncio.gather(*map(fetch, self.frontends.channels))
@@ -89,17 +84,19 @@ class GatewayCoordinator:
 
 @dataclass(frozen=True)
 class _Setup:
-    """It is called in the front."""
+    """Builds the gateway of a front-end process."""
 
     config: GatewayConfig
     network: NetworkSettings
-    most_open: int
+    max_open: int
     max_body: int
     json_log: bool
 
-    def __call__(self, channel: Channel) -> Opened:
+    def __call__(self, channel: Channel) -> Frontend:
         access_log = AccessLog([partial(channel.send, "lines")], self.json_log)
-        app = GatewayApp(self.config, access_log, self.most_open, self.max_body, _Siblings(channel))
+        app = GatewayApp(
+            self.config, access_log, self.max_open, self.max_body, _RemoteCoordinator(channel)
+        )
 
         async def page() -> str:
             return app.gateway.own_metrics()
@@ -110,22 +107,22 @@ class _Setup:
 
         channel.on("page", page)
         tls = certificates.context(self.network, certificates.HTTP)
-        return Opened({"http": (app.connect, tls)}, app.start, close)
+        return Frontend({"http": (app.connect, tls)}, app.start, close)
 
 
-class _Siblings:
+class _RemoteCoordinator:
     def __init__(self, channel: Channel) -> None:
         self._channel = channel
 
     async def take(self, key: GatewayKey, tokens: int) -> None:
-        if refusal := await self._channel.ask("take", key.name, tokens):
-            raise OpenAIError(*refusal[:3], **refusal[3])
+        if error := await self._channel.call("take", key.name, tokens):
+            raise OpenAIError(*error[:3], **error[3])
 
     def charge(self, key: GatewayKey, tokens: int) -> None:
         self._channel.send("charge", key.name, tokens)
 
     async def metrics(self) -> str:
-        return await self._channel.ask("metrics") or ""
+        return await self._channel.call("metrics") or ""
 
     async def close(self) -> None:
-        """The channel is the front's."""
+        """The channel is the process's."""

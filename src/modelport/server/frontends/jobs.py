@@ -1,4 +1,4 @@
-"""A request that a front has read, on its way to the engine and back. Both ends are here."""
+"""A request that a front end has read, on its way to the engine and back. Both ends are here."""
 
 import pickle
 from collections.abc import Callable
@@ -15,32 +15,32 @@ from modelport.core.versions import Version
 from modelport.engine.engine import Engine
 from modelport.engine.scheduling.job import Deliver, Job
 from modelport.ipc import frames
-from modelport.server.frontends.channel import Channel
+from modelport.system.children import Channel
 from modelport.transport.failures import public
 
-Wanted = tuple[str, Version | None]  # a model's name, and its version if the caller gave one
+ModelKey = tuple[str, Version | None]  # a model's name, and its version if the client gave one
 
 
 class RemoteEngine:
-    """In the front, it stands for the engine, but only for requests to a model that it `has`.
+    """A front end's `ModelFinder`, for requests to a model that it `has`.
 
-    A spec serves to read a request and to write its answer. The engine looks the model up afresh.
+    A spec serves to read a request and to write its response. The engine finds the model anew.
     """
 
     def __init__(self, channel: Channel) -> None:
         self.channel = channel
         self.open: dict[int, Deliver] = {}
-        self._models: dict[Wanted, _Model] = {}  # stale ones too: a helper may be reading for one
-        self._fresh: set[Wanted] = set()
+        self._models: dict[ModelKey, _Model] = {}  # stale ones too: a body may be waiting for one
+        self._fresh: set[ModelKey] = set()
         channel.on("model", self._learn)
         channel.on("changed", self._forget)
         channel.on("response", self._respond)
 
-    def has(self, wanted: Wanted) -> bool:
-        """If not, it may the next time."""
-        if wanted in self._fresh:
+    def has(self, model_key: ModelKey) -> bool:
+        """Whether it knows the model. If not, it asks, and may know it the next time."""
+        if model_key in self._fresh:
             return True
-        self.channel.send("describe", wanted)
+        self.channel.send("describe", model_key)
         return False
 
     def model(self, name: str, version: Version | None) -> "_Model":
@@ -49,12 +49,12 @@ class RemoteEngine:
     def knows(self, name: str) -> bool:
         return (name, None) in self._fresh
 
-    def _learn(self, wanted: Wanted, spec: bytes) -> None:
-        self._models[wanted] = _Model(self, wanted, pickle.loads(spec))
-        self._fresh.add(wanted)
+    def _learn(self, model_key: ModelKey, spec: bytes) -> None:
+        self._models[model_key] = _Model(self, model_key, pickle.loads(spec))
+        self._fresh.add(model_key)
 
     def _forget(self, name: str) -> None:
-        self._fresh = {wanted for wanted in self._fresh if wanted[0] != name}
+        self._fresh = {model_key for model_key in self._fresh if model_key[0] != name}
 
     def _respond(self, key: int, packed: Any, version: int | None) -> None:
         response = frames.unpack_response(packed, self.channel.incoming)
@@ -64,61 +64,65 @@ class RemoteEngine:
 
 
 class _Model:
-    def __init__(self, directory: RemoteEngine, wanted: Wanted, spec: ModelSpec) -> None:
-        self._directory, self._wanted, self.spec = directory, wanted, spec
+    def __init__(self, engine: RemoteEngine, model_key: ModelKey, spec: ModelSpec) -> None:
+        self._engine, self._model_key, self.spec = engine, model_key, spec
 
     def submit(self, request: Request, deliver: Deliver) -> "_Job":
-        """What the engine refuses comes as a response."""
-        channel = self._directory.channel
+        """An error of the engine comes as a response."""
+        channel = self._engine.channel
         key = next(channel.keys)
-        self._directory.open[key] = deliver
+        self._engine.open[key] = deliver
         packed = frames.pack_requests([request], channel.outgoing)
         origin = request.trace_context and tuple(request.trace_context)
-        channel.send("submit", key, self._wanted, packed, request.deadline, origin)
-        return _Job(self._directory, key)
+        channel.send("submit", key, self._model_key, packed, request.deadline, origin)
+        return _Job(self._engine, key)
 
 
 class _Job:
-    __slots__ = ("_directory", "_key")
+    __slots__ = ("_engine", "_key")
 
-    def __init__(self, directory: RemoteEngine, key: int) -> None:
-        self._directory, self._key = directory, key
+    def __init__(self, engine: RemoteEngine, key: int) -> None:
+        self._engine, self._key = engine, key
 
     def cancel(self) -> None:
-        if self._directory.open.pop(self._key, None) is not None:
-            self._directory.channel.send("cancel", self._key)
+        if self._engine.open.pop(self._key, None) is not None:
+            self._engine.channel.send("cancel", self._key)
 
     def acknowledge(self, count: int = 1) -> None:
-        if self._key in self._directory.open:
-            self._directory.channel.send("acknowledge", self._key, count)
+        if self._key in self._engine.open:
+            self._engine.channel.send("acknowledge", self._key, count)
 
 
 class JobReceiver:
-    """In the main process, for one front."""
+    """The main process's side, which submits the requests of one front end."""
 
     def __init__(self, channel: Channel, engine: Engine) -> None:
         self._channel, self._engine = channel, engine
         self._jobs: dict[int, Job] = {}
-        self._waiting: dict[int, Callable[[], None]] = {}  # for their models: what withdraws each
+        self._waiting: dict[int, Callable[[], None]] = {}  # for a load, with what cancels each
         channel.on("describe", self._describe)
         channel.on("submit", self._unpack)
         channel.on("cancel", self._cancel)
         channel.on("acknowledge", self._acknowledge)
         channel.on_close(self._cancel_all)
 
-    def _describe(self, wanted: Wanted) -> None:
-        if (spec := self._engine.serving(*wanted)) is not None:
-            self._channel.send("model", wanted, pickle.dumps(spec))
+    def _describe(self, model_key: ModelKey) -> None:
+        if (spec := self._engine.serving(*model_key)) is not None:
+            self._channel.send("model", model_key, pickle.dumps(spec))
 
-    def _unpack(self, key: int, wanted: Wanted, packed: Any, deadline: int, origin: Any) -> None:
+    def _unpack(
+        self, key: int, model_key: ModelKey, packed: Any, deadline: int, origin: Any
+    ) -> None:
         (request,) = frames.unpack_requests(packed, self._channel.incoming)
         request.deadline, request.trace_context = deadline, origin and TraceContext(*origin)
-        retrying(partial(self._submit, key, wanted, request), partial(setitem, self._waiting, key))
+        retrying(
+            partial(self._submit, key, model_key, request), partial(setitem, self._waiting, key)
+        )
 
-    def _submit(self, key: int, wanted: Wanted, request: Request) -> None:
+    def _submit(self, key: int, model_key: ModelKey, request: Request) -> None:
         self._waiting.pop(key, None)
         try:
-            model = self._engine.model(*wanted)
+            model = self._engine.model(*model_key)
             deliver: Deliver = partial(self._deliver, key, model.spec.version)
             if model.spec.traits.mlserver:
                 deliver = partial(_name_version, mlserver_terms.version_name(model.spec), deliver)
@@ -148,6 +152,6 @@ class JobReceiver:
 
 
 def _name_version(name: str, deliver: Deliver, response: Response) -> None:
-    """A version's number does not tell the front its name, which a new load may have changed."""
+    """A version's number does not tell the front end its name, which a load may change."""
     response.parameters = {**(response.parameters or {}), mlserver_terms.RESPONDER: name}
     deliver(response)

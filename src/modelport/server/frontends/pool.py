@@ -1,137 +1,112 @@
-"""The main process's fronts: start them, deal connections to them, and replace one that dies."""
+"""The main process's side of `--http-workers`: start the front ends, and hand them connections."""
 
 import asyncio
 import contextlib
 import logging
 import pickle
 import socket
-import subprocess
-import sys
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
-from modelport.ipc import shared_memory
-from modelport.server.frontends.channel import Channel
-from modelport.server.frontends.process import Opener
+from modelport.server.frontends import process
+from modelport.server.frontends.process import Setup
+from modelport.system import children
+from modelport.system.children import Channel
+from modelport.system.tasks import Backoff, cancel_all
 from modelport.transport.body_budget import DEFAULT_SIZE
 from modelport.transport.limits import ConnectionLimits
 
 log = logging.getLogger(__name__)
 
-# It ignores the signals that stop a server, since the main process drains first.
-_BOOT = (
-    "import signal, sys; "
-    "[signal.signal(n, signal.SIG_IGN) for n in (signal.SIGINT, signal.SIGTERM)]; "
-    "sys.path[:] = sys.argv[4:]; "
-    "from modelport.server.frontends.process import main; main(*map(int, sys.argv[1:4]))"
-)
-_LAST_WAIT = 2.0
-_LONGEST_PAUSE = 10.0
+_STOP_TIMEOUT = 2.0
+_MAX_BACKOFF = 10.0
 
 
 @dataclass(eq=False)
-class _Front:
+class _Frontend:
     channel: Channel
-    handoff_socket: socket.socket  # through which it is given connections
-    taking: bool
+    handoff_socket: socket.socket
+    accepts: bool
 
 
 class FrontendPool:
+    """The front-end processes of a server. It replaces one that dies."""
+
     def __init__(
-        self,
-        count: int,
-        limits: ConnectionLimits,
-        opener: Opener,
-        attend: Callable[[Channel], None],
+        self, count: int, limits: ConnectionLimits, setup: Setup, attach: Callable[[Channel], None]
     ) -> None:
-        """`opener` is pickled, and runs in each front. `attend` adds our handlers for one."""
+        """`setup` is pickled, and runs in each front end. `attach` adds our handlers for one."""
         share = replace(
             limits,
             max_connections=-(-limits.max_connections // count),
             max_body_memory=-(-(limits.max_body_memory or DEFAULT_SIZE) // count),
         )
-        self._setup = pickle.dumps((opener, share))
-        self._attend = attend
-        self._fronts: list[_Front] = []
+        self._setup = pickle.dumps((setup, share))
+        self._attach = attach
+        self._frontends: list[_Frontend] = []
         self._turns: dict[str, int] = {}
         self._ending = False
-        self._indexes = [asyncio.create_task(self._keep()) for _ in range(count)]
+        self._supervisors = [asyncio.create_task(self._supervise()) for _ in range(count)]
 
     @property
     def channels(self) -> list[Channel]:
-        return [front.channel for front in self._fronts]
+        return [frontend.channel for frontend in self._frontends]
 
-    def take(self, port_name: str, connection: socket.socket) -> bool:
-        """In turn, since the kernel's own choice is often uneven for a few busy connections."""
-        for _ in self._fronts:
-            turn = self._turns[port_name] = self._turns.get(port_name, -1) + 1
-            front = self._fronts[turn % len(self._fronts)]
-            if front.taking:
+    def take(self, port: str, connection: socket.socket) -> bool:
+        """Give a connection to the next in turn, since the kernel's own choice is often uneven."""
+        for _ in self._frontends:
+            turn = self._turns[port] = self._turns.get(port, -1) + 1
+            frontend = self._frontends[turn % len(self._frontends)]
+            if frontend.accepts:
                 with contextlib.suppress(OSError):
-                    socket.send_fds(
-                        front.handoff_socket, [port_name.encode()], [connection.fileno()]
-                    )
+                    socket.send_fds(frontend.handoff_socket, [port.encode()], [connection.fileno()])
                     return True
         return False
 
     async def drain(self) -> None:
         self._ending = True
-        await asyncio.gather(*(channel.ask("drain") for channel in self.channels))
+        await asyncio.gather(*(channel.call("drain") for channel in self.channels))
 
     async def stop(self) -> None:
         self._ending = True
         for channel in self.channels:
             channel.send("stop")
         if closing := [channel.closed for channel in self.channels]:
-            await asyncio.wait(closing, timeout=_LAST_WAIT)
-        for index in self._indexes:
-            index.cancel()
-        await asyncio.wait(self._indexes)
+            await asyncio.wait(closing, timeout=_STOP_TIMEOUT)
+        await cancel_all(*self._supervisors)
 
-    async def _keep(self) -> None:
-        pause, first = 0.0, True
+    async def _supervise(self) -> None:
+        backoff, is_first = Backoff(0.05, _MAX_BACKOFF), True
         while not self._ending:
             began = time.monotonic()
             try:
-                await self._run(first)
+                await self._run(is_first)
                 why = "ended"
             except OSError as error:
                 why = f"could not start ({error.strerror})"
-            lived = time.monotonic() - began > _LONGEST_PAUSE
-            pause, first = 0.05 if lived else min(2 * pause + 0.05, _LONGEST_PAUSE), False
+            is_first = False
+            if time.monotonic() - began > _MAX_BACKOFF:
+                backoff.reset()
             if not self._ending:
                 log.error("A process of --http-workers %s, and is replaced", why)
-                await asyncio.sleep(pause)
+                await asyncio.sleep(backoff.fail())
 
-    async def _run(self, first: bool) -> None:
-        """Connections may wait for the `first` to start, so that they are dealt evenly."""
-        with contextlib.ExitStack() as ours:
-            with contextlib.ExitStack() as theirs:
-                links, handoff_sockets = (
-                    socket.socketpair(),
-                    socket.socketpair(type=socket.SOCK_DGRAM),
-                )
-                for own, other in (links, handoff_sockets):
-                    ours.enter_context(own)
-                    theirs.enter_context(other)
-                memory = theirs.enter_context(open(shared_memory.anonymous_file(), "rb"))  # noqa: ASYNC230
-                channel = Channel(memory.fileno(), main=True)
-                process = _spawn([links[1].fileno(), handoff_sockets[1].fileno(), memory.fileno()])
-            for step in (process.wait, process.kill, channel.close):
-                ours.callback(step)
-            handoff_sockets[0].setblocking(False)
-            front = _Front(channel, handoff_sockets[0], taking=first)
-            channel.on("ready", lambda: setattr(front, "taking", True))
-            channel.on("log", lambda level, text: log.log(level, "%s", text))
-            self._attend(channel)
-            channel.send("open", self._setup)
-            self._fronts.append(front)
-            ours.callback(self._fronts.remove, front)
-            await channel.open(links[0])
-            await asyncio.shield(channel.closed)
-
-
-def _spawn(files: list[int]) -> subprocess.Popen[bytes]:
-    command = [sys.executable, "-P", "-c", _BOOT, *map(str, files), *sys.path]
-    return subprocess.Popen(command, stdin=subprocess.DEVNULL, pass_fds=files, process_group=0)
+    async def _run(self, is_first: bool) -> None:
+        """Run one process. Connections may wait for the first ones, so that they spread evenly."""
+        ours, theirs = socket.socketpair(type=socket.SOCK_DGRAM)
+        ours.setblocking(False)
+        with ours, theirs:
+            async with children.child(process.__name__, theirs.fileno()) as channel:
+                theirs.close()
+                frontend = _Frontend(channel, ours, accepts=is_first)
+                channel.on("ready", lambda: setattr(frontend, "accepts", True))
+                channel.on("log", lambda level, text: log.log(level, "%s", text))
+                self._attach(channel)
+                channel.send("open", self._setup)
+                self._frontends.append(frontend)
+                try:
+                    await channel.open()
+                    await asyncio.shield(channel.closed)
+                finally:
+                    self._frontends.remove(frontend)

@@ -2,6 +2,8 @@
 
 import os
 import shlex
+from collections.abc import Iterator
+from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, NamedTuple
 from urllib.parse import quote
@@ -9,14 +11,16 @@ from urllib.parse import quote
 from modelport.core.errors import SetupError
 from modelport.protocols import kserve_v1
 from modelport.protocols.common.bodies import BodyReader
-from modelport.protocols.torchserve import grpc_inference, inference
+from modelport.protocols.torchserve import grpc_inference
 from modelport.protocols.torchserve.middleware import TorchServeMiddleware, describe_api
 from modelport.protocols.v2.grpc import reflection
 from modelport.protocols.v2.http.infer import HttpInfer
 from modelport.server import certificates
 from modelport.server.model_server import ModelServer
-from modelport.server.routes import body_predictor
+from modelport.server.ports import Port, reachable
+from modelport.server.routes import body_predictor, connector
 from modelport.server.settings import NetworkSettings
+from modelport.torchserve import inference
 from modelport.torchserve.config import Address
 from modelport.torchserve.kserve.repository import KServeRepository
 from modelport.torchserve.kserve.v2 import KServeV2
@@ -32,7 +36,7 @@ from modelport.transport.grpc.router import GrpcRouter
 from modelport.transport.http.router import Router
 from modelport.transport.http1.connection import Http1Connection
 from modelport.transport.http1.parser import BodyLimit
-from modelport.transport.listener import Listener
+from modelport.transport.listener import Connect
 
 if TYPE_CHECKING:
     from ssl import SSLContext
@@ -41,12 +45,16 @@ _EVERYWHERE = ("0.0.0.0", "::")
 
 
 class KServePorts(NamedTuple):
+    """The ports of KServe's own server."""
+
     http: int
     grpc: int
     protocol: str  # which only the banner goes by: all are served
 
 
 class TorchServePorts:
+    """Chooses the ports by TorchServe's config, and builds the router of each."""
+
     def __init__(
         self,
         server: ModelServer,
@@ -63,37 +71,43 @@ class TorchServePorts:
         self._registry, self._config = management.registry, management.registry.config
         self._metrics = metrics
         self._kserve = kserve
-        self._listeners: dict[str, tuple[Listener, SSLContext | None]] = {}
+        self._ports = server.ports
         self._tokens: Tokens | None = None
 
     def bind(self) -> None:
-        """Callers that come before `open` wait. Keys are written only once the ports are ours."""
+        """Bind the ports. Only then are tokens written, so as not to replace another server's."""
         certificates.check(self._network)
+        budget = self._server.body_memory(self._network.max_body_memory)
+        self._ports.bind(self._addresses(), replace(self._network.limits(), max_body_memory=budget))
+        if not self._config.disable_token_authorization:
+            self._tokens = Tokens(self._config.token_expiration_min)
+
+    def _addresses(self) -> Iterator[Port]:
         config, first = self._config, 8085 if self._kserve else 8080
         inference = _address(config.inference_address, first)
         management = _address(config.management_address, 8085 if self._kserve else 8081)
         grpc_host = inference.host if self._kserve and inference.port else ""
-        self._bind("inference", inference, "inference_address")
+        yield self._port("inference", inference, "inference_address")
         if management[:2] != inference[:2] or not (inference.port or inference.host[0] == "/"):
-            self._bind("management", management, "management_address")
+            yield self._port("management", management, "management_address")
         if config.enable_metrics_api:
-            self._bind("metrics", _address(config.metrics_address, 8082), "metrics_address")
+            yield self._port("metrics", _address(config.metrics_address, 8082), "metrics_address")
         for name, host, port in (
             ("inference", config.grpc_inference_address or grpc_host, config.grpc_inference_port),
             ("management", config.grpc_management_address, config.grpc_management_port),
         ):
             address = _address(Address(host, port, config.enable_grpc_ssl), port)
-            self._bind(f"gRPC {name}", address, f"grpc_{name}_port")
+            yield self._port(f"gRPC {name}", address, f"grpc_{name}_port")
         if self._kserve:
             for name, port in (("http", self._kserve.http), ("grpc", self._kserve.grpc)):
                 address = _address(Address(_EVERYWHERE[0], port), port)
-                self._bind("KServe" if name == "http" else "gRPC KServe", address, f"--{name}_port")
-        if not config.disable_token_authorization:
-            self._tokens = Tokens(config.token_expiration_min)
+                yield self._port(
+                    "KServe" if name == "http" else "gRPC KServe", address, f"--{name}_port"
+                )
 
     async def open(self) -> None:
         config, management, registry = self._config, self._management, self._registry
-        body_reader = BodyReader(self._server.service, config.max_request_size, None)
+        body_reader = BodyReader(self._server.context, config.max_request_size, None)
         predictor = body_predictor(
             self._server.service, body_reader, bool(self._keys or self._tokens)
         )
@@ -101,7 +115,7 @@ class TorchServePorts:
         v2 = KServeV2(repository, self._server.service)
 
         serving, methods = self._routes("inference"), self._methods("gRPC inference")
-        managing = self._routes("management") if "management" in self._listeners else serving
+        managing = self._routes("management") if "management" in self._ports.bound else serving
         if config.ts_open_inference_protocol:
             v2.add_probes(serving)
             v2.add_methods(methods, manages=False)
@@ -121,7 +135,7 @@ class TorchServePorts:
         self._metrics.add_routes(page)
         if managing is serving and config.enable_metrics_api:
             self._metrics.add_routes(serving)
-        builder: dict[str, Router | GrpcRouter] = {
+        routers: dict[str, Router | GrpcRouter] = {
             "inference": serving,
             "management": managing,
             "metrics": page,
@@ -129,20 +143,22 @@ class TorchServePorts:
             "gRPC management": managing_methods,
         }
         if self._kserve:
-            builder["KServe"] = front = self._routes("KServe")
-            kserve_v1.add_routes(front, repository, predictor, unwraps=False)
-            v2.add_routes(front, predictor, HttpInfer(self._server.service, body_reader))
-            builder["gRPC KServe"] = front_methods = self._methods("gRPC KServe")
-            v2.add_methods(front_methods, manages=True)
-        for name in self._listeners:
-            await self._open(name, builder[name])
+            routers["KServe"] = kserve = self._routes("KServe")
+            kserve_v1.add_routes(kserve, repository, predictor, unwraps=False)
+            v2.add_routes(kserve, predictor, HttpInfer(self._server.service, body_reader))
+            routers["gRPC KServe"] = kserve_methods = self._methods("gRPC KServe")
+            v2.add_methods(kserve_methods, manages=True)
+        await self._ports.open(
+            {name: self._connect(name, routers[name]) for name in self._ports.bound}
+        )
 
     def close(self) -> None:
         if self._tokens is not None:
             self._tokens.close()
 
     def banner(self) -> str:
-        urls = {name: _url(name, *own) for name, own in self._listeners.items()}
+        ports = self._ports
+        urls = {n: ports.listeners[n].address if "gRPC" in n else ports.url(n) for n in ports.bound}
         main = urls.pop("KServe" if self._kserve else "inference")
         others = ", ".join(f"{name}: {url}" for name, url in urls.items())
         lines = [f"modelport is serving on {main} ({others})"]
@@ -153,15 +169,13 @@ class TorchServePorts:
         if self._kserve:
             name = quote(next(iter(self._registry.names()), "model"), safe="")
             path = f"/v1/models/{name}" if self._kserve.protocol == "v1" else "/v2/health/ready"
-        target = [main.replace("//0.0.0.0:", "//127.0.0.1:") + path]
+        target = [reachable(main) + path]
         if main.startswith("unix:"):
             target = ["--unix-socket", main.removeprefix("unix:"), f"http://localhost{path}"]
         return "\n".join([*lines, "Try it:", f"  curl {shlex.join(target)}"])
 
-    def _bind(self, name: str, address: Address, setting: str) -> None:
-        context = self._tls(name, setting, address.secure)
-        listener = self._server.ports.bind(name, *address[:2], setting, self._network.limits())
-        self._listeners[name] = listener, context
+    def _port(self, name: str, address: Address, setting: str) -> Port:
+        return Port(name, *address[:2], setting, self._tls(name, setting, address.secure))
 
     def _tls(self, name: str, setting: str, asked: bool) -> "SSLContext | None":
         """--tls-cert holds for every port but that of the metrics."""
@@ -182,7 +196,7 @@ class TorchServePorts:
     def _access(self, name: str) -> AccessPolicy:
         return TokenPolicy(
             self._keys,
-            loopback=self._listeners[name][0].loopback,
+            loopback=self._ports.listeners[name].loopback,
             open_management=self._network.allow_remote_management,
             origin=self._config.cors_allowed_origin,
             tokens=self._tokens,
@@ -194,33 +208,24 @@ class TorchServePorts:
     def _methods(self, name: str) -> GrpcRouter:
         return GrpcRouter(self._access(name), self._config.max_request_size, 0)
 
-    async def _open(self, name: str, table: Router | GrpcRouter) -> None:
-        (listener, context), config = self._listeners[name], self._config
-        if isinstance(table, GrpcRouter):
-            await listener.open(table.connection, context)
-            return
+    def _connect(self, name: str, router: Router | GrpcRouter) -> Connect:
+        config = self._config
+        limit = BodyLimit(config.max_request_size, "max_request_size")
+        if isinstance(router, GrpcRouter):
+            return connector(router, limit)
         allowed = {
             "Origin": config.cors_allowed_origin,
             "Methods": config.cors_allowed_methods,
             "Headers": config.cors_allowed_headers,
         }
         cors = header_lines({f"Access-Control-Allow-{k}": v for k, v in allowed.items() if v})
-        front = TorchServeMiddleware(
-            table, self._metrics.statuses, cors, own_errors=name != "KServe"
-        )
-        limit = BodyLimit(config.max_request_size, "max_request_size")
-        await listener.open(partial(Http1Connection, front, limit), context)
+        middleware = TorchServeMiddleware(router, self._metrics.statuses, cors, name != "KServe")
+        return partial(Http1Connection, middleware, limit)
 
 
-def _address(given: Address | None, port: int) -> Address:
+def _address(address: Address | None, port: int) -> Address:
     """MODELPORT_HOST stands for a host that is not given, or that is every one."""
-    given, chosen = given or Address("", port), os.environ.get("MODELPORT_HOST")
-    if chosen and given.host in ("", *_EVERYWHERE):
-        return given._replace(host=chosen)
-    return given._replace(host=given.host or "127.0.0.1")
-
-
-def _url(name: str, listener: Listener, context: "SSLContext | None") -> str:
-    if "gRPC" in name or listener.address.startswith("unix:"):
-        return listener.address
-    return f"{'https' if context else 'http'}://{listener.address}"
+    address, chosen = address or Address("", port), os.environ.get("MODELPORT_HOST")
+    if chosen and address.host in ("", *_EVERYWHERE):
+        return address._replace(host=chosen)
+    return address._replace(host=address.host or "127.0.0.1")

@@ -12,7 +12,7 @@ from modelport.engine.workers import prestart
 from modelport.server.model_server import ModelServer
 from modelport.server.settings import NetworkSettings, Settings
 from modelport.server.torchserve.ports import KServePorts, TorchServePorts
-from modelport.system.tasks import in_thread
+from modelport.system.tasks import BackgroundTasks, in_thread
 from modelport.telemetry.logs import LogSettings
 from modelport.torchserve import snapshot_files
 from modelport.torchserve.config import TorchServeConfig
@@ -26,11 +26,11 @@ from modelport.torchserve.registry import TorchServeRegistry
 from modelport.torchserve.snapshots import SnapshotStore
 from modelport.torchserve.workflows import Workflows
 
-_SPARE_SECONDS = 1.0  # by then each of the first models has asked for its template
+_SPARE_SECONDS = 1.0  # by then each of the first models has asked for a fork server
 
 
 class TorchServeServer:
-    """Making one may raise SetupError."""
+    """The server behind `modelport torchserve`. Making one raises SetupError for a wrong config."""
 
     def __init__(
         self,
@@ -50,47 +50,51 @@ class TorchServeServer:
         self._config = config
         never = flags[0].no_replay or (config.no_replay and not flags[0].replay)
         settings = replace(flags[0], model_control_mode="explicit", no_replay=never)
-        self.server = ModelServer([], settings, logs)
+        self._server = ModelServer([], settings, logs)
         self._registry = registry = TorchServeRegistry(
-            self.server.engine, config, _rules(config, declared)
+            self._server.engine, config, _rules(config, declared)
         )
         self._snapshots = SnapshotStore(registry, values)
         self._workflows = Workflows(registry)
         self._log = None
         if config.metrics_mode == "log":
             self._log = MetricLog(snapshot_files.log_folder("METRICS_LOCATION"))
-        self._metrics = TorchServeMetrics(registry, declared, self._log.add if self._log else None)
+        self._metrics = TorchServeMetrics(
+            registry, self._server.samples, declared, self._log.add if self._log else None
+        )
         management = ManagementService(registry, self._snapshots, self._workflows)
-        self._doors = TorchServePorts(self.server, management, self._metrics, flags[1], kserve)
-        self._tasks: list[asyncio.Task[None]] = []
+        self._ports = TorchServePorts(self._server, management, self._metrics, flags[1], kserve)
+        self._tasks = BackgroundTasks()
         self._started = False
 
     async def start(self) -> str:
-        """Returns the banner once calls are answered. As in TorchServe, workers may still load."""
-        self._doors.bind()
-        await self.server.load()
+        """Open the ports, and return the banner. As in TorchServe, workers may still load."""
+        self._ports.bind()
+        await self._server.load()
         await self._snapshots.restore()
-        await self._doors.open()
+        await self._ports.open()
         await self._snapshots.save("startup")
         self._started = True
         asyncio.get_running_loop().call_later(_SPARE_SECONDS, prestart.discard_unused)
         if not self._config.disable_system_metrics:
             watch = self._metrics.watch_host(self._config.metric_time_interval)
-            self._tasks.append(asyncio.create_task(watch))
+            self._tasks.start(watch)
         if self._log is not None:
-            self._tasks.append(asyncio.create_task(self._keep_logging(self._log)))
-        return self._doors.banner()
+            self._tasks.start(self._keep_logging(self._log))
+        return self._ports.banner()
 
-    async def close(self) -> None:
-        """Once the node has stopped."""
-        for task in self._tasks:
-            task.cancel()
+    async def drain(self) -> bool:
+        return await self._server.drain()
+
+    async def stop(self) -> None:
+        await self._server.stop()
+        await self._tasks.cancel()
         if self._started:
             await self._snapshots.save("shutdown")
         if self._log is not None:
             self._metrics.collect()
             self._log.write(self._log.take())
-        self._doors.close()
+        self._ports.close()
         self._workflows.close()
         self._registry.close()
 

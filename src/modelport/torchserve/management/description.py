@@ -10,7 +10,7 @@ from modelport.core import payload
 from modelport.core.errors import ServingError, retrying
 from modelport.core.messages import Parameters, Request, Response
 from modelport.engine.scheduling.model import ModelVersion
-from modelport.engine.workers.worker import Worker
+from modelport.engine.workers.worker import Worker, workers_of
 from modelport.system import memory
 from modelport.torchserve.registry import TorchServeRegistry
 from modelport.torchserve.version import RegisteredVersion
@@ -52,7 +52,7 @@ def of_model(each: RegisteredVersion, registry: TorchServeRegistry) -> Json:
         "maxNumSequence": given.max_num_sequence,
         "maxSequenceJobQueueSize": given.max_sequence_job_queue_size,
         "loadedAtStartup": each.at_startup,
-        "workers": [_worker(instance) for instance in (pool.workers if pool else ())],
+        "workers": [_worker(instance) for instance in (workers_of(pool) if pool else ())],
         "jobQueueStatus": {"remainingCapacity": max(0, room - pending), "pendingRequests": pending},
         **({"failure": each.failure} if each.failure else {}),
     }

@@ -2,19 +2,17 @@
 
 import asyncio
 import contextlib
-import re
-import shutil
 from collections.abc import Iterable, Iterator
-from pathlib import Path
 from urllib.parse import parse_qs
 
+from modelport.engine.workers.worker import workers_of
 from modelport.protocols import metrics
 from modelport.protocols.torchserve.middleware import STATUSES
 from modelport.system import machine
 from modelport.system.tasks import in_thread
 from modelport.torchserve.management import description
 from modelport.torchserve.metrics.metrics_config import MetricsConfig
-from modelport.torchserve.metrics.samples import HOSTNAME, Sink
+from modelport.torchserve.metrics.samples import HOSTNAME, MetricSamples, Sink
 from modelport.torchserve.registry import TorchServeRegistry
 from modelport.torchserve.version import RegisteredVersion
 from modelport.transport.auth.policy import Area
@@ -28,7 +26,11 @@ class TorchServeMetrics:
     """Requests only add to counts. `collect` turns those into samples."""
 
     def __init__(
-        self, registry: TorchServeRegistry, declared: MetricsConfig, log: Sink | None
+        self,
+        registry: TorchServeRegistry,
+        samples: MetricSamples,
+        declared: MetricsConfig,
+        log: Sink | None,
     ) -> None:
         """With a `log`, samples go there and the page stays empty, as in TorchServe."""
         self.statuses = [0] * STATUSES
@@ -37,7 +39,6 @@ class TorchServeMetrics:
         self._exposed = log is None
         self._reported: set[int] = set()  # the workers whose load time has been
         registry.before_leaving = lambda gone: self._report(_requests(gone))
-        samples = registry.engine.samples
         self._sink = log or samples.expose
         samples.configure(declared.handlers, registry.config.model_metrics_auto_detect, self._sink)
         for name, each in (declared.server | declared.handlers).items() if self._exposed else ():
@@ -50,9 +51,8 @@ class TorchServeMetrics:
         self._report(self._readings())
 
     async def watch_host(self, interval: float) -> None:
-        host = HostMetrics()
         while True:
-            self._report(await in_thread(host.read, self._registry.gpus))
+            self._report(await in_thread(_host_readings, self._registry.gpus))
             await asyncio.sleep(interval)
 
     def _page(self, exchange: Exchange) -> None:
@@ -84,7 +84,7 @@ class TorchServeMetrics:
         yield from requests
         if requests:
             yield "WorkerThreadTime", ("Host",), self._overhead() / 1e6
-        workers = [(r, i) for r in self._registry if r.scheduler for i in r.scheduler.workers]
+        workers = [(r, i) for r in self._registry if r.scheduler for i in workers_of(r.scheduler)]
         for each, instance in workers:
             if instance.number not in self._reported:
                 name = f"W-{description.worker_id(instance)}-{each.name}_{each.version}"
@@ -113,39 +113,22 @@ def _requests(each: RegisteredVersion) -> Iterator[Reading]:
             yield "QueueTime", ("Host",), tally.queued / tally.answered / 1e6
 
 
-class HostMetrics:
-    def __init__(self) -> None:
-        self._idle = self._all = 0  # ticks of the processors, at the last reading
+def _host_readings(gpus: int) -> list[Reading]:
+    """The machine's load since the last call, its memory, disk and GPUs. It blocks."""
+    import psutil
 
-    def read(self, gpus: int) -> list[Reading]:
-        """Blocks. What this machine cannot tell is left out."""
-        readings: list[Reading] = []
-        for source in (self._processors(), _memory(), _disk()):
-            with contextlib.suppress(OSError, KeyError, ZeroDivisionError):
-                readings += [(name, ("Host",), round(value, 1)) for name, value in source]
-        readings += _gpus() if gpus else ()
-        return readings
-
-    def _processors(self) -> Iterator[tuple[str, float]]:
-        ticks = [int(word) for word in Path("/proc/stat").read_text().split()[1:9]]
-        idle, every = ticks[3] + ticks[4] - self._idle, sum(ticks) - self._all
-        self._idle, self._all = self._idle + idle, self._all + every
-        yield "CPUUtilization", 100 - 100 * idle / max(1, every)
-
-
-def _memory() -> Iterator[tuple[str, float]]:
-    sizes = dict(re.findall(r"(\w+): +([0-9]+) kB", Path("/proc/meminfo").read_text()))
-    total, free = int(sizes["MemTotal"]) / 1024, int(sizes["MemAvailable"]) / 1024
-    yield "MemoryUsed", total - free
-    yield "MemoryAvailable", free
-    yield "MemoryUtilization", 100 - 100 * free / total
-
-
-def _disk() -> Iterator[tuple[str, float]]:
-    usage = shutil.disk_usage("/")
-    yield "DiskUsage", usage.used / 2**30
-    yield "DiskAvailable", usage.free / 2**30
-    yield "DiskUtilization", 100 * usage.used / (usage.used + usage.free)
+    memory, disk = psutil.virtual_memory(), psutil.disk_usage("/")
+    values = {
+        "CPUUtilization": psutil.cpu_percent(),
+        "MemoryUsed": (memory.total - memory.available) / 2**20,
+        "MemoryAvailable": memory.available / 2**20,
+        "MemoryUtilization": memory.percent,
+        "DiskUsage": disk.used / 2**30,
+        "DiskAvailable": disk.free / 2**30,
+        "DiskUtilization": disk.percent,
+    }
+    readings: list[Reading] = [(name, ("Host",), round(x, 1)) for name, x in values.items()]
+    return [*readings, *(_gpus() if gpus else ())]
 
 
 def _gpus() -> Iterator[Reading]:

@@ -1,224 +1,50 @@
 """One gRPC call, as a service sees it: messages in, messages out, and a status."""
 
-import asyncio
-import zlib
 from collections.abc import Callable
-from time import monotonic_ns
-from typing import TYPE_CHECKING
+from typing import Protocol
 
-from modelport.core.errors import Code, ServingError, clip
-from modelport.core.tensor import Buffer
-from modelport.transport.grpc import status
-from modelport.transport.grpc.messages import PREFIX, MessageReader
-from modelport.transport.grpc.streaming import StreamHandler
-from modelport.transport.http2.connection import Http2Connection
-from modelport.transport.http2.frames import CANCEL
+from modelport.core.errors import Code, ServingError
 from modelport.transport.http2.headers import Headers
-from modelport.transport.http2.stream import Http2Stream
-
-if TYPE_CHECKING:
-    from modelport.transport.grpc.router import GrpcRouter
-
-_SECONDS = {b"H": 3600, b"M": 60, b"S": 1, b"m": 1e-3, b"u": 1e-6, b"n": 1e-9}
-_WORTH_COMPRESSING = 256
 
 
-class Call(Http2Stream):
-    """Answer it with `reply`, or with `send` and `end`. They do nothing once it is `ended`.
+class Call(Protocol):
+    """A gRPC call. Respond with `reply`, or `send` and `end`, which do nothing after `ended`."""
 
-    Set `on_disconnect` to hear that it ended in any other way than with success.
-    """
-
-    __slots__ = (
-        "_begun", "_handler", "_held", "_inflating", "_last", "_methods", "_reader",
-        "_request", "_timer", "deadline", "on_disconnect",
-    )  # fmt: skip
-
-    def __init__(
-        self, methods: "GrpcRouter", connection: Http2Connection, id: int, headers: Headers
-    ) -> None:
-        super().__init__(connection, id, headers)
-        self._methods = methods
-        self.on_disconnect: Callable[[], None] | None = None
-        self._handler: StreamHandler | None = None
-        self._reader: MessageReader | None = None
-        self._request: bytes | None = None
-        self._timer: asyncio.TimerHandle | None = None
-        self._begun = self._inflating = False
-        self._held = 0  # what it counts for in the connection's `BodyBudget`
-        self._last = 0  # the size of its latest message
-        self.deadline = 0  # by `time.monotonic_ns`
-
-    @property
-    def awaited(self) -> bool:
-        if self.half_closed or self.paused or self.ended:
-            return False
-        return self._handler is None or not (self._reader is None or self._reader.empty)
+    headers: Headers
+    deadline: int  # by `time.monotonic_ns`; 0 for none
+    ended: bool
+    paused: bool
+    backlog: int  # bytes that wait to be written
+    on_disconnect: Callable[[], None] | None  # called if it ends in any way but with success
 
     def over_limit(self) -> str:
         """Why its connection may ask only for the server's health, if so."""
-        return self.connection.over_limit
 
-    def on_stall(self, why: str) -> None:
-        self.end(ServingError(why, Code.DEADLINE_EXCEEDED))
-
-    def reply(self, message: bytes) -> None:
-        if self.ended:
-            return
-        if self._methods.compression:
-            self.send(message)
-            self.end()
-            return
-        self._release()
-        self.send_whole(status.HEAD, PREFIX.pack(0, len(message)) + message, status.OK)
+    def reply(self, message: bytes) -> None: ...
 
     def send(self, message: bytes, taken: Callable[[], None] | None = None) -> None:
-        """`taken` is called once the caller is reading fast enough for more."""
-        if self.ended:
-            return
-        level = self._methods.compression
-        level = level if b"gzip" in self.headers.get(b"grpc-accept-encoding", b"") else 0
-        if not self._begun:
-            self._begun = True
-            self.send_head(status.GZIP_HEAD if level else status.HEAD)
-        compressed = bool(level) and len(message) >= _WORTH_COMPRESSING
-        if compressed:
-            message = zlib.compress(message, level, 16 + zlib.MAX_WBITS)
-        self.send_data(PREFIX.pack(compressed, len(message)) + message, taken)
+        """Send one of several messages. `taken` is called once the client is ready for more."""
 
-    def end(self, error: ServingError | None = None) -> None:
-        if self.ended:
-            return
-        on_leave = self.on_disconnect
-        self._release()
-        self.send_trailers((b"" if self._begun else status.BARE_HEAD) + status.trailers(error))
-        if error is not None and on_leave is not None:
-            on_leave()
+    def end(self, error: ServingError | None = None) -> None: ...
 
     def pause(self) -> None:
-        """Hear no more messages for now. The caller can send a window more, and then waits."""
-        self.paused = True
+        """Take no more messages for now. The client can send a window more, and then waits."""
 
-    def resume(self) -> None:
-        if self.paused and not self.ended and not self._inflating:
-            self.paused = False
-            self.on_data([])
-            self.count(0)
+    def resume(self) -> None: ...
 
-    def on_open(self) -> None:
-        headers = self.headers
-        if not headers.get(b"content-type", b"").startswith(b"application/grpc"):
-            self.send_trailers(status.not_grpc(415))
-        elif headers.get(b":method") != b"POST":
-            self.send_trailers(status.not_grpc(405))
-        else:
-            try:
-                if b"grpc-timeout" in headers:
-                    seconds = _seconds(headers[b"grpc-timeout"])
-                    self.deadline = monotonic_ns() + int(seconds * 1e9)
-                    self._timer = asyncio.get_running_loop().call_later(seconds, self._time_out)
-                self._handler = self._methods.open(self)
-            except Exception as error:
-                self._methods.fail(self, error)
 
-    def on_data(self, pieces: list[Buffer]) -> None:
-        try:
-            if self._reader is None and self._handler is None and self.half_closed:
-                # The usual call: one small message in one frame (benchmark `w2`).
-                data = pieces[0] if pieces else b""
-                size = len(data) - PREFIX.size
-                if 0 <= size <= self._methods.max_message and PREFIX.unpack_from(data) == (0, size):
-                    self._hold(size)
-                    self._methods.serve(self, bytes(data[PREFIX.size :]))
-                    return
-            self._read(pieces)
-        except Exception as error:
-            self._methods.fail(self, error)
+class StreamHandler:
+    """The base class of what serves a call on which the client may send many messages."""
 
-    def on_reset(self) -> None:
-        on_leave = self.on_disconnect
-        self._release()
-        if on_leave is not None:
-            on_leave()
+    def __init__(self, call: Call) -> None:
+        self.call = call
+
+    def on_message(self, message: bytes) -> None:
+        """Handle a message. An error that this raises ends the call."""
+
+    def on_half_close(self) -> None:
+        """The client has sent its last message."""
+        self.call.end()
 
     def begin_drain(self) -> None:
-        if self._handler is not None:
-            self._handler.begin_drain()
-
-    def _read(self, pieces: list[Buffer]) -> None:
-        if self._reader is None:
-            encoding = self.headers.get(b"grpc-encoding", b"identity")
-            self._reader = MessageReader(encoding, self._methods.max_message)
-        reader = self._reader
-        reader.add(pieces)
-        self._hold_unfinished(reader)
-        while not (self.paused or self.ended) and (message := reader.take()) is not None:
-            if callable(message):
-                self._last = self._held - reader.size
-                self.paused = self._inflating = True
-                self._methods.tasks.run(self._inflate(message), self.end)
-            else:
-                self._on_message(message)
-        self._hold_unfinished(reader)
-        if not self.half_closed or self.paused or self.ended:
-            return
-        request, self._request = self._request, None
-        if not reader.empty:
-            raise ServingError("the call ended in the middle of a message", Code.INTERNAL)
-        if self._handler is not None:
-            self._handler.on_half_close()
-        elif request is None:
-            raise ServingError("this method takes one message, and got none", Code.INTERNAL)
-        else:
-            self._methods.serve(self, request)
-
-    def _hold_unfinished(self, reader: MessageReader) -> None:
-        """A conversation bounds the messages that it has taken, and pauses if one must wait."""
-        waits = self._handler is None or self.paused
-        self._hold(reader.size + (self._last if waits else 0))
-
-    def _hold(self, size: int) -> None:
-        if not self.ended:
-            self.connection.bodies.add(size - self._held, size)
-            self._held = size
-
-    def _on_message(self, message: bytes) -> None:
-        self.messages_received, self._last = self.messages_received + 1, len(message)
-        if self._handler is not None:
-            self._methods.record(self, message)
-            self._handler.on_message(message)
-        elif self._request is None:
-            self._request = message
-        else:
-            raise ServingError("this method takes one message, and got more", Code.INTERNAL)
-
-    async def _inflate(self, work: Callable[[], bytes]) -> None:
-        """In a thread, since zlib lets others run."""
-        message = await asyncio.to_thread(work)
-        self.paused = self._inflating = False
-        if not self.ended:
-            self._on_message(message)
-            self.on_data([])
-            self.count(0)
-
-    def _time_out(self) -> None:
-        self.end(ServingError("the call's deadline has passed", Code.DEADLINE_EXCEEDED))
-        if self.backlog:  # the status cannot overtake what the caller does not read
-            self.reset(CANCEL)
-
-    def _release(self) -> None:
-        """These lead back here; without those cycles, no collection is needed."""
-        self.on_disconnect = self._handler = self._reader = self._request = None
-        self.connection.bodies.remove(self._held)
-        self._held = 0
-        if self._timer is not None:
-            self._timer.cancel()
-
-
-def _seconds(timeout: bytes) -> float:
-    amount, unit = timeout[:-1], timeout[-1:]
-    if not amount.isdigit() or len(amount) > 10 or unit not in _SECONDS:
-        raise ServingError(
-            f"grpc-timeout `{clip(timeout.decode('latin-1'))}` is not valid", Code.INTERNAL
-        )
-    return int(amount) * _SECONDS[unit] + 0.001  # the loop's timers may fire this much early
+        self.call.end(ServingError("the server is stopping", Code.UNAVAILABLE))

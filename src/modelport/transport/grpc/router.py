@@ -1,17 +1,13 @@
 """One table that says which handler owns each gRPC method."""
 
-import asyncio
 from collections.abc import Callable, Coroutine, Mapping
 from functools import partial
 from typing import Any
 
 from modelport.core.errors import Code, NotYetError, ServingError, SetupError, clip
 from modelport.transport.auth.policy import AccessPolicy, Area, Effect, Guard
-from modelport.transport.connections import ConnectionManager
-from modelport.transport.failures import Tasks, public
-from modelport.transport.grpc.call import Call
-from modelport.transport.grpc.streaming import StreamHandler
-from modelport.transport.http2.connection import Http2Connection
+from modelport.transport.failures import HandlerTasks, public
+from modelport.transport.grpc.call import Call, StreamHandler
 
 # It gets the call and its one message, and answers at once or later, as a route's handler does.
 Handler = Callable[[Call, bytes], Coroutine[Any, Any, None] | None]
@@ -19,6 +15,8 @@ Opener = Callable[[Call], StreamHandler]
 
 
 class GrpcRouter:
+    """The gRPC methods of one port, each with its handler and its guard."""
+
     def __init__(self, access: AccessPolicy, max_message: int, compression: int) -> None:
         """`compression` is the level of gzip for answers; 0 for none."""
         self.max_message = max_message
@@ -29,7 +27,7 @@ class GrpcRouter:
         self._openers: dict[bytes, Opener] = {}
         self._probes: set[bytes] = set()
         self._recorded: set[bytes] = set()
-        self.tasks = Tasks()
+        self.tasks = HandlerTasks()
 
     def add(self, path: str, handler: Handler, area: Area, change: Effect = Effect.NONE) -> None:
         self._handlers[self._claim(path, area, change)] = handler
@@ -44,9 +42,6 @@ class GrpcRouter:
 
     def services(self) -> list[str]:
         return sorted({path.split(b"/")[1].decode() for path in self._guards})
-
-    def connection(self, manager: ConnectionManager) -> asyncio.Protocol:
-        return Http2Connection(manager, partial(Call, self))
 
     def open(self, call: Call) -> StreamHandler | None:
         """Before any message is read. Raises unless the method exists and the caller may use it."""

@@ -1,6 +1,7 @@
 """One table that says which handler owns each path."""
 
 import asyncio
+import contextlib
 import re
 from collections.abc import Callable, Coroutine, Mapping
 from functools import partial
@@ -12,7 +13,7 @@ from modelport.core import versions
 from modelport.core.errors import Code, NotYetError, ServingError, SetupError, clip
 from modelport.transport.auth.policy import AccessPolicy, Area, Effect, Guard
 from modelport.transport.exchange import Application, BodyUse, Exchange, NoRouteError
-from modelport.transport.failures import Tasks, public
+from modelport.transport.failures import HandlerTasks, public
 from modelport.transport.recorder import Recorder
 
 _Work = Coroutine[Any, Any, None] | None
@@ -36,9 +37,10 @@ class Router:
 
     def __init__(self, access: AccessPolicy) -> None:
         self._access = access
-        self._tasks = Tasks()
+        self._tasks = HandlerTasks()
         self._table: dict[str, tuple[re.Pattern[str], _Handlers]] = {}
         self._own: list[tuple[str, str, Area]] = []
+        self._frontend_paths: set[str] = set()
         self._inner: list[Router] = []
         self._resolved: dict[bytes, tuple[_Handlers, tuple[str | int, ...]]] = {}
 
@@ -50,12 +52,15 @@ class Router:
         area: Area,
         change: Effect = Effect.NONE,
         before_body: Handler | None = None,
+        in_frontends: bool = False,
     ) -> None:
         """Where two paths match a request, the one that was added first wins.
 
         A handler that checks keys itself, or hands requests on, brings `before_body` for a
-        `HeadCheck`.
+        `HeadCheck`. `in_frontends` says that a front-end process may serve the path itself.
         """
+        if in_frontends:
+            self._frontend_paths.add(path)
         guard, recorder = self._access.guard(area, change), self._access.recorder
         check = before_body or partial(_check_head, guard, area is not Area.HEALTH)
         if recorder is not None and area is Area.INFERENCE:
@@ -90,6 +95,15 @@ class Router:
     def paths(self) -> dict[str, list[str]]:
         """The methods of each."""
         return {path: [m.decode() for m in found] for path, (_, found) in self._table.items()}
+
+    def frontend_variables(self, target: bytes) -> tuple[str | int, ...] | None:
+        """The variables in a target's path, if a front-end process may serve that."""
+        for router in (self, *self._inner):
+            with contextlib.suppress(NoRouteError):
+                handlers, variables = router._resolve(target)
+                if any(router._table[path][1] is handlers for path in router._frontend_paths):
+                    return variables
+        return None
 
     def __call__(self, exchange: Exchange, admitted: bool = False) -> None:
         head = exchange.head

@@ -2,37 +2,38 @@
 
 from collections.abc import Iterable
 from time import monotonic
-from typing import TYPE_CHECKING
 
 from modelport.transport import connections
-from modelport.transport.connections import StallDetector
+from modelport.transport.connections import ConnectionManager, StallDetector
 from modelport.transport.http2.frames import CANCEL, ENHANCE_YOUR_CALM, ProtocolError
 from modelport.transport.http2.stream import Http2Stream
 from modelport.transport.limits import RESET_SECONDS
 
-if TYPE_CHECKING:
-    from modelport.transport.connections import ConnectionManager
-
 
 class AbuseGuard:
-    def __init__(self, manager: "ConnectionManager") -> None:
+    """Ends a connection that resets too many streams, and streams that stall."""
+
+    def __init__(self, manager: ConnectionManager) -> None:
         self._manager = manager
         self._limits = manager.limits
-        self.resets = 0
         self._counting_since = monotonic()
         self._paces: dict[
             tuple[int, bool], StallDetector
         ] = {}  # by stream, and whether it is being read
 
-    def check_resets(self) -> None:
-        """A caller that opens and resets streams has no bound from the limit on open ones."""
+    def check_resets(self, resets: int) -> bool:
+        """Raise if there were too many, since the limit on open streams does not bound them.
+
+        Returns whether the count starts again.
+        """
         now, most = monotonic(), self._limits.max_stream_resets
-        if self.resets > most:
+        if resets > most:
             message = f"over {most} streams were reset in {RESET_SECONDS} s (--max-stream-resets)"
             self._manager.warn(f"A caller is cut off, as {message}")
             raise ProtocolError(message, ENHANCE_YOUR_CALM)
-        if now - self._counting_since > RESET_SECONDS:
-            self.resets, self._counting_since = 0, now
+        if is_over := now - self._counting_since > RESET_SECONDS:
+            self._counting_since = now
+        return is_over
 
     def check_stalled(self, streams: Iterable[Http2Stream], received: int, now: float) -> None:
         """Streams share a line, so a sender is judged by all that was `received` on it."""

@@ -4,11 +4,11 @@ import asyncio
 import struct
 from collections.abc import Callable
 from itertools import starmap
-from typing import TYPE_CHECKING, cast
+from typing import cast
 
 from modelport.core.tensor import Buffer
 from modelport.transport import connections
-from modelport.transport.connections import linger
+from modelport.transport.connections import ConnectionManager, linger
 from modelport.transport.failures import public
 from modelport.transport.http2 import frames, headers
 from modelport.transport.http2.abuse import AbuseGuard
@@ -21,10 +21,7 @@ from modelport.transport.http2.frames import (
     frame,
 )
 from modelport.transport.http2.headers import HeaderReader, Headers
-from modelport.transport.http2.stream import WINDOW, Http2Stream
-
-if TYPE_CHECKING:
-    from modelport.transport.connections import ConnectionManager
+from modelport.transport.http2.stream import WINDOW, Http2Stream, StreamOwner
 
 _SETTING = struct.Struct(">HI")
 _MAX_CONCURRENT_STREAMS, _INITIAL_WINDOW_SIZE, _MAX_FRAME_SIZE, _MAX_HEADER_LIST_SIZE = range(3, 7)
@@ -37,30 +34,24 @@ _WRONG_PORT = (
 )
 
 
-class Http2Connection(asyncio.Protocol):
-    """While the caller does not read, neither do we."""
+class Http2Connection(StreamOwner):
+    """One HTTP/2 connection. While the client does not read, neither does the server."""
 
     transport: asyncio.Transport
 
     def __init__(
         self,
-        manager: "ConnectionManager",
-        accept: Callable[["Http2Connection", int, Headers], Http2Stream],
+        manager: ConnectionManager,
+        accept: Callable[[StreamOwner, int, Headers], Http2Stream],
     ) -> None:
+        super().__init__(manager.bodies)
         self._manager = manager
         self._accept = accept
-        self.bodies = manager.bodies
-        self.streams: dict[int, Http2Stream] = {}
         self.silent_ticks = 0
-        # What the caller allows.
-        self.window = self.stream_window = _FIRST_WINDOW
-        self.max_frame = frames.MAX_FRAME
-        self.primed = False  # a header block has been sent
         self._reader: FrameReader | None = FrameReader()
         self._limits = manager.limits
         self._headers = HeaderReader(self._limits.max_header_size)
         self.guard = AbuseGuard(manager)
-        self.over_limit = ""  # why only health checks are taken
         self._taking = connections.StallDetector()
         self._received = self._sent = 0
         self._settings_sent = False
@@ -136,8 +127,8 @@ class Http2Connection(asyncio.Protocol):
                     self._first_fragment(flags, id, payload)
                 else:
                     self._control(kind, flags, id, payload)
-            if self.guard.resets:
-                self.guard.check_resets()
+            if self.resets and self.guard.check_resets(self.resets):
+                self.resets = 0
         except NotHttp2Error:
             self._stop()
             self.transport.write(_WRONG_PORT)
@@ -252,7 +243,7 @@ class Http2Connection(asyncio.Protocol):
         if id > self._last_id:
             self._last_id = id
             if len(self.streams) >= self._limits.max_streams:
-                self.guard.resets += 1
+                self.resets += 1
                 self._manager.warn("A call is refused for too many others (--max-streams)")
                 self.write(frame(frames.RST_STREAM, 0, id, WORD.pack(frames.REFUSED_STREAM)))
                 return

@@ -1,43 +1,47 @@
 """One HTTP/2 stream: what it has yet to send, and its two windows."""
 
+import asyncio
 from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Callable
-from typing import TYPE_CHECKING
 
 from modelport.core.tensor import Buffer
+from modelport.transport.body_budget import BodyBudget
 from modelport.transport.http2 import frames
 from modelport.transport.http2.frames import HEAD, WORD, frame
 from modelport.transport.http2.headers import Headers
-
-if TYPE_CHECKING:
-    from modelport.transport.http2.connection import Http2Connection
 
 WINDOW = 4 << 20  # what a caller may send on a stream that we have stopped reading
 _TURN = 256 << 10  # what one stream sends before the next has its turn
 _LAST = frames.END_HEADERS | frames.END_STREAM
 
 
+class StreamOwner(asyncio.Protocol):
+    """The part of a connection that its streams use."""
+
+    def __init__(self, bodies: BodyBudget) -> None:
+        self.bodies = bodies
+        self.streams: dict[int, Http2Stream] = {}
+        self.window = self.stream_window = 65535  # what the client allows; at first by RFC 9113
+        self.max_frame = frames.MAX_FRAME
+        self.primed = False  # a header block has been sent
+        self.resets = 0  # of streams, lately; see `AbuseGuard`
+        self.over_limit = ""  # why only health checks are taken
+
+    def write(self, data: Buffer) -> None:
+        raise NotImplementedError
+
+    def write_headers(self, id: int, block: bytes, flags: int) -> None:
+        raise NotImplementedError
+
+    def schedule(self, stream: "Http2Stream") -> None:
+        raise NotImplementedError
+
+
 class Http2Stream(ABC):
-    """Once it is `ended`, whatever is sent is dropped. It stays open until the rest is written."""
+    """A stream. Once it has `ended` it drops what is sent, and stays open to write the rest."""
 
-    __slots__ = (
-        "_queue",
-        "_trailers",
-        "_unread",
-        "backlog",
-        "connection",
-        "ended",
-        "half_closed",
-        "headers",
-        "id",
-        "messages_received",
-        "paused",
-        "sent",
-        "window",
-    )  # fmt: skip
-
-    def __init__(self, connection: "Http2Connection", id: int, headers: Headers) -> None:
+    def __init__(self, connection: StreamOwner, id: int, headers: Headers) -> None:
         self.connection = connection
         self.id = id
         self.headers = headers
@@ -157,7 +161,7 @@ class Http2Stream(ABC):
         """With no `code`, the caller knows already."""
         if self.connection.streams.pop(self.id, None) is None:
             return
-        self.connection.guard.resets += 1
+        self.connection.resets += 1
         if code is not None:
             self.connection.write(frame(frames.RST_STREAM, 0, self.id, WORD.pack(code)))
         if self._queue:

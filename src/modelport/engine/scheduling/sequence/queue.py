@@ -8,7 +8,8 @@ from dataclasses import dataclass, field
 
 from modelport.core.errors import ServingError, clip
 from modelport.core.tensor import Tensor
-from modelport.engine.scheduling.batcher import Batcher, QueueLimits
+from modelport.engine.limits import QueueLimits
+from modelport.engine.scheduling.batcher import Batcher
 from modelport.engine.scheduling.job import Job
 from modelport.engine.scheduling.sequence import controls
 from modelport.engine.scheduling.sequence.controls import SequenceId
@@ -16,7 +17,7 @@ from modelport.formats.triton.sequences import SequenceSettings
 
 
 class SlotBatcher:
-    """The steps that are ready to run on one instance."""
+    """The ready steps of one worker under the direct strategy, in which a sequence has a row."""
 
     def __init__(self, least_ready: int, delay_ns: int) -> None:
         self._least_ready = least_ready
@@ -26,7 +27,7 @@ class SlotBatcher:
     def take(self, now: int, draining: bool) -> list[Job | None] | int:
         """The rows up to the last that has a step, or the time at which to ask again.
 
-        Only steps of the oldest one's kind run. The other rows are None.
+        Only steps of the oldest one's batch key run. The other rows are None.
         """
         oldest = min(self.jobs, key=lambda job: job.arrived)
         due = oldest.arrived + self._delay_ns
@@ -43,6 +44,8 @@ class SlotBatcher:
 
 @dataclass(eq=False)
 class Sequence:
+    """The requests with one `sequence_id`."""
+
     id: SequenceId
     waiting: deque[Job] = field(default_factory=deque)
     current: Job | None = None  # the one step that is ready to run, or running
@@ -54,16 +57,24 @@ class Sequence:
 
 @dataclass
 class SequenceStep:
+    """One request of a sequence."""
+
     sequence: Sequence
     start: bool
     end: bool
-    inputs: list[Tensor]  # the caller's own
+    inputs: list[Tensor]  # the client's own
     batch_key: Hashable
-    wanted: tuple[str, ...] = ()  # the outputs that the caller gets
+    wanted: tuple[str, ...] = ()  # the outputs that the client gets
+
+
+def step_of(job: Job) -> SequenceStep:
+    """What a job is in its sequence, from `SequenceQueue.add` on."""
+    step: SequenceStep = job.step
+    return step
 
 
 class SequenceQueue:
-    """Methods that return jobs have dropped those from the queue: they can no longer run."""
+    """The waiting steps of all sequences. A method that returns jobs has dropped them for good."""
 
     def __init__(self, rules: SequenceSettings, instances: int, limits: QueueLimits) -> None:
         self._rules = rules
@@ -92,10 +103,12 @@ class SequenceQueue:
     def add(self, job: Job) -> None:
         """Raises unless the job is the first step of a sequence, or the next of an open one."""
         request = job.request
-        given = request.parameters = dict(request.parameters or {})
-        if self._rules.iterative and (self._rules.start_is_implied or not given.get("sequence_id")):
-            given |= {"sequence_id": self._new_id(), "sequence_start": True}
-        id, start = given.get("sequence_id"), bool(given.get("sequence_start"))
+        parameters = request.parameters = dict(request.parameters or {})
+        if self._rules.iterative and (
+            self._rules.start_is_implied or not parameters.get("sequence_id")
+        ):
+            parameters |= {"sequence_id": self._new_id(), "sequence_start": True}
+        id, start = parameters.get("sequence_id"), bool(parameters.get("sequence_start"))
         if not id or not isinstance(id, SequenceId):
             raise ServingError(
                 "it takes sequences; expected a `sequence_id` that is not 0 or empty"
@@ -108,11 +121,11 @@ class SequenceQueue:
                 f"sequence `{clip(id)}` was never started, or has ended or been idle too long; "
                 "its first request must have the START flag, `sequence_start`"
             )
-        self._limits.check(len(self.jobs), self.bytes, job)
+        self._limits.check(len(self.jobs), self.bytes, job.size)
         if id not in self.live:
             self.live[id] = Sequence(id)
             self._backlog[self.live[id]] = None
-        sequence, end = self.live[id], bool(given.get("sequence_end"))
+        sequence, end = self.live[id], bool(parameters.get("sequence_end"))
         sequence.open = not end
         job.step = SequenceStep(sequence, start, end, request.inputs, job.batch_key)
         timeout = request.number("timeout") * 1000
@@ -133,20 +146,20 @@ class SequenceQueue:
             return taken
         for job in filter(None, taken):
             self._dequeue(job)
-            job.step.sequence.begun = True
+            step_of(job).sequence.begun = True
         return list(taken)
 
     def release(self, job: Job, again: bool, now: int) -> None:
         """The step has run. If it was rescheduled, it comes `again`, with no flags."""
-        step, sequence = job.step, job.step.sequence
+        step, sequence = step_of(job), step_of(job).sequence
         if sequence.current is not job:
             return
         sequence.current = None
         if again:
             step.start = step.end = False
-            given = (job.request.parameters or {}).items()
+            parameters = (job.request.parameters or {}).items()
             job.request.parameters = {
-                k: v for k, v in given if k not in ("sequence_start", "sequence_end")
+                k: v for k, v in parameters if k not in ("sequence_start", "sequence_end")
             }
             self._enqueue(job)
             sequence.waiting.appendleft(job)
@@ -189,8 +202,8 @@ class SequenceQueue:
 
         Returns the sequence's steps, which may then be added again.
         """
-        sequence = job.step.sequence
-        return [job, *self.end(sequence)] if job.step.start and sequence.current is job else []
+        sequence = step_of(job).sequence
+        return [job, *self.end(sequence)] if step_of(job).start and sequence.current is job else []
 
     def extend_idle(self, pause: int, now: int) -> None:
         """The server could read no request for `pause` nanoseconds, so no client was idle then."""
@@ -278,7 +291,7 @@ class SequenceQueue:
         if sequence.place is None or sequence.current is not None:
             return
         job = sequence.current = sequence.waiting.popleft()
-        step = job.step
+        step = step_of(job)
         if step.start:
             sequence.state = dict(self._rules.states)
         added = controls.controls(self._rules, sequence.id, step.start, step.end)

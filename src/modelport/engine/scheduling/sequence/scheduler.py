@@ -1,4 +1,4 @@
-"""The pool of a stateful model: all of a sequence's steps run on one instance, in order."""
+"""Sequence batching: all of a sequence's steps run on one worker, in order."""
 
 from collections.abc import Collection
 from functools import partial
@@ -9,12 +9,11 @@ from modelport.core.errors import Code, ServingError
 from modelport.core.messages import Request, Response
 from modelport.core.spec import ModelSpec
 from modelport.core.tensor import Tensor
-from modelport.engine.scheduling.job import Deliver, Job
+from modelport.engine.scheduling.job import Deliver, Instance, Job
 from modelport.engine.scheduling.model import EngineContext
 from modelport.engine.scheduling.scheduler import Scheduler
 from modelport.engine.scheduling.sequence import controls
-from modelport.engine.scheduling.sequence.queue import SequenceQueue
-from modelport.engine.workers.worker import Worker
+from modelport.engine.scheduling.sequence.queue import SequenceQueue, step_of
 from modelport.formats.triton.sequences import SequenceSettings
 from modelport.system import clock
 
@@ -22,9 +21,10 @@ _BROKEN_OFF = "another of its requests was cancelled"
 
 
 class SequenceScheduler(Scheduler):
-    """Each seat has two queues, of which one takes new sequences.
+    """The scheduler of a stateful model. It retries no step, since one may have changed the state.
 
-    So a worker that is being replaced can finish its sequences beside its successor.
+    Each instance has two queues, of which one takes new sequences. So a worker that is being
+    replaced can finish its sequences beside its successor.
     """
 
     _queue: SequenceQueue
@@ -36,7 +36,7 @@ class SequenceScheduler(Scheduler):
         super().__init__(spec, context, size, rules.batching.ordered)
         self._rules = rules
         self._queue = SequenceQueue(rules, 2 * size, context.limits.queue)
-        self._current = list(range(size))  # each seat's queue for new sequences
+        self._current = list(range(size))  # each instance's queue for new sequences
         for spare in range(size, 2 * size):
             self._queue.close(spare, True)
         self._closing = False
@@ -51,13 +51,15 @@ class SequenceScheduler(Scheduler):
 
         If the client named a `version`, no other takes the request.
         """
-        given = request.parameters or {}
-        id = given.get("sequence_id")
-        if not given.get("sequence_start") and not self._queue.awaits(id):
+        parameters = request.parameters or {}
+        id = parameters.get("sequence_id")
+        if not parameters.get("sequence_start") and not self._queue.awaits(id):
             for model in reversed(self.predecessors):
                 allowed = version is None or version == model.spec.version
                 if allowed and isinstance(model, SequenceScheduler) and model._queue.awaits(id):
-                    return model.submit(request, partial(_signed, model.spec.version, deliver))
+                    return model.submit(
+                        request, partial(_with_version, model.spec.version, deliver)
+                    )
         return super().submit(request, deliver)
 
     @property
@@ -70,7 +72,7 @@ class SequenceScheduler(Scheduler):
 
     def on_batch_done(
         self,
-        worker: Worker,
+        worker: Instance,
         batch: list[Job],
         responses: list[Response | None],
         raised: bool,
@@ -83,12 +85,12 @@ class SequenceScheduler(Scheduler):
                 continue
             if response is not None:
                 self._keep_state(job, response)
-            unanswered = response is None and job.request.key in worker.held
-            again = unanswered and job.request.key in rescheduled
-            if again and job.step.sequence.current is not job:  # it was broken off meanwhile
+            is_open = response is None and job.request.key in worker.held
+            again = is_open and job.request.key in rescheduled
+            if again and step_of(job).sequence.current is not job:  # it was broken off meanwhile
                 self._drop([job], _BROKEN_OFF, Code.CANCELLED)
             elif again or not (
-                unanswered and self._rules.states
+                is_open and self._rules.states
             ):  # or else `on_partial_response` releases it
                 self._queue.release(job, again, now)
         super().on_batch_done(worker, batch, responses, raised, durations, rescheduled)
@@ -97,14 +99,14 @@ class SequenceScheduler(Scheduler):
         if job.rows:
             self._keep_state(job, response)
             running = job.worker is not None and job in (job.worker.batch or ())
-            if response.final and job in self._queue.jobs:  # rescheduled, and answered after all
+            if response.final and job in self._queue.jobs:  # rescheduled, and ended after all
                 self._break_off(job)
             elif response.final and not running:
                 self._queue.release(job, False, monotonic_ns())
                 self._dispatch_soon()
         super().on_partial_response(job, response)
 
-    def add_worker(self, worker: Worker) -> None:
+    def add_worker(self, worker: Instance) -> None:
         queue = self._current[worker.index]
         if any(other.queue == queue for other in self.workers):
             queue = (queue + self.size) % (2 * self.size)
@@ -112,7 +114,7 @@ class SequenceScheduler(Scheduler):
         self._queue.close(queue, False)
         super().add_worker(worker)
 
-    def on_worker_exit(self, worker: Worker) -> None:
+    def on_worker_exit(self, worker: Instance) -> None:
         """Sequences of which the worker had run no step begin anew, on another."""
         unbegun = worker.take_unbegun()
         again = [each for job in unbegun if job.rows for each in self._queue.take_back(job)]
@@ -122,20 +124,20 @@ class SequenceScheduler(Scheduler):
         if worker.queue != self._current[worker.index]:  # so no worker will take its queue
             again += self._queue.end_all_on(worker.queue, unbegun_too=True)
         for job in again:
-            job.request.inputs, job.batch_key = job.step.inputs, job.step.batch_key
-            wanted = job.step.wanted
+            job.request.inputs, job.batch_key = step_of(job).inputs, step_of(job).batch_key
+            wanted = step_of(job).wanted
             try:
                 self._queue.add(job)
-                job.step.wanted = wanted
+                step_of(job).wanted = wanted
             except ServingError:
                 self._drop([job], why)
         super().on_worker_exit(worker)
 
-    def cordon(self, worker: Worker) -> None:
+    def cordon(self, worker: Instance) -> None:
         self._queue.close(worker.queue, True)
         self._dispatch_soon()
 
-    def needs(self, worker: Worker) -> bool:
+    def needs(self, worker: Instance) -> bool:
         return bool(self._queue.on_worker(worker.queue)) or super().needs(worker)
 
     def on_restart_failed(self, index: int, why: str) -> None:
@@ -146,7 +148,7 @@ class SequenceScheduler(Scheduler):
     def _accept(self, job: Job) -> None:
         request = job.request
         self._queue.add(job)
-        job.step.wanted = request.outputs or tuple(self.spec.outputs or ())
+        step_of(job).wanted = request.outputs or tuple(self.spec.outputs or ())
         if request.outputs:
             request.outputs = tuple(dict.fromkeys([*request.outputs, *self._rules.states]))
         self._dispatch_soon()
@@ -156,10 +158,6 @@ class SequenceScheduler(Scheduler):
 
     def _dequeue(self, job: Job) -> None:
         self._break_off(job)
-
-    def _retry(self, jobs: list[Job]) -> list[Job]:
-        """None may: the step may have changed the model's state."""
-        return jobs
 
     def _dispatch(self) -> None:
         self._dispatch_pending = False
@@ -184,8 +182,8 @@ class SequenceScheduler(Scheduler):
         return job
 
     def _keep_state(self, job: Job, response: Response) -> None:
-        """The caller gets a state only if the config lists it as an output too."""
-        states, step = self._rules.states, job.step
+        """Keep a step's state outputs. The client gets those that the config lists as outputs."""
+        states, step = self._rules.states, step_of(job)
         if response.parameters and response.parameters.pop(payload.LAST, False):
             step.sequence.open = False
         if not states or not response.outputs:
@@ -200,7 +198,7 @@ class SequenceScheduler(Scheduler):
 
     def _break_off(self, job: Job) -> None:
         """As in Triton, a sequence that misses a step is over."""
-        others = [other for other in self._queue.end(job.step.sequence) if other is not job]
+        others = [other for other in self._queue.end(step_of(job).sequence) if other is not job]
         self._drop(others, _BROKEN_OFF, Code.CANCELLED)
         self._dispatch_soon()
 
@@ -214,6 +212,6 @@ class SequenceScheduler(Scheduler):
                     self._order.leave(job)
 
 
-def _signed(version: int, deliver: Deliver, response: Response) -> None:
+def _with_version(version: int, deliver: Deliver, response: Response) -> None:
     response.version = version
     deliver(response)

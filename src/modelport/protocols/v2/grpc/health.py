@@ -6,9 +6,8 @@ from functools import partial
 
 from modelport.codecs.grpc_schema import message_class
 from modelport.transport.auth.policy import Area
-from modelport.transport.grpc.call import Call
+from modelport.transport.grpc.call import Call, StreamHandler
 from modelport.transport.grpc.router import GrpcRouter
-from modelport.transport.grpc.streaming import StreamHandler
 
 _LOOK_EVERY = 0.25  # seconds, for a watcher
 

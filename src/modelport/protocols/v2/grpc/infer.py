@@ -20,7 +20,7 @@ from modelport.transport.grpc.call import Call
 
 class GrpcInfer:
     def __init__(self, service: V2Service, forwarded: re.Pattern[str] | None) -> None:
-        self._find: Callable[[str, Version | None], Servable] = service.engine.model
+        self._find: Callable[[str, Version | None], Servable] = service.context.models.model
         self._service = service
         self._forwarded = forwarded
 
@@ -61,13 +61,13 @@ class GrpcInfer:
 
 def decode(service: V2Service, parsed: grpc_messages.Parsed) -> tuple[Request, OutputOptions]:
     """May raise NotYetError, while a helper does it."""
-    regions, most = service.regions, service.limits.tensor_elements
+    regions, most = service.regions, service.context.limits.tensor_elements
     try:
         return grpc_messages.decode(parsed, regions.locate, most)
     except SlowError:
         if regions.status(""):  # which only this process has
             return grpc_messages.decode(parsed, regions.locate, most, patient=True)
-        return service.codec_pool.result(
+        return service.context.codec_pool.result(
             parsed[0].model_name, grpc_messages.read_patiently, parsed[2], most
         )
 

@@ -7,9 +7,8 @@ from modelport.codecs import grpc_schema
 from modelport.codecs.grpc_schema import POOL, Message, message_class
 from modelport.core.errors import clip
 from modelport.transport.auth.policy import Area
-from modelport.transport.grpc.call import Call
+from modelport.transport.grpc.call import Call, StreamHandler
 from modelport.transport.grpc.router import GrpcRouter
-from modelport.transport.grpc.streaming import StreamHandler
 
 _NOT_FOUND = 5  # gRPC's status
 

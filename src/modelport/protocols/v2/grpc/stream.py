@@ -15,8 +15,7 @@ from modelport.core.trace_context import trace_context_of
 from modelport.engine.scheduling.job import JobHandle
 from modelport.protocols.v2.grpc.infer import GrpcInfer
 from modelport.transport.failures import public
-from modelport.transport.grpc.call import Call
-from modelport.transport.grpc.streaming import StreamHandler
+from modelport.transport.grpc.call import Call, StreamHandler
 
 # Past any of these the call is not read, so a quick sender waits and a queue does not overflow.
 _MOST_OPEN = 4096

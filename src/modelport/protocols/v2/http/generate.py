@@ -5,24 +5,24 @@ from modelport.core.errors import Code, ServingError
 from modelport.core.messages import Request, Response
 from modelport.core.spec import ModelSpec
 from modelport.core.versions import Version
-from modelport.engine.engine import Engine
 from modelport.engine.scheduling.model import Servable
 from modelport.protocols.common.bodies import BodyReader, send
+from modelport.protocols.common.context import ModelFinder
 from modelport.transport.exchange import JSON, Exchange, error_body
 
 _EVENTS = b"Content-Type: text/event-stream; charset=utf-8\r\nCache-Control: no-cache\r\n"
 
 
 class Generate:
-    def __init__(self, engine: Engine, body_reader: BodyReader) -> None:
-        self._engine = engine
+    def __init__(self, models: ModelFinder, body_reader: BodyReader) -> None:
+        self._models = models
         self._body_reader = body_reader
 
     def once(self, exchange: Exchange, name: str, version: Version | None = None) -> None:
-        self.once_from(exchange, self._engine.model(name, version))
+        self.once_from(exchange, self._models.model(name, version))
 
     def stream(self, exchange: Exchange, name: str, version: Version | None = None) -> None:
-        self.stream_from(exchange, self._engine.model(name, version))
+        self.stream_from(exchange, self._models.model(name, version))
 
     def once_from(self, exchange: Exchange, model: Servable) -> None:
         """A streaming model may be asked too, as long as it sends exactly one answer."""

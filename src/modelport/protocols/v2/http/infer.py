@@ -23,7 +23,7 @@ class HttpInfer:
     """It answers from a callback: a task for each request would show in benchmark `w1`."""
 
     def __init__(self, service: V2Service, body_reader: BodyReader) -> None:
-        self._find: Callable[[str, Version | None], Servable] = service.engine.model
+        self._find: Callable[[str, Version | None], Servable] = service.context.models.model
         self._regions = service.regions
         self._locate = service.regions.locate
         self._body_reader = body_reader

@@ -15,7 +15,7 @@ from modelport.transport.http.router import Router
 
 
 def add_routes(routes: Router, service: V2Service, body_reader: BodyReader) -> None:
-    infer, generate = HttpInfer(service, body_reader), Generate(service.engine, body_reader)
+    infer, generate = HttpInfer(service, body_reader), Generate(service.context.models, body_reader)
 
     def statistics(name: str = "", version: Version | None = None) -> object:
         return {"model_stats": service.statistics(name, version)}
@@ -36,7 +36,7 @@ def add_routes(routes: Router, service: V2Service, body_reader: BodyReader) -> N
         routes.add("GET", model, partial(_show, service.metadata), Area.METADATA)
         routes.add("GET", f"{model}/config", partial(_show, service.config), Area.MODEL_CONFIG)
         routes.add("GET", f"{model}/stats", partial(_show, statistics), Area.STATISTICS)
-        routes.add("POST", f"{model}/infer", infer.handle, Area.INFERENCE)
+        routes.add("POST", f"{model}/infer", infer.handle, Area.INFERENCE, in_frontends=True)
         routes.add("POST", f"{model}/generate", generate.once, Area.INFERENCE)
         routes.add("POST", f"{model}/generate_stream", generate.stream, Area.INFERENCE)
     ManagementRoutes(service, body_reader).add_routes(routes)

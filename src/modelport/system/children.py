@@ -1,0 +1,174 @@
+"""The server's own child processes: how each starts, talks and ends.
+
+Front-end processes and the codec pool's processes start here. Workers are forked by a fork server
+instead, and use the same frames.
+"""
+
+import asyncio
+import contextlib
+import itertools
+import os
+import signal
+import socket
+import subprocess
+import sys
+from collections.abc import AsyncIterator, Callable
+from errno import ENOMEM
+from importlib import import_module
+from typing import Any, NamedTuple, cast
+
+import uvloop
+
+from modelport.core.errors import Reason
+from modelport.core.tensor import Buffer
+from modelport.ipc import shared_memory
+from modelport.ipc.frames import Framer, Tag
+from modelport.system.tasks import BackgroundTasks
+
+# A child ignores the signals that stop a server, since its parent drains first.
+_BOOT = (
+    "import signal, sys; "
+    "[signal.signal(n, signal.SIG_IGN) for n in (signal.SIGINT, signal.SIGTERM)]; "
+    f"sys.path[:] = sys.argv[3:]; import {__name__} as children; children.main(*sys.argv[1:3])"
+)
+
+
+class ExitStatus(NamedTuple):
+    """How a worker ended. Its text completes a sentence that begins with "it"."""
+
+    code: int | None  # negative for a signal; None if it never began, or its fork server died
+    errno: int = 0  # why it never began
+
+    @property
+    def is_orphaned(self) -> bool:
+        return self.code is None and not self.errno
+
+    @property
+    def reason(self) -> Reason:
+        """SIGKILL is how the kernel reclaims memory."""
+        lacked_memory = self.code == -signal.SIGKILL or self.errno == ENOMEM
+        return Reason.OUT_OF_MEMORY if lacked_memory else Reason.WORKER_EXITED
+
+    def __str__(self) -> str:
+        if self.errno:
+            return f"could not begin ({os.strerror(self.errno)})"
+        if self.code is None:
+            return "lost its parent process"
+        if self.code < 0:
+            return f"was ended by signal {-self.code} ({signal.strsignal(-self.code)})"
+        return f"exited with status {self.code}"
+
+
+class Channel(asyncio.Protocol):
+    """Named messages between a parent and a child, in both directions. Values are `marshal`'s.
+
+    All that one pass of the event loop sends leaves as one frame.
+    """
+
+    def __init__(self, connection: socket.socket, memory: int, is_parent: bool) -> None:
+        self._socket = connection
+        halves = shared_memory.halves(memory)
+        self._framer = Framer(*(halves if is_parent else reversed(halves)))
+        self._loop = asyncio.get_running_loop()
+        self._transport: asyncio.Transport | None = None
+        self._handlers: dict[str, Callable[..., object]] = {}
+        self._waiting: list[tuple[object, ...]] = []
+        self._open_calls: dict[int, asyncio.Future[Any]] = {}
+        self._tasks = BackgroundTasks()
+        self.keys = itertools.count()
+        self.outgoing: list[Buffer] = []  # the large tensors of the messages that wait
+        self.incoming: list[Buffer] = []  # and of those that are being handled
+        self.closed: asyncio.Future[None] = self._loop.create_future()
+        self.on("invoke", lambda *call: self._tasks.start(self._serve(*call)))
+        self.on("result", self._resolve)
+
+    async def open(self) -> None:
+        """Begin to handle messages. Add the handlers first."""
+        await self._loop.create_unix_connection(lambda: self, sock=self._socket)
+
+    def on(self, name: str, handler: Callable[..., object]) -> None:
+        """Set the handler of a message. One that the other end may `call` is `async`."""
+        self._handlers[name] = handler
+
+    def on_close(self, callback: Callable[[], None]) -> None:
+        self.closed.add_done_callback(lambda _: callback())
+
+    def send(self, *message: object) -> None:
+        """Send a name, and the arguments of the other end's handler."""
+        if not self._waiting:
+            self._loop.call_soon(self.flush)
+        self._waiting.append(message)
+
+    async def call(self, *message: object) -> Any:
+        """Send a message, and return its handler's result. None if the other end is gone."""
+        key = next(self.keys)
+        result = self._open_calls[key] = self._loop.create_future()
+        self.send("invoke", key, *message)
+        try:
+            await asyncio.wait([result, self.closed], return_when=asyncio.FIRST_COMPLETED)
+        finally:
+            del self._open_calls[key]
+        return result.result() if result.done() else None
+
+    def flush(self) -> None:
+        if self._transport is not None and self._waiting:
+            messages, buffers, self._waiting, self.outgoing = self._waiting, self.outgoing, [], []
+            if not self._transport.is_closing():
+                self._transport.write(self._framer.encode(Tag.BATCH, messages, buffers))
+
+    def close(self) -> None:
+        self.flush()
+        (self._transport or self._socket).close()
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self._transport = cast(asyncio.Transport, transport)
+        self.flush()
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self._framer.close()
+        self.closed.set_result(None)
+
+    def data_received(self, data: bytes) -> None:
+        handlers = self._handlers
+        for _, messages, buffers in self._framer.feed(data):
+            self.incoming = buffers
+            for message in messages:
+                handlers[message[0]](*message[1:])
+        self.incoming = []
+
+    async def _serve(self, key: int, name: str, *arguments: object) -> None:
+        handler: Callable[..., Any] = self._handlers[name]
+        self.send("result", key, await handler(*arguments))
+
+    def _resolve(self, key: int, value: object) -> None:
+        if key in self._open_calls:
+            self._open_calls[key].set_result(value)
+
+
+@contextlib.asynccontextmanager
+async def child(module: str, *files: int) -> AsyncIterator[Channel]:
+    """Run `module.child_main(channel, *files)` in a new process, which is killed at the end."""
+    ours, theirs = socket.socketpair()
+    with contextlib.ExitStack() as stack:
+        with theirs, open(shared_memory.anonymous_file(), "rb") as memory:  # noqa: ASYNC230
+            channel = Channel(ours, memory.fileno(), is_parent=True)
+            stack.callback(channel.close)
+            passed = theirs.fileno(), memory.fileno(), *files
+            command = [sys.executable, "-P", "-c", _BOOT, module, ",".join(map(str, passed))]
+            process = subprocess.Popen(  # noqa: ASYNC220 - it does not wait
+                [*command, *sys.path], stdin=subprocess.DEVNULL, pass_fds=passed, process_group=0
+            )
+        stack.callback(process.wait)
+        stack.callback(process.kill)
+        yield channel
+
+
+def main(module: str, files: str) -> None:
+    """The entry point of a child."""
+
+    async def run(connection: int, memory: int, *others: int) -> None:
+        channel = Channel(socket.socket(fileno=connection), memory, is_parent=False)
+        os.close(memory)
+        await import_module(module).child_main(channel, *others)
+
+    uvloop.run(run(*map(int, files.split(","))))

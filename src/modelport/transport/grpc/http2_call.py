@@ -1,0 +1,217 @@
+"""gRPC calls on HTTP/2 streams."""
+
+import asyncio
+import zlib
+from collections.abc import Callable
+from functools import partial
+from time import monotonic_ns
+
+from modelport.core.errors import Code, ServingError, clip
+from modelport.core.tensor import Buffer
+from modelport.transport.connections import ConnectionManager
+from modelport.transport.grpc import status
+from modelport.transport.grpc.call import StreamHandler
+from modelport.transport.grpc.messages import PREFIX, MessageReader
+from modelport.transport.grpc.router import GrpcRouter
+from modelport.transport.http2.connection import Http2Connection
+from modelport.transport.http2.frames import CANCEL
+from modelport.transport.http2.headers import Headers
+from modelport.transport.http2.stream import Http2Stream, StreamOwner
+
+_SECONDS = {b"H": 3600, b"M": 60, b"S": 1, b"m": 1e-3, b"u": 1e-6, b"n": 1e-9}
+_WORTH_COMPRESSING = 256
+
+
+def connection(router: GrpcRouter, manager: ConnectionManager) -> asyncio.Protocol:
+    """A new connection whose streams are calls to the router's methods."""
+    return Http2Connection(manager, partial(Http2Call, router))
+
+
+class Http2Call(Http2Stream):
+    """A `Call` on a connection of this process."""
+
+    def __init__(
+        self, router: GrpcRouter, connection: StreamOwner, id: int, headers: Headers
+    ) -> None:
+        super().__init__(connection, id, headers)
+        self._router = router
+        self.on_disconnect: Callable[[], None] | None = None
+        self._handler: StreamHandler | None = None
+        self._reader: MessageReader | None = None
+        self._request: bytes | None = None
+        self._timer: asyncio.TimerHandle | None = None
+        self._begun = self._inflating = False
+        self._held = 0  # what it counts for in the connection's `BodyBudget`
+        self._last = 0  # the size of its latest message
+        self.deadline = 0  # by `time.monotonic_ns`
+
+    @property
+    def awaited(self) -> bool:
+        if self.half_closed or self.paused or self.ended:
+            return False
+        return self._handler is None or not (self._reader is None or self._reader.empty)
+
+    def over_limit(self) -> str:
+        return self.connection.over_limit
+
+    def on_stall(self, why: str) -> None:
+        self.end(ServingError(why, Code.DEADLINE_EXCEEDED))
+
+    def reply(self, message: bytes) -> None:
+        if self.ended:
+            return
+        if self._router.compression:
+            self.send(message)
+            self.end()
+            return
+        self._release()
+        self.send_whole(status.HEAD, PREFIX.pack(0, len(message)) + message, status.OK)
+
+    def send(self, message: bytes, taken: Callable[[], None] | None = None) -> None:
+        if self.ended:
+            return
+        level = self._router.compression
+        level = level if b"gzip" in self.headers.get(b"grpc-accept-encoding", b"") else 0
+        if not self._begun:
+            self._begun = True
+            self.send_head(status.GZIP_HEAD if level else status.HEAD)
+        compressed = bool(level) and len(message) >= _WORTH_COMPRESSING
+        if compressed:
+            message = zlib.compress(message, level, 16 + zlib.MAX_WBITS)
+        self.send_data(PREFIX.pack(compressed, len(message)) + message, taken)
+
+    def end(self, error: ServingError | None = None) -> None:
+        if self.ended:
+            return
+        on_leave = self.on_disconnect
+        self._release()
+        self.send_trailers((b"" if self._begun else status.BARE_HEAD) + status.trailers(error))
+        if error is not None and on_leave is not None:
+            on_leave()
+
+    def pause(self) -> None:
+        self.paused = True
+
+    def resume(self) -> None:
+        if self.paused and not self.ended and not self._inflating:
+            self.paused = False
+            self.on_data([])
+            self.count(0)
+
+    def on_open(self) -> None:
+        headers = self.headers
+        if not headers.get(b"content-type", b"").startswith(b"application/grpc"):
+            self.send_trailers(status.not_grpc(415))
+        elif headers.get(b":method") != b"POST":
+            self.send_trailers(status.not_grpc(405))
+        else:
+            try:
+                if b"grpc-timeout" in headers:
+                    seconds = _seconds(headers[b"grpc-timeout"])
+                    self.deadline = monotonic_ns() + int(seconds * 1e9)
+                    self._timer = asyncio.get_running_loop().call_later(seconds, self._time_out)
+                self._handler = self._router.open(self)
+            except Exception as error:
+                self._router.fail(self, error)
+
+    def on_data(self, pieces: list[Buffer]) -> None:
+        try:
+            if self._reader is None and self._handler is None and self.half_closed:
+                # The usual call: one small message in one frame (benchmark `w2`).
+                data = pieces[0] if pieces else b""
+                size = len(data) - PREFIX.size
+                if 0 <= size <= self._router.max_message and PREFIX.unpack_from(data) == (0, size):
+                    self._hold(size)
+                    self._router.serve(self, bytes(data[PREFIX.size :]))
+                    return
+            self._read(pieces)
+        except Exception as error:
+            self._router.fail(self, error)
+
+    def on_reset(self) -> None:
+        on_leave = self.on_disconnect
+        self._release()
+        if on_leave is not None:
+            on_leave()
+
+    def begin_drain(self) -> None:
+        if self._handler is not None:
+            self._handler.begin_drain()
+
+    def _read(self, pieces: list[Buffer]) -> None:
+        if self._reader is None:
+            encoding = self.headers.get(b"grpc-encoding", b"identity")
+            self._reader = MessageReader(encoding, self._router.max_message)
+        reader = self._reader
+        reader.add(pieces)
+        self._hold_unfinished(reader)
+        while not (self.paused or self.ended) and (message := reader.take()) is not None:
+            if callable(message):
+                self._last = self._held - reader.size
+                self.paused = self._inflating = True
+                self._router.tasks.run(self._inflate(message), self.end)
+            else:
+                self._on_message(message)
+        self._hold_unfinished(reader)
+        if not self.half_closed or self.paused or self.ended:
+            return
+        request, self._request = self._request, None
+        if not reader.empty:
+            raise ServingError("the call ended in the middle of a message", Code.INTERNAL)
+        if self._handler is not None:
+            self._handler.on_half_close()
+        elif request is None:
+            raise ServingError("this method takes one message, and got none", Code.INTERNAL)
+        else:
+            self._router.serve(self, request)
+
+    def _hold_unfinished(self, reader: MessageReader) -> None:
+        """A stream handler bounds the messages that it has taken, and pauses if one must wait."""
+        waits = self._handler is None or self.paused
+        self._hold(reader.size + (self._last if waits else 0))
+
+    def _hold(self, size: int) -> None:
+        if not self.ended:
+            self.connection.bodies.add(size - self._held, size)
+            self._held = size
+
+    def _on_message(self, message: bytes) -> None:
+        self.messages_received, self._last = self.messages_received + 1, len(message)
+        if self._handler is not None:
+            self._router.record(self, message)
+            self._handler.on_message(message)
+        elif self._request is None:
+            self._request = message
+        else:
+            raise ServingError("this method takes one message, and got more", Code.INTERNAL)
+
+    async def _inflate(self, work: Callable[[], bytes]) -> None:
+        """In a thread, since zlib lets others run."""
+        message = await asyncio.to_thread(work)
+        self.paused = self._inflating = False
+        if not self.ended:
+            self._on_message(message)
+            self.on_data([])
+            self.count(0)
+
+    def _time_out(self) -> None:
+        self.end(ServingError("the call's deadline has passed", Code.DEADLINE_EXCEEDED))
+        if self.backlog:  # the status cannot overtake what the caller does not read
+            self.reset(CANCEL)
+
+    def _release(self) -> None:
+        """These lead back here; without those cycles, no collection is needed."""
+        self.on_disconnect = self._handler = self._reader = self._request = None
+        self.connection.bodies.remove(self._held)
+        self._held = 0
+        if self._timer is not None:
+            self._timer.cancel()
+
+
+def _seconds(timeout: bytes) -> float:
+    amount, unit = timeout[:-1], timeout[-1:]
+    if not amount.isdigit() or len(amount) > 10 or unit not in _SECONDS:
+        raise ServingError(
+            f"grpc-timeout `{clip(timeout.decode('latin-1'))}` is not valid", Code.INTERNAL
+        )
+    return int(amount) * _SECONDS[unit] + 0.001  # the loop's timers may fire this much early
