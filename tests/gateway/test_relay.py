@@ -276,9 +276,9 @@ def test_the_client_reads_it(gateway, upstream, model, steps):
 @pytest.mark.parametrize(
     ("steps", "cause"),
     [
-        ([], "before the answer was whole"),
-        ([b'data: {"choices": ['], "before the answer was whole"),
-        ([sse(chunk("", "stop", index=1))], "before the answer was whole"),
+        ([], "before the response was complete"),
+        ([b'data: {"choices": ['], "before the response was complete"),
+        ([sse(chunk("", "stop", index=1))], "before the response was complete"),
         ([CUT], "closed the connection"),
         ([b"Internal Server Error\n", DONE], "not a JSON object"),
         ([b'{"choices": [{\n', lines(EVENTS)], "not a JSON object"),

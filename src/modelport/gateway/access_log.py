@@ -1,4 +1,4 @@
-"""A line in the log for each request. No line has a caller's or an upstream's own text."""
+"""A line in the log for each request. No line has a client's or an upstream's own text."""
 
 import asyncio
 import json
@@ -16,11 +16,13 @@ from modelport.gateway.upstreams.failures import FailureKind, UpstreamFailure
 from modelport.telemetry import json_lines
 from modelport.telemetry.background_writer import BackgroundWriter
 
-_GATHER_SECONDS = 0.05  # one write for many lines (benchmark `w6`)
+_BATCH_SECONDS = 0.05  # one write for many lines (benchmark `w6`)
 _FILE_SIZE, _OLD_FILES = 16 << 20, 32
 
 
 class AccessLog:
+    """The writer of the requests' lines, in batches. It also counts each request in `metrics`."""
+
     def __init__(self, writers: Sequence[Callable[[str], None]], as_json: bool) -> None:
         self.as_json = as_json
         self.metrics = GatewayMetrics()
@@ -41,29 +43,27 @@ class AccessLog:
                 "completion_tokens": exchange.completion_tokens,
                 "estimated": exchange.estimated,
                 "tries": exchange.tries,
-                "error": exchange.why,
+                "error": exchange.error,
             }
             self._add(_json("info", "request", exchange, fields))
             return
-        about, rough = (
-            _about(key, exchange.path, exchange.model, exchange.endpoint),
-            "~" * exchange.estimated,
-        )
+        labels = _labels(key, exchange.path, exchange.model, exchange.endpoint)
+        rough = "~" if exchange.estimated else ""
+        why = exchange.error and f" why={_quoted(exchange.error)}"
         self._add(
-            f"I id={exchange.id.decode()} {about} status={exchange.status} ms={seconds * 1000:.1f} "
-            f"prompt_tokens={rough}{exchange.prompt_tokens} "
-            f"completion_tokens={rough}{exchange.completion_tokens} tries={exchange.tries}"
-            f"{exchange.why and f' why={_word(exchange.why)}'}\n"
+            f"I id={exchange.id.decode()} {labels} status={exchange.status} "
+            f"ms={seconds * 1000:.1f} prompt_tokens={rough}{exchange.prompt_tokens} "
+            f"completion_tokens={rough}{exchange.completion_tokens} tries={exchange.tries}{why}\n"
         )
 
     def failed(self, exchange: GatewayExchange, failure: UpstreamFailure) -> None:
-        if failure.kind is not FailureKind.MISTAKE:
+        if failure.kind is not FailureKind.CLIENT_ERROR:
             self.metrics.failures[exchange.model, exchange.endpoint, failure.kind.value] += 1
             self._add(
                 _json("warning", "an upstream failed", exchange, {"error": failure.what})
                 if self.as_json
-                else f"W id={exchange.id.decode()} model={_word(exchange.model)} "
-                f"endpoint={_word(exchange.endpoint)} failed={_word(failure.what)}\n"
+                else f"W id={exchange.id.decode()} model={_quoted(exchange.model)} "
+                f"endpoint={_quoted(exchange.endpoint)} failed={_quoted(failure.what)}\n"
             )
 
     def flush(self) -> None:
@@ -77,8 +77,8 @@ class AccessLog:
 
     def _add(self, line: str) -> None:
         if not self._lines:
-            asyncio.get_running_loop().call_later(_GATHER_SECONDS, self.flush)
-        self._lines.append(line if self.as_json else _clock(int(time.time())) + line)
+            asyncio.get_running_loop().call_later(_BATCH_SECONDS, self.flush)
+        self._lines.append(line if self.as_json else _timestamp(int(time.time())) + line)
 
 
 def _json(level: str, message: str, exchange: GatewayExchange, more: dict[str, object]) -> str:
@@ -93,16 +93,16 @@ def _json(level: str, message: str, exchange: GatewayExchange, more: dict[str, o
 
 
 @lru_cache(maxsize=1)
-def _clock(second: int) -> str:
+def _timestamp(second: int) -> str:
     return time.strftime("%Y-%m-%dT%H:%M:%SZ ", time.gmtime(second))
 
 
 @lru_cache(maxsize=1024)
-def _about(key: str, path: str, model: str, endpoint: str) -> str:
-    return f"key={_word(key)} path={path} model={_word(model)} endpoint={_word(endpoint)}"
+def _labels(key: str, path: str, model: str, endpoint: str) -> str:
+    return f"key={_quoted(key)} path={path} model={_quoted(model)} endpoint={_quoted(endpoint)}"
 
 
-def _word(text: str) -> str:
+def _quoted(text: str) -> str:
     return text if re.fullmatch(r"[\w./:@+-]+", text) else json.dumps(text)
 
 

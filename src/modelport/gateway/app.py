@@ -1,4 +1,4 @@
-"""The part of a gateway that answers requests: in its one process, or in each of its fronts."""
+"""The part of a gateway that serves requests: in its one process, or in each front-end process."""
 
 import asyncio
 import os
@@ -17,23 +17,23 @@ from modelport.transport.http1.parser import BodyLimit
 
 
 class GatewayApp:
-    """Making one reads the file of routes, and may raise SetupError."""
+    """A gateway with its connection pools and tasks. Raises SetupError for a wrong routes file."""
 
     def __init__(
         self,
         config: GatewayConfig,
         access_log: AccessLog,
-        most_open: int,
+        max_requests: int,
         max_body: int,
         coordinator: Coordinator | None = None,
     ) -> None:
-        named = os.environ.get("ENV_AWS_ENDPOINTS_FILE")
-        self._file = RoutesFile(Path(named)) if named else None
+        routes_path = os.environ.get("ENV_AWS_ENDPOINTS_FILE")
+        self._file = RoutesFile(Path(routes_path)) if routes_path else None
         self._pools = ConnectionPools()
         self.table = RoutingTable(config, self._pools)
         self.table.update(self._file.routes if self._file else ())
         limit = BodyLimit(max_body, "--max-body-size")
-        self.gateway = Gateway(config, self.table, access_log, most_open, limit, coordinator)
+        self.gateway = Gateway(config, self.table, access_log, max_requests, limit, coordinator)
         self.connect = partial(Http1Connection, self.gateway, limit, explain=openai.error_body)
         self._tasks: list[asyncio.Task[None]] = []
 

@@ -13,49 +13,35 @@ from modelport.transport.http.openai import OpenAIExchange
 if TYPE_CHECKING:
     from modelport.telemetry.spans import Span
 
-LEFT = 499  # nginx's status for a caller who did not wait
+_CLIENT_CLOSED = 499  # nginx's status for a client that did not wait
 
 
 class GatewayExchange(OpenAIExchange):
-    """`closed` hears of it once, however it ends."""
+    """One request, with the fields of its line in the access log. Calls `on_close` exactly once."""
 
     __slots__ = (
-        "_closed",
-        "_timer",
-        "began",
-        "begun",
-        "cancel",
-        "charged",
-        "completion_tokens",
-        "endpoint",
-        "estimated",
-        "key",
-        "model",
-        "path",
-        "prompt_tokens",
-        "span",
-        "status",
+        "_on_close", "_timer", "began", "begun", "cancel", "charged", "completion_tokens",
+        "endpoint", "error", "estimated", "key", "model", "path", "prompt_tokens", "span", "status",
         "tries",
-        "why",
     )  # fmt: skip
 
-    def __init__(self, outer: Exchange, closed: Callable[["GatewayExchange"], None]) -> None:
+    def __init__(self, outer: Exchange, on_close: Callable[["GatewayExchange"], None]) -> None:
         super().__init__(outer)
-        self._closed = closed
+        self._on_close = on_close
         self._timer: asyncio.TimerHandle | None = None
-        outer.on_disconnect = self._leave
+        outer.on_disconnect = self._on_disconnect
         self.began = monotonic()
-        # No text here is the caller's or an upstream's own.
+        # No text here is the client's or an upstream's own.
         self.path = self.model = self.endpoint = "-"
-        self.why = ""  # it failed
+        self.error = ""  # why it failed
         self.key: GatewayKey | None = None
         self.status = 0  # until it has ended
         self.tries = self.prompt_tokens = self.completion_tokens = 0
-        self.estimated = False  # whether the tokens are, since the upstream did not count them
-        self.begun = False  # its answer, as a stream
+        self.estimated = False  # the upstream did not count the tokens
+        self.begun = False  # its response has begun, as a stream
         self.charged: int | None = None  # the tokens that its key has paid in advance
         self.span: Span | None = None
-        self.cancel: Callable[[], None] | None = None  # its upstream call
+        self.cancel: Callable[[], None] | None = None  # cancels its upstream call
 
     def respond(self, status: int, body: bytes = b"", headers: bytes = b"") -> None:
         super().respond(status, body, headers)
@@ -73,23 +59,23 @@ class GatewayExchange(OpenAIExchange):
         super().abort(error)
         self._close(status_of(error))
 
-    def keep_deadline(self) -> None:
-        """For one that has a deadline. Raises if its header is wrong."""
+    def start_deadline_timer(self) -> None:
+        """Start the timer of a request that has a deadline. Raises if its header is wrong."""
         if self.deadline == NOT_A_TIME:
             raise not_a_time(self.head)
         error = ServingError("The request's deadline has passed", Code.DEADLINE_EXCEEDED)
         seconds = (self.deadline - monotonic_ns()) / 1e9
-        self._timer = asyncio.get_running_loop().call_later(seconds, self.break_off, error)
+        self._timer = asyncio.get_running_loop().call_later(seconds, self.interrupt, error)
 
-    def break_off(self, error: ServingError) -> None:
+    def interrupt(self, error: ServingError) -> None:
         if self.cancel is not None:
             self.cancel()
         (self.abort if self.begun else self.send_error)(error)
 
-    def _leave(self) -> None:
+    def _on_disconnect(self) -> None:
         if self.cancel is not None:
             self.cancel()
-        self._close(LEFT)
+        self._close(_CLIENT_CLOSED)
 
     def _close(self, status: int) -> None:
         if not self.status:
@@ -98,10 +84,10 @@ class GatewayExchange(OpenAIExchange):
                 self._timer.cancel()
             if self.span is not None:
                 failure = str(status) if status >= 500 else ""
-                about = {
+                attributes = {
                     "http.response.status_code": status,
                     "gen_ai.usage.input_tokens": self.prompt_tokens,
                     "gen_ai.usage.output_tokens": self.completion_tokens,
                 }
-                self.span.end(monotonic_ns(), failure, about)
-            self._closed(self)
+                self.span.end(monotonic_ns(), failure, attributes)
+            self._on_close(self)

@@ -1,4 +1,4 @@
-"""The gateway's routes, and what a request passes on its way in: key, model, room and limits."""
+"""The gateway's routes, and a request's checks on its way in: key, model, capacity and limits."""
 
 import asyncio
 import time
@@ -34,39 +34,39 @@ class SharedLimits(Protocol):
     async def close(self) -> None: ...
 
 
-def in_redis(config: GatewayConfig, own: Buckets) -> SharedLimits | None:
-    """Raises SetupError."""
+def in_redis(config: GatewayConfig, local: Buckets) -> SharedLimits | None:
+    """Return the limits in Redis, if the config has any use for them. Raises SetupError."""
     if not (config.redis_url and any(key.is_limited for key in config.keys)):
         return None
     from modelport.gateway.redis_limits import RedisBuckets
 
-    return RedisBuckets(config.redis_url, own)
+    return RedisBuckets(config.redis_url, local)
 
 
 class Coordinator(SharedLimits, Protocol):
-    """The processes that are one gateway."""
+    """The main process, as each front-end process of one gateway sees it."""
 
     async def metrics(self) -> str: ...
 
 
 class Gateway:
-    """An Application. Making one may raise SetupError."""
+    """The HTTP application of the gateway. Raises SetupError if its config is wrong."""
 
     def __init__(
         self,
         config: GatewayConfig,
         table: RoutingTable,
         access_log: AccessLog,
-        most_open: int,
+        max_requests: int,
         limit: BodyLimit,
         coordinator: Coordinator | None = None,
     ) -> None:
         self._table = table
         self._access_log = access_log
-        self._most_open = most_open
+        self._max_requests = max_requests
         self._limit = limit
         self._keys = Keys(config.keys)
-        self._rules = FailoverPolicy(
+        self._policy = FailoverPolicy(
             Balancer(config.least_busy, config.cooldown), config.timeout, access_log.failed
         )
         self._buckets = Buckets()
@@ -76,25 +76,25 @@ class Gateway:
         self._open: set[GatewayExchange] = set()
         self._created = int(time.time())
         self._routes = Router(AccessPolicy())
-        for start in ("/v1", ""):  # LiteLLM answers without it too
+        for prefix in ("/v1", ""):  # LiteLLM serves them without it too
             for api in openai.APIS:
-                self._add("POST", start + api.path, partial(self._ask, api), Area.INFERENCE)
-            self._add("GET", f"{start}/models", self._list, Area.METADATA)
-            self._add("GET", f"{start}/models/{{rest}}", self._describe, Area.METADATA)
+                self._add("POST", prefix + api.path, partial(self._infer, api), Area.INFERENCE)
+            self._add("GET", f"{prefix}/models", self._list, Area.METADATA)
+            self._add("GET", f"{prefix}/models/{{rest}}", self._describe, Area.METADATA)
         self._add("GET", "/metrics", self._metrics, Area.STATISTICS)
-        self._add("GET", "/check_health", lambda to: to.respond(200, b'"OK"', JSON), Area.HEALTH)
+        self._add("GET", "/check_health", lambda e: e.respond(200, b'"OK"', JSON), Area.HEALTH)
         describe = openapi.handler(self._routes, keyed=bool(config.keys))
         self._add("GET", "/openapi.json", describe, Area.METADATA)
 
     def __call__(self, exchange: Exchange) -> None:
-        self._routes(GatewayExchange(exchange, self._closed))
+        self._routes(GatewayExchange(exchange, self._on_close))
 
     def own_metrics(self) -> str:
         return self._access_log.metrics.text(self._table, len(self._open))
 
     async def close(self) -> None:
         for exchange in list(self._open):
-            exchange.break_off(OpenAIError(503, "The gateway is stopping"))
+            exchange.interrupt(OpenAIError(503, "The gateway is stopping"))
         if self._shared is not None:
             await self._shared.close()
         if self._spans is not None:
@@ -117,7 +117,7 @@ class Gateway:
 
         self._routes.add(method, f"{path}/?", guarded, area, before_body=before_body)
 
-    def _ask(self, api: Api, exchange: GatewayExchange) -> Coroutine[Any, Any, None] | None:
+    def _infer(self, api: Api, exchange: GatewayExchange) -> Coroutine[Any, Any, None] | None:
         body, exchange.body, key = exchange.body, b"", exchange.key
         assert key
         if encoding := exchange.head.headers.get(b"content-encoding"):
@@ -125,40 +125,40 @@ class Gateway:
         body, envelope = openai.read(body, api)
         model = self._model(exchange, envelope.model)
         if self._spans is not None:
-            about = {
+            attributes = {
                 "gen_ai.request.model": model.name,
                 "modelport.request_id": exchange.id.decode(),
             }
             name, origin = f"gateway {model.name}", exchange.head.trace_context
-            exchange.span = self._spans.begin(name, origin, time.monotonic_ns(), about)
-        if len(self._open) >= self._most_open:
-            message = f"The gateway holds {self._most_open} requests; see --max-requests"
+            exchange.span = self._spans.begin(name, origin, time.monotonic_ns(), attributes)
+        if len(self._open) >= self._max_requests:
+            message = f"The gateway holds {self._max_requests} requests; see --max-requests"
             raise OpenAIError(503, message, b"Retry-After: 1\r\n", code="overloaded")
         if exchange.deadline:
-            exchange.keep_deadline()
+            exchange.start_deadline_timer()
         self._open.add(exchange)
         groups = model.groups
         if key.models is not None:
             groups = [each.upstreams for each in model.chain if key.allows(each.name)]
-        call = Failover(exchange, api, body, envelope, groups, self._rules)
+        failover = Failover(exchange, api, body, envelope, groups, self._policy)
         if key.is_limited:  # a guess is paid now, so that a burst cannot all get in for free
             tokens = min(len(body) // BYTES_PER_TOKEN, key.tokens_per_minute)
             if self._shared is not None:
-                return self._start_shared(self._shared, call, key, tokens)
+                return self._start_shared(self._shared, failover, key, tokens)
             self._buckets.take(key, tokens, time.monotonic())
             exchange.charged = tokens
-        call.start()
+        failover.start()
         return None
 
     async def _start_shared(
-        self, shared: SharedLimits, call: Failover, key: GatewayKey, tokens: int
+        self, shared: SharedLimits, failover: Failover, key: GatewayKey, tokens: int
     ) -> None:
         await shared.take(key, tokens)
-        call.exchange.charged = tokens
-        if call.exchange.status:  # it has ended meanwhile
-            self._settle(call.exchange)
+        failover.exchange.charged = tokens
+        if failover.exchange.status:  # it has ended meanwhile
+            self._settle(failover.exchange)
         else:
-            call.start()
+            failover.start()
 
     def _model(self, exchange: GatewayExchange, name: str) -> RoutedModel:
         model = self._table.models.get(name.casefold())
@@ -183,7 +183,7 @@ class Gateway:
         page = await self._coordinator.metrics() if self._coordinator else self.own_metrics()
         exchange.respond(200, page.encode(), prometheus.CONTENT_TYPE)
 
-    def _closed(self, exchange: GatewayExchange) -> None:
+    def _on_close(self, exchange: GatewayExchange) -> None:
         self._open.discard(exchange)
         if exchange.charged is not None:
             self._settle(exchange)

@@ -1,7 +1,5 @@
-"""Which key a caller bears. Only digests are kept."""
+"""The gateway's API keys, each with its own models and limits. Only digests are kept."""
 
-import hashlib
-import hmac
 from collections.abc import Mapping, Sequence
 
 from modelport.codecs.openai import OpenAIError
@@ -13,23 +11,22 @@ _ANYONE = GatewayKey("-", b"")
 
 
 def from_environment() -> list[GatewayKey]:
-    """Raises SetupError."""
-    given = keys.read()
-    own = [key for key in given if key.rights & keys.Right.INFERENCE]
-    if given and not own:
+    """Return the keys of MODELPORT_API_KEYS that allow inference. Raises SetupError."""
+    api_keys = keys.read()
+    usable = [key for key in api_keys if key.rights & keys.Right.INFERENCE]
+    if api_keys and not usable:
         raise SetupError("MODELPORT_API_KEYS has no key with the right to inference")
-    return [GatewayKey(f"key-{n}", key.digest) for n, key in enumerate(own, 1)]
+    return [GatewayKey(f"key-{n}", key.digest) for n, key in enumerate(usable, 1)]
 
 
 class Keys:
-    """With none, anyone may call."""
+    """The keys that the gateway accepts. Raises SetupError if two of them clash."""
 
-    def __init__(self, given: Sequence[GatewayKey]) -> None:
-        """Raises SetupError."""
-        self._keys: dict[bytes, GatewayKey] = {}  # by the start of their digests
+    def __init__(self, configured: Sequence[GatewayKey]) -> None:
+        self._by_digest: dict[bytes, GatewayKey] = {}
         names = set()
-        for key in given:
-            other = self._keys.setdefault(key.digest[:8], key)
+        for key in configured:
+            other = self._by_digest.setdefault(key.digest, key)
             if key.name in names:
                 raise SetupError(f"two keys are named `{key.name}`")
             if _rights(other) != _rights(key):
@@ -37,19 +34,13 @@ class Keys:
             names.add(key.name)
 
     def check(self, headers: Mapping[bytes, bytes]) -> GatewayKey:
-        """The time of a look-up tells only of a guess's digest, and so nothing of a key."""
-        if not self._keys:
+        """Return the request's key, or raise OpenAIError. With no keys, anyone may call."""
+        if not self._by_digest:
             return _ANYONE
-        scheme, _, given = headers.get(b"authorization", b"").partition(b" ")
-        found = hashlib.sha256(given.strip()).digest()
-        key = self._keys.get(found[:8])
-        if (
-            key is not None
-            and hmac.compare_digest(key.digest, found)
-            and scheme.lower() == b"bearer"
-        ):
+        if key := keys.find(headers, self._by_digest):
             return key
-        problem = "The API key is not valid" if given else "There is no API key"
+        has_key = b" " in headers.get(b"authorization", b"").strip()
+        problem = "The API key is not valid" if has_key else "There is no API key"
         raise OpenAIError(
             401,
             f"{problem}; send one of the gateway's as `Authorization: Bearer KEY`",

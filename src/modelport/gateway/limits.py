@@ -14,16 +14,18 @@ _UNITS = ("requests", "tokens")
 
 
 class Buckets:
+    """The token buckets of every key."""
+
     def __init__(self) -> None:
         self._levels: dict[str, tuple[float, list[float]]] = {}  # with the time of that reading
 
     def take(self, key: GatewayKey, tokens: int, now: float) -> None:
-        """Raises OpenAIError, and then takes nothing."""
+        """Admit a request and charge for it, or raise OpenAIError and charge nothing."""
         check(key, self._fill(key, now))
         self.charge(key, 1, tokens, now)
 
     def charge(self, key: GatewayKey, requests: int, tokens: int, now: float) -> None:
-        """Whatever is left. Less than zero gives back."""
+        """Charge the key, even past its limit. A negative amount is a refund."""
         levels = self._fill(key, now)
         self._levels[key.name] = now, [levels[0] - requests, levels[1] - tokens]
 

@@ -14,6 +14,8 @@ _SECONDS = (0.001, 0.005, 0.025, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300
 
 
 class GatewayMetrics:
+    """The counters of one gateway process."""
+
     def __init__(self) -> None:
         self.failures: dict[tuple[object, ...], int] = defaultdict(int)
         self._requests: dict[tuple[object, ...], int] = defaultdict(int)
@@ -44,7 +46,7 @@ class GatewayMetrics:
             *_family("open_requests", "What counts against the limit", "", {(): open_requests}),
             *_family("endpoint_requests", "Requests open at each", "model endpoint", busy),
             *_family("endpoint_cooling", "1 after a failure", "model endpoint", cooling),
-            prometheus.heading(name, "histogram", "Time to an answer's last byte"),
+            prometheus.heading(name, "histogram", "Time to a response's last byte"),
         ]
         for label, histogram in self._durations.items():
             lines += prometheus.histogram(name, (("model", label),), histogram, 1)
@@ -52,16 +54,16 @@ class GatewayMetrics:
 
 
 def merge(pages: Iterable[str], gauges: bool = True) -> str:
-    """One page from those of several processes."""
+    """Sum the pages of several processes into one."""
     families: dict[str, dict[str, float]] = {}
     for page in pages:
         for family in page.removeprefix("# HELP ").split("\n# HELP ") if page else ():
-            about, kind, *samples = family.rstrip("\n").split("\n")
-            values = families.setdefault(f"# HELP {about}\n{kind}", {})
-            for sample in samples if gauges or not kind.endswith(" gauge") else ():
+            help_line, type_line, *samples = family.rstrip("\n").split("\n")
+            values = families.setdefault(f"# HELP {help_line}\n{type_line}", {})
+            for sample in samples if gauges or not type_line.endswith(" gauge") else ():
                 series, _, text = sample.rpartition(" ")
                 before, value = values.get(series, 0), int(text) if text.isdigit() else float(text)
-                is_flag = about.startswith(f"{_PREFIX}endpoint_cooling")
+                is_flag = help_line.startswith(f"{_PREFIX}endpoint_cooling")
                 values[series] = max(before, value) if is_flag else before + value
     lines = []
     for heading, values in families.items():
@@ -72,8 +74,8 @@ def merge(pages: Iterable[str], gauges: bool = True) -> str:
 def _family(
     name: str, description: str, labels: str, values: Mapping[tuple[object, ...], int]
 ) -> Iterator[str]:
-    kind = "counter" if name.endswith("_total") else "gauge"
-    yield prometheus.heading(_PREFIX + name, kind, description)
+    metric_type = "counter" if name.endswith("_total") else "gauge"
+    yield prometheus.heading(_PREFIX + name, metric_type, description)
     for texts, value in values.items():
         pairs = tuple(zip(labels.split(), map(str, texts), strict=True))
         yield prometheus.sample(_PREFIX + name, pairs, value)

@@ -1,6 +1,6 @@
 """The buckets of `limits`, kept in Redis for several gateways.
 
-A key's are the hash `modelport:limits:v1:NAME`, which expires once they are full again.
+A key's buckets are the hash `modelport:limits:v1:NAME`, which expires once they are full again.
 """
 
 import asyncio
@@ -21,8 +21,8 @@ except ImportError:
 
 log = logging.getLogger(__name__)
 
-_PATIENCE = 1.0  # seconds for an answer
-_PAUSE = 2.0  # seconds between tries while it is down
+_TIMEOUT = 1.0  # seconds for a response
+_RETRY_SECONDS = 2.0  # seconds between tries while it is down
 # The arguments are both sizes, both amounts, and whether to take them whatever is left. It returns
 # the levels from before, as text, since Redis would round numbers. The clock is Redis's own.
 _SCRIPT = """
@@ -50,9 +50,9 @@ return before
 
 
 class RedisBuckets:
-    """While Redis is down, this gateway holds each key to its limits by its `own` count."""
+    """Limits that gateways share. While Redis is down, each enforces them by its `local` count."""
 
-    def __init__(self, url: str, own: Buckets) -> None:
+    def __init__(self, url: str, local: Buckets) -> None:
         """Raises SetupError."""
         try:
             # One more try replaces a connection from before a restart.
@@ -63,21 +63,21 @@ class RedisBuckets:
             raise SetupError("`redis_url` is not valid; expected redis[s]://HOST:PORT") from None
         self._client = redis.Redis.from_pool(pool)
         self._script = self._client.register_script(_SCRIPT)
-        self._own = own
+        self._local = local
         self._down_until = 0.0  # 0 while it is up
         self._charging: set[asyncio.Task[object]] = set()
 
     async def take(self, key: GatewayKey, tokens: int) -> None:
         """As `Buckets.take`."""
-        levels = await self._ask(key, 1, tokens, force=False)
+        levels = await self._run_script(key, 1, tokens, force=False)
         if levels is None:
-            self._own.take(key, tokens, time.monotonic())
+            self._local.take(key, tokens, time.monotonic())
         else:
             limits.check(key, levels)
-            self._own.charge(key, 1, tokens, time.monotonic())
+            self._local.charge(key, 1, tokens, time.monotonic())
 
     def charge(self, key: GatewayKey, tokens: int) -> None:
-        task = asyncio.create_task(self._ask(key, 0, tokens, force=True))
+        task = asyncio.create_task(self._run_script(key, 0, tokens, force=True))
         self._charging.add(task)
         task.add_done_callback(self._charging.discard)
 
@@ -85,23 +85,23 @@ class RedisBuckets:
         await asyncio.gather(*self._charging)
         await self._client.aclose()
 
-    async def _ask(
+    async def _run_script(
         self, key: GatewayKey, requests: int, tokens: int, force: bool
     ) -> list[float] | None:
         if time.monotonic() < self._down_until:
             return None
         was_down = bool(self._down_until)
         if was_down:  # so that only one request waits to find out
-            self._down_until = time.monotonic() + _PAUSE
-        given = key.requests_per_minute, key.tokens_per_minute, requests, tokens, int(force)
+            self._down_until = time.monotonic() + _RETRY_SECONDS
+        arguments = key.requests_per_minute, key.tokens_per_minute, requests, tokens, int(force)
         try:
-            async with asyncio.timeout(_PATIENCE):
-                levels = await self._script([f"modelport:limits:v1:{key.name}"], given)
+            async with asyncio.timeout(_TIMEOUT):
+                levels = await self._script([f"modelport:limits:v1:{key.name}"], arguments)
         except (redis.RedisError, OSError) as error:
             if not self._down_until:
-                why = str(error) or "it did not answer"
-                log.warning("Redis is down, so this gateway counts limits by itself: %s", why)
-            self._down_until = time.monotonic() + _PAUSE
+                cause = str(error) or "it did not respond"
+                log.warning("Redis is down, so this gateway counts limits by itself: %s", cause)
+            self._down_until = time.monotonic() + _RETRY_SECONDS
             return None
         if was_down:
             log.info("Redis is back, and limits are shared again")

@@ -1,4 +1,4 @@
-"""Read an upstream's answer, whole or streamed, for what went wrong and for its tokens."""
+"""Read an upstream's response, buffered or streamed, for its errors and its token counts."""
 
 import json
 from collections.abc import Callable, Iterable
@@ -12,6 +12,8 @@ from modelport.gateway.upstreams.failures import FailureKind, UpstreamFailure
 
 
 class TokenUsage(msgspec.Struct, gc=False):
+    """OpenAI's `usage` object."""
+
     prompt_tokens: int | None = None
     completion_tokens: int | None = None
 
@@ -22,7 +24,7 @@ class _Choice(msgspec.Struct, gc=False):
 
 
 class UpstreamResponse(msgspec.Struct, gc=False):
-    """Or one chunk of a stream."""
+    """The fields that the gateway reads of a response, or of one chunk of a stream."""
 
     object: str | None = None
     choices: list[_Choice] | None = None
@@ -36,7 +38,7 @@ class UpstreamResponse(msgspec.Struct, gc=False):
 
     def failure(self, text: bytes, redact: Callable[[bytes], bytes]) -> UpstreamFailure | None:
         if self.error or self.object == "error":
-            return failures.in_answer(redact(text))
+            return failures.in_body(redact(text))
         for choice in self.choices or ():
             if choice.finish_reason in ("error", "abort"):
                 return UpstreamFailure(
@@ -49,7 +51,7 @@ _DECODER = msgspec.json.Decoder(UpstreamResponse, strict=False)
 
 
 def parse(text: bytes) -> UpstreamResponse | None:
-    """None unless it is a JSON object, whose fields that we read have OpenAI's types."""
+    """Return None unless it is a JSON object, whose fields that we read have OpenAI's types."""
     try:
         return _DECODER.decode(text)
     except (msgspec.DecodeError, ValueError, RecursionError):
@@ -61,7 +63,7 @@ def parse(text: bytes) -> UpstreamResponse | None:
 
 
 class EventStream:
-    """Turns whatever an upstream streams into well-formed events. It does no I/O."""
+    """A converter from whatever an upstream streams to well-formed events. It does no I/O."""
 
     def __init__(self, wants_usage: bool, redact: Callable[[bytes], bytes] = bytes) -> None:
         self._redact = redact
@@ -78,13 +80,13 @@ class EventStream:
         return self._events(self._reader.feed(data))
 
     def end(self, cut: UpstreamFailure) -> bytes:
-        """The upstream has no more. That is the failure `cut`, unless every choice has ended."""
+        """Return the last events. The stream fails with `cut` unless every choice has ended."""
         events = self._events(self._reader.end(), quiet=True)
         if self.done or self.failure:
             return events
         self.done = bool(self._finished) and all(self._finished.values())
         self.failure = None if self.done else cut
-        return events + Mark.DONE.value * self.done
+        return events + Mark.DONE.value if self.done else events
 
     def _events(
         self, read: Iterable[tuple[bytes, UpstreamResponse] | Mark], quiet: bool = False
@@ -122,13 +124,13 @@ class EventStream:
 
 
 def _as_chunk(text: bytes) -> bytes:
-    """For a model that cannot stream, and gives its whole answer instead."""
-    answer = json.loads(text.decode(errors="replace")) | {"object": "chat.completion.chunk"}
-    for choice in answer.get("choices") or ():
+    """Make a chunk of the full response of a model that cannot stream."""
+    response = json.loads(text.decode(errors="replace")) | {"object": "chat.completion.chunk"}
+    for choice in response.get("choices") or ():
         if isinstance(choice.get("message"), dict):
             choice["delta"] = delta = choice.pop("message")
             calls = delta.get("tool_calls")
             for index, call in enumerate(calls if isinstance(calls, list) else ()):
                 if isinstance(call, dict):
                     call.setdefault("index", index)
-    return json.dumps(answer).encode()
+    return json.dumps(response).encode()

@@ -1,11 +1,11 @@
-"""What the operator has asked for, whichever file it came from."""
+"""The gateway's settings, whichever file they came from."""
 
 from dataclasses import dataclass, field
 
 
 @dataclass(frozen=True)
 class Account:
-    """With nothing set, it is ENV_AWS_AK and ENV_AWS_SK, or else botocore's usual search."""
+    """AWS credentials. By default ENV_AWS_AK and ENV_AWS_SK, or else botocore's usual search."""
 
     key_id: str = ""
     secret: str = field(default="", repr=False)
@@ -15,7 +15,7 @@ class Account:
 
 @dataclass(frozen=True, kw_only=True)
 class Route:
-    """One way to answer for a `model`."""
+    """One upstream that serves a `model`."""
 
     model: str
     served_name: str | None = None  # what `model` becomes in the body
@@ -25,6 +25,8 @@ class Route:
 
 @dataclass(frozen=True, kw_only=True)
 class SageMakerRoute(Route):
+    """A route to a SageMaker endpoint."""
+
     endpoint: str
     component: str = ""
     region: str = ""
@@ -33,12 +35,16 @@ class SageMakerRoute(Route):
 
 @dataclass(frozen=True, kw_only=True)
 class OpenAIRoute(Route):
+    """A route to a server of OpenAI's API."""
+
     base: str
     headers: tuple[tuple[str, str], ...] = field(default=(), repr=False)  # with its key
 
 
 @dataclass(frozen=True, eq=False)
 class GatewayKey:
+    """A client's key, with the models that it may use and its limits."""
+
     name: str
     digest: bytes = field(repr=False)
     models: frozenset[str] | None = None  # folded; None for all
@@ -55,6 +61,8 @@ class GatewayKey:
 
 @dataclass
 class GatewayConfig:
+    """All routes, keys and routing settings of one gateway."""
+
     routes: list[Route] = field(default_factory=list)
     fallbacks: dict[str, list[str]] = field(default_factory=dict)  # folded; `*` for any other
     keys: list[GatewayKey] = field(default_factory=list)

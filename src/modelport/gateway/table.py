@@ -19,6 +19,8 @@ log = logging.getLogger(__name__)
 
 @dataclass(eq=False)
 class RoutedModel:
+    """A model's name, with the upstreams that serve it."""
+
     name: str  # as its first route spells it
     upstreams: list[Upstream] = field(default_factory=list)
     chain: list["RoutedModel"] = field(default_factory=list)  # itself, and then its fallbacks
@@ -26,6 +28,8 @@ class RoutedModel:
 
 
 class RoutingTable:
+    """The models by name, from the config's routes and those of the routes file."""
+
     def __init__(self, config: GatewayConfig, pools: ConnectionPools) -> None:
         self._config = config
         self._pools = pools
@@ -34,7 +38,7 @@ class RoutingTable:
         self.identities: dict[Account, Identity] = {}
 
     def update(self, from_file: Sequence[Route]) -> None:
-        """A route that stays keeps its turn and its cool-down. Requests keep what they have."""
+        """Rebuild the table. A route that stays keeps its turn and cool-down; requests go on."""
         upstreams: dict[Route, Upstream] = {}
         models: dict[str, RoutedModel] = {}
         for route, count in Counter([*self._config.routes, *from_file]).items():
@@ -56,9 +60,7 @@ class RoutingTable:
         fallbacks = self._config.fallbacks
         chain = list(dict.fromkeys([name, *fallbacks.get(name, fallbacks.get("*", ()))]))
         for each in chain:  # which grows
-            chain += [
-                other for other in dict.fromkeys(fallbacks.get(each, ())) if other not in chain
-            ]
+            chain += [m for m in dict.fromkeys(fallbacks.get(each, ())) if m not in chain]
         return chain
 
     def _open(self, route: Route) -> Upstream:

@@ -9,7 +9,8 @@ from urllib.parse import SplitResult, quote, urlsplit
 from modelport.core.errors import SetupError, clip
 from modelport.tools.grpc_client import GrpcConnection, GrpcResult, Metadata
 from modelport.transport.client import connect as dialing
-from modelport.transport.client.pool import ClientRequest, ConnectionPools, reason
+from modelport.transport.client.connection import ClientRequest
+from modelport.transport.client.pool import ConnectionPools, reason
 
 Headers = Mapping[str, str]
 

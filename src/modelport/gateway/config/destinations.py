@@ -1,6 +1,6 @@
 """The ways in which a LiteLLM config names where a prompt goes, and which of them we cannot honour.
 
-They are those of LiteLLM 1.115. Each function returns a cause for refusing the config, or nothing.
+They are those of LiteLLM 1.115. Each function returns a cause for rejecting the config, or nothing.
 """
 
 import os
@@ -25,7 +25,7 @@ _LIKE_A_DESTINATION = re.compile(
     r"api.?base|(\b|_)(base|uri)$|url|endpoint|host|region|credential.?name", re.IGNORECASE
 )
 _OF_A_STORE = re.compile(r"database|redis|cache_params", re.IGNORECASE)  # where no route leads
-# The variables that are read for a destination, so that a config's own are not passed over.
+# The variables that are read for a destination, so that a config's own are not ignored.
 VARIABLES = re.compile(
     r"(OPENAI|HOSTED_VLLM)_(BASE_URL|API_BASE)|AWS_(REGION|REGION_NAME|DEFAULT_REGION|ENDPOINT_URL\w*)"
 )
@@ -57,8 +57,8 @@ def settings(place: str, value: Any, seen: set[int]) -> Iterator[tuple[str, str,
         yield place, re.sub(r"(\[\d+\])+$", "", place).rpartition(".")[2], value
 
 
-def passed_over(unknown: Iterable[tuple[str, Any]], variables: Mapping[str, str]) -> str | None:
-    """For a route that takes a default: a setting that has no effect, and may name another.
+def among_ignored(unknown: Iterable[tuple[str, Any]], variables: Mapping[str, str]) -> str | None:
+    """Find an ignored setting that may name another destination than a route's default.
 
     `unknown` has the place and value of each. `variables` are those for `os.environ/`.
     """
@@ -74,22 +74,21 @@ def passed_over(unknown: Iterable[tuple[str, Any]], variables: Mapping[str, str]
     return None
 
 
-def overridden(names: Sequence[str], own: Collection[str]) -> str | None:
-    """The first of `names` that is set counts, and it must not overrule the config's `own`."""
+def overridden(names: Sequence[str], configured: Collection[str]) -> str | None:
+    """Check that the first of `names` that is set does not overrule the config's variables."""
     first, *rest = [name for name in names if os.environ.get(name)] or [""]
     for name in rest:
-        if first not in own and name in own and os.environ[name] != os.environ[first]:
+        if first not in configured and name in configured and os.environ[name] != os.environ[first]:
             return f"the inherited {first} would override `environment_variables.{name}`"
     return None
 
 
 def in_dotenv(names: Iterable[str], config: Path) -> str | None:
-    """LiteLLM loads a `.env` file, which we do not."""
+    """Find one of `names` in a `.env` file, which LiteLLM loads and we do not."""
     for path in filter(Path.is_file, (Path(".env"), config.with_name(".env"))):
         text = read_text(path)
         for name in names:
-            if not os.environ.get(name) and re.search(
-                rf"(?m)^\s*(export\s+)?{name}\s*=\s*\S", text
-            ):
+            assignment = rf"(?m)^\s*(export\s+)?{name}\s*=\s*\S"
+            if not os.environ.get(name) and re.search(assignment, text):
                 return f"{path} is not read, and sets {name}"
     return None

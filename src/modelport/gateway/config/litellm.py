@@ -111,7 +111,7 @@ class _Router(msgspec.Struct):
     redis_password: str = ""
 
 
-class _Own(msgspec.Struct):
+class _ModelportSection(msgspec.Struct):
     version: int = _VERSION
     keys: list[Any] = []
 
@@ -125,7 +125,7 @@ class _Key(msgspec.Struct):
 
 
 def read(path: Path) -> GatewayConfig:
-    """Raises SetupError. What has no effect is named in a warning.
+    """Read the config, and warn of what has no effect. Raises SetupError.
 
     As in LiteLLM, the config's `environment_variables` take effect in this process.
     """
@@ -139,24 +139,26 @@ def read(path: Path) -> GatewayConfig:
 def _with_includes(
     path: Path, replaced: list[tuple[str, Any]], within: tuple[Path, ...] = ()
 ) -> Any:
-    """An included file's lists are appended, and its other sections replace the config's.
+    """Load the YAML. An included file's lists are appended; its other sections replace ours.
 
     The settings that are lost that way are added to `replaced`, by their place.
     """
-    given = documents.parse_yaml(documents.text_of(path), path)
-    if not isinstance(given, dict):
-        return given
+    document = documents.parse_yaml(documents.text_of(path), path)
+    if not isinstance(document, dict):
+        return document
     if path.resolve() in within:
         raise SetupError(f"{path} includes itself")
-    for name in documents.shaped(given.pop("include", None) or [], list[str], f"{path}: `include`"):
+    for name in documents.shaped(
+        document.pop("include", None) or [], list[str], f"{path}: `include`"
+    ):
         more = _with_includes(path.parent / name, replaced, (*within, path.resolve()))
         for key, value in documents.shaped(more or {}, dict[str, Any], path.parent / name).items():
-            joins = isinstance(value, list) and isinstance(given.get(key), list)
-            for inner, old in _mapping(given.get(key)).items():
+            joins = isinstance(value, list) and isinstance(document.get(key), list)
+            for inner, old in _mapping(document.get(key)).items():
                 if inner not in _mapping(value):
                     replaced.append((f"{key}.{inner}", old))
-            given[key] = given[key] + value if joins else value
-    return given
+            document[key] = document[key] + value if joins else value
+    return document
 
 
 def _mapping(section: Any) -> dict[Any, Any]:
@@ -172,23 +174,23 @@ class _Reader:
         self._path = path
         self._variables: dict[str, Any] = {}  # the config's own
         self.unsupported: list[str] = []
-        self._passed_over: list[tuple[str, Any]] = []  # each setting's place and value
+        self._ignored: list[tuple[str, Any]] = []  # each setting's place and value
         self._inherited: dict[str, str] = {}  # where a route's parameter is, if not in the route
         self._defaulted: tuple[str, str] | None = None  # a route with a default, and what it lacks
 
     def config(self) -> GatewayConfig:
-        given = _with_includes(self._path, self._passed_over)
-        self._file = file = self._shape(given, _File, "")
+        document = _with_includes(self._path, self._ignored)
+        self._file = file = self._convert(document, _File, "")
         self._export(file.environment_variables)
-        self._refuse_protections(_mapping(given))
-        self._router = router = self._shape(file.router_settings, _Router, "router_settings")
-        self._library = library = self._shape(file.litellm_settings, _Library, "litellm_settings")
+        self._reject_protections(_mapping(document))
+        self._router = router = self._convert(file.router_settings, _Router, "router_settings")
+        self._library = library = self._convert(file.litellm_settings, _Library, "litellm_settings")
         if router.routing_strategy not in ("simple-shuffle", "least-busy"):
             self.unsupported.append(f"`routing_strategy: {clip(router.routing_strategy)}`")
-        found = [self._route(entry, f"model_list[{n}]") for n, entry in enumerate(file.model_list)]
+        routes = [self._route(entry, f"model_list[{n}]") for n, entry in enumerate(file.model_list)]
         defaults = [{"*": section.default_fallbacks} for section in (library, router)]
         config = GatewayConfig(
-            routes=[route for route in found if route is not None],
+            routes=[route for route in routes if route is not None],
             fallbacks={
                 model.casefold(): [name.casefold() for name in names]
                 for entry in (*defaults, *library.fallbacks, *router.fallbacks)
@@ -201,41 +203,39 @@ class _Reader:
             timeout=router.timeout or library.request_timeout or GatewayConfig.timeout,
             redis_url=router.redis_url or _redis_url(router),
         )
-        self._pass_over_unused(given)
-        self._refuse_misplaced(given, has_master=any(key.name == "master" for key in config.keys))
+        self._ignore_unused(document)
+        self._reject_misplaced(
+            document, has_master=any(key.name == "master" for key in config.keys)
+        )
         return config
 
-    def _pass_over_unused(self, given: Any) -> None:
-        """The variables and credentials that nothing in the config names have no effect."""
-        found = [
-            (key, str(value).strip()) for _, key, value in destinations.settings("", given, set())
-        ]
-        texts = {value for _, value in found}
+    def _ignore_unused(self, document: Any) -> None:
+        """Mark as ignored the variables and credentials that nothing in the config names."""
+        settings = [(k, str(v).strip()) for _, k, v in destinations.settings("", document, set())]
+        texts = {value for _, value in settings}
         for name, value in self._file.environment_variables.items():
             if not (_VARIABLE + name in texts or destinations.VARIABLES.fullmatch(name)):
-                self._passed_over.append((f"environment_variables.{name}", value))
-        named = {value for key, value in found if key == _CREDENTIAL}
+                self._ignored.append((f"environment_variables.{name}", value))
+        named = {value for key, value in settings if key == _CREDENTIAL}
         named |= {self._environment.get(name.removeprefix(_VARIABLE), "") for name in named}
         for n, entry in enumerate(map(_mapping, self._file.credential_list)):
             if str(entry.get("credential_name")) not in named:
                 place = f"credential_list[{n}].credential_values"
-                self._passed_over.append((place, entry.get("credential_values")))
+                self._ignored.append((place, entry.get("credential_values")))
 
-    def _refuse_misplaced(self, given: Any, has_master: bool) -> None:
-        """Nothing that is passed over may send a prompt elsewhere, or leave the gateway open."""
-        for section in [] if has_master else [("", given), *self._passed_over]:
+    def _reject_misplaced(self, document: Any, has_master: bool) -> None:
+        """Nothing that is ignored may send a prompt elsewhere, or leave the gateway open."""
+        for section in [] if has_master else [("", document), *self._ignored]:
             for place, key, _ in destinations.settings(*section, set()):
                 if _MASTER_KEY.search(key):
-                    raise self._error(
-                        place, "has no effect; expected `general_settings.master_key`"
-                    )
-        for section in self._passed_over:
+                    expected = "expected `general_settings.master_key`"
+                    raise self._error(place, f"has no effect; {expected}")
+        for section in self._ignored:
             for place, _, _ in destinations.settings(*section, set()):
                 if _PROTECTION.search(place):
                     raise self._error(place, "has no effect there, and may limit who is served")
-        if self._defaulted and (
-            why := destinations.passed_over(self._passed_over, self._environment)
-        ):
+        why = self._defaulted and destinations.among_ignored(self._ignored, self._environment)
+        if self._defaulted and why:
             raise self._no_default(*self._defaulted, why)
 
     @property
@@ -254,40 +254,46 @@ class _Reader:
             else:
                 self._variables[name] = text
 
-    def _refuse_protections(self, given: dict[Any, Any]) -> None:
-        """Passing over one of these would let out a prompt, or let in a client, that it stops."""
-        guardrails = given.get("guardrails")
+    def _reject_protections(self, document: dict[Any, Any]) -> None:
+        """Reject guardrails and IP lists: ignoring one would let through what it stops."""
+        guardrails = document.get("guardrails")
         for n, guardrail in enumerate(guardrails if isinstance(guardrails, list) else ()):
             if _mapping(_mapping(guardrail).get("litellm_params")).get("default_on"):
                 raise self._error(f"guardrails[{n}]", _UNGUARDED)
-        if _mapping(given.get("general_settings")).get("allowed_ips"):
+        if _mapping(document.get("general_settings")).get("allowed_ips"):
             raise self._error("general_settings.allowed_ips", _UNGUARDED)
 
     def _keys(self, file: _File) -> list[GatewayKey]:
-        master = self._shape(file.general_settings, _General, "general_settings").master_key
+        master = self._convert(file.general_settings, _General, "general_settings").master_key
         if master is None:
             master = os.environ.get("LITELLM_MASTER_KEY") or None
-        found = []
+        gateway_keys = []
         if master is not None:
-            found.append(GatewayKey("master", keys.digest(master, f"{self._path}: `master_key`")))
+            gateway_keys.append(
+                GatewayKey("master", keys.digest(master, f"{self._path}: `master_key`"))
+            )
         version = file.modelport.get("version") if isinstance(file.modelport, dict) else None
         if isinstance(version, int) and version > _VERSION:
             raise self._error("modelport.version", f"is {version}, which needs a later modelport")
-        for n, entry in enumerate(self._shape(file.modelport, _Own, "modelport", True).keys):
+        for n, entry in enumerate(
+            self._convert(file.modelport, _ModelportSection, "modelport", True).keys
+        ):
             where = f"modelport.keys[{n}]"
-            own = self._shape(entry, _Key, where, True)
-            models = None if own.models is None else frozenset(map(str.casefold, own.models))
-            digest = keys.digest(own.key, f"{self._path}: `{where}.key`")
-            limits = own.requests_per_minute or 0, own.tokens_per_minute or 0
-            found.append(GatewayKey(own.name, digest, models, *limits))
-        return found
+            key = self._convert(entry, _Key, where, True)
+            models = None if key.models is None else frozenset(map(str.casefold, key.models))
+            digest = keys.digest(key.key, f"{self._path}: `{where}.key`")
+            limits = key.requests_per_minute or 0, key.tokens_per_minute or 0
+            gateway_keys.append(GatewayKey(key.name, digest, models, *limits))
+        return gateway_keys
 
-    def _route(self, given: Any, where: str) -> Route | None:
-        entry = self._shape(given, _Entry, where)
+    def _route(self, section: Any, where: str) -> Route | None:
+        entry = self._convert(section, _Entry, where)
         where, params = f"{where}.litellm_params", entry.litellm_params
-        beside = {key: value for key, value in given.items() if key not in _Entry.__struct_fields__}
+        beside = {
+            key: value for key, value in section.items() if key not in _Entry.__struct_fields__
+        }
         named = {key: params.get(key) for key in ("model", "custom_llm_provider")}
-        first = self._shape(named, _Params, where)
+        first = self._convert(named, _Params, where)
         provider = first.custom_llm_provider or first.model.partition("/")[0]
         name = first.model.removeprefix(f"{provider}/")
         if "*" in entry.model_name + name:
@@ -298,20 +304,20 @@ class _Reader:
                 raise self._error(where, f"cannot be served: {why}")
             if why := destinations.overridden(_AWS_ADDRESS, self._file.environment_variables):
                 raise self._error(where, f"cannot be served: {why}")
-            own = self._shape(params, _SageMaker, where)
-            if not own.aws_region_name:
+            aws = self._convert(params, _SageMaker, where)
+            if not aws.aws_region_name:
                 variables = "AWS_REGION_NAME", "AWS_REGION", "AWS_DEFAULT_REGION"
                 self._check_default(beside | params, _SageMaker, variables, where)
-            return self._sagemaker(entry.model_name, name, own, where)
+            return self._sagemaker(entry.model_name, name, aws, where)
         elif provider in ("openai", "hosted_vllm"):
             params, prefix = self._complete(params, where), provider.upper()
-            other = self._shape(params, _OpenAI, where)
-            if not other.api_base:
+            openai = self._convert(params, _OpenAI, where)
+            if not openai.api_base:
                 if provider != "openai":
-                    self._passed_over.append(("litellm_settings.api_base", self._library.api_base))
+                    self._ignored.append(("litellm_settings.api_base", self._library.api_base))
                 bases = f"{prefix}_BASE_URL", f"{prefix}_API_BASE"
                 self._check_default(beside | params, _OpenAI, bases, where)
-            return self._openai(entry.model_name, name, other, prefix, where)
+            return self._openai(entry.model_name, name, openai, prefix, where)
         else:
             self.unsupported.append(
                 f"`{clip(first.model)}` for model `{entry.model_name}` "
@@ -328,40 +334,40 @@ class _Reader:
         places = "router_settings.default_litellm_params", "credential_list.credential_values"
         for place, layer in zip(places, layers[:-1], strict=False):
             self._inherited |= {f"{where}.{k}": f"{place}.{k}" for k in layer if k not in params}
-        whole: dict[Any, Any] = {}
-        for given, written in (pair for layer in layers for pair in layer.items()):
-            key = "api_base" if given == "base_url" else given
+        merged: dict[Any, Any] = {}
+        for spelled, written in (pair for layer in layers for pair in layer.items()):
+            key = "api_base" if spelled == "base_url" else spelled
             value = written
             if key in destinations.KEYS:
-                value = self._expand(written, f"{where}.{given}")
-                if value and whole.get(key) and value != whole[key]:
+                value = self._expand(written, f"{where}.{spelled}")
+                if value and merged.get(key) and value != merged[key]:
                     raise self._error(
                         where,
                         f"has two different values for `{key}`, from the route, its credential "
                         "or `default_litellm_params`; expected one",
                     )
-            whole[key] = whole.get(key) if value in (None, "") else value
-        if why := destinations.through_a_proxy(whole, _mapping(self._file.litellm_settings)):
+            merged[key] = merged.get(key) if value in (None, "") else value
+        if why := destinations.through_a_proxy(merged, _mapping(self._file.litellm_settings)):
             raise self._error(where, f"cannot be served: {why}")
-        if whole.get("guardrails"):
+        if merged.get("guardrails"):
             raise self._error(f"{where}.guardrails", _UNGUARDED)
-        return whole
+        return merged
 
     def _credential(self, name: Any, where: str) -> dict[Any, Any]:
         name = self._expand(name, where)
         for n, entry in enumerate(self._file.credential_list):
             if _mapping(entry).get("credential_name") == name:
-                return self._shape(entry, _Credential, f"credential_list[{n}]").credential_values
+                return self._convert(entry, _Credential, f"credential_list[{n}]").credential_values
         raise self._error(where, f"is `{clip(name)}`, which is not in `credential_list`")
 
     def _check_default(
-        self, given: dict[Any, Any], kind: type[_Params], variables: tuple[str, ...], where: str
+        self, params: dict[Any, Any], schema: type[_Params], variables: tuple[str, ...], where: str
     ) -> None:
         """A route takes a default destination only if nothing suggests that it has another."""
-        key = "api_base" if kind is _OpenAI else "aws_region_name"
-        self._defaulted = self._defaulted or (where, key)  # see `_refuse_misplaced`
+        key = "api_base" if schema is _OpenAI else "aws_region_name"
+        self._defaulted = self._defaulted or (where, key)  # see `_reject_misplaced`
         why = destinations.overridden(variables, self._file.environment_variables)
-        if key in given:
+        if key in params:
             why = f"its `{key}` is empty, or outside `litellm_params`"
         if not any(map(os.environ.get, variables)):
             why = why or destinations.in_dotenv(variables, self._path)
@@ -373,65 +379,67 @@ class _Reader:
     def _no_default(self, where: str, key: str, why: str) -> SetupError:
         return self._error(where, f"would take the default destination, but {why}; set `{key}`")
 
-    def _sagemaker(self, model: str, endpoint: str, own: _SageMaker, where: str) -> Route:
-        for key, value in (("model", endpoint), ("model_id", own.model_id or "none")):
+    def _sagemaker(self, model: str, endpoint: str, params: _SageMaker, where: str) -> Route:
+        for key, value in (("model", endpoint), ("model_id", params.model_id or "none")):
             if not ENDPOINT.fullmatch(value):
                 raise self._error(f"{where}.{key}", f"has `{clip(value)}`, which is no valid name")
-        if bool(own.aws_access_key_id) != bool(own.aws_secret_access_key):
+        if bool(params.aws_access_key_id) != bool(params.aws_secret_access_key):
             raise self._error(where, "needs both `aws_access_key_id` and `aws_secret_access_key`")
-        secrets = own.aws_access_key_id, own.aws_secret_access_key, own.aws_session_token
-        profile = own.aws_profile_name or os.environ.get("AWS_PROFILE_NAME", "")
+        secrets = params.aws_access_key_id, params.aws_secret_access_key, params.aws_session_token
+        profile = params.aws_profile_name or os.environ.get("AWS_PROFILE_NAME", "")
         return SageMakerRoute(
             model=model,
-            served_name=own.hf_model_name,
-            weight=own.weight,
-            timeout=own.timeout,
+            served_name=params.hf_model_name,
+            weight=params.weight,
+            timeout=params.timeout,
             endpoint=endpoint,
-            component=own.model_id,
-            region=own.aws_region_name or os.environ.get("AWS_REGION_NAME", ""),
+            component=params.model_id,
+            region=params.aws_region_name or os.environ.get("AWS_REGION_NAME", ""),
             account=Account(*secrets, profile),
         )
 
-    def _openai(self, model: str, name: str, own: _OpenAI, prefix: str, where: str) -> Route:
+    def _openai(self, model: str, name: str, params: _OpenAI, prefix: str, where: str) -> Route:
         """`prefix` begins the variables that stand in for a base and a key, as in LiteLLM."""
-        usual = [os.environ.get(f"{prefix}_{end}") for end in ("BASE_URL", "API_BASE")]
+        inherited = [os.environ.get(f"{prefix}_{end}") for end in ("BASE_URL", "API_BASE")]
         library = self._library if prefix == "OPENAI" else _Library()
         public = "https://api.openai.com/v1" if prefix == "OPENAI" else ""
-        base = own.api_base or library.api_base or next(filter(None, usual), public)
+        base = params.api_base or library.api_base or next(filter(None, inherited), public)
         if not _is_url(base):
             expected = "is not valid; expected http[s]://HOST[:PORT]/PATH, with no password"
             raise self._error(f"{where}.api_base", expected)
-        key = own.api_key or library.api_key or os.environ.get(f"{prefix}_API_KEY", "").strip()
+        key = params.api_key or library.api_key or os.environ.get(f"{prefix}_API_KEY", "").strip()
         headers = {"authorization": f"Bearer {key}"} if key else {}
-        headers |= {header.lower(): value for header, value in own.extra_headers.items()}
+        headers |= {header.lower(): value for header, value in params.extra_headers.items()}
         return OpenAIRoute(
             model=model,
             served_name=name,
-            weight=own.weight,
-            timeout=own.timeout,
+            weight=params.weight,
+            timeout=params.timeout,
             base=base,
             headers=tuple(headers.items()),
         )
 
-    def _shape(self, given: Any, kind: type[S], where: str, ours: bool = False) -> S:
+    def _convert(self, section: Any, schema: type[S], where: str, ours: bool = False) -> S:
         """Where the section is `ours`, a key that is unknown or empty is a mistake."""
-        if not isinstance(given, dict | None):
+        if not isinstance(section, dict | None):
             raise self._error(where, "is not a mapping; expected lines of `key: value`")
         values = {}
-        for key, value in (given or {}).items():
+        for key, value in (section or {}).items():
             path = f"{where}.{key}".lstrip(".")
-            if key in kind.__struct_fields__ and value is not None:
-                values[key] = value if kind in (_File, _Entry) else self._expand(value, path)
-            elif ours and key in kind.__struct_fields__:
+            if key in schema.__struct_fields__ and value is not None:
+                values[key] = value if schema in (_File, _Entry) else self._expand(value, path)
+            elif ours and key in schema.__struct_fields__:
                 raise self._error(path, "is empty; give it a value, or leave it out")
             elif ours:
-                raise self._error(path, f"is not known; expected {listing(kind.__struct_fields__)}")
-            elif key not in kind.__struct_fields__:
+                raise self._error(
+                    path, f"is not known; expected {listing(schema.__struct_fields__)}"
+                )
+            elif key not in schema.__struct_fields__:
                 self.unsupported.append(f"`{path}`")
-                self._passed_over.append((self._inherited.get(path, path), value))
-        if kind is _Entry and "model_name" in values:
+                self._ignored.append((self._inherited.get(path, path), value))
+        if schema is _Entry and "model_name" in values:
             values["model_name"] = self._expand(values["model_name"], f"{where}.model_name")
-        return documents.shaped(values, kind, f"{self._path}: `{where}`" if where else self._path)
+        return documents.shaped(values, schema, f"{self._path}: `{where}`" if where else self._path)
 
     def _expand(self, value: Any, where: str) -> Any:
         if isinstance(value, dict):
@@ -441,9 +449,9 @@ class _Reader:
         if not (value := value.strip()).startswith(_VARIABLE):
             return value
         name = value.removeprefix(_VARIABLE)
-        if not (found := self._variables.get(name, os.environ.get(name, "")).strip()):
+        if not (expanded := self._variables.get(name, os.environ.get(name, "")).strip()):
             raise self._error(where, f"names the variable `{clip(name)}`, which is not set")
-        return found
+        return expanded
 
     def _error(self, where: str, problem: str) -> SetupError:
         return SetupError(f"{self._path}: `{where}` {problem}")

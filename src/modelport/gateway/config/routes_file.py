@@ -17,11 +17,11 @@ log = logging.getLogger(__name__)
 
 # Wider than AWS's rule, since another modelport may stand in for SageMaker.
 ENDPOINT = re.compile(r"\w[\w.-]*", re.ASCII)
-_LOOK_SECONDS = 0.5
+_POLL_SECONDS = 0.5
 
 
 def parse(text: str, path: Path) -> list[Route]:
-    """Raises SetupError, with the line at fault."""
+    """Return the routes of the file's text. Raises SetupError, with the line at fault."""
     routes: list[Route] = []
     for number, line in enumerate(unmarked(text).split("\n"), 1):
         words = re.sub(r"(^|\s)#.*", "", line).split()
@@ -39,21 +39,22 @@ def parse(text: str, path: Path) -> list[Route]:
 
 
 class RoutesFile:
+    """The file of ENV_AWS_ENDPOINTS_FILE. Raises SetupError if it is wrong at the start."""
+
     def __init__(self, path: Path) -> None:
-        """Raises SetupError."""
         self._path = path
         self._text = read_text(path)
         self.routes = parse(self._text, path)
 
     async def follow(self, apply: Callable[[list[Route]], None]) -> None:
-        """A change counts once it was the same at two looks, and nobody has the file open."""
+        """Apply each change that was the same at two polls, once nobody has the file open."""
         before: object = self._text
-        judged = before
+        handled = before
         while True:
-            await asyncio.sleep(_LOOK_SECONDS)
-            seen = await in_thread(self._look)
-            if seen is not None and seen == before and seen != judged:
-                judged = seen
+            await asyncio.sleep(_POLL_SECONDS)
+            seen = await in_thread(self._poll)
+            if seen is not None and seen == before and seen != handled:
+                handled = seen
                 try:
                     if isinstance(seen, tuple):
                         raise SetupError(*seen)
@@ -64,7 +65,7 @@ class RoutesFile:
                     log.error("The last good routes stay: %s", error)
             before = seen
 
-    def _look(self) -> str | tuple[str] | None:
+    def _poll(self) -> str | tuple[str] | None:
         """Its text, or why it cannot be read. None while it is being written."""
         try:
             text = read_text(self._path)

@@ -20,13 +20,13 @@ except ImportError:
 
 log = logging.getLogger(__name__)
 
-_LOOK_SECONDS = 5.0  # botocore renews credentials 15 minutes before they expire
-_SOONEST = 0.5
+_POLL_SECONDS = 5.0  # botocore renews credentials 15 minutes before they expire
+_MIN_POLL_SECONDS = 0.5
 _ANY_REGION = "us-west-2"  # LiteLLM's default
 
 
 class Identity:
-    """Requests only read `credentials`. Finding and renewing them blocks, so a thread does it."""
+    """An AWS account's session. Requests only read `credentials`, which a thread renews."""
 
     def __init__(self, account: Account) -> None:
         """Raises SetupError."""
@@ -42,27 +42,27 @@ class Identity:
         self.credentials: Any = None
         self.redactor = Redactor()
         self._problem = ""
-        self._doubted = asyncio.Event()
-        self._places: dict[str, tuple[str, str | None]] = {}
+        self._stale = asyncio.Event()
+        self._endpoints: dict[str, tuple[str, str | None]] = {}
 
     def region(self, named: str) -> str:
-        """The route's, or else the configured one. Raises SetupError rather than guess."""
+        """Return the route's region, or the configured one. Raises SetupError rather than guess."""
         try:
-            found = named or os.environ.get("AWS_REGION", "").strip()
-            found = found or self._session.get_config_variable("region")
+            region = named or os.environ.get("AWS_REGION", "").strip()
+            region = region or self._session.get_config_variable("region")
         except BotoCoreError as error:
             raise SetupError(f"SageMaker's region cannot be found: {error}") from None
         # Where the address is set, a region only goes into the signature.
-        if not found and self.place(_ANY_REGION) != self.place("eu-west-1"):
+        if not region and self.endpoint(_ANY_REGION) != self.endpoint("eu-west-1"):
             raise SetupError(
                 "a SageMaker route has no region; set AWS_REGION, a `region` in the AWS profile, "
                 "or the route's `aws_region_name`"
             )
-        return found or _ANY_REGION
+        return region or _ANY_REGION
 
-    def place(self, region: str) -> tuple[str, str | None]:
+    def endpoint(self, region: str) -> tuple[str, str | None]:
         """The runtime API's URL, and the file of certificates to trust. Raises SetupError."""
-        if region not in self._places:
+        if region not in self._endpoints:
             try:
                 client = self._session.create_client(
                     "sagemaker-runtime", region, config=Config(signature_version=botocore.UNSIGNED)
@@ -70,37 +70,37 @@ class Identity:
             except (BotoCoreError, ValueError) as error:
                 raise SetupError(f"SageMaker's address cannot be found: {error}") from None
             bundle = self._session.get_config_variable("ca_bundle")
-            self._places[region] = client.meta.endpoint_url, bundle or None
-        return self._places[region]
+            self._endpoints[region] = client.meta.endpoint_url, bundle or None
+        return self._endpoints[region]
 
-    def doubt(self) -> None:
-        """AWS has refused them."""
-        self._doubted.set()
+    def mark_stale(self) -> None:
+        """Have the credentials renewed soon, as AWS has rejected them."""
+        self._stale.set()
 
     async def refresh(self) -> None:
-        """On a failure the old ones stay, since they may still be good."""
+        """Renew the credentials. On a failure the old ones stay, since they may still be good."""
         try:
-            found, problem = await in_thread(self._find), ""
-            if found != self.credentials:  # open requests were signed with the earlier ones
-                self.redactor = Redactor([*found[:3], *(self.credentials or ())[:3]])
-            self.credentials = found
+            credentials, problem = await in_thread(self._find), ""
+            if credentials != self.credentials:  # open requests were signed with the earlier ones
+                self.redactor = Redactor([*credentials[:3], *(self.credentials or ())[:3]])
+            self.credentials = credentials
         except Exception as error:  # each source of credentials has errors of its own
             problem = clip(error, 300) or type(error).__name__
         if problem and not self._problem:
-            log.warning("No AWS credentials could be had: %s", problem)
+            log.warning("No AWS credentials could be found: %s", problem)
         self._problem = problem
 
     async def keep_fresh(self) -> None:
         while True:
-            await asyncio.sleep(_SOONEST)
+            await asyncio.sleep(_MIN_POLL_SECONDS)
             with contextlib.suppress(TimeoutError):
-                async with asyncio.timeout(_LOOK_SECONDS):
-                    await self._doubted.wait()
-            self._doubted.clear()
+                async with asyncio.timeout(_POLL_SECONDS):
+                    await self._stale.wait()
+            self._stale.clear()
             await self.refresh()
 
     def _find(self) -> Any:
-        found = self._session.get_credentials()
-        if found is None:
+        credentials = self._session.get_credentials()
+        if credentials is None:
             raise LookupError("set ENV_AWS_AK and ENV_AWS_SK, or any source that boto3 knows")
-        return found.get_frozen_credentials()
+        return credentials.get_frozen_credentials()

@@ -1,4 +1,4 @@
-"""Which upstream is asked next. It has no clock and does no I/O."""
+"""Which upstream is tried next. It has no clock and does no I/O."""
 
 from collections.abc import Collection, Sequence
 
@@ -7,6 +7,8 @@ from modelport.gateway.upstreams.upstream import Upstream
 
 
 class Balancer:
+    """A weighted round robin over upstreams, with a cool-down for each one that fails."""
+
     def __init__(self, least_busy: bool, cooldown: float) -> None:
         self._least_busy = least_busy
         self._cooldown = cooldown
@@ -14,33 +16,35 @@ class Balancer:
     def choose(
         self, groups: Sequence[Sequence[Upstream]], tried: Collection[Upstream], now: float
     ) -> Upstream | None:
-        """From the first group that has one which is well. Those that cool down come last.
+        """Choose from the first group with a healthy upstream. Those that cool down come last.
 
         Once a cool-down is over, one request tries that upstream while the others keep away.
         """
         for group in groups:
-            if well := [u for u in group if u.cool_until <= now and u not in tried]:
-                chosen = well[0] if len(well) == 1 else self._in_turn(well)
+            if healthy := [u for u in group if u.cool_until <= now and u not in tried]:
+                chosen = healthy[0] if len(healthy) == 1 else self._round_robin(healthy)
                 if chosen.cool_until:
                     chosen.cool_until = now + self._cooldown
                 return chosen
         for group in groups:
             if left := [upstream for upstream in group if upstream not in tried]:
-                return self._in_turn(left)
+                return self._round_robin(left)
         return None
 
-    def note(self, upstream: Upstream, failure: UpstreamFailure, now: float) -> None:
-        blameless = failure.kind is FailureKind.MISTAKE or not self._cooldown
+    def record_failure(self, upstream: Upstream, failure: UpstreamFailure, now: float) -> None:
+        blameless = failure.kind is FailureKind.CLIENT_ERROR or not self._cooldown
         upstream.cool_until = 0 if blameless else now + max(self._cooldown, failure.wait)
 
-    def _in_turn(self, among: list[Upstream]) -> Upstream:
-        """Each earns its weight, and the richest pays for all. So turns are spread evenly."""
-        among = [upstream for upstream in among if upstream.weight] or among[:1]
-        if self._least_busy and len(among) > 1:
-            least = min(upstream.busy / upstream.weight for upstream in among)
-            among = [upstream for upstream in among if upstream.busy / upstream.weight == least]
-        for upstream in among:
+    def _round_robin(self, candidates: list[Upstream]) -> Upstream:
+        """Smooth weighted round robin: each gains its weight, and the leader loses their sum."""
+        candidates = [upstream for upstream in candidates if upstream.weight] or candidates[:1]
+        if self._least_busy and len(candidates) > 1:
+            min_load = min(upstream.busy / upstream.weight for upstream in candidates)
+            candidates = [
+                upstream for upstream in candidates if upstream.busy / upstream.weight == min_load
+            ]
+        for upstream in candidates:
             upstream.credit += upstream.weight
-        chosen = max(among, key=lambda upstream: upstream.credit)
-        chosen.credit -= sum([upstream.weight for upstream in among])
+        chosen = max(candidates, key=lambda upstream: upstream.credit)
+        chosen.credit -= sum([upstream.weight for upstream in candidates])
         return chosen

@@ -1,4 +1,4 @@
-"""Remove the gateway's own credentials from what an upstream says, before a client sees it."""
+"""Remove the gateway's own credentials from an upstream's response, before a client sees it."""
 
 import re
 from bisect import bisect_left
@@ -19,7 +19,7 @@ _AWS_SIGNATURE = r"(?<=Signature=)[0-9a-f]{64}"
 
 
 class Redactor:
-    """Replaces secrets in a text, and any long run of one's characters.
+    """A filter that replaces secrets in a text, and any long run of one's characters.
 
     It finds them also where JSON, a URL or HTML has escaped their punctuation.
     """
@@ -59,7 +59,7 @@ class Redactor:
 
 
 def _unescaped(escape: re.Match[bytes]) -> bytes:
-    """One byte, which is null for a character that no key has."""
+    """Decode an escape to one byte, which is null for a character that no key has."""
     if escape[5]:
         return b"\0" if escape[5].isalpha() else escape[5]
     code = int(escape[4]) if escape[4] else int(escape[1] or escape[2] or escape[3], 16)
@@ -67,7 +67,7 @@ def _unescaped(escape: re.Match[bytes]) -> bytes:
 
 
 def secrets_of(route: OpenAIRoute) -> Iterator[str]:
-    """Its key, and the values of its headers and query. Any that is long may be a secret."""
+    """Yield a route's key and the values of its headers and query. Any long one may be secret."""
     for name, value in (*route.headers, *parse_qsl(urlsplit(route.base).query)):
         if _SECRET_NAME.search(name):
             yield value.split()[-1] if value.split() else ""  # without `Bearer`

@@ -15,7 +15,7 @@ from modelport.codecs.openai import Api
 from modelport.gateway.settings import SageMakerRoute
 from modelport.gateway.upstreams import aws, failures
 from modelport.gateway.upstreams.failures import FailureKind, UpstreamFailure
-from modelport.gateway.upstreams.upstream import USUAL_HEADERS, Unframe, Upstream
+from modelport.gateway.upstreams.upstream import COMMON_HEADERS, Unframe, Upstream
 from modelport.transport.client.connect import origin_of
 from modelport.transport.client.pool import ConnectionPools
 from modelport.transport.exchange import header_lines
@@ -25,11 +25,13 @@ _TOO_LONG = re.compile(r"at 'body'.*length|content length|too large", re.IGNOREC
 
 
 class SageMakerUpstream(Upstream):
+    """A SageMaker endpoint, whose requests are signed with SigV4."""
+
     def __init__(
         self, route: SageMakerRoute, identity: aws.Identity, pools: ConnectionPools
     ) -> None:
         self._identity, self._region = identity, identity.region(route.region)
-        base, authorities = identity.place(self._region)
+        base, authorities = identity.endpoint(self._region)
         url = urlsplit(base)
         label = f"{route.endpoint}/{route.component}".rstrip("/")
         super().__init__(route, label, pools.to(origin_of(url, authorities)))
@@ -38,10 +40,10 @@ class SageMakerUpstream(Upstream):
         self._signed = {"host": url.netloc, "content-type": "application/json"}
         if route.component:
             self._signed["x-amzn-sagemaker-inference-component"] = route.component
-        self._unsigned = header_lines(USUAL_HEADERS)
+        self._unsigned = header_lines(COMMON_HEADERS)
 
     def message(self, api: Api, body: bytes, stream: bool) -> bytes | UpstreamFailure:
-        """There is one path for every API: a container tells them apart by the body."""
+        """Build the request. All APIs have one path: a container tells them apart by the body."""
         credentials = self._identity.credentials
         if credentials is None:
             return UpstreamFailure(
@@ -54,36 +56,35 @@ class SageMakerUpstream(Upstream):
         head = f"POST {path} HTTP/1.1\r\ncontent-length: {len(body)}\r\n{lines}"
         return b"%b%b\r\n%b" % (head.encode(), self._unsigned, body)
 
-    def judge(self, status: int, headers: dict[bytes, bytes], body: bytes) -> UpstreamFailure:
-        """AWS's own messages name the account, and may quote the request, so none is passed on."""
+    def classify(self, status: int, headers: dict[bytes, bytes], body: bytes) -> UpstreamFailure:
+        """Classify an error. AWS's message is dropped: it may name the account or the request."""
         fields = _fields(body)
         named = headers.get(b"x-amzn-errortype", b"").decode("latin-1") or fields.get("__type")
         code = _word(str(named or "").partition(":")[0].rpartition("#")[2])
         if isinstance(original := fields.get("OriginalStatusCode"), int):
             if not original:
                 return UpstreamFailure(
-                    FailureKind.LATE, "did not answer within SageMaker's time limit"
+                    FailureKind.TIMEOUT, "did not respond within SageMaker's time limit"
                 )
-            said = str(fields.get("OriginalMessage") or "").encode(errors="replace")
-            return failures.by_status(original, self.redact(said))
-        what = f"answered {status} {code}".rstrip()
+            detail = str(fields.get("OriginalMessage") or "").encode(errors="replace")
+            return failures.by_status(original, self.redact(detail))
+        what = f"returned {status} {code}".rstrip()
         message = str(fields.get("Message") or fields.get("message") or "")
         if status == 429 or _THROTTLED.search(code):
             return UpstreamFailure(FailureKind.THROTTLED, what)
         if status == 413 or (status == 400 and _TOO_LONG.search(message)):
             return UpstreamFailure(
-                FailureKind.MISTAKE, what, "The request is too large for SageMaker", 413
+                FailureKind.CLIENT_ERROR, what, "The request is too large for SageMaker", 413
             )
         if status in (401, 403):
-            self._identity.doubt()
-            what = f"refused the gateway's AWS credentials ({code or status})"
+            self._identity.mark_stale()
+            what = f"rejected the gateway's AWS credentials ({code or status})"
         elif status == 400 and "not found" in message:
             what += ", as the endpoint or its component does not exist"
         elif status == 400 and "inference component" in message.lower():
             what += ", as it needs the right inference component in `model_id`"
-        return UpstreamFailure(
-            FailureKind.LATE if status in (408, 504) else FailureKind.BROKEN, what
-        )
+        timed_out = status in (408, 504)
+        return UpstreamFailure(FailureKind.TIMEOUT if timed_out else FailureKind.BROKEN, what)
 
     def redact(self, text: bytes) -> bytes:
         return self._identity.redactor(text)
@@ -100,9 +101,9 @@ def _parts(frames: Any, data: bytes) -> Iterator[bytes | UpstreamFailure]:
             if headers.get(":message-type") != "event":
                 named = headers.get(":exception-type") or headers.get(":error-code")
                 code = _word(_fields(frame.payload).get("ErrorCode") or named)
-                late = code == "ModelInvocationTimeExceeded"
+                timed_out = code == "ModelInvocationTimeExceeded"
                 yield UpstreamFailure(
-                    FailureKind.LATE if late else FailureKind.BROKEN,
+                    FailureKind.TIMEOUT if timed_out else FailureKind.BROKEN,
                     f"broke off its stream ({code})",
                 )
             elif headers.get(":event-type") == "PayloadPart":

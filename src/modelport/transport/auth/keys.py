@@ -7,11 +7,13 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from enum import Flag, auto
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 from modelport.content.text import unmarked
 from modelport.core.errors import SetupError
 from modelport.formats import documents
+
+K = TypeVar("K")
 
 _LIST, _FILE = "MODELPORT_API_KEYS", "MODELPORT_API_KEYS_FILE"
 _HASHED = "sha256:"
@@ -19,6 +21,8 @@ _ENTRY = re.compile(r"(?:(inference|management)\s*:\s*)?(.*)", re.IGNORECASE | r
 
 
 class Right(Flag):
+    """What a key may be used for."""
+
     INFERENCE = auto()
     MANAGEMENT = auto()
 
@@ -27,13 +31,15 @@ ANY = Right.INFERENCE | Right.MANAGEMENT
 
 
 class ApiKey(NamedTuple):
+    """One configured key, known by its SHA-256 digest."""
+
     digest: bytes
     rights: Right
     secret: bytes  # which a signature is checked with; empty if only the digest was given
 
 
 def read() -> list[ApiKey]:
-    """Raises SetupError. No message shows a key."""
+    """Return the configured keys. Raises SetupError, whose message never shows a key."""
     keys = []
     for where, entry in _entries():
         match = _ENTRY.fullmatch(entry)
@@ -45,7 +51,7 @@ def read() -> list[ApiKey]:
 
 
 def digest(key: str, where: str) -> bytes:
-    """Of a key, or of one that is stored as `sha256:HEX`."""
+    """Return the digest of a key, or of one that is stored as `sha256:HEX`."""
     if not key.strip():
         raise SetupError(f"{where} is empty")
     if not key.lower().startswith(_HASHED):
@@ -56,15 +62,21 @@ def digest(key: str, where: str) -> bytes:
 
 
 def bearer_token(headers: Mapping[bytes, bytes]) -> bytes:
-    """What follows `Authorization: Bearer`, or nothing."""
-    scheme, _, given = headers.get(b"authorization", b"").partition(b" ")
-    return given.strip() if scheme.lower() == b"bearer" else b""
+    """Return what follows `Authorization: Bearer`, or nothing."""
+    scheme, _, token = headers.get(b"authorization", b"").partition(b" ")
+    return token.strip() if scheme.lower() == b"bearer" else b""
 
 
-def rights_of(given: bytes, keys: Sequence[ApiKey]) -> Right:
-    found, rights = hashlib.sha256(given).digest(), Right(0)
+def find(headers: Mapping[bytes, bytes], by_digest: Mapping[bytes, K]) -> K | None:
+    """Look up the bearer token. The time it takes depends on the token's digest, not on a key."""
+    token = bearer_token(headers)
+    return by_digest.get(hashlib.sha256(token).digest()) if token else None
+
+
+def rights_of(token: bytes, keys: Sequence[ApiKey]) -> Right:
+    token_digest, rights = hashlib.sha256(token).digest(), Right(0)
     for key in keys:
-        if hmac.compare_digest(key.digest, found):
+        if hmac.compare_digest(key.digest, token_digest):
             rights |= key.rights
     return rights
 
@@ -78,20 +90,20 @@ def _entries() -> Iterator[tuple[str, str]]:
         lines = unmarked(documents.read_text(Path(path))).split("\n")
     except SetupError as error:
         raise SetupError(f"{_FILE}: {error}") from None
-    found = [
+    entries = [
         (f"{path}:{number}: the key", entry)
         for number, line in enumerate(lines, 1)
         for entry in _split(re.sub(r"(^|\s)#.*", "", line))
     ]
-    if not found:  # which would leave the server open
+    if not entries:  # which would leave the server open
         raise SetupError(f"{_FILE}: {path} holds no key")
-    for where, entry in found:
+    for where, entry in entries:
         if not re.fullmatch(r"[!#-&(-~]*", _ENTRY.sub(r"\2", entry, 1)):
             raise SetupError(
                 f"{where} has a space, a quote, or a character that is not ASCII; "
                 "expected KEY, inference:KEY or management:KEY"
             )
-    yield from found
+    yield from entries
 
 
 def _split(text: str) -> list[str]:

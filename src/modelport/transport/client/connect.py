@@ -17,6 +17,8 @@ P = TypeVar("P", bound=asyncio.Protocol)
 
 
 class Origin(NamedTuple):
+    """A server's address, and how it is reached."""
+
     host: str
     port: int
     tls: ssl.SSLContext | None
@@ -24,20 +26,20 @@ class Origin(NamedTuple):
 
 
 def origin_of(url: SplitResult, authorities: str | None = None) -> Origin:
-    """`authorities` is a file of certificates to trust in the place of the system's."""
+    """Return a URL's origin. `authorities` is a file of certificates to replace the system's."""
     assert url.hostname
     if url.scheme == "http":
         return Origin(url.hostname, url.port or 80, None, None)
     return Origin(url.hostname, url.port or 443, _context(authorities), _proxy(url.netloc))
 
 
-async def connect(origin: Origin, make: Callable[[], P], seconds: float) -> P:
+async def connect(origin: Origin, factory: Callable[[], P], seconds: float) -> P:
     host, port, tls, proxy = origin
     loop = asyncio.get_running_loop()
     if proxy is None:
-        return (await loop.create_connection(make, host, port, ssl=tls))[1]
+        return (await loop.create_connection(factory, host, port, ssl=tls))[1]
     tunnel = await asyncio.to_thread(_tunnel, proxy, host, port, seconds)
-    return (await loop.create_connection(make, sock=tunnel, ssl=tls, server_hostname=host))[1]
+    return (await loop.create_connection(factory, sock=tunnel, ssl=tls, server_hostname=host))[1]
 
 
 @cache
@@ -49,11 +51,11 @@ def _context(authorities: str | None) -> ssl.SSLContext:
 
 
 def _proxy(host: str) -> SplitResult | None:
-    given = urllib.request.getproxies().get("https")
-    if not given or urllib.request.proxy_bypass(host):
+    address = urllib.request.getproxies().get("https")
+    if not address or urllib.request.proxy_bypass(host):
         return None
     try:
-        proxy = urlsplit(given if "://" in given else f"http://{given}")
+        proxy = urlsplit(address if "://" in address else f"http://{address}")
         if proxy.scheme == "http" and proxy.hostname and proxy.port != 0:
             return proxy
     except ValueError:
@@ -71,6 +73,6 @@ def _tunnel(proxy: SplitResult, host: str, port: int, seconds: float) -> socket.
     try:
         connection.connect()
     except http.client.HTTPException:
-        raise OSError("HTTPS_PROXY did not answer in HTTP") from None
+        raise OSError("HTTPS_PROXY did not respond in HTTP") from None
     tunnel: socket.socket = connection.sock
     return tunnel

@@ -2,113 +2,157 @@
 
 import asyncio
 import math
-from typing import TYPE_CHECKING, cast
+from abc import ABC, abstractmethod
+from typing import Protocol, cast
 
 import httptools
 
 from modelport.transport.exchange import add_field
 from modelport.transport.failures import public
 
-if TYPE_CHECKING:
-    from modelport.transport.client.pool import ClientRequest, ConnectionPool
-
 _IDLE_SECONDS = 50.0  # less than load balancers and NAT keep one
 _STALE_SECONDS = 2.0  # within which a close may have crossed our request on the wire
-_MOST_HEAD = 256 << 10
+_MAX_HEAD = 256 << 10
+
+
+class ClientRequest(ABC):
+    """One request and its response. It ends once: with `finish`, with `fail`, or by `cancel`."""
+
+    __slots__ = ("connecting", "connection", "message", "timeout")
+
+    def __init__(self, message: bytes, timeout: float) -> None:
+        """`message` is the whole request. `timeout` is for connecting, and for each read."""
+        self.message = message
+        self.timeout = timeout
+        self.connection: ClientConnection | None = None
+        self.connecting: asyncio.Task[None] | None = None
+
+    def cancel(self) -> None:
+        if self.connection is not None:
+            self.connection.drop()
+        elif self.connecting is not None:
+            self.connecting.cancel()
+
+    @abstractmethod
+    def receive_head(self, status: int, headers: dict[bytes, bytes]) -> None: ...
+
+    @abstractmethod
+    def receive(self, data: bytes) -> None: ...
+
+    @abstractmethod
+    def finish(self) -> None: ...
+
+    @abstractmethod
+    def fail(self, what: str, timed_out: bool) -> None:
+        """Report a failure. `what` is what the server did, with no address in it."""
+
+    def fail_to_connect(self, what: str, timed_out: bool) -> None:
+        """As `fail`, for a request that was never sent."""
+        self.fail(what, timed_out)
+
+
+class _Pool(Protocol):
+    idle: dict["ClientConnection", None]
+
+    def connect(self, request: ClientRequest) -> None: ...
+
+    def forget(self, connection: "ClientConnection") -> None: ...
 
 
 class ClientConnection(asyncio.Protocol):
+    """One HTTP/1.1 connection, which returns to its pool after each complete response."""
+
     transport: asyncio.Transport
 
-    def __init__(self, pool: "ConnectionPool") -> None:
+    def __init__(self, pool: _Pool) -> None:
         self._pool = pool
         self._now = asyncio.get_running_loop().time
         self._parser = httptools.HttpResponseParser(self)
-        self.trip: ClientRequest | None = None
+        self.request: ClientRequest | None = None
         self.deadline = math.inf  # for the next byte, or for the next request
-        self._used = False  # it has carried a whole answer before
+        self._used = False  # it has carried a complete response before
         self._sent = 0.0
         self._received = 0
         self._status = 0
         self._headers: dict[bytes, bytes] = {}
         self._chunks: list[bytes] = []
-        self._whole = self._reusable = False
+        self._complete = self._reusable = False
 
-    def carry(self, trip: "ClientRequest") -> None:
-        self.trip, trip.connection = trip, self
+    def send(self, request: ClientRequest) -> None:
+        self.request, request.connection = request, self
         self._received = self._status = 0
-        self._whole = False
+        self._complete = False
         self._sent = now = self._now()
-        self.deadline = now + trip.timeout
-        self.transport.write(trip.message)
+        self.deadline = now + request.timeout
+        self.transport.write(request.message)
 
     def pause(self) -> None:
         self.deadline = math.inf
         self.transport.pause_reading()
 
     def resume(self) -> None:
-        """It also starts the trip's timeout afresh."""
+        """Resume reading, and restart the request's timeout."""
         if self.deadline == math.inf:
             self.transport.resume_reading()
-        self.deadline = self._now() + (self.trip.timeout if self.trip else _IDLE_SECONDS)
+        self.deadline = self._now() + (self.request.timeout if self.request else _IDLE_SECONDS)
 
-    def drop(self) -> "ClientRequest | None":
-        """Close it, which tells the other side to stop. Returns the trip that it carried."""
-        trip = self._release()
+    def drop(self) -> ClientRequest | None:
+        """Close it, which tells the other side to stop. Returns the request that it carried."""
+        request = self._release()
         self._pool.forget(self)
         self.transport.abort()
-        return trip
+        return request
 
     def expire(self) -> None:
-        if trip := self.drop():
-            trip.fail(f"sent nothing for {trip.timeout:g} s", late=True)
+        if request := self.drop():
+            request.fail(f"sent nothing for {request.timeout:g} s", timed_out=True)
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self.transport = cast(asyncio.Transport, transport)
 
     def connection_lost(self, exc: Exception | None) -> None:
         self._pool.forget(self)
-        trip = self._release()
-        if trip is None:
+        request = self._release()
+        if request is None:
             return
         framed = b"content-length" in self._headers or b"transfer-encoding" in self._headers
         if self._used and not self._received and self._now() - self._sent < _STALE_SECONDS:
-            self._pool.dial(trip)
+            self._pool.connect(request)
         elif self._status and not framed and exc is None:
-            trip.finish()
+            request.finish()
         else:
-            trip.fail("closed the connection", late=False)
+            request.fail("closed the connection", timed_out=False)
 
     def data_received(self, data: bytes) -> None:
-        trip = self.trip
-        if trip is None:
+        request = self.request
+        if request is None:
             self.drop()
             return
         self._received += len(data)
         begun, broken = self._status, False
         if self.deadline != math.inf:
-            self.deadline = self._now() + trip.timeout
+            self.deadline = self._now() + request.timeout
         try:
             self._parser.feed_data(data)
         except (httptools.HttpParserError, httptools.HttpParserUpgrade):
-            broken, self._reusable = not self._whole, False
+            broken, self._reusable = not self._complete, False
         try:
-            self._deliver(trip, not begun, broken)
-        except Exception as error:  # or else its caller would wait for good
-            if self.trip is trip:
+            self._deliver(request, not begun, broken)
+        except Exception as error:  # or else the request would never end
+            if self.request is request:
                 self.drop()
-            trip.fail(f"could not be read: {public(error)}", late=False)
+            request.fail(f"could not be read: {public(error)}", timed_out=False)
 
-    def _deliver(self, trip: "ClientRequest", first: bool, broken: bool) -> None:
-        """Any of the trip's methods may cancel it."""
+    def _deliver(self, request: ClientRequest, first: bool, broken: bool) -> None:
+        """Pass on what was parsed. Any of the request's methods may cancel it."""
         if first and self._status:
-            trip.receive_head(self._status, self._headers)
-        if self._chunks and self.trip is trip:
+            request.receive_head(self._status, self._headers)
+        if self._chunks and self.request is request:
             chunks, self._chunks = self._chunks, []
-            trip.receive(b"".join(chunks))
-        if self.trip is not trip:
+            request.receive(b"".join(chunks))
+        if self.request is not request:
             return
-        if self._whole:
+        if self._complete:
             if self._reusable and not self.transport.get_write_buffer_size():
                 self._release()
                 self.resume()
@@ -116,20 +160,20 @@ class ClientConnection(asyncio.Protocol):
                 self._pool.idle[self] = None
             else:
                 self.drop()
-            trip.finish()
-        elif broken or (not self._status and self._received > _MOST_HEAD):
+            request.finish()
+        elif broken or (not self._status and self._received > _MAX_HEAD):
             self.drop()
-            trip.fail("did not answer in HTTP/1.1", late=False)
+            request.fail("did not respond in HTTP/1.1", timed_out=False)
 
-    def _release(self) -> "ClientRequest | None":
-        trip, self.trip = self.trip, None
-        if trip is not None:
-            trip.connection = None
-        return trip
+    def _release(self) -> ClientRequest | None:
+        request, self.request = self.request, None
+        if request is not None:
+            request.connection = None
+        return request
 
     def on_message_begin(self) -> None:
-        if self._whole:
-            raise ValueError("a second answer to one request")
+        if self._complete:
+            raise ValueError("a second response to one request")
         self._headers = {}
 
     def on_header(self, name: bytes, value: bytes) -> None:
@@ -144,4 +188,4 @@ class ClientConnection(asyncio.Protocol):
         self._chunks.append(chunk)
 
     def on_message_complete(self) -> None:
-        self._whole, self._reusable = bool(self._status), self._parser.should_keep_alive()
+        self._complete, self._reusable = bool(self._status), self._parser.should_keep_alive()

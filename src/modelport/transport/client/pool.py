@@ -3,106 +3,67 @@
 import asyncio
 import os
 import ssl
-from abc import ABC, abstractmethod
 from functools import partial
 
 from modelport.system import clock
-from modelport.transport.client import connect
-from modelport.transport.client.connect import Origin
-from modelport.transport.client.connection import ClientConnection
+from modelport.transport.client.connect import Origin, connect
+from modelport.transport.client.connection import ClientConnection, ClientRequest
 
 _TICK = 0.25  # one timer serves every connection (benchmark `w6`)
 
 
-class ClientRequest(ABC):
-    """One request and its answer. It ends once: with `finish`, with `fail`, or by `cancel`."""
-
-    __slots__ = ("connection", "dialing", "message", "timeout")
-
-    def __init__(self, message: bytes, timeout: float) -> None:
-        """`message` is the whole request. `timeout` is for connecting, and for each read."""
-        self.message = message
-        self.timeout = timeout
-        self.connection: ClientConnection | None = None
-        self.dialing: asyncio.Task[None] | None = None
-
-    def cancel(self) -> None:
-        if self.connection is not None:
-            self.connection.drop()
-        elif self.dialing is not None:
-            self.dialing.cancel()
-
-    @abstractmethod
-    def receive_head(self, status: int, headers: dict[bytes, bytes]) -> None: ...
-
-    @abstractmethod
-    def receive(self, data: bytes) -> None: ...
-
-    @abstractmethod
-    def finish(self) -> None: ...
-
-    @abstractmethod
-    def fail(self, what: str, late: bool) -> None:
-        """`what` is what the server did, with no address in it."""
-
-    def fail_to_connect(self, what: str, late: bool) -> None:
-        """As `fail`, for a request that was never sent."""
-        self.fail(what, late)
-
-
 class ConnectionPool:
+    """The connections to one origin."""
+
     def __init__(self, origin: Origin) -> None:
         self._origin = origin
-        self._dialing: set[asyncio.Task[None]] = set()
+        self._connecting: set[asyncio.Task[None]] = set()
         self.all: set[ClientConnection] = set()
-        self.idle: dict[
-            ClientConnection, None
-        ] = {}  # the last is used first, so that spare ones expire
+        self.idle: dict[ClientConnection, None] = {}  # last in, first out, so spare ones expire
 
-    def send(self, trip: ClientRequest) -> None:
-        """None of the trip's methods is called before this returns."""
+    def send(self, request: ClientRequest) -> None:
+        """Send on an idle connection, or a new one. No callback runs before this returns."""
         while self.idle:
             connection = self.idle.popitem()[0]
             if not connection.transport.is_closing():
-                connection.carry(trip)
+                connection.send(request)
                 return
-        self.dial(trip)
+        self.connect(request)
 
-    def dial(self, trip: ClientRequest) -> None:
-        trip.dialing = task = asyncio.create_task(self._dial(trip))
-        self._dialing.add(task)
-        task.add_done_callback(self._dialing.discard)
+    def connect(self, request: ClientRequest) -> None:
+        request.connecting = task = asyncio.create_task(self._connect(request))
+        self._connecting.add(task)
+        task.add_done_callback(self._connecting.discard)
 
     def forget(self, connection: ClientConnection) -> None:
         self.all.discard(connection)
         self.idle.pop(connection, None)
 
-    async def _dial(self, trip: ClientRequest) -> None:
+    async def _connect(self, request: ClientRequest) -> None:
         try:
-            async with asyncio.timeout(trip.timeout):
-                connection = await connect.connect(
-                    self._origin, partial(ClientConnection, self), trip.timeout
+            async with asyncio.timeout(request.timeout):
+                connection = await connect(
+                    self._origin, partial(ClientConnection, self), request.timeout
                 )
             if connection.transport.is_closing():
                 raise ConnectionError("it closed the connection")
         except (OSError, UnicodeError) as error:
-            trip.dialing = None
-            trip.fail_to_connect(
-                f"could not be reached: {reason(error)}", isinstance(error, TimeoutError)
-            )
+            request.connecting = None
+            timed_out = isinstance(error, TimeoutError)
+            request.fail_to_connect(f"could not be reached: {reason(error)}", timed_out)
         else:
-            trip.dialing = None
+            request.connecting = None
             self.all.add(connection)
-            connection.carry(trip)
+            connection.send(request)
 
 
 class ConnectionPools:
-    """They are used between `start` and `close`."""
+    """A pool for each origin, and one timer for all timeouts. It runs from `start` to `close`."""
 
     def __init__(self) -> None:
         self._pools: dict[Origin, ConnectionPool] = {}
         self._timer: asyncio.TimerHandle | None = None
-        self._paused = 0  # what the pause meter showed at the last look
+        self._paused = 0  # what the pause meter showed at the last tick
 
     def to(self, origin: Origin) -> ConnectionPool:
         return self._pools.setdefault(origin, ConnectionPool(origin))
@@ -113,7 +74,7 @@ class ConnectionPools:
         paused = clock.pause_meter().paused_ns()
         pause, self._paused = (paused - self._paused) / 1e9, paused
         for connection in self._connections():
-            if connection.trip is not None:  # whose response may be waiting unread
+            if connection.request is not None:  # whose response may be waiting unread
                 connection.deadline += pause
             if connection.deadline < now:
                 connection.expire()
