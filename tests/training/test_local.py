@@ -165,7 +165,7 @@ def test_metrics_and_other_output_are_gathered(tmp_path):
     rows = list(map(json.loads, (tmp_path / "out/metrics.jsonl").read_text().splitlines()))
     assert [row["value"] for row in rows] == [2.5, 0.1, 0.5, "nan"]
     assert rows[0].keys() == {"version", "time", "host", "name", "value"}
-    assert "loss: last nan, least 0.1, most 2.5, of 4" in log
+    assert "loss: last nan, min 0.1, max 2.5, of 4" in log
     assert "acc: its pattern matched no number" in log
     assert member(tmp_path / "out/output.tar.gz", "plot") == "curve"
 

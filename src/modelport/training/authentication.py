@@ -23,13 +23,15 @@ from modelport.training import ssh
 from modelport.training.job import Cluster
 
 _VARIABLE = "MODELPORT_JOB_SECRET"
-_SHORTEST = 16  # characters of a secret
+_MIN_SECRET = 16  # characters of a secret
 _GREETING = b"modelport-job/1\n"
 _SIZE = 32  # bytes of a challenge, and of an HMAC
 _TIMEOUT = 5.0  # seconds for each message
 
 
 class Verdict(Enum):
+    """The master's reply to a worker that wants to join."""
+
     ACCEPTED = b"A"
     OTHER_SECRET = b"S"
     OTHER_JOB = b"J"
@@ -64,8 +66,10 @@ class Credentials:
 
 
 def in_container(cluster: Cluster) -> Credentials:
-    """SageMaker gives a job no secret. But each instance is the job's alone, under a name that the
-    platform resolves, so there an address proves who connects. Raises SetupError.
+    """Return a SageMaker container's credentials. Raises SetupError.
+
+    SageMaker gives a job no secret. But each instance is the job's alone, under a name that the
+    platform resolves, so there an address proves who connects.
     """
     arn, name = (os.environ.get(f"TRAINING_JOB_{end}", "") for end in ("ARN", "NAME"))
     if arn and not os.environ.get(_VARIABLE) and not any(map(ssh.is_this_machine, cluster.hosts)):
@@ -90,13 +94,13 @@ def users_secret() -> bytes:
                 f"a job's hosts need a shared secret, and {path} cannot be used: "
                 f"{error.strerror}; set {_VARIABLE} on each"
             ) from None
-    if len(secret) < _SHORTEST:
-        raise SetupError(f"{where} is too short; expected at least {_SHORTEST} random characters")
+    if len(secret) < _MIN_SECRET:
+        raise SetupError(f"{where} is too short; expected at least {_MIN_SECRET} random characters")
     return secret
 
 
 def _make_secret(path: Path) -> None:
-    """Of hosts that share a home and start together, the first one's counts."""
+    """Create the file. Of hosts that share a home and start together, the first one wins."""
     path.parent.mkdir(0o700, parents=True, exist_ok=True)
     with tempfile.NamedTemporaryFile("w", dir=path.parent) as draft:
         print(secrets.token_hex(_SIZE), file=draft, flush=True)
@@ -106,50 +110,53 @@ def _make_secret(path: Path) -> None:
 
 
 def admit(
-    link: socket.socket, cluster: Cluster, credentials: Credentials, claim: Callable[[str], bool]
+    connection: socket.socket,
+    cluster: Cluster,
+    credentials: Credentials,
+    claim: Callable[[str], bool],
 ) -> str | None:
     """The master's side. Returns the worker's name, if `claim` grants it. Raises OSError."""
     challenge = secrets.token_bytes(_SIZE)
-    link.sendall(_GREETING + challenge)
-    request, proof = _receive(link, 2 * _SIZE + 4), _receive(link, _SIZE)
+    connection.sendall(_GREETING + challenge)
+    request, proof = _receive(connection, 2 * _SIZE + 4), _receive(connection, _SIZE)
     tag, rank = request[_SIZE:-4], int.from_bytes(request[-4:])
     if not hmac.compare_digest(proof, credentials.sign(b"worker", challenge, request)):
         verdict = Verdict.OTHER_SECRET
     elif tag != credentials.tag(cluster) or not 0 < rank < len(cluster.hosts):
         verdict = Verdict.OTHER_JOB
-    elif credentials.by_address and not _comes_from(link, cluster.hosts[rank]):
+    elif credentials.by_address and not _comes_from(connection, cluster.hosts[rank]):
         verdict = Verdict.OTHER_ADDRESS
     else:
         verdict = Verdict.ACCEPTED if claim(cluster.hosts[rank]) else Verdict.TAKEN
     accepted = verdict is Verdict.ACCEPTED
     proof = credentials.sign(b"master", challenge, request) if accepted else bytes(_SIZE)
-    link.sendall(verdict.value + proof)
+    connection.sendall(verdict.value + proof)
     return cluster.hosts[rank] if accepted else None
 
 
-def join(link: socket.socket, cluster: Cluster, credentials: Credentials) -> Verdict:
+def join(connection: socket.socket, cluster: Cluster, credentials: Credentials) -> Verdict:
     """A worker's side. Raises OSError, or ValueError if the peer is no launcher."""
-    if _receive(link, len(_GREETING)) != _GREETING:
+    if _receive(connection, len(_GREETING)) != _GREETING:
         raise ValueError("not a launcher of this version")
-    challenge, rank = _receive(link, _SIZE), cluster.hosts.index(cluster.current)
+    challenge, rank = _receive(connection, _SIZE), cluster.hosts.index(cluster.current)
     request = secrets.token_bytes(_SIZE) + credentials.tag(cluster) + rank.to_bytes(4)
-    link.sendall(request + credentials.sign(b"worker", challenge, request))
-    verdict, proof = Verdict(_receive(link, 1)), _receive(link, _SIZE)
+    connection.sendall(request + credentials.sign(b"worker", challenge, request))
+    verdict, proof = Verdict(_receive(connection, 1)), _receive(connection, _SIZE)
     genuine = hmac.compare_digest(proof, credentials.sign(b"master", challenge, request))
     return Verdict.OTHER_SECRET if verdict is Verdict.ACCEPTED and not genuine else verdict
 
 
-def _receive(link: socket.socket, size: int) -> bytes:
+def _receive(connection: socket.socket, size: int) -> bytes:
     data, deadline = b"", time.monotonic() + _TIMEOUT
     while len(data) < size:
-        link.settimeout(max(0.001, deadline - time.monotonic()))
-        if not (more := link.recv(size - len(data))):
+        connection.settimeout(max(0.001, deadline - time.monotonic()))
+        if not (more := connection.recv(size - len(data))):
             raise ConnectionResetError
         data += more
     return data
 
 
-def _comes_from(link: socket.socket, host: str) -> bool:
-    peer = ipaddress.ip_address(link.getpeername()[0])
+def _comes_from(connection: socket.socket, host: str) -> bool:
+    peer = ipaddress.ip_address(connection.getpeername()[0])
     peer = getattr(peer, "ipv4_mapped", None) or peer
     return peer in {ipaddress.ip_address(row[4][0]) for row in socket.getaddrinfo(host, None)}

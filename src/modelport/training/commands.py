@@ -23,61 +23,64 @@ _EFA = {
     "ml.p6e-gb200.36xlarge": True,
     "ml.trn1.32xlarge": True,
 }
-_TORCHRUN_PATIENCE = 900  # seconds, by default, for the other hosts
+_TORCHRUN_TIMEOUT = 900  # seconds, by default, for the other hosts
 
 
 def added_variables(job: TrainingJob) -> dict[str, str]:
-    """To the launcher's own."""
-    usual = {"PYTHONUNBUFFERED": "1", **job.defaults, **_network(job)}
-    chosen = {name: os.environ.get(name, value) for name, value in usual.items()}
+    """Return the variables that the job gets beside the launcher's own."""
+    defaults = {"PYTHONUNBUFFERED": "1", **job.defaults, **_network(job)}
+    chosen = {name: os.environ.get(name, value) for name, value in defaults.items()}
     return chosen | {name: value for name, value in job.variables.items() if "=" not in name}
 
 
 def toolkit_variables(root: Path, variables: Mapping[str, str]) -> dict[str, str]:
     """Let a script import `sagemaker_training`: AWS's if that is installed, or else ours."""
-    found = {"SAGEMAKER_BASE_DIR": str(root)}
+    added = {"SAGEMAKER_BASE_DIR": str(root)}
     importlib.invalidate_caches()  # the job's requirements may have brought it
     if importlib.util.find_spec("sagemaker_training") is None:
         paths = variables.get("PYTHONPATH"), str(Path(__file__).with_name("importable"))
-        found["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
-    return found
+        added["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
+    return added
 
 
 def command(job: TrainingJob, python: list[str] | None = None, agent: str = "") -> list[str]:
-    """For MPI, `python` starts each rank's Python, and `agent` reaches the other hosts."""
-    if job.way is LaunchMode.TORCHRUN:
+    """Return the job's command line.
+
+    For MPI, `python` starts each rank's Python, and `agent` reaches the other hosts.
+    """
+    if job.mode is LaunchMode.TORCHRUN:
         return [*_torchrun(job), *job.script, *job.arguments]
-    start = [
-        *(python or [sys.executable]),
-        *(["-m", "mpi4py"] if job.way is LaunchMode.MPI else []),
-    ]
-    own = [*(job.program or [*start, *job.script]), *job.arguments]
-    return [*_mpirun(job, agent), *own] if job.way is LaunchMode.MPI else own
+    is_mpi = job.mode is LaunchMode.MPI
+    start = [*(python or [sys.executable]), *(["-m", "mpi4py"] if is_mpi else [])]
+    words = [*(job.program or [*start, *job.script]), *job.arguments]
+    return [*_mpirun(job, agent), *words] if is_mpi else words
 
 
 def _network(job: TrainingJob) -> dict[str, str]:
-    if job.way is LaunchMode.ALONE:
+    if job.mode is LaunchMode.ALONE:
         return {}
     cluster = job.cluster
-    found = {"NCCL_SOCKET_IFNAME": cluster.interface}
-    if cluster.instance_type in _EFA or job.way is LaunchMode.TORCHRUN:
-        found["NCCL_PROTO"] = "simple"
+    variables = {"NCCL_SOCKET_IFNAME": cluster.interface}
+    if cluster.instance_type in _EFA or job.mode is LaunchMode.TORCHRUN:
+        variables["NCCL_PROTO"] = "simple"
     if cluster.instance_type in _EFA:
-        found["FI_PROVIDER"] = "efa"
+        variables["FI_PROVIDER"] = "efa"
     if _EFA.get(cluster.instance_type):
-        found |= {"FI_EFA_USE_DEVICE_RDMA": "1", "RDMAV_FORK_SAFE": "1"}
-    return found
+        variables |= {"FI_EFA_USE_DEVICE_RDMA": "1", "RDMAV_FORK_SAFE": "1"}
+    return variables
 
 
 def _torchrun(job: TrainingJob) -> list[str]:
     hosts = job.cluster.hosts
-    words = ["neuron_parallel_compile"] * (os.environ.get("RUN_NEURON_PARALLEL_COMPILE") == "1")
+    words = []
+    if os.environ.get("RUN_NEURON_PARALLEL_COMPILE") == "1":
+        words.append("neuron_parallel_compile")
     words += [programs.find("torchrun", "it comes with torch"), f"--nnodes={len(hosts)}"]
     words.append(f"--nproc_per_node={job.per_host}")
     if len(hosts) > 1:
         words += [f"--master_addr={hosts[0]}", f"--master_port={job.cluster.port}"]
         words.append(f"--node_rank={hosts.index(job.cluster.current)}")
-        if waiting.limit() >= _TORCHRUN_PATIENCE:  # ours must come first, as it names the host
+        if waiting.limit() >= _TORCHRUN_TIMEOUT:  # ours must come first, as it names the host
             words.append(f"--rdzv_conf=timeout={waiting.limit() + 60}")
     return words
 
@@ -98,13 +101,9 @@ def _mpirun(job: TrainingJob, agent: str) -> list[str]:
         settings |= dict.fromkeys(("btl_tcp_if_include", "oob_tcp_if_include"), cluster.interface)
     words = [programs.find("mpirun", "install Open MPI")]
     words += ["--host", ",".join(f"{host}:{job.per_host}" for host in hosts)]
-    words += [
-        "-np",
-        str(job.total or job.per_host * len(hosts)),
-        "--allow-run-as-root",
-        "--tag-output",
-    ]
-    for name, value in settings.items():  # mpirun refuses one that is given twice
+    words += ["-np", str(job.total or job.per_host * len(hosts))]
+    words += ["--allow-run-as-root", "--tag-output"]
+    for name, value in settings.items():  # mpirun rejects one that is given twice
         if not _is_set(name, job.mpi_options, os.environ):
             words += ["-mca", name, value]
     # Each host's own launcher gives its ranks the rest, but a shell cannot carry every name.

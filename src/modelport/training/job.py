@@ -13,6 +13,8 @@ _LEVELS = {**logging.getLevelNamesMapping(), "WARN": logging.WARNING}
 
 
 class LaunchMode(Enum):
+    """What starts a job's processes."""
+
     ALONE = "alone"  # each host runs it by itself
     TORCHRUN = "torchrun"
     MPI = "mpirun"
@@ -20,6 +22,8 @@ class LaunchMode(Enum):
 
 @dataclass(frozen=True)
 class Cluster:
+    """The hosts of a job, and which of them this is."""
+
     hosts: list[str]  # by rank; the first is the master
     current: str
     instance_type: str
@@ -37,6 +41,8 @@ class Cluster:
 
 @dataclass
 class TrainingJob:
+    """What to run on this host, and how."""
+
     cluster: Cluster
     folder: Path  # where it runs
     variables: dict[str, str]
@@ -46,7 +52,7 @@ class TrainingJob:
     script: list[str] = field(default_factory=list)  # for Python
     program: list[str] = field(default_factory=list)
     arguments: list[str] = field(default_factory=list)
-    way: LaunchMode = LaunchMode.ALONE
+    mode: LaunchMode = LaunchMode.ALONE
     per_host: int = 1
     total: int = 0  # of MPI's processes, if that is not all that the hosts have room for
     mpi_options: list[str] = field(default_factory=list)
@@ -57,22 +63,24 @@ class TrainingJob:
 
 @dataclass(frozen=True)
 class Outcome:
+    """How a job ended on one host."""
+
     code: int = 0
-    reason: str = ""  # its first line is the gist
-    moment: float = 0  # of the failure, by the wall clock
+    reason: str = ""  # its first line is the summary
+    timestamp: float = 0  # of the failure, by the wall clock
     echo: bool = False  # it looks like a mere result of another rank's failure
 
 
-def setting(name: str, usual: int, most: int = 10**9) -> int:
+def setting(name: str, default: int, maximum: int = 10**9) -> int:
     text = os.environ.get(name, "").strip()
-    if text and not (text.isdecimal() and len(text) < 11 and 1 <= int(text) <= most):
-        raise SetupError(f"{name} is `{clip(text)}`; expected a whole number from 1 to {most}")
-    return int(text or usual)
+    if text and not (text.isdecimal() and len(text) < 11 and 1 <= int(text) <= maximum):
+        raise SetupError(f"{name} is `{clip(text)}`; expected a whole number from 1 to {maximum}")
+    return int(text or default)
 
 
-def log_level(usual: object = logging.INFO) -> int:
-    """SM_LOG_LEVEL, as a number or a name."""
-    text = os.environ.get("SM_LOG_LEVEL", "").strip() or str(usual)
+def log_level(default: object = logging.INFO) -> int:
+    """Return the level of SM_LOG_LEVEL, which is a number or a name."""
+    text = os.environ.get("SM_LOG_LEVEL", "").strip() or str(default)
     if text.isdecimal() and len(text) < 10:
         return int(text)
     if text.upper() not in _LEVELS:

@@ -15,10 +15,12 @@ _INLINE = re.compile(
     r"""(?:'[^']*'|"[^"]*"|[^\s,'"]+)|(://[^/\s:@]*:)[^/\s@]+(?=@)""",
     re.IGNORECASE,
 )
-_SHORTEST = 6  # a shorter value is hidden only beside its name, since it may stand anywhere
+_MIN_SECRET = 6  # a shorter value is hidden only beside its name, since it may stand anywhere
 
 
 class Mask:
+    """A filter for the log. It hides the secrets in `named`, and values beside a secret's name."""
+
     def __init__(self, *named: Mapping[str, object]) -> None:
         forms = set()
         for value in _secrets(list(named), False):
@@ -27,7 +29,7 @@ class Mask:
         self._forms = sorted(forms, key=len, reverse=True)
 
     def text(self, text: str) -> str:
-        """Only the values that it knows."""
+        """Hide only the values that it knows."""
         for form in self._forms:
             text = text.replace(form, _HIDDEN)
         return text
@@ -49,7 +51,7 @@ class Mask:
             value = None
         if value is not None and (hidden := self._value(value)) != value:
             return json.dumps(hidden)
-        return _INLINE.sub(lambda found: (found[1] or found[2]) + _HIDDEN, self.text(text))
+        return _INLINE.sub(lambda match: (match[1] or match[2]) + _HIDDEN, self.text(text))
 
     def _value(self, value: object) -> object:
         if isinstance(value, dict):
@@ -67,5 +69,5 @@ def _secrets(value: object, secret: bool) -> Iterator[str]:
     elif isinstance(value, list):
         for inner in value:
             yield from _secrets(inner, secret)
-    elif secret and isinstance(value, str) and len(value) >= _SHORTEST:
+    elif secret and isinstance(value, str) and len(value) >= _MIN_SECRET:
         yield value

@@ -1,4 +1,8 @@
-"""The processes of a job: which of them a signal should go to."""
+"""The processes of a job: which of them a signal should go to.
+
+It reads /proc itself. Every job scans the processes at its end, which took 1.5 ms for 83 of them;
+psutil took 5.2 ms, after 8 ms to import it. The first scan may also run in a signal handler.
+"""
 
 import contextlib
 import ctypes
@@ -17,7 +21,7 @@ _SET_DEATH_SIGNAL, _SET_SUBREAPER = 1, 36
 
 
 def adopt_orphans() -> None:
-    """So that a process that a script has left behind is still our descendant. Linux only."""
+    """Keep a process that a script leaves behind as our descendant. Linux only."""
     _prctl(_SET_SUBREAPER, 1)
 
 
@@ -37,7 +41,7 @@ def send(pids: Iterable[int], number: int) -> None:
 
 
 class ProcessTree:
-    """Who lives now. With a `mark`, a line of the environment, those that bear it belong too."""
+    """A snapshot of our living descendants, and of processes with `mark` in their environment."""
 
     def __init__(self, mark: bytes = b"") -> None:
         self._children: dict[int, list[int]] = defaultdict(list)
@@ -49,12 +53,12 @@ class ProcessTree:
             self.all |= {pid for pid in everyone if mark in _environment(pid)}
 
     def ranks(self) -> list[int]:
-        found = {pid for pid in self.all if _RANK.search(_environment(pid))}
-        inner = {child for pid in found for child in self._below(pid)}
-        return sorted(found - inner)
+        ranks = {pid for pid in self.all if _RANK.search(_environment(pid))}
+        inner = {child for pid in ranks for child in self._below(pid)}
+        return sorted(ranks - inner)
 
     def to_stop(self, pid: int) -> Iterator[int]:
-        """Those who have work to save, and not their helpers, such as a data loader's workers.
+        """Yield the processes that have work to save, and not helpers such as data loaders.
 
         A shell passes no signal on, and torchrun and mpirun give their ranks only seconds.
         """

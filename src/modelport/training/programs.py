@@ -13,10 +13,10 @@ log = logging.getLogger(__name__)
 
 
 def find(name: str, remedy: str) -> str:
-    """On PATH, else beside Python, else where daemons are."""
+    """Find a program on PATH, else beside Python, else where daemons are."""
     places = [os.environ.get("PATH", os.defpath), os.path.dirname(sys.executable), "/usr/sbin"]
-    if found := shutil.which(name, path=os.pathsep.join(places)):
-        return name if shutil.which(name) and name != "sshd" else found  # sshd insists on a path
+    if path := shutil.which(name, path=os.pathsep.join(places)):
+        return name if shutil.which(name) and name != "sshd" else path  # sshd insists on a path
     raise SetupError(f"`{name}` is not on PATH; {remedy}")
 
 
@@ -29,12 +29,12 @@ def check_file(folder: Path, name: str, what: str) -> None:
 
 
 def relative(name: str) -> str:
-    """So that it cannot be taken for a flag."""
+    """Spell a file's name so that it cannot be taken for a flag."""
     return f"./{name}" if name.startswith("-") else name
 
 
 def executable(folder: Path, name: str, scratch: Path) -> list[str]:
-    """A script needs no execute bit, and may have been saved on Windows."""
+    """Return a script's command. It needs no execute bit, and may have been saved on Windows."""
     path, word = folder / name, os.path.join(".", name)
     with path.open("rb") as file:
         start = file.read(1024)

@@ -1,4 +1,4 @@
-"""A line from each host's launcher to the master's, to know who is there and how the job ended.
+"""Connect each host's launcher to the master's, to know who is there and how the job ended.
 
 A connection counts once both ends are authenticated. Messages are then JSON lines, which the
 master passes on.
@@ -23,37 +23,36 @@ from modelport.training.waiting import Wait
 
 log = logging.getLogger(__name__)
 
-_MOST_HANDSHAKES = 64  # at once, so that strangers cannot use up the launcher's files
-_LONGEST_LINE = 1 << 18
-_SILENCE = {"TCP_KEEPIDLE": 30, "TCP_KEEPINTVL": 10, "TCP_KEEPCNT": 9}  # two minutes in all
+_MAX_HANDSHAKES = 64  # at once, so that strangers cannot use up the launcher's files
+_MAX_LINE = 1 << 18
+_KEEPALIVE = {"TCP_KEEPIDLE": 30, "TCP_KEEPINTVL": 10, "TCP_KEEPCNT": 9}  # two minutes in all
 
 
 class Rendezvous:
-    """Threads only listen. What they heard takes effect in `look`."""
+    """This host's view of the others. Threads only receive; messages take effect in `poll`."""
 
     def __init__(self, cluster: Cluster, credentials: Callable[[Cluster], Credentials]) -> None:
         """Raises SetupError. With one host it does nothing."""
         self._cluster = cluster
-        self.ready: dict[str, dict[str, str]] = {}  # with what each said of itself
+        self.ready: dict[str, dict[str, str]] = {}  # with the facts that each sent
         self.ended: dict[str, Outcome] = {}  # of the other hosts
         self.stop_asked = False
-        self._links: dict[str, socket.socket] = {}
-        self._heard: queue.SimpleQueue[tuple[socket.socket, Any]] = queue.SimpleQueue()
-        self._said: list[bytes] = []  # all of it, for those who come later
+        self._connections: dict[str, socket.socket] = {}
+        self._received: queue.SimpleQueue[tuple[socket.socket, Any]] = queue.SimpleQueue()
+        self._sent: list[bytes] = []  # all of it, for those who come later
         self._wait: Wait | None = None
         self._closed = False
         self._listener: socket.socket | None = None
         self._claimed: dict[str, socket.socket] = {}  # by the workers that were let in
-        self._handshakes = threading.Semaphore(_MOST_HANDSHAKES)
-        self._refusal: Verdict | None = None  # the master's last, to this worker
+        self._handshakes = threading.Semaphore(_MAX_HANDSHAKES)
+        self._rejection: Verdict | None = None  # the master's last, to this worker
         self.may_start = True  # whether its ranks may connect to the master's port
         if len(cluster.hosts) > 1:
             self._credentials = credentials(cluster)
             self.may_start = cluster.is_master or not self._credentials.shared_hosts
             self._listener = _open(cluster) if cluster.is_master else None
-            threading.Thread(
-                target=self._admit if self._listener else self._call, daemon=True
-            ).start()
+            work = self._admit if self._listener else self._join
+            threading.Thread(target=work, daemon=True).start()
 
     @property
     def failure(self) -> Outcome | None:
@@ -65,79 +64,85 @@ class Rendezvous:
 
     @property
     def missing(self) -> list[str]:
-        """Only the master knows who else has come."""
+        """The hosts that have not arrived. Only the master knows who else has."""
         hosts = self._cluster.hosts
         absent = [host for host in hosts if host not in self.ready]
         return hosts[:1] if hosts[0] in absent else absent
 
     def arrive(self, **facts: str) -> None:
-        """This host is ready, and the others' time begins."""
+        """Announce that this host is ready, and start the timeout for the others."""
         self.ready[self._cluster.current], self._wait = facts, Wait("join the job")
-        self._say("ready", facts)
+        self._broadcast("ready", facts)
 
     def ask_to_stop(self) -> None:
         if not self.stop_asked:
             self.stop_asked = True
-            self._say("stop", None)
+            self._broadcast("stop", None)
 
-    def tell(self, outcome: Outcome) -> None:
-        self.look(patient=True)
-        self._say("end", astuple(outcome))
+    def report(self, outcome: Outcome) -> None:
+        self.poll(ignore_timeout=True)
+        self._broadcast("end", astuple(outcome))
 
-    def look(self, patient: bool = False) -> None:
-        """Unless it is `patient`, it raises SetupError if a host is overdue."""
-        while not self._heard.empty():
-            link, message = self._heard.get()
+    def poll(self, ignore_timeout: bool = False) -> None:
+        """Apply the messages received. Raises SetupError if a host is overdue."""
+        while not self._received.empty():
+            connection, message = self._received.get()
             with contextlib.suppress(ValueError, TypeError):
-                self._take(link, *message)
-        if self._wait and self.missing and not (patient or self.failure):
+                self._apply(connection, *message)
+        if self._wait and self.missing and not (ignore_timeout or self.failure):
             # A master on shared hosts may be an earlier job's, and a name may be slow to resolve.
-            final = self._refusal not in (None, Verdict.OTHER_ADDRESS)
+            final = self._rejection not in (None, Verdict.OTHER_ADDRESS)
             if final and not self._credentials.shared_hosts:
-                raise SetupError(self._why_refused())
+                raise SetupError(self._why_rejected())
             try:
-                self._wait.go_on(self.missing)
+                self._wait.check(self.missing)
             except SetupError as error:
-                raise SetupError(self._why_refused() or str(error)) from None
+                raise SetupError(self._why_rejected() or str(error)) from None
 
     def close(self) -> None:
         self._closed = True
-        for link in filter(None, [self._listener, *self._links.values()]):
-            with contextlib.suppress(OSError), link:
-                link.shutdown(socket.SHUT_RDWR if link is self._listener else socket.SHUT_WR)
+        for connection in filter(None, [self._listener, *self._connections.values()]):
+            with contextlib.suppress(OSError), connection:
+                connection.shutdown(
+                    socket.SHUT_RDWR if connection is self._listener else socket.SHUT_WR
+                )
 
-    def _say(self, kind: str, value: object, host: str = "") -> None:
+    def _broadcast(self, event: str, value: object, host: str = "") -> None:
         host = host or self._cluster.current
-        self._said.append(line := json.dumps([kind, host, value]).encode() + b"\n")
-        for name, link in self._links.items():
+        self._sent.append(line := json.dumps([event, host, value]).encode() + b"\n")
+        for name, connection in self._connections.items():
             if name != host:
-                _send(link, line)
+                _send(connection, line)
 
-    def _take(self, link: socket.socket, kind: str, host: str, value: Any) -> None:
+    def _apply(self, connection: socket.socket, event: str, host: str, value: Any) -> None:
         cluster = self._cluster
-        if kind == "hello":
-            self._links[host], self.may_start = link, True
-            _send(link, b"".join(self._said))
+        if event == "hello":
+            self._connections[host], self.may_start = connection, True
+            _send(connection, b"".join(self._sent))
             return
-        peer = next((name for name, known in self._links.items() if known is link), None)
+        peer = next(
+            (name for name, known in self._connections.items() if known is connection), None
+        )
         if peer is None:
             return
-        if kind == "gone":
+        if event == "gone":
             if peer in self.ended:
                 return
-            lost = Outcome(1, f"the host `{peer}` left the job without a word", time.time())
-            kind, host, value = "end", peer, astuple(lost)
-        if kind == "ready":
+            lost = Outcome(
+                1, f"the host `{peer}` left the job without reporting its result", time.time()
+            )
+            event, host, value = "end", peer, astuple(lost)
+        if event == "ready":
             self.ready[host] = dict(value)
-        elif kind == "end":
-            code, reason, moment, echo = value
-            self.ended[host] = Outcome(int(code), str(reason), float(moment), bool(echo))
-        self.stop_asked |= kind == "stop"
+        elif event == "end":
+            code, reason, timestamp, echo = value
+            self.ended[host] = Outcome(int(code), str(reason), float(timestamp), bool(echo))
+        self.stop_asked |= event == "stop"
         if cluster.is_master:
-            self._say(kind, value, host)
+            self._broadcast(event, value, host)
 
-    def _why_refused(self) -> str:
-        cause = self._refusal and authentication.CAUSES[self._refusal]
+    def _why_rejected(self) -> str:
+        cause = self._rejection and authentication.CAUSES[self._rejection]
         return f"the master `{self._cluster.hosts[0]}` {cause}" if cause else ""
 
     def _admit(self) -> None:
@@ -145,66 +150,69 @@ class Rendezvous:
         while not self._closed:
             self._handshakes.acquire()
             try:
-                link = self._listener.accept()[0]
+                connection = self._listener.accept()[0]
             except OSError:
                 self._handshakes.release()
                 time.sleep(0.1)
             else:
-                threading.Thread(target=self._greet, args=(link,), daemon=True).start()
+                threading.Thread(target=self._handshake, args=(connection,), daemon=True).start()
 
-    def _greet(self, link: socket.socket) -> None:
+    def _handshake(self, connection: socket.socket) -> None:
         def claim(host: str) -> bool:
-            return self._claimed.setdefault(host, link) is link
+            return self._claimed.setdefault(host, connection) is connection
 
         host = None
         with contextlib.suppress(OSError, ValueError):
-            host = authentication.admit(link, self._cluster, self._credentials, claim)
+            host = authentication.admit(connection, self._cluster, self._credentials, claim)
         self._handshakes.release()
         if host is None:
-            link.close()
+            connection.close()
         else:
-            self._listen(link, host)
+            self._receive(connection, host)
 
-    def _call(self) -> None:
-        """Until this job's master lets it in. An earlier try's may still have the port."""
+    def _join(self) -> None:
+        """Retry until this job's master lets it in. An earlier try's may still have the port."""
         cluster = self._cluster
         while not self._closed:
             with (
                 contextlib.suppress(OSError, ValueError),
                 contextlib.ExitStack() as unless_accepted,
             ):
-                link = socket.create_connection((cluster.hosts[0], cluster.port + 1), 5)
-                unless_accepted.enter_context(link)
-                verdict = authentication.join(link, cluster, self._credentials)
+                connection = socket.create_connection((cluster.hosts[0], cluster.port + 1), 5)
+                unless_accepted.enter_context(connection)
+                verdict = authentication.join(connection, cluster, self._credentials)
                 if verdict is Verdict.ACCEPTED:
                     unless_accepted.pop_all()
-                    self._refusal = None
-                    self._listen(link, cluster.hosts[0])
+                    self._rejection = None
+                    self._receive(connection, cluster.hosts[0])
                     return
-                if verdict is not self._refusal:
-                    self._refusal = verdict
-                    log.warning("This host cannot join: %s", self._why_refused())
+                if verdict is not self._rejection:
+                    self._rejection = verdict
+                    log.warning("This host cannot join: %s", self._why_rejected())
             time.sleep(0.1)
 
-    def _listen(self, link: socket.socket, host: str) -> None:
-        link.settimeout(None)
-        self._heard.put((link, ("hello", host, None)))
-        with contextlib.suppress(OSError, ValueError, RecursionError), link.makefile("rb") as lines:
-            link.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
-            for name, value in _SILENCE.items():
-                link.setsockopt(socket.IPPROTO_TCP, getattr(socket, name), value)
-            while line := lines.readline(_LONGEST_LINE):
-                self._heard.put((link, json.loads(line)))
-        self._heard.put((link, ("gone", "", None)))
+    def _receive(self, connection: socket.socket, host: str) -> None:
+        connection.settimeout(None)
+        self._received.put((connection, ("hello", host, None)))
+        with (
+            contextlib.suppress(OSError, ValueError, RecursionError),
+            connection.makefile("rb") as lines,
+        ):
+            connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+            for name, value in _KEEPALIVE.items():
+                connection.setsockopt(socket.IPPROTO_TCP, getattr(socket, name), value)
+            while line := lines.readline(_MAX_LINE):
+                self._received.put((connection, json.loads(line)))
+        self._received.put((connection, ("gone", "", None)))
 
 
-def _send(link: socket.socket, data: bytes) -> None:
-    with contextlib.suppress(OSError):  # its listener tells of its end
-        link.sendall(data)
+def _send(connection: socket.socket, data: bytes) -> None:
+    with contextlib.suppress(OSError):  # its reader reports its end
+        connection.sendall(data)
 
 
 def _open(cluster: Cluster) -> socket.socket:
-    """A master's name may stand for loopback on the master alone, so all addresses are taken."""
+    """Listen on all addresses, since a master's name may mean loopback on the master alone."""
     name, port = cluster.hosts[0], cluster.port + 1
     try:
         if name == "localhost" or name.startswith("127."):

@@ -23,11 +23,11 @@ _CHUNK = 1 << 16
 
 
 class StoppedError(BaseException):
-    """A signal came while nothing ran that could be told."""
+    """A signal that came while no command ran that it could be passed to."""
 
 
 def encoded(text: str) -> bytes:
-    """As UTF-8 where the locale has no way to write it."""
+    """Encode for the system, or as UTF-8 where the locale has no way to write the text."""
     try:
         return os.fsencode(text)
     except UnicodeEncodeError:
@@ -35,7 +35,7 @@ def encoded(text: str) -> bytes:
 
 
 def write_out(data: bytes) -> None:
-    """A reader that has left ends no job."""
+    """Write to standard output. A reader that has left ends no job."""
     with contextlib.suppress(OSError):
         while data:
             try:
@@ -45,15 +45,18 @@ def write_out(data: bytes) -> None:
 
 
 class Runner:
-    """It takes over SIGTERM, SIGINT and SIGHUP. A second SIGINT kills."""
+    """The runner of a job's commands. It takes over SIGTERM, SIGINT and SIGHUP.
+
+    A second SIGINT kills.
+    """
 
     def __init__(self) -> None:
         self.signalled = False
         self.interruptible = True  # whether a signal raises StoppedError
         self.mark = b""  # see `ProcessTree`
         self._child = 0
-        self._told: set[int] = set()
-        self._deadline = float("inf")  # for those who were told to stop
+        self._terminated: set[int] = set()
+        self._deadline = float("inf")  # for those that were sent SIGTERM
         self._codes: dict[int, int] = {}
         self._woken, wake = os.pipe()
         for end in (self._woken, wake):
@@ -71,11 +74,11 @@ class Runner:
         folder: Path,
         variables: Mapping[str, str],
         read: Callable[[bytes], None],
-        look: Callable[[], None],
+        poll: Callable[[], None],
     ) -> int:
         """Returns its status, or minus its signal, once all that it began has ended too.
 
-        `look` is called several times a second.
+        `poll` is called several times a second.
         """
         self.interruptible = False
         output, into = os.pipe()
@@ -84,8 +87,8 @@ class Runner:
         finally:
             os.close(into)
         if self.signalled:
-            self._tell()
-        sources, looked = [output, self._woken], 0.0
+            self._terminate()
+        sources, polled_at = [output, self._woken], 0.0
 
         def pass_on() -> None:
             for source in select.select(sources, [], [], _TICK)[0]:
@@ -100,13 +103,13 @@ class Runner:
 
         while self._child not in self._codes:
             pass_on()
-            if (now := time.monotonic()) > looked + _TICK:
-                looked = now
-                look()
+            if (now := time.monotonic()) > polled_at + _TICK:
+                polled_at = now
+                poll()
                 if now > self._deadline:
                     process_tree.send(ProcessTree().all, signal.SIGKILL)
         code, self._child = self._codes[self._child], 0
-        self.sweep(pass_on)
+        self.kill_remaining(pass_on)
         while output in sources and select.select([output], [], [], 0)[0]:
             pass_on()
         os.close(output)
@@ -138,35 +141,37 @@ class Runner:
     def stop(self, grace: float = _GRACE) -> None:
         if self._deadline == float("inf"):
             self._deadline = time.monotonic() + grace
-            self._tell()
+            self._terminate()
 
-    def sweep(self, rest: Callable[[], None] = lambda: time.sleep(_TICK)) -> None:
-        deadline = self._deadline if self._told else time.monotonic() + _SHORT_GRACE
-        looked = 0.0
+    def kill_remaining(self, pause: Callable[[], None] = lambda: time.sleep(_TICK)) -> None:
+        deadline = self._deadline if self._terminated else time.monotonic() + _SHORT_GRACE
+        polled_at = 0.0
         while True:
-            if (now := time.monotonic()) > looked + _TICK:
-                looked, left = now, ProcessTree(self.mark).all
+            if (now := time.monotonic()) > polled_at + _TICK:
+                polled_at, left = now, ProcessTree(self.mark).all
                 self._reap()
                 if not left or now > deadline + _SHORT_GRACE:  # not even SIGKILL ends some
                     return
                 if now > min(deadline, self._deadline):
                     process_tree.send(left, signal.SIGKILL)
-                elif not left & self._told:  # the helpers go only after those who may need them
+                elif (
+                    not left & self._terminated
+                ):  # the helpers go only after those who may need them
                     process_tree.send(left, signal.SIGTERM)
-                    self._told |= left
-            rest()
+                    self._terminated |= left
+            pause()
 
-    def _tell(self) -> None:
+    def _terminate(self) -> None:
         alive = ProcessTree(self.mark)
         tops = [self._child] if self._child else alive.ranks()
-        chosen = {pid for top in tops for pid in alive.to_stop(top)} - self._told
-        self._told |= chosen
+        chosen = {pid for top in tops for pid in alive.to_stop(top)} - self._terminated
+        self._terminated |= chosen
         process_tree.send(chosen, signal.SIGTERM)
 
     def _reap(self) -> None:
         with contextlib.suppress(ChildProcessError):
-            while (found := os.waitpid(-1, os.WNOHANG))[0]:
-                self._codes[found[0]] = os.waitstatus_to_exitcode(found[1])
+            while (waited := os.waitpid(-1, os.WNOHANG))[0]:
+                self._codes[waited[0]] = os.waitstatus_to_exitcode(waited[1])
 
     def _on_signal(self, number: int, _: object) -> None:
         if self.signalled and number == signal.SIGINT:

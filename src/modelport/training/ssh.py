@@ -16,25 +16,25 @@ _REMEDY = "MPI on several hosts needs OpenSSH"
 
 
 def is_this_machine(host: str) -> bool:
-    """As in a rehearsal, where no ssh is needed."""
+    """Whether the host is loopback, as in a local run, where no ssh is needed."""
     return host == "localhost" or host.startswith("127.")
 
 
-def answers(host: str) -> bool:
-    with suppress(OSError, UnicodeError), socket.create_connection((host, _PORT), 2) as link:
-        return link.recv(4) == b"SSH-"
+def is_listening(host: str) -> bool:
+    with suppress(OSError, UnicodeError), socket.create_connection((host, _PORT), 2) as connection:
+        return connection.recv(4) == b"SSH-"
     return False
 
 
 def daemon() -> list[str]:
-    """The command, for a host that has none running. Its keys and settings are the image's."""
+    """Return sshd's command, for a host that has none running. It uses the image's keys."""
     with suppress(OSError):
         os.makedirs("/run/sshd", exist_ok=True)
     return [programs.find("sshd", _REMEDY), "-D", "-e", "-o", "LogLevel=ERROR"]
 
 
 def write_environment(path: Path, variables: Mapping[str, str]) -> None:
-    """`path` is in a folder that only we can read."""
+    """Write the variables for a shell to source. `path` is in a folder that only we can read."""
     names = [name for name in variables if name.isidentifier() and name.isascii()]
     lines = [
         f"command export {name}={shlex.quote(variables[name])} 2> /dev/null\n" for name in names
@@ -43,14 +43,14 @@ def write_environment(path: Path, variables: Mapping[str, str]) -> None:
 
 
 def write_agent(path: Path, files: Mapping[str, str]) -> None:
-    """mpirun calls it with a host and a command. `files` has each host's environment."""
+    """Write the script that mpirun calls with a host and a command. `files` are environments."""
     if not all(map(is_this_machine, files)):
         programs.find("ssh", _REMEDY)
     lines = ["#!/bin/sh", "host=$1; shift", "case $host in"]
     for host, file in files.items():
-        way = "/bin/sh -c" if is_this_machine(host) else f'{_SSH} -- "$host"'
+        shell = "/bin/sh -c" if is_this_machine(host) else f'{_SSH} -- "$host"'
         names = dict.fromkeys([host, host if host[0].isdigit() else host.partition(".")[0]])
         start = shlex.quote(f". {shlex.quote(file)};")
-        lines.append(f'{"|".join(map(shlex.quote, names))}) exec {way} {start}" $*";;')
+        lines.append(f'{"|".join(map(shlex.quote, names))}) exec {shell} {start}" $*";;')
     path.write_text("\n".join([*lines, "esac", 'echo "no such host: $host" >&2; exit 1', ""]))
     path.chmod(0o700)

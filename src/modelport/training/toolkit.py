@@ -12,17 +12,17 @@ from typing import Any
 
 from modelport.core.errors import SetupError
 from modelport.formats.ml_root import relocated
-from modelport.training import inputs, job, programs, waiting
+from modelport.training import inputs, programs, waiting
 from modelport.training.inputs import Inputs
-from modelport.training.job import Cluster, LaunchMode, TrainingJob
+from modelport.training.job import Cluster, LaunchMode, TrainingJob, log_level
 
 # The toolkit reads these itself. The others with its prefix are the framework's.
-_OWN = (
+_RESERVED = (
     "program", "submit_directory", "enable_cloudwatch_metrics", "region", "container_log_level",
     "job_name", "s3_output",
 )  # fmt: skip
 _UNPREFIXED = ("default_user_module_name", "_tuning_objective_metric")
-_WAYS = {
+_MODES = {
     "mpi": LaunchMode.MPI,
     "pytorch_ddp": LaunchMode.TORCHRUN,
     "torch_distributed": LaunchMode.TORCHRUN,
@@ -33,27 +33,31 @@ _WAYS = {
 }
 
 
-def program_of(given: Inputs) -> str:
-    named = inputs.decoded(given.hyperparameters.get("sagemaker_program"))
+def program_of(job_inputs: Inputs) -> str:
+    named = inputs.decoded(job_inputs.hyperparameters.get("sagemaker_program"))
     return os.environ.get("SAGEMAKER_PROGRAM") or str(named or "")
 
 
-def switch_of(every: dict[str, Any]) -> str:
-    """The kind of distribution that the hyperparameters turn on, if any."""
+def switch_of(hyperparameters: dict[str, Any]) -> str:
+    """Return the kind of distribution that the hyperparameters turn on, if any."""
     off = None, False, "False"
-    return next((name for name in _WAYS if every.get(f"sagemaker_{name}_enabled") not in off), "")
+    return next(
+        (name for name in _MODES if hyperparameters.get(f"sagemaker_{name}_enabled") not in off), ""
+    )
 
 
-def describe(given: Inputs, every: dict[str, Any]) -> dict[str, Any]:
-    """SM_TRAINING_ENV, for these decoded hyperparameters. Raises SetupError."""
-    own, program = _own(every), program_of(given)
-    place = own.get("submit_directory") or os.environ.get("SAGEMAKER_SUBMIT_DIRECTORY")
-    return _facts(given, own, bool(switch_of(every))) | {
+def describe(job_inputs: Inputs, hyperparameters: dict[str, Any]) -> dict[str, Any]:
+    """Return SM_TRAINING_ENV, for these decoded hyperparameters. Raises SetupError."""
+    reserved, program = _reserved(hyperparameters), program_of(job_inputs)
+    source = reserved.get("submit_directory") or os.environ.get("SAGEMAKER_SUBMIT_DIRECTORY")
+    return _facts(job_inputs, reserved, bool(switch_of(hyperparameters))) | {
         "hyperparameters": {
-            k: v for k, v in every.items() if not (k.startswith("sagemaker_") or k in _UNPREFIXED)
+            k: v
+            for k, v in hyperparameters.items()
+            if not (k.startswith("sagemaker_") or k in _UNPREFIXED)
         },
-        "log_level": job.log_level(own.get("container_log_level", 20)),
-        "module_dir": str(place or given.root / "code"),
+        "log_level": log_level(reserved.get("container_log_level", 20)),
+        "module_dir": str(source or job_inputs.root / "code"),
         "module_name": program.removesuffix(".py"),
         "user_entry_point": program,
     }
@@ -63,48 +67,54 @@ def arguments_of(values: dict[str, Any]) -> list[str]:
     return [w for k in sorted(values) for w in ("-" * min(2, len(k)) + k, _word(values[k]))]
 
 
-def _own(every: dict[str, Any]) -> dict[str, Any]:
-    return {k.removeprefix("sagemaker_"): v for k, v in every.items() if k.startswith("sagemaker_")}
+def _reserved(hyperparameters: dict[str, Any]) -> dict[str, Any]:
+    return {
+        k.removeprefix("sagemaker_"): v
+        for k, v in hyperparameters.items()
+        if k.startswith("sagemaker_")
+    }
 
 
-def read(given: Inputs, scratch: Path) -> TrainingJob:
-    """Raises SetupError."""
-    every = {name: inputs.decoded(value) for name, value in given.hyperparameters.items()}
-    own, switch = _own(every), switch_of(every)
-    if switch and _WAYS[switch] is None:
+def read(job_inputs: Inputs, scratch: Path) -> TrainingJob:
+    """Describe the job. Raises SetupError."""
+    hyperparameters = {
+        name: inputs.decoded(value) for name, value in job_inputs.hyperparameters.items()
+    }
+    reserved, switch = _reserved(hyperparameters), switch_of(hyperparameters)
+    if switch and _MODES[switch] is None:
         raise SetupError(f"`sagemaker_{switch}_enabled` is not supported; use torchrun or MPI")
-    facts = describe(given, every)
-    code, program, place = given.root / "code", program_of(given), facts["module_dir"]
+    facts = describe(job_inputs, hyperparameters)
+    code, program, source = job_inputs.root / "code", program_of(job_inputs), facts["module_dir"]
     values, level = facts["hyperparameters"], facts["log_level"]
-    takes_part = switch and given.current in facts["distribution_hosts"]
-    hosts = facts["distribution_hosts"] if takes_part else given.hosts
-    cluster = Cluster(hosts, given.current, given.instance_type, given.interface)
+    takes_part = switch and job_inputs.current in facts["distribution_hosts"]
+    hosts = facts["distribution_hosts"] if takes_part else job_inputs.hosts
+    cluster = Cluster(hosts, job_inputs.current, job_inputs.instance_type, job_inputs.interface)
     variables = variables_of(facts) | {
-        "CURRENT_HOST": given.current,
-        "SAGEMAKER_JOB_NAME": str(own.get("job_name", "")),
-        "SAGEMAKER_REGION": str(own.get("region") or os.environ.get("AWS_DEFAULT_REGION", "")),
+        "CURRENT_HOST": job_inputs.current,
+        "SAGEMAKER_JOB_NAME": str(reserved.get("job_name", "")),
+        "SAGEMAKER_REGION": str(reserved.get("region") or os.environ.get("AWS_DEFAULT_REGION", "")),
         "PYTHONPATH": os.pathsep.join(filter(None, [str(code), os.environ.get("PYTHONPATH")])),
     }
-    found = TrainingJob(cluster, code, variables, values, level, arguments=arguments_of(values))
-    found.defaults = {  # the PyTorch container's, on which `init_process_group()` relies
+    job = TrainingJob(cluster, code, variables, values, level, arguments=arguments_of(values))
+    job.defaults = {  # the PyTorch container's, on which `init_process_group()` relies
         "MASTER_ADDR": facts["master_hostname"],
         "MASTER_PORT": str(cluster.port),
-        "NCCL_SOCKET_IFNAME": given.interface,
+        "NCCL_SOCKET_IFNAME": job_inputs.interface,
         "NCCL_IB_DISABLE": "1",
         "NCCL_DEBUG": "WARN",
     }
     if takes_part:
-        found.way = _WAYS[switch] or LaunchMode.ALONE
+        job.mode = _MODES[switch] or LaunchMode.ALONE
         name = "mpi_num_of_processes_per_host"
-        found.per_host = given.devices.processes(own.get(name), f"`sagemaker_{name}`")
-        found.total = inputs.count(own.get("mpi_num_processes"), "`sagemaker_mpi_num_processes`")
-        _read_mpi_options(found, str(own.get("mpi_custom_mpi_options") or ""))
-    found.script = [programs.relative(program)] if program.endswith(".py") else []
-    found.prepare = partial(_prepare, found, given, program, place, scratch)
-    return found
+        job.per_host = job_inputs.devices.processes(reserved.get(name), f"`sagemaker_{name}`")
+        job.total = inputs.count(reserved.get("mpi_num_processes"), "`sagemaker_mpi_num_processes`")
+        _read_mpi_options(job, str(reserved.get("mpi_custom_mpi_options") or ""))
+    job.script = [programs.relative(program)] if program.endswith(".py") else []
+    job.prepare = partial(_prepare, job, job_inputs, program, source, scratch)
+    return job
 
 
-def _read_mpi_options(found: TrainingJob, text: str) -> None:
+def _read_mpi_options(job: TrainingJob, text: str) -> None:
     """`--NCCL_DEBUG` is the toolkit's own."""
     words = text.replace("--NCCL_DEBUG=", "--NCCL_DEBUG ").split()
     if "--NCCL_DEBUG" in words[:-1]:
@@ -112,45 +122,45 @@ def _read_mpi_options(found: TrainingJob, text: str) -> None:
         words[at : at + 2] = "-x", f"NCCL_DEBUG={words[at + 1]}"
     for names, value in ((("-bind-to", "--bind-to"), "none"), (("-map-by", "--map-by"), "slot")):
         words += [] if set(names) & set(words) else [names[0], value]
-    found.mpi_options = words
+    job.mpi_options = words
 
 
 def _prepare(
-    found: TrainingJob, given: Inputs, program: str, place: str, scratch: Path
+    job: TrainingJob, job_inputs: Inputs, program: str, source: str, scratch: Path
 ) -> list[str]:
-    code = found.folder
+    code = job.folder
     code.mkdir(parents=True, exist_ok=True)
     if not os.listdir(code):
-        _fetch(place, given.root, scratch, found.variables["SAGEMAKER_REGION"])
-    if len(given.hosts) > 1:
-        waiting.until_named(given.hosts)
-    requirements = ["-r", "requirements.txt"] * (code / "requirements.txt").is_file()
+        _fetch(source, job_inputs.root, scratch, job.variables["SAGEMAKER_REGION"])
+    if len(job_inputs.hosts) > 1:
+        waiting.until_named(job_inputs.hosts)
+    requirements = ["-r", "requirements.txt"] if (code / "requirements.txt").is_file() else []
     if (code / "setup.py").is_file() and not program.endswith(".sh"):
-        found.script = ["-m", program.removesuffix(".py")]
+        job.script = ["-m", program.removesuffix(".py")]
         return [".", *requirements]
     programs.check_file(code, program, "program")
-    if not found.script:
-        if found.way is LaunchMode.TORCHRUN:
+    if not job.script:
+        if job.mode is LaunchMode.TORCHRUN:
             raise SetupError(f"the program is `{program}`; expected .py, as torchrun runs it")
-        found.program = programs.executable(code, program, scratch)
-    return requirements if found.script else []
+        job.program = programs.executable(code, program, scratch)
+    return requirements if job.script else []
 
 
-def _fetch(place: str, root: Path, scratch: Path, region: str) -> None:
+def _fetch(source: str, root: Path, scratch: Path, region: str) -> None:
     import tarfile
 
     from modelport.formats.storage import archives
 
-    code, path = root / "code", Path(place.removeprefix("file://"))
-    if place.startswith("s3://"):
+    code, path = root / "code", Path(source.removeprefix("file://"))
+    if source.startswith("s3://"):
         from modelport.formats.storage.remote.s3 import S3Store
 
         path = scratch / "sourcedir.tar.gz"
-        S3Store(place, region, os.environ.get("S3_ENDPOINT_URL")).save(path)
+        S3Store(source, region, os.environ.get("S3_ENDPOINT_URL")).save(path)
     else:
         path = relocated(path, root)
     if not path.exists():
-        raise SetupError(f"the `sagemaker_submit_directory` {place} does not exist")
+        raise SetupError(f"the `sagemaker_submit_directory` {source} does not exist")
     if path.is_dir():
         shutil.copytree(path, code, dirs_exist_ok=True)
     elif archives.stem(path) or tarfile.is_tarfile(path):
@@ -165,11 +175,11 @@ def _word(value: object) -> str:
     return "" if value is None else str(value)
 
 
-def _facts(given: Inputs, own: dict[str, Any], distributed: bool) -> dict[str, Any]:
+def _facts(job_inputs: Inputs, reserved: dict[str, Any], distributed: bool) -> dict[str, Any]:
     """Most of SM_TRAINING_ENV."""
-    root, resources = given.root, given.resources
+    root, resources = job_inputs.root, job_inputs.resources
     group = resources.get("current_group_name", "homogeneousCluster")
-    chosen = own.get("distribution_instance_groups", [group] * distributed)
+    chosen = reserved.get("distribution_instance_groups", [group] if distributed else [])
     try:
         groups = {
             each["instance_group_name"]: each for each in resources.get("instance_groups") or ()
@@ -179,36 +189,36 @@ def _facts(given: Inputs, own: dict[str, Any], distributed: bool) -> dict[str, A
         raise SetupError(
             "resourceconfig.json: each of `instance_groups` needs a name and hosts"
         ) from None
-    hosts = hosts if groups else given.hosts
-    master = (hosts or given.hosts)[0]
+    hosts = hosts if groups else job_inputs.hosts
+    master = (hosts or job_inputs.hosts)[0]
     return {
         "additional_framework_parameters": {
-            f"sagemaker_{k}": v for k, v in own.items() if k not in _OWN
+            f"sagemaker_{k}": v for k, v in reserved.items() if k not in _RESERVED
         },
-        "channel_input_dirs": given.channel_folders(),
-        "current_host": given.current,
+        "channel_input_dirs": job_inputs.channel_folders(),
+        "current_host": job_inputs.current,
         "current_instance_group": group,
         "current_instance_group_hosts": groups.get(group, {}).get("hosts", []),
-        "current_instance_type": given.instance_type,
+        "current_instance_type": job_inputs.instance_type,
         "distribution_hosts": hosts,
         "distribution_instance_groups": chosen,
         "framework_module": os.environ.get("SAGEMAKER_TRAINING_MODULE"),
-        "hosts": given.hosts,
+        "hosts": job_inputs.hosts,
         "input_config_dir": str(root / "input/config"),
-        "input_data_config": given.channels,
+        "input_data_config": job_inputs.channels,
         "input_dir": str(root / "input"),
         "instance_groups": list(groups),
         "instance_groups_dict": groups,
         "is_hetero": len(groups) > 1,
-        "is_master": given.current == master,
+        "is_master": job_inputs.current == master,
         "is_modelparallel_enabled": None,
         "is_smddpmprun_installed": bool(shutil.which("smddpmprun")),
         "is_smddprun_installed": bool(shutil.which("smddprun")),
         "job_name": os.environ.get("TRAINING_JOB_NAME"),
         "master_hostname": master,
         "model_dir": str(root / "model"),
-        "network_interface_name": given.interface,
-        **given.devices._asdict(),
+        "network_interface_name": job_inputs.interface,
+        **job_inputs.devices._asdict(),
         "output_data_dir": str(root / "output/data"),
         "output_dir": str(root / "output"),
         "output_intermediate_dir": str(root / "output/intermediate"),

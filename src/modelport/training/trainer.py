@@ -12,91 +12,87 @@ from typing import Any
 
 from modelport.core.errors import SetupError
 from modelport.formats.documents import read_text
-from modelport.training import inputs, job, programs
+from modelport.training import inputs, programs
 from modelport.training.inputs import Inputs
-from modelport.training.job import Cluster, LaunchMode, TrainingJob
+from modelport.training.job import Cluster, LaunchMode, TrainingJob, log_level
 
 DRIVERS = "input/data/sm_drivers"
 _DRIVER = re.compile(r'Running (\w+) Driver"\s+\S+ \S*/distributed_drivers/(.+)')
-_WAYS = {"torchrun_driver.py": LaunchMode.TORCHRUN, "mpi_driver.py": LaunchMode.MPI}
+_MODES = {"torchrun_driver.py": LaunchMode.TORCHRUN, "mpi_driver.py": LaunchMode.MPI}
 
 
-def read(given: Inputs, scratch: Path) -> TrainingJob:
-    """Raises SetupError."""
-    root, path = given.root, given.root / DRIVERS / "sourcecode.json"
+def read(job_inputs: Inputs, scratch: Path) -> TrainingJob:
+    """Describe the job. Raises SetupError."""
+    root, path = job_inputs.root, job_inputs.root / DRIVERS / "sourcecode.json"
     source, distributed = inputs.read(path), inputs.read(root / DRIVERS / "distributed.json")
     names = "entry_script", "command", "source_dir", "requirements"
     entry, command, packed, requirements = (inputs.field(source, n, str, path) or "" for n in names)
     if not (entry or command.strip()):
         raise SetupError(f"{path} has neither an `entry_script` nor a `command`")
-    cluster = Cluster(sorted(given.hosts), given.current, given.instance_type, given.interface)
-    values = {name: _decoded(value) for name, value in given.hyperparameters.items()}
-    code, level = root / "input/data/code", job.log_level()
-    variables = _variables(given, cluster, values, level)
-    variables |= {
-        "SM_SOURCE_DIR": str(code),
-        "SM_ENTRY_SCRIPT": _text(source.get("entry_script", "")),
-    }
+    cluster = Cluster(
+        sorted(job_inputs.hosts), job_inputs.current, job_inputs.instance_type, job_inputs.interface
+    )
+    values = {name: _decoded(value) for name, value in job_inputs.hyperparameters.items()}
+    code, level = root / "input/data/code", log_level()
+    variables = _variables(job_inputs, cluster, values, level)
+    variables["SM_SOURCE_DIR"] = str(code)
+    variables["SM_ENTRY_SCRIPT"] = _text(source.get("entry_script", ""))
     if distributed:
         variables["SM_DISTRIBUTED_DRIVER_DIR"] = str(root / DRIVERS / "distributed_drivers")
         variables["SM_DISTRIBUTED_CONFIG"] = _text(distributed)
-    found = TrainingJob(
-        cluster, code if packed or code.is_dir() else Path.cwd(), variables, values, level
-    )
+    folder = code if packed or code.is_dir() else Path.cwd()
+    job = TrainingJob(cluster, folder, variables, values, level)
     if command.strip():  # the SDK, too, makes one line of it
         words = (shlex.quote(str(word)) for word in inputs.field(source, "args", list, path) or ())
-        found.program = [
-            shutil.which("bash") or "/bin/sh",
-            "-ec",
-            " ".join([*command.split(), *words]),
-        ]
-    elif (driver := _driver(root, distributed)) not in ("", *_WAYS):
-        found.program = [sys.executable, driver]
+        line = " ".join([*command.split(), *words])
+        job.program = [shutil.which("bash") or "/bin/sh", "-ec", line]
+    elif (driver := _driver(root, distributed)) not in ("", *_MODES):
+        job.program = [sys.executable, driver]
     else:
         # The reference decodes each value a second time, for the command line alone.
-        found.arguments = [w for k, v in values.items() for w in (f"--{k}", _text(_decoded(v)))]
+        job.arguments = [w for k, v in values.items() for w in (f"--{k}", _text(_decoded(v)))]
         if driver:
             where = root / DRIVERS / "distributed.json"
             asked = distributed.get("process_count_per_node")
-            found.way = _WAYS[driver]
-            found.per_host = given.devices.processes(asked, f"{where}: `process_count_per_node`")
+            job.mode = _MODES[driver]
+            job.per_host = job_inputs.devices.processes(asked, f"{where}: `process_count_per_node`")
             options = inputs.field(distributed, "mpi_additional_options", list, where) or ()
-            found.mpi_options = list(map(str, options))
+            job.mpi_options = list(map(str, options))
         if entry.endswith(".py"):
-            found.script = [programs.relative(entry)]
+            job.script = [programs.relative(entry)]
         elif driver or not entry.endswith(".sh"):
             expected = ".py, as the job is distributed" if driver else ".py or .sh"
             raise SetupError(f"{path}: the `entry_script` is `{entry}`; expected {expected}")
     entry = "" if command.strip() else entry
-    found.prepare = partial(_prepare, found, packed, entry, requirements, scratch)
-    return found
+    job.prepare = partial(_prepare, job, packed, entry, requirements, scratch)
+    return job
 
 
 def _prepare(
-    found: TrainingJob, packed: str, entry: str, requirements: str, scratch: Path
+    job: TrainingJob, packed: str, entry: str, requirements: str, scratch: Path
 ) -> list[str]:
-    folder = found.folder
+    folder = job.folder
     if packed.endswith(".tar.gz"):
         from modelport.formats.storage import archives
 
         archives.unpack_into(folder / os.path.basename(packed), folder)
     if entry:
         programs.check_file(folder, entry, "entry script")
-    if not (found.script or found.program):
-        found.program = programs.executable(folder, entry, scratch)
+    if not (job.script or job.program):
+        job.program = programs.executable(folder, entry, scratch)
     if requirements == "auto" and not (folder / requirements).exists():  # from JumpStart
-        requirements = "requirements.txt" * (folder / "requirements.txt").is_file()
+        requirements = "requirements.txt" if (folder / "requirements.txt").is_file() else ""
     if requirements:
         programs.check_file(folder, requirements, "requirements file")
     return ["-r", requirements] if requirements else []
 
 
 def _driver(root: Path, distributed: dict[str, Any]) -> str:
-    """The name of one of the SDK's, or the path of the user's, which only sm_train.sh names."""
+    """Return the name of one of the SDK's, or the path of the user's, which sm_train.sh names."""
     script = root / DRIVERS / "sm_train.sh"
     if named := script.is_file() and _DRIVER.search(read_text(script)):
         name = named[2].strip()
-        if named[1] in ("Torchrun", "MPI") and name in _WAYS:
+        if named[1] in ("Torchrun", "MPI") and name in _MODES:
             return name
         programs.check_file(root / DRIVERS / "distributed_drivers", name, "driver")
         return str(root / DRIVERS / "distributed_drivers" / name)
@@ -118,28 +114,33 @@ def _text(value: object) -> str:
 
 
 def _variables(
-    given: Inputs, cluster: Cluster, values: dict[str, Any], level: int
+    job_inputs: Inputs, cluster: Cluster, values: dict[str, Any], level: int
 ) -> dict[str, str]:
-    root, channels = given.root, given.channel_folders()
+    root, channels = job_inputs.root, job_inputs.channel_folders()
     both = {  # each is a variable, and in SM_TRAINING_ENV
         "current_host": cluster.current,
         "current_instance_type": cluster.instance_type,
         "hosts": cluster.hosts,
         "master_addr": cluster.hosts[0],
         "master_port": cluster.port,
-        "input_data_config": given.channels,
+        "input_data_config": job_inputs.channels,
         "input_config_dir": str(root / "input/config"),
         "input_data_dir": str(root / "input/data"),
         "input_dir": str(root / "input"),
         "log_level": level,
         "model_dir": str(root / "model"),
         "network_interface_name": cluster.interface,
-        **given.devices._asdict(),
+        **job_inputs.devices._asdict(),
         "output_data_dir": str(root / "output/data"),
-        "resource_config": given.resources,
+        "resource_config": job_inputs.resources,
     }
     name = os.environ.get("TRAINING_JOB_NAME")
-    whole = {"channel_input_dirs": channels, "hyperparameters": values, "job_name": name, **both}
+    training_env = {
+        "channel_input_dirs": channels,
+        "hyperparameters": values,
+        "job_name": name,
+        **both,
+    }
     named = {
         **both,
         "output_dir": str(root / "output"),
@@ -151,6 +152,6 @@ def _variables(
         **{f"channel_{k.replace('-', '_')}": v for k, v in channels.items() if "-" in k},
         "hps": values,
         **{f"hp_{k.replace('-', '_')}": v for k, v in values.items()},
-        "training_env": whole,
+        "training_env": training_env,
     }
     return {f"SM_{key.upper()}": _text(value) for key, value in named.items()}

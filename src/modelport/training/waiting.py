@@ -1,4 +1,4 @@
-"""Wait for other hosts, within a limit, and say for whom."""
+"""Wait for other hosts, within a timeout, and log which are missing."""
 
 import logging
 import socket
@@ -11,7 +11,7 @@ from modelport.training import job
 log = logging.getLogger(__name__)
 
 _SETTING = "MODELPORT_HOST_TIMEOUT"
-_FIRST_WORD, _EVERY = 1.0, 30.0  # seconds
+_FIRST_LOG, _LOG_EVERY = 1.0, 30.0  # seconds
 
 
 def limit() -> int:
@@ -19,28 +19,29 @@ def limit() -> int:
 
 
 class Wait:
-    def __init__(self, what: str) -> None:
-        """`what` is what the hosts are to do."""
-        self._what, self._limit, self._began = what, limit(), time.monotonic()
-        self._next_word = self._began + _FIRST_WORD
+    """One wait for hosts. `what` is what they are to do."""
 
-    def go_on(self, missing: Iterable[str]) -> None:
+    def __init__(self, what: str) -> None:
+        self._what, self._limit, self._began = what, limit(), time.monotonic()
+        self._next_log = self._began + _FIRST_LOG
+
+    def check(self, missing: Iterable[str]) -> None:
         """Raises SetupError once the time is up."""
         now, whom = time.monotonic(), f"{listing(missing)} to {self._what}"
         if now > self._began + self._limit:
             raise SetupError(f"waited {self._limit} s for {whom}; {_SETTING} sets how long")
-        if now > self._next_word:
-            self._next_word = now + _EVERY
+        if now > self._next_log:
+            self._next_log = now + _LOG_EVERY
             log.info("Waiting for %s", whom)
 
 
 def until(
-    is_there: Callable[[str], bool], hosts: list[str], what: str, rest: Callable[[], None]
+    is_there: Callable[[str], bool], hosts: list[str], what: str, pause: Callable[[], None]
 ) -> None:
     wait = Wait(what)
     while hosts := [host for host in hosts if not is_there(host)]:
-        wait.go_on(hosts)
-        rest()
+        wait.check(hosts)
+        pause()
 
 
 def until_named(hosts: list[str]) -> None:

@@ -14,11 +14,11 @@ from modelport.training.job import Cluster
 from modelport.training.running import write_out
 
 _SIGNALS = signal.SIGTERM, signal.SIGINT, signal.SIGHUP
-_LONGEST_LINE = 1 << 16
+_MAX_LINE = 1 << 16
 
 
 class Hosts:
-    """It takes over the process's signals, and passes them on."""
+    """The launchers of this machine's hosts. It takes over the signals, and passes them on."""
 
     def __init__(
         self, read: Callable[[str, bytes], None], credentials: Callable[[Cluster], Credentials]
@@ -60,7 +60,7 @@ class Hosts:
         return codes
 
     def _fork(self, host: str, root: Path, variables: dict[str, str]) -> int:
-        """A fork costs neither the time nor the memory of another Python."""
+        """Start a launcher. A fork costs neither the time nor the memory of another Python."""
         output, into = os.pipe()
         if pid := os.fork():
             self._running[host] = pid
@@ -87,10 +87,10 @@ class Hosts:
 
 
 def _write_lines(host: str, data: bytes, ended: bool) -> bytes:
-    """Each with its host in front. Returns what is no whole line yet."""
+    """Write each line with its host in front. Returns what is no complete line yet."""
     lines = data.splitlines(keepends=True)
     rest = lines.pop() if lines and not lines[-1].endswith((b"\n", b"\r")) else b""
-    if rest and (ended or len(rest) > _LONGEST_LINE):
+    if rest and (ended or len(rest) > _MAX_LINE):
         lines, rest = [*lines, rest + b"\n"], b""
     write_out(b"".join([b"[%b] %b" % (host.encode(), line) for line in lines]))
     return rest

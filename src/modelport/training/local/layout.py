@@ -16,7 +16,7 @@ _GET_ADDRESS = 0x8915  # SIOCGIFADDR
 
 @dataclass(frozen=True)
 class TrainOptions:
-    """What the user asked for. Its paths are absolute, and exist."""
+    """The arguments of `modelport train`. Its paths are absolute, and exist."""
 
     name: str
     source: Path
@@ -35,86 +35,82 @@ class TrainOptions:
     max_restarts: int
 
 
-def fetch(place: str, holds: list[Lease]) -> Path:
-    """A channel's folder or file on this machine."""
-    if "://" not in place:
-        return Path(place)
+def fetch(location: str, leases: list[Lease]) -> Path:
+    """Return a channel's folder or file on this machine, downloading it if need be."""
+    if "://" not in location:
+        return Path(location)
     from modelport.formats.storage.remote.mirror import Mirror
 
-    mirror = Mirror(place, for_training=True)
+    mirror = Mirror(location, for_training=True)
     items, _ = mirror.list()
     if not items:
         raise SetupError(f"{mirror.url} does not exist")
-    folder, hold = mirror.fetch("channel", "", items)
-    holds.append(hold)
+    folder, lease = mirror.fetch("channel", "", items)
+    leases.append(lease)
     return folder
 
 
-def lay_out(root: Path, order: TrainOptions, host: str, channels: dict[str, Path]) -> None:
-    """Data and code are linked, and not copied."""
+def lay_out(root: Path, options: TrainOptions, host: str, channels: dict[str, Path]) -> None:
+    """Make one host's folders and files. Data and code are linked, and not copied."""
     data, drivers = root / "input/data", root / "input/data/sm_drivers"
     for folder in (drivers, root / "input/config", root / "model", root / "output/data"):
         folder.mkdir(parents=True)
-    for name, path in {**channels, "code": order.source}.items():
+    for name, path in {**channels, "code": options.source}.items():
         link = data / name / path.name if path.is_file() else data / name
         link.parent.mkdir(exist_ok=True)
         link.symlink_to(path)
-    if order.checkpoints:
-        (root / "checkpoints").symlink_to(order.checkpoints)
+    if options.checkpoints:
+        (root / "checkpoints").symlink_to(options.checkpoints)
     mode = {
         "TrainingInputMode": "File",
         "S3DistributionType": "FullyReplicated",
         "RecordWrapperType": "None",
     }
     files = {
-        root / "input/config/hyperparameters.json": order.hyperparameters,
+        root / "input/config/hyperparameters.json": options.hyperparameters,
         root / "input/config/inputdataconfig.json": dict.fromkeys(
             [*channels, "code", "sm_drivers"], mode
         ),
         root / "input/config/resourceconfig.json": {
             "current_host": host,
             "current_instance_type": "local",
-            "hosts": order.hosts,
-            "network_interface_name": order.interface,
+            "hosts": options.hosts,
+            "network_interface_name": options.interface,
         },
         drivers / "sourcecode.json": {
-            "entry_script": order.script,
-            "requirements": order.requirements,
+            "entry_script": options.script,
+            "requirements": options.requirements,
         },
-        drivers / "distributed.json": order.distributed,
+        drivers / "distributed.json": options.distributed,
     }
     for path, value in files.items():
         path.write_text(json.dumps(value))
 
 
-def variables(root: Path, order: TrainOptions) -> dict[str, str]:
+def variables(root: Path, options: TrainOptions) -> dict[str, str]:
     """What the platform would set, and what a machine needs that is not the job's alone."""
-    found = {
-        "TRAINING_JOB_NAME": order.name,
-        "SM_MASTER_PORT": str(order.port),
-        **({"SM_CHECKPOINT_DIR": str(root / "checkpoints")} if order.checkpoints else {}),
-    }
-    if order.distributed:
-        found["GLOO_SOCKET_IFNAME"] = order.interface
-        found["PET_MASTER_PORT"] = str(order.port)  # torchrun's, when it has one host
-        found["OMPI_MCA_hwloc_base_binding_policy"] = "none"
-    if order.distributed and len(order.here) > 1:  # Open MPI names its files by the machine
-        found["OMPI_MCA_btl"] = "self,tcp"
-    return found
+    added = {"TRAINING_JOB_NAME": options.name, "SM_MASTER_PORT": str(options.port)}
+    if options.checkpoints:
+        added["SM_CHECKPOINT_DIR"] = str(root / "checkpoints")
+    if options.distributed:
+        added["GLOO_SOCKET_IFNAME"] = options.interface
+        added["PET_MASTER_PORT"] = str(options.port)  # torchrun's, when it has one host
+        added["OMPI_MCA_hwloc_base_binding_policy"] = "none"
+    if options.distributed and len(options.here) > 1:  # Open MPI names its files by the machine
+        added["OMPI_MCA_btl"] = "self,tcp"
+    return added
 
 
 def interface_to(others: list[str]) -> str:
-    """The one by which this machine reaches them. No packet is sent."""
+    """Return the interface by which this machine reaches the others. No packet is sent."""
     for host in others:
         with suppress(OSError, UnicodeError), socket.socket(type=socket.SOCK_DGRAM) as probe:
             probe.connect((host, 1))
-            own = socket.inet_aton(probe.getsockname()[0])
+            address = socket.inet_aton(probe.getsockname()[0])
             for _, name in socket.if_nameindex():
                 with suppress(OSError):
-                    if (
-                        fcntl.ioctl(probe, _GET_ADDRESS, struct.pack("40s", name.encode()))[20:24]
-                        == own
-                    ):
+                    reply = fcntl.ioctl(probe, _GET_ADDRESS, struct.pack("40s", name.encode()))
+                    if reply[20:24] == address:
                         return name
     if others:
         raise SetupError(f"there is no route to `{others[0]}`; check its name, or pass --interface")
@@ -122,7 +118,7 @@ def interface_to(others: list[str]) -> str:
 
 
 def free_port() -> int:
-    """With a free one after it."""
+    """Return a free port that has a free one after it."""
     while True:
         with socket.create_server(("127.0.0.1", 0)) as first, suppress(OSError, OverflowError):
             port: int = first.getsockname()[1]

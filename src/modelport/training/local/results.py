@@ -17,7 +17,10 @@ _MODEL, _OUTPUT = "model.tar.gz", "output.tar.gz"
 
 
 def keep_failure(output: Path, work: Path, root: Path) -> None:
-    """An earlier model stays with its own outputs. `root` is the failed host's folder in `work`."""
+    """Keep a failed job's reason. `root` is the failed host's folder in `work`.
+
+    An earlier model stays with its own outputs.
+    """
     (output / "failure").unlink(missing_ok=True)
     if (root / "output/failure").is_file():
         shutil.copyfile(root / "output/failure", output / "failure")
@@ -27,7 +30,7 @@ def keep_failure(output: Path, work: Path, root: Path) -> None:
 
 
 def keep_success(output: Path, work: Path, roots: list[Path], stopped: bool, master: bool) -> None:
-    """`roots` are the hosts' folders in `work`. `master` says if the master is one of them."""
+    """Pack the results of `roots`, the hosts' folders in `work`, which may include the `master`."""
     model, made = output / _MODEL, any(work.glob("*/model/*"))
     (output / "failure").unlink(missing_ok=True)
     if not made and model.exists() and (stopped or not master):  # no model was expected here
@@ -56,7 +59,7 @@ def keep_success(output: Path, work: Path, roots: list[Path], stopped: bool, mas
 
 
 def _publish(target: Path, source: Path) -> None:
-    """In an order that never leaves one job's outputs beside another's model."""
+    """Move the results, in an order that never leaves one job's outputs beside another's model."""
     for name in (_OUTPUT, METRICS):
         (target / name).unlink(missing_ok=True)
     for name in (_MODEL, _OUTPUT, METRICS):
@@ -72,7 +75,7 @@ def _leave(work: Path, why: str) -> None:
 
 
 def pack(folders: list[Path], target: Path) -> list[str]:
-    """Of two files with one name, the first folder's counts. Raises OSError.
+    """Merge folders into an archive. Of two files with one name, the first wins. Raises OSError.
 
     Returns the names of those that were left out though their content differs.
     """

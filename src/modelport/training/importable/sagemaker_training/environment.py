@@ -34,8 +34,8 @@ resource_config_file_dir = f"{input_config_dir}/{RESOURCE_CONFIG_FILE}"
 
 
 def read_hyperparameters() -> dict[str, Any]:
-    given = inputs.read(Path(hyperparameters_file_dir))
-    return {name: inputs.decoded(value) for name, value in given.items()}
+    encoded = inputs.read(Path(hyperparameters_file_dir))
+    return {name: inputs.decoded(value) for name, value in encoded.items()}
 
 
 def read_resource_config() -> dict[str, Any]:
@@ -86,10 +86,10 @@ class Environment(Mapping[str, Any]):
         input_data_config: dict[str, Any] | None = None,
         hyperparameters: dict[str, Any] | None = None,
     ) -> None:
-        given = inputs.Inputs(Path(base_dir), resource_config)
-        given.channels = input_data_config or given.channels
-        self._every = hyperparameters or read_hyperparameters()
-        self._facts = toolkit.describe(given, self._every)
+        job_inputs = inputs.Inputs(Path(base_dir), resource_config)
+        job_inputs.channels = input_data_config or job_inputs.channels
+        self._hyperparameters = hyperparameters or read_hyperparameters()
+        self._facts = toolkit.describe(job_inputs, self._hyperparameters)
         vars(self).update(self._facts)
 
     def __getitem__(self, name: str) -> Any:
@@ -114,7 +114,7 @@ class Environment(Mapping[str, Any]):
         return toolkit.variables_of(self._facts)
 
     def sagemaker_s3_output(self) -> Any:
-        return self._every.get("sagemaker_s3_output")
+        return self._hyperparameters.get("sagemaker_s3_output")
 
     def get_current_instance_group(self) -> Any:
         return self["current_instance_group"]
@@ -126,7 +126,7 @@ class Environment(Mapping[str, Any]):
         return self["distribution_hosts"]
 
     def get_distribution_instance_groups_from_resource_config(self) -> list[str]:
-        return [self["current_instance_group"]] if toolkit.switch_of(self._every) else []
+        return [self["current_instance_group"]] if toolkit.switch_of(self._hyperparameters) else []
 
     def get_instance_groups(self) -> Any:
         return self["instance_groups"]
