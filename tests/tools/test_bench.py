@@ -15,7 +15,7 @@ from tritonclient.grpc import service_pb2, service_pb2_grpc
 from gateways import DONE, chunk, sse
 from harness import Server, declare, free_port, python_model, tensor, tool, write
 from modelport.tools.bench import load, sweep
-from modelport.tools.bench.target import WELL, Target
+from modelport.tools.bench.target import SUCCESS, Target
 
 BRIEF = ("--seconds=0.1", "--warmup=0")
 TYPES = ("BOOL", "UINT8", "INT64", "FP16", "FP32", "BF16", "STRING")
@@ -169,7 +169,7 @@ def test_a_stall_counts_against_every_request_that_it_held_up():
 
     async def ask():
         time.sleep(stalls.pop() if stalls else 0)  # noqa: ASYNC251 - the client cannot even send
-        return WELL
+        return SUCCESS
 
     level = asyncio.run(load.open_loop(Target("", ask), 500, 0.2))
     assert (level.requests, level.client_limited) == (100, True)

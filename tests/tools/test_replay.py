@@ -109,7 +109,7 @@ def test_mistakes_are_named_before_anything_is_sent(tmp_path, servers):
         ('{"modelport_recording": 2}', servers, "upgrade modelport"),
         ('{"path": "/a"}\n{"paht": "/a"}', servers, "a:2 is no request"),
         ('{"path": "/a", "headers": {"a": "b\\r\\nc: d"}}', servers, "a line break"),
-        ('{"path": "/absent"}', servers, "0 the same, 0 different, 1 refused by both"),
+        ('{"path": "/absent"}', servers, "0 the same, 0 different, 1 rejected by both"),
         ("", servers, "has no request"),
     ]:
         assert message in tool("replay", write(tmp_path / "a", text), *urls, status=1)
@@ -141,7 +141,8 @@ def v2(data, datatype="FP32", **more):
 )
 def test_what_counts_as_a_difference(old, new, difference):
     read = [
-        contents.of_reply(HttpResponse(200, {}, json.dumps(value).encode())) for value in (old, new)
+        contents.of_response(HttpResponse(200, {}, json.dumps(value).encode()))
+        for value in (old, new)
     ]
     found = Tolerance(0, 0, ["at"]).difference(*read)
     assert found.startswith(difference) if difference else not found

@@ -30,12 +30,12 @@ _ERROR = _headers(
         ":message-type": "exception",
     }
 )
-_MOST_BYTES = 1 << 20  # in one part; readers refuse a message of many megabytes
+_MAX_PART = 1 << 20  # in one part; readers reject a message of many megabytes
 
 
 def parts(data: bytes) -> bytes:
-    starts = range(0, len(data), _MOST_BYTES)
-    return b"".join([_message(_PART, data[at : at + _MOST_BYTES]) for at in starts])
+    starts = range(0, len(data), _MAX_PART)
+    return b"".join([_message(_PART, data[at : at + _MAX_PART]) for at in starts])
 
 
 def stream_error(message: str, code: str) -> bytes:

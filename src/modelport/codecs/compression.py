@@ -11,7 +11,7 @@ _GZIP, _ZLIB = 16 + zlib.MAX_WBITS, zlib.MAX_WBITS
 
 
 def decompress(body: bytes, encoding: bytes, limit: int, flag: str) -> bytes:
-    """Never holds more than `limit` inflated bytes. `flag` is what sets that."""
+    """Inflate a body, never holding more than `limit` bytes. `flag` is what sets that."""
     name = encoding.strip().lower().decode("latin-1")
     if name in ("", "identity"):
         return body
@@ -35,7 +35,7 @@ def decompress(body: bytes, encoding: bytes, limit: int, flag: str) -> bytes:
 
 
 def decompress_small(body: bytes, encoding: bytes, limit: int, flag: str) -> bytes | None:
-    """None if it is so large that other requests should not wait for it."""
+    """Inflate a body, or return None if it is so large that other requests should not wait."""
     try:
         return decompress(body, encoding, min(limit, SMALL), flag)
     except ServingError as error:
@@ -46,7 +46,7 @@ def decompress_small(body: bytes, encoding: bytes, limit: int, flag: str) -> byt
 
 @lru_cache(maxsize=64)
 def choose(accept_encoding: bytes) -> bytes | None:
-    """The encoding that the caller likes best among ours; None to send the body as it is."""
+    """The encoding that the client prefers among ours; None to send the body as it is."""
     weights = {}
     for item in accept_encoding.lower().split(b","):
         name, _, weight = item.replace(b" ", b"").partition(b";q=")

@@ -23,15 +23,15 @@ def message_class(name: str) -> Any:
     return message_factory.GetMessageClass(POOL.FindMessageTypeByName(name))
 
 
-def parse(kind: Any, data: bytes) -> Message:
+def parse(message_type: Any, data: bytes) -> Message:
     try:
-        return kind.FromString(data)
+        return message_type.FromString(data)
     except DecodeError:
-        raise ServingError(f"the message is not a valid {kind.DESCRIPTOR.name}") from None
+        raise ServingError(f"the message is not a valid {message_type.DESCRIPTOR.name}") from None
 
 
 def plain_values(parameters: Any) -> dict[str, Any]:
-    """From a map of messages that each hold one of several types. An empty one is None."""
+    """Unwrap a map of messages that each hold one of several types. An empty one gives None."""
     values = {}
     for name, parameter in parameters.items():
         field = parameter.WhichOneof("parameter_choice")

@@ -24,14 +24,10 @@ _parse = msgspec.json.Decoder(list[list[int | float]] | _Instances).decode
 
 
 def read(body: bytes, spec: ModelSpec) -> Request | None:
-    if (
-        len(body) > _SMALL
-        or spec.inputs is None
-        or len(spec.inputs) != 1
-        or "instances" in spec.inputs
-    ):
+    inputs = spec.inputs
+    if len(body) > _SMALL or inputs is None or len(inputs) != 1 or "instances" in inputs:
         return None
-    (declared,) = spec.inputs.values()
+    (declared,) = inputs.values()
     pattern, datatype = spec.shape_of(declared), declared.datatype
     if pattern is None or datatype is None:
         return None
@@ -45,9 +41,8 @@ def read(body: bytes, spec: ModelSpec) -> Request | None:
         if not (shape[1] and fits(shape, pattern)):
             return None
         pack = json_data.packer(datatype, shape[1:])
-        request = Request(
-            [Tensor(declared.name, datatype, shape, b"".join([pack(*r) for r in rows]))]
-        )
+        data = b"".join([pack(*row) for row in rows])
+        request = Request([Tensor(declared.name, datatype, shape, data)])
     except (msgspec.DecodeError, struct.error, ArithmeticError, LookupError, ValueError):
         return None
     request.outputs = spec.default_outputs
@@ -55,11 +50,8 @@ def read(body: bytes, spec: ModelSpec) -> Request | None:
 
 
 def write(outputs: list[Tensor]) -> bytes | None:
-    if (
-        len(outputs) != 1
-        or len(outputs[0].data) > _SMALL
-        or outputs[0].datatype in ("BYTES", "BF16")
-    ):
+    only = outputs[0] if len(outputs) == 1 else None
+    if only is None or len(only.data) > _SMALL or only.datatype in ("BYTES", "BF16"):
         return None
-    text = orjson.dumps(to_array(outputs[0]).tolist())
+    text = orjson.dumps(to_array(only).tolist())
     return None if b"null" in text else text.replace(b",", b", ")

@@ -9,10 +9,12 @@ from modelport.content.text import decode
 from modelport.core.errors import ServingError, clip
 
 _TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
-_MOST_MESSAGE = 2000
+_MAX_MESSAGE = 2000
 
 
 class Api(NamedTuple):
+    """One of OpenAI's inference routes."""
+
     path: str  # after /v1
     field: str  # that only its requests have
 
@@ -30,6 +32,8 @@ APIS = (
 
 
 class OpenAIError(ServingError):
+    """An error that is sent in OpenAI's shape."""
+
     def __init__(self, status: int, message: str, lines: bytes = b"", **fields: Any) -> None:
         """`lines` are headers. `fields` may be `type`, `param` and `code`."""
         super().__init__(message, status=status)
@@ -42,6 +46,8 @@ class _StreamOptions(msgspec.Struct, gc=False):
 
 
 class OpenAIRequest(msgspec.Struct, gc=False):
+    """The fields that routing reads of a request. The prompt stays unparsed."""
+
     model: str
     stream: bool | None = None
     stream_options: _StreamOptions | None = None
@@ -55,7 +61,7 @@ _FIELDS = msgspec.json.Decoder(dict[str, msgspec.Raw])
 
 
 def read(body: bytes, api: Api) -> tuple[bytes, OpenAIRequest]:
-    """The body comes back in UTF-8, with no byte-order mark. Raises OpenAIError."""
+    """Check a request. Returns its body in UTF-8 with no byte-order mark. Raises OpenAIError."""
     try:
         if body[:2] != b'{"' or not body.isascii():
             body = decode(body).encode()
@@ -73,7 +79,7 @@ def read(body: bytes, api: Api) -> tuple[bytes, OpenAIRequest]:
 
 
 def edit(body: bytes, model: str | None, ask_usage: bool) -> bytes:
-    """Every other field keeps its very bytes."""
+    """Set the model, or ask for usage. Every other field keeps its exact bytes."""
     fields: dict[str, Any] = _FIELDS.decode(body)
     if model is not None:
         fields["model"] = model
@@ -93,8 +99,8 @@ def model_entry(name: str, created: int) -> dict[str, object]:
 
 
 def error_body(status: int, message: str, **fields: Any) -> bytes:
-    kind = _TYPES.get(status, "invalid_request_error" if status < 500 else "server_error")
-    error = {"message": message, "type": kind, "param": None, "code": None, **fields}
+    error_type = _TYPES.get(status, "invalid_request_error" if status < 500 else "server_error")
+    error = {"message": message, "type": error_type, "param": None, "code": None, **fields}
     return json.dumps({"error": error}).encode()
 
 
@@ -106,8 +112,8 @@ def read_error(body: bytes | str) -> tuple[str, dict[str, Any]]:
     except (ValueError, RecursionError):
         top = None
     if not isinstance(top, dict):
-        return clip(text.strip(), _MOST_MESSAGE), {}
+        return clip(text.strip(), _MAX_MESSAGE), {}
     error = top["error"] if isinstance(top.get("error"), dict) else top
-    said = next(filter(None, map(error.get, ("message", "error", "detail"))), text)
+    message = next(filter(None, map(error.get, ("message", "error", "detail"))), text)
     fields = {name: error[name] for name in ("type", "param", "code") if error.get(name)}
-    return clip(said if isinstance(said, str) else json.dumps(said), _MOST_MESSAGE), fields
+    return clip(message if isinstance(message, str) else json.dumps(message), _MAX_MESSAGE), fields

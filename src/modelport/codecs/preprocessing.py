@@ -13,14 +13,14 @@ from msgspec.structs import replace
 from modelport.core.errors import SetupError, clip, listing
 from modelport.core.spec import PREPROCESSOR_PARAMETER
 
-_LONGEST = 16384  # pixels
+_MAX_EDGE = 16384  # pixels
 _IMAGENET = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 _CLIP = (0.48145466, 0.4578275, 0.40821073), (0.26862954, 0.26130258, 0.27577711)
 _BILINEAR, _BICUBIC = 2, 3  # as Pillow numbers them
 
 
 class Steps(msgspec.Struct, frozen=True):
-    """Resize, crop the centre, then compute `(pixel * scale - mean) / std` for each channel."""
+    """An image's preprocessing: resize, crop the centre, then `(pixel * scale - mean) / std`."""
 
     fit: bool = False  # resize to the input's own height and width, where it has them
     size: tuple[int, int] | None = None  # height and width
@@ -85,32 +85,30 @@ def published(config: Mapping[str, Any]) -> str | None:
 
 
 def parse(text: str, source: str = "the model's preprocessor_config.json") -> Steps:
-    """Raise SetupError for a processor or a step that is not implemented here."""
+    """Read a config's steps. Raises SetupError for a processor or a step that we lack."""
     try:
-        given = msgspec.json.decode(text, type=dict[str, Any])
-        return _steps(msgspec.convert(_defaults(given) | given, _Settings))
+        config = msgspec.json.decode(text, type=dict[str, Any])
+        return _steps(msgspec.convert(_defaults(config) | config, _Settings))
     except (ValueError, msgspec.DecodeError) as error:
         raise SetupError(f"{source} cannot be used: {clip(error, 200)}") from None
 
 
-def _defaults(given: dict[str, Any]) -> dict[str, Any]:
+def _defaults(config: dict[str, Any]) -> dict[str, Any]:
     known = (*_Settings.__struct_fields__, *_HARMLESS)
-    if others := [
-        key for key in given if key.startswith("do_") and given[key] and key not in known
-    ]:
+    if others := [k for k in config if k.startswith("do_") and config[k] and k not in known]:
         raise ValueError(f"{listing(others)} is not supported")
-    name = given.get("image_processor_type") or given.get("feature_extractor_type")
+    name = config.get("image_processor_type") or config.get("feature_extractor_type")
     if name is None:  # as in early files; they must then leave nothing to a processor's defaults
-        scaled = given.get("do_normalize") is False or {"image_mean", "image_std"} <= given.keys()
-        sized = given.get("do_resize") is False or "size" in given
-        cropped = "crop_size" in given and not isinstance(given.get("size"), dict)
-        if not (scaled and sized) or cropped or "crop_pct" in given:
+        scaled = config.get("do_normalize") is False or {"image_mean", "image_std"} <= config.keys()
+        sized = config.get("do_resize") is False or "size" in config
+        cropped = "crop_size" in config and not isinstance(config.get("size"), dict)
+        if not (scaled and sized) or cropped or "crop_pct" in config:
             raise ValueError("it has no `image_processor_type`")
         return {}
     family = re.sub("(ImageProcessor(Fast|Pil)?|FeatureExtractor)$", "", str(name))
     if family not in _PROCESSORS:
         raise ValueError(f"`{name}` is not supported")
-    if family != "ConvNext" and given.get("crop_pct"):
+    if family != "ConvNext" and config.get("crop_pct"):
         raise ValueError(f"`crop_pct` is not supported for `{name}`")
     return _PROCESSORS[family]
 
@@ -150,8 +148,8 @@ def _steps(settings: _Settings) -> Steps:
 
 def _size(size: Any, square: bool) -> tuple[int, int] | int:
     """A height and a width, or the length of the shortest edge."""
-    given = {k: v for k, v in size.items() if v is not None} if isinstance(size, dict) else size
-    match given:
+    value = {k: v for k, v in size.items() if v is not None} if isinstance(size, dict) else size
+    match value:
         case {"height": height, "width": width, **others} if not others:
             return _length(height), _length(width)
         case {"shortest_edge": edge, **others} if not others:
@@ -164,6 +162,6 @@ def _size(size: Any, square: bool) -> tuple[int, int] | int:
 
 
 def _length(value: Any) -> int:
-    if type(value) is not int or not 0 < value <= _LONGEST:
-        raise ValueError(f"a size is {value}; expected 1 to {_LONGEST}")
+    if type(value) is not int or not 0 < value <= _MAX_EDGE:
+        raise ValueError(f"a size is {value}; expected 1 to {_MAX_EDGE}")
     return value

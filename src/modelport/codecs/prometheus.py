@@ -14,8 +14,8 @@ CONTENT_TYPE = b"Content-Type: text/plain; version=0.0.4; charset=utf-8\r\n"
 Labels = tuple[tuple[str, str], ...]
 
 
-def heading(name: str, kind: str, description: str) -> str:
-    return f"# HELP {name} {_escape(description)}\n# TYPE {name} {kind}"
+def heading(name: str, metric_type: str, description: str) -> str:
+    return f"# HELP {name} {_escape(description)}\n# TYPE {name} {metric_type}"
 
 
 def histogram(name: str, labels: Labels, counted: Histogram, unit: float) -> Iterator[str]:

@@ -11,6 +11,8 @@ FIRST_LINE = b'{"modelport_recording":%d}\n' % VERSION
 
 
 class Recorded(NamedTuple):
+    """One request, as it came from its client."""
+
     protocol: Literal["http", "grpc"]
     method: str
     path: str
@@ -40,16 +42,16 @@ def write(request: Recorded, time: float) -> bytes:
 
 
 def version_of(line: bytes | str) -> object:
-    """None unless it is a first line."""
+    """Return the format's version, or None unless this is a first line."""
     try:
-        found = msgspec.json.decode(line)
+        value = msgspec.json.decode(line)
     except (msgspec.DecodeError, UnicodeError):
         return None
-    return found.get("modelport_recording") if isinstance(found, dict) else None
+    return value.get("modelport_recording") if isinstance(value, dict) else None
 
 
 def read(text: str) -> Recorded:
-    """Raises ValueError, with the cause."""
+    """Parse one request's line. Raises ValueError, with the cause."""
     try:
         line = msgspec.json.decode(text, type=_Line)
     except msgspec.DecodeError as error:

@@ -1,4 +1,4 @@
-"""The answers of SageMaker's built-in XGBoost algorithm, which serves a model with no script."""
+"""The responses of SageMaker's built-in XGBoost algorithm, which serves a model with no script."""
 
 import json
 import math
@@ -17,33 +17,33 @@ SELECTABLE = (
 
 
 def write(
-    scores: Array, kind: str, learner: Mapping[str, Any], selected: Sequence[str], batch: bool
+    scores: Array, media_type: str, learner: Mapping[str, Any], selected: Sequence[str], batch: bool
 ) -> bytes | str:
     """`selected` is SAGEMAKER_INFERENCE_OUTPUT. In a `batch` job, rows are otherwise lines."""
-    if kind == media_types.NPY:
-        return array_formats.write(scores, kind)
+    if media_type == media_types.NPY:
+        return array_formats.write(scores, media_type)
     values = scores.tolist()
     if selected:
         described = (_describe(value, learner["objective"], learner["classes"]) for value in values)
         rows = [{key: facts.get(key, math.nan) for key in selected} for facts in described]
     elif batch:
         return "".join(f"{value}\n" for value in values)
-    elif kind == media_types.CSV:
+    elif media_type == media_types.CSV:
         return csv_arrays.write(values)
     else:
         rows = [{"score": value} for value in values]
-    if kind == media_types.JSON:
+    if media_type == media_types.JSON:
         return json.dumps({"predictions": rows})
-    if kind == JSON_LINES:
+    if media_type == JSON_LINES:
         return "".join(json.dumps(row) + "\n" for row in rows)
     lines = (
         ",".join(f'"{v}"' if isinstance(v, list) else str(v) for v in row.values()) for row in rows
     )
-    return "\n".join(lines) + "\n" * batch
+    return "\n".join(lines) + ("\n" if batch else "")
 
 
 def _describe(score: Any, objective: str, classes: int) -> dict[str, Any]:
-    """What can be selected of one row. A key that its objective lacks is NaN in the answer."""
+    """What can be selected of one row. A key that its objective lacks is NaN in the response."""
     if not objective.startswith(("binary:", "multi:")):
         return {"predicted_score": score}
     each = score if isinstance(score, list) else [1.0 - score, score]

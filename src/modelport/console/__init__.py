@@ -1,1 +1,1 @@
-"""The web page at /ui. Its routes are private to it; it asks models on the public ones."""
+"""The web page at /ui. Its routes are private to it; it calls models on the public ones."""

@@ -25,7 +25,7 @@ _HEADERS = (
 
 
 def add_routes(routes: Router, access: AccessPolicy, engine: Engine) -> None:
-    """The files hold no data, and a browser has no key when it asks for them."""
+    """Add the routes. The files need no key: they hold no data, and a browser has none yet."""
 
     def may(area: Area, exchange: Exchange) -> bool:
         try:
@@ -43,7 +43,7 @@ def add_routes(routes: Router, access: AccessPolicy, engine: Engine) -> None:
         respond_json(exchange, state.card(engine.model(name, None).spec))
 
     # It is relative, since the app may be mounted anywhere.
-    routes.add("GET", "/ui", lambda to: to.respond(307, b"", b"Location: ui/\r\n"), Area.HEALTH)
+    routes.add("GET", "/ui", lambda e: e.respond(307, b"", b"Location: ui/\r\n"), Area.HEALTH)
     routes.add("GET", "/ui/", partial(_send_file, name="index.html"), Area.HEALTH)
     routes.add("GET", "/ui/static/{name}", _send_file, Area.HEALTH)
     routes.add("GET", "/ui/state", overview, Area.STATISTICS)
@@ -53,8 +53,8 @@ def add_routes(routes: Router, access: AccessPolicy, engine: Engine) -> None:
 def _send_file(exchange: Exchange, name: str) -> None:
     if name not in _files():
         raise NoRouteError("Not Found: the console has no such file")
-    kind = f"Content-Type: {_TYPES[Path(name).suffix]}; charset=utf-8\r\n".encode()
-    exchange.respond(200, _files()[name], kind + _HEADERS)
+    content_type = f"Content-Type: {_TYPES[Path(name).suffix]}; charset=utf-8\r\n".encode()
+    exchange.respond(200, _files()[name], content_type + _HEADERS)
 
 
 @cache

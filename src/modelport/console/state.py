@@ -19,7 +19,7 @@ Json = dict[str, Any]
 
 
 def overview(engine: Engine, manages: bool, reads_log: bool) -> Json:
-    """Errors may quote other callers' inputs, so they are only for one who `reads_log`."""
+    """Return the state. Errors may quote other clients' inputs, so they need `reads_log`."""
     models: dict[str, Json] = {}
     for (name, version, state, reason), model in engine.states():
         if state is None and not manages and engine.on_demand is None:
@@ -30,7 +30,7 @@ def overview(engine: Engine, manages: bool, reads_log: bool) -> Json:
         if state is not None:
             shown = version and versions.parse(engine.version_name(name, version))
             row = {"version": shown, "state": state, "reason": reason}
-            entry["versions"].append(row | (_work(model) if model else {}))
+            entry["versions"].append(row | (_counters(model) if model else {}))
     return {
         "version": modelport.__version__,
         "clock": time.monotonic(),
@@ -38,9 +38,7 @@ def overview(engine: Engine, manages: bool, reads_log: bool) -> Json:
         "controls": manages and engine.mode == "explicit",
         "latency_bounds_ms": [ns / 1e6 for ns in LATENCY_BOUNDS],
         "models": list(models.values()),
-        "errors": [asdict(each) for each in engine.request_log.recent_errors]
-        if reads_log
-        else None,
+        "errors": list(map(asdict, engine.request_log.recent_errors)) if reads_log else None,
     }
 
 
@@ -63,16 +61,16 @@ def card(spec: ModelSpec) -> Json:
 
 def _images(spec: ModelSpec) -> Json:
     """The steps that may prepare an image: the model's own, or why not, and the presets."""
-    own, problem = None, None
+    published, problem = None, None
     try:
         if text := preprocessing.published(spec.config):
-            own = preprocessing.parse(text)
+            published = preprocessing.parse(text)
     except SetupError as error:
         problem = str(error)
-    return {"own": own, "problem": problem, "presets": preprocessing.PRESETS}
+    return {"own": published, "problem": problem, "presets": preprocessing.PRESETS}
 
 
-def _work(model: ModelVersion) -> Json:
+def _counters(model: ModelVersion) -> Json:
     stats = model.stats()
     instances = model.schedulers[0].workers if model.schedulers == (model,) else []
     return {

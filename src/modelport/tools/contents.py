@@ -1,4 +1,4 @@
-"""What an answer says, apart from how it is written: as JSON's values, and arrays."""
+"""A response's content, apart from how it is encoded: as JSON's values, and arrays."""
 
 import contextlib
 import csv
@@ -16,24 +16,24 @@ from modelport.core.tensor import DTYPES, Array, Tensor, bf16_to_float, check_si
 from modelport.tools.clients import HttpResponse
 
 _UNREADABLE = (ServingError, ValueError, KeyError, TypeError, AttributeError, RecursionError)
-_MOST_BYTES = 1 << 31
+_MAX_BYTES = 1 << 31
 _V2 = "/inference.GRPCInferenceService/"
 
 
-def of_reply(reply: HttpResponse) -> Any:
-    """What cannot be read stays bytes."""
-    body, kind = reply.body, reply.headers.get(b"content-type", b"").lower()
+def of_response(response: HttpResponse) -> Any:
+    """Decode an HTTP response. What cannot be read stays bytes."""
+    body, content_type = response.body, response.headers.get(b"content-type", b"").lower()
     with contextlib.suppress(*_UNREADABLE, csv.Error):
-        encoding = reply.headers.get(b"content-encoding", b"")
-        body = compression.decompress(body, encoding, _MOST_BYTES, "")
-        size = kind.partition(b"json-header-size=")[2]
-        if size := reply.headers.get(b"inference-header-content-length", size):
+        encoding = response.headers.get(b"content-encoding", b"")
+        body = compression.decompress(body, encoding, _MAX_BYTES, "")
+        size = content_type.partition(b"json-header-size=")[2]
+        if size := response.headers.get(b"inference-header-content-length", size):
             return _v2(json.loads(body[: int(size)]), body[int(size) :])
         if body.startswith(b"\x93NUMPY"):
             return array_formats.read_npy(body)
-        if b"event-stream" in kind:
+        if b"event-stream" in content_type:
             return _events(body)
-        if b"csv" in kind:
+        if b"csv" in content_type:
             return [[_cell(cell) for cell in row] for row in csv.reader(io.StringIO(body.decode()))]
         value = json.loads(body)
         return _v2(value, b"") if _is_v2(value) else value
@@ -43,14 +43,17 @@ def of_reply(reply: HttpResponse) -> Any:
 def of_messages(method: str, messages: list[bytes]) -> Any:
     with contextlib.suppress(*_UNREADABLE):
         if method == f"{_V2}ModelInfer":
-            return _response(_parse("inference.ModelInferResponse", *messages))
+            return _infer_response(_parse("inference.ModelInferResponse", *messages))
         if method == f"{_V2}ModelStreamInfer":
             parsed = [_parse("inference.ModelStreamInferResponse", each) for each in messages]
-            return ["an error" if p.error_message else _response(p.infer_response) for p in parsed]
+            return [
+                "an error" if p.error_message else _infer_response(p.infer_response) for p in parsed
+            ]
         if method.startswith("/org.pytorch.serve.grpc.inference."):
             name = "org.pytorch.serve.grpc.inference.PredictionResponse"
             return [
-                of_reply(HttpResponse(200, {}, _parse(name, each).prediction)) for each in messages
+                of_response(HttpResponse(200, {}, _parse(name, each).prediction))
+                for each in messages
             ]
     return messages
 
@@ -68,10 +71,10 @@ def _is_v2(value: Any) -> bool:
     return isinstance(outputs, list) and all(isinstance(o, dict) and "shape" in o for o in outputs)
 
 
-def _v2(answer: dict[str, Any], binary: bytes) -> dict[str, Any]:
-    """Outputs go by their names, since servers give them in any order."""
+def _v2(header: dict[str, Any], binary: bytes) -> dict[str, Any]:
+    """Decode v2's outputs by their names, since servers give them in any order."""
     outputs, at = {}, 0
-    for item in answer["outputs"]:
+    for item in header["outputs"]:
         size = (item.get("parameters") or {}).get("binary_data_size")
         if size is None:
             data = _values(item["datatype"], item.get("data"))
@@ -81,11 +84,11 @@ def _v2(answer: dict[str, Any], binary: bytes) -> dict[str, Any]:
     return outputs
 
 
-def _response(message: Any) -> dict[str, Any]:
+def _infer_response(message: Any) -> dict[str, Any]:
     outputs, raw = {}, iter(message.raw_output_contents)
     for item in message.outputs:
-        if (given := next(raw, None)) is not None:
-            data = _raw(item.datatype, item.shape, given)
+        if (buffer := next(raw, None)) is not None:
+            data = _raw(item.datatype, item.shape, buffer)
         else:
             data = _values(item.datatype, [v for _, x in item.contents.ListFields() for v in x])
         outputs[item.name] = {"datatype": item.datatype, "shape": list(item.shape), "data": data}
@@ -99,7 +102,7 @@ def _raw(datatype: str, shape: Any, data: bytes) -> Array:
 
 
 def _values(datatype: str, data: Any) -> Array:
-    """In its own type, since one server writes an FP32 as 0.1 and another as 0.10000000149."""
+    """Convert to the datatype, as one server writes an FP32 as 0.1 and another as 0.10000000149."""
     if datatype == "BYTES":
         items = np.array(data, object).ravel().tolist()
         return np.array([x.encode() if isinstance(x, str) else x for x in items], object)
@@ -109,33 +112,30 @@ def _values(datatype: str, data: Any) -> Array:
 
 
 def _events(body: bytes) -> Any:
-    """Servers cut a text into different pieces, so OpenAI's are joined."""
+    """Decode a stream. Servers cut a text into different pieces, so OpenAI's are joined."""
     lines = (line[5:].strip() for line in body.splitlines() if line.startswith(b"data:"))
     events = [json.loads(line) for line in lines if line != b"[DONE]"]
     if not any(isinstance(event, dict) and "choices" in event for event in events):
         return events
     choices: dict[str, dict[str, Any]] = {}
     for choice in (choice for event in events for choice in event.get("choices") or ()):
-        whole, delta = (
-            choices.setdefault(str(choice.get("index", 0)), {}),
-            choice.get("delta") or {},
-        )
+        joined = choices.setdefault(str(choice.get("index", 0)), {})
+        delta = choice.get("delta") or {}
         functions = [call.get("function") or {} for call in delta.get("tool_calls") or ()]
+        calls = "".join((f.get("name") or "") + f.get("arguments", "") for f in functions)
         pieces = {
             "text": choice.get("text") or delta.get("content"),
-            "tool_calls": "".join(
-                (f.get("name") or "") + f.get("arguments", "") for f in functions
-            ),
+            "tool_calls": calls,
             "finish_reason": choice.get("finish_reason"),
         }
-        whole |= {key: whole.get(key, "") + (piece or "") for key, piece in pieces.items()}
+        joined |= {key: joined.get(key, "") + (piece or "") for key, piece in pieces.items()}
     return {"choices": choices, "failed": any(event.get("error") for event in events)}
 
 
 def _cell(text: str) -> object:
-    for kind in (int, float):
+    for number_type in (int, float):
         with contextlib.suppress(ValueError):
-            return kind(text)
+            return number_type(text)
     return text
 
 

@@ -1,4 +1,7 @@
-"""A connection to a gRPC server that carries one call at a time, each of one message."""
+"""A connection to a gRPC server that carries one call at a time, each of one message.
+
+It is ours because `grpc.aio` takes over twice its time for a call, so `bench` would be the limit.
+"""
 
 import asyncio
 import struct
@@ -21,12 +24,16 @@ _UNKNOWN = 2
 
 
 class GrpcResult(NamedTuple):
+    """How a call ended, with the messages that came."""
+
     status: int  # gRPC's
     reason: str
     messages: list[bytes]
 
 
 class GrpcConnection(asyncio.Protocol):
+    """The client's side of an HTTP/2 connection, as far as such calls need it."""
+
     def __init__(self) -> None:
         self._reader = FrameReader(preface=b"")
         self._headers = headers.HeaderReader(1 << 20)
@@ -37,19 +44,19 @@ class GrpcConnection(asyncio.Protocol):
         self._ending = False  # the header block that has begun is the call's last
         self._fields: dict[bytes, bytes] = {}
         self._pieces: list[Buffer] = []
-        self._outcome: asyncio.Future[GrpcResult] | None = None
+        self._result: asyncio.Future[GrpcResult] | None = None
         self.usable = True
 
     def call(self, head: Metadata, message: bytes) -> asyncio.Future[GrpcResult]:
-        """The future may raise ConnectionError. After a cancellation, close the connection."""
+        """Start a call, whose future may raise ConnectionError. After a cancellation, `close`."""
         self._id += 2
         self.usable &= self._id < MAX_31_BITS
         self._fields, self._pieces = {}, []
         self._stream_window = self._first_stream_window
         self._unsent = memoryview(PREFIX.pack(0, len(message)) + message)
-        self._outcome = asyncio.get_running_loop().create_future()
+        self._result = asyncio.get_running_loop().create_future()
         self._send([frame(frames.HEADERS, frames.END_HEADERS, self._id, _encode(head))])
-        return self._outcome
+        return self._result
 
     def close(self) -> None:
         self.usable = False
@@ -66,15 +73,15 @@ class GrpcConnection(asyncio.Protocol):
 
     def data_received(self, data: bytes) -> None:
         try:
-            for kind, flags, id, payload in self._reader.feed(data):
-                if kind in (frames.DATA, frames.RUN):
-                    self._data(kind, flags, id, payload)
-                elif kind in (frames.HEADERS, frames.CONTINUATION):
-                    self._fragment(kind, flags, id, payload)
+            for frame_type, flags, id, payload in self._reader.feed(data):
+                if frame_type in (frames.DATA, frames.RUN):
+                    self._data(frame_type, flags, id, payload)
+                elif frame_type in (frames.HEADERS, frames.CONTINUATION):
+                    self._fragment(frame_type, flags, id, payload)
                 else:
-                    self._control(kind, flags, id, payload)
+                    self._control(frame_type, flags, id, payload)
         except (ProtocolError, ServingError, struct.error):
-            self._fail("did not answer in gRPC")
+            self._fail("did not respond in gRPC")
 
     def _send(self, out: list[Buffer]) -> None:
         unsent = self._unsent
@@ -88,8 +95,8 @@ class GrpcConnection(asyncio.Protocol):
         if out and not self._transport.is_closing():
             self._transport.write(b"".join(out))
 
-    def _data(self, kind: int, flags: int, id: int, payload: bytes) -> None:
-        pieces = cast(list[Buffer], payload) if kind == frames.RUN else [payload]
+    def _data(self, frame_type: int, flags: int, id: int, payload: bytes) -> None:
+        pieces = cast(list[Buffer], payload) if frame_type == frames.RUN else [payload]
         self._unread += sum(map(len, pieces))
         if self._unread > MAX_31_BITS // 2:
             self._send([frame(frames.WINDOW_UPDATE, 0, 0, WORD.pack(self._unread))])
@@ -99,8 +106,8 @@ class GrpcConnection(asyncio.Protocol):
             if flags & frames.END_STREAM:
                 self._finish()
 
-    def _fragment(self, kind: int, flags: int, id: int, payload: bytes) -> None:
-        if kind == frames.HEADERS:
+    def _fragment(self, frame_type: int, flags: int, id: int, payload: bytes) -> None:
+        if frame_type == frames.HEADERS:
             payload = frames.unpadded(payload) if flags & frames.PADDED else payload
             payload = payload[5:] if flags & frames.PRIORITIZED else payload
             self._ending = bool(flags & frames.END_STREAM)
@@ -112,23 +119,23 @@ class GrpcConnection(asyncio.Protocol):
                 if self._ending:
                     self._finish()
 
-    def _control(self, kind: int, flags: int, id: int, payload: bytes) -> None:
+    def _control(self, frame_type: int, flags: int, id: int, payload: bytes) -> None:
         out: list[Buffer] = []
-        if kind == frames.WINDOW_UPDATE:
+        if frame_type == frames.WINDOW_UPDATE:
             more = WORD.unpack(payload)[0] & MAX_31_BITS
-            self._window += more * (id == 0)
-            self._stream_window += more * (id == self._id)
-        elif kind == frames.SETTINGS and not flags & frames.ACK:
-            given = dict(_SETTING.iter_unpack(payload))
-            window = given.get(_INITIAL_WINDOW_SIZE, self._first_stream_window)
+            self._window += more if id == 0 else 0
+            self._stream_window += more if id == self._id else 0
+        elif frame_type == frames.SETTINGS and not flags & frames.ACK:
+            settings = dict(_SETTING.iter_unpack(payload))
+            window = settings.get(_INITIAL_WINDOW_SIZE, self._first_stream_window)
             self._stream_window += window - self._first_stream_window
             self._first_stream_window = window
             out.append(frame(frames.SETTINGS, frames.ACK, 0))
-        elif kind == frames.PING and not flags & frames.ACK:
+        elif frame_type == frames.PING and not flags & frames.ACK:
             out.append(frame(frames.PING, frames.ACK, 0, payload))
-        elif kind == frames.GOAWAY:
+        elif frame_type == frames.GOAWAY:
             self.usable = False
-        elif kind == frames.RST_STREAM and id == self._id:
+        elif frame_type == frames.RST_STREAM and id == self._id:
             self._fail("reset the call")
         self._send(out)
 
@@ -143,14 +150,14 @@ class GrpcConnection(asyncio.Protocol):
             reason = f"HTTP {self._fields.get(b':status', b'').decode('latin-1')}, and no gRPC"
         self.usable &= not self._unsent  # or else the server still waits for the rest
         self._unsent = memoryview(b"")
-        if self._outcome is not None and not self._outcome.done():
+        if self._result is not None and not self._result.done():
             number = int(status) if status.isdigit() else _UNKNOWN
-            self._outcome.set_result(GrpcResult(number, reason, messages))
+            self._result.set_result(GrpcResult(number, reason, messages))
 
     def _fail(self, what: str) -> None:
         self.close()
-        if self._outcome is not None and not self._outcome.done():
-            self._outcome.set_exception(ConnectionError(what))
+        if self._result is not None and not self._result.done():
+            self._result.set_exception(ConnectionError(what))
 
 
 @lru_cache(maxsize=64)

@@ -14,7 +14,7 @@ from modelport.core.tensor import DTYPES, Tensor, float_to_bf16, from_array
 from modelport.formats import documents
 
 _FIX = f"pass --preprocess with {', '.join(PRESETS)}, or the path of a preprocessor_config.json"
-_MOST_PIXELS = 1 << 27  # of the resized image; a very narrow one grows long
+_MAX_PIXELS = 1 << 27  # of the resized image; a very narrow one grows long
 
 
 def named(choice: str) -> Steps:
@@ -36,22 +36,22 @@ def published(config: dict[str, Any]) -> Steps | None:
 
 
 def tensor(path: Path, declared: TensorSpec, steps: Steps | None) -> Tensor:
-    """RGB or grey. An input of integers gets the pixels as they are, and needs no `steps`."""
+    """Read an RGB or grey image. An input of integers gets the plain pixels, with no `steps`."""
     dims, datatype = declared.dims or (-1, 3, -1, -1), declared.datatype or "FP32"
     free = dims[-3:] == (-1, -1, -1)
     if len(dims) not in (3, 4) or not (free or {dims[-3], dims[-1]} & {1, 3}):
         raise SetupError(f"`{declared.name}` has the shape {list(dims)}, which is not an image's")
     if datatype in ("BOOL", "INT8", "BYTES"):
         raise SetupError(f"`{declared.name}` is {datatype}, which cannot hold an image's pixels")
-    whole = "INT" in datatype
-    if steps is None and (free or not whole):
+    is_integer = "INT" in datatype
+    if steps is None and (free or not is_integer):
         raise SetupError(
             f"the model does not say how an image is prepared for `{declared.name}`, and a guess "
             f"would give a wrong result; put its preprocessor_config.json beside it, or {_FIX}"
         )
     steps = steps or PRESETS["zero-to-255"]
-    first = free or dims[-3] in (1, 3)
-    channels, height, width = dims[-3:] if first else (dims[-1], *dims[-3:-1])
+    channels_first = free or dims[-3] in (1, 3)
+    channels, height, width = dims[-3:] if channels_first else (dims[-1], *dims[-3:-1])
     image = _resized(_open(path, "L" if channels == 1 else "RGB"), steps, height, width)
     if height not in (-1, image.height) or width not in (-1, image.width):
         raise SetupError(
@@ -59,11 +59,11 @@ def tensor(path: Path, declared: TensorSpec, steps: Steps | None) -> Tensor:
             f"but `{declared.name}` has the shape {list(dims)}"
         )
     array = np.atleast_3d(np.asarray(image))
-    if not whole:
+    if not is_integer:
         if max(len(steps.mean), len(steps.std)) > array.shape[2]:
             raise SetupError(f"the preprocessing is for colour, but `{declared.name}` is grey")
         array = (array * float(steps.scale) - steps.mean) / steps.std
-    array = array.transpose(2, 0, 1) if first else array
+    array = array.transpose(2, 0, 1) if channels_first else array
     array = array[None] if len(dims) == 4 else array
     typed = float_to_bf16(array) if datatype == "BF16" else array.astype(DTYPES[datatype])
     return from_array(declared.name, typed)
@@ -91,7 +91,7 @@ def _resized(image: Any, steps: Steps, height: int, width: int) -> Any:
     elif steps.shortest_edge:
         short = min(rows, columns)
         rows, columns = (steps.shortest_edge * edge // short for edge in (rows, columns))
-    if rows * columns > _MOST_PIXELS:
+    if rows * columns > _MAX_PIXELS:
         raise SetupError(f"the resized image would have {rows} by {columns} pixels; crop it first")
     image = image.resize((columns, rows), steps.resample)
     if steps.crop is None:

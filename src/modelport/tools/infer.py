@@ -1,4 +1,4 @@
-"""Send one request to a model of any v2 or OpenAI server, and print the answer."""
+"""Send one request to a model of any v2 or OpenAI server, and print the response."""
 
 import contextlib
 import json
@@ -31,6 +31,8 @@ _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 @dataclass(frozen=True)
 class InferOptions:
+    """The arguments of `modelport infer`."""
+
     url: SplitResult
     model: str
     file: Path | None
@@ -41,80 +43,85 @@ class InferOptions:
     preprocess: str | None  # a preset or a file, in place of the model's own steps for an image
 
 
-async def run(order: InferOptions) -> int:
-    """Raises SetupError, also for an answer that is an error."""
-    with contextlib.closing(clients.connect(order.url, order.headers, order.timeout)) as client:
+async def run(options: InferOptions) -> int:
+    """Return the exit status. Raises SetupError, also for an error response."""
+    with contextlib.closing(
+        clients.connect(options.url, options.headers, options.timeout)
+    ) as client:
         try:
-            if isinstance(client, HttpClient) and order.url.path.endswith("/v1"):
-                await _ask_openai(client, "", order)
+            if isinstance(client, HttpClient) and options.url.path.endswith("/v1"):
+                await _infer_openai(client, "", options)
                 return 0
-            spec = await v2_client.describe(client, order.model)
+            spec = await v2_client.describe(client, options.model)
             if isinstance(client, GrpcClient):
-                await _ask_over_grpc(client, order.model, await _request(client, order, spec))
-            elif await _speaks_openai(client, order):
-                await _ask_openai(client, "/v1", order)
+                await _infer_grpc(client, options.model, await _request(client, options, spec))
+            elif await _speaks_openai(client, options):
+                await _infer_openai(client, "/v1", options)
             elif "features" in (
-                metadata := await v2_client.get(client, model_routes.path_of(order.model))
+                metadata := await v2_client.get(client, model_routes.path_of(options.model))
             ):
-                await _ask_a_table_model(client, order, spec, metadata["outputs"])
+                await _infer_table(client, options, spec, metadata["outputs"])
             elif spec.platform.startswith(("torchserve", "sagemaker")):
-                await _send_as_it_is(client, order)
+                await _send_raw(client, options)
             else:
-                await _ask_over_http(client, order.model, await _request(client, order, spec))
+                await _infer_http(client, options.model, await _request(client, options, spec))
         except ConnectionError as error:
-            raise SetupError(f"{order.url.geturl()} {error}") from None
+            raise SetupError(f"{options.url.geturl()} {error}") from None
         except ServingError as error:
             raise SetupError(error.message) from None
     return 0
 
 
-async def _ask_a_table_model(
-    client: HttpClient, order: InferOptions, spec: ModelSpec, outputs: Any
+async def _infer_table(
+    client: HttpClient, options: InferOptions, spec: ModelSpec, outputs: Any
 ) -> None:
-    """Only its server knows the types of its columns, so that reads the table."""
-    if order.file is not None:
-        body, kind = inputs.bytes_of(order.file), inputs.type_of(order.file)
+    """Send a table unparsed, since only the server knows the types of its columns."""
+    if options.file is not None:
+        body, content_type = inputs.bytes_of(options.file), inputs.type_of(options.file)
     else:
-        body = order.text.encode(errors="surrogateescape")
-        kind = media_types.JSON if body.lstrip()[:1] in (b"[", b"{") else media_types.CSV
-    is_a_text = order.file is None and [t.datatype for t in (spec.inputs or {}).values()] == [
-        "BYTES"
-    ]
-    if is_a_text or (kind == media_types.JSON and b'"datatype"' in body and inputs.is_v2(body)):
-        await _ask_over_http(client, order.model, await _request(client, order, spec))
+        body = options.text.encode(errors="surrogateescape")
+        content_type = _json_or_csv(body)
+    datatypes = [t.datatype for t in (spec.inputs or {}).values()]
+    is_a_text = options.file is None and datatypes == ["BYTES"]
+    if is_a_text or (
+        content_type == media_types.JSON and b'"datatype"' in body and inputs.is_v2(body)
+    ):
+        await _infer_http(client, options.model, await _request(client, options, spec))
         return
     names = [output["name"] for output in outputs]
-    path = f"{model_routes.path_of(order.model, '/predictions')}?outputs={quote(','.join(names))}"
-    headers = {"content-type": kind, "accept": media_types.JSON}
-    found = json.loads(_well(await client.send(client.message("POST", path, headers, body))).body)
-    _write(
-        json.dumps(
-            found if type(found) is dict else {(*names, "predict")[0]: found}, ensure_ascii=False
-        )
-        + "\n"
+    path = f"{model_routes.path_of(options.model, '/predictions')}?outputs={quote(','.join(names))}"
+    headers = {"content-type": content_type, "accept": media_types.JSON}
+    results = json.loads(
+        _checked(await client.send(client.message("POST", path, headers, body))).body
     )
+    named = results if type(results) is dict else {(*names, "predict")[0]: results}
+    _write(json.dumps(named, ensure_ascii=False) + "\n")
 
 
 async def _request(
-    client: HttpClient | GrpcClient, order: InferOptions, spec: ModelSpec
+    client: HttpClient | GrpcClient, options: InferOptions, spec: ModelSpec
 ) -> Request:
-    """Text is a model's one BYTES input, or else JSON or a line of CSV."""
-    if order.file is not None:
+    """Build the v2 request. Text is a model's one BYTES input, or else JSON or a line of CSV."""
+    if options.file is not None:
         steps = None
-        if order.preprocess is not None:
-            steps = images.named(order.preprocess)
-        elif inputs.is_image_for(order.file, spec):
-            steps = images.published(await v2_client.config(client, order.model))
-        return inputs.read(order.file, spec, steps)
-    data, declared = order.text.encode(errors="surrogateescape"), [*(spec.inputs or {}).values()]
+        if options.preprocess is not None:
+            steps = images.named(options.preprocess)
+        elif inputs.is_image_for(options.file, spec):
+            steps = images.published(await v2_client.config(client, options.model))
+        return inputs.read(options.file, spec, steps)
+    data, declared = options.text.encode(errors="surrogateescape"), [*(spec.inputs or {}).values()]
     if len(declared) == 1 and declared[0].datatype == "BYTES":
         shape = (1,) * len(declared[0].dims or (1,))
         return Request([Tensor(declared[0].name, "BYTES", shape, pack_strings([data]))])
-    kind = media_types.JSON if data.lstrip()[:1] in (b"[", b"{") else media_types.CSV
-    return conversions.to_request(data, media_types.parse(kind), spec, inputs.RULES, len(data))
+    media_type = media_types.parse(_json_or_csv(data))
+    return conversions.to_request(data, media_type, spec, inputs.LIMITS, len(data))
 
 
-async def _ask_over_http(client: HttpClient, model: str, request: Request) -> None:
+def _json_or_csv(text: bytes) -> str:
+    return media_types.JSON if text.lstrip()[:1] in (b"[", b"{") else media_types.CSV
+
+
+async def _infer_http(client: HttpClient, model: str, request: Request) -> None:
     path, binary = model_routes.path_of(model), await v2_client.takes_binary(client)
     config = await v2_client.config(client, model)
     if (config.get("model_transaction_policy") or {}).get("decoupled"):
@@ -123,68 +130,70 @@ async def _ask_over_http(client: HttpClient, model: str, request: Request) -> No
         await _stream(client, f"{path}/generate_stream", body, lambda e: json.dumps(e) + "\n")
         return
     message = client.message("POST", f"{path}/infer", *v2_client.body(request, binary))
-    _print_outputs(contents.of_reply(_well(await client.send(message))))
+    _print_outputs(contents.of_response(_checked(await client.send(message))))
 
 
-async def _ask_over_grpc(client: GrpcClient, model: str, request: Request) -> None:
+async def _infer_grpc(client: GrpcClient, model: str, request: Request) -> None:
     method = f"{v2_client.SERVICE}ModelInfer"
-    outcome = await client.send(client.head(method, {}), v2_client.message(model, request))
-    if outcome.status:
-        raise SetupError(f"gRPC {outcome.status}: {error_message(outcome.reason)}")
-    _print_outputs(contents.of_messages(method, outcome.messages))
+    result = await client.send(client.head(method, {}), v2_client.message(model, request))
+    if result.status:
+        raise SetupError(f"gRPC {result.status}: {error_message(result.reason)}")
+    _print_outputs(contents.of_messages(method, result.messages))
 
 
-async def _send_as_it_is(client: HttpClient, order: InferOptions) -> None:
-    """So is the answer, so that an image can go into a file."""
-    if order.file is not None:
-        body, kind = inputs.bytes_of(order.file), inputs.type_of(order.file)
+async def _send_raw(client: HttpClient, options: InferOptions) -> None:
+    """Send the body and print the response unchanged, so that an image can go into a file."""
+    if options.file is not None:
+        body, content_type = inputs.bytes_of(options.file), inputs.type_of(options.file)
     else:
-        body, kind = order.text.encode(errors="surrogateescape"), "text/plain"
+        body, content_type = options.text.encode(errors="surrogateescape"), "text/plain"
         with contextlib.suppress(ValueError):
-            kind = media_types.JSON if isinstance(json.loads(body), dict | list) else kind
-    path = model_routes.path_of(order.model, "/predictions")
-    reply = _well(await client.send(client.message("POST", path, {"content-type": kind}, body)))
+            content_type = (
+                media_types.JSON if isinstance(json.loads(body), dict | list) else content_type
+            )
+    path = model_routes.path_of(options.model, "/predictions")
+    response = _checked(
+        await client.send(client.message("POST", path, {"content-type": content_type}, body))
+    )
     if sys.stdout.isatty():
-        _write(reply.body.decode(errors="replace").removesuffix("\n") + "\n")
+        _write(response.body.decode(errors="replace").removesuffix("\n") + "\n")
     else:
-        sys.stdout.buffer.write(reply.body)
+        sys.stdout.buffer.write(response.body)
 
 
-async def _speaks_openai(client: HttpClient, order: InferOptions) -> bool:
-    listed = (
-        await v2_client.get(client, model_routes.path_of(order.model, "/v1/models"), {})
-    ).keys()
-    return {"object", "id"} <= listed
+async def _speaks_openai(client: HttpClient, options: InferOptions) -> bool:
+    entry = await v2_client.get(client, model_routes.path_of(options.model, "/v1/models"), {})
+    return {"object", "id"} <= entry.keys()
 
 
-async def _ask_openai(client: HttpClient, start: str, order: InferOptions) -> None:
+async def _infer_openai(client: HttpClient, prefix: str, options: InferOptions) -> None:
     """Text is tried as a chat, as a prompt and as something to embed."""
-    text, given = documents.text_of(order.file) if order.file else order.text, None
-    if order.file and order.file.suffix.lower() == ".json":
-        given = documents.parse_json(text, order.file)
-    refusals = []
+    text, document = documents.text_of(options.file) if options.file else options.text, None
+    if options.file and options.file.suffix.lower() == ".json":
+        document = documents.parse_json(text, options.file)
+    errors = []
     for api in openai.APIS:
-        body = api.asking(text) if given is None else given
+        body = api.asking(text) if document is None else document
         if not isinstance(body, dict) or api.field not in body:
             continue
-        body = body | {"model": order.model}
+        body = body | {"model": options.model}
         try:
             if api.field == "input":
-                message = client.message("POST", start + api.path, _JSON, json.dumps(body).encode())
-                _write(_well(await client.send(message)).body.decode(errors="replace"))
+                message = client.message(
+                    "POST", prefix + api.path, _JSON, json.dumps(body).encode()
+                )
+                _write(_checked(await client.send(message)).body.decode(errors="replace"))
             else:
-                body |= {"stream": True} | ({"max_tokens": n} if (n := order.max_tokens) else {})
-                await _stream(client, start + api.path, json.dumps(body).encode(), _piece)
+                body |= {"stream": True} | ({"max_tokens": n} if (n := options.max_tokens) else {})
+                await _stream(client, prefix + api.path, json.dumps(body).encode(), _piece)
         except _WrongRouteError as error:
-            refusals.append(error)
+            errors.append(error)
         else:
             print()
             return
-    raise (
-        refusals[0]
-        if refusals
-        else SetupError(f"{order.file} has none of `messages`, `prompt` and `input`")
-    )
+    if errors:
+        raise errors[0]
+    raise SetupError(f"{options.file} has none of `messages`, `prompt` and `input`")
 
 
 def _piece(event: dict[str, Any]) -> str:
@@ -197,34 +206,34 @@ async def _stream(
 ) -> None:
     reader, failures = EventReader(contents.json_object), []
 
-    def hear(data: bytes) -> None:
+    def on_data(data: bytes) -> None:
         for event in reader.feed(data):
             if isinstance(event, tuple) and event[1].get("error"):
                 failures.append(event[0])
             elif isinstance(event, tuple):
                 _write(show(event[1]))
 
-    _well(await client.send(client.message("POST", path, _JSON, body), hear))
+    _checked(await client.send(client.message("POST", path, _JSON, body), on_data))
     if failures:
-        raise SetupError(f"the answer broke off: {error_message(failures[0])}")
+        raise SetupError(f"the response broke off: {error_message(failures[0])}")
 
 
 class _WrongRouteError(SetupError):
-    """Another may yet take the request."""
+    """A rejection after which another route may yet take the request."""
 
 
-def _well(reply: HttpResponse) -> HttpResponse:
-    if reply.status >= 300:
-        kind = _WrongRouteError if reply.status in (400, 404) else SetupError
-        raise kind(f"HTTP {reply.status}: {error_message(reply.body)}")
-    return reply
+def _checked(response: HttpResponse) -> HttpResponse:
+    if response.status >= 300:
+        error_class = _WrongRouteError if response.status in (400, 404) else SetupError
+        raise error_class(f"HTTP {response.status}: {error_message(response.body)}")
+    return response
 
 
 def _print_outputs(outputs: Any) -> None:
     try:
         nested = {name: _nested(item["data"], item["shape"]) for name, item in outputs.items()}
     except (AttributeError, KeyError, TypeError, ValueError):
-        raise SetupError("the answer is not as the v2 protocol has it") from None
+        raise SetupError("the response does not follow the v2 protocol") from None
     _write(json.dumps(nested, ensure_ascii=False) + "\n")
 
 

@@ -19,7 +19,7 @@ from modelport.core.spec import ModelSpec, TensorSpec, fits
 from modelport.core.tensor import DTYPES, Shape, Tensor, float_to_bf16, from_array, pack_strings
 from modelport.tools import images
 
-_KINDS = {
+_CONTENT_TYPES = {
     ".json": media_types.JSON,
     ".csv": media_types.CSV,
     ".tsv": media_types.CSV,
@@ -27,12 +27,12 @@ _KINDS = {
     ".jsonl": media_types.JSON_LINES[0],
     ".parquet": media_types.PARQUET[0],
 }
-RULES, _MOST_BYTES = BodyLimits(256, 1, 2**32), 1 << 31
+LIMITS, _MAX_BYTES = BodyLimits(256, 1, 2**32), 1 << 31
 _VARIANTS, _VARIANT_BYTES = 16, 16 << 20
 
 
 def spec_of(name: str, metadata: Mapping[str, Any]) -> ModelSpec:
-    """Shapes stay whole, with any dimension of rows."""
+    """Make a spec from v2 metadata. Its shapes include any dimension of rows."""
     inputs = {}
     for item in metadata.get("inputs") or ():
         datatype = item.get("datatype") if item.get("datatype") in DTYPES else None
@@ -43,16 +43,18 @@ def spec_of(name: str, metadata: Mapping[str, Any]) -> ModelSpec:
 
 
 def make_up(spec: ModelSpec, shapes: Mapping[str, Shape]) -> list[Request]:
-    """Floats are random. Integers are ones, which fit any vocabulary and any mask."""
+    """Generate requests. Floats are random; integers are ones, which fit any vocabulary or mask."""
     if unknown := [name for name in shapes if name not in (spec.inputs or ())]:
         raise SetupError(f"--shape names {listing(unknown)}; it takes {listing(spec.inputs or ())}")
     if not spec.inputs or any(
         t.dims is None and t.name not in shapes for t in spec.inputs.values()
     ):
-        raise SetupError("the model's metadata does not tell its inputs; pass --input or --shape")
+        raise SetupError(
+            "the model's metadata does not describe its inputs; pass --input or --shape"
+        )
     chosen = [(t, _shape(t, shapes.get(t.name))) for t in spec.inputs.values()]
     size = 8 * sum(math.prod(shape) for _, shape in chosen)
-    if size > _MOST_BYTES:
+    if size > _MAX_BYTES:
         raise SetupError(f"the inputs would have {size // 8} elements; pass a smaller --shape")
     random = np.random.default_rng(0)
     return [
@@ -69,8 +71,8 @@ def bytes_of(path: Path) -> bytes:
 
 
 def type_of(path: Path) -> str:
-    usual = _KINDS.get(path.suffix.lower()) or mimetypes.guess_type(path.name)[0]
-    return usual or "application/octet-stream"
+    content_type = _CONTENT_TYPES.get(path.suffix.lower()) or mimetypes.guess_type(path.name)[0]
+    return content_type or "application/octet-stream"
 
 
 def is_image_for(path: Path, spec: ModelSpec) -> bool:
@@ -80,29 +82,33 @@ def is_image_for(path: Path, spec: ModelSpec) -> bool:
 
 
 def read(path: Path, spec: ModelSpec, steps: Steps | None = PRESETS["zero-to-one"]) -> Request:
-    """A v2 request, a body as for /invocations, an image, or a model's one BYTES input.
+    """Read a v2 request, a body as for /invocations, an image, or a model's one BYTES input.
 
     `steps` prepare an image. The default is only for tools that do not show the outputs.
     """
     data = bytes_of(path)
-    kind, inputs = _KINDS.get(path.suffix.lower()), list((spec.inputs or {}).values())
+    content_type, inputs = (
+        _CONTENT_TYPES.get(path.suffix.lower()),
+        list((spec.inputs or {}).values()),
+    )
     try:
-        if kind == media_types.JSON and is_v2(data):
-            return http_request.decode(data, None, spec, nowhere, RULES, patient=True)[0]
+        if content_type == media_types.JSON and is_v2(data):
+            return http_request.decode(data, None, spec, nowhere, LIMITS, patient=True)[0]
         is_table = spec.traits.table is not None
-        only = (
-            inputs[0]
-            if len(inputs) == 1 and not is_table and inputs[0].datatype == "BYTES"
-            else None
-        )
-        if only is not None and (kind is None or only.name == "body"):
+        is_bytes = len(inputs) == 1 and not is_table and inputs[0].datatype == "BYTES"
+        only = inputs[0] if is_bytes else None
+        if only is not None and (content_type is None or only.name == "body"):
             tensor = Tensor(only.name, "BYTES", (1,) * len(only.dims or (1,)), pack_strings([data]))
-            return Request([tensor], parameters={"Content-Type": kind} if kind else None)
+            return Request(
+                [tensor], parameters={"Content-Type": content_type} if content_type else None
+            )
         if is_image_for(path, spec):
             return Request([images.tensor(path, inputs[0], steps)])
-        if kind is None:
+        if content_type is None:
             raise ServingError("expected a .json, .csv or .npy file, or an image")
-        return conversions.to_request(data, media_types.parse(kind), spec, RULES, _MOST_BYTES)
+        return conversions.to_request(
+            data, media_types.parse(content_type), spec, LIMITS, _MAX_BYTES
+        )
     except ServingError as error:
         raise SetupError(f"{path}: {error.message}") from None
 
@@ -114,12 +120,12 @@ def is_v2(data: bytes) -> bool:
     return isinstance(inputs, list) and any(isinstance(i, dict) and "datatype" in i for i in inputs)
 
 
-def _shape(tensor: TensorSpec, given: Shape | None) -> Shape:
-    if given is None:
+def _shape(tensor: TensorSpec, shape: Shape | None) -> Shape:
+    if shape is None:
         return tuple(1 if size < 0 else size for size in tensor.dims or ())
-    if tensor.dims is not None and not fits(given, tensor.dims):
-        raise SetupError(f"--shape gives `{tensor.name}` {list(given)}; it is {list(tensor.dims)}")
-    return given
+    if tensor.dims is not None and not fits(shape, tensor.dims):
+        raise SetupError(f"--shape gives `{tensor.name}` {list(shape)}; it is {list(tensor.dims)}")
+    return shape
 
 
 def _tensor(tensor: TensorSpec, shape: Shape, random: np.random.Generator, number: int) -> Tensor:

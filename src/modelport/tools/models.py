@@ -14,7 +14,7 @@ from modelport.tools.showing import error_message
 
 
 async def run(client: clients.HttpClient, action: str, names: Sequence[str], as_json: bool) -> int:
-    """It shows the models that it acted on, or all. Raises SetupError."""
+    """Do the action, and show the models that it acted on, or all. Raises SetupError."""
     with contextlib.closing(client):
         for name in names if action != "list" else ():
             path = model_routes.path_of(name, "/v2/repository/models")
@@ -47,9 +47,9 @@ def connect(url: SplitResult, headers: clients.Headers, timeout: float) -> clien
 
 async def _post(client: clients.HttpClient, path: str) -> bytes:
     try:
-        reply = await client.send(client.message("POST", path, {}, b"{}"))
+        response = await client.send(client.message("POST", path, {}, b"{}"))
     except ConnectionError as error:
         raise SetupError(f"{client.url.geturl()} {error}") from None
-    if reply.status != 200:
-        raise SetupError(f"HTTP {reply.status}: {error_message(reply.body)}")
-    return reply.body
+    if response.status != 200:
+        raise SetupError(f"HTTP {response.status}: {error_message(response.body)}")
+    return response.body

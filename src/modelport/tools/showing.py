@@ -15,8 +15,8 @@ def error_message(body: str | bytes) -> str:
     """The sentence in an error's body, in any of the dialects."""
     with contextlib.suppress(ValueError, AttributeError, KeyError, RecursionError):
         fields = json.loads(body)
-        said = fields.get("error") or fields["message"]
-        body = str(said["message"] if isinstance(said, dict) else said)
+        error = fields.get("error") or fields["message"]
+        body = str(error["message"] if isinstance(error, dict) else error)
     return plain(body, 1000)
 
 
@@ -32,7 +32,7 @@ def row(cells: Sequence[str], headings: Sequence[str]) -> str:
 
 
 def check_writable(name: str, flag: str) -> None:
-    """Before the work, so that its result is not lost."""
+    """Check a report's file before the work, so that its result is not lost."""
     if name != "-":
         path = Path(name)
         if path.is_dir() or not os.access(path if path.exists() else path.parent, os.W_OK):

@@ -20,18 +20,14 @@ _FIELDS = {bool: "bool_param", int: "int64_param", float: "double_param", str: "
 
 
 async def describe(client: HttpClient | GrpcClient, model: str) -> ModelSpec:
-    """Raises SetupError."""
+    """Return a spec from the model's metadata. Raises SetupError."""
     if isinstance(client, HttpClient):
         metadata = await get(client, model_routes.path_of(model))
     else:
-        question = grpc_schema.message_class("inference.ModelMetadataRequest")(name=model)
-        head = client.head(f"{SERVICE}ModelMetadata", {})
-        found = await client.send(head, question.SerializeToString())
-        if found.status or not found.messages:
-            why = plain(found.reason)
-            raise SetupError(f"the server has no metadata of `{plain(model)}`: {why}")
-        kind = grpc_schema.message_class("inference.ModelMetadataResponse")
-        metadata = MessageToDict(grpc_schema.parse(kind, found.messages[0]))
+        response, error = await _query(client, "ModelMetadata", model)
+        if response is None:
+            raise SetupError(f"the server has no metadata of `{plain(model)}`: {plain(error)}")
+        metadata = MessageToDict(response)
     try:
         return inputs.spec_of(model, metadata)
     except (AttributeError, KeyError, TypeError, ValueError):
@@ -42,15 +38,20 @@ async def config(client: HttpClient | GrpcClient, model: str) -> dict[str, Any]:
     """The model's config, by Triton's extension. It is empty if the server gives none."""
     if isinstance(client, HttpClient):
         return await get(client, f"{model_routes.path_of(model)}/config", {})
-    question = grpc_schema.message_class("inference.ModelConfigRequest")(name=model)
-    found = await client.send(
-        client.head(f"{SERVICE}ModelConfig", {}), question.SerializeToString()
-    )
-    if found.status or not found.messages:
+    response, _ = await _query(client, "ModelConfig", model)
+    if response is None:
         return {}
-    kind = grpc_schema.message_class("inference.ModelConfigResponse")
-    message = grpc_schema.parse(kind, found.messages[0]).config
-    return MessageToDict(message, preserving_proto_field_name=True)
+    return MessageToDict(response.config, preserving_proto_field_name=True)
+
+
+async def _query(client: GrpcClient, method: str, model: str) -> tuple[Any, str]:
+    """Call a method that takes a model's name. Returns its response, or None and the error."""
+    request = grpc_schema.message_class(f"inference.{method}Request")(name=model)
+    result = await client.send(client.head(SERVICE + method, {}), request.SerializeToString())
+    if result.status or not result.messages:
+        return None, result.reason
+    response_class = grpc_schema.message_class(f"inference.{method}Response")
+    return grpc_schema.parse(response_class, result.messages[0]), ""
 
 
 async def takes_binary(client: HttpClient) -> bool:
@@ -58,20 +59,22 @@ async def takes_binary(client: HttpClient) -> bool:
 
 
 async def get(
-    client: HttpClient, path: str, otherwise: dict[str, Any] | None = None
+    client: HttpClient, path: str, default: dict[str, Any] | None = None
 ) -> dict[str, Any]:
-    """A JSON object. Raises SetupError if there is none, unless it has an `otherwise`."""
-    reply = await client.send(client.message("GET", path, {}))
+    """Fetch a JSON object. If there is none, return `default`, or else raise SetupError."""
+    response = await client.send(client.message("GET", path, {}))
     try:
-        if reply.status == 200 and isinstance(found := json.loads(reply.body), dict):
-            return found
+        if response.status == 200 and isinstance(value := json.loads(response.body), dict):
+            return value
     except ValueError:
         pass
-    if otherwise is not None:
-        return otherwise
-    unknown = reply.status == 404 and b"There is no model" not in reply.body
-    hint = "; an OpenAI server's URL ends in /v1" if unknown else ""
-    raise SetupError(f"GET {path} gave HTTP {reply.status}: {error_message(reply.body)}{hint}")
+    if default is not None:
+        return default
+    lacks_v2 = response.status == 404 and not await get(client, "/v2", {})
+    hint = "; an OpenAI server's URL ends in /v1" if lacks_v2 else ""
+    raise SetupError(
+        f"GET {path} gave HTTP {response.status}: {error_message(response.body)}{hint}"
+    )
 
 
 def body(request: Request, binary: bool) -> tuple[dict[str, str], bytes]:

@@ -20,7 +20,7 @@ export function handlerFields(card) {
 }
 
 export function openaiFields(card) {
-  const [kind] = card.openai;
+  const [api] = card.openai;
   const text = el("textarea", { rows: 2 }, "Hello");
   const turns = el("div", { class: "turns", role: "log" });
   const forget = el("button", { type: "button" }, "New chat");
@@ -29,30 +29,30 @@ export function openaiFields(card) {
     messages.length = 0;
     turns.replaceChildren();
   };
-  const say = (role, words) => turns.appendChild(el("div", { class: `turn ${role}` }, words));
-  const streams = kind !== "input";
+  const addTurn = (role, words) => turns.appendChild(el("div", { class: `turn ${role}` }, words));
+  const streams = api !== "input";
   return {
-    nodes: [turns, field(kind === "messages" ? "Message" : "Text", text)],
-    buttons: kind === "messages" ? [forget] : [],
+    nodes: [turns, field(api === "messages" ? "Message" : "Text", text)],
+    buttons: api === "messages" ? [forget] : [],
     request() {
-      const given = kind === "messages" ? [...messages, { role: "user", content: text.value }] : text.value;
-      const path = { messages: "v1/chat/completions", prompt: "v1/completions", input: "v1/embeddings" }[kind];
+      const content = api === "messages" ? [...messages, { role: "user", content: text.value }] : text.value;
+      const path = { messages: "v1/chat/completions", prompt: "v1/completions", input: "v1/embeddings" }[api];
       const more = streams ? { stream: true, max_tokens: 256 } : {};
-      return { path, type: JSON_TYPE, body: JSON.stringify({ model: card.name, [kind]: given, ...more }), streams };
+      return { path, type: JSON_TYPE, body: JSON.stringify({ model: card.name, [api]: content, ...more }), streams };
     },
-    // It gives what takes each piece of the answer.
+    // It gives what takes each piece of the response.
     begin() {
-      if (kind !== "messages") turns.replaceChildren();
-      say("user", text.value);
-      const answer = { role: "assistant", content: "" };
-      const shown = say("assistant", "");
-      if (kind === "messages") {
-        messages.push({ role: "user", content: text.value }, answer);
+      if (api !== "messages") turns.replaceChildren();
+      addTurn("user", text.value);
+      const response = { role: "assistant", content: "" };
+      const shown = addTurn("assistant", "");
+      if (api === "messages") {
+        messages.push({ role: "user", content: text.value }, response);
         text.value = "";
       }
       return ({ choices: [choice] }) => {
-        answer.content += choice?.delta?.content ?? choice?.text ?? "";
-        shown.textContent = answer.content;
+        response.content += choice?.delta?.content ?? choice?.text ?? "";
+        shown.textContent = response.content;
       };
     },
   };

@@ -1,7 +1,7 @@
 // An image file as the tensor that a model takes, as `modelport infer` makes it.
 // The steps are those of `codecs/preprocessing.py`.
 
-const MOST_PIXELS = 2 ** 25;
+const MAX_PIXELS = 2 ** 25;
 
 // By Pillow's number for each: its radius, and its weight at a distance.
 const FILTERS = {
@@ -47,7 +47,7 @@ async function decode(file, grey) {
 // `fixed` has the input's height and width, with -1 where they are free.
 function resizedSize({ height, width }, steps, fixed) {
   const size = steps.size ?? [height, width];
-  if (steps.fit) return size.map((own, at) => (fixed[at] > 0 ? fixed[at] : own));
+  if (steps.fit) return size.map((edge, at) => (fixed[at] > 0 ? fixed[at] : edge));
   if (steps.shortest_edge) return size.map((edge) => Math.floor((steps.shortest_edge * edge) / Math.min(...size)));
   return size;
 }
@@ -63,8 +63,8 @@ export async function pixels(input, file, { own, problem, presets }, choice) {
     throw new Error(`${input.name} does not have the shape of an image`);
   }
   if (["BOOL", "INT8"].includes(datatype)) throw new Error(`${input.name} is ${datatype}, which cannot hold an image's pixels`);
-  const whole = datatype.includes("INT");
-  const steps = presets[choice] ?? own ?? (whole && !free && !problem ? presets["zero-to-255"] : null);
+  const isInteger = datatype.includes("INT");
+  const steps = presets[choice] ?? own ?? (isInteger && !free && !problem ? presets["zero-to-255"] : null);
   if (!steps) {
     const cause = problem ?? "it has no preprocessor_config.json beside it";
     throw new Error(`The model does not say how an image is prepared for ${input.name}: ${cause}. Choose the preprocessing.`);
@@ -77,11 +77,11 @@ export async function pixels(input, file, { own, problem, presets }, choice) {
   const channels = image.planes.length;
   const [rows, columns] = resizedSize(image, steps, fixed);
   const [height, width] = steps.crop ?? [rows, columns];
-  if (rows * columns > MOST_PIXELS) throw new Error(`The resized image would have ${rows} by ${columns} pixels; crop it first`);
+  if (rows * columns > MAX_PIXELS) throw new Error(`The resized image would have ${rows} by ${columns} pixels; crop it first`);
   if ([height, width].some((size, at) => ![-1, size].includes(fixed[at]))) {
     throw new Error(`The preprocessing gives a height and width of ${height} and ${width}, which ${input.name} does not take`);
   }
-  if (!whole && Math.max(steps.mean.length, steps.std.length) > channels) {
+  if (!isInteger && Math.max(steps.mean.length, steps.std.length) > channels) {
     throw new Error(`The preprocessing is for colour, but ${input.name} is grey`);
   }
   const [top, left] = [Math.floor((rows - height) / 2), Math.floor((columns - width) / 2)];
@@ -93,7 +93,7 @@ export async function pixels(input, file, { own, problem, presets }, choice) {
     for (let at = 0; at < height * width; at++) {
       const [y, x] = [top + Math.floor(at / width), left + (at % width)];
       const pixel = y >= 0 && y < rows && x >= 0 && x < columns ? plane[y * columns + x] : 0;
-      data[first ? channel * height * width + at : at * channels + channel] = whole ? pixel : (pixel * steps.scale - mean) / std;
+      data[first ? channel * height * width + at : at * channels + channel] = isInteger ? pixel : (pixel * steps.scale - mean) / std;
     }
   });
   const dims = first ? [channels, height, width] : [height, width, channels];

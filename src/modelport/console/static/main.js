@@ -5,12 +5,12 @@ import { byId, el, figure, setText, update } from "./dom.js";
 import { History, plots } from "./plots.js";
 import { showForm } from "./trial.js";
 
-const MOST_LISTED = 200;
+const MAX_LISTED = 200;
 
 let state = null;
 let formFor = null;
-let refusal = ""; // of a load or unload call
-let asked = 0;
+let controlError = ""; // of a load or unload call
+let reads = 0;
 const histories = new Map();
 const links = new Map(); // they are kept, so that the one with the focus keeps it
 
@@ -30,8 +30,8 @@ const inWords = (name) =>
 
 function showList(current) {
   const wanted = byId("filter").value.toLowerCase();
-  const found = state.models.filter((model) => model.name.toLowerCase().includes(wanted));
-  const items = found.slice(0, MOST_LISTED).map((model) => {
+  const matches = state.models.filter((model) => model.name.toLowerCase().includes(wanted));
+  const items = matches.slice(0, MAX_LISTED).map((model) => {
     if (!links.has(model.name)) {
       links.set(model.name, el("li", {}, el("a", { href: `#${segment(model.name)}` })));
     }
@@ -42,8 +42,8 @@ function showList(current) {
     return link.parentNode;
   });
   update(byId("models"), items);
-  const hidden = found.length - items.length;
-  setText(byId("more"), hidden ? `${hidden} more; type to find one.` : found.length ? "" : "No model.");
+  const hidden = matches.length - items.length;
+  setText(byId("more"), hidden ? `${hidden} more; type to find one.` : matches.length ? "" : "No model.");
 }
 
 function versionRow(row) {
@@ -62,9 +62,9 @@ function versionRow(row) {
 
 function errorItems(model) {
   if (!state.errors) return [el("li", { class: "quiet" }, "Only those who may manage the server see them.")];
-  const own = state.errors.filter((error) => error.model === model.name).reverse();
-  if (!own.length) return [el("li", { class: "quiet" }, "None.")];
-  return own.map(({ time, count, request_id: id, message }) => {
+  const errors = state.errors.filter((error) => error.model === model.name).reverse();
+  if (!errors.length) return [el("li", { class: "quiet" }, "None.")];
+  return errors.map(({ time, count, request_id: id, message }) => {
     const about = [new Date(time * 1000).toLocaleTimeString(), count > 1 && `${count} times`, id && `request ${id}`];
     return el("li", {}, el("small", {}, about.filter(Boolean).join(", ")), el("div", {}, message));
   });
@@ -78,9 +78,9 @@ function show() {
   showList(model);
   if (!model) return;
   const ready = summary(model) === "READY";
-  const told = model.versions.some((row) => row.reason === model.failure);
+  const inRow = model.versions.some((row) => row.reason === model.failure);
   setText(byId("name"), model.name);
-  setText(byId("failure"), model.failure && !told ? `The last load failed: ${model.failure}` : told ? "" : refusal);
+  setText(byId("failure"), model.failure && !inRow ? `The last load failed: ${model.failure}` : inRow ? "" : controlError);
   setText(byId("load"), ready ? "Reload" : "Load");
   byId("load").hidden = !state.controls;
   byId("unload").hidden = !state.controls || !ready;
@@ -94,7 +94,7 @@ function show() {
 }
 
 async function read(plotted) {
-  const number = ++asked;
+  const number = ++reads;
   let fresh = state;
   let problem = "";
   try {
@@ -103,9 +103,9 @@ async function read(plotted) {
     const locked = error.status === 401;
     if (locked) [fresh, byId("key-form").hidden] = [null, false];
     problem = locked ? (key.get() ? "That key is not known." : "This server needs a key.") : error.message;
-    if (!error.status) problem = `The server does not answer (${error.message}).`;
+    if (!error.status) problem = `The server does not respond (${error.message}).`;
   }
-  if (number !== asked) return;
+  if (number !== reads) return;
   state = fresh;
   setText(byId("status"), problem);
   for (const model of plotted && !problem ? state.models : []) {
@@ -118,11 +118,11 @@ async function read(plotted) {
 async function control(action) {
   const { name } = chosen();
   location.hash = segment(name);
-  refusal = "";
+  controlError = "";
   try {
     await call(`v2/repository/models/${segment(name)}/${action}`, { method: "POST" });
   } catch (error) {
-    refusal = error.message;
+    controlError = error.message;
   }
   formFor = null;
   await read();
@@ -151,7 +151,7 @@ byId("key-form").onsubmit = (event) => {
 };
 byId("models").onclick = (event) => event.target.closest("a") && byId("model").focus({ preventScroll: true });
 window.onhashchange = () => {
-  refusal = "";
+  controlError = "";
   show();
 };
 start();

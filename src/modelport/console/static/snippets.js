@@ -2,14 +2,14 @@
 
 import { key, root } from "./api.js";
 
-const LONGEST = 4000;
+const MAX_INLINE = 4000;
 
 const quoted = (text) => `'${text.replaceAll("'", "'\\''")}'`;
 const headers = (request) => Object.entries({ "Content-Type": request.type, ...request.headers });
 
 function source({ body, file }) {
   if (file) return file.name;
-  return body.length > LONGEST ? "request.json" : null;
+  return body.length > MAX_INLINE ? "request.json" : null;
 }
 
 export function curl(request) {
@@ -33,12 +33,12 @@ export function python(request) {
     ...(secret ? ["import os"] : []),
     "import requests",
     "",
-    "answer = requests.post(",
+    "response = requests.post(",
     `    ${text(root + request.path)},`,
     `    headers={${headers(request).map((pair) => pair.map(text).join(": ")).join(", ")}${secret}},`,
     `    data=${body},`,
     ...(request.streams
-      ? ["    stream=True,", ")", "for line in answer.iter_lines():", "    print(line.decode())"]
-      : [")", "print(answer.text)"]),
+      ? ["    stream=True,", ")", "for line in response.iter_lines():", "    print(line.decode())"]
+      : [")", "print(response.text)"]),
   ].join("\n");
 }

@@ -4,7 +4,7 @@ import { segment } from "./api.js";
 import { el, field } from "./dom.js";
 import { pixels } from "./images.js";
 
-const MOST_SHOWN = 256;
+const MAX_SHOWN = 256;
 const JSON_TYPE = "application/json";
 const TYPES = { json: JSON_TYPE, csv: "text/csv", npy: "application/x-npy" };
 
@@ -13,7 +13,7 @@ const count = (shape) => shape.reduce((a, b) => a * b, 1);
 
 function example(input) {
   const one = { BYTES: "hello world", BOOL: true }[input.datatype] ?? 1;
-  if (count(sizes(input)) > MOST_SHOWN) return JSON.stringify(one);
+  if (count(sizes(input)) > MAX_SHOWN) return JSON.stringify(one);
   if (input.datatype === "BYTES" && count(sizes(input)) === 1) return one;
   return JSON.stringify(sizes(input).reduceRight((inner, size) => Array(size).fill(inner), one));
 }

@@ -1,4 +1,4 @@
-// The form that sends a request to a model, and shows its answer.
+// The form that sends a request to a model, and shows its response.
 
 import { call, errorOf, events, segment, texts } from "./api.js";
 import { handlerFields, openaiFields } from "./bodies.js";
@@ -6,7 +6,7 @@ import { el, figure } from "./dom.js";
 import { curl, python } from "./snippets.js";
 import { tensorFields } from "./tensors.js";
 
-const MOST_SHOWN = 100_000;
+const MAX_SHOWN = 100_000;
 
 let running = null; // the AbortController of the form that is shown
 let shown = 0;
@@ -62,23 +62,23 @@ function form(card) {
   made.onsubmit = async (event) => {
     event.preventDefault();
     running?.abort();
-    const own = (running = new AbortController());
-    stop.onclick = () => own.abort();
+    const controller = (running = new AbortController());
+    stop.onclick = () => controller.abort();
     [stop.hidden, status.textContent] = [false, "Waiting"];
     result.replaceChildren();
     const began = performance.now();
     let outcome;
     try {
       const { path, type, body, file, headers, streams } = await prepare();
-      const options = { method: "POST", body: file ?? body, signal: own.signal };
+      const options = { method: "POST", body: file ?? body, signal: controller.signal };
       const response = await call(path, { ...options, headers: { "Content-Type": type, ...headers } });
       await (streams ? showEvents(response, result, fields) : showBody(response, result));
       outcome = `Answered in ${figure(performance.now() - began)} ms`;
     } catch (error) {
-      outcome = own.signal.aborted ? "Stopped" : "Failed";
-      if (!own.signal.aborted) result.append(el("p", { class: "bad", role: "alert" }, error.message));
+      outcome = controller.signal.aborted ? "Stopped" : "Failed";
+      if (!controller.signal.aborted) result.append(el("p", { class: "bad", role: "alert" }, error.message));
     }
-    if (running === own) [stop.hidden, status.textContent] = [true, outcome];
+    if (running === controller) [stop.hidden, status.textContent] = [true, outcome];
   };
   preview();
   return made;
@@ -88,8 +88,8 @@ function output(result) {
   const box = result.appendChild(el("pre", { tabindex: 0 }));
   let size = 0;
   return (text) => {
-    if (size < MOST_SHOWN) box.append(text.slice(0, MOST_SHOWN - size));
-    if (size < MOST_SHOWN && (size += text.length) >= MOST_SHOWN) box.append("\n(The rest is left out.)");
+    if (size < MAX_SHOWN) box.append(text.slice(0, MAX_SHOWN - size));
+    if (size < MAX_SHOWN && (size += text.length) >= MAX_SHOWN) box.append("\n(The rest is left out.)");
   };
 }
 
@@ -107,7 +107,7 @@ async function showBody(response, result) {
   const type = response.headers.get("Content-Type") ?? "";
   const size = response.headers.get("Inference-Header-Content-Length");
   if (/^image\/(png|jpeg|gif|webp)/.test(type)) {
-    result.append(el("img", { src: URL.createObjectURL(await response.blob()), alt: "The model's answer" }));
+    result.append(el("img", { src: URL.createObjectURL(await response.blob()), alt: "The model's response" }));
   } else if (size) {
     output(result)(binaryOutputs(await response.arrayBuffer(), Number(size)));
   } else {

@@ -1,1 +1,1 @@
-"""`modelport bench`: put a load on a model, and report what its callers see."""
+"""`modelport bench`: put a load on a model, and report what its clients see."""

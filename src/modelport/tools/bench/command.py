@@ -15,6 +15,8 @@ from modelport.tools.bench.target import RequestOptions
 
 @dataclass(frozen=True)
 class BenchOptions:
+    """The arguments of `modelport bench`."""
+
     url: SplitResult
     model: str
     wishes: RequestOptions
@@ -28,27 +30,29 @@ class BenchOptions:
     html_file: str | None
 
 
-async def run(order: BenchOptions) -> int:
-    """The status is 1 if a request failed. After Ctrl-C, the reports have the finished levels."""
-    piped = "-" in (order.json_file, order.html_file)
-    say = partial(print, file=sys.stderr if piped else sys.stdout, flush=True)
-    url, model = order.url, order.model
-    async with sweep.reach(url, model, order.wishes, order.headers, order.timeout) as target:
-        report, tokens = BenchReport(url.geturl(), model, target.about), target.streams
-        say(f"`{terminal.plain(model)}` at {report.url}: {target.about}")
+async def run(options: BenchOptions) -> int:
+    """Return 1 if a request failed. After Ctrl-C, the reports have the finished levels."""
+    piped = "-" in (options.json_file, options.html_file)
+    show = partial(print, file=sys.stderr if piped else sys.stdout, flush=True)
+    url, model = options.url, options.model
+    async with sweep.open_target(
+        url, model, options.wishes, options.headers, options.timeout
+    ) as target:
+        report, tokens = BenchReport(url.geturl(), model, target.description), target.streams
+        show(f"`{terminal.plain(model)}` at {report.url}: {target.description}")
         try:
-            loads = order.callers, order.rates
-            async for level in sweep.levels(target, order.seconds, order.warmup, *loads):
+            loads = options.callers, options.rates
+            async for level in sweep.levels(target, options.seconds, options.warmup, *loads):
                 row = cells(level, tokens)
                 if not report.levels:
-                    say(showing.row([*row], [*row]))
-                say(showing.row([*row.values()], [*row]))
+                    show(showing.row([*row], [*row]))
+                show(showing.row([*row.values()], [*row]))
                 report.levels.append(level)
         finally:
             for note in report.notes():
-                say(note)
-            if order.json_file and report.levels:
-                showing.write(order.json_file, report.json())
-            if order.html_file and report.levels:
-                showing.write(order.html_file, report.html(tokens))
+                show(note)
+            if options.json_file and report.levels:
+                showing.write(options.json_file, report.json())
+            if options.html_file and report.levels:
+                showing.write(options.html_file, report.html(tokens))
     return int(any(level.errors for level in report.levels))

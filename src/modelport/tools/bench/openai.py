@@ -21,37 +21,38 @@ _PROMPTS = [
 _MAX_TOKENS = 128
 
 
-def target(client: HttpClient, model: str, wishes: RequestOptions) -> Target:
-    bodies = _bodies(wishes)
+def target(client: HttpClient, model: str, options: RequestOptions) -> Target:
+    bodies = _bodies(options)
     path = next((path for key, path in _PATHS.items() if all(key in b for b in bodies)), None)
     if path is None:
-        raise SetupError(f"{wishes.file} has none of `messages`, `prompt` and `input`")
+        raise SetupError(f"{options.file} has none of `messages`, `prompt` and `input`")
     streams = path != _PATHS["input"]
     for body in bodies:
         body["model"] = model
         if streams:
             body |= {"stream": True, "stream_options": {"include_usage": True}}
             limit = "max_completion_tokens" if "max_completion_tokens" in body else "max_tokens"
-            body[limit] = wishes.max_tokens or body.get(limit) or _MAX_TOKENS
+            body[limit] = options.max_tokens or body.get(limit) or _MAX_TOKENS
     headers = {"content-type": "application/json"}
     messages = itertools.cycle(
         [client.message("POST", path, headers, json.dumps(body).encode()) for body in bodies]
     )
 
-    async def ask() -> RequestResult:
+    async def send() -> RequestResult:
         stream = _Stream()
-        reply = await client.send(next(messages), stream.hear if streams else None)
-        if reply.status != 200:
-            return RequestResult(f"HTTP {reply.status}: {plain(reply.body)}")
-        return stream.answer() if streams else RequestResult()
+        response = await client.send(next(messages), stream.feed if streams else None)
+        if response.status != 200:
+            return RequestResult(f"HTTP {response.status}: {plain(response.body)}")
+        return stream.result() if streams else RequestResult()
 
-    return Target(f"OpenAI's {path}; {len(bodies)} prompt{'s' * (len(bodies) > 1)}", ask, streams)
+    noun = "prompts" if len(bodies) > 1 else "prompt"
+    return Target(f"OpenAI's {path}; {len(bodies)} {noun}", send, streams)
 
 
-def _bodies(wishes: RequestOptions) -> list[dict[str, Any]]:
+def _bodies(options: RequestOptions) -> list[dict[str, Any]]:
     """A .json file is one request's body. Any other has a prompt on each line."""
     prompts = _PROMPTS
-    if (path := wishes.file) is not None:
+    if (path := options.file) is not None:
         text = documents.text_of(path)
         if path.suffix.lower() == ".json":
             body = documents.parse_json(text, path)
@@ -69,7 +70,7 @@ class _Stream:
         self._first = 0.0
         self._finished = False
 
-    def hear(self, data: bytes) -> None:
+    def feed(self, data: bytes) -> None:
         try:
             for event in self._reader.feed(data):
                 if isinstance(event, tuple):
@@ -77,7 +78,7 @@ class _Stream:
         except (ValueError, AttributeError, TypeError):
             self._failure = self._failure or "the stream has an event that is not OpenAI's"
 
-    def answer(self) -> RequestResult:
+    def result(self) -> RequestResult:
         """Where the server counts no tokens, each piece is taken for one."""
         if not self._finished:
             return RequestResult(self._failure or "the stream ended before its `finish_reason`")

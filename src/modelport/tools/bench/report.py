@@ -30,7 +30,7 @@ _LINES = {"p50": "#2b7bd6", "p99": "#d9622b"}
 
 @dataclass
 class BenchReport:
-    """Its fields are those of the JSON."""
+    """The levels of one run, and what was measured. Its fields are those of the JSON."""
 
     url: str
     model: str
@@ -46,7 +46,7 @@ class BenchReport:
     def notes(self) -> list[str]:
         errors = sum((Counter(level.errors) for level in self.levels), Counter[str]())
         notes = [f"{count} failed: {why}" for why, count in errors.most_common(5)]
-        return notes + [_LIMITED] * any(level.client_limited for level in self.levels)
+        return [*notes, _LIMITED] if any(level.client_limited for level in self.levels) else notes
 
     def html(self, tokens: bool) -> str:
         rows = [cells(level, tokens) for level in self.levels]
@@ -64,19 +64,21 @@ class BenchReport:
 
 
 def cells(level: Level, tokens: bool) -> dict[str, str]:
-    """By their headings."""
-    made = {"callers": str(level.concurrency)} if level.concurrency else {}
-    made |= {"offered/s": f"{level.offered_rate:g}"} if level.offered_rate else {}
-    made["requests/s"] = figure(level.rate) + "*" * level.client_limited
-    made |= {f"{name} ms": figure((level.latency_ms or {}).get(name)) for name in PERCENTILES}
+    """Return a row of the table, by its headings."""
+    row = {"clients": str(level.concurrency)} if level.concurrency else {}
+    row |= {"offered/s": f"{level.offered_rate:g}"} if level.offered_rate else {}
+    row["requests/s"] = figure(level.rate) + ("*" if level.client_limited else "")
+    row |= {f"{name} ms": figure((level.latency_ms or {}).get(name)) for name in PERCENTILES}
     if tokens:
-        made["tokens/s"] = figure(level.tokens_per_second)
+        row["tokens/s"] = figure(level.tokens_per_second)
         for name in ("p50", "p99"):
-            made[f"first token {name} ms"] = figure((level.first_token_ms or {}).get(name))
-    return made | {"errors": str(sum(level.errors.values()))}
+            row[f"first token {name} ms"] = figure((level.first_token_ms or {}).get(name))
+    return row | {"errors": str(sum(level.errors.values()))}
 
 
 def svg(levels: Sequence[Level]) -> str:
+    """Plot latency against throughput. It is drawn here so that the page needs no library."""
+
     points = [(level, level.latency_ms) for level in levels if level.latency_ms]
     if not points:
         return ""
@@ -114,12 +116,12 @@ def svg(levels: Sequence[Level]) -> str:
     return f'<svg viewBox="0 0 {_WIDTH} {_HEIGHT}" {about}>{"".join(parts)}</svg>'
 
 
-def _ticks(most: float) -> list[float]:
-    """Round numbers from 0, of which the last is at least `most`."""
-    most = max(most, 1e-3)
-    unit = 10.0 ** math.floor(math.log10(most / 5))
-    step = next(unit * n for n in (1, 2, 5, 10) if most / (unit * n) <= 6)
-    return [n * step for n in range(math.ceil(most / step) + 1)]
+def _ticks(top: float) -> list[float]:
+    """Round numbers from 0, of which the last is at least `top`."""
+    top = max(top, 1e-3)
+    unit = 10.0 ** math.floor(math.log10(top / 5))
+    step = next(unit * n for n in (1, 2, 5, 10) if top / (unit * n) <= 6)
+    return [n * step for n in range(math.ceil(top / step) + 1)]
 
 
 def _text(x: float, y: float, text: str, anchor: str = "middle", fill: str = "currentColor") -> str:

@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import math
 from collections.abc import AsyncIterator, Sequence
 from urllib.parse import SplitResult
 
@@ -14,44 +13,48 @@ from modelport.tools.bench import load, openai, v2
 from modelport.tools.bench.load import Level
 from modelport.tools.bench.target import RequestOptions, Target
 
-_MOST_CALLERS = 512
+_DOUBLING = [2**n for n in range(10)]  # up to 512 clients
 _GAIN = 1.05
 
 
 @contextlib.asynccontextmanager
-async def reach(
-    url: SplitResult, model: str, wishes: RequestOptions, headers: clients.Headers, seconds: float
+async def open_target(
+    url: SplitResult, model: str, options: RequestOptions, headers: clients.Headers, seconds: float
 ) -> AsyncIterator[Target]:
-    """It has answered one request well. Raises SetupError."""
+    """Connect to a model, and check that one request succeeds. Raises SetupError."""
     with contextlib.closing(clients.connect(url, headers, seconds)) as client:
         try:
             if isinstance(client, clients.GrpcClient):
-                target = await v2.over_grpc(client, model, wishes)
+                target = await v2.over_grpc(client, model, options)
             elif url.path.endswith("/v1"):
-                target = openai.target(client, model, wishes)
+                target = openai.target(client, model, options)
             else:
-                target = await v2.over_http(client, model, wishes)
-            failure = (await target.ask()).failure
+                target = await v2.over_http(client, model, options)
+            failure = (await target.send()).failure
         except (ConnectionError, ServingError) as error:
             raise SetupError(f"{url.geturl()} {error}") from None
         if failure:
-            hint = "" if wishes.file else "\nIts inputs were made up; see --input and --shape"
+            hint = "" if options.file else "\nIts inputs were made up; see --input and --shape"
             raise SetupError(f"the first request failed: {failure}{hint}")
         yield target
 
 
 async def levels(
-    target: Target, seconds: float, warmup: float, callers: Sequence[int], rates: Sequence[float]
+    target: Target,
+    seconds: float,
+    warmup: float,
+    concurrencies: Sequence[int],
+    rates: Sequence[float],
 ) -> AsyncIterator[Level]:
-    """With neither `callers` nor `rates`, callers double until that has twice gained nothing."""
+    """Run each level. By default the clients double, until that has twice gained nothing."""
     for rate in rates:
         async with progress(f"{rate:g} a second", warmup + seconds):
             if warmup:
                 await load.open_loop(target, rate, warmup)
             level = await load.open_loop(target, rate, seconds)
         yield level
-    best, flat, searching = 0.0, 0, not (callers or rates)
-    for count in [2**n for n in range(int(math.log2(_MOST_CALLERS)) + 1)] if searching else callers:
+    best, flat, searching = 0.0, 0, not (concurrencies or rates)
+    for count in _DOUBLING if searching else concurrencies:
         async with progress(f"{count} at once", warmup + seconds):
             if warmup:
                 await load.closed_loop(target, count, warmup)
@@ -64,7 +67,7 @@ async def levels(
 
 @contextlib.asynccontextmanager
 async def progress(what: str, seconds: float) -> AsyncIterator[None]:
-    """On a terminal."""
+    """Show a progress bar, if there is a terminal."""
 
     async def advance() -> None:
         while True:

@@ -10,7 +10,7 @@ from modelport.core.tensor import Shape
 
 @dataclass(frozen=True)
 class RequestOptions:
-    """What the user said of the requests."""
+    """The flags that say what each request holds."""
 
     file: Path | None
     shapes: Mapping[str, Shape]
@@ -19,15 +19,19 @@ class RequestOptions:
 
 
 class RequestResult(NamedTuple):
+    """How one request ended. `failure` is empty if it succeeded."""
+
     failure: str = ""
     tokens: int = 0
     first_token: float = 0  # when it came, by `time.perf_counter`
 
 
-WELL = RequestResult()
+SUCCESS = RequestResult()
 
 
 class Target(NamedTuple):
-    about: str  # its protocol and its inputs
-    ask: Callable[[], Awaitable[RequestResult]]  # it may raise ConnectionError
-    streams: bool = False  # whether its answers have tokens
+    """A model under load, with the function that sends it one request."""
+
+    description: str  # its protocol and its inputs
+    send: Callable[[], Awaitable[RequestResult]]  # it may raise ConnectionError
+    streams: bool = False  # whether its responses have tokens

@@ -1,1 +1,1 @@
-"""`modelport check`."""
+"""`modelport check`: find what would keep a model from being served."""

@@ -1,4 +1,4 @@
-"""Read each model at a path, then load it and ask it once, and say what was found."""
+"""Read each model at a path, then load it and send it one request, and report the findings."""
 
 import contextlib
 import json
@@ -22,7 +22,7 @@ from modelport.system.terminal import plain
 from modelport.tools.check import findings, reading, trial
 from modelport.tools.check.findings import CheckReport, Finding
 
-_MOST_FEATURES = 50  # that are printed
+_MAX_FEATURES = 50  # that are printed
 
 
 class ModelHost(Protocol):
@@ -38,8 +38,10 @@ class ModelHost(Protocol):
 
 @dataclass(frozen=True)
 class CheckOptions:
+    """The arguments of `modelport check`."""
+
     path: str
-    options: LoadOptions
+    load_options: LoadOptions
     host: Callable[[], ModelHost] | None  # None to run no code
     file: Path | None
     shapes: dict[str, Shape]
@@ -47,11 +49,11 @@ class CheckOptions:
     as_json: bool
 
 
-async def run(order: CheckOptions) -> tuple[int, str]:
+async def run(options: CheckOptions) -> tuple[int, str]:
     """Returns the exit status, and what to print."""
-    reports = _read(order.path, order.options)
-    if order.host is not None and not all(report.has("error") for report in reports):
-        host = order.host()
+    reports = _read(options.path, options.load_options)
+    if options.host is not None and not all(report.has("error") for report in reports):
+        host = options.host()
         try:
             await host.load()
             for report in reports:
@@ -59,21 +61,21 @@ async def run(order: CheckOptions) -> tuple[int, str]:
                     await _load(host, report)
             for report in reports:  # only now, since one model may call another
                 if report.loaded and host.engine.is_ready(report.name, None):
-                    with _taking_notes(report) as heard:
+                    with _reporting_log(report) as records:
                         model = host.engine.model(report.name, None)
-                        await trial.run(model, report, order.file, order.shapes, heard)
+                        await trial.run(model, report, options.file, options.shapes, records)
         finally:
             await host.stop()
-    well = not any(r.has("error") or (order.strict and r.has("warning")) for r in reports)
-    if order.as_json:
-        whole = {"version": 1, "ok": well, "models": [asdict(report) for report in reports]}
-        return int(not well), json.dumps(whole, indent=2)
+    ok = not any(r.has("error") or (options.strict and r.has("warning")) for r in reports)
+    if options.as_json:
+        document = {"version": 1, "ok": ok, "models": [asdict(report) for report in reports]}
+        return int(not ok), json.dumps(document, indent=2)
     errors, warnings = (
         sum(finding.level == level for report in reports for finding in report.findings)
         for level in ("error", "warning")
     )
     total = f"Models: {len(reports)}. Errors: {errors}. Warnings: {warnings}."
-    return int(not well), "\n".join([line for r in reports for line in _lines(r)] + [total])
+    return int(not ok), "\n".join([line for r in reports for line in _lines(r)] + [total])
 
 
 def _read(path: str, options: LoadOptions) -> list[CheckReport]:
@@ -86,9 +88,9 @@ def _read(path: str, options: LoadOptions) -> list[CheckReport]:
         while left:
             source = left.pop(0)
             reports.append(report := CheckReport(source.name, source.where))
-            with _overhearing() as heard:
+            with _capturing_log() as records:
                 members = reading.read(source, options, report, names)
-            for record in heard:
+            for record in records:
                 report.add(findings.of_message("warning", record.getMessage()))
             names |= members.keys()
             left += members.values()
@@ -96,13 +98,13 @@ def _read(path: str, options: LoadOptions) -> list[CheckReport]:
 
 
 async def _load(host: ModelHost, report: CheckReport) -> None:
-    with _taking_notes(report):
+    with _reporting_log(report):
         try:
             async with terminal.ticking(lambda: f"Loading {report.name}"):
                 await host.engine.load(report.name, Override())
             spec = host.engine.model(report.name, None).spec
         except ServingError as error:
-            report.loaded, refusal = False, error.message
+            report.loaded, message = False, error.message
         else:
             metadata = host.service.metadata(report.name)
             report.inputs, report.outputs = metadata["inputs"], metadata["outputs"]
@@ -111,7 +113,7 @@ async def _load(host: ModelHost, report: CheckReport) -> None:
             report.loaded, report.routes = True, model_routes.routes(spec)
             report.batched, report.batching_reason = _merges(spec), spec.batching_reason
     if not (report.loaded or report.has("error")):
-        report.add(Finding("error", refusal))
+        report.add(Finding("error", message))
 
 
 def _merges(spec: ModelSpec) -> bool:
@@ -120,13 +122,13 @@ def _merges(spec: ModelSpec) -> bool:
 
 
 @contextlib.contextmanager
-def _taking_notes(report: CheckReport) -> Iterator[list[logging.LogRecord]]:
-    """What is logged meanwhile goes into the report. A traceback tells where a failure was."""
+def _reporting_log(report: CheckReport) -> Iterator[list[logging.LogRecord]]:
+    """Add what is logged meanwhile to the report. A traceback shows where a failure was."""
     known, failures, place = len(report.findings), [], None
-    with _overhearing() as heard:
-        yield heard
-    own = len(report.findings)
-    for text in (record.getMessage() for record in heard):
+    with _capturing_log() as records:
+        yield records
+    added = len(report.findings)
+    for text in (record.getMessage() for record in records):
         if "Traceback (most recent" in text:
             place = findings.of_message("error", text)
         elif failed := re.fullmatch(r"Model `[^`]*` failed to load: (.*)", text, re.DOTALL):
@@ -135,13 +137,13 @@ def _taking_notes(report: CheckReport) -> Iterator[list[logging.LogRecord]]:
             report.add(findings.of_message("warning", text))
     report.findings += failures[:1]
     for at, finding in enumerate(report.findings[known:], known):
-        if place and not finding.file and (finding.level == "error" or at < own):
+        if place and not finding.file and (finding.level == "error" or at < added):
             report.findings[at] = replace(finding, file=place.file, line=place.line)
 
 
 @contextlib.contextmanager
-def _overhearing() -> Iterator[list[logging.LogRecord]]:
-    """What the server would have logged as a warning, or worse."""
+def _capturing_log() -> Iterator[list[logging.LogRecord]]:
+    """Collect what the server would have logged as a warning, or worse."""
     records: list[logging.LogRecord] = []
     handler = logging.Handler(logging.WARNING)
     handler.emit = records.append  # type: ignore[assignment]
@@ -157,9 +159,7 @@ def _feature_text(feature: dict[str, Any]) -> str:
     if not feature.get("required", True):
         return f"{text}, may be left out"
     if count := feature.get("category_count"):
-        shown = ", ".join(
-            json.dumps(value, ensure_ascii=False) for value in feature["categories"][:8]
-        )
+        shown = ", ".join(json.dumps(v, ensure_ascii=False) for v in feature["categories"][:8])
         return f"{text}, {count} categories: {shown}{', ...' if count > 8 else ''}"
     return text
 
@@ -171,9 +171,9 @@ def _lines(report: CheckReport) -> Iterator[str]:
     for side, tensors in (("takes", report.inputs), ("gives", report.outputs)):
         for tensor in tensors or ():
             yield f"  {side:8}" + plain("{name} {datatype} {shape}".format_map(tensor))
-    for at, feature in enumerate((report.features or ())[:_MOST_FEATURES]):
+    for at, feature in enumerate((report.features or ())[:_MAX_FEATURES]):
         yield f"  {'' if at else 'columns':8}{plain(_feature_text(feature), 200)}"
-    if (more := len(report.features or ()) - _MOST_FEATURES) > 0:
+    if (more := len(report.features or ()) - _MAX_FEATURES) > 0:
         yield f"  {'':8}and {more} more, which --json lists"
     if report.classes:
         yield f"  {'classes':8}{plain(', '.join(map(str, report.classes)), 300)}"
@@ -184,13 +184,12 @@ def _lines(report: CheckReport) -> Iterator[str]:
         yield f"  {'batches':8}" + plain(f"{verdict}: {report.batching_reason}".rstrip(": "), 1000)
     for finding in report.findings:
         where = ":".join(str(part) for part in (finding.file, finding.line) if part)
-        level = terminal.paint(
-            f"{finding.level:8}", "red" if finding.level == "error" else "yellow"
-        )
-        yield f"  {level}" + plain(f"{where}: " * bool(where) + finding.problem, 1000)
+        colour = "red" if finding.level == "error" else "yellow"
+        problem = f"{where}: {finding.problem}" if where else finding.problem
+        yield "  " + terminal.paint(f"{finding.level:8}", colour) + plain(problem, 1000)
         if finding.fix:
             yield f"  {'':8}fix: {plain(finding.fix, 1000)}"
     if report.loaded and not report.has("error"):
-        did = "it loaded" + " and answered a request" * bool(report.answered)
+        did = "it loaded and answered a request" if report.answered else "it loaded"
         yield f"  {terminal.paint('ok', 'green')}      {did}"
     yield ""

@@ -12,6 +12,8 @@ _FRAME = re.compile(r'File "([^"\n]+)", line ([0-9]+)')
 
 @dataclass(frozen=True)
 class Finding:
+    """One error or warning, with its fix and its place if they are known."""
+
     level: Level
     problem: str
     fix: str = ""
@@ -21,7 +23,7 @@ class Finding:
 
 @dataclass
 class CheckReport:
-    """Of one model."""
+    """What a check found of one model. Its fields are those of the JSON report."""
 
     name: str
     path: str
@@ -48,13 +50,13 @@ class CheckReport:
 
 
 def of_message(level: Level, message: str) -> Finding:
-    """The server's own messages are `FILE:LINE: problem; fix`, or have a traceback."""
+    """Split a message of the form `FILE:LINE: problem; fix`, or one that has a traceback."""
     match = _PLACE.fullmatch(message)
     assert match
     file, line, text = match.groups()
     if frames := _FRAME.findall(text):
-        own = [frame for frame in frames if not re.search("site-packages|/modelport/", frame[0])]
-        file, line = (own or frames)[-1]
+        users = [frame for frame in frames if not re.search("site-packages|/modelport/", frame[0])]
+        file, line = (users or frames)[-1]
         text = text.strip().splitlines()[-1]
     problem, _, fix = text.partition("; ")
     if not fix and "has no effect" in problem:

@@ -35,6 +35,8 @@ class _Use(NamedTuple):
 
 
 class ImportScanner:
+    """A scanner of one model's Python files, which reads each of them once."""
+
     def __init__(self, folders: Sequence[Path], runtime: str, own_packages: bool) -> None:
         """`folders` are on the model's path. With `own_packages` it has its own environment."""
         self._folders = folders
@@ -46,7 +48,7 @@ class ImportScanner:
         self._seen: set[Path] = set()
 
     def scan(self, file: Path, level: Level = "error") -> Iterator[Finding]:
-        """It follows the imports of the model's own modules."""
+        """Yield the file's findings, and those of the model's own modules that it imports."""
         if file in self._seen or not file.is_file():
             return
         self._seen.add(file)
@@ -56,34 +58,34 @@ class ImportScanner:
         except (SyntaxError, ValueError, OSError) as error:
             problem = f"it cannot be read as Python: {getattr(error, 'msg', error)}"
             level = "warning" if self._own_packages else level  # whose Python may be newer
-            yield Finding(level, problem, "mend it", str(file), getattr(error, "lineno", None))
+            yield Finding(level, problem, "fix it", str(file), getattr(error, "lineno", None))
             return
         for use in [*_uses(tree.body, level), *_attributes(tree)]:
-            if own := self._own_modules(use, file):
-                for module in own:
+            if modules := self._own_modules(use, file):
+                for module in modules:
                     yield from self.scan(module, use.level)
-            elif lack := self._lack(use):
-                yield Finding(use.level, *lack, str(file), use.line)
+            elif missing := self._problem(use):
+                yield Finding(use.level, *missing, str(file), use.line)
 
     def _own_modules(self, use: _Use, importer: Path) -> list[Path]:
         parts = [*use.module.lstrip(".").split("."), use.name]
         depth = len(use.module) - len(use.module.lstrip("."))
-        found = []
+        paths = []
         for folder in importer.parents[depth - 1 : depth] if depth else self._folders:
             for part in filter(None, parts):
                 folder /= part  # noqa: PLW2901
-                found += [folder.with_name(f"{part}.py"), folder / "__init__.py", folder]
-        return [path for path in found if path.exists()]
+                paths += [folder.with_name(f"{part}.py"), folder / "__init__.py", folder]
+        return [path for path in paths if path.exists()]
 
-    def _lack(self, use: _Use) -> tuple[str, str] | None:
-        """The problem and its fix."""
+    def _problem(self, use: _Use) -> tuple[str, str] | None:
+        """Return the problem and its fix, if the import would fail."""
         top = use.module.partition(".")[0]
         if top == self._ours:
             if _is_in_compat(use):
                 return None
-            whole = ".".join(filter(None, [use.module, use.name]))
+            full_name = ".".join(filter(None, [use.module, use.name]))
             page = "torchserve" if top == "ts" else "triton"
-            return f"`{whole}` is not supported", f"do without it; see docs/{page}.md"
+            return f"`{full_name}` is not supported", f"do without it; see docs/{page}.md"
         if not top or top in self._provided or self._own_packages or importlib.util.find_spec(top):
             return None
         extra = extras.OF_PACKAGE.get(top)
@@ -98,7 +100,7 @@ def _uses(nodes: Sequence[ast.AST], level: Level) -> Iterator[_Use]:
         elif isinstance(node, ast.ImportFrom):
             module = "." * node.level + (node.module or "")
             yield from (_Use(module, a.name.strip("*"), node.lineno, level) for a in node.names)
-        elif isinstance(node, ast.Try) and any(map(_catches_a_lack, node.handlers)):
+        elif isinstance(node, ast.Try) and any(map(_catches_import_error, node.handlers)):
             yield from _uses([*node.handlers, *node.orelse, *node.finalbody], "warning")
         elif isinstance(node, ast.If) and _is_never_served(node.test):
             yield from _uses(node.orelse, level)
@@ -116,7 +118,7 @@ def _attributes(tree: ast.Module) -> Iterator[_Use]:
             yield _Use(_TRITON, node.attr, node.lineno, "warning")
 
 
-def _catches_a_lack(handler: ast.ExceptHandler) -> bool:
+def _catches_import_error(handler: ast.ExceptHandler) -> bool:
     return handler.type is None or any(name in ast.unparse(handler.type) for name in _CATCHING)
 
 

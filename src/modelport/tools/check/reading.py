@@ -1,4 +1,4 @@
-"""All that can be told of a model from its files, with none of its code run."""
+"""Check a model by its files, with none of its code run."""
 
 import importlib.util
 from collections.abc import Iterator
@@ -25,28 +25,28 @@ _OPENAI = {"generation": ("messages", "prompt"), "embedding": ("input",)}
 def read(
     source: Source, options: LoadOptions, report: CheckReport, names: set[str]
 ) -> dict[str, Source]:
-    """`names` are the models that an ensemble may use. Returns the other models of a bundle."""
+    """Fill in the report, and return a bundle's other models. An ensemble may use `names`."""
     try:
-        found = source.read(options, Override())
+        contents = source.read(options, Override())
     except (SetupError, ServingError) as error:
         report.add(findings.of_message("error", str(error)))
         return {}
     try:
-        last = found.artifacts[-1]
+        last = contents.artifacts[-1]
         report.kind = RUNTIMES[last.runtime].title
         if last.folder is not None and last.runtime != "triton_python":
             report.kind += " in Triton's layout"
-        report.versions = [artifact.version for artifact in found.artifacts]
-        report.version_names = list(map(_version_name, found.artifacts))
+        report.versions = [artifact.version for artifact in contents.artifacts]
+        report.version_names = list(map(_version_name, contents.artifacts))
         report.routes = model_routes.routes(_likely_spec(last))
-        for artifact in found.artifacts:
-            for finding in _examine(artifact, options, names | found.members.keys()):
-                file = finding.file and finding.file.replace(str(found.path), found.where, 1)
+        for artifact in contents.artifacts:
+            for finding in _examine(artifact, options, names | contents.members.keys()):
+                file = finding.file and finding.file.replace(str(contents.path), contents.where, 1)
                 report.add(Finding(finding.level, finding.problem, finding.fix, file, finding.line))
     finally:
-        if found.lease is not None:
-            found.lease.release()
-    return found.members
+        if contents.lease is not None:
+            contents.lease.release()
+    return contents.members
 
 
 def _version_name(artifact: Artifact) -> str:
@@ -56,7 +56,7 @@ def _version_name(artifact: Artifact) -> str:
 
 def _examine(artifact: Artifact, options: LoadOptions, names: set[str]) -> Iterator[Finding]:
     config, own_packages = artifact.config, environments.is_named(artifact)
-    if config.input and config.output:  # or else the model itself has a say
+    if config.input and config.output:  # or else the loaded model completes them
         try:
             autocomplete.complete(artifact, None, None, options)
         except SetupError as error:

@@ -21,8 +21,8 @@ from modelport.system.terminal import plain
 from modelport.tools import images, inputs
 from modelport.tools.check.findings import CheckReport, Finding
 
-_OWN_INPUT = "pass --input FILE, with a request that it should answer"
-_MOST_PARTS = 100
+_INPUT_HINT = "pass --input FILE, with a request that it should accept"
+_MAX_PARTS = 100
 
 
 async def run(
@@ -32,9 +32,9 @@ async def run(
     shapes: dict[str, Shape],
     log: list[LogRecord],
 ) -> None:
-    """A model may be right to refuse what we made up, and then that is only a warning.
+    """Send one request. A model may be right to reject a made-up one, so that is only a warning.
 
-    `log` grows meanwhile. It has the exception that a client would not be told.
+    `log` grows meanwhile. It has the exception that a client would not see.
     """
     spec = model.spec
     try:
@@ -43,12 +43,11 @@ async def run(
         problem, _, fix = str(error).partition("; ")
         report.add(Finding("error" if file else "warning", f"no request was run: {problem}", fix))
         return
-    failure = await _ask(model, request)
+    failure = await _submit(model, request)
     report.answered = failure is None
     if failure is not None:
-        guessed = (
-            spec.payload and not model_routes.openai_apis(spec)
-        ) or failure.code is Code.INVALID_ARG
+        is_handler = spec.payload and not model_routes.openai_apis(spec)
+        guessed = is_handler or failure.code is Code.INVALID_ARG
         problem = failure.detail if failure.model == spec.name else failure.message
         if failure.code in (Code.INTERNAL, Code.UNKNOWN) and log:
             problem = getattr(log[-1], "exception", "") or problem
@@ -56,7 +55,7 @@ async def run(
             Finding(
                 "warning" if guessed and not file else "error",
                 f"{'the' if file else 'a made-up'} request failed: {problem}",
-                "" if file else _OWN_INPUT,
+                "" if file else _INPUT_HINT,
             )
         )
 
@@ -69,19 +68,18 @@ def _request(spec: ModelSpec, file: Path | None, shapes: dict[str, Shape]) -> Re
         return Request(wrapped, "", {payload.OPENAI: api.field})
     table = spec.traits.table
     if spec.payload:
-        body, kind = (
-            (inputs.bytes_of(file), inputs.type_of(file))
-            if file
-            else (b"[[1.0]]", media_types.JSON)
-        )
-        request = Request(payload.wrap(body), "", {"Content-Type": kind})
+        body = inputs.bytes_of(file) if file else b"[[1.0]]"
+        content_type = inputs.type_of(file) if file else media_types.JSON
+        request = Request(payload.wrap(body), "", {"Content-Type": content_type})
     elif table and file is None and not shapes:
         request = _table_example(spec, table)
     elif file is not None:
-        request = inputs.read(file, _whole(spec), _image_steps(spec))
+        request = inputs.read(file, _with_full_shapes(spec), _image_steps(spec))
     else:
-        own = {name: shape for name, shape in shapes.items() if name in (spec.inputs or ())}
-        request = inputs.make_up(_whole(spec), own)[0]
+        known_shapes = {
+            name: shape for name, shape in shapes.items() if name in (spec.inputs or ())
+        }
+        request = inputs.make_up(_with_full_shapes(spec), known_shapes)[0]
     if model_routes.keeps_sequences(spec):
         alone: Parameters = {"sequence_id": 1, "sequence_start": True, "sequence_end": True}
         request.parameters = alone | (request.parameters or {})
@@ -91,11 +89,10 @@ def _request(spec: ModelSpec, file: Path | None, shapes: dict[str, Shape]) -> Re
 def _table_example(spec: ModelSpec, table: dict[str, Any]) -> Request:
     """The row that the model took as it loaded."""
     if not (row := table["example"]):
-        raise SetupError(f"the model takes no made-up row; {_OWN_INPUT}")
+        raise SetupError(f"the model takes no made-up row; {_INPUT_HINT}")
     body = json.dumps([row if table["named"] else list(row.values())]).encode()
-    return conversions.to_request(
-        body, media_types.parse(media_types.JSON), spec, inputs.RULES, len(body)
-    )
+    media_type = media_types.parse(media_types.JSON)
+    return conversions.to_request(body, media_type, spec, inputs.LIMITS, len(body))
 
 
 def _image_steps(spec: ModelSpec) -> Steps:
@@ -106,27 +103,27 @@ def _image_steps(spec: ModelSpec) -> Steps:
     return PRESETS["zero-to-one"]
 
 
-def _whole(spec: ModelSpec) -> ModelSpec:
-    """With the dimension of rows in its shapes, and with no optional input."""
+def _with_full_shapes(spec: ModelSpec) -> ModelSpec:
+    """Return the spec with the dimension of rows in its shapes, and with no optional input."""
     needed = [tensor for tensor in (spec.inputs or {}).values() if not tensor.optional]
     needed = needed or list((spec.inputs or {}).values())
-    whole = {tensor.name: replace(tensor, dims=spec.shape_of(tensor)) for tensor in needed}
-    return replace(spec, inputs=whole or None, batched=False)
+    tensors = {tensor.name: replace(tensor, dims=spec.shape_of(tensor)) for tensor in needed}
+    return replace(spec, inputs=tensors or None, batched=False)
 
 
-async def _ask(model: ModelVersion, request: Request) -> ServingError | None:
-    """A stream that goes on and on has answered well enough."""
+async def _submit(model: ModelVersion, request: Request) -> ServingError | None:
+    """Run the request, and return its error. A stream that goes on and on counts as a success."""
     responses: asyncio.Queue[Response] = asyncio.Queue()
     try:
         job = model.submit(request, responses.put_nowait)
     except ServingError as error:
         return error
-    for _ in range(_MOST_PARTS):
+    for _ in range(_MAX_PARTS):
         response = await responses.get()
         status = int((response.parameters or {}).get(payload.STATUS, 200))
         if status >= 400 and response.outputs:
-            said = plain(bytes(payload.unwrap(response.outputs)))
-            response.error = ServingError(f"status {status}: {said}", Code.INTERNAL)
+            text = plain(bytes(payload.unwrap(response.outputs)))
+            response.error = ServingError(f"status {status}: {text}", Code.INTERNAL)
         if response.final or response.error:
             break
         job.acknowledge()

@@ -1,1 +1,1 @@
-"""`modelport replay`: send recorded requests to two servers, and compare the answers."""
+"""`modelport replay`: send recorded requests to two servers, and compare the responses."""

@@ -21,7 +21,7 @@ from modelport.content import text
 from modelport.core.errors import SetupError
 from modelport.system.terminal import plain
 from modelport.tools import clients, contents, showing
-from modelport.tools.bench.load import PERCENTILES, spread
+from modelport.tools.bench.load import PERCENTILES, percentiles
 from modelport.tools.clients import GrpcClient, HttpClient
 from modelport.tools.replay.differences import Tolerance
 from modelport.tools.showing import figure
@@ -31,6 +31,8 @@ _SHOWN = 20
 
 @dataclass(frozen=True)
 class ReplayOptions:
+    """The arguments of `modelport replay`."""
+
     file: Path
     old: Sequence[SplitResult]
     new: Sequence[SplitResult]
@@ -41,127 +43,127 @@ class ReplayOptions:
     json_file: str | None
 
 
-class _Heard(NamedTuple):
+class _Result(NamedTuple):
     status: str  # or what went wrong
     content: Any = None
-    refusal: str | None = None
-    answered: bool = True
+    rejection: str | None = None
+    responded: bool = True
 
 
-class _Side:
-    def __init__(self, flag: str, found: Sequence[HttpClient | GrpcClient]) -> None:
+class _Server:
+    def __init__(self, flag: str, connected: Sequence[HttpClient | GrpcClient]) -> None:
         self.flag = flag
-        self.clients = {"grpc" if isinstance(c, GrpcClient) else "http": c for c in found}
+        self.clients = {"grpc" if isinstance(c, GrpcClient) else "http": c for c in connected}
         self.seconds: list[float] = []
-        if len(self.clients) < len(found):
+        if len(self.clients) < len(connected):
             raise SetupError(f"{flag} takes one URL for HTTP, and one for gRPC")
 
-    async def ask(self, request: Recorded) -> _Heard:
+    async def send(self, request: Recorded) -> _Result:
         client, began = self.clients[request.protocol], perf_counter()
         try:
             if isinstance(client, GrpcClient):
-                outcome = await client.send(
-                    client.head(request.path, request.headers), request.body
-                )
-                took, status = perf_counter() - began, f"gRPC {outcome.status}"
-                if outcome.status:
-                    return _Heard(status, refusal=plain(outcome.reason))
-                content = contents.of_messages(request.path, outcome.messages)
+                head = client.head(request.path, request.headers)
+                call = await client.send(head, request.body)
+                took, status = perf_counter() - began, f"gRPC {call.status}"
+                if call.status:
+                    return _Result(status, rejection=plain(call.reason))
+                content = contents.of_messages(request.path, call.messages)
             else:
-                reply = await client.send(client.message(*request[1:]))
-                took, status = perf_counter() - began, f"HTTP {reply.status}"
-                if reply.status >= 300:
-                    return _Heard(status, refusal=plain(reply.body))
-                content = contents.of_reply(reply)
+                response = await client.send(client.message(*request[1:]))
+                took, status = perf_counter() - began, f"HTTP {response.status}"
+                if response.status >= 300:
+                    return _Result(status, rejection=plain(response.body))
+                content = contents.of_response(response)
         except ConnectionError as error:
             if not self.seconds and isinstance(error, clients.UnreachableError):
                 raise SetupError(f"{self.flag} {client.url.geturl()} {error}") from None
-            return _Heard(f"no answer: it {error}", answered=False)
+            return _Result(f"no response: it {error}", responded=False)
         self.seconds.append(took)
-        return _Heard(status, content)
+        return _Result(status, content)
 
 
-async def run(order: ReplayOptions) -> int:
-    """The status is 1 if any answers differ, or if no request was answered well."""
-    say = partial(print, file=sys.stderr if order.json_file == "-" else sys.stdout, flush=True)
-    counts = Counter(request.protocol for _, request in _recorded_requests(order.file, say))
+async def run(options: ReplayOptions) -> int:
+    """Return 1 if any responses differ, or if no request succeeded, or else 0."""
+    show = partial(print, file=sys.stderr if options.json_file == "-" else sys.stdout, flush=True)
+    counts = Counter(request.protocol for _, request in _recorded_requests(options.file, show))
     if not counts:
-        raise SetupError(f"{order.file} has no request")
+        raise SetupError(f"{options.file} has no request")
     with contextlib.ExitStack() as stack:
-        sides = []
-        for flag, urls in (("--old", order.old), ("--new", order.new)):
-            made = [clients.connect(url, order.headers, order.timeout) for url in urls]
-            sides.append(_Side(flag, [stack.enter_context(contextlib.closing(c)) for c in made]))
-            for protocol in counts.keys() - sides[-1].clients.keys():
+        servers = []
+        for flag, urls in (("--old", options.old), ("--new", options.new)):
+            made = [clients.connect(url, options.headers, options.timeout) for url in urls]
+            servers.append(
+                _Server(flag, [stack.enter_context(contextlib.closing(c)) for c in made])
+            )
+            for protocol in counts.keys() - servers[-1].clients.keys():
                 raise SetupError(
-                    f"{order.file} has {counts[protocol]} requests over {protocol}; "
+                    f"{options.file} has {counts[protocol]} requests over {protocol}; "
                     f"add {flag} {protocol}://HOST:PORT"
                 )
-        refused, found = await _compare(order, sides, counts.total())
-    same = counts.total() - refused.total() - len(found)
-    for item in found[:_SHOWN]:
-        say(f"line {item['line']}, {plain(item['path'])}: {item['difference']}")
-    if len(found) > _SHOWN:
-        say(f"and {len(found) - _SHOWN} more; --json has them all")
-    for why, count in refused.most_common(3):
-        say(f"both refused {count}, the new one with {why}")
-    say(f"{same} the same, {len(found)} different, {refused.total()} refused by both")
-    latencies = {side.flag[2:]: spread(side.seconds) for side in sides}
+        rejected, differences = await _compare(options, servers, counts.total())
+    same = counts.total() - rejected.total() - len(differences)
+    for item in differences[:_SHOWN]:
+        show(f"line {item['line']}, {plain(item['path'])}: {item['difference']}")
+    if len(differences) > _SHOWN:
+        show(f"and {len(differences) - _SHOWN} more; --json has them all")
+    for why, count in rejected.most_common(3):
+        show(f"both rejected {count}, the new one with {why}")
+    show(f"{same} the same, {len(differences)} different, {rejected.total()} rejected by both")
+    latencies = {server.flag[2:]: percentiles(server.seconds) for server in servers}
     headings = ["server", *(f"{name} ms" for name in PERCENTILES)]
-    say(showing.row(headings, headings))
-    for name, own in latencies.items():
-        say(showing.row([name, *(figure((own or {}).get(p)) for p in PERCENTILES)], headings))
-    if order.json_file:
-        report = {"version": 1, "same": same, "refused_by_both": refused.total()}
-        text = json.dumps(report | {"differences": found, "latency_ms": latencies}, indent=2)
-        showing.write(order.json_file, text + "\n")
-    return int(bool(found) or not same)
+    show(showing.row(headings, headings))
+    for name, latency in latencies.items():
+        show(showing.row([name, *(figure((latency or {}).get(p)) for p in PERCENTILES)], headings))
+    if options.json_file:
+        report = {"version": 1, "same": same, "refused_by_both": rejected.total()}
+        text = json.dumps(report | {"differences": differences, "latency_ms": latencies}, indent=2)
+        showing.write(options.json_file, text + "\n")
+    return int(bool(differences) or not same)
 
 
 async def _compare(
-    order: ReplayOptions, sides: list[_Side], total: int
+    options: ReplayOptions, servers: list[_Server], total: int
 ) -> tuple[Counter[str], list[dict[str, Any]]]:
-    """The refusals that both gave, and the differences."""
+    """Return the errors that both gave, and the differences."""
     # A server may still be recording, even these very requests.
-    requests = zip(range(total), _recorded_requests(order.file, lambda _: None), strict=False)
-    refused, found = Counter[str](), list[dict[str, Any]]()
+    requests = zip(range(total), _recorded_requests(options.file, lambda _: None), strict=False)
+    rejected, differences = Counter[str](), list[dict[str, Any]]()
 
     async def work() -> None:
         for count, (line, request) in requests:
             turn = 1 if count % 2 else -1  # in turns, so that neither always follows the other
-            old, new = [await side.ask(request) for side in sides[::turn]][::turn]
-            if old.status != new.status or not new.answered:
-                difference = f"it was {_whole(old)}, and is {_whole(new)}"
-            elif new.refusal is not None:
-                refused[_whole(new)] += 1
+            old, new = [await server.send(request) for server in servers[::turn]][::turn]
+            if old.status != new.status or not new.responded:
+                difference = f"it was {_describe(old)}, and is {_describe(new)}"
+            elif new.rejection is not None:
+                rejected[_describe(new)] += 1
                 difference = ""
             else:
-                difference = order.tolerance.difference(old.content, new.content)
+                difference = options.tolerance.difference(old.content, new.content)
             if difference:
-                found.append({"line": line, "path": request.path, "difference": difference})
+                differences.append({"line": line, "path": request.path, "difference": difference})
             bar.update()
 
     with tqdm(total=total, leave=False, disable=None, unit=" requests") as bar:
-        await asyncio.gather(*(work() for _ in range(order.concurrency)))
-    return refused, sorted(found, key=lambda item: item["line"])
+        await asyncio.gather(*(work() for _ in range(options.concurrency)))
+    return rejected, sorted(differences, key=lambda item: item["line"])
 
 
-def _whole(heard: _Heard) -> str:
-    return f"{heard.status} ({heard.refusal})" if heard.refusal else heard.status
+def _describe(result: _Result) -> str:
+    return f"{result.status} ({result.rejection})" if result.rejection else result.status
 
 
 def _recorded_requests(path: Path, warn: Callable[[str], None]) -> Iterator[tuple[int, Recorded]]:
-    """Each with its line. Raises SetupError.
+    """Yield each request with its line number. Raises SetupError.
 
     One that a user wrote needs no first line, and recordings may be joined end to end.
     """
     try:
         with path.open("rb") as file:
             for number, line in enumerate(text.reader(file, errors="surrogateescape"), 1):
-                if found := _read(
-                    line if line[:1] == "{" else text.unmarked(line), f"{path}:{number}", warn
-                ):
-                    yield number, found
+                record = line if line[:1] == "{" else text.unmarked(line)
+                if request := _read(record, f"{path}:{number}", warn):
+                    yield number, request
     except OSError as error:
         raise SetupError(f"{path} cannot be read: {error.strerror}") from None
     except UnicodeError:

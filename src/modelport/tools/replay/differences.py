@@ -1,4 +1,4 @@
-"""The first place at which two answers' contents differ."""
+"""The first place at which two responses' contents differ."""
 
 import math
 from collections.abc import Collection
@@ -10,35 +10,38 @@ import numpy as np
 from modelport.core.tensor import Array
 from modelport.system.terminal import plain
 
-# Of OpenAI's answers, which have an `object`: no two are alike in these.
-_OWN_TO_EACH = ("id", "created", "system_fingerprint")
+# Of OpenAI's responses, which have an `object`: no two are alike in these.
+_UNIQUE_FIELDS = ("id", "created", "system_fingerprint")
 
 
 @dataclass(frozen=True)
 class Tolerance:
-    """Floats agree within `absolute` + `relative` times the old one. Integers must be equal."""
+    """How far two responses may differ.
+
+    Floats agree within `absolute` + `relative` times the old one. Integers must be equal.
+    """
 
     relative: float
     absolute: float
     ignored: Collection[str]  # the names of fields and outputs, at any depth
 
     def difference(self, old: Any, new: Any, place: str = "") -> str:
-        """Empty if there is none."""
+        """Describe the first difference, or return "" if there is none."""
         if isinstance(old, dict) and isinstance(new, dict):
             return self._of_objects(old, new, place)
         if isinstance(old, np.ndarray) and isinstance(new, np.ndarray):
             return self._of_arrays(old, new, place)
         if isinstance(old, list) and isinstance(new, list):
             if len(old) != len(new):
-                return _say(place, f"{len(old)} items", f"{len(new)} items")
+                return _describe(place, f"{len(old)} items", f"{len(new)} items")
             pairs = enumerate(zip(old, new, strict=True))
             return next(filter(None, (self.difference(*p, f"{place}[{n}]") for n, p in pairs)), "")
-        kinds = {type(old), type(new)}
-        if float in kinds and kinds <= {int, float}:
+        types = {type(old), type(new)}
+        if float in types and types <= {int, float}:
             same = self._close(old, new)
         else:
-            same = len(kinds) == 1 and old == new
-        return "" if same else _say(place, *_excerpts(old, new))
+            same = len(types) == 1 and old == new
+        return "" if same else _describe(place, *_excerpts(old, new))
 
     def _close(self, old: float, new: float) -> bool:
         try:
@@ -50,16 +53,18 @@ class Tolerance:
 
     def _of_objects(self, old: dict[str, Any], new: dict[str, Any], place: str) -> str:
         for key in old | new:
-            if key in self.ignored or (key in _OWN_TO_EACH and "object" in old and not place):
+            if key in self.ignored or (key in _UNIQUE_FIELDS and "object" in old and not place):
                 continue
             inner = f"{place}.{key}" if place else key
-            if found := self.difference(old.get(key), new.get(key), inner):
-                return found
+            if difference := self.difference(old.get(key), new.get(key), inner):
+                return difference
         return ""
 
     def _of_arrays(self, old: Array, new: Array, place: str) -> str:
         if old.shape != new.shape or old.dtype.kind != new.dtype.kind:
-            return _say(place, f"{old.dtype} {list(old.shape)}", f"{new.dtype} {list(new.shape)}")
+            return _describe(
+                place, f"{old.dtype} {list(old.shape)}", f"{new.dtype} {list(new.shape)}"
+            )
         if old.dtype.kind == "f":
             wide = new.astype(float), old.astype(float)
             differs = ~np.isclose(*wide, self.relative, self.absolute, equal_nan=True)
@@ -69,7 +74,7 @@ class Tolerance:
             return ""
         at = places[0]
         others = f" ({len(places)} of {old.size} differ)" if len(places) > 1 else ""
-        return _say(f"{place}[{at}]", *_excerpts(old.flat[at], new.flat[at])) + others
+        return _describe(f"{place}[{at}]", *_excerpts(old.flat[at], new.flat[at])) + others
 
 
 def _excerpts(old: Any, new: Any) -> list[str]:
@@ -78,11 +83,9 @@ def _excerpts(old: Any, new: Any) -> list[str]:
     if isinstance(old, str | bytes) and type(old) is type(new):
         same = next((n for n, (a, b) in enumerate(zip(old, new, strict=False)) if a != b), None)
         start = max(0, (min(len(old), len(new)) if same is None else same) - 20)
-    return [
-        "..." * bool(start) + repr(x[start : start + 60]) if isinstance(x, str | bytes) else str(x)
-        for x in (old, new)
-    ]
+    dots, end = "..." if start else "", start + 60
+    return [dots + repr(x[start:end]) if isinstance(x, str | bytes) else str(x) for x in (old, new)]
 
 
-def _say(place: str, old: str, new: str) -> str:
+def _describe(place: str, old: str, new: str) -> str:
     return f"{plain(place) or 'the body'} was {plain(old, 80)}, and is {plain(new, 80)}"

@@ -56,7 +56,7 @@ class ScoreOptions:
 
 async def run(options: ScoreOptions) -> int:
     """Returns the exit status. Raises SetupError."""
-    kinds = formats.format_of(options.input), formats.format_of(options.output)
+    input_format, output_format = map(formats.format_of, (options.input, options.output))
     try:
         file = options.input.open("rb")
     except OSError as error:
@@ -69,12 +69,12 @@ async def run(options: ScoreOptions) -> int:
         host = options.host(options.workers or needed)
         try:
             async with terminal.ticking(lambda: "Loading the model"):
-                if await host.load():  # the log has said why
+                if await host.load():  # the log has the cause
                     return 1
             job = _Job(_only_model(host.engine), options, file, size)
-            with writing.whole_or_nothing(options.output, kinds[1]) as writer:
+            with writing.atomic_writer(options.output, output_format) as writer:
                 async with terminal.ticking(job.progress):
-                    await job.run(kinds[0], writer, 2 * (options.workers or needed))
+                    await job.run(input_format, writer, 2 * (options.workers or needed))
         except ServingError as error:
             raise SetupError(f"{options.input}: {plain(error.message, 2000)}") from None
         finally:
@@ -109,7 +109,9 @@ class _Job:
         share = 1.0 if self._file.closed else self._file.tell() / max(1, self._size)
         return f"{self.rows:,} rows scored, {share:.0%} of the file read"
 
-    async def run(self, kind: formats.Format, writer: OutputWriter, most_pending: int) -> None:
+    async def run(
+        self, file_format: formats.Format, writer: OutputWriter, max_pending: int
+    ) -> None:
         options, spec = self._options, self._model.spec
         splits = options.splits or spec.batched
         if not splits and self._size > _BYTES_FOR_A_WORKER:
@@ -120,10 +122,10 @@ class _Job:
             )
         reader = InputReader(self._file, self._schema, options.kept, options.encoding, splits)
         pending: deque[tuple[Part, asyncio.Future[Response]]] = deque()
-        for part in reader.parts(kind):
+        for part in reader.parts(file_format):
             pending.append((part, self._submit(part)))
             await asyncio.sleep(0)  # so that a free worker gets it at once
-            while pending and (len(pending) > most_pending or pending[0][1].done()):
+            while pending and (len(pending) > max_pending or pending[0][1].done()):
                 await self._write(*pending.popleft(), writer)
         while pending:
             await self._write(*pending.popleft(), writer)
@@ -147,8 +149,8 @@ class _Job:
     ) -> None:
         response, spec = await future, self._model.spec
         if response.error is not None:
-            message = response.error.message.removeprefix(f"Model `{spec.name}`: ")
-            raise response.error.reworded(message)
+            error = response.error
+            raise error.reworded(error.detail) if error.model == spec.name else error
         columns = dict(part.kept)
         for tensor in response.outputs or ():
             results = _result_columns(tensor, part.rows, spec, self._schema)

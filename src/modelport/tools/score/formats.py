@@ -24,10 +24,10 @@ _BY_SUFFIX = {
 
 
 def format_of(path: Path) -> Format:
-    found = _BY_SUFFIX.get(path.suffix.lower())
-    if found is None:
+    file_format = _BY_SUFFIX.get(path.suffix.lower())
+    if file_format is None:
         raise SetupError(f"{path} has no known ending; expected {listing(_BY_SUFFIX)}")
-    if found is Format.PARQUET and not importlib.util.find_spec("pyarrow"):
+    if file_format is Format.PARQUET and not importlib.util.find_spec("pyarrow"):
         command = extras.command(extras.OF_PACKAGE["pyarrow"])
         raise SetupError(f"{path} needs pyarrow, which is not installed; run {command}")
-    return found
+    return file_format

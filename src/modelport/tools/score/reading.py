@@ -42,12 +42,12 @@ class InputReader:
     splits: bool
     _keys: Sequence[str] = ()  # of the kept columns in JSON Lines, as the file spells them
 
-    def parts(self, kind: Format) -> Iterator[Part]:
+    def parts(self, file_format: Format) -> Iterator[Part]:
         """Raises ServingError for a file that cannot be read."""
         readers = {Format.CSV: self._csv, Format.JSON_LINES: self._json_lines}
         rows_before = 0
         try:
-            for part in readers.get(kind, self._parquet)():
+            for part in readers.get(file_format, self._parquet)():
                 part.parameters[table_requests.ROWS_BEFORE] = rows_before
                 part.parameters[table_requests.KEPT] = json.dumps(self.kept)
                 rows_before += part.rows
@@ -156,10 +156,10 @@ class InputReader:
     def _kept_positions(self, columns: Sequence[str]) -> list[int]:
         places = column_names.positions(columns, self.kept)
         if absent := [name for name, at in zip(self.kept, places, strict=True) if at is None]:
-            found = (
-                f"its columns are {clip(listing(columns), 300)}" if columns else "it has no header"
+            present = f"its columns are {clip(listing(columns), 300)}" if columns else ""
+            raise ServingError(
+                f"--keep names {listing(absent)}, and {present or 'it has no header'}"
             )
-            raise ServingError(f"--keep names {listing(absent)}, and {found}")
         return [at for at in places if at is not None]
 
 

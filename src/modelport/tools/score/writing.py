@@ -33,15 +33,15 @@ class OutputWriter(ABC):
 
 
 @contextlib.contextmanager
-def whole_or_nothing(path: Path, kind: Format) -> Iterator[OutputWriter]:
-    """The file appears under its name only when the block ends without an error."""
+def atomic_writer(path: Path, file_format: Format) -> Iterator[OutputWriter]:
+    """Open a writer, whose file appears under its name only if the block ends without an error."""
     path = path.resolve()
     partial = path.with_name(f".{path.name[:100]}.{secrets.token_hex(4)}.partial")
     try:
         with partial.open("xb") as file:
             if path.exists():
                 partial.chmod(path.stat().st_mode & 0o777)
-            writer = _writer(file, path, kind)
+            writer = _writer(file, path, file_format)
             try:
                 yield writer
             finally:
@@ -56,10 +56,10 @@ def whole_or_nothing(path: Path, kind: Format) -> Iterator[OutputWriter]:
             partial.unlink()
 
 
-def _writer(file: BinaryIO, path: Path, kind: Format) -> OutputWriter:
-    if kind is Format.CSV:
+def _writer(file: BinaryIO, path: Path, file_format: Format) -> OutputWriter:
+    if file_format is Format.CSV:
         return _Csv(file, "\t" if path.suffix.lower() == ".tsv" else ",")
-    return _JsonLines(file) if kind is Format.JSON_LINES else _Parquet(file)
+    return _JsonLines(file) if file_format is Format.JSON_LINES else _Parquet(file)
 
 
 class _Csv(OutputWriter):

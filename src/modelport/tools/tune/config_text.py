@@ -14,7 +14,7 @@ _NOT_CODE = re.compile(r""""(\\.|[^"\n])*"|'(\\.|[^'\n])*'|#.*""")
 
 
 def find(path: Path, name: str) -> Path | None:
-    """`path` is the model's folder, or its repository."""
+    """Return the model's config.pbtxt, if any. `path` is its folder, or its repository."""
     files = (path / name / "config.pbtxt", path / "config.pbtxt")
     return next((file for file in files if file.is_file()), None)
 
@@ -65,8 +65,8 @@ def write(path: Path, choice: Choice) -> Path:
     return kept
 
 
-def _set(text: str, *ways: tuple[str, str]) -> str:
-    """By the first pattern that is found outside comments and strings: replace its group."""
+def _set(text: str, *edits: tuple[str, str]) -> str:
+    """Replace the group of the first pattern that is found outside comments and strings."""
     code = _NOT_CODE.sub(lambda match: " " * len(match[0]), text)
-    found, new = next((m, new) for pattern, new in ways if (m := re.search(pattern, code)))
-    return text[: found.start(1)] + new + text[found.end(1) :]
+    first, new = next((m, new) for pattern, new in edits if (m := re.search(pattern, code)))
+    return text[: first.start(1)] + new + text[first.end(1) :]

@@ -6,12 +6,12 @@ from typing import Any
 from modelport.tools.tune.trial import Choice, TrialResult
 
 _BATCHES = (1, 4, 16, 64, 256)
-_MOST_ON_A_GPU = 4
+_MAX_ON_A_GPU = 4
 _NOISE = 0.97  # within this share of the best rate, the choice with fewer instances wins
 
 
 def untuned(config: dict[str, Any], cores: int) -> Choice:
-    """Merging is searched only where the server does it already, since it could change answers."""
+    """Return the current settings. Batching could change results, so it is never turned on."""
     groups = config.get("instance_group") or [{}]
     instances = sum(group.get("count", 1) for group in groups)
     merges = "dynamic_batching" in config and config.get("max_batch_size", 0) > 1
@@ -25,12 +25,12 @@ def untuned(config: dict[str, Any], cores: int) -> Choice:
 async def search(
     config: dict[str, Any], cores: int, attempt: Callable[[Choice], Awaitable[TrialResult]]
 ) -> AsyncIterator[TrialResult]:
-    """First how the cores are split, then the batch size, and then the splits at that size."""
+    """Try how the cores are split, then the batch size, and then the splits at that size."""
     first, devices = untuned(config, cores), _devices(config)
     on_gpu = any(group.get("gpus") for group in config.get("instance_group") or ())
     share = max(1, cores // devices)
-    most = min(share, _MOST_ON_A_GPU) if on_gpu else share
-    counts = sorted({most, *(2**n for n in range(most.bit_length()))})
+    max_instances = min(share, _MAX_ON_A_GPU) if on_gpu else share
+    counts = sorted({max_instances, *(2**n for n in range(max_instances.bit_length()))})
     splits = [(count, share // count) for count in counts] + [(1, max(1, share // 2))]
     results: dict[Choice, TrialResult] = {}
 
@@ -52,13 +52,13 @@ async def search(
 
 
 def best(results: Iterable[TrialResult]) -> TrialResult:
-    """If none meets the latency, the one that comes closest."""
+    """Return the fastest that meets the latency, or else the one that comes closest."""
     results = list(results)
-    meeting = [(result.level.rate, result) for result in results if result.meets and result.level]
-    if not meeting:
+    passing = [(result.level.rate, result) for result in results if result.meets and result.level]
+    if not passing:
         return min(results, key=_p99)
-    top = max(rate for rate, _ in meeting)
-    near = [result for rate, result in meeting if rate >= _NOISE * top]
+    top = max(rate for rate, _ in passing)
+    near = [result for rate, result in passing if rate >= _NOISE * top]
     return min(near, key=lambda result: result.choice.instances)
 
 

@@ -20,11 +20,13 @@ from modelport.tools.bench.load import Level
 from modelport.tools.bench.target import RequestOptions, Target
 
 _PORTS = ("--http-address=127.0.0.1", "--http-port=0", "--allow-grpc=off", "--allow-metrics=off")
-_PATIENCE = 600
-_MOST_CALLERS = 512
+_TIMEOUT = 600
+_MAX_CONCURRENCY = 512
 
 
 class Choice(NamedTuple):
+    """One set of the settings that are tuned."""
+
     instances: int
     threads: int
     batch: int | None  # None where the model's requests are not merged
@@ -35,14 +37,18 @@ class Choice(NamedTuple):
 
 
 class TrialResult(NamedTuple):
+    """What a model carried with one choice, and whether it met the latency."""
+
     choice: Choice
-    level: Level | None  # its best within the latency, or else that of one caller
+    level: Level | None  # its best within the latency, or else that of one client
     meets: bool
     failure: str = ""
 
 
 @dataclass(frozen=True)
 class Subject:
+    """The model that is tuned, with the load and the latency that it is tried at."""
+
     path: str
     model: str | None
     flags: Sequence[str]  # for every server
@@ -53,43 +59,43 @@ class Subject:
     async def describe(self) -> tuple[str, dict[str, Any]]:
         """The model's name and its config, as it is served with no tuning."""
         async with self._serving([]) as url:
-            with contextlib.closing(clients.HttpClient(url, {}, _PATIENCE)) as client:
+            with contextlib.closing(clients.HttpClient(url, {}, _TIMEOUT)) as client:
                 rows = (await v2_client.get(client, "/v2/models/stats"))["model_stats"]
                 names = sorted({row["name"] for row in rows})
                 if self.model not in names and (self.model or len(names) != 1):
                     raise SetupError(f"{self.path} has {listing(names)}; name one with --model")
                 name = self.model or names[0]
                 config = await v2_client.get(client, f"{model_routes.path_of(name)}/config")
-            async with sweep.reach(url, name, self.wishes, {}, _PATIENCE):
+            async with sweep.open_target(url, name, self.wishes, {}, _TIMEOUT):
                 return name, config
 
     async def attempt(self, name: str, choice: Choice) -> TrialResult:
         try:
             async with (
                 self._serving(choice.flags()) as url,
-                sweep.reach(url, name, self.wishes, {}, _PATIENCE) as target,
+                sweep.open_target(url, name, self.wishes, {}, _TIMEOUT) as target,
             ):
                 return await self._climb(target, choice)
         except SetupError as error:
             return TrialResult(choice, None, False, str(error))
 
     async def _climb(self, target: Target, choice: Choice) -> TrialResult:
-        """Double the callers while the latency holds, and then try once between the last two."""
+        """Double the clients while the latency holds, and then try once between the last two."""
 
-        async def measure(callers: int) -> Level:
-            async with sweep.progress(f"{callers} at once", 1.25 * self.seconds):
-                await load.closed_loop(target, callers, self.seconds / 4)
-                return await load.closed_loop(target, callers, self.seconds)
+        async def measure(concurrency: int) -> Level:
+            async with sweep.progress(f"{concurrency} at once", 1.25 * self.seconds):
+                await load.closed_loop(target, concurrency, self.seconds / 4)
+                return await load.closed_loop(target, concurrency, self.seconds)
 
-        # Fewer callers cannot keep every instance busy, and more only lengthen the queue.
-        callers, enough = choice.instances, 2 * choice.instances * (choice.batch or 1)
-        tried = [await measure(callers)]
-        while self._holds(tried[-1]) and callers < min(enough, _MOST_CALLERS):
-            callers *= 2 if enough < 32 or callers >= 16 else 4
-            tried.append(await measure(callers))
-        if not self._holds(tried[-1]) and callers > 1:
+        # Fewer clients cannot keep every instance busy, and more only lengthen the queue.
+        concurrency, enough = choice.instances, 2 * choice.instances * (choice.batch or 1)
+        tried = [await measure(concurrency)]
+        while self._holds(tried[-1]) and concurrency < min(enough, _MAX_CONCURRENCY):
+            concurrency *= 2 if enough < 32 or concurrency >= 16 else 4
+            tried.append(await measure(concurrency))
+        if not self._holds(tried[-1]) and concurrency > 1:
             before = (tried[-2].concurrency or 0) if len(tried) > 1 else 0
-            if (between := (before + callers) // 2 if before else 1) > before:
+            if (between := (before + concurrency) // 2 if before else 1) > before:
                 tried.append(await measure(between))
         if holding := list(filter(self._holds, tried)):
             return TrialResult(choice, max(holding, key=lambda level: level.rate), True)
@@ -112,11 +118,11 @@ class Subject:
                 env=variables,
             )
             try:
-                while not (found := re.search(r"serving on (http://\S+)\s", text := _read(log))):
+                while not (banner := re.search(r"serving on (http://\S+)\s", text := _read(log))):
                     if process.returncode is not None:
                         raise SetupError(f"the server did not start:\n{text[-2000:].strip()}")
                     await asyncio.sleep(0.05)
-                yield clients.parse_url(found[1])
+                yield clients.parse_url(banner[1])
             finally:
                 with contextlib.suppress(ProcessLookupError):
                     process.terminate()
