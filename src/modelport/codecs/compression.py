@@ -25,10 +25,8 @@ def decompress(body: bytes, encoding: bytes, limit: int, flag: str) -> bytes:
     except zlib.error as error:
         raise ServingError(f"the body is not valid {name} data: {error}") from None
     if len(data) > limit:
-        raise ServingError(
-            f"the body inflates to more than {limit} bytes; see {flag}",
-            Code.TOO_LARGE,
-        )
+        message = f"the body inflates to more than {limit} bytes; see {flag}"
+        raise ServingError(message, Code.TOO_LARGE)
     if not inflater.eof or inflater.unused_data:
         raise ServingError(f"the body is not one whole {name} stream")
     return data

@@ -116,9 +116,8 @@ def _defaults(config: dict[str, Any]) -> dict[str, Any]:
 def _steps(settings: _Settings) -> Steps:
     if settings.resample not in range(6) or not 0.1 <= (settings.crop_pct or 1) <= 1:
         raise ValueError("`resample` must be from 0 to 5, and `crop_pct` from 0.1 to 1")
-    steps = Steps(
-        resample=settings.resample, scale=settings.rescale_factor if settings.do_rescale else 1
-    )
+    scale = settings.rescale_factor if settings.do_rescale else 1
+    steps = Steps(resample=settings.resample, scale=scale)
     if settings.do_normalize:
         mean, std = (
             (value,) if isinstance(value, float) else value

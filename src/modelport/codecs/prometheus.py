@@ -27,9 +27,7 @@ def histogram(name: str, labels: Labels, counted: Histogram, unit: float) -> Ite
 
 
 def sample(name: str, labels: Labels, value: float) -> str:
-    pairs = ",".join(
-        '{}="{}"'.format(key, _escape(text).replace('"', r"\"")) for key, text in labels
-    )
+    pairs = ",".join('{}="{}"'.format(k, _escape(v).replace('"', r"\"")) for k, v in labels)
     return f"{name}{{{pairs}}} {value}" if pairs else f"{name} {value}"
 
 

@@ -24,13 +24,11 @@ def overview(engine: Engine, manages: bool, reads_log: bool) -> Json:
     for (name, version, state, reason), model in engine.states():
         if state is None and not manages and engine.on_demand is None:
             continue
-        entry = models.setdefault(
-            name, {"name": name, "failure": engine.failure(name), "versions": []}
-        )
+        models.setdefault(name, {"name": name, "failure": engine.failure(name), "versions": []})
         if state is not None:
             shown = version and versions.parse(engine.version_name(name, version))
             row = {"version": shown, "state": state, "reason": reason}
-            entry["versions"].append(row | (_counters(model) if model else {}))
+            models[name]["versions"].append(row | (_counters(model) if model else {}))
     return {
         "version": modelport.__version__,
         "clock": time.monotonic(),

@@ -132,14 +132,12 @@ class _Attempt(ClientRequest):
         self, failover: Failover, upstream: Upstream, message: bytes, timeout: float
     ) -> None:
         self._span: Span | None = None
-        if failover.exchange.span is not None:
+        if (span := failover.exchange.span) is not None:
             attributes: dict[str, str | int] = {
                 "modelport.endpoint": upstream.label,
                 "modelport.try": failover.exchange.tries,
             }
-            self._span = failover.exchange.span.part(
-                "upstream", monotonic_ns(), attributes, remote=True
-            )
+            self._span = span.part("upstream", monotonic_ns(), attributes, remote=True)
             message = message.replace(b"\r\n", b"\r\n" + header_lines(self._span.headers()), 1)
         super().__init__(message, timeout)
         self._failover: Failover | None = failover  # until this has ended
@@ -169,9 +167,8 @@ class _Attempt(ClientRequest):
             self._parts.append(data)
             self._size += len(data)
             if self._size > (_MAX_RESPONSE if self._failover else _MAX_AFTER_DONE):
-                self._fail_over(
-                    UpstreamFailure(FailureKind.BROKEN, f"sent over {_MAX_RESPONSE} bytes")
-                )
+                what = f"sent over {_MAX_RESPONSE} bytes"
+                self._fail_over(UpstreamFailure(FailureKind.BROKEN, what))
         else:
             events = []
             for part in self._unframe(data):
@@ -194,12 +191,10 @@ class _Attempt(ClientRequest):
             self._fail_over(failure)
         elif failover := self._detach():
             self._upstream.cool_until = 0
-            failover.count(
-                response.usage, 0 if response.choices is None else len(body) // BYTES_PER_TOKEN
-            )
-            failover.exchange.respond(
-                200, self._upstream.redact(body) if response.is_foreign else body, JSON
-            )
+            tokens = 0 if response.choices is None else len(body) // BYTES_PER_TOKEN
+            failover.count(response.usage, tokens)
+            body = self._upstream.redact(body) if response.is_foreign else body
+            failover.exchange.respond(200, body, JSON)
 
     def fail(self, what: str, timed_out: bool) -> None:
         failure = UpstreamFailure(FailureKind.TIMEOUT if timed_out else FailureKind.BROKEN, what)

@@ -66,9 +66,8 @@ class Gateway:
         self._max_requests = max_requests
         self._limit = limit
         self._keys = Keys(config.keys)
-        self._policy = FailoverPolicy(
-            Balancer(config.least_busy, config.cooldown), config.timeout, access_log.failed
-        )
+        balancer = Balancer(config.least_busy, config.cooldown)
+        self._policy = FailoverPolicy(balancer, config.timeout, access_log.failed)
         self._buckets = Buckets()
         self._coordinator = coordinator
         self._shared = coordinator or in_redis(config, self._buckets)

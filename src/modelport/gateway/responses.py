@@ -41,9 +41,8 @@ class UpstreamResponse(msgspec.Struct, gc=False):
             return failures.in_body(redact(text))
         for choice in self.choices or ():
             if choice.finish_reason in ("error", "abort"):
-                return UpstreamFailure(
-                    FailureKind.BROKEN, f"ended with the reason `{choice.finish_reason}`"
-                )
+                what = f"ended with the reason `{choice.finish_reason}`"
+                return UpstreamFailure(FailureKind.BROKEN, what)
         return None
 
 

@@ -43,18 +43,14 @@ def of_response(response: HttpResponse) -> Any:
 def of_messages(method: str, messages: list[bytes]) -> Any:
     with contextlib.suppress(*_UNREADABLE):
         if method == f"{_V2}ModelInfer":
-            return _infer_response(_parse("inference.ModelInferResponse", *messages))
+            return _outputs(_parse("inference.ModelInferResponse", *messages))
         if method == f"{_V2}ModelStreamInfer":
             parsed = [_parse("inference.ModelStreamInferResponse", each) for each in messages]
-            return [
-                "an error" if p.error_message else _infer_response(p.infer_response) for p in parsed
-            ]
+            return ["an error" if p.error_message else _outputs(p.infer_response) for p in parsed]
         if method.startswith("/org.pytorch.serve.grpc.inference."):
             name = "org.pytorch.serve.grpc.inference.PredictionResponse"
-            return [
-                of_response(HttpResponse(200, {}, _parse(name, each).prediction))
-                for each in messages
-            ]
+            bodies = [_parse(name, each).prediction for each in messages]
+            return [of_response(HttpResponse(200, {}, body)) for body in bodies]
     return messages
 
 
@@ -84,7 +80,7 @@ def _v2(header: dict[str, Any], binary: bytes) -> dict[str, Any]:
     return outputs
 
 
-def _infer_response(message: Any) -> dict[str, Any]:
+def _outputs(message: Any) -> dict[str, Any]:
     outputs, raw = {}, iter(message.raw_output_contents)
     for item in message.outputs:
         if (buffer := next(raw, None)) is not None:

@@ -22,7 +22,7 @@ from modelport.core.spec import ModelSpec
 from modelport.core.tensor import Tensor, pack_strings
 from modelport.formats import documents
 from modelport.tools import clients, contents, images, inputs, v2_client
-from modelport.tools.clients import GrpcClient, HttpClient, HttpResponse
+from modelport.tools.clients import GrpcClient, Headers, HttpClient, HttpResponse
 from modelport.tools.showing import error_message
 
 _JSON = {"content-type": media_types.JSON}
@@ -37,7 +37,7 @@ class InferOptions:
     model: str
     file: Path | None
     text: str  # if there is no file
-    headers: clients.Headers
+    headers: Headers
     timeout: float
     max_tokens: int | None
     preprocess: str | None  # a preset or a file, in place of the model's own steps for an image
@@ -91,9 +91,7 @@ async def _infer_table(
     names = [output["name"] for output in outputs]
     path = f"{model_routes.path_of(options.model, '/predictions')}?outputs={quote(','.join(names))}"
     headers = {"content-type": content_type, "accept": media_types.JSON}
-    results = json.loads(
-        _checked(await client.send(client.message("POST", path, headers, body))).body
-    )
+    results = json.loads((await _post(client, path, headers, body)).body)
     named = results if type(results) is dict else {(*names, "predict")[0]: results}
     _write(json.dumps(named, ensure_ascii=False) + "\n")
 
@@ -129,8 +127,8 @@ async def _infer_http(client: HttpClient, model: str, request: Request) -> None:
         body = json.dumps(fields | (request.parameters or {})).encode()
         await _stream(client, f"{path}/generate_stream", body, lambda e: json.dumps(e) + "\n")
         return
-    message = client.message("POST", f"{path}/infer", *v2_client.body(request, binary))
-    _print_outputs(contents.of_response(_checked(await client.send(message))))
+    response = await _post(client, f"{path}/infer", *v2_client.body(request, binary))
+    _print_outputs(contents.of_response(response))
 
 
 async def _infer_grpc(client: GrpcClient, model: str, request: Request) -> None:
@@ -148,13 +146,10 @@ async def _send_raw(client: HttpClient, options: InferOptions) -> None:
     else:
         body, content_type = options.text.encode(errors="surrogateescape"), "text/plain"
         with contextlib.suppress(ValueError):
-            content_type = (
-                media_types.JSON if isinstance(json.loads(body), dict | list) else content_type
-            )
+            if isinstance(json.loads(body), dict | list):
+                content_type = media_types.JSON
     path = model_routes.path_of(options.model, "/predictions")
-    response = _checked(
-        await client.send(client.message("POST", path, {"content-type": content_type}, body))
-    )
+    response = await _post(client, path, {"content-type": content_type}, body)
     if sys.stdout.isatty():
         _write(response.body.decode(errors="replace").removesuffix("\n") + "\n")
     else:
@@ -176,16 +171,14 @@ async def _infer_openai(client: HttpClient, prefix: str, options: InferOptions) 
         body = api.asking(text) if document is None else document
         if not isinstance(body, dict) or api.field not in body:
             continue
-        body = body | {"model": options.model}
+        body, path = body | {"model": options.model}, prefix + api.path
         try:
             if api.field == "input":
-                message = client.message(
-                    "POST", prefix + api.path, _JSON, json.dumps(body).encode()
-                )
-                _write(_checked(await client.send(message)).body.decode(errors="replace"))
+                response = await _post(client, path, _JSON, json.dumps(body).encode())
+                _write(response.body.decode(errors="replace"))
             else:
                 body |= {"stream": True} | ({"max_tokens": n} if (n := options.max_tokens) else {})
-                await _stream(client, prefix + api.path, json.dumps(body).encode(), _piece)
+                await _stream(client, path, json.dumps(body).encode(), _piece)
         except _WrongRouteError as error:
             errors.append(error)
         else:
@@ -220,6 +213,10 @@ async def _stream(
 
 class _WrongRouteError(SetupError):
     """A rejection after which another route may yet take the request."""
+
+
+async def _post(client: HttpClient, path: str, headers: Headers, body: bytes) -> HttpResponse:
+    return _checked(await client.send(client.message("POST", path, headers, body)))
 
 
 def _checked(response: HttpResponse) -> HttpResponse:

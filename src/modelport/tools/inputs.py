@@ -14,7 +14,7 @@ from modelport.codecs.v2.parameters import nowhere
 from modelport.content import conversions, media_types
 from modelport.content.body_limits import BodyLimits
 from modelport.core.errors import ServingError, SetupError, listing
-from modelport.core.messages import Request
+from modelport.core.messages import Parameters, Request
 from modelport.core.spec import ModelSpec, TensorSpec, fits
 from modelport.core.tensor import DTYPES, Shape, Tensor, float_to_bf16, from_array, pack_strings
 from modelport.tools import images
@@ -87,10 +87,8 @@ def read(path: Path, spec: ModelSpec, steps: Steps | None = PRESETS["zero-to-one
     `steps` prepare an image. The default is only for tools that do not show the outputs.
     """
     data = bytes_of(path)
-    content_type, inputs = (
-        _CONTENT_TYPES.get(path.suffix.lower()),
-        list((spec.inputs or {}).values()),
-    )
+    content_type = _CONTENT_TYPES.get(path.suffix.lower())
+    inputs = list((spec.inputs or {}).values())
     try:
         if content_type == media_types.JSON and is_v2(data):
             return http_request.decode(data, None, spec, nowhere, LIMITS, patient=True)[0]
@@ -99,16 +97,14 @@ def read(path: Path, spec: ModelSpec, steps: Steps | None = PRESETS["zero-to-one
         only = inputs[0] if is_bytes else None
         if only is not None and (content_type is None or only.name == "body"):
             tensor = Tensor(only.name, "BYTES", (1,) * len(only.dims or (1,)), pack_strings([data]))
-            return Request(
-                [tensor], parameters={"Content-Type": content_type} if content_type else None
-            )
+            parameters: Parameters | None = {"Content-Type": content_type} if content_type else None
+            return Request([tensor], parameters=parameters)
         if is_image_for(path, spec):
             return Request([images.tensor(path, inputs[0], steps)])
         if content_type is None:
             raise ServingError("expected a .json, .csv or .npy file, or an image")
-        return conversions.to_request(
-            data, media_types.parse(content_type), spec, LIMITS, _MAX_BYTES
-        )
+        media_type = media_types.parse(content_type)
+        return conversions.to_request(data, media_type, spec, LIMITS, _MAX_BYTES)
     except ServingError as error:
         raise SetupError(f"{path}: {error.message}") from None
 

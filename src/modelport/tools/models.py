@@ -3,6 +3,7 @@
 import contextlib
 import json
 from collections.abc import Sequence
+from typing import Any
 from urllib.parse import SplitResult
 
 from modelport.codecs import model_routes
@@ -22,14 +23,7 @@ async def run(client: clients.HttpClient, action: str, names: Sequence[str], as_
         index = await _post(client, "/v2/repository/index")
     try:
         rows = [row for row in json.loads(index) if not names or row["name"] in names]
-        cells = [
-            [
-                str(row["name"]),
-                str(row.get("version") or "-"),
-                terminal.state(row.get("state") or None, row.get("reason") or ""),
-            ]
-            for row in rows
-        ]
+        cells = list(map(_cells, rows))
     except (AttributeError, KeyError, TypeError, ValueError):
         raise SetupError(f"the index is not v2's: {plain(index)}") from None
     if unknown := [name for name in names if name not in (row[0] for row in cells)]:
@@ -43,6 +37,11 @@ def connect(url: SplitResult, headers: clients.Headers, timeout: float) -> clien
     if url.scheme.startswith("grpc"):
         raise SetupError("`modelport models` needs the server's HTTP port")
     return clients.HttpClient(url, headers, timeout)
+
+
+def _cells(row: dict[str, Any]) -> list[str]:
+    state = terminal.state(row.get("state") or None, row.get("reason") or "")
+    return [str(row["name"]), str(row.get("version") or "-"), state]
 
 
 async def _post(client: clients.HttpClient, path: str) -> bytes:

@@ -44,10 +44,7 @@ def toolkit_variables(root: Path, variables: Mapping[str, str]) -> dict[str, str
 
 
 def command(job: TrainingJob, python: list[str] | None = None, agent: str = "") -> list[str]:
-    """Return the job's command line.
-
-    For MPI, `python` starts each rank's Python, and `agent` reaches the other hosts.
-    """
+    """Return the command. For MPI, `python` starts each rank and `agent` reaches other hosts."""
     if job.mode is LaunchMode.TORCHRUN:
         return [*_torchrun(job), *job.script, *job.arguments]
     is_mpi = job.mode is LaunchMode.MPI

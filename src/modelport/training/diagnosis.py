@@ -101,11 +101,8 @@ class Diagnosis:
         status = next(iter(codes), status)
         number = -status if status < 0 else status - 128 if 128 < status < 160 else 0
         code = 128 + number if number else status
-        rank = (
-            self._rank
-            or (traceback.rank if traceback and not echo else "")
-            or self._ranks.get(status)
-        )
+        raised_on = traceback.rank if traceback and not echo else ""
+        rank = self._rank or raised_on or self._ranks.get(status)
         who = f"Rank {rank}" if rank else "A rank" if self._distributed else self._subject
         if traceback and (status == 1 or not (echo or number)):
             lines = [*traceback.message, f"{who} exited with status {code}.", "", *traceback.frames]

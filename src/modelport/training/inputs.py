@@ -86,15 +86,13 @@ def decoded(value: object) -> Any:
 
 
 def count_devices() -> Devices:
-    gpus = sum(
-        line.startswith(b"GPU ") for line in _output_of("nvidia-smi", "--list-gpus").splitlines()
-    )
+    lines = _output_of("nvidia-smi", "--list-gpus").splitlines()
+    gpus = sum(line.startswith(b"GPU ") for line in lines)
     if (visible := os.environ.get("CUDA_VISIBLE_DEVICES")) is not None:  # which that ignores
         gpus = min(gpus, sum(name.strip() not in ("", "-1") for name in visible.split(",")))
     try:
-        neurons = sum(
-            int(chip.get("nc_count", 0)) for chip in json.loads(_output_of("neuron-ls", "-j"))
-        )
+        chips = json.loads(_output_of("neuron-ls", "-j"))
+        neurons = sum(int(chip.get("nc_count", 0)) for chip in chips)
     except (ValueError, TypeError, AttributeError):
         neurons = 0
     return Devices(os.cpu_count() or 1, gpus, neurons)

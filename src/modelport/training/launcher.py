@@ -94,9 +94,8 @@ def _record(folder: Path, outcome: Outcome) -> None:
         return
     summary, _, rest = outcome.reason.partition("\n\n")
     name = clip(os.environ.get("TRAINING_JOB_NAME") or "(no name)", 100)
-    about = (
-        f"Training job {name}; its log is in the CloudWatch log group aws/sagemaker/TrainingJobs."
-    )
+    log_group = "aws/sagemaker/TrainingJobs"
+    about = f"Training job {name}; its log is in the CloudWatch log group {log_group}."
     text = "\n".join([clip(summary, _MAX_SUMMARY), about, "", rest]).rstrip() + "\n"
     folder.mkdir(exist_ok=True)
     path.write_text(text if outcome.code else "", "utf-8", "replace")
@@ -180,9 +179,8 @@ class _Launch:
         self._runner.interruptible = True
         if self._runner.signalled:
             return _STOPPED
-        return replace(
-            outcome, reason=f"`pip install {' '.join(packages)}` failed: {outcome.reason}"
-        )
+        reason = f"`pip install {' '.join(packages)}` failed: {outcome.reason}"
+        return replace(outcome, reason=reason)
 
     def _run(self, command: list[str], variables: dict[str, str], diagnosis: Diagnosis) -> Outcome:
         log.info("Running %s", self._mask.command(command))
@@ -239,9 +237,7 @@ class _Launch:
             time.sleep(0.05)
             rendezvous.poll(ignore_timeout=True)
         failures = [each for each in (outcome, *rendezvous.ended.values()) if each.code]
-        return (
-            min(failures, key=lambda each: (each.echo, each.timestamp)) if outcome.code else outcome
-        )
+        return min(failures, key=lambda f: (f.echo, f.timestamp)) if outcome.code else outcome
 
 
 def _admit_master(

@@ -103,9 +103,8 @@ class Rendezvous:
         self._closed = True
         for connection in filter(None, [self._listener, *self._connections.values()]):
             with contextlib.suppress(OSError), connection:
-                connection.shutdown(
-                    socket.SHUT_RDWR if connection is self._listener else socket.SHUT_WR
-                )
+                how = socket.SHUT_RDWR if connection is self._listener else socket.SHUT_WR
+                connection.shutdown(how)
 
     def _broadcast(self, event: str, value: object, host: str = "") -> None:
         host = host or self._cluster.current
@@ -120,17 +119,13 @@ class Rendezvous:
             self._connections[host], self.may_start = connection, True
             _send(connection, b"".join(self._sent))
             return
-        peer = next(
-            (name for name, known in self._connections.items() if known is connection), None
-        )
+        peer = next((name for name, c in self._connections.items() if c is connection), None)
         if peer is None:
             return
         if event == "gone":
             if peer in self.ended:
                 return
-            lost = Outcome(
-                1, f"the host `{peer}` left the job without reporting its result", time.time()
-            )
+            lost = Outcome(1, f"the host `{peer}` left the job with no result", time.time())
             event, host, value = "end", peer, astuple(lost)
         if event == "ready":
             self.ready[host] = dict(value)

@@ -45,10 +45,7 @@ def write_out(data: bytes) -> None:
 
 
 class Runner:
-    """The runner of a job's commands. It takes over SIGTERM, SIGINT and SIGHUP.
-
-    A second SIGINT kills.
-    """
+    """The runner of a job's commands. It handles SIGTERM, SIGINT and SIGHUP; SIGINT twice kills."""
 
     def __init__(self) -> None:
         self.signalled = False

@@ -33,31 +33,27 @@ _MODES = {
 }
 
 
-def program_of(job_inputs: Inputs) -> str:
-    named = inputs.decoded(job_inputs.hyperparameters.get("sagemaker_program"))
+def program_of(config: Inputs) -> str:
+    named = inputs.decoded(config.hyperparameters.get("sagemaker_program"))
     return os.environ.get("SAGEMAKER_PROGRAM") or str(named or "")
 
 
-def switch_of(hyperparameters: dict[str, Any]) -> str:
+def switch_of(hps: dict[str, Any]) -> str:
     """Return the kind of distribution that the hyperparameters turn on, if any."""
     off = None, False, "False"
-    return next(
-        (name for name in _MODES if hyperparameters.get(f"sagemaker_{name}_enabled") not in off), ""
-    )
+    return next((name for name in _MODES if hps.get(f"sagemaker_{name}_enabled") not in off), "")
 
 
-def describe(job_inputs: Inputs, hyperparameters: dict[str, Any]) -> dict[str, Any]:
+def describe(config: Inputs, hps: dict[str, Any]) -> dict[str, Any]:
     """Return SM_TRAINING_ENV, for these decoded hyperparameters. Raises SetupError."""
-    reserved, program = _reserved(hyperparameters), program_of(job_inputs)
+    reserved, program = _reserved(hps), program_of(config)
     source = reserved.get("submit_directory") or os.environ.get("SAGEMAKER_SUBMIT_DIRECTORY")
-    return _facts(job_inputs, reserved, bool(switch_of(hyperparameters))) | {
+    return _facts(config, reserved, bool(switch_of(hps))) | {
         "hyperparameters": {
-            k: v
-            for k, v in hyperparameters.items()
-            if not (k.startswith("sagemaker_") or k in _UNPREFIXED)
+            k: v for k, v in hps.items() if not (k.startswith("sagemaker_") or k in _UNPREFIXED)
         },
         "log_level": log_level(reserved.get("container_log_level", 20)),
-        "module_dir": str(source or job_inputs.root / "code"),
+        "module_dir": str(source or config.root / "code"),
         "module_name": program.removesuffix(".py"),
         "user_entry_point": program,
     }
@@ -67,30 +63,24 @@ def arguments_of(values: dict[str, Any]) -> list[str]:
     return [w for k in sorted(values) for w in ("-" * min(2, len(k)) + k, _word(values[k]))]
 
 
-def _reserved(hyperparameters: dict[str, Any]) -> dict[str, Any]:
-    return {
-        k.removeprefix("sagemaker_"): v
-        for k, v in hyperparameters.items()
-        if k.startswith("sagemaker_")
-    }
+def _reserved(hps: dict[str, Any]) -> dict[str, Any]:
+    return {k.removeprefix("sagemaker_"): v for k, v in hps.items() if k.startswith("sagemaker_")}
 
 
-def read(job_inputs: Inputs, scratch: Path) -> TrainingJob:
+def read(config: Inputs, scratch: Path) -> TrainingJob:
     """Describe the job. Raises SetupError."""
-    hyperparameters = {
-        name: inputs.decoded(value) for name, value in job_inputs.hyperparameters.items()
-    }
-    reserved, switch = _reserved(hyperparameters), switch_of(hyperparameters)
+    hps = {name: inputs.decoded(value) for name, value in config.hyperparameters.items()}
+    reserved, switch = _reserved(hps), switch_of(hps)
     if switch and _MODES[switch] is None:
         raise SetupError(f"`sagemaker_{switch}_enabled` is not supported; use torchrun or MPI")
-    facts = describe(job_inputs, hyperparameters)
-    code, program, source = job_inputs.root / "code", program_of(job_inputs), facts["module_dir"]
+    facts = describe(config, hps)
+    code, program, source = config.root / "code", program_of(config), facts["module_dir"]
     values, level = facts["hyperparameters"], facts["log_level"]
-    takes_part = switch and job_inputs.current in facts["distribution_hosts"]
-    hosts = facts["distribution_hosts"] if takes_part else job_inputs.hosts
-    cluster = Cluster(hosts, job_inputs.current, job_inputs.instance_type, job_inputs.interface)
+    takes_part = switch and config.current in facts["distribution_hosts"]
+    hosts = facts["distribution_hosts"] if takes_part else config.hosts
+    cluster = Cluster(hosts, config.current, config.instance_type, config.interface)
     variables = variables_of(facts) | {
-        "CURRENT_HOST": job_inputs.current,
+        "CURRENT_HOST": config.current,
         "SAGEMAKER_JOB_NAME": str(reserved.get("job_name", "")),
         "SAGEMAKER_REGION": str(reserved.get("region") or os.environ.get("AWS_DEFAULT_REGION", "")),
         "PYTHONPATH": os.pathsep.join(filter(None, [str(code), os.environ.get("PYTHONPATH")])),
@@ -99,23 +89,23 @@ def read(job_inputs: Inputs, scratch: Path) -> TrainingJob:
     job.defaults = {  # the PyTorch container's, on which `init_process_group()` relies
         "MASTER_ADDR": facts["master_hostname"],
         "MASTER_PORT": str(cluster.port),
-        "NCCL_SOCKET_IFNAME": job_inputs.interface,
+        "NCCL_SOCKET_IFNAME": config.interface,
         "NCCL_IB_DISABLE": "1",
         "NCCL_DEBUG": "WARN",
     }
     if takes_part:
         job.mode = _MODES[switch] or LaunchMode.ALONE
         name = "mpi_num_of_processes_per_host"
-        job.per_host = job_inputs.devices.processes(reserved.get(name), f"`sagemaker_{name}`")
+        job.per_host = config.devices.processes(reserved.get(name), f"`sagemaker_{name}`")
         job.total = inputs.count(reserved.get("mpi_num_processes"), "`sagemaker_mpi_num_processes`")
         _read_mpi_options(job, str(reserved.get("mpi_custom_mpi_options") or ""))
     job.script = [programs.relative(program)] if program.endswith(".py") else []
-    job.prepare = partial(_prepare, job, job_inputs, program, source, scratch)
+    job.prepare = partial(_prepare, job, config, program, source, scratch)
     return job
 
 
 def _read_mpi_options(job: TrainingJob, text: str) -> None:
-    """`--NCCL_DEBUG` is the toolkit's own."""
+    """Set mpirun's options. `--NCCL_DEBUG` is the toolkit's own."""
     words = text.replace("--NCCL_DEBUG=", "--NCCL_DEBUG ").split()
     if "--NCCL_DEBUG" in words[:-1]:
         at = words.index("--NCCL_DEBUG")
@@ -126,14 +116,14 @@ def _read_mpi_options(job: TrainingJob, text: str) -> None:
 
 
 def _prepare(
-    job: TrainingJob, job_inputs: Inputs, program: str, source: str, scratch: Path
+    job: TrainingJob, config: Inputs, program: str, source: str, scratch: Path
 ) -> list[str]:
     code = job.folder
     code.mkdir(parents=True, exist_ok=True)
     if not os.listdir(code):
-        _fetch(source, job_inputs.root, scratch, job.variables["SAGEMAKER_REGION"])
-    if len(job_inputs.hosts) > 1:
-        waiting.until_named(job_inputs.hosts)
+        _fetch(source, config.root, scratch, job.variables["SAGEMAKER_REGION"])
+    if len(config.hosts) > 1:
+        waiting.until_named(config.hosts)
     requirements = ["-r", "requirements.txt"] if (code / "requirements.txt").is_file() else []
     if (code / "setup.py").is_file() and not program.endswith(".sh"):
         job.script = ["-m", program.removesuffix(".py")]
@@ -175,9 +165,9 @@ def _word(value: object) -> str:
     return "" if value is None else str(value)
 
 
-def _facts(job_inputs: Inputs, reserved: dict[str, Any], distributed: bool) -> dict[str, Any]:
+def _facts(config: Inputs, reserved: dict[str, Any], distributed: bool) -> dict[str, Any]:
     """Most of SM_TRAINING_ENV."""
-    root, resources = job_inputs.root, job_inputs.resources
+    root, resources = config.root, config.resources
     group = resources.get("current_group_name", "homogeneousCluster")
     chosen = reserved.get("distribution_instance_groups", [group] if distributed else [])
     try:
@@ -189,36 +179,36 @@ def _facts(job_inputs: Inputs, reserved: dict[str, Any], distributed: bool) -> d
         raise SetupError(
             "resourceconfig.json: each of `instance_groups` needs a name and hosts"
         ) from None
-    hosts = hosts if groups else job_inputs.hosts
-    master = (hosts or job_inputs.hosts)[0]
+    hosts = hosts if groups else config.hosts
+    master = (hosts or config.hosts)[0]
     return {
         "additional_framework_parameters": {
             f"sagemaker_{k}": v for k, v in reserved.items() if k not in _RESERVED
         },
-        "channel_input_dirs": job_inputs.channel_folders(),
-        "current_host": job_inputs.current,
+        "channel_input_dirs": config.channel_folders(),
+        "current_host": config.current,
         "current_instance_group": group,
         "current_instance_group_hosts": groups.get(group, {}).get("hosts", []),
-        "current_instance_type": job_inputs.instance_type,
+        "current_instance_type": config.instance_type,
         "distribution_hosts": hosts,
         "distribution_instance_groups": chosen,
         "framework_module": os.environ.get("SAGEMAKER_TRAINING_MODULE"),
-        "hosts": job_inputs.hosts,
+        "hosts": config.hosts,
         "input_config_dir": str(root / "input/config"),
-        "input_data_config": job_inputs.channels,
+        "input_data_config": config.channels,
         "input_dir": str(root / "input"),
         "instance_groups": list(groups),
         "instance_groups_dict": groups,
         "is_hetero": len(groups) > 1,
-        "is_master": job_inputs.current == master,
+        "is_master": config.current == master,
         "is_modelparallel_enabled": None,
         "is_smddpmprun_installed": bool(shutil.which("smddpmprun")),
         "is_smddprun_installed": bool(shutil.which("smddprun")),
         "job_name": os.environ.get("TRAINING_JOB_NAME"),
         "master_hostname": master,
         "model_dir": str(root / "model"),
-        "network_interface_name": job_inputs.interface,
-        **job_inputs.devices._asdict(),
+        "network_interface_name": config.interface,
+        **config.devices._asdict(),
         "output_data_dir": str(root / "output/data"),
         "output_dir": str(root / "output"),
         "output_intermediate_dir": str(root / "output/intermediate"),

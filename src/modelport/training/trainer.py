@@ -21,20 +21,18 @@ _DRIVER = re.compile(r'Running (\w+) Driver"\s+\S+ \S*/distributed_drivers/(.+)'
 _MODES = {"torchrun_driver.py": LaunchMode.TORCHRUN, "mpi_driver.py": LaunchMode.MPI}
 
 
-def read(job_inputs: Inputs, scratch: Path) -> TrainingJob:
+def read(config: Inputs, scratch: Path) -> TrainingJob:
     """Describe the job. Raises SetupError."""
-    root, path = job_inputs.root, job_inputs.root / DRIVERS / "sourcecode.json"
+    root, path = config.root, config.root / DRIVERS / "sourcecode.json"
     source, distributed = inputs.read(path), inputs.read(root / DRIVERS / "distributed.json")
     names = "entry_script", "command", "source_dir", "requirements"
     entry, command, packed, requirements = (inputs.field(source, n, str, path) or "" for n in names)
     if not (entry or command.strip()):
         raise SetupError(f"{path} has neither an `entry_script` nor a `command`")
-    cluster = Cluster(
-        sorted(job_inputs.hosts), job_inputs.current, job_inputs.instance_type, job_inputs.interface
-    )
-    values = {name: _decoded(value) for name, value in job_inputs.hyperparameters.items()}
+    cluster = Cluster(sorted(config.hosts), config.current, config.instance_type, config.interface)
+    values = {name: _decoded(value) for name, value in config.hyperparameters.items()}
     code, level = root / "input/data/code", log_level()
-    variables = _variables(job_inputs, cluster, values, level)
+    variables = _variables(config, cluster, values, level)
     variables["SM_SOURCE_DIR"] = str(code)
     variables["SM_ENTRY_SCRIPT"] = _text(source.get("entry_script", ""))
     if distributed:
@@ -55,7 +53,7 @@ def read(job_inputs: Inputs, scratch: Path) -> TrainingJob:
             where = root / DRIVERS / "distributed.json"
             asked = distributed.get("process_count_per_node")
             job.mode = _MODES[driver]
-            job.per_host = job_inputs.devices.processes(asked, f"{where}: `process_count_per_node`")
+            job.per_host = config.devices.processes(asked, f"{where}: `process_count_per_node`")
             options = inputs.field(distributed, "mpi_additional_options", list, where) or ()
             job.mpi_options = list(map(str, options))
         if entry.endswith(".py"):
@@ -114,33 +112,28 @@ def _text(value: object) -> str:
 
 
 def _variables(
-    job_inputs: Inputs, cluster: Cluster, values: dict[str, Any], level: int
+    config: Inputs, cluster: Cluster, values: dict[str, Any], level: int
 ) -> dict[str, str]:
-    root, channels = job_inputs.root, job_inputs.channel_folders()
+    root, channels = config.root, config.channel_folders()
     both = {  # each is a variable, and in SM_TRAINING_ENV
         "current_host": cluster.current,
         "current_instance_type": cluster.instance_type,
         "hosts": cluster.hosts,
         "master_addr": cluster.hosts[0],
         "master_port": cluster.port,
-        "input_data_config": job_inputs.channels,
+        "input_data_config": config.channels,
         "input_config_dir": str(root / "input/config"),
         "input_data_dir": str(root / "input/data"),
         "input_dir": str(root / "input"),
         "log_level": level,
         "model_dir": str(root / "model"),
         "network_interface_name": cluster.interface,
-        **job_inputs.devices._asdict(),
+        **config.devices._asdict(),
         "output_data_dir": str(root / "output/data"),
-        "resource_config": job_inputs.resources,
+        "resource_config": config.resources,
     }
     name = os.environ.get("TRAINING_JOB_NAME")
-    training_env = {
-        "channel_input_dirs": channels,
-        "hyperparameters": values,
-        "job_name": name,
-        **both,
-    }
+    extra = {"channel_input_dirs": channels, "hyperparameters": values, "job_name": name}
     named = {
         **both,
         "output_dir": str(root / "output"),
@@ -152,6 +145,6 @@ def _variables(
         **{f"channel_{k.replace('-', '_')}": v for k, v in channels.items() if "-" in k},
         "hps": values,
         **{f"hp_{k.replace('-', '_')}": v for k, v in values.items()},
-        "training_env": training_env,
+        "training_env": extra | both,
     }
     return {f"SM_{key.upper()}": _text(value) for key, value in named.items()}

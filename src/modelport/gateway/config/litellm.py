@@ -204,9 +204,7 @@ class _Reader:
             redis_url=router.redis_url or _redis_url(router),
         )
         self._ignore_unused(document)
-        self._reject_misplaced(
-            document, has_master=any(key.name == "master" for key in config.keys)
-        )
+        self._reject_misplaced(document, any(key.name == "master" for key in config.keys))
         return config
 
     def _ignore_unused(self, document: Any) -> None:
@@ -269,15 +267,13 @@ class _Reader:
             master = os.environ.get("LITELLM_MASTER_KEY") or None
         gateway_keys = []
         if master is not None:
-            gateway_keys.append(
-                GatewayKey("master", keys.digest(master, f"{self._path}: `master_key`"))
-            )
+            digest = keys.digest(master, f"{self._path}: `master_key`")
+            gateway_keys.append(GatewayKey("master", digest))
         version = file.modelport.get("version") if isinstance(file.modelport, dict) else None
         if isinstance(version, int) and version > _VERSION:
             raise self._error("modelport.version", f"is {version}, which needs a later modelport")
-        for n, entry in enumerate(
-            self._convert(file.modelport, _ModelportSection, "modelport", True).keys
-        ):
+        section = self._convert(file.modelport, _ModelportSection, "modelport", ours=True)
+        for n, entry in enumerate(section.keys):
             where = f"modelport.keys[{n}]"
             key = self._convert(entry, _Key, where, True)
             models = None if key.models is None else frozenset(map(str.casefold, key.models))
@@ -289,9 +285,7 @@ class _Reader:
     def _route(self, section: Any, where: str) -> Route | None:
         entry = self._convert(section, _Entry, where)
         where, params = f"{where}.litellm_params", entry.litellm_params
-        beside = {
-            key: value for key, value in section.items() if key not in _Entry.__struct_fields__
-        }
+        beside = {k: v for k, v in section.items() if k not in _Entry.__struct_fields__}
         named = {key: params.get(key) for key in ("model", "custom_llm_provider")}
         first = self._convert(named, _Params, where)
         provider = first.custom_llm_provider or first.model.partition("/")[0]
@@ -300,9 +294,8 @@ class _Reader:
             self.unsupported.append(f"the wildcard model `{entry.model_name}`")
         elif provider == "sagemaker_chat":
             params = self._complete(params, where)
-            if why := destinations.unsupported_for_sagemaker(params):
-                raise self._error(where, f"cannot be served: {why}")
-            if why := destinations.overridden(_AWS_ADDRESS, self._file.environment_variables):
+            overridden = destinations.overridden(_AWS_ADDRESS, self._file.environment_variables)
+            if why := destinations.unsupported_for_sagemaker(params) or overridden:
                 raise self._error(where, f"cannot be served: {why}")
             aws = self._convert(params, _SageMaker, where)
             if not aws.aws_region_name:
@@ -423,18 +416,16 @@ class _Reader:
         """Where the section is `ours`, a key that is unknown or empty is a mistake."""
         if not isinstance(section, dict | None):
             raise self._error(where, "is not a mapping; expected lines of `key: value`")
-        values = {}
+        values, fields = {}, schema.__struct_fields__
         for key, value in (section or {}).items():
             path = f"{where}.{key}".lstrip(".")
-            if key in schema.__struct_fields__ and value is not None:
+            if key in fields and value is not None:
                 values[key] = value if schema in (_File, _Entry) else self._expand(value, path)
-            elif ours and key in schema.__struct_fields__:
+            elif ours and key in fields:
                 raise self._error(path, "is empty; give it a value, or leave it out")
             elif ours:
-                raise self._error(
-                    path, f"is not known; expected {listing(schema.__struct_fields__)}"
-                )
-            elif key not in schema.__struct_fields__:
+                raise self._error(path, f"is not known; expected {listing(fields)}")
+            elif key not in fields:
                 self.unsupported.append(f"`{path}`")
                 self._ignored.append((self._inherited.get(path, path), value))
         if schema is _Entry and "model_name" in values:

@@ -40,9 +40,7 @@ class Balancer:
         candidates = [upstream for upstream in candidates if upstream.weight] or candidates[:1]
         if self._least_busy and len(candidates) > 1:
             min_load = min(upstream.busy / upstream.weight for upstream in candidates)
-            candidates = [
-                upstream for upstream in candidates if upstream.busy / upstream.weight == min_load
-            ]
+            candidates = [u for u in candidates if u.busy / u.weight == min_load]
         for upstream in candidates:
             upstream.credit += upstream.weight
         chosen = max(candidates, key=lambda upstream: upstream.credit)

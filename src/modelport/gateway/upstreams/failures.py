@@ -54,10 +54,8 @@ def in_body(text: bytes) -> UpstreamFailure:
     """Classify an error that came with a 200. vLLM and LMI give a `code`, and TGI a word."""
     code = openai.read_error(text)[1].get("code")
     default_status = 422 if b'"error_type":"validation"' in text else 500
-    failure = by_status(
-        code if isinstance(code, int) and 400 <= code < 600 else default_status, text
-    )
-    return failure._replace(what="sent an error")
+    status = code if isinstance(code, int) and 400 <= code < 600 else default_status
+    return by_status(status, text)._replace(what="sent an error")
 
 
 def to_error(model: str, failures: Sequence[UpstreamFailure]) -> OpenAIError:

@@ -46,9 +46,8 @@ class SageMakerUpstream(Upstream):
         """Build the request. All APIs have one path: a container tells them apart by the body."""
         credentials = self._identity.credentials
         if credentials is None:
-            return UpstreamFailure(
-                FailureKind.BROKEN, "was not called, as the gateway has no AWS credentials"
-            )
+            what = "was not called, as the gateway has no AWS credentials"
+            return UpstreamFailure(FailureKind.BROKEN, what)
         path = f"{self._path}-response-stream" if stream else self._path
         request = AWSRequest("POST", self._root + path, self._signed, body)
         SigV4Auth(credentials, "sagemaker", self._region).add_auth(request)
@@ -63,9 +62,8 @@ class SageMakerUpstream(Upstream):
         code = _word(str(named or "").partition(":")[0].rpartition("#")[2])
         if isinstance(original := fields.get("OriginalStatusCode"), int):
             if not original:
-                return UpstreamFailure(
-                    FailureKind.TIMEOUT, "did not respond within SageMaker's time limit"
-                )
+                what = "did not respond within SageMaker's time limit"
+                return UpstreamFailure(FailureKind.TIMEOUT, what)
             detail = str(fields.get("OriginalMessage") or "").encode(errors="replace")
             return failures.by_status(original, self.redact(detail))
         what = f"returned {status} {code}".rstrip()
@@ -73,9 +71,8 @@ class SageMakerUpstream(Upstream):
         if status == 429 or _THROTTLED.search(code):
             return UpstreamFailure(FailureKind.THROTTLED, what)
         if status == 413 or (status == 400 and _TOO_LONG.search(message)):
-            return UpstreamFailure(
-                FailureKind.CLIENT_ERROR, what, "The request is too large for SageMaker", 413
-            )
+            message = "The request is too large for SageMaker"
+            return UpstreamFailure(FailureKind.CLIENT_ERROR, what, message, 413)
         if status in (401, 403):
             self._identity.mark_stale()
             what = f"rejected the gateway's AWS credentials ({code or status})"
@@ -102,10 +99,8 @@ def _parts(frames: Any, data: bytes) -> Iterator[bytes | UpstreamFailure]:
                 named = headers.get(":exception-type") or headers.get(":error-code")
                 code = _word(_fields(frame.payload).get("ErrorCode") or named)
                 timed_out = code == "ModelInvocationTimeExceeded"
-                yield UpstreamFailure(
-                    FailureKind.TIMEOUT if timed_out else FailureKind.BROKEN,
-                    f"broke off its stream ({code})",
-                )
+                failure_kind = FailureKind.TIMEOUT if timed_out else FailureKind.BROKEN
+                yield UpstreamFailure(failure_kind, f"broke off its stream ({code})")
             elif headers.get(":event-type") == "PayloadPart":
                 yield frame.payload
     except ParserError:

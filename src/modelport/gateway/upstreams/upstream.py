@@ -52,14 +52,13 @@ class OpenAIUpstream(Upstream):
 
     def __init__(self, route: OpenAIRoute, pools: ConnectionPools) -> None:
         url = urlsplit(route.base)
-        prefix, query = url.path.rstrip("/"), url.query and f"?{url.query}"
-        super().__init__(route, url.netloc + prefix, pools.to(origin_of(url)))
+        base, query = url.path.rstrip("/"), url.query and f"?{url.query}"
+        super().__init__(route, url.netloc + base, pools.to(origin_of(url)))
         defaults = {"host": url.netloc, "content-type": "application/json", **COMMON_HEADERS}
         self._redactor = redaction.Redactor(redaction.secrets_of(route))
         lines = header_lines(defaults | dict(route.headers))
         self._heads = {
-            api.path: f"POST {prefix}{api.path}{query} HTTP/1.1\r\n".encode() + lines
-            for api in APIS
+            api.path: f"POST {base}{api.path}{query} HTTP/1.1\r\n".encode() + lines for api in APIS
         }
 
     def message(self, api: Api, body: bytes, stream: bool) -> bytes:

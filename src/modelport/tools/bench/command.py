@@ -35,9 +35,8 @@ async def run(options: BenchOptions) -> int:
     piped = "-" in (options.json_file, options.html_file)
     show = partial(print, file=sys.stderr if piped else sys.stdout, flush=True)
     url, model = options.url, options.model
-    async with sweep.open_target(
-        url, model, options.wishes, options.headers, options.timeout
-    ) as target:
+    opening = sweep.open_target(url, model, options.wishes, options.headers, options.timeout)
+    async with opening as target:
         report, tokens = BenchReport(url.geturl(), model, target.description), target.streams
         show(f"`{terminal.plain(model)}` at {report.url}: {target.description}")
         try:

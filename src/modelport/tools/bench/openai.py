@@ -5,6 +5,7 @@ import json
 import time
 from typing import Any
 
+from modelport.codecs.openai import APIS
 from modelport.codecs.sse import EventReader
 from modelport.core.errors import SetupError
 from modelport.formats import documents
@@ -13,7 +14,7 @@ from modelport.tools import contents
 from modelport.tools.bench.target import RequestOptions, RequestResult, Target
 from modelport.tools.clients import HttpClient
 
-_PATHS = {"messages": "/chat/completions", "prompt": "/completions", "input": "/embeddings"}
+_PATHS = {api.field: api.path for api in APIS}
 _PROMPTS = [
     f"Write a long story about {topic}."
     for topic in ("a lighthouse", "a night train", "an orchard", "a lost key", "a river", "a clock")
@@ -34,9 +35,8 @@ def target(client: HttpClient, model: str, options: RequestOptions) -> Target:
             limit = "max_completion_tokens" if "max_completion_tokens" in body else "max_tokens"
             body[limit] = options.max_tokens or body.get(limit) or _MAX_TOKENS
     headers = {"content-type": "application/json"}
-    messages = itertools.cycle(
-        [client.message("POST", path, headers, json.dumps(body).encode()) for body in bodies]
-    )
+    prepared = [client.message("POST", path, headers, json.dumps(b).encode()) for b in bodies]
+    messages = itertools.cycle(prepared)
 
     async def send() -> RequestResult:
         stream = _Stream()

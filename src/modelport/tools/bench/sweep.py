@@ -2,16 +2,21 @@
 
 import asyncio
 import contextlib
+import itertools
 from collections.abc import AsyncIterator, Sequence
 from urllib.parse import SplitResult
 
 from tqdm import tqdm
 
+from modelport.codecs import model_routes
 from modelport.core.errors import ServingError, SetupError
-from modelport.tools import clients
-from modelport.tools.bench import load, openai, v2
+from modelport.core.messages import Request
+from modelport.system.terminal import plain
+from modelport.tools import clients, inputs, v2_client
+from modelport.tools.bench import load, openai
 from modelport.tools.bench.load import Level
-from modelport.tools.bench.target import RequestOptions, Target
+from modelport.tools.bench.target import SUCCESS, RequestOptions, RequestResult, Target
+from modelport.tools.clients import GrpcClient, HttpClient
 
 _DOUBLING = [2**n for n in range(10)]  # up to 512 clients
 _GAIN = 1.05
@@ -25,11 +30,11 @@ async def open_target(
     with contextlib.closing(clients.connect(url, headers, seconds)) as client:
         try:
             if isinstance(client, clients.GrpcClient):
-                target = await v2.over_grpc(client, model, options)
+                target = await _grpc_target(client, model, options)
             elif url.path.endswith("/v1"):
                 target = openai.target(client, model, options)
             else:
-                target = await v2.over_http(client, model, options)
+                target = await _http_target(client, model, options)
             failure = (await target.send()).failure
         except (ConnectionError, ServingError) as error:
             raise SetupError(f"{url.geturl()} {error}") from None
@@ -81,3 +86,46 @@ async def progress(what: str, seconds: float) -> AsyncIterator[None]:
             yield
         finally:
             task.cancel()
+
+
+async def _http_target(client: HttpClient, model: str, options: RequestOptions) -> Target:
+    path, requests = f"{model_routes.path_of(model)}/infer", await _requests(client, model, options)
+    binary = options.encoding == "binary"
+    if options.encoding is None:
+        binary = await v2_client.takes_binary(client)
+    prepared = [client.message("POST", path, *v2_client.body(r, binary)) for r in requests]
+    messages = itertools.cycle(prepared)
+
+    async def send() -> RequestResult:
+        response = await client.send(next(messages))
+        if response.status != 200:
+            return RequestResult(f"HTTP {response.status}: {plain(response.body)}")
+        return SUCCESS
+
+    return Target(f"v2 over HTTP, as {'binary' if binary else 'JSON'}; {_shapes(requests)}", send)
+
+
+async def _grpc_target(client: GrpcClient, model: str, options: RequestOptions) -> Target:
+    requests = await _requests(client, model, options)
+    head = client.head(f"{v2_client.SERVICE}ModelInfer", {})
+    messages = itertools.cycle([v2_client.message(model, request) for request in requests])
+
+    async def send() -> RequestResult:
+        result = await client.send(head, next(messages))
+        if result.status:
+            return RequestResult(f"gRPC {result.status}: {plain(result.reason)}")
+        return SUCCESS
+
+    return Target(f"v2 over gRPC; {_shapes(requests)}", send)
+
+
+async def _requests(
+    client: HttpClient | GrpcClient, model: str, options: RequestOptions
+) -> list[Request]:
+    spec = await v2_client.describe(client, model)
+    file = options.file
+    return [inputs.read(file, spec)] if file else inputs.make_up(spec, options.shapes)
+
+
+def _shapes(requests: list[Request]) -> str:
+    return plain(", ".join(f"{t.name} {t.datatype} {list(t.shape)}" for t in requests[0].inputs))

@@ -13,6 +13,7 @@ from modelport.tools.check.findings import Finding, Level
 
 _COMPAT = Path(modelport.__file__).with_name("compat")
 _TRITON = "triton_python_backend_utils"
+_COMPAT_PACKAGES = {"triton": _TRITON, "python": _TRITON, "torchserve": "ts"}
 _SAGEMAKER = (
     *("sagemaker_inference", "sagemaker_containers", "sagemaker_xgboost_container", "mms"),
     "sagemaker_huggingface_inference_toolkit",
@@ -41,9 +42,7 @@ class ImportScanner:
         """`folders` are on the model's path. With `own_packages` it has its own environment."""
         self._folders = folders
         self._own_packages = own_packages
-        self._ours = {"triton": _TRITON, "python": _TRITON, "torchserve": "ts"}.get(
-            runtime.partition("_")[0]
-        )
+        self._ours = _COMPAT_PACKAGES.get(runtime.partition("_")[0])
         self._provided = _SAGEMAKER if runtime.startswith("sagemaker") else ()
         self._seen: set[Path] = set()
 

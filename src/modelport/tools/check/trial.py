@@ -19,7 +19,7 @@ from modelport.core.tensor import Shape
 from modelport.engine.scheduling.model import ModelVersion
 from modelport.system.terminal import plain
 from modelport.tools import images, inputs
-from modelport.tools.check.findings import CheckReport, Finding
+from modelport.tools.check.findings import CheckReport, Finding, Level
 
 _INPUT_HINT = "pass --input FILE, with a request that it should accept"
 _MAX_PARTS = 100
@@ -51,13 +51,11 @@ async def run(
         problem = failure.detail if failure.model == spec.name else failure.message
         if failure.code in (Code.INTERNAL, Code.UNKNOWN) and log:
             problem = getattr(log[-1], "exception", "") or problem
-        report.add(
-            Finding(
-                "warning" if guessed and not file else "error",
-                f"{'the' if file else 'a made-up'} request failed: {problem}",
-                "" if file else _INPUT_HINT,
-            )
-        )
+        if file:
+            report.add(Finding("error", f"the request failed: {problem}"))
+        else:
+            level: Level = "warning" if guessed else "error"
+            report.add(Finding(level, f"a made-up request failed: {problem}", _INPUT_HINT))
 
 
 def _request(spec: ModelSpec, file: Path | None, shapes: dict[str, Shape]) -> Request:
@@ -76,9 +74,7 @@ def _request(spec: ModelSpec, file: Path | None, shapes: dict[str, Shape]) -> Re
     elif file is not None:
         request = inputs.read(file, _with_full_shapes(spec), _image_steps(spec))
     else:
-        known_shapes = {
-            name: shape for name, shape in shapes.items() if name in (spec.inputs or ())
-        }
+        known_shapes = {k: v for k, v in shapes.items() if k in (spec.inputs or ())}
         request = inputs.make_up(_with_full_shapes(spec), known_shapes)[0]
     if model_routes.keeps_sequences(spec):
         alone: Parameters = {"sequence_id": 1, "sequence_start": True, "sequence_end": True}

@@ -92,9 +92,8 @@ async def run(options: ReplayOptions) -> int:
         servers = []
         for flag, urls in (("--old", options.old), ("--new", options.new)):
             made = [clients.connect(url, options.headers, options.timeout) for url in urls]
-            servers.append(
-                _Server(flag, [stack.enter_context(contextlib.closing(c)) for c in made])
-            )
+            opened = [stack.enter_context(contextlib.closing(client)) for client in made]
+            servers.append(_Server(flag, opened))
             for protocol in counts.keys() - servers[-1].clients.keys():
                 raise SetupError(
                     f"{options.file} has {counts[protocol]} requests over {protocol}; "

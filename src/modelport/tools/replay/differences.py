@@ -16,10 +16,7 @@ _UNIQUE_FIELDS = ("id", "created", "system_fingerprint")
 
 @dataclass(frozen=True)
 class Tolerance:
-    """How far two responses may differ.
-
-    Floats agree within `absolute` + `relative` times the old one. Integers must be equal.
-    """
+    """How far floats may differ: by `absolute` + `relative` times the old one. Integers may not."""
 
     relative: float
     absolute: float
@@ -62,9 +59,7 @@ class Tolerance:
 
     def _of_arrays(self, old: Array, new: Array, place: str) -> str:
         if old.shape != new.shape or old.dtype.kind != new.dtype.kind:
-            return _describe(
-                place, f"{old.dtype} {list(old.shape)}", f"{new.dtype} {list(new.shape)}"
-            )
+            return _describe(place, *(f"{x.dtype} {list(x.shape)}" for x in (old, new)))
         if old.dtype.kind == "f":
             wide = new.astype(float), old.astype(float)
             differs = ~np.isclose(*wide, self.relative, self.absolute, equal_nan=True)

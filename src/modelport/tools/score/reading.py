@@ -156,10 +156,9 @@ class InputReader:
     def _kept_positions(self, columns: Sequence[str]) -> list[int]:
         places = column_names.positions(columns, self.kept)
         if absent := [name for name, at in zip(self.kept, places, strict=True) if at is None]:
-            present = f"its columns are {clip(listing(columns), 300)}" if columns else ""
-            raise ServingError(
-                f"--keep names {listing(absent)}, and {present or 'it has no header'}"
-            )
+            names = clip(listing(columns), 300)
+            present = f"its columns are {names}" if columns else "it has no header"
+            raise ServingError(f"--keep names {listing(absent)}, and {present}")
         return [at for at in places if at is not None]
 
 

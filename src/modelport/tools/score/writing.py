@@ -141,9 +141,8 @@ def _as_texts(column: Any) -> list[Any]:
             return list(column.tolist())
         # A float32 has fewer digits than the double that `tolist` would make of it.
         values = column.tolist() if column.dtype == float else column.astype(str).tolist()
-        return [
-            None if gap else x for x, gap in zip(values, np.isnan(column).tolist(), strict=True)
-        ]
+        gaps = np.isnan(column).tolist()
+        return [None if gap else x for x, gap in zip(values, gaps, strict=True)]
     if not isinstance(column, list):
         is_narrow = str(column.type) == "float"
         return _as_texts(column.to_numpy()) if is_narrow else list(column.to_pylist())

@@ -44,9 +44,8 @@ def write(path: Path, choice: Choice) -> Path:
             (r"\bmax_batch_size\s*:\s*(\w+)", str(choice.batch)),
             (r"()\Z", f"\nmax_batch_size: {choice.batch}\n"),
         )
-    too_large = choice.batch and any(
-        size > choice.batch for size in wanted.dynamic_batching.preferred_batch_size
-    )
+    preferred = wanted.dynamic_batching.preferred_batch_size
+    too_large = choice.batch and max(preferred, default=0) > choice.batch
     if too_large or ConfigFile(path, re.sub("[\udc80-\udcff]", "\ufffd", text)).parse() != wanted:
         raise SetupError(f"{path} needs other changes beside these; edit it yourself")
     encoding = encoding_of(data)

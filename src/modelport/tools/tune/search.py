@@ -15,11 +15,8 @@ def untuned(config: dict[str, Any], cores: int) -> Choice:
     groups = config.get("instance_group") or [{}]
     instances = sum(group.get("count", 1) for group in groups)
     merges = "dynamic_batching" in config and config.get("max_batch_size", 0) > 1
-    return Choice(
-        instances,
-        max(1, cores // (instances * _devices(config))),
-        config["max_batch_size"] if merges else None,
-    )
+    threads = max(1, cores // (instances * _devices(config)))
+    return Choice(instances, threads, config["max_batch_size"] if merges else None)
 
 
 async def search(

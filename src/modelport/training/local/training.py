@@ -73,9 +73,8 @@ def _credentials(options: TrainOptions) -> Callable[[Cluster], Credentials]:
     """Hosts that all run here are this process's children, and need only a secret of its own."""
     secret = secrets.token_bytes(32) if options.here == options.hosts else None
     identity = None if secret else _identity(options)
-    return lambda _: Credentials(
-        secret or authentication.users_secret(), identity, shared_hosts=True
-    )
+    read_secret = authentication.users_secret
+    return lambda _: Credentials(secret or read_secret(), identity, shared_hosts=True)
 
 
 def _try(
@@ -112,10 +111,7 @@ def _variables(root: Path, options: TrainOptions) -> dict[str, str]:
 
 
 def _identity(options: TrainOptions) -> list[object]:
-    """Return what tells this job from another on the same hosts, as JSON values.
-
-    It is the same on each machine that runs one command on the same code.
-    """
+    """Return what tells jobs apart, as JSON values: equal for one command on the same code."""
     code = {}
     for path in (options.source / options.script, *_code_files(options)):
         with suppress(OSError):  # the job cannot read it either
@@ -162,10 +158,7 @@ def _data_name(location: str) -> str:
 
 
 class _MetricScraper:
-    """A reader of numbers in a job's output, by patterns, as SageMaker's metric definitions are.
-
-    Each number goes into a file at once, as a line of JSON.
-    """
+    """A scraper of numbers from a job's output, as on SageMaker. Each is written at once."""
 
     def __init__(self, patterns: dict[str, re.Pattern[str]], path: Path) -> None:
         self._patterns = patterns

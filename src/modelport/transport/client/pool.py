@@ -42,9 +42,8 @@ class ConnectionPool:
     async def _connect(self, request: ClientRequest) -> None:
         try:
             async with asyncio.timeout(request.timeout):
-                connection = await connect(
-                    self._origin, partial(ClientConnection, self), request.timeout
-                )
+                factory = partial(ClientConnection, self)
+                connection = await connect(self._origin, factory, request.timeout)
             if connection.transport.is_closing():
                 raise ConnectionError("it closed the connection")
         except (OSError, UnicodeError) as error:
