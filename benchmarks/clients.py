@@ -1,4 +1,4 @@
-"""Light callers for asyncio, which leave most of the machine to the server."""
+"""Light clients for asyncio, which leave most of the machine to the server."""
 
 import asyncio
 import contextlib

@@ -57,7 +57,7 @@ class Chat:
 
 
 class Door:
-    """A server that answers a chat, on a port and in a folder of its own."""
+    """A server that serves a chat, on a port and in a folder of its own."""
 
     def __init__(self, stack: contextlib.ExitStack) -> None:
         self._stack = stack
@@ -65,10 +65,10 @@ class Door:
         (self.port,) = free_ports(1)
 
     def nginx(self, location: str, more: str = "") -> "Door":
-        kinds = "client_body", "proxy", "fastcgi", "uwsgi", "scgi"
+        purposes = "client_body", "proxy", "fastcgi", "uwsgi", "scgi"
         (self.folder / "nginx.conf").write_text(
             "daemon off; master_process off; user root; pid pid; events {} http { access_log off; "
-            + "".join(f"{kind}_temp_path {self.folder}; " for kind in kinds)
+            + "".join(f"{purpose}_temp_path {self.folder}; " for purpose in purposes)
             + f"keepalive_requests 100000000; default_type application/json; {more} "
             f"server {{ listen 127.0.0.1:{self.port}; location / {{ {location} }} }} }}"
         )
@@ -95,7 +95,7 @@ class Door:
         wire = Http(chat, self.port, self.folder)
         result = wire.load(seconds, 0)
         if json.loads(wire.post()[1])["choices"][0]["message"]["content"] != "Hello.":
-            raise SystemExit("the answer is wrong")
+            raise SystemExit("the response is wrong")
         return result
 
     def _start(self, command: list[str], variables: dict[str, str]) -> "Door":
@@ -151,9 +151,9 @@ async def streams() -> None:
         body = Chat(1, "signed", True).request()[0]
         head = f"POST {Chat.path} HTTP/1.0\r\nAuthorization: Bearer {KEY}\r\n"
         writer.write(f"{head}Content-Length: {len(body)}\r\n\r\n".encode() + body)
-        answer = await reader.read()
+        response = await reader.read()
         writer.close()
-        return answer.count(b"word ") == TOKENS and answer.endswith(b"[DONE]\n\n")
+        return response.count(b"word ") == TOKENS and response.endswith(b"[DONE]\n\n")
 
     everyone = asyncio.Barrier(STREAMS)
     upstream = await asyncio.start_server(speak, "127.0.0.1", 0, backlog=STREAMS)
@@ -171,13 +171,13 @@ def main() -> None:
     parser.add_argument("litellm", help="its command, from an environment of its own")
     parser.add_argument("--seconds", type=int, default=4)
     parser.add_argument("--rounds", type=int, default=5)
-    given = parser.parse_args()
+    args = parser.parse_args()
     if not (shutil.which("wrk") and shutil.which("nginx")):
         parser.error("wrk or nginx is not installed; see docs/performance.md")
     if any(name != "lo" for _, name in socket.if_nameindex()):  # LiteLLM would call out
         parser.error("use `make bench-gateway`, which allows no network but loopback")
     allow_files(4 * STREAMS)
-    rates(given.litellm, given.seconds, given.rounds)
+    rates(args.litellm, args.seconds, args.rounds)
     asyncio.run(streams())
 
 

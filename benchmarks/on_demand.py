@@ -40,7 +40,7 @@ KINDS = (
 class Call(NamedTuple):
     model: int
     sent: float
-    answered: float
+    ended: float
     right: bool
 
 
@@ -51,14 +51,14 @@ class Server(NamedTuple):
 
 
 def train(folder: Path, count: int) -> list[float]:
-    """Returns each model's answer to ROW. They all differ, so a mix-up would show."""
-    random, answers = np.random.default_rng(0), []
+    """Returns each model's response to ROW. They all differ, so a mix-up would show."""
+    random, expected = np.random.default_rng(0), []
     for number in range(count):
         x = random.random((200, 8))
         model = KINDS[number % len(KINDS)]().fit(x, x @ random.random(8) + number)
         joblib.dump(model, folder / f"m{number}.joblib")
-        answers.append(float(model.predict(ROW)[0]))
-    return answers
+        expected.append(float(model.predict(ROW)[0]))
+    return expected
 
 
 @contextlib.contextmanager
@@ -69,24 +69,24 @@ def serving(folder: Path, *flags: str) -> Iterator[Server]:
     with log.open("w") as file:
         process = psutil.Popen(command, stdout=file, stderr=file)
     try:
-        while not (found := re.search(r"serving on http://\S+:(\d+)", log.read_text())):
+        while not (banner := re.search(r"serving on http://\S+:(\d+)", log.read_text())):
             if process.poll() is not None:
                 raise SystemExit(log.read_text())
             time.sleep(0.05)
-        yield Server(process, int(found[1]), log)
+        yield Server(process, int(banner[1]), log)
     finally:
         process.terminate()
         process.wait()
 
 
-def call_each(server: Server, answers: list[float], models: Iterator[int]) -> list[Call]:
+def call_each(server: Server, expected: list[float], models: Iterator[int]) -> list[Call]:
     calls, connection = [], http.client.HTTPConnection("127.0.0.1", server.port)
     for model in models:
         sent = time.time()
         connection.request("POST", f"/endpoints/m{model}/invocations", json.dumps(ROW))
         response = connection.getresponse()
         body = response.read()
-        right = response.status == 200 and abs(json.loads(body)[0] - answers[model]) < 1e-6
+        right = response.status == 200 and abs(json.loads(body)[0] - expected[model]) < 1e-6
         calls.append(Call(model, sent, time.time(), right))
     return calls
 
@@ -102,11 +102,11 @@ def skewed(count: int, seconds: float, seed: int) -> Iterator[int]:
             yield int(model)
 
 
-def traffic(server: Server, answers: list[float], connections: int, seconds: float) -> list[Call]:
-    streams = [skewed(len(answers), seconds, time.time_ns() + n) for n in range(connections)]
+def traffic(server: Server, expected: list[float], connections: int, seconds: float) -> list[Call]:
+    streams = [skewed(len(expected), seconds, time.time_ns() + n) for n in range(connections)]
     with ThreadPoolExecutor(connections) as pool:
         return [
-            c for calls in pool.map(partial(call_each, server, answers), streams) for c in calls
+            c for calls in pool.map(partial(call_each, server, expected), streams) for c in calls
         ]
 
 
@@ -118,8 +118,8 @@ def report_latency(server: Server, calls: list[Call], title: str, peer_ms: float
         loads.setdefault(int(model), []).append(when.timestamp())
     took: dict[bool, list[float]] = {True: [], False: []}
     for call in calls:
-        cold = any(call.sent <= when <= call.answered for when in loads.get(call.model, ()))
-        took[cold].append((call.answered - call.sent) * 1000)
+        cold = any(call.sent <= when <= call.ended for when in loads.get(call.model, ()))
+        took[cold].append((call.ended - call.sent) * 1000)
     cold_ms = median(took[True])
     print(
         f"{title}: {len(calls)} requests, {sum(not call.right for call in calls)} failed, "
@@ -130,11 +130,11 @@ def report_latency(server: Server, calls: list[Call], title: str, peer_ms: float
     )
 
 
-def report_memory(server: Server, answers: list[float], seconds: float, budget: float) -> None:
+def report_memory(server: Server, expected: list[float], seconds: float, budget: float) -> None:
     """The server is held still for each sample, or models would come and go while it is taken."""
     samples, counts = [], []
     with ThreadPoolExecutor(1) as pool:
-        calls = pool.submit(traffic, server, answers, 8, seconds)
+        calls = pool.submit(traffic, server, expected, 8, seconds)
         while not calls.done():
             time.sleep(0.5)
             server.process.suspend()
@@ -162,22 +162,22 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--models", type=int, default=1000)
     parser.add_argument("--seconds", type=float, default=30)
-    given = parser.parse_args()
+    args = parser.parse_args()
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name, "models")
         folder.mkdir()
-        answers, tenth = train(folder, given.models), range(given.models // 10)
+        expected, tenth = train(folder, args.models), range(args.models // 10)
         with serving(folder) as server:
-            call_each(server, answers, iter([*tenth] * 3))
+            call_each(server, expected, iter([*tenth] * 3))
             budget = memory_mb(server.process)
         peer_ms = median(new_process_ms(folder / f"m{n}.joblib") for n in range(2 * len(KINDS)))
         print(f"{len(tenth)} models take {budget:.0f} MB; a new process takes {peer_ms:.0f} ms")
         with serving(folder, f"--memory-budget={budget:.0f}MiB") as server:
-            call_each(server, answers, reversed(tenth))
+            call_each(server, expected, reversed(tenth))
             for connections in (1, 4, 8):
-                calls = traffic(server, answers, connections, given.seconds)
+                calls = traffic(server, expected, connections, args.seconds)
                 report_latency(server, calls, f"connections {connections}", peer_ms)
-            report_memory(server, answers, given.seconds, budget)
+            report_memory(server, expected, args.seconds, budget)
 
 
 if __name__ == "__main__":

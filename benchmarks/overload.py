@@ -8,7 +8,7 @@ import time
 from collections import Counter
 
 import uvloop
-from callers import INFER, MODELPORT, Grpc, Http, Running, python_model, serving, v2_body
+from clients import INFER, MODELPORT, Grpc, Http, Running, python_model, serving, v2_body
 from servers import memory_mb
 from tritonclient.grpc.service_pb2 import ModelInferRequest, ModelInferResponse
 
@@ -32,7 +32,7 @@ def model(policy: str = "") -> dict[str, str]:
 
 
 async def flood(server: Running, wire: str, seconds: int) -> str:
-    """Arrivals are Poisson's. Time counts from when a request was due, with the caller's lag."""
+    """Arrivals are Poisson's. Time counts from when a request was due, with the client's lag."""
     http, grpc = Http(server.http), await Grpc.open(server.grpc)
     counts, memory, chance = Counter(), [], random.Random(0)
 
@@ -51,9 +51,9 @@ async def flood(server: Running, wire: str, seconds: int) -> str:
                 and ModelInferResponse.FromString(reply.body).raw_output_contents == raw
             )
         if reply.status == 200 and not right:
-            raise SystemExit(f"a wrong answer to {tag}: {reply}")
+            raise SystemExit(f"a wrong response to {tag}: {reply}")
         on_time = reply.status == 200 and time.monotonic() - due <= DEADLINE_MS / 1000
-        counts["refused" if reply.status == 503 else "on time" if on_time else "late"] += 1
+        counts["rejected" if reply.status == 503 else "on time" if on_time else "late"] += 1
         counts["advised"] += reply.status == 503 and reply.retry_after
 
     async def weigh() -> None:
@@ -73,7 +73,7 @@ async def flood(server: Running, wire: str, seconds: int) -> str:
     return (
         f"on time {counts['on time'] / took / CAPACITY:.1%} of capacity; "
         f"{counts['on time'] / accepted:.3%} of {accepted} accepted met the deadline; "
-        f"{counts['refused']} refused, {counts['advised']} with Retry-After; "
+        f"{counts['rejected']} rejected, {counts['advised']} with Retry-After; "
         f"memory {memory[0]:.0f} MB, then {memory[1]:.0f} MB"
     )
 
@@ -83,14 +83,14 @@ def main() -> None:
     parser.add_argument("--triton", help="the program; see install_peers.sh")
     parser.add_argument("--seconds", type=int, default=60)
     parser.add_argument("--stale", type=int, default=100, help="milliseconds in Triton's queue")
-    given = parser.parse_args()
+    args = parser.parse_args()
     gc.disable()
     sides = [("modelport", MODELPORT, "", wire) for wire in ("HTTP", "gRPC")]
-    if given.triton:  # its gRPC port sends headers after a reset, which ends an h2 connection
-        sides.append(("Triton, tuned", [given.triton], TUNED.format(given.stale), "HTTP"))
+    if args.triton:  # its gRPC port sends headers after a reset, which ends an h2 connection
+        sides.append(("Triton, tuned", [args.triton], TUNED.format(args.stale), "HTTP"))
     for name, command, policy, wire in sides:
         with serving(command, model(policy)) as server:
-            print(f"{name}, {wire}: {uvloop.run(flood(server, wire, given.seconds))}", flush=True)
+            print(f"{name}, {wire}: {uvloop.run(flood(server, wire, args.seconds))}", flush=True)
 
 
 if __name__ == "__main__":

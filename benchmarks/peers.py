@@ -48,10 +48,10 @@ class Peer(NamedTuple):
 
 
 def modelport(place: Place) -> list[str]:
-    """Much JSON is the one case in which a second front pays on two cores."""
+    """Much JSON is the one case in which a second front-end process pays on two cores."""
     place.workload.write_repository(place.folder / "models", native=True)
-    fronts = 2 if len(place.workload.request()[0]) > 1 << 20 else 1
-    flags = [f"--http-workers={fronts}", *place.addresses()]
+    http_workers = 2 if len(place.workload.request()[0]) > 1 << 20 else 1
+    flags = [f"--http-workers={http_workers}", *place.addresses()]
     return [sys.executable, "-m", "modelport", "serve", "models", *flags]
 
 
@@ -137,7 +137,7 @@ def running(peer: Peer, workload: Workload, peers: Path = Path(), *flags: str) -
         x, onnx = workload.input(), workload.onnx() and f"{name}/m.onnx"
         if onnx:
             Path(onnx).write_bytes(workload.onnx())
-        given = {
+        settings = {
             "onnx": onnx or "",
             "shape": x.shape,
             "dtype": str(x.dtype),
@@ -145,7 +145,7 @@ def running(peer: Peer, workload: Workload, peers: Path = Path(), *flags: str) -
         }
         for file in ("compute.py", "for_mlserver.py"):
             shutil.copy(APPS / file, name)
-        variables = {"WORKLOAD": json.dumps(asdict(workload) | given), "PYTHONPATH": name}
+        variables = {"WORKLOAD": json.dumps(asdict(workload) | settings), "PYTHONPATH": name}
         variables |= {"TMPDIR": name, "TEMP": name}
         server = Server(workload, place.ports, place.folder)
         with process([*peer.command(place), *flags], place.folder, variables, server.check) as up:

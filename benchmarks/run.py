@@ -30,7 +30,7 @@ CHARTED = {
 def beside_peers(name: str, peers: Path, seconds: int, rounds: int) -> dict[str, float]:
     """Gives our rate over each peer's. One that is far behind after a round gets no more."""
     ratios = {}
-    seconds *= 2 if name == "w5" else 1  # whose answers come in bursts
+    seconds *= 2 if name == "w5" else 1  # whose responses come in bursts
     with running(OURS, at_its_best(OURS, name)) as ours:
         ours.load(1)
         for title, peer in PEERS.items():
@@ -93,22 +93,22 @@ def main() -> None:
     parser.add_argument("--seconds", type=int, default=2)
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--chart", type=Path, help="write an SVG there")
-    given = parser.parse_args()
-    if unknown := set(given.names) - set(known):
+    args = parser.parse_args()
+    if unknown := set(args.names) - set(known):
         parser.error(f"there is no workload {', '.join(sorted(unknown))}")
-    for program in ("wrk", "h2load", given.peers / "tritonserver"):
+    for program in ("wrk", "h2load", args.peers / "tritonserver"):
         if not shutil.which(program):
             parser.error(f"{program} is not installed; see docs/performance.md")
     if any(name != "lo" for _, name in socket.if_nameindex()):  # KServe binds every address
         parser.error("use `make bench-peers`, which allows no network but loopback")
-    peers, ratios = given.peers.absolute(), {}
-    for name in given.names or known:
+    peers, ratios = args.peers.absolute(), {}
+    for name in args.names or known:
         if name == "footprint":
-            footprint(peers, given.rounds)
+            footprint(peers, args.rounds)
         else:
-            ratios[name] = beside_peers(name, peers, given.seconds, given.rounds)
-    if given.chart and CHARTED.keys() <= ratios.keys():
-        given.chart.write_text(chart.svg({title: ratios[name] for name, title in CHARTED.items()}))
+            ratios[name] = beside_peers(name, peers, args.seconds, args.rounds)
+    if args.chart and CHARTED.keys() <= ratios.keys():
+        args.chart.write_text(chart.svg({title: ratios[name] for name, title in CHARTED.items()}))
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""Start a server on loopback, check its answers, and put it under load."""
+"""Start a server on loopback, check its responses, and put it under load."""
 
 import contextlib
 import os
@@ -20,22 +20,22 @@ class Server:
 
     def __init__(self, workload: Workload, ports: list[int], folder: Path) -> None:
         """The first port is for HTTP, and the second for gRPC."""
-        self._answer, self._ports, self._folder = workload.answer(), ports, folder
-        kind, port = (Grpc, ports[1]) if workload.wire == "grpc" else (Http, ports[0])
-        self._wire = kind(workload, port, folder)
+        self._expected_output, self._ports, self._folder = workload.expected_output(), ports, folder
+        wire_class, port = (Grpc, ports[1]) if workload.wire == "grpc" else (Http, ports[0])
+        self._wire = wire_class(workload, port, folder)
 
     def asked(self, workload: Workload) -> "Server":
         """The same server, with another load on the same model."""
         return Server(workload, self._ports, self._folder)
 
     def check(self) -> int:
-        """Raise unless an answer is right. Returns its size."""
+        """Raise unless a response is right. Returns its size."""
         reply, values = self._wire.ask()
-        np.testing.assert_allclose(values, self._answer.ravel(), rtol=1e-3, atol=1e-4)
+        np.testing.assert_allclose(values, self._expected_output.ravel(), rtol=1e-3, atol=1e-4)
         return len(reply)
 
     def load(self, seconds: int) -> Result:
-        """A closed loop. Any failed request, or a wrong answer afterwards, ends the run."""
+        """A closed loop. Any failed request, or a wrong response afterwards, ends the run."""
         result = self._wire.load(seconds, self.check())
         self.check()
         return result

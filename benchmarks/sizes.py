@@ -12,7 +12,7 @@ from pathlib import Path
 
 import numpy as np
 import uvloop
-from callers import MODELPORT, Http, Running, python_model, serving, v2_body
+from clients import MODELPORT, Http, Running, python_model, serving, v2_body
 
 IMAGE = 3 * 224 * 224
 SOURCE = """
@@ -114,7 +114,7 @@ async def measure(server: Running, sent: Sent) -> str:
 
 
 async def timed_reading(client: Http, sent: Sent) -> float:
-    """A path that does not exist is answered as soon as its body is in."""
+    """A path that does not exist gets its response as soon as its body is in."""
     began = time.monotonic()
     await client.post("/nowhere", sent[1])
     return 1000 * (time.monotonic() - began)

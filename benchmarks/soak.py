@@ -13,12 +13,12 @@ from collections import Counter
 
 import psutil
 import uvloop
-from callers import INFER, MODELPORT, Grpc, Http, Reply, Running, python_model, serving, v2_body
+from clients import INFER, MODELPORT, Grpc, Http, Reply, Running, python_model, serving, v2_body
 from servers import memory_mb
 from tritonclient.grpc.service_pb2 import ModelInferRequest
 
-CALLERS, PATIENCE, PARTS = 48, 30, 3
-LEAST_RATE, MOST_GROWTH = 1_000_000 / 600, 1.1
+CLIENTS, TIMEOUT, PARTS = 48, 30, 3
+MIN_RATE, MAX_GROWTH = 1_000_000 / 600, 1.1
 PREDICTIONS = "/org.pytorch.serve.grpc.inference.InferenceAPIsService/Predictions"
 JSON = {"Content-Type": "application/json"}
 TWO = "instance_group { count: 2 kind: KIND_CPU }"
@@ -26,19 +26,19 @@ TRITON = """
 import numpy as np
 import triton_python_backend_utils as pb
 
-def answer(request):
+def response(request):
     text = request.inputs()[0].as_numpy().item()
     return pb.InferenceResponse([pb.Tensor("Y", np.array([[b"<%s>" % text]], object))])
 
 class TritonPythonModel:
     def execute(self, requests):
 """
-BATCHED = TRITON + "        return [answer(request) for request in requests]\n"
+BATCHED = TRITON + "        return [response(request) for request in requests]\n"
 STREAMED = f"""{TRITON}
         for request in requests:
             sender = request.get_response_sender()
             for _ in range({PARTS}):
-                sender.send(answer(request))
+                sender.send(response(request))
             sender.send(flags=pb.TRITONSERVER_RESPONSE_COMPLETE_FINAL)
 """
 CHAT = """
@@ -68,7 +68,7 @@ class Soak:
     def __init__(self, server: Running, grpc: Grpc) -> None:
         self.server, self.http, self.grpc = server, Http(server.http), grpc
         self.chance, self.tags = random.Random(0), itertools.count()
-        self.answers: Counter[str] = Counter()
+        self.responses: Counter[str] = Counter()
         self.events: Counter[str] = Counter()
         self.samples: list[tuple[float, float, int]] = []
 
@@ -79,8 +79,8 @@ class Soak:
                 return await self.http.post("/v2/models/m/infer", v2_body("BYTES", [tag]))
             case "v2 gRPC":
                 contents = {"bytes_contents": [tag.encode()]}
-                given = {"name": "X", "datatype": "BYTES", "shape": [1, 1], "contents": contents}
-                message = ModelInferRequest(model_name="m", inputs=[given])
+                tensor = {"name": "X", "datatype": "BYTES", "shape": [1, 1], "contents": contents}
+                message = ModelInferRequest(model_name="m", inputs=[tensor])
                 return await self.grpc.call(INFER, message.SerializeToString())
             case "stream":
                 body = json.dumps({"X": tag}).encode()
@@ -101,22 +101,22 @@ class Soak:
         while True:
             tag, leaves = f"t{next(self.tags)}", self.chance.random() < 0.002
             try:
-                async with asyncio.timeout(0.002 if leaves else PATIENCE):
+                async with asyncio.timeout(0.002 if leaves else TIMEOUT):
                     reply = await self.ask(dialect, tag)
             except TimeoutError:
                 if not leaves:
-                    raise SystemExit(f"{dialect}: no answer to {tag}") from None
-                self.events["callers left"] += 1
+                    raise SystemExit(f"{dialect}: no response to {tag}") from None
+                self.events["clients left"] += 1
                 continue
-            found = re.findall(rb"<(t[0-9]+)>", reply.body)
-            if reply.status == 200 and found == [tag.encode()] * (
+            tags = re.findall(rb"<(t[0-9]+)>", reply.body)
+            if reply.status == 200 and tags == [tag.encode()] * (
                 PARTS if dialect == "stream" else 1
             ):
-                self.answers[dialect] += 1
-            elif dialect == "stream" and set(found) == {tag.encode()} and b"died" in reply.body:
+                self.responses[dialect] += 1
+            elif dialect == "stream" and set(tags) == {tag.encode()} and b"died" in reply.body:
                 self.events["streams that had begun ended with an error"] += 1
             else:
-                raise SystemExit(f"{dialect}: a wrong answer to {tag}: {reply}")
+                raise SystemExit(f"{dialect}: a wrong response to {tag}: {reply}")
 
     async def disturb(self) -> None:
         while True:
@@ -149,20 +149,20 @@ async def soak(server: Running, seconds: int) -> bool:
     dialects += ["TorchServe gRPC", "OpenAI"]
     began = time.monotonic()
     async with asyncio.TaskGroup() as group:
-        calls = [run.call(dialects[n % len(dialects)]) for n in range(CALLERS)]
+        calls = [run.call(dialects[n % len(dialects)]) for n in range(CLIENTS)]
         tasks = [group.create_task(work) for work in (*calls, run.disturb(), run.weigh())]
         await asyncio.sleep(seconds)
         for task in tasks:
             task.cancel()
-    total = run.answers.total()
-    print(f"{total} right answers in {time.monotonic() - began:.0f} s: {dict(run.answers)}")
+    total = run.responses.total()
+    print(f"{total} right responses in {time.monotonic() - began:.0f} s: {dict(run.responses)}")
     print(dict(run.events))
-    passed, fifth = total >= LEAST_RATE * seconds, len(run.samples) // 5
+    passed, fifth = total >= MIN_RATE * seconds, len(run.samples) // 5
     names = ("The server's memory, MB", "All its processes', MB", "Its file descriptors")
     for name, values in zip(names, zip(*run.samples, strict=True), strict=True):
         medians = [statistics.median(values[n * fifth : (n + 1) * fifth]) for n in range(5)]
         print(f"{name}, in each fifth: {', '.join(f'{value:.1f}' for value in medians)}")
-        passed &= medians[-1] <= MOST_GROWTH * medians[0]
+        passed &= medians[-1] <= MAX_GROWTH * medians[0]
     return passed
 
 
@@ -173,7 +173,7 @@ def main() -> None:
     command = [*MODELPORT, "chat.py", "--model-control-mode=explicit", "--load-model=*", "--replay"]
     with serving(command, MODELS) as server:
         if not uvloop.run(soak(server, seconds)):
-            raise SystemExit("too few answers, or something grew")
+            raise SystemExit("too few responses, or something grew")
 
 
 if __name__ == "__main__":

@@ -87,8 +87,8 @@ def serving(
     def check() -> None:
         request = urllib.request.Request(url, body(row), {"Content-Type": "application/json"})
         with urllib.request.urlopen(request, timeout=30) as response:
-            found = json.load(response)["outputs"][0]["data"]
-        np.testing.assert_allclose(found, model.predict_proba(row)[0], rtol=1e-6)
+            probabilities = json.load(response)["outputs"][0]["data"]
+        np.testing.assert_allclose(probabilities, model.predict_proba(row)[0], rtol=1e-6)
 
     with process(command, folder, {}, check):
         yield url
@@ -187,17 +187,17 @@ def score(model: object, frame: pd.DataFrame, folder: Path) -> None:
         rows = frame.sample(count, replace=True, random_state=0, ignore_index=True).round(6)
         rows.to_csv(folder / "in.csv", index_label="id")
         for name, arguments in commands.items():
-            began, most = time.monotonic(), 0.0
+            began, peak = time.monotonic(), 0.0
             running = psutil.Popen(
                 [sys.executable, *arguments], cwd=folder, stderr=subprocess.DEVNULL
             )
             while running.poll() is None:
                 with contextlib.suppress(psutil.Error):
-                    most = max(most, memory_mb(running))
+                    peak = max(peak, memory_mb(running))
                 time.sleep(0.2)
             if running.returncode:
                 raise SystemExit(f"{name} failed")
-            print(f"{count:,} rows, {name}: {time.monotonic() - began:.1f} s, {most:.0f} MB")
+            print(f"{count:,} rows, {name}: {time.monotonic() - began:.1f} s, {peak:.0f} MB")
 
 
 def main() -> None:

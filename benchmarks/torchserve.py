@@ -92,7 +92,7 @@ class Running:
         self._wire = wire
         self.start_seconds = self.memory = 0.0
 
-    def answer(self) -> bytes:
+    def fetch_response(self) -> bytes:
         status, reply = self._wire.post()
         if status != 200:
             raise ConnectionError(reply)
@@ -100,8 +100,8 @@ class Running:
 
     def load(self, seconds: int, expected: bytes) -> Result:
         result = self._wire.load(seconds, 0)
-        if self.answer() != expected:
-            raise SystemExit("the servers' answers differ")
+        if self.fetch_response() != expected:
+            raise SystemExit("the servers' responses differ")
         return result
 
 
@@ -110,8 +110,8 @@ def running(environment: Path, command: str, load: Load, store: Path) -> Iterato
     with tempfile.TemporaryDirectory() as name:
         folder, ports = Path(name), free_ports(5)
         lines = [
-            f"{kind}_address=http://127.0.0.1:{port}"
-            for kind, port in zip(("inference", "management", "metrics"), ports, strict=False)
+            f"{api}_address=http://127.0.0.1:{port}"
+            for api, port in zip(("inference", "management", "metrics"), ports, strict=False)
         ]
         lines += [f"grpc_inference_port={ports[3]}", f"grpc_management_port={ports[4]}"]
         lines += ["metrics_mode=prometheus", "disable_system_metrics=true"]
@@ -126,7 +126,10 @@ def running(environment: Path, command: str, load: Load, store: Path) -> Iterato
         }
         server = Running(Http(load, ports[0], folder))
         words = [*command.split(), f"--model-store={store}", *flags.split()]
-        with process(words, folder, variables, server.answer) as (started, server.start_seconds):
+        with process(words, folder, variables, server.fetch_response) as (
+            started,
+            server.start_seconds,
+        ):
             time.sleep(1)
             server.memory = memory_mb(started)
             yield server
@@ -138,30 +141,28 @@ def main() -> None:
     parser.add_argument("names", nargs="*", help=f"any of {', '.join(LOADS)}; all by default")
     parser.add_argument("--seconds", type=int, default=5)
     parser.add_argument("--rounds", type=int, default=7)
-    given = parser.parse_args()
-    if unknown := set(given.names) - set(LOADS):
+    args = parser.parse_args()
+    if unknown := set(args.names) - set(LOADS):
         parser.error(f"there is no workload {', '.join(sorted(unknown))}")
     if not shutil.which("wrk"):
         parser.error("wrk is not installed; see docs/performance.md")
-    for name in given.names or LOADS:
+    for name in args.names or LOADS:
         with tempfile.TemporaryDirectory() as store:
             LOADS[name].pack(Path(store))
             start = partial(
-                running, given.environment.absolute(), load=LOADS[name], store=Path(store)
+                running, args.environment.absolute(), load=LOADS[name], store=Path(store)
             )
             ours, theirs = partial(start, "modelport torchserve"), partial(start, "torchserve")
             with ours() as one, theirs() as other:
-                expected = other.answer()
+                expected = other.fetch_response()
                 one.load(2, expected)
                 other.load(20, expected)  # the JVM compiles as it goes
-                loads = (partial(each.load, given.seconds, expected) for each in (one, other))
-                pairs = in_turns(*loads, given.rounds)
+                loads = (partial(each.load, args.seconds, expected) for each in (one, other))
+                pairs = in_turns(*loads, args.rounds)
             report(name, "requests/s", [(a.rate, b.rate) for a, b in pairs], "TorchServe")
             report(name, "p99 ms", [(a.p99_ms, b.p99_ms) for a, b in pairs], "TorchServe")
             if name in ("echo", "resnet"):
-                starts = in_turns(
-                    partial(footprint, ours), partial(footprint, theirs), given.rounds
-                )
+                starts = in_turns(partial(footprint, ours), partial(footprint, theirs), args.rounds)
                 for at, unit in enumerate(("start s", "idle MB")):
                     report(name, unit, [(a[at], b[at]) for a, b in starts], "TorchServe")
 

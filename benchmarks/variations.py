@@ -14,11 +14,13 @@ from modelport.server.run import allow_files
 SECONDS = 2
 
 
-def compare(name: str, changed: Server, usual: Server, seconds: int = 1) -> None:
-    """The machine's speed drifts, so many short rounds are best where answers come quickly."""
+def compare(name: str, changed: Server, baseline: Server, seconds: int = 1) -> None:
+    """The machine's speed drifts, so many short rounds are best where responses come quickly."""
     rounds = 15 if seconds == 1 else 5
-    in_turns(partial(changed.load, 1), partial(usual.load, 1), 1)
-    pairs = in_turns(lambda: changed.load(seconds).rate, lambda: usual.load(seconds).rate, rounds)
+    in_turns(partial(changed.load, 1), partial(baseline.load, 1), 1)
+    pairs = in_turns(
+        lambda: changed.load(seconds).rate, lambda: baseline.load(seconds).rate, rounds
+    )
     report(name, "requests/s", pairs, "as usual")
 
 
@@ -65,7 +67,7 @@ def fronts() -> None:
             running(OURS, workload, "", "--http-workers=2") as two,
             running(OURS, workload, "", "--http-workers=1") as one,
         ):
-            compare(f"{name}, 2 fronts", two, one, SECONDS)
+            compare(f"{name}, 2 front-end processes", two, one, SECONDS)
             others = two.process.children(recursive=True)
             own = [each for each in others if "frontends" in " ".join(each.cmdline())]
             groups = {"engine": [two.process], "fronts": own, "model": set(others) - set(own)}

@@ -1,4 +1,4 @@
-"""Send a workload's request: once, to check the answer, or in a closed loop."""
+"""Send a workload's request: once, to check the response, or in a closed loop."""
 
 import contextlib
 import http.client
@@ -97,7 +97,7 @@ class Grpc(Http):
         return reply, np.frombuffer(message.raw_output_contents[0], np.float32)
 
     def load(self, seconds: int, reply_size: int) -> Result:
-        """A failed call is status 200 too, so answers are counted by their bytes."""
+        """A failed call is status 200 too, so responses are counted by their bytes."""
         log = self._folder / "h2load.log"
         log.write_text("")
         framed = b"\0" + len(self._body).to_bytes(4) + self._body

@@ -40,7 +40,7 @@ class Workload:
         """Empty unless the model is that."""
         return {"mlp": mlp, "minilm": minilm}.get(self.model, bytes)()
 
-    def answer(self) -> NDArray[Any]:
+    def expected_output(self) -> NDArray[Any]:
         x = self.input()
         if self.onnx():
             return session(self.onnx()).run(None, {"x": x})[0]
@@ -70,7 +70,7 @@ class Workload:
 
     def write_repository(self, repository: Path, native: bool = False, name: str = "m") -> None:
         """If `native`, an ONNX model is served as its file, and otherwise by Python code."""
-        x, y, version = self.input(), self.answer(), repository / name / "1"
+        x, y, version = self.input(), self.expected_output(), repository / name / "1"
         version.mkdir(parents=True)
         config = [
             f"max_batch_size: {self.batch}",

@@ -38,7 +38,7 @@ spec:
             httpGet: {path: /v2/health/live, port: http}
             timeoutSeconds: 5
           lifecycle:
-            preStop: # requests still come until every node has heard that the pod is going
+            preStop: # requests still come until every node has learned that the pod is going
               exec: {command: [sleep, "10"]}
           resources:
             requests: {cpu: "2", memory: 2Gi}

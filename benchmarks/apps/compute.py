@@ -5,23 +5,23 @@ import os
 
 import numpy as np
 
-GIVEN = json.loads(os.environ["WORKLOAD"])
+WORKLOAD = json.loads(os.environ["WORKLOAD"])
 
 
 def load():
-    """A function from a list of one-row arrays to a list of their answers."""
-    if GIVEN["onnx"]:
+    """A function from a list of one-row arrays to a list of their responses."""
+    if WORKLOAD["onnx"]:
         import onnxruntime
 
         options = onnxruntime.SessionOptions()
         options.intra_op_num_threads = 1
-        session = onnxruntime.InferenceSession(GIVEN["onnx"], options)
+        session = onnxruntime.InferenceSession(WORKLOAD["onnx"], options)
 
     def model(rows):
         y = x = rows[0] if len(rows) == 1 else np.concatenate(rows)
-        if GIVEN["onnx"]:
+        if WORKLOAD["onnx"]:
             y = session.run(None, {"x": x})[0]
-        elif GIVEN["model"] == "mean":
+        elif WORKLOAD["model"] == "mean":
             y = x.reshape(len(x), -1).mean(axis=1, keepdims=True)
         return [y[n : n + 1] for n in range(len(rows))]
 
@@ -32,10 +32,10 @@ def decode(body):
     """For a peer with no protocol for tensors: v2's JSON, or the bare bytes."""
     import orjson
 
-    if GIVEN["wire"] == "binary":
-        return np.frombuffer(body, GIVEN["dtype"]).reshape(GIVEN["shape"])
+    if WORKLOAD["wire"] == "binary":
+        return np.frombuffer(body, WORKLOAD["dtype"]).reshape(WORKLOAD["shape"])
     (tensor,) = orjson.loads(body)["inputs"]
-    return np.array(tensor["data"], GIVEN["dtype"]).reshape(tensor["shape"])
+    return np.array(tensor["data"], WORKLOAD["dtype"]).reshape(tensor["shape"])
 
 
 def encode(y):

@@ -1,5 +1,5 @@
 import mosec
-from compute import GIVEN, decode, encode, load
+from compute import WORKLOAD, decode, encode, load
 
 
 class Model(mosec.Worker):
@@ -11,7 +11,7 @@ class Model(mosec.Worker):
         return decode(data)
 
     def forward(self, data):
-        return self.model(data) if GIVEN["batch"] > 1 else self.model([data])[0]
+        return self.model(data) if WORKLOAD["batch"] > 1 else self.model([data])[0]
 
     def serialize(self, data):
         return encode(data)
@@ -19,5 +19,5 @@ class Model(mosec.Worker):
 
 if __name__ == "__main__":
     server = mosec.Server()
-    server.append_worker(Model, GIVEN["instances"], GIVEN["batch"], max_wait_time=1)
+    server.append_worker(Model, WORKLOAD["instances"], WORKLOAD["batch"], max_wait_time=1)
     server.run()

@@ -14,7 +14,7 @@ from torch import distributed, nn
 parser = argparse.ArgumentParser()
 parser.add_argument("--epochs", type=int, default=100)
 parser.add_argument("--learning-rate", type=float, default=0.05)
-given = parser.parse_args()
+args = parser.parse_args()
 rank, ranks = int(os.environ.get("RANK", "0")), int(os.environ.get("WORLD_SIZE", "1"))
 
 files = sorted(Path(os.environ["SM_CHANNEL_TRAIN"]).glob("*.csv"))
@@ -23,7 +23,7 @@ features, classes = table[rank::ranks, 1:], table[rank::ranks, 0].long()
 
 torch.manual_seed(0)
 network = nn.Sequential(nn.Linear(4, 16), nn.ReLU(), nn.Linear(16, 3))
-optimizer = torch.optim.Adam(network.parameters(), given.learning_rate)
+optimizer = torch.optim.Adam(network.parameters(), args.learning_rate)
 checkpoint, done = Path(os.environ.get("SM_CHECKPOINT_DIR", "/opt/ml/checkpoints"), "last.pt"), 0
 if checkpoint.exists():
     done, weights, moments = torch.load(checkpoint)
@@ -34,7 +34,7 @@ shared = network
 if ranks > 1:
     distributed.init_process_group("gloo")
     shared = nn.parallel.DistributedDataParallel(network)
-for epoch in range(done + 1, given.epochs + 1):
+for epoch in range(done + 1, args.epochs + 1):
     optimizer.zero_grad()
     loss = nn.functional.cross_entropy(shared(features), classes)
     loss.backward()

@@ -89,7 +89,7 @@ def test_a_credential_gives_its_key_and_region(route):
         (SAGEMAKER | {"region_name": "eu-west-3"}, {}, "params.region_name`"),
     ],
 )
-def test_a_destination_that_cannot_be_honoured_is_refused(route, params, sections, cause):
+def test_a_destination_that_cannot_be_honoured_is_rejected(route, params, sections, cause):
     with pytest.raises(SetupError, match=cause):
         route(params, sections)
 
@@ -201,11 +201,11 @@ def test_no_error_carries_the_gateways_credentials(tmp_path, upstream):
         ("s", [sse(chunk("a"), {"error": f"over quota: GGGGFFFF {token}"})]),
     ]
     with Gateway(tmp_path, upstream, openai, sagemaker) as gateway:
-        told = []
+        errors = []
         for model, reply in [*replies, ("m", cut)]:
             upstream.play(model, reply)
-            told.append(gateway.ask(model, stream=isinstance(reply, list)).text)
+            errors.append(gateway.ask(model, stream=isinstance(reply, list)).text)
         log = gateway.log
-    assert all("over quota" in text for text in told[: len(replies)])
+    assert all("over quota" in text for text in errors[: len(replies)])
     for part in ("AAAA", "CCCC", header, query, "EEEE", "FFFF"):
-        assert part not in f"{told}{log}"
+        assert part not in f"{errors}{log}"

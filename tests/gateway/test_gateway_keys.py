@@ -88,10 +88,10 @@ def test_tokens_per_minute(gateway, upstream, key, stream):
     """Each answer has 18. One that failed costs none."""
     upstream.play("b", *[aws(500, "InternalFailure")] * 3)
     assert statuses(key, *[gateway] * 3, stream=stream) == [502] * 3
-    answers = [gateway.ask("b", key, stream=stream) for _ in range(3)]
-    assert [gateway.line(answer)["prompt_tokens"] for answer in answers] == ["11", "11", "0"]
-    assert "20 tokens per minute" in complaint(answers[2], 429)
-    assert ("usage" in answers[0].text) != stream
+    responses = [gateway.ask("b", key, stream=stream) for _ in range(3)]
+    assert [gateway.line(response)["prompt_tokens"] for response in responses] == ["11", "11", "0"]
+    assert "20 tokens per minute" in complaint(responses[2], 429)
+    assert ("usage" in responses[0].text) != stream
 
 
 def test_buckets_fill_evenly_and_no_further_than_full():

@@ -54,7 +54,7 @@ def gateway(folder, upstream):
         yield running
 
 
-def test_a_body_goes_on_byte_for_byte_and_nothing_else_of_the_callers(gateway, upstream):
+def test_a_body_goes_on_byte_for_byte_and_nothing_else_of_the_clients(gateway, upstream):
     body = (
         b'{ "model":"SM", "messages":[{"role":"tool","content":null}], "stop":null, "x":1.10,'
         b'"tools":[{"z":"\\u00e9","a":123456789012345678901234567890}],"response_format":{}}'
@@ -132,7 +132,7 @@ def test_the_other_routes(gateway):
         ((200, {"error": "empty", "code": 400}), 400, "empty"),
     ],
 )
-def test_a_callers_mistake_keeps_its_status(gateway, upstream, reply, status, said):
+def test_a_clients_mistake_keeps_its_status(gateway, upstream, reply, status, said):
     upstream.play("first", reply)
     response = gateway.ask("first")
     assert said in complaint(response, status)
@@ -164,7 +164,9 @@ def test_a_callers_mistake_keeps_its_status(gateway, upstream, reply, status, sa
     ],
 )
 @pytest.mark.parametrize("stream", [False, True])
-def test_an_upstreams_failure_moves_on_or_is_told(gateway, upstream, reply, status, said, stream):
+def test_an_upstreams_failure_moves_on_or_is_reported(
+    gateway, upstream, reply, status, said, stream
+):
     upstream.play("first", *[reply] * 9)
     upstream.play("sm")
     assert "sm" in gateway.ask("first", stream=stream).text
@@ -189,7 +191,7 @@ def test_an_upstreams_failure_moves_on_or_is_told(gateway, upstream, reply, stat
         ((302, b"", {"Location": "/"}), 502),
     ],
 )
-def test_only_a_whole_answer_counts(gateway, upstream, reply, status):
+def test_only_a_complete_response_counts(gateway, upstream, reply, status):
     upstream.play("plain", reply)
     assert gateway.ask("plain").status_code == status
 
@@ -210,7 +212,7 @@ def test_each_read_has_a_time_limit(gateway, upstream):
     wait_for(lambda: all(call.left for call in upstream.calls["slow"]))
 
 
-def test_a_callers_deadline_ends_the_call(gateway, upstream):
+def test_a_clients_deadline_ends_the_call(gateway, upstream):
     never, header = threading.Event(), "x-request-timeout-seconds"
     upstream.play("sm", never, [sse(chunk("a")), never])
     for stream in (False, True):
@@ -315,7 +317,7 @@ def send(gateway, **fields):
 
 
 @pytest.mark.parametrize("begun", [False, True])
-def test_a_caller_that_leaves_cancels_the_call(gateway, upstream, begun):
+def test_a_client_that_leaves_cancels_the_call(gateway, upstream, begun):
     never = threading.Event()
     upstream.play("sm", [sse(chunk("a")), never] if begun else never)
     with send(gateway, model="sm", stream=begun) as connection:

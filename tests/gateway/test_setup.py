@@ -61,13 +61,13 @@ def test_only_a_whole_and_good_edit_counts(tmp_path, upstream):
     upstream.play("old", [sse(chunk("a")), go_on, sse(chunk("b", "stop"))])
     with from_file(tmp_path, upstream, "m old\n") as gateway:
         begun = gateway.chat("m", stream=True)
-        for text, told in [
+        for text, message in [
             ("m new\nbroken\n", "txt:2: the line is 'broken'"),
             ("", "no routes"),
             (None, "cannot be read"),
         ]:
             path.unlink() if text is None else path.write_text(text)
-            wait_for(lambda told=told: told in gateway.log)
+            wait_for(lambda message=message: message in gateway.log)
             assert gateway.who("m") == "old"
         with path.open("w") as file:
             print("m ne", end="", file=file, flush=True)
@@ -256,7 +256,7 @@ def test_tls_is_checked(tmp_path, proxied):
     assert all(b"Basic dTpwQA==" in head for head in proxy.heads)
 
 
-def test_the_log_has_a_line_for_each_request_and_no_callers_text(tmp_path, upstream):
+def test_the_log_has_a_line_for_each_request_and_no_clients_text(tmp_path, upstream):
     logs, secret = tmp_path / "new/logs", [{"role": "user", "content": "SECRET"}]
     env = {"ENV_LOG_DIR": str(logs), "MODELPORT_API_KEYS": "SECRET-1,SECRET-2"}
     echoes = from_model(400, "SECRET"), from_model(500, "SECRET"), [sse({"error": "SECRET"})]
@@ -276,10 +276,10 @@ def test_the_log_has_a_line_for_each_request_and_no_callers_text(tmp_path, upstr
         }
         assert gateway.line(gateway.ask("m", "SECRET-1", stream=True))["completion_tokens"] == "~2"
         upstream.play("logged", *echoes)
-        answers = [gateway.ask("m", "SECRET-1", messages=secret, stream=True) for _ in echoes]
-        answers += [gateway.ask("SECRET", "SECRET-1"), gateway.ask("m", "SECRET-3")]
-        answers += [gateway.web.get("/SECRET?SECRET"), gateway.web.get("/metrics")]
-        statuses = [gateway.line(answer)["status"] for answer in answers]
+        responses = [gateway.ask("m", "SECRET-1", messages=secret, stream=True) for _ in echoes]
+        responses += [gateway.ask("SECRET", "SECRET-1"), gateway.ask("m", "SECRET-3")]
+        responses += [gateway.web.get("/SECRET?SECRET"), gateway.web.get("/metrics")]
+        statuses = [gateway.line(response)["status"] for response in responses]
         assert statuses == ["400", "502", "502", "404", "401", "404", "401"]
         gateway.web.headers["Authorization"] = "Bearer SECRET-1"
         assert gateway.metric("modelport_gateway_requests", model="m", status="502") == 2
@@ -341,18 +341,18 @@ def test_an_idle_connection_is_closed_and_a_quiet_stream_is_not(tmp_path, upstre
         assert text_of(stream) == "ab"
 
 
-@pytest.mark.parametrize("patient", [True, False])
-def test_a_signal_lets_streams_end_or_tells_them(tmp_path, upstream, patient):
+@pytest.mark.parametrize("graceful", [True, False])
+def test_a_signal_lets_streams_end_or_sends_an_error(tmp_path, upstream, graceful):
     go_on = threading.Event()
     upstream.play("last", [sse(chunk("a")), go_on, sse(chunk("b", "stop"))])
-    with from_file(tmp_path, upstream, "m last", f"--exit-timeout-secs={patient * 60}") as gateway:
+    with from_file(tmp_path, upstream, "m last", f"--exit-timeout-secs={graceful * 60}") as gateway:
         stream = gateway.chat("m", stream=True)
         gateway.process.terminate()
         wait_for(lambda: not gateway.listening())
-        if patient:
+        if graceful:
             go_on.set()
             assert text_of(stream) == "ab"
         else:
             with pytest.raises(openai.APIError, match="stopping"):
                 list(stream)
-        assert gateway.process.wait(60) == (not patient)
+        assert gateway.process.wait(60) == (not graceful)

@@ -59,7 +59,7 @@ def bench(*arguments, status=0):
         ("grpc", ["--concurrency=1,3", "--shape=FP32=50000,2"], "FP32 FP32 [50000, 2]"),
     ],
 )
-def test_inputs_of_every_type_are_made_up_and_each_answer_is_counted(server, wire, flags, about):
+def test_inputs_of_every_type_are_made_up_and_each_response_is_counted(server, wire, flags, about):
     url = server.url if wire == "http" else f"grpc://{server.grpc_address}"
     before = server.stats("all")["inference_count"]
     report = bench(url, "all", *flags)
@@ -176,12 +176,12 @@ def test_a_stall_counts_against_every_request_that_it_held_up():
     assert level.latency_ms["p50"] >= 190
 
 
-def test_a_sweep_ends_when_more_callers_have_twice_gained_nothing(monkeypatch):
-    async def closed_loop(target, callers, seconds):
-        return load.Level(callers, None, 1, 1, min(callers, 4), None, None, None, {}, 0, False)
+def test_a_sweep_ends_when_more_clients_have_twice_gained_nothing(monkeypatch):
+    async def closed_loop(target, clients, seconds):
+        return load.Level(clients, None, 1, 1, min(clients, 4), None, None, None, {}, 0, False)
 
-    async def callers():
+    async def clients():
         return [level.concurrency async for level in sweep.levels(None, 1, 0, [], [])]
 
     monkeypatch.setattr(load, "closed_loop", closed_loop)
-    assert asyncio.run(callers()) == [1, 2, 4, 8, 16]
+    assert asyncio.run(clients()) == [1, 2, 4, 8, 16]

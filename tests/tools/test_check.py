@@ -53,7 +53,7 @@ def test_a_model_may_call_another(tmp_path):
     assert check(tmp_path, "--strict")["a"]["answered"]
 
 
-def test_the_routes_that_it_names_answer(tmp_path):
+def test_the_routes_that_it_names_respond(tmp_path):
     python_model(tmp_path, "plain")
     python_model(tmp_path, "parts", COUNT, DECOUPLED)
     models = check(tmp_path, "--no-load")

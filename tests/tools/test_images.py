@@ -62,7 +62,7 @@ def test_each_processor_gives_the_pixels_that_transformers_gives(picture, family
         ([], "Expected `object`"),
     ],
 )
-def test_steps_that_are_not_implemented_are_refused(settings, reason):
+def test_steps_that_are_not_implemented_are_rejected(settings, reason):
     with pytest.raises(SetupError, match=reason):
         preprocessing.parse(json.dumps(settings))
 

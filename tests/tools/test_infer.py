@@ -25,7 +25,7 @@ def infer(server, *arguments, **options):
     return tool("infer", server.url, *arguments, **options)
 
 
-def test_every_kind_of_input_gives_the_same_answer(server, tmp_path):
+def test_every_kind_of_input_gives_the_same_response(server, tmp_path):
     expected = server.infer("iris", {"measurements": np.float32([FLOWER])})["species"]
     v2 = {"inputs": [{"name": "measurements", "datatype": "FP32", "shape": [1, 4], "data": FLOWER}]}
     for given in (

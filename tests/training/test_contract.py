@@ -112,7 +112,7 @@ def test_a_driver_of_the_users_own(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("content", "told"),
+    ("content", "message"),
     [
         (b'{\n"token": hunter22}', "hyperparameters.json is not valid JSON at line 2, column 10"),
         (b"[1]", "hyperparameters.json holds a list"),
@@ -120,11 +120,11 @@ def test_a_driver_of_the_users_own(tmp_path):
         (b'{"a": "\\ud800"}', "hyperparameter `a` holds"),
     ],
 )
-def test_a_broken_file_is_named(tmp_path, content, told):
+def test_a_broken_file_is_named(tmp_path, content, message):
     job = Layout(tmp_path).trainer()
     write(tmp_path / "input/config/hyperparameters.json", content)
     failure = job.fails()
-    assert told in failure
+    assert message in failure
     assert "hunter22" not in failure
 
 

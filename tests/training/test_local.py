@@ -39,9 +39,9 @@ def test_an_example_trains_and_is_served(tmp_path, script, flags):
     Run("train", EXAMPLES / script, "--channel", "train=data", *flags, cwd=tmp_path).ends()
     features, species = load_iris(return_X_y=True)
     with Server(tmp_path / "out/model.tar.gz") as server:
-        answer = server.web.post("/invocations", json=features.tolist())
-    assert answer.status_code == 200, answer.text
-    got = np.array(answer.json())
+        response = server.web.post("/invocations", json=features.tolist())
+    assert response.status_code == 200, response.text
+    got = np.array(response.json())
     assert ((got if got.ndim == 1 else got.argmax(axis=1)) == species).mean() > 0.9
 
 
@@ -182,7 +182,7 @@ def test_a_dry_run_shows_the_job_and_does_nothing(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("flags", "told"),
+    ("flags", "message"),
     [
         (["--channel=train=/no/such"], "the channel `train` at /no/such does not exist"),
         (["--channel=../up=."], "a channel cannot be named `../up`"),
@@ -194,5 +194,7 @@ def test_a_dry_run_shows_the_job_and_does_nothing(tmp_path):
         (["--output=/dev/null/out"], "cannot be written"),
     ],
 )
-def test_a_mistake_is_named(tmp_path, flags, told):
-    assert told in refusal(write(tmp_path / "train.py", ""), *flags, program=[*MODELPORT, "train"])
+def test_a_mistake_is_named(tmp_path, flags, message):
+    assert message in refusal(
+        write(tmp_path / "train.py", ""), *flags, program=[*MODELPORT, "train"]
+    )

@@ -29,15 +29,15 @@ def test_other_jobs_and_strangers_leave_a_job_alone(tmp_path):
         stack.callback(run.process.terminate)
         return run
 
-    def is_refused(cause, *flags, **env):
+    def is_rejected(cause, *flags, **env):
         log = begin(HOSTS[1], *flags, MODELPORT_HOST_TIMEOUT=1, **env).ends(1).log
         return f"The job failed: the master `127.0.0.1` {cause}" in log and "began" not in log
 
     with contextlib.ExitStack() as stack:
         master = begin(HOSTS[0])
         master.says("torchrun began")
-        assert is_refused("runs another job", "--hp=lr=2")
-        assert is_refused("has another secret", MODELPORT_JOB_SECRET="another user's secret")
+        assert is_rejected("runs another job", "--hp=lr=2")
+        assert is_rejected("has another secret", MODELPORT_JOB_SECRET="another user's secret")
         with socket.create_connection((HOSTS[0], port + 1)) as stranger:
             for message in (["hello", HOSTS[1], HOSTS], *[["stop", HOSTS[1], None]] * 3):
                 stranger.sendall(json.dumps(message).encode() + b"\n")
@@ -45,7 +45,7 @@ def test_other_jobs_and_strangers_leave_a_job_alone(tmp_path):
                 assert b"ready" not in stranger.makefile("rb").read()
         worker = begin(HOSTS[1])
         worker.says("torchrun began")
-        assert is_refused("has a host of this name already")
+        assert is_rejected("has a host of this name already")
         (tmp_path / "finish").touch()
         master.ends()
         worker.ends()
@@ -79,7 +79,7 @@ def test_a_job_is_known_by_its_code_and_channels_also_without_torchrun(tmp_path)
         assert "script began" in master.ends().log
 
 
-def test_a_secret_that_is_not_safe_is_refused(tmp_path, monkeypatch):
+def test_a_secret_that_is_not_safe_is_rejected(tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_CONFIG_HOME", str(tmp_path))
     assert authentication.users_secret() == authentication.users_secret()
     (tmp_path / "modelport/job-secret").chmod(0o644)

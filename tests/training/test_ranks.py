@@ -105,11 +105,11 @@ def test_two_ranks_have_the_gradients_of_one(tmp_path):
     ],
 )
 def test_the_first_rank_to_fail_is_the_cause(tmp_path, way, how):
-    status, told = ENDS[how]
+    status, message = ENDS[how]
     run = two_ranks(tmp_path, way, how).ends(status)
     if how == "exit" and "show_help.c" in run.log:  # Open MPI 4.1 garbled the line with the rank
-        told = told.replace("Rank 1", "A rank")
-    assert (tmp_path / "out/failure").read_text().startswith(told)
+        message = message.replace("Rank 1", "A rank")
+    assert (tmp_path / "out/failure").read_text().startswith(message)
 
 
 def test_a_line_that_mpirun_read_in_pieces_is_put_together():
