@@ -14,8 +14,8 @@ CONTENT_TYPE = b"Content-Type: text/plain; version=0.0.4; charset=utf-8\r\n"
 Labels = tuple[tuple[str, str], ...]
 
 
-def heading(name: str, kind: str, description: str) -> str:
-    return f"# HELP {name} {_escape(description)}\n# TYPE {name} {kind}"
+def heading(name: str, metric_type: str, description: str) -> str:
+    return f"# HELP {name} {_escape(description)}\n# TYPE {name} {metric_type}"
 
 
 def histogram(name: str, labels: Labels, counted: Histogram, unit: float) -> Iterator[str]:
@@ -27,9 +27,7 @@ def histogram(name: str, labels: Labels, counted: Histogram, unit: float) -> Ite
 
 
 def sample(name: str, labels: Labels, value: float) -> str:
-    pairs = ",".join(
-        '{}="{}"'.format(key, _escape(text).replace('"', r"\"")) for key, text in labels
-    )
+    pairs = ",".join('{}="{}"'.format(k, _escape(v).replace('"', r"\"")) for k, v in labels)
     return f"{name}{{{pairs}}} {value}" if pairs else f"{name} {value}"
 
 

@@ -3,6 +3,7 @@
 import contextlib
 import json
 from collections.abc import Sequence
+from typing import Any
 from urllib.parse import SplitResult
 
 from modelport.codecs import model_routes
@@ -14,7 +15,7 @@ from modelport.tools.showing import error_message
 
 
 async def run(client: clients.HttpClient, action: str, names: Sequence[str], as_json: bool) -> int:
-    """It shows the models that it acted on, or all. Raises SetupError."""
+    """Do the action, and show the models that it acted on, or all. Raises SetupError."""
     with contextlib.closing(client):
         for name in names if action != "list" else ():
             path = model_routes.path_of(name, "/v2/repository/models")
@@ -22,14 +23,7 @@ async def run(client: clients.HttpClient, action: str, names: Sequence[str], as_
         index = await _post(client, "/v2/repository/index")
     try:
         rows = [row for row in json.loads(index) if not names or row["name"] in names]
-        cells = [
-            [
-                str(row["name"]),
-                str(row.get("version") or "-"),
-                terminal.state(row.get("state") or None, row.get("reason") or ""),
-            ]
-            for row in rows
-        ]
+        cells = list(map(_cells, rows))
     except (AttributeError, KeyError, TypeError, ValueError):
         raise SetupError(f"the index is not v2's: {plain(index)}") from None
     if unknown := [name for name in names if name not in (row[0] for row in cells)]:
@@ -45,11 +39,16 @@ def connect(url: SplitResult, headers: clients.Headers, timeout: float) -> clien
     return clients.HttpClient(url, headers, timeout)
 
 
+def _cells(row: dict[str, Any]) -> list[str]:
+    state = terminal.state(row.get("state") or None, row.get("reason") or "")
+    return [str(row["name"]), str(row.get("version") or "-"), state]
+
+
 async def _post(client: clients.HttpClient, path: str) -> bytes:
     try:
-        reply = await client.send(client.message("POST", path, {}, b"{}"))
+        response = await client.send(client.message("POST", path, {}, b"{}"))
     except ConnectionError as error:
         raise SetupError(f"{client.url.geturl()} {error}") from None
-    if reply.status != 200:
-        raise SetupError(f"HTTP {reply.status}: {error_message(reply.body)}")
-    return reply.body
+    if response.status != 200:
+        raise SetupError(f"HTTP {response.status}: {error_message(response.body)}")
+    return response.body

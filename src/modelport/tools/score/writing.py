@@ -33,15 +33,15 @@ class OutputWriter(ABC):
 
 
 @contextlib.contextmanager
-def whole_or_nothing(path: Path, kind: Format) -> Iterator[OutputWriter]:
-    """The file appears under its name only when the block ends without an error."""
+def atomic_writer(path: Path, file_format: Format) -> Iterator[OutputWriter]:
+    """Open a writer, whose file appears under its name only if the block ends without an error."""
     path = path.resolve()
     partial = path.with_name(f".{path.name[:100]}.{secrets.token_hex(4)}.partial")
     try:
         with partial.open("xb") as file:
             if path.exists():
                 partial.chmod(path.stat().st_mode & 0o777)
-            writer = _writer(file, path, kind)
+            writer = _writer(file, path, file_format)
             try:
                 yield writer
             finally:
@@ -56,10 +56,10 @@ def whole_or_nothing(path: Path, kind: Format) -> Iterator[OutputWriter]:
             partial.unlink()
 
 
-def _writer(file: BinaryIO, path: Path, kind: Format) -> OutputWriter:
-    if kind is Format.CSV:
+def _writer(file: BinaryIO, path: Path, file_format: Format) -> OutputWriter:
+    if file_format is Format.CSV:
         return _Csv(file, "\t" if path.suffix.lower() == ".tsv" else ",")
-    return _JsonLines(file) if kind is Format.JSON_LINES else _Parquet(file)
+    return _JsonLines(file) if file_format is Format.JSON_LINES else _Parquet(file)
 
 
 class _Csv(OutputWriter):
@@ -141,9 +141,8 @@ def _as_texts(column: Any) -> list[Any]:
             return list(column.tolist())
         # A float32 has fewer digits than the double that `tolist` would make of it.
         values = column.tolist() if column.dtype == float else column.astype(str).tolist()
-        return [
-            None if gap else x for x, gap in zip(values, np.isnan(column).tolist(), strict=True)
-        ]
+        gaps = np.isnan(column).tolist()
+        return [None if gap else x for x, gap in zip(values, gaps, strict=True)]
     if not isinstance(column, list):
         is_narrow = str(column.type) == "float"
         return _as_texts(column.to_numpy()) if is_narrow else list(column.to_pylist())

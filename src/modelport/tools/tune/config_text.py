@@ -14,7 +14,7 @@ _NOT_CODE = re.compile(r""""(\\.|[^"\n])*"|'(\\.|[^'\n])*'|#.*""")
 
 
 def find(path: Path, name: str) -> Path | None:
-    """`path` is the model's folder, or its repository."""
+    """Return the model's config.pbtxt, if any. `path` is its folder, or its repository."""
     files = (path / name / "config.pbtxt", path / "config.pbtxt")
     return next((file for file in files if file.is_file()), None)
 
@@ -44,9 +44,8 @@ def write(path: Path, choice: Choice) -> Path:
             (r"\bmax_batch_size\s*:\s*(\w+)", str(choice.batch)),
             (r"()\Z", f"\nmax_batch_size: {choice.batch}\n"),
         )
-    too_large = choice.batch and any(
-        size > choice.batch for size in wanted.dynamic_batching.preferred_batch_size
-    )
+    preferred = wanted.dynamic_batching.preferred_batch_size
+    too_large = choice.batch and max(preferred, default=0) > choice.batch
     if too_large or ConfigFile(path, re.sub("[\udc80-\udcff]", "\ufffd", text)).parse() != wanted:
         raise SetupError(f"{path} needs other changes beside these; edit it yourself")
     encoding = encoding_of(data)
@@ -65,8 +64,8 @@ def write(path: Path, choice: Choice) -> Path:
     return kept
 
 
-def _set(text: str, *ways: tuple[str, str]) -> str:
-    """By the first pattern that is found outside comments and strings: replace its group."""
+def _set(text: str, *edits: tuple[str, str]) -> str:
+    """Replace the group of the first pattern that is found outside comments and strings."""
     code = _NOT_CODE.sub(lambda match: " " * len(match[0]), text)
-    found, new = next((m, new) for pattern, new in ways if (m := re.search(pattern, code)))
-    return text[: found.start(1)] + new + text[found.end(1) :]
+    first, new = next((m, new) for pattern, new in edits if (m := re.search(pattern, code)))
+    return text[: first.start(1)] + new + text[first.end(1) :]
