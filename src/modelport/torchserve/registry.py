@@ -16,7 +16,7 @@ from modelport.formats.torchserve.model_settings import ModelSettings
 from modelport.system.tasks import in_thread
 from modelport.torchserve import register
 from modelport.torchserve.config import TorchServeConfig
-from modelport.torchserve.metrics.metering import Named
+from modelport.torchserve.metering import Named
 from modelport.torchserve.model_store import ModelStore
 from modelport.torchserve.register import RegisterRequest
 from modelport.torchserve.version import ArchiveSource, RegisteredVersion

@@ -20,7 +20,7 @@ from modelport.formats.torchserve.archive import Archive
 from modelport.formats.torchserve.errors import NamedError
 from modelport.formats.torchserve.model_settings import ModelSettings
 from modelport.system.tasks import BackgroundTasks, Backoff
-from modelport.torchserve.metrics.metering import Meter
+from modelport.torchserve.metering import Meter
 
 
 @dataclass(frozen=True)
