@@ -1,6 +1,7 @@
 """The gateway's files, credentials, balancing, log and life."""
 
 import json
+import os
 import resource
 import socket
 import socketserver
@@ -285,7 +286,7 @@ def test_the_log_has_a_line_for_each_request_and_no_clients_text(tmp_path, upstr
         assert gateway.metric("modelport_gateway_requests", model="m", status="502") == 2
         assert gateway.metric("modelport_gateway_prompt_tokens", key="key-2") == 11
         assert "SECRET" not in gateway.log + gateway.metrics_text()
-    access, serving = (p.read_text() for p in sorted(logs.glob("*.log")))
+    access, serving = (p.read_text() for p in sorted(logs.iterdir()))
     assert (logs / f"serving-{gateway.process.pid}.log").exists()
     assert access.count(" I id=") == serving.count(" I id=") == 9
     assert ("Stopping" in serving, "Stopping" in access, "SECRET" in serving) == (
@@ -305,7 +306,7 @@ def test_two_writers_rotate_one_log_and_lose_no_line(tmp_path):
     wait_for(lambda: sum(p.stat().st_size for p in (path, tmp_path / "access.log.1")) == 24 << 20)
     for sink in both:
         sink.close()
-    assert (path.stat().st_size, len([*tmp_path.glob("access.log*")])) == (8 << 20, 33)
+    assert (path.stat().st_size, len(os.listdir(tmp_path))) == (8 << 20, 33)
     assert (tmp_path / "access.log.32").read_text() == "old 31"
 
 

@@ -1,8 +1,10 @@
 """A line in the log for each request. No line has a client's or an upstream's own text."""
 
 import asyncio
+import contextlib
+import fcntl
 import json
-import logging
+import os
 import re
 import time
 from collections.abc import Callable, Sequence
@@ -107,20 +109,30 @@ def _quoted(text: str) -> str:
 
 
 def sink(path: Path) -> BackgroundWriter:
-    """Open a rotating log file, which several gateways may share. Raises SetupError."""
-    from concurrent_log_handler import ConcurrentRotatingFileHandler
-
-    class Handler(ConcurrentRotatingFileHandler):
-        def handleError(self, record: logging.LogRecord) -> None:  # noqa: N802
-            raise  # noqa: PLE0704 (the writer warns once, where logging would print each traceback)
-
+    """Open a rotating log file. Raises SetupError."""
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         path.open("ab").close()
     except OSError as error:
         raise SetupError(f"ENV_LOG_DIR: {path} cannot be written: {error.strerror}") from None
-    handler = Handler(path, "a", _FILE_SIZE, _OLD_FILES, "utf-8", keep_file_open=False)
-    handler.terminator = ""
-    return BackgroundWriter(
-        str(path), lambda data: handler.emit(logging.makeLogRecord({"msg": data.decode()}))
-    )
+    return BackgroundWriter(str(path), lambda data: _append(path, data))
+
+
+def _append(path: Path, data: bytes) -> None:
+    """Append to a rotating file that several gateways may share, as `RotatingFileHandler` cannot.
+
+    `concurrent-log-handler` can, but its import takes 115 ms and 12 MB where redis is installed.
+    """
+    while True:
+        with path.open("ab") as opened:
+            fcntl.flock(opened, fcntl.LOCK_EX)
+            status = os.fstat(opened.fileno())
+            if not (path.exists() and os.path.samestat(status, path.stat())):
+                continue  # another has rotated it meanwhile
+            if not status.st_size or status.st_size + len(data) <= _FILE_SIZE:
+                opened.write(data)
+                return
+            for number in range(_OLD_FILES - 1, 0, -1):
+                with contextlib.suppress(FileNotFoundError):
+                    os.replace(f"{path}.{number}", f"{path}.{number + 1}")
+            os.replace(path, f"{path}.1")
