@@ -91,7 +91,7 @@ def test_a_request_that_hangs_fails_alone_and_its_worker_goes(hasty, pool, ask):
     worker = psutil.Process(ask(hasty, "m", "hello").pid)
     futures = [pool.submit(ask, hasty, "m", text) for text in ("one", "hang", "two")]
     status = 500 if "torchserve" in ask.__name__ else 504  # as TorchServe has it
-    assert "did not answer within 1 s (--execution-timeout)" in futures[1].result().fails(status)
+    assert "did not respond within 1 s (--execution-timeout)" in futures[1].result().fails(status)
     assert (futures[0].result().echo, futures[2].result().echo) == ("one", "two")
     wait_for(lambda: not alive(worker))
 

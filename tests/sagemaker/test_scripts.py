@@ -386,7 +386,7 @@ def test_a_request_past_the_timeout_runs_once_and_fails_alone(tmp_path, gate, po
         late = pool.submit(server.invoke, "", **{ATTRIBUTES: hang})
         gate.wait_until_reached()
         assert server.invoke("", **{ATTRIBUTES: "'queued'"}).text == "queued"
-        assert "did not answer within 2 s" in error(late.result(), 504)
+        assert "did not respond within 2 s" in error(late.result(), 504)
         assert runs.read_text() == "\n"
         slow = "pieces(*[lambda: time.sleep(0.5) or 'a'] * 6)"
         assert server.invoke("", **{ATTRIBUTES: slow}).text == "aaaaaa"

@@ -98,7 +98,7 @@ def test_a_node_is_tried_again_as_often_as_the_spec_says(server):
 def test_a_node_has_a_time_limit(server, gate):
     models = "timeout-ms: 200, gated: {url: gated.mar}"
     register(server, "late", "gated: [count]", models).raise_for_status()
-    assert "did not answer within 0.2 s" in fault(run(server, "late", content=gate.name), 500)
+    assert "did not respond within 0.2 s" in fault(run(server, "late", content=gate.name), 500)
 
 
 @pytest.mark.parametrize(

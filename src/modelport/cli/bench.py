@@ -66,9 +66,11 @@ def _run(given: argparse.Namespace) -> int:
     order = command.BenchOptions(
         url=clients.parse_url(given.url),
         model=given.model,
-        wishes=RequestOptions(given.input, dict(given.shape), given.encoding, given.max_tokens),
+        request_options=RequestOptions(
+            given.input, dict(given.shape), given.encoding, given.max_tokens
+        ),
         headers=dict(given.header),
-        callers=given.concurrency,
+        concurrencies=given.concurrency,
         rates=given.rate,
         seconds=given.seconds,
         warmup=given.warmup,

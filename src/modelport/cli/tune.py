@@ -47,7 +47,7 @@ def _run(given: argparse.Namespace) -> int:
         path=given.path,
         model=given.model,
         flags=["--device", given.device] if given.device else [],
-        wishes=RequestOptions(given.input, dict(given.shape), given.encoding),
+        request_options=RequestOptions(given.input, dict(given.shape), given.encoding),
         p99_ms=given.p99 and round(1000 * given.p99, 6),
         seconds=given.seconds,
     )

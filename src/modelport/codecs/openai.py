@@ -35,9 +35,9 @@ class OpenAIError(ServingError):
     """An error that is sent in OpenAI's shape."""
 
     def __init__(self, status: int, message: str, lines: bytes = b"", **fields: Any) -> None:
-        """`lines` are headers. `fields` may be `type`, `param` and `code`."""
+        """`headers` are headers. `fields` may be `type`, `param` and `code`."""
         super().__init__(message, status=status)
-        self.lines = lines
+        self.headers = lines
         self.fields = fields
 
 

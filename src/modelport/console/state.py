@@ -13,6 +13,7 @@ from modelport.core.errors import SetupError
 from modelport.core.spec import ModelSpec
 from modelport.engine.engine import Engine
 from modelport.engine.scheduling.model import ModelVersion
+from modelport.engine.workers.worker import workers_of
 from modelport.telemetry.statistics import LATENCY_BOUNDS
 
 Json = dict[str, Any]
@@ -70,10 +71,9 @@ def _images(spec: ModelSpec) -> Json:
 
 def _counters(model: ModelVersion) -> Json:
     stats = model.stats()
-    instances = model.schedulers[0].workers if model.schedulers == (model,) else []
     return {
         "platform": model.spec.platform,
-        "workers": [{"pid": each.pid(), "device": each.launch.kind} for each in instances],
+        "workers": [{"pid": each.pid(), "device": each.launch.kind} for each in workers_of(model)],
         "restarts": stats.restarts,
         "queued": stats.pending,
         "answered": stats.request.count,

@@ -108,7 +108,7 @@ def _quoted(text: str) -> str:
     return text if re.fullmatch(r"[\w./:@+-]+", text) else json.dumps(text)
 
 
-def sink(path: Path) -> BackgroundWriter:
+def open_file(path: Path) -> BackgroundWriter:
     """Open a rotating log file. Raises SetupError."""
     try:
         path.parent.mkdir(parents=True, exist_ok=True)

@@ -88,7 +88,7 @@ class Gateway:
     def __call__(self, exchange: Exchange) -> None:
         self._routes(GatewayExchange(exchange, self._on_close))
 
-    def own_metrics(self) -> str:
+    def local_metrics(self) -> str:
         return self._access_log.metrics.text(self._table, len(self._open))
 
     async def close(self) -> None:
@@ -179,7 +179,7 @@ class Gateway:
         respond_json(exchange, openai.model_entry(self._model(exchange, name).name, self._created))
 
     async def _metrics(self, exchange: GatewayExchange) -> None:
-        page = await self._coordinator.metrics() if self._coordinator else self.own_metrics()
+        page = await self._coordinator.metrics() if self._coordinator else self.local_metrics()
         exchange.respond(200, page.encode(), prometheus.CONTENT_TYPE)
 
     def _on_close(self, exchange: GatewayExchange) -> None:

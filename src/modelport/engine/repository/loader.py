@@ -274,7 +274,10 @@ class Loader:
         if failure != entry.failure or self.announce:
             rest = "; what was loaded before goes on serving" if entry.versions else ""
             log.error(
-                "Model `%s` failed to load: %s%s", entry.name, error, rest, exc_info=not foreseen
+                "Model `%s` failed to load: %s%s",
+                *(entry.name, error, rest),
+                exc_info=not foreseen,
+                extra={"load_error": str(error)},  # for `modelport check`
             )
         entry.failure = failure
         if not self._close_loading_rows(entry, failure.listed):

@@ -62,7 +62,7 @@ class GatewayCoordinator:
             else:
                 self._buckets.take(self._keys[name], tokens, time.monotonic())
         except OpenAIError as error:
-            return error.status, error.message, error.lines, error.fields
+            return error.status, error.message, error.headers, error.fields
         return None
 
     def _charge(self, name: str, tokens: int) -> None:
@@ -99,7 +99,7 @@ class _Setup:
         )
 
         async def page() -> str:
-            return app.gateway.own_metrics()
+            return app.gateway.local_metrics()
 
         async def close() -> None:
             await app.close()

@@ -19,9 +19,9 @@ class BenchOptions:
 
     url: SplitResult
     model: str
-    wishes: RequestOptions
+    request_options: RequestOptions
     headers: clients.Headers
-    callers: Sequence[int]
+    concurrencies: Sequence[int]
     rates: Sequence[float]
     seconds: float
     warmup: float
@@ -35,12 +35,14 @@ async def run(options: BenchOptions) -> int:
     piped = "-" in (options.json_file, options.html_file)
     show = partial(print, file=sys.stderr if piped else sys.stdout, flush=True)
     url, model = options.url, options.model
-    opening = sweep.open_target(url, model, options.wishes, options.headers, options.timeout)
+    opening = sweep.open_target(
+        url, model, options.request_options, options.headers, options.timeout
+    )
     async with opening as target:
         report, tokens = BenchReport(url.geturl(), model, target.description), target.streams
         show(f"`{terminal.plain(model)}` at {report.url}: {target.description}")
         try:
-            loads = options.callers, options.rates
+            loads = options.concurrencies, options.rates
             async for level in sweep.levels(target, options.seconds, options.warmup, *loads):
                 row = cells(level, tokens)
                 if not report.levels:

@@ -3,7 +3,6 @@
 import contextlib
 import json
 import logging
-import re
 from collections.abc import Callable, Iterator
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
@@ -128,11 +127,11 @@ def _reporting_log(report: CheckReport) -> Iterator[list[logging.LogRecord]]:
     with _capturing_log() as records:
         yield records
     added = len(report.findings)
-    for text in (record.getMessage() for record in records):
-        if "Traceback (most recent" in text:
+    for record in records:
+        if "Traceback (most recent" in (text := record.getMessage()):
             place = findings.of_message("error", text)
-        elif failed := re.fullmatch(r"Model `[^`]*` failed to load: (.*)", text, re.DOTALL):
-            failures.append(findings.of_message("error", failed[1]))
+        elif load_error := getattr(record, "load_error", None):
+            failures.append(findings.of_message("error", load_error))
         elif not any(each.problem in text for each in report.findings[:known]):
             report.add(findings.of_message("warning", text))
     report.findings += failures[:1]

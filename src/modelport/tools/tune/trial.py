@@ -52,7 +52,7 @@ class Subject:
     path: str
     model: str | None
     flags: Sequence[str]  # for every server
-    wishes: RequestOptions
+    request_options: RequestOptions
     p99_ms: float | None
     seconds: float
 
@@ -66,14 +66,14 @@ class Subject:
                     raise SetupError(f"{self.path} has {listing(names)}; name one with --model")
                 name = self.model or names[0]
                 config = await v2_client.get(client, f"{model_routes.path_of(name)}/config")
-            async with sweep.open_target(url, name, self.wishes, {}, _TIMEOUT):
+            async with sweep.open_target(url, name, self.request_options, {}, _TIMEOUT):
                 return name, config
 
     async def attempt(self, name: str, choice: Choice) -> TrialResult:
         try:
             async with (
                 self._serving(choice.flags()) as url,
-                sweep.open_target(url, name, self.wishes, {}, _TIMEOUT) as target,
+                sweep.open_target(url, name, self.request_options, {}, _TIMEOUT) as target,
             ):
                 return await self._climb(target, choice)
         except SetupError as error:

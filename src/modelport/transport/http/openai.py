@@ -26,7 +26,7 @@ class OpenAIExchange(ExchangeWrapper):
         self._outer.begin(status, headers + added % self.id)
 
     def send_error(self, error: ServingError) -> None:
-        lines = error.lines if isinstance(error, OpenAIError) else error_lines(error)
+        lines = error.headers if isinstance(error, OpenAIError) else error_lines(error)
         self.respond(status_of(error), _body(error), JSON + lines)
 
     def abort(self, error: ServingError) -> None:
