@@ -1,4 +1,4 @@
-"""Recognise the exceptions that tell of the worker's process: a lack of memory, or a CUDA failure.
+"""Recognise the exceptions that concern a whole worker: a lack of memory, or a CUDA failure.
 
 An exception may quote a client's input, so words count only where a framework itself puts them: in
 its own exception classes, or at the start of a RuntimeError.
@@ -46,33 +46,33 @@ def lacked_memory(error: BaseException) -> bool:
         or (isinstance(each, (ServingError, SetupError)) and each.reason is Reason.OUT_OF_MEMORY)
         or type(each).__name__ in _MEMORY_CLASSES
         or (isinstance(each, OSError) and each.errno in (errno.ENOMEM, errno.ENOSPC))
-        or _says(each, _NO_MEMORY)
+        or _matches(each, _NO_MEMORY)
         for each in _chain(error)
     )
 
 
 def reason_of_a_load(error: BaseException) -> Reason:
-    """For an exception that ended a model's load in its worker."""
+    """The reason for an exception that ended a model's load in its worker."""
     foreign = (each for each in _chain(error) if not isinstance(each, SetupError))
     lacked = lacked_memory(error) or any(_NO_MEMORY_TO_LOAD.search(summary(e)) for e in foreign)
     return Reason.OUT_OF_MEMORY if lacked else Reason.OTHER
 
 
 def reason_of_a_message(message: str) -> Reason:
-    """For a model that catches a framework's exception, and returns its message as an error."""
+    """The reason for a framework's exception that a model caught, and returned as an error."""
     return Reason.OUT_OF_MEMORY if _NO_MEMORY.match(message) else Reason.OTHER
 
 
 def is_from_cuda(error: BaseException) -> bool:
-    return any(_says(each, _ANY_CUDA) for each in _chain(error))
+    return any(_matches(each, _ANY_CUDA) for each in _chain(error))
 
 
 def is_fatal_to_cuda(error: BaseException) -> bool:
     """Whether every later CUDA call of this process will fail too."""
-    return any(_says(each, _FATAL_CUDA) for each in _chain(error))
+    return any(_matches(each, _FATAL_CUDA) for each in _chain(error))
 
 
-def _says(error: BaseException, pattern: re.Pattern[str]) -> bool:
+def _matches(error: BaseException, pattern: re.Pattern[str]) -> bool:
     if type(error).__module__.partition(".")[0] in _WRAPPING:
         return bool(pattern.search(str(error)))
     if not isinstance(error, RuntimeError):

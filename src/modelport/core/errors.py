@@ -39,7 +39,7 @@ class Code(IntEnum):
 
 
 class Reason(IntEnum):
-    """A cause of failure that some code treats apart. No code may go by a message's words."""
+    """A cause of failure that some code handles specially. No code may read a message for it."""
 
     OTHER = 0
     OUT_OF_MEMORY = 1
@@ -135,9 +135,9 @@ def summary(error: BaseException) -> str:
 
 
 def without_paths(text: str) -> str:
-    """Only a file's own name stays. `/v2/models` is no path, unless this machine has a `/v2`."""
+    """Cut each path to its file name. `/v2/models` is no path, unless this machine has a `/v2`."""
     for pattern in (_QUOTED_PATH, _PATH):
-        text = pattern.sub(lambda found: found[2] if found[1] in _top_folders() else found[0], text)
+        text = pattern.sub(lambda path: path[2] if path[1] in _top_folders() else path[0], text)
     return text
 
 
@@ -147,7 +147,7 @@ def _top_folders() -> frozenset[str]:
 
 
 def clip(value: object, limit: int = 80) -> str:
-    """A caller's value, short enough to quote in a message."""
+    """A client's value, short enough to quote in a message."""
     text = str(value)
     return text if len(text) <= limit else text[: limit - 3] + "..."
 

@@ -1,4 +1,4 @@
-"""What the worker of a TorchServe archive is told. It travels as the `extras` of a Launch."""
+"""The settings of a TorchServe archive's worker, sent as the `extras` of its LaunchConfig."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ ENVELOPES = ("json", "body", "kserve", "kservev2")
 
 @dataclass(frozen=True)
 class HandlerRules:
-    """Those of config.properties, which hold for every model."""
+    """The settings of config.properties, which hold for every model."""
 
     envelope: str = ""
     decode: bool = True  # JSON and text parts, by their Content-Type
@@ -20,12 +20,14 @@ class HandlerRules:
     sequence_id: str = "ts_request_sequence_id"  # these three are the names of headers
     sequence_start: str = "ts_request_sequence_start"
     sequence_end: str = "ts_request_sequence_end"
-    # The kind, unit and dimensions of each of metrics.yaml's `model_metrics`.
+    # The type, unit and dimensions of each of metrics.yaml's `model_metrics`.
     metrics: dict[str, tuple[str, str, tuple[str, ...]]] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
 class HandlerSetup:
+    """The settings of one archive's handler."""
+
     model_name: str
     version: str
     handler: str

@@ -5,6 +5,8 @@ from collections.abc import Sequence
 
 
 class Histogram:
+    """A count of values for each upper bound, and their sum."""
+
     __slots__ = ("bounds", "counts", "total")
 
     def __init__(self, bounds: Sequence[float]) -> None:

@@ -12,7 +12,7 @@ Parameters = dict[str, Union[str, int, float, bool]]
 
 
 class Request:
-    """`outputs` names the outputs that the caller wants; empty means all of them.
+    """An inference request. `outputs` names those that the client wants; empty means all.
 
     `key` is set by the engine, and names the request on a worker's channel. `deadline` is by
     `time.monotonic_ns`, or 0 for none; it stays in the server, as does `trace_context`.
@@ -47,10 +47,10 @@ class Request:
 
 
 class Response:
-    """An answer, an error, or (with neither) the bare end of a stream.
+    """A model's outputs, an error, or (with neither) the bare end of a stream.
 
     A request gets any number of responses, of which exactly the last is `final`. `version` is set
-    only if another version answered than the one that was asked, to go on with its own sequence.
+    only if another version than the requested one responded, to continue its own sequence.
     """
 
     __slots__ = ("error", "final", "outputs", "parameters", "version")

@@ -1,4 +1,4 @@
-"""What the server and a worker say to each other about a model of an MLServer repository."""
+"""The parameters that the server and a worker exchange for a model of an MLServer repository."""
 
 from __future__ import annotations
 
@@ -31,5 +31,5 @@ def responder(response: Response, spec: ModelSpec) -> str:
 
 
 def config_parameter(spec: ModelSpec, name: str) -> str | None:
-    found = spec.config.get("parameters", {}).get(name)
-    return None if found is None else str(found.get("string_value", ""))
+    parameter = spec.config.get("parameters", {}).get(name)
+    return None if parameter is None else str(parameter.get("string_value", ""))

@@ -1,7 +1,7 @@
 """The calling convention of handlers: a body with headers, in and out.
 
 The body is a BYTES tensor of one element, and the headers are the parameters. So a payload model
-is queued like any other, and answers callers that send tensors too. One with open inputs also takes
+is queued like any other, and serves clients that send tensors too. One with open inputs also takes
 further parts, each by its name.
 """
 
@@ -15,9 +15,9 @@ from modelport.core.tensor import Buffer, Tensor
 BODY = "body"
 BODY_SPEC = TensorSpec(BODY, "BYTES", (1,))
 RAW = ":"  # before a tensor's name: it is the part of that name, and no header describes it
-# No header has a colon in its name, and callers cannot send a parameter with one in front.
+# No header has a colon in its name, and clients cannot send a parameter with one in front.
 STATUS = ":status"  # of a response; 200 if it is missing
-STREAM = ":stream"  # of a request whose caller takes the answer in pieces
+STREAM = ":stream"  # of a request whose client reads a streamed response
 INSTANCES = ":instances"  # of a request whose body is KServe v1's, for a model with no envelope
 OPENAI = ":openai"  # of a request to one of its routes: the field that only that route has
 LAST = ":last"  # of a response that ends its sequence
@@ -31,7 +31,7 @@ def signature(traits: Traits, parts: bool = False) -> Signature:
 
 
 def status(chosen: object) -> int:
-    """One that a handler chose. What no answer can have is a 500."""
+    """The HTTP status that a handler chose, or 500 if no response can have it."""
     return int(chosen) if isinstance(chosen, int) and 200 <= chosen <= 599 else 500
 
 

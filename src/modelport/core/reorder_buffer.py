@@ -1,4 +1,4 @@
-"""Let answers out in the order of their requests."""
+"""Release responses in the order of their requests."""
 
 from __future__ import annotations
 
@@ -11,16 +11,16 @@ Value = TypeVar("Value")
 
 
 class ReorderBuffer(Generic[Key, Value]):
-    """A key's values are held until every key that joined before it has had its last, or left."""
+    """A buffer that holds a key's values until every earlier key has had its last, or has left."""
 
     def __init__(self, release: Callable[[Key, Value], None]) -> None:
-        """`release` may use the line again."""
+        """`release` may call this buffer again."""
         self._release = release
         self._held: OrderedDict[Key, deque[tuple[Value, bool]]] = OrderedDict()
         self._advancing = False
 
     def join(self, key: Key) -> None:
-        """A key that is in the line keeps its place."""
+        """Add a key at the end, unless it is there already."""
         self._held.setdefault(key, deque())
 
     @property
@@ -28,7 +28,7 @@ class ReorderBuffer(Generic[Key, Value]):
         return next(iter(self._held), None)
 
     def put(self, key: Key, value: Value, last: bool = True) -> None:
-        """The value of a key that is not in the line goes out at once."""
+        """Add a value. That of a key that has not joined is released at once."""
         if key in self._held:
             self._held[key].append((value, last))
             self._advance()
@@ -36,7 +36,7 @@ class ReorderBuffer(Generic[Key, Value]):
             self._release(key, value)
 
     def leave(self, key: Key) -> None:
-        """What the key has waiting is dropped."""
+        """Remove a key, and drop its held values."""
         if self._held.pop(key, None) is not None:
             self._advance()
 

@@ -1,4 +1,4 @@
-"""Move tensors between the caller's view of a model and the model's own."""
+"""Move tensors between the client's view of a model and the model's own."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""What a worker and a runtime promise each other."""
+"""The interfaces between a worker and its runtime."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from modelport.core.spec import ModelSpec, Signature
 
 @dataclass(frozen=True)
 class LaunchConfig:
-    """All that a worker is told before it opens a model."""
+    """The settings with which a worker opens a model."""
 
     runtime: str
     name: str
@@ -32,7 +32,7 @@ class LaunchConfig:
     first: bool  # this instance describes the model, and speaks for all in warnings
     auto_complete: bool
     trial: bool  # whether to run made-up rows, to learn if the model may be batched
-    extras: dict[str, Any]  # what its format found out for its runtime; callers never see this
+    extras: dict[str, Any]  # what its format found out for its runtime; clients never see this
     memory: int = 0  # the bytes that the worker may hold; 0 if that is not known
     folders: tuple[str, ...] = ()  # where its code's use of files is reported to the server
     # For each file there that was edited after the version loaded, a copy of what it was then.
@@ -62,7 +62,7 @@ class Host(Protocol):
     """The server, as a runtime sees it. Every method may be used from any thread."""
 
     def send(self, request: Request, response: Response) -> None:
-        """Answer outside of `Runtime.run`'s result. Blocks while the reader is a window behind."""
+        """Respond outside of `Runtime.run`'s result. Blocks while the reader is a window behind."""
 
     def has_room(self, request: Request) -> bool:
         """Whether `send` would take another response without blocking."""
@@ -71,34 +71,34 @@ class Host(Protocol):
         """Whether the request of that key is still owed its final response."""
 
     def cancelled(self, request: Request) -> bool:
-        """Whether the request's caller has left."""
+        """Whether the request's client has left."""
 
     def upcoming(self) -> list[Request]:
         """Wait for a batch that is sent ahead. `Runtime.run` may get this very list, or not."""
 
     def reschedule(self, request: Request) -> None:
-        """Have a request of the running batch come again in a later one. It stays unanswered."""
+        """Have a request of the running batch come again in a later one. It stays open."""
 
     def call(self, model: str, version: int | None, request: Request, stream: bool) -> Responses:
         """Send a request to another model."""
 
     def ask(self, question: str, *arguments: object) -> Any:
-        """Put a question to the engine and wait. Raises ServingError if it refuses."""
+        """Call one of `Engine.worker_functions` and wait. Raises ServingError if that fails."""
 
     def tell(self, question: str, *arguments: object, soon: bool = False) -> None:
-        """As `ask`, without waiting. `soon` lets it travel with the running batch's answers."""
+        """As `ask`, without waiting. `soon` lets it travel with the running batch's responses."""
 
     def log(self, level: int, text: str) -> None: ...
 
     def report(self, error: BaseException, batch: Sequence[Request] = ()) -> ServingError:
-        """Log the traceback of an error in the model, and return what its client may be told.
+        """Log the traceback of an error in the model, and return the error for its client.
 
         `batch` has the requests that all get this error, if it is not that of a single one.
         """
 
 
 class Runtime(ABC):
-    """Loads and predicts, and nothing else. It is made from a LaunchConfig and a Host."""
+    """The code that loads and runs one type of model. It is made from a LaunchConfig and a Host."""
 
     # Whether requests reach code that a user wrote. It may have side effects, so it runs once.
     runs_users_code = False
@@ -116,8 +116,7 @@ class Runtime(ABC):
         """For models that edit their own config. Asked of the first instance only."""
         return None
 
-    @abstractmethod
-    def start(self, spec: ModelSpec) -> None:
+    def start(self, spec: ModelSpec) -> None:  # noqa: B027
         """Get ready to serve under the completed spec."""
 
     @abstractmethod

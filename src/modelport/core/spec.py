@@ -14,7 +14,7 @@ PREPROCESSOR_PARAMETER = "modelport_preprocessor_config"
 
 @dataclass(frozen=True)
 class TensorSpec:
-    """A `datatype` or `dims` of None is open: anything goes. A dimension of -1 has any size."""
+    """A model's input or output. None is any `datatype` or `dims`, and -1 is any size."""
 
     name: str
     datatype: str | None = None
@@ -51,7 +51,7 @@ class Signature:
 
     inputs: tuple[TensorSpec, ...] | None = None
     outputs: tuple[TensorSpec, ...] | None = None
-    # Whether a row's answer is free of the other rows; None when that could not be found out.
+    # Whether a row's result is independent of the others; None when that could not be found out.
     rows_independent: bool | None = None
     max_rows: int = 0  # the most rows that the model itself can take; 0 for no limit
     streams: bool = False
@@ -74,12 +74,12 @@ class Signature:
 
 @dataclass(frozen=True)
 class QueuePolicy:
-    """For the requests of one priority level."""
+    """The queue's limits for the requests of one priority level."""
 
     max_size: int = 0  # 0 leaves the server's own bound
     timeout_ns: int = 0
     overridable: bool = False  # whether a request's `timeout` may shorten that
-    demote: bool = False  # a request that times out goes behind the others, and is not refused
+    demote: bool = False  # a request that times out goes behind the others, and is not rejected
 
 
 @dataclass(frozen=True)
@@ -90,7 +90,7 @@ class Batching:
     preferred: tuple[int, ...] = ()
     delay_ns: int = 0
     same_parameters: bool = False
-    ordered: bool = False  # answers leave in the order in which their requests left the queue
+    ordered: bool = False  # responses leave in the order in which their requests left the queue
     levels: int = 0  # of priority; 1 is the most urgent
     default_level: int = 0
     policy: QueuePolicy = QueuePolicy()
@@ -112,7 +112,7 @@ class ModelSpec:
     batched: bool = False
     max_rows: int = 0  # the most rows in one request; 0 for no limit
     batching: Batching = field(default_factory=Batching)
-    # Tensors that callers do not see: a sequence's controls and state, a ragged batch's sizes.
+    # Tensors that clients do not see: a sequence's controls and state, a ragged batch's sizes.
     inner_inputs: dict[str, TensorSpec] = field(default_factory=dict)
     inner_outputs: dict[str, TensorSpec] = field(default_factory=dict)
     streams: bool = False
@@ -123,14 +123,14 @@ class ModelSpec:
     batching_reason: str = ""  # why its requests are merged, or why they are not
 
     def shape_of(self, tensor: TensorSpec) -> Shape | None:
-        """The whole shape that a caller sees."""
+        """The whole shape that a client sees."""
         if tensor.dims is None:
             return None
         return (-1, *tensor.dims) if self.batched else tensor.dims
 
     @property
     def default_outputs(self) -> tuple[str, ...]:
-        """For a body that names none: an estimator's `predict`, without `predict_proba`."""
+        """The outputs for a body that names none: an estimator's `predict` alone."""
         name = self.traits.table["default_output"] if self.traits.table else "predict"
         return (name,) if self.bare and name in (self.outputs or ()) else ()
 

@@ -1,4 +1,4 @@
-"""What the server and the runtime of a table model say to each other.
+"""The parameters that the server and the runtime of a table model exchange.
 
 Such a model has the trait `table`. Its request is tensors (one matrix, or one for each column), or
 a body as the client sent it, which the worker parses. Clients cannot send these parameters.

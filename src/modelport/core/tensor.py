@@ -1,4 +1,4 @@
-"""A tensor is a name, a datatype, a shape and a buffer."""
+"""Tensors, and their conversion to and from numpy arrays."""
 
 from __future__ import annotations
 
@@ -16,7 +16,8 @@ Array = NDArray[Any]
 Buffer = Union[bytes, bytearray, memoryview]
 Shape = tuple[int, ...]
 
-# numpy has no bfloat16. This one can be sliced and joined, and is never mistaken for UINT16.
+# numpy has no bfloat16, and a worker may have only numpy. This type can be sliced and joined,
+# and is never mistaken for UINT16.
 BF16 = np.dtype([("bf16", "<u2")])
 
 DTYPES: dict[str, np.dtype[Any]] = {
@@ -35,8 +36,9 @@ _EXCESS = 1000  # strings that are counted beyond a shape's, for the message
 
 
 class Tensor:
-    """`data` is flat, little-endian and row-major; each BYTES element has a 4-byte length first.
+    """A name, a datatype, a shape and a buffer.
 
+    `data` is flat, little-endian and row-major; each BYTES element has a 4-byte length first.
     Whoever makes a tensor from outside bytes calls `check_size`; nobody checks it again.
     """
 
@@ -52,12 +54,14 @@ class Tensor:
         return Tensor, (self.name, self.datatype, self.shape, self.data)
 
 
-def check_elements(name: str, shape: Shape, most: int) -> None:
-    """A size of 0 counts as 1, since a model may size its work by the other dimensions."""
-    if math.prod([size or 1 for size in shape]) > most:
+def check_elements(name: str, shape: Shape, limit: int) -> None:
+    """Limit a shape's elements. A size of 0 counts as 1, as a model may size its work by the
+    others.
+    """
+    if math.prod([size or 1 for size in shape]) > limit:
         raise ServingError(
             f"input `{clip(name)}` has shape {clip(list(shape))}; "
-            f"expected at most {most} elements (--max-tensor-elements)"
+            f"expected at most {limit} elements (--max-tensor-elements)"
         )
 
 
@@ -66,24 +70,21 @@ def check_size(tensor: Tensor) -> None:
     count = math.prod(tensor.shape)
     if tensor.datatype == "BYTES":
         try:
-            found, wanted, unit = (
-                len(unpack_strings(tensor.data, count + _EXCESS)),
-                count,
-                "strings",
-            )
+            size = len(unpack_strings(tensor.data, count + _EXCESS))
         except ValueError as error:
             raise ServingError(f"input `{tensor.name}` is not valid BYTES data: {error}") from None
+        wanted, unit = count, "strings"
     else:
-        found, wanted, unit = len(tensor.data), count * DTYPES[tensor.datatype].itemsize, "bytes"
-    if found != wanted:
+        size, wanted, unit = len(tensor.data), count * DTYPES[tensor.datatype].itemsize, "bytes"
+    if size != wanted:
         raise ServingError(
-            f"input `{tensor.name}` has {found} {unit} of binary data; expected {wanted} "
+            f"input `{tensor.name}` has {size} {unit} of binary data; expected {wanted} "
             f"for {tensor.datatype} of shape {list(tensor.shape)}"
         )
 
 
 def zeros(name: str, datatype: str, shape: Shape) -> Tensor:
-    """For BYTES, empty strings."""
+    """A tensor of zeros, or for BYTES of empty strings."""
     width = _LENGTH.size if datatype == "BYTES" else DTYPES[datatype].itemsize
     return Tensor(name, datatype, shape, bytes(math.prod(shape) * width))
 
@@ -92,13 +93,13 @@ def pack_strings(items: Iterable[bytes]) -> bytes:
     return b"".join([part for item in items for part in (_LENGTH.pack(len(item)), item)])
 
 
-def unpack_strings(data: Buffer, most: float = math.inf) -> list[bytes]:
+def unpack_strings(data: Buffer, limit: float = math.inf) -> list[bytes]:
     whole = bytes(data)
     items: list[bytes] = []
     at, end = 0, len(whole)
     while at < end:
-        if len(items) > most:
-            raise ValueError(f"it has over {most} strings")
+        if len(items) > limit:
+            raise ValueError(f"it has over {limit} strings")
         if at + 4 > end:
             raise ValueError(f"string {len(items)} is cut inside its 4-byte length")
         (size,) = _LENGTH.unpack_from(whole, at)
@@ -127,7 +128,7 @@ def datatype_of(dtype: np.dtype[Any]) -> str | None:
 
 
 def from_array(name: str, array: Array) -> Tensor:
-    """The tensor may share the array's memory. Objects other than `bytes` become their text."""
+    """Make a tensor, which may share the array's memory. Objects but `bytes` become their text."""
     datatype = DATATYPES.get(array.dtype)
     if datatype is None:
         datatype = datatype_of(array.dtype)

@@ -6,10 +6,12 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 MOST_ID = 128
-_MOST_STATE = 512  # what W3C Trace Context asks everyone to pass on
+_MAX_STATE = 512  # what W3C Trace Context asks everyone to pass on
 
 
 class TraceContext(NamedTuple):
+    """A request's `x-request-id` and W3C Trace Context headers."""
+
     id: str = ""
     traceparent: str = ""
     tracestate: str = ""
@@ -20,7 +22,7 @@ def trace_context_of(headers: Mapping[bytes, bytes]) -> TraceContext | None:
     if b"traceparent" not in headers and b"x-request-id" not in headers:
         return None
     id, parent, state = (
-        headers.get(name, b"")[:_MOST_STATE].decode("latin-1").strip()
+        headers.get(name, b"")[:_MAX_STATE].decode("latin-1").strip()
         for name in (b"x-request-id", b"traceparent", b"tracestate")
     )
     return TraceContext(id[:MOST_ID], parent, state)

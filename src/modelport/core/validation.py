@@ -1,4 +1,4 @@
-"""Hold a request against a model's spec, before it may reach the model."""
+"""Check a request against a model's spec, before it may reach the model."""
 
 from __future__ import annotations
 
@@ -13,22 +13,22 @@ from modelport.core.tensor import Shape, check_elements
 
 Layout = tuple[tuple[str, str, Shape], ...]  # each input's name, datatype and shape
 
-_REMEMBERED = 256
+_MAX_CACHED = 256
 _BYTES_PER_VALUE = 16  # in a table's body, roughly
 
 
 class InputValidator:
-    """Callers send few distinct layouts, so the verdict on each is kept (benchmark `w1`)."""
+    """A model's input checks. Clients send few layouts, so each result is cached (benchmark `w1`)."""
 
-    def __init__(self, spec: ModelSpec, most_elements: int) -> None:
+    def __init__(self, spec: ModelSpec, max_elements: int) -> None:
         self._spec = spec
-        self._most_elements = most_elements
+        self._max_elements = max_elements
         table = spec.traits.table
         self._table_width: int = max(1, len(table["features"])) if table else 0
         self._accepted: dict[Layout, tuple[int, Hashable]] = {}
 
     def check(self, request: Request) -> tuple[int, Hashable]:
-        """Return the request's rows and its kind, or raise. Only one kind shares a batch."""
+        """Return the request's rows and batch key, or raise. A batch has only one key."""
         if self._spec.payload and len(request.inputs) == 1 and not request.outputs:
             (only,) = request.inputs
             if only.name == BODY and only.shape == (1,) and only.datatype == "BYTES":
@@ -37,20 +37,18 @@ class InputValidator:
             self._check_outputs(request.outputs)
             return self._table_rows(request), None
         layout = tuple([(t.name, t.datatype, t.shape) for t in request.inputs])
-        verdict = self._accepted.get(layout)
-        if verdict is None:
-            verdict = self._judge(layout)
-            if (
-                self._spec.inputs is not None or len(repr(layout)) < 1024
-            ):  # open names are unbounded
-                if len(self._accepted) >= _REMEMBERED:
+        result = self._accepted.get(layout)
+        if result is None:
+            result = self._check_layout(layout)
+            if self._spec.inputs is not None or len(repr(layout)) < 1024:  # names may be any size
+                if len(self._accepted) >= _MAX_CACHED:
                     self._accepted.clear()
-                self._accepted[layout] = verdict
+                self._accepted[layout] = result
         if request.outputs:
             self._check_outputs(request.outputs)
         if request.parameters and self._spec.batching.same_parameters:
-            return verdict[0], (verdict[1], repr(sorted(request.parameters.items())))
-        return verdict
+            return result[0], (result[1], repr(sorted(request.parameters.items())))
+        return result
 
     def _table_rows(self, request: Request) -> int:
         """An estimate, for the queue. A table takes many forms, so only its worker checks it."""
@@ -61,28 +59,28 @@ class InputValidator:
             return max(1, len(first.data) // (_BYTES_PER_VALUE * self._table_width))
         return max(1, first.shape[0]) if first.shape else 1
 
-    def _judge(self, layout: Layout) -> tuple[int, Hashable]:
+    def _check_layout(self, layout: Layout) -> tuple[int, Hashable]:
         spec = self._spec
-        kind: dict[str, tuple[str, Shape | None]] = {}
+        shapes: dict[str, tuple[str, Shape | None]] = {}
         for name, datatype, shape in layout:
-            if name in kind:
+            if name in shapes:
                 raise ServingError(f"input `{clip(name)}` is given twice; expected it once")
             declared = TensorSpec(name) if spec.inputs is None else spec.inputs.get(name)
             if declared is None:
                 expected = listing(spec.inputs or ())
                 raise ServingError(f"there is no input `{clip(name)}`; expected {expected}")
-            check_elements(name, shape, self._most_elements)
+            check_elements(name, shape, self._max_elements)
             self._check_input(declared, datatype, shape)
-            kind[name] = (datatype, None if declared.ragged else shape[1:])
+            shapes[name] = (datatype, None if declared.ragged else shape[1:])
         required = [t.name for t in (spec.inputs or {}).values() if not t.optional]
-        missing = [name for name in required if name not in kind]
+        missing = [name for name in required if name not in shapes]
         if missing:
             raise ServingError(
-                f"input {listing(missing)} is missing; the request has {listing(kind)}, "
+                f"input {listing(missing)} is missing; the request has {listing(shapes)}, "
                 f"and the model needs {listing(required)}"
             )
         rows = self._rows(layout) if spec.batched and layout else 1
-        return rows, None if spec.payload else frozenset(kind.items())
+        return rows, None if spec.payload else frozenset(shapes.items())
 
     def _check_input(self, declared: TensorSpec, datatype: str, shape: Shape) -> None:
         name = clip(declared.name)
@@ -97,15 +95,15 @@ class InputValidator:
 
     def _rows(self, layout: Layout) -> int:
         first, _, shape = layout[0]
-        rows, most = shape[0], self._spec.max_rows
+        rows, limit = shape[0], self._spec.max_rows
         for name, _, other in layout:
             if other[0] != rows:
                 raise ServingError(
                     f"input `{clip(name)}` has a batch size of {other[0]}; "
                     f"expected {rows}, as in input `{clip(first)}`"
                 )
-        if rows < 1 or 0 < most < rows:
-            expected = f"1 to {most} (its max_batch_size)" if most else "at least 1"
+        if rows < 1 or 0 < limit < rows:
+            expected = f"1 to {limit} (its max_batch_size)" if limit else "at least 1"
             raise ServingError(
                 f"input `{clip(first)}` has a batch size of {rows}; expected {expected}"
             )

@@ -28,10 +28,10 @@ _BEGUN = struct.Struct("<Q")  # in the last page of the worker's shared memory
 
 
 class Tag(IntEnum):
-    """Each comment gives the frame's body."""
+    """The type of a frame. Each comment gives its body."""
 
     # Server to worker.
-    OPEN = 1  # a Launch
+    OPEN = 1  # a LaunchConfig
     START = 2  # the ModelSpec
     BATCH = 3  # [request, ...]
     ANSWER = 4  # (key, value, error message) for an ASK

@@ -14,7 +14,7 @@ _TOKEN = (1).to_bytes(8, "little")
 
 
 def counters() -> list[int]:
-    """None at all where the system has no such thing, and then no batch is sent ahead."""
+    """Make the two counters. Without `eventfd` there are none, and no batch is sent ahead."""
     made: list[int] = []
     try:
         while hasattr(os, "eventfd") and len(made) < 2:
@@ -27,7 +27,7 @@ def counters() -> list[int]:
 
 
 class PrefetchToken:
-    """Each end calls `turn` once for each batch that is sent ahead."""
+    """One end's pair of counters. Each end calls `turn` once for each batch that is sent ahead."""
 
     def __init__(self, files: Sequence[int]) -> None:
         self.files = list(files)

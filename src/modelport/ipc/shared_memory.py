@@ -12,7 +12,7 @@ _KEPT = 32 << 20  # pages past this go back to the system whenever the arena emp
 
 
 def anonymous_file() -> int:
-    """For both directions. It has no name, so nothing is left behind however we end."""
+    """Make the file for both directions. It has no name, so no crash leaves it behind."""
     if hasattr(os, "memfd_create"):
         number = os.memfd_create("modelport")
     else:
@@ -25,7 +25,7 @@ def anonymous_file() -> int:
 
 
 def halves(file: int) -> tuple[mmap.mmap, mmap.mmap]:
-    """The one that the file's maker writes to, and the other."""
+    """Map the half that the file's maker writes to, and the other."""
     return mmap.mmap(file, SIZE), mmap.mmap(file, SIZE, offset=SIZE)
 
 
@@ -59,7 +59,7 @@ class Arena:
         return start
 
     def free(self, total: int) -> None:
-        """The reader is done with the first `total` regions that were ever taken."""
+        """Free the first `total` regions that were ever taken, which the reader is done with."""
         while self._freed < total:
             self._held.popleft()
             self._freed += 1

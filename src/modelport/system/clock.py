@@ -42,7 +42,7 @@ _METERS: WeakKeyDictionary[asyncio.AbstractEventLoop, PauseMeter] = WeakKeyDicti
 
 
 def pause_meter() -> PauseMeter:
-    """That of the running event loop."""
+    """The running event loop's meter."""
     loop = asyncio.get_running_loop()
     if loop not in _METERS:
         _METERS[loop] = PauseMeter()

@@ -34,9 +34,8 @@ class OpenWatch:
             with contextlib.suppress(BlockingIOError):
                 while events := os.read(descriptor, 4096 * _EVENT.size):
                     for number, mask, _, _ in _EVENT.iter_unpack(events):
-                        self._opened.update(
-                            self._watched.get(number, ()) if mask & _IN_OPEN else ()
-                        )
+                        if mask & _IN_OPEN:
+                            self._opened.update(self._watched.get(number, ()))
             # Closing waits for the kernel for some 10 ms, which a load should not.
             threading.Thread(target=os.close, args=(descriptor,), daemon=True).start()
         return self._opened

@@ -1,4 +1,4 @@
-"""What this machine offers."""
+"""Count this machine's cores and GPUs."""
 
 import os
 import subprocess
@@ -18,20 +18,23 @@ except OSError:
 
 
 def cores(root: Path = Path("/")) -> int:
-    """By affinity, and by a container's quota. Threads beyond a quota would only be throttled."""
+    """The usable cores, by affinity and a container's quota, beyond which threads are throttled."""
     allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     return max(1, min([allowed or 1, *(round(quota) for quota in _quotas(root))]))
 
 
 def _quotas(root: Path) -> Iterator[float]:
-    """In cores: of this process's cgroup, and of each above it."""
+    """The CPU quotas, in cores, of this process's cgroup and of each above it."""
     for line in _text(root / "proc/self/cgroup").splitlines():
         _, controllers, path = line.split(":", 2)
         if controllers and "cpu" not in controllers.split(","):
             continue
         files = ("cpu.cfs_quota_us", "cpu.cfs_period_us") if controllers else ("cpu.max",)
-        top, own = root / "sys/fs/cgroup" / ("cpu" if controllers else ""), Path(path.lstrip("/"))
-        for group in (own, *own.parents):
+        top, cgroup = (
+            root / "sys/fs/cgroup" / ("cpu" if controllers else ""),
+            Path(path.lstrip("/")),
+        )
+        for group in (cgroup, *cgroup.parents):
             words = " ".join(_text(top / group / name) for name in files).split()
             if len(words) == 2 and all(word.isdigit() and int(word) for word in words):
                 yield int(words[0]) / int(words[1])

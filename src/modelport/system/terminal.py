@@ -16,7 +16,7 @@ _STATES = {"READY": "green", "UNAVAILABLE": "red"}
 
 
 def plain(text: str | bytes, limit: int = 300) -> str:
-    """Another's text on one line, with nothing that a terminal would act on."""
+    """Untrusted text on one line, with nothing that a terminal would act on."""
     text = text[: 4 * limit].decode(errors="replace") if isinstance(text, bytes) else text
     words = clip(" ".join(text.split()), limit)
     return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in words)
@@ -32,7 +32,7 @@ def paint(text: str, style: str) -> str:
 
 
 def state(name: str | None, reason: str) -> str:
-    """Of a row of a v2 server's index."""
+    """The state of a row of a v2 server's index, in colour."""
     if name is None or reason == "unloaded":
         return "not loaded"
     word = "failed" if name == "UNAVAILABLE" else plain(name).lower()
@@ -40,7 +40,7 @@ def state(name: str | None, reason: str) -> str:
 
 
 def table(headings: Sequence[str], rows: Sequence[Sequence[str]]) -> list[str]:
-    """The last column is taken as it is, so it may have colour."""
+    """The lines of a table. The last column is not escaped, so it may have colour."""
     lines = [[*map(plain, row[:-1]), row[-1]] for row in [headings, *rows]]
     widths = [max(len(line[at]) for line in lines) for at in range(len(headings) - 1)]
     head, *rest = ("  ".join(map(str.ljust, line, [*widths, 0])) for line in lines)
@@ -49,7 +49,7 @@ def table(headings: Sequence[str], rows: Sequence[Sequence[str]]) -> list[str]:
 
 @contextlib.asynccontextmanager
 async def ticking(describe: Callable[[], str]) -> AsyncIterator[None]:
-    """On a terminal. The cursor stays in front, so a line of the log takes this one's place."""
+    """Show a line of progress on a terminal. The next line of the log overwrites it."""
 
     async def tick() -> None:
         began = time.monotonic()

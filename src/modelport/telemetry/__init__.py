@@ -1,1 +1,1 @@
-"""What the engine and the gateway tell others of their work: traces, and log lines in JSON."""
+"""Logs, statistics, metrics and traces of the engine and the gateway."""

@@ -1,4 +1,4 @@
-"""Write text from a thread, so that a full pipe or a slow disk holds nobody up."""
+"""Write text from a thread, so that a full pipe or a slow disk delays no request."""
 
 import logging
 import os
@@ -9,15 +9,17 @@ from collections.abc import Callable
 
 log = logging.getLogger(__name__)
 
-_MOST_WAITING = 16 << 20  # bytes; more are dropped, and counted
-_LAST_WAIT = 2.0
+_MAX_WAITING = 16 << 20  # bytes; more are dropped, and counted
+_CLOSE_TIMEOUT = 2.0
 
 
 class BackgroundWriter:
+    """A queue of text that a thread passes to `put`. Text beyond `limit` bytes is dropped."""
+
     def __init__(
-        self, name: str, put: Callable[[bytes], object], most: int = _MOST_WAITING
+        self, name: str, put: Callable[[bytes], object], limit: int = _MAX_WAITING
     ) -> None:
-        self._name, self._put, self._most = name, put, most
+        self._name, self._put, self._limit = name, put, limit
         self._pieces: queue.SimpleQueue[bytes] = queue.SimpleQueue()
         self._lock = threading.Lock()
         self._waiting = self._dropped = 0
@@ -25,19 +27,19 @@ class BackgroundWriter:
         self._thread.start()
 
     def write(self, text: str | bytes) -> None:
-        """From any thread."""
+        """Queue text, from any thread."""
         data = text.encode(errors="backslashreplace") if isinstance(text, str) else text
         with self._lock:
-            if self._waiting > self._most:
+            if self._waiting > self._limit:
                 self._dropped += data.count(b"\n")
             elif data:
                 self._waiting += len(data)
                 self._pieces.put(data)
 
     def close(self) -> bool:
-        """Returns whether all was written."""
+        """Wait briefly for the queue to empty, and return whether it did."""
         self._pieces.put(b"")
-        self._thread.join(_LAST_WAIT)
+        self._thread.join(_CLOSE_TIMEOUT)
         return not self._thread.is_alive()
 
     def _run(self) -> None:

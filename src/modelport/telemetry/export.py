@@ -18,7 +18,7 @@ _ENDPOINTS = ("OTEL_EXPORTER_OTLP_TRACES_ENDPOINT", "OTEL_EXPORTER_OTLP_ENDPOINT
 
 @dataclass(frozen=True)
 class Export:
-    """What Triton's flags say. The rest is left to the SDK's own variables."""
+    """The exporter's settings from Triton's flags. The rest is left to the SDK's own variables."""
 
     url: str | None = None
     resource: dict[str, str] = field(default_factory=dict)
@@ -26,7 +26,10 @@ class Export:
 
 
 def open_spans(flags: Export | None, service: str) -> "Spans | None":
-    """A cluster may set the variables for all its pods, so those alone never stop the server."""
+    """The exporter, if tracing is on.
+
+    A cluster may set the variables for all its pods, so those alone never stop the server.
+    """
     off = os.environ.get("OTEL_SDK_DISABLED", "").strip().lower() == "true"
     off |= os.environ.get("OTEL_TRACES_EXPORTER", "").strip().lower() == "none"
     if flags is None and (off or not any(map(os.environ.get, _ENDPOINTS))):

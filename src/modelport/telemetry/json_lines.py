@@ -11,17 +11,15 @@ FORMATS = ("default", "ISO8601", "json")
 
 
 def default_format() -> str:
-    """Raises SetupError."""
-    given = os.environ.get("MODELPORT_LOG_FORMAT", "").strip() or "default"
-    if given not in FORMATS:
-        raise SetupError(
-            f"MODELPORT_LOG_FORMAT is `{clip(given)}`; expected {' or '.join(FORMATS)}"
-        )
-    return given
+    """The format that MODELPORT_LOG_FORMAT names. Raises SetupError."""
+    name = os.environ.get("MODELPORT_LOG_FORMAT", "").strip() or "default"
+    if name not in FORMATS:
+        raise SetupError(f"MODELPORT_LOG_FORMAT is `{clip(name)}`; expected {' or '.join(FORMATS)}")
+    return name
 
 
 def line(moment: float, level: str, message: str, fields: Mapping[str, object]) -> str:
-    """In ASCII, and so on one line for every reader. Empty fields are left out."""
+    """One record, in ASCII and so on one line for every reader. Empty fields are left out."""
     clock = time.strftime("%Y-%m-%dT%H:%M:%S", time.gmtime(moment))
     head = {"time": f"{clock}.{int(moment % 1 * 1e6):06}Z", "level": level, "message": message}
     return json.dumps(head | {k: v for k, v in fields.items() if v not in (None, "", [])})

@@ -1,4 +1,4 @@
-"""The server's log: one record a line, whatever text a model or a caller put into it."""
+"""The server's log: one record a line, whatever text a model or a client put into it."""
 
 import json
 import logging
@@ -18,6 +18,8 @@ _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028\u2029]")
 
 @dataclass
 class LogSettings:
+    """The settings of Triton's logging extension, which a request may change."""
+
     log_file: str = ""
     log_info: bool = True
     log_warning: bool = True
@@ -30,9 +32,9 @@ class LogSettings:
             return self.log_error if level >= logging.ERROR else self.log_warning
         return self.log_info if level >= logging.INFO else self.log_verbose_level > 0
 
-    def update(self, given: Mapping[str, object]) -> None:
-        """A value of None changes nothing. Raises ServingError, and then changes nothing at all."""
-        changes = {name: value for name, value in given.items() if value is not None}
+    def update(self, values: Mapping[str, object]) -> None:
+        """Apply all of the values that are not None, or raise ServingError and apply none."""
+        changes = {name: value for name, value in values.items() if value is not None}
         for name, value in changes.items():
             self._check(name, value)
         vars(self).update(changes)
@@ -74,10 +76,8 @@ class _Formatter(logging.Formatter):
         if getattr(record, "terse", False):  # its fields are all that it says
             text += "".join(f" {k}={json.dumps(v)}" for k, v in fields.items() if v is not None)
         text = _CONTROL.sub(lambda match: ascii(match[0])[1:-1], text)
-        moment, level = (
-            time.gmtime(record.created),
-            "V" if record.levelno < logging.INFO else record.levelname[0],
-        )
+        moment = time.gmtime(record.created)
+        level = "V" if record.levelno < logging.INFO else record.levelname[0]
         if self._settings.log_format == "ISO8601":
             start = f"{time.strftime('%Y-%m-%dT%H:%M:%SZ', moment)} {level}"
         else:

@@ -10,10 +10,13 @@ Labels = tuple[tuple[str, str], ...]
 
 METRIC_NAME = re.compile(r"[a-zA-Z_:][a-zA-Z0-9_:]*")
 LABEL_NAME = re.compile(r"[a-zA-Z_][a-zA-Z0-9_]*")
+_RESERVED_PREFIXES = ("nv_inference_", "nv_cache_", "modelport_")
 
 
 @dataclass
 class MetricFamily:
+    """One metric, with a value for each set of labels."""
+
     description: str
     kind: str  # counter, gauge or histogram
     values: dict[Labels, float] = field(default_factory=dict)
@@ -21,15 +24,13 @@ class MetricFamily:
 
 
 class ModelMetrics:
-    """Declaring a metric again finds the one that exists, so values outlive a worker."""
+    """All models' metrics. Declaring one again finds it, so values outlive a worker."""
 
     def __init__(self) -> None:
         self.families: dict[str, MetricFamily] = {}
 
     def declare_family(self, name: str, description: str, kind: str) -> None:
-        if not METRIC_NAME.fullmatch(name) or name.startswith(
-            ("nv_inference_", "nv_cache_", "modelport_")
-        ):
+        if not METRIC_NAME.fullmatch(name) or name.startswith(_RESERVED_PREFIXES):
             raise ServingError(f"`{name}` cannot be the name of a model's metric")
         existing = self.families.setdefault(name, MetricFamily(description, kind))
         if existing.kind != kind:

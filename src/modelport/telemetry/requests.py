@@ -1,4 +1,4 @@
-"""Tell of single requests: in the log, in traces, and in the list of recent errors."""
+"""Report single requests: in the log, in traces, and in the list of recent errors."""
 
 import itertools
 import logging
@@ -19,10 +19,12 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
-_KEPT, _MOST_TEXT = 50, 500
+_MAX_ERRORS, _MAX_TEXT = 50, 500
 
 
 class BatchTrace(NamedTuple):
+    """The size and times of a batch that a request ran in."""
+
     instance: str
     requests: int
     rows: int
@@ -33,7 +35,7 @@ class BatchTrace(NamedTuple):
 
 @dataclass(slots=True)
 class RequestTrace:
-    """Of one request."""
+    """One request's span and batches."""
 
     span: "Span | None"
     batch: BatchTrace | None = None  # the last that it ran in
@@ -42,6 +44,8 @@ class RequestTrace:
 
 @dataclass(slots=True)
 class RecentError:
+    """An error for the console's list, with how often it came in a row."""
+
     time: float
     model: str
     message: str
@@ -50,44 +54,44 @@ class RecentError:
 
 
 class RequestLog:
-    """Unless it is `on`, it hears only of errors."""
+    """The reporter of each request's log line and span. Unless it is `on`, it records only errors."""
 
     def __init__(self, spans: "Spans | None" = None, log_requests: bool = False) -> None:
         self.spans = spans
         self._log_requests = log_requests
         self.on = log_requests or spans is not None
-        self.recent_errors: deque[RecentError] = deque(maxlen=_KEPT)
+        self.recent_errors: deque[RecentError] = deque(maxlen=_MAX_ERRORS)
         self._ids = map(f"{secrets.token_hex(6)}-{{:x}}".format, itertools.count(1))
 
     def begin(self, spec: ModelSpec, request: Request, now: int) -> RequestTrace:
-        """From now on the request's `origin` is that for the requests that it leads to."""
-        origin, id, span = request.trace_context, id_of(request) or next(self._ids), None
+        """Start a request's trace. Its `trace_context` becomes that for the requests it leads to."""
+        parent, id, span = request.trace_context, id_of(request) or next(self._ids), None
         headers = {}
         if self.spans is not None:
-            about: dict[str, str | int] = {
+            attributes: dict[str, str | int] = {
                 "modelport.model": spec.name,
                 "modelport.version": spec.version,
                 "modelport.request_id": id,
             }
-            inner = origin is not None and origin.inner
-            span = self.spans.begin(f"infer {spec.name}", origin, now, about, inner)
+            inner = parent is not None and parent.inner
+            span = self.spans.begin(f"infer {spec.name}", parent, now, attributes, inner)
             headers = span.headers()
         request.trace_context = TraceContext(id, inner=True, **headers)
         return RequestTrace(span)
 
     def end(
         self,
-        watch: RequestTrace,
+        trace: RequestTrace,
         spec: ModelSpec,
         request: Request,
         times: tuple[int, int, int],
         error: ServingError | None,
     ) -> None:
-        """`times` are when it arrived, first ran, and ended."""
+        """End a request's trace. `times` are when it arrived, first ran, and ended."""
         arrived, started, now = times
-        outcome, span = "OK" if error is None else error.code.name, watch.span
+        outcome, span = "OK" if error is None else error.code.name, trace.span
         if span is not None and span.recording:
-            _add_parts(span, watch, arrived, started, now)
+            _add_parts(span, trace, arrived, started, now)
             span.end(now, "" if error is None else outcome)
         if self._log_requests:
             fields = {
@@ -98,8 +102,8 @@ class RequestLog:
                 "outcome": outcome,
                 "ms": round((now - arrived) / 1e6, 3),
                 "queue_ms": round((started - arrived) / 1e6, 3),
-                "batch_rows": watch.batch and watch.batch.rows,
-                "error": error and clip(error.message, _MOST_TEXT),
+                "batch_rows": trace.batch and trace.batch.rows,
+                "error": error and clip(error.message, _MAX_TEXT),
             }
             log.info("request", extra={"fields": fields, "terse": True})
 
@@ -112,8 +116,8 @@ class RequestLog:
         return id_of(request)
 
     def record_error(self, model: str, message: str, request: Request | None = None) -> None:
-        """Something went wrong. A run of the same takes one place in the list."""
-        message, id = clip(message, _MOST_TEXT), id_of(request) if request else ""
+        """Add to the recent errors. Repeats of the last one are only counted."""
+        message, id = clip(message, _MAX_TEXT), id_of(request) if request else ""
         last = self.recent_errors[-1] if self.recent_errors else None
         if last is not None and (last.model, last.message) == (model, message):
             last.time, last.request_id, last.count = time.time(), id, last.count + 1
@@ -131,20 +135,20 @@ def log_fields(model: str, requests: Iterable[Request]) -> dict[str, object]:
     return {"fields": {"model": model, "request_ids": ids}}
 
 
-def _add_parts(span: "Span", watch: RequestTrace, arrived: int, started: int, now: int) -> None:
-    """A worker tells how long its model took, and not when, so that is put at the batch's start."""
+def _add_parts(span: "Span", trace: RequestTrace, arrived: int, started: int, now: int) -> None:
+    """Add child spans. A worker reports only its model's duration, so that starts the batch."""
     if started > arrived:
         span.part("queue", arrived, {}).end(started)
-    if (batch := watch.batch) is None:
+    if (batch := trace.batch) is None:
         return
-    about: dict[str, str | int] = {
+    attributes: dict[str, str | int] = {
         "modelport.instance": batch.instance,
         "modelport.batch.requests": batch.requests,
         "modelport.batch.rows": batch.rows,
-        "modelport.batches": watch.batches,
+        "modelport.batches": trace.batches,
     }
     began, ended = max(started, batch.began), min(now, batch.ended)
-    part = span.part("batch", began, about)
+    part = span.part("batch", began, attributes)
     start = min(ended, began + batch.durations[0])
     part.part("model", start, {}).end(min(ended, start + batch.durations[1]))
     part.end(ended)

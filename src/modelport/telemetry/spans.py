@@ -22,49 +22,47 @@ from modelport.core.trace_context import TraceContext
 Attributes = Mapping[str, str | int | bool]
 
 _W3C = TraceContextTextMapPropagator()
-_LAST_WAIT = 3.0  # seconds, for a collector that does not answer
+_CLOSE_TIMEOUT = 3.0  # seconds, for a collector that does not respond
 
 
 class Span:
-    """Its times are by `time.monotonic_ns`."""
+    """An OpenTelemetry span whose times are by `time.monotonic_ns`."""
 
-    def __init__(self, tracer: trace.Tracer, own: trace.Span, shift: int) -> None:
+    def __init__(self, tracer: trace.Tracer, span: trace.Span, shift: int) -> None:
         """`shift` leads from there to the wall clock, and is the same for a span's parts."""
-        self._tracer, self._own, self._shift = tracer, own, shift
+        self._tracer, self._span, self._shift = tracer, span, shift
 
     @property
     def recording(self) -> bool:
-        return self._own.is_recording()
+        return self._span.is_recording()
 
     @property
     def trace_id(self) -> str:
-        return trace.format_trace_id(self._own.get_span_context().trace_id)
+        return trace.format_trace_id(self._span.get_span_context().trace_id)
 
     def headers(self) -> dict[str, str]:
-        """For a request that is made on its behalf."""
-        found: dict[str, str] = {}
-        _W3C.inject(found, trace.set_span_in_context(self._own))
-        return found
+        """The trace headers for a request that is made on its behalf."""
+        headers: dict[str, str] = {}
+        _W3C.inject(headers, trace.set_span_in_context(self._span))
+        return headers
 
     def part(self, name: str, start: int, attributes: Attributes, remote: bool = False) -> "Span":
-        context = trace.set_span_in_context(self._own)
+        context = trace.set_span_in_context(self._span)
         kind = SpanKind.CLIENT if remote else SpanKind.INTERNAL
-        own = self._tracer.start_span(name, context, kind, attributes, (), start + self._shift)
-        return Span(self._tracer, own, self._shift)
+        span = self._tracer.start_span(name, context, kind, attributes, (), start + self._shift)
+        return Span(self._tracer, span, self._shift)
 
     def end(self, now: int, failure: str = "", attributes: Attributes | None = None) -> None:
         """`failure` is a word of ours, since a message may quote the request."""
-        self._own.set_attributes(attributes or {})
+        self._span.set_attributes(attributes or {})
         if failure:
-            self._own.set_attribute("error.type", failure)
-            self._own.set_status(StatusCode.ERROR)
-        self._own.end(now + self._shift)
+            self._span.set_attribute("error.type", failure)
+            self._span.set_status(StatusCode.ERROR)
+        self._span.end(now + self._shift)
 
 
 class Spans:
-    """The OpenTelemetry exporter. It has its own provider, so a program that embeds the server
-    keeps the global one.
-    """
+    """The span exporter. Its provider is not the global one, which an embedding program keeps."""
 
     def __init__(
         self, service: str, url: str | None, attributes: dict[str, str], rate: int | None
@@ -83,30 +81,30 @@ class Spans:
     def begin(
         self,
         name: str,
-        origin: TraceContext | None,
+        parent: TraceContext | None,
         now: int,
         attributes: Attributes,
         inner: bool = False,
     ) -> Span:
-        """A `traceparent` that is not valid is passed over, as the standard says."""
+        """Start a request's span. An invalid `traceparent` is ignored, as the standard says."""
         context = Context()
-        if origin is not None and origin.traceparent:
-            given = {"traceparent": origin.traceparent, "tracestate": _state(origin.tracestate)}
-            context = _W3C.extract(given, context)
+        if parent is not None and parent.traceparent:
+            headers = {"traceparent": parent.traceparent, "tracestate": _state(parent.tracestate)}
+            context = _W3C.extract(headers, context)
         shift = time.time_ns() - time.monotonic_ns()
         kind = SpanKind.INTERNAL if inner else SpanKind.SERVER
-        own = self._tracer.start_span(name, context, kind, attributes, (), now + shift)
-        return Span(self._tracer, own, shift)
+        span = self._tracer.start_span(name, context, kind, attributes, (), now + shift)
+        return Span(self._tracer, span, shift)
 
     def close(self) -> None:
         """Send what is left. Blocks."""
         closing = threading.Thread(target=self._provider.shutdown, daemon=True)
         closing.start()
-        closing.join(_LAST_WAIT)
+        closing.join(_CLOSE_TIMEOUT)
 
 
-def _state(given: str) -> str:
-    return given if given.isascii() and given.isprintable() else ""
+def _state(text: str) -> str:
+    return text if text.isascii() and text.isprintable() else ""
 
 
 def _exporter(url: str | None) -> Any:

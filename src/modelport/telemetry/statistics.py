@@ -6,27 +6,9 @@ from functools import partial
 
 from modelport.core.histogram import Histogram
 
-_SECONDS = (
-    1e-4,
-    2.5e-4,
-    5e-4,
-    0.001,
-    0.0025,
-    0.005,
-    0.01,
-    0.025,
-    0.05,
-    0.1,
-    0.25,
-    0.5,
-    1,
-    2.5,
-    5,
-    10,
-    30,
-    60,
-)
-LATENCY_BOUNDS = tuple(round(seconds * 1e9) for seconds in _SECONDS)
+_MILLISECONDS = 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 25, 50, 100, 250, 500, 1e3, 2.5e3, 5e3, 1e4, 3e4, 6e4
+LATENCY_BOUNDS = tuple(round(milliseconds * 1e6) for milliseconds in _MILLISECONDS)
+_latencies = partial(Histogram, LATENCY_BOUNDS)
 
 
 @dataclass(slots=True)
@@ -47,6 +29,8 @@ class Compute:
 
 @dataclass(slots=True)
 class Duration:
+    """A count of events, and their total time."""
+
     count: int = 0
     ns: int = 0
 
@@ -57,13 +41,11 @@ class Duration:
 
 @dataclass(slots=True)
 class Stats:
-    """As in Triton, a request that is refused as malformed is not counted at all."""
+    """One version's counters. As in Triton, a request rejected as malformed is not counted."""
 
-    request: Histogram = field(
-        default_factory=partial(Histogram, LATENCY_BOUNDS)
-    )  # of those that succeeded
-    queue: Histogram = field(default_factory=partial(Histogram, LATENCY_BOUNDS))
-    execution: Histogram = field(default_factory=partial(Histogram, LATENCY_BOUNDS))  # of batches
+    request: Histogram = field(default_factory=_latencies)  # of those that succeeded
+    queue: Histogram = field(default_factory=_latencies)
+    execution: Histogram = field(default_factory=_latencies)  # of batches
     compute: Compute = field(default_factory=Compute)  # each request counts its whole batch's time
     by_batch_size: dict[int, Compute] = field(default_factory=dict)
     failures: dict[str, int] = field(
@@ -78,7 +60,7 @@ class Stats:
     restarts: int = 0
     recycles: int = 0  # workers that were replaced while they lived
     retries: int = 0
-    shed: int = 0  # refused at once, for their deadlines
+    shed: int = 0  # rejected at once, for their deadlines
     late: int = 0  # accepted, and then ended by their deadlines
     # The queue right now; filled in when the statistics are read.
     pending: int = 0

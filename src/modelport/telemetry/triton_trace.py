@@ -14,11 +14,13 @@ from modelport.core.spec import ModelSpec
 log = logging.getLogger(__name__)
 
 _LEVELS = ("OFF", "TIMESTAMPS", "TENSORS")
-_LEAST = {"trace_rate": 0, "trace_count": -1, "log_frequency": 0}
+_MINIMUM = {"trace_rate": 0, "trace_count": -1, "log_frequency": 0}
 
 
 @dataclass(frozen=True)
 class Trace:
+    """The trace settings of the server, or of one model."""
+
     trace_level: tuple[str, ...] = ("OFF",)
     trace_rate: int = 1000  # one request in so many
     trace_count: int = -1  # how many more to take; -1 for no end
@@ -26,7 +28,10 @@ class Trace:
 
 
 class Tracer:
-    """A model's own settings lie over the server's, which lie over those of the command line."""
+    """The writer of Triton's trace files.
+
+    A model's settings override the server's, which override those of the command line.
+    """
 
     def __init__(self, file: str, initial: Mapping[str, object]) -> None:
         self._file = file
@@ -43,15 +48,15 @@ class Tracer:
         trace = self._of(model)
         return {
             "trace_level": list(trace.trace_level),
-            **{name: str(getattr(trace, name)) for name in _LEAST},
+            **{name: str(getattr(trace, name)) for name in _MINIMUM},
             "trace_file": self._file,
             "trace_mode": "triton",
         }
 
-    def update(self, model: str | None, given: Mapping[str, object]) -> None:
-        """A value of None clears its setting. Raises ServingError, and then changes nothing."""
-        own = self._changes.get(model, {}) | _parse(given)
-        changes = self._changes | {model: {k: v for k, v in own.items() if v is not None}}
+    def update(self, model: str | None, values: Mapping[str, object]) -> None:
+        """Apply all values, of which None clears a setting, or raise ServingError and apply none."""
+        merged = self._changes.get(model, {}) | _parse(values)
+        changes = self._changes | {model: {k: v for k, v in merged.items() if v is not None}}
         on = [name for name in changes if self._of(name, changes).trace_level != ("OFF",)]
         if on and not self._file:
             raise ServingError("tracing needs a file; pass --trace-config triton,file=FILE")
@@ -90,7 +95,7 @@ class Tracer:
         return replace(self._initial, **(changes.get(None, {}) | changes.get(model, {})))
 
     def _append(self, rest_of_array: bytes, per_file: int) -> None:
-        """The file is a whole JSON array after each trace."""
+        """Add a trace, so that the file is a complete JSON array again."""
         if 0 < per_file <= self._in_file:
             self._files, self._in_file = self._files + 1, 0
         self._in_file += bool(per_file)
@@ -105,9 +110,9 @@ class Tracer:
             log.error("A trace cannot be written to %s: %s", path, error.strerror)
 
 
-def _parse(given: Mapping[str, object]) -> dict[str, Any]:
+def _parse(values: Mapping[str, object]) -> dict[str, Any]:
     parsed: dict[str, Any] = {}
-    for name, value in given.items():
+    for name, value in values.items():
         items = [str(item) for item in (value if isinstance(value, list) else [value])]
         if name == "trace_file":
             raise ServingError("`trace_file` cannot be changed by a call", Code.UNSUPPORTED)
@@ -123,9 +128,13 @@ def _parse(given: Mapping[str, object]) -> dict[str, Any]:
             parsed[name] = tuple(level for level in _LEVELS if level in items)
         else:
             text = ",".join(items)
-            if not text.removeprefix("-").isdecimal() or len(text) > 10 or int(text) < _LEAST[name]:
+            if (
+                not text.removeprefix("-").isdecimal()
+                or len(text) > 10
+                or int(text) < _MINIMUM[name]
+            ):
                 raise ServingError(
-                    f"`{name}` is {clip(text)}; expected a whole number of {_LEAST[name]} or more"
+                    f"`{name}` is {clip(text)}; expected a whole number of {_MINIMUM[name]} or more"
                 )
             parsed[name] = int(text)
     return parsed
