@@ -29,6 +29,7 @@ from modelport.formats.torchserve.errors import NamedError
 from modelport.torchserve.model_store import ModelStore
 
 HANG_UP = "hang up"
+ZOO = {"id": "team/zoo", "sha": "1" * 40}
 SPOILER = """
 import os
 
@@ -83,11 +84,14 @@ class Handler(BaseHTTPRequestHandler):
                 {"type": "file", "path": key, "size": len(data), "oid": tags[key]}
                 for key, data in files.items()
             ]
-            return 200, {}, json.dumps(rows if "/tree/" in path else {"id": "team/zoo"}).encode()
-        key = re.sub("^/(bucket/|team/zoo/resolve/main/)?", "", path) + "".join(query.get("v", ()))
+            return 200, {}, json.dumps(rows if "/tree/" in path else ZOO).encode()
+        key = re.sub("^/(bucket/|team/zoo/resolve/[0-9a-f]{40}/)?", "", path) + "".join(
+            query.get("v", ())
+        )
         if key not in files:
             return 404
-        return 200, {"ETag": tags[key] if path.startswith("/bucket") else "same"}, files[key]
+        tag = tags[key] if path.startswith(("/bucket", "/team")) else "same"
+        return 200, {"ETag": tag, "X-Repo-Commit": ZOO["sha"]}, files[key]
 
     def log_message(self, *_):
         pass
@@ -237,7 +241,7 @@ def test_a_copy_stands_in_for_an_outage_and_not_for_a_refusal(site, scheme, faul
 
 
 @pytest.mark.slow
-def test_a_copy_stands_in_for_the_hub(site):
+def test_a_copy_stands_in_for_the_hub(site, tmp_path):
     """In a process of its own, since the Hub's client reads HF_ENDPOINT as it is imported."""
     program = (
         "import time; time.sleep = lambda _: None\n"  # between that client's retries
@@ -246,6 +250,7 @@ def test_a_copy_stands_in_for_the_hub(site):
         "print((mirror.fetch('m', '', mirror.list().items)[0] / 'm.onnx').read_text())"
     )
     env = os.environ | {"HF_ENDPOINT": f"http://{site.host}", "HF_TOKEN": "none"}
+    env["HF_HUB_CACHE"] = str(tmp_path / "hub")
     site.files["m.onnx"] = b"1"
     for fault in (None, 503, HANG_UP, 401, 403, 404):
         site.fault = lambda _, fault=fault: fault

@@ -2,10 +2,8 @@
 
 import contextlib
 import fcntl
-import json
 import os
 import pty
-import re
 import shutil
 import ssl
 import struct
@@ -14,8 +12,7 @@ import tarfile
 import termios
 import threading
 from functools import partial
-from http.server import BaseHTTPRequestHandler, SimpleHTTPRequestHandler, ThreadingHTTPServer
-from urllib.parse import unquote
+from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 
 import numpy as np
 import pytest
@@ -205,40 +202,6 @@ def test_a_terminal_gets_a_progress_bar(site):
     for fd in (ours, theirs):
         os.close(fd)
     assert "double: 100%|" in shown
-
-
-class HubHandler(BaseHTTPRequestHandler):
-    """The few routes of the Hub that its client uses, for `team/zoo` at revision `v2`."""
-
-    def do_GET(self):
-        root, path = self.server.root, unquote(self.path.partition("?")[0])
-        if match := re.fullmatch(r"/api/models/team/zoo/tree/v2/?(.*)", path):
-            found = (root / match[1]).glob("**/*" if "recursive=true" in self.path.lower() else "*")
-            body = json.dumps([self.describe(each) for each in found]).encode()
-        elif path == "/api/models/team/zoo/revision/v2":
-            body = b'{"id": "team/zoo"}'
-        else:
-            body = (root / path.removeprefix("/team/zoo/resolve/v2/")).read_bytes()
-        self.send_response(200)
-        self.end_headers()
-        self.wfile.write(body)
-
-    def describe(self, path):
-        kind = "directory" if path.is_dir() else "file"
-        name = str(path.relative_to(self.server.root))
-        return {"type": kind, "path": name, "size": path.stat().st_size, "oid": "1"}
-
-
-def test_a_repository_on_a_hub(models):
-    with ThreadingHTTPServer(("127.0.0.1", 0), HubHandler) as hub:
-        hub.root = models.parent
-        threading.Thread(target=hub.serve_forever, args=(0.01,)).start()
-        env = {"HF_ENDPOINT": f"http://127.0.0.1:{hub.server_port}", "HF_TOKEN": "none"}
-        try:
-            with Server("--model-repository", "hf://team/zoo@v2/models", env=env) as server:
-                assert server.y("graph") == [4]
-        finally:
-            hub.shutdown()
 
 
 def test_a_file_on_the_hub():

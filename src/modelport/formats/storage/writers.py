@@ -1,10 +1,7 @@
 """Tell whether a file is still being written."""
 
-import contextlib
 import fcntl
-import os
 import signal
-from collections.abc import Iterable
 from pathlib import Path
 
 
@@ -23,18 +20,10 @@ def has_writer(path: Path) -> bool:
     except BlockingIOError:
         return True
     except OSError:
-        return any(_writes_to(link, str(path.resolve())) for link in _descriptors())
+        import psutil
+
+        processes = psutil.process_iter(["open_files"], ad_value=())
+        opened = (file for process in processes for file in process.info["open_files"])
+        target = str(path.resolve())
+        return any(file.path == target and file.mode != "r" for file in opened)
     return False
-
-
-def _descriptors() -> Iterable[str]:
-    for process in filter(str.isdecimal, os.listdir("/proc")):
-        with contextlib.suppress(OSError):
-            yield from [f"/proc/{process}/fd/{fd}" for fd in os.listdir(f"/proc/{process}/fd")]
-
-
-def _writes_to(link: str, path: str) -> bool:
-    try:
-        return os.readlink(link) == path and bool(os.lstat(link).st_mode & 0o200)
-    except OSError:
-        return False

@@ -26,6 +26,8 @@ log = logging.getLogger(__name__)
 _LISTING = "listing.json"
 _RETRY_REFUSED = 300.0  # seconds; polling would otherwise download a broken model at each look
 _THIS_RUN = " run "  # joins a server's tag to the one that makes a file be fetched once each run
+# Weights are hard-linked from the Hub's cache. Other files are copied, since a model may edit them.
+_LINKED = (".safetensors", ".bin", ".onnx")
 
 
 class Mirror:
@@ -33,13 +35,13 @@ class Mirror:
 
     def __init__(self, url: str, for_training: bool = False) -> None:
         """Data `for_training` must be whole and current, and a job may write in its copy."""
-        self._place = _place(url)
-        self.url = self._place.url
-        self.identity = cache.digest((self.url.rstrip("/"), *self._place.scope))
+        self._store = _store(url)
+        self.url = self._store.url
+        self.identity = cache.digest((self.url.rstrip("/"), *self._store.scope))
         self._for_training = for_training
         self._is_web = url.startswith("http")
         # Version 1 of the cache left the query out, so its copy may be another query's.
-        self._has_query = self._is_web and bool(self._place.scope[0])
+        self._has_query = self._is_web and bool(self._store.scope[0])
         self._listed = False
         self._outage: str | None = None  # why the last listing is the cache's
         self._fetched: dict[str, bool] = {}  # for each model, whether its copy was current
@@ -52,12 +54,15 @@ class Mirror:
         if self._has_query and not self._listed:
             old_cache.note_query(self.url)
         try:
-            items, file = self._place.list()
+            items, file = self._store.list()
         except UnreachableError as error:
-            if self._listed or self._for_training or (saved := self._saved_listing()) is None:
+            if self._listed or self._for_training:
+                raise
+            if saved := self._saved_listing():
+                self._outage = str(error)
+            elif not (saved := self._store.list_offline()):
                 raise
             log.warning("%s; using the copy in the cache%s", error, _caveat(saved.items))
-            self._outage = str(error)
             return saved
         finally:
             self._listed = True
@@ -125,7 +130,7 @@ class Mirror:
 
     def save(self, target: Path) -> None:
         """Download the one file that the URL names, and keep no copy. It appears whole."""
-        items, file = self._place.list()
+        items, file = self._store.list()
         if file is None:
             raise SetupError(f"{self.url} is a folder; expected a file")
         draft = target.with_name(f".{uuid.uuid4().hex}")
@@ -225,10 +230,16 @@ class Mirror:
         self, path: str, item: Item, target: Path, advance: Callable[[int], object], least: int = 0
     ) -> None:
         """A file with no length is known to have at `least` so many bytes."""
-        with target.open("wb") as file:
-            for chunk in self._place.read(path, item):
-                advance(file.write(chunk))
-            size = file.tell()
+        content = self._store.read(path, item)
+        if isinstance(content, Path):
+            if not (path.endswith(_LINKED) and self._reuse(content, target)):
+                shutil.copyfile(content, target)
+            advance(target.stat().st_size)
+        else:
+            with target.open("wb") as file:
+                for chunk in content:
+                    advance(file.write(chunk))
+        size = target.stat().st_size
         if item.size not in (-1, size):
             problem = f"came with {size} bytes; expected {item.size}"
         elif self._is_web and not self._for_training and downloads.is_error_page(target, path):
@@ -311,7 +322,7 @@ def _made(entry: Path) -> float:
     return 0
 
 
-def _place(url: str) -> RemoteStore:
+def _store(url: str) -> RemoteStore:
     scheme = url.partition("://")[0]
     if scheme == "s3":
         from modelport.formats.storage.remote.s3 import S3Store

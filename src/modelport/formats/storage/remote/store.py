@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
+from pathlib import Path
 from typing import NamedTuple
 
 from modelport.core.errors import SetupError
@@ -40,7 +41,12 @@ class RemoteStore(ABC):
     def list(self) -> Listing: ...
 
     @abstractmethod
-    def read(self, path: str, item: Item) -> Iterator[bytes]: ...
+    def read(self, path: str, item: Item) -> Iterator[bytes] | Path:
+        """Return a listed file's content, or its path if the store downloads it by itself."""
+
+    def list_offline(self) -> Listing | None:
+        """Return what can be read during an outage, if the store has a cache of its own."""
+        return None
 
 
 def failure(what: str, status: int | None, reason: object) -> SetupError:
