@@ -241,7 +241,7 @@ def test_shapley_values(server, models):
 
 
 def test_what_cannot_load_or_has_no_effect_is_named(server):
-    assert "no_model.pkl holds a dict" in server.log
+    assert "no_model.pkl: it holds a dict" in server.log
     assert (
         "cut.txt cannot be read as a model of lightgbm: it has no `end of trees` line" in server.log
     )

@@ -1,4 +1,4 @@
-"""Arrays in the bodies of requests and answers: JSON, CSV, NPY, NPZ and LIBSVM."""
+"""Arrays in the bodies of requests and responses: JSON, CSV, NPY, NPZ and LIBSVM."""
 
 from __future__ import annotations
 
@@ -17,36 +17,38 @@ READABLE = (media_types.JSON, media_types.CSV, media_types.NPY, media_types.NPZ)
 READABLE_OR_LIBSVM = (*READABLE, *media_types.LIBSVM)
 WRITABLE = (media_types.JSON, media_types.CSV, media_types.NPY)
 
-_MOST_INFLATED = 1 << 30  # bytes that a sparse body may stand for
+_MAX_INFLATED = 1 << 30  # bytes that a sparse body may stand for
 _SETTING = "four times --http-max-input-size"
 
 
-def read(body: Buffer | str, kind: str, names: Sequence[str] = (), numbers: bool = False) -> Any:
-    """An array, or for NPZ a sparse matrix. `names` and `numbers` are as in `tables.read`."""
-    given = media_types.parse(kind)
-    if given.name == media_types.JSON:
-        array = from_lists(media_types.read_json(media_types.text(body, given.charset)), numbers)
+def read(
+    body: Buffer | str, content_type: str, names: Sequence[str] = (), numbers: bool = False
+) -> Any:
+    """Return an array, or for NPZ a sparse matrix. For the last two, see `csv_arrays.read`."""
+    media = media_types.parse(content_type)
+    if media.name == media_types.JSON:
+        array = from_lists(media_types.read_json(media_types.text(body, media.charset)), numbers)
         # SageMaker's containers give a script numpy's own text type.
         text = nested.padded(array) if nested.is_text(array) else None
         return array if text is None else text
-    if given.name == media_types.CSV:
-        return csv_arrays.read(media_types.text(body, given.charset), names, numbers)
-    if given.name in (media_types.NPY, media_types.NPZ) and not isinstance(body, str):
-        return read_npy(body) if given.name == media_types.NPY else read_npz(body)
-    raise media_types.unsupported(given.name, READABLE)
+    if media.name == media_types.CSV:
+        return csv_arrays.read(media_types.text(body, media.charset), names, numbers)
+    if media.name in (media_types.NPY, media_types.NPZ) and not isinstance(body, str):
+        return read_npy(body) if media.name == media_types.NPY else read_npz(body)
+    raise media_types.unsupported(media.name, READABLE)
 
 
-def write(value: Any, kind: str) -> bytes | str:
-    """`kind` is one of WRITABLE."""
-    if kind == media_types.JSON:
+def write(value: Any, media_type: str) -> bytes | str:
+    """Encode an array in one of the WRITABLE types."""
+    if media_type == media_types.JSON:
         return media_types.write_json(value)
     if hasattr(value, "toarray"):
         value = value.toarray()
-    if kind == media_types.CSV:
+    if media_type == media_types.CSV:
         return csv_arrays.write(value)
     array, out = nested.as_array(value), io.BytesIO()
-    own_objects = array is value and not all(isinstance(item, str) for item in array.flat)
-    if not own_objects and nested.is_text(array):
+    keeps_objects = array is value and not all(isinstance(item, str) for item in array.flat)
+    if not keeps_objects and nested.is_text(array):
         text = nested.padded(array)  # which a reader need not unpickle
         if text is None:
             raise ServingError(
@@ -60,7 +62,7 @@ def write(value: Any, kind: str) -> bytes | str:
 
 
 def from_lists(value: Any, numbers: bool = False) -> Array:
-    """Texts are kept as objects. Where `numbers` are required, null is NaN."""
+    """Return JSON's lists as an array, with texts as objects. With `numbers`, null is NaN."""
     try:
         array = nested.as_array(value)
     except ValueError:
@@ -84,7 +86,7 @@ def as_numbers(array: Array) -> Array:
 
 
 def narrow(array: Any, dtype: Any) -> Any:
-    """Rounding a float is fine. Making it infinite, or changing an integer, is not."""
+    """Convert an array. A float may be rounded, but not made infinite, nor an integer changed."""
     with np.errstate(over="ignore", invalid="ignore"):
         result = array.astype(dtype)
     changed = np.isinf(result) & np.isfinite(array) if result.dtype.kind == "f" else result != array
@@ -96,7 +98,7 @@ def narrow(array: Any, dtype: Any) -> Any:
 
 
 def read_npy(body: Buffer) -> Array:
-    """The header is held against the body before anything is sized by it."""
+    """Read an NPY body. Its header is checked against its length before anything is allocated."""
     stream, formats = io.BytesIO(body), np.lib.format
     try:
         old = formats.read_magic(stream) == (1, 0)
@@ -107,9 +109,9 @@ def read_npy(body: Buffer) -> Array:
                 "the NPY body holds pickled Python objects, which are never read; "
                 "send an array of numbers, or of dtype str"
             )
-        found, wanted = len(body) - stream.tell(), math.prod(shape) * dtype.itemsize
-        if found != wanted or math.prod(filter(None, shape)) > max(found, 1 << 20):
-            raise ValueError(f"it has {found} bytes of data, for {dtype} of shape {list(shape)}")
+        size, wanted = len(body) - stream.tell(), math.prod(shape) * dtype.itemsize
+        if size != wanted or math.prod(filter(None, shape)) > max(size, 1 << 20):
+            raise ValueError(f"it has {size} bytes of data, for {dtype} of shape {list(shape)}")
         stream.seek(0)
         array: Array = np.load(stream, allow_pickle=False)
         array = array.astype(array.dtype.newbyteorder("="), copy=False)
@@ -122,14 +124,14 @@ def read_npy(body: Buffer) -> Array:
 
 
 def _check_characters(array: Array) -> None:
-    """Python would fail inside on the first look at such a string."""
+    """Raise for a code that is no character, on which Python would later fail internally."""
     for name in array.dtype.names or ():
         _check_characters(array[name])
     if array.dtype.kind == "U" and np.frombuffer(array.tobytes(), "u4").max(initial=0) > 0x10FFFF:
         raise ValueError("its text has a code that is no character")
 
 
-def read_npz(body: Buffer, most: int | None = None) -> Any:
+def read_npz(body: Buffer, max_bytes: int | None = None) -> Any:
     import zipfile
 
     try:
@@ -138,8 +140,10 @@ def read_npz(body: Buffer, most: int | None = None) -> Any:
         raise ServingError("NPZ needs scipy, which is not installed", status=415) from None
     try:
         with zipfile.ZipFile(io.BytesIO(body)) as archive:
-            if sum(member.file_size for member in archive.infolist()) > (most or _MOST_INFLATED):
-                raise ValueError(f"it inflates past {_limit(most)}")
+            if sum(member.file_size for member in archive.infolist()) > (
+                max_bytes or _MAX_INFLATED
+            ):
+                raise ValueError(f"it inflates past {_limit(max_bytes)}")
             for member in archive.infolist():
                 read_npy(archive.read(member))
         matrix = sparse.load_npz(io.BytesIO(body))
@@ -191,11 +195,11 @@ def read_libsvm(body: str, width: int | None) -> Any:
     return sparse.csr_matrix((values, columns, starts), (len(rows), width or needed), float)
 
 
-def densify(matrix: Any, absent: float, most: int | None = None) -> Array:
-    if math.prod(matrix.shape) * 8 > (most or _MOST_INFLATED):
+def densify(matrix: Any, absent: float, max_bytes: int | None = None) -> Array:
+    if math.prod(matrix.shape) * 8 > (max_bytes or _MAX_INFLATED):
         raise ServingError(
             f"the sparse body has shape {list(matrix.shape)}, which when dense takes over "
-            f"{_limit(most)}; send fewer rows",
+            f"{_limit(max_bytes)}; send fewer rows",
             status=413,
         )
     entries = matrix.tocoo()
@@ -205,5 +209,5 @@ def densify(matrix: Any, absent: float, most: int | None = None) -> Array:
     return dense
 
 
-def _limit(most: int | None) -> str:
-    return f"{most} bytes ({_SETTING})" if most else f"{_MOST_INFLATED} bytes"
+def _limit(max_bytes: int | None) -> str:
+    return f"{max_bytes} bytes ({_SETTING})" if max_bytes else f"{_MAX_INFLATED} bytes"

@@ -1,4 +1,4 @@
-"""Hold a body against the limits on its structure, before it is parsed."""
+"""Check a body against the limits on its structure, before it is parsed."""
 
 from __future__ import annotations
 
@@ -16,15 +16,17 @@ _CHUNK = 1 << 20
 
 
 class BodyLimits(NamedTuple):
+    """The limits on a request body's structure."""
+
     json_depth: int
     form_parts: int
     tensor_elements: int
     queue_bytes: int = 1 << 30  # of one model's bodies that wait to be parsed
 
 
-def check_depth(body: bytes, most: int) -> None:
-    """Of JSON. In UTF-16 it is left to the parser, which gives up at about a thousand."""
-    if len(body) <= most or _has_few(body, most) or b"\0" in body[:4]:
+def check_depth(body: bytes, limit: int) -> None:
+    """Raise if JSON is nested too deeply. UTF-16 is left to the parser, which stops near 1000."""
+    if len(body) <= limit or _has_few(body, limit) or b"\0" in body[:4]:
         return
     if b"\\" in body:
         body = body.replace(b"\\\\", b"").replace(b'\\"', b"")
@@ -34,25 +36,25 @@ def check_depth(body: bytes, most: int) -> None:
         chunk = marks[at : at + _CHUNK]
         inside = np.logical_xor.accumulate(chunk == ord('"')) ^ quoted
         depths = np.cumsum(np.where(inside, 0, _STEPS[chunk]), dtype=np.int32)
-        if depth + int(depths.max()) > most:
+        if depth + int(depths.max()) > limit:
             raise ServingError(
-                f"the body's JSON is nested too deeply; the limit is {most} (--max-json-depth)"
+                f"the body's JSON is nested too deeply; the limit is {limit} (--max-json-depth)"
             )
         depth, quoted = depth + int(depths[-1]), bool(inside[-1])
 
 
-def check_parts(body: bytes, content_type: str, most: int) -> None:
+def check_parts(body: bytes, content_type: str, limit: int) -> None:
     boundary = multipart.boundary_of(content_type)
-    if boundary and body.count(b"\n--" + boundary) - (not body.startswith(b"--")) > most:
-        raise ServingError(f"the form has over {most} parts (--max-form-parts)", Code.TOO_LARGE)
+    if boundary and body.count(b"\n--" + boundary) - (not body.startswith(b"--")) > limit:
+        raise ServingError(f"the form has over {limit} parts (--max-form-parts)", Code.TOO_LARGE)
 
 
-def _has_few(body: bytes, most: int) -> bool:
+def _has_few(body: bytes, limit: int) -> bool:
     """In a large body, `find` is twenty times as quick as `count` (benchmarks `w3-json`, `w4`)."""
     if len(body) < 1024:
-        return body.count(b"[") + body.count(b"{") <= most
+        return body.count(b"[") + body.count(b"{") <= limit
     for mark in b"[{":
         at = -1
-        while most >= 0 and (at := body.find(mark, at + 1)) >= 0:
-            most -= 1
-    return most >= 0
+        while limit >= 0 and (at := body.find(mark, at + 1)) >= 0:
+            limit -= 1
+    return limit >= 0

@@ -23,14 +23,14 @@ def positions(columns: Sequence[str], features: Sequence[str]) -> list[int | Non
         for at, name in enumerate(columns):
             if name not in taken:
                 similar.setdefault(folded(name), []).append(at)
-    found: list[int | None] = []
+    matches: list[int | None] = []
     for name in features:
         candidates = exact.get(name) or similar.pop(folded(name), [])
         if len(candidates) > 1:
             numbers = " and ".join(str(at + 1) for at in candidates[:2])
             raise ServingError(f"columns {numbers} are both named `{clip(name)}`; expected one")
-        found.append(candidates[0] if candidates else None)
-    return found
+        matches.append(candidates[0] if candidates else None)
+    return matches
 
 
 def are_numbering(names: Sequence[str]) -> bool:

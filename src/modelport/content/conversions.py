@@ -10,48 +10,35 @@ from typing import Any
 import numpy as np
 
 from modelport.content import array_formats, body_limits, csv_arrays, media_types
+from modelport.content.body_limits import BodyLimits
+from modelport.content.media_types import MediaType
 from modelport.core import payload, table_requests
+from modelport.core import tensor as tensors
 from modelport.core.errors import Code, ServingError, clip, listing
 from modelport.core.messages import Request
 from modelport.core.spec import ModelSpec, TensorSpec, fits
-from modelport.core.tensor import (
-    DTYPES,
-    Array,
-    Tensor,
-    bf16_to_float,
-    datatype_of,
-    float_to_bf16,
-    from_array,
-    to_array,
-)
+from modelport.core.tensor import DTYPES, Array, Tensor, datatype_of, from_array, to_array
 
 _WRAPPERS = ("instances", "inputs")  # the one key of an object that holds the real body
-_TABLE_TEXT = (
-    media_types.JSON,
-    media_types.CSV,
-    *media_types.JSON_LINES,
-    *media_types.PARQUET,
-)  # which a worker parses
+# The types that a table model's worker parses.
+_TABLE_TEXT = (media_types.JSON, media_types.CSV, *media_types.JSON_LINES, *media_types.PARQUET)
 _TORCH = ("pytorch", "pytorch_libtorch")
 
 
-def _to_tensors(
-    body: bytes, kind: media_types.MediaType, spec: ModelSpec, most: int
-) -> list[Tensor]:
+def _to_tensors(body: bytes, media: MediaType, spec: ModelSpec, max_size: int) -> list[Tensor]:
     inputs = [t for t in (spec.inputs or {}).values() if not t.optional]
     inputs = inputs or list((spec.inputs or {}).values())[:1]
-    if kind.name == media_types.JSON:
-        arrays = _from_json(
-            media_types.read_json(media_types.text(body, kind.charset)), inputs, spec
-        )
-    elif kind.name == media_types.CSV:
-        arrays = _from_csv(media_types.text(body, kind.charset), inputs, spec)
-    elif kind.name in array_formats.READABLE_OR_LIBSVM:
+    if media.name == media_types.JSON:
+        document = media_types.read_json(media_types.text(body, media.charset))
+        arrays = _from_json(document, inputs, spec)
+    elif media.name == media_types.CSV:
+        arrays = _from_csv(media_types.text(body, media.charset), inputs, spec)
+    elif media.name in array_formats.READABLE_OR_LIBSVM:
         width = (inputs[0].dims or (-1,))[-1] if len(inputs) == 1 else -1
-        arrays = _spread(_read_array(body, kind, width, spec.platform == "fil", most), inputs)
+        arrays = _spread(_read_array(body, media, width, spec.platform == "fil", max_size), inputs)
     else:
-        raise media_types.unsupported(kind.name, array_formats.READABLE_OR_LIBSVM)
-    declared, typed = spec.inputs or {}, kind.name == media_types.NPY
+        raise media_types.unsupported(media.name, array_formats.READABLE_OR_LIBSVM)
+    declared, typed = spec.inputs or {}, media.name == media_types.NPY
     return [
         _tensor(declared.get(name) or TensorSpec(name), array, spec, typed)
         for name, array in arrays.items()
@@ -59,33 +46,27 @@ def _to_tensors(
 
 
 def _read_array(
-    body: bytes, kind: media_types.MediaType, width: int, absent_is_missing: bool, most: int
+    body: bytes, media: MediaType, width: int, absent_is_missing: bool, max_size: int
 ) -> Array:
     """From NPY, NPZ or LIBSVM. `width` is -1 where the model does not say."""
-    if kind.name == media_types.NPY:
+    if media.name == media_types.NPY:
         return array_formats.read_npy(body)
-    if kind.name == media_types.NPZ:
-        matrix = array_formats.read_npz(body, most)
+    if media.name == media_types.NPZ:
+        matrix = array_formats.read_npz(body, max_size)
     else:
         matrix = array_formats.read_libsvm(media_types.text(body), width if width > 0 else None)
-    return array_formats.densify(matrix, math.nan if absent_is_missing else 0, most)
+    return array_formats.densify(matrix, math.nan if absent_is_missing else 0, max_size)
 
 
-def _for_a_table_model(
-    body: bytes, kind: media_types.MediaType, spec: ModelSpec, most: int
-) -> Request:
-    if kind.name in _TABLE_TEXT:
-        parameters = {table_requests.MEDIA_TYPE: kind.name, table_requests.CHARSET: kind.charset}
+def _for_a_table_model(body: bytes, media: MediaType, spec: ModelSpec, max_size: int) -> Request:
+    if media.name in _TABLE_TEXT:
+        parameters = {table_requests.MEDIA_TYPE: media.name, table_requests.CHARSET: media.charset}
         return Request(payload.wrap(body, table_requests.BODY), "", {**parameters})
-    if kind.name not in array_formats.READABLE_OR_LIBSVM:
-        known = (
-            *array_formats.READABLE_OR_LIBSVM,
-            media_types.JSON_LINES[0],
-            media_types.PARQUET[0],
-        )
-        raise media_types.unsupported(kind.name, known)
+    if media.name not in array_formats.READABLE_OR_LIBSVM:
+        more = media_types.JSON_LINES[0], media_types.PARQUET[0]
+        raise media_types.unsupported(media.name, (*array_formats.READABLE_OR_LIBSVM, *more))
     absent_is_missing = bool(spec.traits.table and spec.traits.table["absent_is_missing"])
-    array = _read_array(body, kind, _width(spec), absent_is_missing, most)
+    array = _read_array(body, media, _width(spec), absent_is_missing, max_size)
     return Request([_tensor(TensorSpec("input"), array, replace(spec, batched=False), True)])
 
 
@@ -96,30 +77,26 @@ def _width(spec: ModelSpec) -> int:
     return max([(t.dims or (-1,))[-1] for t in (spec.inputs or {}).values()], default=-1)
 
 
-def effort(body: bytes, kind: media_types.MediaType, spec: ModelSpec) -> float:
-    """About as many bytes of CSV would take as long to read."""
-    if kind.name in media_types.LIBSVM:
+def effort(body: bytes, media: MediaType, spec: ModelSpec) -> float:
+    """Estimate the time to parse a body, as the bytes of CSV that would take as long."""
+    if media.name in media_types.LIBSVM:
         width = _width(spec)
         return len(body) + (body.count(b"\n") + 1) * width / 8 if width > 0 else math.inf
-    if spec.traits.table is not None and kind.name in _TABLE_TEXT:
-        return len(body) / 32 if kind.name == media_types.JSON else 0  # only its depth is checked
-    return {media_types.NPZ: math.inf, media_types.NPY: len(body) / 32}.get(kind.name, len(body))
+    if spec.traits.table is not None and media.name in _TABLE_TEXT:
+        return len(body) / 32 if media.name == media_types.JSON else 0  # only its depth is checked
+    return {media_types.NPZ: math.inf, media_types.NPY: len(body) / 32}.get(media.name, len(body))
 
 
 def to_request(
-    body: bytes,
-    kind: media_types.MediaType,
-    spec: ModelSpec,
-    rules: body_limits.BodyLimits,
-    max_body: int,
+    body: bytes, media: MediaType, spec: ModelSpec, limits: BodyLimits, max_body: int
 ) -> Request:
     try:
-        if kind.name == media_types.JSON:
-            body_limits.check_depth(body, rules.json_depth)
+        if media.name == media_types.JSON:
+            body_limits.check_depth(body, limits.json_depth)
         if spec.traits.table is not None:
-            request = _for_a_table_model(body, kind, spec, 4 * max_body)
+            request = _for_a_table_model(body, media, spec, 4 * max_body)
         else:
-            request = Request(_to_tensors(body, kind, spec, 4 * max_body))
+            request = Request(_to_tensors(body, media, spec, 4 * max_body))
     except ServingError as error:
         raise error.about(spec.name) from None
     request.outputs = spec.default_outputs
@@ -127,7 +104,7 @@ def to_request(
 
 
 def to_rows(outputs: Sequence[Tensor]) -> str:
-    """As JSON. Several outputs make an object for each row, if they have the same rows."""
+    """Return outputs as JSON. Several make an object for each row, if they have the same rows."""
     arrays = {tensor.name: plain_array(tensor) for tensor in outputs}
     if len(arrays) == 1:
         return media_types.write_json(*arrays.values())
@@ -137,22 +114,22 @@ def to_rows(outputs: Sequence[Tensor]) -> str:
     return media_types.write_json([dict(zip(arrays, row)) for row in rows])
 
 
-def to_body(outputs: Sequence[Tensor], kind: str) -> bytes | str:
-    """One output is its array. Several are an object in JSON, and side by side in CSV."""
-    if kind in media_types.JSON_LINES:
+def to_body(outputs: Sequence[Tensor], accept: str) -> bytes | str:
+    """Encode outputs: one as its array, and several as a JSON object or side by side in CSV."""
+    if accept in media_types.JSON_LINES:
         rows = media_types.read_json(to_rows(outputs))
         return "".join(
             f"{media_types.write_json(row)}\n" for row in (rows if type(rows) is list else [rows])
         )
     arrays = {tensor.name: plain_array(tensor) for tensor in outputs}
     if len(arrays) == 1:
-        return array_formats.write(arrays[outputs[0].name], kind)
-    if kind == media_types.JSON:
+        return array_formats.write(arrays[outputs[0].name], accept)
+    if accept == media_types.JSON:
         return media_types.write_json(arrays)
     columns = [np.atleast_1d(array) for array in arrays.values()]
-    if kind == media_types.NPY or len({len(column) for column in columns}) != 1:
+    if accept == media_types.NPY or len({len(column) for column in columns}) != 1:
         raise ServingError(
-            f"its outputs {listing(arrays)} do not make one `{kind}` body; "
+            f"its outputs {listing(arrays)} do not make one `{accept}` body; "
             f"accept `{media_types.JSON}`",
             status=406,
         )
@@ -221,14 +198,14 @@ def _check_width(width: int, inputs: list[TensorSpec]) -> None:
 
 
 def _tensor(declared: TensorSpec, array: Array, spec: ModelSpec, typed: bool) -> Tensor:
-    """`typed` says whether the caller chose the array's type."""
+    """Return the array as a declared input. `typed` says whether the client chose its type."""
     if not array.size:
         raise ServingError(f"the body has no values for input `{clip(declared.name)}`")
-    datatype, own = declared.datatype, datatype_of(array.dtype)
-    if own is None:
+    datatype, sent = declared.datatype, datatype_of(array.dtype)
+    if sent is None:
         raise ServingError(f"the body is an array of {array.dtype}; expected numbers or text")
-    if typed and own in declared.also:
-        datatype = own
+    if typed and sent in declared.also:
+        datatype = sent
     elif datatype is None and not typed and spec.platform in _TORCH:
         datatype = "FP32"
     elif datatype is None and array.dtype == object:
@@ -237,14 +214,12 @@ def _tensor(declared: TensorSpec, array: Array, spec: ModelSpec, typed: bool) ->
     if datatype == "BYTES" or (datatype is None and array.dtype.kind in "OSU"):
         _check_text(declared.name, array)
     elif datatype == "BF16":
-        array = float_to_bf16(array_formats.as_numbers(array))
+        array = tensors.float_to_bf16(array_formats.as_numbers(array))
     elif datatype is not None and array.dtype != DTYPES[datatype]:
         array = array_formats.narrow(array_formats.as_numbers(array), DTYPES[datatype])
+    array = _reshaped(array, spec.shape_of(declared), spec.batched or array.dtype == object)
     try:
-        return from_array(
-            declared.name,
-            _reshaped(array, spec.shape_of(declared), spec.batched or array.dtype == object),
-        )
+        return from_array(declared.name, array)
     except UnicodeEncodeError:
         raise ServingError("the body has half a surrogate pair; expected Unicode text") from None
 
@@ -256,7 +231,7 @@ def _check_text(name: str, array: Array) -> None:
 
 
 def _reshaped(array: Array, pattern: tuple[int, ...] | None, rows: bool) -> Array:
-    """The first reading that fits. If none does, admission says what was expected.
+    """Return the first reading that fits. If none does, validation says what was expected.
 
     Where the pattern begins with `rows`, the fields of one row are not taken for many.
     """
@@ -275,10 +250,10 @@ def _reshaped(array: Array, pattern: tuple[int, ...] | None, rows: bool) -> Arra
 
 
 def plain_array(tensor: Tensor) -> Array:
-    """With text as `str`, and BF16 as float32."""
+    """Return a tensor as an array, with text as `str` and BF16 as float32."""
     array = to_array(tensor)
     if tensor.datatype != "BYTES":
-        return bf16_to_float(array) if tensor.datatype == "BF16" else array
+        return tensors.bf16_to_float(array) if tensor.datatype == "BF16" else array
     try:
         return np.array([item.decode() for item in array.flat], object).reshape(array.shape)
     except UnicodeDecodeError:

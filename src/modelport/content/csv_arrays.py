@@ -1,6 +1,6 @@
 """CSV for tensor models and scripts, where pandas may be absent and no types are known.
 
-What could be read in two ways is refused, with its line.
+What could be read in two ways is rejected, with its line.
 """
 
 from __future__ import annotations
@@ -53,9 +53,9 @@ class CsvTable:
         joined = "".join(cells)
         if joined.isascii() and "_" not in joined:  # or Python would take `1_000`
             with contextlib.suppress(ValueError, OverflowError):
-                whole = list(map(int, cells))
-                unsigned = max(whole) >= 2**63 and min(whole) >= 0
-                return np.array(whole, np.uint64 if unsigned else np.int64)
+                integers = list(map(int, cells))
+                unsigned = max(integers) >= 2**63 and min(integers) >= 0
+                return np.array(integers, np.uint64 if unsigned else np.int64)
             with contextlib.suppress(ValueError):
                 return np.array([float(cell or "nan") for cell in cells])
         if all(_folded(cell) in ("true", "false") for cell in cells):
@@ -109,10 +109,10 @@ class CsvTable:
                     f"expected {len(order)}, as in its header"
                 )
         elif self._begins_with_header(names, text):
-            found = clip(listing(first), 200)
+            header = clip(listing(first), 200)
             expected = f"{clip(listing(names), 300)}, or none" if names else "none"
             why = "" if names else ", since the model has no names for its features"
-            raise ServingError(f"the CSV has the header {found}; expected {expected}{why}")
+            raise ServingError(f"the CSV has the header {header}; expected {expected}{why}")
 
     def _begins_with_header(self, names: Sequence[str], text: bool) -> bool:
         """Whether it has a feature's name, or a word above a column of numbers."""
@@ -130,7 +130,7 @@ class CsvTable:
 
 
 def read(body: str, names: Sequence[str] = (), numbers: bool = False) -> Array:
-    """Always a matrix. Unless `numbers` are required, one with words in it holds objects."""
+    """Return a CSV as a matrix. Unless `numbers` are required, one with words holds objects."""
     if (quick := read_plain(body)) is not None:
         return quick
     table = CsvTable(body, names)
@@ -157,7 +157,7 @@ def numbered_rows(
 
 
 def write(value: Any) -> str:
-    """A row for each item of the first dimension."""
+    """Return an array as CSV, with a row for each item of its first dimension."""
     array = np.atleast_1d(nested.as_array(value))
     rows = array.reshape(len(array), -1) if array.size else array.reshape(0, 0)
     if array.dtype.kind == "f" and array.dtype.itemsize < 8:
@@ -169,33 +169,35 @@ def write(value: Any) -> str:
     return out.getvalue()
 
 
-def match(given: Sequence[str], names: Sequence[str]) -> list[int] | None:
-    """Where each of `names` is in `given`, if they are the same but for order, case and spaces."""
+def match(columns: Sequence[str], names: Sequence[str]) -> list[int] | None:
+    """Return each name's position in `columns`, if those differ only in order, case and spaces."""
     for fold in (str, _folded):
-        places = {fold(name): at for at, name in enumerate(given)}
-        if len(given) == len(names) == len(places) and places.keys() == set(map(fold, names)):
-            return [places[fold(name)] for name in names]
+        positions = {fold(name): at for at, name in enumerate(columns)}
+        if len(columns) == len(names) == len(positions) and positions.keys() == set(
+            map(fold, names)
+        ):
+            return [positions[fold(name)] for name in names]
     return None
 
 
 def read_plain(body: str) -> Array | None:
-    """Nothing but numbers, which is the usual body. None leaves it to `CsvTable`."""
+    """Read the common body that has nothing but numbers. None leaves any other to `CsvTable`."""
     body = body.replace(", ", ",")
     lines = body.strip().splitlines() if _PLAIN.fullmatch(body) else []
     if not lines or "" in lines or body.startswith("0,1,2"):
         return None
-    whole = not ("." in body or "e" in body or "E" in body)
+    are_integers = not ("." in body or "e" in body or "E" in body)
     try:
         if len(body) > 1024:
-            return np.loadtxt(lines, np.int64 if whole else float, delimiter=",", ndmin=2)
-        kind: Any = int if whole else float
-        return np.array([list(map(kind, line.split(","))) for line in lines], kind)
+            return np.loadtxt(lines, np.int64 if are_integers else float, delimiter=",", ndmin=2)
+        number: Any = int if are_integers else float
+        return np.array([list(map(number, line.split(","))) for line in lines], number)
     except (ValueError, OverflowError):
         return None
 
 
 def _separator(body: str, names: Sequence[str], text: bool) -> str:
-    """Another than the comma counts if it stands between `names`, or the last line's numbers."""
+    """Return the separator: a comma, unless another parts `names` or the last line's numbers."""
     first, last = body.lstrip().partition("\n")[0], body.rstrip().rpartition("\n")[2]
     for separator in _OTHER_SEPARATORS:
         if separator in first and match(first.replace('"', "").split(separator), names):
@@ -212,7 +214,7 @@ def _separator(body: str, names: Sequence[str], text: bool) -> str:
 
 
 def is_numbering(first: list[str], rest: list[list[str]]) -> bool:
-    """pandas calls unnamed columns 0, 1, 2. That is a header above its index, or above floats."""
+    """Whether a row is pandas' header 0, 1, 2, as it is above an index or above floats."""
     indexed = first[0] == ""
     if first[indexed:] != [str(n) for n in range(len(first) - indexed)] or len(first) < 2:
         return False

@@ -42,7 +42,7 @@ class Layout(NamedTuple):
 
 
 def find(text: str, schema: Mapping[str, Any], kept: Sequence[str] = ()) -> Layout:
-    """`schema` is a table model's trait. `kept` names further columns that the header has."""
+    """Return a CSV's layout by a table model's trait. `kept` names more columns in its header."""
     text, separators, skipped = text[:SAMPLE], _SEPARATORS, 0
     if declared := _SEP_LINE.match(text):
         text, separators, skipped = text[declared.end() :], declared[1], 1
@@ -137,7 +137,7 @@ class _Finder:
         return any(field in feature.get("categories", ()) for field, feature in pairs)
 
     def width_of(self, first_row: list[str]) -> int:
-        """Empty fields past the model's last feature are only separators at the line's end."""
+        """Count a row's fields. Empty ones past the last feature are only trailing separators."""
         if self._is_open:
             return len(first_row)
         return max(len(_without_empty_end(first_row)), min(len(first_row), len(self._numeric)))
@@ -146,7 +146,7 @@ class _Finder:
         return len(self._known & {folded(field.strip(' "')) for field in fields})
 
     def _is_data(self, fields: list[str], names: int) -> bool:
-        """One value may equal a feature's name, as in a column `male`. Most of them do not."""
+        """Whether it is a row although a value equals a feature's name, as `male` may."""
         is_mostly_names = names == len(self._known) or names > max(1, len(self._known) // 2)
         return not is_mostly_names and self._fits(fields)
 
@@ -185,11 +185,11 @@ def _first_records(text: str, separator: str, has_spaces: bool = False) -> list[
     """Those that are not blank. A broken one ends them, and is reported when the rows are read."""
     lines = io.StringIO(text, newline="")
     reader = csv.reader(lines, delimiter=separator, skipinitialspace=has_spaces)
-    found: list[Record] = []
+    first: list[Record] = []
     with contextlib.suppress(csv.Error):
         for fields in islice((each for each in reader if not is_blank(each)), _FIRST_RECORDS):
-            found.append((reader.line_num, fields))
-    return found
+            first.append((reader.line_num, fields))
+    return first
 
 
 def _may_be_numbering(first: list[str], below: list[list[str]]) -> bool:

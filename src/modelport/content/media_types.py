@@ -25,6 +25,8 @@ LIBSVM = ("text/libsvm", "text/x-libsvm")
 
 
 class MediaType(NamedTuple):
+    """A parsed Content-Type header."""
+
     name: str  # in lower case, with no parameter
     charset: str
     clean: str  # the name with its parameters; for JSON and CSV, without the charset
@@ -32,7 +34,7 @@ class MediaType(NamedTuple):
 
 @lru_cache(maxsize=256)
 def parse(header: str) -> MediaType:
-    """A body with no type counts as JSON."""
+    """Parse a Content-Type. A body with none counts as JSON."""
     first, *parameters = (part.strip() for part in header.split(";"))
     name, charset, others = first.lower() or JSON, "", []
     for parameter in filter(None, parameters):
@@ -81,7 +83,7 @@ def unsupported(name: str, known: Sequence[str]) -> ServingError:
 
 
 def text(body: Buffer | str, charset: str = "") -> str:
-    """A byte-order mark counts for more than the `charset`, and is left out."""
+    """Decode a body. A byte-order mark outranks the `charset`, and is left out."""
     if isinstance(body, str):
         return body
     data = bytes(body)
@@ -108,7 +110,7 @@ def read_json(body: bytes | str) -> Any:
 
 
 def write_json(value: object, **style: Any) -> str:
-    """Arrays and tensors become lists."""
+    """Return a value as JSON, with arrays and tensors as lists."""
     return json.dumps(value, **{"default": plain, **style})
 
 

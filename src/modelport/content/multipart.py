@@ -1,4 +1,7 @@
-"""The fields and files of an HTML form. Workers read them, and have only the standard library."""
+"""The fields and files of an HTML form.
+
+Workers parse them and have only numpy beside the standard library, so no library does this.
+"""
 
 from __future__ import annotations
 
@@ -17,13 +20,15 @@ _END_OF_HEAD = re.compile(rb"\r?\n\r?\n")
 
 
 class FormPart(NamedTuple):
+    """One field or file of a form."""
+
     name: str
     kind: str  # a file's Content-Type; empty for a field
     data: bytes
 
 
 def read(body: bytes, content_type: str) -> list[FormPart]:
-    """Empty if the body is no form. Raises ServingError if it is one that was cut."""
+    """Return a form's parts, or none if the body is no form. Raises ServingError if it is cut."""
     name, boundary = _form_type(content_type)
     if name == URLENCODED:
         # `curl -d` gives this type to anything, and JSON may hold a `=`.
@@ -32,18 +37,18 @@ def read(body: bytes, content_type: str) -> list[FormPart]:
 
 
 def boundary_of(content_type: str) -> bytes:
-    """Empty unless it is that of a multipart form."""
+    """Return a multipart form's boundary. Empty for any other type."""
     name, boundary = _form_type(content_type)
     return boundary if name == MULTIPART else b""
 
 
 def fields(text: bytes) -> list[FormPart]:
-    """Of a query, or of a body that is written as one."""
+    """Return the fields of a query, or of a body that is written as one."""
     pairs = (item.replace(b"+", b" ").partition(b"=") for item in text.split(b"&"))
     return [
         FormPart(unquote_to_bytes(name).decode(errors="replace"), "", unquote_to_bytes(value))
-        for name, found, value in pairs
-        if found
+        for name, equals, value in pairs
+        if equals
     ]
 
 
@@ -75,7 +80,7 @@ def _multipart(body: bytes, boundary: bytes) -> list[FormPart]:
         if "name" not in about:
             raise ServingError(f"part {len(parts) + 1} of the form has no name")
         is_file = "filename" in about or "filename*" in about
-        kind = headers.get("content-type", "application/octet-stream") if is_file else ""
+        file_type = headers.get("content-type", "application/octet-stream") if is_file else ""
         crlf = split[0].startswith(b"\r") and section.endswith(b"\r")
-        parts.append(FormPart(about["name"], kind, section[split.end() : len(section) - crlf]))
+        parts.append(FormPart(about["name"], file_type, section[split.end() : len(section) - crlf]))
     raise ServingError("the form ends before its closing boundary; it may have been cut")

@@ -13,9 +13,9 @@ import numpy as np
 
 from modelport.core.tensor import Array
 
-_MOST_DEPTH = 64  # of an array in numpy
+_MAX_DEPTH = 64  # of an array in numpy
 # Padded texts may take this many characters, or this many times their own.
-_SMALL, _MOST_GROWTH = 1 << 20, 8
+_SMALL, _MAX_GROWTH = 1 << 20, 8
 
 
 def as_array(value: Any) -> Array:
@@ -26,29 +26,29 @@ def as_array(value: Any) -> Array:
     if isinstance(value, np.ndarray) or not _holds_text(value):
         return np.asarray(value)
     array = np.array(value, dtype=object)
-    if any(issubclass(kind, (list, tuple, np.ndarray)) for kind in set(map(type, array.flat))):
+    if any(issubclass(cls, (list, tuple, np.ndarray)) for cls in set(map(type, array.flat))):
         raise ValueError("the lists differ in length or depth")
     return array
 
 
 def is_text(array: Array) -> bool:
     """Whether it is an array of objects that numpy, left to itself, would have made text."""
-    kinds = set(map(type, array.flat)) if array.dtype == object else set()
-    scalars = all(issubclass(kind, (str, bytes, int, float, np.generic)) for kind in kinds)
-    return scalars and any(issubclass(kind, (str, bytes)) for kind in kinds)
+    types = set(map(type, array.flat)) if array.dtype == object else set()
+    scalars = all(issubclass(cls, (str, bytes, int, float, np.generic)) for cls in types)
+    return scalars and any(issubclass(cls, (str, bytes)) for cls in types)
 
 
 def padded(array: Array) -> Array | None:
     """An array that `is_text` in numpy's own text type, or None if that would be far larger."""
     lengths = [len(item) if isinstance(item, (str, bytes)) else 32 for item in array.flat]
-    if len(lengths) * max(lengths) > max(_SMALL, _MOST_GROWTH * sum(lengths)):
+    if len(lengths) * max(lengths) > max(_SMALL, _MAX_GROWTH * sum(lengths)):
         return None
     return np.array(array.tolist())
 
 
 def _holds_text(value: Any) -> bool:
     level = [value]
-    for _ in range(_MOST_DEPTH + 1):
+    for _ in range(_MAX_DEPTH + 1):
         below: list[Any] = []
         for item in level:
             if isinstance(item, (list, tuple)):
@@ -64,7 +64,7 @@ def _holds_text(value: Any) -> bool:
 
 
 def _are_numbers(items: Any) -> bool:
-    """Adding them up is five times as fast as looking at each one's type."""
+    """Whether all are numbers. Adding them up is five times as fast as checking each type."""
     if items and type(items[0]) in (int, float):
         with contextlib.suppress(TypeError, ValueError, OverflowError):
             return type(sum(items)) in (int, float)

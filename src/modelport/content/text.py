@@ -12,8 +12,8 @@ def encoding_of(data: bytes, declared: str = "") -> str:
 
     Decoding with it leaves that mark out.
     """
-    found = json.detect_encoding(data)
-    return found if found in ("utf-8-sig", "utf-16", "utf-32") else declared or found
+    detected = json.detect_encoding(data)
+    return detected if detected in ("utf-8-sig", "utf-16", "utf-32") else declared or detected
 
 
 def decode(data: bytes, errors: str = "strict") -> str:

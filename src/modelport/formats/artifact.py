@@ -28,7 +28,7 @@ class LoadOptions:
     install_requirements: bool = False  # those in a folder of MLflow's or MLServer's
     skops_trusted_types: tuple[str, ...] = ()
     stateless: bool = False  # this server is one of several replicas
-    default_model: str = ""  # which model of a SageMaker artifact answers
+    default_model: str = ""  # which model of a SageMaker artifact responds
     script: ScriptOptions = field(default_factory=ScriptOptions)
     archive_requirements: bool = False  # whether those of a TorchServe archive are installed
 
@@ -53,9 +53,9 @@ class Artifact:
     queue_size: int | None = None
     workers: int | None = None  # see `ScriptOptions`
     requirements: Path | None = None
-    extras: dict[str, Any] = field(default_factory=dict)  # see `Launch`
-    # Of a workflow: for each step's model, how often it may be tried again, and its seconds.
-    timeout: dict[str, tuple[int, float]] = field(default_factory=dict)
+    extras: dict[str, Any] = field(default_factory=dict)  # see `LaunchConfig`
+    # Of a workflow: for each step's model, its retries, and its timeout in seconds.
+    step_limits: dict[str, tuple[int, float]] = field(default_factory=dict)
 
     def beside(self, *parts: str) -> Path:
         """A file that its config names."""

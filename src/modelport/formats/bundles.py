@@ -1,7 +1,7 @@
 """An artifact that is served under one name, whatever it holds and however that is called.
 
-If it holds several Triton models, one is the way in. The others are named `BUNDLE/MODEL`, so that
-two bundles never collide, and the bundle's own models still reach them by their plain names.
+If it holds several Triton models, one is its entry point. The others are named `BUNDLE/MODEL`, so
+that two bundles never collide, and the bundle's models still reach them by their plain names.
 """
 
 from collections.abc import Iterable
@@ -20,8 +20,9 @@ from modelport.formats.triton.overrides import Override
 
 
 class Bundle(Source):
+    """A folder, archive or model file, served as `name`. The user knows `content` as `where`."""
+
     def __init__(self, name: str, content: Source, where: str = "") -> None:
-        """`content` is a folder, an archive or a model file, which the user knows as `where`."""
         self.name, self.where, self._content = name, where or content.where, content
 
     @property
@@ -48,18 +49,18 @@ class Bundle(Source):
         return archives.contents(unpacked), unpacked
 
     def describe(
-        self, found: FoundModel, options: LoadOptions, override: Override
+        self, model: FoundModel, options: LoadOptions, override: Override
     ) -> list[Artifact]:
-        path = layout.top(found.path, options.script) if found.path.is_dir() else found.path
+        path = layout.top(model.path, options.script) if model.path.is_dir() else model.path
         if path.is_dir() and (described := layout.described_versions(path, self.name, options)):
             return [_bare(artifact, options, artifact.requirements) for artifact in described]
         if path.is_dir() and layout.is_repository(path):
             folders = [f for f in repository.subfolders(path) if repository.is_model_folder(f)]
-            path = _way_in(folders, options)
+            path = _entry_model(folders, options)
             for folder in folders:
                 if folder != path:
-                    member = _Member(self.name, folder, found.lease)
-                    found.members[member.name] = member
+                    member = _Member(self.name, folder, model.lease)
+                    model.members[member.name] = member
         if not path.is_dir():
             artifacts = [_bare(files.version_of(path), options, None)]
         elif repository.is_model_folder(path):
@@ -68,7 +69,7 @@ class Bundle(Source):
             artifacts = scripts.versions(path, options) or [
                 _bare(files.version_in(path), options, path / "code/requirements.txt")
             ]
-        scope = self.name if found.members else ""
+        scope = self.name if model.members else ""
         return [_renamed(artifact, self.name, scope) for artifact in artifacts]
 
 
@@ -78,14 +79,14 @@ class _Member(Local):
         self.name, self._scope = f"{scope}/{folder.name}", scope
 
     def describe(
-        self, found: FoundModel, options: LoadOptions, override: Override
+        self, model: FoundModel, options: LoadOptions, override: Override
     ) -> list[Artifact]:
-        artifacts = super().describe(found, options, override)
+        artifacts = super().describe(model, options, override)
         return [_renamed(artifact, self.name, self._scope) for artifact in artifacts]
 
 
 def _bare(artifact: Artifact, options: LoadOptions, requirements: Path | None) -> Artifact:
-    """It batches, so unlike a script it has one worker by default."""
+    """Apply SageMaker's settings to a model file. It batches, so it has one worker by default."""
     return replace(
         artifact,
         workers=options.script.workers or None,
@@ -101,7 +102,7 @@ def _renamed(artifact: Artifact, name: str, scope: str) -> Artifact:
     return replace(artifact, name=name, scope=scope)
 
 
-def _way_in(folders: list[Path], options: LoadOptions) -> Path:
+def _entry_model(folders: list[Path], options: LoadOptions) -> Path:
     """The only model, the one that is named, or the ensemble that no other contains."""
     named = [folder for folder in folders if folder.name == options.default_model]
     if len(folders) == 1 or named:

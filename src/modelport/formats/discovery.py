@@ -13,7 +13,7 @@ from modelport.formats import files, huggingface, layout, mlflow, mlserver
 from modelport.formats.artifact import LoadOptions
 from modelport.formats.bundles import Bundle
 from modelport.formats.mlserver_sources import MLServerModel, MLServerScanner
-from modelport.formats.sources import Clash, Edited, Local, Remote, Source, Unpacked, check_download
+from modelport.formats.sources import Clash, Local, Remote, Script, Source, Unpacked, check_download
 from modelport.formats.storage import archives, cache
 from modelport.formats.storage.cache import Lease
 from modelport.formats.storage.remote.mirror import Mirror
@@ -22,7 +22,7 @@ from modelport.formats.triton import repository
 
 
 class _Archive(NamedTuple):
-    """An archive that is served, with the holds on its download and on what came out of it."""
+    """An archive that is served, with the leases on its download and on what came out of it."""
 
     key: str
     leases: list[Lease]
@@ -34,7 +34,7 @@ class _Archive(NamedTuple):
 
 
 class Catalog:
-    """A path is a model file, a model's folder, a repository of such folders, or their archive."""
+    """The models behind some paths: model files, model folders, repositories, or their archives."""
 
     def __init__(
         self,
@@ -50,9 +50,9 @@ class Catalog:
         The `artifact` is a SageMaker endpoint's folder, which is read as an unpacked archive is.
         So is each of the `paths`, if there is a `name` for the model in it.
         """
-        self._places = [(path, False) for path in paths] + [(path, True) for path in repositories]
-        self._mirrors = {place: Mirror(place) for place, _ in self._places if "://" in place}
-        self._paths = {place: Path(place).expanduser().absolute() for place, _ in self._places}
+        self._roots = [(path, False) for path in paths] + [(path, True) for path in repositories]
+        self._mirrors = {where: Mirror(where) for where, _ in self._roots if "://" in where}
+        self._paths = {where: Path(where).expanduser().absolute() for where, _ in self._roots}
         self._options = options
         self._on_demand = on_demand
         self._artifact = artifact
@@ -70,14 +70,14 @@ class Catalog:
         """
         by_name: dict[str, Source] = {}
         with self._scanning:
-            found = self._endpoint(self._artifact) if self._artifact else []
-            self.hosted = [source.name for source in found]
-            for place, is_repository in self._places:
-                look = self._remote if place in self._mirrors else self._local
-                found += look(place, is_repository)
-            if self._name and len(found) == 1 and self._is_named_by_path(found[0]):
-                found = [Bundle(self._name, found[0])]
-            for source in found:
+            sources = self._endpoint(self._artifact) if self._artifact else []
+            self.hosted = [source.name for source in sources]
+            for where, is_repository in self._roots:
+                find = self._remote if where in self._mirrors else self._local
+                sources += find(where, is_repository)
+            if self._name and len(sources) == 1 and self._is_named_by_path(sources[0]):
+                sources = [Bundle(self._name, sources[0])]
+            for source in sources:
                 other = by_name.setdefault(source.name, source)
                 if other is not source and other.identity != source.identity:
                     by_name[source.name] = Clash(other, source)
@@ -102,51 +102,51 @@ class Catalog:
         return self._hosted(folder, name)
 
     def _is_named_by_path(self, source: Source) -> bool:
-        """A single file, or a model at a URL."""
+        """Whether it is a single file, or a model at a URL."""
         return isinstance(source, Remote) or (
             isinstance(source, Local) and os.path.isfile(source.where)
         )
 
     def _hosted(self, folder: Path, name: str) -> list[Source]:
-        """A folder that a platform has filled."""
+        """Return the models in a folder that a platform has filled."""
         inside = [path for path in folder.iterdir() if repository.may_hold_a_model(path.name)]
         if len(inside) == 1 and inside[0].is_file() and archives.stem(inside[0]):
             return self._archive(str(folder), inside[0], name)
         return self._contents(folder, name, Local)
 
-    def _local(self, place: str, is_repository: bool) -> list[Source]:
-        path = self._paths[place]
+    def _local(self, where: str, is_repository: bool) -> list[Source]:
+        path = self._paths[where]
         if path.is_file() and (name := archives.stem(path)):
-            return self._archive(place, path, self._name or name)
+            return self._archive(where, path, self._name or name)
         if self._name and not is_repository and path.is_dir():
             return self._hosted(path, self._name)
-        if path.is_dir() and (found := self._mlservers(path, Local)):
-            return found
+        if path.is_dir() and (sources := self._mlservers(path, Local)):
+            return sources
         if is_repository:
             if not path.is_dir():
                 problem = "is not a folder" if path.exists() else "does not exist"
-                raise SetupError(f"the model repository {place} {problem}")
+                raise SetupError(f"the model repository {where} {problem}")
             if (path / "config.pbtxt").is_file() or mlflow.is_model(path):
-                raise _not_a_repository(place)
+                raise _not_a_repository(where)
             return self._members(path)
         if not path.exists():
-            found = []
+            sources = []
         elif self._options.reload and path.suffix == ".py":
-            return [Edited(path)]
+            return [Script(path)]
         elif not path.is_dir() or layout.is_model(path, self._options.script):
             return [Local(path)]
         else:
-            found = self._members(path)
-        if not (found or self._scanned or (self._on_demand and path.is_dir())):
-            raise _nothing_at(place, path.exists())
-        return found
+            sources = self._members(path)
+        if not (sources or self._scanned or (self._on_demand and path.is_dir())):
+            raise _nothing_at(where, path.exists())
+        return sources
 
     def _archive(
-        self, place: str, path: Path, name: str, download: Lease | None = None
+        self, where: str, path: Path, name: str, download: Lease | None = None
     ) -> list[Source]:
-        mirror, options = self._mirrors.get(place), self._options
+        mirror, options = self._mirrors.get(where), self._options
         identity = mirror.identity if mirror else str(path)
-        earlier = self._unpacked.get(place)
+        earlier = self._unpacked.get(where)
         if earlier and earlier.key == archives.content_key(path, identity):
             return list(earlier.sources)
         private = bool(options.script.submitted)
@@ -159,7 +159,7 @@ class Catalog:
             mirror.url if mirror else str(path),
         )
         leases = [lease, download.copy()] if download else [lease]
-        self._unpacked[place] = _Archive(lease.folder.stem, leases, sources)
+        self._unpacked[where] = _Archive(lease.folder.stem, leases, sources)
         if earlier:
             earlier.release()
         return list(sources)
@@ -167,13 +167,13 @@ class Catalog:
     def _contents(
         self, folder: Path, name: str, source_of: Callable[[Path], Source], where: str = ""
     ) -> list[Source]:
-        """Models in a repository keep their names. Any other artifact is one model, `name`."""
+        """Return a repository's models under their own names, or any other artifact as `name`."""
         script = self._options.script
         top = layout.top(folder, script)
-        if found := self._mlservers(top, source_of, name if top == folder else ""):
-            if len(found) == 1 and self._name:
-                found[0].name = self._name
-            return found
+        if sources := self._mlservers(top, source_of, name if top == folder else ""):
+            if len(sources) == 1 and self._name:
+                sources[0].name = self._name
+            return sources
         if layout.holds_models(top, script):
             folders = repository.subfolders(top)
             return [source_of(path) for path in folders if layout.is_model(path, script)]
@@ -182,9 +182,9 @@ class Catalog:
     def _mlservers(
         self, folder: Path, source_of: Callable[[Path], Source], name: str = ""
     ) -> list[Source]:
-        """If it has MLServer's settings files: their models, and those of other kinds beside them.
+        """Return a folder's MLServer models, if it has any, and the other models beside them.
 
-        `name` stands for the folder's own.
+        `name` replaces the folder's own.
         """
         script = self._options.script
         if not layout.may_be_mlservers(folder, script):
@@ -196,21 +196,21 @@ class Catalog:
             return list(models)
         taken = _top_folders(models)
         others = (path for path in repository.subfolders(folder) if path.name not in taken)
-        found = [*models, *(source_of(path) for path in others if layout.is_model(path, script))]
+        sources = [*models, *(source_of(path) for path in others if layout.is_model(path, script))]
         if self._on_demand and source_of is Local:
-            found += [s for s in self._file_members(folder) if Path(s.where).name not in taken]
-        return found
+            sources += [s for s in self._file_members(folder) if Path(s.where).name not in taken]
+        return sources
 
     def _remote_mlservers(self, mirror: Mirror, items: dict[str, Item]) -> list[MLServerModel]:
-        """The names are in the settings files, so the whole repository is fetched."""
+        """Return a URL's MLServer models. Only their files name them, so all of it is fetched."""
         if not any(path.rpartition("/")[2] == mlserver.MARKER for path in items):
             return []
-        whole = Remote(mirror, _last_segment(mirror), "", items)
-        folder, lease = mirror.fetch(whole.name, "", items)
+        repository_source = Remote(mirror, _last_segment(mirror), "", items)
+        folder, lease = mirror.fetch(repository_source.name, "", items)
         try:
             if not layout.may_be_mlservers(folder, self._options.script):
                 return []
-            return self._mlserver.models(folder, whole)
+            return self._mlserver.models(folder, repository_source)
         finally:
             lease.release()
 
@@ -221,16 +221,16 @@ class Catalog:
         return [*(Bundle(local.name, local) for local in folders), *self._file_members(folder)]
 
     def _file_members(self, folder: Path) -> list[Source]:
-        """For loading on demand: its model files and archives."""
-        found: list[Source] = []
+        """Return a folder's model files and archives, for loading on demand."""
+        sources: list[Source] = []
         for path in sorted(folder.iterdir()):
             name = archives.stem(path) if path.name[0] != "." else None
             if name or files.is_model_file(path):
-                found.append(Bundle(name or files.name_of(path), Local(path)))
-        return found
+                sources.append(Bundle(name or files.name_of(path), Local(path)))
+        return sources
 
-    def _remote(self, place: str, is_repository: bool) -> list[Source]:
-        mirror = self._mirrors[place]
+    def _remote(self, where: str, is_repository: bool) -> list[Source]:
+        mirror = self._mirrors[where]
         items, file = mirror.list()
         if file is not None and (stem := archives.stem(Path(file))):
 
@@ -239,7 +239,7 @@ class Catalog:
 
             folder, lease = mirror.fetch("archive", "", items, check=check)
             try:
-                return self._archive(place, folder / file, self._name or stem, lease)
+                return self._archive(where, folder / file, self._name or stem, lease)
             finally:
                 lease.release()
         if file is not None and is_repository:
@@ -260,13 +260,13 @@ class Catalog:
             name, slash, rest = path.partition("/")
             if slash and rest and repository.may_hold_a_model(name):
                 folders.setdefault(name, {})[rest] = item
-        found: list[Source] = [
-            Remote(mirror, name, f"{name}/", own) for name, own in sorted(folders.items())
+        sources: list[Source] = [
+            Remote(mirror, name, f"{name}/", inside) for name, inside in sorted(folders.items())
         ]
         if models:
             taken = _top_folders(models)
             others = (
-                s for s in found if s.name not in taken and _is_model_listing(folders[s.name])
+                s for s in sources if s.name not in taken and _is_model_listing(folders[s.name])
             )
             return [*models, *(() if mlserver.MARKER in items else others)]
         if self._on_demand:
@@ -274,16 +274,16 @@ class Catalog:
                 stem = archives.stem(Path(path))
                 if "/" not in path and (stem or files.has_a_models_name(Path(path))):
                     name = stem or files.name_of(Path(path))
-                    found.append(Remote(mirror, name, "", {path: item}, path, one_of_many=True))
-            return [Bundle(source.name, source) for source in found]
+                    sources.append(Remote(mirror, name, "", {path: item}, path, one_of_many=True))
+            return [Bundle(source.name, source) for source in sources]
         if not (self._scanned or is_repository or any(map(_is_model_listing, folders.values()))):
             raise _nothing_at(mirror.url, bool(items))
-        return found
+        return sources
 
 
 def _top_folders(models: list[MLServerModel]) -> set[str]:
-    """Those of their repository that have their files."""
-    return {place.partition("/")[0] for model in models for place in model.places}
+    """Return the folders at the top of their repository that hold the models' files."""
+    return {part.partition("/")[0] for model in models for part in model.parts}
 
 
 def _last_segment(mirror: Mirror) -> str:
@@ -296,15 +296,15 @@ def _is_model_listing(paths: Collection[str]) -> bool:
     return marked or repository.is_model_listing(paths) or huggingface.is_listing(paths)
 
 
-def _nothing_at(place: str, exists: bool) -> SetupError:
+def _nothing_at(where: str, exists: bool) -> SetupError:
     if not exists:
-        return SetupError(f"{place} does not exist")
+        return SetupError(f"{where} does not exist")
     return SetupError(
-        f"{place} holds no model folders; to serve files in it, name each file or pass --on-demand"
+        f"{where} holds no model folders; to serve files in it, name each file or pass --on-demand"
     )
 
 
-def _not_a_repository(place: str) -> SetupError:
+def _not_a_repository(where: str) -> SetupError:
     return SetupError(
-        f"{place} is a model, not a repository; give its parent, or leave out the flag"
+        f"{where} is a model, not a repository; give its parent, or leave out the flag"
     )

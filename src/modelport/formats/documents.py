@@ -14,7 +14,7 @@ T = TypeVar("T")
 
 
 def read_text(path: Path) -> str:
-    """A byte-order mark decides the encoding. Bytes that are not UTF-8 pass through."""
+    """Read a file in the encoding of its byte-order mark. Bytes that are not UTF-8 pass through."""
     try:
         text = decode(path.read_bytes(), "surrogateescape")
     except OSError as error:
@@ -25,8 +25,12 @@ def read_text(path: Path) -> str:
 
 
 def text_of(path: Path) -> str:
-    """Bytes that are not UTF-8 are as a rule in a comment, and must not spoil the rest."""
+    """Read a file, replacing bytes that are not UTF-8, which as a rule are in a comment."""
     return re.sub("[\udc80-\udcff]", "\ufffd", read_text(path))
+
+
+def read_json(path: Path) -> Any:
+    return parse_json(text_of(path), path)
 
 
 def parse_json(text: str, where: object) -> Any:
@@ -53,9 +57,9 @@ def parse_yaml(text: str, path: Path) -> dict[Any, Any]:
     return value or {}
 
 
-def shaped(value: object, kind: type[T], where: object) -> T:
-    """A number or a boolean may be written as text."""
+def shaped(value: object, expected: type[T], where: object) -> T:
+    """Convert a document to the `expected` type. A number or a boolean may be written as text."""
     try:
-        return msgspec.convert(value, kind, strict=False)
+        return msgspec.convert(value, expected, strict=False)
     except msgspec.ValidationError as error:
         raise SetupError(f"{where} is not valid: {error}") from None

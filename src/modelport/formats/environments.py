@@ -28,6 +28,8 @@ except ImportError as error:
 
 @dataclass(frozen=True)
 class Environment:
+    """A Python other than the server's, in which a model's workers run."""
+
     python: tuple[str, ...]  # the command that starts it
     variables: dict[str, str]
     lease: Lease | None
@@ -39,7 +41,7 @@ def is_named(artifact: Artifact) -> bool:
 
 
 def prepare(artifact: Artifact, options: LoadOptions) -> Environment | None:
-    """Installs or unpacks it. None if the server's own will do. Blocks."""
+    """Install or unpack a model's environment; None if the server's own will do. Blocks."""
     if artifact.requirements is None:
         return _unpack(artifact, options)
     folder = artifact.path if artifact.path.is_dir() else artifact.path.parent
@@ -52,17 +54,17 @@ def prepare(artifact: Artifact, options: LoadOptions) -> Environment | None:
 
 
 def _unpack(artifact: Artifact, options: LoadOptions) -> Environment:
-    """It also checks that a worker can start there."""
-    given = (
+    """Unpack the environment that the settings name, and check that a worker can start in it."""
+    setting = (
         artifact.extras.get("environment") or artifact.config.parameters[_KEY].string_value.strip()
     )
-    path = Path(given.replace("$$TRITON_MODEL_DIRECTORY", str(artifact.folder))).expanduser()
+    path = Path(setting.replace("$$TRITON_MODEL_DIRECTORY", str(artifact.folder))).expanduser()
     path, lease = path.absolute(), None
     try:
-        if not given or not path.exists():
+        if not setting or not path.exists():
             raise SetupError("it does not exist")
         if not path.is_dir():
-            identity = f"{artifact.name}/{given}" if "$$" in given else given
+            identity = f"{artifact.name}/{setting}" if "$$" in setting else setting
             lease = archives.unpacked(path, identity, options.archive_limit, environment=True)
         environment = _describe(_top(lease.folder) if lease else path, lease)
         _probe(environment)
@@ -74,15 +76,15 @@ def _unpack(artifact: Artifact, options: LoadOptions) -> Environment:
 
 
 def _top(folder: Path) -> Path:
-    """An archive may hold the environment's folder, or just what is in that."""
+    """Return the environment's folder. An archive may hold that, or just what is in it."""
     while not (folder / "bin").is_dir() and len(children := list(folder.glob("*/"))) == 1:
         folder = children[0]
     return folder
 
 
 def _describe(root: Path, lease: Lease | None) -> Environment:
-    found = [path for name in ("python3", "python") if (path := root / "bin" / name).exists()]
-    if not found:
+    pythons = [path for name in ("python3", "python") if (path := root / "bin" / name).exists()]
+    if not pythons:
         raise SetupError("it has no bin/python; expected a virtual or conda environment")
     variables = {k: v for k, v in os.environ.items() if k != "PYTHONHOME"}
     variables["PYTHONNOUSERSITE"] = "1"
@@ -90,7 +92,7 @@ def _describe(root: Path, lease: Lease | None) -> Environment:
         variables[name] = os.pathsep.join(filter(None, [str(root / folder), variables.get(name)]))
     activate = root / "bin" / "activate"
     shell = ("bash", "-c", _ACTIVATE, "bash", str(activate)) if activate.is_file() else ()
-    return Environment((*shell, str(found[0])), variables, lease)
+    return Environment((*shell, str(pythons[0])), variables, lease)
 
 
 def _probe(environment: Environment) -> None:

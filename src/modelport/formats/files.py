@@ -34,6 +34,7 @@ _UNSUPPORTED = {
     ".tflite": "TensorFlow Lite",
 }
 _BACKENDS = {"onnx": "onnxruntime", "torchscript": "pytorch", "torch_export": "pytorch"}
+_PLATFORMS = {"onnx": "onnxruntime_onnx", "torchscript": "pytorch_libtorch"}
 TORCH_SUFFIXES = (".pt", ".pth", ".pt2")
 _XGBOOST_NAME = re.compile(r"xgboost-model(-[0-9]+)?")  # from SageMaker; numbered by fold
 # A Python file is more often code around a model than a model itself.
@@ -49,7 +50,7 @@ def name_of(path: Path) -> str:
 
 
 def _uncompressed(path: Path) -> Path:
-    """joblib compresses a file whose name has such an ending."""
+    """Return the path without a suffix by which joblib chooses to compress."""
     inner = path.with_name(path.stem) if path.suffix.lower() in _COMPRESSED else path
     return inner if _BY_SUFFIX.get(inner.suffix.lower()) == "sklearn" else path
 
@@ -59,7 +60,7 @@ def has_a_models_name(path: Path) -> bool:
 
 
 def is_model_file(path: Path) -> bool:
-    """It is opened only where its name does not tell, since a folder may hold thousands."""
+    """Whether it holds a model. Its name decides where it can, as a folder may hold thousands."""
     if has_a_models_name(path):
         return path.is_file()
     if path.suffix.lower() in _MAYBE_A_MODEL and not path.name.startswith(".") and path.is_file():
@@ -73,13 +74,13 @@ def model_files(folder: Path) -> list[Path]:
 
 
 def main_file(paths: list[Path]) -> Path | None:
-    """The only one, or the only one that has a model's usual name."""
-    usual = [path for path in paths if name_of(path) in ("model", "xgboost-model")]
-    return (usual or paths)[0] if len(usual or paths) == 1 else None
+    """Return the only file, or the only one with a model's conventional name."""
+    conventional = [path for path in paths if name_of(path) in ("model", "xgboost-model")]
+    return (conventional or paths)[0] if len(conventional or paths) == 1 else None
 
 
 def version_in(folder: Path) -> Artifact:
-    """Of the one model file in a folder. The folds of a cross-validation count as one."""
+    """Describe the one model file in a folder. The folds of a cross-validation count as one."""
     paths = model_files(folder) or list(folder.glob("model.py"))
     if len(paths) > 1 and all(_XGBOOST_NAME.fullmatch(path.name) for path in paths):
         return replace(version_of(paths[0]), extras={"folds": "/".join(p.name for p in paths)})
@@ -99,9 +100,7 @@ def version_in(folder: Path) -> Artifact:
 def version_of(path: Path) -> Artifact:
     runtime = recognise(path)
     config = ModelConfig(name=name_of(path), backend=_BACKENDS.get(runtime, runtime))
-    config.platform = {"onnx": "onnxruntime_onnx", "torchscript": "pytorch_libtorch"}.get(
-        runtime, ""
-    )
+    config.platform = _PLATFORMS.get(runtime, "")
     config.default_model_filename = path.name
     return Artifact(config.name, 1, runtime, path, config, ConfigFile(path))
 
@@ -178,18 +177,18 @@ def recognise_torch(path: Path) -> str:
             "expected a file from torch.jit.save or torch.export.save"
         ) from None
 
-    def leases(*endings: str) -> bool:
+    def has_member(*endings: str) -> bool:
         return any(name.endswith(endings) for name in members)
 
-    if leases("/constants.pkl"):
+    if has_member("/constants.pkl"):
         return "torchscript"
     if any("/aotinductor/" in name for name in members):
         raise SetupError(
             f"{path} is an AOTInductor package, which is not supported; use torch.export.save"
         )
-    if leases("/archive_format", "/serialized_exported_program.json"):
+    if has_member("/archive_format", "/serialized_exported_program.json"):
         return "torch_export"
-    if leases("/data.pkl"):
+    if has_member("/data.pkl"):
         raise SetupError(
             f"{path} is from torch.save, which leaves out the model's code; "
             "save it with torch.export.save or torch.jit.save, or load it from a .py model"

@@ -14,13 +14,13 @@ T = TypeVar("T")
 
 _WEIGHTS = re.compile(r"[^/]*\.safetensors|pytorch_model[^/]*\.bin")
 # Gemma's published classes also read images, and `AutoModelForCausalLM` opens them for text.
-_WRITES = (
+_GENERATIVE = (
     "ForCausalLM",
     "LMHeadModel",
     *(f"{family}ForConditionalGeneration" for family in ("T5", "Gemma3", "Gemma3n", "Gemma4")),
 )
 # The same weights for other frameworks, and what training leaves behind.
-_SPARE = re.compile(
+_UNNEEDED = re.compile(
     r"(onnx|openvino|coreml|original|runs|checkpoint-[0-9]+)/.*|\..*|inference\.py"
     r"|(training_args|openvino[^/]*)\.bin|.*\.(onnx|onnx_data|h5|msgpack|ot|gguf|tflite|pth|pt)"
 )
@@ -42,7 +42,7 @@ def is_listing(paths: Collection[str]) -> bool:
 
 
 def needed(items: Mapping[str, T], url: str, trusted: bool) -> dict[str, T]:
-    """Of a model on the Hub. Code that is not `trusted` is not even downloaded."""
+    """Return the files to download of a model on the Hub. Code is among them only if `trusted`."""
     if "code/inference.py" in items:
         if not trusted:
             raise SetupError(
@@ -54,19 +54,21 @@ def needed(items: Mapping[str, T], url: str, trusted: bool) -> dict[str, T]:
     def is_needed(path: str) -> bool:
         twin = re.sub(r"pytorch_model[^/]*$", "model.safetensors", path)
         repeated = twin != path and (twin in items or f"{twin}.index.json" in items)
-        return not (repeated or _SPARE.fullmatch(path) or (_CODE.fullmatch(path) and not trusted))
+        return not (
+            repeated or _UNNEEDED.fullmatch(path) or (_CODE.fullmatch(path) and not trusted)
+        )
 
     return {path: item for path, item in items.items() if is_needed(path)}
 
 
 def for_openai(artifact: Artifact, options: LoadOptions) -> Artifact:
-    """`artifact` would run as a pipeline, and stays so unless it writes text or embeds it."""
-    folder, given, config = artifact.path, options.script, artifact.config
+    """Give a model that generates or embeds text its runtime. Any other stays a pipeline."""
+    folder, script, config = artifact.path, options.script, artifact.config
     architecture = str((_read(folder / "config.json").get("architectures") or [""])[0])
-    if not given.task and _embeds(folder):
+    if not script.task and _embeds(folder):
         runtime, size = "embedding", _REQUESTS
         config.dynamic_batching.SetInParent()
-    elif given.task in ("", "text-generation") and architecture.endswith(_WRITES):
+    elif script.task in ("", "text-generation") and architecture.endswith(_GENERATIVE):
         runtime, size = "generation", _TEXTS
         config.sequence_batching.iterative_sequence = True
         config.sequence_batching.oldest.SetInParent()
@@ -75,15 +77,15 @@ def for_openai(artifact: Artifact, options: LoadOptions) -> Artifact:
     config.backend = runtime
     config.max_batch_size = size if options.max_batch_size is None else options.max_batch_size or 1
     # It batches, so unlike a script it has one worker by default.
-    workers, extras = given.workers or None, artifact.extras | {"truncate": options.auto_truncate}
+    workers, extras = script.workers or None, artifact.extras | {"truncate": options.auto_truncate}
     return replace(
-        artifact, runtime=runtime, workers=workers, time_limit=given.timeout, extras=extras
+        artifact, runtime=runtime, workers=workers, time_limit=script.timeout, extras=extras
     )
 
 
 def _embeds(folder: Path) -> bool:
-    kind = _read(folder / "config_sentence_transformers.json").get("model_type")
-    return (folder / "modules.json").is_file() and kind in (None, "SentenceTransformer")
+    model_type = _read(folder / "config_sentence_transformers.json").get("model_type")
+    return (folder / "modules.json").is_file() and model_type in (None, "SentenceTransformer")
 
 
 def _read(path: Path) -> dict[str, Any]:

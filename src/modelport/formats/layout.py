@@ -14,7 +14,7 @@ SAVED_MODEL = "saved_model.pb"
 
 
 def top(folder: Path, script: ScriptOptions) -> Path:
-    """Past any folders that only wrap another."""
+    """Return the folder that holds the model, past any that only wrap another."""
     path = folder
     while not (is_model(path, script) or is_repository(path) or files.model_files(path)):
         inside = repository.subfolders(path)
@@ -27,11 +27,11 @@ def top(folder: Path, script: ScriptOptions) -> Path:
         return path
     triton = repository.is_model_folder(path) or is_repository(path)
     # A script that was submitted apart knows its way from the very top.
-    return path if triton or scripts.own(path, script) else folder
+    return path if triton or scripts.packed_script(path, script) else folder
 
 
 def is_model(folder: Path, script: ScriptOptions) -> bool:
-    """By any convention that modelport recognises. A repository may hold a stray script."""
+    """Whether it is a model by any known convention. A repository may hold a stray script."""
     return (
         repository.is_model_folder(folder)
         or _is_unpacked_archive(folder)
@@ -41,13 +41,15 @@ def is_model(folder: Path, script: ScriptOptions) -> bool:
 
 
 def described_versions(folder: Path, name: str, options: LoadOptions) -> list[Artifact]:
-    """Of a folder that MLServer's or MLflow's file describes, and empty for any other.
+    """Return the versions that MLServer's or MLflow's file describes, if the folder has one.
 
     A script that the platform names comes first. One that is merely there is the model's own code.
     """
     script = options.script
-    if may_be_mlservers(folder, script) and (found := mlserver.only_model(folder, name, options)):
-        return found
+    if may_be_mlservers(folder, script) and (
+        versions := mlserver.only_model(folder, name, options)
+    ):
+        return versions
     if mlflow.is_model(folder) and not (script.program or script.submitted):
         artifact = mlflow.version_in(folder, options)
         artifact.config.name = name
@@ -55,7 +57,7 @@ def described_versions(folder: Path, name: str, options: LoadOptions) -> list[Ar
     if not (
         script.submitted or scripts.is_model(folder, script) or repository.is_model_folder(folder)
     ):
-        _refuse_saved_model(folder)
+        _reject_saved_model(folder)
     return []
 
 
@@ -66,8 +68,8 @@ def may_be_mlservers(folder: Path, script: ScriptOptions) -> bool:
     return mlserver.is_model(folder) or not scripts.is_model(folder, script)
 
 
-def _refuse_saved_model(folder: Path) -> None:
-    """TensorFlow Serving keeps one in each numbered folder."""
+def _reject_saved_model(folder: Path) -> None:
+    """Raise for a SavedModel. TensorFlow Serving keeps one in each numbered folder."""
     if (folder / SAVED_MODEL).is_file() or any(folder.glob(f"[0-9]*/{SAVED_MODEL}")):
         raise SetupError(
             f"{folder} is a TensorFlow SavedModel, which is not supported; export it to ONNX"
@@ -80,10 +82,10 @@ def archive_in(path: Path, script: ScriptOptions) -> Path | None:
         path = top(path, script)
         if _is_unpacked_archive(path):
             return path
-        found = list(path.glob("[!.]*.mar"))
-        if len(found) != 1 or is_model(path, script) or is_repository(path):
+        archives = list(path.glob("[!.]*.mar"))
+        if len(archives) != 1 or is_model(path, script) or is_repository(path):
             return None
-        path = found[0]
+        path = archives[0]
     return path if path.suffix.lower() == ".mar" else None
 
 

@@ -22,7 +22,7 @@ _METHODS = ("predict", "predict_proba")
 
 
 class _Signature(msgspec.Struct):
-    """Each field is JSON, as text."""
+    """An MLflow signature. Each field is JSON, as text."""
 
     inputs: str | None = None
     params: str | None = None
@@ -38,7 +38,7 @@ def is_model(folder: Path) -> bool:
 
 
 def version_in(folder: Path, options: LoadOptions) -> Artifact:
-    """The common flavors get our own runtimes, and any other gets `mlflow.pyfunc`."""
+    """Describe the model. The common flavors get our own runtimes, and others `mlflow.pyfunc`."""
     path = folder / MARKER
     model = documents.shaped(documents.parse_yaml(documents.text_of(path), path), _MLmodel, path)
     signature = model.signature or _Signature()
@@ -94,7 +94,7 @@ def _native(folder: Path, flavors: dict[str, dict[str, Any]]) -> Artifact | None
 
 
 def _warn_of_other_versions(folder: Path, flavors: dict[str, dict[str, Any]]) -> None:
-    """scikit-learn makes no promise for a model that another of its versions has saved."""
+    """Warn if another scikit-learn saved the model, for which that library makes no promise."""
     saved = flavors.get("sklearn", {}).get("sklearn_version")
     installed = next((d.version for d in metadata.distributions(name="scikit-learn")), saved)
     if saved and str(saved) != installed:

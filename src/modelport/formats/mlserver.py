@@ -24,7 +24,7 @@ log = logging.getLogger(__name__)
 MARKER = "model-settings.json"
 _SKLEARN, _MLFLOW = "mlserver_sklearn.SKLearnModel", "mlserver_mlflow.MLflowRuntime"
 # The runtimes that ours stand in for, and the files that each looks for, in its order.
-_USUAL_FILES = {
+_DEFAULT_FILES = {
     _SKLEARN: ("model.joblib", "model.pickle", "model.pkl"),
     "mlserver_xgboost.XGBoostModel": ("model.bst", "model.json", "model.ubj"),
     "mlserver_lightgbm.LightGBMModel": ("model.bst",),
@@ -66,11 +66,11 @@ class _Fields(msgspec.Struct):
 
 
 class MLServerSettings:
-    """The settings file in a folder. Making one raises SetupError if that is broken."""
+    """A folder's `model-settings.json`. Raises SetupError if that is broken."""
 
     def __init__(self, folder: Path) -> None:
         self.folder, self.path = folder, folder / MARKER
-        self.written = documents.parse_json(documents.text_of(self.path), self.path)
+        self.written = documents.read_json(self.path)
         self.fields = documents.shaped(self.written, _Fields, self.path)
         self.parameters = self.fields.parameters or _Parameters()
         self.name = self.fields.name or folder.name
@@ -94,7 +94,7 @@ def is_model(folder: Path) -> bool:
 
 
 def folders_in(top: Path) -> list[Path]:
-    """Those with a settings file, at any depth."""
+    """Return the folders with a settings file, at any depth."""
     return sorted(map(Path, _search(str(top), set())))
 
 
@@ -117,8 +117,8 @@ def _search(folder: str, above: set[tuple[int, int]]) -> Iterator[str]:
 
 def only_model(top: Path, name: str, options: LoadOptions) -> list[Artifact]:
     """The versions of the model in an artifact. Empty if that has no settings file."""
-    found = [MLServerSettings(folder) for folder in folders_in(top)]
-    chosen = [each for each in found if each.name == options.default_model] or found
+    all_settings = [MLServerSettings(folder) for folder in folders_in(top)]
+    chosen = [each for each in all_settings if each.name == options.default_model] or all_settings
     names = sorted({each.name for each in chosen})
     if len(names) > 1:
         raise SetupError(
@@ -129,11 +129,11 @@ def only_model(top: Path, name: str, options: LoadOptions) -> list[Artifact]:
 
 
 def versions_of(
-    found: Sequence[MLServerSettings], model: str, options: LoadOptions
+    all_settings: Sequence[MLServerSettings], model: str, options: LoadOptions
 ) -> list[Artifact]:
-    """Of one model. They are numbered so that MLServer's default version is the highest."""
+    """Describe one model's versions, numbered so that MLServer's default is the highest."""
     by_version: dict[str, MLServerSettings] = {}
-    for settings in found:
+    for settings in all_settings:
         settings.name = model
         other = by_version.setdefault(settings.version, settings)
         if other is not settings:
@@ -150,10 +150,7 @@ def versions_of(
 
 
 def _oldest_first(by_version: dict[str, MLServerSettings]) -> list[str]:
-    """MLServer 1.7 compares two numbers as numbers, and any other pair as text.
-
-    A version with no name is the newest.
-    """
+    """Sort as MLServer 1.7 does: two numbers as numbers, others as text, and no name last."""
     numbers = sorted(filter(versions.is_number, by_version), key=int)
     texts = sorted(name for name in by_version if name and not versions.is_number(name))
     if "" in by_version:
@@ -169,26 +166,22 @@ def _oldest_first(by_version: dict[str, MLServerSettings]) -> list[str]:
 
 
 def _version(settings: MLServerSettings, number: int, options: LoadOptions) -> Artifact:
-    _refuse_variables(settings)
+    _reject_variables(settings)
     parts = settings.fields.implementation.split(".")
     runtime = f"{parts[0]}.{parts[-1]}"  # it may be named with its module too
-    if runtime in _USUAL_FILES:
-        artifact = _built_in(settings, runtime, options)
-    else:
-        artifact = _custom(settings)
+    is_ours = runtime in _DEFAULT_FILES
+    artifact = _built_in(settings, runtime, options) if is_ours else _custom(settings)
     config, parameters = artifact.config, settings.parameters
     config.name = settings.name
     config.parameters[mlserver_terms.VERSION].string_value = settings.version
-    declared = {"inputs": settings.fields.inputs, "outputs": settings.fields.outputs}
-    config.parameters[mlserver_terms.DECLARED].string_value = json.dumps(
-        msgspec.to_builtins(declared)
-    )
-    requirements, own = artifact.requirements, settings.folder / "requirements.txt"
+    declared = msgspec.to_builtins(_tensors(settings))
+    config.parameters[mlserver_terms.DECLARED].string_value = json.dumps(declared)
+    requirements, beside = artifact.requirements, settings.folder / "requirements.txt"
     if environment := parameters.environment_path or parameters.environment_tarball:
         extras = artifact.extras | {"environment": str(settings.folder / environment)}
         artifact, requirements = replace(artifact, extras=extras), None
-    elif options.install_requirements and own.is_file():
-        requirements = own
+    elif options.install_requirements and beside.is_file():
+        requirements = beside
     return replace(
         artifact,
         name=settings.name,
@@ -198,12 +191,16 @@ def _version(settings: MLServerSettings, number: int, options: LoadOptions) -> A
     )
 
 
-def _refuse_variables(settings: MLServerSettings) -> None:
-    """MLServer takes what the file leaves out from the environment."""
-    own = settings.written
+def _tensors(settings: MLServerSettings) -> dict[str, list[_Tensor]]:
+    return {"inputs": settings.fields.inputs, "outputs": settings.fields.outputs}
+
+
+def _reject_variables(settings: MLServerSettings) -> None:
+    """Raise if MLServer would take what the file leaves out from the environment."""
+    written = settings.written
     for fields, names in (
-        (own, "name inputs outputs parameters"),
-        (own.get("parameters") or {}, "uri version content_type extra"),
+        (written, "name inputs outputs parameters"),
+        (written.get("parameters") or {}, "uri version content_type extra"),
     ):
         for name in names.split():
             if name not in fields and os.environ.get(variable := f"MLSERVER_MODEL_{name.upper()}"):
@@ -228,11 +225,11 @@ def _built_in(settings: MLServerSettings, runtime: str, options: LoadOptions) ->
             raise settings.error(f"{target} has no {mlflow.MARKER} file; expected an MLflow model")
         artifact = mlflow.version_in(target, options)
     else:
-        usual = _USUAL_FILES[runtime]
-        paths = [target / name for name in usual] if target.is_dir() else [target]
+        names = _DEFAULT_FILES[runtime]
+        paths = [target / name for name in names] if target.is_dir() else [target]
         if (file := next(filter(Path.is_file, paths), None)) is None:
             raise settings.error(
-                f"{target} has none of {listing(usual)}; name the file in `parameters.uri`"
+                f"{target} has none of {listing(names)}; name the file in `parameters.uri`"
             )
         artifact = files.version_of(file)
         extras["default_output"] = "predict"
@@ -245,22 +242,19 @@ def _built_in(settings: MLServerSettings, runtime: str, options: LoadOptions) ->
 
 
 def _content_types(settings: MLServerSettings) -> dict[str, str]:
-    """Of the inputs. Raises SetupError for any in the file that our runtimes lack."""
-    given = {"parameters": {"": settings.parameters.content_type}} | {
+    """Return the inputs' content types. Raises SetupError for any that our runtimes lack."""
+    declared = {"parameters": {"": settings.parameters.content_type}} | {
         side: {t.name: (t.parameters or {}).get("content_type") for t in tensors}
-        for side, tensors in (
-            ("inputs", settings.fields.inputs),
-            ("outputs", settings.fields.outputs),
-        )
+        for side, tensors in _tensors(settings).items()
     }
-    for side, kinds in given.items():
-        for kind in kinds.values():
-            if kind and kind not in _CONTENT_TYPES[side]:
+    for side, by_tensor in declared.items():
+        for content_type in by_tensor.values():
+            if content_type and content_type not in _CONTENT_TYPES[side]:
                 raise settings.error(
-                    f"`{side}` has the content type `{clip(kind)}`, which is not supported; "
-                    f"expected one of {listing(_CONTENT_TYPES[side])}"
+                    f"`{side}` has the content type `{clip(content_type)}`, which is not "
+                    f"supported; expected one of {listing(_CONTENT_TYPES[side])}"
                 )
-    return {name: kind for name, kind in given["inputs"].items() if kind}
+    return {name: content_type for name, content_type in declared["inputs"].items() if content_type}
 
 
 def _custom(settings: MLServerSettings) -> Artifact:

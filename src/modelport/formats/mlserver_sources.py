@@ -17,7 +17,7 @@ log = logging.getLogger(__name__)
 
 
 @dataclass
-class _Places:
+class _Parts:
     """Where one model is, as paths from the repository's folder."""
 
     folders: list[str] = field(default_factory=list)  # one for each version
@@ -27,10 +27,10 @@ class _Places:
 class MLServerModel(Source):
     """The folders of a repository whose settings have one name."""
 
-    def __init__(self, name: str, repository: Source, places: _Places) -> None:
-        self.name, self._repository, self._folders = name, repository, places.folders
-        self.places = [*places.folders, *places.targets]
-        self._common = os.path.commonpath(places.folders)
+    def __init__(self, name: str, repository: Source, parts: _Parts) -> None:
+        self.name, self._repository, self._folders = name, repository, parts.folders
+        self.parts = [*parts.folders, *parts.targets]
+        self._common = os.path.commonpath(parts.folders)
         self.where = f"{repository.where}/{self._common}".rstrip("/")
 
     @property
@@ -40,9 +40,9 @@ class MLServerModel(Source):
     def fingerprint(self) -> Fingerprint:
         """No path begins with a number, so a change in any version loads all of them again."""
         return {
-            f"./{place}/{path}".rstrip("/"): mark
-            for place in self.places
-            for path, mark in self._repository.stamp_of(place).items()
+            f"./{part}/{path}".rstrip("/"): mark
+            for part in self.parts
+            for path, mark in self._repository.fingerprint_of(part).items()
         }
 
     def being_written(self, paths: Iterable[str]) -> str | None:
@@ -53,19 +53,19 @@ class MLServerModel(Source):
         return path / self._common, lease
 
     def describe(
-        self, found: FoundModel, options: LoadOptions, override: Override
+        self, model: FoundModel, options: LoadOptions, override: Override
     ) -> list[Artifact]:
         if override.config is not None or override.version is not None:
             raise SetupError(f"its {mlserver.MARKER} describes it; load it with no parameters")
         inside = (folder.removeprefix(self._common).lstrip("/") for folder in self._folders)
-        settings = [mlserver.MLServerSettings(found.path / folder) for folder in inside]
+        settings = [mlserver.MLServerSettings(model.path / folder) for folder in inside]
         return mlserver.versions_of(settings, self.name, options)
 
 
 class MLServerScanner:
-    """Finds the models of repositories, again and again.
+    """A finder of MLServer's models that remembers their names from one scan to the next.
 
-    A settings file that breaks keeps its last name, so that the model it describes goes on serving.
+    A settings file that breaks keeps its last name, so that its model goes on serving.
     """
 
     def __init__(self) -> None:
@@ -73,8 +73,8 @@ class MLServerScanner:
         self._warned: set[str] = set()
 
     def models(self, top: Path, repository: Source) -> list[MLServerModel]:
-        """`top` is the folder that `repository` fetches. Empty if no settings file is in it."""
-        by_name: dict[str, _Places] = {}
+        """Return the models in `top`, the folder that `repository` fetches."""
+        by_name: dict[str, _Parts] = {}
         for folder in mlserver.folders_in(top):
             inside = "/".join(folder.relative_to(top).parts)
             key, target = (repository.where, inside), None
@@ -83,15 +83,15 @@ class MLServerScanner:
             except SetupError:  # its load raises this again
                 self._names.setdefault(key, folder.name if inside else repository.name)
             else:
-                own = settings.fields.name or (folder.name if inside else repository.name)
-                self._names[key], target = own, settings.target
-            places = by_name.setdefault(self._names[key], _Places())
-            places.folders.append(inside)
+                model_name = settings.fields.name or (folder.name if inside else repository.name)
+                self._names[key], target = model_name, settings.target
+            parts = by_name.setdefault(self._names[key], _Parts())
+            parts.folders.append(inside)
             if target and not (target.is_relative_to(folder) or folder.is_relative_to(target)):
-                places.targets.append(os.path.relpath(target, top))
+                parts.targets.append(os.path.relpath(target, top))
         if by_name and (top / "settings.json").is_file() and repository.where not in self._warned:
             self._warned.add(repository.where)
             log.warning(
                 "%s/settings.json is not read; ports and the like are flags", repository.where
             )
-        return [MLServerModel(name, repository, places) for name, places in by_name.items()]
+        return [MLServerModel(name, repository, parts) for name, parts in by_name.items()]

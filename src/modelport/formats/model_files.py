@@ -10,8 +10,8 @@ from collections.abc import Iterator
 from modelport.core.runtime_table import RUNTIMES
 from modelport.formats.artifact import Artifact
 
-_MOST_ENTRIES = 10_000  # that are looked at in a model's own folder
-_MOST_BESIDE, _MOST_ENTRIES_BESIDE = 256, 2000  # for a bare file, whose folder may hold anything
+_MAX_ENTRIES = 10_000  # that are looked at in a model's own folder
+_MAX_BESIDE, _MAX_ENTRIES_BESIDE = 256, 2000  # for a bare file, whose folder may hold anything
 _SMALL = 8 << 20
 _OUTPUT = re.compile(r".*\.(log(\.[-0-9]+)?|out|lock|pid|tmp|swp|(db|sqlite3?)(-\w+)?)")
 # What frameworks read in native code, where a worker cannot see it.
@@ -28,33 +28,33 @@ def runs_code(artifact: Artifact) -> bool:
 
 
 def folders(artifact: Artifact) -> list[str]:
-    """Those in which its files are. A SageMaker script may have been submitted apart."""
-    own = artifact.folder or (artifact.path if artifact.path.is_dir() else artifact.path.parent)
-    found = [os.path.abspath(own)]
+    """Return the folders that hold its files. A SageMaker script may have been submitted apart."""
+    folder = artifact.folder or (artifact.path if artifact.path.is_dir() else artifact.path.parent)
+    tops = [os.path.abspath(folder)]
     script = artifact.extras.get("script")
-    if script and not os.path.abspath(script).startswith(os.path.join(found[0], "")):
-        found.append(os.path.abspath(os.path.dirname(script)))
-    return found
+    if script and not os.path.abspath(script).startswith(os.path.join(tops[0], "")):
+        tops.append(os.path.abspath(os.path.dirname(script)))
+    return tops
 
 
 def paths(artifact: Artifact) -> list[str]:
-    """Code comes first. It blocks."""
+    """Return the paths of its files, code first. Blocks."""
     main = os.path.abspath(artifact.path)
     if artifact.folder is None and not artifact.path.is_dir():
-        found = [main, *_beside(artifact, main)]
+        files = [main, *_beside(artifact, main)]
     elif artifact.path.is_dir() or runs_code(artifact):
         version = str(artifact.version) if artifact.folder else ""
-        everything = (p for top in folders(artifact) for p in _walk(top, _MOST_ENTRIES, version))
-        found = [path for path in everything if not _OUTPUT.fullmatch(path)]
+        everything = (p for top in folders(artifact) for p in _walk(top, _MAX_ENTRIES, version))
+        files = [path for path in everything if not _OUTPUT.fullmatch(path)]
     else:
-        found = [main, *_walk(os.path.dirname(main), _MOST_ENTRIES)]
-    return sorted(dict.fromkeys(found), key=lambda path: not path.endswith(".py"))
+        files = [main, *_walk(os.path.dirname(main), _MAX_ENTRIES)]
+    return sorted(dict.fromkeys(files), key=lambda path: not path.endswith(".py"))
 
 
 def weights_in(artifact: Artifact) -> list[str]:
     """The files in its folders that native code might read."""
-    found = (path for top in folders(artifact) for path in _walk(top, _MOST_ENTRIES))
-    return list(filter(may_be_weights, found))
+    files = (path for top in folders(artifact) for path in _walk(top, _MAX_ENTRIES))
+    return list(filter(may_be_weights, files))
 
 
 def _beside(artifact: Artifact, main: str) -> Iterator[str]:
@@ -66,14 +66,14 @@ def _beside(artifact: Artifact, main: str) -> Iterator[str]:
     if artifact.runtime in ("python", "sklearn", "skops"):  # a pickle imports the modules beside it
         wanted = (
             path
-            for path in _walk(folder, _MOST_ENTRIES_BESIDE)
+            for path in _walk(folder, _MAX_ENTRIES_BESIDE)
             if path.endswith(".py") or (artifact.runtime == "python" and may_be_weights(path))
         )
-        yield from itertools.islice(wanted, _MOST_BESIDE)
+        yield from itertools.islice(wanted, _MAX_BESIDE)
 
 
 def may_be_weights(path: str) -> bool:
-    """XGBoost, LightGBM and tokenizers read JSON and text. A large file of those may be a log."""
+    """Whether native code might read it. That goes for JSON and text too, unless large as a log."""
     with contextlib.suppress(OSError):
         if path.endswith((".json", ".txt")):
             return os.path.getsize(path) <= _SMALL
@@ -89,13 +89,13 @@ def _external_data(path: str) -> set[str]:
     return set()
 
 
-def _walk(top: str, most: int, version: str = "") -> Iterator[str]:
-    """Breadth first, without hidden folders, Python environments and other versions' folders."""
+def _walk(top: str, max_entries: int, version: str = "") -> Iterator[str]:
+    """Yield files breadth first, without hidden folders, environments and other versions."""
     waiting, seen = deque([top]), 0
-    while waiting and seen < most:
+    while waiting and seen < max_entries:
         folder = waiting.popleft()
         with contextlib.suppress(OSError), os.scandir(folder) as scan:
-            entries = list(itertools.islice(scan, most - seen))
+            entries = list(itertools.islice(scan, max_entries - seen))
             seen += len(entries)
             if folder != top and any(e.name in ("pyvenv.cfg", "conda-meta") for e in entries):
                 continue

@@ -61,9 +61,9 @@ def _local_files(lines: list[str], folder: Path, seen: set[Path]) -> Iterator[st
             seen.add(path)
             if line.startswith(("-e", "--editable")):  # it is imported from where it is
                 yield str(path)
-            for found in _files_under(path):
-                with found.open("rb") as content:
-                    yield found.name + hashlib.file_digest(content, "sha256").hexdigest()
+            for file in _files_under(path):
+                with file.open("rb") as content:
+                    yield file.name + hashlib.file_digest(content, "sha256").hexdigest()
             if line.startswith(("-r", "-c", "--requirement", "--constraint")) and path.is_file():
                 yield from _local_files(_lines(read_text(path)), path.parent, seen)
 
@@ -77,8 +77,8 @@ def _files_under(path: Path) -> Iterator[Path]:
 
 
 def _server_packages() -> list[str]:
-    own = [site.getusersitepackages()] if site.ENABLE_USER_SITE else []
-    return [folder for folder in (*own, *site.getsitepackages()) if os.path.isdir(folder)]
+    user = [site.getusersitepackages()] if site.ENABLE_USER_SITE else []
+    return [folder for folder in (*user, *site.getsitepackages()) if os.path.isdir(folder)]
 
 
 def _install(folder: Path, file: Path, rewritten: str | None, packages: list[str]) -> None:
@@ -118,8 +118,8 @@ def _run(folder: Path, file: Path, arguments: list[str], variables: dict[str, st
 
 
 def _make_movable(program: Path, folder: Path) -> None:
-    """The entry is about to be renamed, and a worker has its `bin` first on the PATH."""
+    """Have a script find Python on the PATH, since its entry is about to be renamed."""
     if not program.is_symlink() and program.is_file():
-        own, content = os.fsencode(folder / "bin/python"), program.read_bytes()
-        if content.startswith(b"#!") and own in content[:1024]:
-            program.write_bytes(content.replace(own, b"/usr/bin/env python", 1))
+        python, content = os.fsencode(folder / "bin/python"), program.read_bytes()
+        if content.startswith(b"#!") and python in content[:1024]:
+            program.write_bytes(content.replace(python, b"/usr/bin/env python", 1))

@@ -16,16 +16,16 @@ FRAMEWORKS = ("pytorch", "sklearn", "xgboost", "huggingface", "generic")
 class Submitted:
     """SAGEMAKER_SUBMIT_DIRECTORY: a folder or an archive, here or remote. It is fetched once."""
 
-    def __init__(self, place: str, root: Path) -> None:
-        self._place = place.removeprefix("file://")
-        self.remote = "://" in self._place
+    def __init__(self, location: str, root: Path) -> None:
+        self._location = location.removeprefix("file://")
+        self.remote = "://" in self._location
         self._root = root
         self._lock = threading.Lock()
         self._folder: Path | None = None
         self._leases: list[Lease] = []  # for as long as the server lives
 
     def folder(self, archive_limit: archives.ArchiveLimit) -> Path:
-        """It need not exist. Blocks, and raises SetupError."""
+        """Return its local folder, which need not exist. Blocks, and raises SetupError."""
         with self._lock:
             try:
                 self._folder = self._folder or self._fetch(archive_limit)
@@ -35,7 +35,7 @@ class Submitted:
 
     def _fetch(self, archive_limit: archives.ArchiveLimit) -> Path:
         if self.remote:
-            mirror = Mirror(self._place)
+            mirror = Mirror(self._location)
             items, file = mirror.list()
 
             def check(new: Path) -> None:
@@ -47,7 +47,7 @@ class Submitted:
             self._leases.append(lease if file else cache.working_copy(lease))
             path, identity = self._leases[-1].folder / inside, mirror.identity
         else:
-            path = relocated(Path(self._place).expanduser().absolute(), self._root)
+            path = relocated(Path(self._location).expanduser().absolute(), self._root)
             identity = str(path)
         if not path.is_file():
             return path
@@ -57,6 +57,8 @@ class Submitted:
 
 @dataclass(frozen=True)
 class ScriptOptions:
+    """The settings of a SageMaker script, from the container's environment variables."""
+
     program: str = ""  # empty leaves it at inference.py, which may then be missing
     submitted: Submitted | None = None
     framework: str = ""  # one of FRAMEWORKS; empty to detect it

@@ -27,7 +27,7 @@ Fingerprint = Mapping[str, object]
 
 @dataclass(frozen=True)
 class FoundModel:
-    """The versions to serve. Whoever gets this releases the `lease` on their files."""
+    """A model's versions to serve. Whoever gets this releases the `lease` on their files."""
 
     artifacts: list[Artifact]
     lease: Lease | None
@@ -41,14 +41,14 @@ class FoundModel:
 
 
 class Source(ABC):
-    """A name to serve. Its methods block."""
+    """Where the files of one model name come from. Its methods block."""
 
     name: str
     where: str
 
     @property
     def identity(self) -> str:
-        """The same for two sources only if they are one model."""
+        """A key that two sources share only if they are one model."""
         return os.path.realpath(self.where)
 
     @abstractmethod
@@ -58,16 +58,16 @@ class Source(ABC):
     def fetch(self, options: LoadOptions) -> tuple[Path, Lease | None]:
         """The model's folder or file on this machine."""
 
-    def stamp_of(self, place: str) -> Fingerprint:
+    def fingerprint_of(self, inside: str) -> Fingerprint:
         """As `fingerprint`, of one file or folder in it, with the paths from there on."""
         return {
-            path.removeprefix(place): mark
+            path.removeprefix(inside): mark
             for path, mark in self.fingerprint().items()
-            if not place or f"{path}/".startswith((f"{place}/", "/"))
+            if not inside or f"{path}/".startswith((f"{inside}/", "/"))
         }
 
     def size(self) -> int:
-        """Of its files, in bytes."""
+        """The size of its files, in bytes."""
         return sum(
             max(0, mark[0]) for mark in self.fingerprint().values() if isinstance(mark, tuple)
         )
@@ -77,33 +77,33 @@ class Source(ABC):
         return None
 
     def read(self, options: LoadOptions, override: Override) -> FoundModel:
-        """Raises SetupError for a broken model."""
+        """Fetch the model and describe its versions. Raises SetupError if it is broken."""
         path, lease = self.fetch(options)
-        found = FoundModel([], lease, path, self.where)
+        model = FoundModel([], lease, path, self.where)
         try:
             if packed := layout.archive_in(path, options.script):
                 from modelport.formats.torchserve import archive
 
-                folder, own = archive.unpack(packed, options.archive_limit, lease is not None)
+                folder, unpacked = archive.unpack(packed, options.archive_limit, lease is not None)
                 if lease is not None:
                     lease.release()
-                found, lease = FoundModel([], own, folder, self.where), own
-                found.artifacts.append(archive.version_in(folder, self.name, options))
+                model, lease = FoundModel([], unpacked, folder, self.where), unpacked
+                model.artifacts.append(archive.version_in(folder, self.name, options))
             else:
-                found.artifacts.extend(self.describe(found, options, override))
+                model.artifacts.extend(self.describe(model, options, override))
             overridden = override.config is not None or override.version not in (None, 1)
-            if overridden and found.artifacts[0].folder is None:
+            if overridden and model.artifacts[0].folder is None:
                 raise SetupError("it is a single file, which has no config and only version 1")
         except SetupError as error:
             if lease is not None:
                 lease.release()
-            raise found.explain(error) from None
-        return found
+            raise model.explain(error) from None
+        return model
 
     def describe(
-        self, found: FoundModel, options: LoadOptions, override: Override
+        self, model: FoundModel, options: LoadOptions, override: Override
     ) -> list[Artifact]:
-        path = found.path
+        path = model.path
         if not path.is_dir():
             return [files.version_of(path)]
         if artifacts := layout.described_versions(path, self.name, options):
@@ -113,37 +113,38 @@ class Source(ABC):
         return repository.versions(path, options, override)
 
     def without_place(self, text: str) -> str:
-        """With the model's files named from its own folder on, so that callers may read it."""
+        """Shorten the model's paths in a text to begin at its folder, so clients may read it."""
         return text.replace(self.where, self.where.rpartition("/")[2])
 
 
 class Local(Source):
+    """A file or folder on this machine. `lease` is on the archive that it came out of, if any."""
+
     def __init__(self, path: Path, lease: Lease | None = None) -> None:
-        """`lease` is on the archive that it came out of."""
         self._path = path.resolve() if path.name in ("", "..") else path.absolute()
         self._lease = lease
         self.name = self._path.name if path.is_dir() else files.name_of(path)
         self.where = str(self._path)
 
     def fingerprint(self) -> Fingerprint:
-        found: dict[str, object] = {}
+        marks: dict[str, object] = {}
         seen, paths = set(), [""]
         while paths:
             path = paths.pop()
             with contextlib.suppress(OSError):  # it went just now, or is a link to nothing
-                whole = f"{self.where}/{path}" if path else self.where
-                status, mark = os.stat(whole), None
+                absolute = f"{self.where}/{path}" if path else self.where
+                status, mark = os.stat(absolute), None
                 if not stat.S_ISDIR(status.st_mode):
                     mark = status.st_size, status.st_mtime_ns, status.st_ino
                 elif (status.st_dev, status.st_ino) not in seen:  # links may form a cycle
                     seen.add((status.st_dev, status.st_ino))
-                    names = [name for name in os.listdir(whole) if name != "__pycache__"]
+                    names = [name for name in os.listdir(absolute) if name != "__pycache__"]
                     paths += [f"{path}/{name}" if path else name for name in sorted(names)]
-                found[path] = mark
-        return found
+                marks[path] = mark
+        return marks
 
-    def stamp_of(self, place: str) -> Fingerprint:
-        return Local(self._path / place).fingerprint()
+    def fingerprint_of(self, inside: str) -> Fingerprint:
+        return Local(self._path / inside).fingerprint()
 
     def being_written(self, paths: Iterable[str]) -> str | None:
         return next((str(self._path / p) for p in paths if has_writer(self._path / p)), None)
@@ -173,8 +174,8 @@ class Unpacked(Local):
             }
         return self._fingerprint
 
-    def stamp_of(self, place: str) -> Fingerprint:
-        return Source.stamp_of(self, place)
+    def fingerprint_of(self, inside: str) -> Fingerprint:
+        return Source.fingerprint_of(self, inside)
 
     def fetch(self, options: LoadOptions) -> tuple[Path, Lease | None]:
         if not manifests.changed(self._entry, self._inside):
@@ -186,18 +187,20 @@ class Unpacked(Local):
         return lease.folder / self._inside, lease
 
 
-class Edited(Local):
-    """A .py model, which changes with the modules beside it too."""
+class Script(Local):
+    """A .py model under --reload, whose fingerprint covers the modules beside it too."""
 
     def fingerprint(self) -> Fingerprint:
-        folder, found = self._path.parent, dict(super().fingerprint())
+        folder, marks = self._path.parent, dict(super().fingerprint())
         packages = [marker.parent for marker in folder.glob("*/__init__.py")]
         for path in [*folder.glob("[!.]*.py"), *(p for at in packages for p in at.rglob("*.py"))]:
-            found[f"../{path.relative_to(folder)}"] = Local(path).fingerprint().get("")
-        return found
+            marks[f"../{path.relative_to(folder)}"] = Local(path).fingerprint().get("")
+        return marks
 
 
 class Remote(Source):
+    """A model at a URL. A `file` is what that names, or `one_of_many` in the folder there."""
+
     def __init__(
         self,
         mirror: Mirror,
@@ -207,7 +210,6 @@ class Remote(Source):
         file: str = "",
         one_of_many: bool = False,
     ) -> None:
-        """A `file` is what the URL names, or `one_of_many` in the folder that it names."""
         self.name = name
         self._part = file if one_of_many else ""
         self.where = f"{mirror.url.rstrip('/')}/{prefix}{self._part}".rstrip("/")
@@ -218,7 +220,7 @@ class Remote(Source):
         return f"{self._mirror.identity}/{self._prefix}{self._part}"
 
     def fingerprint(self) -> Fingerprint:
-        """It changes once an older copy has stood in, so that polling tries the download again."""
+        """Its listing, marked if an older copy stands in, so that polling retries the download."""
         behind = self._mirror.is_behind(self._prefix + self._part)
         return {**self._items, "/": None} if behind else self._items
 
@@ -250,7 +252,7 @@ class Uploaded(Source):
 
 
 class Described(Source):
-    """A model that its caller has found, and keeps the files of."""
+    """A model that other code has found, and keeps the files of."""
 
     def __init__(self, name: str, where: str, path: Path, describe: Callable[[], Artifact]) -> None:
         self.name, self.where, self._path, self._describe = name, where, path, describe
@@ -262,15 +264,17 @@ class Described(Source):
         return self._path, None
 
     def read(self, options: LoadOptions, override: Override) -> FoundModel:
-        found = FoundModel([], None, self._path, self.where)
+        model = FoundModel([], None, self._path, self.where)
         try:
-            found.artifacts.append(self._describe())
+            model.artifacts.append(self._describe())
         except SetupError as error:
-            raise found.explain(error) from None
-        return found
+            raise model.explain(error) from None
+        return model
 
 
 class Clash(Source):
+    """Two models with one name. Loading it fails, and names both."""
+
     def __init__(self, first: Source, second: Source) -> None:
         self.name, self.where, self._other = first.name, first.where, second.where
 
@@ -283,9 +287,7 @@ class Clash(Source):
 
 
 def check_download(path: Path, identity: str, where: str, options: LoadOptions) -> None:
-    """Raises SetupError unless the file is a model or an archive of one. The user knows it as
-    `where`. What is unpacked stays in the cache, where the load finds it.
-    """
+    """Raise SetupError unless the file is a model or an archive of one, which stays unpacked."""
     script = options.script
     if path.suffix.lower() == ".mar":
         import zipfile
@@ -311,7 +313,7 @@ def check_download(path: Path, identity: str, where: str, options: LoadOptions) 
 
 
 def of_version(fingerprint: Fingerprint, version: int) -> Fingerprint:
-    """Without the files of other versions."""
+    """Return a fingerprint without the files of other versions."""
 
     def counts(top: str) -> bool:
         return not top.isdecimal() or top == str(version)

@@ -13,9 +13,8 @@ def open_model(launch: LaunchConfig, host: Host) -> Runtime:
     info = RUNTIMES[launch.runtime]
     module, _, name = info.factory.rpartition(".")
     try:
-        runtime: Runtime = getattr(importlib.import_module(f"{__name__}.{module}"), name)(
-            launch, host
-        )
+        factory = getattr(importlib.import_module(f"{__name__}.{module}"), name)
+        runtime: Runtime = factory(launch, host)
     except ModuleNotFoundError as error:
         if info.loads_code and info.takes_payload and (extra := missing_extra(error)):
             host.report(error)  # a script's own traceback

@@ -38,10 +38,12 @@ _REMEMBERED = 60  # seconds
 
 
 class ArrayRuntime(Runtime):
+    """A runtime that joins a batch's inputs, calls `predict` once, and splits the outputs."""
+
     spec: ModelSpec
     _uploads: Uploads[Arrays] | None = None
-    _most = 0  # requests that may run together, since more ran out of memory; 0 for any number
-    _most_until = 0.0
+    _max_batch = 0  # requests that may run together, since more ran out of memory; 0 for any number
+    _max_batch_until = 0.0
 
     def start(self, spec: ModelSpec) -> None:
         self.spec = spec
@@ -52,25 +54,25 @@ class ArrayRuntime(Runtime):
         """Compute at least the `wanted` outputs; all of them if that is empty."""
 
     def overlap_copies(self, host: Host, upload: Callable[[Arrays], Arrays]) -> None:
-        """For a runtime on a GPU, whose `predict` also takes what `upload` gives."""
+        """Copy each next batch to the GPU early. `predict` must also take what `upload` gives."""
         self._uploads = Uploads(host.upcoming, lambda requests: upload(self._join(requests)))
 
     def free_memory(self) -> None:
-        """After it has run out."""
+        """Release cached memory, after a batch has run out of it."""
 
     def run(self, requests: list[Request]) -> Sequence[Response | None]:
-        """A batch that runs out of memory is halved. For a while, so are others of its size.
+        """Run a batch, halving one that runs out of memory, and for a while others of its size.
 
         Where it has reached users' code, which must not run twice, only the later ones are.
         """
-        if not (0 < self._most < len(requests) and time.monotonic() < self._most_until):
+        if not (0 < self._max_batch < len(requests) and time.monotonic() < self._max_batch_until):
             try:
                 return self._run(requests)
             except Exception as error:
                 if len(requests) == 1 or not causes.lacked_memory(error):
                     raise
-                self._most = (len(requests) + 1) // 2
-                self._most_until = time.monotonic() + _REMEMBERED
+                self._max_batch = (len(requests) + 1) // 2
+                self._max_batch_until = time.monotonic() + _REMEMBERED
                 if self.runs_users_code:
                     raise
             self.free_memory()  # only here has the error let go of the model's tensors
@@ -87,7 +89,7 @@ class ArrayRuntime(Runtime):
         except ServingError:
             raise
         except Exception as error:
-            if not self._is_callers_fault(error):
+            if not self._is_client_error(error):
                 raise
             came = [f"input `{t.name}` is {t.datatype} {list(t.shape)}" for t in requests[0].inputs]
             raise ServingError(
@@ -97,8 +99,8 @@ class ArrayRuntime(Runtime):
             return self._split(outputs, requests)
         scattered = self._ragged.scatter(outputs, requests)
         responses = split(outputs, requests, self.spec.batched)
-        for response, own in zip(responses, scattered):
-            response.outputs = [*(response.outputs or ()), *own]
+        for response, tensors in zip(responses, scattered):
+            response.outputs = [*(response.outputs or ()), *tensors]
         return responses
 
     def _split(self, outputs: Arrays, requests: list[Request]) -> list[Response]:
@@ -109,8 +111,8 @@ class ArrayRuntime(Runtime):
             return join(requests)
         return {**join(self._ragged.flatten(requests)), **self._ragged.sizes(requests)}
 
-    def _is_callers_fault(self, error: Exception) -> bool:
-        """Where a spec leaves sizes or types free, only the framework can find them wrong."""
+    def _is_client_error(self, error: Exception) -> bool:
+        """Whether the framework rejected a size or a type that the spec leaves free."""
         declared = self.spec.inputs
         free = declared is None or any(
             t.datatype is None or t.dims is None or -1 in t.dims for t in declared.values()
@@ -123,9 +125,7 @@ def is_mismatch(error: Exception) -> bool:
     text = summary(error).lower()
     if causes.is_from_cuda(error) or causes.is_fatal_to_cuda(error) or causes.lacked_memory(error):
         return False
-    modules = [
-        frame.f_globals.get("__name__") for frame, _ in traceback.walk_tb(error.__traceback__)
-    ]
+    modules = [f.f_globals.get("__name__") for f, _ in traceback.walk_tb(error.__traceback__)]
     if modules and str(modules[-1]).partition(".")[0] not in _LIBRARIES:
         return type(error) in (RuntimeError, IndexError) and bool(_TORCH_MISMATCH.search(text))
     return bool(_MISMATCH.search(text)) and not _EXHAUSTION.search(text)

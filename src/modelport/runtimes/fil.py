@@ -22,24 +22,26 @@ _SHAP = "treeshap_output"
 
 
 def open_forest(launch: LaunchConfig, host: Host) -> Runtime:
-    """A file that is in no repository is a table model."""
+    """Open a file of trees: as a `fil` model in a repository, and otherwise as a table model."""
     return TableRuntime(launch, host) if launch.bare else FilRuntime(launch, host)
 
 
 class FilRuntime(ArrayRuntime):
-    """As in that backend, it takes one matrix of float32, and uses all of a file's trees."""
+    """A forest as that backend runs it: on one matrix of float32, with all of the file's trees."""
 
     def __init__(self, launch: LaunchConfig, host: Host) -> None:
         self._configured = any(output["dims"] for output in launch.config["output"])
         self._explains = any(output["name"] == _SHAP for output in launch.config["output"])
         self._shap_dims: Shape = ()
-        given = Options(launch, host)
-        given.text("model_type")  # the server chose the runtime by it
-        self._classifier = given.flag("is_classifier", False) | given.flag("output_class", False)
-        self._probabilities = given.flag("predict_proba", False)
-        self._threshold = given.number("threshold", 0.5)
-        threads = max(given.integer("cpu_nthread", 0), 0) or launch.threads
-        given.warn_of_the_rest()
+        options = Options(launch, host)
+        options.text("model_type")  # the server chose the runtime by it
+        self._classifier = options.flag("is_classifier", False) | options.flag(
+            "output_class", False
+        )
+        self._probabilities = options.flag("predict_proba", False)
+        self._threshold = options.number("threshold", 0.5)
+        threads = max(options.integer("cpu_nthread", 0), 0) or launch.threads
+        options.warn_of_the_rest()
         self._forest = forests.load(replace(launch, threads=threads))
         forests.warn_if_on_the_cpu(self._forest, launch, host)
         self._example = np.zeros((1, self._forest.width), np.float32)
@@ -87,14 +89,14 @@ class FilRuntime(ArrayRuntime):
     def _fit_shap_dims(self, shape: Shape) -> Shape:
         """The dims of a row. A config may give the classes a dimension, or have them flat."""
         size, width = self._shap(self._example).size, self._forest.width + 1
-        own = (size,) if len(shape) == 2 else (size // width, width)
-        if not fits(own, shape[1:]):
+        dims = (size,) if len(shape) == 2 else (size // width, width)
+        if not fits(dims, shape[1:]):
             expected = [width] if size == width else [size // width, width]
             raise SetupError(
                 f"its config gives `{_SHAP}` dims {list(shape[1:])}; expected {expected}, "
                 "for each feature and the bias"
             )
-        return own
+        return dims
 
     def _as_fil(self, features: Array) -> Array:
         scores = self._forest.scores(features).reshape(len(features), -1)

@@ -2,9 +2,13 @@
 
 from __future__ import annotations
 
+import io
 import json
 import logging
 import os
+import pickle
+import struct
+import tempfile
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Callable
@@ -14,10 +18,11 @@ import numpy as np
 from modelport.content import text
 from modelport.core.runtime import Host, LaunchConfig
 from modelport.core.tensor import Array
-from modelport.runtimes import xgboost_legacy
 from modelport.runtimes.support import reading
 
 _ROWS_FOR_THREADS = 128
+_SNAPSHOT = b"CONFIG-offset:"  # in a pickle from XGBoost 1.2: then a size, and the model
+_PARAMETERS = 136  # bytes in front of the objective's name
 
 
 @dataclass
@@ -36,7 +41,7 @@ class Forest:
 
 
 def threads_for(rows: int, threads: int) -> int:
-    """For a few rows, waking a second thread costs more than it saves (benchmark `tables`)."""
+    """Return the threads to use. For a few rows, a second costs time (benchmark `tables`)."""
     return threads if rows >= _ROWS_FOR_THREADS else 1
 
 
@@ -71,7 +76,7 @@ def _xgboost(launch: LaunchConfig) -> Forest:
 
     data = Path(launch.path).read_bytes()
     if data[:1] == b"\x80" and data[2:].startswith(b"cxgboost"):
-        data = xgboost_legacy.unpickled(data)
+        data = _unpickled(data)
     if text.start(data).startswith("{") and text.start(data)[1:].lstrip().startswith('"'):
         # XGBoost knows JSON by its first two bytes, which an editor may have changed.
         data = ("{" + text.decode(data).lstrip()[1:].lstrip()).encode()
@@ -83,7 +88,7 @@ def _xgboost(launch: LaunchConfig) -> Forest:
 
 
 def of_xgboost(booster: Any, launch: LaunchConfig) -> Forest:
-    """An estimator that stopped early predicts with the rounds up to its best, so its file does."""
+    """Wrap a booster. The file of an estimator that stopped early predicts up to its best round."""
     import xgboost
 
     gpu = launch.kind == "GPU" and bool(xgboost.build_info().get("USE_CUDA"))
@@ -100,8 +105,8 @@ def of_xgboost(booster: Any, launch: LaunchConfig) -> Forest:
         choose_threads(len(x))
         if is_linear or gpu:
             return np.asarray(booster.predict(xgboost.DMatrix(x), output_margin=margin, **options))
-        kind = "margin" if margin else "value"
-        return np.asarray(booster.inplace_predict(x, predict_type=kind, **options))
+        output = "margin" if margin else "value"
+        return np.asarray(booster.inplace_predict(x, predict_type=output, **options))
 
     def softmax(x: Array) -> Array:
         margins = predict(x, margin=True)
@@ -120,7 +125,7 @@ def of_xgboost(booster: Any, launch: LaunchConfig) -> Forest:
 
 
 def _old_xgboost(data: bytes, threads: int) -> Forest:
-    model, objective, classes = xgboost_legacy.load(data)
+    model, objective, classes = _load_legacy(data)
     forest = _from_treelite(model, threads)
 
     def predict(x: Array) -> Array:
@@ -168,14 +173,10 @@ def _lightgbm(launch: LaunchConfig) -> Forest:
     return Forest(width, predict, predict, booster=booster, contributions=contributions)
 
 
-def _treelite_module() -> Any:
-    import treelite
-
-    return treelite
-
-
 def _from_treelite(model: Any, threads: int) -> Forest:
-    # Treelite refuses more threads than OpenMP's limit, and takes -1 for that limit. The server
+    from treelite import gtil
+
+    # Treelite rejects more threads than OpenMP's limit, and takes -1 for that limit. The server
     # sets the variable, unless its own environment already limits threads.
     limit = os.environ.get("OMP_NUM_THREADS", "").partition(",")[0].strip()
     if threads >= (int(limit) if limit.isdecimal() else 1):
@@ -183,7 +184,7 @@ def _from_treelite(model: Any, threads: int) -> Forest:
 
     def predict(x: Array) -> Array:
         rows = np.ascontiguousarray(x, model.input_type)
-        scores: Array = _treelite_module().gtil.predict(model, rows, nthread=threads)
+        scores: Array = gtil.predict(model, rows, nthread=threads)
         return scores.reshape(len(x), -1)
 
     datatype = "FP32" if model.input_type == "float32" else "FP64"
@@ -191,7 +192,48 @@ def _from_treelite(model: Any, threads: int) -> Forest:
 
 
 def _treelite(launch: LaunchConfig) -> Forest:
-    return _from_treelite(_treelite_module().Model.deserialize(launch.path), launch.threads)
+    import treelite
+
+    return _from_treelite(treelite.Model.deserialize(launch.path), launch.threads)
 
 
 _LOADERS = {"xgboost": _xgboost, "lightgbm": _lightgbm, "treelite": _treelite}
+
+
+class _Shell:
+    handle: bytes
+
+
+class _Unpickler(pickle.Unpickler):
+    def find_class(self, module: str, name: str) -> Any:
+        return _Shell if module == "xgboost.core" else super().find_class(module, name)
+
+
+def _unpickled(data: bytes) -> bytes:
+    """Return the model in a pickled Booster, in whichever format that XGBoost had."""
+    handle = bytes(_Unpickler(io.BytesIO(data)).load().handle)
+    if handle.startswith(b'{"'):
+        return json.dumps(json.loads(handle)["Model"]).encode()
+    if handle.startswith(b"{"):
+        return bytes(pickle.loads(data).save_raw())
+    if handle.startswith(_SNAPSHOT):
+        (size,) = struct.unpack_from("<q", handle, len(_SNAPSHOT))
+        return handle[len(_SNAPSHOT) + 8 :][:size]
+    return handle
+
+
+def _load_legacy(data: bytes) -> tuple[Any, str, int]:
+    """Read the binary format of SageMaker's older jobs, which XGBoost itself no longer reads.
+
+    Returns Treelite's model of it, its objective, and its number of classes.
+    """
+    import treelite
+
+    with tempfile.NamedTemporaryFile() as file:
+        file.write(data)
+        file.flush()
+        model = treelite.frontend.load_xgboost_model_legacy_binary(file.name)
+    data = data.removeprefix(b"binf")
+    (classes,) = struct.unpack_from("<i", data, 8)
+    (size,) = struct.unpack_from("<Q", data, _PARAMETERS)
+    return model, data[_PARAMETERS + 8 :][:size].decode(), classes

@@ -12,22 +12,23 @@ T = TypeVar("T")
 
 
 class Uploads(Generic[T]):
+    """A thread that waits for each of the host's `upcoming` batches, and calls `upload` on it."""
+
     def __init__(
         self, upcoming: Callable[[], list[Request]], upload: Callable[[list[Request]], T]
     ) -> None:
-        """`upcoming` is the host's. Both are called on a thread of our own."""
         self._upcoming, self._upload = upcoming, upload
         self._lock = threading.Lock()
         self._begun: list[tuple[list[Request], Future[T]]] = []
         threading.Thread(target=self._work, name="modelport-upload", daemon=True).start()
 
     def take(self, requests: list[Request]) -> T | None:
-        """None unless they were sent ahead, and could be copied."""
+        """Return a batch's uploaded inputs, or None unless it was prefetched and copied."""
         with self._lock:
-            found = [future for batch, future in self._begun if batch is requests]
+            futures = [future for batch, future in self._begun if batch is requests]
             # Keys grow, so an earlier batch was recalled. A later one's turn is yet to come.
             self._begun = [pair for pair in self._begun if pair[0][0].key > requests[0].key]
-        return found[0].result() if found and found[0].exception() is None else None
+        return futures[0].result() if futures and futures[0].exception() is None else None
 
     def _work(self) -> None:
         while True:

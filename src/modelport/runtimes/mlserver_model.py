@@ -27,7 +27,7 @@ _CODES = {404: Code.NOT_FOUND, 503: Code.UNAVAILABLE}  # by an MLServerError's s
 
 
 class MLModelRuntime(Runtime):
-    """It calls `load`, `predict` and `unload` on one event loop, for one request at a time.
+    """An MLModel, whose methods run on one event loop, for one request at a time.
 
     Clients get an exception's type and message, as they do from MLServer's workers.
     """
@@ -57,10 +57,12 @@ class MLModelRuntime(Runtime):
 
     def signature(self, trial: bool) -> Signature:
         shown = self._await(self._model.metadata).model_dump(mode="json", exclude_none=True)
-        own = {name: shown.get(name) for name in ("platform", "inputs", "outputs", "parameters")}
+        metadata = {
+            name: shown.get(name) for name in ("platform", "inputs", "outputs", "parameters")
+        }
         return Signature(
             rows_independent=False,
-            traits=Traits(mlserver=True, mlserver_class=own),
+            traits=Traits(mlserver=True, mlserver_class=metadata),
             batching_reason="an MLModel gets each request alone",
         )
 
@@ -108,9 +110,9 @@ class MLModelRuntime(Runtime):
         from mlserver.errors import MLServerError
         from mlserver.types import InferenceResponse
 
-        given = _inference_request(request)
+        inference = _inference_request(request)
         try:
-            result = self._await(self._model.predict, given)
+            result = self._await(self._model.predict, inference)
         except MLServerError as error:
             status = error.status_code if 400 <= error.status_code <= 599 else 500
             code = _CODES.get(status, Code.INVALID_ARG if status < 500 else Code.INTERNAL)
@@ -118,7 +120,7 @@ class MLModelRuntime(Runtime):
         if not isinstance(result, InferenceResponse):
             message = f"`predict` returned {type(result).__name__}; expected an InferenceResponse"
             raise ServingError(message, Code.INTERNAL)
-        result.id = given.id
+        result.id = inference.id
         if result.parameters and result.parameters.headers is not None:
             result.parameters.headers = None
             if not self._has_dropped_headers:
@@ -195,7 +197,7 @@ def _plain(parameters: Any) -> Parameters:
 
 
 def _tensor(output: Any) -> Tensor:
-    """It is flat if its data does not fill the shape that it declares, which MLServer allows."""
+    """Convert an output. It is flat if its data does not fill its shape, as MLServer allows."""
     datatype = getattr(output.datatype, "value", output.datatype)
     data, shape = getattr(output.data, "root", output.data), tuple(output.shape)
     try:

@@ -25,11 +25,8 @@ from modelport.runtimes.independence import onnx_graph, probe, tree_samples, ver
 from modelport.runtimes.support import Options, on_gpu, reading
 
 _DATATYPES = {
-    **{
-        f"tensor({kind}{n})": f"{kind.upper()}{n}"
-        for kind in ("int", "uint")
-        for n in (8, 16, 32, 64)
-    },
+    **{f"tensor(int{n})": f"INT{n}" for n in (8, 16, 32, 64)},
+    **{f"tensor(uint{n})": f"UINT{n}" for n in (8, 16, 32, 64)},
     "tensor(bool)": "BOOL",
     "tensor(float16)": "FP16",
     "tensor(float)": "FP32",
@@ -46,6 +43,8 @@ _CUDA = "CUDAExecutionProvider"
 
 
 class OnnxRuntime(ArrayRuntime):
+    """An ONNX model in one session, on the CPU or a GPU."""
+
     def __init__(self, launch: LaunchConfig, host: Host) -> None:
         providers: list[Any] = ["CPUExecutionProvider"]
         remedy = "this onnxruntime has no CUDA support; install onnxruntime-gpu in its place"
@@ -96,24 +95,18 @@ class OnnxRuntime(ArrayRuntime):
         if not trial:
             return signature
         args = [*self._session.get_inputs(), *self._session.get_overridable_initializers()]
-        given = {tensor.name for tensor in self._inputs}
-        shapes = {arg.name: arg.shape for arg in args if arg.name in given}
-        return verdict.decide(
-            signature,
-            "its graph shows",
-            partial(onnx_graph.check, self._path, shapes, self._names),
-            self._probe,
-        )
+        names = {tensor.name for tensor in self._inputs}
+        shapes = {arg.name: arg.shape for arg in args if arg.name in names}
+        check = partial(onnx_graph.check, self._path, shapes, self._names)
+        return verdict.decide(signature, "its graph shows", check, self._probe)
 
     def _probe(self) -> None:
         try:
             probe.check(self.predict, self._inputs)
         except verdict.ConstantError:
             widths = {t.name: t.dims[1] for t in self._inputs if t.dims and len(t.dims) == 2}
-            leaves = tree_samples.onnx_leaves(
-                self._path, {k: n for k, n in widths.items() if n > 0}
-            )
-            if leaves is None:
+            fixed = {name: width for name, width in widths.items() if width > 0}
+            if (leaves := tree_samples.onnx_leaves(self._path, fixed)) is None:
                 raise
             samples = tree_samples.TreeSamples(leaves)
             probe.check(self.predict, self._inputs, (tree_samples.ROWS,), samples)
@@ -121,9 +114,8 @@ class OnnxRuntime(ArrayRuntime):
     def start(self, spec: ModelSpec) -> None:
         super().start(spec)
         self._names = list(spec.outputs or self._names)
-        for tensor in (
-            () if spec.bare else (*(spec.inputs or {}).values(), *(spec.outputs or {}).values())
-        ):
+        tensors = (*(spec.inputs or {}).values(), *(spec.outputs or {}).values())
+        for tensor in () if spec.bare else tensors:
             dims = tensor.dims if tensor.reshape is None else tensor.reshape
             if dims is not None and set(dims) <= {1, -1}:
                 self._scalar_shapes[tensor.name] = (1,) * (spec.batched + len(dims))
@@ -141,10 +133,9 @@ class OnnxRuntime(ArrayRuntime):
             inputs = {k: decode_text(k, v) if k in self._text else v for k, v in inputs.items()}
         if self._scalars:
             inputs = {k: _as_scalar(k, v) if k in self._scalars else v for k, v in inputs.items()}
+        run = self._run_bf16 if self._bf16 else self._session.run
         try:
-            results = (
-                self._run_bf16(names, inputs) if self._bf16 else self._session.run(names, inputs)
-            )
+            results = run(names, inputs)
         except InvalidArgument as error:  # a token id past the vocabulary, for one
             raise ServingError(str(error)) from None
         return {name: self._as_output(name, result) for name, result in zip(names, results)}
@@ -154,7 +145,7 @@ class OnnxRuntime(ArrayRuntime):
         return array if array.ndim else array.reshape(self._scalar_shapes.get(name, ()))
 
     def _run_bf16(self, names: Sequence[str], inputs: Arrays) -> list[Array]:
-        """`run` goes through numpy's types, which lack this one."""
+        """Run with BF16 tensors. The session's `run` goes through numpy's types, which lack it."""
         feed = {
             name: ort.OrtValue.ortvalue_from_numpy_with_onnx_type(array.view(np.uint16), _ONNX_BF16)
             if array.dtype == BF16
@@ -172,31 +163,29 @@ class OnnxRuntime(ArrayRuntime):
 
 
 def upload(device: str, number: int, inputs: Arrays) -> Arrays:
-    """onnxruntime offers Python no pinned memory, so the driver stages the copy."""
+    """Copy inputs to a device. onnxruntime offers no pinned memory, so the driver stages them."""
     return {k: ort.OrtValue.ortvalue_from_numpy(v, device, number) for k, v in inputs.items()}
 
 
-def _session_options(launch: LaunchConfig, given: Options) -> Any:
+def _session_options(launch: LaunchConfig, config: Options) -> Any:
     options = ort.SessionOptions()
-    options.log_severity_level = (
-        4  # errors come as exceptions, and are logged with the model's name
-    )
-    options.intra_op_num_threads = given.integer("intra_op_thread_count", 0) or launch.threads
-    options.inter_op_num_threads = given.integer("inter_op_thread_count", 0)
-    if given.integer("execution_mode", 0):
+    options.log_severity_level = 4  # errors come as exceptions, and are logged with the model
+    options.intra_op_num_threads = config.integer("intra_op_thread_count", 0) or launch.threads
+    options.inter_op_num_threads = config.integer("inter_op_thread_count", 0)
+    if config.integer("execution_mode", 0):
         options.execution_mode = ort.ExecutionMode.ORT_PARALLEL
-    options.enable_cpu_mem_arena = given.flag("enable_mem_arena", True)
-    options.enable_mem_pattern = given.flag("enable_mem_pattern", True)
+    options.enable_cpu_mem_arena = config.flag("enable_mem_arena", True)
+    options.enable_mem_pattern = config.flag("enable_mem_pattern", True)
     # Idle threads that spin would take the cores from the server process.
     for key in ("session.intra_op.allow_spinning", "session.inter_op.allow_spinning"):
-        options.add_session_config_entry(key, given.text(key, "0"))
+        options.add_session_config_entry(key, config.text(key, "0"))
     level = launch.config.get("optimization", {}).get("graph", {}).get("level", 0)
     if level in _LEVELS:
         options.graph_optimization_level = getattr(ort.GraphOptimizationLevel, _LEVELS[level])
     for library in launch.config.get("model_operations", {}).get("op_library_filename", ()):
         with reading(library, "a library of ONNX operators"):
             options.register_custom_ops_library(library)
-    given.warn_of_the_rest()
+    config.warn_of_the_rest()
     return options
 
 
@@ -211,7 +200,7 @@ def _describe(arg: Any) -> TensorSpec:
 
 
 def _scalars(path: str) -> set[str]:
-    """onnxruntime cannot tell these from tensors of any rank, but the file can."""
+    """Return the scalars' names from the file: onnxruntime cannot tell them from any rank."""
     try:
         return onnx_file.read(path)[0].scalars()
     except (ValueError, LookupError, TypeError):  # the .ort format
@@ -219,7 +208,7 @@ def _scalars(path: str) -> set[str]:
 
 
 def _as_scalar(name: str, array: Array) -> Array:
-    """onnxruntime would take any shape for a scalar, and compute something else."""
+    """Check for one value: onnxruntime would take any shape, and compute something else."""
     if array.size != 1:
         raise ServingError(
             f"input `{name}` has shape {list(array.shape)}; expected one value, as it is a scalar"

@@ -35,14 +35,14 @@ def _fields(data: memoryview) -> Iterator[tuple[int, Any]]:
     at = 0
     while at < len(data):
         key, number = data[at], data[at + 1]
-        kind = key & 7
-        if key | number < 0x80 and kind in (0, 2):  # most are a byte each
+        wire = key & 7
+        if key | number < 0x80 and wire in (0, 2):  # most are a byte each
             at += 2
         else:
             key, at = _varint(data, at)
-            number, at = _varint(data, at) if kind in (0, 2) else ({1: 8, 5: 4}[kind], at)
-        yield key >> 3, data[at : at + number] if kind else number
-        at += number if kind else 0
+            number, at = _varint(data, at) if wire in (0, 2) else ({1: 8, 5: 4}[wire], at)
+        yield key >> 3, data[at : at + number] if wire else number
+        at += number if wire else 0
 
 
 class Message:
@@ -54,9 +54,9 @@ class Message:
         self._data = data
         self._parsed: dict[int, list[Any]] | None = None
 
-    def _parse(self, most: int | None = None) -> dict[int, list[Any]]:
+    def _parse(self, limit: int | None = None) -> dict[int, list[Any]]:
         values: dict[int, list[Any]] = {}
-        for number, value in islice(_fields(self._data), most):
+        for number, value in islice(_fields(self._data), limit):
             values.setdefault(number, []).append(value)
         self._parsed = values
         return values
@@ -89,16 +89,16 @@ class Message:
 
     def integers(self, field: int) -> list[int]:
         """Packed or not."""
-        found = []
+        numbers = []
         for value in self.blobs(field):
             if isinstance(value, int):
-                found.append(value)
+                numbers.append(value)
                 continue
             at = 0
             while at < len(value):
                 number, at = _varint(value, at)
-                found.append(number)
-        return found
+                numbers.append(number)
+        return numbers
 
     def floats(self, field: int) -> list[float]:
         return [x for blob in self.blobs(field) for (x,) in struct.iter_unpack("<f", blob)]
@@ -127,12 +127,12 @@ class Constant:
 
 
 class Node:
-    """A NodeProto. Its `kind` begins with its domain, unless that is the standard one."""
+    """A NodeProto. Its `op_type` begins with its domain, unless that is the standard one."""
 
     def __init__(self, message: Message) -> None:
         self.inputs, self.outputs = message.texts(1), message.texts(2)
         domain, name = message.text(7), message.text(4)
-        self.kind = name if domain in ("", "ai.onnx") else f"{domain}.{name}"
+        self.op_type = name if domain in ("", "ai.onnx") else f"{domain}.{name}"
         self.attributes = {item.first_text(1): item for item in message.messages(5)}
 
     def integer(self, name: str, default: int) -> int:
@@ -173,8 +173,8 @@ class Graph:
         return {
             item.text(1)
             for item in (*self._message.messages(11), *self._message.messages(12))
-            for kind in item.messages(2)
-            for tensor in kind.messages(1)
+            for declared in item.messages(2)
+            for tensor in declared.messages(1)
             for shape in tensor.messages(2)
             if not shape.blobs(1)
         }

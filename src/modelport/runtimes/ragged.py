@@ -13,7 +13,7 @@ from modelport.core.tensor import DTYPES, Array, Shape, Tensor, from_array
 
 
 class Ragged:
-    """A ragged input reaches the model flat, one request's elements after another's."""
+    """A config's ragged inputs, which reach the model flat, one request's after another's."""
 
     def __init__(self, spec: ModelSpec) -> None:
         self._inputs = spec.inputs or {}
@@ -37,20 +37,20 @@ class Ragged:
     def sizes(self, requests: list[Request]) -> dict[str, Array]:
         """The inputs that tell the model where each request's elements lie."""
         made = {}
-        for given in self._batch_inputs:
-            values = self._describe(given["kind"], _shapes(given["source_input"][0], requests))
-            dtype = DTYPES[given["data_type"].removeprefix("TYPE_")]
-            made.update({name: values.astype(dtype) for name in given["target_name"]})
+        for entry in self._batch_inputs:
+            values = self._describe(entry["kind"], _shapes(entry["source_input"][0], requests))
+            dtype = DTYPES[entry["data_type"].removeprefix("TYPE_")]
+            made.update({name: values.astype(dtype) for name in entry["target_name"]})
         return made
 
     def scatter(self, outputs: dict[str, Array], requests: list[Request]) -> list[list[Tensor]]:
         """Take out the outputs that have an input's shape, and give each request its part."""
         parts: list[list[Tensor]] = [[] for _ in requests]
-        for given in self._batch_outputs:
-            source = given["source_input"][0]
+        for entry in self._batch_outputs:
+            source = entry["source_input"][0]
             shapes = _shapes(source, requests)
             ends = np.cumsum([math.prod(shape) for shape in shapes])
-            for name in given["target_name"]:
+            for name in entry["target_name"]:
                 if name not in outputs:
                     continue
                 flat = outputs.pop(name).reshape(-1)
@@ -60,8 +60,8 @@ class Ragged:
                         f"{ends[-1]}, as in input `{source}`",
                         Code.INTERNAL,
                     )
-                for own, piece, shape in zip(parts, np.split(flat, ends[:-1]), shapes):
-                    own.append(from_array(name, piece.reshape(shape)))
+                for tensors, piece, shape in zip(parts, np.split(flat, ends[:-1]), shapes):
+                    tensors.append(from_array(name, piece.reshape(shape)))
         return parts
 
     def _describe(self, kind: str, shapes: list[Shape]) -> Array:

@@ -5,12 +5,13 @@ from __future__ import annotations
 import contextlib
 import logging
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, Callable, TypeVar
 
 from modelport.core import extras
 from modelport.core.errors import SetupError, clip, listing
 from modelport.core.runtime import Host, LaunchConfig
 
+T = TypeVar("T")
 _TRUTH = {"true": True, "on": True, "1": True, "false": False, "off": False, "0": False}
 
 
@@ -30,24 +31,20 @@ class Options:
         return self._unread.pop(key, default).strip()
 
     def number(self, key: str, default: float) -> float:
-        text = self.text(key)
-        try:
-            return float(text) if text else default
-        except ValueError:
-            raise SetupError(f"parameter `{key}` is {text!r}; expected a number") from None
+        return self._parse(key, default, float, "a number")
 
     def integer(self, key: str, default: int) -> int:
-        text = self.text(key)
-        try:
-            return int(text) if text else default
-        except ValueError:
-            raise SetupError(f"parameter `{key}` is {text!r}; expected an integer") from None
+        return self._parse(key, default, int, "an integer")
 
     def flag(self, key: str, default: bool) -> bool:
+        return self._parse(key, default, lambda text: _TRUTH[text.lower()], "true or false")
+
+    def _parse(self, key: str, default: T, parse: Callable[[str], T], expected: str) -> T:
         text = self.text(key)
-        if text and text.lower() not in _TRUTH:
-            raise SetupError(f"parameter `{key}` is {text!r}; expected true or false")
-        return _TRUTH.get(text.lower(), default)
+        try:
+            return parse(text) if text else default
+        except (ValueError, KeyError):
+            raise SetupError(f"parameter `{key}` is {text!r}; expected {expected}") from None
 
     def warn_of_the_rest(self) -> None:
         if self._unread and self._launch.first:
@@ -71,10 +68,10 @@ def feature_names(model: Any) -> tuple[str, ...]:
         names = getattr(model, "feature_names_in_", getattr(model, "feature_names", None))
         if names is None and type(model).__module__.startswith("lightgbm"):
             names = model.feature_name()
-        found = tuple(map(str, () if names is None else names))
+        texts = tuple(map(str, () if names is None else names))
     except Exception:  # a user's own object may do anything when it is asked
         return ()
-    return () if found[:1] == ("Column_0",) else found  # which LightGBM makes up
+    return () if texts[:1] == ("Column_0",) else texts  # which LightGBM makes up
 
 
 def missing_extra(error: ModuleNotFoundError) -> SetupError | None:
@@ -88,7 +85,7 @@ def missing_extra(error: ModuleNotFoundError) -> SetupError | None:
 
 
 def untrusted(error: Exception) -> SetupError | None:
-    """If that is why Hugging Face's libraries would not open a model."""
+    """Return our error, if Hugging Face's libraries would not open a model with its own code."""
     if "trust_remote_code" not in str(error):
         return None
     return SetupError("it needs code of its own; read that, and then pass --trust-remote-code")

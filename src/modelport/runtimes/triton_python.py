@@ -14,7 +14,7 @@ from types import ModuleType
 from typing import Any
 
 from modelport.compat import triton_python_backend_utils as pb_utils
-from modelport.compat.triton_python_backend_utils import _link
+from modelport.compat.triton_python_backend_utils import _worker
 from modelport.core.errors import Code, ServingError, SetupError
 from modelport.core.messages import Request, Response
 from modelport.core.runtime import Host, LaunchConfig, Runtime
@@ -23,12 +23,14 @@ from modelport.runtimes import user_code
 
 
 def provide_backend_utils(launch: LaunchConfig, host: Host) -> None:
-    _link.host, _link.launch = host, launch
+    _worker.host, _worker.launch = host, launch
     sys.path.append(str(Path(pb_utils.__file__).parents[1] / "spawned"))
     sys.modules["triton_python_backend_utils"] = sys.modules["c_python_backend_utils"] = pb_utils
 
 
 class TritonPythonRuntime(Runtime):
+    """One instance of a `TritonPythonModel`, decoupled or not."""
+
     runs_users_code = True
 
     def __init__(self, launch: LaunchConfig, host: Host, module: ModuleType | None = None) -> None:
@@ -41,9 +43,8 @@ class TritonPythonRuntime(Runtime):
             # As Triton does: the version folder is a package, so `from . import x` works too.
             user_code.never_cache(self._folder)
             sys.path += [str(path.parent), str(self._folder)]
-            module = importlib.import_module(
-                ".".join(path.relative_to(self._folder).with_suffix("").parts)
-            )
+            parts = path.relative_to(self._folder).with_suffix("").parts
+            module = importlib.import_module(".".join(parts))
         self._class: Any = getattr(module, "TritonPythonModel", None)
         if not hasattr(self._class, "execute"):
             raise SetupError(
@@ -53,16 +54,15 @@ class TritonPythonRuntime(Runtime):
     def complete_config(self) -> dict[str, Any] | None:
         if not hasattr(self._class, "auto_complete_config"):
             return None
-        config = self._class.auto_complete_config(
-            pb_utils.ModelConfig(json.dumps(self._launch.config))
-        )
+        configured = pb_utils.ModelConfig(json.dumps(self._launch.config))
+        config = self._class.auto_complete_config(configured)
         if not isinstance(config, pb_utils.ModelConfig):
             raise SetupError("`auto_complete_config` must return the config that it was given")
         completed: dict[str, Any] = json.loads(json.dumps(config.as_dict()))
         return completed
 
     def start(self, spec: ModelSpec) -> None:
-        _link.spec = self._spec = spec
+        _worker.spec = self._spec = spec
         self._iterative = spec.config.get("sequence_batching", {}).get("iterative_sequence", False)
         self._model = self._class()
         if self._launch.first and hasattr(self._model, "is_ready"):
@@ -90,13 +90,10 @@ class TritonPythonRuntime(Runtime):
             results = user_code.resolve(results)
             results = [None] * len(requests) if results is None else results
         if not isinstance(results, (list, tuple)) or len(results) != len(requests):
-            found = (
-                f"{len(results)} responses"
-                if isinstance(results, (list, tuple))
-                else f"a {type(results).__name__}"
-            )
+            is_list = isinstance(results, (list, tuple))
+            returned = f"{len(results)} responses" if is_list else f"a {type(results).__name__}"
             raise ServingError(
-                f"`execute` returned {found}; expected a list of {len(requests)}", Code.INTERNAL
+                f"`execute` returned {returned}; expected a list of {len(requests)}", Code.INTERNAL
             )
         return [self._response(request, result) for request, result in zip(wrapped, results)]
 
@@ -143,15 +140,13 @@ class TritonPythonRuntime(Runtime):
             fail(error)
             return
         for request, sender in zip(requests, senders):
-            if request._reschedule and (refusal := self._reschedule(request, None)):
-                sender._end(refusal)
+            if request._reschedule and (failure := self._reschedule(request, None)):
+                sender._end(failure)
         if inspect.isawaitable(result):  # batches then overlap, as in Triton
             user_code.schedule(result).add_done_callback(partial(self._ended, senders))
         elif result is not None and (not isinstance(result, list) or any(result)):
-            message = (
-                "the model is decoupled, so `execute` must return None and use response senders"
-            )
-            fail(ServingError(message, Code.INTERNAL))
+            needs = "`execute` must return None and use response senders"
+            fail(ServingError(f"the model is decoupled, so {needs}", Code.INTERNAL))
 
     def _ended(self, senders: list[Any], done: Any) -> None:
         if (error := done.exception()) is not None:

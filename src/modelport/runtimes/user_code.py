@@ -10,15 +10,7 @@ import re
 import sys
 import threading
 from collections.abc import Awaitable, Generator
-from importlib.machinery import (
-    BYTECODE_SUFFIXES,
-    EXTENSION_SUFFIXES,
-    SOURCE_SUFFIXES,
-    ExtensionFileLoader,
-    FileFinder,
-    SourceFileLoader,
-    SourcelessFileLoader,
-)
+from importlib import machinery
 from pathlib import Path
 from types import CodeType, ModuleType
 from typing import TYPE_CHECKING, Any
@@ -31,7 +23,7 @@ if TYPE_CHECKING:
 _INSTALLED = re.compile(r"/lib(64)?/python3[.0-9t]*(/|$)")  # an environment inside the folder
 
 
-class _FreshLoader(SourceFileLoader):
+class _FreshLoader(machinery.SourceFileLoader):
     def get_code(self, fullname: str) -> CodeType:
         return compile(self.get_data(self.path), self.path, "exec", dont_inherit=True)
 
@@ -42,10 +34,10 @@ def never_cache(folder: Path) -> None:
     Python trusts cached bytecode while a file's size and second of change stay the same, so a
     reload could otherwise run the old code.
     """
-    finder = FileFinder.path_hook(
-        (ExtensionFileLoader, EXTENSION_SUFFIXES),
-        (_FreshLoader, SOURCE_SUFFIXES),
-        (SourcelessFileLoader, BYTECODE_SUFFIXES),
+    finder = machinery.FileFinder.path_hook(
+        (machinery.ExtensionFileLoader, machinery.EXTENSION_SUFFIXES),
+        (_FreshLoader, machinery.SOURCE_SUFFIXES),
+        (machinery.SourcelessFileLoader, machinery.BYTECODE_SUFFIXES),
     )
 
     def hook(path: str) -> Any:
@@ -57,16 +49,13 @@ def never_cache(folder: Path) -> None:
 
 
 def import_file(path: Path, first: bool = False) -> ModuleType:
-    """The module takes the file's stem, as pickles expect, unless another module has that name.
+    """Import a file under its stem, as pickles expect, unless another module has that name.
 
     With `first`, the modules beside it come before those that are installed.
     """
     name = path.stem
-    if (
-        not name.isidentifier()
-        or name in sys.modules
-        or (not first and importlib.util.find_spec(name))
-    ):
+    is_free = name.isidentifier() and name not in sys.modules
+    if not is_free or (not first and importlib.util.find_spec(name)):
         name = "modelport_model"
     never_cache(path.parent)
     sys.path.insert(0 if first else len(sys.path), str(path.parent))
@@ -102,10 +91,7 @@ def schedule(awaitable: Awaitable[Any]) -> Future[Any]:
     async def wait() -> Any:
         try:
             return await awaitable
-        except (
-            SystemExit,
-            asyncio.CancelledError,
-        ) as error:  # either would end more than this call
+        except (SystemExit, asyncio.CancelledError) as error:  # each would end more than this call
             raise RuntimeError(repr(error)) from error
 
     return asyncio.run_coroutine_threadsafe(wait(), _loop())

@@ -1,4 +1,4 @@
-"""The script that starts a template process: `python boot.py CONTROL_FD [MODULE ...]`.
+"""The script that starts a fork server: `python boot.py CONTROL_FD [MODULE ...]`.
 
 It makes `modelport` importable without putting the server's other packages on the path, since a
 model may run in an environment of its own.

@@ -14,7 +14,7 @@ from modelport.worker.failures import ForkedError
 
 
 class Channel:
-    """Any thread may send, and any thread may wait.
+    """The socket and shared memory to the server. Any thread may send, and any may wait.
 
     There is no reader thread, whose hand-over would delay every batch. A thread that waits for
     something reads the socket itself, on behalf of all, unless another one is already reading.
@@ -39,7 +39,7 @@ class Channel:
         self.forked = False  # whether this process is a fork of the worker
 
     def disown(self) -> None:
-        """Call it in a fork. Closing the socket there lets the server see the worker's own end."""
+        """Close the socket in a fork, so that the server still sees the worker itself exit."""
         if not self.forked:
             self.forked = True
             self._socket.close()
@@ -55,7 +55,7 @@ class Channel:
     def send(
         self, tag: Tag, body: object, buffers: list[Buffer] | None = None, hold: bool = False
     ) -> None:
-        """With `hold`, the frame leaves with the next, which spares the server a wake-up."""
+        """Send a frame. With `hold` it leaves with the next, which spares the server a wake-up."""
         if self.forked:
             raise ForkedError
         with self._sending:

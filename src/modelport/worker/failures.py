@@ -63,7 +63,7 @@ def of_a_load(error: BaseException, runtime: str) -> tuple[str, str, str, int]:
 
 
 def cuda_is_lost() -> bool:
-    """Ask the device, since a model may catch the exception, or get a later and vaguer one."""
+    """Whether CUDA has failed for good. A model may hide that, so the device itself is asked."""
     cuda = sys.modules.get("torch.cuda")
     if cuda is None or not cuda.is_initialized():
         return False

@@ -8,6 +8,7 @@ from __future__ import annotations
 import contextlib
 import gc
 import importlib
+import io
 import os
 import select
 import signal
@@ -15,9 +16,10 @@ import socket
 import sys
 import threading
 from collections.abc import Iterator
+from typing import Any
 
 from modelport.ipc.fork_protocol import EXITED, FORK, FORKED, KILL, MESSAGE, MORE_MODULES
-from modelport.worker import loop, printing
+from modelport.worker import loop
 
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 _PR_SET_PDEATHSIG = 1
@@ -27,7 +29,7 @@ def main(control_fd: int, modules: list[str]) -> None:
     # Service managers signal every process at once. The server drains, then stops us.
     for number in _STOP_SIGNALS:
         signal.signal(number, _ignore)
-    printing.make_safe()
+    _make_printing_safe()
     for module in _named(modules):
         with contextlib.suppress(Exception):  # the worker meets the same error, and reports it
             importlib.import_module(module)
@@ -38,12 +40,12 @@ def main(control_fd: int, modules: list[str]) -> None:
     fds = _fork_on_request(socket.socket(fileno=control_fd))
     del sys.argv[1:]
     _let_descendants_be_stopped()
-    _seed_anew()
+    _reseed()
     loop.main(*fds)
 
 
-def _seed_anew() -> None:
-    """Every fork has the generators that the template's imports seeded. Python reseeds its own."""
+def _reseed() -> None:
+    """Reseed the generators that every fork inherits. Python reseeds its own."""
     if numpy_random := sys.modules.get("numpy.random"):
         numpy_random.seed()
     if torch := sys.modules.get("torch"):
@@ -61,7 +63,7 @@ def _named(modules: list[str]) -> Iterator[str]:
 
 
 def _safe_to_fork() -> bool:
-    """A fork loses every other thread. OpenBLAS stops its own before a fork, hence the trial."""
+    """Whether no other thread would be lost. OpenBLAS stops its own at a fork, hence the trial."""
     if not os.path.isdir("/proc/self/task"):
         return False
     pid = os.fork()
@@ -72,11 +74,11 @@ def _safe_to_fork() -> bool:
 
 
 def _ignore(*_: object) -> None:
-    """Unlike SIG_IGN, this does not pass to the programs that a model runs."""
+    """Ignore a signal. Unlike SIG_IGN, this does not pass to the programs that a model runs."""
 
 
 def _let_descendants_be_stopped() -> None:
-    """A process that a model forks must end when told to, even in its very first instant."""
+    """Have a process that a model forks obey a stop signal, even in its very first instant."""
     saved = threading.local()
 
     def block() -> None:
@@ -95,13 +97,13 @@ def _let_descendants_be_stopped() -> None:
 
 
 def _fork_on_request(control: socket.socket) -> list[int]:
-    """Returns only in a new worker, with its descriptors."""
+    """Serve the server's commands. Returns only in a new worker, with its descriptors."""
     woken, waker = socket.socketpair()
     waker.setblocking(False)
     signal.set_wakeup_fd(waker.fileno(), warn_on_full_buffer=False)
     signal.signal(signal.SIGCHLD, _ignore)
     workers: dict[int, int] = {}  # the server's number for a worker: its pid
-    template = os.getpid()
+    parent = os.getpid()
     with contextlib.suppress(ConnectionError):
         while True:
             readable, _, _ = select.select([control, woken], [], [])
@@ -113,16 +115,16 @@ def _fork_on_request(control: socket.socket) -> list[int]:
             data, fds, _, _ = socket.recv_fds(control, MESSAGE.size, 4)
             if not data:
                 break
-            kind, worker, _ = MESSAGE.unpack(data)
-            if kind == KILL and worker in workers:
+            command, worker, _ = MESSAGE.unpack(data)
+            if command == KILL and worker in workers:
                 _kill(workers[worker])
-            elif kind == FORK:
+            elif command == FORK:
                 try:
                     pid = os.fork()
                 except OSError as error:  # the other workers must not go down with us
                     pid = -(error.errno or 1)
                 if pid == 0:
-                    _die_with(template)
+                    _die_with(parent)
                     signal.set_wakeup_fd(-1)
                     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
                     os.setpgid(0, 0)
@@ -141,7 +143,7 @@ def _fork_on_request(control: socket.socket) -> list[int]:
 
 
 def _die_with(parent: int) -> None:
-    """A worker that hangs never notices that its channel has closed."""
+    """Have the kernel kill us with our parent: a hung worker never notices its channel close."""
     with contextlib.suppress(ImportError, OSError, AttributeError):  # Linux only
         import ctypes
 
@@ -164,3 +166,33 @@ def _kill(pid: int) -> None:
     for kill in (os.killpg, os.kill):  # a worker that was just forked leads no group yet
         with contextlib.suppress(OSError):
             kill(pid, signal.SIGKILL)
+
+
+class _Output(io.FileIO):
+    """A descriptor that drops what cannot be written, as on a full disk or a closed terminal."""
+
+    def write(self, data: Any) -> int:
+        rest = memoryview(data).cast("B")
+        size = len(rest)
+        try:
+            while rest and (written := super().write(rest)):
+                rest = rest[written:]
+        except OSError:
+            pass
+        return size
+
+
+class _Stream(io.TextIOWrapper):
+    """A text stream that stays open, so that closing it in one request fails no later one."""
+
+    def close(self) -> None:
+        pass
+
+
+def _make_printing_safe() -> None:
+    """Replace stdout and stderr, so that printing cannot raise, nor fail to encode."""
+    for name in ("stdout", "stderr"):
+        if (stream := getattr(sys, name)) is not None:
+            raw = _Output(stream.fileno(), "w", closefd=False)
+            safe = _Stream(raw, stream.encoding, "backslashreplace", write_through=True)
+            setattr(sys, name, safe)

@@ -56,7 +56,7 @@ class Call:
         return response
 
     def cancel(self) -> None:
-        """The call then ends with a final response, as any other."""
+        """Cancel the call, which then ends with a final response as any other."""
         if self._key in self._open_calls:
             self._channel.send(Tag.CANCEL, self._key)
 
@@ -75,14 +75,14 @@ class Call:
 
 
 class WorkerHost:
-    """Implements `core.runtime.Host`, and holds the frames that the main loop acts on."""
+    """The worker's `core.runtime.Host`. It also queues the frames that the main loop acts on."""
 
-    shaping: Reshaper  # set once the spec is known
+    reshaper: Reshaper  # set once the spec is known
 
     def __init__(self, socket_fd: int, memory_fd: int, counters: Sequence[int]) -> None:
         for file in counters:
             os.set_inheritable(file, False)
-        self._claims = PrefetchToken(counters)
+        self._token = PrefetchToken(counters)
         self._upcoming: list[Request] | None = None
         self.channel = Channel(socket_fd, memory_fd, self._receive)
         os.register_at_fork(after_in_child=self.channel.disown)
@@ -91,39 +91,39 @@ class WorkerHost:
         self.running: Sequence[Request] = ()
         self._cuda_is_lost = self._sent_error = False
         self._begun = 0
-        self.unanswered: set[int] = set()
-        self._orders: deque[Frame] = deque()
+        self.pending: set[int] = set()
+        self._commands: deque[Frame] = deque()
         self._cancelled: set[int] = set()
         self._unread: dict[int, int] = {}  # per stream, what its reader has yet to take
         self.rescheduled: list[int] = []  # of the running batch
         self._calls: dict[int, Call] = {}
-        self._answers: dict[int, tuple[Any, str | None]] = {}
+        self._replies: dict[int, tuple[Any, str | None]] = {}
         self._keys = itertools.count(1)
 
-    def next_order(self) -> Frame:
-        self.channel.wait(self._orders.__len__)
-        return self._orders.popleft()
+    def next_command(self) -> Frame:
+        self.channel.wait(self._commands.__len__)
+        return self._commands.popleft()
 
     def claim(self, requests: list[Request]) -> bool:
-        """Whether a batch that was sent ahead is still ours to run."""
-        self._claims.turn()
+        """Whether a prefetched batch is still ours to run."""
+        self._token.turn()
         with self.channel.state:
             self._upcoming = None if self._upcoming is requests else self._upcoming
-        if self._claims.take():
+        if self._token.take():
             return True
         for request in requests:
             self.forget(request.key)
         return False
 
     def begin(self, requests: list[Request]) -> None:
-        """If the worker dies before this, the server queues the requests again."""
+        """Mark a batch as begun. If the worker dies before this, the server queues it again."""
         self.running = requests
         for request in requests:
             self._begun = max(self._begun, request.key)
         self.channel.mark_begun(self._begun)
 
     def end(self, failed: bool) -> None:
-        """The running batch's responses have been sent. If one is an error, it has `failed`."""
+        """Finish a batch whose responses are sent. It has `failed` if one is an error."""
         self.running = ()
         self.rescheduled.clear()
         if failed or self._sent_error:
@@ -138,8 +138,8 @@ class WorkerHost:
                 return requests
 
     def forget(self, key: int) -> None:
-        """The request has had its final response."""
-        self.unanswered.discard(key)
+        """Drop a request that has had its final response."""
+        self.pending.discard(key)
         if self._cancelled or self._unread:
             with self.channel.state:
                 self._cancelled.discard(key)
@@ -149,9 +149,9 @@ class WorkerHost:
         key = request.key
         if self.channel.forked:
             raise ForkedError
-        if key not in self.unanswered:
+        if key not in self.pending:
             return
-        self.shaping.outgoing(request, response)
+        self.reshaper.outgoing(request, response)
         if response.final:
             self.forget(key)
         else:
@@ -169,7 +169,7 @@ class WorkerHost:
         return self._unread.get(request.key, 0) < STREAM_WINDOW
 
     def is_open(self, key: int) -> bool:
-        return key in self.unanswered
+        return key in self.pending
 
     def cancelled(self, request: Request) -> bool:
         self.channel.poll()
@@ -179,7 +179,7 @@ class WorkerHost:
         if self.cancelled(request):
             error = ServingError("the request was cancelled", Code.CANCELLED)
             self.send(request, Response(error=error))
-        elif request.key in self.unanswered:
+        elif request.key in self.pending:
             self.rescheduled.append(request.key)
 
     def call(self, model: str, version: int | None, request: Request, stream: bool) -> Call:
@@ -197,8 +197,8 @@ class WorkerHost:
     def ask(self, question: str, *arguments: object) -> Any:
         key = next(self._keys)
         self.channel.send(Tag.ASK, (key, question, arguments))
-        self.channel.wait(lambda: key in self._answers)
-        value, error = self._answers.pop(key)
+        self.channel.wait(lambda: key in self._replies)
+        value, error = self._replies.pop(key)
         if error is not None:
             raise ServingError(error)
         return value
@@ -233,7 +233,7 @@ class WorkerHost:
             os._exit(1)
 
     def _take_credit(self, key: int) -> bool:
-        if key in self._cancelled or key not in self.unanswered:
+        if key in self._cancelled or key not in self.pending:
             return True
         unread = self._unread.get(key, 0)
         if unread < STREAM_WINDOW:
@@ -245,15 +245,15 @@ class WorkerHost:
         if tag in _BATCHES:
             requests = frames.unpack_requests(body, buffers)
             if tag == Tag.NEXT:
-                self.shaping.incoming(requests)
+                self.reshaper.incoming(requests)
                 self._upcoming = requests
-            self.unanswered.update([request.key for request in requests])
-            self._orders.append((tag, requests, []))
+            self.pending.update([request.key for request in requests])
+            self._commands.append((tag, requests, []))
         elif tag == Tag.CREDIT:
             if body[0] in self._unread:
                 self._unread[body[0]] -= body[1]
         elif tag == Tag.CANCEL:
-            if body in self.unanswered:
+            if body in self.pending:
                 self._cancelled.add(body)
         elif tag == Tag.DROP:
             self.forget(body)
@@ -262,6 +262,6 @@ class WorkerHost:
             call = self._calls.pop(body[0]) if response.final else self._calls[body[0]]
             call.arrived.append(response)
         elif tag == Tag.ANSWER:
-            self._answers[body[0]] = body[1:]
+            self._replies[body[0]] = body[1:]
         else:
-            self._orders.append(frame)
+            self._commands.append(frame)

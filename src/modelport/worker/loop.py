@@ -1,4 +1,4 @@
-"""A worker's life: load the model, then read a batch, run it and write the answers."""
+"""A worker's life: load the model, then read a batch, run it and write the responses."""
 
 from __future__ import annotations
 
@@ -38,7 +38,7 @@ def main(socket_fd: int, memory_fd: int, *counters: int) -> None:
 
 def _serve(host: WorkerHost, runtime: Runtime) -> None:
     while True:
-        tag, requests, _ = host.next_order()
+        tag, requests, _ = host.next_command()
         if tag == Tag.STOP:
             break
         if tag == Tag.BATCH or host.claim(requests):
@@ -54,7 +54,7 @@ def _serve(host: WorkerHost, runtime: Runtime) -> None:
 
 
 def _load_or_exit(host: WorkerHost) -> Runtime:
-    launch = LaunchConfig(**host.next_order()[1])
+    launch = LaunchConfig(**host.next_command()[1])
     try:
         return _load(host, launch)
     except ForkedError:
@@ -77,8 +77,8 @@ def _load(host: WorkerHost, launch: LaunchConfig) -> Runtime:
     opened = signature and signature.to_wire(), config, runtime.runs_users_code
     host.channel.send(Tag.OPENED, opened)
 
-    spec = ModelSpec.from_wire(host.next_order()[1])
-    host.shaping = Reshaper(spec)
+    spec = ModelSpec.from_wire(host.next_command()[1])
+    host.reshaper = Reshaper(spec)
     runtime.start(spec)
     files.end_of_load()
     host.channel.send(Tag.STARTED, None)
@@ -89,7 +89,7 @@ def _run(host: WorkerHost, runtime: Runtime, requests: list[Request], shaped: bo
     began = perf_counter_ns()
     host.begin(requests)
     if not shaped:
-        host.shaping.incoming(requests)
+        host.reshaper.incoming(requests)
     called = perf_counter_ns()
     raised = failed = False
     responses: Sequence[Response | None]
@@ -109,7 +109,7 @@ def _run(host: WorkerHost, runtime: Runtime, requests: list[Request], shaped: bo
             packed[request.key] = None
         else:
             failed = failed or response.error is not None
-            host.shaping.outgoing(request, response)
+            host.reshaper.outgoing(request, response)
             host.forget(request.key)
             packed[request.key] = frames.pack_response(response, buffers)
     durations = (called - began, returned - called, perf_counter_ns() - returned)

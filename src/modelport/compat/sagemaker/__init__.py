@@ -70,10 +70,10 @@ def _absent(module: str, name: str) -> type:
     if name.startswith("__"):
         raise AttributeError(name)
 
-    def refuse(*_: object, **__: object) -> None:
+    def fail(*_: object, **__: object) -> None:
         raise NotImplementedError(f"modelport has no `{module}.{name}` for serving")
 
-    return type(name, (), {"__init__": refuse})
+    return type(name, (), {"__init__": fail})
 
 
 def _install(name: str, members: Mapping[str, Any]) -> None:

@@ -11,7 +11,7 @@ from modelport.content import media_types
 
 
 class Response:
-    """In the containers this is Flask's, and a script may return that as well."""
+    """A script's response with a status and headers. In the containers this is Flask's."""
 
     def __init__(
         self,
@@ -24,10 +24,8 @@ class Response:
     ) -> None:
         self.response = b"" if response is None else response
         self.status_code = status
-        self.headers = {
-            "Content-Type": mimetype or accept or media_types.JSON,
-            **dict(headers or {}),
-        }
+        content_type = mimetype or accept or media_types.JSON
+        self.headers = {"Content-Type": content_type, **dict(headers or {})}
 
 
 def decode(obj: Any, content_type: str) -> Any:
@@ -36,7 +34,7 @@ def decode(obj: Any, content_type: str) -> Any:
 
 
 def csv_to_numpy(string_like: Any, dtype: Any = None) -> Any:
-    """Unlike the toolkit's, whole numbers are floats too."""
+    """Read a CSV. Unlike in the toolkit, integers become floats too."""
     array = toolkit.decode(string_like, media_types.CSV)
     return array.astype(dtype or (str if array.dtype == object else np.float64))
 

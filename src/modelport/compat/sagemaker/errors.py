@@ -1,10 +1,10 @@
-"""The exceptions by which a script chooses its answer's status."""
+"""The exceptions by which a script chooses its response's status."""
 
 from __future__ import annotations
 
 
 class UnsupportedFormatError(Exception):
-    """A 415 while the request is read, and a 406 while the answer is written."""
+    """A media type that a script cannot read (a 415) or write (a 406)."""
 
     def __init__(self, content_type: str) -> None:
         self.message = f"Content type {content_type} is not supported"
@@ -12,6 +12,8 @@ class UnsupportedFormatError(Exception):
 
 
 class BaseInferenceToolkitError(Exception):
+    """An error with the status and message that the client gets."""
+
     def __init__(self, status_code: int, message: str, phrase: str) -> None:
         super().__init__(status_code, message, phrase)
         self.status_code = status_code
@@ -20,6 +22,8 @@ class BaseInferenceToolkitError(Exception):
 
 
 class GenericInferenceToolkitError(BaseInferenceToolkitError):
+    """An error with a status, whose message and phrase have defaults."""
+
     def __init__(
         self, status_code: int, message: str | None = None, phrase: str | None = None
     ) -> None:
@@ -28,7 +32,7 @@ class GenericInferenceToolkitError(BaseInferenceToolkitError):
 
 
 class PredictionException(BaseInferenceToolkitError):  # noqa: N818
-    """Of the Multi Model Server, beneath the Hugging Face container."""
+    """The error of the Multi Model Server, which the Hugging Face container runs on."""
 
     def __init__(self, message: str, error_code: int = 500) -> None:
         super().__init__(error_code, message, message)
@@ -36,11 +40,11 @@ class PredictionException(BaseInferenceToolkitError):  # noqa: N818
 
 
 class ClientError(Exception):
-    pass
+    """The containers' error for a client's mistake."""
 
 
 OF_TOOLKIT = {
-    kind.__name__: kind
-    for kind in (UnsupportedFormatError, BaseInferenceToolkitError, GenericInferenceToolkitError)
+    cls.__name__: cls
+    for cls in (UnsupportedFormatError, BaseInferenceToolkitError, GenericInferenceToolkitError)
 }
-OF_CONTAINERS = {kind.__name__: kind for kind in (UnsupportedFormatError, ClientError)}
+OF_CONTAINERS = {cls.__name__: cls for cls in (UnsupportedFormatError, ClientError)}

@@ -31,16 +31,16 @@ WRITABLE = (*array_formats.WRITABLE, *_IMAGES.values())
 
 
 def decode(content: Any, content_type: str = media_types.JSON) -> Any:
-    kind = media_types.parse(content_type)
-    if kind.name == media_types.JSON:
-        return media_types.read_json(media_types.text(content, kind.charset))
-    if kind.name == media_types.CSV:
-        return _read_csv(media_types.text(content, kind.charset))
-    if kind.name == media_types.NPY:
+    media = media_types.parse(content_type)
+    if media.name == media_types.JSON:
+        return media_types.read_json(media_types.text(content, media.charset))
+    if media.name == media_types.CSV:
+        return _read_csv(media_types.text(content, media.charset))
+    if media.name == media_types.NPY:
         return array_formats.read_npy(content)
-    if kind.name.startswith("image/"):
+    if media.name.startswith("image/"):
         return {"inputs": _read_image(content)}
-    if kind.name.startswith("audio/"):
+    if media.name.startswith("audio/"):
         return {"inputs": bytes(content)}
     raise UnsupportedFormatError(content_type)
 
@@ -79,9 +79,7 @@ def _read_csv(text: str) -> dict[str, Any]:
 
 def _write_csv(rows: list[Any]) -> str:
     if not all(isinstance(row, dict) for row in rows):
-        raise UnsupportedFormatError(
-            f"{media_types.CSV}, for an answer that is no list of objects,"
-        )
+        raise UnsupportedFormatError("text/csv, for a response that is no list of objects,")
     out = io.StringIO()
     writer = csv.DictWriter(out, list({key: None for row in rows for key in row}))
     writer.writeheader()
@@ -100,9 +98,9 @@ def _read_image(content: bytes) -> Any:
         raise ServingError(f"the body is not a whole image: {error}") from None
 
 
-def _write_image(image: Any, kind: str) -> bytes:
+def _write_image(image: Any, image_format: str) -> bytes:
     out = io.BytesIO()
-    image.save(out, format=kind)
+    image.save(out, format=image_format)
     return out.getvalue()
 
 

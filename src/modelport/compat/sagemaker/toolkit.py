@@ -14,7 +14,7 @@ from modelport.content import array_formats, media_types
 
 
 def decode(obj: Any, content_type: str, dtype: Any = None) -> Any:
-    """A CSV of one row or one column is flat here, since scripts that call this reshape it."""
+    """Read a body. A CSV of one row or column is flat, since scripts that call this reshape it."""
     name = media_types.parse(content_type or "").name
     if name not in array_formats.READABLE:
         raise UnsupportedFormatError(content_type)
@@ -35,6 +35,8 @@ def decoder_of(content_type: str) -> Any:
 
 
 class DefaultInferenceHandler:
+    """The base of a script's own handler class, with the default for each step."""
+
     def default_model_fn(self, model_dir: str, context: Any = None) -> Any:
         raise NotImplementedError("the script needs a model_fn")
 
@@ -45,8 +47,8 @@ class DefaultInferenceHandler:
         raise NotImplementedError("the script needs a predict_fn")
 
     def default_output_fn(self, prediction: Any, accept: str, context: Any = None) -> Any:
-        kind = media_types.negotiate(accept, array_formats.WRITABLE, media_types.JSON)
-        return encode(prediction, kind), kind
+        media_type = media_types.negotiate(accept, array_formats.WRITABLE, media_types.JSON)
+        return encode(prediction, media_type), media_type
 
 
 def get_logger() -> logging.Logger:

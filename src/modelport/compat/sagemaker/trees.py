@@ -13,13 +13,13 @@ from modelport.content import array_formats, media_types
 
 def features(obj: Any, content_type: str, names: Sequence[str], width: int | None) -> Any:
     """A matrix, dense or sparse. `names` and `width` are the model's, where they are known."""
-    kind = media_types.parse(content_type)
-    if kind.name in media_types.LIBSVM:
-        return array_formats.read_libsvm(media_types.text(obj, kind.charset), width)
-    if kind.name not in array_formats.READABLE:
-        raise media_types.unsupported(kind.name, array_formats.READABLE_OR_LIBSVM)
+    media = media_types.parse(content_type)
+    if media.name in media_types.LIBSVM:
+        return array_formats.read_libsvm(media_types.text(obj, media.charset), width)
+    if media.name not in array_formats.READABLE:
+        raise media_types.unsupported(media.name, array_formats.READABLE_OR_LIBSVM)
     matrix = array_formats.read(obj, content_type, names, numbers=True)
-    return matrix if kind.name == media_types.NPZ else np.atleast_2d(matrix)
+    return matrix if media.name == media_types.NPZ else np.atleast_2d(matrix)
 
 
 def decode(obj: Any, content_type: str) -> Any:

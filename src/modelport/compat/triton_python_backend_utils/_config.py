@@ -23,7 +23,7 @@ def using_decoupled_model_transaction_policy(model_config: Config) -> bool:
 
 
 class ModelConfig:
-    """A model may add to its config. Contradicting the file raises ValueError."""
+    """The config in `auto_complete_config`. A model may add to it, but not contradict it."""
 
     def __init__(self, model_config: str) -> None:
         self._model_config: Config = json.loads(model_config)
@@ -75,10 +75,10 @@ class ModelConfig:
         self._model_config[side].append(tensor)
 
 
-def _merge(configured: Config, own: Config, what: str) -> None:
-    for key, value in own.items():
+def _merge(configured: Config, declared: Config, what: str) -> None:
+    for key, value in declared.items():
         if configured.get(key) not in (*_UNSET, value):
             raise ValueError(
                 f"{what} has {key} {configured[key]} in the config, and {value} in the model"
             )
-    configured.update(own)
+    configured.update(declared)

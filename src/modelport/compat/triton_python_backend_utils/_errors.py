@@ -6,15 +6,17 @@ from modelport.core.errors import Code
 
 
 def as_text(value: object) -> str:
-    """Triton takes `bytes` wherever it takes a string, and models pass on what a tensor holds."""
+    """Return a string. Triton also takes `bytes`, and models pass on what a tensor holds."""
     return value.decode(errors="replace") if isinstance(value, bytes) else str(value)
 
 
 class TritonModelException(Exception):  # noqa: N818
-    pass
+    """What this package raises in a model."""
 
 
 class TritonError:
+    """The error of a response, with its code."""
+
     UNKNOWN = Code.UNKNOWN
     INTERNAL = Code.INTERNAL
     NOT_FOUND = Code.NOT_FOUND

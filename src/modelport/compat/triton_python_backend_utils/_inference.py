@@ -9,7 +9,7 @@ from collections.abc import Iterable
 from enum import IntEnum
 from typing import Any, Callable
 
-from modelport.compat.triton_python_backend_utils import _link
+from modelport.compat.triton_python_backend_utils import _worker
 from modelport.compat.triton_python_backend_utils._errors import (
     TritonError,
     TritonModelException,
@@ -37,18 +37,22 @@ class MemoryType(IntEnum):
 
 
 class PreferredMemory:
-    """Only a preference, in Triton too. The answers to calls always come in CPU memory."""
+    """Where a model would like a call's outputs. They always come in CPU memory."""
 
     def __init__(self, preferred_memory_type: MemoryType, preferred_device_id: int = 0) -> None:
         self.memory_type, self.device_id = preferred_memory_type, preferred_device_id
 
 
 class InferenceTrace:
+    """A request's trace, which is always off."""
+
     def get_context(self) -> None:
         """None, as in Triton when tracing is off."""
 
 
 class InferenceResponse:
+    """One response: its output tensors, or an error."""
+
     __slots__ = ("_error", "_outputs", "_parameters")
 
     def __init__(
@@ -73,9 +77,8 @@ class InferenceResponse:
             error = ServingError(self._error.message(), self._error.code())
             error.reason = causes.reason_of_a_message(error.message)
             return Response(error=error, final=final)
-        return Response(
-            [tensor._to_core() for tensor in self._outputs], self._parameters, None, final
-        )
+        outputs = [tensor._to_core() for tensor in self._outputs]
+        return Response(outputs, self._parameters, None, final)
 
     def output_tensors(self) -> list[Tensor]:
         return self._outputs[:]
@@ -91,10 +94,12 @@ class InferenceResponse:
 
 
 class InferenceResponseSender:
+    """The means by which a model responds to one request, from any thread."""
+
     def __init__(self, request: Request) -> None:
         self._request = request
         self._closed = False
-        self._answered = False
+        self._responded = False
         self._rescheduled = False  # a later batch's sender ends the request
 
     def send(self, response: InferenceResponse | None = None, flags: int = 0) -> None:
@@ -103,33 +108,35 @@ class InferenceResponseSender:
             raise TritonModelException("this sender has already sent its final response")
         if response is None and not final:
             raise TritonModelException("send() needs a response, the final flag, or both")
-        if not _link.spec.streams:  # its one response ends the request, with the flag or without
-            if self._answered == (response is not None):
+        if not _worker.spec.streams:  # its one response ends the request, with the flag or without
+            if self._responded == (response is not None):
                 raise TritonModelException(
                     "a model that is not decoupled sends exactly one response"
                 )
-            self._answered = True
-        outgoing = Response() if response is None else response._to_core(final or self._answered)
+            self._responded = True
+        outgoing = Response() if response is None else response._to_core(final or self._responded)
         self._closed = final
-        _link.host.send(self._request, outgoing)
+        _worker.host.send(self._request, outgoing)
 
     def is_cancelled(self) -> bool:
-        return _link.host.cancelled(self._request)
+        return _worker.host.cancelled(self._request)
 
     def _end(self, response: Response) -> None:
         if not self._closed:
             self._closed = True
-            _link.host.send(self._request, response)
+            _worker.host.send(self._request, response)
 
     def __del__(self) -> None:
-        if not (self._closed or self._answered or self._rescheduled):
+        if not (self._closed or self._responded or self._rescheduled):
             error = ServingError(
                 "the model dropped the request without a final response", Code.INTERNAL
             )
-            _later(_link.host.send, self._request, Response(error=error.about(_link.spec.name)))
+            _later(_worker.host.send, self._request, Response(error=error.about(_worker.spec.name)))
 
 
 class ResponseIterator:
+    """The responses of a call to a decoupled model. Dropping it cancels the call."""
+
     def __init__(self, responses: Responses) -> None:
         self._responses = responses
         self._over = False
@@ -173,9 +180,9 @@ class InferenceRequest:
         parameters: dict[str, Any] | None = None,
     ) -> None:
         reserved = {"sequence_id": correlation_id, "timeout": timeout}
-        given = _checked({**(parameters or {}), **{k: v for k, v in reserved.items() if v}})
+        values = _checked({**(parameters or {}), **{k: v for k, v in reserved.items() if v}})
         self._request = Request(
-            [], as_text(request_id), given, tuple(map(as_text, requested_output_names))
+            [], as_text(request_id), values, tuple(map(as_text, requested_output_names))
         )
         self._inputs = _tensors(inputs)
         self._target = (as_text(model_name), None if model_version == -1 else int(model_version))
@@ -195,44 +202,40 @@ class InferenceRequest:
         return self._request.id
 
     def correlation_id(self) -> Any:
-        return self._given().get("sequence_id", 0)
+        return self._values().get("sequence_id", 0)
 
     def timeout(self) -> Any:
-        return self._given().get("timeout", 0)
+        return self._values().get("timeout", 0)
 
     def flags(self) -> int:
-        given = self._given()
-        return bool(given.get("sequence_start")) | bool(given.get("sequence_end")) << 1
+        values = self._values()
+        return bool(values.get("sequence_start")) | bool(values.get("sequence_end")) << 1
 
     def set_flags(self, flags: int) -> None:
-        given = {
-            k: v for k, v in self._given().items() if k not in ("sequence_start", "sequence_end")
+        values = {
+            k: v for k, v in self._values().items() if k not in ("sequence_start", "sequence_end")
         }
         if flags & TRITONSERVER_REQUEST_FLAG_SEQUENCE_START:
-            given["sequence_start"] = True
+            values["sequence_start"] = True
         if flags & TRITONSERVER_REQUEST_FLAG_SEQUENCE_END:
-            given["sequence_end"] = True
-        self._request.parameters = given
+            values["sequence_end"] = True
+        self._request.parameters = values
 
     def parameters(self) -> str:
-        return json.dumps({k: v for k, v in self._given().items() if k not in _RESERVED})
+        return json.dumps({k: v for k, v in self._values().items() if k not in _RESERVED})
 
     def requested_output_names(self) -> set[str]:
         """As in Triton, a row of a batch that holds no step of a sequence asks for none."""
-        is_filler = (
-            not self._target
-            and "sequence_batching" in _link.spec.config
-            and not self.correlation_id()
-        )
-        if self._request.outputs or self._target or is_filler:
+        if self._request.outputs or self._target:
             return set(self._request.outputs)
-        return set(_link.spec.outputs or ())
+        is_filler = "sequence_batching" in _worker.spec.config and not self.correlation_id()
+        return set() if is_filler else set(_worker.spec.outputs or ())
 
     def trace(self) -> InferenceTrace:
         return InferenceTrace()
 
     def is_cancelled(self) -> bool:
-        return self._target is None and _link.host.cancelled(self._request)
+        return self._target is None and _worker.host.cancelled(self._request)
 
     def get_response_sender(self) -> InferenceResponseSender:
         if self._target is not None:
@@ -247,22 +250,22 @@ class InferenceRequest:
         self._reschedule = bool(flags & TRITONSERVER_REQUEST_RELEASE_RESCHEDULE)
 
     def exec(self, decoupled: bool = False) -> InferenceResponse | ResponseIterator:
-        model, version = self._target or (_link.spec.name, _link.spec.version)
-        own = self._request
-        request = Request([t._to_core() for t in self._inputs], own.id, own.parameters, own.outputs)
-        responses = _link.host.call(model, version, request, bool(decoupled))
-        return (
-            ResponseIterator(responses)
-            if decoupled
-            else InferenceResponse._from_core(next(responses))
+        model, version = self._target or (_worker.spec.name, _worker.spec.version)
+        source = self._request
+        request = Request(
+            [t._to_core() for t in self._inputs], source.id, source.parameters, source.outputs
         )
+        responses = _worker.host.call(model, version, request, bool(decoupled))
+        if decoupled:
+            return ResponseIterator(responses)
+        return InferenceResponse._from_core(next(responses))
 
     def async_exec(self, decoupled: bool = False) -> Any:
         import asyncio
 
         return asyncio.get_running_loop().run_in_executor(None, self.exec, decoupled)
 
-    def _given(self) -> Parameters:
+    def _values(self) -> Parameters:
         return self._request.parameters or {}
 
 
@@ -277,8 +280,8 @@ def get_output_tensor_by_name(inference_response: InferenceResponse, name: str) 
     return next((tensor for tensor in inference_response._outputs if tensor._name == name), None)
 
 
-def _tensors(given: Iterable[Tensor]) -> list[Tensor]:
-    tensors = list(given)
+def _tensors(items: Iterable[Tensor]) -> list[Tensor]:
+    tensors = list(items)
     for tensor in tensors:
         if not isinstance(tensor, Tensor):
             raise TritonModelException(
@@ -298,6 +301,6 @@ def _checked(parameters: dict[str, Any]) -> Parameters:
 
 
 def _later(function: Callable[..., object], *arguments: object) -> None:
-    """For finalizers, which may run while their own thread holds the channel's locks."""
+    """Run a function on a new thread, since a finalizer's own may hold the channel's locks."""
     with contextlib.suppress(RuntimeError):  # the interpreter is shutting down
         _thread.start_new_thread(function, arguments)

@@ -7,12 +7,14 @@ import os
 from enum import Enum, IntEnum
 from typing import Any
 
-from modelport.compat.triton_python_backend_utils import _link
+from modelport.compat.triton_python_backend_utils import _worker
 from modelport.compat.triton_python_backend_utils._errors import TritonModelException, as_text
 from modelport.core.errors import ServingError
 
 
 class Logger:
+    """The server's log."""
+
     class LogLevel(IntEnum):
         VERBOSE = logging.DEBUG
         INFO = logging.INFO
@@ -23,7 +25,7 @@ class Logger:
 
     @staticmethod
     def log(message: object, level: LogLevel = LogLevel.INFO) -> None:
-        _link.host.log(int(level), as_text(message))
+        _worker.host.log(int(level), as_text(message))
 
     @staticmethod
     def log_verbose(message: object) -> None:
@@ -43,13 +45,15 @@ class Logger:
 
 
 class MetricKind(Enum):
+    """The types of metric that a model may define."""
+
     COUNTER = "counter"
     GAUGE = "gauge"
     HISTOGRAM = "histogram"
 
 
 class Metric:
-    """The value lives in the server, so instances that use the same labels share it."""
+    """One labelled metric. Its value is in the server, so instances with equal labels share it."""
 
     def __init__(
         self, family: str, kind: MetricKind, labels: dict[str, str], buckets: list[float] | None
@@ -72,13 +76,15 @@ class Metric:
     def value(self) -> float:
         return float(_ask("metric_value", *self._key))
 
-    def _update(self, how: str, value: float, *kinds: MetricKind) -> None:
-        if self._kind not in kinds:
+    def _update(self, how: str, value: float, *allowed: MetricKind) -> None:
+        if self._kind not in allowed:
             raise TritonModelException(f"a {self._kind.value} has no {how}()")
-        _link.host.tell("metric_update", *self._key, how, float(value))
+        _worker.host.tell("metric_update", *self._key, how, float(value))
 
 
 class MetricFamily:
+    """A model's own metric, which has a `Metric` for each set of labels."""
+
     COUNTER, GAUGE, HISTOGRAM = MetricKind
 
     def __init__(self, name: str, description: str, kind: MetricKind) -> None:
@@ -92,7 +98,7 @@ class MetricFamily:
 
 
 def get_model_dir() -> str:
-    return os.path.dirname(_link.launch.path)
+    return os.path.dirname(_worker.launch.path)
 
 
 def is_model_ready(model_name: str, model_version: str = "") -> bool:
@@ -115,6 +121,6 @@ def unload_model(model_name: str, unload_dependents: bool = False) -> None:
 
 def _ask(question: str, *arguments: object) -> Any:
     try:
-        return _link.host.ask(question, *arguments)
+        return _worker.host.ask(question, *arguments)
     except ServingError as error:
         raise TritonModelException(error.message) from None

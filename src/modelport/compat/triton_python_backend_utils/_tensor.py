@@ -16,7 +16,7 @@ _CPU = (1, 0)  # DLPack's device type and number
 
 
 class Tensor:
-    """As in Triton, it shares the array's memory, and a model may write into its inputs."""
+    """A named array. As in Triton, it shares its memory, and a model may write into its inputs."""
 
     __slots__ = ("_array", "_name", "_on_gpu")
 
@@ -62,11 +62,10 @@ class Tensor:
         try:
             import ml_dtypes
         except ImportError:
-            message = (
+            raise TritonModelException(
                 f"tensor `{self._name}` is BF16, which numpy lacks; "
                 "use to_dlpack(), or install ml_dtypes"
-            )
-            raise TritonModelException(message) from None
+            ) from None
         array: Array = self._array.view(np.uint16).view(ml_dtypes.bfloat16)
         return array
 
@@ -82,11 +81,8 @@ class Tensor:
         if datatype == "BF16":
             import torch
 
-            return (
-                torch.from_numpy(self._array.view(np.int16))
-                .view(torch.bfloat16)
-                .__dlpack__(**options)
-            )
+            bits = torch.from_numpy(self._array.view(np.int16))
+            return bits.view(torch.bfloat16).__dlpack__(**options)
         return self._array.__dlpack__(**options)
 
     def __dlpack_device__(self) -> tuple[int, int]:
@@ -111,19 +107,15 @@ class Tensor:
         return tensor
 
 
-def _from_torch(value: Any) -> Array:
+def _from_torch(value: Any) -> Any:
     import torch
 
-    array: Array = (
-        value.view(torch.int16).numpy().view(BF16)
-        if value.dtype == torch.bfloat16
-        else value.numpy()
-    )
-    return array
+    is_bf16 = value.dtype == torch.bfloat16
+    return value.view(torch.int16).numpy().view(BF16) if is_bf16 else value.numpy()
 
 
 class _Capsule:
-    """numpy takes only objects that give a capsule, not the capsule itself."""
+    """A DLPack capsule in an object, since numpy takes only objects that give one."""
 
     def __init__(self, capsule: Any) -> None:
         self._capsule = capsule
@@ -150,10 +142,9 @@ class _DLTensorHead(ctypes.Structure):
     @classmethod
     def of(cls, capsule: object) -> _DLTensorHead:
         prototype = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)
+        get_pointer = prototype(("PyCapsule_GetPointer", ctypes.pythonapi))
         try:
-            return cls.from_address(
-                prototype(("PyCapsule_GetPointer", ctypes.pythonapi))(capsule, b"dltensor")
-            )
+            return cls.from_address(get_pointer(capsule, b"dltensor"))
         except ValueError:
             raise TritonModelException(
                 "expected a DLPack tensor that has not been used yet"

@@ -35,9 +35,8 @@ def numpy_to_triton_type(data_type: Any) -> int | None:
 def serialize_byte_tensor(input_tensor: Array) -> bytes | tuple[()] | None:
     if not input_tensor.size:
         return ()
-    return (
-        bytes(core.from_array("", input_tensor).data) if input_tensor.dtype.kind in "OS" else None
-    )
+    is_text = input_tensor.dtype.kind in "OS"
+    return bytes(core.from_array("", input_tensor).data) if is_text else None
 
 
 def deserialize_bytes_tensor(encoded_tensor: bytes) -> Array:

@@ -15,7 +15,7 @@ _NEED_TORCHTEXT = ("ts.torch_handler.text_classifier", "ts.torch_handler.text_ha
 
 
 class _Alias:
-    """Finds `ts.X` as our own module `X`, so that each class exists once under both names."""
+    """A finder of `ts.X` as our own module `X`, so that each class exists once under both names."""
 
     def find_spec(self, name: str, *_: object) -> ModuleSpec | None:
         if name.partition(".")[0] != "ts":
@@ -38,7 +38,7 @@ class _Alias:
 
 
 def provide() -> None:
-    """In front of a TorchServe that is installed, and in the processes that a handler spawns."""
+    """Make `ts` importable, ahead of an installed TorchServe, and in spawned processes too."""
     if not any(isinstance(finder, _Alias) for finder in sys.meta_path):
         sys.meta_path.insert(0, _Alias())
         sys.path.insert(0, str(Path(__file__).parents[1] / "spawned"))

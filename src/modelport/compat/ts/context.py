@@ -6,7 +6,7 @@ from typing import Any
 
 
 class RequestProcessor:
-    """One request's headers, and the status and headers of its answer."""
+    """One request's headers, and the status and headers of its response."""
 
     __slots__ = ("phrase", "request", "response", "status")
 
@@ -50,7 +50,7 @@ class RequestProcessor:
 
 
 class Context:
-    """`idx` is the place of a row in the list that the handler was given."""
+    """A handler's view of its model and batch. `idx` is a row's index in the handler's list."""
 
     header_key_sequence_id = "ts_request_sequence_id"
     header_key_sequence_start = "ts_request_sequence_start"

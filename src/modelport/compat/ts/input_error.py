@@ -1,5 +1,5 @@
-"""The exception by which a built-in handler refuses a request."""
+"""The exception by which a built-in handler rejects a request."""
 
 
 class InputError(ValueError):
-    """Its message is our own sentence, so the client gets it."""
+    """A bad request to a built-in handler. The message is our own, so the client gets it."""

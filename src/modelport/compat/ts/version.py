@@ -1,7 +1,5 @@
 """The version of TorchServe that this package stands in for."""
 
-from __future__ import annotations
-
 from modelport.compat.ts import __version__
 
 __all__ = ["__version__"]

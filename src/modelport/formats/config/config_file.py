@@ -15,7 +15,7 @@ _NO_SUCH_FIELD = re.compile(r'Message type "([\w.]+)" has no field named "(\w+)"
 
 @dataclass(frozen=True)
 class ConfigFile:
-    """`text` is empty where a model has no such file, and `path` is then the model's own."""
+    """A config.pbtxt. If a model has none, `text` is empty and `path` is the model's own."""
 
     path: Path
     text: str = ""
@@ -30,13 +30,13 @@ class ConfigFile:
     def at(self, *words: str) -> str:
         """`path:line` of the last of `words`, each sought after the one before it."""
         code = re.sub(r"""("[^"\n]*"|'[^'\n]*')|#.*""", lambda match: match[1] or "", self.text)
-        found, start = None, 0
+        position, start = None, 0
         for word in words:
             if match := re.compile(rf"(?<!\w){re.escape(word)}(?!\w)").search(code, start):
-                found, start = match.start(), match.end()
-        if found is None:
+                position, start = match.start(), match.end()
+        if position is None:
             return str(self.path)
-        line = code.count("\n", 0, found) + 1
+        line = code.count("\n", 0, position) + 1
         return f"{self.path}:{line}"
 
     def error(self, message: str, *words: str) -> SetupError:

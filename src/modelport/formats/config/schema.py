@@ -33,15 +33,17 @@ def datatype_number(name: str | None) -> int:
 
 
 def to_json(message: Message) -> dict[str, Any]:
-    """Unlike protobuf's own JSON, this has every default, and 64-bit integers as numbers."""
+    """Return it as JSON. Unlike protobuf's, this has every default, and int64 as numbers."""
     result: dict[str, Any] = {}
     for field in message.DESCRIPTOR.fields:
         if field.has_presence and not message.HasField(field.name):
             continue
         value = getattr(message, field.name)
         if is_map(field):
-            kind = field.message_type.fields_by_name["value"]
-            result[field.name] = {str(key): _plain(kind, value[key]) for key in sorted(value)}
+            value_field = field.message_type.fields_by_name["value"]
+            result[field.name] = {
+                str(key): _plain(value_field, value[key]) for key in sorted(value)
+            }
         elif hasattr(value, "extend"):
             result[field.name] = [_plain(field, item) for item in value]
         else:
@@ -50,7 +52,7 @@ def to_json(message: Message) -> dict[str, Any]:
 
 
 def from_json(config: dict[str, Any]) -> Message:
-    """Raises ValueError for what the schema does not allow."""
+    """Parse a config's JSON. Raises ValueError for what the schema does not allow."""
     from google.protobuf import json_format
 
     try:

@@ -13,7 +13,7 @@ from modelport.formats.config.schema import ModelConfig
 from modelport.formats.documents import read_text
 from modelport.formats.script_options import ScriptOptions
 
-_USUAL = "inference.py"
+_DEFAULT_SCRIPT = "inference.py"
 _TIMEOUT = 60.0  # the toolkit's
 # Not by `ast`: Python 3.11's fails now and then when two threads use it at once.
 _IMPORT = re.compile(r"(?:^|;)[ \t]*(?:from +\.*(\w+)[\w.]* +import\b|import +([\w., ]+))", re.M)
@@ -34,34 +34,34 @@ _BY_IMPORT = {  # the first that is there counts
 _BY_RUNTIME = {"sklearn": "sklearn", "xgboost": "xgboost", "lightgbm": "sklearn"}
 
 
-def is_model(folder: Path, given: ScriptOptions) -> bool:
-    """By what it holds itself. A script that was submitted apart makes any folder one."""
-    return bool(own(folder, given)) or huggingface.is_model(folder)
+def is_model(folder: Path, settings: ScriptOptions) -> bool:
+    """Whether the folder itself holds a script or a Hugging Face model."""
+    return bool(packed_script(folder, settings)) or huggingface.is_model(folder)
 
 
-def own(folder: Path, given: ScriptOptions) -> Path | None:
-    return _among([folder / "code", folder], given)
+def packed_script(folder: Path, settings: ScriptOptions) -> Path | None:
+    return _among([folder / "code", folder], settings)
 
 
 def versions(folder: Path, options: LoadOptions) -> list[Artifact]:
-    """Empty if the folder is neither a script's nor a Hugging Face model."""
-    given = options.script
-    places = [folder / "code", folder]
+    """Describe a script's folder or a Hugging Face model. Empty for any other folder."""
+    settings = options.script
+    folders = [folder / "code", folder]
     # The SDK packs a copy for the containers that fetch nothing, and may then allow no network.
-    if given.submitted and not (given.submitted.remote and own(folder, given)):
-        places.insert(0, given.submitted.folder(options.archive_limit))
-    script = _among(places, given)
-    is_pretrained = huggingface.is_model(folder) or given.hub_model
-    if script is None and given.program:
+    if settings.submitted and not (settings.submitted.remote and packed_script(folder, settings)):
+        folders.insert(0, settings.submitted.folder(options.archive_limit))
+    script = _among(folders, settings)
+    is_pretrained = huggingface.is_model(folder) or settings.hub_model
+    if script is None and settings.program:
         raise SetupError(
-            f"SAGEMAKER_PROGRAM names `{given.program}`, which is in none of "
-            + ", ".join(map(str, places))
+            f"SAGEMAKER_PROGRAM names `{settings.program}`, which is in none of "
+            + ", ".join(map(str, folders))
         )
     if script is None and not is_pretrained:
         return []
     file = files.main_file(files.model_files(folder))
-    framework = given.framework or detect(script, file, is_pretrained)
-    code = [place for place in places if place != folder or (script and script.parent == folder)]
+    framework = settings.framework or detect(script, file, is_pretrained)
+    code = [each for each in folders if each != folder or (script and script.parent == folder)]
     requirements = next((p for at in code if (p := at / "requirements.txt").is_file()), None)
     artifact = Artifact(
         folder.name,
@@ -70,15 +70,15 @@ def versions(folder: Path, options: LoadOptions) -> list[Artifact]:
         folder,
         ModelConfig(name=folder.name, backend=f"sagemaker_{framework}"),
         ConfigFile(script or folder),
-        time_limit=given.timeout or _TIMEOUT,
-        workers=given.workers,
+        time_limit=settings.timeout or _TIMEOUT,
+        workers=settings.workers,
         requirements=requirements,
         extras={
             "script": str(script or ""),
             "file": str(file or ""),
-            "accept": given.default_accept,
-            "log_level": str(given.log_level),
-            "trusted": given.trusted,
+            "accept": settings.default_accept,
+            "log_level": str(settings.log_level),
+            "trusted": settings.trusted,
         },
     )
     # Requirements may pin a transformers that is too old for anything but its pipeline.
@@ -86,17 +86,17 @@ def versions(folder: Path, options: LoadOptions) -> list[Artifact]:
     return [artifact if as_it_is else huggingface.for_openai(artifact, options)]
 
 
-def _among(places: list[Path], given: ScriptOptions) -> Path | None:
-    name = (given.program or _USUAL).removesuffix(".py") + ".py"
-    return next((place / name for place in places if (place / name).is_file()), None)
+def _among(folders: list[Path], settings: ScriptOptions) -> Path | None:
+    name = (settings.program or _DEFAULT_SCRIPT).removesuffix(".py") + ".py"
+    return next((folder / name for folder in folders if (folder / name).is_file()), None)
 
 
 def detect(script: Path | None, file: Path | None, pretrained: bool) -> str:
-    """`file` is the folder's model file, and `pretrained` says that it is Hugging Face's."""
+    """Return the script's framework. `file` is the model file; `pretrained`, Hugging Face's."""
     if pretrained or script is None:
         return "huggingface"
     imported = _imports(script, set())
-    framework = next((kind for name, kind in _BY_IMPORT.items() if name in imported), None)
+    framework = next((each for name, each in _BY_IMPORT.items() if name in imported), None)
     saved_by_torch = file is not None and file.suffix.lower() in files.TORCH_SUFFIXES
     in_its_container = "sagemaker_huggingface_inference_toolkit" in imported
     if saved_by_torch and framework in (None, "huggingface") and not in_its_container:
@@ -112,16 +112,16 @@ def detect(script: Path | None, file: Path | None, pretrained: bool) -> str:
 def _imports(script: Path, seen: set[Path]) -> set[str]:
     """The packages that it imports, itself or through the modules beside it."""
     seen.add(script)
-    found = set()
+    packages = set()
     for single, several in _IMPORT.findall(read_text(script)):
-        found |= {single, *re.findall(r"(?:^|,)\s*(\w+)", several)} - {""}
-    for sibling in [script.with_name(f"{name}.py") for name in found]:
+        packages |= {single, *re.findall(r"(?:^|,)\s*(\w+)", several)} - {""}
+    for sibling in [script.with_name(f"{name}.py") for name in packages]:
         if sibling not in seen and os.path.isfile(sibling):
-            found |= _imports(sibling, seen)
-    return found
+            packages |= _imports(sibling, seen)
+    return packages
 
 
 def _wraps_its_input(script: Path) -> bool:
-    """A `predict_fn` that makes the DMatrix itself expects an array, as scikit-learn's gives."""
+    """Whether `predict_fn` makes the DMatrix itself, and so expects an array."""
     function = _PREDICT_FN.search(read_text(script))
     return function is not None and "DMatrix(" in function[0]

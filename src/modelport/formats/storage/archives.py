@@ -19,12 +19,14 @@ from modelport.formats.storage import cache, manifests
 _SUFFIXES = (".tar.gz", ".tgz", ".tar.bz2", ".tar.xz", ".tar", ".zip")
 _ZIPPED = (".zip", ".mar", ".model", ".war")
 # Weights hardly compress, and code and pickled trees about tenfold.
-_MOST_GROWTH, _ALWAYS_ALLOWED = 100, 1 << 30
+_MAX_GROWTH, _ALWAYS_ALLOWED = 100, 1 << 30
 _CLOCK_STEP = 2 * 10**9  # nanoseconds; the coarsest that a file system has
-_OF_THE_DISK = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS, errno.EACCES, errno.EIO)
+_DISK_ERRORS = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS, errno.EACCES, errno.EIO)
 
 
 class ArchiveLimit(NamedTuple):
+    """The most that one archive may unpack to, in bytes and in members."""
+
     size: int | None = None  # None for a multiple of the archive's own
     entries: int = 1_000_000
 
@@ -43,11 +45,11 @@ def unpacked(
     private: bool = False,
     environment: bool = False,
 ) -> cache.Lease:
-    """An entry that holds one folder, named after the archive.
+    """Return a cache entry with the archive's contents, in one folder that is named after it.
 
-    A newer archive of the same `identity` takes the older one's place. The entry is the caller's
-    alone if it has code, or with `private`. An `environment` is shared, and its symbolic links may
-    point anywhere, as a virtual environment's `python` does.
+    A newer archive of the same `identity` replaces the older one. The entry is the caller's alone
+    if it has code, or with `private`. An `environment` is shared, and its symbolic links may point
+    anywhere, as a virtual environment's `python` does.
     """
     began, before = time.time_ns(), _status(path)
     name, key = _family(identity), content_key(path, identity)
@@ -90,17 +92,14 @@ def _key(path: Path) -> str:
 
 
 def _remember(family: Path, status: os.stat_result, began: int, key: str) -> None:
-    """Not for a file so new that a further write might leave its times as they are."""
+    """Save the archive's key, unless a further write might still leave its times as they are."""
     if status.st_ctime_ns < began - _CLOCK_STEP:
         with contextlib.suppress(OSError):  # it only saves time
             (family / "checksum").write_text(f"{manifests.status_of(status)} {key}")
 
 
-def own_copy(path: Path, limit: ArchiveLimit) -> cache.Lease:
-    """As `unpacked`, for a model that may write in its folder. It goes with its last hold.
-
-    `path` may also be a folder.
-    """
+def private_copy(path: Path, limit: ArchiveLimit) -> cache.Lease:
+    """Copy a folder or unpack an archive, for a model to write in. It goes with its last lease."""
 
     def copy(entry: Path) -> None:
         shutil.copytree(path, entry / path.name, symlinks=True)
@@ -110,7 +109,7 @@ def own_copy(path: Path, limit: ArchiveLimit) -> cache.Lease:
 
 
 def unpack_into(path: Path, folder: Path) -> None:
-    """Beside what that holds already. Only the disk limits it."""
+    """Unpack an archive beside what a folder holds already. Only the disk limits its size."""
     _status(path)
     _extract(path, _Target(folder, sys.maxsize, sys.maxsize, links_out=False))
 
@@ -128,12 +127,12 @@ def _status(path: Path) -> os.stat_result:
 
 
 def _fill(path: Path, limit: ArchiveLimit, links_out: bool, entry: Path) -> None:
-    size = limit.size or max(_ALWAYS_ALLOWED, _MOST_GROWTH * _status(path).st_size)
+    size = limit.size or max(_ALWAYS_ALLOWED, _MAX_GROWTH * _status(path).st_size)
     _extract(path, _Target(entry / (stem(path) or path.stem), size, limit.entries, links_out))
 
 
-class _RefusalError(Exception):
-    pass
+class _RejectedError(Exception):
+    """An archive is unsafe or too large to unpack."""
 
 
 class _Target:
@@ -143,7 +142,7 @@ class _Target:
         self.folder = folder
         self._limit, self._entries = limit, entries
         self._links_out = links_out
-        self._links: dict[str, str] = {}
+        self.links: dict[str, str] = {}
         self._members = self._bytes = 0
         folder.mkdir(exist_ok=True)
         self._free = shutil.disk_usage(folder).free
@@ -154,11 +153,13 @@ class _Target:
         self._members += 1
         self._bytes += size
         if self._members > self._entries:
-            raise _RefusalError(f"it has over {self._entries} members; raise --max-archive-entries")
+            raise _RejectedError(
+                f"it has over {self._entries} members; raise --max-archive-entries"
+            )
         if self._bytes > self._limit:
-            raise _RefusalError(f"it expands past {self._limit} bytes; raise --max-archive-size")
+            raise _RejectedError(f"it expands past {self._limit} bytes; raise --max-archive-size")
         if self._bytes > self._free:
-            raise _RefusalError(
+            raise _RejectedError(
                 f"it expands past the {self._free} bytes that are free; "
                 "MODELPORT_CACHE_DIR moves the cache"
             )
@@ -168,25 +169,21 @@ class _Target:
     def inside(name: str) -> tuple[str, ...]:
         path = PurePosixPath(name)
         if path.is_absolute() or ".." in path.parts:
-            raise _RefusalError(f"`{clip(name)}` would be outside the destination")
+            raise _RejectedError(f"`{clip(name)}` would be outside the destination")
         return path.parts
-
-    def link(self, name: str, target: str) -> None:
-        self._links[name] = target
 
     def make_links(self) -> None:
         top = os.path.realpath(self.folder)
-        for name, target in self._links.items():
+        for name, target in self.links.items():
             path = Path(top, name)
             if os.path.lexists(path) or os.path.realpath(path.parent) != str(path.parent):
-                raise _RefusalError(f"`{clip(name)}` is a link, and other members go through it")
+                raise _RejectedError(f"`{clip(name)}` is a link, and other members go through it")
             path.parent.mkdir(parents=True, exist_ok=True)
             path.symlink_to(target)
-        for name, target in () if self._links_out else self._links.items():
-            if os.path.isabs(target) or not Path(os.path.realpath(Path(top, name))).is_relative_to(
-                top
-            ):
-                raise _RefusalError(
+        for name, target in () if self._links_out else self.links.items():
+            resolved = Path(os.path.realpath(Path(top, name)))
+            if os.path.isabs(target) or not resolved.is_relative_to(top):
+                raise _RejectedError(
                     f"`{clip(name)}` links to `{clip(target)}`, outside the destination"
                 )
 
@@ -201,8 +198,8 @@ def _extract(path: Path, target: _Target) -> None:
     try:
         (_unzip if path.suffix.lower() in _ZIPPED else _untar)(path, target)
         target.make_links()
-    except (_RefusalError, OSError, *broken, *odd) as error:
-        if getattr(error, "errno", None) in _OF_THE_DISK:
+    except (_RejectedError, OSError, *broken, *odd) as error:
+        if getattr(error, "errno", None) in _DISK_ERRORS:
             raise
         reason = (getattr(error, "strerror", None) or str(error)).partition("\n")[0].rstrip(":")
         raise SetupError(f"{path.name} cannot be unpacked: {reason}") from None
@@ -215,7 +212,7 @@ def _unzip(path: Path, target: _Target) -> None:
         for member in [m for m in zipped.infolist() if target.admit(m.filename, m.file_size)]:
             mode = member.external_attr >> 16
             if stat.S_ISLNK(mode):
-                target.link(member.filename, os.fsdecode(zipped.read(member)))
+                target.links[member.filename] = os.fsdecode(zipped.read(member))
                 continue
             made = Path(zipped.extract(member, target.folder))
             if mode & 0o100:
@@ -226,19 +223,17 @@ def _untar(path: Path, target: _Target) -> None:
     import tarfile
 
     if not hasattr(tarfile, "data_filter"):
-        raise _RefusalError("doing that safely needs Python 3.11.4 or later")
+        raise _RejectedError("doing that safely needs Python 3.11.4 or later")
     with tarfile.open(path) as tarred:
         for member in tarred:
             if not target.admit(member.name, member.size):
                 continue
             if member.issym():
-                target.link(member.name, member.linkname)
+                target.links[member.name] = member.linkname
                 continue
-            if (
-                member.islnk()
-                and not target.folder.joinpath(*target.inside(member.linkname)).is_file()
-            ):
-                raise _RefusalError(f"`{clip(member.name)}` is a hard link to no earlier file")
+            linked = member.islnk() and target.folder.joinpath(*target.inside(member.linkname))
+            if linked and not linked.is_file():
+                raise _RejectedError(f"`{clip(member.name)}` is a hard link to no earlier file")
             tarred.extract(member, target.folder, filter="data")
         assert tarred.fileobj
         tarred.fileobj.read(1 << 20)  # the checksum is tested only at the very end

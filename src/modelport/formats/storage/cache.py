@@ -20,20 +20,20 @@ from modelport.core.errors import SetupError
 from modelport.formats.storage import durable, manifests
 
 _FORMAT = "v2"
-_TEMPORARY = ("own", "uploads")  # the families whose entries go with their last hold
+_TEMPORARY = ("own", "uploads")  # the families whose entries go with their last lease
 
 
 class Lease:
-    """Keeps an entry from being removed. A `temporary` one goes with its last hold."""
+    """A shared lock that keeps a cache entry. A `temporary` entry goes with its last lease."""
 
     _fd: int | None = None
 
-    def __init__(self, folder: Path, temporary: bool = False, alone: bool = False) -> None:
-        """With `alone`, it raises BlockingIOError if the entry is held already."""
+    def __init__(self, folder: Path, temporary: bool = False, exclusive: bool = False) -> None:
+        """With `exclusive`, it raises BlockingIOError if the entry is held already."""
         self.folder = folder
         self._temporary = temporary
         self._fd = os.open(folder, os.O_RDONLY)
-        if alone:
+        if exclusive:
             fcntl.flock(self._fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
         fcntl.flock(self._fd, fcntl.LOCK_SH)
         if not folder.is_dir():  # it was removed while we waited for the lock
@@ -48,10 +48,10 @@ class Lease:
             os.close(self._fd)
             self._fd = None
             if self._temporary:
-                _remove_unless_held(self.folder)
+                _remove_unless_leased(self.folder)
 
     def __del__(self) -> None:
-        """For one that a thread made after its load was called off."""
+        """Close a lease that a thread made after its load was cancelled."""
         if self._fd is not None:
             os.close(self._fd)
 
@@ -83,10 +83,10 @@ def entries(name: str, key: str = "*") -> list[Path]:
 def find(
     name: str, key: str, private: Callable[[Iterable[str]], bool] = lambda _: False
 ) -> Lease | None:
-    """An entry that is as it was made. See `entry` for `private`."""
+    """Return an entry that is unchanged, if there is one. See `entry` for `private`."""
     for folder in entries(name, key):
         with contextlib.suppress(OSError):  # it is in use, or went just now
-            lease = Lease(folder, alone=private(manifests.read(folder)))
+            lease = Lease(folder, exclusive=private(manifests.read(folder)))
             if not manifests.changed(folder):
                 return lease
             lease.release()
@@ -106,8 +106,8 @@ def entry(
     """
     temporary = name in _TEMPORARY
     try:
-        if not temporary and (found := find(name, key, private)):
-            return found
+        if not temporary and (existing := find(name, key, private)):
+            return existing
         folder = family(name) / f"{key}.{uuid.uuid4().hex[:8]}"
         draft = _draft(folder.parent)
         try:
@@ -127,7 +127,7 @@ def entry(
         ) from None
     for other in folder.parent.iterdir():
         if other.is_dir():
-            _remove_unless_held(other)
+            _remove_unless_leased(other)
     return lease
 
 
@@ -151,7 +151,7 @@ def sweep() -> None:
         for pattern in (*(f"{name}/*" for name in _TEMPORARY), "*/.*"):
             for folder in top.glob(pattern):
                 if folder.is_dir():
-                    _remove_unless_held(folder)
+                    _remove_unless_leased(folder)
 
 
 def _draft(parent: Path) -> Lease:
@@ -162,7 +162,7 @@ def _draft(parent: Path) -> Lease:
             return Lease(folder, temporary=True)
 
 
-def _remove_unless_held(folder: Path) -> None:
+def _remove_unless_leased(folder: Path) -> None:
     with contextlib.suppress(OSError):
         fd = os.open(folder, os.O_RDONLY)
         try:
@@ -178,12 +178,12 @@ def root() -> Path:
     if chosen := os.environ.get("MODELPORT_CACHE_DIR"):
         return Path(chosen).expanduser().absolute()
     with contextlib.suppress(OSError, RuntimeError):
-        usual = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "modelport"
-        usual.mkdir(0o700, parents=True, exist_ok=True)
-        if os.access(usual, os.W_OK):
-            return usual
-    spare = Path(tempfile.gettempdir()) / f"modelport-{os.getuid()}"
-    spare.mkdir(0o700, exist_ok=True)
-    if spare.lstat().st_uid != os.getuid():
-        raise SetupError(f"{spare} belongs to another user; set MODELPORT_CACHE_DIR")
-    return spare
+        default = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "modelport"
+        default.mkdir(0o700, parents=True, exist_ok=True)
+        if os.access(default, os.W_OK):
+            return default
+    fallback = Path(tempfile.gettempdir()) / f"modelport-{os.getuid()}"
+    fallback.mkdir(0o700, exist_ok=True)
+    if fallback.lstat().st_uid != os.getuid():
+        raise SetupError(f"{fallback} belongs to another user; set MODELPORT_CACHE_DIR")
+    return fallback

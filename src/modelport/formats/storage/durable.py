@@ -1,4 +1,4 @@
-"""Write files so that they appear whole, and are still whole after a power failure."""
+"""Write files so that they appear atomically, and survive a power failure."""
 
 import errno
 import os

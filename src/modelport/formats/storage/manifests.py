@@ -52,19 +52,19 @@ def walk(folder: Path, under: str = "") -> Iterator[tuple[str, os.stat_result]]:
 
 def write(folder: Path) -> None:
     """Record all that is in a new entry, and sync it. Raises OSError."""
-    found = dict(walk(folder))
+    statuses = dict(walk(folder))
     with ThreadPoolExecutor(_SYNCS_AT_ONCE) as pool:
-        paths = [folder / path for path, each in found.items() if not stat.S_ISLNK(each.st_mode)]
+        paths = [folder / path for path, each in statuses.items() if not stat.S_ISLNK(each.st_mode)]
         paths += folder.rglob("__pycache__/*")  # which pip writes, and `walk` leaves out
         synced = pool.map(durable.sync, paths)
-        records = {path: _record(folder / path, status) for path, status in found.items()}
+        records = {path: _record(folder / path, status) for path, status in statuses.items()}
         (folder / NAME).write_text(json.dumps(records))
         list(pool.map(durable.sync, (folder / NAME, folder)))
         list(synced)
 
 
 def read(folder: Path) -> dict[str, Record]:
-    """Empty if it is missing or damaged."""
+    """Return an entry's manifest, which is empty if it is missing or damaged."""
     try:
         return {path: Record(*row) for path, row in json.loads((folder / NAME).read_text()).items()}
     except (OSError, ValueError, TypeError, AttributeError):
@@ -73,27 +73,27 @@ def read(folder: Path) -> dict[str, Record]:
 
 def changed(folder: Path, under: str = "") -> set[str]:
     """The paths that were added, removed or edited since the entry was made."""
-    records, found, outdated = read(folder), set(), False
+    records, edited, outdated = read(folder), set(), False
     missing = {path for path in records if not under or path.startswith(f"{under}/")}
     try:
         for path, status in walk(folder, under):
             missing.discard(path)
             if (known := records.get(path)) is None:
-                found.add(path)
+                edited.add(path)
             elif known.status != _status(status):
                 record = _record(folder / path, status)
                 if record.content == known.content:
                     records[path], outdated = record, True
                 else:
-                    found.add(path)
+                    edited.add(path)
     except OSError:
         return {under, *records}
-    if outdated and not (found or missing):  # as in a cache that was copied
+    if outdated and not (edited or missing):  # as in a cache that was copied
         with contextlib.suppress(OSError):  # it then is read again next time
             draft = folder / f"{NAME}.{uuid.uuid4().hex}"
             draft.write_text(json.dumps(records))
             durable.publish(draft, folder / NAME)
-    return found | missing if records else {under}
+    return edited | missing if records else {under}
 
 
 def _status(status: os.stat_result) -> str:

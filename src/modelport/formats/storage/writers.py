@@ -6,9 +6,10 @@ from pathlib import Path
 
 
 def has_writer(path: Path) -> bool:
-    """Linux gives no read lease on a file that is open for writing, in whatever container.
+    """Whether some process has the file open for writing.
 
-    It gives none on another user's file either, and then the processes that we can see are asked.
+    Linux gives no read lease on such a file, in whatever container. It gives none on another user's
+    file either, and then the open files of the processes that we can see are searched.
     """
     if not hasattr(fcntl, "F_SETLEASE") or not path.is_file():
         return False

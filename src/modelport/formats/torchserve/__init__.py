@@ -1,1 +1,1 @@
-"""TorchServe's files: archives, workflows, config.properties and snapshots."""
+"""TorchServe's model archives and workflow archives."""

@@ -19,12 +19,8 @@ from modelport.formats.config.schema import Message, ModelConfig
 from modelport.formats.documents import read_text
 from modelport.formats.storage import archives
 from modelport.formats.storage.cache import Lease
-from modelport.formats.torchserve.model_settings import (
-    DEFAULTS,
-    ModelSettings,
-    ModelYaml,
-    read_model_yaml,
-)
+from modelport.formats.torchserve import model_settings
+from modelport.formats.torchserve.model_settings import DEFAULTS, ModelSettings, ModelYaml
 from modelport.formats.triton import repository
 
 log = logging.getLogger(__name__)
@@ -48,6 +44,8 @@ class _Manifest(msgspec.Struct):
 
 @dataclass(frozen=True)
 class Archive:
+    """An unpacked model archive, with what its manifest and its model-config.yaml say."""
+
     folder: Path  # or a model file of any other kind, which then is all that there is
     name: str = ""
     version: str = "1.0"
@@ -59,7 +57,7 @@ class Archive:
 
 
 def top(folder: Path, manifest: str = MANIFEST) -> Path:
-    """Past any folders that only wrap the one with the manifest."""
+    """Return the folder with the manifest, past any that only wrap it."""
     path = folder
     while not (path / manifest).is_file():
         inside = repository.subfolders(path)
@@ -75,34 +73,34 @@ def unpack(
     """A folder for the handler to write in. The user's own is used where it is, unless `shared`."""
     if path.is_dir() and not shared:
         return path, None
-    lease = archives.own_copy(path, limit)
+    lease = archives.private_copy(path, limit)
     return archives.contents(lease), lease
 
 
 def read(folder: Path) -> Archive:
-    """It may lack a manifest, since a register call can name the model and its handler."""
+    """Read an archive. It may lack a manifest, since a register call can name the handler."""
     folder = top(folder)
     path = folder / MANIFEST
     if not path.is_file():
         return Archive(folder)
-    given = documents.parse_json(documents.text_of(path), path)
-    manifest = documents.shaped(given, _Manifest, path)
+    document = documents.read_json(path)
+    manifest = documents.shaped(document, _Manifest, path)
     check_runtime(manifest.runtime)
     model = manifest.model
-    found = Archive(
+    archive = Archive(
         folder,
         model.model_name or "",
         "1.0" if model.model_version in (None, "") else str(model.model_version),
         model.handler or "",
-        given,
+        document,
         requirements=member(folder, model.requirements_file) if model.requirements_file else None,
     )
     if not model.config_file:
-        return found
+        return archive
     path = member(folder, model.config_file)
     text = documents.text_of(path)
-    config = read_model_yaml(documents.parse_yaml(text, path), path, found.name)
-    return replace(found, config=config, config_text=text)
+    config = model_settings.read_model_yaml(documents.parse_yaml(text, path), path, archive.name)
+    return replace(archive, config=config, config_text=text)
 
 
 def check_runtime(runtime: str) -> None:
@@ -120,8 +118,8 @@ def member(folder: Path, name: str) -> Path:
 def artifact(
     archive: Archive, name: str, settings: ModelSettings, rules: HandlerRules, queue_size: int
 ) -> Artifact:
-    """With `tuning.min_workers` workers, on any device that model-config.yaml allows."""
-    given = archive.config
+    """Describe it with `settings.min_workers` workers, on any device that its YAML allows."""
+    model_yaml = archive.config
     limits: dict[str, Any] = {
         "time_limit": settings.response_timeout or None,
         "load_timeout": settings.startup_timeout or None,
@@ -136,8 +134,8 @@ def artifact(
         raise SetupError(f"{archive.folder} {lacks}")
     runtime = "torchserve_torch" if _uses_torch(archive) else "torchserve"
     config = ModelConfig(name=name, backend="torchserve", max_batch_size=settings.batch_size)
-    place(config, [] if given.device_type.lower() == "cpu" else given.device_ids or None)
-    _schedule(config, settings, given)
+    place(config, [] if model_yaml.device_type.lower() == "cpu" else model_yaml.device_ids or None)
+    _schedule(config, settings, model_yaml)
     setup = HandlerSetup(
         archive.name or name,
         archive.version,
@@ -145,11 +143,11 @@ def artifact(
         archive.manifest,
         archive.config_text,
         settings.batch_size,
-        given.continuous_batching,
-        given.sequence_batching,
+        model_yaml.continuous_batching,
+        model_yaml.sequence_batching,
         rules,
     )
-    queue_size = given.job_queue_size or queue_size
+    queue_size = model_yaml.job_queue_size or queue_size
     return Artifact(
         name,
         1,
@@ -166,14 +164,14 @@ def artifact(
 
 
 def place(config: Message, gpus: Sequence[int] | None) -> None:
-    """Workers take these GPUs in turn. With None they take any, and with none the CPU."""
+    """Have the workers take these GPUs in turn: any for None, and the CPU for an empty list."""
     del config.instance_group[:]
     kind = "KIND_AUTO" if gpus or gpus is None else "KIND_CPU"
     config.instance_group.add(name=config.name, kind=kind, gpus=gpus or ())
 
 
 def version_in(folder: Path, name: str, options: LoadOptions) -> Artifact:
-    """As `modelport serve` runs it, with no config.properties."""
+    """Describe it as `modelport serve` runs it, with no config.properties."""
     archive = replace(read(folder), name=name)
     settings = archive.config.over(DEFAULTS)
     if settings.batch_size > 1 and options.max_batch_size is not None:
@@ -183,12 +181,12 @@ def version_in(folder: Path, name: str, options: LoadOptions) -> Artifact:
     return artifact(archive, name, settings, HandlerRules(), 0)
 
 
-def gpus_for(given: ModelYaml, count: int, turn: int) -> list[int]:
-    """In the order in which its workers take them. `turn` spreads models over the devices."""
-    if given.device_type.lower() == "cpu" or not count:
+def gpus_for(model_yaml: ModelYaml, count: int, turn: int) -> list[int]:
+    """Return the GPUs that its workers take, in order. `turn` spreads models over the devices."""
+    if model_yaml.device_type.lower() == "cpu" or not count:
         return []
-    if given.device_ids and max(given.device_ids) < count:
-        return list(dict.fromkeys(given.device_ids))
+    if model_yaml.device_ids and max(model_yaml.device_ids) < count:
+        return list(dict.fromkeys(model_yaml.device_ids))
     return [(turn + n) % count for n in range(count)]
 
 
@@ -198,25 +196,25 @@ def without_requirements(archive: Archive, setting: str) -> Archive:
     return replace(archive, requirements=None)
 
 
-def _schedule(config: Message, settings: ModelSettings, given: ModelYaml) -> None:
+def _schedule(config: Message, settings: ModelSettings, model_yaml: ModelYaml) -> None:
     delay = settings.max_batch_delay * 1000
-    if not (given.sequence_batching or given.continuous_batching):
+    if not (model_yaml.sequence_batching or model_yaml.continuous_batching):
         config.dynamic_batching.max_queue_delay_microseconds = delay
         policy = config.dynamic_batching.default_queue_policy
-        policy.default_timeout_microseconds = given.client_timeout_in_mills * 1000
+        policy.default_timeout_microseconds = model_yaml.client_timeout_in_mills * 1000
         return
     sequences, slots = config.sequence_batching, settings.batch_size
-    if given.sequence_batching:
-        slots = max(slots, given.max_num_sequence // max(1, settings.min_workers))
-    sequences.iterative_sequence = not given.sequence_batching
-    sequences.max_sequence_idle_microseconds = given.sequence_max_idle_m_sec * 1000
+    if model_yaml.sequence_batching:
+        slots = max(slots, model_yaml.max_num_sequence // max(1, settings.min_workers))
+    sequences.iterative_sequence = not model_yaml.sequence_batching
+    sequences.max_sequence_idle_microseconds = model_yaml.sequence_max_idle_m_sec * 1000
     sequences.oldest.max_candidate_sequences = slots
-    if not given.continuous_batching:  # or else every step of a stream would wait
+    if not model_yaml.continuous_batching:  # or else every step of a stream would wait
         sequences.oldest.max_queue_delay_microseconds = delay
 
 
 def _uses_torch(archive: Archive) -> bool:
-    """If so, its workers are forked from a process that has imported it."""
+    """Whether to fork its workers from a process that has imported torch."""
     stem = archive.handler.partition(":")[0].removesuffix(".py").rpartition("/")[2]
     with contextlib.suppress(SetupError, ValueError):
         return bool(_USES_TORCH.search(read_text(archive.folder / f"{stem}.py")))

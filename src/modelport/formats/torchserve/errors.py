@@ -1,8 +1,8 @@
-"""Refusals under the names of TorchServe's exceptions, which its clients read."""
+"""Errors under the names of TorchServe's exceptions, which its clients read."""
 
 from modelport.core.errors import Code, ServingError, clip
 
-_KINDS = {
+_STATUSES = {
     "BadRequestException": (Code.INVALID_ARG, 400),
     "ConflictStatusException": (Code.ALREADY_EXISTS, 409),
     "DownloadArchiveException": (Code.INVALID_ARG, 400),
@@ -23,10 +23,11 @@ _KINDS = {
 
 
 class NamedError(ServingError):
-    def __init__(self, kind: str, message: object) -> None:
-        """`kind` leaves out the `Exception` that every name ends with."""
-        self.kind = f"{kind}Exception"
-        super().__init__(str(message), *_KINDS[self.kind])
+    """An error with a TorchServe exception's name, which is given without its `Exception`."""
+
+    def __init__(self, name: str, message: object) -> None:
+        self.kind = f"{name}Exception"
+        super().__init__(str(message), *_STATUSES[self.kind])
 
 
 def no_model(name: str) -> NamedError:

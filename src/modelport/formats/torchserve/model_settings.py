@@ -17,7 +17,7 @@ _Workers = Annotated[int, Meta(ge=0, le=MOST_WORKERS)]
 
 
 class ModelSettings(msgspec.Struct, frozen=True, kw_only=True, rename="camel"):
-    """Each default stands for unset."""
+    """A model's workers, batching and timeouts. Each default stands for unset."""
 
     min_workers: _Workers = 0
     max_workers: _Workers = 0
@@ -31,13 +31,12 @@ class ModelSettings(msgspec.Struct, frozen=True, kw_only=True, rename="camel"):
         unset, chosen = ModelSettings(), {}
         for name in ModelSettings.__struct_fields__:
             values = (getattr(settings, name) for settings in (self, *others))
-            chosen[name] = next(
-                (v for v in values if v != getattr(unset, name)), getattr(unset, name)
-            )
+            default = getattr(unset, name)
+            chosen[name] = next((value for value in values if value != default), default)
         return ModelSettings(**chosen)
 
-    def with_workers(self, least: int, most: int) -> Self:
-        return structs.replace(self, min_workers=least, max_workers=most)
+    def with_workers(self, min_workers: int, max_workers: int) -> Self:
+        return structs.replace(self, min_workers=min_workers, max_workers=max_workers)
 
 
 DEFAULTS = ModelSettings(batch_size=1, max_batch_delay=100)
@@ -65,29 +64,29 @@ class ModelYaml(ModelSettings, frozen=True, kw_only=True):
     max_sequence_job_queue_size: _Number = 0
 
 
-def read_model_yaml(given: dict[Any, Any], path: Path, model: str) -> ModelYaml:
-    """As in TorchServe, a value of the wrong kind is passed over with a warning."""
+def read_model_yaml(document: dict[Any, Any], path: Path, model: str) -> ModelYaml:
+    """Read the settings. As in TorchServe, a value of the wrong type is skipped with a warning."""
 
     def warn(text: str) -> None:
         log.warning("Model `%s`: in %s, %s", model, path.name, text)
 
     values = {}
     for field in structs.fields(ModelYaml):
-        if (value := given.get(field.encode_name)) is not None:
+        if (value := document.get(field.encode_name)) is not None:
             try:
                 values[field.name] = msgspec.convert(value, field.type, strict=False)
             except msgspec.ValidationError as error:
                 warn(f"`{field.encode_name}: {clip(value)}` is passed over: {error}")
-    found = ModelYaml(**values)
-    if found.parallel_type.lower() in ("tp", "pp", "pptp"):
+    settings = ModelYaml(**values)
+    if (parallel := settings.parallel_type).lower() in ("tp", "pp", "pptp"):
         raise SetupError(
-            f"{path}: `parallelType: {found.parallel_type}` needs torchrun, which is not supported"
+            f"{path}: `parallelType: {parallel}` needs torchrun, which is not supported"
         )
     for name in ("useJobTicket", "asyncCommunication", "sequenceTimeoutMSec"):
-        if given.get(name):
+        if document.get(name):
             warn(f"`{name}` has no effect")
-    if not 0 < found.min_workers <= found.max_workers:
-        if found.min_workers:
+    if not 0 < settings.min_workers <= settings.max_workers:
+        if settings.min_workers:
             warn("`minWorkers` has no effect without a `maxWorkers` that is as large")
-        return found.with_workers(0, 0)
-    return found
+        return settings.with_workers(0, 0)
+    return settings

@@ -25,7 +25,7 @@ _Workers = Annotated[int, Meta(ge=1, le=MOST_WORKERS)]
 
 
 class WorkflowNode(msgspec.Struct, frozen=True, rename="kebab"):
-    """With no `url` it is a function of the workflow's own handler."""
+    """One node's settings. With no `url` it is a function of the workflow's own handler."""
 
     url: str = ""
     min_workers: _Workers = 1
@@ -53,6 +53,8 @@ class _Spec(msgspec.Struct):
 
 @dataclass(frozen=True)
 class Workflow:
+    """An unpacked workflow archive: its nodes, and the graph between them."""
+
     name: str
     folder: Path
     handler: str
@@ -65,16 +67,14 @@ class Workflow:
 
 
 def read(folder: Path) -> Workflow:
-    """Raises SetupError, or NamedError for a graph that cannot run."""
+    """Read a workflow. Raises SetupError, or NamedError for a graph that cannot run."""
     folder = archive.top(folder, _MANIFEST)
     path = folder / _MANIFEST
-    about = documents.shaped(
-        documents.parse_json(documents.text_of(path), path), _Manifest, path
-    ).workflow
+    about = documents.shaped(documents.read_json(path), _Manifest, path).workflow
     path = archive.member(folder, about.spec_file)
     spec = documents.shaped(documents.parse_yaml(documents.text_of(path), path), _Spec, path)
-    given = spec.models or {}
-    common = {key: value for key, value in given.items() if not isinstance(value, dict)}
+    models = spec.models or {}
+    common = {key: value for key, value in models.items() if not isinstance(value, dict)}
     defaults = documents.shaped(common, WorkflowNode, f"{path}: `models`")
     function = WorkflowNode(retry_attempts=defaults.retry_attempts, timeout_ms=defaults.timeout_ms)
     dag = {
@@ -84,20 +84,22 @@ def read(folder: Path) -> Workflow:
     nodes = {}
     for node in [*dag, *(child for children in dag.values() for child in children)]:
         nodes[node] = function
-        if isinstance(own := given.get(node), dict):
-            nodes[node] = documents.shaped(common | own, WorkflowNode, f"{path}: model `{node}`")
+        if isinstance(overrides := models.get(node), dict):
+            nodes[node] = documents.shaped(
+                common | overrides, WorkflowNode, f"{path}: model `{node}`"
+            )
             if not nodes[node].url:
                 raise SetupError(f"{path}: model `{node}` has no `url`")
-    found = Workflow(about.workflow_name, folder, about.handler, defaults, nodes, dag)
-    _check(found)
-    return found
+    workflow = Workflow(about.workflow_name, folder, about.handler, defaults, nodes, dag)
+    _check(workflow)
+    return workflow
 
 
 def ensemble(workflow: Workflow, name: str, models: Mapping[str, str]) -> Artifact:
-    """`models` has the engine's name for each node. Each last node is an output.
+    """Describe it as an ensemble. `models` has the engine's name for each node.
 
-    The first node gets the caller's body. Any other gets its parent's answer as `body`, or those
-    of several parents under their names, and all undecoded.
+    The first node gets the client's body. Any other gets its parent's response as `body`, or those
+    of several parents under their names, and all undecoded. Each last node is an output.
     """
     config = ModelConfig(name=name, platform="ensemble")
     config.input.add(name=payload.RAW, data_type="TYPE_STRING", dims=[1])
@@ -111,13 +113,13 @@ def ensemble(workflow: Workflow, name: str, models: Mapping[str, str]) -> Artifa
         )
         if not workflow.dag.get(node):
             config.output.add(name=node, data_type="TYPE_STRING", dims=[1])
-    timeout = {
-        models[node]: (own.retry_attempts, own.timeout_ms / 1000)
-        for node, own in workflow.nodes.items()
+    limits = {
+        models[node]: (settings.retry_attempts, settings.timeout_ms / 1000)
+        for node, settings in workflow.nodes.items()
     }
     folder = workflow.folder
     return Artifact(
-        name, 1, "ensemble", folder, config, ConfigFile(folder), folder, timeout=timeout
+        name, 1, "ensemble", folder, config, ConfigFile(folder), folder, step_limits=limits
     )
 
 

@@ -20,7 +20,7 @@ log = logging.getLogger(__name__)
 
 _TRITON_BATCH_SIZE = 4  # its `default-max-batch-size`
 _TORCH_RUNTIMES = ("torchscript", "torch_export")
-_FILE = "preprocessor_config.json"
+_PREPROCESSOR_FILE = "preprocessor_config.json"
 
 
 def complete(
@@ -29,35 +29,32 @@ def complete(
     edited: dict[str, Any] | None,
     options: LoadOptions,
 ) -> ModelSpec:
-    """`edited` is the config as a model's own `auto_complete_config` left it."""
+    """Return the model's spec. `edited` is the config as its `auto_complete_config` left it."""
     config = artifact.config
     if edited is not None:
         try:
             config = schema.from_json(edited)
         except ValueError as error:
-            raise artifact.config_file.error(
-                f"`auto_complete_config` made an invalid config: {error}"
-            ) from None
-        support.refuse_unsupported(config, artifact.config_file)
+            message = f"`auto_complete_config` made an invalid config: {error}"
+            raise artifact.config_file.error(message) from None
+        support.reject_unsupported(config, artifact.config_file)
         support.warn_of_unhonoured(config, artifact.config_file, artifact.config)
     if not (signature and signature.payload):  # a handler prepares its own images
-        publish(artifact, config)
+        _publish_preprocessor(artifact, config)
     if artifact.folder is None and edited is None:
         return _from_signature(artifact, signature or Signature(), options)
     return _from_config(artifact, config, signature or Signature(), options)
 
 
 def _from_signature(artifact: Artifact, signature: Signature, options: LoadOptions) -> ModelSpec:
-    """A bare file keeps the shapes that its framework uses, and takes requests of any size."""
+    """Describe a bare file. It keeps its framework's shapes, and takes requests of any size."""
     config, size = artifact.config, _bare_batch_size(artifact, signature, options)
     sides = []
     for tensors, field in ((signature.inputs, config.input), (signature.outputs, config.output)):
-        specs = (
-            None if tensors is None else {t.name: _without_rows(t) if size else t for t in tensors}
-        )
-        for tensor in (specs or {}).values():
+        specs = {t.name: _without_rows(t) if size else t for t in tensors or ()}
+        for tensor in specs.values():
             _write(field.add(), tensor)
-        sides.append(specs)
+        sides.append(None if tensors is None else specs)
     merging = Batching(size, same_parameters=signature.reads_parameters)
     if signature.payload:  # it has no rows, and a batch is as many requests as its format says
         merging = batching.read(config, artifact.config_file)
@@ -121,10 +118,8 @@ def _from_config(
 ) -> ModelSpec:
     origin = artifact.config_file
     if artifact.runtime in _TORCH_RUNTIMES:  # their configs may use names of their own
-        inputs, outputs = (
-            (None if config.input else signature.inputs),
-            (None if config.output else signature.outputs),
-        )
+        inputs = None if config.input else signature.inputs
+        outputs = None if config.output else signature.outputs
         signature = replace(signature, inputs=inputs, outputs=outputs)
     self_described = artifact.runtime not in ("triton_python", "ensemble")
     asked = config.HasField("dynamic_batching") or config.HasField("sequence_batching")
@@ -149,26 +144,26 @@ def _from_config(
     inner_inputs |= batching.size_inputs(config, origin)
 
     sides: list[dict[str, TensorSpec] | None] = []
-    for side, own, inner in (
+    for side, actual, inner in (
         ("input", signature.inputs, inner_inputs),
         ("output", signature.outputs, inner_outputs),
     ):
         field = getattr(config, side)
-        known = {t.name: _as_configured(t, batched) for t in own or () if t.name not in inner}
+        known = {t.name: _as_configured(t, batched) for t in actual or () if t.name not in inner}
         if not field:
             for tensor in known.values():
                 _write(field.add(), tensor)
             takes_none = side == "input" and config.output and not self_described
-            specs = known if own is not None or takes_none else None
+            specs = known if actual is not None or takes_none else None
         else:
             for item in field:
                 if item.name in known and options.auto_complete:
                     _write(item, replace(known[item.name], optional=False))
             validation.check_tensors(side, field, origin)
             specs = {item.name: _read(item, artifact) for item in field}
-        if own is not None and specs is not None:
+        if actual is not None and specs is not None:
             seen = _as_the_model_sees({**inner, **specs}, side, config)
-            validation.check_against_model(side, seen, own, batched, origin)
+            validation.check_against_model(side, seen, actual, batched, origin)
         sides.append(specs)
 
     merging = batching.read(config, origin)
@@ -198,13 +193,12 @@ def _complete_batching(config: Message, signature: Signature, options: LoadOptio
     if (signature.rows_independent is False and not described) or not _has_rows(signature):
         return
     if not config.max_batch_size:
-        ranks = {
-            t.name: len(t.dims)
-            for t in (*(signature.inputs or ()), *(signature.outputs or ()))
-            if t.dims
-        }
-        given = [t for t in (*config.input, *config.output) if t.dims and not t.HasField("reshape")]
-        if not ranks or any(ranks.get(t.name, len(t.dims)) == len(t.dims) for t in given):
+        tensors = (*(signature.inputs or ()), *(signature.outputs or ()))
+        ranks = {t.name: len(t.dims) for t in tensors if t.dims}
+        declared = [
+            t for t in (*config.input, *config.output) if t.dims and not t.HasField("reshape")
+        ]
+        if not ranks or any(ranks.get(t.name, len(t.dims)) == len(t.dims) for t in declared):
             return  # the config's dims are whole shapes
         if not signature.rows_independent and config.backend != "onnxruntime":
             return
@@ -218,8 +212,8 @@ def _complete_batching(config: Message, signature: Signature, options: LoadOptio
 def _as_the_model_sees(
     specs: dict[str, TensorSpec], side: str, config: Message
 ) -> dict[str, TensorSpec]:
-    """A ragged input and a scattered output are flat there, whatever their `dims`."""
-    scattered = {name for given in config.batch_output for name in given.target_name}
+    """Free the shapes of ragged inputs and scattered outputs, which are flat in the model."""
+    scattered = {name for output in config.batch_output for name in output.target_name}
     return {
         name: replace(tensor, dims=None, reshape=None)
         if tensor.ragged or (side == "output" and name in scattered)
@@ -238,7 +232,7 @@ def _without_rows(tensor: TensorSpec) -> TensorSpec:
 
 
 def _as_configured(tensor: TensorSpec, batched: bool) -> TensorSpec:
-    """A config cannot have empty dims, so Triton shows a single value as [1] and reshapes it."""
+    """Drop the rows. A config cannot have empty dims, so Triton reshapes one value from [1]."""
     tensor = _without_rows(tensor) if batched else tensor
     return replace(tensor, dims=(1,), reshape=()) if tensor.dims == () else tensor
 
@@ -276,16 +270,19 @@ def _read(item: Message, artifact: Artifact) -> TensorSpec:
     )
 
 
-def publish(artifact: Artifact, config: Message) -> None:
-    """A broken file does not stop the model, whose clients may prepare their own images."""
+def _publish_preprocessor(artifact: Artifact, config: Message) -> None:
+    """Put the image settings in the config. A broken file is no error: clients may not need it."""
     beside = artifact.path.parent
     # Hugging Face keeps ONNX files in a folder of that name, below the model's other files.
     above = artifact.folder or (beside.parent if beside.name == "onnx" else beside)
-    path = next((f / _FILE for f in (beside, above) if (f / _FILE).is_file()), None)
+    path = next(
+        (f / _PREPROCESSOR_FILE for f in (beside, above) if (f / _PREPROCESSOR_FILE).is_file()),
+        None,
+    )
     if path is None:
         return
     try:
-        settings = documents.parse_json(documents.text_of(path), path)
+        settings = documents.read_json(path)
     except SetupError as error:
         log.warning("Model `%s`: %s", artifact.name, error)
     else:

@@ -16,6 +16,8 @@ Level = tuple[int, ...]
 
 @dataclass(frozen=True)
 class Step:
+    """One call of a model in an ensemble."""
+
     model: str
     version: int | None
     reads: dict[str, str]  # by the model's input: the ensemble's tensor
@@ -46,18 +48,18 @@ class Plan:
 def steps_of(artifact: Artifact) -> list[Step]:
     return [
         Step(
-            given.model_name,
-            given.model_version if given.model_version > 0 else None,
-            dict(sorted(given.input_map.items())),
-            dict(sorted(given.output_map.items())),
-            *artifact.timeout.get(given.model_name, ()),
+            step.model_name,
+            step.model_version if step.model_version > 0 else None,
+            dict(sorted(step.input_map.items())),
+            dict(sorted(step.output_map.items())),
+            *artifact.step_limits.get(step.model_name, ()),
         )
-        for given in artifact.config.ensemble_scheduling.step
+        for step in artifact.config.ensemble_scheduling.step
     ]
 
 
 class Graph:
-    """Raises SetupError unless the steps, with these `specs`, make the outputs from the inputs."""
+    """An ensemble's steps. Raises SetupError unless they fit their models' `specs`."""
 
     def __init__(self, artifact: Artifact, spec: ModelSpec, specs: Sequence[ModelSpec]) -> None:
         self._origin = artifact.config_file
@@ -76,7 +78,7 @@ class Graph:
         self.streams = any(step.streams for step in specs)
 
     def plan(self, wanted: Collection[str]) -> Plan:
-        """With outputs left out, so are the steps that only they need."""
+        """Plan a request for some outputs, without the steps that only the others need."""
         outputs = tuple(name for name in self._spec.outputs or () if not wanted or name in wanted)
         needed = set(self._step_levels)
         if len(outputs) < len(self._spec.outputs or ()):
@@ -100,7 +102,9 @@ class Graph:
         }
         for number, awaited in waits.items():
             steps[self._step_levels[number]][number] = frozenset(awaited)
-        stages = {each: self._stage(each, own, outputs) for each, own in steps.items()}
+        stages = {
+            each: self._stage(each, level_waits, outputs) for each, level_waits in steps.items()
+        }
         return Plan(outputs, level, stages)
 
     def _stage(
@@ -110,8 +114,10 @@ class Graph:
         for number, names in waits.items():
             for name in names:
                 readers.setdefault(name, []).append(number)
-        own = (name for name, made in self._levels.items() if made == level and name not in outputs)
-        return Stage(waits, readers, {name: len(readers.get(name, ())) for name in own})
+        made_here = (
+            name for name, made in self._levels.items() if made == level and name not in outputs
+        )
+        return Stage(waits, readers, {name: len(readers.get(name, ())) for name in made_here})
 
     def _find_makers(self) -> dict[str, int]:
         makers: dict[str, int] = {}
@@ -160,18 +166,17 @@ class Graph:
         return deepest
 
     def _check_tensors(self) -> None:
-        own = self._spec
+        ensemble = self._spec
         uses: dict[str, list[tuple[ModelSpec, TensorSpec]]] = {}
-        for tensor in (*(own.inputs or {}).values(), *(own.outputs or {}).values()):
+        for tensor in (*(ensemble.inputs or {}).values(), *(ensemble.outputs or {}).values()):
             inner = tensor.dims if tensor.reshape is None else tensor.reshape
-            uses.setdefault(tensor.name, []).append(
-                (own, TensorSpec(tensor.name, tensor.datatype, inner))
-            )
+            seen = TensorSpec(tensor.name, tensor.datatype, inner)
+            uses.setdefault(tensor.name, []).append((ensemble, seen))
         for step, spec in zip(self.steps, self._specs, strict=True):
-            if 0 < spec.max_rows < own.max_rows:
+            if 0 < spec.max_rows < ensemble.max_rows:
                 raise self._error(
-                    f"`max_batch_size` is {own.max_rows}, but step `{step.model}` takes at most "
-                    f"{spec.max_rows}",
+                    f"`max_batch_size` is {ensemble.max_rows}, but step `{step.model}` takes "
+                    f"at most {spec.max_rows}",
                     step,
                 )
             for side, mapped, declared in (
@@ -180,10 +185,8 @@ class Graph:
             ):
                 for key, name in mapped.items() if declared is not None else ():
                     if declared is not None and key not in declared:
-                        message = (
-                            f"`{step.model}` has no {side} `{key}`; it has {listing(declared)}"
-                        )
-                        raise self._error(message, step, key)
+                        message = f"`{step.model}` has no {side} `{key}`; it has "
+                        raise self._error(message + listing(declared), step, key)
                     uses.setdefault(name, []).append((spec, (declared or {})[key]))
             for tensor in (spec.inputs or {}).values():
                 if not tensor.optional and tensor.name not in step.reads:
@@ -203,13 +206,12 @@ class Graph:
 
 
 def _agree(spec: ModelSpec, tensor: TensorSpec, other_spec: ModelSpec, other: TensorSpec) -> bool:
-    """As in Triton, shapes may agree with their rows or without."""
+    """Whether two uses of a tensor agree. As in Triton, shapes may do so with or without rows."""
     types = {tensor.datatype, *tensor.also}, {other.datatype, *other.also}
     if None not in types[0] | types[1] and types[0].isdisjoint(types[1]):
         return False
-    return _alike(tensor.dims, other.dims) or _alike(
-        spec.shape_of(tensor), other_spec.shape_of(other)
-    )
+    with_rows = spec.shape_of(tensor), other_spec.shape_of(other)
+    return _alike(tensor.dims, other.dims) or _alike(*with_rows)
 
 
 def _alike(first: Shape | None, second: Shape | None) -> bool:

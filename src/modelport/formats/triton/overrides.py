@@ -17,6 +17,8 @@ _FILE = "file:"
 
 @dataclass(frozen=True)
 class Override:
+    """The config, files or version that a load call gives. It is false if it gives none."""
+
     config: Message | None = None
     files: Mapping[str, bytes] = field(default_factory=dict)  # by their paths in the model's folder
     version: int | None = None  # serve exactly this one, whatever the policy says
@@ -36,7 +38,7 @@ class Override:
 
 
 def parse(name: str, parameters: Mapping[str, object]) -> Override:
-    """From the parameters of Triton's load call: `config` as JSON, and `file:PATH` as bytes."""
+    """Read the parameters of Triton's load call: `config` as JSON, and `file:PATH` as bytes."""
     config, files = None, {}
     for key, value in parameters.items():
         if key == "config" and isinstance(value, str | None):

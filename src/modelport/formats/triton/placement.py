@@ -12,6 +12,8 @@ _AUTO, _GPU, _CPU, _MODEL = range(4)  # ModelInstanceGroup.Kind
 
 @dataclass(frozen=True)
 class Placement:
+    """One instance's name and device. `kind` is Triton's: CPU, GPU or MODEL."""
+
     name: str
     kind: str
     gpu: int
@@ -40,16 +42,14 @@ def place(artifact: Artifact, options: LoadOptions, gpus: int, cores: int) -> li
     for index, group in enumerate(groups):
         group.name = group.name or f"{config.name}_{index}"
         required = group.kind == _GPU
-        _settle_kind(group, artifact, gpus, options)
+        _resolve_kind(group, artifact, gpus, options)
         if group.count < 0:
             raise artifact.config_file.error(
                 f"`count` is {group.count}; expected 1 or more", "instance_group", "count"
             )
         if not group.count:  # Triton gives ONNX models two
-            in_repository = artifact.folder is not None
-            group.count = (
-                2 if in_repository and artifact.runtime == "onnx" and group.kind == _CPU else 1
-            )
+            is_tritons_onnx = artifact.folder is not None and artifact.runtime == "onnx"
+            group.count = 2 if is_tritons_onnx and group.kind == _CPU else 1
         kind = {_GPU: "GPU", _CPU: "CPU", _MODEL: "MODEL"}[group.kind]
         for copy in range(group.count):
             placements += [
@@ -61,9 +61,9 @@ def place(artifact: Artifact, options: LoadOptions, gpus: int, cores: int) -> li
 def _spread(
     group: Message, artifact: Artifact, options: LoadOptions, gpus: int, cores: int
 ) -> list[Placement]:
-    """SageMaker counts workers over all devices, where Triton counts them on each."""
+    """Place SageMaker's workers, which are counted over all devices and not on each."""
     required = group.kind == _GPU
-    _settle_kind(group, artifact, gpus, options)
+    _resolve_kind(group, artifact, gpus, options)
     devices = list(group.gpus)
     count = artifact.workers or len(devices) or cores
     group.count = -(-count // max(1, len(devices)))
@@ -74,7 +74,7 @@ def _spread(
     ]
 
 
-def _settle_kind(group: Message, artifact: Artifact, gpus: int, options: LoadOptions) -> None:
+def _resolve_kind(group: Message, artifact: Artifact, gpus: int, options: LoadOptions) -> None:
     origin = artifact.config_file
     absent = [number for number in group.gpus if not 0 <= number < gpus]
     if group.kind == _AUTO:
@@ -90,11 +90,11 @@ def _settle_kind(group: Message, artifact: Artifact, gpus: int, options: LoadOpt
             raise origin.error("only a group of KIND_GPU can list `gpus`", "instance_group", "gpus")
         return
     if not gpus or absent:
-        wish = f"GPU {absent[0]}" if absent else "a GPU"
+        requested = f"GPU {absent[0]}" if absent else "a GPU"
         fact = f"this machine has {gpus}, numbered from 0" if gpus else "this machine has none"
         if options.device:
-            raise SetupError(f"--device asks for {wish}, but {fact}")
-        message = f"KIND_GPU asks for {wish}, but {fact}; use KIND_CPU, or pass --device cpu"
+            raise SetupError(f"--device asks for {requested}, but {fact}")
+        message = f"KIND_GPU asks for {requested}, but {fact}; use KIND_CPU, or pass --device cpu"
         raise origin.error(message, "instance_group", "KIND_GPU")
     if artifact.runtime in ("sklearn", "skops"):
         raise SetupError("scikit-learn models run on the CPU only; leave out --device")

@@ -76,7 +76,7 @@ def is_model_listing(paths: Iterable[str]) -> bool:
 
 
 def step_names(folder: Path, options: LoadOptions) -> list[str]:
-    """Empty unless the model is an ensemble."""
+    """Return the models that an ensemble calls. Empty for any other model."""
     config = _config_file(folder, options).parse()
     return [step.model_name for step in config.ensemble_scheduling.step]
 
@@ -84,7 +84,7 @@ def step_names(folder: Path, options: LoadOptions) -> list[str]:
 def versions(
     folder: Path, options: LoadOptions, override: Override, any_name: bool = False
 ) -> list[Artifact]:
-    """Those that the model's policy says to serve. With `any_name`, the folder's is arbitrary."""
+    """Describe the versions that its policy serves. With `any_name`, the folder's is arbitrary."""
     if override.config is None:
         origin = _config_file(folder, options)
         config = origin.parse()
@@ -96,16 +96,16 @@ def versions(
         message = f"the name is `{config.name}`; expected `{folder.name}`, the name of its folder"
         raise origin.error(message, "name", config.name)
     config.name = folder.name
-    support.refuse_unsupported(config, origin)
+    support.reject_unsupported(config, origin)
     numbers = _chosen_versions(folder, config, origin)
     if _is_ensemble(config):
-        _settle_ensemble(config, origin)
+        _complete_ensemble(config, origin)
         support.warn_of_unhonoured(config, origin)
         return [
             Artifact(folder.name, n, "ensemble", folder, deepcopy(config), origin, folder)
             for n in numbers
         ]
-    _settle_backend(config, origin, folder / str(numbers[-1]), options)
+    _complete_backend(config, origin, folder / str(numbers[-1]), options)
     support.warn_of_unhonoured(config, origin)
     _apply_backend_config(config, options)
     artifacts = []
@@ -115,13 +115,12 @@ def versions(
             raise SetupError(
                 f"{path} does not exist; put the model there, or set `default_model_filename`"
             )
-        own = deepcopy(config)
+        version_config = deepcopy(config)
         if origin.path == folder and _is_plain_class(path):  # which describes itself
-            artifacts.append(Artifact(folder.name, number, "python", path, own, origin))
-            continue
-        artifacts.append(
-            Artifact(folder.name, number, _runtime(config, path), path, own, origin, folder)
-        )
+            runtime, home = "python", None
+        else:
+            runtime, home = _runtime(config, path), folder
+        artifacts.append(Artifact(folder.name, number, runtime, path, version_config, origin, home))
     return artifacts
 
 
@@ -151,11 +150,8 @@ def _chosen_versions(folder: Path, config: Message, origin: ConfigFile) -> list[
     present = sorted(int(name) for name in names if _VERSION.fullmatch(name))
     for name in names:
         if name.isdigit() and not _VERSION.fullmatch(name):
-            log.warning(
-                "Model `%s`: folder %s is skipped; a version has no leading zeros",
-                folder.name,
-                name,
-            )
+            message = "Model `%s`: folder %s is skipped; a version has no leading zeros"
+            log.warning(message, folder.name, name)
     if not present and _is_ensemble(config):  # its folder is empty, so git and S3 drop it
         present = [1]
     if not present:
@@ -190,7 +186,7 @@ def _is_ensemble(config: Message) -> bool:
     return "ensemble" in (config.platform, config.backend) or config.HasField("ensemble_scheduling")
 
 
-def _settle_ensemble(config: Message, origin: ConfigFile) -> None:
+def _complete_ensemble(config: Message, origin: ConfigFile) -> None:
     for field in ("platform", "backend"):
         if getattr(config, field) not in ("", "ensemble"):
             raise origin.error(f"an ensemble cannot have {field} `{getattr(config, field)}`", field)
@@ -201,7 +197,7 @@ def _settle_ensemble(config: Message, origin: ConfigFile) -> None:
     config.platform = "ensemble"
 
 
-def _settle_backend(
+def _complete_backend(
     config: Message, origin: ConfigFile, version: Path, options: LoadOptions
 ) -> None:
     """Fill in `backend`, `platform` and `default_model_filename`."""
@@ -226,16 +222,19 @@ def _settle_backend(
         (k for k, v in _PLATFORMS.items() if v == backend), ""
     )
 
-    usual = [name for name, owner in _BACKEND_OF_FILE.items() if owner == backend]
+    candidates = [name for name, owner in _BACKEND_OF_FILE.items() if owner == backend]
     if backend == "fil" and "model_type" in config.parameters:
-        kind = config.parameters["model_type"].string_value
-        if kind not in _TREE_FILES:
+        model_type = config.parameters["model_type"].string_value
+        if model_type not in _TREE_FILES:
             raise origin.error(
-                f"`model_type` is `{kind}`; expected one of {listing(_TREE_FILES)}", "model_type"
+                f"`model_type` is `{model_type}`; expected one of {listing(_TREE_FILES)}",
+                "model_type",
             )
-        usual = [_TREE_FILES[kind]]
+        candidates = [_TREE_FILES[model_type]]
     if not config.default_model_filename:
-        config.default_model_filename = next((name for name in usual if name in present), usual[0])
+        config.default_model_filename = next(
+            (name for name in candidates if name in present), candidates[0]
+        )
 
 
 def _apply_backend_config(config: Message, options: LoadOptions) -> None:
@@ -250,8 +249,8 @@ def _runtime(config: Message, path: Path) -> str:
     if config.backend == "python":
         return "triton_python"
     if config.backend == "fil" and "model_type" in config.parameters:
-        kind: str = config.parameters["model_type"].string_value
-        return kind.partition("_")[0]
+        model_type: str = config.parameters["model_type"].string_value
+        return model_type.partition("_")[0]
     if config.backend == "pytorch":
         return files.recognise_torch(path)
     if config.backend == "onnxruntime":

@@ -25,6 +25,8 @@ Flag = tuple[Tensor, Tensor]  # a control input for false, and for true
 
 @dataclass(frozen=True)
 class SequenceSettings:
+    """A config's `sequence_batching`, in the form that the sequence scheduler uses."""
+
     slots: int  # sequences that one instance holds at a time
     direct: bool  # whether a sequence keeps its own row of the batch
     batching: Batching
@@ -60,24 +62,23 @@ def inner_tensors(
 
 
 def fill_defaults(config: Message) -> None:
-    """As Triton shows them."""
+    """Fill in the defaults, as Triton shows them."""
     if config.HasField("sequence_batching"):
-        given = config.sequence_batching
-        given.max_sequence_idle_microseconds = (
-            given.max_sequence_idle_microseconds or _IDLE_MICROSECONDS
-        )
-        if given.HasField("oldest"):
-            batching.preferred_sizes(given.oldest, config.max_batch_size)
+        settings = config.sequence_batching
+        if not settings.max_sequence_idle_microseconds:
+            settings.max_sequence_idle_microseconds = _IDLE_MICROSECONDS
+        if settings.HasField("oldest"):
+            batching.preferred_sizes(settings.oldest, config.max_batch_size)
 
 
 def read(artifact: Artifact, spec: ModelSpec) -> SequenceSettings | None:
     if "sequence_batching" not in spec.config:
         return None
     config = schema.from_json(spec.config)
-    given, rows = config.sequence_batching, max(1, config.max_batch_size)
-    direct = not given.HasField("oldest")
-    strategy = given.direct if direct else given.oldest
-    if not 0 <= given.direct.minimum_slot_utilization <= 1:
+    settings, rows = config.sequence_batching, max(1, config.max_batch_size)
+    direct = not settings.HasField("oldest")
+    strategy = settings.direct if direct else settings.oldest
+    if not 0 <= settings.direct.minimum_slot_utilization <= 1:
         raise artifact.config_file.error(
             "`minimum_slot_utilization` must be from 0 to 1", "minimum_slot_utilization"
         )
@@ -98,47 +99,45 @@ def read(artifact: Artifact, spec: ModelSpec) -> SequenceSettings | None:
         name, control = controls[_ID]
         id_input = TensorSpec(name, schema.datatype_name(control.data_type), shape)
     return SequenceSettings(
-        slots=rows
-        if direct or strategy.max_candidate_sequences < 1
-        else strategy.max_candidate_sequences,
+        slots=rows if direct else max(0, strategy.max_candidate_sequences) or rows,
         direct=direct,
         batching=Batching(
             rows,
             () if direct else batching.preferred_sizes(strategy, config.max_batch_size),
             strategy.max_queue_delay_microseconds * 1000,
-            ordered=given.oldest.preserve_ordering,
+            ordered=settings.oldest.preserve_ordering,
         ),
         # The share is a 32-bit float, so 0.3 is a little more than that.
-        least_ready=math.ceil(given.direct.minimum_slot_utilization * rows - 1e-4),
-        idle_ns=given.max_sequence_idle_microseconds * 1000,
-        iterative=given.iterative_sequence,
+        least_ready=math.ceil(settings.direct.minimum_slot_utilization * rows - 1e-4),
+        idle_ns=settings.max_sequence_idle_microseconds * 1000,
+        iterative=settings.iterative_sequence,
         start_is_implied=spec.payload,
         start=flag(_START),
         ready=flag(_READY),
         end=flag(_END),
         id_input=id_input,
-        states={s.output_name: _first_value(s, artifact, spec.batched) for s in given.state},
+        states={s.output_name: _first_value(s, artifact, spec.batched) for s in settings.state},
     )
 
 
 def _controls(config: Message, origin: ConfigFile) -> dict[int, tuple[str, Any]]:
-    found: dict[int, tuple[str, Any]] = {}
-    for given in config.sequence_batching.control_input:
-        taken = [name for name, _ in found.values()]
-        if not given.name or given.name in taken or len(given.control) != 1:
+    controls: dict[int, tuple[str, Any]] = {}
+    for entry in config.sequence_batching.control_input:
+        taken = [name for name, _ in controls.values()]
+        if not entry.name or entry.name in taken or len(entry.control) != 1:
             raise origin.error(
                 "each `control_input` needs a `name` of its own, and one `control`",
                 "control_input",
-                given.name,
+                entry.name,
             )
-        (control,) = given.control
-        if control.kind in found:
+        (control,) = entry.control
+        if control.kind in controls:
             raise origin.error(
-                f"controls `{found[control.kind][0]}` and `{given.name}` are of the same `kind`",
-                given.name,
+                f"controls `{controls[control.kind][0]}` and `{entry.name}` are of the same `kind`",
+                entry.name,
             )
-        found[control.kind] = given.name, control
-    return found
+        controls[control.kind] = entry.name, control
+    return controls
 
 
 def _control_type(name: str, control: Message, origin: ConfigFile) -> str:
@@ -160,7 +159,7 @@ def _control_type(name: str, control: Message, origin: ConfigFile) -> str:
 
 
 def _first_value(state: Message, artifact: Artifact, batched: bool) -> Tensor:
-    """Zeros, unless a file says otherwise. Triton leaves a state with no `initial_state` unset."""
+    """Return a state's first value: zeros, unless a file gives it. Triton would leave it unset."""
     name, datatype = state.input_name, schema.datatype_name(state.data_type) or ""
     lead = (1,) * batched
     if not state.initial_state:

@@ -1,4 +1,4 @@
-"""Which fields of a config we honour. Any other is refused or warned of, never passed over."""
+"""Which fields of a config we honour. Any other is rejected or warned of, never ignored."""
 
 import logging
 from collections.abc import Iterator
@@ -8,8 +8,8 @@ from modelport.formats.config.schema import Message, is_map
 
 log = logging.getLogger(__name__)
 
-# Serving without these would give wrong answers, or skip a check that the user relies on.
-_REFUSED = (
+# Serving without these would give wrong results, or skip a check that the user relies on.
+_REJECTED = (
     "model_repository_agents",
     "input.is_shape_tensor",
     "output.is_shape_tensor",
@@ -39,9 +39,9 @@ _HONOURED_BY_BACKEND = {
 }
 
 
-def refuse_unsupported(config: Message, origin: ConfigFile) -> None:
+def reject_unsupported(config: Message, origin: ConfigFile) -> None:
     for field in _set_fields(config):
-        for name in _REFUSED:
+        for name in _REJECTED:
             if _under(field, name):
                 raise origin.error(f"`{name}` is not supported", *name.split("."))
     if config.runtime.endswith(".py") and config.backend != "python":
@@ -49,7 +49,7 @@ def refuse_unsupported(config: Message, origin: ConfigFile) -> None:
 
 
 def warn_of_unhonoured(config: Message, origin: ConfigFile, earlier: Message = None) -> None:
-    """`earlier` is a form of the config that was already warned of."""
+    """Warn of the fields that have no effect, except those that `earlier` had already."""
     workers_only = _WORKERS_ONLY if config.platform == "ensemble" else ()
     honoured = (
         *(name for name in _HONOURED if not name.startswith(workers_only)),
@@ -76,5 +76,5 @@ def _set_fields(message: Message, prefix: str = "") -> Iterator[str]:
             yield name
             continue
         items = value if hasattr(value, "extend") else [value]
-        inner = [found for item in items for found in _set_fields(item, name + ".")]
-        yield from inner or ([name] if name in _REFUSED else [])
+        inner = [each for item in items for each in _set_fields(item, name + ".")]
+        yield from inner or ([name] if name in _REJECTED else [])

@@ -8,7 +8,7 @@ from modelport.core.tensor import DTYPES, Shape, Tensor, check_size
 
 
 def read(path: Path, name: str, datatype: str, shape: Shape) -> Tensor:
-    """Raises ServingError."""
+    """Read a tensor of that type and shape. Raises ServingError."""
     try:
         data = path.read_bytes()
     except OSError as error:

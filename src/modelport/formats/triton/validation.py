@@ -11,16 +11,16 @@ from modelport.formats.config.schema import Message, datatype_name
 
 
 def check_batching(config: Message, origin: ConfigFile) -> None:
-    most = config.max_batch_size
-    if most < 0:
-        raise origin.error(f"`max_batch_size` is {most}; expected 0 or more", "max_batch_size")
+    max_size = config.max_batch_size
+    if max_size < 0:
+        raise origin.error(f"`max_batch_size` is {max_size}; expected 0 or more", "max_batch_size")
     oldest = config.sequence_batching.oldest
     for size in (*config.dynamic_batching.preferred_batch_size, *oldest.preferred_batch_size):
-        if not 0 < size <= most:
-            message = (
-                f"`preferred_batch_size` is {size}; expected 1 to `max_batch_size`, which is {most}"
+        if not 0 < size <= max_size:
+            expected = f"expected 1 to `max_batch_size`, which is {max_size}"
+            raise origin.error(
+                f"`preferred_batch_size` is {size}; {expected}", "preferred_batch_size"
             )
-            raise origin.error(message, "preferred_batch_size")
 
 
 def check_cache(config: Message, origin: ConfigFile) -> None:
@@ -56,11 +56,11 @@ def check_tensors(side: str, tensors: Sequence[Message], origin: ConfigFile) -> 
 def check_against_model(
     side: str,
     configured: dict[str, TensorSpec],
-    own: Sequence[TensorSpec],
+    model_tensors: Sequence[TensorSpec],
     batched: bool,
     origin: ConfigFile,
 ) -> None:
-    actual = {tensor.name: tensor for tensor in own}
+    actual = {tensor.name: tensor for tensor in model_tensors}
     for name, tensor in configured.items():
         if name not in actual:
             raise origin.error(
@@ -72,10 +72,10 @@ def check_against_model(
                 f"{side} `{name}` is {tensor.datatype} in the config, and {datatype} in the model"
             )
             raise origin.error(message, side, name, "data_type")
-        given = tensor.dims if tensor.reshape is None else tensor.reshape
-        if dims is None or given is None:
+        declared = tensor.dims if tensor.reshape is None else tensor.reshape
+        if dims is None or declared is None:
             continue
-        shape = (-1, *given) if batched else given
+        shape = (-1, *declared) if batched else declared
         agree = [
             d in (-1, n) or (n == -1 and side == "output")
             for n, d in zip(shape, dims, strict=False)
@@ -88,7 +88,9 @@ def check_against_model(
             )
             raise origin.error(message, side, name, "dims")
     missing = [
-        t.name for t in own if side == "input" and not t.optional and t.name not in configured
+        t.name
+        for t in model_tensors
+        if side == "input" and not t.optional and t.name not in configured
     ]
     if missing:
         raise origin.error(

@@ -405,8 +405,8 @@ def _spatial(count: int, exact: bool) -> Rule:
 
     def rule(x: Value, arguments: Arguments) -> Value:
         tracking.shared(*_weights(arguments))
-        given = list(arguments.get("output_size") or ()) if exact else []
-        target = (given * count)[:count] or [sizes.length() for _ in range(count)]
+        stated = list(arguments.get("output_size") or ()) if exact else []
+        target = (stated * count)[:count] or [sizes.length() for _ in range(count)]
         return tracking.resize(x, dict(zip(range(-count, 0), target)))
 
     return rule

@@ -55,36 +55,34 @@ def check(model: Any) -> None:
         if id(item) not in seen:
             seen.add(id(item))
             parts = list(_parts(item))
-            if others := {kind for kind in set(map(type, parts)) if not issubclass(kind, _DATA)}:
+            if others := {cls for cls in set(map(type, parts)) if not issubclass(cls, _DATA)}:
                 pending += [part for part in parts if type(part) in others]
 
 
 def _parts(item: Any) -> Iterable[Any]:
     """What the item holds that may take part in a prediction."""
-    kind = type(item)
-    name = f"{kind.__module__}.{kind.__name__}"
+    cls = type(item)
+    name = f"{cls.__module__}.{cls.__name__}"
     if isinstance(item, dict):
         return item.values()
-    if kind in (list, tuple, set, frozenset):
+    if cls in (list, tuple, set, frozenset):
         return list(item)
-    if kind is np.ndarray:
+    if cls is np.ndarray:
         return item.flat if item.dtype == object else ()
-    if kind is type and issubclass(item, _DATA):
+    if cls is type and issubclass(item, _DATA):
         return ()
-    if name.startswith(_FORESTS) or (kind is np.ufunc and item.signature is None):
+    if name.startswith(_FORESTS) or (cls is np.ufunc and item.signature is None):
         return ()
-    library, _, inside = kind.__module__.partition(".")
+    library, _, inside = cls.__module__.partition(".")
     if library in _DATA_LIBRARIES and (library == "scipy" or not callable(item)):
         return ()
     if library != "sklearn":
         raise _unknown(item)
-    if not (
-        hasattr(item, "fit") and hasattr(item, "get_params")
-    ):  # a tree's nodes, a kernel, a loss
+    if not (hasattr(item, "fit") and hasattr(item, "get_params")):  # a tree's nodes, a kernel
         return getattr(item, "__dict__", {}).values()
-    if inside.partition(".")[0] not in _PACKAGES and kind.__name__ not in _CLASSES:
+    if inside.partition(".")[0] not in _PACKAGES and cls.__name__ not in _CLASSES:
         raise _unknown(item)
-    if kind.__name__ == "FunctionTransformer" and not isinstance(item.func, (np.ufunc, type(None))):
+    if cls.__name__ == "FunctionTransformer" and not isinstance(item.func, (np.ufunc, type(None))):
         raise _unknown(item.func)
     return [value for key, value in vars(item).items() if key not in _FITTING]
 

@@ -40,29 +40,29 @@ def _size(dim: object) -> sizes.Size:
     return sizes.derived_length(dim) if isinstance(dim, str) and dim else sizes.length()
 
 
-def _run(graph: onnx_file.Graph, given: Mapping[str, Any], version: int) -> dict[str, Any]:
+def _run(graph: onnx_file.Graph, bound: Mapping[str, Any], version: int) -> dict[str, Any]:
     """Return each tensor's Value, or the UnprovenError that it depends on."""
     values: dict[str, Any] = {item.name: onnx_rules.constant(item) for item in graph.constants}
-    values.update(given)
-    floats = {item.name: item for item in graph.constants if item.name not in given}
+    values.update(bound)
+    floats = {item.name: item for item in graph.constants if item.name not in bound}
 
     def apply(node: onnx_file.Node) -> Any:
         inputs = [values[name] if name else None for name in node.inputs]
         if failures := [value for value in inputs if isinstance(value, UnprovenError)]:
             return failures[0]
-        if node.kind == "If":  # exporters write one for `squeeze`
+        if node.op_type == "If":  # exporters write one for `squeeze`
             (condition,) = tracking.integers(values[node.inputs[0]])
             branch = node.graph("then_branch" if tracking.constant(condition) else "else_branch")
             outer = {k: v for k, v in values.items() if k not in {c.name for c in branch.constants}}
             inner = _run(branch, outer, version)
             return [inner[name] for name in branch.outputs]
-        if node.kind == "Constant" and "value" in node.attributes:
+        if node.op_type == "Constant" and "value" in node.attributes:
             floats[node.outputs[0]] = node.tensor("value")
-        rule = onnx_rules.RULES.get(node.kind, tracking.unknown_operator)
+        rule = onnx_rules.RULES.get(node.op_type, tracking.unknown_operator)
         return rule(onnx_rules.Call(node, inputs, version, floats))
 
     for node in graph.nodes:
-        result = tracking.attempt(node.kind, partial(apply, node))
+        result = tracking.attempt(node.op_type, partial(apply, node))
         results = result if isinstance(result, list) else [result] * len(node.outputs)
         values.update(zip(node.outputs, results))
     return values

@@ -33,8 +33,8 @@ class Call:
 
     def numbers(self, name: str, at: int) -> Sequence[Size]:
         """A setting that is an attribute in early versions, and an input in later ones."""
-        given = self.optional(at)
-        return self.node.integers(name) if given is None else tracking.integers(given)
+        value = self.optional(at)
+        return self.node.integers(name) if value is None else tracking.integers(value)
 
     def axes(self, at: int) -> list[int]:
         return [tracking.constant(axis) for axis in self.numbers("axes", at)]
@@ -54,7 +54,7 @@ def _rule(names: str, domain: str = "") -> Callable[[Rule], Rule]:
 
 
 def constant(tensor: Constant) -> Value:
-    small = len(tensor.dims) <= 1 and math.prod(tensor.dims) <= tracking.MOST_ITEMS
+    small = len(tensor.dims) <= 1 and math.prod(tensor.dims) <= tracking.MAX_ITEMS
     items = tensor.integers() if small else None
     return Value(tensor.dims, None if items is None else tuple(items))
 
@@ -84,7 +84,7 @@ def _elementwise(call: Call) -> Value:
 
 @_rule("Add Sub Mul Div Equal")
 def _arithmetic(call: Call) -> Value:
-    operation = "eq" if call.node.kind == "Equal" else call.node.kind.lower()
+    operation = "eq" if call.node.op_type == "Equal" else call.node.op_type.lower()
     return tracking.arithmetic(operation, *call.inputs)
 
 
@@ -138,7 +138,7 @@ def _shape(call: Call) -> Value:
 def _constant_of_shape(call: Call) -> Value:
     dims = tracking.integers(call.x)
     fill = call.node.tensor("value").integers() if "value" in call.node.attributes else None
-    if fill and len(dims) == 1 and isinstance(dims[0], int) and dims[0] <= tracking.MOST_ITEMS:
+    if fill and len(dims) == 1 and isinstance(dims[0], int) and dims[0] <= tracking.MAX_ITEMS:
         return tracking.vector(fill * dims[0])
     return Value(dims)
 
@@ -165,9 +165,8 @@ def _tile(call: Call) -> Value:
 def _reshape(call: Call) -> Value:
     copies = not call.node.integer("allowzero", 0)
     target = enumerate(call.numbers("shape", 1))
-    return tracking.reshape(
-        call.x, [call.x.dims[at] if copies and not n else n for at, n in target]
-    )
+    dims = [call.x.dims[at] if copies and not n else n for at, n in target]
+    return tracking.reshape(call.x, dims)
 
 
 @_rule("Flatten")
@@ -325,7 +324,7 @@ def _spatial(call: Call, kernel: Sequence[Size]) -> list[Size]:
 
 @_rule("Conv QLinearConv")
 def _convolution(call: Call) -> Value:
-    weights = call.inputs[1 if call.node.kind == "Conv" else 3].dims
+    weights = call.inputs[1 if call.node.op_type == "Conv" else 3].dims
     return tracking.per_row(call.x, [weights[0], *_spatial(call, weights[2:])], *call.inputs[1:])
 
 
@@ -405,16 +404,12 @@ def _attention(call: Call) -> list[Value]:
     return [tracking.per_row(call.x, [call.x.dims[1], sizes.length()], *call.inputs[1:3])]
 
 
+@_rule("Imputer Normalizer Scaler ZipMap", "ai.onnx.ml")
 def _table(call: Call) -> Value:
     """The operators of `ai.onnx.ml` take a vector as the features of one row."""
     if len(call.x.dims) != 2:
         raise UnprovenError("is not given a matrix")
     return tracking.along(call.x, [1])
-
-
-RULES.update(
-    {f"ai.onnx.ml.{name}": _table for name in ("Imputer", "Normalizer", "Scaler", "ZipMap")}
-)
 
 
 @_rule("LinearClassifier SVMClassifier TreeEnsembleClassifier", "ai.onnx.ml")
@@ -424,7 +419,7 @@ def _classifier(call: Call) -> list[Value]:
 
 @_rule("LinearRegressor SVMRegressor TreeEnsembleRegressor TreeEnsemble", "ai.onnx.ml")
 def _regressor(call: Call) -> Value:
-    name = "targets" if call.node.kind.endswith("LinearRegressor") else "n_targets"
+    name = "targets" if call.node.op_type.endswith("LinearRegressor") else "n_targets"
     return tracking.per_row(_table(call), [call.node.integer(name, 1)])
 
 

@@ -19,7 +19,7 @@ Predict = Callable[[Arrays, Sequence[str]], Arrays]
 Adjust = Callable[[Arrays], Arrays]
 
 _FREE_SIZES = (8, 224)  # tried in turn for dimensions that the model leaves free
-_MOST_ELEMENTS = 1 << 22
+_MAX_ELEMENTS = 1 << 22
 _WORDS = np.array([b"a", b"the", b"0", b"a good film", b"not bad at all"], dtype=object)
 # Styles of made-up rows. The first that the model takes is used, from each list.
 _FIRST = ("holes", "plain")  # a held row with a missing value may be filled from its neighbours
@@ -102,7 +102,7 @@ class _Probe:
                 for name, array in base.items():
                     batch[name][~varied] = array[~varied]
                 return batch, self._predict({k: v.copy() for k, v in batch.items()}, ())
-            except Exception:  # a model may refuse NaN, or an id past its vocabulary
+            except Exception:  # a model may reject NaN, or an id past its vocabulary
                 continue
         return None
 
@@ -124,15 +124,15 @@ class _Probe:
         if not tensor.dims:
             raise ValueError("the input has no shape")
         shape = (self._count, *(self._size if dim == -1 else dim for dim in tensor.dims[1:]))
-        if math.prod(shape) > _MOST_ELEMENTS:
+        if math.prod(shape) > _MAX_ELEMENTS:
             raise ValueError("the input is too large for a probe")
         random, dtype = self._random, DTYPES[tensor.datatype or "FP64"]
         if dtype.kind == "O":
             return random.choice(_WORDS, shape)
         if dtype.kind in "biu":  # 0 and 1 are valid as token ids, masks and segment ids
             binary = dtype.kind == "b" or "mask" in tensor.name or "type" in tensor.name
-            most = 2 if binary else {"large": 30000, "nan": 1000, "positive": 50}.get(style, 2)
-            return random.integers(0, most, shape).astype(dtype)
+            limit = 2 if binary else {"large": 30000, "nan": 1000, "positive": 50}.get(style, 2)
+            return random.integers(0, limit, shape).astype(dtype)
         values: Array = random.random(shape, np.float32)
         if style == "nan":
             values[random.random(shape, np.float32) < 0.5] = np.nan

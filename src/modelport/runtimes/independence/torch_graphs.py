@@ -30,8 +30,10 @@ def check_exported(program: Any) -> None:
     if any(spec.kind.name != "USER_OUTPUT" for spec in signature.output_specs):
         raise UnprovenError("it changes its own state as it runs")
     examples = [node.meta.get("val") for node in program.graph.nodes if node.op == "placeholder"]
-    given = [spec.kind.name == "USER_INPUT" for spec in signature.input_specs]
-    tensors = [x for x, own in zip(examples, given) if own and isinstance(x, torch.Tensor)]
+    are_users = [spec.kind.name == "USER_INPUT" for spec in signature.input_specs]
+    tensors = [
+        x for x, is_users in zip(examples, are_users) if is_users and isinstance(x, torch.Tensor)
+    ]
     row_symbols = {symbol for x in tensors for symbol in x.shape[0].node.expr.free_symbols}
 
     def size(dim: Any) -> sizes.Size:
@@ -41,15 +43,12 @@ def check_exported(program: Any) -> None:
             raise UnprovenError("an input has the rows in a later dimension")
         return sizes.derived_length(str(dim))
 
-    inputs = [
-        Value((sizes.ROWS, *map(size, x.shape[1:])))
-        if own and isinstance(x, torch.Tensor)
-        else Value(tuple(x.shape))
-        if isinstance(x, torch.Tensor)
-        else x
-        for x, own in zip(examples, given)
-    ]
-    check_outputs(_run_fx(program.graph_module, inputs))
+    def value(x: Any, is_users: bool) -> Any:
+        if not isinstance(x, torch.Tensor):
+            return x
+        return Value((sizes.ROWS, *map(size, x.shape[1:])) if is_users else tuple(x.shape))
+
+    check_outputs(_run_fx(program.graph_module, list(map(value, examples, are_users))))
 
 
 def check_traced(module: Any, ranks: Sequence[int]) -> None:

@@ -18,7 +18,7 @@ from modelport.runtimes.independence.tracking import Value
 from modelport.runtimes.independence.verdict import UnprovenError
 
 _RANKS = range(1, 6)
-_MOST_NODES = 100_000  # that are interpreted for one rank
+_MAX_NODES = 100_000  # that are interpreted for one rank
 _UNDECIDED = object()  # a bool that depends on an input's later dimensions, and on nothing else
 _ON_NUMBERS: dict[str, Callable[..., Any]] = {
     **{name: getattr(operator, name) for name in ("eq", "ne", "lt", "le", "gt", "ge", "neg")},
@@ -46,7 +46,7 @@ _STRUCTURAL: dict[str, Callable[..., Any]] = {
     "aten::__not__": lambda x: x if x is _UNDECIDED else not x,
     "aten::dim": lambda x: len(x.dims),
     "aten::len": lambda x: sizes.as_number(x.dims[0]) if isinstance(x, Value) else len(x),
-    "aten::list_with_default": lambda given, _: given,
+    "aten::list_with_default": lambda items, _: items,
     "aten::warn": lambda *_: None,
 }
 
@@ -68,10 +68,10 @@ def independent_ranks(module: Any) -> list[int]:
         raise UnprovenError("it has a hook around `forward`")
     graph, ranks, failures = module.inlined_graph, [], []
     for rank in _RANKS:
-        given = Value((sizes.ROWS, *(sizes.length() for _ in range(rank - 1))))
+        tensor = Value((sizes.ROWS, *(sizes.length() for _ in range(rank - 1))))
         interpreter = _Interpreter()
         try:
-            torch_graphs.check_outputs(interpreter.run(graph, [module, given]))
+            torch_graphs.check_outputs(interpreter.run(graph, [module, tensor]))
             ranks.append(rank)
         except UnprovenError as error:
             failures.append((not isinstance(error, _RaisesError), interpreter.count, rank, error))
@@ -96,7 +96,7 @@ class _Interpreter:
 
     def _step(self) -> None:
         self.count += 1
-        if self.count > _MOST_NODES:
+        if self.count > _MAX_NODES:
             raise UnprovenError("its graph is too long to follow")
 
     def _assign(self, names: Iterable[Any], values: Iterable[Any]) -> None:
@@ -136,15 +136,15 @@ class _Interpreter:
             for one, other in (blocks, blocks[::-1]):
                 if _raises(one) and _changes_nothing(one):  # a check of the input's shape
                     return self.run(other)
-            kinds = {str(item.type()) for item in node.outputs()}
-            if kinds <= {"bool"} and all(map(_changes_nothing, blocks)):  # `and`, `or`
+            types = {str(item.type()) for item in node.outputs()}
+            if types <= {"bool"} and all(map(_changes_nothing, blocks)):  # `and`, `or`
                 return [_UNDECIDED for _ in zip(*map(self.run, blocks))]
         raise UnprovenError("it branches on the sizes of its input")
 
-    def _loop(self, node: Any, most: Any, condition: Any, *carried: Any) -> list[Any]:
+    def _loop(self, node: Any, limit: Any, condition: Any, *carried: Any) -> list[Any]:
         (body,), values, at = node.blocks(), list(carried), 0
-        while isinstance(most, int) and isinstance(condition, bool):
-            if not condition or at >= most:
+        while isinstance(limit, int) and isinstance(condition, bool):
+            if not condition or at >= limit:
                 return values
             condition, *values = self.run(body, [at, *values])
             at += 1

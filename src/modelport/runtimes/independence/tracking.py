@@ -19,7 +19,7 @@ from modelport.runtimes.independence import sizes
 from modelport.runtimes.independence.sizes import ROWS, Size, Symbolic, has_rows
 from modelport.runtimes.independence.verdict import DependentError, UnprovenError
 
-MOST_ITEMS = 16  # of an integer vector whose elements are tracked
+MAX_ITEMS = 16  # of an integer vector whose elements are tracked
 _END = 2**31 - 1  # a slice that ends here or later runs to the end
 
 
@@ -147,7 +147,7 @@ def resize(value: Value, changes: Mapping[int, Size]) -> Value:
 
 
 def reduce(value: Value, axes: Sequence[int] | None, keep: bool) -> Value:
-    """No `axes` means all of them."""
+    """A reduction along `axes`, or with none along all."""
     chosen = [value.index(axis) for axis in axes or range(len(value.dims))]
     dims = resize(value, dict.fromkeys(chosen, 1)).dims
     return Value(tuple(size for at, size in enumerate(dims) if keep or at not in chosen))
@@ -166,13 +166,13 @@ def broadcast(*values: Value) -> Value:
     return Value(tuple(_common({size for size in each if size != 1}) for each in zip(*padded)))
 
 
-def _common(found: set[Size]) -> Size:
-    if len(found) <= 1:
-        return next(iter(found), 1)
-    if any(map(has_rows, found)):
+def _common(candidates: set[Size]) -> Size:
+    if len(candidates) <= 1:
+        return next(iter(candidates), 1)
+    if any(map(has_rows, candidates)):
         raise UnprovenError("aligns the rows with another dimension")
-    known = [size for size in found if isinstance(size, int)]
-    return known[0] if known else sizes.derived_length(frozenset(found))
+    known = [size for size in candidates if isinstance(size, int)]
+    return known[0] if known else sizes.derived_length(frozenset(candidates))
 
 
 def arithmetic(operation: str, a: Value, b: Value) -> Value:
@@ -214,8 +214,8 @@ def permute(value: Value, order: Sequence[int]) -> Value:
 
 
 def unsqueeze(value: Value, axes: Sequence[int]) -> Value:
-    dims, places = list(value.dims), range(len(value.dims) + len(axes))
-    for at in sorted(places[axis] for axis in axes):
+    dims, indices = list(value.dims), range(len(value.dims) + len(axes))
+    for at in sorted(indices[axis] for axis in axes):
         dims.insert(at, 1)
     return rearranged(value, dims)
 
@@ -233,7 +233,7 @@ def flatten(value: Value, *edges: int) -> Value:
 
 
 def reshape(value: Value, target: Sequence[Size]) -> Value:
-    """A size of -1 stands for what the others leave."""
+    """A reshape, in which a size of -1 stands for what the others leave."""
     dims = [sizes.as_number(size) for size in target]
     if -1 in dims:
         rest = sizes.quotient(sizes.product(value.dims), sizes.product(d for d in dims if d != -1))
@@ -251,9 +251,8 @@ def reshape(value: Value, target: Sequence[Size]) -> Value:
     if not sizes.is_whole(before):  # see `check_output`
         intact = outer == 1 and after == before
     else:
-        intact = outer == 1 or (
-            sizes.is_whole(outer) and sizes.is_whole(sizes.quotient(after, outer))
-        )
+        divides = sizes.is_whole(outer) and sizes.is_whole(sizes.quotient(after, outer))
+        intact = outer == 1 or divides
     if not intact:
         raise UnprovenError("reshapes across rows")
     dims[axis] = replace(after, outer=outer)
@@ -347,11 +346,11 @@ def tile(value: Value, counts: Sequence[Size]) -> Value:
 def einsum(equation: str, values: Sequence[Value]) -> Value:
     """Only with an explicit output, and with no ellipsis."""
     terms, result = equation.replace(" ", "").split("->")
-    found: dict[str, set[Size]] = {}
+    by_letter: dict[str, set[Size]] = {}
     for term, value in zip(terms.split(","), values):
         if "." in term or len(set(term)) != len(value.dims):
             raise ValueError(equation)
         along(value, [at for at, letter in enumerate(term) if letter not in result])
         for letter, size in zip(term, value.dims):
-            found.setdefault(letter, set()).add(size)
-    return Value(tuple(_common(found[letter] - {1}) for letter in result))
+            by_letter.setdefault(letter, set()).add(size)
+    return Value(tuple(_common(by_letter[letter] - {1}) for letter in result))

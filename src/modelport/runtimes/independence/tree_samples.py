@@ -20,7 +20,7 @@ _FIRST_TREES, _FIRST_NODES = 16, 20000  # that are read, since a forest may be v
 
 
 class Split(NamedTuple):
-    """Values below the threshold go `low`. With `is_category`, only that value does."""
+    """One node of a tree. Values below the threshold go `low`; for a category, only that one."""
 
     feature: int
     threshold: float
@@ -50,7 +50,7 @@ class TreeSamples:
 
 
 def estimator_leaves(model: Any, width: int) -> Array:
-    """There are none behind a step that is neither a scaler nor an imputer."""
+    """Return rows that reach different leaves; none behind a step that is no scaler or imputer."""
     model = getattr(model, "best_estimator_", model)
     *before, last = [step for _, step in getattr(model, "steps", [("", model)])]
     scalers = [step for step in before if type(step).__name__ != "SimpleImputer"]
@@ -65,20 +65,20 @@ def estimator_leaves(model: Any, width: int) -> Array:
 def onnx_leaves(path: str, widths: Mapping[str, int]) -> dict[str, Array] | None:
     """For each input that reaches trees as it is, or scaled. None if the graph has no trees."""
     nodes = onnx_file.read(path)[0].nodes
-    forests = [node for node in nodes if node.kind.startswith("ai.onnx.ml.TreeEnsemble")]
+    forests = [node for node in nodes if node.op_type.startswith("ai.onnx.ml.TreeEnsemble")]
     makers = {node.outputs[0]: node for node in nodes}
-    found = {}
+    leaves = {}
     for forest in forests[:_FIRST_TREES]:
         name, scalers = forest.inputs[0], []
-        while name in makers and makers[name].kind in ("Cast", "Identity", "ai.onnx.ml.Scaler"):
+        while name in makers and makers[name].op_type in ("Cast", "Identity", "ai.onnx.ml.Scaler"):
             scalers += [makers[name].attributes] if "scale" in makers[name].attributes else []
             name = makers[name].inputs[0]
-        if name in widths and name not in found:
+        if name in widths and name not in leaves:
             rows = _leaves(_onnx_trees(forest), widths[name])
             for scaler in scalers:
                 rows = rows / scaler["scale"].floats(7) + scaler["offset"].floats(7)
-            found.update({name: rows} if len(rows) else {})
-    return found if forests else None
+            leaves.update({name: rows} if len(rows) else {})
+    return leaves if forests else None
 
 
 def _leaves(trees: Iterable[Tree], width: int) -> Array:
@@ -86,11 +86,11 @@ def _leaves(trees: Iterable[Tree], width: int) -> Array:
     paths = [path for tree in used for path in islice(_paths(tree), _LEAVES)]
     rows = np.zeros((len(paths), width))
     for row, path in zip(rows, paths):
-        for feature, (least, most) in path.items():
-            if math.isinf(least):
-                row[feature] = most - abs(most) - 1
+        for feature, (lower, upper) in path.items():
+            if math.isinf(lower):
+                row[feature] = upper - abs(upper) - 1
             else:
-                row[feature] = least + abs(least) + 1 if math.isinf(most) else (least + most) / 2
+                row[feature] = lower + abs(lower) + 1 if math.isinf(upper) else (lower + upper) / 2
     return rows.clip(-1e30, 1e30)
 
 
@@ -103,9 +103,9 @@ def _paths(tree: Tree) -> Iterator[dict[int, tuple[float, float]]]:
             yield ranges
             continue
         feature, threshold, low, high, is_category = tree[node]
-        least, most = ranges.get(feature, (-math.inf, math.inf))
-        below = (threshold if is_category else least, threshold)
-        above = (least if is_category else threshold, most)
+        lower, upper = ranges.get(feature, (-math.inf, math.inf))
+        below = (threshold if is_category else lower, threshold)
+        above = (lower if is_category else threshold, upper)
         pending.append((high, ranges if is_category else {**ranges, feature: above}))
         pending.append((low, {**ranges, feature: below}))
 
@@ -122,11 +122,13 @@ def _estimator_trees(model: Any) -> Iterator[Tree]:
         fields = nodes.feature, nodes.threshold, nodes.children_left, nodes.children_right
         yield _tree(map(Split, *(field[:_FIRST_NODES] for field in fields)))
     elif hasattr(model, "_predictors"):  # HistGradientBoosting, which puts categories first
-        kinds = model.is_categorical_
-        places = range(model.n_features_in_) if kinds is None else np.argsort(~kinds, kind="stable")
+        flags = model.is_categorical_
+        columns = (
+            range(model.n_features_in_) if flags is None else np.argsort(~flags, kind="stable")
+        )
         for predictor, *_ in model._predictors:
             yield {
-                at: Split(places[n["feature_idx"]], n["num_threshold"], n["left"], n["right"])
+                at: Split(columns[n["feature_idx"]], n["num_threshold"], n["left"], n["right"])
                 for at, n in enumerate(predictor.nodes)
                 if not (n["is_leaf"] or n["is_categorical"])
             }

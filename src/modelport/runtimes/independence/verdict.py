@@ -26,9 +26,8 @@ def decide(signature: Signature, evidence: str, *checks: Callable[[], object]) -
     tensors = (*(signature.inputs or ()), *(signature.outputs or ()))
     for tensor in tensors:
         if tensor.dims is not None and tensor.dims[:1] != (-1,):
-            return replace(
-                signature, batching_reason=f"`{tensor.name}` has no free first dimension"
-            )
+            reason = f"`{tensor.name}` has no free first dimension"
+            return replace(signature, batching_reason=reason)
     try:
         for check in checks:
             check()

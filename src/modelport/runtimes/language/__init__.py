@@ -1,1 +1,1 @@
-"""Models that answer OpenAI's requests: text generation and embeddings."""
+"""Models for OpenAI's API: text generation and embeddings."""

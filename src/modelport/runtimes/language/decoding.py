@@ -1,7 +1,7 @@
 """Run a language model one step for many texts, each of which keeps its own cache.
 
-transformers has a continuous-batching manager, but all of its requests share one random generator,
-so it cannot honour a `seed`. docs/performance.md compares the two.
+The steps are ours because in transformers' continuous batching all requests share one random
+generator, so it cannot honour a `seed`. It also measures slower; see docs/performance.md.
 """
 
 from __future__ import annotations
@@ -22,13 +22,12 @@ _PLAIN_LAYERS = {"full_attention", "sliding_attention"}
 
 
 class Row:
-    """One text. The model has read the first `read` of its `tokens`."""
+    """One text, which may grow by `max_tokens`. The model has read the first `read` of `tokens`."""
 
-    def __init__(self, tokens: list[int], most: int = 0) -> None:
-        """`most` is how many tokens may be written after the prompt."""
+    def __init__(self, tokens: list[int], max_tokens: int = 0) -> None:
         self.tokens = list(tokens)
         self.prompt_length = len(tokens)
-        self._longest = len(tokens) + most
+        self._longest = len(tokens) + max_tokens
         self.read = 0
         self.cache: dict[object, Any] = {}
 
@@ -47,7 +46,7 @@ Work = Sequence[tuple[Row, int]]  # each row with the number of tokens that it r
 
 
 class OneByOne:
-    """Any model can do this: a call for each row, with the model's own kind of cache."""
+    """A decoder for any model: one call for each row, with the model's own cache."""
 
     packs = False  # so a row must read all that it has
 
@@ -62,19 +61,19 @@ class OneByOne:
         """The logits after each row's last token, on the CPU. The caller moves `read` on."""
         return torch.stack([self._step(row).float().cpu() for row, _ in work])
 
-    def made_up(self, numbers: range) -> list[int]:
+    def trial_tokens(self, numbers: range) -> list[int]:
         """Tokens for a trial, within the model's vocabulary."""
         size = self._model.get_input_embeddings().weight.shape[0]
         return [number % size for number in numbers]
 
-    def own_tokens(self, row: Row) -> list[int]:
+    def decoder_tokens(self, row: Row) -> list[int]:
         """Those that the decoder sees, which with an encoder are not the prompt's."""
         if not self._model.config.is_encoder_decoder:
             return row.tokens
         start = self._model.generation_config.decoder_start_token_id
         return [start, *row.tokens[row.prompt_length :]]
 
-    def as_usual(self) -> contextlib.AbstractContextManager[None]:
+    def unpatched(self) -> contextlib.AbstractContextManager[None]:
         """Within this, the model may be called in any other way."""
         return contextlib.nullcontext()
 
@@ -87,15 +86,15 @@ class OneByOne:
         else:
             if not past:
                 cache["encoded"] = model.get_encoder()(input_ids=tokens[:, : row.prompt_length])
-                tokens = tokens.new_tensor([self.own_tokens(row)])
-            given = {"encoder_outputs": cache["encoded"], "decoder_input_ids": tokens}
-            result = model(**given, use_cache=True, **past, **self._options)
+                tokens = tokens.new_tensor([self.decoder_tokens(row)])
+            arguments = {"encoder_outputs": cache["encoded"], "decoder_input_ids": tokens}
+            result = model(**arguments, use_cache=True, **past, **self._options)
         cache["past"] = getattr(result, self._cache_name, None)
         return result.logits[0, -1]
 
 
 class Packed(OneByOne):
-    """All rows' new tokens go through the model as one text, with no padding.
+    """A decoder that passes all rows' new tokens through the model as one text, with no padding.
 
     Only attention must keep them apart, so ours takes the place of the model's. A step that raises
     may be made again.
@@ -105,7 +104,7 @@ class Packed(OneByOne):
 
     def __init__(self, model: Any) -> None:
         super().__init__(model)
-        self._usual = model.config._attn_implementation
+        self._original = model.config._attn_implementation
         self._work: Work = ()
         self._counts: list[int] = []
         self._layer = 0
@@ -117,11 +116,11 @@ class Packed(OneByOne):
         model = self._model
         self._work, self._counts, self._layer = work, [count for _, count in work], 0
         tokens = [token for row, count in work for token in row.tokens[row.read : row.read + count]]
-        places = [at for row, count in work for at in range(row.read, row.read + count)]
+        positions = [at for row, count in work for at in range(row.read, row.read + count)]
         try:
             result = model(
                 input_ids=torch.tensor([tokens], device=model.device),
-                position_ids=torch.tensor([places], device=model.device),
+                position_ids=torch.tensor([positions], device=model.device),
                 logits_to_keep=torch.tensor(self._counts, device=model.device).cumsum(0) - 1,
                 use_cache=False,
             )
@@ -130,8 +129,8 @@ class Packed(OneByOne):
         return result.logits[0].float().cpu()
 
     @contextlib.contextmanager
-    def as_usual(self) -> Iterator[None]:
-        self._model.set_attn_implementation(self._usual)
+    def unpatched(self) -> Iterator[None]:
+        self._model.set_attn_implementation(self._original)
         try:
             yield
         finally:
@@ -174,7 +173,7 @@ def _visible(first: int, read: int, end: int, window: int | None, device: Any) -
 
 
 def best_for(model: Any) -> tuple[OneByOne, str]:
-    """Packed only if a trial gives the model's own logits. If not, it also says why."""
+    """Return `Packed` if a trial gives the model's own logits, or else `OneByOne` and why."""
     plain, config = OneByOne(model), model.config.get_text_config()
     rope = str(getattr(config, "rope_parameters", ""))
     if model.config.is_encoder_decoder:
@@ -183,7 +182,7 @@ def best_for(model: Any) -> tuple[OneByOne, str]:
         return plain, "it has layers that are not plain attention"
     if "'dynamic'" in rope or "'longrope'" in rope:
         return plain, "its positions depend on the longest text"
-    texts = plain.made_up(range(10, 22)), plain.made_up(range(40, 33, -1))
+    texts = plain.trial_tokens(range(10, 22)), plain.trial_tokens(range(40, 33, -1))
     expected = plain.step([(Row(text), len(text)) for text in texts])
     packed, (long, short) = Packed(model), map(Row, texts)
     try:
@@ -193,8 +192,8 @@ def best_for(model: Any) -> tuple[OneByOne, str]:
         error = (packed.step([(long, 7), (short, 1)]) - expected).abs().max()
         if error <= expected.abs().max() * (1e-3 if model.dtype == torch.float32 else 0.05):
             return packed, ""
-        why = "a trial gave other answers in a batch"
+        why = "a trial gave other results in a batch"
     except Exception as failure:  # a model's own code may do anything
         why = str(failure).partition("\n")[0] or type(failure).__name__
-    model.set_attn_implementation(packed._usual)
+    model.set_attn_implementation(packed._original)
     return plain, why

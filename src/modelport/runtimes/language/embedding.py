@@ -19,10 +19,10 @@ from modelport.core.spec import ModelSpec, Signature, Traits
 from modelport.runtimes.language import loading
 from modelport.runtimes.language.fields import Fields, check_tokens, wrong
 
-_MOST_INPUTS = 2048  # as at OpenAI
+_MAX_INPUTS = 2048  # as at OpenAI
 _CPU_TOKENS, _GPU_TOKENS = 1024, 16384  # in one call of the model, padding included
-_MOST_PADDING = 0.25  # of such a call
-_MOST_CHARACTERS = 100  # for each token that the model reads; more are not even tokenized
+_MAX_PADDING = 0.25  # of such a call
+_MAX_CHARACTERS = 100  # for each token that the model reads; more are not even tokenized
 _LANGCHAIN = "With LangChain's OpenAIEmbeddings, pass `check_embedding_ctx_length=False`"
 
 
@@ -37,8 +37,8 @@ class _Item:
         self.tokens = len(content)  # of a text, this is put right by `_count`
 
 
-class _Asked(NamedTuple):
-    """One request."""
+class _Parsed(NamedTuple):
+    """One request, once it has been checked."""
 
     items: list[_Item]
     in_base64: bool
@@ -46,6 +46,8 @@ class _Asked(NamedTuple):
 
 
 class EmbeddingRuntime(Runtime):
+    """An embedding model, which regroups a batch's texts by length to save padding."""
+
     def __init__(self, launch: LaunchConfig, host: Host) -> None:
         self._name, self._host = launch.name, host
         with loading.opening(launch, host, "a sentence-transformers model") as (device, _):
@@ -69,30 +71,30 @@ class EmbeddingRuntime(Runtime):
 
     def run(self, requests: list[Request]) -> Sequence[Response | None]:
         responses: dict[Request, Response] = {}
-        asked: dict[Request, _Asked] = {}
+        parsed: dict[Request, _Parsed] = {}
         for request in requests:
             try:
-                asked[request] = self._read(Fields(request))
+                parsed[request] = self._read(Fields(request))
             except ServingError as error:
                 responses[request] = Response(error=self._host.report(error))
-        self._count([item for own in asked.values() for item in own.items if item.is_text])
-        for request, own in list(asked.items()):
-            cut = (n for n, item in enumerate(own.items) if self._would_be_cut(item))
-            if not own.truncates and (number := next(cut, None)) is not None:
+        self._count([item for each in parsed.values() for item in each.items if item.is_text])
+        for request, each in list(parsed.items()):
+            cut = (n for n, item in enumerate(each.items) if self._would_be_cut(item))
+            if not each.truncates and (number := next(cut, None)) is not None:
                 responses[request] = Response(error=self._host.report(self._too_long(number)))
-                del asked[request]
-        items = [item for own in asked.values() for item in own.items]
+                del parsed[request]
+        items = [item for each in parsed.values() for item in each.items]
         for is_text in True, False:
             for batch in _batches([i for i in items if i.is_text == is_text], self._budget):
                 for item, vector in zip(batch, self._embed([item.content for item in batch])):
                     item.vector = vector
-        responses.update({r: self._write(own.items, own.in_base64) for r, own in asked.items()})
+        responses.update({r: self._write(each.items, each.in_base64) for r, each in parsed.items()})
         return [responses[request] for request in requests]
 
-    def _read(self, fields: Fields) -> _Asked:
+    def _read(self, fields: Fields) -> _Parsed:
         if fields.main != "input":
             raise ServingError("it gives embeddings; expected an OpenAI request with `input`")
-        given = fields.texts_or_tokens("input", _MOST_INPUTS)
+        inputs = fields.texts_or_tokens("input", _MAX_INPUTS)
         form = fields.take("encoding_format", "float")
         if form not in ("float", "base64"):
             raise wrong("encoding_format", form, "float or base64")
@@ -100,18 +102,20 @@ class EmbeddingRuntime(Runtime):
             raise wrong("dimensions", width, f"{self._width}, the model's own")
         # The first is Text Embeddings Inference's parameter, and the second vLLM's.
         truncates = fields.flag("truncate") if "truncate" in fields.all else self._truncates
-        if (most := fields.take("truncate_prompt_tokens")) not in (None, -1, self._longest):
-            raise wrong("truncate_prompt_tokens", most, f"-1, for the model's {self._longest}")
-        truncates = truncates or most is not None
-        fields.refuse_the_rest()
+        if (limit := fields.take("truncate_prompt_tokens")) not in (None, -1, self._longest):
+            raise wrong("truncate_prompt_tokens", limit, f"-1, for the model's {self._longest}")
+        truncates = truncates or limit is not None
+        fields.reject_unread()
         items = []
-        for number, whole in enumerate(given):
-            is_text = isinstance(whole, str)
-            kept = whole[: self._longest * _MOST_CHARACTERS] if is_text else self._own_tokens(whole)
-            if len(kept) < len(whole) and not truncates:
+        for number, content in enumerate(inputs):
+            is_text = isinstance(content, str)
+            cut = (
+                content[: self._longest * _MAX_CHARACTERS] if is_text else self._own_tokens(content)
+            )
+            if len(cut) < len(content) and not truncates:
                 raise self._too_long(number)
-            items.append(_Item(kept))
-        return _Asked(items, form == "base64", truncates)
+            items.append(_Item(cut))
+        return _Parsed(items, form == "base64", truncates)
 
     def _own_tokens(self, tokens: list[int]) -> list[int]:
         """As many as the model reads. Only the tokenizer's marks show that the ids are its own."""
@@ -132,7 +136,7 @@ class EmbeddingRuntime(Runtime):
         return [*tokens[: min(end, self._longest - len(after))], *after]
 
     def _too_long(self, number: int) -> ServingError:
-        """Clients know this error by its first words."""
+        """Return the error for a long input. Clients know it by its first words."""
         return ServingError(
             f"its maximum context length is {self._longest} tokens, but input {number} has more; "
             'split it, or have it cut with `"truncate": true` or the server\'s --auto-truncate',
@@ -144,17 +148,17 @@ class EmbeddingRuntime(Runtime):
         if not item.is_text or item.tokens < self._longest:
             return False
         room = {"text": {"max_length": self._longest + 1}}
-        found = self._model.preprocess([item.content], prompt=self._prompt, processing_kwargs=room)
-        return bool(found["input_ids"].shape[-1] > self._longest)
+        batch = self._model.preprocess([item.content], prompt=self._prompt, processing_kwargs=room)
+        return bool(batch["input_ids"].shape[-1] > self._longest)
 
     def _count(self, texts: list[_Item]) -> None:
         for at in range(0, len(texts), 256):
             some = texts[at : at + 256]
-            found = self._model.preprocess([item.content for item in some], prompt=self._prompt)
-            if "attention_mask" in found:
-                counts = found["attention_mask"].sum(1)
+            batch = self._model.preprocess([item.content for item in some], prompt=self._prompt)
+            if "attention_mask" in batch:
+                counts = batch["attention_mask"].sum(1)
             else:  # a static model's tokens are in one row
-                counts = found["offsets"].diff(append=torch.tensor([len(found["input_ids"])]))
+                counts = batch["offsets"].diff(append=torch.tensor([len(batch["input_ids"])]))
             for item, count in zip(some, counts.tolist()):
                 item.tokens = count
 
@@ -172,7 +176,7 @@ class EmbeddingRuntime(Runtime):
             return base64.b64encode(vector.astype("<f4")).decode() if packed else vector.tolist()
 
         tokens = sum(item.tokens for item in items)
-        answer = {
+        body = {
             "object": "list",
             "data": [
                 {"object": "embedding", "index": n, "embedding": shown(item.vector)}
@@ -181,18 +185,16 @@ class EmbeddingRuntime(Runtime):
             "model": self._name,
             "usage": {"prompt_tokens": tokens, "total_tokens": tokens},
         }
-        return Response(
-            payload.wrap(json.dumps(answer).encode()), {"Content-Type": media_types.JSON}
-        )
+        return Response(payload.wrap(json.dumps(body).encode()), {"Content-Type": media_types.JSON})
 
 
 def _batches(items: list[_Item], budget: int) -> Iterator[list[_Item]]:
-    """The longest first. Each is padded to its first, so one ends where that wastes too much."""
+    """Yield batches, longest texts first. Each ends where padding to its first wastes too much."""
     batch: list[_Item] = []
     real = 0
     for item in sorted(items, key=lambda item: -item.tokens):
         padded = batch[0].tokens * (len(batch) + 1) if batch else 0
-        if padded > budget or padded - real - item.tokens > padded * _MOST_PADDING + 16:
+        if padded > budget or padded - real - item.tokens > padded * _MAX_PADDING + 16:
             yield batch
             batch, real = [], 0
         batch.append(item)

@@ -1,4 +1,7 @@
-"""Read the fields of an OpenAI request, and refuse those that would go unheeded."""
+"""Read the fields of an OpenAI request, and reject those that would have no effect.
+
+This is no `msgspec.Struct`, since a plain chat class uses it too, in a worker with only numpy.
+"""
 
 from __future__ import annotations
 
@@ -10,7 +13,7 @@ from modelport.core import payload
 from modelport.core.errors import ServingError, clip
 from modelport.core.messages import Request
 
-# These change no answer.
+# These change no response.
 _LABELS = (
     "model", "user", "metadata", "store", "service_tier", "safety_identifier", "prompt_cache_key",
     "prompt_cache_retention", "parallel_tool_calls",
@@ -44,32 +47,32 @@ _NEUTRAL: dict[str, tuple[object, ...]] = {
 
 
 class Fields:
-    """Null is the same as absent. Every method may raise ServingError."""
+    """A request's JSON object, in which null counts as absent. Its methods raise ServingError."""
 
     def __init__(self, request: Request) -> None:
-        given = media_types.read_json(bytes(payload.unwrap(request.inputs)))
-        if not isinstance(given, dict):
+        body = media_types.read_json(bytes(payload.unwrap(request.inputs)))
+        if not isinstance(body, dict):
             raise ServingError("the body is not a JSON object")
-        self.all = {name: value for name, value in given.items() if value is not None}
+        self.all = {name: value for name, value in body.items() if value is not None}
         self._unread = dict(self.all)
         # Where the route does not say which API is meant, the fields do.
-        usual = (name for name in ("messages", "prompt", "input") if name in self.all)
-        self.main = str((request.parameters or {}).get(payload.OPENAI) or next(usual, ""))
+        present = (name for name in ("messages", "prompt", "input") if name in self.all)
+        self.main = str((request.parameters or {}).get(payload.OPENAI) or next(present, ""))
 
     def take(self, name: str, default: Any = None) -> Any:
         return self._unread.pop(name, default)
 
-    def number(self, name: str, least: float, most: float) -> float | None:
+    def number(self, name: str, minimum: float, maximum: float) -> float | None:
         value = self.take(name)
-        if value is not None and not (type(value) in (int, float) and least <= value <= most):
-            raise wrong(name, value, f"a number from {least} to {most}")
+        if value is not None and not (type(value) in (int, float) and minimum <= value <= maximum):
+            raise wrong(name, value, f"a number from {minimum} to {maximum}")
         return value  # type: ignore[no-any-return]
 
-    def integer(self, name: str, least: int, most: int) -> int | None:
+    def integer(self, name: str, minimum: int, maximum: int) -> int | None:
         value = self.take(name)
         value = int(value) if isinstance(value, float) and value.is_integer() else value
-        if value is not None and not (type(value) is int and least <= value <= most):
-            raise wrong(name, value, f"a whole number from {least} to {most}")
+        if value is not None and not (type(value) is int and minimum <= value <= maximum):
+            raise wrong(name, value, f"a whole number from {minimum} to {maximum}")
         return value
 
     def flag(self, name: str) -> bool:
@@ -78,8 +81,8 @@ class Fields:
             raise wrong(name, value, "true or false")
         return value
 
-    def texts_or_tokens(self, name: str, most: int) -> list[Any]:
-        """Each item is a text, or a list of token ids."""
+    def texts_or_tokens(self, name: str, limit: int) -> list[Any]:
+        """Take a field as a list, each of whose items is a text or a list of token ids."""
         value = self.take(name)
         items = [value] if isinstance(value, str) or _is_tokens(value) else value
         if not (isinstance(items, list) and items) or not (
@@ -88,17 +91,17 @@ class Fields:
             raise ServingError(
                 f"`{name}` must be a text, a list of token ids, or a list of either, and not empty"
             )
-        if len(items) > most:
-            raise ServingError(f"`{name}` has {len(items)} items; the limit is {most}")
+        if len(items) > limit:
+            raise ServingError(f"`{name}` has {len(items)} items; the limit is {limit}")
         return [unicode(name, item) if isinstance(item, str) else item for item in items]
 
-    def refuse_the_rest(self, own: Collection[str] = ()) -> None:
-        """But for those that the model reads on its `own`."""
+    def reject_unread(self, handled: Collection[str] = ()) -> None:
+        """Raise for a field that was not taken, unless it is neutral or `handled` by the model."""
         if self.all.get("tool_choice") == "none":
             self.take("tools")
         for name, value in self._unread.items():
             neutral = any(type(value) is type(x) and value == x for x in _NEUTRAL.get(name, ()))
-            if not (neutral or name in _LABELS or name in own):
+            if not (neutral or name in _LABELS or name in handled):
                 raise ServingError(f"the parameter `{clip(name)}` is not supported; leave it out")
 
 

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import logging
+import resource
+import sys
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
@@ -16,7 +18,6 @@ from modelport.core.messages import Request, Response
 from modelport.core.runtime import Host, LaunchConfig, Runtime
 from modelport.core.spec import ModelSpec, Signature, Traits
 from modelport.runtimes.language import decoding, loading
-from modelport.runtimes.language.cache_budget import CacheBudget
 from modelport.runtimes.language.fields import Fields
 from modelport.runtimes.language.params import SamplingParams
 from modelport.runtimes.language.responses import Choice, Reply
@@ -24,16 +25,19 @@ from modelport.runtimes.language.sampling import Sampler
 from modelport.runtimes.language.tokens import Detokenizer, Prompter
 
 _PROMPT_TOKENS = 256  # that one step reads, so that a long prompt holds no stream up for long
+_TRIAL_LENGTHS = (2, 4)
+_UNKNOWN_MEMORY = 8 << 30
+_MAX_DEPTH = 6
 
 
 class _Text(decoding.Row):
     """One choice of a request."""
 
     def __init__(
-        self, prompt: list[int], most: int, choice: Choice, sampler: Sampler, speller: Detokenizer
+        self, prompt: list[int], limit: int, choice: Choice, sampler: Sampler, decoder: Detokenizer
     ) -> None:
-        super().__init__(prompt, most)
-        self._most, self.choice, self._sampler, self._speller = most, choice, sampler, speller
+        super().__init__(prompt, limit)
+        self._limit, self.choice, self._sampler, self._decoder = limit, choice, sampler, decoder
 
     def write(self, logits: Any, seen: list[int], endings: set[int]) -> None:
         """`seen` are the tokens that a repetition penalty counts."""
@@ -42,9 +46,9 @@ class _Text(decoding.Row):
         self.tokens.append(token)
         choice.tokens += 1
         if token not in endings:
-            choice.add(self._speller.add(token))
-        if not choice.reason and (token in endings or choice.tokens == self._most):
-            choice.add(self._speller.rest())
+            choice.add(self._decoder.add(token))
+        if not choice.reason and (token in endings or choice.tokens == self._limit):
+            choice.add(self._decoder.rest())
             choice.end("stop" if token in endings else "length")
         if choice.reason:
             self.cache.clear()
@@ -57,13 +61,15 @@ class _Task:
 
 
 class GenerationRuntime(Runtime):
+    """A language model with continuous batching, within a budget for its key-value caches."""
+
     def __init__(self, launch: LaunchConfig, host: Host) -> None:
         self._launch, self._host = launch, host
         trust = {"trust_remote_code": launch.extras["trusted"]}
         with loading.opening(launch, host, "a language model") as (device, dtype):
             config = transformers.AutoConfig.from_pretrained(launch.path, **trust)
-            kind = "Seq2SeqLM" if config.is_encoder_decoder else "CausalLM"
-            auto = getattr(transformers, f"AutoModelFor{kind}")
+            head = "Seq2SeqLM" if config.is_encoder_decoder else "CausalLM"
+            auto = getattr(transformers, f"AutoModelFor{head}")
             self._model = model = auto.from_pretrained(launch.path, dtype=dtype, **trust).to(device)
             self._tokenizer = transformers.AutoTokenizer.from_pretrained(launch.path, **trust)
         with torch.inference_mode():
@@ -71,12 +77,12 @@ class GenerationRuntime(Runtime):
             self._caches = CacheBudget(self._stepper, model.device, launch.memory)
         self._prompter = Prompter(self._tokenizer, model, self._caches.longest_text)
         if self._prompter.is_shortened and launch.first:
-            told = f"its memory is enough for a context of {self._prompter.context} tokens"
-            host.log(logging.WARNING, f"{told}; see --max-worker-memory")
+            note = f"its memory is enough for a context of {self._prompter.context} tokens"
+            host.log(logging.WARNING, f"{note}; see --max-worker-memory")
         if why and launch.first:
             host.log(logging.WARNING, f"its requests take turns, and are not batched: {why}")
-        own = model.generation_config.eos_token_id
-        self._endings = {*(own if isinstance(own, list) else [own]), self._tokenizer.eos_token_id}
+        eos = model.generation_config.eos_token_id
+        self._endings = {*(eos if isinstance(eos, list) else [eos]), self._tokenizer.eos_token_id}
         self._slots = launch.config["max_batch_size"]
         self._tasks: dict[int, _Task] = {}  # by their requests' keys, the oldest first
         self._container: Runtime | None = None
@@ -94,25 +100,25 @@ class GenerationRuntime(Runtime):
         at_once = {r.key: self._begin(r) for r in requests if r.key not in self._tasks}
         with torch.inference_mode():
             self._step(self._work())
-        return [at_once.get(request.key) or self._answer(request) for request in requests]
+        return [at_once.get(request.key) or self._respond(request) for request in requests]
 
     def _begin(self, request: Request) -> Response | None:
-        """None if it has become a task."""
+        """Make a request a task and return None, or else return its response."""
         try:
             fields = _openai_fields(request)
             if fields is None:
                 return self._as_container(request)
-            wish = SamplingParams(fields)
-            fields.refuse_the_rest()
-            reply, texts = Reply(request, wish, self._launch.name), list[_Text]()
-            goes_on = self._prompter.continues and not wish.chat
-            for prompt, most in self._prompter.prompts(wish):
+            params = SamplingParams(fields)
+            fields.reject_unread()
+            reply, texts = Reply(request, params, self._launch.name), list[_Text]()
+            goes_on = self._prompter.continues and not params.chat
+            for prompt, limit in self._prompter.prompts(params):
                 reply.prompt_tokens += len(prompt)
                 start = len(prompt) if self._prompter.continues else 1
-                for n in range(wish.n):
-                    sampler = Sampler(wish, self._model.generation_config, n, start)
-                    speller = Detokenizer(self._tokenizer, prompt if goes_on else [])
-                    texts.append(_Text(prompt, most, reply.choices[len(texts)], sampler, speller))
+                for n in range(params.n):
+                    sampler = Sampler(params, self._model.generation_config, n, start)
+                    decoder = Detokenizer(self._tokenizer, prompt if goes_on else [])
+                    texts.append(_Text(prompt, limit, reply.choices[len(texts)], sampler, decoder))
         except Exception as error:
             return Response(error=self._host.report(error))
         self._tasks[request.key] = _Task(reply, texts)
@@ -155,7 +161,7 @@ class GenerationRuntime(Runtime):
         return admitted
 
     def _step(self, work: list[tuple[_Task, _Text, int]]) -> None:
-        """If the model raises, each text is tried alone, so that only the culprit fails."""
+        """Run one step. If the model raises, each text is tried alone, so one alone fails."""
         if not work:
             return
         logits = None
@@ -170,16 +176,16 @@ class GenerationRuntime(Runtime):
             for item in work:
                 self._step([item])
             return
-        for (task, text, count), own in zip(work, logits):
+        for (task, text, count), row in zip(work, logits):
             text.read += count
             try:
                 if text.read == len(text.tokens):
-                    text.write(own, self._stepper.own_tokens(text), self._endings)
+                    text.write(row, self._stepper.decoder_tokens(text), self._endings)
             except Exception as error:
                 task.error = self._host.report(error)
 
-    def _answer(self, request: Request) -> Response | None:
-        """A slow reader holds nobody up: its text gathers until it has room."""
+    def _respond(self, request: Request) -> Response | None:
+        """Send what is new. A slow reader holds nobody up: its text gathers until it has room."""
         task = self._tasks[request.key]
         if task.error or task.reply.ended:
             del self._tasks[request.key]
@@ -192,10 +198,10 @@ class GenerationRuntime(Runtime):
         return None
 
     def _as_container(self, request: Request) -> Response | None:
-        """A body that is not OpenAI's is answered as by SageMaker's Hugging Face container."""
+        """Respond to a body that is not OpenAI's as SageMaker's Hugging Face container does."""
         from modelport.runtimes.sagemaker.runtime import ScriptRuntime
 
-        with self._stepper.as_usual():
+        with self._stepper.unpatched():
             if self._container is None:
                 if not self._prompter.continues:
                     raise ServingError("expected an OpenAI request, with `messages` or `prompt`")
@@ -217,3 +223,47 @@ def _openai_fields(request: Request) -> Fields | None:
     if fields.main == "input":
         raise ServingError("it writes text, and gives no embeddings")
     return fields if fields.main else None
+
+
+class CacheBudget:
+    """The memory for all key-value caches: half of what the model leaves. A trial sizes a text."""
+
+    def __init__(self, stepper: decoding.OneByOne, device: Any, worker_memory: int) -> None:
+        """`worker_memory` is what the worker may hold in all, or 0 if that is not known."""
+        short, long = _TRIAL_LENGTHS
+        first, second = (_measure(stepper, length) for length in _TRIAL_LENGTHS)
+        self._per_token = max(1, (second - first) // (long - short))
+        self._fixed = max(0, first - short * self._per_token)  # as a state-space model has it
+        self.size = _free_memory(device, worker_memory or _UNKNOWN_MEMORY) // 2
+
+    @property
+    def longest_text(self) -> int:
+        """In tokens, if it runs alone."""
+        return max(0, self.size - self._fixed) // self._per_token
+
+    def needed_for(self, row: decoding.Row) -> int:
+        return self._fixed + self._per_token * row.room
+
+
+def _free_memory(device: Any, worker_memory: int) -> int:
+    """A worker that is past its limit already is let grow by a quarter, and so has that."""
+    if device.type == "cuda":
+        return int(torch.cuda.mem_get_info(device)[0])
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    held = peak if sys.platform == "darwin" else peak << 10
+    return max(worker_memory - held, held // 4)
+
+
+def _measure(stepper: decoding.OneByOne, length: int) -> int:
+    row = decoding.Row(stepper.trial_tokens(range(10, 10 + length)))
+    stepper.step([(row, length)])
+    return _bytes_in(row.cache, _MAX_DEPTH)
+
+
+def _bytes_in(value: Any, depth: int) -> int:
+    """Of the tensors in a cache, whose class differs from model to model."""
+    if isinstance(value, torch.Tensor):
+        return int(value.nbytes)
+    named = value if isinstance(value, dict) else getattr(value, "__dict__", {})
+    inner = value if isinstance(value, (list, tuple)) else named.values()
+    return sum(_bytes_in(each, depth - 1) for each in inner) if depth else 0

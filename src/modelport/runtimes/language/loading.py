@@ -15,7 +15,7 @@ from modelport.runtimes.support import on_gpu, reading, untrusted
 
 @contextlib.contextmanager
 def opening(launch: LaunchConfig, host: Host, what: str) -> Iterator[tuple[Any, Any]]:
-    """Gives the device and the type of number. Most CPUs are slow in 16 bits."""
+    """Yield the device and dtype, and explain a failed load. Most CPUs are slow in 16 bits."""
     transformers.logging.disable_progress_bar()
     gpu = on_gpu(launch, host, torch.cuda.is_available(), "this torch has no CUDA")
     with reading(launch.path, what):

@@ -7,19 +7,19 @@ from typing import Any
 from modelport.core.errors import ServingError, clip
 from modelport.runtimes.language.fields import Fields, unicode, wrong
 
-_MOST_CHOICES = 128
-_MOST_STOPS, _LONGEST_STOP = 32, 256
+_MAX_CHOICES = 128
+_MAX_STOPS, _MAX_STOP_LENGTH = 32, 256
 _ROLES = {"system": "system", "developer": "system", "user": "user", "assistant": "assistant"}
 
 
 class SamplingParams:
-    """Making one raises ServingError. A setting that is None is left to the model."""
+    """A request's prompts and settings, where None leaves one to the model. Raises ServingError."""
 
     def __init__(self, fields: Fields) -> None:
         self.chat = fields.main == "messages"
         self.messages = _messages(fields.take("messages")) if self.chat else []
-        self.prompts = [] if self.chat else fields.texts_or_tokens("prompt", _MOST_CHOICES)
-        self.n = fields.integer("n", 1, _MOST_CHOICES // (len(self.prompts) or 1)) or 1
+        self.prompts = [] if self.chat else fields.texts_or_tokens("prompt", _MAX_CHOICES)
+        self.n = fields.integer("n", 1, _MAX_CHOICES // (len(self.prompts) or 1)) or 1
         old = fields.integer("max_tokens", 1, 2**31 - 1)
         self.max_tokens = fields.integer("max_completion_tokens", 1, 2**31 - 1) or old
         self.stops = _stops(fields.take("stop", []))
@@ -39,27 +39,23 @@ class SamplingParams:
         self.logit_bias = _bias(fields.take("logit_bias", {}))
 
 
-def _messages(given: Any) -> list[dict[str, str]]:
-    if not isinstance(given, list) or not given:
+def _messages(value: Any) -> list[dict[str, str]]:
+    if not isinstance(value, list) or not value:
         raise ServingError("`messages` must be a list, and not empty")
     messages = []
-    for n, message in enumerate(given):
+    for n, message in enumerate(value):
         where = f"messages[{n}]"
         if not isinstance(message, dict):
             raise wrong(where, message, "an object with `role` and `content`")
         role = message.get("role")
-        if (
-            role in ("tool", "function")
-            or message.get("tool_calls")
-            or message.get("function_call")
-        ):
+        has_call = message.get("tool_calls") or message.get("function_call")
+        if has_call or role in ("tool", "function"):
             raise ServingError(f"`{where}` belongs to a tool call, and those are not supported")
         if not isinstance(role, str) or role not in _ROLES:
             raise wrong(f"{where}.role", role, "system, developer, user or assistant")
         content = message.get("content")
-        content = _text(
-            f"{where}.content", "" if content is None and role == "assistant" else content
-        )
+        is_empty = content is None and role == "assistant"
+        content = _text(f"{where}.content", "" if is_empty else content)
         name = message.get("name")
         named = {"name": unicode(f"{where}.name", name)} if isinstance(name, str) else {}
         messages.append({"role": _ROLES[role], "content": content, **named})
@@ -72,26 +68,30 @@ def _text(where: str, content: Any) -> str:
         raise wrong(where, content, "text, or a list of text parts")
     for part in parts:
         if part.get("type") != "text":
-            kind = clip(part.get("type"))
-            raise ServingError(f"`{where}` has a part of type `{kind}`; only `text` is supported")
+            part_type = clip(part.get("type"))
+            raise ServingError(
+                f"`{where}` has a part of type `{part_type}`; only `text` is supported"
+            )
         if not isinstance(part.get("text"), str):
             raise ServingError(f"`{where}` has a part with no `text`")
     return unicode(where, "".join(part["text"] for part in parts))
 
 
-def _stops(given: Any) -> list[str]:
-    stops = [given] if isinstance(given, str) else given
-    if not (isinstance(stops, list) and len(stops) <= _MOST_STOPS) or not all(
-        isinstance(stop, str) and len(stop) <= _LONGEST_STOP for stop in stops
+def _stops(value: Any) -> list[str]:
+    stops = [value] if isinstance(value, str) else value
+    if not (isinstance(stops, list) and len(stops) <= _MAX_STOPS) or not all(
+        isinstance(stop, str) and len(stop) <= _MAX_STOP_LENGTH for stop in stops
     ):
-        raise wrong("stop", given, f"up to {_MOST_STOPS} texts of up to {_LONGEST_STOP} characters")
+        raise wrong(
+            "stop", value, f"up to {_MAX_STOPS} texts of up to {_MAX_STOP_LENGTH} characters"
+        )
     return [stop for stop in stops if stop]
 
 
-def _bias(given: Any) -> dict[int, float]:
-    if isinstance(given, dict) and all(
+def _bias(bias: Any) -> dict[int, float]:
+    if isinstance(bias, dict) and all(
         key.isdecimal() and len(key) < 10 and type(value) in (int, float) and abs(value) <= 100
-        for key, value in given.items()
+        for key, value in bias.items()
     ):
-        return {int(key): value for key, value in given.items()}
-    raise wrong("logit_bias", given, "token ids, each with a number from -100 to 100")
+        return {int(key): value for key, value in bias.items()}
+    raise wrong("logit_bias", bias, "token ids, each with a number from -100 to 100")

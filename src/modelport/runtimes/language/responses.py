@@ -16,7 +16,7 @@ _EVENTS = "text/event-stream"
 
 
 class Choice:
-    """Text that may be the start of a stop sequence is held until that is known."""
+    """One generated text. What may be the start of a stop sequence is held until that is known."""
 
     def __init__(self, stops: list[str]) -> None:
         self._stops = stops
@@ -28,10 +28,10 @@ class Choice:
 
     def add(self, piece: str) -> None:
         text = self._held + piece
-        found = [at for at in map(text.find, self._stops) if at >= 0]
-        safe = min(found or [_begun_at(text, stop) for stop in self._stops], default=len(text))
+        hits = [at for at in map(text.find, self._stops) if at >= 0]
+        safe = min(hits or [_begun_at(text, stop) for stop in self._stops], default=len(text))
         self.fresh.append(text[:safe])
-        self._held, self.reason = ("", "stop") if found else (text[safe:], None)
+        self._held, self.reason = ("", "stop") if hits else (text[safe:], None)
 
     def end(self, reason: str) -> None:
         self.fresh.append(self._held)
@@ -47,18 +47,20 @@ def _begun_at(text: str, stop: str) -> int:
 
 
 class Reply:
+    """The response to one request, streamed or not, in the tensor that `output` names."""
+
     def __init__(
-        self, request: Request, wish: SamplingParams, model: str, output: str = payload.BODY
+        self, request: Request, params: SamplingParams, model: str, output: str = payload.BODY
     ) -> None:
-        """`output` names the tensor that carries it."""
-        self._wish, self._output = wish, output
-        self.live = wish.stream and bool((request.parameters or {}).get(payload.STREAM))
-        self.choices = [Choice(wish.stops) for _ in range(wish.n * (len(wish.prompts) or 1))]
+        self._params, self._output = params, output
+        self.live = params.stream and bool((request.parameters or {}).get(payload.STREAM))
+        self.choices = [Choice(params.stops) for _ in range(params.n * (len(params.prompts) or 1))]
         self.prompt_tokens = 0
-        kind = "chat.completion.chunk" if wish.stream else "chat.completion"
+        prefix = "chatcmpl" if params.chat else "cmpl"
+        chat_object = "chat.completion.chunk" if params.stream else "chat.completion"
         self._about = {
-            "id": f"{'chat' * wish.chat}cmpl-{uuid.uuid4().hex}",
-            "object": kind if wish.chat else "text_completion",
+            "id": f"{prefix}-{uuid.uuid4().hex}",
+            "object": chat_object if params.chat else "text_completion",
             "created": int(time.time()),
             "model": model,
         }
@@ -68,7 +70,7 @@ class Reply:
         return all(choice.reason for choice in self.choices)
 
     def piece(self) -> Response | None:
-        """All that is new, if the caller takes a stream."""
+        """Return all that is new, if the client takes a stream."""
         events = self._events() if self.live else ""
         return self._response(events, _EVENTS, final=False) if events else None
 
@@ -79,20 +81,20 @@ class Reply:
             "completion_tokens": written,
             "total_tokens": self.prompt_tokens + written,
         }
-        if self._wish.stream:
-            counted = self._event([], usage) if self._wish.include_usage else ""
+        if self._params.stream:
+            counted = self._event([], usage) if self._params.include_usage else ""
             return self._response(f"{self._events()}{counted}data: [DONE]\n\n", _EVENTS)
         choices = [
             self._entry(n, "message", {"role": "assistant", "content": "".join(c.fresh)}, c.reason)
             for n, c in enumerate(self.choices)
         ]
-        whole = {**self._about, "choices": choices, "usage": usage}
-        return self._response(json.dumps(whole), media_types.JSON)
+        body = {**self._about, "choices": choices, "usage": usage}
+        return self._response(json.dumps(body), media_types.JSON)
 
     def _events(self) -> str:
         entries = []
         for n, choice in enumerate(self.choices):
-            if choice.fresh and not choice.opened and self._wish.chat:
+            if choice.fresh and not choice.opened and self._params.chat:
                 choice.opened = True
                 entries.append(self._entry(n, "delta", {"role": "assistant", "content": ""}, None))
             if text := "".join(choice.fresh):
@@ -104,15 +106,15 @@ class Reply:
         return "".join([self._event([entry], None) for entry in entries])
 
     def _entry(self, index: int, key: str, message: dict[str, str], reason: str | None) -> object:
-        content = {key: message} if self._wish.chat else {"text": message.get("content", "")}
+        content = {key: message} if self._params.chat else {"text": message.get("content", "")}
         return {"index": index, **content, "logprobs": None, "finish_reason": reason}
 
     def _event(self, choices: list[object], usage: object) -> str:
         chunk: dict[str, Any] = {**self._about, "choices": choices}
-        if self._wish.include_usage:
+        if self._params.include_usage:
             chunk["usage"] = usage
         return f"data: {json.dumps(chunk, separators=(',', ':'))}\n\n"
 
-    def _response(self, body: str, kind: str, final: bool = True) -> Response:
+    def _response(self, body: str, content_type: str, final: bool = True) -> Response:
         outputs = payload.wrap(body.encode(), self._output)
-        return Response(outputs, {"Content-Type": kind}, final=final)
+        return Response(outputs, {"Content-Type": content_type}, final=final)

@@ -1,4 +1,8 @@
-"""Choose a row's next token. Each row has its own settings and its own random numbers."""
+"""Choose a row's next token.
+
+Each row has its own settings and its own random generator, whereas transformers' sampling applies
+one of each to a whole batch. So only its constraints are used here.
+"""
 
 from __future__ import annotations
 
@@ -14,30 +18,32 @@ _LIKELY_ENOUGH = 256  # tokens, as a rule; sorting them all would take longer th
 
 
 class Sampler:
-    def __init__(self, wish: SamplingParams, usual: Any, choice: int, start: int) -> None:
-        """`usual` is the model's GenerationConfig, whose sampling counts if it says to sample.
+    """The sampler of one text. A request's settings outrank the model's GenerationConfig.
 
-        `start` is how many tokens the decoder sees before it writes any.
-        """
+    The config's sampling counts only if it says to sample. `start` is how many tokens the decoder
+    sees before it writes any.
+    """
 
-        def setting(name: str, neutral: float, counts: bool = bool(usual.do_sample)) -> Any:
-            given = getattr(wish, name), getattr(usual, name, None) if counts else None, neutral
-            return next(value for value in given if value is not None)
+    def __init__(self, params: SamplingParams, config: Any, choice: int, start: int) -> None:
 
-        self._wish = wish
+        def setting(name: str, neutral: float, counts: bool = bool(config.do_sample)) -> Any:
+            values = getattr(params, name), getattr(config, name, None) if counts else None, neutral
+            return next(value for value in values if value is not None)
+
+        self._params = params
         self._temperature = setting("temperature", 1)
         self._top_p, self._top_k = setting("top_p", 1), setting("top_k", 0)
         self._repetition = setting("repetition_penalty", 1, counts=True)
-        self._min_p = (usual.do_sample and usual.min_p) or 0
-        self._constraints = _constraints(usual, start)
+        self._min_p = (config.do_sample and config.min_p) or 0
+        self._constraints = _constraints(config, start)
         self._random = torch.Generator()
-        if wish.seed is None:
+        if params.seed is None:
             self._random.seed()
         else:  # far apart, so that the next seed does not repeat this one's choices
-            self._random.manual_seed((wish.seed + choice * 0x9E3779B97F4A7C15) % 2**64)
+            self._random.manual_seed((params.seed + choice * 0x9E3779B97F4A7C15) % 2**64)
 
     def choose(self, logits: Any, tokens: list[int], written: int) -> int:
-        """`logits` may be changed. The last `written` of the `tokens` are the model's own."""
+        """Return the next token. `logits` may be changed. The last `written` tokens are output."""
         self._penalize(logits, tokens, written)
         if self._constraints:
             logits = self._constraints(torch.tensor([tokens]), logits[None])[0]
@@ -57,33 +63,37 @@ class Sampler:
         return int(torch.multinomial(chances, 1, generator=self._random))
 
     def _penalize(self, logits: Any, tokens: list[int], written: int) -> None:
-        wish = self._wish
+        params = self._params
         if self._repetition != 1:
             seen = torch.tensor(tokens)
-            own = logits[seen]
-            logits[seen] = torch.where(own < 0, own * self._repetition, own / self._repetition)
-        if written and (wish.presence_penalty or wish.frequency_penalty):
+            scores = logits[seen]
+            logits[seen] = torch.where(
+                scores < 0, scores * self._repetition, scores / self._repetition
+            )
+        if written and (params.presence_penalty or params.frequency_penalty):
             seen, counts = torch.tensor(tokens[-written:]).unique(return_counts=True)
-            logits[seen] -= counts * wish.frequency_penalty + wish.presence_penalty
-        if wish.logit_bias:
-            logits[list(wish.logit_bias)] += torch.tensor(list(wish.logit_bias.values()))
+            logits[seen] -= counts * params.frequency_penalty + params.presence_penalty
+        if params.logit_bias:
+            logits[list(params.logit_bias)] += torch.tensor(list(params.logit_bias.values()))
 
 
-def _constraints(usual: Any, start: int) -> Any:
+def _constraints(config: Any, start: int) -> Any:
     """transformers' own processors, for what a GenerationConfig forbids or forces."""
-    found, end = transformers.LogitsProcessorList(), usual.eos_token_id
-    if usual.no_repeat_ngram_size:
-        found.append(transformers.NoRepeatNGramLogitsProcessor(usual.no_repeat_ngram_size))
-    if usual.bad_words_ids:
-        found.append(transformers.NoBadWordsLogitsProcessor(usual.bad_words_ids, end))
-    least = usual.min_length if usual.min_new_tokens is None else start + usual.min_new_tokens
-    if least and end is not None:
-        found.append(transformers.MinLengthLogitsProcessor(least, end))
-    if (forced := usual.forced_bos_token_id) is not None:
-        found.append(transformers.ForcedBOSTokenLogitsProcessor(forced))
-    if usual.suppress_tokens:
-        found.append(transformers.SuppressTokensLogitsProcessor(usual.suppress_tokens))
-    if first := usual.begin_suppress_tokens:
+    processors, end = transformers.LogitsProcessorList(), config.eos_token_id
+    if config.no_repeat_ngram_size:
+        processors.append(transformers.NoRepeatNGramLogitsProcessor(config.no_repeat_ngram_size))
+    if config.bad_words_ids:
+        processors.append(transformers.NoBadWordsLogitsProcessor(config.bad_words_ids, end))
+    min_length = (
+        config.min_length if config.min_new_tokens is None else start + config.min_new_tokens
+    )
+    if min_length and end is not None:
+        processors.append(transformers.MinLengthLogitsProcessor(min_length, end))
+    if (forced := config.forced_bos_token_id) is not None:
+        processors.append(transformers.ForcedBOSTokenLogitsProcessor(forced))
+    if config.suppress_tokens:
+        processors.append(transformers.SuppressTokensLogitsProcessor(config.suppress_tokens))
+    if first := config.begin_suppress_tokens:
         at = start + (start == 1 and forced is not None)
-        found.append(transformers.SuppressTokensAtBeginLogitsProcessor(first, at))
-    return found
+        processors.append(transformers.SuppressTokensAtBeginLogitsProcessor(first, at))
+    return processors

@@ -10,31 +10,32 @@ from modelport.runtimes.language.fields import check_tokens
 from modelport.runtimes.language.params import SamplingParams
 
 _COMPLETION_TOKENS = 16  # OpenAI's default on /v1/completions
-_MOST_CHARACTERS = 100  # for each token of the context; more are refused before they are tokenized
+_MAX_CHARACTERS = 100  # for each token of the context; more are rejected before they are tokenized
 _UNKNOWN_CONTEXT = 2048
-_BEHIND, _MOST_BEHIND = 6, 32  # tokens that decide how the next is spelled
+_BEHIND, _MAX_BEHIND = 6, 32  # tokens that decide how the next is decoded
 
 
 class Prompter:
+    """A request's prompts as tokens. `cached_tokens` is the longest text that memory allows."""
+
     def __init__(self, tokenizer: Any, model: Any, cached_tokens: int) -> None:
-        """`cached_tokens` is the longest text whose cache fits the worker's memory."""
         self._tokenizer = tokenizer
         self._vocabulary = model.get_input_embeddings().weight.shape[0]
-        self.continues = not model.config.is_encoder_decoder  # its answer follows its prompt
+        self.continues = not model.config.is_encoder_decoder  # its output follows its prompt
         stated = getattr(model.config.get_text_config(), "max_position_embeddings", None)
-        usual = tokenizer.model_max_length
-        self.context = stated or (usual if usual < 10**7 else _UNKNOWN_CONTEXT)
-        most = cached_tokens if self.continues else cached_tokens // 2  # or else it has two texts
-        self.is_shortened = most < self.context
-        self.context = min(self.context, most)
+        default = tokenizer.model_max_length
+        self.context = stated or (default if default < 10**7 else _UNKNOWN_CONTEXT)
+        limit = cached_tokens if self.continues else cached_tokens // 2  # or else it has two texts
+        self.is_shortened = limit < self.context
+        self.context = min(self.context, limit)
 
-    def prompts(self, wish: SamplingParams) -> list[tuple[list[int], int]]:
-        """Each with the most tokens that may be written for it. Raises ServingError."""
-        check_tokens("logit_bias", wish.logit_bias, self._vocabulary)
-        if wish.chat:
-            return [self._fitted(self._chat(wish.messages), wish.max_tokens, self.context)]
-        texts = [self._encode(p, True) if isinstance(p, str) else p for p in wish.prompts]
-        return [self._fitted(tokens, wish.max_tokens, _COMPLETION_TOKENS) for tokens in texts]
+    def prompts(self, params: SamplingParams) -> list[tuple[list[int], int]]:
+        """Return each prompt with the most tokens that may follow it. Raises ServingError."""
+        check_tokens("logit_bias", params.logit_bias, self._vocabulary)
+        if params.chat:
+            return [self._fitted(self._chat(params.messages), params.max_tokens, self.context)]
+        texts = [self._encode(p, True) if isinstance(p, str) else p for p in params.prompts]
+        return [self._fitted(tokens, params.max_tokens, _COMPLETION_TOKENS) for tokens in texts]
 
     def _chat(self, messages: list[dict[str, str]]) -> list[int]:
         if not self._tokenizer.chat_template:
@@ -47,53 +48,53 @@ class Prompter:
             )
         except Exception as error:  # a template may raise what it likes
             raise ServingError(
-                f"its chat template refuses `messages`: {clip(error, 300)}"
+                f"its chat template rejects `messages`: {clip(error, 300)}"
             ) from None
         return self._encode(text, False)
 
     def _encode(self, text: str, marked: bool) -> list[int]:
-        if len(text) > self.context * _MOST_CHARACTERS:
+        if len(text) > self.context * _MAX_CHARACTERS:
             raise self._too_long(f"the prompt has {len(text)} characters")
         tokens = self._tokenizer.encode(text, add_special_tokens=marked, verbose=False)
         marks = self._tokenizer.bos_token_id, self._tokenizer.eos_token_id, 0
         return tokens or [next(mark for mark in marks if mark is not None)]
 
-    def _fitted(self, tokens: list[int], asked: int | None, usual: int) -> tuple[list[int], int]:
+    def _fitted(self, tokens: list[int], asked: int | None, default: int) -> tuple[list[int], int]:
         check_tokens("prompt", tokens, self._vocabulary)
-        room = self.context - len(tokens) * self.continues
+        room = self.context - len(tokens) if self.continues else self.context
         if len(tokens) > self.context or room < 1:
             raise self._too_long(f"the prompt has {len(tokens)}")
         if asked and asked > room:
             raise self._too_long(f"the prompt has {len(tokens)}, and `max_tokens` is {asked}")
-        return tokens, asked or min(usual, room)
+        return tokens, asked or min(default, room)
 
     def _too_long(self, fact: str) -> ServingError:
-        """Clients know this error by its first words."""
+        """Return the error for a long prompt. Clients know it by its first words."""
         why = " with the memory that it has (--max-worker-memory)" if self.is_shortened else ""
         message = f"its maximum context length is {self.context} tokens{why}, but {fact}"
         return ServingError(message, reason=Reason.CONTEXT_TOO_LONG)
 
 
 class Detokenizer:
-    """Tokens to text as they come. A token may be a part of a character, or change a space."""
+    """A decoder of tokens as they come. One may be a part of a character, or change a space."""
 
     def __init__(self, tokenizer: Any, before: list[int]) -> None:
         """It keeps enough of the tokens `before` to begin with a whole character."""
         self._tokenizer = tokenizer
-        for count in range(_BEHIND, _MOST_BEHIND):
+        for count in range(_BEHIND, _MAX_BEHIND):
             self._tokens = before[-count:]
-            self._known = self._decode()  # the text of the tokens that have been spelled
+            self._known = self._decode()  # the text of the tokens that have been decoded
             if count >= len(before) or self._known[:1] not in ("", "\ufffd"):
                 break
-        self._told = len(self._tokens)  # how many those are
+        self._decoded = len(self._tokens)  # how many those are
 
     def add(self, token: int) -> str:
         self._tokens.append(token)
         fresh = self.rest()
         if not fresh or fresh.endswith("\ufffd"):
             return ""
-        del self._tokens[: self._told]
-        self._told, self._known = len(self._tokens), self._decode()
+        del self._tokens[: self._decoded]
+        self._decoded, self._known = len(self._tokens), self._decode()
         return fresh
 
     def rest(self) -> str:

@@ -26,7 +26,7 @@ _TRAITS = Traits(openai=("messages", "prompt"))
 
 
 class ChatRuntime(PlainRuntime):
-    """For any plain class. One whose `predict` is of another kind is served as it would be."""
+    """A plain class, which is also on OpenAI's routes if its `predict` takes and yields text."""
 
     _takes = ""  # the name of the argument that gets the messages or the prompt, if there is one
     _chats = False  # whether that is the messages, which no tensor can stand for
@@ -44,35 +44,35 @@ class ChatRuntime(PlainRuntime):
         fields = Fields(request)
         if fields.main not in _TRAITS.openai:
             raise ServingError("it writes text; expected `messages` or `prompt`, as at OpenAI")
-        wish = SamplingParams(fields)
-        fields.refuse_the_rest(self._options)
-        given = {**fields.all, **({"max_tokens": wish.max_tokens} if wish.max_tokens else {})}
-        options = runtime.pick(self._options, given)
+        params = SamplingParams(fields)
+        fields.reject_unread(self._options)
+        values = {**fields.all, **({"max_tokens": params.max_tokens} if params.max_tokens else {})}
+        options = runtime.pick(self._options, values)
         output = payload.BODY if self._chats else signature.OUTPUT
-        reply = Reply(request, wish, self._spec.name, output)
+        reply = Reply(request, params, self._spec.name, output)
         choices = iter(reply.choices)
-        for messages in _conversations(wish):
+        for messages in _conversations(params):
             size = sum(len(message["content"]) for message in messages)
             reply.prompt_tokens += -(-size // _CHARACTERS_PER_TOKEN)
-            for _ in range(wish.n):
+            for _ in range(params.n):
                 asked = list(map(dict, messages)) if self._chats else _transcript(messages)
-                with runtime.callers_mistakes():
+                with runtime.client_errors():
                     result = user_code.resolve(self._model.predict(asked, **options))
-                if not self._write(request, reply, next(choices), result, wish.max_tokens):
+                if not self._write(request, reply, next(choices), result, params.max_tokens):
                     return [Response()]
         return [reply.last()]
 
     def _write(
-        self, request: Request, reply: Reply, choice: Choice, result: Any, most: int | None
+        self, request: Request, reply: Reply, choice: Choice, result: Any, limit: int | None
     ) -> bool:
-        """Each piece counts as a token. Returns whether the caller is still there."""
+        """Add each piece as one token. Returns whether the client is still there."""
         many = hasattr(result, "__next__") or inspect.isasyncgen(result)
         with contextlib.closing(runtime.items(result if many else [result])) as pieces:
             for text in pieces:
                 if not isinstance(text, str):
                     message = f"`predict` gave a {type(text).__name__}; expected text"
                     raise ServingError(message, Code.INTERNAL)
-                if choice.tokens == most:
+                if choice.tokens == limit:
                     choice.end("length")
                     break
                 choice.tokens += 1
@@ -90,7 +90,7 @@ class ChatRuntime(PlainRuntime):
         if not arguments or self._max_rows:
             return super()._read_inputs(arguments)
         first, *others = arguments
-        hint, given = first.annotation, self._outputs
+        hint, outputs = first.annotation, self._outputs
         self._options = {**{other.name: other for other in others}, **self._settings}
         no_tensor = signature.slot_for(first.name, hint) is None and not signature.is_dict(hint)
         if first.name == "messages" and (no_tensor or (self._streams and hint in (Any, list))):
@@ -100,7 +100,7 @@ class ChatRuntime(PlainRuntime):
                     del self._options[name]
             return None
         is_prompt = hint is str or (hint is Any and first.name == "prompt")
-        gives_text = given is None or [t.datatype for t in given] == ["BYTES"]
+        gives_text = outputs is None or [t.datatype for t in outputs] == ["BYTES"]
         yields_dicts = any(map(signature.is_dict, typing.get_args(self._returns)[:1]))
         alone = all(other.default is not other.empty for other in others)
         if self._streams and is_prompt and gives_text and alone and not yields_dicts:
@@ -108,10 +108,10 @@ class ChatRuntime(PlainRuntime):
         return super()._read_inputs(arguments)
 
 
-def _conversations(wish: SamplingParams) -> list[list[dict[str, str]]]:
-    if not all(isinstance(prompt, str) for prompt in wish.prompts):
+def _conversations(params: SamplingParams) -> list[list[dict[str, str]]]:
+    if not all(isinstance(prompt, str) for prompt in params.prompts):
         raise ServingError("it takes only text as `prompt`")
-    return [[{"role": "user", "content": prompt}] for prompt in wish.prompts] or [wish.messages]
+    return [[{"role": "user", "content": prompt}] for prompt in params.prompts] or [params.messages]
 
 
 def _transcript(messages: list[dict[str, str]]) -> str:

@@ -24,6 +24,8 @@ from modelport.runtimes.plain.signature import Slot
 
 
 class PlainRuntime(Runtime):
+    """A plain class, whose inputs and outputs are read from the annotations of its `predict`."""
+
     runs_users_code = True
     discloses_exceptions = False  # apart from a ValueError, which is a client's mistake
 
@@ -62,11 +64,9 @@ class PlainRuntime(Runtime):
         self._spec = spec
 
     def run(self, requests: list[Request]) -> Sequence[Response | None]:
-        arguments = {
-            **self._inputs(join(requests)),
-            **pick(self._settings, requests[0].parameters or {}),
-        }
-        with callers_mistakes():
+        arguments = self._inputs(join(requests))
+        arguments |= pick(self._settings, requests[0].parameters or {})
+        with client_errors():
             result = user_code.resolve(self._model.predict(**arguments))
         if not self._streams:
             return split(self._arrays(result), requests, self._spec.batched)
@@ -137,8 +137,8 @@ class PlainRuntime(Runtime):
 
     def _arrays(self, result: Any) -> Arrays:
         if result is None or isinstance(result, tuple):
-            found = "None" if result is None else "a tuple"
-            message = f"`predict` gave {found}; expected one value, or a dict of outputs"
+            returned = "None" if result is None else "a tuple"
+            message = f"`predict` gave {returned}; expected one value, or a dict of outputs"
             raise ServingError(message, Code.INTERNAL)
         named = result if isinstance(result, Mapping) else {signature.OUTPUT: result}
         arrays = {str(k): signature.as_array(k, v) for k, v in named.items() if v is not None}
@@ -158,7 +158,7 @@ class PlainRuntime(Runtime):
 
 
 def _as_declared(name: str, array: Array, datatype: str) -> Array:
-    """In the type that the metadata shows. Only a float may be rounded."""
+    """Convert an output to the type that the metadata shows. Only a float may be rounded."""
     with np.errstate(invalid="ignore", over="ignore"):
         converted = array.astype(DTYPES[datatype])
     if converted.dtype.kind in "biu" and not np.array_equal(converted, array):
@@ -170,27 +170,27 @@ def _as_declared(name: str, array: Array, datatype: str) -> Array:
     return converted
 
 
-def pick(settings: dict[str, inspect.Parameter], given: Mapping[str, Any]) -> dict[str, Any]:
+def pick(settings: dict[str, inspect.Parameter], parameters: Mapping[str, Any]) -> dict[str, Any]:
     """The values for those arguments of `predict`, from a request's parameters."""
     values = {}
     for name, argument in settings.items():
-        if name not in given:
+        if name not in parameters:
             if argument.default is argument.empty:
                 raise ServingError(f"request parameter `{name}` is missing")
             continue
-        value, kind = given[name], signature.without_none(argument.annotation)
-        if kind is float and type(value) is int:
+        value, hint = parameters[name], signature.without_none(argument.annotation)
+        if hint is float and type(value) is int:
             value = float(value)
-        if kind in (str, int, float, bool) and type(value) is not kind:
+        if hint in (str, int, float, bool) and type(value) is not hint:
             raise ServingError(
-                f"request parameter `{name}` is {clip(repr(value))}; expected {kind.__name__}"
+                f"request parameter `{name}` is {clip(repr(value))}; expected {hint.__name__}"
             )
         values[name] = value
     return values
 
 
 @contextlib.contextmanager
-def callers_mistakes() -> Iterator[None]:
+def client_errors() -> Iterator[None]:
     try:
         yield
     except ValueError as error:
@@ -198,5 +198,5 @@ def callers_mistakes() -> Iterator[None]:
 
 
 def items(generator: Any) -> typing.Generator[Any, None, None]:
-    with callers_mistakes():
+    with client_errors():
         yield from user_code.items(generator)

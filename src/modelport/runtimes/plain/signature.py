@@ -28,14 +28,8 @@ _ELEMENTS: dict[Any, tuple[str, tuple[str, ...]]] = {  # its datatype, and other
     float: ("FP64", ("FP16", "BF16", "FP32", "INT64", *_INTEGERS)),
 }
 _UNIONS = (typing.Union, getattr(types, "UnionType", typing.Union))
-_STREAMS = (
-    abc.Iterator,
-    abc.Iterable,
-    abc.Generator,
-    abc.AsyncIterator,
-    abc.AsyncIterable,
-    abc.AsyncGenerator,
-)
+_STREAMS = (abc.Iterator, abc.Iterable, abc.Generator)
+_ASYNC_STREAMS = (abc.AsyncIterator, abc.AsyncIterable, abc.AsyncGenerator)
 
 
 @dataclass(frozen=True)
@@ -56,8 +50,8 @@ def without_none(hint: Any) -> Any:
 
 
 def is_dict(hint: Any) -> bool:
-    kind = typing.get_origin(hint) or hint
-    return isinstance(kind, type) and issubclass(kind, abc.Mapping)
+    origin = typing.get_origin(hint) or hint
+    return isinstance(origin, type) and issubclass(origin, abc.Mapping)
 
 
 def dict_fields(hint: Any) -> tuple[dict[str, Any], set[str]] | None:
@@ -65,7 +59,7 @@ def dict_fields(hint: Any) -> tuple[dict[str, Any], set[str]] | None:
     if not hasattr(hint, "__total__"):
         return None
     fields = typing.get_type_hints(hint, include_extras=True)
-    optional = set(hint.__optional_keys__)  # wrong where annotations are postponed; mended below
+    optional = set(hint.__optional_keys__)  # wrong where annotations are postponed; fixed below
     for name, field in fields.items():
         mark = getattr(typing.get_origin(field), "_name", "")
         if mark in ("Required", "NotRequired"):
@@ -75,7 +69,7 @@ def dict_fields(hint: Any) -> tuple[dict[str, Any], set[str]] | None:
 
 
 def slot_for(name: str, hint: Any) -> Slot | None:
-    """None if the annotation is not one that a tensor can stand for."""
+    """Return an annotation's slot, or None if no tensor can stand for it."""
     hint = without_none(hint)
     if typing.get_origin(hint) is typing.Annotated:
         inner, *notes = typing.get_args(hint)
@@ -110,19 +104,19 @@ def slot_for(name: str, hint: Any) -> Slot | None:
 
 
 def check(spec: TensorSpec, array: Array) -> None:
-    """For the values of a plain dict, whose names the server cannot know and so cannot check."""
+    """Check a value of a plain dict, whose names the server cannot know and so cannot check."""
     datatype = datatype_of(array.dtype)
     if spec.datatype not in (None, datatype) and datatype not in spec.also:
         raise ServingError(f"input `{spec.name}` has datatype {datatype}; expected {spec.datatype}")
     if spec.dims is not None and not fits(array.shape, spec.dims):
-        found, expected = list(array.shape), list(spec.dims)
-        raise ServingError(f"input `{spec.name}` has shape {found}; expected {expected}")
+        shape, expected = list(array.shape), list(spec.dims)
+        raise ServingError(f"input `{spec.name}` has shape {shape}; expected {expected}")
 
 
 def output_specs(hint: Any, streams: bool) -> tuple[TensorSpec, ...] | None:
     """What the return annotation declares; None where only the returned value will tell."""
     if streams:
-        if typing.get_origin(hint) not in _STREAMS or not typing.get_args(hint):
+        if typing.get_origin(hint) not in _STREAMS + _ASYNC_STREAMS or not typing.get_args(hint):
             return None
         hint = typing.get_args(hint)[0]
     if hint is Any:
@@ -182,9 +176,8 @@ def _unsendable(name: str, value: Any) -> ServingError:
 def _is_array(hint: Any) -> bool:
     origin = typing.get_origin(hint) or hint
     # From numpy 2.5 on, NDArray is an alias made by the `type` statement.
-    return (
-        origin is np.ndarray or typing.get_origin(getattr(origin, "__value__", None)) is np.ndarray
-    )
+    aliased = typing.get_origin(getattr(origin, "__value__", None))
+    return origin is np.ndarray or aliased is np.ndarray
 
 
 def _array_slot(name: str, hint: Any) -> Slot:

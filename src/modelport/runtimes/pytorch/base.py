@@ -26,6 +26,8 @@ Path = tuple[Union[int, str], ...]
 
 
 class TorchRuntime(ArrayRuntime):
+    """A PyTorch model's device and threads, as Triton's parameters set them."""
+
     def __init__(self, launch: LaunchConfig, host: Host) -> None:
         remedy = "this build of torch cannot use CUDA"
         gpu = on_gpu(launch, host, launch.kind == "GPU" and torch.cuda.is_available(), remedy)
@@ -34,23 +36,20 @@ class TorchRuntime(ArrayRuntime):
             torch.cuda.set_device(self.device)
         self._host = host
         self._copies = torch.cuda.Stream(self.device) if gpu else None
-        torch.seed()  # workers forked from one template would otherwise draw the same numbers
-        given = Options(launch, host)
-        threads = given.integer("INTRA_OP_THREAD_COUNT", 0) or given.integer("NUM_THREADS", 0)
+        torch.seed()  # workers forked from one process would otherwise draw the same numbers
+        options = Options(launch, host)
+        threads = options.integer("INTRA_OP_THREAD_COUNT", 0) or options.integer("NUM_THREADS", 0)
         torch.set_num_threads(threads or launch.threads)
-        between = given.integer("INTER_OP_THREAD_COUNT", 0) or given.integer(
-            "NUM_INTEROP_THREADS", 0
-        )
-        if between:
+        between = options.integer("INTER_OP_THREAD_COUNT", 0)
+        if between := between or options.integer("NUM_INTEROP_THREADS", 0):
             torch.set_num_interop_threads(between)
-        if given.flag("DISABLE_CUDNN", False):
+        if options.flag("DISABLE_CUDNN", False):
             torch.backends.cudnn.enabled = False
-        if given.flag("DISABLE_OPTIMIZED_EXECUTION", False):
+        if options.flag("DISABLE_OPTIMIZED_EXECUTION", False):
             torch._C._set_graph_executor_optimize(False)
-        self.no_gradients = (
-            torch.inference_mode if given.flag("INFERENCE_MODE", True) else torch.no_grad
-        )
-        given.warn_of_the_rest()
+        inference_mode = options.flag("INFERENCE_MODE", True)
+        self.no_gradients = torch.inference_mode if inference_mode else torch.no_grad
+        options.warn_of_the_rest()
 
     def start(self, spec: ModelSpec) -> None:
         super().start(spec)
@@ -60,10 +59,10 @@ class TorchRuntime(ArrayRuntime):
     def free_memory(self) -> None:
         torch.cuda.empty_cache()
 
-    def probe_rows(self, inputs: Sequence[TensorSpec], most_rows: int = 16) -> None:
+    def probe_rows(self, inputs: Sequence[TensorSpec], max_rows: int = 16) -> None:
         """See `probe.check`."""
         adjust = probe.bounded if self.device.type == "cuda" else dict
-        probe.check(self.predict, inputs, (2, min(16, most_rows)), adjust)
+        probe.check(self.predict, inputs, (2, min(16, max_rows)), adjust)
 
     def to_torch(self, name: str, array: Array) -> Any:
         if not isinstance(array, np.ndarray):  # it is uploaded already
@@ -94,11 +93,8 @@ def from_torch(value: Any) -> Array:
     if not isinstance(value, torch.Tensor):
         return np.atleast_1d(nested.as_array(value))
     value = value.detach().cpu()
-    result: Array = (
-        value.view(torch.int16).numpy().view(BF16)
-        if value.dtype == torch.bfloat16
-        else value.numpy()
-    )
+    is_bf16 = value.dtype == torch.bfloat16
+    result: Array = value.view(torch.int16).numpy().view(BF16) if is_bf16 else value.numpy()
     return result
 
 
@@ -148,34 +144,36 @@ def _positions(result: Any) -> list[str]:
     return [f"OUTPUT__{at}" for at in range(len(result) if several else 1)]
 
 
-def match(configured: Sequence[str], own: Sequence[str]) -> dict[str, str]:
+def match(configured: Sequence[str], actual: Sequence[str]) -> dict[str, str]:
     """Map a config's tensor names to the model's, by the rules of Triton's PyTorch backend.
 
     The names are the model's own, or end in `__<position>`, or else count in the config's order.
     Raises IndexError, with the name, for one that has no counterpart.
     """
-    if all(name in own for name in configured):
+    if all(name in actual for name in configured):
         return {name: name for name in configured}
     numbers = [_NUMBERED.fullmatch(name) for name in configured]
-    places = [int(n[1]) for n in numbers if n] if all(numbers) else range(len(configured))
-    for name, place in zip(configured, places):
-        if place >= len(own):
+    indices = [int(n[1]) for n in numbers if n] if all(numbers) else range(len(configured))
+    for name, index in zip(configured, indices):
+        if index >= len(actual):
             raise IndexError(name)
-    return {name: own[place] for name, place in zip(configured, places)}
+    return {name: actual[index] for name, index in zip(configured, indices)}
 
 
 def match_inputs(
-    configured: Sequence[str], own: Sequence[str], required: Sequence[str]
+    configured: Sequence[str], actual: Sequence[str], required: Sequence[str]
 ) -> dict[str, str]:
     try:
-        names = match(configured, own)
+        names = match(configured, actual)
     except IndexError as error:
-        raise SetupError(f"its config has input `{error}`, but it takes {listing(own)}") from None
+        raise SetupError(
+            f"its config has input `{error}`, but it takes {listing(actual)}"
+        ) from None
     for name, argument in names.items():
-        if name in own and name != argument and not _NUMBERED.fullmatch(name):
+        if name in actual and name != argument and not _NUMBERED.fullmatch(name):
             raise SetupError(
                 f"its config's input `{name}` would be passed as `{argument}`, since the others "
-                f"count by their order; name each input as `forward` does: {listing(own)}"
+                f"count by their order; name each input as `forward` does: {listing(actual)}"
             )
     missing = [name for name in required if name not in names.values()]
     if missing:
@@ -195,9 +193,9 @@ def pick_outputs(
             names = {name: name for name in configured}  # they are keys, and one is missing
         else:
             names = match(configured, _positions(result) if by_position else list(leaves))
-        if missing := [name for name, own in names.items() if own not in leaves]:
+        if missing := [name for name, leaf in names.items() if leaf not in leaves]:
             raise IndexError(missing[0])
     except IndexError as error:
         message = f"its config has output `{error}`, but it returned only {listing(leaves)}"
         raise ServingError(message, Code.INTERNAL) from None
-    return {name: from_torch(leaves[own]) for name, own in names.items()}
+    return {name: from_torch(leaves[leaf]) for name, leaf in names.items()}

@@ -19,6 +19,8 @@ from modelport.runtimes.support import reading
 
 
 class TorchExportRuntime(base.TorchRuntime):
+    """An exported program, whose inputs, outputs and ranges are read from its graph."""
+
     def __init__(self, launch: LaunchConfig, host: Host) -> None:
         super().__init__(launch, host)
         with reading(launch.path, "a torch.export program"), open(launch.path, "rb") as file:
@@ -31,16 +33,14 @@ class TorchExportRuntime(base.TorchRuntime):
         self._module = program.module()
         values = {node.name: node.meta.get("val") for node in program.graph.nodes}
 
-        def traced(specs: list[Any], kind: str) -> list[tuple[str, Any]]:
-            args = [spec.arg for spec in specs if spec.kind.name == kind]
+        def traced(specs: list[Any], role: str) -> list[tuple[str, Any]]:
+            args = [spec.arg for spec in specs if spec.kind.name == role]
             return [(a.name, a.value if hasattr(a, "value") else values[a.name]) for a in args]
 
         # Arguments other than tensors were fixed at export; they are passed again as they were.
         self._arguments = dict(traced(program.graph_signature.input_specs, "USER_INPUT"))
         self._tensors = {k: v for k, v in self._arguments.items() if isinstance(v, torch.Tensor)}
-        results = [
-            value for _, value in traced(program.graph_signature.output_specs, "USER_OUTPUT")
-        ]
+        results = [v for _, v in traced(program.graph_signature.output_specs, "USER_OUTPUT")]
         self._results = base.name_leaves(pytree.tree_unflatten(results, program.call_spec.out_spec))
         self._input_names = {name: name for name in self._tensors}
         self._output_names: list[str] | None = None
@@ -55,7 +55,7 @@ class TorchExportRuntime(base.TorchRuntime):
             for v in self._tensors.values()
             if v.dim() and not isinstance(v.shape[0], int)
         ]
-        limits = [int(found.upper) for found in ranges if found is not None and found.upper < 2**31]
+        limits = [int(each.upper) for each in ranges if each is not None and each.upper < 2**31]
         return verdict.decide(
             Signature(inputs, outputs, max_rows=min(limits, default=0)),
             "its graph shows",
@@ -65,13 +65,13 @@ class TorchExportRuntime(base.TorchRuntime):
 
     def start(self, spec: ModelSpec) -> None:
         super().start(spec)
-        own = list(self._tensors)
-        self._input_names = base.match_inputs(list(spec.inputs or ()), own, own)
+        names = list(self._tensors)
+        self._input_names = base.match_inputs(list(spec.inputs or ()), names, names)
         self._output_names = list(spec.outputs or ())
 
     def predict(self, inputs: Arrays, wanted: Sequence[str]) -> Arrays:
-        given = {self._input_names[k]: self.to_torch(k, v) for k, v in inputs.items()}
-        flat = list({**self._arguments, **given}.values())
+        tensors = {self._input_names[k]: self.to_torch(k, v) for k, v in inputs.items()}
+        flat = list({**self._arguments, **tensors}.values())
         args, kwargs = pytree.tree_unflatten(flat, self._program.call_spec.in_spec)
         try:
             with self.no_gradients():

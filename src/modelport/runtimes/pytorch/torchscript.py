@@ -29,14 +29,15 @@ _NO_SHAPES = "it declares no shapes, and takes something other than one tensor"
 
 
 class TorchScriptRuntime(base.TorchRuntime):
+    """A TorchScript module, which is called with the arguments of its `forward` by name."""
+
     def __init__(self, launch: LaunchConfig, host: Host) -> None:
         super().__init__(launch, host)
         self._path, self._bare = launch.path, launch.bare
         self._described_by_config = bool(launch.config["input"] and launch.config["output"])
+        device = None if launch.kind == "MODEL" else self.device
         with reading(launch.path, "a TorchScript model"):
-            self._module = _load(
-                launch.path, None if launch.kind == "MODEL" else self.device
-            ).eval()
+            self._module = _load(launch.path, device).eval()
             self._arguments = {arg.name: arg for arg in self._module.forward.schema.arguments[1:]}
         self._types = {name: str(arg.type) for name, arg in self._arguments.items()}
         self._takes_dict = list(self._types.values()) == ["Dict[str, Tensor]"]
@@ -53,7 +54,7 @@ class TorchScriptRuntime(base.TorchRuntime):
             return Signature(None, self._declared_outputs(), batching_reason=_NO_SHAPES)
         examples = self._traced_examples()
         if examples:
-            with contextlib.suppress(Exception):  # it may refuse an example of zeros
+            with contextlib.suppress(Exception):  # it may reject an example of zeros
                 return self._signature_by_example(examples, trial)
         inputs = tuple(map(self._declared_input, self._arguments))
         signature = Signature(inputs, self._declared_outputs(), batching_reason=_NO_SHAPES)
@@ -76,36 +77,29 @@ class TorchScriptRuntime(base.TorchRuntime):
     def start(self, spec: ModelSpec) -> None:
         super().start(spec)
         if not self._takes_dict:
-            required = [
-                name for name, arg in self._arguments.items() if not arg.has_default_value()
-            ]
+            required = [k for k, arg in self._arguments.items() if not arg.has_default_value()]
             names = list(spec.inputs or ())
             self._input_names = base.match_inputs(names, list(self._arguments), required)
         self._output_names = None if spec.outputs is None else list(spec.outputs)
 
     def run(self, requests: list[Request]) -> Sequence[Response | None]:
         """A scripted file takes any rank, and in some the first dimension is not one of rows."""
-        if (
-            len(requests) > 1
-            and self.spec.traits.independent_ranks is not None
-            and not self._may_merge(requests[0])
-        ):
+        is_scripted = self.spec.traits.independent_ranks is not None
+        if len(requests) > 1 and is_scripted and not self._may_merge(requests[0]):
             return [response for request in requests for response in self.run([request])]
         return super().run(requests)
 
     def _split(self, outputs: Arrays, requests: list[Request]) -> list[Response]:
-        whole = len(requests) == 1 and self.spec.traits.independent_ranks is not None
-        return split(outputs, requests, self.spec.batched and not whole)
+        unsplit = len(requests) == 1 and self.spec.traits.independent_ranks is not None
+        return split(outputs, requests, self.spec.batched and not unsplit)
 
     def _may_merge(self, request: Request) -> bool:
         (tensor,) = request.inputs
-        kind = tensor.datatype, len(tensor.shape)
-        is_due = (
-            kind not in self._agreed and len(tensor.shape) in self.spec.traits.independent_ranks
-        )
+        key = tensor.datatype, len(tensor.shape)
+        is_due = key not in self._agreed and len(tensor.shape) in self.spec.traits.independent_ranks
         if is_due and self._passes_probe(tensor.name, tensor.datatype, tensor.shape[1:]):
-            self._agreed.add(kind)
-        return kind in self._agreed
+            self._agreed.add(key)
+        return key in self._agreed
 
     def _probe(self, name: str, datatype: str, dims: Shape) -> bool:
         """Only a request shows which shapes a scripted model takes."""
@@ -137,20 +131,20 @@ class TorchScriptRuntime(base.TorchRuntime):
         return value[0] if isinstance(value, list) else value.item()
 
     def _declared_input(self, name: str) -> TensorSpec:
-        kind, optional = self._types[name], self._arguments[name].has_default_value()
-        if kind in _SCALARS:
-            return TensorSpec(name, _SCALARS[kind], (1,), optional=optional)
-        if kind == "List[str]":
+        jit_type, optional = self._types[name], self._arguments[name].has_default_value()
+        if jit_type in _SCALARS:
+            return TensorSpec(name, _SCALARS[jit_type], (1,), optional=optional)
+        if jit_type == "List[str]":
             return TensorSpec(name, "BYTES", (-1,), optional=optional)
         return TensorSpec(name, optional=optional)
 
     def _declared_outputs(self) -> tuple[TensorSpec, ...] | None:
         returns = self._module.forward.schema.returns[0].type
         plain_tuple = str(returns).startswith("Tuple[")
-        kinds = [str(item) for item in (returns.elements() if plain_tuple else [returns])]
-        if not set(kinds) <= {"Tensor", "List[str]", *_SCALARS}:
+        types = [str(item) for item in (returns.elements() if plain_tuple else [returns])]
+        if not set(types) <= {"Tensor", "List[str]", *_SCALARS}:
             return None
-        return tuple(TensorSpec(f"OUTPUT__{i}") for i in range(len(kinds)))
+        return tuple(TensorSpec(f"OUTPUT__{i}") for i in range(len(types)))
 
     def _traced_examples(self) -> list[TensorSpec]:
         with zipfile.ZipFile(self._path) as archive:
@@ -161,8 +155,8 @@ class TorchScriptRuntime(base.TorchRuntime):
             shaped = _load(self._path, torch.device("cpu"), _restore_shapes=True)
             types = [value.type() for value in shaped.graph.inputs()][1:]
             return [
-                TensorSpec(name, base.datatype_of(kind.dtype()), tuple(kind.sizes()))
-                for name, kind in zip(self._arguments, types)
+                TensorSpec(name, base.datatype_of(jit_type.dtype()), tuple(jit_type.sizes()))
+                for name, jit_type in zip(self._arguments, types)
             ]
         return []
 
@@ -176,14 +170,13 @@ class TorchScriptRuntime(base.TorchRuntime):
         inputs = tuple(replace(t, dims=(-1,) * len(t.dims or ())) for t in examples)
         if not trial:
             return Signature(inputs, outputs)
+        ranks = [len(t.dims or ()) for t in inputs]
         # The executor fuses kernels after a few runs, and they would then round differently.
         with torch.jit.optimized_execution(False):
             return verdict.decide(
                 Signature(inputs, outputs),
                 "its graph shows",
-                partial(
-                    torch_graphs.check_traced, self._module, [len(t.dims or ()) for t in inputs]
-                ),
+                partial(torch_graphs.check_traced, self._module, ranks),
                 partial(self.probe_rows, examples),
             )
 

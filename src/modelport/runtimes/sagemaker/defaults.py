@@ -21,7 +21,7 @@ _FRAMEWORKS = {"modelport", "sklearn", "xgboost", "lightgbm", "numpy", "pandas",
 
 
 class Defaults:
-    """Those of the `sagemaker-inference` toolkit. Whole numbers stay integers."""
+    """The default functions of the `sagemaker-inference` toolkit. Integers stay integers."""
 
     binary: type = bytearray  # what `input_fn` gets, where it gets no text
     error_status = 500  # of an exception in the script
@@ -68,8 +68,8 @@ class Defaults:
         return getattr(model, "predict", model)(data)
 
     def output_fn(self, prediction: Any, accept: str) -> Any:
-        kind = media_types.negotiate(accept, array_formats.WRITABLE, self.accept)
-        return array_formats.write(prediction, kind), kind
+        media_type = media_types.negotiate(accept, array_formats.WRITABLE, self.accept)
+        return array_formats.write(prediction, media_type), media_type
 
     def read_floats(self, body: Any, content_type: str) -> Any:
         """JSON and CSV become float32. NPY and NPZ keep their own type."""
@@ -88,6 +88,8 @@ def _is_raised_by_a_framework(error: Exception) -> bool:
 
 
 class Sklearn(Defaults):
+    """The defaults of the scikit-learn container."""
+
     binary = bytes
     discloses_exceptions = False  # its container and XGBoost's respond with Flask's own 500
 
@@ -111,7 +113,7 @@ class Sklearn(Defaults):
 
 
 class Xgboost(Sklearn):
-    """A Booster gets a DMatrix. One of XGBoost's scikit-learn classes gets the matrix itself."""
+    """The defaults of the XGBoost container. A Booster gets a DMatrix, an estimator the matrix."""
 
     def loaded(self, model: Any) -> None:
         super().loaded(model)

@@ -35,7 +35,9 @@ _TASKS = {  # by the end of the architecture's name; the first that fits counts
 
 
 class HuggingFace(Defaults):
-    error_status = 400  # as its container answers every exception
+    """The functions that open and call the pipeline for a model's task."""
+
+    error_status = 400  # as its container gives for every exception
 
     def __init__(self, launch: LaunchConfig) -> None:
         super().__init__(launch)
@@ -64,8 +66,7 @@ class HuggingFace(Defaults):
                 raise
             raise SetupError(
                 f"transformers {transformers.__version__} has no pipeline for `{task}`; "
-                "set HF_TASK, "
-                "or pin the version that the model ran on in code/requirements.txt"
+                "set HF_TASK, or pin the version that the model ran on in code/requirements.txt"
             ) from None
 
     def input_fn(self, body: Any, content_type: str) -> Any:
@@ -80,8 +81,8 @@ class HuggingFace(Defaults):
         return _as_in_transformers_4(model, data.pop("inputs", data), parameters)
 
     def output_fn(self, prediction: Any, accept: str) -> Any:
-        kind = media_types.negotiate(accept, hugging_face.WRITABLE, self.accept)
-        return hugging_face.encode(prediction, kind), kind
+        media_type = media_types.negotiate(accept, hugging_face.WRITABLE, self.accept)
+        return hugging_face.encode(prediction, media_type), media_type
 
 
 def _as_in_transformers_4(model: Any, inputs: Any, parameters: dict[str, Any]) -> Any:
@@ -95,15 +96,15 @@ def _as_in_transformers_4(model: Any, inputs: Any, parameters: dict[str, Any]) -
     wanted = getattr(config, "return_all_scores", False) if wanted is None else wanted
     if not wanted or "top_k" in parameters:
         return model(inputs, **parameters)
-    places = {label: number for number, label in config.id2label.items()}
+    indices = {label: number for number, label in config.id2label.items()}
 
     def in_label_order(scores: list[dict[str, Any]]) -> list[dict[str, Any]]:
-        return sorted(scores, key=lambda score: places[score["label"]])
+        return sorted(scores, key=lambda score: indices[score["label"]])
 
-    found = model(inputs, top_k=None, **parameters)
+    result = model(inputs, top_k=None, **parameters)
     if isinstance(inputs, list):
-        return list(map(in_label_order, found))
-    return [in_label_order(found)] if isinstance(inputs, str) else in_label_order(found)
+        return list(map(in_label_order, result))
+    return [in_label_order(result)] if isinstance(inputs, str) else in_label_order(result)
 
 
 def _task_of(config: Path) -> str:

@@ -15,6 +15,8 @@ from modelport.runtimes.support import reading
 
 
 class Pytorch(Defaults):
+    """The functions that load a TorchScript file, and give it tensors on the worker's device."""
+
     def __init__(self, launch: LaunchConfig) -> None:
         super().__init__(launch)
         self.device = claim_device(launch)
@@ -42,15 +44,15 @@ class Pytorch(Defaults):
             return model(data.to(self.device) if hasattr(data, "to") else data)
 
     def output_fn(self, prediction: Any, accept: str) -> Any:
-        """The container goes by way of a list, so its NPY answers are float64."""
+        """The container goes by way of a list, so its NPY responses are float64."""
         if isinstance(prediction, torch.Tensor):
             prediction = prediction.tolist()
         return super().output_fn(prediction, accept)
 
 
 def claim_device(launch: LaunchConfig) -> Any:
-    """A script's plain `cuda` is then this worker's GPU."""
-    torch.seed()  # workers forked from one template would otherwise draw the same numbers
+    """Return the worker's device, and make it what a script's plain `cuda` means."""
+    torch.seed()  # workers forked from one process would otherwise draw the same numbers
     if launch.kind != "GPU" or not torch.cuda.is_available():
         return torch.device("cpu")
     torch.cuda.set_device(launch.gpu)

@@ -21,11 +21,11 @@ from modelport.runtimes.independence import tree_samples
 Predict = Callable[[Array], Arrays]
 
 _MANY_ROWS = 4096  # from which a forest's own threads are worth their cost
-_MOST_DENSE = 1 << 20  # values of a sparse matrix that is made dense
+_MAX_DENSE = 1 << 20  # values of a sparse matrix that is made dense
 
 
 class DirectPredictor:
-    """Returns all outputs, or None for an input that the library itself should check."""
+    """A fast `predict` for all outputs. It gives None for input that the library should check."""
 
     def __init__(
         self, model: Any, predict: Predict, dtypes: Sequence[type], is_forest: bool
@@ -48,13 +48,13 @@ class DirectPredictor:
             return None
         with np.errstate(over="ignore"):
             data = data if data.dtype in self._dtypes else data.astype(self._dtypes[0])
-        is_usual = np.isfinite(data).all() or (self.takes_nan and not np.isinf(data).any())
-        return self._predict(data) if is_usual else None
+        is_valid = np.isfinite(data).all() or (self.takes_nan and not np.isinf(data).any())
+        return self._predict(data) if is_valid else None
 
     def _as_array(self, data: Any) -> Array | None:
         """What a pipeline's earlier steps may give. Only to a forest is an absent value a zero."""
         array = None
-        if self._is_forest and hasattr(data, "nnz") and np.prod(data.shape) <= _MOST_DENSE:
+        if self._is_forest and hasattr(data, "nnz") and np.prod(data.shape) <= _MAX_DENSE:
             array = data.toarray() if np.isfinite(data.data).all() else None
         elif type(data).__name__ == "DataFrame" and list(data.columns) == self._names:
             array = data.to_numpy() if all(dtype.kind == "f" for dtype in data.dtypes) else None
@@ -62,8 +62,8 @@ class DirectPredictor:
 
 
 def for_estimator(model: Any, threads: int) -> DirectPredictor | None:
-    kind = type(model)
-    make = _MAKERS.get(f"{kind.__module__.partition('.')[0]}.{kind.__name__}")
+    cls = type(model)
+    make = _MAKERS.get(f"{cls.__module__.partition('.')[0]}.{cls.__name__}")
     if make is None:
         return None
     with contextlib.suppress(Exception), warnings.catch_warnings():  # the library then does it all
@@ -91,7 +91,7 @@ def _agrees(predictor: DirectPredictor, model: Any, rows: Array) -> bool:
         with joblib.parallel_backend("sequential"):  # threads would add the trees in any order
             outputs = predictor(rows) or {}
             expected = {name: getattr(model, name)(rows, **options) for name in outputs}
-    except ValueError:  # as for NaN, which some refuse
+    except ValueError:  # as for NaN, which some reject
         return False
     return bool(outputs) and all(
         np.array_equal(array, expected[name]) and array.dtype == expected[name].dtype

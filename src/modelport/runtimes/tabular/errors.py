@@ -1,4 +1,4 @@
-"""Turn a library's refusal of a table into an error that names the row and the column."""
+"""Turn a library's error about a table into one that names the row and the column."""
 
 from __future__ import annotations
 
@@ -46,7 +46,7 @@ def misfit(rows: Rows, table: Table, schema: Schema) -> ServingError | None:
 
 
 def is_about_the_input(error: Exception, schema: Schema, discloses_exceptions: bool) -> bool:
-    """A ValueError is how estimators refuse a missing value or an unknown category."""
+    """Whether the input caused it. Estimators raise ValueError for a missing or unknown value."""
     if isinstance(error, ServingError) or causes.lacked_memory(error) or not discloses_exceptions:
         return False
     if isinstance(error, ValueError) or type(error).__name__ == "CatBoostError":
@@ -63,20 +63,20 @@ def explain(
     schema: Schema,
     predict: Callable[[Rows], object] | None,
 ) -> ServingError:
-    """With `predict`, the first row that the model refuses is found by halving the table."""
+    """Return the client's error. With `predict`, the first bad row is found by bisection."""
     if missed := samples.missed_columns(error):
         return ServingError(f"the table lacks {clip(listing(missed), 300)}")
     row = 0 if len(rows) == 1 else None
     if row is None and predict is not None:
-        row = _first_refused_row(rows, predict)
+        row = _first_rejected_row(rows, predict)
     cause = clip(summary(error).partition("\n")[0].removeprefix("ValueError: "), 500)
     if row is None or (schema.is_open and rows.array is not None):
         return ServingError(cause)
     return ServingError(f"{table.place(row)}{_suspects(rows[row : row + 1], schema)}: {cause}")
 
 
-def _first_refused_row(rows: Rows, predict: Callable[[Rows], object]) -> int | None:
-    def is_refused(start: int, end: int) -> bool:
+def _first_rejected_row(rows: Rows, predict: Callable[[Rows], object]) -> int | None:
+    def is_rejected(start: int, end: int) -> bool:
         try:
             predict(rows[start:end])
         except Exception:
@@ -86,12 +86,12 @@ def _first_refused_row(rows: Rows, predict: Callable[[Rows], object]) -> int | N
     start, end = 0, len(rows)
     while end - start > 1:
         middle = (start + end) // 2
-        start, end = (start, middle) if is_refused(start, middle) else (middle, end)
-    return start if is_refused(start, end) else None
+        start, end = (start, middle) if is_rejected(start, middle) else (middle, end)
+    return start if is_rejected(start, end) else None
 
 
 def _suspects(row: Rows, schema: Schema) -> str:
-    """The values in one row that a model may refuse."""
+    """The values in one row that a model may reject."""
     features = row.features or schema.features
     cells = [c[0] for c in row.columns] if row.array is None else list(np.ravel(row.array))
     used = [(f, value) for f, value in zip(features, cells) if f.required]

@@ -22,7 +22,7 @@ _SEARCHES = ("GridSearchCV", "RandomizedSearchCV", "HalvingGridSearchCV", "Halvi
 
 
 class EstimatorModel(TableModel):
-    """A pipeline's steps run once for all outputs, and only its last step runs for each."""
+    """An estimator. A pipeline's steps run once, and only its last step runs for each output."""
 
     def __init__(self, model: Any, threads: int, more_outputs: Sequence[str] = ()) -> None:
         """It has `more_outputs` beside the usual ones, if it has such methods."""

@@ -73,7 +73,7 @@ def _estimator(loaded: Any, launch: LaunchConfig) -> TableModel:
     try:
         return EstimatorModel(loaded, launch.threads, more)
     except SetupError as error:
-        raise SetupError(f"{launch.path}{str(error).removeprefix('it')}") from None
+        raise SetupError(f"{launch.path}: {error}") from None
 
 
 def _skops(path: str, allowed: list[str]) -> tuple[Any, bool]:
@@ -83,10 +83,10 @@ def _skops(path: str, allowed: list[str]) -> tuple[Any, bool]:
     from modelport.runtimes.tabular import pickles
 
     untrusted = skops.io.get_untrusted_types(file=path)
-    if refused := [name for name in untrusted if name not in allowed]:
-        flags = " ".join(f"--skops-trust {name}" for name in refused)
+    if rejected := [name for name in untrusted if name not in allowed]:
+        flags = " ".join(f"--skops-trust {name}" for name in rejected)
         raise SetupError(
-            f"{path} holds {clip(listing(refused), 600)}, which skops does not trust; "
+            f"{path} holds {clip(listing(rejected), 600)}, which skops does not trust; "
             f"if you do, pass {clip(flags, 1000)}"
         )
     is_users = any(pickles.is_users_code(*name.rsplit(".", 1)) for name in untrusted)
@@ -112,12 +112,12 @@ def _xgboost_class(launch: LaunchConfig, forest: forests.Forest) -> str:
         return "" if name == "Booster" else str(name)
     if "mlserver" not in launch.extras or "mlflow_inputs" in launch.extras:
         return ""
-    kinds = {"classifier": "XGBClassifier", "ranker": "XGBRanker"}
-    return kinds.get(estimator_type(forest.booster), "XGBRegressor")
+    classes = {"classifier": "XGBClassifier", "ranker": "XGBRanker"}
+    return classes.get(estimator_type(forest.booster), "XGBRegressor")
 
 
 class ForestFile(TableModel):
-    """Its `predict` is the booster's. A file of an XGBClassifier has `predict_proba` too."""
+    """A booster's own file. That of an XGBClassifier has `predict_proba` too."""
 
     def __init__(self, forest: Forest) -> None:
         self._forest = forest

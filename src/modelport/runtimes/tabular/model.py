@@ -32,7 +32,7 @@ class TableModel(ABC):
 
 
 def booster_schema(features: list[Feature]) -> Schema:
-    """The boosting libraries take a matrix, with codes for categories, so they need no pandas."""
+    """Return a booster's schema: a matrix with codes for categories, so it needs no pandas."""
     is_named = not column_names.are_numbering([feature.name for feature in features])
     is_mixed = any(f.type != "number" or f.categories or f.aliases for f in features)
     return Schema(features, is_named, has_column_inputs=is_named and is_mixed)

@@ -1,4 +1,4 @@
-"""Imported by a template where scikit-learn models come and go in numbers.
+"""Imported by a fork server where scikit-learn models come and go in numbers.
 
 Each worker would otherwise do all this itself, in its own time and memory (benchmark `on_demand`).
 """

@@ -28,7 +28,7 @@ _MLFLOW_KEYS = {"dataframe_split", "dataframe_records", "instances", "inputs"}
 
 
 class PyfuncModel(TableModel):
-    """Its outputs are `predict`, or the columns or keys of what it returns."""
+    """A pyfunc. Its outputs are `predict`, or the columns or keys of what it returns."""
 
     runs_users_code = True
 
@@ -59,7 +59,7 @@ class PyfuncModel(TableModel):
 
 
 class PyfuncRuntime(TableRuntime):
-    """MLflow itself reads the JSON of its own clients, and writes their responses."""
+    """An MLflow model. MLflow itself reads its own clients' JSON, and writes their responses."""
 
     discloses_exceptions = False  # as MLServer's MLflow runtime
     _model: PyfuncModel
@@ -81,14 +81,11 @@ class PyfuncRuntime(TableRuntime):
     def run(self, requests: list[Request]) -> Sequence[Response | None]:
         (request,) = requests
         parameters = request.parameters or {}
-        self._model.params = {
-            k: parameters[k] for k in self._param_names if k in parameters
-        } or None
+        params = {name: parameters[name] for name in self._param_names if name in parameters}
+        self._model.params = params or None
         if parameters.get(table_requests.MEDIA_TYPE) == media_types.JSON:
-            text = media_types.text(
-                payload.unwrap(request.inputs), str(parameters[table_requests.CHARSET])
-            )
-            body = media_types.read_json(text)
+            charset = str(parameters[table_requests.CHARSET])
+            body = media_types.read_json(media_types.text(payload.unwrap(request.inputs), charset))
             if isinstance(body, dict) and len(_MLFLOW_KEYS & body.keys()) == 1:
                 return [self._as_mlflow_would(body, request)]
         elif self._has_named_tensors() and table_requests.MEDIA_TYPE not in parameters:

@@ -18,7 +18,7 @@ from modelport.runtimes.tabular.schema import Feature, Form, Schema, is_missing,
 
 @dataclass
 class Rows:
-    """Either one array, or a column for each of the `features`."""
+    """A request's rows: either one array, or a column for each of the `features`."""
 
     array: Array | None = None
     columns: Sequence[Array] = ()
@@ -92,9 +92,7 @@ def as_input(rows: Rows, schema: Schema) -> Any:
     if schema.form is Form.RECORDS:
         names = [feature.name for feature in rows.features]
         records = (zip(names, row) for row in zip(*(c.tolist() for c in rows.columns)))
-        return [
-            {name: value for name, value in pairs if not is_missing(value)} for pairs in records
-        ]
+        return [{k: value for k, value in pairs if not is_missing(value)} for pairs in records]
     if schema.form is Form.MATRIX:
         are_numbers = all(column.dtype.kind in "biuf" for column in rows.columns)
         columns = rows.columns if are_numbers else [c.astype(object) for c in rows.columns]
@@ -161,10 +159,8 @@ def _positions(table: Table, schema: Schema) -> Sequence[int | None]:
     names, width = table.names, len(schema.features)
     if names is not None and schema.is_named:
         places = column_names.positions(names, schema.names)
-        needed = (f.required and not f.is_optional for f in schema.features)
-        absent = [
-            n for n, at, is_needed in zip(schema.names, places, needed) if at is None and is_needed
-        ]
+        lacking = (f for f, at in zip(schema.features, places) if at is None)
+        absent = [f.name for f in lacking if f.required and not f.is_optional]
         if not absent and len(table.columns):
             return places
         if list(names) != unnamed(width):  # which is what pandas calls columns with no names
@@ -204,11 +200,8 @@ def _of_open_table(table: Table, schema: Schema) -> Rows:
         return Rows(np.stack(list(table.columns), axis=1))
     features = [Feature(name) for name in table.names]
     order = list(range(len(features)))
-    known = [
-        (at, f)
-        for at, f in zip(column_names.positions(table.names, schema.names), schema.features)
-        if at is not None
-    ]
+    places = column_names.positions(table.names, schema.names)
+    known = [(at, f) for at, f in zip(places, schema.features) if at is not None]
     for slot, (at, feature) in zip(sorted(at for at, _ in known), known):
         features[at], order[slot] = feature, at
     columns = [

@@ -34,7 +34,7 @@ class _Item(NamedTuple):
 
 
 class TableRuntime(Runtime):
-    """A request that cannot be read, or that the library refuses, fails alone."""
+    """A table model. A request that cannot be read, or that the library rejects, fails alone."""
 
     def __init__(self, launch: LaunchConfig, host: Host) -> None:
         self._host = host
@@ -47,9 +47,8 @@ class TableRuntime(Runtime):
         if self._default_output not in model.outputs:
             raise errors.no_such_method(self._default_output, model.outputs)
         # MLServer's MLflow runtime has this name for what the model returns.
-        self._names = (
-            {self._default_output: "output-1"} if self._is_mlflow and self._is_mlserver else {}
-        )
+        renames = self._is_mlflow and self._is_mlserver
+        self._names = {self._default_output: "output-1"} if renames else {}
         self._methods = {shown: method for method, shown in self._names.items()}
         self._example: tuple[dict[str, object], Arrays] | None = None
         self._examine()
@@ -126,11 +125,8 @@ class TableRuntime(Runtime):
     def _read(self, position: int, request: Request) -> _Item:
         if len(request.inputs) == 1:
             tensor = request.inputs[0]
-            if (
-                tensor.shape[1:] == self._matrix_shape
-                and tensor.datatype in _FLOATS
-                and tensor.data
-            ):
+            is_matrix = tensor.shape[1:] == self._matrix_shape and tensor.datatype in _FLOATS
+            if is_matrix and tensor.data:
                 return _Item(position, request, Rows(to_array(tensor)), _MATRIX)
         schema = self._model.schema
         table = bodies.read(request, schema, self._content_types)
@@ -164,8 +160,8 @@ class TableRuntime(Runtime):
             raise ServingError("an output does not have a row for each row", Code.INTERNAL)
         responses, at = [], 0
         for item, count in zip(items, counts):
-            own = {name: array[at : at + count] for name, array in outputs.items()}
-            responses.append(self._response(item.request, own, item.table))
+            part = {name: array[at : at + count] for name, array in outputs.items()}
+            responses.append(self._response(item.request, part, item.table))
             at += count
         return responses
 
@@ -193,7 +189,7 @@ class TableRuntime(Runtime):
         }
 
     def _explained(self, error: Exception, item: _Item) -> Exception:
-        """The library's refusal as the client's mistake, with the row that it is about."""
+        """Return the library's error as the client's mistake, with the row that it is about."""
         if cause := errors.misfit(item.rows, item.table, self._model.schema):
             return error if causes.lacked_memory(error) else cause
         if not errors.is_about_the_input(error, self._model.schema, self.discloses_exceptions):

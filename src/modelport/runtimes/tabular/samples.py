@@ -22,14 +22,14 @@ _DATE = "2024-01-15"
 _TEXTS = ("a good film", "a bad one", "good")
 _OTHER = {"another column": 1}
 _SEARCH_SECONDS = 5.0
-_MOST_CHANGED = 4  # columns that one trial gives a text or a date
-_MOST_FOUND = 64  # names of columns that a model's errors may show
+_MAX_CHANGED = 4  # columns that one trial gives a text or a date
+_MAX_FOUND = 64  # names of columns that a model's errors may show
 
 
 def example(model: TableModel) -> tuple[dict[str, Any], Arrays] | None:
     """A row that the model takes, and its outputs. None if it takes no made-up row.
 
-    Only a user's own step knows which of its columns are dates. If the model refuses numbers and
+    Only a user's own step knows which of its columns are dates. If the model rejects numbers and
     text there and takes dates, that becomes the column's type in the schema.
     """
     if model.runs_users_code and model.estimator is not None:
@@ -37,7 +37,7 @@ def example(model: TableModel) -> tuple[dict[str, Any], Arrays] | None:
     if model.schema.is_open:
         _find_column_names(model)
     schema = model.schema
-    row = {feature.name: _usual_value(feature) for feature in schema.features}
+    row = {feature.name: _typical_value(feature) for feature in schema.features}
     if schema.is_open and row:  # scikit-learn names an unknown column before it looks at values
         outcome = _try(model, row | _OTHER)
         schema.takes_other_columns = not (
@@ -88,7 +88,7 @@ def _values(numbers: Array, feature: Feature) -> Array:
     return objects(picks)
 
 
-def _usual_value(feature: Feature) -> Any:
+def _typical_value(feature: Feature) -> Any:
     if feature.codes:
         return next(iter(feature.codes))
     return {"text": "a", "datetime": _DATE, "boolean": True}.get(feature.type, 1)
@@ -96,7 +96,7 @@ def _usual_value(feature: Feature) -> Any:
 
 def _trials(features: list[Feature]) -> Iterator[list[tuple[Feature, bool]]]:
     """Which features get a date, each as text or not. The fewest changes and dates come first."""
-    for count in range(_MOST_CHANGED + 1):
+    for count in range(_MAX_CHANGED + 1):
         for chosen in itertools.combinations(features, count):
             for are_dates in sorted(itertools.product((False, True), repeat=count), key=sum):
                 yield list(zip(chosen, are_dates))
@@ -141,16 +141,16 @@ def _find_whether_it_takes_a_series(model: TableModel) -> None:
 
 def _find_column_names(model: TableModel) -> None:
     """A model that lists no columns still names each one that it misses, in pandas' own error."""
-    for _ in range(_MOST_FOUND):
+    for _ in range(_MAX_FOUND):
         schema = model.schema
-        row = {feature.name: _usual_value(feature) for feature in schema.features}
+        row = {feature.name: _typical_value(feature) for feature in schema.features}
         dated = row | {f.name: _DATE for f in schema.features if not f.categories}
         outcomes = _try(model, row or {"": 1}), _try(model, dated), _try(model, dated, dated)
         names = [name for each in outcomes for name in missed_columns(each) if name not in row]
         if not names or not isinstance(outcomes[0], Exception):
             return
-        found = [Feature(name) for name in dict.fromkeys(names)]
-        model.schema = replace(schema, features=[*found, *schema.features])
+        added = [Feature(name) for name in dict.fromkeys(names)]
+        model.schema = replace(schema, features=[*added, *schema.features])
 
 
 def missed_columns(error: object) -> list[str]:

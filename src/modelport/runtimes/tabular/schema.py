@@ -13,7 +13,7 @@ import numpy as np
 from modelport.content.csv_layout import MISSING
 
 INPUT = "input"  # the name of the tensor that holds all columns
-_MOST_SHOWN = 1000  # categories of one feature, in metadata
+_MAX_SHOWN = 1000  # categories of one feature, in metadata
 _DATATYPES = {"number": "FP64", "integer": "INT64", "boolean": "BOOL", "any": None}
 
 
@@ -56,10 +56,10 @@ class Feature:
     @cached_property
     def spellings(self) -> dict[str, Any]:
         """Each category by its text without outer spaces, where that text is of no other."""
-        found: dict[str, list[Any]] = {}
+        by_text: dict[str, list[Any]] = {}
         for value in self.codes:
-            found.setdefault(str(value).strip(), []).append(value)
-        return {text: values[0] for text, values in found.items() if len(values) == 1}
+            by_text.setdefault(str(value).strip(), []).append(value)
+        return {text: values[0] for text, values in by_text.items() if len(values) == 1}
 
     @cached_property
     def missing_words(self) -> set[str]:
@@ -106,7 +106,7 @@ class Feature:
         if not self.required or self.is_optional:
             described["required"] = False
         if self.categories:
-            described["categories"] = [plain(value) for value in list(self.codes)[:_MOST_SHOWN]]
+            described["categories"] = [plain(value) for value in list(self.codes)[:_MAX_SHOWN]]
             described["category_count"] = len(self.categories)
         return described
 

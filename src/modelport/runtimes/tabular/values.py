@@ -30,7 +30,7 @@ _MILLISECONDS = 1e11, 1e14
 
 
 def convert(column: Array, feature: Feature, table: Table, is_date: bool = False) -> Array:
-    """A pandas category becomes its codes, as floats. `is_date` is the client's own mark."""
+    """Convert a column, a pandas category to its codes. `is_date` is the client's own mark."""
     converter = _Converter(feature, table)
     if feature.type == "datetime" or (is_date and feature.type == "any"):
         column = converter.dates(column)
@@ -116,10 +116,10 @@ class _Converter:
         if self._feature.categories:
             values = [self._known_form(row, value) for row, value in enumerate(values)]
         values = [self._feature.missing if is_missing(value) else value for value in values]
-        kinds = set(map(type, values))
-        if self._feature.has_numeric_words and kinds == {int, float}:
+        types = set(map(type, values))
+        if self._feature.has_numeric_words and types == {int, float}:
             return objects(values)  # or a missing value would turn the category 20 into 20.0
-        if kinds == {bool} or kinds <= {int, float}:
+        if types == {bool} or types <= {int, float}:
             return np.array(values)
         return objects(values)
 
@@ -222,7 +222,7 @@ class _Converter:
         return feature.missing if text in _MISSING_TEXTS[source] and not is_word else value
 
     def _code_of_unknown(self, row: int, value: Any) -> int | None:
-        """LightGBM takes an unknown category for a missing value, and XGBoost refuses it."""
+        """LightGBM takes an unknown category for a missing value, and XGBoost rejects it."""
         feature = self._feature
         if feature.takes_unknown:
             return None

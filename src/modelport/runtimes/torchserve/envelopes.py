@@ -1,4 +1,4 @@
-"""Unwrap each request into any number of rows, and wrap those rows' results into its answer."""
+"""Unwrap each request into any number of rows, and wrap those rows' results into its response."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from modelport.runtimes.torchserve.rows import Call
 
 
 class Envelope:
-    """One is made for each request. This one is `body`: the row is the body itself."""
+    """One request's wrapping of rows. This base is `body`, whose row is the body itself."""
 
     def __init__(self, call: Call, context: Any) -> None:
         self.call, self.context = call, context
@@ -30,16 +30,18 @@ class Envelope:
 
 
 class KServe(Envelope):
+    """The envelope of KServe v1: `instances` in, and `predictions` or `explanations` out."""
+
     def unwrap(self, body: Any) -> list[Any]:
         return _listed(_document(body), "instances")
 
     def wrap(self, results: list[Any]) -> Any:
-        explains = self.call.given.get("explain") == "True"
+        explains = self.call.parameters.get("explain") == "True"
         return {"explanations" if explains else "predictions": results}
 
 
 class Json(Envelope):
-    """That of TensorFlow Serving and Vertex AI, where `{"b64": TEXT}` stands for bytes."""
+    """The envelope of TensorFlow Serving and Vertex AI, where `{"b64": TEXT}` stands for bytes."""
 
     def unwrap(self, body: Any) -> list[Any]:
         rows = [_bytes_in(row) for row in _listed(_document(body or self.call.row), "instances")]
@@ -65,15 +67,17 @@ class Instances(Json):
         ]
 
     def wrap(self, results: list[Any]) -> Any:
-        explains = self.call.given.get("explain") == "True"
+        explains = self.call.parameters.get("explain") == "True"
         try:
             return media_types.write_json({"explanations" if explains else "predictions": results})
         except (TypeError, UnicodeError) as error:
-            raise ServingError(f"its answer does not fit in JSON: {error}", Code.UNKNOWN) from None
+            raise ServingError(
+                f"its response does not fit in JSON: {error}", Code.UNKNOWN
+            ) from None
 
 
 class KServeV2(Envelope):
-    """Each input is a row. Each result is a flat output, under its input's name."""
+    """The envelope of KServe v2. Each input is a row, and each result a flat output of its name."""
 
     def unwrap(self, body: Any) -> list[Any]:
         document = _document(body)
@@ -100,19 +104,16 @@ class KServeV2(Envelope):
 BY_NAME = {"body": Envelope, "json": Json, "kserve": KServe, "kservev2": KServeV2}
 
 
-def mismatch(found: int, wanted: int) -> ServingError:
+def mismatch(returned: int, wanted: int) -> ServingError:
     return ServingError(
-        f"number of batch response mismatched: the handler returned {found} for {wanted}",
+        f"number of batch response mismatched: the handler returned {returned} for {wanted}",
         Code.UNKNOWN,
     )
 
 
 def _document(body: Any) -> Any:
-    return (
-        media_types.read_json(media_types.text(body))
-        if isinstance(body, (str, bytes, bytearray))
-        else body
-    )
+    is_text = isinstance(body, (str, bytes, bytearray))
+    return media_types.read_json(media_types.text(body)) if is_text else body
 
 
 def _listed(document: Any, key: str) -> list[Any]:
@@ -144,9 +145,8 @@ def _shaped(tensor: dict[str, Any]) -> Any:
 
 def _output(name: str, result: Any) -> dict[str, Any]:
     try:
-        array = nested.as_array(
-            result.detach().cpu().numpy() if hasattr(result, "detach") else result
-        )
+        values = result.detach().cpu().numpy() if hasattr(result, "detach") else result
+        array = nested.as_array(values)
     except ValueError as error:
         raise ServingError(f"output `{clip(name)}` is no array: {error}", Code.UNKNOWN) from None
     data = array.ravel().tolist()

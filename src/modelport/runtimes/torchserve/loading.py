@@ -21,14 +21,14 @@ _BUILT_IN = ("image_classifier", "image_segmenter", "object_detector", "text_cla
 
 
 def load(handler: str, folder: Path, context: Any) -> Callable[[Any, Any], Any]:
-    """`handler` is `MODULE` or `MODULE:FUNCTION`. What is returned has been initialized."""
-    place, _, function = handler.partition(":")
-    module = _import(place, folder)
-    found = getattr(module, function or "handle", None)
-    if callable(found) and not isinstance(found, type):
-        user_code.resolve(found(None, context))
-        return found  # type: ignore[no-any-return]
-    instance = (found or _handler_class(module, function))()
+    """Import and initialize a handler, `MODULE` or `MODULE:FUNCTION`, and return what to call."""
+    location, _, function = handler.partition(":")
+    module = _import(location, folder)
+    entry = getattr(module, function or "handle", None)
+    if callable(entry) and not isinstance(entry, type):
+        user_code.resolve(entry(None, context))
+        return entry  # type: ignore[no-any-return]
+    instance = (entry or _handler_class(module, function))()
     handle: Callable[[Any, Any], Any] = instance.handle  # as in TorchServe, before `initialize`
     if hasattr(instance, "initialize"):
         user_code.resolve(instance.initialize(context))
@@ -41,37 +41,37 @@ def is_built_in(handle: Callable[[Any, Any], Any]) -> bool:
     return type(handler).__module__.startswith(torch_handler.__name__ + ".")
 
 
-def _import(place: str, folder: Path) -> ModuleType:
+def _import(location: str, folder: Path) -> ModuleType:
     """From the archive, else from beside the path that was given, else from Python's path."""
-    directory, _, name = place.removesuffix(".py").rpartition("/")
+    directory, _, name = location.removesuffix(".py").rpartition("/")
     for path in (folder / f"{name}.py", folder / directory / f"{name}.py"):
         if path.is_file():
             return user_code.import_file(path, first=True)
-    own = f"ts.torch_handler.{name}"
+    built_in = f"ts.torch_handler.{name}"
     try:
         if name not in _BUILT_IN and importlib.util.find_spec(name):
             return importlib.import_module(name)
-        return importlib.import_module(own)
+        return importlib.import_module(built_in)
     except ModuleNotFoundError as error:
-        if name in _BUILT_IN and error.name == own:
+        if name in _BUILT_IN and error.name == built_in:
             raise SetupError(str(error)) from None
-        if error.name not in (own, name.partition(".")[0], own.rpartition(".")[0]):
+        if error.name not in (built_in, name.partition(".")[0], built_in.rpartition(".")[0]):
             raise
     raise SetupError(
-        f"its handler `{place}` is not in the archive, nor on PYTHONPATH; "
+        f"its handler `{location}` is not in the archive, nor on PYTHONPATH; "
         f"the built-in ones are {listing(_BUILT_IN[:3])}"
     )
 
 
 def _handler_class(module: ModuleType, function: str) -> Any:
     """TorchServe takes a module's only class. Here helpers and base classes may stand beside it."""
-    able = [kind for kind in list_classes_from_module(module) if hasattr(kind, "handle")]
-    last = [kind for kind in able if not any(kind in other.__mro__[1:] for other in able)]
+    able = [cls for cls in list_classes_from_module(module) if hasattr(cls, "handle")]
+    last = [cls for cls in able if not any(cls in other.__mro__[1:] for other in able)]
     if len(last) == 1:
         return last[0]
     file = os.path.basename(module.__file__ or module.__name__)
     if last:
-        names = listing(kind.__name__ for kind in last)
+        names = listing(cls.__name__ for cls in last)
         raise SetupError(
             f"{file} has the handlers {names}; name one, as `{file}:{last[0].__name__}`"
         )

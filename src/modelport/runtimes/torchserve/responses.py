@@ -1,4 +1,4 @@
-"""A handler's answers: whole, streamed as it runs, or one step in each batch."""
+"""A handler's responses: in one piece, streamed as it runs, or one step in each batch."""
 
 from __future__ import annotations
 
@@ -19,8 +19,8 @@ from modelport.runtimes.torchserve.rows import Call
 _SCALARS = frozenset((str, int, float, bool, type(None)))
 
 
-class Answers:
-    """It is also the context's `cl_socket`."""
+class Responder:
+    """The sender of a batch's responses, which is also the context's `cl_socket`."""
 
     def __init__(self, host: Host, setup: HandlerSetup) -> None:
         self.calls: dict[str, Call] = {}  # of the running batch, by their ids
@@ -30,17 +30,17 @@ class Answers:
         self._between: dict[int, bytes] = {}  # what is held of requests that will come again
 
     def sendall(self, message: Message) -> None:
-        for place, id in message.request_ids.items():
+        for index, id in message.request_ids.items():
             call = self.calls.get(id)
             if call is None:
                 continue
             if message.results is None or message.status != 200:
-                error = self._host.report(refusal(message.text, message.status))
+                error = self._host.report(handler_error(message.text, message.status))
                 self._host.send(call.source, Response(error=error))
             elif message.more:
-                self._piece(call, message.results[place])
+                self._piece(call, message.results[index])
             else:
-                self._host.send(call.source, self.last(call, message.results[place]))
+                self._host.send(call.source, self.last(call, message.results[index]))
 
     def last(self, call: Call, result: Any) -> Response:
         body = call.held + to_bytes(result) if call.held else to_bytes(result)
@@ -56,13 +56,13 @@ class Answers:
         self._host.reschedule(call.source)
         if call.held:
             self._between[call.source.key] = call.held
-            if len(self._between) > 1024 + self._setup.batch_size:  # of callers that have left
+            if len(self._between) > 1024 + self._setup.batch_size:  # of clients that have left
                 del self._between[next(iter(self._between))]
         return None
 
     def _piece(self, call: Call, result: Any) -> None:
         data = self._checked(to_bytes(result))
-        if call.given.get(payload.STREAM):
+        if call.parameters.get(payload.STREAM):
             head = {**self._head(call), "ts_stream_next": "true"}
             self._host.send(call.source, Response(payload.wrap(data), head, final=False))
         else:
@@ -77,13 +77,14 @@ class Answers:
     def _checked(self, body: bytes | bytearray) -> bytes | bytearray:
         if 0 < self._limit < len(body):
             raise ServingError(
-                f"the answer has {len(body)} bytes; the limit is {self._limit} (max_response_size)",
+                f"the response has {len(body)} bytes; the limit is {self._limit} "
+                "(max_response_size)",
                 Code.INTERNAL,
             )
         return body
 
 
-def refusal(message: object, code: object) -> ServingError:
+def handler_error(message: object, code: object) -> ServingError:
     status = payload.status(code)
     return ServingError(str(message), Code.INVALID_ARG if status < 500 else Code.UNKNOWN, status)
 
@@ -97,7 +98,7 @@ def to_bytes(result: Any) -> bytes | bytearray:
     torch = sys.modules.get("torch")
     if torch is not None and isinstance(result, torch.Tensor):
         saved = io.BytesIO()
-        # A row of a batch is a view, and would bring the other callers' rows along.
+        # A row of a batch is a view, and would bring the other clients' rows along.
         torch.save(result.clone(), saved)
         return saved.getvalue()
     try:
@@ -108,15 +109,15 @@ def to_bytes(result: Any) -> bytes | bytearray:
 
 def _indented(value: Any, margin: str) -> str:
     """As `json.dumps(value, indent=2)`, which leaves its C encoder unused (benchmark `echo`)."""
-    kind, inner = type(value), margin + "  "
-    if kind in _SCALARS:
+    cls, inner = type(value), margin + "  "
+    if cls in _SCALARS:
         return _flat("").encode(value)
-    if kind not in (list, dict) or not value:
+    if cls not in (list, dict) or not value:
         return json.dumps(value, indent=2).replace("\n", margin)
-    if _SCALARS.issuperset(map(type, value if kind is list else value.values())):
+    if _SCALARS.issuperset(map(type, value if cls is list else value.values())):
         text = _flat(inner).encode(value)
         return f"{text[0]}{inner}{text[1:-1]}{margin}{text[-1]}"
-    if kind is list:
+    if cls is list:
         return f"[{inner}{f',{inner}'.join([_indented(item, inner) for item in value])}{margin}]"
     # A key is written as it is in `{KEY: 0}`.
     pairs = [_flat("").encode({k: 0})[1:-2] + _indented(v, inner) for k, v in value.items()]

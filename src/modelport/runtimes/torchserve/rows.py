@@ -19,15 +19,15 @@ _LENGTH = 4  # before the bytes of a BYTES element
 class Call(RequestProcessor):
     """One request on its way through the handler."""
 
-    __slots__ = ("_kinds", "given", "held", "id", "row", "source")
+    __slots__ = ("_types", "held", "id", "parameters", "row", "source")
 
     def __init__(self, source: Request, id: str, decode: bool) -> None:
         """`decode` says whether JSON and text are, by their Content-Type."""
-        self.source, self.id, self.given = source, id, source.parameters or {}
+        self.source, self.id, self.parameters = source, id, source.parameters or {}
         self.response, self.status, self.phrase = {}, 200, None
-        self.held = b""  # the pieces so far, for a caller that takes no stream
+        self.held = b""  # the pieces so far, for a client that takes no stream
         self.row: dict[str, Any] = {}
-        self._kinds: dict[str, str] = {}
+        self._types: dict[str, str] = {}
         for tensor in source.inputs:
             self._take(tensor, decode)
 
@@ -35,8 +35,8 @@ class Call(RequestProcessor):
         """`request` has the headers, and is made only for a handler that reads them."""
         if name != "request":
             raise AttributeError(name)
-        headers: dict[str, Any] = {part: {"content-type": k} for part, k in self._kinds.items()}
-        headers.update(item for item in self.given.items() if item[0][:1] != ":")
+        headers: dict[str, Any] = {part: {"content-type": k} for part, k in self._types.items()}
+        headers.update(item for item in self.parameters.items() if item[0][:1] != ":")
         self.request = headers
         return headers
 
@@ -48,7 +48,7 @@ class Call(RequestProcessor):
             self.row[name] = (bf16_to_float(array) if tensor.datatype == "BF16" else array).tolist()
         elif name == payload.BODY:
             del data[:_LENGTH]
-            header = self.given.get("Content-Type") or _content_type(self.given)
+            header = self.parameters.get("Content-Type") or _content_type(self.parameters)
             parts = multipart.read(bytes(data), str(header)) if _read_type(header)[2] else ()
             for part in parts:
                 self._add(part.name, part.kind, bytearray(part.data), decode)
@@ -58,20 +58,20 @@ class Call(RequestProcessor):
         else:
             self._add(name.removeprefix(payload.RAW), "", data[_LENGTH:], False)
         if len(self.source.inputs) == 1 and name[:1] != payload.RAW and name != "data":
-            self.row[payload.BODY] = self.row[name]  # a caller with tensors names them as it likes
+            self.row[payload.BODY] = self.row[name]  # a client with tensors names them as it likes
 
     def _add(self, name: str, header: object, data: bytearray, decode: bool) -> None:
         """As in TorchServe, a type's letter case counts, and what cannot be decoded stays bytes."""
         value: Any = data
-        kind, charset, _ = _read_type(header)
+        media_type, charset, _ = _read_type(header)
         try:
-            if decode and kind == media_types.JSON:
+            if decode and media_type == media_types.JSON:
                 value = json.loads(media_types.text(data, charset) if charset else data)
-            elif decode and kind.startswith("text"):
+            elif decode and media_type.startswith("text"):
                 value = media_types.text(data, charset or "utf-8")
         except (ServingError, ValueError, RecursionError):
             pass
-        self.row[name], self._kinds[name] = value, kind
+        self.row[name], self._types[name] = value, media_type
 
 
 def _content_type(headers: dict[str, Any]) -> Any:

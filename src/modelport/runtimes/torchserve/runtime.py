@@ -1,4 +1,4 @@
-"""Give a batch's rows to the handler, and turn its results into answers."""
+"""Give a batch's rows to the handler, and turn its results into responses."""
 
 from __future__ import annotations
 
@@ -22,11 +22,13 @@ from modelport.core.spec import ModelSpec, Signature, Traits
 from modelport.runtimes import user_code
 from modelport.runtimes.torchserve import envelopes, loading
 from modelport.runtimes.torchserve.envelopes import Envelope
-from modelport.runtimes.torchserve.responses import Answers, refusal
+from modelport.runtimes.torchserve.responses import Responder, handler_error
 from modelport.runtimes.torchserve.rows import Call
 
 
 class HandlerRuntime(Runtime):
+    """The handler of a TorchServe archive, with its context, envelope and metrics."""
+
     discloses_exceptions = False
 
     def __init__(self, launch: LaunchConfig, host: Host) -> None:
@@ -50,7 +52,7 @@ class HandlerRuntime(Runtime):
         context.header_key_sequence_id = rules.sequence_id
         context.header_key_sequence_start = rules.sequence_start
         context.header_key_sequence_end = rules.sequence_end
-        context.cl_socket = self._answers = Answers(host, setup)
+        context.cl_socket = self._responder = Responder(host, setup)
         ts.provide()
         loading.enter(Path(launch.path), rules.hidden_variables)
         self._handle = loading.load(setup.handler, Path(launch.path), context)
@@ -82,7 +84,7 @@ class HandlerRuntime(Runtime):
             except ServingError as error:
                 responses[request] = Response(error=self._host.report(error))
                 continue
-            if "True" in (call.given.get("explain"), call.given.get("describe")):
+            if "True" in (call.parameters.get("explain"), call.parameters.get("describe")):
                 groups.append([(call, envelope)])
             else:
                 groups[0].append((call, envelope))
@@ -93,22 +95,22 @@ class HandlerRuntime(Runtime):
                     responses[call.source] = response
         finally:
             self._metrics.running = False
-            self._answers.calls = {}
+            self._responder.calls = {}
         return [responses[request] for request in requests]
 
     def _read(self, request: Request) -> tuple[Call, Envelope | None]:
-        # A caller with tensors chooses the id itself, and two may choose the same.
-        given = request.id if payload.STREAM in (request.parameters or ()) else ""
-        call = Call(request, given or f"{self._own_ids}{request.key:012x}", self._rules.decode)
+        # A client with tensors chooses the id itself, and two may choose the same.
+        chosen = request.id if payload.STREAM in (request.parameters or ()) else ""
+        call = Call(request, chosen or f"{self._own_ids}{request.key:012x}", self._rules.decode)
         if self._setup.stateful:
             call.request.setdefault(self._rules.sequence_id, str(call.request["sequence_id"]))
             call.response[self._rules.sequence_id] = call.request[self._rules.sequence_id]
-        kind = self._envelope or (
-            envelopes.Instances if call.given.get(payload.INSTANCES) else None
+        wrapper = self._envelope or (
+            envelopes.Instances if call.parameters.get(payload.INSTANCES) else None
         )
-        if kind is None or call.given.get("describe") == "True":
+        if wrapper is None or call.parameters.get("describe") == "True":
             return call, None
-        return call, kind(call, self._context)
+        return call, wrapper(call, self._context)
 
     def _predict(self, group: list[tuple[Call, Envelope | None]]) -> list[Response | None]:
         rows: list[Any] = []
@@ -123,13 +125,13 @@ class HandlerRuntime(Runtime):
         context, wanted = self._context, len(rows)
         context.request_processor = owners
         context.request_ids = self._metrics.request_ids = dict(enumerate([c.id for c in owners]))
-        self._answers.calls = {call.id: call for call in owners}
+        self._responder.calls = {call.id: call for call in owners}
         results = self._call_handler(rows)
         # Alone in its envelope, a request may have any number of results.
         free = len(group) == 1 and group[0][1] is not None
         if not (isinstance(results, list) or (free and isinstance(group[0][1], envelopes.KServe))):
-            kind = type(results).__name__
-            message = f"Invalid model predict output: the handler returned a {kind}, not a list"
+            returned = type(results).__name__
+            message = f"Invalid model predict output: the handler returned a {returned}, not a list"
             raise ServingError(message, Code.UNKNOWN)
         if not free and len(results) != wanted:
             raise envelopes.mismatch(len(results), wanted)
@@ -143,9 +145,9 @@ class HandlerRuntime(Runtime):
                     result = envelope.wrap(results if free else results[at : at + count])
                 if self._setup.continuous and context.stopping_criteria:
                     stop = context.stopping_criteria[at](result)
-                    responses.append(self._answers.step(call, result, stop is None or bool(stop)))
+                    responses.append(self._responder.step(call, result, stop is None or bool(stop)))
                 else:
-                    responses.append(self._answers.last(call, result))
+                    responses.append(self._responder.last(call, result))
             except ServingError as error:
                 responses.append(Response(error=self._host.report(error)))
             at += count
@@ -158,7 +160,7 @@ class HandlerRuntime(Runtime):
             if type(results) is not list:
                 results = user_code.resolve(results)
         except PredictionException as error:
-            raise refusal(error.message, error.error_code) from None
+            raise handler_error(error.message, error.error_code) from None
         except InputError as error:
             raise ServingError(f"Prediction failed: {error}", Code.UNKNOWN) from None
         except (Exception, SystemExit) as error:

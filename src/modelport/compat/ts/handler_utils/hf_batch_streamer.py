@@ -8,7 +8,7 @@ from transformers import TextIteratorStreamer
 
 
 class TextIteratorStreamerBatch:
-    """Each item has a `{"text": ...}` for every row."""
+    """A streamer for `generate`, each of whose items has a `{"text": ...}` for every row."""
 
     def __init__(
         self,

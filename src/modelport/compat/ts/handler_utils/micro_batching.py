@@ -13,7 +13,7 @@ HANDLER_METHODS = ["preprocess", "inference", "postprocess"]
 
 
 class MicroBatching:
-    """It takes the place of a handler's `handle`. `parallelism` has the threads of each step."""
+    """A replacement for a handler's `handle`. `parallelism` has the threads of each step."""
 
     def __init__(
         self,

@@ -11,13 +11,13 @@ Step = TypeVar("Step", bound=Callable[..., Any])
 
 
 def timed(func: Step) -> Step:
-    """The metric is `ts_handler_` and the step's name."""
+    """Report a step's duration as the metric `ts_handler_` and the step's name."""
 
     @functools.wraps(func)
     def step(self: Any, *arguments: Any, **options: Any) -> Any:
         context = getattr(self, "context", None)
-        own = (getattr(context, "model_yaml_config", None) or {}).get("handler")
-        if context is None or not (isinstance(own, dict) and own.get("profile")):
+        settings = (getattr(context, "model_yaml_config", None) or {}).get("handler")
+        if context is None or not (isinstance(settings, dict) and settings.get("profile")):
             return func(self, *arguments, **options)
         began = _now()
         result = func(self, *arguments, **options)
@@ -28,7 +28,7 @@ def timed(func: Step) -> Step:
 
 
 def _now() -> float:
-    """Once the GPU has done what it was given."""
+    """Return the time, once the GPU has finished its work."""
     torch = sys.modules.get("torch")
     if torch is not None and torch.cuda.is_initialized():
         torch.cuda.synchronize()

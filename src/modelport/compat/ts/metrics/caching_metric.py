@@ -14,6 +14,8 @@ logger = logging.getLogger(__name__)
 
 
 class CachingMetric:
+    """A metric that gives `report` each sample, as `torchserve.metrics.samples` takes it."""
+
     def __init__(
         self,
         metric_name: str,
@@ -22,12 +24,11 @@ class CachingMetric:
         metric_type: MetricTypes,
         report: Callable[[tuple[Any, ...]], None],
     ) -> None:
-        """`report` is given each sample, as `torchserve.metrics.samples` takes it."""
         self.metric_name = str(metric_name)
         self.unit = NAMES.get(unit, str(unit))
         self.dimension_names = [str(name) for name in dimension_names]
         self.metric_type = metric_type
-        self._kind = metric_type.value
+        self._type = metric_type.value
         self._report = report
 
     def add_or_update(
@@ -38,12 +39,12 @@ class CachingMetric:
             number = float(value)
             if len(dimension_values) != len(self.dimension_names):
                 raise ValueError(f"expected a value for each of {self.dimension_names}")
-            if self._kind == "counter" and not number >= 0:
+            if self._type == "counter" and not number >= 0:
                 raise ValueError(f"a counter cannot grow by {number}")
         except (TypeError, ValueError) as error:
             logger.error("The metric `%s` was not updated: %s", self.metric_name, error)
             return
-        declared = self._kind, self.unit, tuple(self.dimension_names)
+        declared = self._type, self.unit, tuple(self.dimension_names)
         values = tuple(map(str, dimension_values))
         self._report((self.metric_name, declared, values, number, str(request_id or "")))
 

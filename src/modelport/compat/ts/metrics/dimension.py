@@ -8,6 +8,8 @@ from typing import Any
 
 @dataclass(unsafe_hash=True)
 class Dimension:
+    """One label of a sample, with its value."""
+
     name: str
     value: Any
 

@@ -1,15 +1,13 @@
 """What `context.metrics` raises."""
 
-from __future__ import annotations
-
 
 class MetricsCacheKeyError(KeyError):
-    pass
+    """A metric that was not defined."""
 
 
 class MetricsCacheTypeError(TypeError):
-    pass
+    """A metric type that is not one of MetricTypes."""
 
 
 class MetricsCacheValueError(ValueError):
-    pass
+    """A unit that does not suit the metric."""

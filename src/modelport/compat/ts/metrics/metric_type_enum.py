@@ -1,11 +1,11 @@
 """The kinds of metric."""
 
-from __future__ import annotations
-
 from enum import Enum
 
 
 class MetricTypes(Enum):
+    """A metric's type, as Prometheus has them."""
+
     COUNTER = "counter"
     GAUGE = "gauge"
     HISTOGRAM = "histogram"

@@ -16,18 +16,18 @@ Dimensions = Sequence[Dimension]
 
 
 class MetricsStore:
-    """A sample gets the dimensions `ModelName` and `Level`, unless it has them."""
+    """A handler's metrics. A sample gets the dimensions `ModelName` and `Level` by default."""
 
     def __init__(
         self, host: Host, model_name: str, declared: Mapping[str, tuple[str, str, Sequence[str]]]
     ) -> None:
         self.model_name = model_name
         self.request_ids: dict[int, str] = {}
-        self.running = False  # while a batch is, samples travel with its answers
+        self.running = False  # while a batch is, samples travel with its responses
         self._host = host
         self._metrics: dict[tuple[str, MetricTypes], CachingMetric] = {}
-        for name, (kind, unit, dimensions) in declared.items():
-            self.add_metric_to_cache(name, unit, dimensions, MetricTypes(kind))
+        for name, (metric_type, unit, dimensions) in declared.items():
+            self.add_metric_to_cache(name, unit, dimensions, MetricTypes(metric_type))
 
     def add_metric_to_cache(
         self,
@@ -48,7 +48,7 @@ class MetricsStore:
         return self._metrics[metric_name, metric_type]
 
     def cache_keys(self) -> list[str]:
-        return [f"{kind.value}:{name}" for name, kind in self._metrics]
+        return [f"{metric_type.value}:{name}" for name, metric_type in self._metrics]
 
     def add_metric(
         self,
@@ -114,11 +114,11 @@ class MetricsStore:
         value: float,
         unit: str,
         labels: dict[str, Any],
-        kind: MetricTypes,
+        metric_type: MetricTypes,
         requests: str,
     ) -> None:
-        metric = self._metrics.get((name, kind))
-        metric = metric or self.add_metric_to_cache(name, unit, list(labels), kind)
+        metric = self._metrics.get((name, metric_type))
+        metric = metric or self.add_metric_to_cache(name, unit, list(labels), metric_type)
         names = metric.dimension_names
         # TorchServe goes by their order alone.
         values = [labels[n] for n in names] if labels.keys() == {*names} else [*labels.values()]

@@ -10,4 +10,6 @@ NAMES: dict[str | None, str] = {
 
 
 class Units:
+    """The long names, where TorchServe has them."""
+
     units = NAMES

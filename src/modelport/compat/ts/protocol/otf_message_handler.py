@@ -1,4 +1,4 @@
-"""Answers that a handler sends before it returns."""
+"""Responses that a handler sends before it returns."""
 
 from __future__ import annotations
 

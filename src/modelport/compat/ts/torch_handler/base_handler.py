@@ -27,9 +27,7 @@ XLA_AVAILABLE = IPEX_AVAILABLE = False
 ONNX_AVAILABLE = importlib.util.find_spec("onnxruntime") is not None
 
 if torch.cuda.is_available() and torch.cuda.get_device_capability() >= (8, 0):
-    torch.set_float32_matmul_precision(
-        "high"
-    )  # as TorchServe, whose answers would otherwise differ
+    torch.set_float32_matmul_precision("high")  # as TorchServe, or the results would differ
 
 
 def setup_ort_session(model_pt_path: str, map_location: str | None, gpu: int = 0) -> Any:
@@ -57,6 +55,8 @@ def run_steps(handler: Any, data: Any, context: Any, predict: Callable[[Any], An
 
 
 class BaseHandler(ABC):  # noqa: B024
+    """A handler that loads a PyTorch model, and runs `preprocess`, `inference`, `postprocess`."""
+
     # On the class, since many subclasses have an `__init__` that does not call this one.
     model: Any = None
     mapping: Any = None
@@ -77,9 +77,7 @@ class BaseHandler(ABC):  # noqa: B024
         self.model_yaml_config = getattr(context, "model_yaml_config", None) or {}
         folder, gpu = context.system_properties["model_dir"], context.system_properties["gpu_id"]
         self.map_location = "cuda" if gpu is not None and torch.cuda.is_available() else "cpu"
-        self.device = (
-            torch.device("cuda", gpu) if self.map_location == "cuda" else torch.device("cpu")
-        )
+        self.device = torch.device(f"cuda:{gpu}" if self.map_location == "cuda" else "cpu")
         about = (self.manifest or {}).get("model", {})
         file = about.get("serializedFile")
         self.model_pt_path = os.path.join(folder, file) if file else None
@@ -88,25 +86,21 @@ class BaseHandler(ABC):  # noqa: B024
             self.model.to(self.device)
             self.model.eval()
         else:
-            self.model = _load_whole_model(self, self.model_pt_path or "")
+            self.model = _load_serialized_model(self, self.model_pt_path or "")
         if (options := _compile_options(self.model_yaml_config.get("pt2"))) is not None:
             try:
                 self.model = torch.compile(self.model, **options)
             except Exception as error:
                 logger.warning("The model runs uncompiled, as torch.compile failed: %s", error)
             else:
-                logger.info(
-                    "Compiled model with %s", ", ".join(f"{k} {v}" for k, v in options.items())
-                )
+                shown = ", ".join(f"{k} {v}" for k, v in options.items())
+                logger.info("Compiled model with %s", shown)
         self.mapping = load_label_mapping(os.path.join(folder, "index_to_name.json"))
         self.initialized = True
 
     def handle(self, data: Any, context: Any) -> Any:
         return run_steps(
-            self,
-            data,
-            context,
-            lambda rows: self.postprocess(self.inference(self.preprocess(rows))),
+            self, data, context, lambda x: self.postprocess(self.inference(self.preprocess(x)))
         )
 
     @timed
@@ -140,9 +134,8 @@ class BaseHandler(ABC):  # noqa: B024
     # Subclasses call and override these too, so they keep TorchServe's names.
 
     def _is_explain(self) -> bool:
-        self.explain = (
-            bool(self.context) and self.context.get_request_header(0, "explain") == "True"
-        )
+        header = self.context and self.context.get_request_header(0, "explain")
+        self.explain = bool(header == "True")
         return self.explain
 
     def _is_describe(self) -> bool:
@@ -156,7 +149,7 @@ class BaseHandler(ABC):  # noqa: B024
             raise FileNotFoundError(f"the archive lacks its model file, {model_file}")
         classes = list_classes_from_module(importlib.import_module(model_file.partition(".")[0]))
         if len(classes) != 1:
-            names = [kind.__name__ for kind in classes]
+            names = [cls.__name__ for cls in classes]
             raise ValueError(f"{model_file} defines the classes {names}; expected just one")
         model = classes[0]()
         if model_pt_path:
@@ -164,8 +157,8 @@ class BaseHandler(ABC):  # noqa: B024
         return model
 
     def _use_torch_export_aot_compile(self) -> bool:
-        given = getattr(self, "model_yaml_config", {}).get("pt2")
-        export = given.get("export") if isinstance(given, dict) else None
+        pt2 = getattr(self, "model_yaml_config", {}).get("pt2")
+        export = pt2.get("export") if isinstance(pt2, dict) else None
         return isinstance(export, dict) and export.get("aot_compile") is True
 
     def _load_torch_export_aot_compile(self, model_so_path: str) -> Any:
@@ -190,7 +183,7 @@ class BaseHandler(ABC):  # noqa: B024
         return value, profile
 
 
-def _load_whole_model(handler: BaseHandler, path: str) -> Any:
+def _load_serialized_model(handler: BaseHandler, path: str) -> Any:
     if path.endswith(".pt"):
         model = handler._load_torchscript_model(path)
         model.eval()
@@ -206,21 +199,21 @@ def _load_whole_model(handler: BaseHandler, path: str) -> Any:
 
 
 def _run_session(session: Any, data: Any) -> Any:
-    """TorchServe leaves this to a subclass, so its built-in handlers cannot run ONNX."""
+    """Run an ONNX model. TorchServe leaves this to a subclass, so its own handlers cannot."""
     outputs = session.run(None, {session.get_inputs()[0].name: data.cpu().numpy()})
     return torch.from_numpy(outputs[0])
 
 
-def _compile_options(given: Any) -> dict[str, Any] | None:
+def _compile_options(pt2: Any) -> dict[str, Any] | None:
     """From `pt2`: a backend's name, options, or those under `compile`. None if it is off."""
-    if isinstance(given, str):
-        given = {"backend": given}
-    if given is None or (isinstance(given, dict) and "export" in given and "compile" not in given):
+    if isinstance(pt2, str):
+        pt2 = {"backend": pt2}
+    if pt2 is None or (isinstance(pt2, dict) and "export" in pt2 and "compile" not in pt2):
         return None
-    if not isinstance(given, dict) or not isinstance(given.get("compile", {}), dict):
-        raise ValueError(f"`pt2` is {given!r}; expected `compile:` with `enable: true` under it")
-    options = dict(given.get("compile", given))
-    enabled = options.pop("enable", "compile" not in given)
+    if not isinstance(pt2, dict) or not isinstance(pt2.get("compile", {}), dict):
+        raise ValueError(f"`pt2` is {pt2!r}; expected `compile:` with `enable: true` under it")
+    options = dict(pt2.get("compile", pt2))
+    enabled = options.pop("enable", "compile" not in pt2)
     if enabled is not True or not check_valid_pt2_backend(options.get("backend", "inductor")):
         return None
     return options

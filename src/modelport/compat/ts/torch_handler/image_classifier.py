@@ -11,6 +11,8 @@ from modelport.compat.ts.utils.util import map_class_to_label
 
 
 class ImageClassifier(VisionHandler):
+    """The built-in handler `image_classifier`."""
+
     topk = 5
     image_processing = transforms.for_imagenet()
 

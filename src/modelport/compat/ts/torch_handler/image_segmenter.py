@@ -11,6 +11,8 @@ from modelport.compat.ts.torch_handler.vision_handler import VisionHandler
 
 
 class ImageSegmenter(VisionHandler):
+    """The built-in handler `image_segmenter`."""
+
     image_processing = transforms.for_imagenet()
 
     def postprocess(self, data: Any) -> Any:

@@ -10,6 +10,8 @@ from modelport.compat.ts.utils.util import map_class_to_label
 
 
 class ObjectDetector(VisionHandler):
+    """The built-in handler `object_detector`."""
+
     threshold = 0.5
     image_processing = transforms.Compose([transforms.to_tensor])
 
@@ -20,9 +22,9 @@ class ObjectDetector(VisionHandler):
             [
                 {**map_class_to_label([[box]], self.mapping, [[label]])[0], "score": score}
                 for box, label, score in zip(
-                    *(found[key].tolist() for key in ("boxes", "labels", "scores"))
+                    *(detected[key].tolist() for key in ("boxes", "labels", "scores"))
                 )
                 if score >= self.threshold
             ]
-            for found in data
+            for detected in data
         ]

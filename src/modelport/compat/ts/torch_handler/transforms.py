@@ -1,4 +1,7 @@
-"""The built-in handlers' preprocessing. It gives torchvision's numbers, with Pillow alone."""
+"""The built-in handlers' preprocessing.
+
+It gives torchvision's numbers with Pillow alone, so that torchvision need not be installed.
+"""
 
 from __future__ import annotations
 
@@ -13,6 +16,8 @@ from modelport.compat.ts.input_error import InputError
 
 
 class Compose:
+    """Transforms that are applied in turn."""
+
     def __init__(self, transforms: Sequence[Callable[[Any], Any]]) -> None:
         self.transforms = list(transforms)
 
@@ -23,12 +28,12 @@ class Compose:
 
 
 def to_rgb(image: Any) -> Any:
-    """TorchServe fails on a grey or transparent picture."""
+    """Convert a grey or transparent image, on which TorchServe fails."""
     return image if image.mode == "RGB" else image.convert("RGB")
 
 
 def resize(image: Any) -> Any:
-    """To a shorter side of 256."""
+    """Scale an image to a shorter side of 256."""
     short = min(image.size)
     size = [int(256 * side / short) for side in image.size]
     if Image.MAX_IMAGE_PIXELS and size[0] * size[1] > Image.MAX_IMAGE_PIXELS:
@@ -43,7 +48,7 @@ def crop(image: Any) -> Any:
 
 
 def to_tensor(image: Any) -> Any:
-    """Channels first, from 0 to 1."""
+    """Return the pixels with channels first, from 0 to 1."""
     pixels = np.atleast_3d(np.array(image if image.mode == "L" else to_rgb(image)))
     return torch.from_numpy(pixels).permute(2, 0, 1).contiguous().float().div_(255)
 

@@ -18,6 +18,8 @@ from modelport.compat.ts.torch_handler.base_handler import BaseHandler
 
 
 class VisionHandler(BaseHandler):
+    """A handler that decodes images, and explains its results by integrated gradients."""
+
     image_processing: Any  # from a Pillow image to a tensor; a subclass brings it
 
     def initialize(self, context: Any) -> None:
@@ -38,29 +40,29 @@ class VisionHandler(BaseHandler):
         """A row has an image's file, that in base64, or the numbers that the model takes."""
         tensors = []
         for row in data:
-            given = row.get("data") or row.get("body")
-            if not given:
+            image = row.get("data") or row.get("body")
+            if not image:
                 raise InputError("the request has no image; expected a body, or the field `data`")
-            if isinstance(given, (str, bytes, bytearray)):
-                tensors.append(self.image_processing(_open(given)))
+            if isinstance(image, (str, bytes, bytearray)):
+                tensors.append(self.image_processing(_open(image)))
             else:
-                tensors.append(torch.tensor(given, dtype=torch.float32))
+                tensors.append(torch.tensor(image, dtype=torch.float32))
         return torch.stack(tensors).to(self.device)
 
     def get_insights(self, tensor_data: Any, _: Any, target: Any = 0) -> Any:
         return self.ig.attribute(tensor_data, target=int(target), n_steps=15).tolist()
 
 
-def _open(given: str | bytes | bytearray) -> Any:
+def _open(image: str | bytes | bytearray) -> Any:
     try:
-        return Image.open(io.BytesIO(base64.b64decode(given) if isinstance(given, str) else given))
+        return Image.open(io.BytesIO(base64.b64decode(image) if isinstance(image, str) else image))
     except (UnidentifiedImageError, ValueError):
-        form = "base64 text of an image" if isinstance(given, str) else "an image"
+        form = "base64 text of an image" if isinstance(image, str) else "an image"
         raise InputError(f"the request is not {form} in a format that Pillow reads") from None
 
 
 class _IntegratedGradients:
-    """From a baseline of zeros, by Gauss-Legendre quadrature: Captum's defaults."""
+    """A stand-in for Captum's, with its defaults: a zero baseline and Gauss-Legendre quadrature."""
 
     def __init__(self, model: Any) -> None:
         self._model = model

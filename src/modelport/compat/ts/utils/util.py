@@ -27,6 +27,8 @@ PT2Backend: Any = enum.Enum(  # type: ignore[misc]
 
 
 class PredictionException(Exception):  # noqa: N818
+    """The error by which a handler chooses its response's status and message."""
+
     def __init__(self, message: Any, error_code: int = 500) -> None:
         super().__init__(message)
         self.message = message
@@ -39,8 +41,8 @@ class PredictionException(Exception):  # noqa: N818
 def list_classes_from_module(module: ModuleType, parent_class: type | None = None) -> list[Any]:
     """Those that it defines itself, in the order of their names."""
     members = (value for _, value in sorted(vars(module).items()) if isinstance(value, type))
-    own = (kind for kind in members if kind.__module__ == module.__name__)
-    return list(dict.fromkeys(kind for kind in own if issubclass(kind, parent_class or object)))
+    defined = (cls for cls in members if cls.__module__ == module.__name__)
+    return list(dict.fromkeys(cls for cls in defined if issubclass(cls, parent_class or object)))
 
 
 def check_valid_pt2_backend(backend: str) -> bool:
@@ -56,14 +58,14 @@ def load_label_mapping(mapping_file_path: str) -> dict[str, str] | None:
         return None
     name = os.path.basename(mapping_file_path)
     try:
-        given = json.loads(Path(mapping_file_path).read_bytes())
+        mapping = json.loads(Path(mapping_file_path).read_bytes())
     except ValueError as error:
         raise ValueError(f"{name} is not valid JSON: {error}") from None
-    if not isinstance(given, dict):
+    if not isinstance(mapping, dict):
         raise ValueError(f'{name} is no object; expected {{"0": "label", ...}}')
-    if isinstance(given.get("object_type_names"), list):
-        return {str(number): label for number, label in enumerate(given["object_type_names"])}
-    labels = {key: v[-1] if v and isinstance(v, list) else v for key, v in given.items()}
+    if isinstance(mapping.get("object_type_names"), list):
+        return {str(number): label for number, label in enumerate(mapping["object_type_names"])}
+    labels = {key: v[-1] if v and isinstance(v, list) else v for key, v in mapping.items()}
     for key, label in labels.items():
         if not isinstance(label, str):
             raise ValueError(f"{name} has {label!r} for class {key}; expected text")

@@ -11,7 +11,7 @@ _NAME = "CA_REPOSITORY_ARN"
 
 
 def pip_variables() -> dict[str, str]:
-    """The token goes into pip's environment, where other users cannot read it."""
+    """Return the index as a variable, since other users could read its token in an argument."""
     arn = os.environ.get(_NAME, "").strip()
     if not arn:
         return {}
@@ -29,8 +29,8 @@ def pip_variables() -> dict[str, str]:
     try:
         client = session.get_session().create_client("codeartifact", match[1])
         token = client.get_authorization_token(**domain)["authorizationToken"]
-        answer = client.get_repository_endpoint(**domain, repository=match[4], format="pypi")
+        endpoint = client.get_repository_endpoint(**domain, repository=match[4], format="pypi")
     except (exceptions.BotoCoreError, exceptions.ClientError) as error:
         raise SetupError(f"{_NAME} cannot be reached: {clip(error, 300)}") from None
-    scheme, _, rest = answer["repositoryEndpoint"].rstrip("/").partition("://")
+    scheme, _, rest = endpoint["repositoryEndpoint"].rstrip("/").partition("://")
     return {"PIP_INDEX_URL": f"{scheme}://aws:{quote(token, safe='')}@{rest}/simple/"}

@@ -38,8 +38,8 @@ def shows_its_end(name: str) -> bool:
 def is_cut_short(path: Path, name: str) -> bool:
     """Whether a download that came with no length ends before its format says."""
     with path.open("rb") as file:
-        is_whole = _test_for(name) or _by_first_bytes
-        return not is_whole(file)
+        is_complete = _test_for(name) or _by_first_bytes
+        return not is_complete(file)
 
 
 def _test_for(name: str) -> Callable[[BinaryIO], bool] | None:
@@ -71,7 +71,7 @@ def _zip(file: BinaryIO) -> bool:
 
 
 def _tar(file: BinaryIO) -> bool:
-    """`tarfile` takes a cut between members, or in a header, for the archive's end."""
+    """Look for the end marker: `tarfile` takes a cut between members or in a header for the end."""
     import lzma
     import tarfile
     import zlib

@@ -1,7 +1,7 @@
-"""Keep copies of a remote place's files in the cache, and fetch only what changed.
+"""Keep copies of a remote store's files in the cache, and fetch only what changed.
 
 An entry holds `items.json` and, under `files/NAME`, the files. Beside the entries of a URL's
-listing lies `listing.json`, which stands in when the place cannot be reached at start.
+listing lies `listing.json`, which stands in when the store cannot be reached at start.
 """
 
 import contextlib
@@ -24,7 +24,7 @@ from modelport.formats.storage.remote.store import Item, Listing, RemoteStore, U
 log = logging.getLogger(__name__)
 
 _LISTING = "listing.json"
-_RETRY_REFUSED = 300.0  # seconds; polling would otherwise download a broken model at each look
+_RETRY_REJECTED = 300.0  # seconds; polling would otherwise download a broken model at each poll
 _THIS_RUN = " run "  # joins a server's tag to the one that makes a file be fetched once each run
 # Weights are hard-linked from the Hub's cache. Other files are copied, since a model may edit them.
 _LINKED = (".safetensors", ".bin", ".onnx")
@@ -34,7 +34,7 @@ class Mirror:
     """The copies of one URL's files. Its methods block, and raise SetupError."""
 
     def __init__(self, url: str, for_training: bool = False) -> None:
-        """Data `for_training` must be whole and current, and a job may write in its copy."""
+        """Data `for_training` must be complete and current, and a job may write in its copy."""
         self._store = _store(url)
         self.url = self._store.url
         self.identity = cache.digest((self.url.rstrip("/"), *self._store.scope))
@@ -45,9 +45,9 @@ class Mirror:
         self._listed = False
         self._outage: str | None = None  # why the last listing is the cache's
         self._fetched: dict[str, bool] = {}  # for each model, whether its copy was current
-        self._refused: dict[str, tuple[float, str]] = {}  # by an entry's key: until when, and why
+        self._rejected: dict[str, tuple[float, str]] = {}  # by an entry's key: until when, and why
         self._unsaved: Listing | None = None  # it is saved once a model has been fetched from it
-        self._strays: set[str] = set()
+        self._invalid: set[str] = set()
         self._unknown = uuid.uuid4().hex  # the tag of what has none: it is fetched once each run
 
     def list(self) -> Listing:
@@ -67,7 +67,7 @@ class Mirror:
         finally:
             self._listed = True
         self._outage = None
-        items = self._without_strays(items)
+        items = self._without_invalid(items)
         listing = Listing({path: self._tagged(path, item) for path, item in items.items()}, file)
         saved = _read_listing(cache.family_path(self._family("")))
         # An error page in the place of a folder's index lists none of the folder's files.
@@ -92,9 +92,9 @@ class Mirror:
         `check` is given a new folder. If it raises SetupError, the cache stays as it was.
         """
         model, key = prefix + file, _key(name, items)
-        until, why = self._refused.get(key, (0, ""))
+        until, reason = self._rejected.get(key, (0, ""))
         if time.monotonic() < until:
-            raise SetupError(why)
+            raise SetupError(reason)
 
         def fill(entry: Path) -> None:
             folder = self._fill(name, prefix, file, items, entry)
@@ -102,10 +102,10 @@ class Mirror:
                 check(folder)
             except SetupError as error:
                 where = self.url.rstrip("/") + f"/{prefix}".rstrip("/")
-                why = str(error).replace(f"{folder}/{self.url.rpartition('/')[2]}", self.url)
-                why = why.replace(str(folder), where)
-                self._refused[key] = time.monotonic() + _RETRY_REFUSED, why
-                raise SetupError(why) from None
+                reason = str(error).replace(f"{folder}/{self.url.rpartition('/')[2]}", self.url)
+                reason = reason.replace(str(folder), where)
+                self._rejected[key] = time.monotonic() + _RETRY_REJECTED, reason
+                raise SetupError(reason) from None
 
         try:
             lease = cache.entry(self._family(model), key, fill, lambda _: self._for_training)
@@ -129,7 +129,7 @@ class Mirror:
         return self._fetched.get(model) is False
 
     def save(self, target: Path) -> None:
-        """Download the one file that the URL names, and keep no copy. It appears whole."""
+        """Download the one file that the URL names, and keep no copy. It appears atomically."""
         items, file = self._store.list()
         if file is None:
             raise SetupError(f"{self.url} is a folder; expected a file")
@@ -145,28 +145,28 @@ class Mirror:
                 draft.unlink()
 
     def _tagged(self, path: str, item: Item) -> Item:
-        """A copy that may have been cut short unnoticed is not kept for good."""
+        """Tag an item. One that may be cut short unnoticed gets a tag for this run only."""
         if item.tag and item.size < 0 and not downloads.shows_its_end(path):
             return Item(item.size, item.tag + _THIS_RUN + self._unknown)
         return Item(item.size, item.tag or self._unknown)
 
-    def _without_strays(self, items: dict[str, Item]) -> dict[str, Item]:
-        """S3's keys are flat, so some cannot be a file's path, or are a folder's name too."""
+    def _without_invalid(self, items: dict[str, Item]) -> dict[str, Item]:
+        """Drop the keys that cannot be a file's path, or name a folder too, as S3 allows."""
         odd = {path for path in items if not _is_path(path)}
-        folders = {path[:at] for path in items.keys() - odd for at in _slashes(path)}
-        strays = odd | (folders & items.keys())
-        for path in sorted(strays - self._strays):
+        folders = {path[: m.start()] for path in items.keys() - odd for m in re.finditer("/", path)}
+        invalid = odd | (folders & items.keys())
+        for path in sorted(invalid - self._invalid):
             problem = f"{self.url} holds `{clip(path, 200)}`, which cannot be a file's path"
-            if len(strays) == len(items) or (self._for_training and items[path].size):
+            if len(invalid) == len(items) or (self._for_training and items[path].size):
                 raise SetupError(problem)
             if items[path].size:
                 log.warning("%s; it is left out", problem)
-        self._strays = strays
-        return {path: item for path, item in items.items() if path not in strays}
+        self._invalid = invalid
+        return {path: item for path, item in items.items() if path not in invalid}
 
     def _older_copy(self, model: str, name: str) -> cache.Lease | None:
         family = self._family(model)
-        for folder in sorted(cache.entries(family), key=_made, reverse=True):
+        for folder in sorted(cache.entries(family), key=_creation_time, reverse=True):
             if old_cache.has_unknown_query(_items_of(folder).values()) and not self._takes_old():
                 continue
             if (folder / "files" / name).is_dir() and (lease := cache.find(family, folder.stem)):
@@ -178,7 +178,7 @@ class Mirror:
         return not (self._has_query or old_cache.was_seen_with_query(self.url))
 
     def _carry_over(self, name: str, prefix: str, file: str) -> cache.Lease | None:
-        """A whole copy from version 1 of the cache, whatever the source has now."""
+        """A complete copy from version 1 of the cache, whatever the source has now."""
         if not self._takes_old():
             return None
         for items, unchanged in old_cache.copies(self.url, prefix + file, name):
@@ -211,8 +211,8 @@ class Mirror:
         if missing:
             with _progress(f"{self.url.rstrip('/')}/{prefix}".rstrip("/"), total) as advance:
                 for path, item in missing.items():
-                    least = _size_of_earlier(earlier, path, item)
-                    self._download(prefix + path, item, folder / path, advance, least)
+                    min_size = _size_of_earlier(earlier, path, item)
+                    self._download(prefix + path, item, folder / path, advance, min_size)
         (entry / "items.json").write_text(json.dumps(items))
         return folder
 
@@ -227,9 +227,14 @@ class Mirror:
         return False
 
     def _download(
-        self, path: str, item: Item, target: Path, advance: Callable[[int], object], least: int = 0
+        self,
+        path: str,
+        item: Item,
+        target: Path,
+        advance: Callable[[int], object],
+        min_size: int = 0,
     ) -> None:
-        """A file with no length is known to have at `least` so many bytes."""
+        """Download one file and check it. One with no length must have `min_size` bytes."""
         content = self._store.read(path, item)
         if isinstance(content, Path):
             if not (path.endswith(_LINKED) and self._reuse(content, target)):
@@ -244,22 +249,22 @@ class Mirror:
             problem = f"came with {size} bytes; expected {item.size}"
         elif self._is_web and not self._for_training and downloads.is_error_page(target, path):
             problem = "came as a page of text, such as an error page"
-        elif item.size < 0 and (size < least or downloads.is_cut_short(target, path)):
+        elif item.size < 0 and (size < min_size or downloads.is_cut_short(target, path)):
             problem = f"came with no length, and is cut short or damaged at {size} bytes"
         else:
             return
         raise UnreachableError(f"{self.url}: `{path}` {problem}")
 
     def _family(self, model: str) -> str:
-        kind = "data" if self._for_training else "remote"
-        return f"{kind}-{cache.digest((self.identity, model))}"
+        prefix = "data" if self._for_training else "remote"
+        return f"{prefix}-{cache.digest((self.identity, model))}"
 
     def _save_listing(self, listing: Listing) -> None:
         with contextlib.suppress(OSError):  # `fetch` meets the same error, and reports it
             durable.write_text(cache.family(self._family("")) / _LISTING, json.dumps(listing))
 
     def _saved_listing(self) -> Listing | None:
-        """One that only version 1 of the cache has is carried over."""
+        """Return the cache's listing, carrying over one that only version 1 has."""
         if saved := _read_listing(cache.family_path(self._family(""))):
             ruled_out = old_cache.has_unknown_query(saved.items.values()) and not self._takes_old()
             return None if ruled_out else saved
@@ -289,7 +294,7 @@ def _items_of(entry: Path) -> dict[str, Item]:
 
 
 def _size_of_earlier(earlier: dict[tuple[str, Item], Path], path: str, item: Item) -> int:
-    """Of a copy that an earlier run downloaded with the same tag of the server's, or else 0."""
+    """Return the size of a copy that an earlier run downloaded with the same tag, or else 0."""
     tag, again, _ = item.tag.partition(_THIS_RUN)
     for (known, old), copy in earlier.items() if again else ():
         if known == path and old.tag.partition(_THIS_RUN)[0] == tag:
@@ -312,11 +317,7 @@ def _is_path(path: str) -> bool:
     return not ("\0" in path or too_long or {"", ".", ".."} & {*parts})
 
 
-def _slashes(path: str) -> Iterator[int]:
-    return (match.start() for match in re.finditer("/", path))
-
-
-def _made(entry: Path) -> float:
+def _creation_time(entry: Path) -> float:
     with contextlib.suppress(OSError):
         return (entry / "items.json").stat().st_mtime
     return 0
@@ -341,13 +342,13 @@ def _store(url: str) -> RemoteStore:
 
 def _earlier_files(family: str, name: str) -> dict[tuple[str, Item], Path]:
     """The unchanged files of a family's entries."""
-    found = {}
+    copies = {}
     for entry in cache.entries(family):
         unchanged = manifests.read(entry).keys() - manifests.changed(entry)
         for path, item in _items_of(entry).items():
             if {f"files/{name}/{path}", "items.json"} <= unchanged:
-                found[path, item] = entry / "files" / name / path
-    return found
+                copies[path, item] = entry / "files" / name / path
+    return copies
 
 
 @contextlib.contextmanager

@@ -47,7 +47,7 @@ def note_query(url: str) -> None:
 
 
 def note_carried_over(url: str) -> None:
-    """So that `note_query` still applies once `v1` has been deleted. Raises OSError."""
+    """Record it, so that `note_query` still applies once `v1` is deleted. Raises OSError."""
     cache.family(_queries(url))
 
 

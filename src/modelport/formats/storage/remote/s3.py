@@ -14,8 +14,9 @@ _URL = re.compile(r"s3://(?:(https?://)?([^/]+:[0-9]+)/)?([^/:]+)/*(.*?)/*")
 
 
 class S3Store(RemoteStore):
+    """An object or a prefix in S3. `region` and `address` yield to the URL and to AWS_REGION."""
+
     def __init__(self, url: str, region: str = "", address: str | None = None) -> None:
-        """The last two count where neither the URL nor AWS_REGION says."""
         self.url = url
         if re.match(r"s3://(https?://)?[^/]*@", url):
             raise SetupError("an S3 address cannot hold credentials; set AWS_ACCESS_KEY_ID instead")
@@ -47,9 +48,9 @@ class S3Store(RemoteStore):
             try:
                 return self._list()
             except ClientError as error:
-                if _status(error) != 403 or not (found := self._describe()):
+                if _status(error) != 403 or not (listing := self._describe()):
                     raise
-                return found
+                return listing
 
     def _describe(self) -> Listing | None:
         """The one object that the URL names, for a role that may not list the bucket."""
@@ -60,8 +61,8 @@ class S3Store(RemoteStore):
         weights = [f"{name}.data", f"{name}_data"] if name.endswith(".onnx") else []
         for path in [name, *weights] if name else ():
             try:
-                found = self._client.head_object(Bucket=self._bucket, Key=self._prefix + path)
-                items[path] = Item(found["ContentLength"], found["ETag"])
+                response = self._client.head_object(Bucket=self._bucket, Key=self._prefix + path)
+                items[path] = Item(response["ContentLength"], response["ETag"])
             except ClientError as error:
                 if _status(error) not in (403, 404):  # such a role gets 403 for a missing key
                     raise
@@ -82,35 +83,32 @@ class S3Store(RemoteStore):
     def read(self, path: str, item: Item) -> Iterator[bytes]:
         with self._explained():
             key = self._prefix + path
-            found = self._client.get_object(Bucket=self._bucket, Key=key, IfMatch=item.tag)
-            with contextlib.closing(found["Body"]) as body:
+            response = self._client.get_object(Bucket=self._bucket, Key=key, IfMatch=item.tag)
+            with contextlib.closing(response["Body"]) as body:
                 yield from body.iter_chunks(store.CHUNK)
 
     def save(self, target: Path) -> None:
-        """The one object that the URL names. It needs no right to list the bucket."""
+        """Download the one object that the URL names. It needs no right to list the bucket."""
         with self._explained(), target.open("wb") as file:
-            found = self._client.get_object(Bucket=self._bucket, Key=self._key)
-            file.writelines(found["Body"].iter_chunks(store.CHUNK))
+            response = self._client.get_object(Bucket=self._bucket, Key=self._key)
+            file.writelines(response["Body"].iter_chunks(store.CHUNK))
 
     def _objects(self, prefix: str, strip: str) -> dict[str, Item]:
         pages = self._client.get_paginator("list_objects_v2")
         return {
-            found["Key"].removeprefix(strip): Item(found["Size"], found["ETag"])
+            entry["Key"].removeprefix(strip): Item(entry["Size"], entry["ETag"])
             for page in pages.paginate(Bucket=self._bucket, Prefix=prefix)
-            for found in page.get("Contents", ())
+            for entry in page.get("Contents", ())
         }
 
     @contextlib.contextmanager
     def _explained(self) -> Iterator[None]:
         from botocore import exceptions
 
+        outages = exceptions.ConnectionError, exceptions.HTTPClientError
         try:
             yield
-        except (
-            exceptions.ConnectionError,
-            exceptions.HTTPClientError,
-            exceptions.IncompleteReadError,
-        ) as error:
+        except (*outages, exceptions.IncompleteReadError) as error:
             raise store.failure(self.url, None, error) from None
         except (exceptions.BotoCoreError, exceptions.ClientError) as error:
             raise store.failure(self.url, _status(error), error) from None

@@ -1,4 +1,4 @@
-"""What every kind of remote place can do."""
+"""The interface of a remote store: S3, a web server or the Hugging Face Hub."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
@@ -12,8 +12,10 @@ TIMEOUT = 60.0  # seconds for a connection, and for each read
 
 
 class Item(NamedTuple):
+    """One remote file, as a listing describes it."""
+
     size: int  # -1 if it is not known
-    tag: str  # changes whenever the content does; empty if the place cannot tell
+    tag: str  # changes whenever the content does; empty if the store cannot tell
 
 
 class Listing(NamedTuple):
@@ -27,11 +29,11 @@ class Listing(NamedTuple):
 
 
 class UnreachableError(SetupError):
-    """The place did not respond, hung up or sent a 5xx, so a copy in the cache may stand in."""
+    """An outage: the store did not respond, hung up or sent a 5xx. A cached copy may stand in."""
 
 
 class RemoteStore(ABC):
-    """Both methods raise SetupError."""
+    """The files behind one URL. Its methods block, and raise SetupError."""
 
     url: str  # fit for a log: it has no password and no query
     # What else decides which files `url` names, such as its query. It may hold a secret.
@@ -50,14 +52,14 @@ class RemoteStore(ABC):
 
 
 def failure(what: str, status: int | None, reason: object) -> SetupError:
-    """The error for a response with this HTTP `status`, or for None, no whole response."""
+    """Return the error for an HTTP `status`. None stands for a missing or incomplete response."""
     if status is None or status >= 500 or status in (408, 429):
         return UnreachableError(f"{what} cannot be reached: {reason}")
     return SetupError(f"{what} cannot be read: {reason}")
 
 
 def belongs_to(file: str, other: str) -> bool:
-    """ONNX keeps large weights beside the graph, as `model.onnx.data` or `model.onnx_data`."""
+    """Whether `other` is the file, or ONNX weights beside it such as `model.onnx.data`."""
     return other == file or other.startswith((f"{file}.data", f"{file}_data"))
 
 

@@ -15,15 +15,15 @@ from modelport.formats.storage.remote import signatures, store
 from modelport.formats.storage.remote.store import Item, Listing, RemoteStore, UnreachableError
 
 _PLAIN = "/%:@!$&'()*+,;="
-_DEEPEST = 16  # folders; a link to a parent folder would otherwise never end
+_MAX_DEPTH = 16  # folders; a link to a parent folder would otherwise never end
 
 
 class _NoConnectionError(UnreachableError):
-    """No other request would fare better."""
+    """A failure to connect, after which no other request would fare better."""
 
 
 class _Login(BaseHandler):
-    """Adds the credentials to each request for one origin, also after a redirect, and no other."""
+    """A handler that adds credentials to each request for one origin, also after a redirect."""
 
     def __init__(self, url: str, login: str) -> None:
         self._origin = _origin(url)
@@ -39,24 +39,26 @@ class _Login(BaseHandler):
 
 
 class WebStore(RemoteStore):
+    """A file on a web server, or a folder that is listed by following its index pages."""
+
     def __init__(self, url: str) -> None:
         parts = urlsplit(url)
         login, _, host = parts.netloc.rpartition("@")
         path, query = quote(parts.path, _PLAIN) or "/", quote(parts.query, _PLAIN + "?[]")
         parts = parts._replace(netloc=host, path=path, query=query)
-        self._whole = parts._replace(fragment="").geturl()
+        self._full_url = parts._replace(fragment="").geturl()
         self.url = parts._replace(query="", fragment="").geturl()
         self.scope = signatures.unsigned(query), login.partition(":")[0]
         self._opener = build_opener(*([_Login(self.url, login)] if login else []))
         self._addresses: dict[str, str] = {}
 
     def list(self) -> Listing:
-        item, address = self._describe(self._whole)
+        item, address = self._describe(self._full_url)
         if urlsplit(address).path.endswith("/"):  # perhaps after a redirect
             folder, mark, query = address.partition("?")
             return Listing(dict(self._walk(folder, mark + query, "")))
         name = unquote(self.url.rpartition("/")[2])
-        self._addresses[name] = self._whole
+        self._addresses[name] = self._full_url
         return Listing({name: item}, name)
 
     def read(self, path: str, item: Item) -> Iterator[bytes]:
@@ -67,9 +69,9 @@ class WebStore(RemoteStore):
                 raise UnreachableError(f"the download of {self.url} was cut short")
 
     def _walk(self, address: str, query: str, prefix: str) -> Iterator[tuple[str, Item]]:
-        """The folder's `query` holds for all that is in it."""
-        if prefix.count("/") > _DEEPEST:
-            raise SetupError(f"{self.url} has folders more than {_DEEPEST} deep")
+        """Yield all that is in a folder, to each address of which its `query` applies."""
+        if prefix.count("/") > _MAX_DEPTH:
+            raise SetupError(f"{self.url} has folders more than {_MAX_DEPTH} deep")
         page = _Links()
         with self._open(address + query, "GET") as response:
             page.feed(response.read().decode(errors="replace"))
@@ -87,7 +89,7 @@ class WebStore(RemoteStore):
                 yield path, self._describe(link + query)[0]
 
     def _describe(self, address: str) -> tuple[Item, str]:
-        """A signed URL is good for GET alone, so that is tried too; its body is left unread."""
+        """Return a file's item and final address. A signed URL allows only GET, so try that too."""
         try:
             return self._headers(address, "HEAD")
         except _NoConnectionError:
@@ -128,8 +130,8 @@ class WebStore(RemoteStore):
 
 def _origin(url: str) -> tuple[str, str]:
     parts = urlsplit(url)
-    usual = {"http": ":80", "https": ":443"}.get(parts.scheme, "")
-    return parts.scheme, parts.netloc.lower().removesuffix(usual)
+    default_port = {"http": ":80", "https": ":443"}.get(parts.scheme, "")
+    return parts.scheme, parts.netloc.lower().removesuffix(default_port)
 
 
 class _Links(HTMLParser):

@@ -20,7 +20,7 @@ _TRUTH_WORDS = ("True", "False", "true", "false", "TRUE", "FALSE")
 
 def library_of(model: Any) -> str:
     """The boosting library that a model's class or one of its bases is from, or nothing."""
-    modules = (kind.__module__.partition(".")[0] for kind in type(model).__mro__)
+    modules = (cls.__module__.partition(".")[0] for cls in type(model).__mro__)
     return next((module for module in modules if module in LIBRARIES), "")
 
 
@@ -72,7 +72,7 @@ def _category_probe(model: Any, features: list[Feature], at: int) -> Callable[[s
 
 def _xgboost(booster: Any) -> list[Feature]:
     features = _numbers(booster.feature_names or unnamed(booster.num_features()))
-    categorical = [at for at, kind in enumerate(booster.feature_types or ()) if kind == "c"]
+    categorical = [at for at, code in enumerate(booster.feature_types or ()) if code == "c"]
     if not categorical:
         return features
     trees = json.loads(booster.save_raw("json"))["learner"]["gradient_booster"]
@@ -84,9 +84,8 @@ def _xgboost(booster: Any) -> list[Feature]:
             continue
         values = stored[at]["values"]
         if "offsets" in stored[at]:
-            values = _xgboost_words(
-                feature, np.array(values).astype(np.uint8).tobytes(), stored[at]
-            )
+            data = np.array(values).astype(np.uint8).tobytes()
+            values = _xgboost_words(feature, data, stored[at])
         feature.learn_categories(values)
         feature.is_coded, feature.takes_unknown = True, False
     return features
@@ -161,8 +160,8 @@ def _is_a_word(value: Any) -> bool:
 
 
 def _line(text: str, start: str, end: str = "") -> str:
-    found = re.search(f"^{re.escape(start)}(.*){re.escape(end)}$", text, re.MULTILINE)
-    return found[1] if found else ""
+    match = re.search(f"^{re.escape(start)}(.*){re.escape(end)}$", text, re.MULTILINE)
+    return match[1] if match else ""
 
 
 def _possible_places(
@@ -182,15 +181,15 @@ def _possible_places(
     def reachable(order: slice, is_exact: bool, skips_marked: bool) -> list[set[int]]:
         """For each list, where it can be once all lists before it have a place."""
         sizes = [len(values) for values in lists][order]
-        found: list[set[int]] = [set() for _ in sizes]
+        options: list[set[int]] = [set() for _ in sizes]
         placed = {0}  # how many lists may have a place so far
         for at in range(len(ranges))[order]:
             taken = {n for n in placed if n < len(sizes) and fits(at, sizes[n], is_exact)}
             for n in taken:
-                found[n].add(at)
+                options[n].add(at)
             skipped = placed if skips_marked or at not in marked else set()
             placed = {n + 1 for n in taken} | skipped
-        return found[order] if len(sizes) in placed else []
+        return options[order] if len(sizes) in placed else []
 
     # A plain column of numbers may have been named as categorical too, so that is tried last.
     for rules in ((True, False), (False, False), (True, True), (False, True)):

@@ -60,7 +60,7 @@ def _first_step(model: Any) -> Any:
 
 def _steps(model: Any) -> list[Any]:
     """The steps of a pipeline that a prediction passes; imbalanced-learn's samplers are none."""
-    is_pipeline = any(kind.__name__ == "Pipeline" for kind in type(model).__mro__)
+    is_pipeline = any(cls.__name__ == "Pipeline" for cls in type(model).__mro__)
     steps = [step for _, step in getattr(model, "steps", ())] if is_pipeline else []
     return [s for s in steps if not (s is None or isinstance(s, str) or hasattr(s, "fit_resample"))]
 
@@ -97,14 +97,14 @@ class _Walk:
         self.picks_columns = False
 
     def features(self) -> list[Feature]:
-        found = []
+        features = []
         for at, (name, uses) in enumerate(zip(self._names, self._uses)):
             feature = replace(max(uses, key=_knowledge, default=Feature("", required=False)))
             if at in self._imputed and feature.missing is not None:
                 feature.missing = self._imputed[at]
             feature.name = name
-            found.append(feature)
-        return found
+            features.append(feature)
+        return features
 
     def visit(self, step: Any, places: Places) -> Places:
         """Note how a step uses its columns. Returns those that it gives out unchanged."""
@@ -163,9 +163,8 @@ class _Walk:
         spans = step.output_indices_
         outputs: list[int | None] = [None] * max(span.stop for span in spans.values())
         for key, inner, _ in step.transformers_:
-            unchanged = self.visit(
-                inner, [places[i] for i in step._transformer_to_input_indices[key]]
-            )
+            indices = step._transformer_to_input_indices[key]
+            unchanged = self.visit(inner, [places[i] for i in indices])
             for at, place in zip(range(spans[key].start, spans[key].stop), unchanged):
                 outputs[at] = place
         return outputs
@@ -231,10 +230,10 @@ def _text(name: str, vectorizer: Any) -> Feature:
 
 
 def _of_dict_vectorizer(step: Any) -> list[Feature]:
-    found: dict[str, Feature] = {}
+    features: dict[str, Feature] = {}
     for name, has_value, value in (str(n).partition(step.separator) for n in step.feature_names_):
-        found.setdefault(name, Feature(name)).categories += [value] if has_value else []
-    return list(found.values())
+        features.setdefault(name, Feature(name)).categories += [value] if has_value else []
+    return list(features.values())
 
 
 def _hints(model: Any) -> dict[str, Feature]:
@@ -278,10 +277,7 @@ def _is_fitted_booster(model: Any) -> bool:
 
 def _as_hint(feature: Feature) -> Feature:
     return Feature(
-        feature.name,
-        categories=feature.categories,
-        missing=feature.missing,
-        is_coded=feature.is_coded,
+        feature.name, "any", feature.categories, missing=feature.missing, is_coded=feature.is_coded
     )
 
 

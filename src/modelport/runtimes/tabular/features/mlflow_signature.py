@@ -42,29 +42,33 @@ def apply(schema: Schema, inputs: list[dict[str, Any]]) -> Schema:
     else:
         return schema
     features = [
-        own if at is None else _joined(own, declared[at], keeps_name=schema.is_named > is_named)
-        for own, at in zip(schema.features, places)
+        fitted
+        if at is None
+        else _joined(fitted, declared[at], keeps_name=schema.is_named > is_named)
+        for fitted, at in zip(schema.features, places)
     ]
     if schema.form is Form.FRAME and schema.is_named:  # which the model looks its columns up in
-        features = [replace(new, name=own.name) for new, own in zip(features, schema.features)]
+        features = [
+            replace(new, name=fitted.name) for new, fitted in zip(features, schema.features)
+        ]
     is_named = is_named or schema.is_named
     has_column_inputs = schema.has_column_inputs or (is_named and not schema.is_numeric)
     return Schema(features, is_named, schema.form, has_column_inputs=has_column_inputs)
 
 
 def _feature(name: str, column: dict[str, Any]) -> Feature:
-    kind, dtype = _TYPES.get(column.get("type", ""), ("any", None))
-    return Feature(name, kind, dtype=dtype, is_optional=not column.get("required", True))
+    ours, dtype = _TYPES.get(column.get("type", ""), ("any", None))
+    return Feature(name, ours, dtype=dtype, is_optional=not column.get("required", True))
 
 
-def _joined(own: Feature, declared: Feature, keeps_name: bool = False) -> Feature:
+def _joined(fitted: Feature, declared: Feature, keeps_name: bool = False) -> Feature:
     """What the model knows of a column counts first."""
-    joined = replace(own, name=own.name if keeps_name else declared.name)
+    joined = replace(fitted, name=fitted.name if keeps_name else declared.name)
     joined.is_optional = declared.is_optional
-    if own.type == "any" and own.required:
+    if fitted.type == "any" and fitted.required:
         joined.type, joined.dtype = declared.type, declared.dtype
         joined.is_coded, joined.categories = False, []
-        joined.words = [value for value in own.categories if isinstance(value, str)][:1]
-    elif own.type == "number" and declared.dtype is np.float32 and not own.categories:
+        joined.words = [value for value in fitted.categories if isinstance(value, str)][:1]
+    elif fitted.type == "number" and declared.dtype is np.float32 and not fitted.categories:
         joined.dtype = np.float32
     return joined

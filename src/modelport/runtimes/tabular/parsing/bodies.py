@@ -19,7 +19,7 @@ from modelport.runtimes.tabular.parsing import csv_bodies, json_bodies
 from modelport.runtimes.tabular.parsing.table import Source, Table, objects, of_array
 from modelport.runtimes.tabular.schema import INPUT, Schema
 
-_MOST_PARQUET_VALUES, _MOST_PARQUET_BYTES = 1 << 26, 1 << 30
+_MAX_PARQUET_VALUES, _MAX_PARQUET_BYTES = 1 << 26, 1 << 30
 
 
 def read(request: Request, schema: Schema, content_types: dict[str, str]) -> Table:
@@ -27,9 +27,9 @@ def read(request: Request, schema: Schema, content_types: dict[str, str]) -> Tab
     parameters: dict[str, Any] = request.parameters or {}
     if table_requests.MEDIA_TYPE not in parameters:
         prefix = table_requests.CONTENT_TYPE
-        own = {k[len(prefix) :]: v for k, v in parameters.items() if k.startswith(prefix)}
-        return _of_tensors(request.inputs, schema, {**content_types, **own})
-    body, kind = payload.unwrap(request.inputs), parameters[table_requests.MEDIA_TYPE]
+        sent = {k[len(prefix) :]: v for k, v in parameters.items() if k.startswith(prefix)}
+        return _of_tensors(request.inputs, schema, {**content_types, **sent})
+    body, media_type = payload.unwrap(request.inputs), parameters[table_requests.MEDIA_TYPE]
     layout = parameters.get(table_requests.CSV_LAYOUT)
     part = csv_bodies.FilePart(
         json.loads(parameters.get(table_requests.KEPT, "[]")),
@@ -38,13 +38,13 @@ def read(request: Request, schema: Schema, content_types: dict[str, str]) -> Tab
         Layout(*json.loads(layout)) if layout else None,
     )
     try:
-        if kind in media_types.PARQUET:
+        if media_type in media_types.PARQUET:
             table = _of_parquet(bytes(body), schema)
         else:
             text = media_types.text(body, parameters.get(table_requests.CHARSET, ""))
-            if kind in media_types.JSON_LINES:
+            if media_type in media_types.JSON_LINES:
                 table = json_bodies.read_lines(text, schema, part.rows_before, part.lines_before)
-            elif kind == media_types.JSON:
+            elif media_type == media_types.JSON:
                 table = json_bodies.read(text, schema)
             else:
                 table = csv_bodies.read(text, schema, part)
@@ -132,17 +132,17 @@ def _of_parquet(body: bytes, schema: Schema) -> Table:
         series = [table.column(name).to_pandas(use_threads=False) for name in names]
     except (pyarrow.ArrowException, OSError, KeyError) as error:
         raise ServingError(f"the body is not valid Parquet: {clip(summary(error), 200)}") from None
-    kinds = [table.schema.field(name).type for name in names]
-    dates = frozenset(name for name, kind in zip(names, kinds) if pyarrow.types.is_timestamp(kind))
+    types = [table.schema.field(name).type for name in names]
+    dates = frozenset(name for name, each in zip(names, types) if pyarrow.types.is_timestamp(each))
     return Table([np.asarray(column) for column in series], names, dates=dates)
 
 
 def _check_size(metadata: Any, width: int) -> None:
     groups = (metadata.row_group(at) for at in range(metadata.num_row_groups))
     size = sum(group.total_byte_size for group in groups)
-    if metadata.num_rows * width > _MOST_PARQUET_VALUES or size > _MOST_PARQUET_BYTES:
+    if metadata.num_rows * width > _MAX_PARQUET_VALUES or size > _MAX_PARQUET_BYTES:
         raise ServingError(
             f"the Parquet body has {metadata.num_rows} rows in {size} bytes; expected at most "
-            f"{_MOST_PARQUET_VALUES} values and {_MOST_PARQUET_BYTES} bytes, so send fewer rows",
+            f"{_MAX_PARQUET_VALUES} values and {_MAX_PARQUET_BYTES} bytes, so send fewer rows",
             status=413,
         )

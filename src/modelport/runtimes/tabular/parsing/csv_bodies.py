@@ -171,9 +171,9 @@ class _Reader:
                         doubtful.setdefault(number[1], (row, at))
                     else:
                         certain.add(number[1])
-        usual = "," if self._layout.separator == ";" else "."
+        default = "," if self._layout.separator == ";" else "."
         for mark, (row, at) in doubtful.items():
-            if certain != {mark} and (mark != usual or (certain and mark not in certain)):
+            if certain != {mark} and (mark != default or (certain and mark not in certain)):
                 name = (self._features[at] or Feature("")).name
                 expected = (
                     f"a number whose `{mark}` is not ambiguous: it may be a decimal mark or stand "
@@ -188,9 +188,9 @@ def _features_by_position(
 ) -> list[Feature | None]:
     """The feature that each column is. The model does not use a column that has None."""
     header = layout.header
-    found: list[Feature | None] = [None] * layout.width
+    features: list[Feature | None] = [None] * layout.width
     if schema.is_open:
-        found = [Feature(name) for name in header or map(str, range(layout.width))]
+        features = [Feature(name) for name in header or map(str, range(layout.width))]
     if header is not None and schema.is_named:
         places = column_names.positions(header, schema.names)
     elif schema.is_open:
@@ -199,8 +199,8 @@ def _features_by_position(
         places = [*unnamed_positions(header or [""] * layout.width, len(schema.features), kept)]
     for at, feature in zip(places, schema.features):
         if at is not None:
-            found[at] = feature
-    return found
+            features[at] = feature
+    return features
 
 
 def unnamed_positions(header: Sequence[str], width: int, kept: Sequence[str]) -> list[int]:

@@ -20,7 +20,7 @@ _ROW_WRAPPERS = (INPUT, "features")
 
 
 def read(text: str, schema: Schema) -> Table:
-    """Several values that each have a line are JSON Lines, whatever the client calls them."""
+    """Read a JSON body. Several values that each have a line are JSON Lines, whatever its type."""
     first, _, rest = text.strip().partition("\n")
     if rest and first.rstrip()[-1:] in ("}", "]") and rest.lstrip()[:1] == first[:1]:
         return read_lines(text, schema)
@@ -143,9 +143,7 @@ class _Reader:
                 return self._of_records(items)
             labels = dict.fromkeys(label for item in items for label in item)
             items = [[item.get(label) for label in labels] for item in items]
-        lengths = {
-            len(item) if isinstance(item, list) else None for item in self._used(value, items)
-        }
+        lengths = {len(x) if isinstance(x, list) else None for x in self._used(value, items)}
         if None in lengths or not lengths:
             return self._of_records([value])
         if len(lengths) > 1:

@@ -1,4 +1,4 @@
-"""The worker that this module speaks for. The runtime sets these before a model is imported."""
+"""The worker that this package runs in. The runtime sets these before a model is imported."""
 
 from modelport.core.runtime import Host, LaunchConfig
 from modelport.core.spec import ModelSpec
