@@ -159,7 +159,7 @@ def test_the_usual_networks_are_shown_to_be_independent(name, kind, tmp_path):
         (lambda x: x + (x.max() > 999), "INT64", "changed with the other rows"),
         (lambda x: x[1:], "FP32", "one row for each"),
         (np.zeros_like, "FP32", "constant"),
-        (lambda x: x.nothing, "FP32", "refuses made-up inputs"),
+        (lambda x: x.nothing, "FP32", "rejects made-up inputs"),
     ],
 )
 def test_what_the_probe_finds_by_itself(function, datatype, reason):

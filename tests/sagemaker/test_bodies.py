@@ -11,7 +11,13 @@ from hypothesis import strategies as st
 
 from endpoints import CSV, DOUBLER, JSON, NPY, NPZ, MultiModel, answer, npy, script
 from harness import declare, error, python_model
+from modelport.content.body_limits import BodyLimits
+from modelport.content.conversions import to_request
+from modelport.content.media_types import parse
+from modelport.core.errors import ServingError
+from modelport.core.spec import ModelSpec, TensorSpec
 
+LIBSVM = "text/libsvm"
 CLEAN = "1.5,2\n3,4\n"
 MATRIX = declare("input", "X", "FP32", "[2]") + declare("output", "Y", "FP32", "[2]")
 
@@ -121,10 +127,40 @@ def test_integers_are_never_rounded_or_wrapped(server):
         assert "does not fit int32" in error(server.ask("whole", body))
 
 
+@pytest.mark.parametrize(
+    ("body", "kind", "status"),
+    [
+        ("1e3,-2\r\n", CSV, 200),
+        ('"1,\0', CSV, 400),
+        ("1,2,3", CSV, 400),
+        ("[[1,null]]", JSON, 200),
+        ("{}", JSON, 400),
+        ("[[]]", JSON, 400),
+        ("3 0:1 1:2", LIBSVM, 200),
+        ("2:1", LIBSVM, 400),
+        ("0:", LIBSVM, 400),
+    ],
+)
+def test_the_status_of_an_odd_text(server, body, kind, status):
+    assert server.ask("tensors", body, kind).status_code == status
+
+
+def holds_rows_of_two(body, kind):
+    """By the reader alone, which may raise nothing but ServingError."""
+    inputs = {"X": TensorSpec("X", "FP32", (2,))}
+    spec = ModelSpec("m", 1, "python", inputs=inputs, outputs=None, batched=True, max_rows=2000)
+    try:
+        request = to_request(body.encode(), parse(kind), spec, BodyLimits(64, 1, 4000), 1 << 20)
+    except ServingError:
+        return False
+    return [tensor.shape[1:] for tensor in request.inputs] == [(2,)]
+
+
 @settings(max_examples=300, deadline=None, derandomize=True, database=None)
 @given(
     body=st.text('0123.,;\t\r\n "e-[]{}:anul\ufeff\0', max_size=14),
-    kind=st.sampled_from([CSV, JSON, "text/libsvm"]),
+    kind=st.sampled_from([CSV, JSON, LIBSVM]),
 )
-def test_no_text_makes_the_server_fail(server, body, kind):
-    assert server.ask("tensors", body, kind).status_code in (200, 400, 413)
+def test_any_text_is_served_if_it_holds_rows_and_is_otherwise_a_400(server, body, kind):
+    expected = 200 if holds_rows_of_two(body, kind) else 400
+    assert server.ask("tensors", body, kind).status_code == expected

@@ -140,9 +140,8 @@ def read_npz(body: Buffer, max_bytes: int | None = None) -> Any:
         raise ServingError("NPZ needs scipy, which is not installed", status=415) from None
     try:
         with zipfile.ZipFile(io.BytesIO(body)) as archive:
-            if sum(member.file_size for member in archive.infolist()) > (
-                max_bytes or _MAX_INFLATED
-            ):
+            size = sum(member.file_size for member in archive.infolist())
+            if size > (max_bytes or _MAX_INFLATED):
                 raise ValueError(f"it inflates past {_limit(max_bytes)}")
             for member in archive.infolist():
                 read_npy(archive.read(member))

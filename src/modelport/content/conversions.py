@@ -118,9 +118,8 @@ def to_body(outputs: Sequence[Tensor], accept: str) -> bytes | str:
     """Encode outputs: one as its array, and several as a JSON object or side by side in CSV."""
     if accept in media_types.JSON_LINES:
         rows = media_types.read_json(to_rows(outputs))
-        return "".join(
-            f"{media_types.write_json(row)}\n" for row in (rows if type(rows) is list else [rows])
-        )
+        lines = map(media_types.write_json, rows if type(rows) is list else [rows])
+        return "".join(f"{line}\n" for line in lines)
     arrays = {tensor.name: plain_array(tensor) for tensor in outputs}
     if len(arrays) == 1:
         return array_formats.write(arrays[outputs[0].name], accept)

@@ -169,11 +169,11 @@ def write(value: Any) -> str:
     return out.getvalue()
 
 
-def match(columns: Sequence[str], names: Sequence[str]) -> list[int] | None:
-    """Return each name's position in `columns`, if those differ only in order, case and spaces."""
+def match(header: Sequence[str], names: Sequence[str]) -> list[int] | None:
+    """Return each name's position in `header`, if those differ only in order, case and spaces."""
     for fold in (str, _folded):
-        positions = {fold(name): at for at, name in enumerate(columns)}
-        if len(columns) == len(names) == len(positions) and positions.keys() == set(
+        positions = {fold(name): at for at, name in enumerate(header)}
+        if len(header) == len(names) == len(positions) and positions.keys() == set(
             map(fold, names)
         ):
             return [positions[fold(name)] for name in names]

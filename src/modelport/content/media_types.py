@@ -71,7 +71,7 @@ def negotiate(header: str, offered: tuple[str, ...], default: str) -> str:
             if name in offered and wanted in (name, "*/*", name.partition("/")[0] + "/*"):
                 return name
     raise ServingError(
-        f"it cannot answer in `{clip(header)}`; expected an Accept of {listing(offered)}",
+        f"it cannot respond in `{clip(header)}`; expected an Accept of {listing(offered)}",
         status=406,
     )
 

@@ -113,6 +113,6 @@ def _entry_model(folders: list[Path], options: LoadOptions) -> Path:
     if len(outer) != 1:
         raise SetupError(
             f"it holds {listing(folder.name for folder in folders)}, and no one ensemble of them; "
-            "SAGEMAKER_TRITON_DEFAULT_MODEL_NAME names the one that answers"
+            "SAGEMAKER_TRITON_DEFAULT_MODEL_NAME names the one to serve"
         )
     return outer[0]

@@ -103,9 +103,8 @@ class Catalog:
 
     def _is_named_by_path(self, source: Source) -> bool:
         """Whether it is a single file, or a model at a URL."""
-        return isinstance(source, Remote) or (
-            isinstance(source, Local) and os.path.isfile(source.where)
-        )
+        is_file = isinstance(source, Local) and os.path.isfile(source.where)
+        return is_file or isinstance(source, Remote)
 
     def _hosted(self, folder: Path, name: str) -> list[Source]:
         """Return the models in a folder that a platform has filled."""
@@ -265,9 +264,8 @@ class Catalog:
         ]
         if models:
             taken = _top_folders(models)
-            others = (
-                s for s in sources if s.name not in taken and _is_model_listing(folders[s.name])
-            )
+            untaken = (source for source in sources if source.name not in taken)
+            others = (source for source in untaken if _is_model_listing(folders[source.name]))
             return [*models, *(() if mlserver.MARKER in items else others)]
         if self._on_demand:
             for path, item in items.items():

@@ -55,9 +55,8 @@ def prepare(artifact: Artifact, options: LoadOptions) -> Environment | None:
 
 def _unpack(artifact: Artifact, options: LoadOptions) -> Environment:
     """Unpack the environment that the settings name, and check that a worker can start in it."""
-    setting = (
-        artifact.extras.get("environment") or artifact.config.parameters[_KEY].string_value.strip()
-    )
+    parameters = artifact.config.parameters
+    setting = artifact.extras.get("environment") or parameters[_KEY].string_value.strip()
     path = Path(setting.replace("$$TRITON_MODEL_DIRECTORY", str(artifact.folder))).expanduser()
     path, lease = path.absolute(), None
     try:

@@ -138,9 +138,8 @@ def recognise(path: Path) -> str:
         return recognise_torch(path)
     if start.split()[:1] == ["tree"]:
         return "lightgbm"
-    if head.startswith(b"binf") or (
-        start.startswith("{") and ("learner" in start or '"Config"' in start)
-    ):
+    is_xgboost_json = start.startswith("{") and ("learner" in start or '"Config"' in start)
+    if is_xgboost_json or head.startswith(b"binf"):
         return "xgboost"
     if head[0] == 0x80:  # a pickle; of an old Booster, XGBoost itself cannot read it
         return "xgboost" if head[2:].startswith(b"cxgboost.core\nBooster\n") else "sklearn"

@@ -54,9 +54,8 @@ def needed(items: Mapping[str, T], url: str, trusted: bool) -> dict[str, T]:
     def is_needed(path: str) -> bool:
         twin = re.sub(r"pytorch_model[^/]*$", "model.safetensors", path)
         repeated = twin != path and (twin in items or f"{twin}.index.json" in items)
-        return not (
-            repeated or _UNNEEDED.fullmatch(path) or (_CODE.fullmatch(path) and not trusted)
-        )
+        untrusted = not trusted and _CODE.fullmatch(path)
+        return not (repeated or untrusted or _UNNEEDED.fullmatch(path))
 
     return {path: item for path, item in items.items() if is_needed(path)}
 

@@ -46,17 +46,14 @@ def described_versions(folder: Path, name: str, options: LoadOptions) -> list[Ar
     A script that the platform names comes first. One that is merely there is the model's own code.
     """
     script = options.script
-    if may_be_mlservers(folder, script) and (
-        versions := mlserver.only_model(folder, name, options)
-    ):
-        return versions
+    if may_be_mlservers(folder, script) and (listed := mlserver.only_model(folder, name, options)):
+        return listed
     if mlflow.is_model(folder) and not (script.program or script.submitted):
         artifact = mlflow.version_in(folder, options)
         artifact.config.name = name
         return [replace(artifact, name=name)]
-    if not (
-        script.submitted or scripts.is_model(folder, script) or repository.is_model_folder(folder)
-    ):
+    is_script = script.submitted or scripts.is_model(folder, script)
+    if not (is_script or repository.is_model_folder(folder)):
         _reject_saved_model(folder)
     return []
 

@@ -4,12 +4,11 @@ import os
 from pathlib import Path
 
 ML_ROOT = Path("/opt/ml")
+_VARIABLES = ("MODELPORT_ML_ROOT", "SAGEMAKER_BASE_DIR")
 
 
 def root() -> Path:
-    named = (
-        os.environ.get(name, "").strip() for name in ("MODELPORT_ML_ROOT", "SAGEMAKER_BASE_DIR")
-    )
+    named = (os.environ.get(name, "").strip() for name in _VARIABLES)
     return Path(next(filter(None, named), ML_ROOT)).expanduser().absolute()
 
 

@@ -42,9 +42,8 @@ def version_in(folder: Path, options: LoadOptions) -> Artifact:
     path = folder / MARKER
     model = documents.shaped(documents.parse_yaml(documents.text_of(path), path), _MLmodel, path)
     signature = model.signature or _Signature()
-    inputs = documents.shaped(
-        documents.parse_json(signature.inputs or "[]", path), list[dict[str, Any]], path
-    )
+    columns = documents.parse_json(signature.inputs or "[]", path)
+    inputs = documents.shaped(columns, list[dict[str, Any]], path)
     has_params = bool(documents.parse_json(signature.params or "[]", path))
     artifact = None if has_params or not _is_a_table(inputs) else _native(folder, model.flavors)
     if artifact is None:

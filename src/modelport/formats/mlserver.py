@@ -182,13 +182,8 @@ def _version(settings: MLServerSettings, number: int, options: LoadOptions) -> A
         artifact, requirements = replace(artifact, extras=extras), None
     elif options.install_requirements and beside.is_file():
         requirements = beside
-    return replace(
-        artifact,
-        name=settings.name,
-        version=number,
-        config_file=ConfigFile(settings.path),
-        requirements=requirements,
-    )
+    artifact = replace(artifact, name=settings.name, version=number, requirements=requirements)
+    return replace(artifact, config_file=ConfigFile(settings.path))
 
 
 def _tensors(settings: MLServerSettings) -> dict[str, list[_Tensor]]:

@@ -68,9 +68,8 @@ class Source(ABC):
 
     def size(self) -> int:
         """The size of its files, in bytes."""
-        return sum(
-            max(0, mark[0]) for mark in self.fingerprint().values() if isinstance(mark, tuple)
-        )
+        marks = self.fingerprint().values()
+        return sum(max(0, mark[0]) for mark in marks if isinstance(mark, tuple))
 
     def being_written(self, paths: Iterable[str]) -> str | None:
         """One of these files that some process has open for writing."""

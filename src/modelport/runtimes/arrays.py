@@ -92,9 +92,8 @@ class ArrayRuntime(Runtime):
             if not self._is_client_error(error):
                 raise
             came = [f"input `{t.name}` is {t.datatype} {list(t.shape)}" for t in requests[0].inputs]
-            raise ServingError(
-                f"{', '.join(came)}, and the model says: {summary(error)}"
-            ) from error
+            sent = ", ".join(came)
+            raise ServingError(f"{sent}, and the model says: {summary(error)}") from error
         if self._ragged is None:
             return self._split(outputs, requests)
         scattered = self._ragged.scatter(outputs, requests)
@@ -125,10 +124,14 @@ def is_mismatch(error: Exception) -> bool:
     text = summary(error).lower()
     if causes.is_from_cuda(error) or causes.is_fatal_to_cuda(error) or causes.lacked_memory(error):
         return False
-    modules = [f.f_globals.get("__name__") for f, _ in traceback.walk_tb(error.__traceback__)]
-    if modules and str(modules[-1]).partition(".")[0] not in _LIBRARIES:
+    if (packages := packages_in_traceback(error)) and packages[-1] not in _LIBRARIES:
         return type(error) in (RuntimeError, IndexError) and bool(_TORCH_MISMATCH.search(text))
     return bool(_MISMATCH.search(text)) and not _EXHAUSTION.search(text)
+
+
+def packages_in_traceback(error: Exception) -> list[str]:
+    frames = traceback.walk_tb(error.__traceback__)
+    return [str(frame.f_globals.get("__name__")).partition(".")[0] for frame, _ in frames]
 
 
 def decode_text(name: str, array: Array) -> Array:

@@ -35,10 +35,8 @@ class FilRuntime(ArrayRuntime):
         self._shap_dims: Shape = ()
         options = Options(launch, host)
         options.text("model_type")  # the server chose the runtime by it
-        self._classifier = options.flag("is_classifier", False) | options.flag(
-            "output_class", False
-        )
-        self._probabilities = options.flag("predict_proba", False)
+        self._classifier = options.flag("is_classifier") | options.flag("output_class")
+        self._probabilities = options.flag("predict_proba")
         self._threshold = options.number("threshold", 0.5)
         threads = max(options.integer("cpu_nthread", 0), 0) or launch.threads
         options.warn_of_the_rest()

@@ -57,12 +57,10 @@ class MLModelRuntime(Runtime):
 
     def signature(self, trial: bool) -> Signature:
         shown = self._await(self._model.metadata).model_dump(mode="json", exclude_none=True)
-        metadata = {
-            name: shown.get(name) for name in ("platform", "inputs", "outputs", "parameters")
-        }
+        fields = {name: shown.get(name) for name in ("platform", "inputs", "outputs", "parameters")}
         return Signature(
             rows_independent=False,
-            traits=Traits(mlserver=True, mlserver_class=metadata),
+            traits=Traits(mlserver=True, mlserver_class=fields),
             batching_reason="an MLModel gets each request alone",
         )
 

@@ -36,7 +36,7 @@ class Options:
     def integer(self, key: str, default: int) -> int:
         return self._parse(key, default, int, "an integer")
 
-    def flag(self, key: str, default: bool) -> bool:
+    def flag(self, key: str, default: bool = False) -> bool:
         return self._parse(key, default, lambda text: _TRUTH[text.lower()], "true or false")
 
     def _parse(self, key: str, default: T, parse: Callable[[str], T], expected: str) -> T:
@@ -98,9 +98,8 @@ def reading(path: str, what: str) -> Iterator[None]:
         yield
     except ModuleNotFoundError as error:  # a pickle names the modules that it needs
         problem = f"it needs the module `{error.name}`, which is neither installed nor beside it"
-        raise missing_extra(error) or SetupError(
-            f"{path} cannot be read as {what}: {problem}"
-        ) from None
+        unreadable = SetupError(f"{path} cannot be read as {what}: {problem}")
+        raise missing_extra(error) or unreadable from None
     except SetupError:
         raise
     except Exception as error:

@@ -33,7 +33,7 @@ class Channel:
         # Held while `receive` runs and while a waiter's condition is tested.
         self.state = threading.RLock()
         self._changed = threading.Condition(self.state)
-        self._held = b""
+        self._deferred = b""
         self._reading = False
         self._waiters = 0
         self.forked = False  # whether this process is a fork of the worker
@@ -53,16 +53,16 @@ class Channel:
         self._framer.mark_begun(key)
 
     def send(
-        self, tag: Tag, body: object, buffers: list[Buffer] | None = None, hold: bool = False
+        self, tag: Tag, body: object, buffers: list[Buffer] | None = None, defer: bool = False
     ) -> None:
-        """Send a frame. With `hold` it leaves with the next, which spares the server a wake-up."""
+        """Send a frame. With `defer` it leaves with the next, which spares the server a wake-up."""
         if self.forked:
             raise ForkedError
         with self._sending:
             with self._framing:
-                data = self._held + self._framer.encode(tag, body, buffers)
-            self._held = data if hold else b""
-            if hold:
+                data = self._deferred + self._framer.encode(tag, body, buffers)
+            self._deferred = data if defer else b""
+            if defer:
                 return
             try:
                 self._socket.sendall(data)

@@ -1,7 +1,7 @@
 """Report which files a model's code reads and writes, and have it read edited ones as they were.
 
 Every path stays the same, so whatever the model writes goes to its own folder. See
- `engine.workers.loaded_files`.
+`engine.workers.loaded_files`.
 """
 
 from __future__ import annotations
@@ -78,10 +78,8 @@ class FileAccess:
     def _noting_writes(self, function: Callable[..., Any]) -> Callable[..., Any]:
         @functools.wraps(function)
         def save(*arguments: Any, **named: Any) -> Any:
-            for argument in (*arguments, *named.values()):
-                if isinstance(argument, (str, os.PathLike)) and (
-                    path := self._in_a_folder(argument)
-                ):
+            for value in (*arguments, *named.values()):
+                if isinstance(value, (str, os.PathLike)) and (path := self._in_a_folder(value)):
                     self._note(path, FileUse.WRITE)
             return function(*arguments, **named)
 

@@ -205,7 +205,7 @@ class WorkerHost:
 
     def tell(self, question: str, *arguments: object, soon: bool = False) -> None:
         if not self.channel.forked:
-            self.channel.send(Tag.ASK, (None, question, arguments), hold=soon)
+            self.channel.send(Tag.ASK, (None, question, arguments), defer=soon)
 
     def log(self, level: int, text: str) -> None:
         if self.channel.forked:

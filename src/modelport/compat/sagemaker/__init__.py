@@ -56,9 +56,7 @@ def provide(model_dir: str, code_dir: str) -> None:
         _install(f"sagemaker_containers.beta.framework.{name}", members)
     _install("sagemaker_xgboost_container.encoder", trees.ENCODER)
     _install("sagemaker_huggingface_inference_toolkit.decoder_encoder", hugging_face.CODERS)
-    _install(
-        "sagemaker_huggingface_inference_toolkit.content_types", {**_TYPES, **hugging_face.TYPES}
-    )
+    _install("sagemaker_huggingface_inference_toolkit.content_types", _TYPES | hugging_face.TYPES)
     _install("mms.service", {"PredictionException": errors.PredictionException})
     for package, names in _ONLY_IMPORTED.items():
         for name in names.split():

@@ -181,9 +181,8 @@ class InferenceRequest:
     ) -> None:
         reserved = {"sequence_id": correlation_id, "timeout": timeout}
         values = _checked({**(parameters or {}), **{k: v for k, v in reserved.items() if v}})
-        self._request = Request(
-            [], as_text(request_id), values, tuple(map(as_text, requested_output_names))
-        )
+        outputs = tuple(map(as_text, requested_output_names))
+        self._request = Request([], as_text(request_id), values, outputs)
         self._inputs = _tensors(inputs)
         self._target = (as_text(model_name), None if model_version == -1 else int(model_version))
         self.set_flags(flags)
@@ -251,10 +250,8 @@ class InferenceRequest:
 
     def exec(self, decoupled: bool = False) -> InferenceResponse | ResponseIterator:
         model, version = self._target or (_worker.spec.name, _worker.spec.version)
-        source = self._request
-        request = Request(
-            [t._to_core() for t in self._inputs], source.id, source.parameters, source.outputs
-        )
+        source, inputs = self._request, [tensor._to_core() for tensor in self._inputs]
+        request = Request(inputs, source.id, source.parameters, source.outputs)
         responses = _worker.host.call(model, version, request, bool(decoupled))
         if decoupled:
             return ResponseIterator(responses)

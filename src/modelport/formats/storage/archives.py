@@ -131,7 +131,7 @@ def _fill(path: Path, limit: ArchiveLimit, links_out: bool, entry: Path) -> None
     _extract(path, _Target(entry / (stem(path) or path.stem), size, limit.entries, links_out))
 
 
-class _RejectedError(Exception):
+class _UnsafeError(Exception):
     """An archive is unsafe or too large to unpack."""
 
 
@@ -153,13 +153,11 @@ class _Target:
         self._members += 1
         self._bytes += size
         if self._members > self._entries:
-            raise _RejectedError(
-                f"it has over {self._entries} members; raise --max-archive-entries"
-            )
+            raise _UnsafeError(f"it has over {self._entries} members; raise --max-archive-entries")
         if self._bytes > self._limit:
-            raise _RejectedError(f"it expands past {self._limit} bytes; raise --max-archive-size")
+            raise _UnsafeError(f"it expands past {self._limit} bytes; raise --max-archive-size")
         if self._bytes > self._free:
-            raise _RejectedError(
+            raise _UnsafeError(
                 f"it expands past the {self._free} bytes that are free; "
                 "MODELPORT_CACHE_DIR moves the cache"
             )
@@ -169,7 +167,7 @@ class _Target:
     def inside(name: str) -> tuple[str, ...]:
         path = PurePosixPath(name)
         if path.is_absolute() or ".." in path.parts:
-            raise _RejectedError(f"`{clip(name)}` would be outside the destination")
+            raise _UnsafeError(f"`{clip(name)}` would be outside the destination")
         return path.parts
 
     def make_links(self) -> None:
@@ -177,13 +175,13 @@ class _Target:
         for name, target in self.links.items():
             path = Path(top, name)
             if os.path.lexists(path) or os.path.realpath(path.parent) != str(path.parent):
-                raise _RejectedError(f"`{clip(name)}` is a link, and other members go through it")
+                raise _UnsafeError(f"`{clip(name)}` is a link, and other members go through it")
             path.parent.mkdir(parents=True, exist_ok=True)
             path.symlink_to(target)
         for name, target in () if self._links_out else self.links.items():
             resolved = Path(os.path.realpath(Path(top, name)))
             if os.path.isabs(target) or not resolved.is_relative_to(top):
-                raise _RejectedError(
+                raise _UnsafeError(
                     f"`{clip(name)}` links to `{clip(target)}`, outside the destination"
                 )
 
@@ -198,7 +196,7 @@ def _extract(path: Path, target: _Target) -> None:
     try:
         (_unzip if path.suffix.lower() in _ZIPPED else _untar)(path, target)
         target.make_links()
-    except (_RejectedError, OSError, *broken, *odd) as error:
+    except (_UnsafeError, OSError, *broken, *odd) as error:
         if getattr(error, "errno", None) in _DISK_ERRORS:
             raise
         reason = (getattr(error, "strerror", None) or str(error)).partition("\n")[0].rstrip(":")
@@ -223,7 +221,7 @@ def _untar(path: Path, target: _Target) -> None:
     import tarfile
 
     if not hasattr(tarfile, "data_filter"):
-        raise _RejectedError("doing that safely needs Python 3.11.4 or later")
+        raise _UnsafeError("doing that safely needs Python 3.11.4 or later")
     with tarfile.open(path) as tarred:
         for member in tarred:
             if not target.admit(member.name, member.size):
@@ -233,7 +231,7 @@ def _untar(path: Path, target: _Target) -> None:
                 continue
             linked = member.islnk() and target.folder.joinpath(*target.inside(member.linkname))
             if linked and not linked.is_file():
-                raise _RejectedError(f"`{clip(member.name)}` is a hard link to no earlier file")
+                raise _UnsafeError(f"`{clip(member.name)}` is a hard link to no earlier file")
             tarred.extract(member, target.folder, filter="data")
         assert tarred.fileobj
         tarred.fileobj.read(1 << 20)  # the checksum is tested only at the very end

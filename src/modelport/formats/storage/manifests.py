@@ -102,8 +102,7 @@ def _status(status: os.stat_result) -> str:
 
 def _record(path: Path, status: os.stat_result) -> Record:
     if stat.S_ISREG(status.st_mode):
-        return Record(
-            status.st_size, f"{status.st_mode & 0o500:o}:{checksum(path)}", _status(status)
-        )
+        content = f"{status.st_mode & 0o500:o}:{checksum(path)}"
+        return Record(status.st_size, content, _status(status))
     target = f"->{os.readlink(path)}" if stat.S_ISLNK(status.st_mode) else "/"
     return Record(0, target, _status(status))

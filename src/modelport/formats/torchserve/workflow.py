@@ -84,10 +84,8 @@ def read(folder: Path) -> Workflow:
     nodes = {}
     for node in [*dag, *(child for children in dag.values() for child in children)]:
         nodes[node] = function
-        if isinstance(overrides := models.get(node), dict):
-            nodes[node] = documents.shaped(
-                common | overrides, WorkflowNode, f"{path}: model `{node}`"
-            )
+        if isinstance(stated := models.get(node), dict):
+            nodes[node] = documents.shaped(common | stated, WorkflowNode, f"{path}: model `{node}`")
             if not nodes[node].url:
                 raise SetupError(f"{path}: model `{node}` has no `url`")
     workflow = Workflow(about.workflow_name, folder, about.handler, defaults, nodes, dag)
@@ -114,8 +112,8 @@ def ensemble(workflow: Workflow, name: str, models: Mapping[str, str]) -> Artifa
         if not workflow.dag.get(node):
             config.output.add(name=node, data_type="TYPE_STRING", dims=[1])
     limits = {
-        models[node]: (settings.retry_attempts, settings.timeout_ms / 1000)
-        for node, settings in workflow.nodes.items()
+        models[node]: (each.retry_attempts, each.timeout_ms / 1000)
+        for node, each in workflow.nodes.items()
     }
     folder = workflow.folder
     return Artifact(

@@ -4,6 +4,7 @@ import json
 import logging
 from collections.abc import Sequence
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 from modelport.core.errors import SetupError
@@ -20,7 +21,7 @@ log = logging.getLogger(__name__)
 
 _TRITON_BATCH_SIZE = 4  # its `default-max-batch-size`
 _TORCH_RUNTIMES = ("torchscript", "torch_export")
-_PREPROCESSOR_FILE = "preprocessor_config.json"
+_PREPROCESSOR = "preprocessor_config.json"
 
 
 def complete(
@@ -195,10 +196,10 @@ def _complete_batching(config: Message, signature: Signature, options: LoadOptio
     if not config.max_batch_size:
         tensors = (*(signature.inputs or ()), *(signature.outputs or ()))
         ranks = {t.name: len(t.dims) for t in tensors if t.dims}
-        declared = [
+        stated = [
             t for t in (*config.input, *config.output) if t.dims and not t.HasField("reshape")
         ]
-        if not ranks or any(ranks.get(t.name, len(t.dims)) == len(t.dims) for t in declared):
+        if not ranks or any(ranks.get(t.name, len(t.dims)) == len(t.dims) for t in stated):
             return  # the config's dims are whole shapes
         if not signature.rows_independent and config.backend != "onnxruntime":
             return
@@ -275,10 +276,7 @@ def _publish_preprocessor(artifact: Artifact, config: Message) -> None:
     beside = artifact.path.parent
     # Hugging Face keeps ONNX files in a folder of that name, below the model's other files.
     above = artifact.folder or (beside.parent if beside.name == "onnx" else beside)
-    path = next(
-        (f / _PREPROCESSOR_FILE for f in (beside, above) if (f / _PREPROCESSOR_FILE).is_file()),
-        None,
-    )
+    path = next(filter(Path.is_file, (beside / _PREPROCESSOR, above / _PREPROCESSOR)), None)
     if path is None:
         return
     try:

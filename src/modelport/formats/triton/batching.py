@@ -12,41 +12,37 @@ RAGGED_BACKENDS = ("onnxruntime", "pytorch")  # those that are given a ragged ba
 def read(config: Message, origin: ConfigFile) -> Batching:
     if not config.HasField("dynamic_batching"):
         return Batching()
-    settings = config.dynamic_batching
-    levels = settings.priority_levels
-    for level in (
-        [settings.default_priority_level, *settings.priority_queue_policy] if levels else []
-    ):
+    queue = config.dynamic_batching
+    levels = queue.priority_levels
+    for level in [queue.default_priority_level, *queue.priority_queue_policy] if levels else []:
         if not 1 <= level <= levels:
             field = "default_priority_level"
-            field = field if level == settings.default_priority_level else "priority_queue_policy"
+            field = field if level == queue.default_priority_level else "priority_queue_policy"
             raise origin.error(
                 f"`{field}` has level {level}; expected 1 to `priority_levels`, which is {levels}",
                 field,
             )
-    if settings.priority_queue_policy and not levels:
+    if queue.priority_queue_policy and not levels:
         raise origin.error(
             "`priority_queue_policy` needs `priority_levels`", "priority_queue_policy"
         )
     return Batching(
         config.max_batch_size,
-        preferred_sizes(settings, config.max_batch_size),
-        settings.max_queue_delay_microseconds * 1000,
-        ordered=settings.preserve_ordering,
+        preferred_sizes(queue, config.max_batch_size),
+        queue.max_queue_delay_microseconds * 1000,
+        ordered=queue.preserve_ordering,
         levels=levels,
-        default_level=settings.default_priority_level if levels else 0,
-        policy=_policy(settings.default_queue_policy),
-        policies={
-            level: _policy(policy) for level, policy in settings.priority_queue_policy.items()
-        },
+        default_level=queue.default_priority_level if levels else 0,
+        policy=_policy(queue.default_queue_policy),
+        policies={level: _policy(policy) for level, policy in queue.priority_queue_policy.items()},
     )
 
 
-def preferred_sizes(settings: Message, max_batch_size: int) -> tuple[int, ...]:
+def preferred_sizes(queue: Message, max_batch_size: int) -> tuple[int, ...]:
     """Return the preferred batch sizes, and fill in their default as Triton shows it."""
-    if max_batch_size and not settings.preferred_batch_size:
-        settings.preferred_batch_size.append(max_batch_size)
-    return tuple(sorted(size for size in settings.preferred_batch_size if size <= max_batch_size))
+    if max_batch_size and not queue.preferred_batch_size:
+        queue.preferred_batch_size.append(max_batch_size)
+    return tuple(sorted(size for size in queue.preferred_batch_size if size <= max_batch_size))
 
 
 def size_inputs(config: Message, origin: ConfigFile) -> dict[str, TensorSpec]:

@@ -102,9 +102,7 @@ class Graph:
         }
         for number, awaited in waits.items():
             steps[self._step_levels[number]][number] = frozenset(awaited)
-        stages = {
-            each: self._stage(each, level_waits, outputs) for each, level_waits in steps.items()
-        }
+        stages = {each: self._stage(each, inner, outputs) for each, inner in steps.items()}
         return Plan(outputs, level, stages)
 
     def _stage(
@@ -114,10 +112,10 @@ class Graph:
         for number, names in waits.items():
             for name in names:
                 readers.setdefault(name, []).append(number)
-        made_here = (
+        local = (
             name for name, made in self._levels.items() if made == level and name not in outputs
         )
-        return Stage(waits, readers, {name: len(readers.get(name, ())) for name in made_here})
+        return Stage(waits, readers, {name: len(readers.get(name, ())) for name in local})
 
     def _find_makers(self) -> dict[str, int]:
         makers: dict[str, int] = {}

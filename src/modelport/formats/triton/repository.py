@@ -53,9 +53,7 @@ def may_hold_a_model(name: str) -> bool:
 
 def subfolders(path: Path) -> list[Path]:
     try:
-        return sorted(
-            child for child in path.iterdir() if child.is_dir() and may_hold_a_model(child.name)
-        )
+        return sorted(p for p in path.iterdir() if p.is_dir() and may_hold_a_model(p.name))
     except OSError as error:
         raise SetupError(f"{path} cannot be read: {error.strerror}") from None
 
@@ -218,11 +216,10 @@ def _complete_backend(
             f"platform `{config.platform}` does not go with backend `{backend}`", "platform"
         )
     config.backend = backend
-    config.platform = config.platform or next(
-        (k for k, v in _PLATFORMS.items() if v == backend), ""
-    )
+    platforms = (name for name, owner in _PLATFORMS.items() if owner == backend)
+    config.platform = config.platform or next(platforms, "")
 
-    candidates = [name for name, owner in _BACKEND_OF_FILE.items() if owner == backend]
+    names = [name for name, owner in _BACKEND_OF_FILE.items() if owner == backend]
     if backend == "fil" and "model_type" in config.parameters:
         model_type = config.parameters["model_type"].string_value
         if model_type not in _TREE_FILES:
@@ -230,11 +227,9 @@ def _complete_backend(
                 f"`model_type` is `{model_type}`; expected one of {listing(_TREE_FILES)}",
                 "model_type",
             )
-        candidates = [_TREE_FILES[model_type]]
+        names = [_TREE_FILES[model_type]]
     if not config.default_model_filename:
-        config.default_model_filename = next(
-            (name for name in candidates if name in present), candidates[0]
-        )
+        config.default_model_filename = next((name for name in names if name in present), names[0])
 
 
 def _apply_backend_config(config: Message, options: LoadOptions) -> None:

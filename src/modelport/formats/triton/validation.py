@@ -56,11 +56,11 @@ def check_tensors(side: str, tensors: Sequence[Message], origin: ConfigFile) -> 
 def check_against_model(
     side: str,
     configured: dict[str, TensorSpec],
-    model_tensors: Sequence[TensorSpec],
+    tensors: Sequence[TensorSpec],
     batched: bool,
     origin: ConfigFile,
 ) -> None:
-    actual = {tensor.name: tensor for tensor in model_tensors}
+    actual = {tensor.name: tensor for tensor in tensors}
     for name, tensor in configured.items():
         if name not in actual:
             raise origin.error(
@@ -76,10 +76,8 @@ def check_against_model(
         if dims is None or declared is None:
             continue
         shape = (-1, *declared) if batched else declared
-        agree = [
-            d in (-1, n) or (n == -1 and side == "output")
-            for n, d in zip(shape, dims, strict=False)
-        ]
+        pairs = zip(shape, dims, strict=False)
+        agree = [d in (-1, n) or (n == -1 and side == "output") for n, d in pairs]
         if len(shape) != len(dims) or not all(agree):
             why = " (`max_batch_size` adds the first -1)" if batched else ""
             message = (
@@ -87,12 +85,8 @@ def check_against_model(
                 "the model"
             )
             raise origin.error(message, side, name, "dims")
-    missing = [
-        t.name
-        for t in model_tensors
-        if side == "input" and not t.optional and t.name not in configured
-    ]
-    if missing:
+    missing = [t.name for t in tensors if not t.optional and t.name not in configured]
+    if side == "input" and missing:
         raise origin.error(
             f"the model needs input {listing(missing)}, which the config lacks", side
         )

@@ -33,8 +33,8 @@ class Sample:
 def samples(artifact: Artifact, spec: ModelSpec, defaults: Sequence[Tensor]) -> list[Sample]:
     """Return the config's warm-ups. `defaults` are for the controls and states that they omit."""
     result = []
-    for settings in spec.config["model_warmup"]:
-        name, size = settings["name"], settings["batch_size"]
+    for entry in spec.config["model_warmup"]:
+        name, size = entry["name"], entry["batch_size"]
         if not size:  # as Triton does
             log.warning(
                 "Model `%s`: warm-up `%s` is skipped: it has no `batch_size`", spec.name, name
@@ -45,9 +45,7 @@ def samples(artifact: Artifact, spec: ModelSpec, defaults: Sequence[Tensor]) -> 
                 raise ServingError(
                     f"`batch_size` is {size}; expected at most {max(1, spec.max_rows)}"
                 )
-            inputs = [
-                _tensor(key, value, artifact, spec) for key, value in settings["inputs"].items()
-            ]
+            inputs = [_tensor(key, value, artifact, spec) for key, value in entry["inputs"].items()]
             InputValidator(spec, sys.maxsize).check(
                 Request([t for t in inputs if t.name not in spec.inner_inputs])
             )
@@ -55,22 +53,22 @@ def samples(artifact: Artifact, spec: ModelSpec, defaults: Sequence[Tensor]) -> 
             raise artifact.config_file.error(
                 f"warm-up `{name}`: {error}", "model_warmup", name
             ) from None
-        inputs += [tensor for tensor in defaults if tensor.name not in settings["inputs"]]
-        result.append(Sample(name, inputs, size, max(1, settings["count"])))
+        inputs += [tensor for tensor in defaults if tensor.name not in entry["inputs"]]
+        result.append(Sample(name, inputs, size, max(1, entry["count"])))
     return result
 
 
-def _tensor(name: str, settings: dict[str, Any], artifact: Artifact, spec: ModelSpec) -> Tensor:
-    datatype = str(settings["data_type"]).removeprefix("TYPE_").replace("STRING", "BYTES")
-    shape = (1, *settings["dims"]) if spec.batched else tuple(settings["dims"])
+def _tensor(name: str, entry: dict[str, Any], artifact: Artifact, spec: ModelSpec) -> Tensor:
+    datatype = str(entry["data_type"]).removeprefix("TYPE_").replace("STRING", "BYTES")
+    shape = (1, *entry["dims"]) if spec.batched else tuple(entry["dims"])
     if datatype not in DTYPES or any(size < 0 for size in shape):
         raise ServingError(f"input `{name}` needs a `data_type`, and `dims` with no -1")
-    if "input_data_file" in settings:
-        path = artifact.beside("warmup", settings["input_data_file"])
+    if "input_data_file" in entry:
+        path = artifact.beside("warmup", entry["input_data_file"])
         return tensor_file.read(path, name, datatype, shape)
-    if "zero_data" not in settings and "random_data" not in settings:
+    if "zero_data" not in entry and "random_data" not in entry:
         raise ServingError(f"input `{name}` needs `zero_data`, `random_data` or `input_data_file`")
-    if datatype == "BYTES" or not settings.get("random_data"):
+    if datatype == "BYTES" or not entry.get("random_data"):
         return zeros(name, datatype, shape)
     # As integers these are 0 or 1, which are valid ids and masks.
     values = np.random.default_rng().random(math.prod(shape)) * 2

@@ -19,6 +19,7 @@ Predict = Callable[[Arrays, Sequence[str]], Arrays]
 Adjust = Callable[[Arrays], Arrays]
 
 _FREE_SIZES = (8, 224)  # tried in turn for dimensions that the model leaves free
+_CONSTANT = "its outputs were constant in a probe, which proves nothing"
 _MAX_ELEMENTS = 1 << 22
 _WORDS = np.array([b"a", b"the", b"0", b"a good film", b"not bad at all"], dtype=object)
 # Styles of made-up rows. The first that the model takes is used, from each list.
@@ -39,7 +40,7 @@ def check(
     is a number of rows, and the next is tried only if the outputs were constant.
     """
     free = any(-1 in (tensor.dims or ())[1:] for tensor in inputs)
-    problem = UnprovenError("it refuses made-up inputs, so it cannot be probed")
+    problem = UnprovenError("it rejects made-up inputs, so it cannot be probed")
     with warnings.catch_warnings(), np.errstate(all="ignore"):
         warnings.simplefilter("ignore")
         for size in _FREE_SIZES if free else _FREE_SIZES[:1]:
@@ -49,9 +50,7 @@ def check(
                     return
                 if varies is None:
                     break
-                problem = ConstantError(
-                    "its outputs were constant in a probe, which proves nothing"
-                )
+                problem = ConstantError(_CONSTANT)
     raise problem
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import operator
 from collections.abc import Mapping, Sequence
 from functools import lru_cache, partial
+from itertools import compress
 from typing import Any
 
 import torch
@@ -30,10 +31,8 @@ def check_exported(program: Any) -> None:
     if any(spec.kind.name != "USER_OUTPUT" for spec in signature.output_specs):
         raise UnprovenError("it changes its own state as it runs")
     examples = [node.meta.get("val") for node in program.graph.nodes if node.op == "placeholder"]
-    are_users = [spec.kind.name == "USER_INPUT" for spec in signature.input_specs]
-    tensors = [
-        x for x, is_users in zip(examples, are_users) if is_users and isinstance(x, torch.Tensor)
-    ]
+    are_inputs = [spec.kind.name == "USER_INPUT" for spec in signature.input_specs]
+    tensors = [x for x in compress(examples, are_inputs) if isinstance(x, torch.Tensor)]
     row_symbols = {symbol for x in tensors for symbol in x.shape[0].node.expr.free_symbols}
 
     def size(dim: Any) -> sizes.Size:
@@ -43,12 +42,12 @@ def check_exported(program: Any) -> None:
             raise UnprovenError("an input has the rows in a later dimension")
         return sizes.derived_length(str(dim))
 
-    def value(x: Any, is_users: bool) -> Any:
+    def value(x: Any, is_input: bool) -> Any:
         if not isinstance(x, torch.Tensor):
             return x
-        return Value((sizes.ROWS, *map(size, x.shape[1:])) if is_users else tuple(x.shape))
+        return Value((sizes.ROWS, *map(size, x.shape[1:])) if is_input else tuple(x.shape))
 
-    check_outputs(_run_fx(program.graph_module, list(map(value, examples, are_users))))
+    check_outputs(_run_fx(program.graph_module, list(map(value, examples, are_inputs))))
 
 
 def check_traced(module: Any, ranks: Sequence[int]) -> None:

@@ -112,7 +112,7 @@ class _Interpreter:
         if kind == "prim::Loop":
             return self._loop(node, *inputs)
         if kind == "prim::RaiseException":
-            raise _RaisesError("it refuses an input of any usual number of dimensions")
+            raise _RaisesError("it rejects an input of any usual number of dimensions")
         if kind == "prim::SetAttr":
             raise UnprovenError("it changes its own state as it runs")
         if kind == "aten::Bool" and isinstance(inputs[0], Value):

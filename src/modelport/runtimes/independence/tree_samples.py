@@ -122,10 +122,8 @@ def _estimator_trees(model: Any) -> Iterator[Tree]:
         fields = nodes.feature, nodes.threshold, nodes.children_left, nodes.children_right
         yield _tree(map(Split, *(field[:_FIRST_NODES] for field in fields)))
     elif hasattr(model, "_predictors"):  # HistGradientBoosting, which puts categories first
-        flags = model.is_categorical_
-        columns = (
-            range(model.n_features_in_) if flags is None else np.argsort(~flags, kind="stable")
-        )
+        flags, width = model.is_categorical_, model.n_features_in_
+        columns = range(width) if flags is None else np.argsort(~flags, kind="stable")
         for predictor, *_ in model._predictors:
             yield {
                 at: Split(columns[n["feature_idx"]], n["num_threshold"], n["left"], n["right"])

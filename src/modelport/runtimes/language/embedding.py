@@ -108,10 +108,8 @@ class EmbeddingRuntime(Runtime):
         fields.reject_unread()
         items = []
         for number, content in enumerate(inputs):
-            is_text = isinstance(content, str)
-            cut = (
-                content[: self._longest * _MAX_CHARACTERS] if is_text else self._own_tokens(content)
-            )
+            length = self._longest * _MAX_CHARACTERS
+            cut = content[:length] if isinstance(content, str) else self._own_tokens(content)
             if len(cut) < len(content) and not truncates:
                 raise self._too_long(number)
             items.append(_Item(cut))

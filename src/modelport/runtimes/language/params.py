@@ -8,7 +8,7 @@ from modelport.core.errors import ServingError, clip
 from modelport.runtimes.language.fields import Fields, unicode, wrong
 
 _MAX_CHOICES = 128
-_MAX_STOPS, _MAX_STOP_LENGTH = 32, 256
+_MAX_STOPS, _STOP_LENGTH = 32, 256
 _ROLES = {"system": "system", "developer": "system", "user": "user", "assistant": "assistant"}
 
 
@@ -68,10 +68,8 @@ def _text(where: str, content: Any) -> str:
         raise wrong(where, content, "text, or a list of text parts")
     for part in parts:
         if part.get("type") != "text":
-            part_type = clip(part.get("type"))
-            raise ServingError(
-                f"`{where}` has a part of type `{part_type}`; only `text` is supported"
-            )
+            other = clip(part.get("type"))
+            raise ServingError(f"`{where}` has a part of type `{other}`; only `text` is supported")
         if not isinstance(part.get("text"), str):
             raise ServingError(f"`{where}` has a part with no `text`")
     return unicode(where, "".join(part["text"] for part in parts))
@@ -80,11 +78,9 @@ def _text(where: str, content: Any) -> str:
 def _stops(value: Any) -> list[str]:
     stops = [value] if isinstance(value, str) else value
     if not (isinstance(stops, list) and len(stops) <= _MAX_STOPS) or not all(
-        isinstance(stop, str) and len(stop) <= _MAX_STOP_LENGTH for stop in stops
+        isinstance(stop, str) and len(stop) <= _STOP_LENGTH for stop in stops
     ):
-        raise wrong(
-            "stop", value, f"up to {_MAX_STOPS} texts of up to {_MAX_STOP_LENGTH} characters"
-        )
+        raise wrong("stop", value, f"up to {_MAX_STOPS} texts of up to {_STOP_LENGTH} characters")
     return [stop for stop in stops if stop]
 
 

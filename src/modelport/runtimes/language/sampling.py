@@ -66,10 +66,8 @@ class Sampler:
         params = self._params
         if self._repetition != 1:
             seen = torch.tensor(tokens)
-            scores = logits[seen]
-            logits[seen] = torch.where(
-                scores < 0, scores * self._repetition, scores / self._repetition
-            )
+            old = logits[seen]
+            logits[seen] = torch.where(old < 0, old * self._repetition, old / self._repetition)
         if written and (params.presence_penalty or params.frequency_penalty):
             seen, counts = torch.tensor(tokens[-written:]).unique(return_counts=True)
             logits[seen] -= counts * params.frequency_penalty + params.presence_penalty
@@ -84,9 +82,8 @@ def _constraints(config: Any, start: int) -> Any:
         processors.append(transformers.NoRepeatNGramLogitsProcessor(config.no_repeat_ngram_size))
     if config.bad_words_ids:
         processors.append(transformers.NoBadWordsLogitsProcessor(config.bad_words_ids, end))
-    min_length = (
-        config.min_length if config.min_new_tokens is None else start + config.min_new_tokens
-    )
+    min_new = config.min_new_tokens
+    min_length = config.min_length if min_new is None else start + min_new
     if min_length and end is not None:
         processors.append(transformers.MinLengthLogitsProcessor(min_length, end))
     if (forced := config.forced_bos_token_id) is not None:

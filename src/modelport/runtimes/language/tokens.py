@@ -47,9 +47,8 @@ class Prompter:
                 messages, tokenize=False, add_generation_prompt=True
             )
         except Exception as error:  # a template may raise what it likes
-            raise ServingError(
-                f"its chat template rejects `messages`: {clip(error, 300)}"
-            ) from None
+            cause = clip(error, 300)
+            raise ServingError(f"its chat template rejects `messages`: {cause}") from None
         return self._encode(text, False)
 
     def _encode(self, text: str, marked: bool) -> list[int]:

@@ -109,9 +109,9 @@ class PlainRuntime(Runtime):
                 return None
             hints, optional = fields
         slots = {name: self._slot(name, hint) for name, hint in hints.items()}
-        return {
-            k: replace(s, spec=replace(s.spec, optional=k in optional)) for k, s in slots.items()
-        }
+        for name in optional & slots.keys():
+            slots[name] = replace(slots[name], spec=replace(slots[name].spec, optional=True))
+        return slots
 
     def _slot(self, name: str, hint: Any) -> Slot:
         slot = signature.slot_for(name, hint)
@@ -194,7 +194,7 @@ def client_errors() -> Iterator[None]:
     try:
         yield
     except ValueError as error:
-        raise ServingError(without_paths(str(error)) or "the request was refused") from error
+        raise ServingError(without_paths(str(error)) or "the request was rejected") from error
 
 
 def items(generator: Any) -> typing.Generator[Any, None, None]:

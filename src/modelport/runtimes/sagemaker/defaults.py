@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 import pickle
-import traceback
 from collections.abc import Sequence
 from typing import Any
 
@@ -14,7 +13,7 @@ from modelport.compat.sagemaker import trees
 from modelport.content import array_formats, media_types
 from modelport.core.errors import ServingError, SetupError, summary
 from modelport.core.runtime import LaunchConfig
-from modelport.runtimes.arrays import is_mismatch
+from modelport.runtimes.arrays import is_mismatch, packages_in_traceback
 from modelport.runtimes.support import feature_names
 
 _FRAMEWORKS = {"modelport", "sklearn", "xgboost", "lightgbm", "numpy", "pandas", "scipy", "joblib"}
@@ -81,10 +80,7 @@ class Defaults:
 
 def _is_raised_by_a_framework(error: Exception) -> bool:
     """Whether only the frameworks' own checks of their input have run, and no user's code."""
-    frames = traceback.walk_tb(error.__traceback__)
-    return all(
-        str(frame.f_globals.get("__name__")).partition(".")[0] in _FRAMEWORKS for frame, _ in frames
-    )
+    return _FRAMEWORKS.issuperset(packages_in_traceback(error))
 
 
 class Sklearn(Defaults):

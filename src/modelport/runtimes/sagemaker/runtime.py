@@ -100,10 +100,8 @@ class ScriptRuntime(Runtime):
             failure = _failure(error, self._defaults.error_status, self._writing)
             return [Response(error=self._host.report(failure))]
 
-    def _begin(self, parameters: Parameters) -> RequestProcessor:
-        state = RequestProcessor(
-            Headers({k: str(v) for k, v in parameters.items() if k[:1] != ":"})
-        )
+    def _begin(self, headers: Parameters) -> RequestProcessor:
+        state = RequestProcessor(Headers({k: str(v) for k, v in headers.items() if k[:1] != ":"}))
         self._context.request_processor = [state]
         self._context.request_ids = {0: str(uuid.uuid4())}
         return state
@@ -163,9 +161,7 @@ class ScriptRuntime(Runtime):
         """As in the toolkit, a function gets the context if it has one argument more."""
         names, signature = _ARGUMENTS[name], inspect.signature(function)
         parameters = signature.parameters.values()
-        positional = [
-            p for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)
-        ]
+        positional = [p for p in parameters if p.kind <= p.POSITIONAL_OR_KEYWORD]
         extra = positional[len(names) :]
         # One with a default of its own, such as `device="cpu"`, is not meant for it.
         takes = bool(extra) and (extra[0].default in (None, extra[0].empty))
@@ -192,9 +188,8 @@ def _prepare_process(launch: LaunchConfig) -> None:
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
     user_code.never_cache(Path(launch.path))
     sys.path.append(launch.path)
-    logging.basicConfig(
-        stream=sys.stdout, level=int(launch.extras["log_level"]), format="%(message)s"
-    )
+    level = int(launch.extras["log_level"])
+    logging.basicConfig(stream=sys.stdout, level=level, format="%(message)s")
 
 
 def _unpack(result: Any, accept: str, request: RequestProcessor) -> Any:

@@ -106,7 +106,5 @@ class _TypicalValues:
             for examples in (vars(step).get(key) for key in _EXAMPLES if hasattr(step, "__dict__")):
                 if isinstance(examples, np.ndarray) and examples.ndim == 2 and len(examples):
                     picked = examples[self._random.integers(0, len(examples), _MAX_VALUES)]
-                    picked[0] = examples[:_MAX_VALUES].mean(
-                        axis=0
-                    )  # support vectors are all at an edge
+                    picked[0] = examples[:_MAX_VALUES].mean(0)  # support vectors are all at an edge
                     self._typical.update(zip(columns, picked.T))

@@ -27,7 +27,7 @@ def misfit(rows: Rows, table: Table, schema: Schema) -> ServingError | None:
     if schema.form in (Form.TEXTS, Form.SERIES):
         for row, text in enumerate(rows.columns[0]):
             if is_missing(text):
-                return ServingError(f"{table.place(row)} has no value; expected a text")
+                return ServingError(f"{table.label(row)} has no value; expected a text")
     if not (schema.is_open and schema.features):
         return None
     names = clip(listing(schema.names), 300)
@@ -72,7 +72,7 @@ def explain(
     cause = clip(summary(error).partition("\n")[0].removeprefix("ValueError: "), 500)
     if row is None or (schema.is_open and rows.array is not None):
         return ServingError(cause)
-    return ServingError(f"{table.place(row)}{_suspects(rows[row : row + 1], schema)}: {cause}")
+    return ServingError(f"{table.label(row)}{_suspects(rows[row : row + 1], schema)}: {cause}")
 
 
 def _first_rejected_row(rows: Rows, predict: Callable[[Rows], object]) -> int | None:

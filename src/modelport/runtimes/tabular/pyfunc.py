@@ -73,10 +73,9 @@ class PyfuncRuntime(TableRuntime):
     def signature(self, trial: bool) -> Signature:
         signature = self._describe(None)
         reason = "`mlflow.pyfunc` may run any code"
-        inputs = tuple(map(_tensor_spec, self._inputs)) if self._has_named_tensors() else None
-        return replace(
-            signature, inputs=inputs or signature.inputs, outputs=None, batching_reason=reason
-        )
+        if self._has_named_tensors():
+            signature = replace(signature, inputs=tuple(map(_tensor_spec, self._inputs)))
+        return replace(signature, outputs=None, batching_reason=reason)
 
     def run(self, requests: list[Request]) -> Sequence[Response | None]:
         (request,) = requests

@@ -54,14 +54,14 @@ def of_table(table: Table, schema: Schema) -> Rows:
     if schema.is_open:
         return _of_open_table(table, schema)
     features, array = schema.features, table.array
-    places = _positions(table, schema)
+    indices = _positions(table, schema)
     if array is not None and (codes := _as_matrix(array, schema)) is not None:
         return Rows(codes)
     count = len(table.columns[0])
     if not count:
         raise ServingError("the table has no rows")
     columns = []
-    for feature, at in zip(features, places):
+    for feature, at in zip(features, indices):
         if not feature.required:
             columns.append(np.zeros(count))
         elif at is None:
@@ -158,11 +158,11 @@ def _positions(table: Table, schema: Schema) -> Sequence[int | None]:
     """For each feature, which of the table's columns it is."""
     names, width = table.names, len(schema.features)
     if names is not None and schema.is_named:
-        places = column_names.positions(names, schema.names)
-        lacking = (f for f, at in zip(schema.features, places) if at is None)
+        indices = column_names.positions(names, schema.names)
+        lacking = (f for f, at in zip(schema.features, indices) if at is None)
         absent = [f.name for f in lacking if f.required and not f.is_optional]
         if not absent and len(table.columns):
-            return places
+            return indices
         if list(names) != unnamed(width):  # which is what pandas calls columns with no names
             raise ServingError(
                 f"the table lacks {clip(listing(absent), 300)}; "
@@ -200,8 +200,8 @@ def _of_open_table(table: Table, schema: Schema) -> Rows:
         return Rows(np.stack(list(table.columns), axis=1))
     features = [Feature(name) for name in table.names]
     order = list(range(len(features)))
-    places = column_names.positions(table.names, schema.names)
-    known = [(at, f) for at, f in zip(places, schema.features) if at is not None]
+    indices = column_names.positions(table.names, schema.names)
+    known = [(at, f) for at, f in zip(indices, schema.features) if at is not None]
     for slot, (at, feature) in zip(sorted(at for at, _ in known), known):
         features[at], order[slot] = feature, at
     columns = [

@@ -186,13 +186,15 @@ class _Converter:
 
     def _hashed_category(self, row: int, value: str, knows: Callable[[str], bool]) -> str:
         """pandas writes the integer 20 as `20.0` once its column has a missing value."""
-        if not (whole := _WHOLE_DECIMAL.fullmatch(value)):
+        if not (integer := _WHOLE_DECIMAL.fullmatch(value)):
             return value
-        for spelling in (value, value.replace(",", "."), whole[1]):
+        for spelling in (value, value.replace(",", "."), integer[1]):
             if knows(spelling):
                 return spelling
         raise self._error(
-            row, value, f"`{whole[1]}` for an integer, since CatBoost takes no float as a category"
+            row,
+            value,
+            f"`{integer[1]}` for an integer, since CatBoost takes no float as a category",
         )
 
     def _known_form(self, row: int, value: Any) -> Any:

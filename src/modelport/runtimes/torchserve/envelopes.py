@@ -71,9 +71,7 @@ class Instances(Json):
         try:
             return media_types.write_json({"explanations" if explains else "predictions": results})
         except (TypeError, UnicodeError) as error:
-            raise ServingError(
-                f"its response does not fit in JSON: {error}", Code.UNKNOWN
-            ) from None
+            raise ServingError(f"its result does not fit in JSON: {error}", Code.UNKNOWN) from None
 
 
 class KServeV2(Envelope):

@@ -105,9 +105,8 @@ class HandlerRuntime(Runtime):
         if self._setup.stateful:
             call.request.setdefault(self._rules.sequence_id, str(call.request["sequence_id"]))
             call.response[self._rules.sequence_id] = call.request[self._rules.sequence_id]
-        wrapper = self._envelope or (
-            envelopes.Instances if call.parameters.get(payload.INSTANCES) else None
-        )
+        default = envelopes.Instances if call.parameters.get(payload.INSTANCES) else None
+        wrapper = self._envelope or default
         if wrapper is None or call.parameters.get("describe") == "True":
             return call, None
         return call, wrapper(call, self._context)

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from typing import Any
 
-from modelport.compat.ts.torch_handler.base_handler import run_steps
+from modelport.compat.ts.handler_utils.timer import run_steps
 
 HANDLER_METHODS = ["preprocess", "inference", "postprocess"]
 

@@ -1,8 +1,9 @@
-"""Time the steps of a handler, if model-config.yaml has `handler: {profile: true}`."""
+"""Run and time a handler's steps. Each is timed if its YAML has `handler: {profile: true}`."""
 
 from __future__ import annotations
 
 import functools
+import os
 import sys
 import time
 from typing import Any, Callable, TypeVar, cast
@@ -25,6 +26,21 @@ def timed(func: Step) -> Step:
         return result
 
     return cast(Step, step)
+
+
+def run_steps(handler: Any, data: Any, context: Any, predict: Callable[[Any], Any]) -> Any:
+    """All of `handle`, with `predict` for a request that is neither to describe nor to explain."""
+    began, handler.context = time.perf_counter(), context
+    if handler._is_describe():
+        results = [handler.describe_handle()]
+    elif os.environ.get("ENABLE_TORCH_PROFILER"):
+        results = handler._infer_with_profiler(data)[0]
+    elif handler._is_explain():
+        results = handler.explain_handle(handler.preprocess(data), data)
+    else:
+        results = predict(data)
+    context.metrics.add_time("HandlerTime", round((time.perf_counter() - began) * 1000, 2))
+    return results
 
 
 def _now() -> float:

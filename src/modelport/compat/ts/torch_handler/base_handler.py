@@ -6,13 +6,12 @@ import importlib.util
 import logging
 import os
 import tempfile
-import time
 from abc import ABC
-from typing import Any, Callable
+from typing import Any
 
 import torch
 
-from modelport.compat.ts.handler_utils.timer import timed
+from modelport.compat.ts.handler_utils.timer import run_steps, timed
 from modelport.compat.ts.input_error import InputError
 from modelport.compat.ts.utils.util import (
     check_valid_pt2_backend,
@@ -37,21 +36,6 @@ def setup_ort_session(model_pt_path: str, map_location: str | None, gpu: int = 0
     options.intra_op_num_threads = torch.get_num_threads()
     cuda = [("CUDAExecutionProvider", {"device_id": gpu})] if map_location == "cuda" else []
     return onnxruntime.InferenceSession(model_pt_path, options, [*cuda, "CPUExecutionProvider"])
-
-
-def run_steps(handler: Any, data: Any, context: Any, predict: Callable[[Any], Any]) -> Any:
-    """All of `handle`, with `predict` for a request that is neither to describe nor to explain."""
-    began, handler.context = time.perf_counter(), context
-    if handler._is_describe():
-        results = [handler.describe_handle()]
-    elif os.environ.get("ENABLE_TORCH_PROFILER"):
-        results = handler._infer_with_profiler(data)[0]
-    elif handler._is_explain():
-        results = handler.explain_handle(handler.preprocess(data), data)
-    else:
-        results = predict(data)
-    context.metrics.add_time("HandlerTime", round((time.perf_counter() - began) * 1000, 2))
-    return results
 
 
 class BaseHandler(ABC):  # noqa: B024

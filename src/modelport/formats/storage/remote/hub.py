@@ -43,9 +43,7 @@ class HubStore(RemoteStore):
         self._type, self._repo, self._path = match[1] or "model", match[2], match[4] or ""
         self._revision = unquote(match[3] or "main")
         self._api, self._timeout = HfApi(), constants.HF_HUB_ETAG_TIMEOUT
-        self._cached = Path(
-            constants.HF_HUB_CACHE, f"{self._type}s/{self._repo}".replace("/", "--")
-        )
+        self._cached = Path(constants.HF_HUB_CACHE, f"{self._type}s--{match[2].replace('/', '--')}")
         self._origins: dict[tuple[str, Item], tuple[str, str]] = {}  # the commit, and the full path
         self.scope = (self._api.endpoint,)
         for name in ("huggingface_hub.file_download", "huggingface_hub.utils._http"):

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
+from modelport.core import extras
 from modelport.core.errors import SetupError
 
 CHUNK = 1 << 20
@@ -65,6 +66,5 @@ def belongs_to(file: str, other: str) -> bool:
 
 def missing_extra(url: str, package: str, extra: str) -> SetupError:
     return SetupError(
-        f"{url} needs {package}, which is not installed. "
-        f"Install it with: pip install 'modelport[{extra}]'"
+        f"{url} needs {package}, which is not installed. Install it with: {extras.command(extra)}"
     )

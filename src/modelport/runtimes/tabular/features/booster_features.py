@@ -138,16 +138,16 @@ def _lightgbm(booster: Any) -> list[Feature]:
     ranges = _line(text, "feature_infos=").split()
     marked = {at for at, seen in enumerate(ranges) if seen != "none" and seen[0] != "["}
     marked |= set(map(int, re.findall(r"\b\d+\b", _line(text, "[categorical_feature: ", "]"))))
-    for values, places in zip(lists, _possible_places(lists, ranges, marked)):
-        if len(places) == 1:
-            features[places[0]].learn_categories(values)
-            features[places[0]].is_coded = True
+    for values, indices in zip(lists, _possible_columns(lists, ranges, marked)):
+        if len(indices) == 1:
+            features[indices[0]].learn_categories(values)
+            features[indices[0]].is_coded = True
         elif all(map(_is_a_word, values)):  # the column that has such words in a request is it
-            for aliases in (features[at].aliases for at in places):
+            for aliases in (features[at].aliases for at in indices):
                 for code, word in enumerate(values):
                     aliases[word] = code if aliases.get(word, code) == code else -1
         elif values != list(range(len(values))):
-            names = clip(listing(features[at].name for at in places), 200)
+            names = clip(listing(features[at].name for at in indices), 200)
             raise SetupError(
                 f"it has the categories {clip(values)}, and does not say which of {names} they "
                 "belong to; fit it with that column unordered, or as plain numbers"
@@ -164,7 +164,7 @@ def _line(text: str, start: str, end: str = "") -> str:
     return match[1] if match else ""
 
 
-def _possible_places(
+def _possible_columns(
     lists: list[list[Any]], ranges: list[str], marked: set[int]
 ) -> list[list[int]]:
     """For each list, the columns that it can belong to, given that the lists are in their order.

@@ -14,7 +14,7 @@ from modelport.runtimes.tabular.features import booster_features
 from modelport.runtimes.tabular.schema import INPUT, Feature, Form, Schema, is_missing, unnamed
 
 # For each column that a step is given: the model's own column that it still is, or None.
-Places = Sequence[Optional[int]]
+Columns = Sequence[Optional[int]]
 
 # Estimators that pass their input on as it is, and the attribute that has its receivers.
 _WRAPPERS = {
@@ -106,83 +106,83 @@ class _Walk:
             features.append(feature)
         return features
 
-    def visit(self, step: Any, places: Places) -> Places:
+    def visit(self, step: Any, columns: Columns) -> Columns:
         """Note how a step uses its columns. Returns those that it gives out unchanged."""
         name = type(step).__name__
-        if _is(step, "drop") or all(place is None for place in places):
+        if _is(step, "drop") or all(column is None for column in columns):
             return ()
         if _is(step, "passthrough") or (name == "FunctionTransformer" and step.func is None):
-            return places
+            return columns
         if steps := _steps(step):
-            return self._visit_pipeline(steps, places)
+            return self._visit_pipeline(steps, columns)
         if receivers := _receivers(step):
             for receiver in receivers:
-                self.use_as_it_is(self.visit(receiver, places))
+                self.use_as_it_is(self.visit(receiver, columns))
         elif booster_features.library_of(step):
-            self._use(places, booster_features.read(step))
+            self._use(columns, booster_features.read(step))
         elif _is_opaque(step):
-            self._visit_users_step([step], places)
+            self._visit_users_step([step], columns)
         elif hasattr(step, "transformers_"):
-            return self._visit_column_transformer(step, places)
+            return self._visit_column_transformer(step, columns)
         elif name == "SimpleImputer":
-            return self._visit_imputer(step, places)
+            return self._visit_imputer(step, columns)
         elif name.startswith("Bagging"):
             for member, chosen in zip(step.estimators_, step.estimators_features_):
-                self.visit(member, [places[at] for at in chosen])
+                self.visit(member, [columns[at] for at in chosen])
         else:
             self.picks_columns |= hasattr(step, "categories_")
-            self._use(places, _features_of_step(step, len(places)))
+            self._use(columns, _features_of_step(step, len(columns)))
         return ()
 
-    def use_as_it_is(self, places: Places) -> None:
-        self._use(places, [Feature("") for _ in places])
+    def use_as_it_is(self, columns: Columns) -> None:
+        self._use(columns, [Feature("") for _ in columns])
 
-    def _use(self, places: Places, features: list[Feature]) -> None:
-        for place, feature in zip(places, features):
-            if place is not None:
-                self._uses[place].append(feature)
+    def _use(self, columns: Columns, features: list[Feature]) -> None:
+        for column, feature in zip(columns, features):
+            if column is not None:
+                self._uses[column].append(feature)
 
-    def _visit_pipeline(self, steps: list[Any], places: Places) -> Places:
+    def _visit_pipeline(self, steps: list[Any], columns: Columns) -> Columns:
         for at, step in enumerate(steps):
             if _is_opaque(step):
-                self._visit_users_step(steps[at:], places)
+                self._visit_users_step(steps[at:], columns)
                 return ()
-            places = self.visit(step, places)
-        return places
+            columns = self.visit(step, columns)
+        return columns
 
-    def _visit_users_step(self, steps: list[Any], places: Places) -> None:
+    def _visit_users_step(self, steps: list[Any], columns: Columns) -> None:
         """It may do anything to a column, so what later steps have seen is only a hint."""
         hints = {name: hint for step in steps[::-1] for name, hint in _hints(step).items()}
-        names = [self._names[at] if at is not None else "" for at in places]
+        names = [self._names[at] if at is not None else "" for at in columns]
         if not hints and steps[1:] and len(following := read(steps[1]).features) == len(names):
             hints = {name: _as_hint(feature) for name, feature in zip(names, following)}
-        self._use(places, [hints.get(name) or Feature("") for name in names])
+        self._use(columns, [hints.get(name) or Feature("") for name in names])
 
-    def _visit_column_transformer(self, step: Any, places: Places) -> Places:
+    def _visit_column_transformer(self, step: Any, columns: Columns) -> Columns:
         self.picks_columns = True
         spans = step.output_indices_
         outputs: list[int | None] = [None] * max(span.stop for span in spans.values())
         for key, inner, _ in step.transformers_:
             indices = step._transformer_to_input_indices[key]
-            unchanged = self.visit(inner, [places[i] for i in indices])
-            for at, place in zip(range(spans[key].start, spans[key].stop), unchanged):
-                outputs[at] = place
+            unchanged = self.visit(inner, [columns[i] for i in indices])
+            for at, column in zip(range(spans[key].start, spans[key].stop), unchanged):
+                outputs[at] = column
         return outputs
 
-    def _visit_imputer(self, step: Any, places: Places) -> Places:
+    def _visit_imputer(self, step: Any, columns: Columns) -> Columns:
         """It drops a column that had no value at all, unless it is told to keep those."""
         outputs = []
-        for place, filler in zip(places, step.statistics_):
-            if place is not None and is_missing(step.missing_values):
-                self._imputed.setdefault(place, step.missing_values)
+        for column, filler in zip(columns, step.statistics_):
+            if column is not None and is_missing(step.missing_values):
+                self._imputed.setdefault(column, step.missing_values)
             if step.statistics_.dtype.kind == "f" or step._fit_dtype.kind != "O":
-                self._use([place], [Feature("", "number")])
+                self._use([column], [Feature("", "number")])
             elif isinstance(filler, str) and step.strategy != "constant":
-                self._use([place], [Feature("", "text")])
+                self._use([column], [Feature("", "text")])
             else:
-                self._use([place], [Feature("", required=False)])
+                self._use([column], [Feature("", required=False)])
             if step.keep_empty_features or not is_missing(filler):
-                outputs.append(place)
+                outputs.append(column)
         return outputs
 
 
@@ -276,9 +276,8 @@ def _is_fitted_booster(model: Any) -> bool:
 
 
 def _as_hint(feature: Feature) -> Feature:
-    return Feature(
-        feature.name, "any", feature.categories, missing=feature.missing, is_coded=feature.is_coded
-    )
+    hint = Feature(feature.name, categories=feature.categories)
+    return replace(hint, missing=feature.missing, is_coded=feature.is_coded)
 
 
 def _is_opaque(step: Any) -> bool:

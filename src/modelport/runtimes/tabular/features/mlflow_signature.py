@@ -30,27 +30,23 @@ def apply(schema: Schema, inputs: list[dict[str, Any]]) -> Schema:
     declared = [_feature(str(column.get("name", at)), column) for at, column in enumerate(inputs)]
     names = [feature.name for feature in declared]
     if schema.is_open:
-        places = column_names.positions(schema.names, names)
-        hints = [Feature("") if at is None else schema.features[at] for at in places]
+        indices = column_names.positions(schema.names, names)
+        hints = [Feature("") if at is None else schema.features[at] for at in indices]
         form = schema.form if is_named or schema.form is Form.RECORDS else Form.MATRIX
         features = list(map(_joined, hints, declared))
         return Schema(features, is_named, form, has_column_inputs=is_named)
     if schema.is_named and is_named:
-        places = column_names.positions(names, schema.names)
+        indices = column_names.positions(names, schema.names)
     elif len(declared) == len(schema.features):
-        places = list(range(len(declared)))
+        indices = list(range(len(declared)))
     else:
         return schema
     features = [
-        fitted
-        if at is None
-        else _joined(fitted, declared[at], keeps_name=schema.is_named > is_named)
-        for fitted, at in zip(schema.features, places)
+        known if at is None else _joined(known, declared[at], keeps_name=schema.is_named > is_named)
+        for known, at in zip(schema.features, indices)
     ]
     if schema.form is Form.FRAME and schema.is_named:  # which the model looks its columns up in
-        features = [
-            replace(new, name=fitted.name) for new, fitted in zip(features, schema.features)
-        ]
+        features = [replace(new, name=known.name) for new, known in zip(features, schema.features)]
     is_named = is_named or schema.is_named
     has_column_inputs = schema.has_column_inputs or (is_named and not schema.is_numeric)
     return Schema(features, is_named, schema.form, has_column_inputs=has_column_inputs)
@@ -61,14 +57,14 @@ def _feature(name: str, column: dict[str, Any]) -> Feature:
     return Feature(name, ours, dtype=dtype, is_optional=not column.get("required", True))
 
 
-def _joined(fitted: Feature, declared: Feature, keeps_name: bool = False) -> Feature:
+def _joined(known: Feature, declared: Feature, keeps_name: bool = False) -> Feature:
     """What the model knows of a column counts first."""
-    joined = replace(fitted, name=fitted.name if keeps_name else declared.name)
+    joined = replace(known, name=known.name if keeps_name else declared.name)
     joined.is_optional = declared.is_optional
-    if fitted.type == "any" and fitted.required:
+    if known.type == "any" and known.required:
         joined.type, joined.dtype = declared.type, declared.dtype
         joined.is_coded, joined.categories = False, []
-        joined.words = [value for value in fitted.categories if isinstance(value, str)][:1]
-    elif fitted.type == "number" and declared.dtype is np.float32 and not fitted.categories:
+        joined.words = [value for value in known.categories if isinstance(value, str)][:1]
+    elif known.type == "number" and declared.dtype is np.float32 and not known.categories:
         joined.dtype = np.float32
     return joined

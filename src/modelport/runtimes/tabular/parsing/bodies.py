@@ -58,11 +58,11 @@ def read(request: Request, schema: Schema, content_types: dict[str, str]) -> Tab
     if names is None or (schema.is_named and schema.takes_other_columns):
         return table
     if schema.is_named:
-        places = [at for at, n in enumerate(names) if n in schema.names or n not in part.kept]
+        indices = [at for at, n in enumerate(names) if n in schema.names or n not in part.kept]
     else:
-        places = csv_bodies.unnamed_positions(names, len(schema.features), part.kept)
-    table.names = [names[at] for at in places]
-    table.columns = [table.columns[at] for at in places]
+        indices = csv_bodies.unnamed_positions(names, len(schema.features), part.kept)
+    table.names = [names[at] for at in indices]
+    table.columns = [table.columns[at] for at in indices]
     return table
 
 
@@ -121,8 +121,8 @@ def _of_parquet(body: bytes, schema: Schema) -> Table:
         file = pyarrow.parquet.ParquetFile(io.BytesIO(body))
         names = file.schema_arrow.names
         if schema.is_named and not schema.is_open:
-            places = column_names.positions(names, schema.names)
-            names = [names[at] for at in places if at is not None] or names[:1]
+            indices = column_names.positions(names, schema.names)
+            names = [names[at] for at in indices if at is not None] or names[:1]
         else:
             names = [name for name in names if not name.startswith("__index_level_")]
         _check_size(file.metadata, len(names))

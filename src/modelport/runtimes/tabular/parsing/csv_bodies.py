@@ -131,10 +131,10 @@ class _Reader:
         layout, empty = self._layout, None
         rows: list[csv_layout.Record] = []
         for line, fields in csv_layout.records(self._as_sent, layout, self._first_line):
-            place = f"row {self._table.rows_before + len(rows) + 1} (line {line})"
+            label = f"row {self._table.rows_before + len(rows) + 1} (line {line})"
             if csv_layout.is_blank(fields):
                 if self._schema.takes_empty_row and csv_layout.is_a_row(fields, layout):
-                    empty = empty or _empty_row(place)
+                    empty = empty or _empty_row(label)
                     if len(fields) > 1 or fields == [""]:  # pandas writes `""` for one such field
                         raise empty
                 continue
@@ -143,7 +143,7 @@ class _Reader:
             if len(fields) < layout.width or not csv_layout.is_blank(fields[layout.width :]):
                 where = "its header" if layout.header else "the first row"
                 raise ServingError(
-                    f"{place} has {len(fields)} fields; expected {layout.width}, as in {where}"
+                    f"{label} has {len(fields)} fields; expected {layout.width}, as in {where}"
                 )
             rows.append((line, fields[: layout.width]))
         if not rows:
@@ -192,12 +192,12 @@ def _features_by_position(
     if schema.is_open:
         features = [Feature(name) for name in header or map(str, range(layout.width))]
     if header is not None and schema.is_named:
-        places = column_names.positions(header, schema.names)
+        indices = column_names.positions(header, schema.names)
     elif schema.is_open:
-        places = []
+        indices = []
     else:
-        places = [*unnamed_positions(header or [""] * layout.width, len(schema.features), kept)]
-    for at, feature in zip(places, schema.features):
+        indices = [*unnamed_positions(header or [""] * layout.width, len(schema.features), kept)]
+    for at, feature in zip(indices, schema.features):
         if at is not None:
             features[at] = feature
     return features
@@ -205,13 +205,13 @@ def _features_by_position(
 
 def unnamed_positions(header: Sequence[str], width: int, kept: Sequence[str]) -> list[int]:
     """The columns for a model whose features have no names: all but an index and kept ones."""
-    places = list(range(len(header)))
-    if len(places) > width and header[0] == "" and any(header):
-        del places[0]
-    if len(places) > width:
+    indices = list(range(len(header)))
+    if len(indices) > width and header[0] == "" and any(header):
+        del indices[0]
+    if len(indices) > width:
         left_out = set(column_names.positions(header, kept))
-        places = [at for at in places if at not in left_out]
-    return places
+        indices = [at for at in indices if at not in left_out]
+    return indices
 
 
 def _may_be_numbers(feature: Feature) -> bool:
@@ -225,8 +225,8 @@ def _ends(column: Array) -> Any:
     return column if column.dtype == object else column[column != column][:1]
 
 
-def _empty_row(place: str) -> ServingError:
+def _empty_row(label: str) -> ServingError:
     return ServingError(
-        f"{place} has no value in any column, and the model takes missing values, so it may be "
+        f"{label} has no value in any column, and the model takes missing values, so it may be "
         "data or an empty row; leave it out, or write `NA` in its fields"
     )

@@ -46,11 +46,11 @@ def read_lines(text: str, schema: Schema, rows_before: int = 0, lines_before: in
 
 
 class _Reader:
-    def __init__(self, schema: Schema, places: Table | None = None) -> None:
-        """`places` names the rows in messages."""
+    def __init__(self, schema: Schema, labels: Table | None = None) -> None:
+        """`labels` names the rows in messages."""
         self._schema = schema
         self._width = None if schema.is_open else len(schema.features)
-        self._place = (places or Table(())).place
+        self._label = (labels or Table(())).label
 
     def table(self, value: Any) -> Table:
         if isinstance(value, list):
@@ -106,7 +106,7 @@ class _Reader:
             at = next((at for at, size in enumerate(sizes) if size != expected), None)
             if at is None:
                 raise ServingError("the JSON's rows differ in depth") from None
-            message = f"{self._place(at)} has {sizes[at]} values; expected {expected}"
+            message = f"{self._label(at)} has {sizes[at]} values; expected {expected}"
             raise ServingError(message) from None
         if not (self._schema.is_numeric or self._schema.is_open):
             array = np.array(rows, object)  # so that one column's floats do not change the others
@@ -122,14 +122,14 @@ class _Reader:
         return Table(columns, list(keys), is_ordered=False)
 
     def _check_spelling(self, records: list[dict[str, Any]], keys: list[str]) -> None:
-        places = column_names.positions(keys, self._schema.names)
-        used = [keys[at] for at in places if at is not None]
+        indices = column_names.positions(keys, self._schema.names)
+        used = [keys[at] for at in indices if at is not None]
         for key in used:
             beside = set(used).union(*(record for record in records if key in record))
             for at, record in enumerate(records):
                 if key not in record and (stray := record.keys() - beside):
                     raise ServingError(
-                        f"{self._place(at)} has the key `{clip(min(stray))}` and lacks "
+                        f"{self._label(at)} has the key `{clip(min(stray))}` and lacks "
                         f"`{clip(key)}`; send null for a missing value"
                     )
 
@@ -157,8 +157,8 @@ class _Reader:
     def _used(self, value: dict[str, Any], items: list[Any]) -> list[Any]:
         if self._schema.is_open or not self._schema.is_named:
             return items
-        places = column_names.positions(list(value), self._schema.names)
-        return [items[at] for at in places if at is not None]
+        indices = column_names.positions(list(value), self._schema.names)
+        return [items[at] for at in indices if at is not None]
 
     def _are_columns(self, outer: list[str], inner: list[str]) -> bool:
         """Whether the outer keys of an object of objects name the columns, and not the rows."""
@@ -171,8 +171,8 @@ class _Reader:
         return outer_fit >= inner_fit
 
     def _fit(self, keys: list[str]) -> tuple[int, bool]:
-        places = column_names.positions(keys, self._schema.names)
-        return len(places) - places.count(None), len(keys) == len(places)
+        indices = column_names.positions(keys, self._schema.names)
+        return len(indices) - indices.count(None), len(keys) == len(indices)
 
     def _of_split(self, value: Any) -> Table:
         rows = value.get("data") if isinstance(value, dict) else None
@@ -185,7 +185,7 @@ class _Reader:
         for at, row in enumerate(rows):
             if len(row) != len(names):
                 raise ServingError(
-                    f"{self._place(at)} has {len(row)} values; expected {len(names)}, "
+                    f"{self._label(at)} has {len(row)} values; expected {len(names)}, "
                     "one for each of `columns`"
                 )
         columns = [objects([row[at] for row in rows]) for at in range(len(names))]

@@ -35,14 +35,14 @@ class Table:
     rows_before: int = 0  # in the file that it is a part of
     line_of: Callable[[int], int] | None = None  # of a row, in a text body
 
-    def place(self, row: int) -> str:
+    def label(self, row: int) -> str:
         """A row's name in a message. Rows count from 1, without any header."""
         line = f" (line {self.line_of(row)})" if self.line_of else ""
         return f"row {self.rows_before + row + 1}{line}"
 
     def error(self, row: int, column: str, value: object, expected: str) -> ServingError:
         return ServingError(
-            f"{self.place(row)} has `{clip(value)}` in column `{clip(column)}`; expected {expected}"
+            f"{self.label(row)} has `{clip(value)}` in column `{clip(column)}`; expected {expected}"
         )
 
 
