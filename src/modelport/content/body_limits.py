@@ -50,10 +50,10 @@ def check_parts(body: bytes, content_type: str, limit: int) -> None:
 
 
 def _has_few(body: bytes, limit: int) -> bool:
-    """In a large body, `find` is twenty times as quick as `count` (benchmarks `w3-json`, `w4`)."""
+    """Whether it has few brackets. In a large body, `find` is twenty times as quick as `count`."""
     if len(body) < 1024:
         return body.count(b"[") + body.count(b"{") <= limit
-    for mark in b"[{":
+    for mark in b"[{":  # benchmarks `w3-json` and `w4`
         at = -1
         while limit >= 0 and (at := body.find(mark, at + 1)) >= 0:
             limit -= 1

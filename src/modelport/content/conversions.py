@@ -48,7 +48,7 @@ def _to_tensors(body: bytes, media: MediaType, spec: ModelSpec, max_size: int) -
 def _read_array(
     body: bytes, media: MediaType, width: int, absent_is_missing: bool, max_size: int
 ) -> Array:
-    """From NPY, NPZ or LIBSVM. `width` is -1 where the model does not say."""
+    """Read NPY, NPZ or LIBSVM. `width` is -1 where the model does not say."""
     if media.name == media_types.NPY:
         return array_formats.read_npy(body)
     if media.name == media_types.NPZ:

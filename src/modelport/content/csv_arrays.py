@@ -72,7 +72,7 @@ class CsvTable:
         return np.array([row[at] for row in self.rows], object)
 
     def column(self, at: int) -> Array:
-        """Of a type that nobody has declared: numbers, if any field is meant as one."""
+        """Return a column of no declared type: as numbers, if any field is meant as one."""
         cells = [row[at] for row in self.rows if row[at].strip()]
         if not cells and at == self.width - 1:
             raise ServingError(

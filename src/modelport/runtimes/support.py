@@ -63,7 +63,7 @@ def on_gpu(launch: LaunchConfig, host: Host, able: bool, remedy: str) -> bool:
 
 
 def feature_names(model: Any) -> tuple[str, ...]:
-    """Of an estimator or a booster; empty if it was fitted on columns with no names."""
+    """Return an estimator's or a booster's column names; empty if it was fitted with none."""
     try:
         names = getattr(model, "feature_names_in_", getattr(model, "feature_names", None))
         if names is None and type(model).__module__.startswith("lightgbm"):

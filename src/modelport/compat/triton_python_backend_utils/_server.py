@@ -107,7 +107,7 @@ def is_model_ready(model_name: str, model_version: str = "") -> bool:
 
 
 def load_model(model_name: str, config: str = "", files: dict[str, bytes] | None = None) -> None:
-    """`config` is JSON. Each key of `files` is `file:` and a path in the model's folder."""
+    """Load a model. `config` is JSON, and each key of `files` is `file:` and a relative path."""
     contents = {
         as_text(key): data.encode() if isinstance(data, str) else bytes(data)
         for key, data in (files or {}).items()

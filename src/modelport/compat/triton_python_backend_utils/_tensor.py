@@ -91,7 +91,7 @@ class Tensor:
 
     @staticmethod
     def from_dlpack(name: str, source: Any) -> Tensor:
-        """`source` is a DLPack capsule, or an object that gives one."""
+        """Make a tensor of a DLPack capsule, or of an object that gives one."""
         capsule = source.__dlpack__() if hasattr(source, "__dlpack__") else source
         head = _DLTensorHead.of(capsule)
         if head.device_type == _CPU[0] and head.type_code != _DLTensorHead.BFLOAT:

@@ -37,7 +37,7 @@ class RequestProcessor:
         return self.phrase
 
     def add_response_property(self, key: str, value: object) -> None:
-        """It takes the place of a header of that name in any letter case."""
+        """Set a response header, replacing one of that name in any letter case."""
         for name in [name for name in self.response if name.lower() == key.lower()]:
             del self.response[name]
         self.response[key] = str(value)

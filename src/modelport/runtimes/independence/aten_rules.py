@@ -376,7 +376,7 @@ def _attention(x: Value, arguments: Arguments) -> Value:
 
 @_rule("conv1d conv2d conv3d convolution _convolution _convolution_mode")
 def _convolution(x: Value, arguments: Arguments) -> Any:
-    """With one dimension fewer than the weights, the input's first would be its channels."""
+    """A batched convolution. With one dimension fewer, the input's first would be its channels."""
     channels, _, *kernel = arguments["weight"].dims
     if len(x.dims) != len(kernel) + 2:
         raise ValueError

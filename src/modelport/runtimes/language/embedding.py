@@ -142,7 +142,7 @@ class EmbeddingRuntime(Runtime):
         )
 
     def _would_be_cut(self, item: _Item) -> bool:
-        """A text that fills the model's length is tokenized again, with room for one more."""
+        """Whether a text is too long. One that fills the model's length is tokenized again."""
         if not item.is_text or item.tokens < self._longest:
             return False
         room = {"text": {"max_length": self._longest + 1}}

@@ -40,7 +40,7 @@ class _Text(decoding.Row):
         self._limit, self.choice, self._sampler, self._decoder = limit, choice, sampler, decoder
 
     def write(self, logits: Any, seen: list[int], endings: set[int]) -> None:
-        """`seen` are the tokens that a repetition penalty counts."""
+        """Add the next token. `seen` are the tokens that a repetition penalty counts."""
         choice = self.choice
         token = self._sampler.choose(logits, seen, choice.tokens)
         self.tokens.append(token)
@@ -238,7 +238,7 @@ class CacheBudget:
 
     @property
     def longest_text(self) -> int:
-        """In tokens, if it runs alone."""
+        """The most tokens that a text may have, if it runs alone."""
         return max(0, self.size - self._fixed) // self._per_token
 
     def needed_for(self, row: decoding.Row) -> int:
@@ -246,7 +246,7 @@ class CacheBudget:
 
 
 def _free_memory(device: Any, worker_memory: int) -> int:
-    """A worker that is past its limit already is let grow by a quarter, and so has that."""
+    """Return the free memory. A worker that is past its limit already may grow by a quarter."""
     if device.type == "cuda":
         return int(torch.cuda.mem_get_info(device)[0])
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
@@ -261,7 +261,7 @@ def _measure(stepper: decoding.OneByOne, length: int) -> int:
 
 
 def _bytes_in(value: Any, depth: int) -> int:
-    """Of the tensors in a cache, whose class differs from model to model."""
+    """Return the size of the tensors in a cache, whose class differs from model to model."""
     if isinstance(value, torch.Tensor):
         return int(value.nbytes)
     named = value if isinstance(value, dict) else getattr(value, "__dict__", {})

@@ -102,7 +102,7 @@ class TorchScriptRuntime(base.TorchRuntime):
         return key in self._agreed
 
     def _probe(self, name: str, datatype: str, dims: Shape) -> bool:
-        """Only a request shows which shapes a scripted model takes."""
+        """Probe a request's shape, since only a request shows which ones a scripted model takes."""
         try:
             with torch.jit.optimized_execution(False):  # see `_signature_by_example`
                 self.probe_rows([TensorSpec(name, datatype, (-1, *dims))])

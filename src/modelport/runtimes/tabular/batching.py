@@ -80,7 +80,7 @@ class _TypicalValues:
         return batch
 
     def _collect(self, step: Any, columns: Sequence[int]) -> None:
-        """`columns` says which of the model's columns the step is given."""
+        """Note the values that a step remembers. `columns` are those of the model that it gets."""
         name = type(step).__name__
         if hasattr(step, "steps"):
             kept = [inner for _, inner in step.steps if type(inner).__name__ != "SimpleImputer"]

@@ -34,7 +34,7 @@ class Rows:
 
     @property
     def batch_key(self) -> Hashable:
-        """Only rows of equal types are merged, so that no request changes another's values."""
+        """The types that merged rows must share, so that no request changes another's values."""
         if self.array is not None:
             return self.array.dtype, self.array.shape[1:]
         return tuple([(f.name, column.dtype) for f, column in zip(self.features, self.columns)])

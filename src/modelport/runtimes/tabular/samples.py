@@ -140,7 +140,7 @@ def _find_whether_it_takes_a_series(model: TableModel) -> None:
 
 
 def _find_column_names(model: TableModel) -> None:
-    """A model that lists no columns still names each one that it misses, in pandas' own error."""
+    """Learn an open model's columns from pandas' errors, which name each one that it misses."""
     for _ in range(_MAX_FOUND):
         schema = model.schema
         row = {feature.name: _typical_value(feature) for feature in schema.features}

@@ -80,7 +80,7 @@ class _Converter:
         )
 
     def dates(self, column: Array) -> Array:
-        """From ISO 8601, or from the milliseconds that pandas' `to_json` writes by default."""
+        """Read ISO 8601, or the milliseconds that pandas' `to_json` writes by default."""
         import pandas as pd
 
         if column.dtype.kind == "M":
@@ -109,7 +109,7 @@ class _Converter:
         )
 
     def as_sent(self, column: Array) -> Array:
-        """For a user's own step: the type that pandas would give these values."""
+        """Give values for a user's own step the type that pandas would."""
         if column.dtype != object:
             return column
         values = column.tolist()
@@ -211,7 +211,7 @@ class _Converter:
         return self._category(value)
 
     def _category(self, value: Any) -> Any:
-        """In a CSV or a tensor, `NA` is a missing value unless it is one of the categories."""
+        """Return a value's category. In a CSV or a tensor, `NA` is missing unless it is one."""
         feature, source = self._feature, self._table.source
         if not isinstance(value, str) or value in feature.codes:
             return value

@@ -42,7 +42,7 @@ def is_built_in(handle: Callable[[Any, Any], Any]) -> bool:
 
 
 def _import(location: str, folder: Path) -> ModuleType:
-    """From the archive, else from beside the path that was given, else from Python's path."""
+    """Import from the archive, else from beside the path that was given, else from `sys.path`."""
     directory, _, name = location.removesuffix(".py").rpartition("/")
     for path in (folder / f"{name}.py", folder / directory / f"{name}.py"):
         if path.is_file():

@@ -71,7 +71,7 @@ class HandlerRuntime(Runtime):
         pass
 
     def run(self, requests: list[Request]) -> Sequence[Response | None]:
-        """A request that cannot be read fails here, and the handler sees only the others.
+        """Run a batch. A request that cannot be read fails here, and the handler sees the others.
 
         Handlers tell from the first row what a whole batch is for, so a request to explain or to
         describe runs by itself.

@@ -46,7 +46,7 @@ class MicroBatching:
             self._pools.popitem()[1].shutdown()
 
     def get_micro_batch_idx(self) -> int | None:
-        """Of the small batch that the calling thread works on."""
+        """Return the index of the small batch that the calling thread works on."""
         return getattr(self._running, "index", None)
 
     def handle(self, data: list[Any]) -> list[Any]:

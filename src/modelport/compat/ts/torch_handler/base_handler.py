@@ -189,7 +189,7 @@ def _run_session(session: Any, data: Any) -> Any:
 
 
 def _compile_options(pt2: Any) -> dict[str, Any] | None:
-    """From `pt2`: a backend's name, options, or those under `compile`. None if it is off."""
+    """Read `pt2`: a backend's name, options, or those under `compile`. None if it is off."""
     if isinstance(pt2, str):
         pt2 = {"backend": pt2}
     if pt2 is None or (isinstance(pt2, dict) and "export" in pt2 and "compile" not in pt2):

@@ -54,7 +54,7 @@ def to_tensor(image: Any) -> Any:
 
 
 def normalize(tensor: Any) -> Any:
-    """By the mean and the deviation of ImageNet."""
+    """Normalize by the mean and the deviation of ImageNet."""
     mean, deviation = torch.tensor([[0.485, 0.456, 0.406], [0.229, 0.224, 0.225]])[..., None, None]
     return (tensor - mean).div_(deviation)
 

@@ -37,7 +37,7 @@ class VisionHandler(BaseHandler):
 
     @timed
     def preprocess(self, data: Any) -> Any:
-        """A row has an image's file, that in base64, or the numbers that the model takes."""
+        """Stack the rows, each an image's file, that in base64, or the model's own numbers."""
         tensors = []
         for row in data:
             image = row.get("data") or row.get("body")

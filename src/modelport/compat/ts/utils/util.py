@@ -53,7 +53,7 @@ def check_valid_pt2_backend(backend: str) -> bool:
 
 
 def load_label_mapping(mapping_file_path: str) -> dict[str, str] | None:
-    """By each class's number, as text. Where a class has a list of names, the last counts."""
+    """Return the labels by class number, as text. Of a class's list of names, the last counts."""
     if not os.path.isfile(mapping_file_path):
         return None
     name = os.path.basename(mapping_file_path)
@@ -77,7 +77,7 @@ def map_class_to_label(
     mapping: dict[str, str] | None = None,
     lbl_classes: Iterable[Iterable[Any]] | None = None,
 ) -> list[dict[str, Any]]:
-    """For each row, its values by label. Without `lbl_classes`, a value's place is its class."""
+    """Return each row's values by label. Without `lbl_classes`, a value's index is its class."""
     if not isinstance(probs, list):
         raise TypeError(f"`probs` is a {type(probs).__name__}; expected a list, as from tolist()")
     rows = [range(len(row)) for row in probs] if lbl_classes is None else lbl_classes

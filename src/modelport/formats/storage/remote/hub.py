@@ -130,7 +130,7 @@ class HubStore(RemoteStore):
 
 
 def _without_queries(text: str) -> str:
-    """A download is redirected to a signed URL, which the library's errors and warnings quote."""
+    """Strip URLs' queries, since the library's errors and warnings quote signed ones."""
     return re.sub(r"\?[^\s'\"]+", "", text)
 
 

@@ -25,7 +25,7 @@ def library_of(model: Any) -> str:
 
 
 def read(model: Any) -> list[Feature]:
-    """Of a booster, or of an estimator around one."""
+    """Return the features of a booster, or of an estimator around one."""
     library = library_of(model)
     if library == "xgboost":
         return _xgboost(model.get_booster() if hasattr(model, "get_booster") else model)
@@ -200,7 +200,7 @@ def _possible_columns(
 
 
 def _largest_code(seen: str) -> float:
-    """From a column's `feature_infos`. It is infinite if the values cannot be codes."""
+    """Return the largest code in a column's `feature_infos`; infinite if they cannot be codes."""
     if seen == "none":  # the column was constant
         return -1
     values = [float(value) for value in seen.strip("[]").split(":")]

@@ -77,7 +77,7 @@ def _receivers(model: Any) -> list[Any]:
 
 
 def _names(model: Any) -> list[str] | None:
-    """Of the columns that it was fitted on. None if it has not even kept their number."""
+    """Return the names of its columns. None if it has not even kept their number."""
     for source in (model, _first_step(model)):
         if booster_features.library_of(_first_step(source)):
             return [feature.name for feature in booster_features.read(_first_step(source))]
@@ -151,7 +151,7 @@ class _Walk:
         return columns
 
     def _visit_users_step(self, steps: list[Any], columns: Columns) -> None:
-        """It may do anything to a column, so what later steps have seen is only a hint."""
+        """Note what later steps have seen only as hints, since a user's step may do anything."""
         hints = {name: hint for step in steps[::-1] for name, hint in _hints(step).items()}
         names = [self._names[at] if at is not None else "" for at in columns]
         if not hints and steps[1:] and len(following := read(steps[1]).features) == len(names):
@@ -170,7 +170,7 @@ class _Walk:
         return outputs
 
     def _visit_imputer(self, step: Any, columns: Columns) -> Columns:
-        """It drops a column that had no value at all, unless it is told to keep those."""
+        """Visit an imputer, which by default drops a column that had no value at all."""
         outputs = []
         for column, filler in zip(columns, step.statistics_):
             if column is not None and is_missing(step.missing_values):
@@ -187,7 +187,7 @@ class _Walk:
 
 
 def _knowledge(feature: Feature) -> tuple[bool, ...]:
-    """Of several uses of a column, the one that says the most decides its type."""
+    """Rank a use of a column. The one that says the most decides the column's type."""
     is_known = feature.type != "any"
     return (
         is_known and feature.is_coded,
@@ -199,7 +199,7 @@ def _knowledge(feature: Feature) -> tuple[bool, ...]:
 
 
 def _features_of_step(step: Any, width: int) -> list[Feature]:
-    """For one of scikit-learn's own steps that holds no other."""
+    """Return the features of one of scikit-learn's own steps that holds no other."""
     if hasattr(step, "build_analyzer"):
         return [_text("", step)]
     if type(step).__name__ in _INDIFFERENT:

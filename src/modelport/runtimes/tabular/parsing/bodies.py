@@ -23,7 +23,7 @@ _MAX_PARQUET_VALUES, _MAX_PARQUET_BYTES = 1 << 26, 1 << 30
 
 
 def read(request: Request, schema: Schema, content_types: dict[str, str]) -> Table:
-    """`content_types` are MLServer's, by input. Those of the request itself count first."""
+    """Return a request's table. MLServer's `content_types`, by input, yield to the request's."""
     parameters: dict[str, Any] = request.parameters or {}
     if table_requests.MEDIA_TYPE not in parameters:
         prefix = table_requests.CONTENT_TYPE

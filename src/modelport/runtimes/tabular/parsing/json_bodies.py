@@ -113,7 +113,7 @@ class _Reader:
         return of_array(array, self._width)
 
     def _of_records(self, records: list[dict[str, Any]]) -> Table:
-        """A key that a record leaves out is a missing value, unless it has a misspelt one."""
+        """Read records. A key that one leaves out is a missing value, unless it is misspelt."""
         keys = dict.fromkeys(records[0])
         if any(record.keys() != keys.keys() for record in records):
             keys = dict.fromkeys(key for record in records for key in record)
