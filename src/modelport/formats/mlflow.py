@@ -22,7 +22,7 @@ _METHODS = ("predict", "predict_proba")
 
 
 class _Signature(msgspec.Struct):
-    """Each field is JSON, as text."""
+    """An MLflow signature. Each field is JSON, as text."""
 
     inputs: str | None = None
     params: str | None = None
@@ -38,13 +38,12 @@ def is_model(folder: Path) -> bool:
 
 
 def version_in(folder: Path, options: LoadOptions) -> Artifact:
-    """The common flavors get our own runtimes, and any other gets `mlflow.pyfunc`."""
+    """Describe the model. The common flavors get our own runtimes, and others `mlflow.pyfunc`."""
     path = folder / MARKER
     model = documents.shaped(documents.parse_yaml(documents.text_of(path), path), _MLmodel, path)
     signature = model.signature or _Signature()
-    inputs = documents.shaped(
-        documents.parse_json(signature.inputs or "[]", path), list[dict[str, Any]], path
-    )
+    columns = documents.parse_json(signature.inputs or "[]", path)
+    inputs = documents.shaped(columns, list[dict[str, Any]], path)
     has_params = bool(documents.parse_json(signature.params or "[]", path))
     artifact = None if has_params or not _is_a_table(inputs) else _native(folder, model.flavors)
     if artifact is None:
@@ -94,7 +93,7 @@ def _native(folder: Path, flavors: dict[str, dict[str, Any]]) -> Artifact | None
 
 
 def _warn_of_other_versions(folder: Path, flavors: dict[str, dict[str, Any]]) -> None:
-    """scikit-learn makes no promise for a model that another of its versions has saved."""
+    """Warn if another scikit-learn saved the model, for which that library makes no promise."""
     saved = flavors.get("sklearn", {}).get("sklearn_version")
     installed = next((d.version for d in metadata.distributions(name="scikit-learn")), saved)
     if saved and str(saved) != installed:

@@ -14,7 +14,7 @@ from modelport.worker.failures import ForkedError
 
 
 class Channel:
-    """Any thread may send, and any thread may wait.
+    """The socket and shared memory to the server. Any thread may send, and any may wait.
 
     There is no reader thread, whose hand-over would delay every batch. A thread that waits for
     something reads the socket itself, on behalf of all, unless another one is already reading.
@@ -33,13 +33,13 @@ class Channel:
         # Held while `receive` runs and while a waiter's condition is tested.
         self.state = threading.RLock()
         self._changed = threading.Condition(self.state)
-        self._held = b""
+        self._deferred = b""
         self._reading = False
         self._waiters = 0
         self.forked = False  # whether this process is a fork of the worker
 
     def disown(self) -> None:
-        """Call it in a fork. Closing the socket there lets the server see the worker's own end."""
+        """Close the socket in a fork, so that the server still sees the worker itself exit."""
         if not self.forked:
             self.forked = True
             self._socket.close()
@@ -53,16 +53,16 @@ class Channel:
         self._framer.mark_begun(key)
 
     def send(
-        self, tag: Tag, body: object, buffers: list[Buffer] | None = None, hold: bool = False
+        self, tag: Tag, body: object, buffers: list[Buffer] | None = None, defer: bool = False
     ) -> None:
-        """With `hold`, the frame leaves with the next, which spares the server a wake-up."""
+        """Send a frame. With `defer` it leaves with the next, which spares the server a wake-up."""
         if self.forked:
             raise ForkedError
         with self._sending:
             with self._framing:
-                data = self._held + self._framer.encode(tag, body, buffers)
-            self._held = data if hold else b""
-            if hold:
+                data = self._deferred + self._framer.encode(tag, body, buffers)
+            self._deferred = data if defer else b""
+            if defer:
                 return
             try:
                 self._socket.sendall(data)

@@ -6,7 +6,7 @@ from typing import Any
 
 
 class RequestProcessor:
-    """One request's headers, and the status and headers of its answer."""
+    """One request's headers, and the status and headers of its response."""
 
     __slots__ = ("phrase", "request", "response", "status")
 
@@ -37,7 +37,7 @@ class RequestProcessor:
         return self.phrase
 
     def add_response_property(self, key: str, value: object) -> None:
-        """It takes the place of a header of that name in any letter case."""
+        """Set a response header, replacing one of that name in any letter case."""
         for name in [name for name in self.response if name.lower() == key.lower()]:
             del self.response[name]
         self.response[key] = str(value)
@@ -50,7 +50,7 @@ class RequestProcessor:
 
 
 class Context:
-    """`idx` is the place of a row in the list that the handler was given."""
+    """A handler's view of its model and batch. `idx` is a row's index in the handler's list."""
 
     header_key_sequence_id = "ts_request_sequence_id"
     header_key_sequence_start = "ts_request_sequence_start"

@@ -1,17 +1,15 @@
 """Tell whether a file is still being written."""
 
-import contextlib
 import fcntl
-import os
 import signal
-from collections.abc import Iterable
 from pathlib import Path
 
 
 def has_writer(path: Path) -> bool:
-    """Linux gives no read lease on a file that is open for writing, in whatever container.
+    """Whether some process has the file open for writing.
 
-    It gives none on another user's file either, and then the processes that we can see are asked.
+    Linux gives no read lease on such a file, in whatever container. It gives none on another user's
+    file either, and then the open files of the processes that we can see are searched.
     """
     if not hasattr(fcntl, "F_SETLEASE") or not path.is_file():
         return False
@@ -23,18 +21,10 @@ def has_writer(path: Path) -> bool:
     except BlockingIOError:
         return True
     except OSError:
-        return any(_writes_to(link, str(path.resolve())) for link in _descriptors())
+        import psutil
+
+        processes = psutil.process_iter(["open_files"], ad_value=())
+        opened = (file for process in processes for file in process.info["open_files"])
+        target = str(path.resolve())
+        return any(file.path == target and file.mode != "r" for file in opened)
     return False
-
-
-def _descriptors() -> Iterable[str]:
-    for process in filter(str.isdecimal, os.listdir("/proc")):
-        with contextlib.suppress(OSError):
-            yield from [f"/proc/{process}/fd/{fd}" for fd in os.listdir(f"/proc/{process}/fd")]
-
-
-def _writes_to(link: str, path: str) -> bool:
-    try:
-        return os.readlink(link) == path and bool(os.lstat(link).st_mode & 0o200)
-    except OSError:
-        return False

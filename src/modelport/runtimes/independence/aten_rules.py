@@ -376,7 +376,7 @@ def _attention(x: Value, arguments: Arguments) -> Value:
 
 @_rule("conv1d conv2d conv3d convolution _convolution _convolution_mode")
 def _convolution(x: Value, arguments: Arguments) -> Any:
-    """With one dimension fewer than the weights, the input's first would be its channels."""
+    """A batched convolution. With one dimension fewer, the input's first would be its channels."""
     channels, _, *kernel = arguments["weight"].dims
     if len(x.dims) != len(kernel) + 2:
         raise ValueError
@@ -405,8 +405,8 @@ def _spatial(count: int, exact: bool) -> Rule:
 
     def rule(x: Value, arguments: Arguments) -> Value:
         tracking.shared(*_weights(arguments))
-        given = list(arguments.get("output_size") or ()) if exact else []
-        target = (given * count)[:count] or [sizes.length() for _ in range(count)]
+        stated = list(arguments.get("output_size") or ()) if exact else []
+        target = (stated * count)[:count] or [sizes.length() for _ in range(count)]
         return tracking.resize(x, dict(zip(range(-count, 0), target)))
 
     return rule

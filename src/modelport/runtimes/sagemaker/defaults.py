@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 import pickle
-import traceback
 from collections.abc import Sequence
 from typing import Any
 
@@ -14,14 +13,14 @@ from modelport.compat.sagemaker import trees
 from modelport.content import array_formats, media_types
 from modelport.core.errors import ServingError, SetupError, summary
 from modelport.core.runtime import LaunchConfig
-from modelport.runtimes.arrays import is_mismatch
+from modelport.runtimes.arrays import is_mismatch, packages_in_traceback
 from modelport.runtimes.support import feature_names
 
 _FRAMEWORKS = {"modelport", "sklearn", "xgboost", "lightgbm", "numpy", "pandas", "scipy", "joblib"}
 
 
 class Defaults:
-    """Those of the `sagemaker-inference` toolkit. Whole numbers stay integers."""
+    """The default functions of the `sagemaker-inference` toolkit. Integers stay integers."""
 
     binary: type = bytearray  # what `input_fn` gets, where it gets no text
     error_status = 500  # of an exception in the script
@@ -68,8 +67,8 @@ class Defaults:
         return getattr(model, "predict", model)(data)
 
     def output_fn(self, prediction: Any, accept: str) -> Any:
-        kind = media_types.negotiate(accept, array_formats.WRITABLE, self.accept)
-        return array_formats.write(prediction, kind), kind
+        media_type = media_types.negotiate(accept, array_formats.WRITABLE, self.accept)
+        return array_formats.write(prediction, media_type), media_type
 
     def read_floats(self, body: Any, content_type: str) -> Any:
         """JSON and CSV become float32. NPY and NPZ keep their own type."""
@@ -81,13 +80,12 @@ class Defaults:
 
 def _is_raised_by_a_framework(error: Exception) -> bool:
     """Whether only the frameworks' own checks of their input have run, and no user's code."""
-    frames = traceback.walk_tb(error.__traceback__)
-    return all(
-        str(frame.f_globals.get("__name__")).partition(".")[0] in _FRAMEWORKS for frame, _ in frames
-    )
+    return _FRAMEWORKS.issuperset(packages_in_traceback(error))
 
 
 class Sklearn(Defaults):
+    """The defaults of the scikit-learn container."""
+
     binary = bytes
     discloses_exceptions = False  # its container and XGBoost's respond with Flask's own 500
 
@@ -111,7 +109,7 @@ class Sklearn(Defaults):
 
 
 class Xgboost(Sklearn):
-    """A Booster gets a DMatrix. One of XGBoost's scikit-learn classes gets the matrix itself."""
+    """The defaults of the XGBoost container. A Booster gets a DMatrix, an estimator the matrix."""
 
     def loaded(self, model: Any) -> None:
         super().loaded(model)

@@ -18,7 +18,7 @@ from modelport.runtimes.tabular.schema import Feature, Form, Schema, is_missing,
 
 @dataclass
 class Rows:
-    """Either one array, or a column for each of the `features`."""
+    """A request's rows: either one array, or a column for each of the `features`."""
 
     array: Array | None = None
     columns: Sequence[Array] = ()
@@ -34,7 +34,7 @@ class Rows:
 
     @property
     def batch_key(self) -> Hashable:
-        """Only rows of equal types are merged, so that no request changes another's values."""
+        """The types that merged rows must share, so that no request changes another's values."""
         if self.array is not None:
             return self.array.dtype, self.array.shape[1:]
         return tuple([(f.name, column.dtype) for f, column in zip(self.features, self.columns)])
@@ -54,14 +54,14 @@ def of_table(table: Table, schema: Schema) -> Rows:
     if schema.is_open:
         return _of_open_table(table, schema)
     features, array = schema.features, table.array
-    places = _positions(table, schema)
+    indices = _positions(table, schema)
     if array is not None and (codes := _as_matrix(array, schema)) is not None:
         return Rows(codes)
     count = len(table.columns[0])
     if not count:
         raise ServingError("the table has no rows")
     columns = []
-    for feature, at in zip(features, places):
+    for feature, at in zip(features, indices):
         if not feature.required:
             columns.append(np.zeros(count))
         elif at is None:
@@ -92,9 +92,7 @@ def as_input(rows: Rows, schema: Schema) -> Any:
     if schema.form is Form.RECORDS:
         names = [feature.name for feature in rows.features]
         records = (zip(names, row) for row in zip(*(c.tolist() for c in rows.columns)))
-        return [
-            {name: value for name, value in pairs if not is_missing(value)} for pairs in records
-        ]
+        return [{k: value for k, value in pairs if not is_missing(value)} for pairs in records]
     if schema.form is Form.MATRIX:
         are_numbers = all(column.dtype.kind in "biuf" for column in rows.columns)
         columns = rows.columns if are_numbers else [c.astype(object) for c in rows.columns]
@@ -160,13 +158,11 @@ def _positions(table: Table, schema: Schema) -> Sequence[int | None]:
     """For each feature, which of the table's columns it is."""
     names, width = table.names, len(schema.features)
     if names is not None and schema.is_named:
-        places = column_names.positions(names, schema.names)
-        needed = (f.required and not f.is_optional for f in schema.features)
-        absent = [
-            n for n, at, is_needed in zip(schema.names, places, needed) if at is None and is_needed
-        ]
+        indices = column_names.positions(names, schema.names)
+        lacking = (f for f, at in zip(schema.features, indices) if at is None)
+        absent = [f.name for f in lacking if f.required and not f.is_optional]
         if not absent and len(table.columns):
-            return places
+            return indices
         if list(names) != unnamed(width):  # which is what pandas calls columns with no names
             raise ServingError(
                 f"the table lacks {clip(listing(absent), 300)}; "
@@ -204,11 +200,8 @@ def _of_open_table(table: Table, schema: Schema) -> Rows:
         return Rows(np.stack(list(table.columns), axis=1))
     features = [Feature(name) for name in table.names]
     order = list(range(len(features)))
-    known = [
-        (at, f)
-        for at, f in zip(column_names.positions(table.names, schema.names), schema.features)
-        if at is not None
-    ]
+    indices = column_names.positions(table.names, schema.names)
+    known = [(at, f) for at, f in zip(indices, schema.features) if at is not None]
     for slot, (at, feature) in zip(sorted(at for at, _ in known), known):
         features[at], order[slot] = feature, at
     columns = [

@@ -30,7 +30,7 @@ _MILLISECONDS = 1e11, 1e14
 
 
 def convert(column: Array, feature: Feature, table: Table, is_date: bool = False) -> Array:
-    """A pandas category becomes its codes, as floats. `is_date` is the client's own mark."""
+    """Convert a column, a pandas category to its codes. `is_date` is the client's own mark."""
     converter = _Converter(feature, table)
     if feature.type == "datetime" or (is_date and feature.type == "any"):
         column = converter.dates(column)
@@ -80,7 +80,7 @@ class _Converter:
         )
 
     def dates(self, column: Array) -> Array:
-        """From ISO 8601, or from the milliseconds that pandas' `to_json` writes by default."""
+        """Read ISO 8601, or the milliseconds that pandas' `to_json` writes by default."""
         import pandas as pd
 
         if column.dtype.kind == "M":
@@ -109,17 +109,17 @@ class _Converter:
         )
 
     def as_sent(self, column: Array) -> Array:
-        """For a user's own step: the type that pandas would give these values."""
+        """Give values for a user's own step the type that pandas would."""
         if column.dtype != object:
             return column
         values = column.tolist()
         if self._feature.categories:
             values = [self._known_form(row, value) for row, value in enumerate(values)]
         values = [self._feature.missing if is_missing(value) else value for value in values]
-        kinds = set(map(type, values))
-        if self._feature.has_numeric_words and kinds == {int, float}:
+        types = set(map(type, values))
+        if self._feature.has_numeric_words and types == {int, float}:
             return objects(values)  # or a missing value would turn the category 20 into 20.0
-        if kinds == {bool} or kinds <= {int, float}:
+        if types == {bool} or types <= {int, float}:
             return np.array(values)
         return objects(values)
 
@@ -186,13 +186,15 @@ class _Converter:
 
     def _hashed_category(self, row: int, value: str, knows: Callable[[str], bool]) -> str:
         """pandas writes the integer 20 as `20.0` once its column has a missing value."""
-        if not (whole := _WHOLE_DECIMAL.fullmatch(value)):
+        if not (integer := _WHOLE_DECIMAL.fullmatch(value)):
             return value
-        for spelling in (value, value.replace(",", "."), whole[1]):
+        for spelling in (value, value.replace(",", "."), integer[1]):
             if knows(spelling):
                 return spelling
         raise self._error(
-            row, value, f"`{whole[1]}` for an integer, since CatBoost takes no float as a category"
+            row,
+            value,
+            f"`{integer[1]}` for an integer, since CatBoost takes no float as a category",
         )
 
     def _known_form(self, row: int, value: Any) -> Any:
@@ -209,7 +211,7 @@ class _Converter:
         return self._category(value)
 
     def _category(self, value: Any) -> Any:
-        """In a CSV or a tensor, `NA` is a missing value unless it is one of the categories."""
+        """Return a value's category. In a CSV or a tensor, `NA` is missing unless it is one."""
         feature, source = self._feature, self._table.source
         if not isinstance(value, str) or value in feature.codes:
             return value
@@ -222,7 +224,7 @@ class _Converter:
         return feature.missing if text in _MISSING_TEXTS[source] and not is_word else value
 
     def _code_of_unknown(self, row: int, value: Any) -> int | None:
-        """LightGBM takes an unknown category for a missing value, and XGBoost refuses it."""
+        """LightGBM takes an unknown category for a missing value, and XGBoost rejects it."""
         feature = self._feature
         if feature.takes_unknown:
             return None

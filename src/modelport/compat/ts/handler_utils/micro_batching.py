@@ -7,13 +7,13 @@ from collections.abc import Mapping
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from typing import Any
 
-from modelport.compat.ts.torch_handler.base_handler import run_steps
+from modelport.compat.ts.handler_utils.timer import run_steps
 
 HANDLER_METHODS = ["preprocess", "inference", "postprocess"]
 
 
 class MicroBatching:
-    """It takes the place of a handler's `handle`. `parallelism` has the threads of each step."""
+    """A replacement for a handler's `handle`. `parallelism` has the threads of each step."""
 
     def __init__(
         self,
@@ -46,7 +46,7 @@ class MicroBatching:
             self._pools.popitem()[1].shutdown()
 
     def get_micro_batch_idx(self) -> int | None:
-        """Of the small batch that the calling thread works on."""
+        """Return the index of the small batch that the calling thread works on."""
         return getattr(self._running, "index", None)
 
     def handle(self, data: list[Any]) -> list[Any]:

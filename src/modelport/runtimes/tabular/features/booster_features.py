@@ -20,12 +20,12 @@ _TRUTH_WORDS = ("True", "False", "true", "false", "TRUE", "FALSE")
 
 def library_of(model: Any) -> str:
     """The boosting library that a model's class or one of its bases is from, or nothing."""
-    modules = (kind.__module__.partition(".")[0] for kind in type(model).__mro__)
+    modules = (cls.__module__.partition(".")[0] for cls in type(model).__mro__)
     return next((module for module in modules if module in LIBRARIES), "")
 
 
 def read(model: Any) -> list[Feature]:
-    """Of a booster, or of an estimator around one."""
+    """Return the features of a booster, or of an estimator around one."""
     library = library_of(model)
     if library == "xgboost":
         return _xgboost(model.get_booster() if hasattr(model, "get_booster") else model)
@@ -72,7 +72,7 @@ def _category_probe(model: Any, features: list[Feature], at: int) -> Callable[[s
 
 def _xgboost(booster: Any) -> list[Feature]:
     features = _numbers(booster.feature_names or unnamed(booster.num_features()))
-    categorical = [at for at, kind in enumerate(booster.feature_types or ()) if kind == "c"]
+    categorical = [at for at, code in enumerate(booster.feature_types or ()) if code == "c"]
     if not categorical:
         return features
     trees = json.loads(booster.save_raw("json"))["learner"]["gradient_booster"]
@@ -84,9 +84,8 @@ def _xgboost(booster: Any) -> list[Feature]:
             continue
         values = stored[at]["values"]
         if "offsets" in stored[at]:
-            values = _xgboost_words(
-                feature, np.array(values).astype(np.uint8).tobytes(), stored[at]
-            )
+            data = np.array(values).astype(np.uint8).tobytes()
+            values = _xgboost_words(feature, data, stored[at])
         feature.learn_categories(values)
         feature.is_coded, feature.takes_unknown = True, False
     return features
@@ -139,16 +138,16 @@ def _lightgbm(booster: Any) -> list[Feature]:
     ranges = _line(text, "feature_infos=").split()
     marked = {at for at, seen in enumerate(ranges) if seen != "none" and seen[0] != "["}
     marked |= set(map(int, re.findall(r"\b\d+\b", _line(text, "[categorical_feature: ", "]"))))
-    for values, places in zip(lists, _possible_places(lists, ranges, marked)):
-        if len(places) == 1:
-            features[places[0]].learn_categories(values)
-            features[places[0]].is_coded = True
+    for values, indices in zip(lists, _possible_columns(lists, ranges, marked)):
+        if len(indices) == 1:
+            features[indices[0]].learn_categories(values)
+            features[indices[0]].is_coded = True
         elif all(map(_is_a_word, values)):  # the column that has such words in a request is it
-            for aliases in (features[at].aliases for at in places):
+            for aliases in (features[at].aliases for at in indices):
                 for code, word in enumerate(values):
                     aliases[word] = code if aliases.get(word, code) == code else -1
         elif values != list(range(len(values))):
-            names = clip(listing(features[at].name for at in places), 200)
+            names = clip(listing(features[at].name for at in indices), 200)
             raise SetupError(
                 f"it has the categories {clip(values)}, and does not say which of {names} they "
                 "belong to; fit it with that column unordered, or as plain numbers"
@@ -161,11 +160,11 @@ def _is_a_word(value: Any) -> bool:
 
 
 def _line(text: str, start: str, end: str = "") -> str:
-    found = re.search(f"^{re.escape(start)}(.*){re.escape(end)}$", text, re.MULTILINE)
-    return found[1] if found else ""
+    match = re.search(f"^{re.escape(start)}(.*){re.escape(end)}$", text, re.MULTILINE)
+    return match[1] if match else ""
 
 
-def _possible_places(
+def _possible_columns(
     lists: list[list[Any]], ranges: list[str], marked: set[int]
 ) -> list[list[int]]:
     """For each list, the columns that it can belong to, given that the lists are in their order.
@@ -182,15 +181,15 @@ def _possible_places(
     def reachable(order: slice, is_exact: bool, skips_marked: bool) -> list[set[int]]:
         """For each list, where it can be once all lists before it have a place."""
         sizes = [len(values) for values in lists][order]
-        found: list[set[int]] = [set() for _ in sizes]
+        options: list[set[int]] = [set() for _ in sizes]
         placed = {0}  # how many lists may have a place so far
         for at in range(len(ranges))[order]:
             taken = {n for n in placed if n < len(sizes) and fits(at, sizes[n], is_exact)}
             for n in taken:
-                found[n].add(at)
+                options[n].add(at)
             skipped = placed if skips_marked or at not in marked else set()
             placed = {n + 1 for n in taken} | skipped
-        return found[order] if len(sizes) in placed else []
+        return options[order] if len(sizes) in placed else []
 
     # A plain column of numbers may have been named as categorical too, so that is tried last.
     for rules in ((True, False), (False, False), (True, True), (False, True)):
@@ -201,7 +200,7 @@ def _possible_places(
 
 
 def _largest_code(seen: str) -> float:
-    """From a column's `feature_infos`. It is infinite if the values cannot be codes."""
+    """Return the largest code in a column's `feature_infos`; infinite if they cannot be codes."""
     if seen == "none":  # the column was constant
         return -1
     values = [float(value) for value in seen.strip("[]").split(":")]

@@ -14,7 +14,7 @@ from modelport.runtimes.tabular.features import booster_features
 from modelport.runtimes.tabular.schema import INPUT, Feature, Form, Schema, is_missing, unnamed
 
 # For each column that a step is given: the model's own column that it still is, or None.
-Places = Sequence[Optional[int]]
+Columns = Sequence[Optional[int]]
 
 # Estimators that pass their input on as it is, and the attribute that has its receivers.
 _WRAPPERS = {
@@ -60,7 +60,7 @@ def _first_step(model: Any) -> Any:
 
 def _steps(model: Any) -> list[Any]:
     """The steps of a pipeline that a prediction passes; imbalanced-learn's samplers are none."""
-    is_pipeline = any(kind.__name__ == "Pipeline" for kind in type(model).__mro__)
+    is_pipeline = any(cls.__name__ == "Pipeline" for cls in type(model).__mro__)
     steps = [step for _, step in getattr(model, "steps", ())] if is_pipeline else []
     return [s for s in steps if not (s is None or isinstance(s, str) or hasattr(s, "fit_resample"))]
 
@@ -77,7 +77,7 @@ def _receivers(model: Any) -> list[Any]:
 
 
 def _names(model: Any) -> list[str] | None:
-    """Of the columns that it was fitted on. None if it has not even kept their number."""
+    """Return the names of its columns. None if it has not even kept their number."""
     for source in (model, _first_step(model)):
         if booster_features.library_of(_first_step(source)):
             return [feature.name for feature in booster_features.read(_first_step(source))]
@@ -97,98 +97,97 @@ class _Walk:
         self.picks_columns = False
 
     def features(self) -> list[Feature]:
-        found = []
+        features = []
         for at, (name, uses) in enumerate(zip(self._names, self._uses)):
             feature = replace(max(uses, key=_knowledge, default=Feature("", required=False)))
             if at in self._imputed and feature.missing is not None:
                 feature.missing = self._imputed[at]
             feature.name = name
-            found.append(feature)
-        return found
+            features.append(feature)
+        return features
 
-    def visit(self, step: Any, places: Places) -> Places:
+    def visit(self, step: Any, columns: Columns) -> Columns:
         """Note how a step uses its columns. Returns those that it gives out unchanged."""
         name = type(step).__name__
-        if _is(step, "drop") or all(place is None for place in places):
+        if _is(step, "drop") or all(column is None for column in columns):
             return ()
         if _is(step, "passthrough") or (name == "FunctionTransformer" and step.func is None):
-            return places
+            return columns
         if steps := _steps(step):
-            return self._visit_pipeline(steps, places)
+            return self._visit_pipeline(steps, columns)
         if receivers := _receivers(step):
             for receiver in receivers:
-                self.use_as_it_is(self.visit(receiver, places))
+                self.use_as_it_is(self.visit(receiver, columns))
         elif booster_features.library_of(step):
-            self._use(places, booster_features.read(step))
+            self._use(columns, booster_features.read(step))
         elif _is_opaque(step):
-            self._visit_users_step([step], places)
+            self._visit_users_step([step], columns)
         elif hasattr(step, "transformers_"):
-            return self._visit_column_transformer(step, places)
+            return self._visit_column_transformer(step, columns)
         elif name == "SimpleImputer":
-            return self._visit_imputer(step, places)
+            return self._visit_imputer(step, columns)
         elif name.startswith("Bagging"):
             for member, chosen in zip(step.estimators_, step.estimators_features_):
-                self.visit(member, [places[at] for at in chosen])
+                self.visit(member, [columns[at] for at in chosen])
         else:
             self.picks_columns |= hasattr(step, "categories_")
-            self._use(places, _features_of_step(step, len(places)))
+            self._use(columns, _features_of_step(step, len(columns)))
         return ()
 
-    def use_as_it_is(self, places: Places) -> None:
-        self._use(places, [Feature("") for _ in places])
+    def use_as_it_is(self, columns: Columns) -> None:
+        self._use(columns, [Feature("") for _ in columns])
 
-    def _use(self, places: Places, features: list[Feature]) -> None:
-        for place, feature in zip(places, features):
-            if place is not None:
-                self._uses[place].append(feature)
+    def _use(self, columns: Columns, features: list[Feature]) -> None:
+        for column, feature in zip(columns, features):
+            if column is not None:
+                self._uses[column].append(feature)
 
-    def _visit_pipeline(self, steps: list[Any], places: Places) -> Places:
+    def _visit_pipeline(self, steps: list[Any], columns: Columns) -> Columns:
         for at, step in enumerate(steps):
             if _is_opaque(step):
-                self._visit_users_step(steps[at:], places)
+                self._visit_users_step(steps[at:], columns)
                 return ()
-            places = self.visit(step, places)
-        return places
+            columns = self.visit(step, columns)
+        return columns
 
-    def _visit_users_step(self, steps: list[Any], places: Places) -> None:
-        """It may do anything to a column, so what later steps have seen is only a hint."""
+    def _visit_users_step(self, steps: list[Any], columns: Columns) -> None:
+        """Note what later steps have seen only as hints, since a user's step may do anything."""
         hints = {name: hint for step in steps[::-1] for name, hint in _hints(step).items()}
-        names = [self._names[at] if at is not None else "" for at in places]
+        names = [self._names[at] if at is not None else "" for at in columns]
         if not hints and steps[1:] and len(following := read(steps[1]).features) == len(names):
             hints = {name: _as_hint(feature) for name, feature in zip(names, following)}
-        self._use(places, [hints.get(name) or Feature("") for name in names])
+        self._use(columns, [hints.get(name) or Feature("") for name in names])
 
-    def _visit_column_transformer(self, step: Any, places: Places) -> Places:
+    def _visit_column_transformer(self, step: Any, columns: Columns) -> Columns:
         self.picks_columns = True
         spans = step.output_indices_
         outputs: list[int | None] = [None] * max(span.stop for span in spans.values())
         for key, inner, _ in step.transformers_:
-            unchanged = self.visit(
-                inner, [places[i] for i in step._transformer_to_input_indices[key]]
-            )
-            for at, place in zip(range(spans[key].start, spans[key].stop), unchanged):
-                outputs[at] = place
+            indices = step._transformer_to_input_indices[key]
+            unchanged = self.visit(inner, [columns[i] for i in indices])
+            for at, column in zip(range(spans[key].start, spans[key].stop), unchanged):
+                outputs[at] = column
         return outputs
 
-    def _visit_imputer(self, step: Any, places: Places) -> Places:
-        """It drops a column that had no value at all, unless it is told to keep those."""
+    def _visit_imputer(self, step: Any, columns: Columns) -> Columns:
+        """Visit an imputer, which by default drops a column that had no value at all."""
         outputs = []
-        for place, filler in zip(places, step.statistics_):
-            if place is not None and is_missing(step.missing_values):
-                self._imputed.setdefault(place, step.missing_values)
+        for column, filler in zip(columns, step.statistics_):
+            if column is not None and is_missing(step.missing_values):
+                self._imputed.setdefault(column, step.missing_values)
             if step.statistics_.dtype.kind == "f" or step._fit_dtype.kind != "O":
-                self._use([place], [Feature("", "number")])
+                self._use([column], [Feature("", "number")])
             elif isinstance(filler, str) and step.strategy != "constant":
-                self._use([place], [Feature("", "text")])
+                self._use([column], [Feature("", "text")])
             else:
-                self._use([place], [Feature("", required=False)])
+                self._use([column], [Feature("", required=False)])
             if step.keep_empty_features or not is_missing(filler):
-                outputs.append(place)
+                outputs.append(column)
         return outputs
 
 
 def _knowledge(feature: Feature) -> tuple[bool, ...]:
-    """Of several uses of a column, the one that says the most decides its type."""
+    """Rank a use of a column. The one that says the most decides the column's type."""
     is_known = feature.type != "any"
     return (
         is_known and feature.is_coded,
@@ -200,7 +199,7 @@ def _knowledge(feature: Feature) -> tuple[bool, ...]:
 
 
 def _features_of_step(step: Any, width: int) -> list[Feature]:
-    """For one of scikit-learn's own steps that holds no other."""
+    """Return the features of one of scikit-learn's own steps that holds no other."""
     if hasattr(step, "build_analyzer"):
         return [_text("", step)]
     if type(step).__name__ in _INDIFFERENT:
@@ -231,10 +230,10 @@ def _text(name: str, vectorizer: Any) -> Feature:
 
 
 def _of_dict_vectorizer(step: Any) -> list[Feature]:
-    found: dict[str, Feature] = {}
+    features: dict[str, Feature] = {}
     for name, has_value, value in (str(n).partition(step.separator) for n in step.feature_names_):
-        found.setdefault(name, Feature(name)).categories += [value] if has_value else []
-    return list(found.values())
+        features.setdefault(name, Feature(name)).categories += [value] if has_value else []
+    return list(features.values())
 
 
 def _hints(model: Any) -> dict[str, Feature]:
@@ -277,12 +276,8 @@ def _is_fitted_booster(model: Any) -> bool:
 
 
 def _as_hint(feature: Feature) -> Feature:
-    return Feature(
-        feature.name,
-        categories=feature.categories,
-        missing=feature.missing,
-        is_coded=feature.is_coded,
-    )
+    hint = Feature(feature.name, categories=feature.categories)
+    return replace(hint, missing=feature.missing, is_coded=feature.is_coded)
 
 
 def _is_opaque(step: Any) -> bool:
