@@ -73,7 +73,9 @@ def _counters(model: ModelVersion) -> Json:
     stats = model.stats()
     return {
         "platform": model.spec.platform,
-        "workers": [{"pid": each.pid(), "device": each.launch.kind} for each in workers_of(model)],
+        "workers": [
+            {"pid": each.pid(), "device": each.launch.device_kind} for each in workers_of(model)
+        ],
         "restarts": stats.restarts,
         "queued": stats.pending,
         "answered": stats.request.count,

@@ -23,7 +23,7 @@ class FormPart(NamedTuple):
     """One field or file of a form."""
 
     name: str
-    kind: str  # a file's Content-Type; empty for a field
+    content_type: str  # a file's Content-Type; empty for a field
     data: bytes
 
 

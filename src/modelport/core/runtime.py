@@ -25,7 +25,7 @@ class LaunchConfig:
     bare: bool  # it was served as a file, and is in no repository
     config: dict[str, Any]  # Triton's ModelConfig as JSON, before it is completed
     instance: str
-    kind: str  # CPU, GPU, or MODEL when the model places itself
+    device_kind: str  # CPU, GPU, or MODEL when the model places itself
     gpu: int
     gpu_required: bool  # False when the GPU was picked automatically, and the CPU will do
     threads: int
@@ -82,11 +82,11 @@ class Host(Protocol):
     def call(self, model: str, version: int | None, request: Request, stream: bool) -> Responses:
         """Send a request to another model."""
 
-    def ask(self, question: str, *arguments: object) -> Any:
+    def call_engine(self, function: str, *arguments: object) -> Any:
         """Call one of `Engine.worker_functions` and wait. Raises ServingError if that fails."""
 
-    def tell(self, question: str, *arguments: object, soon: bool = False) -> None:
-        """As `ask`, without waiting. `soon` lets it travel with the running batch's responses."""
+    def notify_engine(self, function: str, *arguments: object, soon: bool = False) -> None:
+        """As `call_engine`, without waiting. With `soon` it travels with the batch's responses."""
 
     def log(self, level: int, text: str) -> None: ...
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import NamedTuple
 
-MOST_ID = 128
+MAX_ID = 128
 _MAX_STATE = 512  # what W3C Trace Context asks everyone to pass on
 
 
@@ -25,4 +25,4 @@ def trace_context_of(headers: Mapping[bytes, bytes]) -> TraceContext | None:
         headers.get(name, b"")[:_MAX_STATE].decode("latin-1").strip()
         for name in (b"x-request-id", b"traceparent", b"tracestate")
     )
-    return TraceContext(id[:MOST_ID], parent, state)
+    return TraceContext(id[:MAX_ID], parent, state)

@@ -18,7 +18,7 @@ _BYTES_PER_VALUE = 16  # in a table's body, roughly
 
 
 class InputValidator:
-    """A model's input checks. Clients send few layouts, so each result is cached (benchmark `w1`)."""
+    """A model's input checks. Clients send few layouts, so results are cached (benchmark `w1`)."""
 
     def __init__(self, spec: ModelSpec, max_elements: int) -> None:
         self._spec = spec

@@ -57,7 +57,7 @@ def parse_yaml(text: str, path: Path) -> dict[Any, Any]:
     return value or {}
 
 
-def shaped(value: object, expected: type[T], where: object) -> T:
+def convert(value: object, expected: type[T], where: object) -> T:
     """Convert a document to the `expected` type. A number or a boolean may be written as text."""
     try:
         return msgspec.convert(value, expected, strict=False)

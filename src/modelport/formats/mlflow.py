@@ -40,10 +40,10 @@ def is_model(folder: Path) -> bool:
 def version_in(folder: Path, options: LoadOptions) -> Artifact:
     """Describe the model. The common flavors get our own runtimes, and others `mlflow.pyfunc`."""
     path = folder / MARKER
-    model = documents.shaped(documents.parse_yaml(documents.text_of(path), path), _MLmodel, path)
+    model = documents.convert(documents.parse_yaml(documents.text_of(path), path), _MLmodel, path)
     signature = model.signature or _Signature()
     columns = documents.parse_json(signature.inputs or "[]", path)
-    inputs = documents.shaped(columns, list[dict[str, Any]], path)
+    inputs = documents.convert(columns, list[dict[str, Any]], path)
     has_params = bool(documents.parse_json(signature.params or "[]", path))
     artifact = None if has_params or not _is_a_table(inputs) else _native(folder, model.flavors)
     if artifact is None:

@@ -71,7 +71,7 @@ class MLServerSettings:
     def __init__(self, folder: Path) -> None:
         self.folder, self.path = folder, folder / MARKER
         self.written = documents.read_json(self.path)
-        self.fields = documents.shaped(self.written, _Fields, self.path)
+        self.fields = documents.convert(self.written, _Fields, self.path)
         self.parameters = self.fields.parameters or _Parameters()
         self.name = self.fields.name or folder.name
         self.version = self.parameters.version or ""
@@ -232,7 +232,7 @@ def _built_in(settings: MLServerSettings, runtime: str, options: LoadOptions) ->
     if method is not None and runtime != _SKLEARN:
         log.warning("Model `%s`: `predict_fn` has no effect, as under %s", settings.name, runtime)
     elif method is not None:
-        extras["default_output"] = documents.shaped(method, str, f"{settings.path}: `predict_fn`")
+        extras["default_output"] = documents.convert(method, str, f"{settings.path}: `predict_fn`")
     return replace(artifact, extras=artifact.extras | extras)
 
 

@@ -111,7 +111,7 @@ class Source(ABC):
             return scripts.versions(path, options) or [files.version_in(path)]
         return repository.versions(path, options, override)
 
-    def without_place(self, text: str) -> str:
+    def shorten_paths(self, text: str) -> str:
         """Shorten the model's paths in a text to begin at its folder, so clients may read it."""
         return text.replace(self.where, self.where.rpartition("/")[2])
 

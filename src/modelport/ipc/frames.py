@@ -34,7 +34,7 @@ class Tag(IntEnum):
     OPEN = 1  # a LaunchConfig
     START = 2  # the ModelSpec
     BATCH = 3  # [request, ...]
-    ANSWER = 4  # (key, value, error message) for an ASK
+    ENGINE_RESULT = 4  # (key, value, error message) for an ENGINE_CALL
     STOP = 5  # None
     DROP = 6  # the key of a rescheduled request that will not come again
     NEXT = 7  # as BATCH, sent while another runs; see `ipc.prefetch_token`
@@ -44,7 +44,7 @@ class Tag(IntEnum):
     FAILED = 12  # why the model cannot load, as the arguments of a SetupError
     DONE = 13  # ({key: response or None}, whether it raised, three durations, keys to reschedule)
     CALL = 14  # (model, version, whether the caller reads a stream, [request])
-    ASK = 15  # (key or None for no answer, question, arguments)
+    ENGINE_CALL = 15  # (key or None for no result, function, arguments)
     LOG = 16  # (level, text, the keys of the requests that it explains)
     FILE = 17  # (a path in the model's folders, the number of a FileUse)
     # Both ways: about the server's requests, or about a worker's calls to other models.

@@ -171,7 +171,7 @@ def _lines(engine: Engine) -> Iterator[str]:
             yield prometheus.heading(f"modelport_{name}", kind, description)
             yield prometheus.sample(f"modelport_{name}", (), value)
     for name, family in engine.metrics.families.items():
-        yield prometheus.heading(name, family.kind, family.description)
+        yield prometheus.heading(name, family.type, family.description)
         yield from (
             prometheus.sample(name, labels, value) for labels, value in family.values.items()
         )

@@ -66,7 +66,7 @@ def load(launch: LaunchConfig) -> Forest:
 
 
 def warn_if_on_the_cpu(forest: Forest, launch: LaunchConfig, host: Host) -> None:
-    if launch.kind == "GPU" and not forest.on_gpu:
+    if launch.device_kind == "GPU" and not forest.on_gpu:
         message = f"running on the CPU: this {launch.runtime} cannot predict on a GPU"
         host.log(logging.WARNING, message)
 
@@ -91,7 +91,7 @@ def of_xgboost(booster: Any, launch: LaunchConfig) -> Forest:
     """Wrap a booster. The file of an estimator that stopped early predicts up to its best round."""
     import xgboost
 
-    gpu = launch.kind == "GPU" and bool(xgboost.build_info().get("USE_CUDA"))
+    gpu = launch.device_kind == "GPU" and bool(xgboost.build_info().get("USE_CUDA"))
     booster.set_param({"nthread": launch.threads, "device": f"cuda:{launch.gpu}" if gpu else "cpu"})
     learner = json.loads(booster.save_config())["learner"]
     is_linear = learner["gradient_booster"]["name"] == "gblinear"

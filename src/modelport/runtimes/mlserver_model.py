@@ -19,7 +19,7 @@ from modelport.core import mlserver_terms, payload
 from modelport.core.errors import Code, ServingError, SetupError, clip, without_paths
 from modelport.core.messages import Parameters, Request, Response
 from modelport.core.runtime import Host, LaunchConfig, Runtime
-from modelport.core.spec import ModelSpec, Signature, Traits
+from modelport.core.spec import Signature, Traits
 from modelport.core.tensor import DTYPES, Tensor, from_array, pack_strings, to_array
 from modelport.runtimes import user_code
 
@@ -63,9 +63,6 @@ class MLModelRuntime(Runtime):
             traits=Traits(mlserver=True, mlserver_class=fields),
             batching_reason="an MLModel gets each request alone",
         )
-
-    def start(self, spec: ModelSpec) -> None:
-        """The model has loaded already, since its `load` may change its metadata."""
 
     def run(self, requests: list[Request]) -> Sequence[Response]:
         return [self._respond(request) for request in requests]

@@ -54,8 +54,8 @@ class Options:
 
 def on_gpu(launch: LaunchConfig, host: Host, able: bool, remedy: str) -> bool:
     """Whether to run on the instance's GPU, given whether the framework is `able` to."""
-    if launch.kind != "GPU" or able:
-        return launch.kind == "GPU"
+    if launch.device_kind != "GPU" or able:
+        return launch.device_kind == "GPU"
     if launch.gpu_required:
         raise SetupError(f"it is placed on GPU {launch.gpu}, but {remedy}")
     host.log(logging.WARNING, f"running on the CPU, because {remedy}")

@@ -71,7 +71,7 @@ class TritonPythonRuntime(Runtime):
             self._model.initialize(
                 {
                     "model_config": json.dumps(spec.config),
-                    "model_instance_kind": self._launch.kind,
+                    "model_instance_kind": self._launch.device_kind,
                     "model_instance_name": self._launch.instance,
                     "model_instance_device_id": str(self._launch.gpu),
                     "model_repository": str(self._folder),

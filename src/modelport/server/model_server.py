@@ -124,7 +124,7 @@ class ModelServer:
     async def load(self) -> dict[str, str]:
         """Load the first models. Returns the failures that the server must stop for, by model."""
         fatal = self._settings.exit_on_error
-        threading.Thread(target=cache.sweep, name="modelport-files", daemon=True).start()
+        threading.Thread(target=cache.remove_leftovers, name="modelport-files", daemon=True).start()
         failures = await self.engine.start(self._sources, self._first, fatal)
         self.engine.start_polling(self._settings.repository_poll_secs, failures)
         return failures if fatal else {}

@@ -18,7 +18,7 @@ class MetricFamily:
     """One metric, with a value for each set of labels."""
 
     description: str
-    kind: str  # counter, gauge or histogram
+    type: str  # counter, gauge or histogram
     values: dict[Labels, float] = field(default_factory=dict)
     histograms: dict[Labels, Histogram] = field(default_factory=dict)
 
@@ -33,15 +33,15 @@ class ModelMetrics:
         if not METRIC_NAME.fullmatch(name) or name.startswith(_RESERVED_PREFIXES):
             raise ServingError(f"`{name}` cannot be the name of a model's metric")
         existing = self.families.setdefault(name, MetricFamily(description, kind))
-        if existing.kind != kind:
-            raise ServingError(f"metric `{name}` is already a {existing.kind}")
+        if existing.type != kind:
+            raise ServingError(f"metric `{name}` is already a {existing.type}")
 
     def declare(self, name: str, labels: Labels, buckets: list[float] | None) -> None:
         family = self.families[name]
         for label, _ in labels:
             if not LABEL_NAME.fullmatch(label):
                 raise ServingError(f"`{label}` cannot be the name of a label")
-        if (family.kind == "histogram") != (buckets is not None):
+        if (family.type == "histogram") != (buckets is not None):
             raise ServingError(
                 f"metric `{name}`: histograms need buckets, and other kinds take none"
             )

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, NamedTuple
 from modelport.core.errors import ServingError, clip
 from modelport.core.messages import Request
 from modelport.core.spec import ModelSpec
-from modelport.core.trace_context import MOST_ID, TraceContext
+from modelport.core.trace_context import MAX_ID, TraceContext
 
 if TYPE_CHECKING:
     from modelport.telemetry.spans import Span, Spans
@@ -54,7 +54,7 @@ class RecentError:
 
 
 class RequestLog:
-    """The reporter of each request's log line and span. Unless it is `on`, it records only errors."""
+    """The log line and span of each request. Unless it is `on`, it records only errors."""
 
     def __init__(self, spans: "Spans | None" = None, log_requests: bool = False) -> None:
         self.spans = spans
@@ -64,7 +64,7 @@ class RequestLog:
         self._ids = map(f"{secrets.token_hex(6)}-{{:x}}".format, itertools.count(1))
 
     def begin(self, spec: ModelSpec, request: Request, now: int) -> RequestTrace:
-        """Start a request's trace. Its `trace_context` becomes that for the requests it leads to."""
+        """Start a request's trace. Its `trace_context` becomes the parent of its own requests."""
         parent, id, span = request.trace_context, id_of(request) or next(self._ids), None
         headers = {}
         if self.spans is not None:
@@ -126,7 +126,7 @@ class RequestLog:
 
 
 def id_of(request: Request) -> str:
-    return (request.trace_context and request.trace_context.id) or request.id[:MOST_ID]
+    return (request.trace_context and request.trace_context.id) or request.id[:MAX_ID]
 
 
 def log_fields(model: str, requests: Iterable[Request]) -> dict[str, object]:

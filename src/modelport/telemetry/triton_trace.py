@@ -54,7 +54,7 @@ class Tracer:
         }
 
     def update(self, model: str | None, values: Mapping[str, object]) -> None:
-        """Apply all values, of which None clears a setting, or raise ServingError and apply none."""
+        """Apply all values (None clears a setting), or raise ServingError and apply none."""
         merged = self._changes.get(model, {}) | _parse(values)
         changes = self._changes | {model: {k: v for k, v in merged.items() if v is not None}}
         on = [name for name in changes if self._of(name, changes).trace_level != ("OFF",)]

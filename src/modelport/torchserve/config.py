@@ -12,7 +12,7 @@ from msgspec import Meta
 from modelport.core.errors import SetupError, clip, listing
 from modelport.core.handler_setup import ENVELOPES
 from modelport.formats import documents
-from modelport.formats.torchserve.model_settings import MOST_WORKERS, ModelSettings
+from modelport.formats.torchserve.model_settings import MAX_WORKERS, ModelSettings
 from modelport.torchserve.properties import Property
 
 log = logging.getLogger(__name__)
@@ -35,7 +35,7 @@ class Address(NamedTuple):
 class SavedVersion(ModelSettings, frozen=True, kw_only=True):
     """One version of a model in a `model_snapshot`."""
 
-    min_workers: Annotated[int, Meta(ge=0, le=MOST_WORKERS)] = 1
+    min_workers: Annotated[int, Meta(ge=0, le=MAX_WORKERS)] = 1
     default_version: bool = False
     mar_name: str = ""
     runtime_type: str = "python"
@@ -80,7 +80,7 @@ class TorchServeConfig(msgspec.Struct, frozen=True, kw_only=True):
     load_models: str = ""
     models: dict[str, dict[str, ModelSettings]] = {}
     model_snapshot: Snapshot | None = None
-    default_workers_per_model: Annotated[int, Meta(ge=0, le=MOST_WORKERS)] = 0
+    default_workers_per_model: Annotated[int, Meta(ge=0, le=MAX_WORKERS)] = 0
     default_response_timeout: _Seconds = 120
     default_startup_timeout: _Seconds = 120
     unregister_model_timeout: _Seconds = 120
@@ -147,7 +147,7 @@ def _expand(value: Property) -> str:
 
 def _convert(key: str, kind: Any, text: str, where: str) -> object:
     if key in ("models", "model_snapshot"):
-        return documents.shaped(documents.parse_json(text, where), kind, where)
+        return documents.convert(documents.parse_json(text, where), kind, where)
     if kind == Address | None:
         return _address(text, where, key == "management_address")
     if key == "allowed_urls":
@@ -164,7 +164,7 @@ def _convert(key: str, kind: Any, text: str, where: str) -> object:
             log.warning("%s is `%s`, which counts as false, as in TorchServe", where, clip(text))
         return word == "true"
     given = text.lower() if key == "metrics_mode" else text
-    return documents.shaped(given, kind, f"{where}, `{clip(text)}`,")
+    return documents.convert(given, kind, f"{where}, `{clip(text)}`,")
 
 
 def _address(text: str, where: str, manages: bool) -> Address:

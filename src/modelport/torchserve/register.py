@@ -63,7 +63,7 @@ def refusal(error: Exception, kind: str, origin: ArchiveSource, folder: Path) ->
     assert origin.path
     origin.release()
     name = origin.path.name
-    kind = error.kind.removesuffix("Exception") if isinstance(error, NamedError) else kind
+    kind = error.exception_name.removesuffix("Exception") if isinstance(error, NamedError) else kind
     return NamedError(kind, str(error).replace(str(folder), name).replace(str(origin.path), name))
 
 

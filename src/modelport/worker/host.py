@@ -194,18 +194,18 @@ class WorkerHost:
         self.channel.send(Tag.CALL, (model, version, stream, packed), buffers)
         return call
 
-    def ask(self, question: str, *arguments: object) -> Any:
+    def call_engine(self, function: str, *arguments: object) -> Any:
         key = next(self._keys)
-        self.channel.send(Tag.ASK, (key, question, arguments))
+        self.channel.send(Tag.ENGINE_CALL, (key, function, arguments))
         self.channel.wait(lambda: key in self._replies)
         value, error = self._replies.pop(key)
         if error is not None:
             raise ServingError(error)
         return value
 
-    def tell(self, question: str, *arguments: object, soon: bool = False) -> None:
+    def notify_engine(self, function: str, *arguments: object, soon: bool = False) -> None:
         if not self.channel.forked:
-            self.channel.send(Tag.ASK, (None, question, arguments), defer=soon)
+            self.channel.send(Tag.ENGINE_CALL, (None, function, arguments), defer=soon)
 
     def log(self, level: int, text: str) -> None:
         if self.channel.forked:
@@ -261,7 +261,7 @@ class WorkerHost:
             response = frames.unpack_response(body[1], buffers)
             call = self._calls.pop(body[0]) if response.final else self._calls[body[0]]
             call.arrived.append(response)
-        elif tag == Tag.ANSWER:
+        elif tag == Tag.ENGINE_RESULT:
             self._replies[body[0]] = body[1:]
         else:
             self._commands.append(frame)

@@ -79,7 +79,7 @@ class Metric:
     def _update(self, how: str, value: float, *allowed: MetricKind) -> None:
         if self._kind not in allowed:
             raise TritonModelException(f"a {self._kind.value} has no {how}()")
-        _worker.host.tell("metric_update", *self._key, how, float(value))
+        _worker.host.notify_engine("metric_update", *self._key, how, float(value))
 
 
 class MetricFamily:
@@ -121,6 +121,6 @@ def unload_model(model_name: str, unload_dependents: bool = False) -> None:
 
 def _ask(question: str, *arguments: object) -> Any:
     try:
-        return _worker.host.ask(question, *arguments)
+        return _worker.host.call_engine(question, *arguments)
     except ServingError as error:
         raise TritonModelException(error.message) from None

@@ -51,7 +51,7 @@ class LoadError(ServingError):
 def failure_of(error: SetupError, source: Source) -> LoadFailure:
     """An error as a LoadFailure, without the repository's location or any other path."""
     texts = str(error), error.public, error.listed
-    full, public, listed = (without_paths(source.without_place(text)) for text in texts)
+    full, public, listed = (without_paths(source.shorten_paths(text)) for text in texts)
     reason = Reason.OUT_OF_MEMORY if causes.lacked_memory(error) else error.reason
     return LoadFailure(full, public, listed, reason)
 

@@ -181,13 +181,13 @@ class EnsembleRun:
         job: Job = model.submit(request, lambda reply: self._receive(scope, job, tried, reply))
         self.jobs[job] = number
         scope.open += 1
-        if step.seconds:
-            self._timers[job] = clock.Timer(step.seconds, partial(self._overrun, scope, job, tried))
+        if step.timeout:
+            self._timers[job] = clock.Timer(step.timeout, partial(self._overrun, scope, job, tried))
 
     def _overrun(self, scope: _Scope, job: Job, tried: int) -> None:
         step = self._ensemble.graph.steps[self.jobs[job]]
         job.cancel()
-        message = f"it did not respond within {step.seconds:g} s"
+        message = f"it did not respond within {step.timeout:g} s"
         late = ServingError(message, Code.DEADLINE_EXCEEDED, reason=Reason.EXECUTION_TIMEOUT)
         self._receive(scope, job, tried, Response(error=late.about(step.model)))
 

@@ -23,7 +23,7 @@ _ABOUT_A_MODEL = ("model_ready", "load_model", "unload_model")
 
 @dataclass(frozen=True)
 class EngineCallbacks:
-    """What the engine does for a model that asks. `functions` are by their names in ASK frames."""
+    """What the engine offers a model's code. `functions` are by their names in ENGINE_CALL."""
 
     find: Callable[[str, int | None], ModelVersion]
     scoped: Callable[[str, str], str]  # see `Registry.scoped`
@@ -52,7 +52,7 @@ class ModelCalls:
         if tag == Tag.CALL:
             (request,) = frames.unpack_requests(body[3], buffers)
             self._try_call(request.key, body[0], body[1], body[2], request)
-        elif tag == Tag.ASK:
+        elif tag == Tag.ENGINE_CALL:
             self._ask(*body)
         elif tag == Tag.CREDIT and body[0] in self.open:
             self.open[body[0]].acknowledge(body[1])
@@ -146,7 +146,7 @@ class ModelCalls:
 
     def _reply(self, key: int | None, value: object, problem: str | None) -> None:
         if key is not None:
-            self._send(Tag.ANSWER, (key, value, problem), [])
+            self._send(Tag.ENGINE_RESULT, (key, value, problem), [])
 
 
 def _all_wait_for(model: ModelVersion, stuck: set[Instance]) -> bool:

@@ -135,7 +135,7 @@ class InstanceGroup:
                 bare=artifact.folder is None,
                 config=schema.to_json(artifact.config),
                 instance=place.name,
-                kind=place.kind,
+                device_kind=place.kind,
                 gpu=place.gpu,
                 gpu_required=place.gpu_required,
                 threads=threads,

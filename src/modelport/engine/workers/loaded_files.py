@@ -2,7 +2,7 @@
 
 While they are unchanged, nothing is done. After an edit, a model with no code of its own is opened
 from a restored copy of its files. Users' code stays in its own folder, where it may write: its
-worker reads the edited files from restored copies (`worker.restored_files`), and is refused if it
+worker reads the edited files from restored copies (`worker.file_access`), and is refused if it
 opens one of the real ones after all, as native code would. What a model writes is never restored.
 """
 

@@ -144,7 +144,7 @@ def working_copy(original: Lease) -> Lease:
         original.release()
 
 
-def sweep() -> None:
+def remove_leftovers() -> None:
     """Remove what a process that was killed has left: drafts, and temporary entries."""
     with contextlib.suppress(OSError, SetupError):
         top = root() / _FORMAT

@@ -84,7 +84,7 @@ def read(folder: Path) -> Archive:
     if not path.is_file():
         return Archive(folder)
     document = documents.read_json(path)
-    manifest = documents.shaped(document, _Manifest, path)
+    manifest = documents.convert(document, _Manifest, path)
     check_runtime(manifest.runtime)
     model = manifest.model
     archive = Archive(

@@ -26,8 +26,8 @@ class NamedError(ServingError):
     """An error with a TorchServe exception's name, which is given without its `Exception`."""
 
     def __init__(self, name: str, message: object) -> None:
-        self.kind = f"{name}Exception"
-        super().__init__(str(message), *_STATUSES[self.kind])
+        self.exception_name = f"{name}Exception"
+        super().__init__(str(message), *_STATUSES[self.exception_name])
 
 
 def no_model(name: str) -> NamedError:

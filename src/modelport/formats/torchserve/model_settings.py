@@ -11,9 +11,9 @@ from modelport.core.errors import SetupError, clip
 
 log = logging.getLogger(__name__)
 
-MOST_WORKERS = 1024
+MAX_WORKERS = 1024
 _Number = Annotated[int, Meta(ge=0, lt=2**31)]
-_Workers = Annotated[int, Meta(ge=0, le=MOST_WORKERS)]
+_Workers = Annotated[int, Meta(ge=0, le=MAX_WORKERS)]
 
 
 class ModelSettings(msgspec.Struct, frozen=True, kw_only=True, rename="camel"):
@@ -84,7 +84,7 @@ def read_model_yaml(document: dict[Any, Any], path: Path, model: str) -> ModelYa
         )
     for name in ("useJobTicket", "asyncCommunication", "sequenceTimeoutMSec"):
         if document.get(name):
-            warn(f"`{name}` has no effect")
+            warn(f"`{name}` has no effect; it can be removed")
     if not 0 < settings.min_workers <= settings.max_workers:
         if settings.min_workers:
             warn("`minWorkers` has no effect without a `maxWorkers` that is as large")

@@ -17,11 +17,11 @@ from modelport.formats.config.config_file import ConfigFile
 from modelport.formats.config.schema import ModelConfig
 from modelport.formats.torchserve import archive
 from modelport.formats.torchserve.errors import NamedError
-from modelport.formats.torchserve.model_settings import MOST_WORKERS
+from modelport.formats.torchserve.model_settings import MAX_WORKERS
 
 _MANIFEST = "WAR-INF/MANIFEST.json"
 _Number = Annotated[int, Meta(ge=0, lt=2**31)]
-_Workers = Annotated[int, Meta(ge=1, le=MOST_WORKERS)]
+_Workers = Annotated[int, Meta(ge=1, le=MAX_WORKERS)]
 
 
 class WorkflowNode(msgspec.Struct, frozen=True, rename="kebab"):
@@ -70,12 +70,12 @@ def read(folder: Path) -> Workflow:
     """Read a workflow. Raises SetupError, or NamedError for a graph that cannot run."""
     folder = archive.top(folder, _MANIFEST)
     path = folder / _MANIFEST
-    about = documents.shaped(documents.read_json(path), _Manifest, path).workflow
+    about = documents.convert(documents.read_json(path), _Manifest, path).workflow
     path = archive.member(folder, about.spec_file)
-    spec = documents.shaped(documents.parse_yaml(documents.text_of(path), path), _Spec, path)
+    spec = documents.convert(documents.parse_yaml(documents.text_of(path), path), _Spec, path)
     models = spec.models or {}
     common = {key: value for key, value in models.items() if not isinstance(value, dict)}
-    defaults = documents.shaped(common, WorkflowNode, f"{path}: `models`")
+    defaults = documents.convert(common, WorkflowNode, f"{path}: `models`")
     function = WorkflowNode(retry_attempts=defaults.retry_attempts, timeout_ms=defaults.timeout_ms)
     dag = {
         node: list(dict.fromkeys(child for child in children or () if child and child.strip()))
@@ -85,7 +85,9 @@ def read(folder: Path) -> Workflow:
     for node in [*dag, *(child for children in dag.values() for child in children)]:
         nodes[node] = function
         if isinstance(stated := models.get(node), dict):
-            nodes[node] = documents.shaped(common | stated, WorkflowNode, f"{path}: model `{node}`")
+            nodes[node] = documents.convert(
+                common | stated, WorkflowNode, f"{path}: model `{node}`"
+            )
             if not nodes[node].url:
                 raise SetupError(f"{path}: model `{node}` has no `url`")
     workflow = Workflow(about.workflow_name, folder, about.handler, defaults, nodes, dag)

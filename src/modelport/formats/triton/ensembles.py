@@ -23,7 +23,7 @@ class Step:
     reads: dict[str, str]  # by the model's input: the ensemble's tensor
     writes: dict[str, str]  # by the model's output
     retries: int = 0
-    seconds: float = 0  # for each try; 0 for no limit
+    timeout: float = 0  # for each try; 0 for no limit
 
 
 @dataclass(frozen=True)

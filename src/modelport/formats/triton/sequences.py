@@ -30,7 +30,7 @@ class SequenceSettings:
     slots: int  # sequences that one instance holds at a time
     direct: bool  # whether a sequence keeps its own row of the batch
     batching: Batching
-    least_ready: int  # if direct, a batch with fewer steps waits for `batching.delay_ns`
+    min_ready: int  # if direct, a batch with fewer steps waits for `batching.delay_ns`
     idle_ns: int
     iterative: bool
     start_is_implied: bool  # as in TorchServe, an id that is not known begins a sequence
@@ -108,7 +108,7 @@ def read(artifact: Artifact, spec: ModelSpec) -> SequenceSettings | None:
             ordered=settings.oldest.preserve_ordering,
         ),
         # The share is a 32-bit float, so 0.3 is a little more than that.
-        least_ready=math.ceil(settings.direct.minimum_slot_utilization * rows - 1e-4),
+        min_ready=math.ceil(settings.direct.minimum_slot_utilization * rows - 1e-4),
         idle_ns=settings.max_sequence_idle_microseconds * 1000,
         iterative=settings.iterative_sequence,
         start_is_implied=spec.payload,

@@ -59,9 +59,8 @@ def warn_of_unhonoured(config: Message, origin: ConfigFile, earlier: Message = N
     for field in dict.fromkeys(_set_fields(config)):
         if not any(_under(field, name) or _under(name, field) for name in honoured):
             where = origin.at(*field.split("."))
-            log.warning(
-                "Model `%s`: %s: `%s` is not supported and has no effect", config.name, where, field
-            )
+            problem = f"`{field}` is not supported and has no effect; it can be removed"
+            log.warning("Model `%s`: %s: %s", config.name, where, problem)
 
 
 def _under(field: str, name: str) -> bool:

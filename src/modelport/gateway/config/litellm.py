@@ -148,11 +148,11 @@ def _with_includes(
         return document
     if path.resolve() in within:
         raise SetupError(f"{path} includes itself")
-    for name in documents.shaped(
+    for name in documents.convert(
         document.pop("include", None) or [], list[str], f"{path}: `include`"
     ):
         more = _with_includes(path.parent / name, replaced, (*within, path.resolve()))
-        for key, value in documents.shaped(more or {}, dict[str, Any], path.parent / name).items():
+        for key, value in documents.convert(more or {}, dict[str, Any], path.parent / name).items():
             joins = isinstance(value, list) and isinstance(document.get(key), list)
             for inner, old in _mapping(document.get(key)).items():
                 if inner not in _mapping(value):
@@ -430,7 +430,9 @@ class _Reader:
                 self._ignored.append((self._inherited.get(path, path), value))
         if schema is _Entry and "model_name" in values:
             values["model_name"] = self._expand(values["model_name"], f"{where}.model_name")
-        return documents.shaped(values, schema, f"{self._path}: `{where}`" if where else self._path)
+        return documents.convert(
+            values, schema, f"{self._path}: `{where}`" if where else self._path
+        )
 
     def _expand(self, value: Any, where: str) -> Any:
         if isinstance(value, dict):

@@ -103,7 +103,7 @@ class TorchServeExchange(ExchangeWithId):
 def explain(error: ServingError) -> tuple[int, str, str]:
     """The status, the exception's name and the message, as TorchServe would give them."""
     if isinstance(error, NamedError):
-        return error.status, error.kind, error.message
+        return error.status, error.exception_name, error.message
     if isinstance(error, NoRouteError):
         kind, message = _BY_ROUTE[error.status]
         return error.status, kind, f"{message}, please refer to API document."

@@ -15,7 +15,7 @@ from modelport.core import payload
 from modelport.core.errors import Reason, ServingError
 from modelport.core.messages import Request, Response
 from modelport.core.runtime import Host, LaunchConfig, Runtime
-from modelport.core.spec import ModelSpec, Signature, Traits
+from modelport.core.spec import Signature, Traits
 from modelport.runtimes.language import loading
 from modelport.runtimes.language.fields import Fields, check_tokens, wrong
 
@@ -65,9 +65,6 @@ class EmbeddingRuntime(Runtime):
 
     def signature(self, trial: bool) -> Signature:
         return payload.signature(Traits(openai=("input",)))
-
-    def start(self, spec: ModelSpec) -> None:
-        pass
 
     def run(self, requests: list[Request]) -> Sequence[Response | None]:
         responses: dict[Request, Response] = {}

@@ -16,7 +16,7 @@ from modelport.core import payload
 from modelport.core.errors import ServingError
 from modelport.core.messages import Request, Response
 from modelport.core.runtime import Host, LaunchConfig, Runtime
-from modelport.core.spec import ModelSpec, Signature, Traits
+from modelport.core.spec import Signature, Traits
 from modelport.runtimes.language import decoding, loading
 from modelport.runtimes.language.fields import Fields
 from modelport.runtimes.language.params import SamplingParams
@@ -90,9 +90,6 @@ class GenerationRuntime(Runtime):
     def signature(self, trial: bool) -> Signature:
         chats = self._tokenizer.chat_template or not self._prompter.continues
         return payload.signature(Traits(openai=("messages", "prompt") if chats else ("prompt",)))
-
-    def start(self, spec: ModelSpec) -> None:
-        pass
 
     def run(self, requests: list[Request]) -> Sequence[Response | None]:
         host = self._host

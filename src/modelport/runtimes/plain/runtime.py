@@ -84,7 +84,7 @@ class PlainRuntime(Runtime):
             return
         offered = {
             "directory": Path(launch.path).parent,
-            "device": f"cuda:{launch.gpu}" if launch.kind == "GPU" else "cpu",
+            "device": f"cuda:{launch.gpu}" if launch.device_kind == "GPU" else "cpu",
         }
         asked = inspect.signature(self._model.load).parameters
         for name, argument in asked.items():

@@ -30,7 +30,9 @@ class TorchRuntime(ArrayRuntime):
 
     def __init__(self, launch: LaunchConfig, host: Host) -> None:
         remedy = "this build of torch cannot use CUDA"
-        gpu = on_gpu(launch, host, launch.kind == "GPU" and torch.cuda.is_available(), remedy)
+        gpu = on_gpu(
+            launch, host, launch.device_kind == "GPU" and torch.cuda.is_available(), remedy
+        )
         self.device = torch.device("cuda", launch.gpu) if gpu else torch.device("cpu")
         if gpu:
             torch.cuda.set_device(self.device)

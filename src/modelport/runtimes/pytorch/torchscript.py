@@ -35,7 +35,7 @@ class TorchScriptRuntime(base.TorchRuntime):
         super().__init__(launch, host)
         self._path, self._bare = launch.path, launch.bare
         self._described_by_config = bool(launch.config["input"] and launch.config["output"])
-        device = None if launch.kind == "MODEL" else self.device
+        device = None if launch.device_kind == "MODEL" else self.device
         with reading(launch.path, "a TorchScript model"):
             self._module = _load(launch.path, device).eval()
             self._arguments = {arg.name: arg for arg in self._module.forward.schema.arguments[1:]}

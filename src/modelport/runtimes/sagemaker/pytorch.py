@@ -53,7 +53,7 @@ class Pytorch(Defaults):
 def claim_device(launch: LaunchConfig) -> Any:
     """Return the worker's device, and make it what a script's plain `cuda` means."""
     torch.seed()  # workers forked from one process would otherwise draw the same numbers
-    if launch.kind != "GPU" or not torch.cuda.is_available():
+    if launch.device_kind != "GPU" or not torch.cuda.is_available():
         return torch.device("cpu")
     torch.cuda.set_device(launch.gpu)
     return torch.device("cuda", launch.gpu)

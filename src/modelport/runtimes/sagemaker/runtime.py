@@ -24,7 +24,7 @@ from modelport.core import causes, payload
 from modelport.core.errors import Code, ServingError, SetupError, summary
 from modelport.core.messages import Parameters, Request, Response
 from modelport.core.runtime import Host, LaunchConfig, Runtime
-from modelport.core.spec import ModelSpec, Signature, Traits
+from modelport.core.spec import Signature, Traits
 from modelport.runtimes import user_code
 from modelport.runtimes.sagemaker.defaults import Defaults
 
@@ -84,9 +84,6 @@ class ScriptRuntime(Runtime):
         result = self._script["execution_parameters_fn"]()
         body = _to_bytes(_unpack(result, media_types.JSON, RequestProcessor({})))
         return payload.signature(Traits(execution_parameters=media_types.read_json(body)))
-
-    def start(self, spec: ModelSpec) -> None:
-        pass
 
     def run(self, requests: list[Request]) -> Sequence[Response | None]:
         (request,) = requests
@@ -184,7 +181,7 @@ def _prepare_process(launch: LaunchConfig) -> None:
     os.chdir(launch.path)
     os.environ["SM_MODEL_DIR"] = launch.path
     os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [code, os.environ.get("PYTHONPATH")]))
-    if launch.kind == "CPU":
+    if launch.device_kind == "CPU":
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
     user_code.never_cache(Path(launch.path))
     sys.path.append(launch.path)
@@ -267,7 +264,7 @@ def make_context(launch: LaunchConfig, host: Host) -> Context:
         launch.path,
         {"model": {"modelName": launch.name}},
         1,
-        launch.gpu if launch.kind == "GPU" else None,
+        launch.gpu if launch.device_kind == "GPU" else None,
         modelport.__version__,
         metrics=MetricsStore(host, launch.name, {}),
         model_yaml_config={},

@@ -51,7 +51,7 @@ class Call(RequestProcessor):
             header = self.parameters.get("Content-Type") or _content_type(self.parameters)
             parts = multipart.read(bytes(data), str(header)) if _read_type(header)[2] else ()
             for part in parts:
-                self._add(part.name, part.kind, bytearray(part.data), decode)
+                self._add(part.name, part.content_type, bytearray(part.data), decode)
             if not parts:
                 self._add(name, header, data, decode)
             return

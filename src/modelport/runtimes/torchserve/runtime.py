@@ -18,7 +18,7 @@ from modelport.core.errors import Code, ServingError
 from modelport.core.handler_setup import HandlerSetup
 from modelport.core.messages import Request, Response
 from modelport.core.runtime import Host, LaunchConfig, Runtime
-from modelport.core.spec import ModelSpec, Signature, Traits
+from modelport.core.spec import Signature, Traits
 from modelport.runtimes import user_code
 from modelport.runtimes.torchserve import envelopes, loading
 from modelport.runtimes.torchserve.envelopes import Envelope
@@ -43,7 +43,7 @@ class HandlerRuntime(Runtime):
             launch.path,
             setup.manifest,
             setup.batch_size,
-            launch.gpu if launch.kind == "GPU" else None,
+            launch.gpu if launch.device_kind == "GPU" else None,
             ts.__version__,
             rules.limit_image_pixels,
             self._metrics,
@@ -66,9 +66,6 @@ class HandlerRuntime(Runtime):
             sequence_headers=headers if self._setup.stateful else (),
         )
         return payload.signature(traits, parts=True)
-
-    def start(self, spec: ModelSpec) -> None:
-        pass
 
     def run(self, requests: list[Request]) -> Sequence[Response | None]:
         """Run a batch. A request that cannot be read fails here, and the handler sees the others.

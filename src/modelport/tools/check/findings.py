@@ -59,6 +59,4 @@ def of_message(level: Level, message: str) -> Finding:
         file, line = (users or frames)[-1]
         text = text.strip().splitlines()[-1]
     problem, _, fix = text.partition("; ")
-    if not fix and "has no effect" in problem:
-        fix = "remove it, or serve without it"
     return Finding(level, problem, fix, file, int(line) if line else None)

@@ -122,6 +122,6 @@ def _worker(instance: Worker) -> Json:
         "status": "UNLOADING" if instance.stopped_dispatching else "READY",
         "memoryUsage": 0,
         "pid": instance.channel.process.pid,
-        "gpu": launch.kind == "GPU",
-        "gpuUsage": f"gpuId::{launch.gpu}" if launch.kind == "GPU" else "N/A",
+        "gpu": launch.device_kind == "GPU",
+        "gpuUsage": f"gpuId::{launch.gpu}" if launch.device_kind == "GPU" else "N/A",
     }

@@ -11,7 +11,7 @@ from modelport.core.messages import Parameters
 from modelport.engine.repository.loader import LoadError
 from modelport.formats.torchserve import archive
 from modelport.formats.torchserve.errors import NamedError
-from modelport.formats.torchserve.model_settings import MOST_WORKERS, ModelSettings
+from modelport.formats.torchserve.model_settings import MAX_WORKERS, ModelSettings
 from modelport.system.tasks import in_thread
 from modelport.torchserve import register
 from modelport.torchserve.management import description
@@ -24,7 +24,7 @@ from modelport.torchserve.workflows import Workflows
 Json = dict[str, Any]
 T = TypeVar("T")
 _Number = Annotated[int, Meta(gt=-(2**31), lt=2**31)]  # below 0 it is unset
-_Workers = Annotated[int, Meta(gt=-(2**31), le=MOST_WORKERS)]
+_Workers = Annotated[int, Meta(gt=-(2**31), le=MAX_WORKERS)]
 _PAGE = 100
 
 
@@ -52,7 +52,7 @@ class _Register(msgspec.Struct):
 
 
 class _Scale(msgspec.Struct):
-    min_worker: Annotated[int, Meta(ge=0, le=MOST_WORKERS)] = 1
+    min_worker: Annotated[int, Meta(ge=0, le=MAX_WORKERS)] = 1
     max_worker: _Workers = -1
     synchronous: bool = False
 

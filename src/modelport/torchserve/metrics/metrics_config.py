@@ -49,7 +49,7 @@ class _File(msgspec.Struct):
 
 
 def read(path: Path) -> MetricsConfig:
-    given = documents.shaped(documents.parse_yaml(documents.text_of(path), path), _File, path)
+    given = documents.convert(documents.parse_yaml(documents.text_of(path), path), _File, path)
     return MetricsConfig(_table(given.ts_metrics), _table(given.model_metrics))
 
 

@@ -54,7 +54,7 @@ class MetricSamples:
         metrics, kind = self._metrics, declared[0]
         family = metrics.families.get(name)
         try:
-            if family is None or family.kind != kind or labels not in family.values:
+            if family is None or family.type != kind or labels not in family.values:
                 self.announce(name, declared)
                 metrics.declare(name, labels, _BUCKETS if kind == "histogram" else None)
             metrics.update(name, labels, _UPDATES[kind], number)

@@ -125,7 +125,7 @@ class MetricsStore:
         metric.add_or_update(value, values, requests)
 
     def _report(self, sample: tuple[Any, ...]) -> None:
-        self._host.tell("metric_sample", *sample, soon=self.running)
+        self._host.notify_engine("metric_sample", *sample, soon=self.running)
 
 
 def _one_of(unit: str, *units: str) -> str:

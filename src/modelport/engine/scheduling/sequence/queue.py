@@ -91,7 +91,7 @@ class SequenceQueue:
         self._next_timeout = 0
         self._own_ids = itertools.count(1)
         self._ready: list[SlotBatcher | Batcher] = [
-            SlotBatcher(rules.least_ready, rules.batching.delay_ns)
+            SlotBatcher(rules.min_ready, rules.batching.delay_ns)
             if rules.direct
             else Batcher(rules.batching, QueueLimits())
             for _ in range(instances)
