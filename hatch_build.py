@@ -4,12 +4,14 @@ A wheel is built without it if that fails, as it does with no C compiler, or wit
 MODELPORT_COMPILED=0.
 """
 
+import ast
 import importlib.util
 import os
 import shutil
 import subprocess
 import sys
 import tempfile
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -30,11 +32,37 @@ follow_imports = silent
 """
 
 
+def sources() -> list[str]:
+    """The files that a build depends on: the compiled modules, and all that they import.
+
+    mypyc compiles in the types and constants of imported modules too, directly imported or not.
+    """
+    root = Path(compiled.HERE)
+    paths, pending = {"compiled.py"}, [f"modelport.{module}" for module in compiled.MODULES]
+    while pending:
+        package, _, module = pending.pop().partition(".")
+        stem = module.replace(".", "/")
+        for path in (f"{stem}.py", f"{stem}/__init__.py"):
+            if package == "modelport" and module and path not in paths and (root / path).is_file():
+                paths.add(path)
+                pending += _imported_names(root / path)
+    return sorted(paths)
+
+
+def _imported_names(path: Path) -> Iterator[str]:
+    for node in ast.walk(ast.parse(path.read_bytes())):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            yield node.module
+            yield from (f"{node.module}.{alias.name}" for alias in node.names)
+
+
 def build() -> None:
     from mypyc.build import mypycify
     from setuptools import setup
 
-    digest = compiled.digest()
+    stamp = compiled.stamp(sources())
     with tempfile.TemporaryDirectory() as name:
         skipped = shutil.ignore_patterns("_compiled", "__pycache__")
         shutil.copytree(compiled.HERE, Path(name, "modelport"), ignore=skipped)
@@ -46,7 +74,7 @@ def build() -> None:
         setup(name="modelport", packages=[], ext_modules=extensions, script_args=arguments)
         shutil.rmtree(compiled.FOLDER, ignore_errors=True)
         shutil.move("made/modelport", compiled.FOLDER)
-    Path(compiled.STAMP).write_text(digest)
+    Path(compiled.STAMP).write_text(stamp)
 
 
 def _is_wanted() -> bool:

@@ -1,5 +1,6 @@
 import gc
 import os
+import re
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -7,30 +8,15 @@ import pytest
 from gateways import Upstream
 from harness import AsgiServer, Gate, Server
 
-os.environ["ORT_DISABLE_TELEMETRY"] = "1"
-os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
-os.environ["MLFLOW_DISABLE_TELEMETRY"] = "true"
 # No test may reach AWS or a machine's metadata service, nor use a developer's keys or cache.
-for name in [
-    name
-    for name in os.environ
-    if name.startswith(
-        (
-            "AWS_",
-            "MODELPORT_",
-            "SAGEMAKER_",
-            "CA_REPOSITORY_",
-            "ENV_",
-            "OPENAI_",
-            "LITELLM_",
-            "SM_",
-            "OTEL_",
-        )
-    )
-    and name != "MODELPORT_COMPILED"
-]:
-    del os.environ[name]
+_CLEARED = re.compile("(AWS|MODELPORT|SAGEMAKER|CA_REPOSITORY|ENV|OPENAI|LITELLM|SM|OTEL)_")
+for name in list(os.environ):
+    if _CLEARED.match(name) and name != "MODELPORT_COMPILED":
+        del os.environ[name]
 os.environ |= {
+    "ORT_DISABLE_TELEMETRY": "1",
+    "HF_HUB_DISABLE_TELEMETRY": "1",
+    "MLFLOW_DISABLE_TELEMETRY": "true",
     "AWS_EC2_METADATA_DISABLED": "true",
     "AWS_ACCESS_KEY_ID": "testing",
     "AWS_SECRET_ACCESS_KEY": "testing",

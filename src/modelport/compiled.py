@@ -36,23 +36,21 @@ GROUP = "modelport.hot"
 STAMP = os.path.join(FOLDER, f"sources{EXTENSION_SUFFIXES[0]}.txt")
 
 
-def source_of(module: str) -> str:
-    return os.path.join(HERE, *module.split(".")) + ".py"
-
-
-def digest() -> str:
-    """Of the sources, so that an edit is never hidden by an older build."""
+def stamp(sources: list[str]) -> str:
+    """A checksum of some of this package's files, followed by their paths."""
     value = 0
-    for module in MODULES:
-        with open(source_of(module), "rb") as file:
+    for source in sources:
+        with open(os.path.join(HERE, source), "rb", buffering=0) as file:
             value = zlib.crc32(file.read(), value)
-    return f"{value:08x}"
+    return "\n".join([f"{value:08x}", *sources])
 
 
 def is_current() -> bool:
+    """Whether there is a build, and no source that went into it has changed since."""
     try:
         with open(STAMP, encoding="ascii") as file:
-            return file.read() == digest()
+            stored = file.read()
+        return stored == stamp(stored.split()[1:])
     except OSError:
         return False
 
@@ -70,7 +68,7 @@ class _Finder:
 
 
 def install() -> bool:
-    """Returns whether the compiled form is in use."""
+    """Make imports use the compiled form if it is current, and return whether they do."""
     used = os.environ.get("MODELPORT_COMPILED") != "0" and is_current()
     if used:
         sys.meta_path.insert(0, _Finder())

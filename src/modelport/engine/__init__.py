@@ -1,1 +1,1 @@
-"""Models and scheduling."""
+"""The engine: it loads models, schedules their requests and supervises their workers."""

@@ -57,7 +57,7 @@ class Engine:
         self.model: Callable[[str, Version | None], ModelVersion] = registry.model
         self.all_ready = registry.all_ready
         self.tracer, self.request_log = context.tracer, context.request_log
-        self._found: Collection[str] = ()  # at the last scan
+        self._scanned: Collection[str] = ()  # at the last scan
         self.metrics = metrics = ModelMetrics()
         # What workers may call, by name. A server may add to it before any model loads.
         self.worker_functions: dict[str, Callable[..., object]] = {
@@ -89,9 +89,9 @@ class Engine:
 
     def expect(self, sources: Mapping[str, Source], names: Collection[str]) -> None:
         """Requests for the named ones wait until `start` has loaded them."""
-        self._found = sources
+        self._scanned = sources
         if self.on_demand is not None:
-            self.on_demand.found = sources
+            self.on_demand.sources = sources
         for name in names:
             self._registry.entry(name).hold_requests()
 
@@ -106,8 +106,8 @@ class Engine:
                 self.on_demand.start()
             if self.mode == "poll":
                 names = sources = await self._poller.complete_sources(sources)
-            order = LoadRequest(sources, ReloadPolicy.UNLESS_TRIED)
-            loads = {asyncio.create_task(self._loader.load(name, order)): name for name in names}
+            request = LoadRequest(sources, ReloadPolicy.UNLESS_TRIED)
+            loads = {asyncio.create_task(self._loader.load(name, request)): name for name in names}
             for load in asyncio.as_completed(loads):
                 if await load and stop_at_failure:
                     break
@@ -196,7 +196,7 @@ class Engine:
     def states(self) -> list[tuple[IndexRow, ModelVersion | None]]:
         """As `index`, with no new scan of the repositories, and with each version that serves."""
         running = {(m.spec.name, m.spec.version): m for m in self._registry.models()}
-        rows = self._registry.index(self._found if self.mode != "poll" else ())
+        rows = self._registry.index(self._scanned if self.mode != "poll" else ())
         return [(row, running.get((row.name, row.version or 0))) for row in rows]
 
     def failure(self, name: str) -> str | None:
@@ -224,7 +224,7 @@ class Engine:
         return model.spec if model else None
 
     def on_model_change(self, changed: Callable[[str], None]) -> None:
-        """`changed` hears each name for which `serving` has a new result."""
+        """Call `changed` with each name for which `serving` has a new result."""
         self._version_manager.on_swap = changed
 
     def knows(self, name: str) -> bool:
@@ -268,8 +268,8 @@ class Engine:
             message = "A model repository cannot be read; the server's log says why"
             raise ServingError(message, Code.UNAVAILABLE) from None
         if self.on_demand is not None:
-            self.on_demand.found = sources
-        self._found = sources
+            self.on_demand.sources = sources
+        self._scanned = sources
         return sources
 
     def _running(self) -> list[ModelVersion]:

@@ -62,29 +62,31 @@ class ModelLimits:
 
     def for_model(self, artifact: Artifact) -> "ModelLimits":
         """These limits, overridden by those that the model's config sets. Raises SetupError."""
-        own = self
+        limits = self
         for key in artifact.config.parameters:
             if key.startswith(_PREFIX) and key.removeprefix(_PREFIX) not in _KEYS:
                 known = listing(_PREFIX + each for each in _KEYS)
                 raise artifact.config_file.error(f"`{clip(key)}` is none of {known}", key)
         if artifact.queue_size:
             setting = "job_queue_size or jobQueueSize"
-            own = replace(own, queue=own.queue._replace(jobs=artifact.queue_size, setting=setting))
+            limits = replace(
+                limits, queue=limits.queue._replace(jobs=artifact.queue_size, setting=setting)
+            )
         if artifact.load_timeout:
-            own = replace(own, load_timeout=artifact.load_timeout)
-        if artifact.time_limit and own.execution is None:
-            own = replace(own, execution=TimeLimit(artifact.time_limit, ""))
+            limits = replace(limits, load_timeout=artifact.load_timeout)
+        if artifact.time_limit and limits.execution is None:
+            limits = replace(limits, execution=TimeLimit(artifact.time_limit, ""))
         if (limit := _read(artifact, "execution_timeout", units.seconds, "seconds")) is not None:
-            own = replace(own, execution=TimeLimit(limit, f"{_PREFIX}execution_timeout"))
+            limits = replace(limits, execution=TimeLimit(limit, f"{_PREFIX}execution_timeout"))
         if (timeout := _read(artifact, "request_timeout", units.seconds, "seconds")) is not None:
-            own = replace(own, request_timeout=timeout)
+            limits = replace(limits, request_timeout=timeout)
         if memory := _read(artifact, "max_worker_memory", units.size, "a size such as 4GiB"):
-            own = replace(own, worker_memory=memory)
+            limits = replace(limits, worker_memory=memory)
         if (replay := _read(artifact, "replay", units.boolean, "true or false")) is not None:
-            own = replace(own, replay=replay)
+            limits = replace(limits, replay=replay)
         if _read(artifact, "no_replay", units.boolean, "true or false"):
-            own = replace(own, replay=False)
-        return own
+            limits = replace(limits, replay=False)
+        return limits
 
 
 def _read(

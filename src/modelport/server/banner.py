@@ -23,7 +23,7 @@ def progress(engine: Engine, names: Collection[str]) -> str:
 def text(engine: Engine, ports: Ports, addresses: dict[str, str], console: bool) -> str:
     secure = [name for name, port in ports.bound.items() if port.tls]
     specs = [spec for spec, _ in engine.statistics()]
-    waiting = list(engine.on_demand.found) if engine.on_demand else []
+    waiting = list(engine.on_demand.sources) if engine.on_demand else []
     web = "https://" if {"http", "sagemaker"} & {*secure} else "http://"
     one_port = addresses.get("metrics") == addresses.get("http")
     forms = {

@@ -177,11 +177,11 @@ class Loader:
         notice = loop.call_later(_SLOW_LOAD, log.info, "Model `%s` is still loading", entry.name)
         with contextlib.ExitStack() as stack:
             stack.callback(notice.cancel)
-            found = await in_thread(source.read, self._options, request.override)
-            if found.lease is not None:
-                stack.callback(found.lease.release)
-            entry.members = found.members
-            for artifact in found.artifacts:
+            contents = await in_thread(source.read, self._options, request.override)
+            if contents.lease is not None:
+                stack.callback(contents.lease.release)
+            entry.members = contents.members
+            for artifact in contents.artifacts:
                 if mlserver_terms.VERSION in (parameters := artifact.config.parameters):
                     entry.version_names[artifact.version] = parameters[
                         mlserver_terms.VERSION
@@ -189,38 +189,40 @@ class Loader:
                 if artifact.version not in entry.versions:
                     entry.others[artifact.version] = VersionState.LOADING, ""
             try:
-                if found.artifacts[0].runtime == "ensemble":
+                if contents.artifacts[0].runtime == "ensemble":
                     return [
                         (a, autocomplete.complete(a, None, None, self._options))
-                        for a in found.artifacts
+                        for a in contents.artifacts
                     ]
-                await self._start(entry, found, fingerprint, request)
+                await self._start(entry, contents, fingerprint, request)
             except SetupError as error:
                 texts = str(error), error.public, error.listed
-                full, public, listed = (str(found.explain(SetupError(text))) for text in texts)
+                full, public, listed = (str(contents.explain(SetupError(text))) for text in texts)
                 raise SetupError(full, public, listed, error.reason) from None
         return []
 
     async def _start(
-        self, entry: ModelEntry, found: FoundModel, fingerprint: Fingerprint, request: LoadRequest
+        self,
+        entry: ModelEntry,
+        contents: FoundModel,
+        fingerprint: Fingerprint,
+        request: LoadRequest,
     ) -> None:
         """Start the new versions. One with unchanged files stays, unless the policy is ALWAYS."""
         versions: dict[int, ModelVersion] = {}
         try:
-            for artifact in found.artifacts:
-                own, model = (
-                    of_version(fingerprint, artifact.version),
-                    entry.versions.get(artifact.version),
-                )
+            for artifact in contents.artifacts:
+                version_files = of_version(fingerprint, artifact.version)
+                model = entry.versions.get(artifact.version)
                 if (
                     model is None
                     or request.policy is ReloadPolicy.ALWAYS
-                    or self._fingerprints.get(model) != own
+                    or self._fingerprints.get(model) != version_files
                 ):
                     model = await self._version_manager.start(
-                        artifact, found.lease, bool(entry.versions)
+                        artifact, contents.lease, bool(entry.versions)
                     )
-                    self._fingerprints[model] = own
+                    self._fingerprints[model] = version_files
                 versions[artifact.version] = model
         except BaseException:
             for number, model in versions.items():
@@ -269,8 +271,8 @@ class Loader:
     def _fail(self, entry: ModelEntry, source: Source, error: Exception) -> LoadFailure:
         """Record a failure. The log gets all of it, and clients get it without any path."""
         foreseen = isinstance(error, SetupError | ServingError)
-        told = SetupError(str(error) if foreseen else "the server's log says why")
-        failure = failure_of(error if isinstance(error, SetupError) else told, source)
+        public = SetupError(str(error) if foreseen else "the server's log says why")
+        failure = failure_of(error if isinstance(error, SetupError) else public, source)
         if failure != entry.failure or self.announce:
             rest = "; what was loaded before goes on serving" if entry.versions else ""
             log.error(

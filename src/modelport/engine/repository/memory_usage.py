@@ -73,7 +73,7 @@ class MemoryTracker:
         pids = [self._version_manager.worker_pids(model) for model in models]
         calls = list(map(_calls, models))
         usages = await in_thread(
-            lambda: [memory.measure(memory.with_descendants(own)) for own in pids]
+            lambda: [memory.measure(memory.with_descendants(group)) for group in pids]
         )
         for model, count, usage in zip(models, calls, usages, strict=True):
             self._readings[model] = _Reading(usage.private, count, time.monotonic())

@@ -29,13 +29,13 @@ class OnDemandLoader:
         mounted: Mapping[str, Source],
         scan: Callable[[], Awaitable[object]],
     ) -> None:
-        """`scan` is expected to set `found`."""
+        """`scan` is expected to set `sources`."""
         self._registry = registry
         self._loader = loader
         self.evictor = evictor
         self._scan = scan
         self._mounted = mounted
-        self.found: Mapping[str, Source] = {}  # in the repositories
+        self.sources: Mapping[str, Source] = {}  # in the repositories
         self.loads = 0
         self._failures: dict[str, tuple[float, str]] = {}
         self._next_scan: WaitList | None = None
@@ -76,7 +76,7 @@ class OnDemandLoader:
             self._next_scan.release()
 
     def knows(self, name: str) -> bool:
-        return name in self.found or name in self._mounted
+        return name in self.sources or name in self._mounted
 
     def _begin(self, name: str) -> None:
         if not self.knows(name):
@@ -91,7 +91,7 @@ class OnDemandLoader:
             raise ServingError(load_failures({name: why}), Code.INTERNAL)
         self._registry.entry(name).hold_requests()
         self._tasks.start(
-            self._load(name, self.found if name in self.found else dict(self._mounted))
+            self._load(name, self.sources if name in self.sources else dict(self._mounted))
         )
 
     async def _load(self, name: str, sources: Mapping[str, Source]) -> None:

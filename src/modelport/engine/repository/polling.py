@@ -49,14 +49,14 @@ class Poller:
             await asyncio.sleep(backoff.fail())
             with contextlib.suppress(SetupError, OSError):
                 sources = await in_thread(self._catalog.scan)
-                own = {name: sources[name] for name in names if name in sources}
-                before, self._seen = self._seen, await in_thread(_fingerprints, own)
+                watched = {name: sources[name] for name in names if name in sources}
+                before, self._seen = self._seen, await in_thread(_fingerprints, watched)
                 for name, fingerprint in self._seen.items():
                     entry = entries[name]
                     changed = fingerprint == before.get(name) and fingerprint != entry.tried
                     if (
                         changed
-                        and await self._is_complete(own[name], fingerprint, {})
+                        and await self._is_complete(watched[name], fingerprint, {})
                         and entry.failure
                     ):
                         await self._loader.load(

@@ -205,8 +205,8 @@ class Registry:
         failed = any(e.wanted and e.failure and not e.versions for e in self.entries.values())
         return not failed and not any(model.down for model in self.models())
 
-    def index(self, found: Iterable[str]) -> list[IndexRow]:
-        """Of the models that are `found` in the repositories, and of those that still run."""
-        names = {*found, *(e.name for e in self.entries.values() if e.wanted or e.former)}
+    def index(self, listed: Iterable[str]) -> list[IndexRow]:
+        """Of the models that are `listed` in the repositories, and of those that still run."""
+        names = {*listed, *(e.name for e in self.entries.values() if e.wanted or e.former)}
         known = {name: list(entry.rows()) for name, entry in self.entries.items()}
         return [row for name in sorted(names) for row in known.get(name) or [IndexRow(name)]]

@@ -1,4 +1,4 @@
-"""Start versions, put them in the place of others, and stop those once they owe nothing."""
+"""Start versions, swap them in, and stop the replaced ones once their requests have ended."""
 
 import asyncio
 import logging

@@ -94,12 +94,8 @@ class Batcher:
 
         batch: list[Job] = []
         rows = skipped = at_preferred = 0
-        batch_key, can_grow, size, preferred = (
-            first.batch_key,
-            True,
-            batching.size,
-            batching.preferred,
-        )
+        batch_key, size, preferred = first.batch_key, batching.size, batching.preferred
+        can_grow = True
         for job in jobs:
             if job.runs_alone or (job.batch_key is not batch_key and job.batch_key != batch_key):
                 skipped += 1

@@ -1,4 +1,4 @@
-"""The response cache: one store for all models, which forgets what was used longest ago."""
+"""The response cache: one store for all models, which evicts the least recently used."""
 
 import hashlib
 from collections import OrderedDict
@@ -13,6 +13,8 @@ _SCHEDULING = ("priority", "timeout")
 
 
 class ResponseCache:
+    """Responses by their model and request, up to `capacity` bytes."""
+
     def __init__(self, capacity: int) -> None:
         self._capacity = capacity
         self._entries: OrderedDict[Key, tuple[Response, int]] = OrderedDict()
@@ -20,7 +22,7 @@ class ResponseCache:
 
     @staticmethod
     def key(owner: object, request: Request) -> Key | None:
-        """All that can change an answer. None for a step of a sequence, which is never cached."""
+        """All that can change a response. None for a step of a sequence, which is never cached."""
         parameters = request.parameters or {}
         if parameters.get("sequence_id"):
             return None

@@ -56,7 +56,7 @@ class _Forecast:
         self._open: dict[Hashable, _Batch] = {}
         self.made = now
 
-    def place(self, job: Job) -> tuple[_Batch, int]:
+    def plan(self, job: Job) -> tuple[_Batch, int]:
         """The batch that it would be in, and what that would then cost."""
         batch = None if job.runs_alone else self._open.get(job.batch_key)
         if batch is not None and batch.rows + job.rows <= self._size:
@@ -102,7 +102,7 @@ class DeadlinePolicy:
                 latency.mark_stale()
             return
         forecast = self._forecast(job, queue)
-        batch, cost = forecast.place(job)
+        batch, cost = forecast.plan(job)
         wait = max(0, batch.start - now)
         if wait + wait // 3 + _padded(cost) > left:
             raise _late(wait, cost, left)
@@ -143,7 +143,7 @@ class DeadlinePolicy:
             free = [self._free_at(batch, now) for batch in self._running()] or [now]
             forecast = _Forecast(self.latency, self._size, free, now)
             for other in queue.ahead_of(level):
-                forecast.add(other, *forecast.place(other))
+                forecast.add(other, *forecast.plan(other))
             if len(self._forecasts) >= _MAX_FORECASTS:
                 self._forecasts.clear()
             self._forecasts[level] = forecast

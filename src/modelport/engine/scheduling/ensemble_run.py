@@ -175,9 +175,9 @@ class EnsembleRun:
             return
         if model.down is not None:
             raise ServingError(model.down, Code.UNAVAILABLE).about(step.model)
-        own = self._job.request
-        request = Request(inputs, own.id, own.parameters, tuple(step.writes))
-        request.deadline, request.trace_context = own.deadline, own.trace_context
+        outer = self._job.request
+        request = Request(inputs, outer.id, outer.parameters, tuple(step.writes))
+        request.deadline, request.trace_context = outer.deadline, outer.trace_context
         job: Job = model.submit(request, lambda reply: self._receive(scope, job, tried, reply))
         self.jobs[job] = number
         scope.open += 1

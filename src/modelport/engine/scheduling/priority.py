@@ -73,7 +73,7 @@ class PriorityBatcher(Batcher):
     def expire(self, now: int) -> list[Job]:
         if now < self.next_expiry:
             return []
-        kept, demoted, refused = [], [], []
+        kept, demoted, rejected = [], [], []
         for job in self.jobs:
             if not 0 < job.expiry <= now:
                 kept.append(job)
@@ -81,12 +81,12 @@ class PriorityBatcher(Batcher):
                 job.rank, job.expiry = (job.rank[0], True), 0
                 demoted.append(job)
             else:
-                refused.append(job)
+                rejected.append(job)
                 self.bytes -= job.size
                 self._forget(job)
         self.jobs = deque(sorted([*kept, *demoted], key=_RANK) if demoted else kept)
         self.next_expiry = min((job.expiry for job in kept if job.expiry), default=0)
-        return refused
+        return rejected
 
     def _policy(self, level: int) -> QueuePolicy:
         return self._batching.policies.get(level, self._batching.policy)
@@ -94,5 +94,5 @@ class PriorityBatcher(Batcher):
     def _forget(self, job: Job) -> None:
         level = job.rank[0]
         self._sizes[level] -= 1
-        if not self._sizes[level]:  # callers choose among as many levels as the config allows
+        if not self._sizes[level]:  # clients choose among as many levels as the config allows
             del self._sizes[level]

@@ -29,8 +29,8 @@ class Scheduler(ModelVersion):
         self.schedulers = (self,)
         self._learn: Callable[[int, int, int], None] | None = None  # see `LatencyEstimator`
         self._idle: list[Instance] = []
-        most = context.limits.queue.bytes
-        self._order = ResponseOrder(self._release, self._overflow, most) if ordered else None
+        max_bytes = context.limits.queue.bytes
+        self._order = ResponseOrder(self._release, self._overflow, max_bytes) if ordered else None
         self._dying: set[Job] = set()  # they fail once it is known how their worker ended
         # The rows in a table's body are known only once its worker has parsed it.
         self._counts_rows_late = spec.batched and spec.traits.table is not None

@@ -91,11 +91,11 @@ class ForkServer:
 class ForkServers:
     """One fork server for each framework and thread count."""
 
-    def __init__(self, own: Environment | None = None, many_models: bool = False) -> None:
-        """Workers run in the server's Python environment, or in a model's `own`."""
+    def __init__(self, environment: Environment | None = None, many_models: bool = False) -> None:
+        """Workers run in the server's Python environment, or in a model's `environment`."""
         self._many_models = many_models
-        self._python = own.python if own else (sys.executable,)
-        self._variables = own.variables if own else os.environ
+        self._python = environment.python if environment else (sys.executable,)
+        self._variables = environment.variables if environment else os.environ
         self._fork_servers: dict[tuple[object, ...], ForkServer] = {}
 
     async def fork(self, runtime: str, threads: int, forced: bool, fds: list[int]) -> WorkerProcess:

@@ -119,8 +119,8 @@ class InstanceGroup:
 
     def _plan(self, artifact: Artifact) -> list[LaunchConfig]:
         options = self._options
-        places = placement.place(artifact, options, self._gpus, machine.cores())
-        threads = options.threads or max(1, machine.cores() // len(places))
+        instances = placement.place(artifact, options, self._gpus, machine.cores())
+        threads = options.threads or max(1, machine.cores() // len(instances))
         described = bool(artifact.config.input and artifact.config.output)
         trial = not described and options.max_batch_size not in (0, 1)
         is_skops = artifact.runtime == "skops"
@@ -134,19 +134,19 @@ class InstanceGroup:
                 path=str(artifact.path),
                 bare=artifact.folder is None,
                 config=schema.to_json(artifact.config),
-                instance=place.name,
-                device_kind=place.kind,
-                gpu=place.gpu,
-                gpu_required=place.gpu_required,
+                instance=instance.name,
+                device_kind=instance.kind,
+                gpu=instance.gpu,
+                gpu_required=instance.gpu_required,
                 threads=threads,
                 first=False,
                 auto_complete=options.auto_complete,
                 trial=trial,
                 extras=artifact.extras | trust,
-                memory=self._limits.worker_memory or default_memory_limit() // len(places),
+                memory=self._limits.worker_memory or default_memory_limit() // len(instances),
                 folders=self._files.folders,
             )
-            for place in places
+            for instance in instances
         ]
 
     async def _enter_own_environment(self) -> None:
@@ -228,7 +228,7 @@ class InstanceGroup:
     async def _start(
         self, index: int, launch: LaunchConfig, tolerance: int, beside: bool
     ) -> Worker:
-        """A worker that starts after the load gets the files as they were then, or is refused."""
+        """A worker that starts after the load gets the files as they were then, or is rejected."""
         try:
             restart = await in_thread(self._files.prepare, launch) if self._loaded else None
         except OSError as error:

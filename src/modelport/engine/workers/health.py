@@ -1,4 +1,4 @@
-"""Tell when a live worker should be replaced, or one that loads should be stopped."""
+"""Decide when a live worker should be replaced, or one that loads should be stopped."""
 
 import asyncio
 import contextlib
@@ -75,7 +75,7 @@ class RecyclePolicy:
 
 @contextlib.contextmanager
 def memory_guard(
-    pid: Callable[[], int | None], kill: Callable[[], None], most: int | None, beside: bool
+    pid: Callable[[], int | None], kill: Callable[[], None], limit: int | None, beside: bool
 ) -> Iterator[None]:
     """Kill a worker that takes too much memory as it loads, and raise SetupError.
 
@@ -86,20 +86,20 @@ def memory_guard(
     timer: asyncio.TimerHandle
     reserve = min(_RESERVE, _RESERVE_SHARE * memory.total())
 
-    def look() -> None:
+    def check() -> None:
         nonlocal marked, why, timer
         if not marked and (marked := pid() or 0):
             memory.set_oom_score(marked, first=True)
-        if beside and marked and most and memory.unshared(marked) > most:
-            why = f"it took over {most >> 20} MiB while loading; see --max-worker-memory"
+        if beside and marked and limit and memory.unshared(marked) > limit:
+            why = f"it took over {limit >> 20} MiB while loading; see --max-worker-memory"
         elif beside and marked and memory.available() < reserve:
             why = "it ran out of memory while loading beside the worker that serves"
         if why:
             kill()
         else:
-            timer = asyncio.get_running_loop().call_later(_EVERY, look)
+            timer = asyncio.get_running_loop().call_later(_EVERY, check)
 
-    timer = asyncio.get_running_loop().call_later(_EVERY, look)
+    timer = asyncio.get_running_loop().call_later(_EVERY, check)
     try:
         yield
     except SetupError:

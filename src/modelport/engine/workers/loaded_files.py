@@ -2,7 +2,7 @@
 
 While they are unchanged, nothing is done. After an edit, a model with no code of its own is opened
 from a restored copy of its files. Users' code stays in its own folder, where it may write: its
-worker reads the edited files from restored copies (`worker.file_access`), and is refused if it
+worker reads the edited files from restored copies (`worker.file_access`), and is rejected if it
 opens one of the real ones after all, as native code would. What a model writes is never restored.
 """
 
@@ -31,8 +31,8 @@ from modelport.system.inotify import OpenWatch
 log = logging.getLogger(__name__)
 
 # Small files are copied. Of larger ones, so many stay open.
-_LARGEST_COPY, _ALL_COPIES, _MOST_OPEN = 8 << 20, 32 << 20, 128
-_MOST_NOTED = 10_000
+_LARGEST_COPY, _ALL_COPIES, _MAX_OPEN = 8 << 20, 32 << 20, 128
+_MAX_RECORDED = 10_000
 
 
 @dataclass
@@ -77,9 +77,9 @@ class LoadedFiles:
     def note(self, path: str, use: int) -> None:
         """The model's code has used a file. One that it has read waits for `save_noted`."""
         self._runs_programs |= use == FileUse.PROGRAM
-        if use == FileUse.WRITE and (path in self._files or len(self._written) < _MOST_NOTED):
+        if use == FileUse.WRITE and (path in self._files or len(self._written) < _MAX_RECORDED):
             self._written.add(path)
-        elif use == FileUse.READ and path not in self._read and len(self._read) < _MOST_NOTED:
+        elif use == FileUse.READ and path not in self._read and len(self._read) < _MAX_RECORDED:
             self._read.add(path)
             self._unsaved += [] if path in self._files else [path]
 
@@ -175,13 +175,13 @@ class LoadedFiles:
             copies.flush()
             if copies.tell() == copied + size:
                 saved.source, saved.offset, saved.is_copied = copies, copied, True
-        elif len(self._open) < _MOST_OPEN:
+        elif len(self._open) < _MAX_OPEN:
             saved.source = open(saved.path, "rb")  # noqa: SIM115
             self._open.append(saved.source)
 
     def _edited(self) -> list[str]:
-        own = (file for path, file in self._files.items() if path not in self._written)
-        return [file.path for file in own if not file.is_unchanged()]
+        inputs = (file for path, file in self._files.items() if path not in self._written)
+        return [file.path for file in inputs if not file.is_unchanged()]
 
     def _is_new(self, path: str) -> bool:
         """Whether a file that is not saved has appeared or been edited since the load."""
@@ -227,14 +227,16 @@ class LoadedFiles:
     def _place_for(self, path: str) -> str:
         """The same absolute path, below a folder in the cache."""
         self._restored = self._restored or cache.entry("own", uuid.uuid4().hex, lambda _: None)
-        os.makedirs(os.path.dirname(place := f"{self._restored.folder}{path}"), exist_ok=True)
-        return place
+        os.makedirs(os.path.dirname(target := f"{self._restored.folder}{path}"), exist_ok=True)
+        return target
 
     def _report(self, paths: list[str]) -> None:
         if paths:
             names = clip(listing(map(os.path.basename, paths)), 300)
-            told = "Model `%s`: %s changed after it was loaded; its new worker gets what was loaded"
-            log.warning(told, self._artifact.name, names)
+            message = (
+                "Model `%s`: %s changed after it was loaded; its new worker gets what was loaded"
+            )
+            log.warning(message, self._artifact.name, names)
 
 
 def _refusal(path: str) -> SetupError:

@@ -90,8 +90,8 @@ class Supervisor:
     async def _report_exit(self, worker: Worker, lived: float) -> None:
         self._started.discard(worker)
         how = await asyncio.shield(worker.exit_status)
-        name, own = worker.launch.name, worker.launch.instance
-        text = f"Model `{name}`: the worker of instance {own} {worker.overran or how}"
+        name, instance = worker.launch.name, worker.launch.instance
+        text = f"Model `{name}`: the worker of instance {instance} {worker.overran or how}"
         log.error("%s; starting another", text)
         self._scheduler.request_log.record_error(name, text)
         self._scheduler.counts.restarts += 1

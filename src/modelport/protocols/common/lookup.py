@@ -46,7 +46,7 @@ class EngineLookup:
     def names(self) -> list[str]:
         demand = self._context.engine.on_demand
         loaded = {spec.name for spec, _ in self._context.engine.statistics()}
-        return sorted(loaded.union(demand.found if demand else ()))
+        return sorted(loaded.union(demand.sources if demand else ()))
 
     def is_ready(self, name: str) -> bool:
         if not self._context.models.knows(name):

@@ -17,8 +17,8 @@ def check_id(rules: SequenceSettings, id: SequenceId) -> None:
     elif datatype == "BYTES":
         fits, expected = False, "a string"
     else:
-        most = int(np.iinfo(DTYPES[datatype or "UINT64"]).max)
-        fits, expected = 0 < id <= most, f"1 to {most}"
+        maximum = int(np.iinfo(DTYPES[datatype or "UINT64"]).max)
+        fits, expected = 0 < id <= maximum, f"1 to {maximum}"
     if not fits:
         raise ServingError(f"`sequence_id` is {clip(repr(id))}; expected {expected}")
 

@@ -49,7 +49,7 @@ class Sequence:
     id: SequenceId
     waiting: deque[Job] = field(default_factory=deque)
     current: Job | None = None  # the one step that is ready to run, or running
-    place: int | None = None  # its slot times the number of instances, plus its instance
+    slot: int | None = None  # its row times the number of instances, plus its instance
     open: bool = True  # more steps may come
     begun: bool = False  # its instance has seen a step, and may hold state
     state: dict[str, Tensor] = field(default_factory=dict)  # as inputs, by their outputs' names
@@ -135,7 +135,7 @@ class SequenceQueue:
         self._idle.pop(sequence, None)
         self._promote(sequence)
         self._assign_slots()
-        if job.expiry and sequence.place is None:
+        if job.expiry and sequence.slot is None:
             self._next_timeout = min(self._next_timeout or job.expiry, job.expiry)
 
     def take(self, worker: int, now: int, draining: bool) -> list[Job | None] | int:
@@ -177,8 +177,8 @@ class SequenceQueue:
     def end(self, sequence: Sequence) -> list[Job]:
         """A step that is running goes on; its instance takes no other batch until that is over."""
         dropped, current = list(sequence.waiting), sequence.current
-        if current is not None and current in self.jobs and sequence.place is not None:
-            ready = self._ready[sequence.place % self._instances]
+        if current is not None and current in self.jobs and sequence.slot is not None:
+            ready = self._ready[sequence.slot % self._instances]
             ready.remove(current)
             dropped.insert(0, current)
         for job in dropped:
@@ -214,7 +214,7 @@ class SequenceQueue:
         return [
             sequence
             for sequence in self.live.values()
-            if sequence.place is not None and sequence.place % self._instances == worker
+            if sequence.slot is not None and sequence.slot % self._instances == worker
         ]
 
     def close(self, worker: int, closed: bool) -> None:
@@ -222,8 +222,8 @@ class SequenceQueue:
         if closed:
             self._closed.setdefault(worker, [])
             return
-        for place in self._closed.pop(worker, ()):
-            heapq.heappush(self._freed, place)
+        for slot in self._closed.pop(worker, ()):
+            heapq.heappush(self._freed, slot)
         self._assign_slots()
 
     def expire(self, now: int, closing: bool) -> list[Job]:
@@ -268,27 +268,27 @@ class SequenceQueue:
         self.bytes -= job.size
 
     def _vacate(self, sequence: Sequence) -> None:
-        if sequence.place is not None:
-            heapq.heappush(self._freed, sequence.place)
-            sequence.place, sequence.begun = None, False
+        if sequence.slot is not None:
+            heapq.heappush(self._freed, sequence.slot)
+            sequence.slot, sequence.begun = None, False
 
     def _assign_slots(self) -> None:
-        """Lowest place first, which spreads sequences over instances and keeps batches short."""
+        """Lowest slot first, which spreads sequences over instances and keeps batches short."""
         while self._backlog and (self._freed or self._unused < self._rules.slots * self._instances):
             if self._freed:
-                place = heapq.heappop(self._freed)
+                slot = heapq.heappop(self._freed)
             else:
-                place, self._unused = self._unused, self._unused + 1
-            if place % self._instances in self._closed:
-                self._closed[place % self._instances].append(place)
+                slot, self._unused = self._unused, self._unused + 1
+            if slot % self._instances in self._closed:
+                self._closed[slot % self._instances].append(slot)
                 continue
             sequence = self._backlog.popitem(last=False)[0]
-            sequence.place = place
+            sequence.slot = slot
             self._promote(sequence)
 
     def _promote(self, sequence: Sequence) -> None:
         """Make its next step ready, with the controls and the state as they are now."""
-        if sequence.place is None or sequence.current is not None:
+        if sequence.slot is None or sequence.current is not None:
             return
         job = sequence.current = sequence.waiting.popleft()
         step = step_of(job)
@@ -302,7 +302,7 @@ class SequenceQueue:
             step.batch_key,
             tuple((t.datatype, t.shape) for t in sequence.state.values()),
         )
-        row, worker = divmod(sequence.place, self._instances)
+        row, worker = divmod(sequence.slot, self._instances)
         ready = self._ready[worker]
         if isinstance(ready, SlotBatcher):
             ready.jobs[job] = row
