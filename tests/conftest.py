@@ -5,6 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+import modelport
 from gateways import Upstream
 from harness import AsgiServer, Gate, Server
 
@@ -24,6 +25,9 @@ os.environ |= {
     "AWS_CONFIG_FILE": os.devnull,
     "AWS_SHARED_CREDENTIALS_FILE": os.devnull,
 }
+
+# A compiled class can have no fake as a subclass, so only `make test-unit` runs these.
+collect_ignore = ["unit/test_scheduler.py"] if modelport._IS_COMPILED else []
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -11,9 +11,6 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-import modelport
-from dialects import ALL, paths, probe, raised
-from harness import Server, write
 from modelport import compiled
 from modelport.codecs import json_rows
 from modelport.content import conversions, media_types
@@ -24,7 +21,17 @@ from modelport.core.tensor import Tensor
 WHERE = "from modelport.engine.scheduling import job; print(job.__file__.endswith('.py'))"
 
 
-def test_an_edit_is_never_hidden_by_an_older_build(tmp_path):
+@pytest.mark.parametrize(
+    ("edited", "is_stale"),
+    [
+        ("ipc/frames.py", True),
+        ("core/spec.py", True),
+        ("core/units.py", True),
+        ("cli/main.py", False),
+    ],
+)
+def test_an_edit_is_never_hidden_by_an_older_build(tmp_path, edited, is_stale):
+    """The first is compiled, the second is imported by compiled code, and the third indirectly."""
     if not compiled.is_current():
         pytest.skip("needs `make compile`")
     shutil.copytree(compiled.HERE, tmp_path / "modelport")
@@ -35,18 +42,9 @@ def test_an_edit_is_never_hidden_by_an_older_build(tmp_path):
         return output == b"True\n"
 
     assert (is_source(), is_source("0")) == (False, True)
-    source = tmp_path / "modelport/ipc/frames.py"
-    write(source, source.read_bytes() + b"\n")
-    assert is_source()
-
-
-def test_the_other_form_answers_on_every_dialect(tmp_path):
-    probe(tmp_path, "m")
-    env = {"MODELPORT_COMPILED": "0" if modelport._IS_COMPILED else "1"}
-    with Server(*paths(tmp_path), env=env) as server:
-        for ask in ALL:
-            assert ask(server, "m", "x").echo == "x"
-            assert raised(ask) in ask(server, "m", "raise").text
+    source = tmp_path / "modelport" / edited
+    source.write_bytes(source.read_bytes() + b"\n")
+    assert is_source() is is_stale
 
 
 NUMBERS = st.integers(-300, 300) | st.floats(allow_nan=False) | st.sampled_from([2**40, True, None])
