@@ -1,6 +1,6 @@
 """Each parser of our own, as a function of bytes, with inputs to start from.
 
-A target raises only on a fault: an error that no caller or operator is meant to see, or a result
+A target raises only on a fault: an error that no client or operator is meant to see, or a result
 that breaks a promise. Where it takes several values, they are parted by `|`.
 """
 

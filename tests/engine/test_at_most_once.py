@@ -97,7 +97,7 @@ def test_a_model_may_opt_in(server):
     assert server.metric("modelport_reruns", model="again") == 1
 
 
-def test_the_two_flags_together_are_refused(tmp_path):
+def test_the_two_flags_together_are_rejected(tmp_path):
     assert "contradict" in one_line(probe(tmp_path, "m"), "--replay", "--no-replay")
 
 

@@ -107,7 +107,7 @@ def test_reloads_under_load_lose_no_request_and_leave_no_process(server, folder,
             seen += server.y(model, [[1]])[0]
         return seen
 
-    callers = [pool.submit(traffic, model) for model in ("rolling", "around") * 3]
+    clients = [pool.submit(traffic, model) for model in ("rolling", "around") * 3]
     try:
         for factor in range(2, 8):
             add("rolling", times(factor), versions=(factor // 2,), **batching)
@@ -117,9 +117,9 @@ def test_reloads_under_load_lose_no_request_and_leave_no_process(server, folder,
             )
     finally:
         done.set()
-    for power, caller in zip((1, 2) * 3, callers, strict=True):
-        assert caller.result() == sorted(caller.result())
-        assert set(caller.result()) <= {factor**power for factor in range(1, 8)}
+    for power, client in zip((1, 2) * 3, clients, strict=True):
+        assert client.result() == sorted(client.result())
+        assert set(client.result()) <= {factor**power for factor in range(1, 8)}
     wait_for(lambda: len(server.descendants()) <= processes)
 
 
@@ -169,7 +169,7 @@ def test_a_failed_first_load_holds_readiness_until_it_is_withdrawn(server, folde
     assert is_ready(server)
 
 
-def test_an_unload_returns_at_once_and_finalizes_after_the_last_answer(
+def test_an_unload_returns_at_once_and_finalizes_after_the_last_response(
     server, add, gate, pool, tmp_path
 ):
     mark = tmp_path / "finalized"
@@ -244,7 +244,7 @@ def test_files_of_a_load_call_live_as_long_as_their_model(server, protocol):
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
-def test_a_load_call_that_is_refused(server, name, parameters, message):
+def test_a_load_call_that_is_rejected(server, name, parameters, message):
     assert message in error(server.control("load", name, **parameters))
     assert is_ready(server)
 

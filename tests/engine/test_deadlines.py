@@ -48,7 +48,7 @@ def test_a_deadline_that_passes_in_the_queue_costs_no_model_time(
 
 
 @on_every_dialect
-def test_what_would_be_late_is_refused_with_a_time_to_retry(server, tmp_path, gate, occupy, ask):
+def test_what_would_be_late_is_rejected_with_a_time_to_retry(server, tmp_path, gate, occupy, ask):
     name = f"slow{dialects.ALL.index(ask)}"
     for _ in range(2):
         ask(server, name, "sleep 0.5")
@@ -61,7 +61,7 @@ def test_what_would_be_late_is_refused_with_a_time_to_retry(server, tmp_path, ga
     assert (held.result().status, (tmp_path / "ran").exists()) == (200, False)
 
 
-def test_an_estimate_that_went_stale_does_not_go_on_refusing(server):
+def test_an_estimate_that_went_stale_does_not_go_on_rejecting(server):
     for _ in range(3):
         v2_http(server, "changeable", "sleep 0.8")
     wait_for(lambda: v2_http(server, "changeable", "x", 0.5).status == 200)
@@ -69,7 +69,7 @@ def test_an_estimate_that_went_stale_does_not_go_on_refusing(server):
 
 
 @pytest.mark.parametrize("ask", [v2_http, dialects.sagemaker, dialects.torchserve_http])
-def test_a_model_may_have_a_default_and_the_callers_own_wins(server, ask):
+def test_a_model_may_have_a_default_and_the_clients_own_wins(server, ask):
     assert ask(server, "brisk", "sleep 0.3", 60).status == 200
     assert "deadline" in ask(server, "brisk", "sleep 0.4").text
 
@@ -106,7 +106,7 @@ def test_a_header_in_any_notation(server, value):
 
 
 @on_every_dialect
-def test_a_flooded_model_refuses_and_holds_up_no_other(server, pool, gate, occupy, ask):
+def test_a_flooded_model_rejects_and_holds_up_no_other(server, pool, gate, occupy, ask):
     futures = [occupy(ask, "m"), *(pool.submit(ask, server, "m", "x") for _ in range(4))]
     wait_for(lambda: server.queued(target(ask, "m")) == 4)
     refusal = ask(server, "m", "x")

@@ -99,7 +99,7 @@ async def play(folder, seed, kills, stops):
 
 @pytest.mark.parametrize("trouble", ["crashes", "kills", "crashes, and a stop"])
 @pytest.mark.parametrize("seed", range(int(os.environ.get("SEEDS", "2"))))
-def test_each_request_ends_once_with_its_own_answer(tmp_path, seed, trouble):
+def test_each_request_ends_once_with_its_own_response(tmp_path, seed, trouble):
     kills, stops = trouble == "kills", "stop" in trouble
     for name, fields in QUEUES.items():
         config = probe(tmp_path, name, TWO) / "config.pbtxt"
@@ -107,12 +107,12 @@ def test_each_request_ends_once_with_its_own_answer(tmp_path, seed, trouble):
         (tmp_path / f"{name}-chat.py").unlink()
     ensemble(tmp_path, "chain", "plain X=X > Y=Y", tensors=TEXTS, extra="max_batch_size: 8")
     sent = asyncio.run(play(tmp_path, seed, kills, stops))
-    answered = 0
+    served = 0
     for one in sent:
         assert [response.final for response in one.responses] == [True] * (not one.cancelled), one
         for response in one.responses:
             if (error := response.error) is None:
-                answered += 1
+                served += 1
                 assert Outcome(200, to_array(response.outputs[0]).item().decode()).echo == one.text
             elif error.code in (Code.DEADLINE_EXCEEDED, Code.UNAVAILABLE):
                 assert one.timed or "queue is full" in error.message or stops, error
@@ -121,4 +121,4 @@ def test_each_request_ends_once_with_its_own_answer(tmp_path, seed, trouble):
             else:  # only a second death, of a worker that ran it alone, fails a request
                 assert "its worker died" in error.message, error
                 assert one.text.startswith("crash") or kills, one
-    assert answered > 20
+    assert served > 20

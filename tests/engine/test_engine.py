@@ -117,7 +117,7 @@ def test_a_queue_delay_waits_for_the_preferred_size_or_its_end(server, pool):
     assert server.info("brief", [[1]])["batch"] == [1]
 
 
-def test_a_full_queue_refuses_at_once(server, gate, line_up):
+def test_a_full_queue_rejects_at_once(server, gate, line_up):
     futures = line_up(server, "bounded", [[1]])
     assert "max_queue_size" in error(server.send("bounded", [[2]]), 503)
     gate.open()
@@ -162,7 +162,7 @@ def test_by_default_a_request_runs_at_most_once(tmp_path, gate, line_up):
     assert (tmp_path / "m/runs").read_text() == "0\n1 -2\n3\n"
 
 
-@pytest.mark.parametrize("victim", ["worker", "template"])
+@pytest.mark.parametrize("victim", ["worker", "fork server"])
 def test_a_killed_process_is_replaced_and_no_request_fails(server, gate, line_up, victim):
     worker = psutil.Process(server.info("eager", [[1]])["pid"])
     restarts = server.metric("modelport_worker_restarts", model="eager")
@@ -197,7 +197,7 @@ def test_a_model_that_cannot_restart_says_so_and_recovers_once_mended(server, fo
     assert server.info("mendable", [[1]])["own"] == 1
 
 
-def test_a_caller_that_leaves_costs_no_model_time(server, folder, gate, line_up):
+def test_a_client_that_leaves_costs_no_model_time(server, folder, gate, line_up):
     (held,) = line_up(server, "unbatched")
     body = json.dumps({"inputs": [tensor("X", "INT32", [[777]])]}).encode()
     with server.connect() as link:
@@ -212,8 +212,8 @@ def test_a_caller_that_leaves_costs_no_model_time(server, folder, gate, line_up)
     assert "777" not in (folder / "unbatched/runs").read_text()
 
 
-def test_concurrent_callers_each_get_their_own_answer(server, pool):
-    def caller(seed):
+def test_concurrent_clients_each_get_their_own_response(server, pool):
+    def client(seed):
         random = np.random.default_rng(seed)
         for _ in range(40):
             x = random.integers(
@@ -221,7 +221,7 @@ def test_concurrent_callers_each_get_their_own_answer(server, pool):
             )
             assert np.array_equal(server.infer("echo", {"X": x})["Y"], x)
 
-    list(pool.map(caller, range(12)))
+    list(pool.map(client, range(12)))
     assert server.stats("echo")["inference_stats"]["success"]["count"] == 480
 
 

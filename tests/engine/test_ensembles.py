@@ -173,7 +173,7 @@ def test_a_reader_that_stalls_holds_the_first_step_back(server, tmp_path):
     progress = tmp_path / "progress"
     parameters = {"progress": str(progress), "width": 100_000}
     with server.stream("relay", X=2000, parameters=parameters):
-        wait_for(progress.exists)  # the model makes it after its first answer
+        wait_for(progress.exists)  # the model makes it after its first response
         sent = -1
         while sent != (sent := progress.stat().st_size):
             time.sleep(0.5)
@@ -187,7 +187,7 @@ def test_a_model_may_call_an_ensemble_unless_that_needs_its_own_instance(server)
 
 
 @pytest.mark.parametrize("name", BROKEN)
-def test_a_graph_that_cannot_work_is_refused_at_load(server, name):
+def test_a_graph_that_cannot_work_is_rejected_at_load(server, name):
     assert not server.ready(name)
     assert BROKEN[name][1] in server.index(name)["1"]
     assert f"Model `{name}` failed to load" in server.log

@@ -1,4 +1,4 @@
-"""Workers that die, hang, break and leak, as each dialect's callers see them, with --replay."""
+"""Workers that die, hang, break and leak, as each dialect's clients see them, with --replay."""
 
 import itertools
 import os
@@ -100,7 +100,7 @@ def test_a_model_may_have_its_own_time_limit(hasty):
     assert v2_http(hasty, "patient", "sleep 1.5").echo == "sleep 1.5"
 
 
-def test_a_stream_is_held_to_the_time_limit_between_its_answers(hasty, gate):
+def test_a_stream_is_held_to_the_time_limit_between_its_responses(hasty, gate):
     with hasty.stream("count", X=2, gate=gate.name) as response:
         first, last = events(response)
     assert (first["Y"], "--execution-timeout" in last["error"]) == (0, True)
@@ -121,12 +121,12 @@ def test_a_model_may_forbid_reruns(server, gate, line_up):
 
 
 def test_a_siege_of_crashes_keeps_to_the_budget_and_fails_nobody_else(server, pool):
-    def caller(ask):
+    def client(ask):
         for n in range(5):
             assert "its worker died" in ask(server, "besieged", "crash").fails(500)
             assert ask(server, "besieged", f"good {n}").echo == f"good {n}"
 
-    list(pool.map(caller, BATCHED))
+    list(pool.map(client, BATCHED))
     deaths = server.metric("modelport_worker_restarts", model="besieged")
     # Each culprit takes one worker. Those that ran in batches before the budget ended took more.
     assert 5 * len(BATCHED) - 1 <= deaths <= 5 * len(BATCHED) + 6
@@ -143,7 +143,7 @@ def test_a_worker_that_raises_on_everything_is_replaced(server, ask):
     assert "has failed 3 calls in a row (see --max-worker-failures)" in server.log
 
 
-def test_failures_between_answers_replace_no_worker(server):
+def test_failures_between_responses_replace_no_worker(server):
     pids = set()
     for _ in range(5):
         pids.add(v2_http(server, "m", "fine").pid)
@@ -222,12 +222,12 @@ def test_rollouts_that_are_good_broken_or_too_large_fail_no_request(tmp_path, po
     flags = ("--model-control-mode=explicit", "--load-model=*", "--max-worker-memory=200MB")
     done = threading.Event()
 
-    def caller(ask):
+    def client(ask):
         for n in itertools.takewhile(lambda _: not done.is_set(), itertools.count()):
             assert ask(server, "m", str(n)).echo == str(n)
 
     with Server(*paths(tmp_path), *flags) as server:
-        callers = [pool.submit(caller, ask) for ask in BATCHED]
+        clients = [pool.submit(client, ask) for ask in BATCHED]
         try:
             probe(tmp_path, "m", version=2)
             server.load("m")
@@ -239,7 +239,7 @@ def test_rollouts_that_are_good_broken_or_too_large_fail_no_request(tmp_path, po
             assert (server.index("m")["2"], v2_http(server, "m", "x").pid) == ("READY", pid)
         finally:
             done.set()
-        assert [future.result() for future in callers] == [None] * len(BATCHED)
+        assert [future.result() for future in clients] == [None] * len(BATCHED)
 
 
 def test_a_signal_to_the_group_lets_every_dialect_and_stream_finish(tmp_path, gate, pool):
@@ -263,7 +263,7 @@ def test_a_signal_to_the_group_lets_every_dialect_and_stream_finish(tmp_path, ga
 
 
 @pytest.mark.parametrize("ask", [v2_grpc, dialects.torchserve_grpc])
-def test_a_grpc_caller_that_gives_up_costs_no_model_time(server, tmp_path, gate, line_up, ask):
+def test_a_grpc_client_that_gives_up_costs_no_model_time(server, tmp_path, gate, line_up, ask):
     (held,) = line_up(server, ask, "m")
     ask(server, "m", f"mark {tmp_path}/ran", 0.3).fails(504)
     wait_for(lambda: server.queued("m") == 0)

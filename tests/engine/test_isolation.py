@@ -125,8 +125,8 @@ def test_repeated_headers_are_joined_and_trailers_are_dropped(server):
         link.sendall(
             f"{head}{len(body):x}\r\n{body}\r\n0\r\nx-tag: c\r\nx-tag2: d\r\n\r\n".encode()
         )
-        answer = json.loads(file.read().partition(b"\r\n\r\n")[2])
-    assert json.loads(answer["Y"]) == {"x-tag": "a, b"}
+        result = json.loads(file.read().partition(b"\r\n\r\n")[2])
+    assert json.loads(result["Y"]) == {"x-tag": "a, b"}
     with grpc.insecure_channel(server.grpc_address) as channel:
         request = dialects.service_pb2.ModelInferRequest(model_name="headers")
         request.inputs.add(name="X", datatype="INT32", shape=[1]).contents.int_contents.append(1)

@@ -151,7 +151,7 @@ def test_a_model_that_grows_is_measured_again(heavy):
     wait_for(lambda: loaded(heavy) == ["b"])
 
 
-def test_a_budget_that_holds_nothing_still_answers_every_request(tmp_path, pool):
+def test_a_budget_that_holds_nothing_still_serves_every_request(tmp_path, pool):
     for factor in range(4):
         python_model(tmp_path, f"m{factor}", times(factor))
     with Server(tmp_path, "--on-demand", "--memory-budget=1MB") as server:
@@ -172,7 +172,7 @@ def test_idle_models_go_with_their_steps_but_not_in_mid_request(tmp_path, gate, 
         wait_for(lambda: loaded(server) == ["graph", "step"])
         gate.open()
         assert outputs(running.result())["Y"] == [2]
-        wait_for(lambda: len(server.descendants()) == 1)  # the template
+        wait_for(lambda: len(server.descendants()) == 1)  # the fork server
         assert server.y("graph") == [2]
 
 
@@ -214,9 +214,7 @@ def test_a_model_may_call_one_that_is_not_loaded(tmp_path):
         assert server.y("near") == [2]
 
 
-def test_a_request_that_waits_for_its_model_is_answered_before_the_server_stops(
-    tmp_path, gate, pool
-):
+def test_a_request_that_waits_for_its_model_is_served_before_the_server_stops(tmp_path, gate, pool):
     python_model(tmp_path / "m", "slow", slow_to_load(gate))
     with Server(tmp_path / "m", "--on-demand") as server:
         waiting = pool.submit(server.send, "slow", [7])

@@ -49,7 +49,7 @@ def test_a_worker_goes_on_without_the_server(server, tmp_path, gate, pool):
     assert (tmp_path / "ran").read_text() == "."
 
 
-def test_it_does_not_run_if_its_caller_leaves(server, tmp_path, gate, pool):
+def test_it_does_not_run_if_its_client_leaves(server, tmp_path, gate, pool):
     (held,) = line_up(server, pool, "m", [gate])
     for _ in range(2):
         v2_grpc(server, "m", f"mark {tmp_path}/ran", 0.3).fails(504)

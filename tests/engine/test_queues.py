@@ -117,7 +117,7 @@ def test_a_request_that_times_out_may_go_behind_the_others(gate, line_up):
 
 
 @pytest.mark.parametrize("first_leaves", [False, True])
-def test_an_ordered_answer_waits_for_an_earlier_one(server, gate, pool, tmp_path, first_leaves):
+def test_an_ordered_response_waits_for_an_earlier_one(server, gate, pool, tmp_path, first_leaves):
     before = server.stats("ordered")["execution_count"]
     with server.talk() as stream:
         stream.send("ordered", [[0]], parameters={"gate": gate.name})
@@ -144,7 +144,7 @@ def test_ordered_streams_do_not_mix(server, gate, tmp_path):
         assert stream.ys(80) == [[n] for n in (*range(30), *range(50))]
 
 
-def test_the_cache_tells_apart_all_that_could_change_an_answer(server):
+def test_the_cache_tells_apart_all_that_could_change_an_response(server):
     only_y = [triton.InferRequestedOutput("Y")]
     requests = [
         ([[1, 2]], {}),

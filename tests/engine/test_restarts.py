@@ -185,7 +185,7 @@ def test_an_unfit_worker_that_could_not_restart_is_kept(server, folder):
         ("missed", "extra.cfg"),
     ],
 )
-def test_an_edit_that_cannot_be_kept_from_the_model_refuses_the_restart(server, folder, name, file):
+def test_an_edit_that_cannot_be_kept_from_the_model_rejects_the_restart(server, folder, name, file):
     path = folder / name / file
     path.unlink() if name == "missed" else constant(path, 2)
     kill(server, name)

@@ -30,7 +30,7 @@ totals = {}
 def execute(self, requests):
     rows = [{t.name(): t.as_numpy().tolist() for t in r.inputs()} for r in requests]
     rows = json.loads(json.dumps(rows, default=bytes.decode))
-    answers = []
+    results = []
     for row, request in enumerate(requests):
         pause(request)
         assert bool(request.requested_output_names()) == bool(request.correlation_id())
@@ -38,8 +38,8 @@ def execute(self, requests):
         if x == -1:
             raise ValueError("unlucky")
         self.totals[id] = (0 if request.flags() & 1 else self.totals.get(id, 0)) + x
-        answers.append(info(dict(row=row, rows=rows, total=self.totals[id], pid=os.getpid())))
-    return answers
+        results.append(info(dict(row=row, rows=rows, total=self.totals[id], pid=os.getpid())))
+    return results
 """
 GROWING = """
 def one(self, request):
@@ -56,7 +56,7 @@ left = {}
 
 def execute(self, requests):
     decoupled = json.loads(self.args["model_config"]).get("model_transaction_policy")
-    answers = []
+    results = []
     for request in requests:
         pause(request)
         id = request.correlation_id()
@@ -66,8 +66,8 @@ def execute(self, requests):
             request.set_release_flags(pb.TRITONSERVER_REQUEST_RELEASE_RESCHEDULE)
         if decoupled:
             request.get_response_sender().send(response, 0 if self.left[id] else FINAL)
-        answers.append(None if self.left[id] else response)
-    return None if decoupled else answers
+        results.append(None if self.left[id] else response)
+    return None if decoupled else results
 """
 CONTROLS = """control_input [
   { name: "S" control { kind: CONTROL_SEQUENCE_START fp32_false_true: [-2, 1.5] } },
@@ -162,24 +162,24 @@ def test_a_batch_has_one_step_of_each_sequence(server, gate):
             stream.send("texts", [[1]], **flags(id, marks))
         wait_for(lambda: server.queued("texts") == 5)
         gate.open()
-        answers = [json.loads(y[0]) for y in stream.ys(6)[1:]]
-    batches = ["".join(sorted(row["I"][0][0] for row in answer["rows"])) for answer in answers]
+        results = [json.loads(y[0]) for y in stream.ys(6)[1:]]
+    batches = ["".join(sorted(row["I"][0][0] for row in result["rows"])) for result in results]
     assert batches == ["aé", "aé", "aé", "a", "aé"]
-    assert [answer["total"] for answer in answers] == [1, 2, 1, 3, 2]
+    assert [result["total"] for result in results] == [1, 2, 1, 3, 2]
 
 
 @pytest.mark.parametrize(("model", "count"), [("patient", 3), ("pairs", 2)])
 def test_a_strategy_waits_for_as_many_steps_as_its_config_asks(server, pool, model, count):
-    answers = pool.map(lambda id: step(server, model, id, "<>"), range(1, count + 1))
-    assert [len(answer["rows"]) for answer in answers] == [count] * count
+    results = pool.map(lambda id: step(server, model, id, "<>"), range(1, count + 1))
+    assert [len(result["rows"]) for result in results] == [count] * count
 
 
 @pytest.mark.parametrize("model", ["spread", "wrapped"])
 def test_many_sequences_take_turns_on_few_slots(server, pool, model):
     def whole(id):
-        answers = [step(server, model, id, marks, id) for marks in ("<", "", "", ">")]
-        assert [answer["total"] for answer in answers] == [id, 2 * id, 3 * id, 4 * id]
-        (pid,) = {answer["pid"] for answer in answers}
+        results = [step(server, model, id, marks, id) for marks in ("<", "", "", ">")]
+        assert [result["total"] for result in results] == [id, 2 * id, 3 * id, 4 * id]
+        (pid,) = {result["pid"] for result in results}
         return pid
 
     assert len(set(pool.map(whole, range(1, 25)))) == 2
@@ -219,7 +219,7 @@ def test_an_id_may_start_again_at_any_time(server):
         ("direct", 5, "<", [[1], [2]], "the batch size is 2; expected 1"),
     ],
 )
-def test_a_step_that_is_refused(server, model, id, marks, x, message):
+def test_a_step_that_is_rejected(server, model, id, marks, x, message):
     told = failure(step, server, model, id, marks, x)
     assert told.startswith(f"INVALID_ARGUMENT: Model `{model}`")
     assert message in told
@@ -289,7 +289,7 @@ def test_a_sequence_finishes_on_the_version_that_it_began_on(server, folder):
     wait_for(lambda: server.index("rolling")["1"] == "UNAVAILABLE unloaded")
 
 
-def test_an_unload_answers_the_backlog_and_waits_for_no_idle_sequence(server, folder, pool):
+def test_an_unload_serves_the_backlog_and_waits_for_no_idle_sequence(server, folder, pool):
     python_model(folder, "leaving", REPORTER, config(""), TO_TEXT)
     server.load("leaving")
     step(server, "leaving", 1, "<")
@@ -320,7 +320,7 @@ def test_implicit_state_may_grow_and_is_shown_only_if_it_is_an_output(server, pa
     assert (names[2], names[3], results[3].as_numpy("N_NEXT").item()) == (["Y"], ["Y", "N_NEXT"], 3)
 
 
-def test_a_rescheduled_request_has_one_answer(server, pool):
+def test_a_rescheduled_request_has_one_response(server, pool):
     assert [y[0][0] for y in pool.map(lambda n: server.y("again", [[n]]), range(1, 9))] == [0] * 8
     told = failure(server.y, "unprepared", [[2]], **flags(1, "<>"))
     assert "iterative_sequence: true" in told

@@ -1,4 +1,4 @@
-"""The duplex channel: streamed answers, and calls from one model to another."""
+"""The duplex channel: streamed responses, and calls from one model to another."""
 
 import numpy as np
 import pytest
@@ -82,7 +82,7 @@ def test_an_early_error_is_the_status(server):
     assert "KeyError" in error(response, 500)
 
 
-def test_one_answer_routes_on_a_streaming_model(server, tmp_path):
+def test_one_response_routes_on_a_streaming_model(server, tmp_path):
     assert "generate_stream" in error(server.send("count", [1]), 501)
     assert server.generate("count", X=1).json()["Y"] == 0
     assert "more than one" in error(server.generate("count", X=2), 501)

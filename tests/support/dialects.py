@@ -13,7 +13,7 @@ from endpoints import TARGET, runtime
 from harness import declare, python_model, tensor, write
 from torchserves import INFERENCE, prediction_request, prediction_response
 
-# The answer is the text, the worker's pid and the size of the batch.
+# The response is the text, the worker's pid and the size of the batch.
 OBEY = """
 import os, time
 
@@ -214,7 +214,7 @@ def raised(ask, message="poison"):
 
 
 def target(ask, name):
-    """The model that answers when `name` is asked for."""
+    """The model that responds to a request for `name`."""
     return f"{name}-chat" if ask is openai else name
 
 

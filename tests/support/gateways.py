@@ -149,7 +149,7 @@ class _Handler(BaseHTTPRequestHandler):
 
 
 class Upstream(ThreadingHTTPServer):
-    """Each name answers with itself, once the replies that it was given to `play` are used up.
+    """Each name responds with itself, once the replies that it was given to `play` are used up.
 
     A reply is (status, body[, headers]), a list of a stream's steps, CUT, Unframed bytes, or an
     Event to wait for. A step is bytes, or one of the last three.
@@ -215,7 +215,7 @@ class Gateway(Server):
         )
 
     def who(self, model, key=None):
-        """The name of the upstream that answers."""
+        """The name of the upstream that responds."""
         response = self.ask(model, key)
         assert response.status_code == 200, response.text
         return response.json()["choices"][0]["message"]["content"]

@@ -1,4 +1,4 @@
-"""A gRPC caller on the h2 library, which checks every frame and window that it is sent."""
+"""A gRPC client on the h2 library, which checks every frame and window that it is sent."""
 
 import contextlib
 import socket

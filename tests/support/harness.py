@@ -70,7 +70,7 @@ class TritonPythonModel(Base):
 """
 
 DECOUPLED = "model_transaction_policy { decoupled: true }"
-# The body of a decoupled model that answers X with 0, 1, ... X - 1.
+# The body of a decoupled model that responds to X with 0, 1, ... X - 1.
 COUNT = """
 def execute(self, requests):
     for request in requests:

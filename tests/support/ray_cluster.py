@@ -75,10 +75,10 @@ def unchanged_clients_work():
     assert triton.InferenceServerClient(URL[7:]).infer("m", [x]).as_numpy("Y").tolist() == [1, 2]
     assert web.post("/predictions/m", json=[3]).json() == [3]
     server = SimpleNamespace(url=URL)
-    answer = runtime(server).invoke_endpoint(
+    response = runtime(server).invoke_endpoint(
         EndpointName="m", Body="[4]", ContentType="application/json"
     )
-    assert json.load(answer["Body"]) == [4]
+    assert json.load(response["Body"]) == [4]
     chunks = client(server).chat.completions.create(model="chat", messages=HELLO, stream=True)
     assert text_of(chunks) == "1: Hello"
     assert "another replica" in web.post("/predictions/stateful", json=[1]).text
@@ -103,20 +103,20 @@ def main():
     unchanged_clients_work()
     second = cluster.add_node(**node)
 
-    counts, done, callers = Counter(), threading.Event(), 8
+    counts, done, clients = Counter(), threading.Event(), 8
 
     def call(own):
         for n in itertools.takewhile(lambda _: not done.is_set(), itertools.count()):
-            answer = web.post("/predictions/m", json=[own, n])
-            assert not answer.is_success or answer.json() == [own, n]
-            counts[answer.is_success] += 1
+            response = web.post("/predictions/m", json=[own, n])
+            assert not response.is_success or response.json() == [own, n]
+            counts[response.is_success] += 1
 
     def pids():
         models = {each["name"]: each for each in web.get("/ui/state").json()["models"]}
         return {w["pid"] for row in models["m"]["versions"] for w in row.get("workers", ())}
 
-    with ThreadPoolExecutor(callers) as pool:
-        calls, workers = [pool.submit(call, own) for own in range(callers)], set()
+    with ThreadPoolExecutor(clients) as pool:
+        calls, workers = [pool.submit(call, own) for own in range(clients)], set()
         try:
             wait_for(lambda: replicas() == 2, 120)
             wait_for(lambda: workers.update(pids()) or len(workers) == 2)
@@ -127,7 +127,7 @@ def main():
         finally:
             done.set()
     [each.result() for each in calls]
-    assert counts[False] <= callers  # Serve does not send again what the dead replica held
+    assert counts[False] <= clients  # Serve does not send again what the dead replica held
     wait_for(lambda: sum(os.path.exists(f"/proc/{pid}/exe") for pid in workers) == 1)
     print(f"answered {counts[True]}, failed {counts[False]}", flush=True)
     os._exit(0)  # Ray's own exit is slow, and fails for the node that is gone

@@ -33,7 +33,7 @@ VERSION = """
 def handle(data, context):
     return data and [context.manifest["model"]["modelVersion"]] * len(data)
 """
-# A request whose body is a Gate's name waits there. Each is answered with its worker's pid.
+# A request whose body is a Gate's name waits there. Each gets its worker's pid.
 GATED = """
 import os, time
 
@@ -220,7 +220,7 @@ def prediction_response(data):
 
 
 def predictions(channel, model, method="Predictions", metadata=(), **inputs):
-    """The content of each message of the answer."""
+    """The content of each message of the response."""
     call = channel.unary_stream(f"/{INFERENCE}.InferenceAPIsService/{method}")
     replies = call(prediction_request(model, **inputs), timeout=60, metadata=metadata)
     return [prediction_response(reply).prediction for reply in replies]

@@ -66,7 +66,7 @@ def test_plots_and_errors_are_live(page, server):
     page.shows("#errors", "request <i>7\nModel `word_count`")
 
 
-def test_the_form_and_its_lines_give_the_same_answer(page, server):
+def test_the_form_and_its_lines_give_the_same_response(page, server):
     visit(page, server, HOSTILE)
     page.fill("#try textarea", "[4, 5]")
     page.send()
@@ -112,7 +112,7 @@ def test_an_image_is_prepared_as_the_user_chooses(page, server, tmp_path):
     page.shows("#result", '"data":[1.0,-1.0,-0.6')
 
 
-def test_rows_of_uneven_length_are_refused(page, server):
+def test_rows_of_uneven_length_are_rejected(page, server):
     visit(page, server, "iris")
     page.fill("#try textarea", "[[1, 2, 3, 4], [5, 6, 7], [8, 9, 10, 11, 12]]")
     page.send()

@@ -117,7 +117,7 @@ def test_a_name_for_a_file_and_a_stateless_server(tmp_path):
     assert "config.pbtxt:4: it keeps the state" in one_line(stateful, "--stateless")
 
 
-def test_the_entry_point_answers_sagemakers_serve_and_train(tmp_path):
+def test_the_entry_point_takes_sagemakers_serve_and_train(tmp_path):
     class Hosted(Endpoint):
         program = (DEPLOY / "entry.sh", "serve")
 

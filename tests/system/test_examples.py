@@ -69,9 +69,9 @@ def test_the_python_model(server):
 @pytest.mark.parametrize("name", ["iris", "word_count"])
 def test_the_printed_curl_line_works(name):
     with Server(ROOT / "examples/models" / name) as server:
-        answer = json.loads(shell(server.log.splitlines()[-1]))
-    assert answer["model_name"] == name
-    assert answer["outputs"][0]["data"]
+        result = json.loads(shell(server.log.splitlines()[-1]))
+    assert result["model_name"] == name
+    assert result["outputs"][0]["data"]
 
 
 def test_the_manuals_programs_run():
@@ -82,7 +82,7 @@ def test_the_manuals_programs_run():
     assert printed == ["0\n", "[[4]]\n"]
 
 
-def test_the_docs_show_what_the_server_answers(server):
+def test_the_docs_show_what_the_server_returns(server):
     assert len(CALLS) >= 5
     for command, shown in CALLS:
         printed = shell(command.replace("localhost:8000", server.url))

@@ -19,7 +19,7 @@ def npy(dtype):
 
 
 @pytest.mark.parametrize("name", targets.TARGETS)
-def test_a_seed_that_is_cut_anywhere_is_read_or_refused(name):
+def test_a_seed_that_is_cut_anywhere_is_read_or_rejected(name):
     run, seeds = targets.TARGETS[name]
     assert seeds
     for seed in seeds:
