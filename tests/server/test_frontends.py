@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import select
 import signal
 import ssl
 import threading
@@ -24,6 +25,7 @@ from harness import (
     failure,
     outputs,
     python_model,
+    stop,
     times,
     wait_for,
     write,
@@ -171,6 +173,22 @@ def test_a_front_that_dies_is_replaced_and_its_callers_cost_no_model_time(tmp_pa
         everyone = server.descendants()
         server.process.kill()
         wait_for(lambda: not any(map(alive, everyone)))
+
+
+@pytest.mark.parametrize("survivors", [1, 0])
+def test_connections_that_a_dead_front_end_never_took_go_to_another(tmp_path, survivors):
+    with Server(python_model(tmp_path, "m"), FRONTS) as server, contextlib.ExitStack() as stack:
+        for process in (doomed := fronts(server)[survivors:]):
+            stack.callback(lambda process=process: alive(process) and process.kill())
+            stop(process.pid)
+        clients = [stack.enter_context(server.connect()) for _ in range(4)]
+        for client in clients:
+            client.sendall(b"GET /v2/health/live HTTP/1.1\r\nHost: a\r\n\r\n")
+        server.metrics_text()  # a round trip, in which the main process hands them over
+        wait_for(lambda: len(select.select(clients, [], [], 0)[0]) == 2 * survivors)
+        for process in doomed:
+            process.kill()
+        assert [client.recv(12) for client in clients] == [b"HTTP/1.1 200"] * 4
 
 
 def test_a_signal_to_every_process_lets_requests_and_streams_finish(tmp_path, gate, pool):

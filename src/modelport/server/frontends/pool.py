@@ -13,7 +13,7 @@ from modelport.server.frontends import process
 from modelport.server.frontends.process import Setup
 from modelport.system import children
 from modelport.system.children import Channel
-from modelport.system.tasks import Backoff, cancel_all
+from modelport.system.tasks import BackgroundTasks, Backoff, cancel_all, until
 from modelport.transport.body_budget import DEFAULT_SIZE
 from modelport.transport.limits import ConnectionLimits
 
@@ -47,6 +47,7 @@ class FrontendPool:
         self._frontends: list[_Frontend] = []
         self._turns: dict[str, int] = {}
         self._ending = False
+        self._reassigning = BackgroundTasks()
         self._supervisors = [asyncio.create_task(self._supervise()) for _ in range(count)]
 
     @property
@@ -75,6 +76,7 @@ class FrontendPool:
         if closing := [channel.closed for channel in self.channels]:
             await asyncio.wait(closing, timeout=_STOP_TIMEOUT)
         await cancel_all(*self._supervisors)
+        await self._reassigning.cancel()
 
     async def _supervise(self) -> None:
         backoff, is_first = Backoff(0.05, _MAX_BACKOFF), True
@@ -96,9 +98,9 @@ class FrontendPool:
         """Run one process. Connections may wait for the first ones, so that they spread evenly."""
         ours, theirs = socket.socketpair(type=socket.SOCK_DGRAM)
         ours.setblocking(False)
+        theirs.setblocking(False)
         with ours, theirs:
             async with children.child(process.__name__, theirs.fileno()) as channel:
-                theirs.close()
                 frontend = _Frontend(channel, ours, accepts=is_first)
                 channel.on("ready", lambda: setattr(frontend, "accepts", True))
                 channel.on("log", lambda level, text: log.log(level, "%s", text))
@@ -110,3 +112,11 @@ class FrontendPool:
                     await asyncio.shield(channel.closed)
                 finally:
                     self._frontends.remove(frontend)
+            # A process is handed connections until its death is noticed. They outlive it, unread,
+            # because its end of the socket is open here too.
+            for port, connection in process.queued_connections(theirs):
+                self._reassigning.start(self._reassign(port, connection))
+
+    async def _reassign(self, port: str, connection: socket.socket) -> None:
+        with connection:
+            await until(lambda: self.take(port, connection))

@@ -5,7 +5,7 @@ import contextlib
 import logging
 import pickle
 import socket
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Awaitable, Callable, Iterator, Mapping
 from typing import TYPE_CHECKING, NamedTuple
 
 from modelport.core.allocator import keep_freed_memory
@@ -35,6 +35,14 @@ Setup = Callable[[Channel], Frontend]
 async def child_main(channel: Channel, handoff_socket: int) -> None:
     keep_freed_memory()
     await _Process(socket.socket(fileno=handoff_socket)).run(channel)
+
+
+def queued_connections(handoff_socket: socket.socket) -> Iterator[tuple[str, socket.socket]]:
+    """Take the connections that wait in a non-blocking socket, each with the name of its port."""
+    with contextlib.suppress(OSError):  # the socket is empty
+        while (message := socket.recv_fds(handoff_socket, 64, 1))[0]:
+            for descriptor in message[1]:
+                yield message[0].decode(), socket.socket(fileno=descriptor)
 
 
 class _Log(logging.Handler):
@@ -103,12 +111,8 @@ class _Process:
         await asyncio.gather(*(manager.drain() for manager in self._managers.values()))
 
     def _receive(self) -> None:
-        with contextlib.suppress(OSError):  # at last, that nothing is left
-            while (message := socket.recv_fds(self._handoff_socket, 64, 1))[0]:
-                for number in message[1]:
-                    self._adopting.start(
-                        self._adopt(message[0].decode(), socket.socket(fileno=number))
-                    )
+        for port, connection in queued_connections(self._handoff_socket):
+            self._adopting.start(self._adopt(port, connection))
 
     async def _adopt(self, port: str, connection: socket.socket) -> None:
         (connect, tls), manager = self._frontend.ports[port], self._managers[port]
