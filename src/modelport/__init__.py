@@ -52,8 +52,8 @@ __all__ = [
 def __getattr__(name: str) -> object:
     if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    usual = "errors" if name.endswith("Error") else "values"
-    module = {"Server": "server", "Stream": "streams"}.get(name, usual)
+    default = "errors" if name.endswith("Error") else "values"
+    module = {"Server": "server", "Stream": "streams"}.get(name, default)
     return getattr(importlib.import_module(f"{__name__}.api.{module}"), name)
 
 

@@ -23,19 +23,19 @@ class _Server(Protocol):
 class AsgiApp:
     """A Server's HTTP routes as an ASGI app. Its lifespan starts and stops a Server that is new."""
 
-    def __init__(self, server: _Server, loop_thread: LoopThread, web: HttpSettings) -> None:
+    def __init__(self, server: _Server, loop_thread: LoopThread, settings: HttpSettings) -> None:
         self._server = server
         self._loop_thread = loop_thread
-        self._web = web
+        self._settings = settings
         self._routes: Router | None = None
         self._bodies: BodyBudget | None = None
 
     async def __call__(self, scope: Message, receive: Receive, send: Send) -> None:
         if scope["type"] == "http":
-            limit = self._web.http_max_input_size
+            limit = self._settings.http_max_input_size
             if self._bodies is None and self._loop_thread.running:
-                most = self._loop_thread.server.body_memory(self._web.max_body_memory)
-                self._bodies = BodyBudget(most)
+                server = self._loop_thread.server
+                self._bodies = BodyBudget(server.body_memory(self._settings.max_body_memory))
             bodies = self._bodies or BodyBudget(DEFAULT_SIZE)  # the request is then rejected anyway
             await asgi.serve(self._handle, self._loop_thread, limit, bodies, scope, receive, send)
         elif scope["type"] == "lifespan":
@@ -44,18 +44,18 @@ class AsgiApp:
             await send({"type": "websocket.close"})
 
     def _handle(self, exchange: Exchange) -> None:
-        """We cannot tell who reaches an app, so it counts as beyond loopback."""
+        """Route a request. An app's clients are unknown, so they count as beyond loopback."""
         try:
             if self._routes is None:
                 builder = self._loop_thread.server.routes()
-                self._routes = builder.http(self._web, loopback=False, with_metrics=True)
+                self._routes = builder.http(self._settings, loopback=False, with_metrics=True)
             self._routes(exchange)
         except Exception as error:
             fail(exchange, error)
 
     async def _lifespan(self, receive: Receive, send: Send) -> None:
         await receive()
-        ours = not self._server.is_live()
+        owns_server = not self._server.is_live()
         try:
             await self._server.start_async()
         except Error as error:
@@ -63,6 +63,6 @@ class AsgiApp:
             return
         await send({"type": "lifespan.startup.complete"})
         await receive()
-        if ours:
+        if owns_server:
             await self._server.stop_async()
         await send({"type": "lifespan.shutdown.complete"})

@@ -4,7 +4,7 @@ from modelport.core.errors import Code, ServingError, SetupError
 
 
 class Error(Exception):
-    """`code` names the kind of failure, as Triton's error codes do."""
+    """The base of the API's errors. `code` names the failure, as Triton's error codes do."""
 
     code = "UNKNOWN"
 
@@ -34,22 +34,30 @@ class UnavailableError(Error):
 
 
 class UnsupportedError(Error):
+    """The model does not support the call, as with `infer` on a decoupled model."""
+
     code = "UNSUPPORTED"
 
 
 class AlreadyExistsError(Error):
+    """The model returned the code ALREADY_EXISTS."""
+
     code = "ALREADY_EXISTS"
 
 
 class CancelledError(Error):
+    """The request was cancelled."""
+
     code = "CANCELLED"
 
 
 class DeadlineExceededError(Error):
+    """The request's timeout, or the time limit of the model's call, has passed."""
+
     code = "DEADLINE_EXCEEDED"
 
 
-_BY_CODE = {Code[kind.code]: kind for kind in Error.__subclasses__()}
+_BY_CODE = {Code[error_class.code]: error_class for error_class in Error.__subclasses__()}
 
 
 def translate(error: ServingError | SetupError) -> Error:

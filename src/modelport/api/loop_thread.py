@@ -18,11 +18,15 @@ from modelport.server import output
 from modelport.server.model_server import ModelServer
 from modelport.system.tasks import BackgroundTasks, in_thread
 
+_NOT_STARTED = "the server has not started; use `with`, or start()"
 _STOPPED = "the server has stopped, and cannot restart; make a new one"
 
 
 class LoopThread:
-    """Any thread may use it. It holds no reference to its Server, which can thus be dropped."""
+    """A thread with an event loop that runs a ModelServer. Any thread may use it.
+
+    It holds no reference to its Server, which can thus be dropped.
+    """
 
     server: ModelServer  # for use on its thread only
 
@@ -31,7 +35,7 @@ class LoopThread:
         self._lock = threading.RLock()  # a finalizer may run while it is held
         self._thread: threading.Thread | None = None
         self._loop: asyncio.AbstractEventLoop | None = None  # while it takes work
-        self._stop_asked = False
+        self._stop_requested = False
         self._stop = asyncio.Event()
         self._tasks = BackgroundTasks()
         self._started = _uncancellable()
@@ -40,11 +44,11 @@ class LoopThread:
 
     @property
     def running(self) -> bool:
-        return self._started.done() and not self._stop_asked
+        return self._started.done() and not self._stop_requested
 
     def start(self) -> Future[None]:
         with self._lock:
-            if self._stop_asked:
+            if self._stop_requested:
                 raise ServingError(_STOPPED, Code.UNAVAILABLE)
             if self._thread is None:
                 output.relay_for_workers()
@@ -55,29 +59,29 @@ class LoopThread:
 
     def stop(self) -> Future[None]:
         with self._lock:
-            if self._thread is None and not self._stop_asked:
+            if self._thread is None and not self._stop_requested:
                 self._stopped.set_result(None)
-            self._stop_asked = True
+            self._stop_requested = True
             if self._loop is not None:
                 self._loop.call_soon_threadsafe(self._stop.set)
         return self._stopped
 
     def post(self, function: Callable[[], object]) -> None:
-        """For work that was accepted before: it is taken while the server drains, too."""
+        """Schedule a step of work that is already accepted, even while the server drains."""
         with self._lock:
             if self._loop is None or not self._started.done():
                 raise self._not_running()
             self._loop.call_soon_threadsafe(function)
 
     def offer(self, function: Callable[[], object]) -> None:
-        """For new work."""
+        """Schedule new work. Raises ServingError unless the server is running."""
         with self._lock:
             if not self.running:
                 raise self._not_running()
             self.post(function)
 
     def call(self, function: Callable[[ModelServer], Any]) -> Future[Any]:
-        """The function's result, awaited if need be. It runs to its end, whoever waits."""
+        """Run a function on the loop, and await its result if need be. It cannot be cancelled."""
         result = _uncancellable()
 
         async def run(value: Any) -> None:
@@ -99,10 +103,7 @@ class LoopThread:
         return result
 
     def _not_running(self) -> ServingError:
-        return ServingError(
-            _STOPPED if self._stop_asked else "the server has not started; use `with`, or start()",
-            Code.UNAVAILABLE,
-        )
+        return ServingError(_STOPPED if self._stop_requested else _NOT_STARTED, Code.UNAVAILABLE)
 
     def _stop_at_exit(self) -> None:
         if self._thread is not None and self._thread.is_alive():  # which it is not after a fork
@@ -111,11 +112,11 @@ class LoopThread:
     def _run(self) -> None:
         failure: BaseException | None = None
         try:
-            uvloop.run(self._live())
+            uvloop.run(self._main())
         except BaseException as error:
             failure = error
         with self._lock:
-            self._loop, self._stop_asked = None, True
+            self._loop, self._stop_requested = None, True
         atexit.unregister(self._stop_at_exit)
         if failure is not None and self._started.done():
             self._stopped.set_exception(failure)
@@ -123,10 +124,10 @@ class LoopThread:
             self._stopped.set_result(None)
         _fail(self._started, failure or self._not_running())
 
-    async def _live(self) -> None:
+    async def _main(self) -> None:
         with self._lock:
             self._loop = asyncio.get_running_loop()
-            if self._stop_asked:
+            if self._stop_requested:
                 self._stop.set()
         starting = asyncio.create_task(self._start())
         stopping = asyncio.create_task(self._stop.wait())

@@ -36,7 +36,7 @@ Files = Mapping[str, bytes]
 
 
 class Server:
-    """Serves models to the program that made it, with no socket unless `listen` is called.
+    """A model server inside a program, with no socket unless `listen` is called.
 
     `paths` and `options` are those of `modelport serve`: `--load-model` is `load_model`. Any thread
     may use it. A `version` of -1 is the highest that the model's policy serves. Every failure is a
@@ -45,10 +45,9 @@ class Server:
 
     def __init__(self, *paths: str | os.PathLike[str], **options: Any) -> None:
         with _typed_errors():
-            given = settings.read(settings.Settings, options)
-        self._loop_thread = LoopThread(
-            partial(ModelServer, [os.fspath(path) for path in paths], given, LogSettings())
-        )
+            checked = settings.read(settings.Settings, options)
+        texts = [os.fspath(path) for path in paths]
+        self._loop_thread = LoopThread(partial(ModelServer, texts, checked, LogSettings()))
         weakref.finalize(self, self._loop_thread.stop).atexit = False
 
     def __enter__(self) -> Self:
@@ -64,7 +63,7 @@ class Server:
         await self.stop_async()
 
     def start(self) -> Self:
-        """Returns when the models have loaded. If that fails or is interrupted, it stops."""
+        """Load the models, and return. If that fails or is interrupted, the server stops."""
         with self._stopping_on_failure():
             self._loop_thread.start().result()
         return self
@@ -75,7 +74,7 @@ class Server:
         return self
 
     def stop(self) -> None:
-        """Requests in flight may finish, within `exit_timeout_secs`. It cannot restart."""
+        """Stop for good. Requests in flight may finish, within `exit_timeout_secs`."""
         self._loop_thread.stop().result()
 
     async def stop_async(self) -> None:
@@ -85,16 +84,16 @@ class Server:
         return self._loop_thread.running
 
     def is_ready(self) -> bool:
-        return self._holds(lambda server: server.service.is_ready())
+        return self._check(lambda server: server.service.is_ready())
 
     def is_model_ready(self, model: str, version: int = -1) -> bool:
-        return self._holds(lambda server: server.engine.is_ready(model, _version(version)))
+        return self._check(lambda server: server.engine.is_ready(model, _version(version)))
 
     def metadata(self) -> Json:
-        return self._ask(lambda server: server.service.server())
+        return self._call(lambda server: server.service.server())
 
     def model_metadata(self, model: str, version: int = -1) -> Json:
-        return self._ask(lambda server: server.service.metadata(model, _version(version)))
+        return self._call(lambda server: server.service.metadata(model, _version(version)))
 
     def model_config(self, model: str, version: int = -1) -> Json:
         return copy.deepcopy(self._spec(model, version).config)
@@ -108,12 +107,12 @@ class Server:
         return TransactionProperties.DECOUPLED if streams else TransactionProperties.ONE_TO_ONE
 
     def statistics(self, model: str = "", version: int = -1) -> list[Json]:
-        """One item for each version; of every model, if none is named."""
-        return self._ask(lambda server: server.service.statistics(model, _version(version)))
+        """Return one item for each version; of every model, if none is named."""
+        return self._call(lambda server: server.service.statistics(model, _version(version)))
 
     def metrics(self) -> str:
-        """In Prometheus's text format."""
-        return self._ask(lambda server: metrics.text(server.engine))
+        """Return the metrics, in Prometheus's text format."""
+        return self._call(lambda server: metrics.text(server.engine))
 
     def index(self, *, ready_only: bool = False) -> list[Json]:
         return self._wait(lambda server: server.service.index(ready_only))
@@ -129,7 +128,7 @@ class Server:
         config: Config | None = None,
         files: Files | None = None,
     ) -> None:
-        """Returns when the model serves. A loaded one is loaded again, and loses no request.
+        """Load a model, and wait until it serves. A loaded one is reloaded, and loses no request.
 
         With a `version`, exactly that one is served. `config` takes the place of config.pbtxt, and
         `files`, by their paths, that of the model's folder.
@@ -147,11 +146,11 @@ class Server:
         await self._await(partial(_load, model, version, config, files))
 
     def unload(self, model: str, *, dependents: bool = False) -> None:
-        """Returns at once; requests in flight finish. The model need not be loaded.
+        """Unload a model, if it is loaded. It returns at once; requests in flight finish.
 
-        With `dependents`, so go the models that were loaded only as this ensemble's steps.
+        `dependents` also unloads the models that were loaded only as this ensemble's steps.
         """
-        self._ask(lambda server: server.engine.unload(model, dependents))
+        self._call(lambda server: server.engine.unload(model, dependents))
 
     def poll(self) -> None:
         """Take in the repositories' changes now. Returns when they are loaded."""
@@ -171,7 +170,7 @@ class Server:
         id: str = "",
         timeout: float | None = None,
     ) -> Result:
-        """`outputs` are all by default. After `timeout` seconds the request is cancelled."""
+        """Return a request's `outputs`, all by default. It is cancelled after `timeout` seconds."""
         with self._send(False, model, inputs, version, outputs, parameters, id, timeout) as stream:
             return next(stream)
 
@@ -210,15 +209,15 @@ class Server:
         )
 
     def asgi(self, **options: Any) -> Callable[..., Awaitable[None]]:
-        """An ASGI app with the HTTP routes and `/metrics`."""
+        """Return an ASGI app with the HTTP routes and `/metrics`."""
         with _typed_errors():
-            web = settings.read(settings.HttpSettings, options)
-            routes.web_rules(web)
-        return AsgiApp(self, self._loop_thread, web)
+            http_settings = settings.read(settings.HttpSettings, options)
+            routes.header_rules(http_settings)
+        return AsgiApp(self, self._loop_thread, http_settings)
 
     def _send(
         self,
-        many: bool,
+        streaming: bool,
         model: str,
         inputs: Inputs,
         version: int,
@@ -232,25 +231,25 @@ class Server:
             request = make_request(inputs, outputs, parameters or {}, id)
             if timeout is not None and not (isinstance(timeout, int | float) and timeout >= 0):
                 raise ServingError(f"`timeout` is {timeout!r}; expected seconds, or None")
-            pending.send(model, _version(version), request, many, timeout)
+            pending.send(model, _version(version), request, streaming, timeout)
         return Stream(pending, self)
 
     def _spec(self, model: str, version: int) -> ModelSpec:
-        return self._ask(lambda server: server.engine.model(model, _version(version)).spec)
+        return self._call(lambda server: server.engine.model(model, _version(version)).spec)
 
-    def _holds(self, question: Callable[[ModelServer], bool]) -> bool:
+    def _check(self, predicate: Callable[[ModelServer], bool]) -> bool:
         try:
-            return self._ask(question)
+            return self._call(predicate)
         except UnavailableError:
             return False
 
-    def _ask(self, function: Callable[[ModelServer], T]) -> T:
+    def _call(self, function: Callable[[ModelServer], T]) -> T:
         with _typed_errors():
             result: T = self._loop_thread.call(function).result()
         return result
 
     def _wait(self, function: Callable[[ModelServer], Awaitable[T]]) -> T:
-        return cast(T, self._ask(function))
+        return cast(T, self._call(function))
 
     async def _await(self, function: Callable[[ModelServer], Awaitable[T]]) -> T:
         with _typed_errors():

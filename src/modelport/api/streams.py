@@ -22,13 +22,13 @@ from modelport.core.tensor import BF16, Array, Tensor, bf16_to_float, from_array
 from modelport.engine.scheduling.job import Job
 from modelport.transport.failures import public
 
-_ABANDONED = 1.0  # seconds that a stopping server lets a stream's responses lie unread
+_UNREAD_TIMEOUT = 1.0  # seconds that a stopping server lets a stream's responses lie unread
 
 
 def make_request(
     inputs: Mapping[str, Any], outputs: Iterable[str], parameters: Mapping[str, Any], id: str
 ) -> Request:
-    """The inputs are copied, so the caller may change its arrays at once."""
+    """Check and build a request. The inputs are copied, so the caller may change them at once."""
     if not isinstance(inputs, Mapping):
         raise ServingError(f"`inputs` is a {type(inputs).__name__}; expected arrays by their names")
     names = [outputs] if isinstance(outputs, str) else list(dict.fromkeys(outputs))
@@ -42,40 +42,40 @@ def make_request(
             raise ServingError(f"input `{name}` cannot be sent: {error}") from None
         tensor.data = bytes(tensor.data)
         tensors.append(tensor)
-    given = {k: v.item() if isinstance(v, np.generic) else v for k, v in parameters.items()}
-    return Request(tensors, id, check_parameters(given), tuple(names))
+    plain = {k: v.item() if isinstance(v, np.generic) else v for k, v in parameters.items()}
+    return Request(tensors, id, check_parameters(plain), tuple(names))
 
 
 class PendingRequest:
-    """One request. The engine's thread puts its responses in, and a reader takes them out."""
+    """A request in flight. The engine's thread adds its responses, and a reader takes them."""
 
     def __init__(self, loop_thread: LoopThread) -> None:
         self._loop_thread = loop_thread
         self._lock = threading.Lock()
         self._responses: deque[Response] = deque()
         self._arrival: Future[None] | None = None
-        self._moved = time.monotonic()  # when the reader last took one, or had none to take
+        self._last_progress = time.monotonic()  # when the reader last took one, or had none to take
         self._job: Job | None = None
-        self._withdraw: Callable[[], None] | None = None  # from its model, or from waiting for it
+        self._cancel: Callable[[], None] | None = None  # its job, or its wait for a load
         self._timer: asyncio.TimerHandle | None = None
         self._version = 0
-        self.over = False  # the reader will get no more
+        self.finished = False  # the reader will get no more
 
     def send(
-        self, name: str, version: int | None, request: Request, many: bool, timeout: float | None
+        self, name: str, version: int | None, request: Request, streams: bool, timeout: float | None
     ) -> None:
-        """`many` says whether the reader takes any number of responses."""
+        """Submit the request. A reader that `streams` takes any number of responses."""
 
         def submit() -> None:
-            self._withdraw = None
+            self._cancel = None
             try:
                 model = self._loop_thread.server.engine.model(name, version)
-                if model.spec.streams and not many:
-                    message = "it is decoupled, and streams its answers; use stream()"
+                if model.spec.streams and not streams:
+                    message = "it is decoupled, and streams its responses; use stream()"
                     raise ServingError(message, Code.UNSUPPORTED).about(name)
                 self._version = model.spec.version
                 self._job = model.submit(request, self._put)
-                self._withdraw = self._job.cancel
+                self._cancel = self._job.cancel
             except Exception as error:
                 self._put(Response(error=public(error)))
 
@@ -83,35 +83,32 @@ class PendingRequest:
             self._loop_thread.while_draining.add(self._end_if_abandoned)
             if timeout is not None:
                 request.deadline = time.monotonic_ns() + int(min(timeout, 1e9) * 1e9)
-                late = ServingError(
-                    f"it did not finish within {timeout:g} s", Code.DEADLINE_EXCEEDED
-                )
-                self._timer = asyncio.get_running_loop().call_later(
-                    timeout, self._end, late.about(name)
-                )
-            retrying(submit, self._set_withdraw)
+                message = f"it did not finish within {timeout:g} s"
+                error = ServingError(message, Code.DEADLINE_EXCEEDED).about(name)
+                self._timer = asyncio.get_running_loop().call_later(timeout, self._end, error)
+            retrying(submit, self._set_cancel)
 
         self._loop_thread.offer(begin)
 
-    def _set_withdraw(self, withdraw: Callable[[], None]) -> None:
-        self._withdraw = withdraw
+    def _set_cancel(self, cancel: Callable[[], None]) -> None:
+        self._cancel = cancel
 
     def arrival(self) -> Future[None]:
-        """Done once `take` has something. Giving up the wait loses nothing."""
+        """Return a future that is done once `take` has something. Cancelling it loses nothing."""
         arrival: Future[None] = Future()
         with self._lock:
-            if self._responses or self.over:
+            if self._responses or self.finished:
                 arrival.set_result(None)
             else:
                 self._arrival = arrival
         return arrival
 
     def take(self) -> Result | None:
-        """None if there is no result now. Raises the model's error."""
-        if self.over or not self._responses:
+        """Return the next result, or None if there is none now. Raises the model's error."""
+        if self.finished or not self._responses:
             return None
-        response, self._moved = self._responses.popleft(), time.monotonic()
-        self.over = response.final
+        response, self._last_progress = self._responses.popleft(), time.monotonic()
+        self.finished = response.final
         if not response.final:
             self._post(self._acknowledge)
         if response.error is not None:
@@ -122,8 +119,8 @@ class PendingRequest:
         return Result(outputs, response.version or self._version, response.parameters or {})
 
     def cancel(self) -> None:
-        if not self.over:
-            self.over = True
+        if not self.finished:
+            self.finished = True
             self._post(lambda: self._end(ServingError("it was cancelled", Code.CANCELLED)))
 
     def _post(self, function: Any) -> None:
@@ -136,13 +133,13 @@ class PendingRequest:
 
     def _put(self, response: Response) -> None:
         if response.final:
-            self._job = self._withdraw = None
+            self._job = self._cancel = None
             self._loop_thread.while_draining.discard(self._end_if_abandoned)
             if self._timer is not None:
                 self._timer.cancel()
         with self._lock:
             if not self._responses:
-                self._moved = time.monotonic()
+                self._last_progress = time.monotonic()
             self._responses.append(response)
             arrival, self._arrival = self._arrival, None
         if arrival is not None:
@@ -150,12 +147,12 @@ class PendingRequest:
                 arrival.set_result(None)
 
     def _end(self, error: ServingError) -> None:
-        if self._withdraw is not None:
-            self._withdraw()
+        if self._cancel is not None:
+            self._cancel()
             self._put(Response(error=error))
 
     def _end_if_abandoned(self) -> None:
-        if self._responses and time.monotonic() - self._moved > _ABANDONED:
+        if self._responses and time.monotonic() - self._last_progress > _UNREAD_TIMEOUT:
             self._end(ServingError("the server stopped while nobody read", Code.UNAVAILABLE))
 
 
@@ -174,7 +171,7 @@ class Stream:
         return self
 
     def __next__(self) -> Result:
-        while not self._pending.over:
+        while not self._pending.finished:
             self._pending.arrival().result()
             if (result := self._pending.take()) is not None:
                 return result
@@ -184,7 +181,7 @@ class Stream:
         return self
 
     async def __anext__(self) -> Result:
-        while not self._pending.over:
+        while not self._pending.finished:
             await asyncio.wrap_future(self._pending.arrival())
             if (result := self._pending.take()) is not None:
                 return result
@@ -204,7 +201,7 @@ class Stream:
 
 
 def _array(tensor: Tensor) -> Array:
-    """Writable, and the caller's own. numpy has no BF16, so that comes as float32."""
+    """Return a writable array that is the caller's own. numpy has no BF16, so that is float32."""
     array = to_array(tensor)
     if array.dtype == BF16:
         return bf16_to_float(array)

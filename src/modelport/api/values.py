@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 
 class Result(dict[str, NDArray[Any]]):
-    """One response's outputs, by name. `version` is that of the model that answered."""
+    """One response's outputs, by name. `version` is that of the model that responded."""
 
     def __init__(
         self,
@@ -22,11 +22,15 @@ class Result(dict[str, NDArray[Any]]):
 
 
 class BatchProperties(StrEnum):
+    """How a model's tensors are batched."""
+
     FIRST_DIMENSION = "FIRST_DIMENSION"  # every tensor's first dimension counts rows
     UNKNOWN = "UNKNOWN"
 
 
 class TransactionProperties(StrEnum):
+    """How many responses a model gives to a request."""
+
     ONE_TO_ONE = "ONE_TO_ONE"
     DECOUPLED = "DECOUPLED"  # a request has any number of responses
 

@@ -1,1 +1,4 @@
-"""Turn flags and environment into settings; one module per command."""
+"""Turn flags and environment variables into settings.
+
+Each command is a module, with `HELP`, `DESCRIPTION`, `EXAMPLES`, `add_arguments` and `run`.
+"""

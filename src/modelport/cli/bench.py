@@ -1,46 +1,30 @@
-"""`modelport bench`."""
+"""`modelport bench`: measure a model's throughput and latency."""
 
 import argparse
-from collections.abc import Callable
 from functools import partial
 
 from modelport.cli.flags import tool_flags, values
 
-_EXAMPLES = """\
+HELP = "measure a model's throughput and latency"
+DESCRIPTION = "Put a load on a model of any v2 or OpenAI server."
+EXAMPLES = """\
 examples:
   modelport bench http://localhost:8000 resnet --html report.html
   modelport bench grpc://localhost:8001 bert --shape input_ids=1,128 --concurrency 1,8,32
   modelport bench http://localhost:8000 iris --input flowers.csv --rate 500,1000,2000
   modelport bench http://localhost:8000/v1 llama --input prompts.txt
 
-With neither --concurrency nor --rate, the callers double until that gains nothing."""
+With neither --concurrency nor --rate, the clients double until that gains nothing."""
 
 
-def add_command(add_parser: Callable[..., argparse.ArgumentParser]) -> None:
-    parser = add_parser(
-        "bench",
-        help="measure a model's throughput and latency",
-        description="Put a load on a model of any v2 or OpenAI server.",
-        epilog=_EXAMPLES,
-    )
-    parser.set_defaults(run=_run, paths=[])
+def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     tool_flags.add_target(parser)
     load = parser.add_mutually_exclusive_group().add_argument
-    load(
-        "--concurrency",
-        metavar="N,...",
-        type=lambda text: [values.integer(1, 10_000)(word.strip()) for word in text.split(",")],
-        default=[],
-        help="a closed loop: so many callers, each of which waits for its answer",
-    )
-    load(
-        "--rate",
-        metavar="N,...",
-        type=_rates,
-        default=[],
-        help="an open loop: so many requests a second, whatever is answered",
-    )
+    text = "a closed loop: so many clients, each of which waits for its response"
+    load("--concurrency", metavar="N,...", type=_concurrencies, default=[], help=text)
+    text = "an open loop: so many requests a second, regardless of the responses"
+    load("--rate", metavar="N,...", type=_rates, default=[], help=text)
     add("--seconds", metavar="TIME", type=values.duration, default=5, help="a level (default: 5)")
     add("--warmup", metavar="SECONDS", type=values.seconds, default=1, help="before (default: 1)")
     tool_flags.add_inputs(parser)
@@ -51,6 +35,10 @@ def add_command(add_parser: Callable[..., argparse.ArgumentParser]) -> None:
     add("--html", metavar="FILE", help="also write a page with a plot")
 
 
+def _concurrencies(text: str) -> list[int]:
+    return [values.integer(1, 10_000)(word.strip()) for word in text.split(",")]
+
+
 def _rates(text: str) -> list[float]:
     rates = list(map(tool_flags.amount, text.split(",")))
     if not all(0 < rate <= 1e6 for rate in rates):
@@ -58,24 +46,24 @@ def _rates(text: str) -> list[float]:
     return rates
 
 
-def _run(given: argparse.Namespace) -> int:
+def run(args: argparse.Namespace) -> int:
     from modelport.tools import clients
     from modelport.tools.bench import command
     from modelport.tools.bench.target import RequestOptions
 
-    order = command.BenchOptions(
-        url=clients.parse_url(given.url),
-        model=given.model,
+    options = command.BenchOptions(
+        url=clients.parse_url(args.url),
+        model=args.model,
         request_options=RequestOptions(
-            given.input, dict(given.shape), given.encoding, given.max_tokens
+            args.input, dict(args.shape), args.encoding, args.max_tokens
         ),
-        headers=dict(given.header),
-        concurrencies=given.concurrency,
-        rates=given.rate,
-        seconds=given.seconds,
-        warmup=given.warmup,
-        timeout=given.timeout,
-        json_file=given.json,
-        html_file=given.html,
+        headers=dict(args.header),
+        concurrencies=args.concurrency,
+        rates=args.rate,
+        seconds=args.seconds,
+        warmup=args.warmup,
+        timeout=args.timeout,
+        json_file=args.json,
+        html_file=args.html,
     )
-    return tool_flags.run(given, partial(command.run, order))
+    return tool_flags.run(args, partial(command.run, options))

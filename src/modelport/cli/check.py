@@ -1,15 +1,17 @@
-"""`modelport check`."""
+"""`modelport check`: report what a model is, and whether it will serve."""
 
 import argparse
 import contextlib
 import os
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from functools import partial
 
 from modelport.cli.flags import tool_flags, values
 
-_EXAMPLES = """\
+HELP = "report what a model is, and whether it will serve"
+DESCRIPTION = "Report what a model is, its routes and what it lacks, and try it once."
+EXAMPLES = """\
 examples:
   modelport check model.onnx
   modelport check ./models --no-load --strict
@@ -18,14 +20,7 @@ examples:
 The exit status is 1 if there is an error."""
 
 
-def add_command(add_parser: Callable[..., argparse.ArgumentParser]) -> None:
-    parser = add_parser(
-        "check",
-        help="say what a model is, and whether it will serve",
-        description="Say what a model is, where it answers and what it lacks, and try it once.",
-        epilog=_EXAMPLES,
-    )
-    parser.set_defaults(run=_run, paths=[])
+def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("path", metavar="PATH", help="a model or a repository, as for `modelport serve`")
     add("--no-load", action="store_true", help="only read the files, and run none of their code")
@@ -37,7 +32,7 @@ def add_command(add_parser: Callable[..., argparse.ArgumentParser]) -> None:
     tool_flags.add_inputs(parser)
 
 
-def _run(given: argparse.Namespace) -> int:
+def run(args: argparse.Namespace) -> int:
     from modelport.server import sagemaker_env
     from modelport.server.model_server import ModelServer, load_options
     from modelport.server.settings import Settings
@@ -46,35 +41,35 @@ def _run(given: argparse.Namespace) -> int:
 
     settings = Settings(
         model_control_mode="explicit",
-        device=given.device,
-        trust_remote_code=given.trust_remote_code,
-        install_requirements=given.install_requirements,
-        skops_trust=tuple(given.skops_trust),
+        device=args.device,
+        trust_remote_code=args.trust_remote_code,
+        install_requirements=args.install_requirements,
+        skops_trust=tuple(args.skops_trust),
         no_replay=True,
     )
-    options = load_options(settings, sagemaker_env.read(settings))
-    host = None if given.no_load else partial(ModelServer, [given.path], settings, LogSettings())
-    order = command.CheckOptions(
-        given.path, options, host, given.input, dict(given.shape), given.strict, given.json
+    loading = load_options(settings, sagemaker_env.read(settings))
+    host = None if args.no_load else partial(ModelServer, [args.path], settings, LogSettings())
+    options = command.CheckOptions(
+        args.path, loading, host, args.input, dict(args.shape), args.strict, args.json
     )
 
     async def work() -> int:
-        with _prints_aside():
-            status, text = await command.run(order)
+        with _stdout_to_stderr():
+            status, text = await command.run(options)
         print(text)
         return status
 
-    return tool_flags.run(given, work)
+    return tool_flags.run(args, work)
 
 
 @contextlib.contextmanager
-def _prints_aside() -> Iterator[None]:
-    """What a model prints must not get into the JSON."""
-    own = os.dup(1)
+def _stdout_to_stderr() -> Iterator[None]:
+    """Redirect standard output, so that what a model prints does not get into the JSON."""
+    stdout = os.dup(1)
     if not sys.stdout.isatty():
         os.dup2(2, 1)
     try:
         yield
     finally:
-        os.dup2(own, 1)
-        os.close(own)
+        os.dup2(stdout, 1)
+        os.close(stdout)

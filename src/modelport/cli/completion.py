@@ -1,28 +1,23 @@
-"""`modelport completion`."""
+"""`modelport completion`: print a shell's completion script."""
 
 import argparse
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 
-_EXAMPLES = """\
+HELP = "print a shell's completion script"
+DESCRIPTION = "Print a script that completes modelport's commands and flags."
+EXAMPLES = """\
 examples:
   source <(modelport completion bash)
   modelport completion zsh > ~/.zfunc/_modelport
   modelport completion fish > ~/.config/fish/completions/modelport.fish"""
 
 
-def add_command(add_parser: Callable[..., argparse.ArgumentParser]) -> None:
-    parser = add_parser(
-        "completion",
-        help="print a shell's completion script",
-        description="Print a script that completes modelport's commands and flags.",
-        epilog=_EXAMPLES,
-    )
-    parser.set_defaults(run=_run, paths=[])
+def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("shell", choices=("bash", "zsh", "fish"))
 
 
 def parsers(top: argparse.ArgumentParser) -> Iterator[argparse.ArgumentParser]:
-    """It, and those of all its commands."""
+    """Yield a parser, and those of all its commands."""
     yield top
     for action in top._actions:
         if isinstance(action, argparse._SubParsersAction):
@@ -30,12 +25,12 @@ def parsers(top: argparse.ArgumentParser) -> Iterator[argparse.ArgumentParser]:
                 yield from parsers(parser)
 
 
-def _run(given: argparse.Namespace) -> int:
+def run(args: argparse.Namespace) -> int:
     import shtab
 
-    for parser in parsers(given.parser):
+    for parser in parsers(args.parser):
         for action in parser._actions:
             if action.metavar in ("PATH", "FILE", "DIR", "INPUT", "SCRIPT"):
                 action.complete = shtab.FILE  # type: ignore[attr-defined]
-    print(shtab.complete(given.parser, given.shell))
+    print(shtab.complete(args.parser, args.shell))
     return 0

@@ -1,10 +1,9 @@
-"""`modelport infer`."""
+"""`modelport infer`: send one request to a model."""
 
 import argparse
 import os
 import re
 import sys
-from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
@@ -12,23 +11,18 @@ from modelport.cli.flags import tool_flags, values
 from modelport.content.text import decode
 from modelport.core.errors import SetupError
 
-_EXAMPLES = """\
+HELP = "send a file or text to a model, and print the response"
+DESCRIPTION = "Send one request to a model of any v2 or OpenAI server."
+EXAMPLES = """\
 examples:
   modelport infer localhost:8000 iris 5.1,3.5,1.4,0.2
   modelport infer localhost:8000 iris flowers.csv
   modelport infer grpc://localhost:8001 resnet kitten.jpg --preprocess imagenet
   modelport infer http://localhost:8080/v1 llama --text "Why is the sky blue?\""""
-_A_FILE = re.compile(r"(?i)\S+\.(json|csv|npy|txt|jpe?g|png|webp|gif|bmp|tiff?)")
+_FILE_NAME = re.compile(r"(?i)\S+\.(json|csv|npy|txt|jpe?g|png|webp|gif|bmp|tiff?)")
 
 
-def add_command(add_parser: Callable[..., argparse.ArgumentParser]) -> None:
-    parser = add_parser(
-        "infer",
-        help="send a file or text to a model, and print the answer",
-        description="Send one request to a model of any v2 or OpenAI server.",
-        epilog=_EXAMPLES,
-    )
-    parser.set_defaults(run=_run, paths=[])
+def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     tool_flags.add_target(parser)
     what = "a JSON, CSV, NPY or image file, or text (default: text on standard input)"
@@ -44,28 +38,28 @@ def add_command(add_parser: Callable[..., argparse.ArgumentParser]) -> None:
     tool_flags.add_requests(parser)
 
 
-def _run(given: argparse.Namespace) -> int:
+def run(args: argparse.Namespace) -> int:
     from modelport.tools import clients, infer
 
-    word, text, file = given.input, given.text, None
-    if word is None and given.paths:  # it came after a flag
-        word = given.paths.pop(0)
+    word, text, file = args.input, args.text, None
+    if word is None and args.paths:  # it came after a flag
+        word = args.paths.pop(0)
     if word is not None and text is not None:
         raise SetupError("give either INPUT or --text")
     if text is None and word in (None, "-"):
         if word is None and sys.stdin.isatty():
             raise SetupError("there is nothing to send; give a file or text")
         text = decode(sys.stdin.buffer.read(), "surrogateescape").rstrip("\r\n")
-    elif text is None and (os.path.isfile(word) or _A_FILE.fullmatch(word)):
+    elif text is None and (os.path.isfile(word) or _FILE_NAME.fullmatch(word)):
         file = Path(word)
-    order = infer.InferOptions(
-        clients.parse_url(given.url),
-        given.model,
+    options = infer.InferOptions(
+        clients.parse_url(args.url),
+        args.model,
         file,
         word if text is None else text,
-        dict(given.header),
-        given.timeout,
-        given.max_tokens,
-        given.preprocess,
+        dict(args.header),
+        args.timeout,
+        args.max_tokens,
+        args.preprocess,
     )
-    return tool_flags.run(given, partial(infer.run, order))
+    return tool_flags.run(args, partial(infer.run, options))

@@ -53,11 +53,16 @@ def make_parser() -> argparse.ArgumentParser:
         description="One model server for the models and clients that you already have.",
         epilog=_EXAMPLES,
     )
-    version = f"modelport {modelport.__version__}" + " (compiled)" * modelport._IS_COMPILED
+    version = f"modelport {modelport.__version__}{' (compiled)' if modelport._IS_COMPILED else ''}"
     parser.add_argument("--version", action="version", version=version)
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
     for command in _COMMANDS:
-        command.add_command(commands.add_parser)
+        name = command.__name__.rpartition(".")[2]
+        subparser = commands.add_parser(
+            name, help=command.HELP, description=command.DESCRIPTION, epilog=command.EXAMPLES
+        )
+        subparser.set_defaults(run=command.run, paths=[])
+        command.add_arguments(subparser)
     return parser
 
 
@@ -66,13 +71,13 @@ def main(arguments: Sequence[str] | None = None) -> int:
         sys.stdout.reconfigure(errors="backslashreplace")
     parser = make_parser()
     words = list(sys.argv[1:] if arguments is None else arguments)
-    given, rest = parser.parse_known_args(words, argparse.Namespace(words=words, parser=parser))
+    args, rest = parser.parse_known_args(words, argparse.Namespace(words=words, parser=parser))
     # argparse takes only one run of paths, and leaves those that follow a later flag.
     if unknown := [word for word in rest if word.startswith("-")]:
         parser.error(f"unknown flag {unknown[0]}")
-    given.paths += rest
+    args.paths += rest
     try:
-        status: int = given.run(given)
+        status: int = args.run(args)
     except SetupError as error:
         print(f"modelport: {error}", file=sys.stderr)
         return 1

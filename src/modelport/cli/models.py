@@ -1,13 +1,14 @@
-"""`modelport models`."""
+"""`modelport models`: list, load and unload the models of a running server."""
 
 import argparse
 import re
-from collections.abc import Callable
 
 from modelport.cli.flags import tool_flags
 from modelport.core.errors import SetupError
 
-_EXAMPLES = """\
+HELP = "list, load and unload a server's models"
+DESCRIPTION = "List, load and unload the models of a running v2 server."
+EXAMPLES = """\
 examples:
   modelport models
   modelport models load resnet
@@ -17,25 +18,18 @@ Loading and unloading need a server with --model-control-mode explicit."""
 _URL = re.compile(r"\w+://.*|[^/]+:[0-9]+/?")
 
 
-def add_command(add_parser: Callable[..., argparse.ArgumentParser]) -> None:
-    parser = add_parser(
-        "models",
-        help="list, load and unload a server's models",
-        description="List, load and unload the models of a running v2 server.",
-        usage="modelport models [URL] [list | load | unload] [MODEL ...] [flags]",
-        epilog=_EXAMPLES,
-    )
-    parser.set_defaults(run=_run)
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.usage = "modelport models [URL] [list | load | unload] [MODEL ...] [flags]"
     add = parser.add_argument
     add("paths", nargs="*", metavar="WORD", help="the URL is http://localhost:8000 by default")
     add("--json", action="store_true", help="print JSON")
     tool_flags.add_requests(parser, timeout=900)
 
 
-def _run(given: argparse.Namespace) -> int:
+def run(args: argparse.Namespace) -> int:
     from modelport.tools import clients, models
 
-    words, given.paths = given.paths, []
+    words, args.paths = args.paths, []
     url = next(filter(_URL.fullmatch, words[:2]), None)
     action, *names = [word for word in words if word is not url] or ["list"]
     if action not in ("list", "load", "unload"):
@@ -45,7 +39,7 @@ def _run(given: argparse.Namespace) -> int:
 
     async def work() -> int:
         where = clients.parse_url(url or "http://localhost:8000")
-        client = models.connect(where, dict(given.header), given.timeout)
-        return await models.run(client, action, names, given.json)
+        client = models.connect(where, dict(args.header), args.timeout)
+        return await models.run(client, action, names, args.json)
 
-    return tool_flags.run(given, work)
+    return tool_flags.run(args, work)

@@ -5,7 +5,6 @@ import logging
 import os
 import shlex
 from collections.abc import Callable
-from functools import partial
 
 from modelport.cli import serve
 from modelport.cli.flags import values
@@ -13,13 +12,15 @@ from modelport.core.errors import SetupError
 
 log = logging.getLogger(__name__)
 
-_DESCRIPTION = """\
+_SERVING = """\
 Serve /opt/ml/model as a SageMaker container does: /ping and /invocations on port 8080, or the
 multi-model calls if SAGEMAKER_MULTI_MODEL is true. The flags of `modelport serve` win over the
-SAGEMAKER_* variables. --model-name also picks the model of a repository that answers."""
+SAGEMAKER_* variables. --model-name also picks the model of a repository that responds."""
 _TRAINING = """\
 Run the training job that SageMaker has laid out under /opt/ml, which MODELPORT_ML_ROOT moves."""
-_EXAMPLES = """\
+HELP = "be a SageMaker container's entry point"
+DESCRIPTION = "Be the entry point of a SageMaker container, for serving or for training."
+EXAMPLES = """\
 examples:
   modelport sagemaker serve
   MODELPORT_ML_ROOT=./ml MODELPORT_HOST=127.0.0.1 modelport sagemaker serve --model-name churn"""
@@ -44,49 +45,53 @@ _UNUSED = """
     TRITON_DISABLE_MODEL_NAMESPACING MODEL_SERVER_VMARGS TS_BATCH_SIZE TS_MAX_BATCH_DELAY
     TS_MAX_WORKERS HANDLER INFERENCE_ENSEMBLE
 """
-_MORE = "SAGEMAKER_TRITON_ADDITIONAL_ARGS"
+_ADDITIONAL_ARGS = "SAGEMAKER_TRITON_ADDITIONAL_ARGS"
 
 
-def add_command(add_parser: Callable[..., argparse.ArgumentParser]) -> None:
-    group = add_parser("sagemaker", help="be a SageMaker container's entry point", epilog=_EXAMPLES)
+def add_arguments(group: argparse.ArgumentParser) -> None:
     commands = group.add_subparsers(dest="action", required=True, metavar="COMMAND")
     parser = commands.add_parser(
         "serve",
         help="serve the model under /opt/ml",
-        description=_DESCRIPTION,
+        description=_SERVING,
         usage="modelport sagemaker serve [flags]",
-        epilog=_EXAMPLES,
+        epilog=EXAMPLES,
     )
-    parser.set_defaults(run=partial(_run, parser), paths=[])
+    parser.set_defaults(serve_parser=parser)
     serve.add_flags(parser)
-    train = commands.add_parser(
+    commands.add_parser(
         "train",
         help="run the job under /opt/ml",
         description=_TRAINING,
         epilog="examples:\n  MODELPORT_ML_ROOT=./ml modelport sagemaker train",
     )
-    train.set_defaults(run=_train, paths=[])
 
 
-def _train(given: argparse.Namespace) -> int:
+def run(args: argparse.Namespace) -> int:
+    return _train(args) if args.action == "train" else _serve(args)
+
+
+def _train(args: argparse.Namespace) -> int:
     from modelport.formats import ml_root
     from modelport.training import launcher
 
-    if given.paths:
-        raise SetupError(f"`sagemaker train` takes no path; use `modelport train {given.paths[0]}`")
+    if args.paths:
+        raise SetupError(f"`sagemaker train` takes no path; use `modelport train {args.paths[0]}`")
     return launcher.run(ml_root.root())
 
 
-def _run(parser: argparse.ArgumentParser, given: argparse.Namespace) -> int:
-    if given.paths:
+def _serve(args: argparse.Namespace) -> int:
+    if args.paths:
         raise SetupError(
-            f"`sagemaker serve` takes no path; use `modelport serve {given.paths[0]}`, "
+            f"`sagemaker serve` takes no path; use `modelport serve {args.paths[0]}`, "
             "or move /opt/ml with MODELPORT_ML_ROOT"
         )
-    given, rest = parser.parse_known_args([*_from_environment(), *given.words[2:]])
+    args, rest = args.serve_parser.parse_known_args([*_from_environment(), *args.words[2:]])
     if rest:
-        raise SetupError(f"{_MORE} has `{rest[0]}`, which is no flag of `modelport serve`")
-    return serve.start(given, True, _warn_of_unused)
+        raise SetupError(
+            f"{_ADDITIONAL_ARGS} has `{rest[0]}`, which is no flag of `modelport serve`"
+        )
+    return serve.start(args, True, _warn_of_unused)
 
 
 def _from_environment() -> list[str]:
@@ -108,9 +113,9 @@ def _from_environment() -> list[str]:
                 raise SetupError(f"{name}: {error}") from None
             words.append(f"{flag}={value}")
     try:
-        return [*words, *shlex.split(sagemaker_env.text(_MORE))]
+        return [*words, *shlex.split(sagemaker_env.text(_ADDITIONAL_ARGS))]
     except ValueError as error:
-        raise SetupError(f"{_MORE} cannot be split into words: {error}") from None
+        raise SetupError(f"{_ADDITIONAL_ARGS} cannot be split into words: {error}") from None
 
 
 def _warn_of_unused() -> None:

@@ -1,16 +1,20 @@
-"""`modelport serve`."""
+"""`modelport serve`: serve model files or a Triton model repository."""
 
 import argparse
-from collections.abc import Callable
+import contextlib
+import gc
+import importlib
+from collections.abc import Callable, Iterator
 from functools import partial
 
-from modelport.cli import starting
 from modelport.cli.flags import serve_flags, triton_flags
 from modelport.core.errors import SetupError
 from modelport.server import output, settings
 from modelport.telemetry.json_lines import default_format
 
-_EXAMPLES = """\
+HELP = "serve model files or a Triton model repository"
+DESCRIPTION = "Serve model files or a Triton model repository over HTTP and gRPC."
+EXAMPLES = """\
 examples:
   modelport serve model.onnx
   modelport serve classifier.joblib handler.py --instances 2
@@ -23,21 +27,10 @@ examples:
 The other flags of tritonserver are accepted; the log names those that have no effect."""
 
 
-def add_command(add_parser: Callable[..., argparse.ArgumentParser]) -> None:
-    parser = add_parser(
-        "serve",
-        help="serve model files or a Triton model repository",
-        description="Serve model files or a Triton model repository over HTTP and gRPC.",
-        usage="modelport serve [PATH ...] [flags]",
-        epilog=_EXAMPLES,
-    )
-    parser.set_defaults(run=run)
-    parser.add_argument(
-        "paths",
-        nargs="*",
-        metavar="PATH",
-        help="a model file, a model's folder, a repository, or the URL of one",
-    )
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.usage = "modelport serve [PATH ...] [flags]"
+    text = "a model file, a model's folder, a repository, or the URL of one"
+    parser.add_argument("paths", nargs="*", metavar="PATH", help=text)
     add_flags(parser)
 
 
@@ -46,25 +39,36 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     triton_flags.add_flags(parser)
 
 
-def run(given: argparse.Namespace) -> int:
-    if not given.paths and not given.model_repository:
+def run(args: argparse.Namespace) -> int:
+    if not args.paths and not args.model_repository:
         raise SetupError("nothing to serve; give a model file, or --model-repository DIR")
-    return start(given, False, lambda: None)
+    return start(args, False, lambda: None)
 
 
 @output.relayed()
-def start(given: argparse.Namespace, is_container: bool, on_ready: Callable[[], None]) -> int:
+def start(args: argparse.Namespace, is_container: bool, on_ready: Callable[[], None]) -> int:
     """Serve until a signal comes. SageMaker's container also serves what is under /opt/ml."""
     from modelport.system import machine
 
-    threads = given.threads or max(1, machine.cores() // (given.instances or 1))
-    with starting.prestart_and_import(
-        "modelport.server.model_server", "modelport.worker.loop", threads
-    ):
-        return _serve(given, is_container, on_ready)
+    threads = args.threads or max(1, machine.cores() // (args.instances or 1))
+    with prestart_and_import("modelport.server.model_server", "modelport.worker.loop", threads):
+        return _serve(args, is_container, on_ready)
 
 
-def _serve(given: argparse.Namespace, is_container: bool, on_ready: Callable[[], None]) -> int:
+@contextlib.contextmanager
+def prestart_and_import(server_module: str, worker_module: str, threads: int) -> Iterator[None]:
+    """Import the server's module while a fork server imports the workers', for a quick start."""
+    from modelport.engine.workers import prestart
+
+    with prestart.prestart(worker_module, threads):
+        gc.disable()  # imports make no garbage, and collections take a tenth of their time
+        importlib.import_module(server_module)
+        gc.freeze()
+        gc.enable()
+        yield
+
+
+def _serve(args: argparse.Namespace, is_container: bool, on_ready: Callable[[], None]) -> int:
     # Imported here, so that `--help` does not wait for numpy.
     import msgspec
     import uvloop
@@ -78,25 +82,25 @@ def _serve(given: argparse.Namespace, is_container: bool, on_ready: Callable[[],
 
     def ready() -> None:
         prestart.discard_unused()
-        triton_flags.warn(given)
+        triton_flags.warn(args)
         on_ready()
 
     log_settings = LogSettings(
-        given.log_file,
-        given.log_info,
-        given.log_warning,
-        given.log_error,
-        given.log_verbose,
-        given.log_format or default_format(),
+        args.log_file,
+        args.log_info,
+        args.log_warning,
+        args.log_error,
+        args.log_verbose,
+        args.log_format or default_format(),
     )
     logs.configure(log_settings)
-    network = settings.from_flags(settings.NetworkSettings, given)
-    chosen = settings.from_flags(settings.Settings, given)
-    hosting = sagemaker_env.read(chosen, is_container)
+    network = settings.from_flags(settings.NetworkSettings, args)
+    server_settings = settings.from_flags(settings.Settings, args)
+    hosting = sagemaker_env.read(server_settings, is_container)
     if is_container:
-        chosen = msgspec.structs.replace(chosen, model_name="")
-    server = ModelServer(given.paths, chosen, log_settings, hosting)
+        server_settings = msgspec.structs.replace(server_settings, model_name="")
+    server = ModelServer(args.paths, server_settings, log_settings, hosting)
     status = uvloop.run(run_server(server, partial(server.start, network, ready)))
-    if status and given.log_file:
-        raise SetupError(f"stopped on an error; see {given.log_file}")
+    if status and args.log_file:
+        raise SetupError(f"stopped on an error; see {args.log_file}")
     return status

@@ -10,8 +10,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 import modelport
-from modelport.cli import starting
 from modelport.cli.flags import serve_flags
+from modelport.cli.serve import prestart_and_import
 from modelport.core.errors import SetupError
 from modelport.server import output, settings
 from modelport.server.settings import NetworkSettings, Settings
@@ -22,7 +22,9 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
-_EXAMPLES = """\
+HELP = "serve .mar archives in TorchServe's place"
+DESCRIPTION = "Serve .mar archives on TorchServe's APIs, with its flags and its config."
+EXAMPLES = """\
 examples:
   modelport torchserve --start --model-store store --models all
   modelport torchserve --start --foreground --ts-config config.properties
@@ -30,14 +32,7 @@ examples:
 _FOR_JAVA = (("--log-config",), ("--cpp-log-config",), ("--plugins-path", "--ppath"))
 
 
-def add_command(add_parser: Callable[..., argparse.ArgumentParser]) -> None:
-    parser = add_parser(
-        "torchserve",
-        help="serve .mar archives in TorchServe's place",
-        description="Serve .mar archives on TorchServe's APIs, with its flags and its config.",
-        epilog=_EXAMPLES,
-    )
-    parser.set_defaults(run=_run, paths=[])
+def add_arguments(parser: argparse.ArgumentParser) -> None:
     action = parser.add_mutually_exclusive_group()
     version = f"modelport {modelport.__version__}, for TorchServe 0.12.0"
     action.add_argument("-v", "--version", action="version", version=version)
@@ -49,19 +44,13 @@ def add_command(add_parser: Callable[..., argparse.ArgumentParser]) -> None:
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
-    """Those that `modelport kserve` takes too."""
+    """Add the flags that `modelport kserve` takes too."""
     add = parser.add_argument
     add("--model-store", metavar="DIR", help="where the archives are")
-    add(
-        "--workflow-store", metavar="DIR", help="where the workflows are (default: the model store)"
-    )
+    add("--workflow-store", metavar="DIR", help="where workflows are (default: the model store)")
     add("--models", metavar="[NAME=]ARCHIVE", nargs="+", help="load these at start, or `all`")
-    add(
-        "--ncs",
-        "--no-config-snapshots",
-        action="store_true",
-        help="neither restore a snapshot nor write one",
-    )
+    text = "neither restore a snapshot nor write one"
+    add("--ncs", "--no-config-snapshots", action="store_true", help=text)
     add("--disable-token-auth", "--dt", action="store_true", help="take calls that have no key")
     add("--enable-model-api", action="store_true", help="allow registering and unregistering")
     for names in _FOR_JAVA:
@@ -69,24 +58,24 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     serve_flags.add_groups(parser, settings.WORKERS, settings.CONNECTIONS)
 
 
-def read_flags(given: argparse.Namespace) -> tuple[Settings, NetworkSettings]:
-    """Those that are modelport's own."""
-    return settings.from_flags(Settings, given), settings.from_flags(NetworkSettings, given)
+def read_flags(args: argparse.Namespace) -> tuple[Settings, NetworkSettings]:
+    """Read the flags that are modelport's own."""
+    return settings.from_flags(Settings, args), settings.from_flags(NetworkSettings, args)
 
 
-def read_values(path: Path | None, given: argparse.Namespace) -> dict[str, "Property"]:
-    """The file's properties, then the flags, then the TS_* variables."""
+def read_values(path: Path | None, args: argparse.Namespace) -> dict[str, "Property"]:
+    """Merge the file's properties, the flags and the TS_* variables. The later ones win."""
     from modelport.torchserve import config, properties, snapshot_files
 
     values = properties.read(path) if path else {}
     snapshot_files.check_version(values)
     flags = {
-        "model_store": given.model_store,
-        "workflow_store": given.workflow_store,
-        "load_models": ",".join(given.models or ()),
-        "disable_token_authorization": given.disable_token_auth and "true",
-        "enable_model_api": given.enable_model_api and "true",
-        "no_replay": given.no_replay and "true",
+        "model_store": args.model_store,
+        "workflow_store": args.workflow_store,
+        "load_models": ",".join(args.models or ()),
+        "disable_token_authorization": args.disable_token_auth and "true",
+        "enable_model_api": args.enable_model_api and "true",
+        "no_replay": args.no_replay and "true",
     }
     values |= {key: properties.Property(text, "a flag") for key, text in flags.items() if text}
     return config.with_variables(values)
@@ -95,33 +84,33 @@ def read_values(path: Path | None, given: argparse.Namespace) -> dict[str, "Prop
 def serve(server: "TorchServeServer", on_ready: Callable[[], None]) -> int:
     import uvloop
 
-    from modelport.server import run
+    from modelport.server.run import run as run_server
 
-    return uvloop.run(run.run(server, server.start, on_ready))
+    return uvloop.run(run_server(server, server.start, on_ready))
 
 
-def notice_unused(values: Mapping[str, "Property"], given: argparse.Namespace) -> None:
+def warn_of_unused(values: Mapping[str, "Property"], args: argparse.Namespace) -> None:
     from modelport.torchserve import config
 
-    flags = [names[0] for names in _FOR_JAVA if getattr(given, names[0][2:].replace("-", "_"))]
+    flags = [names[0] for names in _FOR_JAVA if getattr(args, names[0][2:].replace("-", "_"))]
     if unused := [*flags, *config.unused(values)]:
         log.warning("These settings have no effect here, with no Java: %s", ", ".join(unused))
 
 
-def _run(given: argparse.Namespace) -> int:
+def run(args: argparse.Namespace) -> int:
     from modelport.server.torchserve import daemon
 
-    if given.paths:
-        raise SetupError(f"`{given.paths[0]}` is no flag; archives go after --models")
-    if given.stop:
+    if args.paths:
+        raise SetupError(f"`{args.paths[0]}` is no flag; archives go after --models")
+    if args.stop:
         print(daemon.stop())
         return 0
-    return daemon.run(partial(_start, given), given.foreground)
+    return daemon.run(partial(_start, args), args.foreground)
 
 
-# For a worker of one thread, as each is when a model has TorchServe's one on every core.
+# One thread, since by default TorchServe gives a model a worker on every core.
 prestarted = partial(
-    starting.prestart_and_import,
+    prestart_and_import,
     "modelport.server.torchserve.server",
     "modelport.runtimes.torchserve.runtime",
     threads=1,
@@ -130,7 +119,7 @@ prestarted = partial(
 
 @output.relayed()
 @prestarted()
-def _start(given: argparse.Namespace, on_ready: Callable[[], None]) -> int:
+def _start(args: argparse.Namespace, on_ready: Callable[[], None]) -> int:
     from modelport.server.torchserve.server import TorchServeServer
     from modelport.telemetry import logs
     from modelport.telemetry.logs import LogSettings
@@ -138,23 +127,22 @@ def _start(given: argparse.Namespace, on_ready: Callable[[], None]) -> int:
 
     log_settings = LogSettings()
     logs.configure(log_settings)
-    named = os.environ.get("TS_CONFIG_FILE") or given.ts_config
-    snapshot = None if named or given.ncs else snapshot_files.latest()
-    usual = Path("config.properties")
-    path = Path(named) if named else snapshot or (usual if usual.is_file() else None)
-    values = read_values(path, given)
-    chosen = config.read(values)
-    if not chosen.model_store:
+    named = os.environ.get("TS_CONFIG_FILE") or args.ts_config
+    snapshot = None if named or args.ncs else snapshot_files.latest()
+    default_path = Path("config.properties")
+    path = Path(named) if named else snapshot or (default_path if default_path.is_file() else None)
+    values = read_values(path, args)
+    ts_config = config.read(values)
+    if not ts_config.model_store:
         raise SetupError("there is no model store; pass --model-store DIR, or set `model_store`")
-    server = TorchServeServer(
-        chosen, None if given.ncs else values, log_settings, read_flags(given)
-    )
+    saved = None if args.ncs else values
+    server = TorchServeServer(ts_config, saved, log_settings, *read_flags(args))
     with contextlib.suppress(OSError, SetupError):  # standard error has it all too
         snapshot_files.log_folder().mkdir(parents=True, exist_ok=True)
         logs.configure(LogSettings(str(snapshot_files.log_folder() / "ts_log.log")))
-    notice_unused(values, given)
+    warn_of_unused(values, args)
     if snapshot:
         log.info("The settings and models are those of %s; --ncs starts afresh", snapshot)
-    if chosen.model_snapshot is not None and given.models:
+    if ts_config.model_snapshot is not None and args.models:
         log.warning("As in TorchServe, --models has no effect where there is a `model_snapshot`")
     return serve(server, on_ready)

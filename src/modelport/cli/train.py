@@ -1,10 +1,9 @@
-"""`modelport train`."""
+"""`modelport train`: run a SageMaker training script on this machine."""
 
 import argparse
 import os
 import re
 import time
-from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -14,7 +13,9 @@ from modelport.core.errors import SetupError, clip
 if TYPE_CHECKING:
     from modelport.training.local.layout import TrainOptions
 
-_EXAMPLES = """\
+HELP = "run a SageMaker training script on this machine"
+DESCRIPTION = "Run a SageMaker training script without Docker or AWS, and pack its model."
+EXAMPLES = """\
 examples:
   modelport train train.py --channel train=./data --hp epochs=3 --output out/
   modelport train train.py --nproc 2 --local-hosts 2 --metric 'loss=loss: (\\S+)'
@@ -22,25 +23,12 @@ examples:
 _NAME = re.compile(r"\w[\w.-]*", re.ASCII)
 
 
-def add_command(add_parser: Callable[..., argparse.ArgumentParser]) -> None:
-    parser = add_parser(
-        "train",
-        help="run a SageMaker training script on this machine",
-        description="Run a SageMaker training script without Docker or AWS, and pack its model.",
-        epilog=_EXAMPLES,
-    )
-    parser.set_defaults(run=_run, paths=[])
+def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
 
     def pairs(flag: str, metavar: str, what: str) -> None:
-        add(
-            flag,
-            metavar=metavar,
-            action="append",
-            default=[],
-            type=_pair,
-            help=f"{what}; may be repeated",
-        )
+        text = f"{what}; may be repeated"
+        add(flag, metavar=metavar, action="append", default=[], type=_pair, help=text)
 
     add("script", metavar="SCRIPT", help="a .py or .sh file")
     add("--source-dir", metavar="DIR", help="where it runs (default: its own folder)")
@@ -58,20 +46,12 @@ def add_command(add_parser: Callable[..., argparse.ArgumentParser]) -> None:
         help="ranks on each host, by torchrun; 0 for one on each GPU",
     )
     add("--mpi", action="store_true", help="use mpirun in torchrun's place")
-    where = parser.add_mutually_exclusive_group().add_argument
-    where(
-        "--hosts", metavar="A,B", help="all of the job's machines, each of which runs this command"
-    )
-    where(
-        "--local-hosts", metavar="N", type=values.integer(1, 64), help="rehearse so many hosts here"
-    )
+    either = parser.add_mutually_exclusive_group().add_argument
+    either("--hosts", metavar="A,B", help="all of the job's machines; each runs this command")
+    either("--local-hosts", metavar="N", type=values.integer(1, 64), help="simulate N hosts here")
     add("--current-host", metavar="NAME", help="which of --hosts this is")
-    add(
-        "--master-port",
-        metavar="N",
-        type=values.integer(1, 65534),
-        help="and the next (default: 7777)",
-    )
+    port = values.integer(1, 65534)
+    add("--master-port", metavar="N", type=port, help="and the next (default: 7777)")
     add("--interface", metavar="NAME", help="the network between hosts (default: by the routes)")
     add("--dry-run", action="store_true", help="print the variables and the command")
 
@@ -83,85 +63,88 @@ def _pair(text: str) -> tuple[str, str]:
     return name.strip(), value
 
 
-def _run(given: argparse.Namespace) -> int:
+def run(args: argparse.Namespace) -> int:
     from modelport.training.local import training
 
-    if given.paths:
-        raise SetupError(f"`{given.paths[0]}` is no flag; the script's arguments go after --hp")
-    order, patterns = _order(given), {name: _pattern(name, text) for name, text in given.metric}
-    if given.dry_run:
-        print(training.describe(order))
+    if args.paths:
+        raise SetupError(f"`{args.paths[0]}` is no flag; the script's arguments go after --hp")
+    options = _options(args)
+    patterns = {name: _pattern(name, text) for name, text in args.metric}
+    if args.dry_run:
+        print(training.describe(options))
         return 0
-    return training.run(order, patterns)
+    return training.run(options, patterns)
 
 
-def _order(given: argparse.Namespace) -> "TrainOptions":
+def _options(args: argparse.Namespace) -> "TrainOptions":
     from modelport.training import job
     from modelport.training.local import layout
 
     source = _path(
-        given.source_dir or os.path.dirname(given.script) or ".",
-        "--source-dir" if given.source_dir else "the script's folder",
+        args.source_dir or os.path.dirname(args.script) or ".",
+        "--source-dir" if args.source_dir else "the script's folder",
     )
-    inside = source / given.script
-    script = inside if given.source_dir and inside.is_file() else _path(given.script, "the script")
+    inside = source / args.script
+    script = inside if args.source_dir and inside.is_file() else _path(args.script, "the script")
     if not (script.is_relative_to(source) and script.suffix in (".py", ".sh")):
         raise SetupError(f"the script is {script}; expected a .py or .sh file inside {source}")
-    hosts, here = _hosts(given)
+    hosts, here = _hosts(args)
     distributed: dict[str, object] = {}
-    if given.mpi or given.nproc is not None:
-        kind = "mpi_additional_options" if given.mpi else "smp"
-        distributed = {"process_count_per_node": given.nproc, kind: None}
+    if args.mpi or args.nproc is not None:
+        strategy = "mpi_additional_options" if args.mpi else "smp"
+        distributed = {"process_count_per_node": args.nproc, strategy: None}
     others = [host for host in hosts if host not in here]
     return layout.TrainOptions(
         name=time.strftime(f"{script.stem}-%Y-%m-%d-%H-%M-%S"),
         source=source,
         script=str(script.relative_to(source)),
-        requirements=given.requirements and str(_path(given.requirements, "--requirements")),
-        channels=_channels(given.channel),
-        channels_as_given=dict(given.channel),
-        hyperparameters=dict(given.hp),
+        requirements=args.requirements and str(_path(args.requirements, "--requirements")),
+        channels=_channels(args.channel),
+        channels_as_given=dict(args.channel),
+        hyperparameters=dict(args.hp),
         distributed=distributed,
         hosts=hosts,
         here=here,
-        interface=given.interface or layout.interface_to(others),
-        port=given.master_port
+        interface=args.interface or layout.interface_to(others),
+        port=args.master_port
         or job.setting("SM_MASTER_PORT", 7777 if others else layout.free_port(), 65534),
-        output=_path(given.output),
-        checkpoints=given.checkpoints and _path(given.checkpoints),
-        max_restarts=given.max_restarts,
+        output=_path(args.output),
+        checkpoints=args.checkpoints and _path(args.checkpoints),
+        max_restarts=args.max_restarts,
     )
 
 
-def _hosts(given: argparse.Namespace) -> tuple[list[str], list[str]]:
-    """All of them, and those that run here. A rehearsal's are addresses of loopback."""
-    if bool(given.hosts) != bool(given.current_host):
+def _hosts(args: argparse.Namespace) -> tuple[list[str], list[str]]:
+    """Return all hosts, and those that run here. Simulated ones are loopback addresses."""
+    if bool(args.hosts) != bool(args.current_host):
         raise SetupError("--hosts and --current-host go together")
-    if not given.hosts:
-        count = given.local_hosts or 1
+    if not args.hosts:
+        count = args.local_hosts or 1
         hosts = sorted(f"127.0.0.{n}" for n in range(1, count + 1)) if count > 1 else ["localhost"]
         return hosts, hosts
-    hosts = [name.strip() for name in given.hosts.split(",") if name.strip()]
+    hosts = [name.strip() for name in args.hosts.split(",") if name.strip()]
     if len(set(hosts)) < len(hosts) or not all(map(_NAME.fullmatch, hosts)):
         raise SetupError(
-            f"--hosts is `{clip(given.hosts)}`; expected distinct names or IPv4 addresses"
+            f"--hosts is `{clip(args.hosts)}`; expected distinct names or IPv4 addresses"
         )
-    if given.current_host not in hosts:
-        raise SetupError(f"--current-host is `{given.current_host}`, which is not among --hosts")
-    return hosts, [given.current_host]
+    if args.current_host not in hosts:
+        raise SetupError(f"--current-host is `{args.current_host}`, which is not among --hosts")
+    return hosts, [args.current_host]
 
 
 def _channels(pairs: list[tuple[str, str]]) -> dict[str, str]:
-    found: dict[str, str] = {}
-    for name, place in pairs:
-        if not _NAME.fullmatch(name) or name in ("code", "sm_drivers", *found):
+    channels: dict[str, str] = {}
+    for name, location in pairs:
+        if not _NAME.fullmatch(name) or name in ("code", "sm_drivers", *channels):
             raise SetupError(
                 f"a channel cannot be named `{clip(name)}`: it is taken, or is no plain word"
             )
-        if not place:
+        if not location:
             raise SetupError(f"the channel `{name}` has no place")
-        found[name] = place if "://" in place else str(_path(place, f"the channel `{name}` at"))
-    return found
+        channels[name] = (
+            location if "://" in location else str(_path(location, f"the channel `{name}` at"))
+        )
+    return channels
 
 
 def _pattern(name: str, text: str) -> re.Pattern[str]:
@@ -177,7 +160,7 @@ def _pattern(name: str, text: str) -> re.Pattern[str]:
 
 
 def _path(text: str, what: str = "") -> Path:
-    """With a `what`, it must exist."""
+    """Make a path absolute. With a `what` to name it in the error, it must exist."""
     path = Path(os.path.abspath(os.path.expanduser(text)))
     if what and not path.exists():
         raise SetupError(f"{what} {text} does not exist")

@@ -1,25 +1,19 @@
-"""`modelport tune`."""
+"""`modelport tune`: find a model's best instances, threads and batch size."""
 
 import argparse
-from collections.abc import Callable
 from functools import partial
 
 from modelport.cli.flags import tool_flags, values
 
-_EXAMPLES = """\
+HELP = "find a model's best instances, threads and batch size"
+DESCRIPTION = "Serve a model with one setting after another, and report the fastest."
+EXAMPLES = """\
 examples:
   modelport tune model.onnx --p99 50ms
   modelport tune models/bert --p99 100ms --input request.json --write"""
 
 
-def add_command(add_parser: Callable[..., argparse.ArgumentParser]) -> None:
-    parser = add_parser(
-        "tune",
-        help="find a model's best instances, threads and batch size",
-        description="Serve a model with one setting after another, and say which carries the most.",
-        epilog=_EXAMPLES,
-    )
-    parser.set_defaults(run=_run, paths=[])
+def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("path", metavar="PATH", help="a model, as for `modelport serve`")
     add("--p99", metavar="TIME", type=_latency, help="the latency to keep within (default: any)")
@@ -38,17 +32,17 @@ def _latency(text: str) -> float:
     return values.duration(text)
 
 
-def _run(given: argparse.Namespace) -> int:
+def run(args: argparse.Namespace) -> int:
     from modelport.tools.bench.target import RequestOptions
     from modelport.tools.tune import command
     from modelport.tools.tune.trial import Subject
 
     subject = Subject(
-        path=given.path,
-        model=given.model,
-        flags=["--device", given.device] if given.device else [],
-        request_options=RequestOptions(given.input, dict(given.shape), given.encoding),
-        p99_ms=given.p99 and round(1000 * given.p99, 6),
-        seconds=given.seconds,
+        path=args.path,
+        model=args.model,
+        flags=["--device", args.device] if args.device else [],
+        request_options=RequestOptions(args.input, dict(args.shape), args.encoding),
+        p99_ms=args.p99 and round(1000 * args.p99, 6),
+        seconds=args.seconds,
     )
-    return tool_flags.run(given, partial(command.run, subject, given.json, given.write))
+    return tool_flags.run(args, partial(command.run, subject, args.json, args.write))

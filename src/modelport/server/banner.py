@@ -12,7 +12,7 @@ from modelport.engine.engine import Engine
 from modelport.server.ports import Ports, reachable
 from modelport.system import terminal
 
-_MOST_ELEMENTS = 64  # a longer example is no help on a terminal
+_MAX_ELEMENTS = 64  # a longer example is no help on a terminal
 
 
 def progress(engine: Engine, names: Collection[str]) -> str:
@@ -24,13 +24,13 @@ def text(engine: Engine, ports: Ports, addresses: dict[str, str], console: bool)
     secure = [name for name, port in ports.bound.items() if port.tls]
     specs = [spec for spec, _ in engine.statistics()]
     waiting = list(engine.on_demand.found) if engine.on_demand else []
-    web = "https://" if {"http", "sagemaker"} & {*secure} else "http://"
+    scheme = "https://" if {"http", "sagemaker"} & {*secure} else "http://"
     one_port = addresses.get("metrics") == addresses.get("http")
     forms = {
-        "http": web + "{}",
-        "sagemaker": ("SageMaker: " if "http" in addresses else "") + web + "{}",
+        "http": scheme + "{}",
+        "sagemaker": ("SageMaker: " if "http" in addresses else "") + scheme + "{}",
         "grpc": "gRPC: {}",
-        "metrics": f"metrics: {web if one_port else 'http://'}{{}}/metrics",
+        "metrics": f"metrics: {scheme if one_port else 'http://'}{{}}/metrics",
     }
     addresses = {name: addresses[name] for name in forms if name in addresses}
     first, *others = (forms[name].format(address) for name, address in addresses.items())
@@ -41,7 +41,7 @@ def text(engine: Engine, ports: Ports, addresses: dict[str, str], console: bool)
     if waiting:
         lines.append(f"  On demand ({len(waiting)}): {clip(', '.join(waiting))}")
     address = reachable(next(iter(addresses.values())))
-    url, names = web + address, [*(spec.name for spec in specs), *waiting]
+    url, names = scheme + address, [*(spec.name for spec in specs), *waiting]
     if "http" in addresses:
         examples = (line for spec in specs if (line := _example(spec, url)))
         fallback = url + model_routes.path_of(names[0]) if names else f"{url}/v2"
@@ -58,14 +58,14 @@ def text(engine: Engine, ports: Ports, addresses: dict[str, str], console: bool)
 def _models(engine: Engine) -> list[str]:
     rows = []
     for (name, version, state, reason), model in engine.states():
-        kind = workers = "-"
+        platform = workers = "-"
         if model is not None:
-            kind = model.spec.platform
+            platform = model.spec.platform
             workers = str(model.size or "-")
         if state is not None:
-            why = reason and (engine.full_failure(name) or reason)
+            detail = reason and (engine.full_failure(name) or reason)
             shown = version and engine.version_name(name, version)
-            rows.append([name, shown or "-", kind, workers, terminal.state(state, why)])
+            rows.append([name, shown or "-", platform, workers, terminal.state(state, detail)])
     return terminal.table(["Model", "Version", "Kind", "Workers", "State"], rows) if rows else []
 
 
@@ -74,10 +74,8 @@ def _example(spec: ModelSpec, url: str) -> str | None:
         body = json.dumps({"model": spec.name, **api.asking("Hello")})
         return f"curl {shlex.quote(f'{url}/v1{api.path}')} -d {shlex.quote(body)}"
     if spec.payload:
-        target = model_routes.path_of(spec.name, "/endpoints") + "/invocations"
-        target = shlex.quote(
-            url + (target if spec.inputs else model_routes.path_of(spec.name, "/predictions"))
-        )
+        path = model_routes.path_of(spec.name, "/endpoints" if spec.inputs else "/predictions")
+        target = shlex.quote(f"{url}{path}/invocations" if spec.inputs else url + path)
         return f"curl {target} -H 'Content-Type: application/json' -d @request.json"
     if spec.inputs is None or "sequence_batching" in spec.config:
         return None
@@ -86,7 +84,7 @@ def _example(spec: ModelSpec, url: str) -> str | None:
     if any(t.datatype is None for t in required) or None in shapes:
         return None
     sizes = [[abs(size) for size in shape or ()] for shape in shapes]
-    if sum(map(math.prod, sizes)) > _MOST_ELEMENTS:
+    if sum(map(math.prod, sizes)) > _MAX_ELEMENTS:
         return None
     inputs = [
         {
@@ -99,10 +97,8 @@ def _example(spec: ModelSpec, url: str) -> str | None:
     ]
     action, body = "infer", json.dumps({"inputs": inputs})
     if spec.streams:
-        action, body = (
-            "generate_stream",
-            json.dumps({item["name"]: item["data"] for item in inputs}),
-        )
+        action = "generate_stream"
+        body = json.dumps({item["name"]: item["data"] for item in inputs})
     target = f"{url}{model_routes.path_of(spec.name)}/{action}"
     return f"curl {shlex.quote(target)} -d {shlex.quote(body)}"
 

@@ -10,23 +10,21 @@ if TYPE_CHECKING:
 
 HTTP, GRPC = "http/1.1", "h2"
 
-Named = tuple[str, str]  # a setting, and the file that it names
+FileSetting = tuple[str, str]  # a setting, and the file that it names
 
 
 def context(
     network: NetworkSettings,
     protocol: str,
-    identity: tuple[Named, Named] | None = None,
-    clients: Named | None = None,
+    identity: tuple[FileSetting, FileSetting] | None = None,
+    clients: FileSetting | None = None,
 ) -> "SSLContext | None":
-    """A port's TLS. Its `identity` and the authority of its `clients` win over the flags."""
+    """Build a port's TLS. Its `identity` and the authority of its `clients` win over the flags."""
     if identity is None:
         if not (network.tls_cert or network.tls_key):
             return None
-        identity = (
-            ("--tls-cert", network.tls_cert),
-            ("--tls-key", network.tls_key or network.tls_cert),
-        )
+        key_file = network.tls_key or network.tls_cert
+        identity = ("--tls-cert", network.tls_cert), ("--tls-key", key_file)
     if clients is None and network.tls_client_ca:
         clients = "--tls-client-ca", network.tls_client_ca
     from modelport.transport import tls
@@ -36,7 +34,7 @@ def context(
 
 
 def of_port(network: NetworkSettings, name: str) -> "SSLContext | None":
-    """The TLS of one of `modelport serve`'s ports. That of the metrics has none."""
+    """Build the TLS of one of `modelport serve`'s ports. The metrics port has none."""
     if name != "grpc":
         return None if name == "metrics" else context(network, HTTP)
     identity = clients = None
@@ -49,6 +47,6 @@ def of_port(network: NetworkSettings, name: str) -> "SSLContext | None":
 
 
 def check(network: NetworkSettings) -> None:
-    """No port must be left open by one who meant to lock it."""
+    """Reject TLS flags with no certificate, which would leave the ports unprotected."""
     if (network.tls_key or network.tls_client_ca) and not network.tls_cert:
         raise SetupError("--tls-key and --tls-client-ca need --tls-cert")

@@ -52,30 +52,30 @@ class GatewayOptions:
 @contextlib.contextmanager
 def open_log(as_json: bool) -> Iterator[AccessLog]:
     """Open the logs. access.log has the requests' lines, and the others have everything."""
-    everything = [console(2)]
-    every_sink = list(everything)
+    general_sinks = [console(2)]
+    all_sinks = list(general_sinks)
     if folder := os.environ.get("ENV_LOG_DIR"):
-        everything.append(log_file(Path(folder, f"serving-{os.getpid()}.log")))
-        every_sink = [*everything, log_file(Path(folder, "access.log"))]
+        general_sinks.append(log_file(Path(folder, f"serving-{os.getpid()}.log")))
+        all_sinks = [*general_sinks, log_file(Path(folder, "access.log"))]
     settings = LogSettings(log_format="json" if as_json else "ISO8601")
-    for sink in everything:
+    for sink in general_sinks:
         logs.attach(logging.StreamHandler(sink), settings)
-    access_log = AccessLog([sink.write for sink in every_sink], as_json)
+    access_log = AccessLog([sink.write for sink in all_sinks], as_json)
     try:
         yield access_log
     finally:
         access_log.flush()
-        for sink in every_sink:
+        for sink in all_sinks:
             sink.close()
 
 
 class GatewayServer:
-    """The server behind `modelport gateway`. Making one reads files, and may raise SetupError."""
+    """The server behind `modelport gateway`. Raises SetupError if the config is wrong."""
 
     def __init__(
         self, options: GatewayOptions, network: NetworkSettings, access_log: AccessLog
     ) -> None:
-        """Of the `network`, only TLS, the limits on connections and the workers count."""
+        """Only the TLS, the connection limits and `http_workers` of `network` are used."""
         certificates.check(network)
         self._network = network
         self._options = options
@@ -140,13 +140,12 @@ class GatewayServer:
             labels = ", ".join(upstream.label for upstream in model.upstreams)
             lines.append(f"  {model.name}: {clip(labels)}")
         key = ' -H "Authorization: Bearer $KEY"' if self._config.keys else ""
-        return "\n".join(
-            [*lines, "Try it:", f"  curl {shlex.quote(f'{reachable(url)}/v1/models')}{key}"]
-        )
+        target = shlex.quote(f"{reachable(url)}/v1/models")
+        return "\n".join([*lines, "Try it:", f"  curl {target}{key}"])
 
 
 def _config(options: GatewayOptions) -> GatewayConfig:
-    """Flags win over the config."""
+    """Read the config, and apply the flags over it."""
     config = litellm.read(Path(options.config)) if options.config else GatewayConfig()
     config.keys += keys.from_environment()
     config.timeout = options.timeout or config.timeout
@@ -156,9 +155,9 @@ def _config(options: GatewayOptions) -> GatewayConfig:
 
 
 def _is_loopback(host: str) -> bool:
-    """A name that is not known passes, since binding to it fails with the better reason."""
+    """Whether a host is loopback. An unknown name passes, since binding gives a better error."""
     try:
-        found = [] if host.startswith("/") else socket.getaddrinfo(host, None)
+        addresses = [] if host.startswith("/") else socket.getaddrinfo(host, None)
     except (OSError, UnicodeError):
         return True
-    return all(ipaddress.ip_address(each[4][0]).is_loopback for each in found)
+    return all(ipaddress.ip_address(each[4][0]).is_loopback for each in addresses)

@@ -27,9 +27,8 @@ async def listen(ports: Ports, builder: RouteBuilder, network: NetworkSettings) 
     ports.bind(_ports(network, host), network.limits())
     loopback = {name: listener.loopback for name, listener in ports.listeners.items()}
     routers = {name: builder.for_port(name, network, loopback[name]) for name in loopback}
-    connects = (
-        {"metrics": connector(routers.pop("metrics"), _NO_BODY)} if "metrics" in routers else {}
-    )
+    metrics = routers.pop("metrics", None)
+    connects = {} if metrics is None else {"metrics": connector(metrics, _NO_BODY)}
     if network.http_workers > 1:
         from modelport.server.frontends import serving
 
@@ -46,9 +45,8 @@ async def listen(ports: Ports, builder: RouteBuilder, network: NetworkSettings) 
 
 def _ports(network: NetworkSettings, host: str) -> Iterator[Port]:
     for name in ("sagemaker", "http", "grpc", "metrics"):
-        if getattr(network, f"allow_{name}") and not (
-            name == "metrics" and network.has_metrics_on_http
-        ):
+        is_on_http = name == "metrics" and network.has_metrics_on_http
+        if getattr(network, f"allow_{name}") and not is_on_http:
             yield Port(
                 name,
                 getattr(network, f"{name}_address") or host,

@@ -18,13 +18,14 @@ from modelport.engine.scheduling.cache import ResponseCache
 from modelport.engine.scheduling.model import EngineContext
 from modelport.formats.artifact import LoadOptions
 from modelport.formats.discovery import Catalog
-from modelport.formats.storage import archives, cache
+from modelport.formats.storage import cache
+from modelport.formats.storage.archives import ArchiveLimit
 from modelport.protocols.common.context import ServerContext
 from modelport.protocols.v2.service import V2Service
 from modelport.protocols.v2.shared_memory import SharedMemoryRegions
 from modelport.server import banner, listening, sagemaker_env, triton_settings
 from modelport.server.ports import Ports
-from modelport.server.routes import RouteBuilder, web_rules
+from modelport.server.routes import RouteBuilder, header_rules
 from modelport.server.sagemaker_env import Hosting
 from modelport.server.settings import NetworkSettings, Settings
 from modelport.system import memory, terminal
@@ -45,7 +46,7 @@ _MIN_BODY_MEMORY = 64 << 20
 
 
 class ModelServer:
-    """The engine with its ports. Making one scans for models, and may raise SetupError."""
+    """The engine with its ports. It scans for models when made, and may raise SetupError."""
 
     def __init__(
         self,
@@ -67,11 +68,10 @@ class ModelServer:
         )
         self._sources = sources = catalog.scan()
         default = hosting.default_model(catalog.hosted, sources, settings.on_demand)
-        self._first = _first_models(
-            settings, sources, [default] if hosting.artifact and default else []
-        )
+        hosted = [default] if hosting.artifact and default else []
+        self._initial = _initial_models(settings, sources, hosted)
         self.engine = Engine(catalog, settings.model_control_mode, options, context, on_demand)
-        self.engine.expect(sources, self._first)
+        self.engine.expect(sources, self._initial)
         self.samples = MetricSamples(self.engine.metrics)  # of TorchServe's handlers
         self.engine.worker_functions["metric_sample"] = self.samples.take
         if settings.allow_client_shm and sys.platform != "linux":
@@ -93,7 +93,7 @@ class ModelServer:
         return RouteBuilder(self.service, self._endpoint, keys.read(), self._recorder)
 
     def body_memory(self, setting: int | None) -> int:
-        """--max-body-memory. By default one model's full queue leaves as much for the others."""
+        """Return --max-body-memory. By default, a model's full queue leaves as much for others."""
         default = min(2 * self._settings.max_queue_bytes, memory.total() // 2 or DEFAULT_SIZE)
         return setting or max(default, _MIN_BODY_MEMORY)
 
@@ -105,7 +105,7 @@ class ModelServer:
         network = msgspec.structs.replace(network, max_body_memory=budget)
         try:
             if network.record:
-                secrets = (name for name, _ in web_rules(network)[0].values())
+                secrets = (name for name, _ in header_rules(network)[0].values())
                 self._recorder = Recorder(network.record, secrets, network.max_record_size)
             return await listening.listen(self.ports, self.routes(), network)
         except BaseException:
@@ -115,17 +115,17 @@ class ModelServer:
     async def start(self, network: NetworkSettings, on_loaded: Callable[[], None]) -> str | None:
         """Listen, and then load. Returns the banner, or None if the server cannot go on."""
         addresses = await self.listen(network)
-        async with terminal.ticking(lambda: banner.progress(self.engine, self._first)):
+        async with terminal.ticking(lambda: banner.progress(self.engine, self._initial)):
             if await self.load():
                 return None
         on_loaded()
         return banner.text(self.engine, self.ports, addresses, network.allow_console)
 
     async def load(self) -> dict[str, str]:
-        """Load the first models. Returns the failures that the server must stop for, by model."""
+        """Load the initial models. Returns the failures that the server must stop for, by model."""
         fatal = self._settings.exit_on_error
         threading.Thread(target=cache.remove_leftovers, name="modelport-files", daemon=True).start()
-        failures = await self.engine.start(self._sources, self._first, fatal)
+        failures = await self.engine.start(self._sources, self._initial, fatal)
         self.engine.start_polling(self._settings.repository_poll_secs, failures)
         return failures if fatal else {}
 
@@ -159,7 +159,7 @@ class ModelServer:
 
 
 def _reloading(settings: Settings) -> Settings:
-    """The settings of --reload: quick polling, under which a failed load waits for its fix."""
+    """Return the settings of --reload: quick polling, and no exit if a model fails to load."""
     if settings.on_demand or settings.model_control_mode == "explicit":
         raise SetupError("--reload goes with neither --on-demand nor the `explicit` mode")
     return msgspec.structs.replace(
@@ -185,8 +185,8 @@ def _loads_by_name(settings: Settings) -> bool:
     return settings.model_control_mode == "explicit" or settings.on_demand
 
 
-def _first_models(settings: Settings, names: Collection[str], hosted: list[str]) -> list[str]:
-    """The models that load at start."""
+def _initial_models(settings: Settings, names: Collection[str], hosted: list[str]) -> list[str]:
+    """Return the models that load at start."""
     if not _loads_by_name(settings):
         if not names:
             log.warning("There are no models to serve")
@@ -207,9 +207,7 @@ def load_options(settings: Settings, hosting: Hosting) -> LoadOptions:
         auto_complete=not settings.disable_auto_complete_config,
         config_name=settings.model_config_name,
         backend_config=triton_settings.backend_config(settings.backend_config),
-        archive_limit=archives.ArchiveLimit(
-            settings.max_archive_size, settings.max_archive_entries
-        ),
+        archive_limit=ArchiveLimit(settings.max_archive_size, settings.max_archive_entries),
         many_models=settings.on_demand or hosting.endpoint.multi_model,
         reload=settings.reload,
         auto_truncate=settings.auto_truncate,

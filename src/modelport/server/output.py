@@ -12,22 +12,22 @@ from collections.abc import Callable, Iterator
 from modelport.engine.workers import prestart
 from modelport.telemetry.background_writer import BackgroundWriter, console
 
-_LAST_WAIT = 0.5  # seconds; a process that a model started may keep our pipe open
+_FLUSH_TIMEOUT = 0.5  # seconds; a process that a model started may keep our pipe open
 
 
 @contextlib.contextmanager
 def relayed() -> Iterator[None]:
-    """For a command. Meanwhile its pipes, and its workers' terminal, lead to threads that read.
+    """Relay a command's piped output, and its workers' terminal output, through threads.
 
     The server itself keeps the terminal, for its lines of progress.
     """
     with contextlib.ExitStack() as stack:
-        for numbers in _outputs(_is_pipe):
-            outer = os.dup(numbers[0])
-            writer = stack.enter_context(_relay(outer))
-            for number in numbers:
-                os.dup2(writer, number)
-                stack.callback(os.dup2, outer, number)
+        for descriptors in _outputs(_is_pipe):
+            target = os.dup(descriptors[0])
+            writer = stack.enter_context(_relay(target))
+            for descriptor in descriptors:
+                os.dup2(writer, descriptor)
+                stack.callback(os.dup2, target, descriptor)
             stack.callback(sys.stdout.flush)
         _relay_workers(stack, os.isatty)
         yield
@@ -35,46 +35,47 @@ def relayed() -> Iterator[None]:
 
 @functools.cache
 def relay_for_workers() -> None:
-    """For a server inside a program, whose own output stays as it is. It lasts until the exit."""
+    """Relay only the workers' output, until the exit. It is for a server inside a program."""
     stack = contextlib.ExitStack()
-    _relay_workers(stack, lambda number: os.isatty(number) or _is_pipe(number))
+    _relay_workers(stack, lambda descriptor: os.isatty(descriptor) or _is_pipe(descriptor))
     atexit.register(stack.close)
 
 
 def _relay_workers(stack: contextlib.ExitStack, may_block: Callable[[int], bool]) -> None:
-    for numbers in _outputs(may_block):
-        prestart.worker_output |= dict.fromkeys(numbers, stack.enter_context(_relay(numbers[0])))
+    for descriptors in _outputs(may_block):
+        writer = stack.enter_context(_relay(descriptors[0]))
+        prestart.worker_output |= dict.fromkeys(descriptors, writer)
     stack.callback(prestart.worker_output.clear)
 
 
-def _outputs(chosen: Callable[[int], bool]) -> list[list[int]]:
-    """Standard output and error. Where both are one they stay one, so lines keep their order."""
+def _outputs(is_wanted: Callable[[int], bool]) -> list[list[int]]:
+    """Group standard output and error by their file, so that a shared one keeps its order."""
     groups: dict[tuple[int, int], list[int]] = {}
-    for number in (1, 2):
+    for descriptor in (1, 2):
         with contextlib.suppress(OSError):
-            status = os.fstat(number)
-            if chosen(number):
-                groups.setdefault((status.st_dev, status.st_ino), []).append(number)
+            status = os.fstat(descriptor)
+            if is_wanted(descriptor):
+                groups.setdefault((status.st_dev, status.st_ino), []).append(descriptor)
     return list(groups.values())
 
 
-def _is_pipe(number: int) -> bool:
-    mode = os.fstat(number).st_mode
+def _is_pipe(descriptor: int) -> bool:
+    mode = os.fstat(descriptor).st_mode
     return stat.S_ISFIFO(mode) or stat.S_ISSOCK(mode)
 
 
 @contextlib.contextmanager
-def _relay(outer: int) -> Iterator[int]:
-    """Gives a pipe that never fills. What is written to it goes on to `outer`, or is dropped."""
+def _relay(target: int) -> Iterator[int]:
+    """Yield a pipe that never fills. What is written to it goes to `target`, or is dropped."""
     reader, writer = os.pipe()
-    sink = console(outer)
+    sink = console(target)
     pump = threading.Thread(target=_pump, args=(reader, sink), name="modelport-log", daemon=True)
     pump.start()
     try:
         yield writer
     finally:
         os.close(writer)
-        pump.join(_LAST_WAIT)
+        pump.join(_FLUSH_TIMEOUT)
         sink.close()
 
 

@@ -41,7 +41,7 @@ class Ports:
         self._frontends: FrontendPool | None = None
 
     def bind(self, ports: Iterable[Port], limits: ConnectionLimits) -> None:
-        """Raises SetupError. All ports share one budget for bodies."""
+        """Bind the ports, which share one budget for bodies. Raises SetupError."""
         bodies = BodyBudget(limits.max_body_memory or DEFAULT_SIZE)
         for port in ports:
             listener = Listener(port.host, port.number, port.setting, limits, bodies, port.shared)
@@ -59,7 +59,7 @@ class Ports:
                 listener.hand_off(partial(frontends.take, name))
 
     def url(self, name: str) -> str:
-        """Of an HTTP port, as it was bound."""
+        """Return the URL of an HTTP port, as it was bound."""
         address = self.listeners[name].address
         scheme = "https://" if self.bound[name].tls else "http://"
         return address if address.startswith("unix:") else scheme + address
@@ -80,5 +80,5 @@ class Ports:
 
 
 def reachable(url: str) -> str:
-    """A URL or an address, with loopback in the place of "any address"."""
+    """Return a URL or an address, with loopback in the place of "any address"."""
     return re.sub(r"(^|//)0\.0\.0\.0:", r"\g<1>127.0.0.1:", url).replace("[::]:", "[::1]:")

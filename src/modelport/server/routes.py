@@ -22,8 +22,8 @@ from modelport.protocols.v2.http import routes as v2
 from modelport.protocols.v2.http.generate import Generate
 from modelport.protocols.v2.http.infer import HttpInfer
 from modelport.protocols.v2.service import V2Service
-from modelport.server import triton_settings
 from modelport.server.settings import HttpSettings, NetworkSettings
+from modelport.server.triton_settings import Restrictions, header_pattern, restrictions
 from modelport.transport.auth.keys import ApiKey
 from modelport.transport.auth.policy import AccessPolicy, Area
 from modelport.transport.exchange import Application
@@ -41,7 +41,7 @@ _GZIP_LEVELS = {"none": 0, "low": 1, "medium": 6, "high": 9}
 
 @dataclass(frozen=True)
 class RouteBuilder:
-    """Puts the dialects' handlers into a router for each port of `modelport serve`."""
+    """The builder of each port's router in `modelport serve`, from the dialects' handlers."""
 
     service: V2Service
     endpoint: Endpoint
@@ -59,24 +59,25 @@ class RouteBuilder:
         metrics.add_routes(routes, self.service.context)
         return routes
 
-    def http(self, web: HttpSettings, loopback: bool, with_metrics: bool) -> Router:
-        context, (restricted, forwarded) = self.service.context, web_rules(web)
-        access = self._access(restricted, loopback, web.allow_remote_management)
-        routes, reader = Router(access), BodyReader(context, web.http_max_input_size, forwarded)
+    def http(self, settings: HttpSettings, loopback: bool, with_metrics: bool) -> Router:
+        context, (restricted, forwarded) = self.service.context, header_rules(settings)
+        access = self._access(restricted, loopback, settings.allow_remote_management)
+        routes = Router(access)
+        reader = BodyReader(context, settings.http_max_input_size, forwarded)
         v2.add_routes(routes, self.service, reader)
         handlers = _v2_handlers(self.service, reader)
         sagemaker.add_routes(routes, context, reader, handlers, self.endpoint, own_port=False)
         self._add_body_routes(routes, access, reader)
         if with_metrics:
             metrics.add_routes(routes, context)
-        if web.allow_console:
+        if settings.allow_console:
             console.add_routes(routes, access, context.engine)
         self._describe(routes)
         return routes
 
     def _sagemaker(self, network: NetworkSettings, loopback: bool) -> Router:
-        """The platform loads models from beyond loopback, and has no key to give."""
-        context, (restricted, forwarded) = self.service.context, web_rules(network)
+        """Build SageMaker's port. The platform loads models from beyond loopback, with no key."""
+        context, (restricted, forwarded) = self.service.context, header_rules(network)
         is_open = not loopback or network.allow_remote_management
         routes = Router(self._access(restricted, loopback, is_open))
         reader = BodyReader(context, network.http_max_input_size, forwarded)
@@ -87,7 +88,7 @@ class RouteBuilder:
 
     def grpc(self, network: NetworkSettings, loopback: bool) -> GrpcRouter:
         context = self.service.context
-        restricted = triton_settings.restrictions(
+        restricted = restrictions(
             "--grpc-restricted-protocol", network.grpc_restricted_protocol, "triton-grpc-protocol-"
         )
         methods = GrpcRouter(
@@ -111,16 +112,12 @@ class RouteBuilder:
         routes.add("GET", "/openapi.json", describe, Area.METADATA)
 
     def _access(
-        self,
-        restricted: dict[Area, tuple[str, str]],
-        loopback: bool,
-        is_open: bool,
-        code: Code = Code.FORBIDDEN,
+        self, restricted: Restrictions, loopback: bool, is_open: bool, code: Code = Code.FORBIDDEN
     ) -> AccessPolicy:
         return AccessPolicy(self.keys, restricted, loopback, is_open, code, recorder=self.recorder)
 
     def _add_body_routes(self, routes: Router, access: AccessPolicy, reader: BodyReader) -> None:
-        """TorchServe's predictions, KServe v1 and OpenAI's routes."""
+        """Add TorchServe's predictions, KServe v1 and OpenAI's routes."""
         lookup = EngineLookup(self.service.context)
         predictor = body_predictor(self.service, reader, bool(access.keys))
         predictions, kserve = Router(access), Router(access)
@@ -136,7 +133,7 @@ class RouteBuilder:
 
 
 def body_predictor(service: V2Service, reader: BodyReader, keyed: bool) -> Predictor:
-    """Models that are no archives read a body as they do on /invocations."""
+    """Make a predictor in which models that are not archives read a body as on /invocations."""
     return Predictor(reader, Invoker(reader, _v2_handlers(service, reader)).invoke, keyed)
 
 
@@ -148,23 +145,19 @@ def _v2_handlers(service: V2Service, reader: BodyReader) -> V2Handlers:
 def connector(
     router: Router | GrpcRouter, limit: BodyLimit, to: Application | None = None
 ) -> Connect:
-    """The factory of a port's connections. HTTP requests go `to` another application, if set."""
+    """Make the factory of a port's connections. HTTP requests go `to` an application, if set."""
     if isinstance(router, GrpcRouter):
         return partial(http2_call.connection, router)
     return partial(Http1Connection, to or router, limit, routes=router)
 
 
 def forwarded_metadata(network: NetworkSettings) -> re.Pattern[str] | None:
-    return triton_settings.header_pattern(
-        "--grpc-header-forward-pattern", network.grpc_header_forward_pattern
-    )
+    return header_pattern("--grpc-header-forward-pattern", network.grpc_header_forward_pattern)
 
 
-def web_rules(web: HttpSettings) -> tuple[dict[Area, tuple[str, str]], re.Pattern[str] | None]:
-    """The restricted areas, and the headers to forward. Raises SetupError."""
+def header_rules(http: HttpSettings) -> tuple[Restrictions, re.Pattern[str] | None]:
+    """Parse the restricted areas, and the pattern of headers to forward. Raises SetupError."""
     return (
-        triton_settings.restrictions("--http-restricted-api", web.http_restricted_api),
-        triton_settings.header_pattern(
-            "--http-header-forward-pattern", web.http_header_forward_pattern
-        ),
+        restrictions("--http-restricted-api", http.http_restricted_api),
+        header_pattern("--http-header-forward-pattern", http.http_header_forward_pattern),
     )

@@ -15,23 +15,26 @@ log = logging.getLogger(__name__)
 
 # It opens the ports and loads. It returns the banner, or None if the server cannot go on.
 Start = Callable[[], Coroutine[Any, Any, str | None]]
-_ENOUGH, _TOO_MANY = 5000, 200_000  # objects made since the last collection, and still alive
-_EVERY = 0.25  # seconds
+_GC_MIN_OBJECTS = 5000  # made since the last collection and still alive, for the timer to collect
+_GC_MAX_OBJECTS = 200_000  # at which Python collects without waiting for the timer
+_GC_INTERVAL = 0.25  # seconds
 
 
 class Stoppable(Protocol):
+    """A server that `run` can drain and stop."""
+
     async def drain(self) -> bool:
-        """Returns whether every accepted request was answered in time."""
+        """Take no new requests. Returns whether the open ones ended in time."""
 
     async def stop(self) -> None: ...
 
 
 async def run(server: Stoppable, start: Start, on_ready: Callable[[], None] = lambda: None) -> int:
-    """Returns the exit status. Raises SetupError if a port cannot be opened."""
-    stopping, impatient = asyncio.Event(), asyncio.Event()  # the first signal, and a second
+    """Serve until a signal, and return the exit status. Raises SetupError for a port that fails."""
+    stopping, forced = asyncio.Event(), asyncio.Event()  # the first signal, and a second
 
     def signalled() -> None:
-        (impatient if stopping.is_set() else stopping).set()
+        (forced if stopping.is_set() else stopping).set()
 
     for number in (signal.SIGINT, signal.SIGTERM):
         asyncio.get_running_loop().add_signal_handler(number, signalled)
@@ -46,14 +49,14 @@ async def run(server: Stoppable, start: Start, on_ready: Callable[[], None] = la
         with suppress(OSError):  # its terminal may have closed while the models loaded
             print(starting.result(), flush=True)
         on_ready()
-        pace()
+        schedule_gc()
 
         await stopping.wait()
         log.info("Stopping: requests in flight may finish")
         draining = asyncio.create_task(server.drain())
-        if await _unless(impatient, draining) and draining.result():
+        if await _unless(forced, draining) and draining.result():
             return 0
-        log.warning("Stopping with requests unanswered; --exit-timeout-secs sets how long they get")
+        log.warning("Stopping with requests still open; --exit-timeout-secs sets how long they get")
         return 1
     finally:
         await server.stop()
@@ -72,26 +75,26 @@ async def _unless(event: asyncio.Event, task: asyncio.Task[object]) -> bool:
 
 
 def allow_files(wanted: int) -> int:
-    """Each connection is one, and the usual soft limit is only 1024. Returns the new limit."""
+    """Raise the limit on open files, often only 1024, and return it. Each connection is one."""
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     with suppress(ValueError, OSError):
         resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, wanted)), hard))
     return resource.getrlimit(resource.RLIMIT_NOFILE)[0]
 
 
-def pace() -> None:
-    """Call it once start-up is over.
+def schedule_gc() -> None:
+    """Collect garbage on a timer from now on. Call it once start-up is over.
 
     Requests in flight are no garbage, and with 1,000 connections walking them again and again costs
-    a quarter of the rate. So collections go by the clock.
+    a quarter of the rate.
     """
     gc.freeze()
-    gc.set_threshold(_TOO_MANY)
-    _look(asyncio.get_running_loop())
+    gc.set_threshold(_GC_MAX_OBJECTS)
+    _collect_if_due(asyncio.get_running_loop())
 
 
-def _look(loop: asyncio.AbstractEventLoop) -> None:
+def _collect_if_due(loop: asyncio.AbstractEventLoop) -> None:
     young, middle, old = gc.get_count()
-    if young > _ENOUGH:
+    if young > _GC_MIN_OBJECTS:
         gc.collect(2 if old >= 10 else 1 if middle >= 10 else 0)
-    loop.call_later(_EVERY, _look, loop)
+    loop.call_later(_GC_INTERVAL, _collect_if_due, loop)

@@ -16,6 +16,7 @@ from modelport.protocols.sagemaker.endpoint import Endpoint
 from modelport.server.settings import Settings
 
 _LEVELS = {"DEBUG": 10, "INFO": 20, "WARN": 30, "WARNING": 30, "ERROR": 40, "CRITICAL": 50}
+_INFERENCE_TYPES = ("infer", "generate", "generate_stream")
 
 
 class Hosting(NamedTuple):
@@ -26,7 +27,7 @@ class Hosting(NamedTuple):
     artifact: Path | None  # /opt/ml/model, in a container with one model
 
     def default_model(self, hosted: list[str], names: Collection[str], on_demand: bool) -> str:
-        """The model behind /invocations, if that is known. `hosted` are the artifact's models."""
+        """Return the model behind /invocations, or "". `hosted` are the artifact's models."""
         named, variable = self.endpoint.default_model, "SAGEMAKER_TRITON_DEFAULT_MODEL_NAME"
         if self.endpoint.multi_model:
             return ""
@@ -42,7 +43,7 @@ class Hosting(NamedTuple):
 
 
 def read(settings: Settings, is_container: bool = False) -> Hosting:
-    """In a container, --model-name picks the model of its repository that responds."""
+    """Read the variables. In a container, --model-name picks the model behind /invocations."""
     endpoint = _endpoint()
     if is_container and settings.model_name:
         endpoint = replace(endpoint, default_model=settings.model_name)
@@ -66,10 +67,7 @@ def _endpoint() -> Endpoint:
         multi_model=multi_model,
         default_model=text("SAGEMAKER_TRITON_DEFAULT_MODEL_NAME"),
         ping_mode=_choice(ping_modes, ("ready", "live")) or ("live" if multi_model else "ready"),
-        inference_type=_choice(
-            ("SAGEMAKER_TRITON_INFERENCE_TYPE",), ("infer", "generate", "generate_stream")
-        )
-        or "infer",
+        inference_type=_choice(("SAGEMAKER_TRITON_INFERENCE_TYPE",), _INFERENCE_TYPES) or "infer",
         default_accept=text("SAGEMAKER_DEFAULT_INVOCATIONS_ACCEPT"),
         max_payload_mb=6 if payload is None else payload,
         batch=switch("SAGEMAKER_BATCH"),
@@ -77,23 +75,23 @@ def _endpoint() -> Endpoint:
     )
 
 
-def _script(alone: bool, trusted: bool) -> ScriptOptions:
-    """A model that has the machine `alone` gets a worker on each core, as in the toolkit."""
+def _script(is_only_model: bool, trusted: bool) -> ScriptOptions:
+    """Read script mode's options. As in the toolkit, an only model gets a worker on each core."""
     submitted = text("SAGEMAKER_SUBMIT_DIRECTORY")
     workers = number(
         "SAGEMAKER_TS_MIN_WORKERS",
         "SAGEMAKER_MODEL_SERVER_WORKERS",
         "SAGEMAKER_NUM_MODEL_WORKERS",
-        most=1024,
+        max_value=1024,
     )
     return ScriptOptions(
         program=text("SAGEMAKER_PROGRAM"),
         submitted=Submitted(submitted, root()) if submitted else None,
         framework=_choice(("MODELPORT_SAGEMAKER_FRAMEWORK",), FRAMEWORKS),
-        hub_model=alone and bool(text("HF_MODEL_ID")),
+        hub_model=is_only_model and bool(text("HF_MODEL_ID")),
         task=text("HF_TASK"),
         trusted=trusted or text("HF_TRUST_REMOTE_CODE").lower() in ("1", "true", "yes", "on"),
-        workers=workers or (0 if alone else None),
+        workers=workers or (0 if is_only_model else None),
         timeout=number(
             "SAGEMAKER_TS_RESPONSE_TIMEOUT",
             "SAGEMAKER_MODEL_SERVER_TIMEOUT_SECONDS",
@@ -110,7 +108,7 @@ def log_level() -> int:
 
 
 def text(name: str) -> str:
-    """The SDK passes some values on in JSON's quotes."""
+    """Read a variable, without the JSON quotes that the SDK puts on some values."""
     value = os.environ.get(name, "").strip()
     return value[1:-1] if re.fullmatch(r'"[^"]*"', value) else value
 
@@ -119,11 +117,11 @@ def switch(name: str) -> bool:
     return bool(units.boolean(_choice((name,), ("true", "false", "1", "0"))))
 
 
-def number(*names: str, most: int = 10**9) -> int | None:
-    """The first of these that is set."""
+def number(*names: str, max_value: int = 10**9) -> int | None:
+    """Read the first of these variables that is set, as a whole number."""
     for name in filter(text, names):
-        if not re.fullmatch(r"[0-9]{1,10}", text(name)) or int(text(name)) > most:
-            limit = f" up to {most}" if most < 10**9 else ""
+        if not re.fullmatch(r"[0-9]{1,10}", text(name)) or int(text(name)) > max_value:
+            limit = f" up to {max_value}" if max_value < 10**9 else ""
             raise SetupError(f"{name} is `{clip(text(name))}`; expected a whole number{limit}")
         return int(text(name))
     return None

@@ -14,7 +14,7 @@ from modelport.transport.limits import ConnectionLimits
 
 
 class Flag(NamedTuple):
-    """A setting's place and text in `--help`. Its type and range say how its value is read."""
+    """A setting's place and text in `--help`. Its type and range decide how its value is read."""
 
     group: str
     help: str
@@ -28,7 +28,7 @@ BARE, OPTIONAL = "bare", "optional"  # as a metavar: a switch that takes no valu
 
 _Count = Annotated[int, Meta(ge=1)]
 _Seconds = Annotated[float, Meta(ge=0, le=1e9)]
-_SomeSeconds = Annotated[float, Meta(gt=0, le=1e9)]
+_PositiveSeconds = Annotated[float, Meta(gt=0, le=1e9)]
 _Texts = tuple[str, ...]
 _Port = Annotated[int, Meta(ge=0, le=65535), Flag(NETWORK, "0 picks a free port")]
 _Host = Annotated[
@@ -42,7 +42,7 @@ _Restricted = Annotated[
 
 
 class Settings(msgspec.Struct, frozen=True, kw_only=True):
-    """Which models a server loads, and the limits on each."""
+    """The settings for which models a server loads, and the limits on each."""
 
     model_repository: Annotated[_Texts, Flag(MODELS, "a Triton repository, or its URL", "DIR")] = ()
     model_control_mode: Annotated[
@@ -67,7 +67,7 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
         Flag(MODELS, "with that, unload the least recently used to stay within", "SIZE"),
     ] = None
     idle_unload: Annotated[
-        _SomeSeconds | None,
+        _PositiveSeconds | None,
         Flag(MODELS, "with that, unload a model that has had no request for so long"),
     ] = None
     instances: Annotated[
@@ -148,7 +148,7 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
 
 
 class HttpSettings(msgspec.Struct, frozen=True, kw_only=True):
-    """What applies to HTTP, on a port of ours or in an ASGI app."""
+    """The settings of HTTP, on a port of ours or in an ASGI app."""
 
     allow_console: Annotated[bool, Flag(NETWORK, "serve the console at /ui")] = True
     http_header_forward_pattern: _Forwarded = ""
@@ -229,11 +229,11 @@ class NetworkSettings(HttpSettings, frozen=True, kw_only=True):
         _Count, Flag(CONNECTIONS, "requests that may wait on one connection")
     ] = ConnectionLimits.max_pipelined_requests
     stall_timeout: Annotated[
-        _SomeSeconds, Flag(CONNECTIONS, "for which a client may hardly send, or not read")
+        _PositiveSeconds, Flag(CONNECTIONS, "for which a client may hardly send, or not read")
     ] = ConnectionLimits.stall_timeout
-    keep_alive: Annotated[_SomeSeconds, Flag(CONNECTIONS, "for which a connection may idle")] = (
-        ConnectionLimits.keep_alive
-    )
+    keep_alive: Annotated[
+        _PositiveSeconds, Flag(CONNECTIONS, "for which a connection may idle")
+    ] = ConnectionLimits.keep_alive
     record: Annotated[str, Flag(LOG, "write requests there, for `modelport replay`", "FILE")] = ""
     max_record_size: Annotated[_Count, Flag(LOG, "stop recording at this size", "SIZE")] = 1 << 30
 

@@ -10,6 +10,8 @@ from modelport.transport.auth.policy import Area
 
 log = logging.getLogger(__name__)
 
+Restrictions = dict[Area, tuple[str, str]]  # the header that each area needs, and its value
+
 _BACKEND_SETTINGS = {  # each with its backend; None for any
     "default-max-batch-size": None,
     "intra_op_thread_count": "onnxruntime",
@@ -24,7 +26,7 @@ _TRACE_SETTINGS = {
 
 
 def backend_config(values: Iterable[str]) -> dict[tuple[str, str], str]:
-    """By backend and setting."""
+    """Parse --backend-config into values by backend and setting."""
     settings = _triples("--backend-config", "BACKEND", values)
     for (backend, name), value in settings.items():
         if name == "default-max-batch-size":
@@ -35,44 +37,42 @@ def backend_config(values: Iterable[str]) -> dict[tuple[str, str], str]:
 
 
 def cache_size(values: Iterable[str]) -> int:
-    """In bytes; 0 for no cache."""
+    """Parse --cache-config into bytes; 0 for no cache."""
     size = 0
-    for (kind, name), value in _triples("--cache-config", "CACHE", values).items():
-        if (kind, name) == ("local", "size"):
+    for (cache, name), value in _triples("--cache-config", "CACHE", values).items():
+        if (cache, name) == ("local", "size"):
             size = _whole_number("--cache-config", name, value, 2**62)
         else:
-            _unused("--cache-config", kind, name)
+            _unused("--cache-config", cache, name)
     return size
 
 
 def trace_export(values: Collection[str]) -> Export | None:
-    """None unless the mode is `opentelemetry`."""
-    given = _triples("--trace-config", "MODE", values)
-    mode = given.pop(("", "mode"), "triton")
+    """Parse --trace-config for the mode `opentelemetry`; None in any other case."""
+    entries = _triples("--trace-config", "MODE", values)
+    mode = entries.pop(("", "mode"), "triton")
     if mode not in ("triton", "opentelemetry"):
         raise SetupError(f"--trace-config: `mode` is {mode!r}; expected triton or opentelemetry")
-    if mode == "triton" or given.pop(("", "level"), "").upper() == "OFF":
+    if mode == "triton" or entries.pop(("", "level"), "").upper() == "OFF":
         return None
-    url, rate = given.pop(("opentelemetry", "url"), None), given.pop(("", "rate"), None)
-    given.pop(("opentelemetry", "resource"), None)  # it may be repeated
-    for key in given:
+    url, rate = entries.pop(("opentelemetry", "url"), None), entries.pop(("", "rate"), None)
+    entries.pop(("opentelemetry", "resource"), None)  # it may be repeated
+    for key in entries:
         _unused("--trace-config", *key)
-    start = "opentelemetry,resource="
-    pairs = (
-        value.removeprefix(start).partition("=") for value in values if value.startswith(start)
-    )
-    every = None if rate is None else _whole_number("--trace-config", "rate", rate, 2**31)
-    return Export(url, {name: value for name, _, value in pairs}, every)
+    prefix = "opentelemetry,resource="
+    pairs = (v.removeprefix(prefix).partition("=") for v in values if v.startswith(prefix))
+    sample_rate = None if rate is None else _whole_number("--trace-config", "rate", rate, 2**31)
+    return Export(url, {name: value for name, _, value in pairs}, sample_rate)
 
 
 def trace_config(values: Collection[str]) -> tuple[str, dict[str, object]]:
-    """Of the mode `triton`: the file, and the first settings."""
-    given = _triples("--trace-config", "MODE", values)
-    file = given.pop(("triton", "file"), "")
-    if given.pop(("", "mode"), "triton") != "triton":
+    """Parse --trace-config for the mode `triton`: the file, and the initial settings."""
+    entries = _triples("--trace-config", "MODE", values)
+    file = entries.pop(("triton", "file"), "")
+    if entries.pop(("", "mode"), "triton") != "triton":
         return "", {}
     settings: dict[str, object] = {}
-    for key, value in given.items():
+    for key, value in entries.items():
         if key in _TRACE_SETTINGS:
             settings[_TRACE_SETTINGS[key]] = value
         else:
@@ -82,9 +82,9 @@ def trace_config(values: Collection[str]) -> tuple[str, dict[str, object]]:
     return file, settings
 
 
-def restrictions(flag: str, values: Iterable[str], prefix: str = "") -> dict[Area, tuple[str, str]]:
-    """Each area's header, which gets `prefix` in front, and its value."""
-    found: dict[Area, tuple[str, str]] = {}
+def restrictions(flag: str, values: Iterable[str], prefix: str = "") -> Restrictions:
+    """Parse a flag that restricts areas. Each header's name gets `prefix`."""
+    restricted: Restrictions = {}
     for value in values:
         match = re.fullmatch(r"([^:]+):([^=]+)=(.+)", value)
         if not match:  # the value is a secret, and is not shown
@@ -92,36 +92,34 @@ def restrictions(flag: str, values: Iterable[str], prefix: str = "") -> dict[Are
         for name in match[1].split(","):
             if name not in list(Area):
                 raise SetupError(f"{flag} has no area `{name}`; expected {listing(Area)}")
-            if name in found:
+            if name in restricted:
                 raise SetupError(f"{flag} names `{name}` twice")
-            found[Area(name)] = prefix + match[2], match[3]
-    return found
+            restricted[Area(name)] = prefix + match[2], match[3]
+    return restricted
 
 
 def header_pattern(flag: str, text: str) -> re.Pattern[str] | None:
-    """As in Triton, letter case counts only after `(?-i)`."""
+    """Compile a pattern of header names. As in Triton, case counts only after `(?-i)`."""
+    flags = 0 if text.startswith("(?-i)") else re.IGNORECASE
     try:
-        exact = text.startswith("(?-i)")
-        return (
-            re.compile(text[5:] if exact else text, 0 if exact else re.IGNORECASE) if text else None
-        )
+        return re.compile(text.removeprefix("(?-i)"), flags) if text else None
     except re.error as error:
         raise SetupError(f"{flag} is not a regular expression: {error}") from None
 
 
 def _triples(flag: str, what: str, values: Iterable[str]) -> dict[tuple[str, str], str]:
-    found = {}
+    settings = {}
     for value in values:
         match = re.fullmatch(r"(?:([^,=]*),)?([^,=]+)=(.*)", value)
         if not match:
             raise SetupError(f"{flag} takes {what},SETTING=VALUE, not {value!r}")
-        found[match[1] or "", match[2]] = match[3]
-    return found
+        settings[match[1] or "", match[2]] = match[3]
+    return settings
 
 
-def _whole_number(flag: str, name: str, text: str, most: int) -> int:
-    if not re.fullmatch(r"[0-9]{1,19}", text) or int(text) > most:
-        raise SetupError(f"{flag}: `{name}` is {text!r}; expected a whole number from 0 to {most}")
+def _whole_number(flag: str, name: str, text: str, limit: int) -> int:
+    if not re.fullmatch(r"[0-9]{1,19}", text) or int(text) > limit:
+        raise SetupError(f"{flag}: `{name}` is {text!r}; expected a whole number from 0 to {limit}")
     return int(text)
 
 

@@ -22,10 +22,12 @@ _CODES = {code.value[0]: code for code in grpc.StatusCode}
 
 
 class Rpc(NamedTuple):
+    """A gRPC method, and which of its sides stream."""
+
     service: str
     name: str
-    many_in: bool
-    many_out: bool
+    client_streaming: bool
+    server_streaming: bool
 
 
 class Raw(NamedTuple):
@@ -47,30 +49,32 @@ def rpcs() -> list[Rpc]:
 
 
 def register(server: Any) -> None:
-    """Serve puts its own handlers in, and keeps only each one's kind."""
+    """Register the services. Serve puts its own handlers in, and keeps only which sides stream."""
     for service in _SERVICES:
         handlers = {}
         for rpc in (each for each in rpcs() if each.service == service):
-            kind = "_".join("stream" if many else "unary" for many in (rpc.many_in, rpc.many_out))
-            handlers[rpc.name] = getattr(grpc, f"{kind}_rpc_method_handler")(None, Raw)
+            sides = rpc.client_streaming, rpc.server_streaming
+            cardinality = "_".join("stream" if streams else "unary" for streams in sides)
+            handlers[rpc.name] = getattr(grpc, f"{cardinality}_rpc_method_handler")(None, Raw)
         server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler(service, handlers)])
 
 
 def method(rpc: Rpc) -> Callable[..., Any]:
-    """For a deployment that has `loop_thread` and `methods`."""
+    """Make the method for an RPC, of a deployment that has `loop_thread` and `methods`."""
 
-    async def many(self: Any, request: Any, grpc_context: Any) -> AsyncIterator[Raw]:
+    async def streaming(self: Any, request: Any, grpc_context: Any) -> AsyncIterator[Raw]:
         pending = _ProxiedCall(self.loop_thread, self.methods, rpc, grpc_context)
         async with contextlib.aclosing(pending.responses(request)) as responses:
             async for response in responses:
                 yield response
 
-    async def one(self: Any, request: Any, grpc_context: Any) -> Raw:
-        return [Raw(b""), *[response async for response in many(self, request, grpc_context)]][-1]
+    async def unary(self: Any, request: Any, grpc_context: Any) -> Raw:
+        responses = [response async for response in streaming(self, request, grpc_context)]
+        return responses[-1] if responses else Raw(b"")
 
-    chosen = many if rpc.many_out else one
-    chosen.__name__ = rpc.name
-    return chosen
+    handler = streaming if rpc.server_streaming else unary
+    handler.__name__ = rpc.name
+    return handler
 
 
 class _ProxiedCall:
@@ -98,9 +102,9 @@ class _ProxiedCall:
         )
 
     async def responses(self, request: Any) -> Any:
-        many_in = self._rpc.many_in
-        self._forward("on_open", None if many_in else request.data)
-        reading = asyncio.create_task(self._read(request)) if many_in else None
+        client_streaming = self._rpc.client_streaming
+        self._forward("on_open", None if client_streaming else request.data)
+        reading = asyncio.create_task(self._read(request)) if client_streaming else None
         try:
             while True:
                 action, *arguments = await self._actions.get()

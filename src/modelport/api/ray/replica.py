@@ -16,31 +16,31 @@ from modelport.server import settings
 # Serve's own limit of 5 would leave nothing to batch. But a proxy fills the replicas on its own
 # node before it asks another, so a far higher one would leave those idle.
 _ONGOING, _TARGET = 64, 32
-_MOST_REPLICAS = 8
+_MAX_REPLICAS = 8
 
 
 class Replica:
     """A Ray Serve replica with a Server of its own."""
 
     async def __init__(  # type: ignore[misc]
-        self, paths: list[str], options: dict[str, Any], web: dict[str, Any]
+        self, paths: list[str], options: dict[str, Any], http_options: dict[str, Any]
     ) -> None:
-        logs, own = logging.getLogger("modelport"), logging.getLogger("ray.serve")
+        logs, ray_logger = logging.getLogger("modelport"), logging.getLogger("ray.serve")
         logs.setLevel(logging.INFO)
-        logs.handlers, logs.propagate = list(own.handlers), False
+        logs.handlers, logs.propagate = list(ray_logger.handlers), False
         self._server = await Server(*paths, **{**options, "stateless": True}).start_async()
-        self._web = web
+        self._http_options = http_options
         self.loop_thread = self._server._loop_thread
-        network = settings.read(settings.NetworkSettings, web)
+        network = settings.read(settings.NetworkSettings, http_options)
         self.methods = self.loop_thread.call(
             lambda server: server.routes().grpc(network, loopback=False)
         ).result()
 
     def __serve_build_asgi_app__(self) -> Any:
-        return self._server.asgi(**self._web)
+        return self._server.asgi(**self._http_options)
 
     def check_health(self) -> None:
-        """A model that is down is the engine's to recover, and a new replica would do no better."""
+        """Fail if the engine has stopped. A new replica would not fix a model that is down."""
         if not self._server.is_live():
             raise RuntimeError("the engine has stopped")
 
@@ -54,14 +54,14 @@ for _rpc in calls.rpcs():
 
 
 def bind(args: Mapping[str, Any]) -> Any:
-    given = {name.replace("-", "_"): value for name, value in args.items()}
-    paths = given.pop("paths", [])
+    values = {name.replace("-", "_"): value for name, value in args.items()}
+    paths = values.pop("paths", [])
     paths = [str(path) for path in (paths if isinstance(paths, list | tuple) else [paths])]
-    web = {
-        name: given.pop(name) for name in settings.HttpSettings.__struct_fields__ if name in given
-    }
+    http_names = settings.HttpSettings.__struct_fields__
+    http_options = {name: values.pop(name) for name in http_names if name in values}
     try:
-        options, web = _typed(settings.Settings, given), _typed(settings.HttpSettings, web)
+        options = _typed(settings.Settings, values)
+        http_options = _typed(settings.HttpSettings, http_options)
         if not (paths or options.get("model_repository")):
             raise SetupError("nothing to serve; give `paths` or `model_repository`")
     except SetupError as error:
@@ -72,25 +72,25 @@ def bind(args: Mapping[str, Any]) -> Any:
         max_ongoing_requests=_ONGOING,
         autoscaling_config={
             "min_replicas": 1,
-            "max_replicas": _MOST_REPLICAS,
+            "max_replicas": _MAX_REPLICAS,
             "target_ongoing_requests": _TARGET,
         },
         graceful_shutdown_timeout_s=options.get("exit_timeout_secs", 30),
     )
-    return deployment.bind(paths, options, web)
+    return deployment.bind(paths, options, http_options)
 
 
-def _typed(kind: Any, given: dict[str, Any]) -> dict[str, Any]:
-    """`serve run` gives every value as text. Raises SetupError."""
+def _typed(group: Any, values: dict[str, Any]) -> dict[str, Any]:
+    """Check options, parsing those that `serve run` passed as text. Raises SetupError."""
     typed = {}
-    for name, value in given.items():
+    for name, value in values.items():
         try:
-            settings.read(kind, {name: value})
+            settings.read(group, {name: value})
             typed[name] = value
         except SetupError as error:
             try:
                 typed[name] = json.loads(value.lower())
             except (AttributeError, ValueError):
                 raise error from None
-    settings.read(kind, typed)
+    settings.read(group, typed)
     return typed

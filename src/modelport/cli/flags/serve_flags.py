@@ -4,15 +4,14 @@ import argparse
 from typing import Any, Literal, get_args, get_origin
 
 import msgspec
+from msgspec.structs import asdict
 
 from modelport.cli.flags import values
 from modelport.server import settings
 from modelport.server.settings import ACCESS, CONNECTIONS, LIMITS, LOG, MODELS, NETWORK, WORKERS
 from modelport.telemetry.json_lines import FORMATS
 
-_DEFAULTS = msgspec.structs.asdict(settings.Settings()) | msgspec.structs.asdict(
-    settings.NetworkSettings()
-)
+_DEFAULTS = asdict(settings.Settings()) | asdict(settings.NetworkSettings())
 _PARSERS = {"DEVICE": values.device, "FIRST-LAST": values.port_range}
 _ALIASES = {"model_repository": ["--model-store"]}
 
@@ -41,7 +40,7 @@ def add_groups(parser: argparse.ArgumentParser, *titles: str) -> Any:
 
 
 def add_setting(group: Any, name: str) -> None:
-    """A flag that is not given is None, so that the default of its setting holds."""
+    """Add a setting's flag. It is None unless passed, so that the setting's default holds."""
     annotation, default = settings.TYPES[name], _DEFAULTS[name]
     _, text, metavar = annotation.__metadata__[-1]
     if isinstance(default, tuple):
@@ -49,10 +48,10 @@ def add_setting(group: Any, name: str) -> None:
     elif default not in (None, "") and metavar != settings.BARE:
         text += f" (default: {str(default).lower()})"
     names = "--" + name.replace("_", "-"), *_ALIASES.get(name, ())
-    group.add_argument(*names, help=text, **_how_to_read(annotation, metavar))
+    group.add_argument(*names, help=text, **_parser_options(annotation, metavar))
 
 
-def _how_to_read(annotation: Any, metavar: str) -> dict[str, Any]:
+def _parser_options(annotation: Any, metavar: str) -> dict[str, Any]:
     parts = [annotation]
     for part in parts:  # a type, its ranges, and the members of a union
         parts += get_args(part)

@@ -18,14 +18,10 @@ def add_target(parser: argparse.ArgumentParser) -> None:
 
 
 def add_inputs(parser: argparse.ArgumentParser) -> None:
-    given = parser.add_mutually_exclusive_group().add_argument
-    given(
-        "--input",
-        metavar="FILE",
-        type=Path,
-        help="a v2 request, or a JSON, CSV, NPY or image file (default: made up from the metadata)",
-    )
-    given(
+    either = parser.add_mutually_exclusive_group().add_argument
+    text = "a v2 request, or a JSON, CSV, NPY or image file (default: made up from the metadata)"
+    either("--input", metavar="FILE", type=Path, help=text)
+    either(
         "--shape",
         metavar="NAME=1,3,224,224",
         type=_shape,
@@ -42,15 +38,13 @@ def add_table_model_flags(parser: argparse.ArgumentParser) -> None:
 
 
 def add_encoding(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "--encoding",
-        choices=("json", "binary"),
-        help="of tensors over HTTP (default: binary, where the server has that)",
-    )
+    text = "of tensors over HTTP (default: binary, where the server has that)"
+    parser.add_argument("--encoding", choices=("json", "binary"), help=text)
 
 
 def add_requests(parser: argparse.ArgumentParser, timeout: int = 120) -> None:
-    parser.add_argument(
+    add = parser.add_argument
+    add(
         "--header",
         "-H",
         metavar="'NAME: VALUE'",
@@ -59,13 +53,8 @@ def add_requests(parser: argparse.ArgumentParser, timeout: int = 120) -> None:
         default=[],
         help="for every request, such as 'Authorization: Bearer KEY'; may be repeated",
     )
-    parser.add_argument(
-        "--timeout",
-        metavar="TIME",
-        type=values.duration,
-        default=timeout,
-        help=f"for each answer, or each piece of one (default: {timeout}s)",
-    )
+    text = f"for each response, or each piece of one (default: {timeout}s)"
+    add("--timeout", metavar="TIME", type=values.duration, default=timeout, help=text)
 
 
 def add_json(parser: argparse.ArgumentParser) -> None:
@@ -81,17 +70,18 @@ def amount(text: str) -> float:
     raise argparse.ArgumentTypeError(f"expected a number of 0 or more, not {text!r}")
 
 
-def run(given: argparse.Namespace, work: Callable[[], Coroutine[Any, Any, int]]) -> int:
+def run(args: argparse.Namespace, work: Callable[[], Coroutine[Any, Any, int]]) -> int:
+    """Check what the tools' flags have in common, and run a tool on an event loop."""
     import uvloop
 
     from modelport.core.allocator import keep_freed_memory
     from modelport.server.run import allow_files
     from modelport.tools import showing
 
-    if given.paths:
-        raise SetupError(f"`{given.paths[0]}` is one argument too many")
+    if args.paths:
+        raise SetupError(f"`{args.paths[0]}` is one argument too many")
     for name in ("json", "html"):
-        if isinstance(file := getattr(given, name, None), str):
+        if isinstance(file := getattr(args, name, None), str):
             showing.check_writable(file, f"--{name}")
     allow_files(65536)
     keep_freed_memory()

@@ -20,7 +20,7 @@ _UNUSED = """
     pinned-memory-pool-byte-size cuda-memory-pool-byte-size cuda-virtual-address-size
     min-supported-compute-capability buffer-manager-thread-count host-policy model-load-gpu-limit
 """
-# Each stands for another flag, with this in front of its value.
+# Each stands for another flag, with this prefix on its value.
 _OLDER = {
     "--response-cache-byte-size": ("cache_config", "local,size="),
     "--trace-file": ("trace_config", "triton,file="),
@@ -35,15 +35,15 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     hidden = argparse.SUPPRESS
     for name in _UNUSED.split():
         parser.add_argument(f"--{name}", dest=name, help=hidden)
-    for flag, (dest, start) in _OLDER.items():
-        parser.add_argument(flag, dest=dest, action="append", type=start.__add__, help=hidden)
+    for flag, (dest, prefix) in _OLDER.items():
+        parser.add_argument(flag, dest=dest, action="append", type=prefix.__add__, help=hidden)
     parser.add_argument(
         "--strict-model-config", dest="disable_auto_complete_config", type=boolean, help=hidden
     )
 
 
-def warn(given: argparse.Namespace) -> None:
-    """A feature that is switched off is as asked."""
-    values = {name: vars(given)[name] for name in _UNUSED.split()}
+def warn(args: argparse.Namespace) -> None:
+    """Log the flags that have no effect, but for those that only switch a feature off."""
+    values = {name: vars(args)[name] for name in _UNUSED.split()}
     if unused := [f"--{name}" for name, v in values.items() if v is not None and not_off(v)]:
         log.warning("These flags are not supported and have no effect: %s", ", ".join(unused))

@@ -1,4 +1,4 @@
-"""The kinds of value that flags take."""
+"""The parsers of flags' values."""
 
 import re
 from argparse import ArgumentTypeError
@@ -17,10 +17,14 @@ def boolean(text: str) -> bool:
     return value
 
 
-def integer(least: int, most: int | None = None) -> Callable[[str], int]:
+def integer(min_value: int, max_value: int | None = None) -> Callable[[str], int]:
     def parse(text: str) -> int:
-        if not re.fullmatch(r"[0-9]+", text) or not least <= int(text) <= (most or int(text)):
-            expected = f"from {least} to {most}" if most else f"of {least} or more"
+        if not re.fullmatch(r"[0-9]+", text) or not min_value <= int(text) <= (
+            max_value or int(text)
+        ):
+            expected = (
+                f"from {min_value} to {max_value}" if max_value else f"of {min_value} or more"
+            )
             raise ArgumentTypeError(f"expected a whole number {expected}, not {text!r}")
         return int(text)
 
@@ -34,7 +38,7 @@ def seconds(text: str) -> float:
 
 
 def duration(text: str) -> float:
-    """In seconds, from `50ms` or `2s`. A bare number is seconds."""
+    """Parse `50ms` or `2s` into seconds. A bare number is seconds."""
     match = re.fullmatch(r"([0-9]{1,9}(?:\.[0-9]*)?|\.[0-9]+) ?(us|ms|s|m)?", text.strip().lower())
     if not match or not float(match[1]):
         raise ArgumentTypeError(f"expected a time such as 50ms or 2s, not {text!r}")
@@ -56,5 +60,5 @@ def device(text: str) -> str:
 
 
 def level(text: str) -> int:
-    """Triton takes a boolean here too."""
+    """Parse a verbosity. Triton takes a boolean here too."""
     return int(text) if re.fullmatch(r"[0-9]{1,9}", text) else int(not_off(text))

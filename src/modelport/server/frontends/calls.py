@@ -1,4 +1,4 @@
-"""A gRPC call that a front end leaves to the main process. Both ends are here."""
+"""Forward a gRPC call from a front end to the main process. Both sides are here."""
 
 from collections.abc import Callable
 from functools import partial

@@ -1,4 +1,4 @@
-"""An HTTP request that a front end leaves to the main process. Both ends are here."""
+"""Forward an HTTP request from a front end to the main process. Both sides are here."""
 
 from collections import deque
 from collections.abc import Callable, Mapping
@@ -20,11 +20,8 @@ class ExchangeSender:
 
     def send(self, port: str, exchange: Exchange) -> None:
         key, head = next(self._channel.keys), exchange.head
-        body, exchange.body, exchange.on_disconnect = (
-            exchange.body,
-            b"",
-            partial(self._disconnect, key),
-        )
+        body, exchange.body = exchange.body, b""
+        exchange.on_disconnect = partial(self._disconnect, key)
         self._open[key] = exchange
         line = head.method, head.target, head.headers, head.keep_alive, head.is_http10
         self._channel.send("request", key, port, line, head.names, body, exchange.deadline)
@@ -73,9 +70,9 @@ class ExchangeReceiver:
 
     def _disconnect(self, key: int) -> None:
         exchange = self.open.pop(key, None)
-        if exchange is not None and (on_leave := exchange.on_disconnect) is not None:
+        if exchange is not None and (on_disconnect := exchange.on_disconnect) is not None:
             exchange.on_disconnect = None
-            on_leave()
+            on_disconnect()
 
     def _all_disconnect(self) -> None:
         for key in list(self.open):

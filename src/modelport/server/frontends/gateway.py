@@ -1,6 +1,6 @@
 """The front-end processes of `modelport gateway`.
 
-Each is a whole gateway. The main process counts the keys' limits, sums the metrics and writes
+Each is a complete gateway. The main process counts the keys' limits, sums the metrics and writes
 the log.
 """
 
@@ -39,7 +39,7 @@ class GatewayCoordinator:
         self._buckets = Buckets()
         self._redis = in_redis(config, self._buckets)
         self._pages: dict[Channel, str] = {}
-        self._former = ""  # the counts of processes that died, so that none falls
+        self._retired = ""  # the counts of processes that died, so that none falls
         share = -(-max_open // network.http_workers)
         setup = _Setup(config, network, share, max_body, access_log.as_json)
         self.frontends = FrontendPool(network.http_workers, network.limits(), setup, self._attach)
@@ -76,15 +76,15 @@ class GatewayCoordinator:
                 self._pages[channel] = page
 
         await asyncio.gather(*map(fetch, self.frontends.channels))
-        return metrics.merge([*self._pages.values(), self._former])
+        return metrics.merge([*self._pages.values(), self._retired])
 
     def _retire(self, channel: Channel) -> None:
-        self._former = metrics.merge([self._former, self._pages.pop(channel, "")], gauges=False)
+        self._retired = metrics.merge([self._retired, self._pages.pop(channel, "")], gauges=False)
 
 
 @dataclass(frozen=True)
 class _Setup:
-    """Builds the gateway of a front-end process."""
+    """The builder of the gateway of a front-end process."""
 
     config: GatewayConfig
     network: NetworkSettings
@@ -125,4 +125,4 @@ class _RemoteCoordinator:
         return await self._channel.call("metrics") or ""
 
     async def close(self) -> None:
-        """The channel is the process's."""
+        """Do nothing, since the process closes the channel."""

@@ -1,4 +1,4 @@
-"""A request that a front end has read, on its way to the engine and back. Both ends are here."""
+"""Carry a decoded request from a front end to the engine, and back. Both sides are here."""
 
 import pickle
 from collections.abc import Callable
@@ -32,12 +32,12 @@ class RemoteEngine:
         self.open: dict[int, Deliver] = {}
         self._models: dict[ModelKey, _Model] = {}  # stale ones too: a body may be waiting for one
         self._fresh: set[ModelKey] = set()
-        channel.on("model", self._learn)
-        channel.on("changed", self._forget)
+        channel.on("model", self._store)
+        channel.on("changed", self._invalidate)
         channel.on("response", self._respond)
 
     def has(self, model_key: ModelKey) -> bool:
-        """Whether it knows the model. If not, it asks, and may know it the next time."""
+        """Whether the model's spec is current here. If not, it is fetched for the next time."""
         if model_key in self._fresh:
             return True
         self.channel.send("describe", model_key)
@@ -49,11 +49,11 @@ class RemoteEngine:
     def knows(self, name: str) -> bool:
         return (name, None) in self._fresh
 
-    def _learn(self, model_key: ModelKey, spec: bytes) -> None:
+    def _store(self, model_key: ModelKey, spec: bytes) -> None:
         self._models[model_key] = _Model(self, model_key, pickle.loads(spec))
         self._fresh.add(model_key)
 
-    def _forget(self, name: str) -> None:
+    def _invalidate(self, name: str) -> None:
         self._fresh = {model_key for model_key in self._fresh if model_key[0] != name}
 
     def _respond(self, key: int, packed: Any, version: int | None) -> None:
@@ -68,13 +68,13 @@ class _Model:
         self._engine, self._model_key, self.spec = engine, model_key, spec
 
     def submit(self, request: Request, deliver: Deliver) -> "_Job":
-        """An error of the engine comes as a response."""
+        """Send a request to the engine, whose errors come back as responses."""
         channel = self._engine.channel
         key = next(channel.keys)
         self._engine.open[key] = deliver
         packed = frames.pack_requests([request], channel.outgoing)
-        origin = request.trace_context and tuple(request.trace_context)
-        channel.send("submit", key, self._model_key, packed, request.deadline, origin)
+        trace = request.trace_context and tuple(request.trace_context)
+        channel.send("submit", key, self._model_key, packed, request.deadline, trace)
         return _Job(self._engine, key)
 
 
@@ -111,10 +111,10 @@ class JobReceiver:
             self._channel.send("model", model_key, pickle.dumps(spec))
 
     def _unpack(
-        self, key: int, model_key: ModelKey, packed: Any, deadline: int, origin: Any
+        self, key: int, model_key: ModelKey, packed: Any, deadline: int, trace: Any
     ) -> None:
         (request,) = frames.unpack_requests(packed, self._channel.incoming)
-        request.deadline, request.trace_context = deadline, origin and TraceContext(*origin)
+        request.deadline, request.trace_context = deadline, trace and TraceContext(*trace)
         retrying(
             partial(self._submit, key, model_key, request), partial(setitem, self._waiting, key)
         )
@@ -152,6 +152,6 @@ class JobReceiver:
 
 
 def _name_version(name: str, deliver: Deliver, response: Response) -> None:
-    """A version's number does not tell the front end its name, which a load may change."""
+    """Add the version's name, which a load may change, so the front end cannot look it up."""
     response.parameters = {**(response.parameters or {}), mlserver_terms.RESPONDER: name}
     deliver(response)

@@ -45,7 +45,7 @@ class FrontendPool:
         self._setup = pickle.dumps((setup, share))
         self._attach = attach
         self._frontends: list[_Frontend] = []
-        self._turns: dict[str, int] = {}
+        self._last_index: dict[str, int] = {}
         self._ending = False
         self._reassigning = BackgroundTasks()
         self._supervisors = [asyncio.create_task(self._supervise()) for _ in range(count)]
@@ -55,10 +55,10 @@ class FrontendPool:
         return [frontend.channel for frontend in self._frontends]
 
     def take(self, port: str, connection: socket.socket) -> bool:
-        """Give a connection to the next in turn, since the kernel's own choice is often uneven."""
+        """Hand over a connection by round robin, since the kernel's own choice is often uneven."""
         for _ in self._frontends:
-            turn = self._turns[port] = self._turns.get(port, -1) + 1
-            frontend = self._frontends[turn % len(self._frontends)]
+            index = self._last_index[port] = self._last_index.get(port, -1) + 1
+            frontend = self._frontends[index % len(self._frontends)]
             if frontend.accepts:
                 with contextlib.suppress(OSError):
                     socket.send_fds(frontend.handoff_socket, [port.encode()], [connection.fileno()])
@@ -84,14 +84,14 @@ class FrontendPool:
             began = time.monotonic()
             try:
                 await self._run(is_first)
-                why = "ended"
+                outcome = "ended"
             except OSError as error:
-                why = f"could not start ({error.strerror})"
+                outcome = f"could not start ({error.strerror})"
             is_first = False
             if time.monotonic() - began > _MAX_BACKOFF:
                 backoff.reset()
             if not self._ending:
-                log.error("A process of --http-workers %s, and is replaced", why)
+                log.error("A process of --http-workers %s, and is replaced", outcome)
                 await asyncio.sleep(backoff.fail())
 
     async def _run(self, is_first: bool) -> None:

@@ -1,4 +1,4 @@
-"""A front-end process: serve the connections that it is handed, until it is told to stop."""
+"""A front-end process: serve the connections that it is handed, until it is stopped."""
 
 import asyncio
 import contextlib
@@ -45,7 +45,7 @@ def queued_connections(handoff_socket: socket.socket) -> Iterator[tuple[str, soc
                 yield message[0].decode(), socket.socket(fileno=descriptor)
 
 
-class _Log(logging.Handler):
+class _LogForwarder(logging.Handler):
     def __init__(self, channel: Channel) -> None:
         super().__init__(logging.INFO)
         self._channel, self._loop = channel, asyncio.get_running_loop()
@@ -65,7 +65,8 @@ class _Process:
         self._started = asyncio.Event()
 
     async def run(self, channel: Channel) -> None:
-        logging.basicConfig(handlers=[_Log(channel)], level=logging.INFO, format="%(message)s")
+        handler = _LogForwarder(channel)
+        logging.basicConfig(handlers=[handler], level=logging.INFO, format="%(message)s")
         built, stopping = asyncio.Event(), asyncio.Event()
 
         def build(pickled: bytes) -> None:
@@ -92,7 +93,7 @@ class _Process:
             await self._frontend.start()
         for manager in self._managers.values():
             manager.sweep()
-        run.pace()
+        run.schedule_gc()
         asyncio.get_running_loop().add_reader(self._handoff_socket, self._receive)
         self._started.set()
         channel.send("ready")

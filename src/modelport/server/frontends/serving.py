@@ -64,7 +64,7 @@ def start(
         builder.keys,
         service.context.limits,
         # The recording and the regions of shared memory exist only in the main process.
-        serves=builder.recorder is None and not service.regions.allowed,
+        runs_inference=builder.recorder is None and not service.regions.allowed,
     )
     pool = FrontendPool(network.http_workers, network.limits(), setup, attach)
     service.engine.on_model_change(changed)
@@ -73,14 +73,14 @@ def start(
 
 @dataclass(frozen=True)
 class _Setup:
-    """Builds the routers of a front-end process."""
+    """The builder of the routers of a front-end process."""
 
     network: NetworkSettings
     ports: Mapping[str, bool]  # each with whether it is on loopback
     endpoint: Endpoint
     keys: Sequence[ApiKey]
     limits: BodyLimits
-    serves: bool  # whether it takes any request itself
+    runs_inference: bool  # otherwise it forwards every request
 
     def __call__(self, channel: Channel) -> Frontend:
         engine, exchanges = RemoteEngine(channel), ExchangeSender(channel)
@@ -92,7 +92,7 @@ class _Setup:
             application: Application = partial(exchanges.send, name)
             if isinstance(router, GrpcRouter):
                 self._divert(router, service, engine)
-            elif self.serves:
+            elif self.runs_inference:
                 application = self._splitter(engine, router, application)
             connect = connector(router, BodyLimit(self.network.http_max_input_size), application)
             ports[name] = connect, certificates.of_port(self.network, name)
@@ -126,5 +126,5 @@ class _Setup:
             else:
                 calls.send(call, data)
 
-        served = {"/inference.GRPCInferenceService/ModelInfer": handle} if self.serves else {}
-        methods.divert(calls.send, calls.stream, served)
+        served = {"/inference.GRPCInferenceService/ModelInfer": handle}
+        methods.divert(calls.send, calls.stream, served if self.runs_inference else {})

@@ -11,11 +11,11 @@ from pathlib import Path
 
 from modelport.core.errors import SetupError
 
-_PATIENCE = 60.0  # seconds for a server to drain and end
+_STOP_TIMEOUT = 60.0  # seconds for a server to drain and end
 
 
 def run(serve: Callable[[Callable[[], None]], int], foreground: bool) -> int:
-    """`serve` calls its argument once its ports are open, and a background start then returns.
+    """Run `serve`, and return when it ends or, in the background, when it calls its argument.
 
     Several servers may run in the foreground, of which `stop` finds the first.
     """
@@ -41,17 +41,17 @@ def run(serve: Callable[[Callable[[], None]], int], foreground: bool) -> int:
 
 
 def stop() -> str:
-    """Returns once it has ended, with what to tell the user."""
-    file, deadline, asked = _open(), time.monotonic() + _PATIENCE, False
+    """Stop the server, and return a message for the user once it has ended."""
+    file, deadline, signalled = _open(), time.monotonic() + _STOP_TIMEOUT, False
     while not _lock(file):
-        if not asked and (pid := os.pread(file, 32, 0).strip()).isdigit():
+        if not signalled and (pid := os.pread(file, 32, 0).strip()).isdigit():
             with contextlib.suppress(ProcessLookupError):
                 os.kill(int(pid), signal.SIGTERM)
-            asked = True
+            signalled = True
         if time.monotonic() > deadline:
-            raise SetupError(f"the server has not stopped within {_PATIENCE:g} s")
+            raise SetupError(f"the server has not stopped within {_STOP_TIMEOUT:g} s")
         time.sleep(0.02)
-    return "The server has stopped." if asked else "The server is not currently running."
+    return "The server has stopped." if signalled else "The server is not currently running."
 
 
 def _open() -> int:

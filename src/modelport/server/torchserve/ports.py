@@ -41,7 +41,7 @@ from modelport.transport.listener import Connect
 if TYPE_CHECKING:
     from ssl import SSLContext
 
-_EVERYWHERE = ("0.0.0.0", "::")
+_ANY_HOST = ("0.0.0.0", "::")
 
 
 class KServePorts(NamedTuple):
@@ -49,11 +49,11 @@ class KServePorts(NamedTuple):
 
     http: int
     grpc: int
-    protocol: str  # which only the banner goes by: all are served
+    protocol: str  # only for the banner, since all are served
 
 
 class TorchServePorts:
-    """Chooses the ports by TorchServe's config, and builds the router of each."""
+    """The ports that TorchServe's config asks for, and the router of each."""
 
     def __init__(
         self,
@@ -63,7 +63,7 @@ class TorchServePorts:
         network: NetworkSettings,
         kserve: KServePorts | None,
     ) -> None:
-        """Of the `network`, only what every command has flags for counts."""
+        """Only the settings of `network` that every command has flags for are used."""
         self._network = network
         self._keys = keys.read()
         self._server = server
@@ -99,18 +99,14 @@ class TorchServePorts:
             address = _address(Address(host, port, config.enable_grpc_ssl), port)
             yield self._port(f"gRPC {name}", address, f"grpc_{name}_port")
         if self._kserve:
-            for name, port in (("http", self._kserve.http), ("grpc", self._kserve.grpc)):
-                address = _address(Address(_EVERYWHERE[0], port), port)
-                yield self._port(
-                    "KServe" if name == "http" else "gRPC KServe", address, f"--{name}_port"
-                )
+            http, grpc = (_address(Address(_ANY_HOST[0], n), n) for n in self._kserve[:2])
+            yield self._port("KServe", http, "--http_port")
+            yield self._port("gRPC KServe", grpc, "--grpc_port")
 
     async def open(self) -> None:
         config, management, registry = self._config, self._management, self._registry
-        body_reader = BodyReader(self._server.context, config.max_request_size, None)
-        predictor = body_predictor(
-            self._server.service, body_reader, bool(self._keys or self._tokens)
-        )
+        reader = BodyReader(self._server.context, config.max_request_size, None)
+        predictor = body_predictor(self._server.service, reader, bool(self._keys or self._tokens))
         repository = KServeRepository(registry, management.snapshots)
         v2 = KServeV2(repository, self._server.service)
 
@@ -126,7 +122,7 @@ class TorchServePorts:
         for routes in {serving, managing}:
             routes.add("OPTIONS", "/", describe_api(routes), Area.HEALTH)
             routes.add("GET", "/api-description", describe_api(routes), Area.HEALTH)
-        grpc_inference.add_methods(methods, registry, body_reader, management.healthy)
+        grpc_inference.add_methods(methods, registry, reader, management.healthy)
         reflection.add_methods(methods)
         managing_methods = self._methods("gRPC management")
         grpc_management.add_methods(managing_methods, management)
@@ -145,7 +141,7 @@ class TorchServePorts:
         if self._kserve:
             routers["KServe"] = kserve = self._routes("KServe")
             kserve_v1.add_routes(kserve, repository, predictor, unwraps=False)
-            v2.add_routes(kserve, predictor, HttpInfer(self._server.service, body_reader))
+            v2.add_routes(kserve, predictor, HttpInfer(self._server.service, reader))
             routers["gRPC KServe"] = kserve_methods = self._methods("gRPC KServe")
             v2.add_methods(kserve_methods, manages=True)
         await self._ports.open(
@@ -177,21 +173,21 @@ class TorchServePorts:
     def _port(self, name: str, address: Address, setting: str) -> Port:
         return Port(name, *address[:2], setting, self._tls(name, setting, address.secure))
 
-    def _tls(self, name: str, setting: str, asked: bool) -> "SSLContext | None":
-        """--tls-cert holds for every port but that of the metrics."""
+    def _tls(self, name: str, setting: str, wants_tls: bool) -> "SSLContext | None":
+        """Build a port's TLS. --tls-cert holds for every port but that of the metrics."""
         config, network = self._config, self._network
         protocol = certificates.GRPC if "gRPC" in name else certificates.HTTP
-        if asked and config.certificate_file and config.private_key_file:
+        if wants_tls and config.certificate_file and config.private_key_file:
             certificate = "certificate_file", config.certificate_file
-            own = certificate, ("private_key_file", config.private_key_file)
-            return certificates.context(network, protocol, own)
-        if asked and not network.tls_cert:
+            identity = certificate, ("private_key_file", config.private_key_file)
+            return certificates.context(network, protocol, identity)
+        if wants_tls and not network.tls_cert:
             raise SetupError(
                 f"{'enable_grpc_ssl' if 'gRPC' in name else setting} asks for TLS, which needs "
                 "`certificate_file` and `private_key_file` in PEM; "
                 "`openssl pkcs12 -nodes` gets them out of a `keystore`"
             )
-        return certificates.context(network, protocol) if asked or name != "metrics" else None
+        return certificates.context(network, protocol) if wants_tls or name != "metrics" else None
 
     def _access(self, name: str) -> AccessPolicy:
         return TokenPolicy(
@@ -224,8 +220,8 @@ class TorchServePorts:
 
 
 def _address(address: Address | None, port: int) -> Address:
-    """MODELPORT_HOST stands for a host that is not given, or that is every one."""
-    address, chosen = address or Address("", port), os.environ.get("MODELPORT_HOST")
-    if chosen and address.host in ("", *_EVERYWHERE):
-        return address._replace(host=chosen)
+    """Fill in defaults. MODELPORT_HOST replaces a host that is missing, or is "any address"."""
+    address, host = address or Address("", port), os.environ.get("MODELPORT_HOST")
+    if host and address.host in ("", *_ANY_HOST):
+        return address._replace(host=host)
     return address._replace(host=address.host or "127.0.0.1")

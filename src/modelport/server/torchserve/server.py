@@ -26,21 +26,22 @@ from modelport.torchserve.registry import TorchServeRegistry
 from modelport.torchserve.snapshots import SnapshotStore
 from modelport.torchserve.workflows import Workflows
 
-_SPARE_SECONDS = 1.0  # by then each of the first models has asked for a fork server
+_PRESTART_TIMEOUT = 1.0  # seconds; by then each of the initial models has asked for a fork server
 
 
 class TorchServeServer:
-    """The server behind `modelport torchserve`. Making one raises SetupError for a wrong config."""
+    """The server behind `modelport torchserve`. Raises SetupError if the config is wrong."""
 
     def __init__(
         self,
         config: TorchServeConfig,
         values: Mapping[str, Property] | None,
         logs: LogSettings,
-        flags: tuple[Settings, NetworkSettings],
+        settings: Settings,
+        network: NetworkSettings,
         kserve: KServePorts | None = None,
     ) -> None:
-        """`values` go into snapshots; with None there are none."""
+        """`values` are the properties that go into snapshots; None turns snapshots off."""
         for key in ("model_store", "workflow_store"):
             if (folder := getattr(config, key)) and not Path(folder).is_dir():
                 raise SetupError(f"the {key.replace('_', ' ')} {folder} is not a folder")
@@ -48,8 +49,8 @@ class TorchServeServer:
         if config.metrics_config:
             declared = metrics_config.read(Path(config.metrics_config))
         self._config = config
-        never = flags[0].no_replay or (config.no_replay and not flags[0].replay)
-        settings = replace(flags[0], model_control_mode="explicit", no_replay=never)
+        no_replay = settings.no_replay or (config.no_replay and not settings.replay)
+        settings = replace(settings, model_control_mode="explicit", no_replay=no_replay)
         self._server = ModelServer([], settings, logs)
         self._registry = registry = TorchServeRegistry(
             self._server.engine, config, _rules(config, declared)
@@ -63,7 +64,7 @@ class TorchServeServer:
             registry, self._server.samples, declared, self._log.add if self._log else None
         )
         management = ManagementService(registry, self._snapshots, self._workflows)
-        self._ports = TorchServePorts(self._server, management, self._metrics, flags[1], kserve)
+        self._ports = TorchServePorts(self._server, management, self._metrics, network, kserve)
         self._tasks = BackgroundTasks()
         self._started = False
 
@@ -75,10 +76,9 @@ class TorchServeServer:
         await self._ports.open()
         await self._snapshots.save("startup")
         self._started = True
-        asyncio.get_running_loop().call_later(_SPARE_SECONDS, prestart.discard_unused)
+        asyncio.get_running_loop().call_later(_PRESTART_TIMEOUT, prestart.discard_unused)
         if not self._config.disable_system_metrics:
-            watch = self._metrics.watch_host(self._config.metric_time_interval)
-            self._tasks.start(watch)
+            self._tasks.start(self._metrics.watch_host(self._config.metric_time_interval))
         if self._log is not None:
             self._tasks.start(self._keep_logging(self._log))
         return self._ports.banner()
