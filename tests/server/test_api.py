@@ -41,8 +41,8 @@ def one(self, request):
 """
 ECHO = """
 def one(self, request):
-    given = params(request) | {"id": request.request_id()}
-    return pb.InferenceResponse([pb.Tensor("Y", get(request))], parameters=given)
+    echoed = params(request) | {"id": request.request_id()}
+    return pb.InferenceResponse([pb.Tensor("Y", get(request))], parameters=echoed)
 """
 EXPLICIT = {"model_control_mode": "explicit"}
 
@@ -74,14 +74,15 @@ def server(repository):
         yield running
 
 
-def only(repository, name, **options):
+def server_for(repository, name, **options):
     return modelport.Server(repository / name, **options)
 
 
 def test_it_describes_itself_and_its_models(server):
     assert (server.is_live(), server.is_ready()) == (True, True)
     ready = [
-        server.is_model_ready(*given) for given in (["double"], ["double", 2], ["double", 1], ["x"])
+        server.is_model_ready(*arguments)
+        for arguments in (["double"], ["double", 2], ["double", 1], ["x"])
     ]
     assert ready == [True, True, False, False]
     assert server.metadata()["version"] == modelport.__version__
@@ -95,8 +96,8 @@ def test_it_describes_itself_and_its_models(server):
         modelport.BatchProperties.FIRST_DIMENSION,
         modelport.BatchProperties.UNKNOWN,
     ]
-    kinds = [server.transaction_properties(name) for name in ("rows", "count")]
-    assert kinds == [
+    transactions = [server.transaction_properties(name) for name in ("rows", "count")]
+    assert transactions == [
         modelport.TransactionProperties.ONE_TO_ONE,
         modelport.TransactionProperties.DECOUPLED,
     ]
@@ -138,13 +139,13 @@ def test_bf16_goes_in_as_that_and_comes_out_as_float32(tmp_path):
     body = (
         "def one(self, r): return pb.InferenceResponse([pb.Tensor.from_dlpack('Y', r.inputs()[0])])"
     )
-    with modelport.Server(python_model(tmp_path, "half", body, tensors=tensors)) as own:
-        y = own.infer("half", {"X": np.array([1.5], ml_dtypes.bfloat16)})["Y"]
+    with modelport.Server(python_model(tmp_path, "half", body, tensors=tensors)) as server:
+        y = server.infer("half", {"X": np.array([1.5], ml_dtypes.bfloat16)})["Y"]
     assert (y.dtype, y.tolist()) == (np.float32, [1.5])
 
 
 @pytest.mark.parametrize(
-    ("kind", "call", "message"),
+    ("error_class", "call", "message"),
     [
         ("NotFoundError", lambda s: s.infer("absent", ONE), "no model `absent`"),
         ("NotFoundError", lambda s: s.infer("double", ONE, version=1), "no version 1"),
@@ -163,8 +164,8 @@ def test_bf16_goes_in_as_that_and_comes_out_as_float32(tmp_path):
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
-def test_errors_have_types(server, kind, call, message):
-    with pytest.raises(getattr(modelport, kind), match=message):
+def test_errors_have_types(server, error_class, call, message):
+    with pytest.raises(getattr(modelport, error_class), match=message):
         call(server)
 
 
@@ -236,89 +237,91 @@ def test_many_threads(server, pool):
 
 def test_the_async_forms_and_the_sync_ones_inside_a_running_loop(repository, gate):
     async def main():
-        async with modelport.Server(model_repository=repository, **EXPLICIT) as own:
-            await asyncio.gather(own.load_async("double"), own.load_async("count"))
-            assert len(await own.index_async(ready_only=True)) == 2
+        async with modelport.Server(model_repository=repository, **EXPLICIT) as server:
+            await asyncio.gather(server.load_async("double"), server.load_async("count"))
+            assert len(await server.index_async(ready_only=True)) == 2
             results = await asyncio.gather(
-                *(own.infer_async("double", {"X": ints(n)}) for n in range(50))
+                *(server.infer_async("double", {"X": ints(n)}) for n in range(50))
             )
             assert [result["Y"].item() for result in results] == list(range(0, 100, 2))
-            assert own.infer("double", ONE)["Y"].item() == 2  # as in a notebook
+            assert server.infer("double", ONE)["Y"].item() == 2  # as in a notebook
 
-            stream = own.stream("count", {"X": ints(3)}, parameters={"gate": gate.name})
+            stream = server.stream("count", {"X": ints(3)}, parameters={"gate": gate.name})
             assert (await anext(stream))["Y"].item() == 0
             with pytest.raises(TimeoutError):
                 async with asyncio.timeout(0.05):
                     await anext(stream)
             held = asyncio.create_task(
-                own.infer_async("double", ONE, parameters={"gate": gate.name})
+                server.infer_async("double", ONE, parameters={"gate": gate.name})
             )
             await asyncio.sleep(0)
             held.cancel()
             await asyncio.wait([held])
             gate.open()
             assert [result["Y"].item() async for result in stream] == [1, 2]
-        return own
+        return server
 
     assert not asyncio.run(main()).is_live()
 
 
 def test_load_a_version_a_config_or_files(repository):
-    with modelport.Server(model_repository=repository, **EXPLICIT) as own:
-        own.load("double", version=1)
-        assert own.infer("double", ONE)["Y"].item() == 20
+    with modelport.Server(model_repository=repository, **EXPLICIT) as server:
+        server.load("double", version=1)
+        assert server.infer("double", ONE)["Y"].item() == 20
         groups = [{"kind": modelport.InstanceKind.MODEL, "count": 2}]
-        own.load("double", config=own.model_config("double") | {"instance_group": groups})
-        assert own.model_config("double")["instance_group"][0]["count"] == 2
-        own.load("double")
-        assert own.infer("double", ONE, version=-1).version == 2
-        config = json.dumps(own.model_config("double") | {"name": "made"})
-        own.load("made", config=config, files={"3/model.py": f"{PRELUDE}    {times(9)}".encode()})
-        assert own.infer("made", ONE, version=3)["Y"].item() == 9
+        server.load("double", config=server.model_config("double") | {"instance_group": groups})
+        assert server.model_config("double")["instance_group"][0]["count"] == 2
+        server.load("double")
+        assert server.infer("double", ONE, version=-1).version == 2
+        config = json.dumps(server.model_config("double") | {"name": "made"})
+        server.load(
+            "made", config=config, files={"3/model.py": f"{PRELUDE}    {times(9)}".encode()}
+        )
+        assert server.infer("made", ONE, version=3)["Y"].item() == 9
         with pytest.raises(modelport.InvalidArgumentError, match="no weights"):
-            own.load("broken")
+            server.load("broken")
 
 
 def test_a_load_reloads_and_an_unload_lets_a_request_finish(repository, gate):
-    with modelport.Server(model_repository=repository, **EXPLICIT) as own:
+    with modelport.Server(model_repository=repository, **EXPLICIT) as server:
         pids = set()
         for name in ("graph", "pid"):
-            own.load(name)
-            pids.add(own.infer("graph", ONE)["Y"].item())
+            server.load(name)
+            pids.add(server.infer("graph", ONE)["Y"].item())
         assert len(pids) == 2
-        own.load("double")
-        held = own.stream("double", ONE, parameters={"gate": gate.name})
+        server.load("double")
+        held = server.stream("double", ONE, parameters={"gate": gate.name})
         gate.wait_until_reached()
         for name in ("double", "double", "absent"):
-            own.unload(name)
-        own.unload("graph", dependents=True)
-        assert [row["name"] for row in own.index(ready_only=True)] == ["pid"]
+            server.unload(name)
+        server.unload("graph", dependents=True)
+        assert [row["name"] for row in server.index(ready_only=True)] == ["pid"]
         gate.open()
         assert next(held)["Y"].item() == 2
 
 
 def test_poll_takes_in_changes_at_once(tmp_path):
-    with modelport.Server(model_repository=tmp_path, model_control_mode="poll") as own:
+    with modelport.Server(model_repository=tmp_path, model_control_mode="poll") as server:
         python_model(tmp_path, "m", times(2))
-        own.poll()
-        assert own.infer("m", ONE)["Y"].item() == 2
+        server.poll()
+        assert server.infer("m", ONE)["Y"].item() == 2
         write(tmp_path / "m/1/model.py", "raise OSError('no weights')")
         with pytest.raises(modelport.InvalidArgumentError, match="no weights"):
-            asyncio.run(own.poll_async())
-        assert own.is_model_ready("m")
+            asyncio.run(server.poll_async())
+        assert server.is_model_ready("m")
 
 
-def test_its_life(repository):
-    own = only(repository, "pid")
-    assert (own.is_live(), own.is_ready(), own.is_model_ready("pid")) == (False, False, False)
+def test_start_and_stop(repository):
+    server = server_for(repository, "pid")
+    assert [server.is_live(), server.is_ready(), server.is_model_ready("pid")] == [False] * 3
     with pytest.raises(modelport.UnavailableError, match="has not started"):
-        own.infer("pid", ONE)
-    assert own.start() is own.start()
-    worker = psutil.Process(own.infer("pid", ONE)["Y"].item())
-    own.stop()
-    own.stop()
-    assert (own.is_live(), alive(worker)) == (False, False)
-    for call in (own.start, own.index, lambda: own.infer("pid", ONE)):
+        server.infer("pid", ONE)
+    assert server.start() is server.start()
+    worker = psutil.Process(server.infer("pid", ONE)["Y"].item())
+    server.stop()
+    server.stop()
+    assert (server.is_live(), alive(worker)) == (False, False)
+    for call in (server.start, server.index, lambda: server.infer("pid", ONE)):
         with pytest.raises(modelport.UnavailableError, match="cannot restart"):
             call()
 
@@ -328,21 +331,21 @@ def test_its_life(repository):
 )
 def test_a_start_that_fails_leaves_nothing(repository, name, message):
     children, threads = set(psutil.Process().children()), set(threading.enumerate())
-    with pytest.raises(modelport.InvalidArgumentError, match=message), only(repository, name):
+    with pytest.raises(modelport.InvalidArgumentError, match=message), server_for(repository, name):
         pass
     assert set(psutil.Process().children()) <= children
     wait_for(lambda: set(threading.enumerate()) <= threads)
 
 
 def test_stopping_waits_for_requests_but_not_for_a_stream_that_nobody_reads(repository, gate, pool):
-    own = modelport.Server(
+    server = modelport.Server(
         repository / "double", repository / "count", exit_timeout_secs=300
     ).start()
-    unread = own.stream("count", {"X": ints(10**6)})
-    held = pool.submit(own.infer, "double", ONE, parameters={"gate": gate.name})
+    unread = server.stream("count", {"X": ints(10**6)})
+    held = pool.submit(server.infer, "double", ONE, parameters={"gate": gate.name})
     gate.wait_until_reached()
-    stopping = pool.submit(own.stop)
-    wait_for(lambda: not own.is_live())
+    stopping = pool.submit(server.stop)
+    wait_for(lambda: not server.is_live())
     gate.open()
     assert held.result()["Y"].item() == 2
     stopping.result(60)
@@ -351,8 +354,8 @@ def test_stopping_waits_for_requests_but_not_for_a_stream_that_nobody_reads(repo
 
 
 def test_a_request_that_outlasts_the_exit_timeout_gets_an_error(repository, gate):
-    with only(repository, "double", exit_timeout_secs=0) as own:
-        held = own.stream("double", ONE, parameters={"gate": gate.name})
+    with server_for(repository, "double", exit_timeout_secs=0) as server:
+        held = server.stream("double", ONE, parameters={"gate": gate.name})
         gate.wait_until_reached()
     with pytest.raises(modelport.UnavailableError, match="stopping"):
         next(held)
@@ -361,7 +364,7 @@ def test_a_request_that_outlasts_the_exit_timeout_gets_an_error(repository, gate
 def test_a_server_that_is_dropped_stops(repository):
     gc.disable()
     try:
-        worker = psutil.Process(only(repository, "pid").start().infer("pid", ONE)["Y"].item())
+        worker = psutil.Process(server_for(repository, "pid").start().infer("pid", ONE)["Y"].item())
         wait_for(lambda: not alive(worker))
     finally:
         gc.enable()
@@ -386,12 +389,15 @@ def test_it_has_no_socket_until_it_listens(repository):
         return {c.laddr.port for c in psutil.Process().net_connections() if c.status == "LISTEN"}
 
     before = ports()
-    with only(repository, "double") as own, socket.create_server(("127.0.0.1", 0)) as taken:
+    with (
+        server_for(repository, "double") as server,
+        socket.create_server(("127.0.0.1", 0)) as taken,
+    ):
         busy = taken.getsockname()[1]
         with pytest.raises(modelport.InvalidArgumentError, match="already in use"):
-            own.listen(http_port=0, grpc_port=busy)
+            server.listen(http_port=0, grpc_port=busy)
         wait_for(lambda: ports() == before | {busy})
-        addresses = own.listen(http_port=0, grpc_port=0, allow_metrics=False)
+        addresses = server.listen(http_port=0, grpc_port=0, allow_metrics=False)
         with triton_http.InferenceServerClient(addresses["http"]) as client:
             assert client.is_model_ready("double")
         with triton_grpc.InferenceServerClient(addresses["grpc"]) as client:

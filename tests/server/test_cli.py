@@ -1,4 +1,4 @@
-"""Flags, and what a user is told when the server cannot start."""
+"""Flags, and the error that a user gets when the server cannot start."""
 
 import re
 import socket
@@ -31,7 +31,7 @@ def addresses(server):
     ]
 
 
-def test_listeners_bind_loopback_unless_told_otherwise(model):
+def test_listeners_bind_loopback_by_default(model):
     with Server(model) as server:
         assert addresses(server) == ["127.0.0.1"] * 3
     with Server(

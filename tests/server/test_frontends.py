@@ -12,7 +12,18 @@ import numpy as np
 import pytest
 import trustme
 
-from dialects import ALL, BATCHED, on_every_dialect, paths, probe, raised, target, v2_grpc, v2_http
+from dialects import (
+    ALL,
+    BATCHED,
+    boto3,
+    on_every_dialect,
+    paths,
+    probe,
+    raised,
+    target,
+    v2_grpc,
+    v2_http,
+)
 from gateways import Gateway, complaint, endpoint, text_of
 from harness import (
     COUNT,
@@ -31,23 +42,23 @@ from harness import (
     write,
 )
 
-FRONTS = "--http-workers=2"
+FRONTENDS = "--http-workers=2"
 
 
-def fronts(server):
+def frontends(server):
     return [
         each for each in server.descendants() if "frontends.process" in " ".join(each.cmdline())
     ]
 
 
 def connections(server):
-    """How many callers each front holds."""
-    return [len(each.net_connections("tcp")) for each in fronts(server)]
+    """How many connections each front end holds."""
+    return [len(each.net_connections("tcp")) for each in frontends(server)]
 
 
 @contextlib.contextmanager
-def on_each_front(server):
-    """Two clients whose connections are dealt one after the other."""
+def on_each_frontend(server):
+    """Yield two clients, each connected to a different front end."""
     with contextlib.ExitStack() as stack:
         clients = [
             stack.enter_context(httpx.Client(base_url=server.url, trust_env=False, timeout=60))
@@ -66,11 +77,11 @@ def server(folder):
     python_model(folder, "double", times(2))
     python_model(folder, "changing")
     flags = ("--model-control-mode=explicit", "--load-model=*", "--max-queue-size=3")
-    with Server(*paths(folder), FRONTS, *flags) as running:
+    with Server(*paths(folder), FRONTENDS, *flags) as running:
         yield running
 
 
-def test_connections_are_dealt_evenly(server):
+def test_connections_are_spread_evenly(server):
     server.get("models/m")
     before = connections(server)
     with contextlib.ExitStack() as stack:
@@ -80,11 +91,12 @@ def test_connections_are_dealt_evenly(server):
 
 
 @on_every_dialect
-def test_answers_and_errors_are_those_of_one_process(server, ask):
-    for n in range(5):  # a front leaves the first for a model to the main process
+def test_responses_and_errors_are_those_of_one_process(server, ask):
+    for n in range(5):  # a front end forwards a model's first request to the main process
         assert ask(server, "m", f"text {n}").echo == f"text {n}"
         assert raised(ask) in ask(server, "m", "raise").text
-        assert ask(server, "absent", "x").status in (400, 404)
+        # As on AWS, InvokeEndpoint reports an unknown endpoint as a ValidationError.
+        ask(server, "absent", "x").fails(400 if ask is boto3 else 404)
     ask(server, "m", "sleep 0.4", 0.1).fails(504)
     wait_for(lambda: ask(server, "m", "awake").status == 200)
 
@@ -102,8 +114,8 @@ def test_there_is_one_queue(server, gate, pool):
     held += [pool.submit(ask, server, "m", "x") for ask in (v2_http, v2_grpc, v2_grpc)]
     wait_for(lambda: server.queued("m") == 3)
     for ask in (v2_http, v2_grpc, v2_grpc):
-        refused = ask(server, "m", "x")
-        assert ("queue is full" in refused.fails(503), refused.retry_after) == (True, "1")
+        rejected = ask(server, "m", "x")
+        assert ("queue is full" in rejected.fails(503), rejected.retry_after) == (True, "1")
     gate.open()
     assert [future.result().rows for future in held] == [1, 3, 3, 3]
 
@@ -129,7 +141,7 @@ def test_streams_flow_past_their_windows(server):
         assert "There is no model" in stream.take()[0].message()
 
 
-def test_a_caller_that_leaves_cancels_its_request(server, tmp_path):
+def test_a_client_that_disconnects_cancels_its_request(server, tmp_path):
     with server.stream("count", X=10**6, progress=f"{tmp_path}/http") as stream:
         next(events(stream))
     with server.talk() as stream:
@@ -138,47 +150,47 @@ def test_a_caller_that_leaves_cancels_its_request(server, tmp_path):
     wait_for(lambda: len([*tmp_path.glob("*.cancelled")]) == 2)
 
 
-def test_every_front_follows_a_load_and_an_unload_at_once(server, folder):
-    def answers():
+def test_every_front_end_follows_a_load_and_an_unload_at_once(server, folder):
+    def responses():
         return [client.post("/predictions/changing", json=[1, 2]) for client in clients * 2]
 
-    with on_each_front(server) as clients:
-        assert [answer.json() for answer in answers()] == [[1, 2]] * 4
+    with on_each_frontend(server) as clients:
+        assert [response.json() for response in responses()] == [[1, 2]] * 4
         floats = declare("input", "X", "FP32") + declare("output", "Y", "FP32")
         python_model(folder, "changing", times(0.5), tensors=floats, versions=[2])
         with server.grpc() as client:
             client.load_model("changing")
-        assert [answer.json() for answer in answers()] == [[0.5, 1]] * 4
+        assert [response.json() for response in responses()] == [[0.5, 1]] * 4
         assert server.control("unload", "changing").status_code == 200
-        assert [answer.status_code for answer in answers()] == [404] * 4
+        assert [response.status_code for response in responses()] == [404] * 4
 
 
-def test_a_front_that_dies_is_replaced_and_its_callers_cost_no_model_time(tmp_path, gate, pool):
+def test_a_front_end_that_dies_is_replaced_and_its_requests_are_cancelled(tmp_path, gate, pool):
     probe(tmp_path, "m")
-    with Server(*paths(tmp_path), FRONTS) as server:
+    with Server(*paths(tmp_path), FRONTENDS) as server:
         held = [pool.submit(v2_grpc, server, "m", f"gate {gate.name}")]
         gate.wait_until_reached()
         held += [pool.submit(v2_grpc, server, "m", f"mark {tmp_path}/ran") for _ in range(3)]
         wait_for(lambda: server.queued("m") == 3)
-        for each in (killed := fronts(server)):
+        for each in (killed := frontends(server)):
             each.kill()
         assert {future.result().status for future in held} == {503}
         wait_for(lambda: server.queued("m") == 0)
         gate.open()
         assert {ask(server, "m", "x").status for ask in ALL} == {200}
-        wait_for(lambda: len(set(fronts(server)) - set(killed)) == 2)
+        wait_for(lambda: len(set(frontends(server)) - set(killed)) == 2)
         assert not (tmp_path / "ran").exists()
         assert "A process of --http-workers ended" in server.log
 
-        everyone = server.descendants()
+        processes = server.descendants()
         server.process.kill()
-        wait_for(lambda: not any(map(alive, everyone)))
+        wait_for(lambda: not any(map(alive, processes)))
 
 
 @pytest.mark.parametrize("survivors", [1, 0])
 def test_connections_that_a_dead_front_end_never_took_go_to_another(tmp_path, survivors):
-    with Server(python_model(tmp_path, "m"), FRONTS) as server, contextlib.ExitStack() as stack:
-        for process in (doomed := fronts(server)[survivors:]):
+    with Server(python_model(tmp_path, "m"), FRONTENDS) as server, contextlib.ExitStack() as stack:
+        for process in (doomed := frontends(server)[survivors:]):
             stack.callback(lambda process=process: alive(process) and process.kill())
             stop(process.pid)
         clients = [stack.enter_context(server.connect()) for _ in range(4)]
@@ -194,30 +206,30 @@ def test_connections_that_a_dead_front_end_never_took_go_to_another(tmp_path, su
 def test_a_signal_to_every_process_lets_requests_and_streams_finish(tmp_path, gate, pool):
     probe(tmp_path, "m")
     python_model(tmp_path, "count", COUNT, DECOUPLED)
-    with Server(*paths(tmp_path), FRONTS) as server, server.talk() as talk:
+    with Server(*paths(tmp_path), FRONTENDS) as server, server.talk() as stream:
         futures = [pool.submit(v2_http, server, "m", f"gate {gate.name}")]
         gate.wait_until_reached()
         futures += [pool.submit(ask, server, "m", "queued") for ask in BATCHED]
         wait_for(lambda: server.queued(target(v2_http, "m")) == len(BATCHED))
-        talk.send("count", [3], parameters={"gate": gate.name})
-        assert talk.ys(1) == [[0]]
-        for pid in (server.process.pid, *(each.pid for each in fronts(server))):
+        stream.send("count", [3], parameters={"gate": gate.name})
+        assert stream.ys(1) == [[0]]
+        for pid in (server.process.pid, *(each.pid for each in frontends(server))):
             os.kill(pid, signal.SIGTERM)
-        everyone = server.descendants()
+        processes = server.descendants()
         wait_for(lambda: not server.listening())
         gate.open()
         assert {future.result().status for future in futures} == {200}
-        assert talk.ys(2) == [[1], [2]]
+        assert stream.ys(2) == [[1], [2]]
         assert server.process.wait(60) == 0
-        wait_for(lambda: not any(map(alive, everyone)))
+        wait_for(lambda: not any(map(alive, processes)))
         assert "--http-workers" not in server.log
 
 
-def test_keys_and_tls_hold_in_the_fronts(tmp_path):
+def test_keys_and_tls_hold_in_the_front_ends(tmp_path):
     authority = trustme.CA()
-    own = authority.issue_cert("127.0.0.1").private_key_and_cert_chain_pem.bytes()
+    identity = authority.issue_cert("127.0.0.1").private_key_and_cert_chain_pem.bytes()
     root = write(tmp_path / "root.pem", authority.cert_pem.bytes())
-    flags = FRONTS, f"--tls-cert={write(tmp_path / 'own.pem', own)}"
+    flags = FRONTENDS, f"--tls-cert={write(tmp_path / 'server.pem', identity)}"
     with (
         Server(python_model(tmp_path, "m"), *flags, env={"MODELPORT_API_KEYS": "k"}) as server,
         httpx.Client(
@@ -257,16 +269,16 @@ def test_the_gateway_counts_limits_and_metrics_once(tmp_path, upstream, pool):
         {"Authorization": "Bearer none"},
         {"modelport": {"version": 1, "keys": keys}},
     )
-    with Gateway(tmp_path, upstream, endpoint("a"), flags=[FRONTS], **sections) as gateway:
-        with on_each_front(gateway) as clients:
-            answers = [ask(client, "few") for client in clients * 2]
-            assert [answer.status_code for answer in answers] == [200, 200, 200, 429]
-            assert "3 requests per minute" in complaint(answers[3], 429)
-            assert [gateway.line(answer)["key"] for answer in answers] == ["few"] * 4
+    with Gateway(tmp_path, upstream, endpoint("a"), flags=[FRONTENDS], **sections) as gateway:
+        with on_each_frontend(gateway) as clients:
+            responses = [ask(client, "few") for client in clients * 2]
+            assert [response.status_code for response in responses] == [200, 200, 200, 429]
+            assert "3 requests per minute" in complaint(responses[3], 429)
+            assert [gateway.line(response)["key"] for response in responses] == ["few"] * 4
             assert gateway.line(ask(clients[0], "short"))["status"] == "200"
             assert "10 tokens per minute" in complaint(ask(clients[1], "short"), 429)
         assert served() == 4
-        fronts(gateway)[0].kill()
+        frontends(gateway)[0].kill()
         wait_for(lambda: "is replaced" in gateway.log)
         assert served() == 4
         assert text_of(gateway.chat("a", stream=True)) == "a"

@@ -18,16 +18,16 @@ from harness import SERVE, Server, alive, error, python_model, wait_for
 from torchserves import mar
 
 
-class Cramped(Server):
+class LowFileLimitServer(Server):
     program = ("prlimit", "--nofile=128", *SERVE)
 
 
-def test_more_callers_than_descriptors(tmp_path):
-    with Cramped(probe(tmp_path, "m")) as server:
+def test_more_clients_than_descriptors(tmp_path):
+    with LowFileLimitServer(probe(tmp_path, "m")) as server:
         assert v2_http(server, "m", "x").echo == "x"
-        with contextlib.ExitStack() as crowd:
+        with contextlib.ExitStack() as stack:
             for _ in range(300):
-                crowd.enter_context(server.connect())
+                stack.enter_context(server.connect())
             wait_for(lambda: "(ulimit -n)" in server.log)
             assert v2_http(server, "m", "kept").echo == "kept"
         wait_for(lambda: psutil.Process(server.process.pid).num_fds() < 60)
@@ -36,14 +36,14 @@ def test_more_callers_than_descriptors(tmp_path):
 
 def test_serving_resumes_after_a_worker_died_with_no_descriptor_left(tmp_path):
     with Server(probe(tmp_path, "m")) as server:
-        own, worker = psutil.Process(server.process.pid), v2_http(server, "m", "x").pid
-        usual = own.rlimit(resource.RLIMIT_NOFILE)
-        own.rlimit(resource.RLIMIT_NOFILE, (3, usual[1]))
+        process, worker = psutil.Process(server.process.pid), v2_http(server, "m", "x").pid
+        limits = process.rlimit(resource.RLIMIT_NOFILE)
+        process.rlimit(resource.RLIMIT_NOFILE, (3, limits[1]))
         with server.connect():
             psutil.Process(worker).kill()
             wait_for(lambda: "failed to restart" in server.log)
             assert "Too many open files" in v2_http(server, "m", "x").fails(503)
-        own.rlimit(resource.RLIMIT_NOFILE, usual)
+        process.rlimit(resource.RLIMIT_NOFILE, limits)
         wait_for(lambda: server.ready("m"))
         assert v2_grpc(server, "m", "x").echo == "x"
 
@@ -74,7 +74,7 @@ def test_a_log_file_on_a_full_disk_fails_no_request(tmp_path):
         assert [v2_http(server, "m", text).status for text in ("raise", "x")] == [500, 200]
 
 
-def test_a_full_disk_leaves_nothing_to_be_taken_for_whole(tmp_path):
+def test_a_full_disk_leaves_no_partial_files(tmp_path):
     """A limit on the size of files stands in for the disk."""
     env = {"MODELPORT_CACHE_DIR": str(tmp_path / "cache")}
     weights, models = os.urandom(2 << 20), tmp_path / "models"
@@ -87,13 +87,13 @@ def test_a_full_disk_leaves_nothing_to_be_taken_for_whole(tmp_path):
     }
     pack(models / "packed.tar.gz", {"code/inference.py": DOUBLER, "weights": weights})
     with Server(models, "--model-control-mode=explicit", "--on-demand", env=env) as server:
-        own = psutil.Process(server.process.pid)
-        usual = own.rlimit(resource.RLIMIT_FSIZE)
-        own.rlimit(resource.RLIMIT_FSIZE, (1 << 20, usual[1]))
+        process = psutil.Process(server.process.pid)
+        limits = process.rlimit(resource.RLIMIT_FSIZE)
+        process.rlimit(resource.RLIMIT_FSIZE, (1 << 20, limits[1]))
         assert "File too large" in error(server.control("load", "packed"))
         assert "File too large" in error(server.control("load", "sent", **upload))
         assert not list((tmp_path / "cache").rglob("weights"))
-        own.rlimit(resource.RLIMIT_FSIZE, usual)
+        process.rlimit(resource.RLIMIT_FSIZE, limits)
         server.load("packed")
         server.load("sent", **upload)
         assert [file.read_bytes() for file in (tmp_path / "cache").rglob("weights")] == [

@@ -13,7 +13,7 @@ from harness import Server, ensemble, free_port, one_line, python_model, tensor,
 from showcase import CHAT
 
 PARENT = "00f067aa0ba902b7"
-ASKED = {"inputs": [tensor("X", "INT32", [1])]}
+BODY = {"inputs": [tensor("X", "INT32", [1])]}
 SLOW = "def one(self, request): time.sleep(0.02); return reply(Y=get(request))"
 CALLS = """
 def one(self, request):
@@ -24,7 +24,7 @@ def one(self, request):
 
 
 class Collector(ThreadingHTTPServer):
-    """It takes OTLP over HTTP, and reads it with OpenTelemetry's own messages."""
+    """An OTLP collector over HTTP, which reads with OpenTelemetry's own messages."""
 
     class Handler(BaseHTTPRequestHandler):
         def do_POST(self):
@@ -72,7 +72,7 @@ def context(number, flags="01"):
     return {"traceparent": f"00-{number:032x}-{PARENT}-{flags}"}
 
 
-def ran(name, *calls):
+def spans_of(name, *calls):
     return f"infer {name}", [("queue", []), ("batch", [("model", [])]), *calls]
 
 
@@ -102,12 +102,12 @@ def server(folder, collector):
 
 
 def test_a_request_has_its_queue_batch_and_model_on_every_dialect(server, collector):
-    for number in (1, 2):  # a front reads the second itself
-        server.web.post("/v2/models/slow/infer", json=ASKED, headers=context(number))
+    for number in (1, 2):  # a front end reads the second itself
+        server.web.post("/v2/models/slow/infer", json=BODY, headers=context(number))
     server.web.post("/predictions/slow", json=[1], headers=context(3))
     server.call("slow", headers=context(4) | {"tracestate": "a=b"})
     for number in range(1, 5):
-        collector.has(number, [ran("slow")])
+        collector.has(number, [spans_of("slow")])
     spans = {span.name: span for span in collector.of(4)}
     times = [
         *(spans[name].start_time_unix_nano for name in ("infer slow", "batch", "model")),
@@ -122,14 +122,14 @@ def test_a_request_has_its_queue_batch_and_model_on_every_dialect(server, collec
 
 
 def test_steps_and_calls_are_inside_their_request(server, collector):
-    server.web.post("/v2/models/chain/infer", json=ASKED, headers=context(5))
-    collector.has(5, [("infer chain", [ran("slow"), ran("caller", ran("slow"))])])
+    server.web.post("/v2/models/chain/infer", json=BODY, headers=context(5))
+    collector.has(5, [("infer chain", [spans_of("slow"), spans_of("caller", spans_of("slow"))])])
 
 
-def test_the_callers_choice_holds_and_a_bad_header_is_passed_over(server, collector):
-    server.web.post("/v2/models/chain/infer", json=ASKED, headers=context(6, "00"))
+def test_the_clients_sampling_flag_holds_and_a_bad_header_is_ignored(server, collector):
+    server.web.post("/v2/models/chain/infer", json=BODY, headers=context(6, "00"))
     bad = {"traceparent": "nonsense", "x-request-id": "own"}
-    assert server.web.post("/v2/models/fails/infer", json=ASKED, headers=bad).status_code == 500
+    assert server.web.post("/v2/models/fails/infer", json=BODY, headers=bad).status_code == 500
     (span,) = wait_for(lambda: [s for s in collector.spans if "own" in attributes(s).values()])
     assert (span.parent_span_id, attributes(span)["error.type"]) == (b"", "INTERNAL")
     assert b"secret" not in span.SerializeToString()
@@ -146,25 +146,25 @@ def test_a_trace_goes_through_the_gateway(server, collector, upstream, tmp_path)
     }
     with Gateway(tmp_path, upstream, *routes, env=collector.env, **options) as gateway:
         body = {"model": "chat", "messages": HELLO}
-        answer = gateway.web.post("/v1/chat/completions", json=body, headers=context(7))
-        collector.has(7, [("gateway chat", [("upstream", []), ("upstream", [ran("chat")])])])
+        response = gateway.web.post("/v1/chat/completions", json=body, headers=context(7))
+        collector.has(7, [("gateway chat", [("upstream", []), ("upstream", [spans_of("chat")])])])
         warning, line = wait_for(lambda: len(records(gateway)) == 2 and records(gateway))
-    assert warning["request_id"] == line["request_id"] == answer.headers["x-request-id"]
+    assert warning["request_id"] == line["request_id"] == response.headers["x-request-id"]
     assert (line["status"], line["tries"], line["trace_id"]) == (200, 2, f"{7:032x}")
     assert collector.services == {"modelport", "modelport-gateway"}
 
 
 def test_the_log_has_each_requests_id(server):
     hostile = 'a" }{ \\n'
-    server.web.post("/v2/models/caller/infer", json=ASKED, headers={"x-request-id": hostile})
+    server.web.post("/v2/models/caller/infer", json=BODY, headers={"x-request-id": hostile})
     server.post("slow", id="by the body")
     chat = server.web.post("/v1/chat/completions", json={"model": "chat", "messages": HELLO})
     lines = {(r.get("request_id"), r.get("model")): r for r in records(server)}
     assert lines[hostile, "caller"]["outcome"] == lines[hostile, "slow"]["outcome"] == "OK"
     assert lines["by the body", "slow"]["outcome"] == "INVALID_ARG"
     assert (chat.headers["x-request-id"], "chat") in lines
-    (own,) = [r for r in records(server) if r.get("request_ids") == [hostile]]
-    assert (own["level"], own["message"]) == ("warning", "Model `caller`: two\nlines")
+    (record,) = [r for r in records(server) if r.get("request_ids") == [hostile]]
+    assert (record["level"], record["message"]) == ("warning", "Model `caller`: two\nlines")
 
 
 def test_tritons_flags_and_the_last_spans_at_exit(tmp_path, collector):
@@ -174,7 +174,7 @@ def test_tritons_flags_and_the_last_spans_at_exit(tmp_path, collector):
     )
     with Server(python_model(tmp_path, "m"), *(f"--trace-config={s}" for s in settings)) as server:
         server.call("m", headers=context(8))
-    assert collector.tree(8) == [ran("m")]
+    assert collector.tree(8) == [spans_of("m")]
     assert "mine" in collector.services
 
 

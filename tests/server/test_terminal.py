@@ -43,20 +43,20 @@ def test_reload_follows_a_handler_and_its_helper_past_a_mistake(tmp_path):
     write(tmp_path / "words.py", "WORD = 'one'")
     path = write(tmp_path / "m.py", "not Python")
 
-    def says(word):
+    def wait_for_output(word):
         wait_for(lambda: server.generate("m", text="x").json().get("output") == word)
 
     with Server(path, "--reload") as server:
-        assert "failed: SyntaxError" in server.log or "failed: NameError" in server.log
+        assert "failed: NameError" in server.log  # `not Python` is a valid expression
         write(path, HANDLER("words.WORD"))
-        says("one")
+        wait_for_output("one")
         write(tmp_path / "words.py", "WORD = 'two'")
-        says("two")
+        wait_for_output("two")
         write(path, HANDLER("("))
         wait_for(lambda: "goes on serving" in server.log)
-        says("two")
+        wait_for_output("two")
         write(path, HANDLER("text"))
-        says("x")
+        wait_for_output("x")
     assert "--reload goes with" in one_line(path, "--reload", "--on-demand")
 
 
@@ -71,8 +71,8 @@ def test_reload_follows_a_handler_and_its_helper_past_a_mistake(tmp_path):
 )
 def test_completion_in_bash(tmp_path, words, offered):
     write(tmp_path / "a.onnx", "")
-    ask = f"COMP_WORDS=(modelport {words}); COMP_CWORD={len(words.split())}; _shtab_modelport"
-    script = f'{tool("completion", "bash")}\n{ask}; echo "${{COMPREPLY[@]}}"'
+    complete = f"COMP_WORDS=(modelport {words}); COMP_CWORD={len(words.split())}; _shtab_modelport"
+    script = f'{tool("completion", "bash")}\n{complete}; echo "${{COMPREPLY[@]}}"'
     assert subprocess.check_output(["bash", "-c", script], cwd=tmp_path, text=True).split() == [
         offered
     ]
