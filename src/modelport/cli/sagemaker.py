@@ -57,7 +57,7 @@ def add_arguments(group: argparse.ArgumentParser) -> None:
         usage="modelport sagemaker serve [flags]",
         epilog=EXAMPLES,
     )
-    parser.set_defaults(serve_parser=parser)
+    parser.set_defaults(serve_parser=parser, paths=[])
     serve.add_flags(parser)
     commands.add_parser(
         "train",
