@@ -1,11 +1,11 @@
-"""A front-end process: serve the connections that it is handed, until it is told to stop."""
+"""A front-end process: serve the connections that it is handed, until it is stopped."""
 
 import asyncio
 import contextlib
 import logging
 import pickle
 import socket
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Awaitable, Callable, Iterator, Mapping
 from typing import TYPE_CHECKING, NamedTuple
 
 from modelport.core.allocator import keep_freed_memory
@@ -37,7 +37,15 @@ async def child_main(channel: Channel, handoff_socket: int) -> None:
     await _Process(socket.socket(fileno=handoff_socket)).run(channel)
 
 
-class _Log(logging.Handler):
+def queued_connections(handoff_socket: socket.socket) -> Iterator[tuple[str, socket.socket]]:
+    """Take the connections that wait in a non-blocking socket, each with the name of its port."""
+    with contextlib.suppress(OSError):  # the socket is empty
+        while (message := socket.recv_fds(handoff_socket, 64, 1))[0]:
+            for descriptor in message[1]:
+                yield message[0].decode(), socket.socket(fileno=descriptor)
+
+
+class _LogForwarder(logging.Handler):
     def __init__(self, channel: Channel) -> None:
         super().__init__(logging.INFO)
         self._channel, self._loop = channel, asyncio.get_running_loop()
@@ -57,7 +65,8 @@ class _Process:
         self._started = asyncio.Event()
 
     async def run(self, channel: Channel) -> None:
-        logging.basicConfig(handlers=[_Log(channel)], level=logging.INFO, format="%(message)s")
+        handler = _LogForwarder(channel)
+        logging.basicConfig(handlers=[handler], level=logging.INFO, format="%(message)s")
         built, stopping = asyncio.Event(), asyncio.Event()
 
         def build(pickled: bytes) -> None:
@@ -84,7 +93,7 @@ class _Process:
             await self._frontend.start()
         for manager in self._managers.values():
             manager.sweep()
-        run.pace()
+        run.schedule_gc()
         asyncio.get_running_loop().add_reader(self._handoff_socket, self._receive)
         self._started.set()
         channel.send("ready")
@@ -103,12 +112,8 @@ class _Process:
         await asyncio.gather(*(manager.drain() for manager in self._managers.values()))
 
     def _receive(self) -> None:
-        with contextlib.suppress(OSError):  # at last, that nothing is left
-            while (message := socket.recv_fds(self._handoff_socket, 64, 1))[0]:
-                for number in message[1]:
-                    self._adopting.start(
-                        self._adopt(message[0].decode(), socket.socket(fileno=number))
-                    )
+        for port, connection in queued_connections(self._handoff_socket):
+            self._adopting.start(self._adopt(port, connection))
 
     async def _adopt(self, port: str, connection: socket.socket) -> None:
         (connect, tls), manager = self._frontend.ports[port], self._managers[port]
