@@ -21,10 +21,11 @@ _AS_JSON = {"Content-Type": media_types.JSON, "Accept": media_types.JSON}
 
 
 def add_routes(routes: Router, lookup: Lookup, predictor: Predictor, unwraps: bool) -> None:
-    """If it `unwraps`, an archive with no envelope gets each instance as a row.
+    """Add the routes. If it `unwraps`, an archive with no envelope gets each instance as a row.
 
     Otherwise that gets the body as it is, as behind KServe's wrapper.
     """
+    body_reader = predictor.body_reader
 
     def predict(added: Pairs, exchange: ExchangeWithId, name: str) -> None:
         model = lookup.model(name)
@@ -34,8 +35,8 @@ def add_routes(routes: Router, lookup: Lookup, predictor: Predictor, unwraps: bo
         elif added is EXPLAIN:
             raise cannot_explain(name)
         else:
-            body = predictor.body_reader.body(exchange, spec.name)
-            request = _request(predictor.body_reader, body, spec, exchange.head.target)
+            body = body_reader.body(exchange, spec.name)
+            request = _request(body_reader, body, spec, exchange.head.target)
             send(exchange, model, request, partial(answer, exchange, spec))
 
     def answer(exchange: Exchange, spec: ModelSpec, response: Response) -> None:
@@ -43,23 +44,16 @@ def add_routes(routes: Router, lookup: Lookup, predictor: Predictor, unwraps: bo
             exchange.respond(200, b'{"predictions":%b}' % quick, JSON)
             return
         respond = partial(exchange.respond, 200, headers=JSON)
-        predictor.body_reader.write(
-            exchange, response, spec, respond, _answer, response, spec.payload
-        )
+        body_reader.write(exchange, response, spec, respond, _answer, response, spec.payload)
 
     def names(exchange: Exchange) -> None:
         respond_json(exchange, {"models": lookup.names()})
 
-    routes.add(
-        "POST",
-        "/v1/models/{name}:predict",
-        partial(predict, PREDICT),
-        Area.INFERENCE,
-        in_frontends=True,
-    )
-    routes.add("POST", "/v1/models/{name}:explain", partial(predict, EXPLAIN), Area.INFERENCE)
+    path, area = "/v1/models/{name}", Area.INFERENCE
+    routes.add("POST", f"{path}:predict", partial(predict, PREDICT), area, in_frontends=True)
+    routes.add("POST", f"{path}:explain", partial(predict, EXPLAIN), area)
     routes.add("GET", "/v1/models/?", names, Area.METADATA)
-    routes.add("GET", "/v1/models/{name}", partial(model_ready, lookup), Area.HEALTH)
+    routes.add("GET", path, partial(model_ready, lookup), Area.HEALTH)
 
 
 def model_ready(lookup: Lookup, exchange: Exchange, name: str) -> None:
@@ -70,17 +64,16 @@ def model_ready(lookup: Lookup, exchange: Exchange, name: str) -> None:
 
 def _request(body_reader: BodyReader, body: bytes, spec: ModelSpec, target: bytes) -> Request:
     if spec.streams:
-        message = "it is decoupled, and streams its answers; use generate_stream"
+        message = "it is decoupled, and streams its responses; use generate_stream"
         raise ServingError(message, Code.UNSUPPORTED).about(spec.name)
     if not spec.payload:
         return body_reader.convert_plain(body, media_types.parse(media_types.JSON), spec, target)
-    return body_reader.read(
-        spec.name, len(body), _for_a_script, body, spec.name, body_reader.limits.json_depth
-    )
+    max_depth = body_reader.limits.json_depth
+    return body_reader.read(spec.name, len(body), _for_a_script, body, spec.name, max_depth)
 
 
 def _for_a_script(body: bytes, name: str, most_depth: int) -> Request:
-    """It gets the list of instances as its JSON body."""
+    """Return a request whose JSON body is the list of instances."""
     body_limits.check_depth(body, most_depth)
     given = media_types.read_json(body)
     if not isinstance(given, dict) or "instances" not in given:
@@ -101,6 +94,6 @@ def _script_answer(response: Response) -> str:
     try:
         value = json.loads(body)
     except ValueError:
-        raise ServingError("its answer is not JSON", Code.INTERNAL) from None
+        raise ServingError("its response is not JSON", Code.INTERNAL) from None
     wrapped = isinstance(value, dict) and value.keys() == {"predictions"}
     return json.dumps(value["predictions"] if wrapped else value)

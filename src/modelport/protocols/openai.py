@@ -30,6 +30,8 @@ class _Exchange(OpenAIExchange):
 
 
 class OpenAIRoutes:
+    """The handlers of OpenAI's routes, for the models that this server runs."""
+
     def __init__(self, context: ServerContext, body_reader: BodyReader) -> None:
         self._context = context
         self._lookup = EngineLookup(context)
@@ -39,7 +41,7 @@ class OpenAIRoutes:
     def add_routes(
         self, outer: Router, access: AccessPolicy, kserve: Callable[[Exchange], None]
     ) -> None:
-        """`kserve` has the rest of /v1/models. Where both claim a path, it has both's fields."""
+        """Add the routes. `kserve` serves the rest of /v1/models; a shared path merges fields."""
         routes = Router(access)
         outer.include(routes)
 
@@ -87,16 +89,14 @@ class OpenAIRoutes:
         respond_json(exchange, {"object": "list", "data": data, "models": names})
 
     def _name(self, asked: str) -> str | None:
-        """A model from the Hub may be asked for with its owner in front, and in any letter case."""
+        """Return the model's name. One from the Hub may have its owner in front, and any case."""
         if self._context.engine.knows(asked):
             return asked
         short = asked.rpartition("/")[2]
         alike = [name for name in self._lookup.names() if name.casefold() == short.casefold()]
         if self._context.engine.knows(short) or len(alike) == 1:
             return short if self._context.engine.knows(short) else alike[0]
-        return (
-            asked if self._context.engine.on_demand is not None else None
-        )  # which then looks again
+        return asked if self._context.engine.on_demand is not None else None  # which rescans
 
     def _answers(self, name: str) -> bool:
         spec = self._specs().get(name)
@@ -107,6 +107,6 @@ class OpenAIRoutes:
 
 
 def _may_answer(spec: ModelSpec, api: Api) -> bool:
-    """A model with no chat template is let through, since it says so best itself."""
+    """Whether the model has the API. One with no chat template passes, and explains that itself."""
     own = spec.traits.openai
     return api.field in own or (api.field == "messages" and "prompt" in own)

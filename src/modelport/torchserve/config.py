@@ -1,4 +1,4 @@
-"""All that `modelport torchserve` is told: config.properties, its flags and TS_* variables."""
+"""The settings of `modelport torchserve`: config.properties, its flags and TS_* variables."""
 
 import logging
 import os
@@ -27,6 +27,8 @@ _RECORDS = ("python", "tsConfigFile", "version", "modelport_snapshot_version")
 
 
 class Address(NamedTuple):
+    """Where one of TorchServe's APIs listens."""
+
     host: str  # or the path of a Unix socket
     port: int
     secure: bool = False
@@ -45,11 +47,13 @@ class SavedVersion(ModelSettings, frozen=True, kw_only=True):
 
 
 class Snapshot(msgspec.Struct, frozen=True):
+    """A `model_snapshot`: the saved versions, by model and version."""
+
     models: dict[str, dict[str, SavedVersion]] = {}
 
 
 class TorchServeConfig(msgspec.Struct, frozen=True, kw_only=True):
-    """Each field is a key. docs/torchserve.md says what they mean."""
+    """The parsed settings. Each field is a key; docs/torchserve.md says what they mean."""
 
     inference_address: Address | None = None
     management_address: Address | None = None
@@ -107,7 +111,7 @@ class TorchServeConfig(msgspec.Struct, frozen=True, kw_only=True):
 
 
 def with_variables(values: Mapping[str, Property]) -> dict[str, Property]:
-    """As in TorchServe, TS_* variables win over the file and the flags alike."""
+    """Add the TS_* variables. As in TorchServe, they win over the file and the flags alike."""
     found = dict(values)
 
     def is_on(key: str) -> bool:
@@ -123,7 +127,7 @@ def with_variables(values: Mapping[str, Property]) -> dict[str, Property]:
 
 
 def read(values: Mapping[str, Property]) -> TorchServeConfig:
-    """An empty value means the default. Raises SetupError, with the place of what is wrong."""
+    """Parse the properties. An empty one means the default. Raises SetupError, with its origin."""
     chosen: dict[str, Any] = {}
     for field in msgspec.structs.fields(TorchServeConfig):
         if field.name in values and (text := _expand(values[field.name])):

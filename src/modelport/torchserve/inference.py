@@ -32,7 +32,7 @@ def add_routes(routes: Router, service: ManagementService, predictor: Predictor)
         predictor.run(exchange, lookup.model(name), added)
 
     def invoke(exchange: TorchServeExchange, name: str = "", version: str | None = None) -> None:
-        """Here the query's fields are parts of the row too."""
+        """Predict, with the query's fields as further parts of the row."""
         name = name or _invoked(exchange, service.snapshots.first, predictor)
         fields = multipart.fields(exchange.head.target.partition(b"?")[2])
         predictor.run(exchange, lookup.model(name, version), STREAM, fields)
@@ -73,7 +73,7 @@ def _invoked(exchange: Exchange, first: list[str], predictor: Predictor) -> str:
 
 
 def _answer_workflow(exchange: Exchange, response: Response) -> None:
-    """One last node's answer as it is, or those of several by their names."""
+    """Respond with the one last node's body as it is, or those of several by their names."""
     if (error := response.error) is not None:
         late = 0 < exchange.deadline <= monotonic_ns()
         own = error.retry_after or late

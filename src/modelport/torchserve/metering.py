@@ -10,7 +10,7 @@ from modelport.telemetry.statistics import Stats
 
 
 class Tally(NamedTuple):
-    """Times are in nanoseconds, and of the requests that were `answered`."""
+    """Counts of requests, and the nanoseconds of those that `succeeded`."""
 
     requests: int = 0
     answered: int = 0
@@ -18,12 +18,12 @@ class Tally(NamedTuple):
     queued: float = 0
 
     def minus(self, other: "Tally") -> "Tally":
-        """Never below 0, since the two counts read the clock apart."""
+        """Subtract, but never below 0, since the two counts read the clock apart."""
         return Tally(*(max(0, a - b) for a, b in zip(self, other, strict=True)))  # type: ignore[arg-type]
 
 
 class Meter:
-    """The engine counts all requests anyway, so only those that name the version cost more."""
+    """A version's counters. The engine counts all requests, so only named ones cost more."""
 
     def __init__(self) -> None:
         self.counts = Stats()  # whichever workers it has at the time
@@ -31,14 +31,14 @@ class Meter:
         self._read = Tally(), Tally()
 
     def read(self) -> tuple[Tally, Tally]:
-        """Since the last reading: of those that took the default, and of those that named it."""
+        """Return what is new: for the requests that took the default, and those that named it."""
         before, self._read = self._read, (_tally(self.counts), _tally(self.named))
         every, named = (now.minus(then) for now, then in zip(self._read, before, strict=True))
         return every.minus(named), named
 
 
 class Named:
-    """A Target for one request that named its version."""
+    """A `Servable` for one request that named its version, which it counts in the `Meter`."""
 
     __slots__ = ("_counts", "_deliver", "_job", "_model", "spec")
 

@@ -21,6 +21,8 @@ _SOURCE = "user.modelport.source.v1"  # a download's extended attribute: a diges
 
 
 class Located(NamedTuple):
+    """An archive on this machine's disk."""
+
     path: Path
     downloaded: bool = False  # if so, it is deleted with its model
 
@@ -36,7 +38,7 @@ def default_name(url: str) -> str:
 
 
 class ModelStore:
-    """Its methods block, and raise NamedError."""
+    """A folder of archives, and the URLs that may add to it. Methods block, and raise NamedError."""
 
     def __init__(self, folder: Path, allowed: Sequence[re.Pattern[str]], noun: str) -> None:
         """`noun` is `Model` or `Workflow`."""
@@ -45,7 +47,7 @@ class ModelStore:
         self._noun = noun
 
     def names(self) -> list[str]:
-        """Of all that may be a model."""
+        """Return the names of all entries that may be a model."""
         return sorted(
             path.name
             for path in self.folder.iterdir()
@@ -57,7 +59,7 @@ class ModelStore:
         return bool(name) and "\0" not in name and os.path.exists(self.folder / name)
 
     def locate(self, url: str, by_operator: bool, signed: bool = False) -> Located:
-        """What the operator names at start may be anywhere. An S3 address may be `signed`."""
+        """Find or download an archive. The operator's may be anywhere; S3's may be `signed`."""
         if not url:
             raise self._not_found("empty url")
         if not by_operator and ".." in unquote(url.partition("?")[0]):
@@ -125,5 +127,5 @@ def _digest(url: str) -> bytes:
 
 
 def is_plain_file(path: Path) -> bool:
-    """A model file that is no archive, such as ONNX's."""
+    """Whether it is a model file that is no archive, such as ONNX's."""
     return (files.has_a_models_name(path) or path.suffix == ".py") and path.suffix != ".mar"

@@ -18,6 +18,8 @@ from modelport.torchserve.version import ArchiveSource
 
 @dataclass(frozen=True)
 class RegisterRequest:
+    """A request to register a model or a workflow, from a call, a flag or a snapshot."""
+
     url: str
     name: str = ""
     handler: str = ""
@@ -29,7 +31,7 @@ class RegisterRequest:
 def open_model(
     request: RegisterRequest, store: ModelStore, config: TorchServeConfig, limit: ArchiveLimit
 ) -> tuple[Archive, ArchiveSource]:
-    """Blocks. If it raises NamedError, it has left nothing behind."""
+    """Fetch, unpack and read an archive. Blocks. A NamedError leaves nothing behind."""
     path, downloaded = store.locate(request.url, request.by_operator, request.signed)
     origin = ArchiveSource(request.url, path, None, downloaded, request.handler)
     folder = path
@@ -59,7 +61,7 @@ def open_model(
 
 
 def refusal(error: Exception, kind: str, origin: ArchiveSource, folder: Path) -> NamedError:
-    """Lets go of an archive that was unpacked into `folder`. The caller learns no path of ours."""
+    """Release an archive that failed to open, and return an error that shows no path of ours."""
     assert origin.path
     origin.release()
     name = origin.path.name
@@ -75,7 +77,8 @@ def check_name(name: str, what: str) -> None:
 
 
 def settings(found: Archive, asked: ModelSettings, config: TorchServeConfig) -> ModelSettings:
-    """In TorchServe's order, where a call wins for batches and the archive for timeouts.
+    """Merge a model's settings. As in TorchServe, a call wins for batches, the archive for
+    timeouts.
 
     The workers are those of the archive, else those of `models`, and may be unset.
     """
@@ -89,7 +92,7 @@ def settings(found: Archive, asked: ModelSettings, config: TorchServeConfig) -> 
 
 
 def _install(file: Path, found: Archive) -> None:
-    """Now, so that the call hears of a failure. The workers then find it in the cache."""
+    """Install requirements now, so that a failure fails the call. Workers then use the cache."""
     try:
         if lease := requirements.installed(file, found.folder):
             lease.release()

@@ -23,7 +23,7 @@ from modelport.torchserve.version import ArchiveSource, RegisteredVersion
 
 
 class TorchServeRegistry:
-    """Its methods raise NamedError."""
+    """The registered versions of each model, and its default. The methods raise NamedError."""
 
     def __init__(self, engine: Engine, config: TorchServeConfig, rules: HandlerRules) -> None:
         self.engine = engine
@@ -58,21 +58,20 @@ class TorchServeRegistry:
         return Named(found.model(), found.meter)
 
     def names(self) -> list[str]:
-        """A workflow's functions are left out."""
+        """Return the models' names, without the functions of workflows."""
         return sorted(name for name, found in self.defaults.items() if found.source.url)
 
     def is_ready(self, name: str) -> bool:
         return self.find(name).ready
 
     async def open(self, request: RegisterRequest) -> tuple[Archive, ArchiveSource]:
-        return await in_thread(
-            register.open_model, request, self.store, self.config, self.engine.archive_limit
-        )
+        limit = self.engine.archive_limit
+        return await in_thread(register.open_model, request, self.store, self.config, limit)
 
     async def add(
         self, found: Archive, origin: ArchiveSource, settings: ModelSettings
     ) -> RegisteredVersion:
-        """It has no workers yet. The first version of a name is its default."""
+        """Register a version with no workers yet. The first version of a name is its default."""
         await self.count_gpus()
         while leaving := self._leaving.get(f"{found.name}:{found.version}"):
             await leaving.wait()
@@ -89,9 +88,8 @@ class TorchServeRegistry:
             return made
 
         timeout = self.config.unregister_model_timeout
-        new = RegisteredVersion(
-            self.engine, found, origin, settings.with_workers(0, 0), describe, timeout
-        )
+        settings = settings.with_workers(0, 0)
+        new = RegisteredVersion(self.engine, found, origin, settings, describe, timeout)
         self._versions.setdefault(new.name, {})[new.version] = new
         self.defaults.setdefault(new.name, new)
         return new
@@ -103,7 +101,7 @@ class TorchServeRegistry:
         self.defaults[name] = self._versions[name][version]
 
     async def remove(self, gone: RegisteredVersion) -> None:
-        """Returns when it has answered what it had taken, and its workers have ended."""
+        """Unregister a version. Returns when its requests and its workers have ended."""
         versions = self._versions.get(gone.name, {})
         if versions.get(gone.version) is not gone:
             return
@@ -127,7 +125,7 @@ class TorchServeRegistry:
         return self.gpus
 
     def close(self) -> None:
-        """Once the engine has stopped. Downloads stay, for the next start."""
+        """Release the archives, once the engine has stopped. Downloads stay for the next start."""
         for each in self:
             if each.source.lease is not None:
                 each.source.lease.release()

@@ -48,7 +48,7 @@ def check_version(values: Mapping[str, Property]) -> None:
 def save(
     kind: str, values: Mapping[str, Property], models: Mapping[str, Mapping[str, SavedVersion]]
 ) -> None:
-    """Blocks, and raises OSError. The file appears whole, and sorts after all others."""
+    """Write a snapshot atomically, to sort after all others. Blocks, and raises OSError."""
     folder, last = log_folder() / "config", latest()
     folder.mkdir(parents=True, exist_ok=True)
     now = int(datetime.now().strftime("%Y%m%d%H%M%S%f")[:-3])
@@ -69,13 +69,8 @@ def save(
     repository = json.dumps(snapshot, indent=2).replace("$", "\\u0024")
     texts = {key: value.text for key, value in values.items()}
     # TorchServe takes every file in the folder for a snapshot, so the draft lies beside it.
-    write_whole(
+    durable.write_text(
         folder / name,
         properties.write(texts | {"model_snapshot": repository, _VERSION_KEY: _VERSION}),
         folder.parent if os.access(folder.parent, os.W_OK) and not folder.is_mount() else folder,
     )
-
-
-def write_whole(path: Path, text: str, drafts: Path) -> None:
-    """For its owner's eyes only."""
-    durable.write_text(path, text, drafts)

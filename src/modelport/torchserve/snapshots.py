@@ -27,7 +27,14 @@ class _First(NamedTuple):
     saved: SavedVersion | None = None  # if it comes from a snapshot
 
 
+def _request_for(name: str, saved: SavedVersion) -> RegisterRequest:
+    url = saved.mar_path or saved.mar_name or f"{name}.mar"
+    return RegisterRequest(url, name, saved.handler, by_operator=True)
+
+
 class SnapshotStore:
+    """The models to register at start, and the writer of a snapshot after each change."""
+
     def __init__(self, registry: TorchServeRegistry, values: Mapping[str, Property] | None) -> None:
         """`values` are the properties that go into each snapshot. With None, none is written."""
         self._registry = registry
@@ -39,7 +46,7 @@ class SnapshotStore:
         self.unopened: dict[str, dict[str, SavedVersion]] = {}
 
     async def restore(self) -> None:
-        """Returns before the workers are up. A model that fails is logged, and stops no other."""
+        """Register the first models, not waiting for workers. One that fails is only logged."""
         registry = self._registry
         requests = self._requests()
         opened = [asyncio.create_task(registry.open(first.request)) for first in requests]
@@ -66,13 +73,13 @@ class SnapshotStore:
         self.first = registry.names()
 
     def forget(self, name: str, version: str | None) -> bool:
-        """Returns whether it was among the unopened."""
+        """Drop a model from the unopened ones. Returns whether it was among them."""
         if version is None:
             return self.unopened.pop(name, None) is not None
         return self.unopened.get(name, {}).pop(version, None) is not None
 
     async def save(self, kind: str = "snapshot") -> None:
-        """A failure is logged, since the change itself has been made."""
+        """Write a snapshot. A failure is only logged, since the change itself has been made."""
         if self._values is None:
             return
         async with self._lock:
@@ -89,13 +96,9 @@ class SnapshotStore:
         config, store = self._registry.config, self._registry.store
         if config.model_snapshot is not None:
             return [
-                _First(
-                    RegisterRequest(self._url(name, saved), name, saved.handler, by_operator=True),
-                    v,
-                    saved,
-                )
+                _First(_request_for(name, saved), version, saved)
                 for name, versions in config.model_snapshot.models.items()
-                for v, saved in versions.items()
+                for version, saved in versions.items()
             ]
         if config.load_models.lower() == "all":
             try:
@@ -108,10 +111,6 @@ class SnapshotStore:
             name, url = (name, url) if named and "://" not in name else ("", item)
             requests.append(_First(RegisterRequest(url.strip(), name.strip(), by_operator=True)))
         return requests
-
-    @staticmethod
-    def _url(name: str, saved: SavedVersion) -> str:
-        return saved.mar_path or saved.mar_name or f"{name}.mar"
 
     def _models(self) -> dict[str, dict[str, SavedVersion]]:
         models: dict[str, dict[str, SavedVersion]] = {}

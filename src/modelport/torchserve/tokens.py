@@ -10,9 +10,9 @@ from datetime import UTC, datetime
 from pathlib import Path
 
 from modelport.core.errors import SetupError
+from modelport.formats.storage import durable
 from modelport.formats.torchserve.errors import NamedError
 from modelport.protocols.torchserve import middleware
-from modelport.torchserve.snapshot_files import write_whole
 from modelport.transport.auth.keys import bearer_token
 from modelport.transport.auth.policy import AccessPolicy, Area, Effect, Guard
 from modelport.transport.exchange import Exchange
@@ -28,10 +28,9 @@ _REFUSAL = "Token Authorization failed. Token either incorrect, expired, or not 
 
 
 class Tokens:
-    """key_file.json, in the working folder, always holds those that count."""
+    """The three keys, which key_file.json in the working folder holds. Raises SetupError."""
 
     def __init__(self, minutes: float) -> None:
-        """Raises SetupError."""
         self.path = Path("key_file.json").absolute()
         self._seconds = minutes * 60
         self._keys: dict[str, tuple[str, float]] = {}  # each with the time at which it expires
@@ -45,9 +44,8 @@ class Tokens:
 
     def check(self, kind: str, headers: Mapping[bytes, bytes]) -> None:
         key, expiry = self._keys[kind]
-        if 0 < expiry <= time.time() or not secrets.compare_digest(
-            bearer_token(headers), key.encode()
-        ):
+        is_expired = 0 < expiry <= time.time()
+        if is_expired or not secrets.compare_digest(bearer_token(headers), key.encode()):
             raise NamedError("InvalidKey", _REFUSAL)
 
     def add_routes(self, routes: Router) -> None:
@@ -78,13 +76,13 @@ class Tokens:
         for kind in _RENEWABLE:
             expiry = datetime.fromtimestamp(keys[kind][1], UTC).isoformat(timespec="microseconds")
             written[kind]["expiration time"] = expiry.replace("+00:00", "Z")
-        write_whole(self.path, json.dumps(written, indent=2), self.path.parent)
+        durable.write_text(self.path, json.dumps(written, indent=2), self.path.parent)  # mode 0600
         self._keys = keys
 
 
 @dataclass(frozen=True)
 class TokenPolicy(AccessPolicy):
-    """The server's MODELPORT_API_KEYS count beside the tokens."""
+    """An access policy that asks for tokens. The server's MODELPORT_API_KEYS count too."""
 
     tokens: Tokens | None = None
 

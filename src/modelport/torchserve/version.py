@@ -34,7 +34,7 @@ class ArchiveSource:
     handler: str = ""  # if the register call named one
 
     def release(self) -> None:
-        """Blocks."""
+        """Release the unpacked copy, and delete a download. Blocks."""
         if self.lease is not None:
             self.lease.release()
         if self.downloaded and self.path is not None:
@@ -43,6 +43,8 @@ class ArchiveSource:
 
 
 class RegisteredVersion:
+    """One version of a registered model, which starts and stops its workers in the engine."""
+
     def __init__(
         self,
         engine: Engine,
@@ -57,7 +59,7 @@ class RegisteredVersion:
         self.name, self.version = archive.name, archive.version
         self.key = f"{self.name}:{self.version}"  # its name in the engine
         self.at_startup = self.in_workflow = False
-        self.failure = ""  # of the last try to start its workers
+        self.failure = ""  # of the last attempt to start its workers
         self._engine = engine
         self._model: ModelVersion | None = None  # while it has workers
         self.meter = Meter()
@@ -67,12 +69,8 @@ class RegisteredVersion:
         self._changes = 0  # that are under way, or wait for their turn
         self._waiting = WaitList()
         self._failing_since = 0.0
-        self._round = 0  # each wish for workers ends the tries of the one before
+        self._round = 0  # each call to scale ends the retries of the one before
         self._tasks = BackgroundTasks()
-
-    @property
-    def scheduler(self) -> ModelVersion | None:
-        return self._model
 
     @property
     def ready(self) -> bool:
@@ -80,13 +78,13 @@ class RegisteredVersion:
 
     @property
     def healthy(self) -> bool:
-        """As in TorchServe, workers that cannot start count against it only after a while."""
-        pool = self.scheduler
-        since = pool.down_since if pool and pool.down else self.failure and self._failing_since
+        """Whether /ping passes it. As in TorchServe, failing workers count only after a while."""
+        model = self.scheduler
+        since = model.down_since if model and model.down else self.failure and self._failing_since
         return not since or time.monotonic() - since < self.archive.config.max_retry_timeout_in_sec
 
     def model(self) -> ModelVersion:
-        """Raises ServingError unless it takes requests."""
+        """Return the loaded model. Raises unless it takes requests."""
         model = self._model
         if model is not None and model.down is None:
             return model
@@ -100,7 +98,7 @@ class RegisteredVersion:
         )
 
     async def scale(self, least: int, most: int) -> None:
-        """Returns once it is so. If workers fail to start, it raises, and nothing has changed."""
+        """Set the number of workers and wait. If they fail, it raises, and nothing changes."""
         before, round = self.settings, self._want(least, most)
         try:
             await self._settle()
@@ -111,7 +109,7 @@ class RegisteredVersion:
             raise
 
     def scale_soon(self, least: int, most: int) -> None:
-        """Workers that fail to start are tried again, for `maxRetryTimeoutInSec`."""
+        """Scale in the background. Workers that fail are retried for `maxRetryTimeoutInSec`."""
         self._tasks.start(self._keep_trying(self._want(least, most)))
 
     def _want(self, least: int, most: int) -> int:
@@ -147,7 +145,7 @@ class RegisteredVersion:
             waiting.release()
 
     async def _adjust(self) -> None:
-        """As in TorchServe, a count between the least and the most stays as it is."""
+        """Start or stop workers. As in TorchServe, a count within the range stays as it is."""
         mounts, settings = self._engine.external, self.settings
         have = self.scheduler.size if self.scheduler else 0
         wanted = settings.min_workers and max(settings.min_workers, min(have, settings.max_workers))

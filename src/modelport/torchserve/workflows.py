@@ -1,4 +1,4 @@
-"""The registered workflows. Each is an ensemble, whose steps are models of the roster."""
+"""The registered workflows. Each is an ensemble, whose steps are models of the registry."""
 
 import asyncio
 from dataclasses import dataclass, field, replace
@@ -23,6 +23,8 @@ from modelport.torchserve.version import ArchiveSource, RegisteredVersion
 
 @dataclass
 class RegisteredWorkflow:
+    """A workflow, with its archive and the model of each node."""
+
     workflow: Workflow
     source: ArchiveSource
     members: dict[str, RegisteredVersion] = field(default_factory=dict)  # by node
@@ -34,7 +36,7 @@ class RegisteredWorkflow:
 
 
 class Workflows:
-    """Its methods raise NamedError."""
+    """The registered workflows, by name. The methods raise NamedError."""
 
     def __init__(self, registry: TorchServeRegistry) -> None:
         config = registry.config
@@ -56,7 +58,7 @@ class Workflows:
         return self._registry.engine.model(running.key, None)
 
     async def register(self, request: RegisterRequest) -> str:
-        """Returns its name once all its models serve. If one fails, none is left."""
+        """Register a workflow, and return its name once it serves. A failure leaves no model."""
         new = await in_thread(self._open, request)
         name, nodes = new.workflow.name, new.workflow.nodes
         if name in self.running or name in self._changing:
@@ -69,9 +71,8 @@ class Workflows:
                 raise ServingError(", ".join(failures))
             keys = {node: member.key for node, member in new.members.items()}
             describe = partial(workflow.ensemble, new.workflow, new.key, keys)
-            await self._registry.engine.external.add(
-                Described(new.key, name, new.workflow.folder, describe)
-            )
+            ensemble = Described(new.key, name, new.workflow.folder, describe)
+            await self._registry.engine.external.add(ensemble)
         except ServingError as error:
             await self._clear(new)
             message = f"Workflow {name} has failed to register. Failures: [{error}]"
@@ -86,9 +87,8 @@ class Workflows:
         del self.running[name]
         self._changing.add(name)
         try:
-            await registry.engine.external.remove(
-                gone.key, registry.config.unregister_model_timeout
-            )
+            timeout = registry.config.unregister_model_timeout
+            await registry.engine.external.remove(gone.key, timeout)
             await self._clear(gone)
         finally:
             self._changing.discard(name)
@@ -112,7 +112,7 @@ class Workflows:
         return RegisteredWorkflow(found, origin)
 
     async def _start(self, new: RegisteredWorkflow, node: str, asked: ModelSettings) -> str | None:
-        """Returns why it failed, if it did."""
+        """Register and start one node's model. Returns why that failed, if it did."""
         registry, flow = self._registry, new.workflow
         name, own = f"{flow.name}__{node}", flow.nodes[node]
         try:

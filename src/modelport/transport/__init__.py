@@ -1,1 +1,1 @@
-"""HTTP plumbing, beneath every dialect."""
+"""The HTTP and gRPC servers and the HTTP client, beneath every dialect."""

@@ -26,7 +26,7 @@ class BodyBudget:
         return self._unverified
 
     def add(self, size: int, whole: int) -> None:
-        """Count `size` more bytes of a body, which then has `whole`, or raise ServingError."""
+        """Count `size` more bytes of a body, which then has `total`, or raise ServingError."""
         used = self.used + size
         if used > self._most and size > 0:
             allowed = self._most + _RESERVE if whole <= _SMALL else whole + _RESERVE

@@ -18,18 +18,20 @@ _CROWDED_IDLE = 5.0  # seconds for which a connection may idle while others are 
 _COMPLAIN_EVERY = 60.0
 _LAST_CALL = 0.05  # seconds for requests that were on their way when draining began
 MIN_RATE = 512  # bytes a second, of a request that has begun
-WHOLE = 1 << 40  # what a completed request counts as, in bytes
+WHOLE = 1 << 40  # the progress, in bytes, that a completed request counts as
 _LINGER = 2.0  # seconds for the caller to stop sending and read why
 
 
 def linger(transport: asyncio.Transport) -> None:
-    """Closing with unread data would reset the connection, and the caller would lose the reason."""
+    """Close after a delay, since closing with unread data would reset and lose the response."""
     if transport.can_write_eof() and not transport.is_closing():
         transport.write_eof()
     asyncio.get_running_loop().call_later(_LINGER, transport.close)
 
 
 class StallDetector:
+    """A watch on one count of bytes, which says when the transfer has stalled."""
+
     __slots__ = ("_mark", "_since")
 
     def __init__(self) -> None:
@@ -37,7 +39,7 @@ class StallDetector:
         self._mark = 0
 
     def has_stalled(self, count: int | None, least: float, now: float, timeout: float) -> bool:
-        """Whether `count` has changed by less than `least` for so long. None owes nothing."""
+        """Whether `count` has moved less than `min_change` in `timeout`. None means idle."""
         if count is None:
             self._since = None
             return False
@@ -47,16 +49,15 @@ class StallDetector:
 
 
 def too_slow(timeout: float) -> str:
-    return (
-        f"the request came at under {MIN_RATE} bytes a second for {timeout:g} s (--stall-timeout)"
-    )
+    rate = f"{MIN_RATE} bytes a second"
+    return f"the request came at under {rate} for {timeout:g} s (--stall-timeout)"
 
 
-NOT_READ = "A caller has stopped reading its answer, and is cut off (--stall-timeout)"
+NOT_READ = "A client has stopped reading its response, and is disconnected (--stall-timeout)"
 
 
 class ManagedConnection(Protocol):
-    """A connection. It has the lobby `welcome` it, and takes itself out of `connections`."""
+    """A connection that calls `register` when it opens, and leaves `connections` when it closes."""
 
     silent_ticks: int
 
@@ -65,7 +66,7 @@ class ManagedConnection(Protocol):
         """Whether closing now would lose a request or a part of a response."""
 
     def check_stalled(self, now: float) -> None:
-        """End what has stalled."""
+        """End the connection, or those of its streams, that have stalled."""
 
     def begin_drain(self) -> None: ...
 
@@ -73,6 +74,8 @@ class ManagedConnection(Protocol):
 
 
 class ConnectionManager:
+    """The open connections of one port, with their limits and their timeouts."""
+
     def __init__(self, limits: ConnectionLimits, bodies: BodyBudget) -> None:
         """`bodies` is shared by all ports of the process."""
         self.bodies = bodies
@@ -88,26 +91,26 @@ class ConnectionManager:
         self._sweeper: asyncio.TimerHandle | None = None
 
     def register(self, connection: ManagedConnection) -> str:
-        """Empty, or why it is one too many. Even that may ask for the server's health, briefly."""
+        """Add a connection. Returns why it is over the limit, and gets only health checks, or ""."""
         self.connections.add(connection)
         if len(self.connections) <= self._most:
             return ""
         setting = "--max-connections" if self._most == self.limits.max_connections else "ulimit -n"
         why = f"the port has its {self._most} connections ({setting}); try again later"
-        self.warn(f"A caller is refused, as {why}")
-        timeout = _SURPLUS_SECONDS * (len(self.connections) <= self._most + _MOST_SURPLUS)
+        self.warn(f"A client is rejected, as {why}")
+        timeout = _SURPLUS_SECONDS if len(self.connections) <= self._most + _MOST_SURPLUS else 0
         asyncio.get_running_loop().call_later(timeout, connection.close)
         return why
 
     def warn(self, text: str) -> None:
-        """For a refusal that its caller may never read."""
+        """Log a rejection that its client may never read, at most once a minute."""
         now = asyncio.get_running_loop().time()
         if now >= self._warned.get(text, 0):
             self._warned[text] = now + _COMPLAIN_EVERY
             log.warning("%s", text)
 
     async def drain(self) -> None:
-        """Return when every request that has begun is answered."""
+        """Return when every request that has begun has its response."""
         self.draining = True
         for connection in list(self.connections):
             connection.begin_drain()
@@ -122,7 +125,7 @@ class ConnectionManager:
             connection.close()
 
     def sweep(self) -> None:
-        """Once called, it goes on by itself."""
+        """Close idle and stalled connections, now and then on a timer."""
         loop, idle = asyncio.get_running_loop(), self.limits.keep_alive
         if len(self.connections) >= self._most:
             idle = min(idle, _CROWDED_IDLE)

@@ -13,12 +13,12 @@ from modelport.core import units
 from modelport.core.errors import Code, ServingError, clip
 from modelport.core.trace_context import trace_context_of
 
-# Response headers are whole lines, each ending in CRLF. Others' text needs `header_lines`.
+# Response headers are complete lines, each ending in CRLF. Others' text needs `header_lines`.
 JSON = b"Content-Type: application/json\r\n"
 UNBUFFERED = b"X-Accel-Buffering: no\r\n"  # or else nginx holds a stream back
 
 TIMEOUT = b"x-request-timeout-seconds"
-NOT_A_TIME = -1
+NOT_A_TIME = -1  # the timeout and the deadline of a request whose header is no number
 
 _TOKEN = re.compile(r"[-!#$%&'*+.^_`|~0-9A-Za-z]+")
 _CONTROL = re.compile(r"[\x00-\x1f\x7f]")
@@ -37,7 +37,7 @@ _STATUS = {
 
 
 class NoRouteError(ServingError):
-    """No handler has the path, or it has only the methods that are `allowed`."""
+    """The error for a path with no handler, or with only the methods that are `allowed`."""
 
     def __init__(self, message: str, allowed: bytes = b"") -> None:
         super().__init__(message, Code.NOT_FOUND, 405 if allowed else 404)
@@ -45,7 +45,7 @@ class NoRouteError(ServingError):
 
 
 class SignatureError(ServingError):
-    """In the form that makes boto3 show the message."""
+    """The error for a bad AWS signature, in the form that makes boto3 show the message."""
 
     def __init__(self, message: str) -> None:
         super().__init__(message, Code.FORBIDDEN)
@@ -66,26 +66,23 @@ class RequestHead:
     """A request's line and headers. Requests with the same bytes there share one: read only."""
 
     __slots__ = (
-        "body_use",
-        "headers",
-        "is_http10",
-        "keep_alive",
-        "method",
-        "names",
-        "signed",
-        "target",
-        "timeout",
-        "trace_context",
-    )
+        "body_use", "headers", "is_http10", "keep_alive", "method", "names", "signed", "target",
+        "timeout", "trace_context",
+    )  # fmt: skip
 
     def __init__(
-        self, method: bytes, target: bytes, headers: dict[bytes, bytes], keep_alive: bool, old: bool
+        self,
+        method: bytes,
+        target: bytes,
+        headers: dict[bytes, bytes],
+        keep_alive: bool,
+        http10: bool,
     ) -> None:
         self.method = method
         self.target = target  # the path and query, as sent
         self.headers = headers  # by names in lower case
         self.keep_alive = keep_alive
-        self.is_http10 = old  # HTTP/1.0: no chunks, and keep-alive only by agreement
+        self.is_http10 = http10  # HTTP/1.0: no chunks, and keep-alive only by agreement
         self.names: Sequence[bytes] = ()  # of the headers, in the caller's own case
         self.signed = target  # with the part in front, where an app is mounted
         self.timeout = _nanoseconds(headers[TIMEOUT]) if TIMEOUT in headers else 0
@@ -97,9 +94,10 @@ class RequestHead:
 
 
 class Exchange(ABC):
-    """One whole request. Answer it once: with `respond`, or with `begin`, `write` and `end`.
+    """One complete request and its response.
 
-    They all do nothing once the caller has left.
+    Respond once: with `respond`, or with `begin`, `write` and `end`. They all do nothing once the
+    client has disconnected.
     """
 
     if not TYPE_CHECKING:  # mypy would allow no attribute
@@ -108,7 +106,7 @@ class Exchange(ABC):
     head: RequestHead
     body: bytes
     deadline: int  # by `time.monotonic_ns`; 0 for none, or NOT_A_TIME
-    on_disconnect: Callable[[], None] | None  # set it to hear that the caller left before the end
+    on_disconnect: Callable[[], None] | None  # called if the client disconnects before the end
 
     @abstractmethod
     def respond(self, status: int, body: bytes = b"", headers: bytes = b"") -> None: ...
@@ -118,20 +116,20 @@ class Exchange(ABC):
 
     @abstractmethod
     def write(self, chunk: bytes, taken: Callable[[], None]) -> None:
-        """`taken` is called once the caller is reading fast enough for more."""
+        """Send a chunk. `taken` is called once the client is ready for more."""
 
     @abstractmethod
     def end(self) -> None: ...
 
     @abstractmethod
     def abort(self, error: ServingError) -> None:
-        """In the place of `end`: the caller must not take what it got for the whole answer."""
+        """End a response that has begun, so that the client sees that it is incomplete."""
 
     def hold(self, size: int) -> None:  # noqa: B027
-        """The body has been inflated to `size` bytes. Raises ServingError if there is no room."""
+        """Count the body as inflated to `size` bytes. Raises ServingError if there is no room."""
 
     def send_error(self, error: ServingError) -> None:
-        """In the place of `respond`. A dialect with error bodies of its own overrides this."""
+        """Respond with an error. A dialect with error bodies of its own overrides this."""
         body = error.body() if isinstance(error, SignatureError) else error_body(error.message)
         self.respond(status_of(error), body, JSON + error_lines(error))
 
@@ -155,7 +153,7 @@ def fields_of(lines: Iterable[tuple[bytes, bytes]]) -> dict[bytes, bytes]:
 
 
 def deadline_of(head: RequestHead) -> int:
-    """For a request that has just come."""
+    """Return the deadline of a request that has just arrived."""
     return head.timeout + monotonic_ns() if head.timeout > 0 else head.timeout
 
 
@@ -188,7 +186,7 @@ def error_lines(error: ServingError) -> bytes:
 
 
 def header_lines(headers: Mapping[str, object]) -> bytes:
-    """For headers that a model chose. None can begin another line, or change the framing."""
+    """Encode headers that a model chose. None can begin another line, or change the framing."""
     return b"".join([_header_line(name, str(value)) for name, value in headers.items()])
 
 

@@ -1,4 +1,4 @@
-"""What a caller is told when a handler raises, at once or in a task."""
+"""The error that a client gets when a handler raises, at once or in a task."""
 
 import asyncio
 import logging
@@ -12,7 +12,7 @@ log = logging.getLogger(__name__)
 
 
 def public(error: BaseException) -> ServingError:
-    """An error that we did not foresee is logged, and not shown."""
+    """Return the error for the client. An unexpected one is logged, and not shown."""
     if isinstance(error, ServingError):
         return error
     if isinstance(error, NotYetError):  # from a handler that awaits, which cannot run again
@@ -22,7 +22,7 @@ def public(error: BaseException) -> ServingError:
 
 
 class HandlerTasks(BackgroundTasks):
-    """Handlers that await. Each runs to its end, even if its client leaves."""
+    """The tasks of handlers that await. Each runs to its end, even if its client disconnects."""
 
     def run(self, work: Coroutine[Any, Any, None], fail: Callable[[ServingError], None]) -> None:
         def done(task: asyncio.Task[None]) -> None:

@@ -8,13 +8,15 @@ _MANY = 64  # and so are these; with 1,000 connections a pass reads more than th
 
 
 class BatchedConnection(Protocol):
+    """A connection whose reads and writes go through an `IOBatcher`."""
+
     def handle(self, data: bytes) -> None: ...
 
     def flush(self) -> None: ...
 
 
 class IOBatcher:
-    """What one pass of the event loop read is handled in one go, and written in one go.
+    """The reads of one pass of the event loop, which are handled together, and their writes.
 
     Nothing waits for a timer. But the interpreter's caches stay warm, and a busy client is woken
     once for many responses: benchmark `w1` gains about a half.
@@ -42,7 +44,7 @@ class IOBatcher:
             self._loop.call_soon(self.run_pass)
 
     def run_pass(self) -> None:
-        """Answers go out first, so that they never wait for a large request to be parsed."""
+        """Responses go out first, so that they never wait for a large request to be parsed."""
         self._planned = False
         self._flush()
         reads, self._reads = self._reads, []

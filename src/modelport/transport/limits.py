@@ -1,10 +1,12 @@
-"""What a port allows its callers. Each field is a flag."""
+"""The limits that a port sets on its clients."""
 
 from dataclasses import dataclass
 
 
 @dataclass(frozen=True)
 class ConnectionLimits:
+    """The limits on one port's connections. Each field is a flag."""
+
     max_header_size: int = 64 << 10
     max_body_memory: int | None = None  # of all ports together; None leaves it to the server
     max_connections: int = 20_000

@@ -66,7 +66,7 @@ class Listener(ConnectionManager):
         self.sweep()
 
     def hand_off(self, take: Callable[[socket.socket], bool]) -> None:
-        """In the place of `open`: offer each connection to `take`, until that says that it did."""
+        """In the place of `open`: offer each connection to `take`, until that returns true."""
         self._socket.setblocking(False)
         self._socket.listen(_BACKLOG)
         self._handing_off = asyncio.create_task(self._hand_off(take))

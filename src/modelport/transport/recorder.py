@@ -1,4 +1,4 @@
-"""Write the inference requests that a server lets in to a file, for `modelport replay`."""
+"""Write the inference requests that a server accepts to a file, for `modelport replay`."""
 
 import logging
 import os
@@ -28,7 +28,7 @@ _MOST_WAITING = 256 << 20
 
 
 class Recorder:
-    """Making one may raise SetupError. A recording that is there already grows."""
+    """The writer of a recording, which it appends to. Raises SetupError if it cannot."""
 
     def __init__(self, path: str, secret_headers: Iterable[str], most_bytes: int) -> None:
         """Recording stops at the first request that would take the file past `most_bytes`."""

@@ -7,7 +7,9 @@ from modelport.core.errors import SetupError
 
 
 class File(NamedTuple):
-    setting: str  # what the user named it with
+    """A PEM file, and the setting that named it."""
+
+    setting: str
     path: str
 
     def __str__(self) -> str:
@@ -17,7 +19,7 @@ class File(NamedTuple):
 def server_context(
     protocol: str, certificate: File, key: File, client_authority: File | None
 ) -> ssl.SSLContext:
-    """With a `client_authority`, callers must show a certificate that it signed."""
+    """Return a port's context. With a `client_authority`, clients need a certificate from it."""
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
     context.set_alpn_protocols([protocol])
     what = f"{certificate} with {key}"

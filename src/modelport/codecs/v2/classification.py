@@ -8,7 +8,7 @@ from modelport.core.tensor import BF16, Tensor, bf16_to_float, pack_strings, to_
 
 
 def classify(tensor: Tensor, count: int, spec: ModelSpec) -> Tensor:
-    """Each row's `count` highest values, as `value:index` or `value:index:label`."""
+    """Return each row's `count` highest values, as `value:index` or `value:index:label`."""
     if tensor.datatype in ("BYTES", "BOOL"):
         raise ServingError(
             f"output `{tensor.name}` is {tensor.datatype}; classification expects numbers"
@@ -17,15 +17,11 @@ def classify(tensor: Tensor, count: int, spec: ModelSpec) -> Tensor:
     array = bf16_to_float(array) if array.dtype == BF16 else array
     # A bare file that is not batched still has rows, if it has a matrix of scores.
     has_rows = array.ndim > 0 if spec.batched else spec.bare and array.ndim > 1
-    rows = (
-        array.reshape(len(array), array.size // max(1, len(array)))
-        if has_rows
-        else array.reshape(1, -1)
-    )
+    shape = (len(array), array.size // max(1, len(array))) if has_rows else (1, -1)
+    rows = array.reshape(shape)
     is_float = array.dtype.kind == "f"
-    best = np.argsort(-rows if is_float else ~rows, axis=1, kind="stable")[
-        :, : min(count, rows.size)
-    ]
+    ranked = np.argsort(-rows if is_float else ~rows, axis=1, kind="stable")
+    best = ranked[:, : min(count, rows.size)]
     declared = (spec.outputs or {}).get(tensor.name)
     labels = declared.labels if declared else ()
     items = []
@@ -35,6 +31,5 @@ def classify(tensor: Tensor, count: int, spec: ModelSpec) -> Tensor:
             if index < len(labels) and labels[index]:
                 text += f":{labels[index]}"
             items.append(text.encode(errors="surrogateescape"))
-    return Tensor(
-        tensor.name, "BYTES", best.shape if has_rows else best.shape[1:], pack_strings(items)
-    )
+    best_shape = best.shape if has_rows else best.shape[1:]
+    return Tensor(tensor.name, "BYTES", best_shape, pack_strings(items))

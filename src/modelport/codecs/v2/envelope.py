@@ -21,6 +21,8 @@ _Size = Annotated[int, msgspec.Meta(ge=1)]
 
 
 class Input(msgspec.Struct, gc=False):
+    """One of a request's `inputs`."""
+
     name: str
     shape: tuple[int, ...]
     datatype: str
@@ -29,6 +31,8 @@ class Input(msgspec.Struct, gc=False):
 
 
 class Output(msgspec.Struct, gc=False):
+    """One of the `outputs` that a request asks for."""
+
     name: str
     parameters: dict[str, Any] | None = None
 
@@ -40,6 +44,8 @@ class _Options(msgspec.Struct, gc=False, kw_only=True):
 
 
 class Envelope(_Options, gc=False):
+    """The JSON of any inference request."""
+
     inputs: list[Input]
 
 
@@ -51,7 +57,7 @@ class _Numbers(msgspec.Struct, gc=False, forbid_unknown_fields=True):
 
 
 class NumbersEnvelope(_Options, gc=False):
-    """The usual request: every input is a flat array of numbers."""
+    """The JSON of the usual request, in which every input is a flat array of numbers."""
 
     inputs: list[_Numbers]
 
@@ -61,7 +67,7 @@ _parse_strictly = msgspec.json.Decoder(Envelope).decode
 
 
 def parse(text: bytes) -> Envelope:
-    """Whatever a quick parser refuses goes to the lenient one, which also words the errors."""
+    """Parse a request. What a quick parser rejects goes to the lenient one, which words errors."""
     with contextlib.suppress(ValueError, TypeError, RuntimeError, msgspec.DecodeError):
         if simdjson is not None and len(text) >= LARGE:
             return _parse_lazily(text)
@@ -70,7 +76,7 @@ def parse(text: bytes) -> Envelope:
 
 
 def _parse_lazily(text: bytes) -> Envelope:
-    """Each input's data stays inside simdjson, so that no number becomes a Python object."""
+    """Parse all but the data, which stays in simdjson so that no number becomes an object."""
 
     def fields(node: Any, known: tuple[str, ...], lazy: str) -> dict[str, Any]:
         if not isinstance(node, simdjson.Object):

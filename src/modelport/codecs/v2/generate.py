@@ -19,7 +19,7 @@ _GUESSES = ((str, "BYTES"), (float, "FP64"), (int, "INT64"), (bool, "BOOL"))
 
 
 def decode(body: bytes, spec: ModelSpec, rules: BodyLimits) -> Request:
-    """A field that names an input is that input. Any other is a parameter."""
+    """Read a request. A field that names an input is that input, and any other is a parameter."""
     check_depth(body, rules.json_depth)
     fields = read_json(body)
     if not isinstance(fields, dict):
@@ -39,7 +39,7 @@ def decode(body: bytes, spec: ModelSpec, rules: BodyLimits) -> Request:
 
 
 def decode_table(body: bytes, spec: ModelSpec, rules: BodyLimits) -> Request:
-    """Any JSON form of a table, with `id` and `parameters` beside it unless those are features."""
+    """Read any JSON form of a table, with `id` and `parameters` unless those are features."""
     check_depth(body, rules.json_depth)
     assert spec.traits.table
     features = {feature["name"] for feature in spec.traits.table["features"]}
@@ -61,7 +61,7 @@ def _tensor(declared: TensorSpec, value: Any, spec: ModelSpec) -> Tensor:
     data = value if isinstance(value, list) else [value]
     values = json_data.flatten(data)
     types = set(map(type, values))
-    datatype = declared.datatype or next((name for kind, name in _GUESSES if kind in types), "FP64")
+    datatype = declared.datatype or next((name for cls, name in _GUESSES if cls in types), "FP64")
     shape, pattern = _nesting(data), spec.shape_of(declared)
     if pattern is not None and len(shape) < len(pattern):  # flat: it fills the last free dimension
         sizes = [abs(size) for size in pattern]
@@ -71,12 +71,8 @@ def _tensor(declared: TensorSpec, value: Any, spec: ModelSpec) -> Tensor:
         shape = tuple(sizes)
     elif pattern == ():
         shape = ()
-    return Tensor(
-        declared.name,
-        datatype,
-        shape,
-        json_data.decode(declared.name, datatype, shape, values),
-    )
+    packed = json_data.decode(declared.name, datatype, shape, values)
+    return Tensor(declared.name, datatype, shape, packed)
 
 
 def _nesting(data: Any) -> Shape:
@@ -88,7 +84,7 @@ def _nesting(data: Any) -> Shape:
 
 
 def encode(response: Response, request_id: str, spec: ModelSpec) -> bytes:
-    """As in Triton, arrays are flat, and an output of one element is that element."""
+    """Write a response. As in Triton, arrays are flat, and an output of one element is a scalar."""
     fields = {"id": request_id} if request_id else {}
     fields |= {"model_name": spec.name, "model_version": mlserver_terms.responder(response, spec)}
     texts = {

@@ -65,7 +65,7 @@ def version_of(text: str) -> Version | None:
 
 
 def parse(data: bytes) -> Parsed:
-    """Protobuf would copy a large tensor twice, so that is left where it is (`w3-grpc`)."""
+    """Parse a request. A large tensor stays in place, as protobuf would copy it twice (`w3-grpc`)."""
     apart = _set_raw_apart(data) if len(data) > _LARGE else None
     message = grpc_schema.parse(_InferRequest, data if apart is None else apart[0])
     return message, message.raw_input_contents[:] if apart is None else apart[1], data
@@ -78,7 +78,7 @@ def read_patiently(data: bytes, most_elements: int) -> tuple[Request, OutputOpti
 def decode(
     parsed: Parsed, locate: Locate, most_elements: int, patient: bool = False
 ) -> tuple[Request, OutputOptions]:
-    """Unless it is `patient`, it may raise SlowError."""
+    """Return the request. Unless it `may_block`, a costly one raises TooCostlyError."""
     (message, raw, data), tensors, used = parsed, [], 0
     if len(data) > MANY_ELEMENTS and not patient and _is_slow(message, bool(raw)):
         raise SlowError
@@ -109,10 +109,8 @@ def decode(
         given.pop("binary_data_output", None)  # KServe's client sends it on both protocols
         request.parameters = v2_parameters.check_parameters(given)
     if outputs := message.outputs[:]:
-        request.outputs, options = (
-            tuple(dict.fromkeys([item.name for item in outputs])),
-            OutputOptions(),
-        )
+        request.outputs = tuple(dict.fromkeys([item.name for item in outputs]))
+        options = OutputOptions()
         for item in outputs:
             if item.parameters:
                 options.read(item.name, plain_values(item.parameters), locate)
@@ -140,7 +138,7 @@ def add_details(
     spec: ModelSpec,
     shapes: dict[str, list[int]],
 ) -> OutputOptions:
-    """After `decode`, for a table model or one of MLServer's. `shapes` are from `mend_shapes`."""
+    """Add what a table or MLServer model needs after `decode`. `shapes` are from `mend_shapes`."""
     message, raw, _ = parsed
     inputs: dict[str, dict[str, Any]] = {name: {"shape": shape} for name, shape in shapes.items()}
     for item in message.inputs:
@@ -151,15 +149,15 @@ def add_details(
         return options
     outputs = {item.name: {"parameters": plain_values(item.parameters)} for item in message.outputs}
     mlserver.finish_request(request, spec, inputs, outputs)
-    own = options if outputs else OutputOptions()
-    own.typed = not (raw or own.shared)
-    return own
+    options = options if outputs else OutputOptions()  # the default is shared
+    options.typed = not (raw or options.shared)
+    return options
 
 
 def encode(
     response: Response, request_id: str, options: OutputOptions, spec: ModelSpec
 ) -> list[Buffer]:
-    """The parts of a ModelInferResponse."""
+    """Return the parts of a ModelInferResponse."""
     if spec.traits.mlserver:
         return [_encode_as_mlserver(response, request_id, options, spec)]
     parts: list[Buffer] = [_model_head(spec.name, response.version or spec.version)]
@@ -180,7 +178,7 @@ def encode(
 def _encode_as_mlserver(
     response: Response, request_id: str, options: OutputOptions, spec: ModelSpec
 ) -> bytes:
-    """Each output has parameters, and its data is in the form that the request used."""
+    """Write a response whose outputs have parameters, and data in the form of the request's."""
     parameters, fields = mlserver.response_fields(response, spec)
     version, tensors = mlserver_terms.responder(response, spec), response.outputs or []
     message = _InferResponse(
@@ -205,12 +203,11 @@ def _encode_as_mlserver(
             getattr(output.contents, _CONTENTS[tensor.datatype]).extend(values)
         else:
             message.raw_output_contents.append(bytes(tensor.data))
-    data: bytes = message.SerializeToString()
-    return data
+    return _serialize(message)
 
 
 def stream_response(parts: list[Buffer], final: bool) -> bytes:
-    """A ModelStreamInferResponse around the parts that `encode` gave."""
+    """Return a ModelStreamInferResponse around the parts from `encode`."""
     parts = [*parts, _FINAL_FLAGS[final]]
     return b"".join([_INFER_RESPONSE, _varint(sum(map(len, parts))), *parts])
 
@@ -220,13 +217,12 @@ def stream_error(error: ServingError, model: str, version: str, id: str, final: 
     about = message.infer_response
     about.model_name, about.model_version, about.id = model, version, id
     about.parameters[_FINAL].bool_param = final
-    data: bytes = message.SerializeToString()
-    return data
+    return _serialize(message)
 
 
 # The same few tensors are described in every request and answer (benchmark `w2`).
 def _raw_size(name: str, datatype: str, shape: Shape, most_elements: int) -> int:
-    """In bytes, or -1 if the shape does not tell."""
+    """Return an input's size in bytes, or -1 if its shape does not fix that."""
     size = _SIZES.get((datatype, shape))
     if size is None:
         v2_parameters.check_input(name, datatype, shape, most_elements)
@@ -239,24 +235,19 @@ def _raw_size(name: str, datatype: str, shape: Shape, most_elements: int) -> int
 
 @lru_cache(maxsize=1024)
 def _model_head(name: str, version: int) -> bytes:
-    data: bytes = _InferResponse(
-        model_name=_text(name), model_version=str(version)
-    ).SerializeToString()
-    return data
+    return _serialize(_InferResponse(model_name=_text(name), model_version=str(version)))
 
 
 @lru_cache(maxsize=1024)
 def _tensor_head(name: str, datatype: str, shape: Shape, size: int) -> bytes:
     output = {"name": _text(name), "datatype": datatype, "shape": shape}
-    described: bytes = _InferResponse(outputs=[output]).SerializeToString()
-    return described + _RAW_OUTPUT + _varint(size)
+    return _serialize(_InferResponse(outputs=[output])) + _RAW_OUTPUT + _varint(size)
 
 
 def _details(request_id: str, parameters: Parameters) -> bytes:
     message = _InferResponse(id=request_id)
     _fill(message.parameters, parameters)
-    data: bytes = message.SerializeToString()
-    return data
+    return _serialize(message)
 
 
 def _fill(field: Any, parameters: Parameters) -> None:
@@ -275,7 +266,7 @@ def _fill(field: Any, parameters: Parameters) -> None:
 
 
 def _is_slow(message: Message, has_raw: bool) -> bool:
-    """Strings and typed contents are read one by one; numbers a tenth as slowly."""
+    """Whether it is costly to decode. Strings are read one by one, and numbers ten times as fast."""
     count = len(message.inputs) * 10
     for item in message.inputs[:1000]:
         if has_raw and item.datatype == "BYTES":
@@ -308,7 +299,7 @@ def _typed_input(name: str, datatype: str, shape: Shape, contents: Any) -> Tenso
 
 
 def _set_raw_apart(data: bytes) -> tuple[bytes, list[Buffer]] | None:
-    """A request without its raw contents, and those. None leaves anything unusual to protobuf."""
+    """Split a request from its raw contents. None leaves anything unusual to protobuf."""
     view, at = memoryview(data), 0
     rest: list[Buffer] = []
     raw: list[Buffer] = []
@@ -331,8 +322,13 @@ def _set_raw_apart(data: bytes) -> tuple[bytes, list[Buffer]] | None:
     return (b"".join(rest), raw) if raw and at == len(data) else None
 
 
+def _serialize(message: Message) -> bytes:
+    data: bytes = message.SerializeToString()
+    return data
+
+
 def _text(text: str) -> str:
-    """Protobuf takes only whole Unicode."""
+    """Replace lone surrogates, which protobuf rejects."""
     return text if text.isascii() else text.encode(errors="replace").decode()
 
 

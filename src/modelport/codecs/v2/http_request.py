@@ -3,7 +3,7 @@
 import math
 import struct
 
-import msgspec
+from msgspec import DecodeError
 
 from modelport.codecs.v2 import envelope, json_data, mlserver, table_inputs
 from modelport.codecs.v2.parameters import (
@@ -44,9 +44,9 @@ def decode(
     rules: BodyLimits,
     patient: bool = False,
 ) -> tuple[Request, OutputOptions]:
-    """`json_size` is the Inference-Header-Content-Length header: where binary data starts.
+    """Return the request. Unless it is `patient`, a costly one raises TooCostlyError.
 
-    Unless it is `patient`, it may raise SlowError.
+    `json_size` is the Inference-Header-Content-Length header: where binary data starts.
     """
     parsed: envelope.Envelope | envelope.NumbersEnvelope | None = None
     is_mlservers = spec.traits.mlserver
@@ -60,14 +60,7 @@ def decode(
             for item in parsed.inputs:
                 data = json_data.packer(item.datatype, item.shape)(*item.data)
                 tensors.append(Tensor(item.name, item.datatype, item.shape, data))
-        except (
-            msgspec.DecodeError,
-            struct.error,
-            ArithmeticError,
-            KeyError,
-            ValueError,
-            RecursionError,
-        ):
+        except (ValueError, KeyError, ArithmeticError, RecursionError, DecodeError, struct.error):
             parsed = None
     with_parameters: list[envelope.Input] = []
     if parsed is None:
@@ -128,14 +121,14 @@ def _is_all_json(parsed: envelope.Envelope) -> bool:
 
 
 def _as_it_came(text: bytes, parsed: envelope.Envelope, rules: BodyLimits) -> Request:
-    """For a user's `MLModel`, whose data may be any JSON and need not fill its shape."""
+    """Pass the body on to a user's `MLModel`, whose data may be any JSON of any shape."""
     for item in parsed.inputs:
         check_elements(item.name, tuple(map(abs, item.shape[:MAX_RANK])), rules.tensor_elements)
     return Request(payload.wrap(text), parsed.id or "", {mlserver_terms.JSON_BODY: True})
 
 
 def _is_slow(inputs: list[envelope.Input], size: int) -> bool:
-    """Strings, and booleans in JSON, are read one by one."""
+    """Whether it is costly to decode: strings, and booleans in JSON, are read one by one."""
     slow = (i for i in inputs if i.datatype == "BYTES" or (i.datatype == "BOOL" and i.data))
     return min(size, sum(math.prod(item.shape) for item in slow)) > MANY_ELEMENTS
 
@@ -158,9 +151,8 @@ def _tensors(
         if size is not None:
             if binary is None:
                 raise ServingError(
-                    f"input `{clip(name)}` is binary, but the header "
-                    "Inference-Header-Content-Length "
-                    "is missing, or on SageMaker the `json-header-size` of Content-Type"
+                    f"input `{clip(name)}` is binary, but the header Inference-Header-Content-Length"
+                    " is missing, or on SageMaker the `json-header-size` of Content-Type"
                 )
             data = binary[used : used + size]
             if len(data) < size:
@@ -199,7 +191,7 @@ def _binary_size(item: envelope.Input) -> int | None:
 
 
 def _raw_tensor(body: bytes, spec: ModelSpec) -> Tensor:
-    """The whole body is one row of the model's only input."""
+    """Read the body as one row of the model's only input."""
     inputs = list((spec.inputs or {}).values())
     if len(inputs) != 1:
         raise ServingError(
@@ -214,7 +206,7 @@ def _raw_tensor(body: bytes, spec: ModelSpec) -> Tensor:
         )
     fixed = math.prod(size for size in dims if size != -1)
     free = 1 if datatype == "BYTES" else len(body) // max(1, fixed * DTYPES[datatype].itemsize)
-    shape = (1,) * spec.batched + tuple(free if size == -1 else size for size in dims)
+    shape = tuple(free if size == -1 else size for size in ((1, *dims) if spec.batched else dims))
     tensor = Tensor(name, datatype, shape, pack_strings([body]) if datatype == "BYTES" else body)
     check_size(tensor)
     return tensor

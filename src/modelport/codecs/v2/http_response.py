@@ -23,9 +23,9 @@ def encode(
     spec: ModelSpec,
     patient: bool = False,
 ) -> tuple[bytes, int | None]:
-    """The body, and the size of its JSON part if binary tensors follow that.
+    """Return the body, and the size of its JSON part if binary tensors follow that.
 
-    Unless it is `patient`, it may raise SlowError.
+    Unless it `may_block`, a response with much JSON raises TooCostlyError.
     """
     if spec.traits.mlserver:
         return _encode_as_mlserver(response, request_id, options, spec, patient)
@@ -57,7 +57,7 @@ def encode(
 def _encode_as_mlserver(
     response: Response, request_id: str, options: OutputOptions, spec: ModelSpec, patient: bool
 ) -> tuple[bytes, int | None]:
-    """Each output has parameters, and a float that is not finite is null."""
+    """Write a response whose outputs have parameters, and null for a float that is not finite."""
     if mlserver_terms.JSON_BODY in (response.parameters or {}):
         return bytes(payload.unwrap(response.outputs or [])), None
     parameters, fields = mlserver.response_fields(response, spec)

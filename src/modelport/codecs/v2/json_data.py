@@ -29,6 +29,7 @@ _STRUCT_CODES = {
     **{f"UINT{bits}": code for bits, code in zip((8, 16, 32, 64), "BHIQ", strict=True)},
     **{f"FP{bits}": code for bits, code in zip((16, 32, 64), "efd", strict=True)},
 }
+# numpy's `dtype.kind` of each datatype.
 _KINDS = {name: "f" if name == "BF16" else dtype.kind for name, dtype in DTYPES.items()}
 _ELEMENT: dict[str, Any] = {"b": bool, "i": int, "u": int, "f": float, "O": str}
 _EXPECTED = {
@@ -43,12 +44,12 @@ _LETTER_N = ord("n")
 
 @lru_cache(maxsize=1024)
 def packer(datatype: str, shape: Shape) -> Callable[..., bytes]:
-    """A function of the tensor's numbers. It raises if their count is wrong or one does not fit."""
+    """Return a function that packs the numbers, and raises if they do not fit the tensor."""
     return struct.Struct(f"<{math.prod(shape)}{_STRUCT_CODES[datatype]}").pack
 
 
 def _decode_lazy(datatype: str, shape: Shape, data: Any) -> Buffer | None:
-    """From simdjson straight into a buffer, flat or nested. None unless all is well."""
+    """Copy numbers from simdjson straight into a buffer. None if anything is wrong with them."""
     kind = _KINDS[datatype]
     if kind not in "iuf":
         return None
@@ -114,7 +115,7 @@ def _pack_numbers(values: list[Any], datatype: str) -> Array | None:
 
 
 def _narrow(wide: Array, datatype: str) -> Array | None:
-    """None if a value does not fit. Rounding a float is fine; turning it into infinity is not."""
+    """Cast, or return None if a value does not fit. A float may round, but not to infinity."""
     dtype = DTYPES[datatype]
     if dtype.kind in "iu":
         limits = np.iinfo(dtype)
@@ -130,9 +131,8 @@ def _does_not_fit(name: str, datatype: str, values: list[Any]) -> ServingError:
     low, high = 0, len(values)  # halve the range that holds the first bad value
     while high - low > 1:
         middle = (low + high) // 2
-        low, high = (
-            (low, middle) if _pack_numbers(values[low:middle], datatype) is None else (middle, high)
-        )
+        fits = _pack_numbers(values[low:middle], datatype) is not None
+        low, high = (middle, high) if fits else (low, middle)
     dtype = DTYPES[datatype]
     if dtype.kind in "iu":
         bounds = f"{np.iinfo(dtype).min} to {np.iinfo(dtype).max}"
@@ -144,7 +144,7 @@ def _does_not_fit(name: str, datatype: str, values: list[Any]) -> ServingError:
 
 
 def show(value: object) -> str:
-    """A caller's JSON value, to quote in a message."""
+    """Return a client's JSON value as text, to quote in a message."""
     try:
         return clip(json.dumps(value), 40)
     except RecursionError:
@@ -152,7 +152,7 @@ def show(value: object) -> str:
 
 
 def encode(tensor: Tensor, as_mlserver: bool = False) -> bytes:
-    """A flat array. As in Triton, floats that are not finite are `NaN` and `Infinity`.
+    """Write a flat array. As in Triton, floats that are not finite are `NaN` and `Infinity`.
 
     MLServer writes those as null, and every float with the digits of a double.
     """

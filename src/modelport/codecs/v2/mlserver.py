@@ -17,7 +17,7 @@ _SECRET_HEADERS = (b"authorization", b"x-amz-security-token")
 
 
 def finish_request(request: Request, spec: ModelSpec, inputs: Json, outputs: Json) -> None:
-    """`inputs` and `outputs` have, by a tensor's name, those of its fields that a Request lacks."""
+    """Add what MLServer's models need. `inputs` and `outputs` have the other fields by tensor."""
     request.id = request.id or str(uuid.uuid4())
     if spec.traits.mlserver_class is not None:
         details = json.dumps({"inputs": inputs, "outputs": outputs})
@@ -34,7 +34,7 @@ def finish_request(request: Request, spec: ModelSpec, inputs: Json, outputs: Jso
 
 
 def add_headers(request: Request, headers: Mapping[bytes, bytes]) -> None:
-    """For a user's `MLModel`. It does not get the server's key."""
+    """Pass the headers to a user's `MLModel`, without the server's key."""
     shown = {
         name.decode("latin-1"): value.decode("latin-1")
         for name, value in headers.items()
@@ -44,7 +44,7 @@ def add_headers(request: Request, headers: Mapping[bytes, bytes]) -> None:
 
 
 def response_fields(response: Response, spec: ModelSpec) -> tuple[Parameters, dict[str, Json]]:
-    """A response's own parameters, and by each output's name its `parameters` and its `shape`."""
+    """Return a response's parameters, and each output's `parameters` and `shape` by its name."""
     given, tensors = response.parameters or {}, response.outputs or []
     own = {name: value for name, value in given.items() if not name.startswith(":")}
     fields: dict[str, Json] = {t.name: {"shape": t.shape, "parameters": {}} for t in tensors}
@@ -59,7 +59,7 @@ def response_fields(response: Response, spec: ModelSpec) -> tuple[Parameters, di
 
 
 def metadata(spec: ModelSpec) -> Json:
-    """The fields that the model or its settings declare."""
+    """Return the fields that the model or its settings declare."""
     declared = spec.traits.mlserver_class or json.loads(
         mlserver_terms.config_parameter(spec, mlserver_terms.DECLARED) or "{}"
     )

@@ -30,7 +30,7 @@ Locate = Callable[[str, int, int], Window]  # from a region's name, an offset an
 
 
 class OutputOptions:
-    """How the caller wants its outputs."""
+    """The form in which the client wants each output."""
 
     __slots__ = ("all_binary", "binary", "classes", "shared", "typed")
 
@@ -42,7 +42,7 @@ class OutputOptions:
         self.typed = False  # over gRPC: in `contents`, and not raw
 
     def read(self, name: str, given: dict[str, Any], locate: Locate) -> None:
-        """Take in the parameters of an output."""
+        """Read the parameters of one output."""
         what = f"output `{clip(name)}`"
         if (binary := typed(given, "binary_data", bool, what)) is not None:
             self.binary[name] = binary
@@ -58,7 +58,11 @@ DEFAULT_OUTPUT_OPTIONS = OutputOptions()
 
 
 class SlowError(Exception):
-    """Reading or writing this takes long, so other requests should not wait for it."""
+    """The error for a body that is too costly to decode or encode on the event loop.
+
+    Only the parsed envelope shows the cost, so the choice cannot be made before the codec starts.
+    The caller then calls again with `may_block`, as a rule in the codec pool.
+    """
 
 
 def nowhere(region: str, offset: int, size: int) -> Window:
@@ -70,7 +74,7 @@ def check_parameters(given: dict[str, Any]) -> Parameters:
     for name, value in given.items():
         allowed = RESERVED.get(name, (str, int, float, bool))
         if type(value) not in allowed:
-            expected = " or ".join(kind.__name__ for kind in allowed)
+            expected = " or ".join(cls.__name__ for cls in allowed)
             raise ServingError(
                 f"parameter `{clip(name)}` is {json_data.show(value)}; expected {expected}"
             )
@@ -83,7 +87,7 @@ def check_parameters(given: dict[str, Any]) -> Parameters:
 
 
 def check_input(name: str, datatype: str, shape: Shape, most_elements: int) -> None:
-    """Before anything is sized by the shape."""
+    """Check an input's datatype and shape, before anything is sized by them."""
     if datatype not in DTYPES:
         raise ServingError(
             f"input `{clip(name)}` has datatype `{clip(datatype)}`; "
@@ -100,7 +104,7 @@ def check_input(name: str, datatype: str, shape: Shape, most_elements: int) -> N
 def shared_input(
     name: str, datatype: str, shape: Shape, given: dict[str, Any], locate: Locate
 ) -> Tensor | None:
-    """The input, if its parameters say that it is in shared memory. It is copied from there."""
+    """Return a copy of the input, if its parameters say that it is in shared memory."""
     window = shared_window(given, f"input `{clip(name)}`", locate)
     if window is None:
         return None

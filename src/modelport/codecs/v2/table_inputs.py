@@ -15,7 +15,7 @@ _FLOATS = ("FP16", "FP32", "FP64", "BF16")
 
 
 def whole_shape(shape: Shape, data: Any) -> Shape:
-    """As under MLServer, one size may be -1, and the data then tells it."""
+    """Return the shape with its one size of -1 taken from the data, as under MLServer."""
     values = _as_list(data) if shape.count(-1) == 1 else None
     if values is None:
         return shape
@@ -45,17 +45,15 @@ def decode(name: str, datatype: str, shape: Shape, data: Any) -> Tensor:
     elif any(float(value) != value for value in filled):
         texts = [b"%d" % value for value in filled]
     else:
-        floats = np.array(
-            [math.nan if value is None else value for value in values], DTYPES["FP64"]
-        )
-        return Tensor(name, "FP64", shape, floats.tobytes())
+        floats = [math.nan if value is None else value for value in values]
+        return Tensor(name, "FP64", shape, np.array(floats, DTYPES["FP64"]).tobytes())
     pairs = zip(values, texts, strict=True)
     items = (table_requests.NULL if value is None else text for value, text in pairs)
     return Tensor(name, "BYTES", shape, pack_strings(items))
 
 
 def add_content_type(request: Request, name: str, parameters: dict[str, Any]) -> None:
-    """From the `parameters` of the input `name`."""
+    """Copy the `content_type` of the input `name` to the request's parameters."""
     kind = parameters.get("content_type")
     if kind is not None and not isinstance(kind, str):
         raise ServingError(

@@ -31,7 +31,7 @@ _MUCH_TO_SCREEN = 4 << 20
 
 
 def forward(pattern: re.Pattern[str], headers: Mapping[bytes, bytes], request: Request) -> None:
-    """Those whose names the pattern is found in. A header wins over a parameter of its name."""
+    """Make parameters of the headers that match the pattern. A header wins over a parameter."""
     chosen = {
         name: value.decode(errors="replace")
         for key, value in headers.items()
@@ -42,7 +42,7 @@ def forward(pattern: re.Pattern[str], headers: Mapping[bytes, bytes], request: R
 
 
 def send(exchange: Exchange, model: Servable, request: Request, deliver: Deliver) -> JobHandle:
-    """The exchange lets go of its body, so a queued request is held only once."""
+    """Submit a request. The exchange drops its body, so a queued request is held only once."""
     if deadline := exchange.deadline:
         if deadline == NOT_A_TIME:
             raise not_a_time(exchange.head)
@@ -54,7 +54,7 @@ def send(exchange: Exchange, model: Servable, request: Request, deliver: Deliver
 
 
 class BodyReader:
-    """Reads request bodies and writes large responses, on the event loop or in the codec pool.
+    """The reader of bodies and writer of large responses, on the loop or in the codec pool.
 
     A method that reads may raise NotYetError. Its `model` is the name under which the body waits.
     """
@@ -70,7 +70,7 @@ class BodyReader:
         self._efforts: dict[str, float] = {}  # by model, in this pass of the event loop
 
     def body(self, exchange: Exchange, model: str) -> bytes:
-        """Inflated."""
+        """Return the body, inflated."""
         encoding = exchange.head.headers.get(b"content-encoding")
         if encoding is None:
             return exchange.body
@@ -86,7 +86,7 @@ class BodyReader:
         return exchange.body
 
     def json(self, exchange: Exchange) -> object:
-        """For management, which may hold other requests up. None if the body is empty."""
+        """Parse a management call's body on the event loop. None if it is empty."""
         encoding = exchange.head.headers.get(b"content-encoding", b"")
         body = compression.decompress(exchange.body, encoding, self.max_body, _FLAG)
         exchange.body = b""
@@ -94,7 +94,7 @@ class BodyReader:
         return media_types.read_json(body) if body.strip() else None
 
     def screen(self, exchange: Exchange, body: bytes, model: str, is_json: bool = False) -> None:
-        """For a body that is passed on as it is, to be read by its type in a worker."""
+        """Check the limits on a body that is passed on as it is, for a worker to read."""
         kind = exchange.head.headers.get(b"content-type", b"")
         if is_json or b"json" in kind:
             effort = len(body) * _MUCH_TEXT / _MUCH_TO_SCREEN
@@ -103,11 +103,8 @@ class BodyReader:
             body_limits.check_parts(body, kind.decode("latin-1"), self.limits.form_parts)
 
     def convert(self, body: bytes, kind: media_types.MediaType, spec: ModelSpec) -> Request:
-        if (
-            kind.name == media_types.JSON
-            and not kind.charset
-            and (quick := json_rows.read(body, spec))
-        ):
+        is_json = kind.name == media_types.JSON and not kind.charset
+        if is_json and (quick := json_rows.read(body, spec)):
             return quick
         effort = conversions.effort(body, kind, spec)
         given = body, kind, spec, self.limits, self.max_body
@@ -116,7 +113,7 @@ class BodyReader:
     def convert_plain(
         self, body: bytes, kind: media_types.MediaType, spec: ModelSpec, target: bytes = b""
     ) -> Request:
-        """For a plain response. In the `target`, `?outputs=A,B` chooses the outputs."""
+        """Convert a plain route's body. In the `target`, `?outputs=A,B` chooses the outputs."""
         request = self.convert(body, kind, spec)
         if b"outputs=" in target:
             lists = parse_qs(target.partition(b"?")[2].decode(errors="replace")).get("outputs", [])
@@ -127,7 +124,7 @@ class BodyReader:
         return request
 
     def read(self, model: str, effort: float, function: Callable[..., T], *arguments: object) -> T:
-        """`effort` is in bytes of text that is read a value at a time."""
+        """Call `function`, here or in the pool. `effort` is in bytes of text read value by value."""
         if effort <= _LITTLE_TEXT or (
             effort <= _MUCH_TEXT
             and not self.codec_pool.has_result
@@ -137,7 +134,7 @@ class BodyReader:
         return self.codec_pool.result(model, function, *arguments)
 
     def _has_time(self, model: str, effort: float) -> bool:
-        """Many bodies of a middle size would hold the event loop up as one large body does."""
+        """Whether this pass has time, since many mid-size bodies block as a large one does."""
         if not self._efforts:
             asyncio.get_running_loop().call_soon(self._efforts.clear)
         self._efforts[model] = self._efforts.get(model, 0.0) + effort
@@ -153,7 +150,7 @@ class BodyReader:
         *arguments: object,
         is_copy: bool = False,
     ) -> None:
-        """Make the answer with `function`, and give it to `respond`. Any failure is the answer.
+        """Make the body with `function`, and give it to `respond`. A failure is the response.
 
         `is_copy` says that the tensors go out as they are, and not as text.
         """

@@ -47,7 +47,7 @@ class _Backlog:
         self._bytes = Counter[str]()
 
     def size(self, model: str) -> int:
-        """The bytes that wait for this model."""
+        """Return the bytes that wait for this model."""
         return self._bytes[model]
 
     def add(self, model: str, task: _Task, size: int) -> None:
@@ -61,7 +61,7 @@ class _Backlog:
                 del self._queues[model], self._bytes[model]
 
     def take(self) -> tuple[str, _Task] | None:
-        """The first task of the model that has waited longest for its turn. See `finish`."""
+        """Take the first task of the model that has waited longest for its turn. See `finish`."""
         model = next((name for name in self._queues if self._running[name] < self._share), None)
         if model is None:
             return None
@@ -148,7 +148,7 @@ class CodecPool:
         await self._runners.cancel()
 
     async def _run_tasks(self, taken: list[tuple[str, _Task]]) -> None:
-        """A runner: it has one process. `taken` is a list so that no task outlives its run."""
+        """Run tasks in one process. `taken` is a list so that no task outlives its run."""
         async with contextlib.aclosing(_Process()) as process:
             while taken:
                 await self._run_task(process, *taken.pop())

@@ -29,7 +29,7 @@ class ServerContext:
 
     @property
     def engine(self) -> Engine:
-        """For the requests that only the main process serves."""
+        """The engine, for the requests that only the main process serves."""
         assert isinstance(self.models, Engine)
         return self.models
 

@@ -34,7 +34,7 @@ class V2Handlers(NamedTuple):
 
 
 class Invoker:
-    """Sends a body of any media type to any kind of model, and responds with plain arrays."""
+    """The handler that sends a body of any media type to any model, and returns plain arrays."""
 
     route = "predictions"  # see `table_requests.ROUTE`
     default_accept = media_types.JSON
@@ -64,8 +64,7 @@ class Invoker:
         body = self._body_reader.body(exchange, model.spec.name)
         self._body_reader.screen(exchange, body, model.spec.name)
         headers = payloads.parameters(exchange.head, _NOT_FOR_MODELS, ((payload.STREAM, True),))
-        request = Request(payload.wrap(body), "", headers)
-        payloads.hand_over(exchange, model, request)
+        payloads.hand_over(exchange, model, Request(payload.wrap(body), "", headers))
 
     def _convert(
         self, exchange: Exchange, model: Servable, body: bytes, kind: media_types.MediaType
@@ -125,7 +124,7 @@ def _json_size(kind: media_types.MediaType) -> int:
 
 
 def _is_v2(body: bytes, kind: media_types.MediaType, spec: ModelSpec) -> bool:
-    """Triton reads any body as a v2 request, whatever its type, and its clients rely on that."""
+    """Whether a body is a v2 request. Triton ignores its type, and its clients rely on that."""
     if body.startswith(b"[") or not text.start(body).startswith("{"):
         return False
     if spec.traits.table is not None:  # whose columns may have any names

@@ -11,7 +11,7 @@ from modelport.protocols.common.context import ServerContext
 
 
 class Lookup(Protocol):
-    """Each method raises ServingError for a name that is not known."""
+    """A way to find models by name and textual version. An unknown name raises ServingError."""
 
     def model(self, name: str, version: str | None = None) -> Servable: ...
 
@@ -21,7 +21,7 @@ class Lookup(Protocol):
 
 
 class EngineLookup:
-    """Version 3 is `3` or `3.0`. An archive also goes by the version in its manifest."""
+    """The engine's `Lookup`. Version 3 is `3` or `3.0`, or an archive's version in its manifest."""
 
     def __init__(self, context: ServerContext) -> None:
         self._context = context

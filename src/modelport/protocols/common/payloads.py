@@ -17,7 +17,7 @@ Pairs = tuple[tuple[str, str | bool], ...]
 
 @lru_cache(maxsize=256)
 def parameters(head: RequestHead, hidden: Sequence[bytes], added: Pairs) -> Parameters:
-    """The headers in the caller's own case. Requests share the result: read only."""
+    """Return the headers in the client's own case. Requests share the result: read only."""
     hidden = [*hidden, *(name.encode() for name, _ in added)]
     sent: Parameters = {
         name.decode("latin-1"): value.decode(errors="replace")
@@ -28,7 +28,7 @@ def parameters(head: RequestHead, hidden: Sequence[bytes], added: Pairs) -> Para
 
 
 def join_sequence(request: Request, spec: ModelSpec) -> None:
-    """A stateful handler's sequence is named in a header. A request with none begins one."""
+    """Put a request in the sequence that its headers name, or in a new one."""
     names = spec.traits.sequence_headers
     given = dict(request.parameters or {})
     sent = {name.lower(): value for name, value in given.items()}
@@ -42,7 +42,7 @@ def join_sequence(request: Request, spec: ModelSpec) -> None:
 
 
 def hand_over(exchange: Exchange, model: Servable, request: Request, kind: bytes = b"") -> None:
-    """`kind` is the Content-Type line of an answer that names none."""
+    """Submit a request. `type_line` is the Content-Type line of a response that names none."""
     if model.spec.traits.sequence_headers:
         join_sequence(request, model.spec)
     answer = _Answer(exchange, kind)
@@ -50,7 +50,7 @@ def hand_over(exchange: Exchange, model: Servable, request: Request, kind: bytes
 
 
 class _Answer:
-    """A handler's answer: whole, or in pieces of which the first has the status and headers."""
+    """The writer of a handler's response. If that is streamed, its first piece has the headers."""
 
     __slots__ = ("_begun", "_exchange", "_kind", "job")
 

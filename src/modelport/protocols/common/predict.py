@@ -23,11 +23,12 @@ _UNTYPED = ("", "application/octet-stream", "text/plain", multipart.URLENCODED)
 
 
 class Predictor:
+    """The handler of TorchServe's and KServe's prediction routes, for archives and other models."""
+
     def __init__(
         self, body_reader: BodyReader, invoke: Callable[[Exchange, Servable], None], keyed: bool
     ) -> None:
-        """`invoke` answers for a model that is no archive. If the server is `keyed`, a caller's
-        Authorization is not for the handler to see."""
+        """`invoke` serves a model that is no archive. If `keyed`, no handler sees the API key."""
         self.body_reader = body_reader
         self._screened = min(body_reader.limits.json_depth, body_reader.limits.form_parts)  # bytes
         self._invoke = invoke
@@ -41,7 +42,7 @@ class Predictor:
         fields: list[FormPart] | None = None,
         kind: bytes = b"",
     ) -> None:
-        """A handler also gets the `added` headers and the `fields`. `kind` is for `hand_over`."""
+        """Submit the request. A handler also gets the `added` headers and the `fields`."""
         spec = model.spec
         if spec.payload and spec.inputs is None:
             request = self.request(exchange, spec.name, added)
@@ -70,7 +71,7 @@ def cannot_explain(name: str) -> ServingError:
 
 
 def main_part(parts: list[FormPart]) -> FormPart:
-    """For a model that takes one body."""
+    """Return the part of a form that goes to a model that takes one body."""
     usual = [part for part in parts if part.name in ("data", payload.BODY)]
     if len(usual or parts) != 1:
         names = clip(listing(part.name for part in parts), 200)
@@ -79,7 +80,7 @@ def main_part(parts: list[FormPart]) -> FormPart:
 
 
 def sniff(kind: str, body: bytes) -> str:
-    """TorchServe's clients seldom say what they send."""
+    """Guess a body's media type, since TorchServe's clients seldom name it."""
     if kind.partition(";")[0].strip().lower() not in _UNTYPED:
         return kind
     if body.startswith(b"\x93NUMPY"):

@@ -1,4 +1,4 @@
-"""What SageMaker's environment variables say about how an endpoint answers."""
+"""The settings of a SageMaker endpoint."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -6,6 +6,8 @@ from pathlib import Path
 
 @dataclass(frozen=True)
 class Endpoint:
+    """What SageMaker's environment variables say about how an endpoint responds."""
+
     root: Path  # what stands for /opt/ml
     multi_model: bool
     default_model: str  # the one behind /invocations; empty if none is fixed

@@ -43,6 +43,8 @@ class MemoryWatch(ExchangeWrapper):
 
 
 class MultiModel:
+    """The handlers of /models, which load, list, invoke and unload an endpoint's models."""
+
     def __init__(
         self,
         context: ServerContext,
@@ -86,7 +88,7 @@ class MultiModel:
         respond_json(exchange, self._entry(name))
 
     def _list(self, exchange: Exchange) -> None:
-        """The token is the last name, so a load or a delete between pages skips no other model."""
+        """List a page. Its token is its last name, so a change between pages skips no model."""
         query = parse_qs(exchange.head.target.decode(errors="replace").partition("?")[2])
         token, limit = (query.get(key, [""])[-1] for key in ("next_page_token", "limit"))
         try:
@@ -115,7 +117,7 @@ class MultiModel:
         respond_json(exchange, entry)
 
     def _invoke(self, exchange: Exchange, name: str) -> None:
-        """`name` decides. The X-Amzn-SageMaker-Target-Model header only goes on to the model."""
+        """Invoke `name`. The X-Amzn-SageMaker-Target-Model header only goes on to the model."""
         self._entry(name)
         self._invoker.invoke(MemoryWatch(exchange), self._context.engine.model(name, None))
 
@@ -125,7 +127,7 @@ class MultiModel:
         return {"modelName": name, "modelUrl": self._urls[name]}
 
     def _confined(self, url: str) -> Path:
-        """The route is open to anyone who reaches it, so it runs only what the platform has put."""
+        """Return a path inside the platform's models folder, since the route needs no key."""
         folder = Path(os.path.realpath(self._root / "models"))
         path = Path(os.path.realpath(relocated(Path(url), self._root)))
         if not os.path.isabs(url) or folder not in path.parents:

@@ -24,7 +24,7 @@ def add_routes(
     endpoint: Endpoint,
     own_port: bool,
 ) -> None:
-    """The multi-model calls are only on SageMaker's `own_port`."""
+    """Add the routes. The multi-model calls are only on SageMaker's `own_port`."""
     invoker = ContainerInvoker(body_reader, v2, endpoint)
     targets = TargetModels(context, endpoint.default_model)
 

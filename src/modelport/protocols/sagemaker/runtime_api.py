@@ -22,6 +22,8 @@ _MOST_MESSAGE = 2048  # by botocore's model of the API
 
 
 class RuntimeApi:
+    """The handlers of /endpoints/NAME/invocations, plain and streamed, which boto3 calls."""
+
     def __init__(self, models: ModelFinder, invoker: Invoker, targets: TargetModels) -> None:
         self._models = models
         self._invoker = invoker
@@ -62,9 +64,9 @@ class RuntimeApi:
 
 
 class _Whole(ExchangeWrapper):
-    """Only the headers that AWS passes on get through, in either direction.
+    """An exchange that passes only the headers that AWS does, in either direction.
 
-    An answer that comes in pieces is gathered, so that a late failure is still a ModelError.
+    A streamed response is gathered, so that a late failure is still a ModelError.
     """
 
     def __init__(self, outer: Exchange) -> None:
@@ -74,9 +76,8 @@ class _Whole(ExchangeWrapper):
             sent = {k: v for k, v in sent.items() if k.lower() != b"accept"} | {b"Accept": accept}
         sent = {k: v for k, v in sent.items() if _is_passed(k.lower(), b"accept", TIMEOUT)}
         target = b"/invocations" + b"".join(outer.head.target.partition(b"?")[1:])
-        self.head = RequestHead(
-            b"POST", target, {k.lower(): v for k, v in sent.items()}, True, False
-        )
+        headers = {name.lower(): value for name, value in sent.items()}
+        self.head = RequestHead(b"POST", target, headers, keep_alive=True, http10=False)
         self.head.names, self.head.trace_context = list(sent), outer.head.trace_context
         self._size = 0
         self._gathered: tuple[int, bytes, list[bytes]] | None = None
@@ -112,7 +113,7 @@ class _Whole(ExchangeWrapper):
 
 
 class _Streamed(_Whole):
-    """A failure's body is gathered, as it is for a whole answer."""
+    """An exchange whose response is an event stream. Only a failure's body is gathered."""
 
     def respond(self, status: int, body: bytes = b"", headers: bytes = b"") -> None:
         if status >= 300:
@@ -156,12 +157,11 @@ def _passed(headers: bytes) -> bytes:
 
 
 def _stream_headers(headers: bytes) -> bytes:
-    """The model's Content-Type goes by another name, since the framing has its own."""
+    """Return a stream's headers. The model's Content-Type is renamed, as the framing has one."""
     lines = _passed(headers).splitlines(keepends=True)
-    own = [line if line.lower().startswith(_OWN) else b"X-Amzn-SageMaker-" + line for line in lines]
-    return b"".join(
-        [*own, b"Content-Type: %b\r\n" % aws_event_stream.CONTENT_TYPE, _VARIANT, _request_id()]
-    )
+    lines = [x if x.lower().startswith(_OWN) else b"X-Amzn-SageMaker-" + x for x in lines]
+    lines += b"Content-Type: %b\r\n" % aws_event_stream.CONTENT_TYPE, _VARIANT, _request_id()
+    return b"".join(lines)
 
 
 def _model_error(exchange: Exchange, status: int, body: bytes, headers: bytes) -> None:

@@ -12,6 +12,8 @@ _TARGET = b"x-amzn-sagemaker-target-model"
 
 
 class TargetModels:
+    """The choice of an invocation's model: the default, the header's, or the only one."""
+
     def __init__(self, context: ServerContext, default: str) -> None:
         self._context = context
         self._models = context.models
@@ -26,7 +28,7 @@ class TargetModels:
         self._names = {k: v for k, v in self._names.items() if v != name}
 
     def by_header(self, exchange: Exchange) -> Servable | None:
-        """A TargetModel is an archive's name, so `a.tar.gz` is the model `a`."""
+        """Return the TargetModel, if any. It names an archive, so `a.tar.gz` is the model `a`."""
         target = _header(exchange)
         if not target:
             return None

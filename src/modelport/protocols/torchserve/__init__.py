@@ -1,1 +1,1 @@
-"""TorchServe's inference, management and metrics APIs, over HTTP and gRPC."""
+"""TorchServe's inference API, over HTTP and gRPC. The rest is in `modelport.torchserve`."""

@@ -29,19 +29,8 @@ _SERVICE = f"/{_PACKAGE}InferenceAPIsService/"
 _Request = message_class(f"{_PACKAGE}PredictionsRequest")
 _Response = message_class(f"{_PACKAGE}PredictionResponse")
 # gRPC's status by HTTP's, as TorchServe has it. Any other 4xx is 9, and any other 5xx is 13.
-_STATUS = {
-    400: 3,
-    401: 16,
-    403: 7,
-    404: 5,
-    409: 10,
-    416: 11,
-    429: 8,
-    499: 1,
-    501: 12,
-    503: 14,
-    504: 4,
-}
+_STATUS = {400: 3, 401: 16, 403: 7, 404: 5, 409: 10, 416: 11, 429: 8, 499: 1}
+_STATUS |= {501: 12, 503: 14, 504: 4}
 _MOST_OPEN = 1000  # requests of one call
 
 
@@ -69,7 +58,7 @@ def add_methods(
 
 
 class _Answer:
-    """Making one submits the request, or raises. `done` hears of its end."""
+    """One request, which is submitted at once or raises. `done` is called when it ends."""
 
     __slots__ = ("_call", "_done", "_sequence", "_spec", "_unary", "job")
 
@@ -176,10 +165,9 @@ def _request(body_reader: BodyReader, message: Message, spec: ModelSpec, live: b
             payloads.join_sequence(request, spec)
         return request
     if spec.streams and not live:
-        raise ServingError("it streams its answers; use StreamPredictions").about(spec.name)
-    body = predict.main_part(
-        [FormPart(name, "", data) for name, data in message.input.items()]
-    ).data
+        raise ServingError("it streams its responses; use StreamPredictions").about(spec.name)
+    parts = [FormPart(name, "", data) for name, data in message.input.items()]
+    body = predict.main_part(parts).data
     kind = predict.sniff("", body)
     if spec.payload:
         return Request(payload.wrap(body), "", {"Content-Type": kind, **(given if live else {})})

@@ -38,7 +38,7 @@ _ID, _ID_NUMBERS = f"{str(uuid.uuid4())[:24]}%012x", itertools.count()
 
 
 def new_id() -> str:
-    """A UUID in form, and quicker to make than a random one."""
+    """Return an id in the form of a UUID, which is quicker to make than a random one."""
     return _ID % next(_ID_NUMBERS)
 
 
@@ -52,7 +52,7 @@ class TorchServeMiddleware:
         cors: bytes = b"",
         own_errors: bool = True,
     ) -> None:
-        """`statuses` counts answers by status. Without `own_errors`, errors keep our usual body."""
+        """`statuses` counts responses by status. Without `own_errors`, errors keep our body."""
         self.routes = routes
         self.statuses = statuses or [0] * STATUSES
         # To be filled with the number of a request's id.
@@ -64,6 +64,8 @@ class TorchServeMiddleware:
 
 
 class TorchServeExchange(ExchangeWithId):
+    """An exchange that adds TorchServe's headers to its response, and writes its error bodies."""
+
     __slots__ = ("_front", "_number")
 
     def __init__(self, outer: Exchange, front: TorchServeMiddleware) -> None:
@@ -90,7 +92,7 @@ class TorchServeExchange(ExchangeWithId):
         self.respond(status, f"{body}\n".encode(), JSON + error_lines(error))
 
     def _stamp(self, status: int, own: bytes) -> bytes:
-        """A handler's own headers win."""
+        """Count the response, and add TorchServe's headers. A handler's own headers win."""
         self._front.statuses[status] += 1
         added = self._front.lines % self._number
         if own in (b"", JSON):
@@ -101,7 +103,7 @@ class TorchServeExchange(ExchangeWithId):
 
 
 def explain(error: ServingError) -> tuple[int, str, str]:
-    """The status, the exception's name and the message, as TorchServe would give them."""
+    """Return the status, the exception's name and the message, as TorchServe would give them."""
     if isinstance(error, NamedError):
         return error.status, error.kind, error.message
     if isinstance(error, NoRouteError):
@@ -126,20 +128,18 @@ def respond(exchange: Exchange, value: object, status: int = 200) -> None:
 
 
 def query(exchange: Exchange) -> dict[str, str]:
-    """Of a name that is given twice, the first counts."""
+    """Return the query's fields. Of a name that is given twice, the first counts."""
     text = exchange.head.target.partition(b"?")[2].decode(errors="replace")
     return dict(reversed(parse_qsl(text, keep_blank_values=True)))
 
 
 def describe_api(routes: Router) -> Callable[..., None]:
-    """The handler of `OPTIONS`, which also answers a browser's preflight."""
+    """Return the handler of `OPTIONS`, which also serves a browser's preflight."""
 
     def handle(exchange: Exchange, *_: object) -> None:
         answers = {"responses": {"200": {"description": "OK"}}}
         paths = {
-            path.removesuffix("/?"): {
-                method.lower().replace("*", "post"): answers for method in methods
-            }
+            path.removesuffix("/?"): {m.lower().replace("*", "post"): answers for m in methods}
             for path, methods in routes.paths().items()
         }
         about = {"title": "TorchServe APIs", "version": "0.12.0"}

@@ -45,13 +45,13 @@ class V2Service:
         return self.context.engine
 
     def server(self) -> Json:
-        extensions = _EXTENSIONS.split() + (
-            ["system_shared_memory"] if self.regions.allowed else []
-        )
+        extensions = _EXTENSIONS.split()
+        if self.regions.allowed:
+            extensions.append("system_shared_memory")
         return {"name": "modelport", "version": modelport.__version__, "extensions": extensions}
 
     def check_ready(self, name: str, version: Version | None) -> None:
-        """As in Triton, a model that is not ready is a bad argument here, whatever the reason."""
+        """Raise unless the model is ready. As in Triton, any reason is a bad argument."""
         try:
             self.engine.check_ready(name, version)
         except ServingError as error:
@@ -80,7 +80,7 @@ class V2Service:
         return self.engine.model(name, version).spec.config
 
     def statistics(self, name: str, version: Version | None) -> list[Json]:
-        """Of every model, if `name` is empty."""
+        """Return a model's statistics, or every model's if `name` is empty."""
         asked = self.engine.serving(name, version)
         rows = [
             _statistics(spec, stats)
@@ -93,11 +93,7 @@ class V2Service:
 
     async def index(self, ready_only: bool) -> list[Json]:
         rows = await self.engine.index()
-        return [
-            self._index_row(row)
-            for row in rows
-            if row.state is VersionState.READY or not ready_only
-        ]
+        return [self._index_row(r) for r in rows if r.state is VersionState.READY or not ready_only]
 
     def _index_row(self, row: IndexRow) -> Json:
         fields = row._asdict()
@@ -124,7 +120,7 @@ class V2Service:
         return asdict(self._logs)
 
     def trace_settings(self, name: str, changes: Mapping[str, object]) -> Json:
-        """Of the whole server, if `name` is empty."""
+        """Change and return a model's trace settings, or the server's if `name` is empty."""
         if name:
             self.check_ready(name, None)
         if changes:
@@ -133,7 +129,7 @@ class V2Service:
 
     @staticmethod
     def cuda_regions(name: str) -> list[Json]:
-        """There are none. Clients list and clear them before they use any kind."""
+        """Return none. Clients list and clear them before they use any shared memory."""
         if name:
             raise ServingError(f"there is no CUDA region `{clip(name)}`", Code.NOT_FOUND)
         return []
@@ -145,7 +141,7 @@ class V2Service:
 
 
 def _tensor(tensor: TensorSpec, spec: ModelSpec) -> dict[str, Any]:
-    """The protocol has no word for an open type or rank, so those read `ANY` and `[-1]`."""
+    """Describe a tensor. The protocol has no open type or rank, so those read `ANY` and `[-1]`."""
     shape = spec.shape_of(tensor)
     return {
         "name": tensor.name,

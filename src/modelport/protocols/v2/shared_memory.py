@@ -15,7 +15,7 @@ _MOST_REGIONS = 10_000  # each holds a descriptor
 
 @dataclass(frozen=True)
 class _Region:
-    """The file closes with the last request that uses it, though the region is unregistered."""
+    """A registered region. Its file closes with the last request that uses it."""
 
     name: str
     key: str
@@ -29,7 +29,7 @@ class _Region:
 
 @dataclass(frozen=True)
 class _Window:
-    """It reads and writes, and maps nothing: a mapping that its owner cut short would kill us."""
+    """A part of a region. It maps nothing, since a mapping that its owner shrank would crash us."""
 
     region: _Region
     offset: int
@@ -61,6 +61,8 @@ class _Window:
 
 
 class SharedMemoryRegions:
+    """The regions of one server, by name. The methods raise ServingError."""
+
     def __init__(self, allowed: bool) -> None:
         self.allowed = allowed
         self._regions: dict[str, _Region] = {}
@@ -85,7 +87,7 @@ class SharedMemoryRegions:
         self._regions[name] = region
 
     def unregister(self, name: str) -> None:
-        """All of them, if `name` is empty. Clients begin with that, so it works while off."""
+        """Drop a region, or all if `name` is empty. Clients begin so, even while this is off."""
         if name:
             self._regions.pop(name, None)
         else:
@@ -115,7 +117,7 @@ class SharedMemoryRegions:
     def _check_allowed(self) -> None:
         if not self.allowed:
             raise ServingError(
-                "shared memory is off, since it lets callers read and write any of this user's "
+                "shared memory is off, since it lets clients read and write any of this user's "
                 "regions; start the server with --allow-client-shm=true"
             )
 

@@ -11,7 +11,7 @@ from modelport.torchserve.version import RegisteredVersion
 
 
 class KServeRepository:
-    """A Lookup. A model that is unloaded stays registered, with no workers."""
+    """The `Lookup` of KServe's port. An unloaded model stays registered, with no workers."""
 
     def __init__(self, registry: TorchServeRegistry, snapshots: SnapshotStore) -> None:
         self._registry = registry
@@ -38,7 +38,7 @@ class KServeRepository:
         return [each.version for each in registered]
 
     async def load(self, name: str) -> None:
-        """Returns when it serves. A name that is new must be that of an archive in the store."""
+        """Load a model, and return when it serves. A new name must be an archive's in the store."""
         registry = self._registry
         new = None if name in registry.defaults else await self._register(name)
         try:
@@ -73,7 +73,7 @@ class KServeRepository:
         return await registry.add(found, origin, saved.over(settings) if saved else settings)
 
     def _is_registered(self, name: str) -> bool:
-        """Raises unless it is listed."""
+        """Whether a listed model is registered. Raises for any other."""
         registered = name in self._registry.defaults
         if name in self._unloaded or not (registered or name in self._unopened):
             raise _unknown(name)

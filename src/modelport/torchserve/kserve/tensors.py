@@ -26,13 +26,11 @@ class _AsJson:
         self._text = text
 
     def submit(self, request: Request, deliver: Deliver) -> JobHandle:
-        inputs = b",".join(map(self._input, request.inputs))
-        about = json.dumps({"id": request.id, "parameters": request.parameters or {}})
+        inputs, parameters = b",".join(map(self._input, request.inputs)), request.parameters or {}
+        about = json.dumps({"id": request.id, "parameters": parameters})
         body = b'%b,"inputs":[%b]}' % (about[:-1].encode(), inputs)
-        steering = {
-            k: v for k, v in (request.parameters or {}).items() if k.startswith("sequence_")
-        }
-        inner = Request(payload.wrap(body), "", {"Content-Type": media_types.JSON, **steering})
+        sequence = {k: v for k, v in parameters.items() if k.startswith("sequence_")}
+        inner = Request(payload.wrap(body), "", {"Content-Type": media_types.JSON, **sequence})
         inner.deadline, inner.trace_context = request.deadline, request.trace_context
         wanted, spec = request.outputs, self.spec
         return self._model.submit(inner, lambda answer: deliver(_outputs(answer, wanted, spec)))
@@ -47,7 +45,7 @@ class _AsJson:
 
 
 def target(lookup: Lookup, name: str, version: str | None, over_grpc: bool) -> Servable:
-    """As from KServe's wrapper, bytes that came over gRPC reach the handler in base64."""
+    """Return a model that takes tensors. As behind KServe's wrapper, gRPC's bytes become base64."""
     model = lookup.model(name, version)
     return _AsJson(model, _base64 if over_grpc else _text) if model.spec.payload else model
 
@@ -70,7 +68,7 @@ def _outputs(response: Response, wanted: tuple[str, ...], spec: ModelSpec) -> Re
         given = json.loads(bytes(payload.unwrap(response.outputs or [])))["outputs"]
         tensors = list(map(_tensor, given))
     except (ServingError, ValueError, LookupError, TypeError, RecursionError) as error:
-        message = f"its answer is no v2 response ({clip(error, 200)}); see `service_envelope`"
+        message = f"its output is no v2 response ({clip(error, 200)}); see `service_envelope`"
         return Response(error=ServingError(message, Code.INTERNAL).about(spec.name))
     return Response([t for t in tensors if t.name in wanted] or tensors)
 

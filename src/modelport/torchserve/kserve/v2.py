@@ -1,6 +1,6 @@
 """The v2 paths and methods of KServe's own server. Unlike Triton's, its probes have bodies."""
 
-from collections.abc import Awaitable, Callable
+from collections.abc import Callable
 from functools import partial
 
 import modelport
@@ -32,12 +32,14 @@ _SERVER = {
 
 
 class KServeV2:
+    """The handlers of KServe's v2 routes and methods, on TorchServe's registry."""
+
     def __init__(self, repository: KServeRepository, service: V2Service) -> None:
         self._repository = repository
         self._service = service
 
     def add_probes(self, routes: Router) -> None:
-        """And the metadata."""
+        """Add the health and metadata routes."""
         repository = self._repository
 
         def show(path: str, area: Area, view: Callable[..., object]) -> None:
@@ -66,10 +68,8 @@ class KServeV2:
         def run(exchange: TorchServeExchange, name: str, version: str | None = None) -> None:
             """An archive gets JSON as it came, since its clients are lax with shapes and types."""
             model = repository.model(name, version)
-            if (
-                model.spec.payload
-                and b"inference-header-content-length" not in exchange.head.headers
-            ):
+            is_binary = b"inference-header-content-length" in exchange.head.headers
+            if model.spec.payload and not is_binary:
                 predictor.run(exchange, model, PREDICT, kind=JSON)
             else:
                 binary.serve(exchange, tensors.target(repository, name, version, over_grpc=False))
@@ -82,9 +82,8 @@ class KServeV2:
         routes.add("GET", "/", lambda to: respond_json(to, {"status": "alive"}), Area.HEALTH)
         for model in ("/v2/models/{name}", "/v2/models/{name}/versions/{label}"):
             routes.add("POST", f"{model}/infer", run, Area.INFERENCE)
-        for action in ("load", "unload"):
+        for action, effect in _CHANGES.items():
             path = f"/v2/repository/models/{{name}}/{action}"
-            effect = _CHANGES[action]
             routes.add("POST", path, partial(change, action), Area.MODEL_REPOSITORY, effect)
 
     def add_methods(self, table: GrpcRouter, manages: bool) -> None:
@@ -96,15 +95,14 @@ class KServeV2:
             model = tensors.target(repository, name, version, over_grpc=True)
             infer.submit(call, model, *infer.decode(self._service, parsed))
 
-        async def change(action: Callable[[str], Awaitable[None]], call: Call, data: bytes) -> None:
+        async def change(action: str, call: Call, data: bytes) -> None:
             message = grpc_schema.parse(message_class("kserve.RepositoryChange"), data)
-            await action(message.model_name)
+            await getattr(repository, action)(message.model_name)
             call.reply(type(message)(model_name=message.model_name, done=True).SerializeToString())
 
         def model_ready(request: Message) -> Json:
-            return {
-                "ready": request.name in repository.names() and repository.is_ready(request.name)
-            }
+            name = request.name
+            return {"ready": name in repository.names() and repository.is_ready(name)}
 
         methods.add_answers(
             table,
@@ -121,22 +119,18 @@ class KServeV2:
             },
         )
         table.add(_SERVICE + "ModelInfer", run, Area.INFERENCE)
-        for name, action in (
-            (("Load", repository.load), ("Unload", repository.unload)) if manages else ()
-        ):
-            path = f"{_SERVICE}RepositoryModel{name}"
-            table.add(path, partial(change, action), Area.MODEL_REPOSITORY, _CHANGES[name.lower()])
+        for action, effect in _CHANGES.items() if manages else ():
+            path = f"{_SERVICE}RepositoryModel{action.title()}"
+            table.add(path, partial(change, action), Area.MODEL_REPOSITORY, effect)
         health.add_methods(table, repository.all_ready)
 
     def _metadata(self, name: str, version: str | None = None) -> Json:
-        """An archive does not say what tensors it takes."""
+        """Return a model's metadata. An archive does not declare its tensors."""
         versions = self._repository.versions(name)
         if version is not None and version not in versions:
             self._repository.model(name, version)  # which raises
         found: Json = {"platform": "", "inputs": [], "outputs": []}
-        if (
-            self._repository.is_ready(name)
-            and not (spec := self._repository.model(name).spec).payload
-        ):
+        spec = self._repository.model(name).spec if self._repository.is_ready(name) else None
+        if spec is not None and not spec.payload:
             found = self._service.metadata(spec.name)
         return found | {"name": name, "versions": versions}

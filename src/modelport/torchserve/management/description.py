@@ -63,7 +63,7 @@ def worker_id(instance: Worker) -> str:
 
 
 def measure_workers(models: list[Json]) -> None:
-    """Blocks."""
+    """Fill in each worker's `memoryUsage`. Blocks."""
     for worker in (worker for model in models for worker in model["workers"]):
         worker["memoryUsage"] = memory.measure([worker["pid"]]).share
 
@@ -83,7 +83,7 @@ def of_workflow(running: RegisteredWorkflow) -> Json:
 
 
 async def ask_handler(each: RegisteredVersion, headers: Parameters) -> Json:
-    """What it says of itself, if that is a JSON object."""
+    """Return the handler's description of itself, if that is a JSON object."""
     model = await _loaded(each)
     if not model.spec.payload:
         return {}

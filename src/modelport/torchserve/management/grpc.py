@@ -49,7 +49,7 @@ async def _handle(name: str, answer: Answer, call: Call, data: bytes) -> None:
 
 
 def _given(request: Message) -> dict[str, object]:
-    """Here 0 cannot be told from unset."""
+    """Return the fields that are set. In protobuf, 0 is the same as unset."""
     return {field.name: value for field, value in request.ListFields()}
 
 

@@ -29,14 +29,12 @@ def add_routes(routes: Router, service: ManagementService) -> None:
     def unregister(_: Exchange, name: str, version: str | None = None) -> Awaitable[Status]:
         return service.unregister(name, version)
 
+    is_ready = service.registry.is_ready
     views: dict[str, Callable[..., object]] = {
         "/models": lambda exchange: service.list_models(middleware.query(exchange)),
         "/workflows": lambda exchange: service.list_workflows(middleware.query(exchange)),
         "/workflows/{name}": lambda _, name: service.describe_workflow(name),
-        "/v1/models/{name}": lambda _, name: {
-            "name": name,
-            "ready": service.registry.is_ready(name),
-        },
+        "/v1/models/{name}": lambda _, name: {"name": name, "ready": is_ready(name)},
     }
     changes: dict[tuple[str, str], Callable[..., Awaitable[Status]]] = {
         ("POST", "/models"): lambda exchange: service.register(_parameters(exchange)),
@@ -68,11 +66,10 @@ async def _change(
 
 
 def _parameters(exchange: Exchange) -> Mapping[str, object]:
-    """From the query, and from the body if that is JSON."""
+    """Return the parameters in the query, and in the body if that is JSON."""
     header = exchange.head.headers.get(b"content-type", b"").decode("latin-1")
-    if not (
-        header and media_types.parse(header).name == media_types.JSON and exchange.body.strip()
-    ):
+    is_json = header and media_types.parse(header).name == media_types.JSON
+    if not (is_json and exchange.body.strip()):
         return middleware.query(exchange)
     given = media_types.read_json(exchange.body)
     if not isinstance(given, dict):

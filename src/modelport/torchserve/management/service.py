@@ -29,6 +29,8 @@ _PAGE = 100
 
 
 class Status(NamedTuple):
+    """The result of a management call: its message, and its HTTP status."""
+
     text: str
     code: int = 200
 
@@ -63,7 +65,7 @@ class _Page(msgspec.Struct):
 
 
 class ManagementService:
-    """`given` has a call's parameters, as text or typed. The methods raise ServingError."""
+    """The management calls. Their `parameters` are text or typed. They raise ServingError."""
 
     def __init__(
         self, registry: TorchServeRegistry, snapshots: SnapshotStore, workflows: Workflows
@@ -87,7 +89,7 @@ class ManagementService:
     async def describe(
         self, name: str, version: str | None, asking: Parameters | None
     ) -> list[Json]:
-        """With `asking`, which has a request's headers, the handler has its say too."""
+        """Describe versions. With a request's `headers`, the handler describes itself too."""
         registry = self.registry
         chosen = registry.versions(name) if version == "all" else [registry.find(name, version)]
         own = None
@@ -102,13 +104,11 @@ class ManagementService:
         asked, registry = _read(given, _Register), self.registry
         request = _request(asked, asked.model_name, given)
         found, origin = await registry.open(request)
-        new = await registry.add(
-            found, origin, register.settings(found, request.settings, registry.config)
-        )
-        usual = registry.config.default_workers_per_model
-        least = found.config.min_workers or (
-            usual if asked.initial_workers < 0 else asked.initial_workers
-        )
+        settings = register.settings(found, request.settings, registry.config)
+        new = await registry.add(found, origin, settings)
+        default = registry.config.default_workers_per_model
+        initial = default if asked.initial_workers < 0 else asked.initial_workers
+        least = found.config.min_workers or initial
         done = f'Model "{new.name}" Version: {new.version} registered with {least} initial workers'
         if not least:
             await self.snapshots.save()
@@ -127,9 +127,8 @@ class ManagementService:
             raise NamedError("BadRequest", "max_worker cannot be less than min_worker.")
         done = f"Workers scaled to {least} for model: {name}"
         done += f", version: {version}" if version else ""
-        return await self._scale(
-            self.registry.find(name, version), least, most, asked.synchronous, done
-        )
+        registered = self.registry.find(name, version)
+        return await self._scale(registered, least, most, asked.synchronous, done)
 
     async def set_default(self, name: str, version: str) -> Status:
         self.registry.set_default(name, version)
@@ -193,12 +192,9 @@ class ManagementService:
 
 
 def _read(given: Mapping[str, object], kind: type[T]) -> T:
+    present = {name: value for name, value in given.items() if value not in ("", None)}
     try:
-        return msgspec.convert(
-            {name: value for name, value in given.items() if value not in ("", None)},
-            kind,
-            strict=False,
-        )
+        return msgspec.convert(present, kind, strict=False)
     except msgspec.ValidationError as error:
         problem, _, name = str(error).removesuffix("`").partition(" - at `$.")
         message = f"Parameter {name} is `{clip(given.get(name))}`: {problem}"
@@ -211,9 +207,8 @@ def _request(asked: _Register, name: str, given: Mapping[str, object]) -> Regist
     try:
         archive.check_runtime(asked.runtime)
     except SetupError:
-        raise NamedError(
-            "BadRequest", f"Invalid RuntimeType value: {clip(asked.runtime)}"
-        ) from None
+        message = f"Invalid RuntimeType value: {clip(asked.runtime)}"
+        raise NamedError("BadRequest", message) from None
     settings = ModelSettings(
         batch_size=max(0, asked.batch_size),
         max_batch_delay=max(-1, asked.max_batch_delay),
@@ -224,7 +219,7 @@ def _request(asked: _Register, name: str, given: Mapping[str, object]) -> Regist
 
 
 def _page(key: str, rows: Sequence[Json], given: Mapping[str, object]) -> Json:
-    """As in TorchServe, a page that is full has a token, even if the next one is empty."""
+    """Return one page. As in TorchServe, a full one has a token, even if the next is empty."""
     asked = _read(given, _Page)
     first = max(0, asked.next_page_token)
     last = first + (asked.limit if 0 <= asked.limit <= _PAGE else _PAGE)

@@ -23,7 +23,7 @@ Reading = tuple[str, tuple[str, ...], float]  # a name, its dimensions but the h
 
 
 class TorchServeMetrics:
-    """Requests only add to counts. `collect` turns those into samples."""
+    """The server's metrics. Requests only add to counts, which `collect` turns into samples."""
 
     def __init__(
         self,
@@ -37,7 +37,7 @@ class TorchServeMetrics:
         self._registry = registry
         self._declared = declared.server
         self._exposed = log is None
-        self._reported: set[int] = set()  # the workers whose load time has been
+        self._reported: set[int] = set()  # the workers whose load time has been reported
         registry.before_leaving = lambda gone: self._report(_requests(gone))
         self._sink = log or samples.expose
         samples.configure(declared.handlers, registry.config.model_metrics_auto_detect, self._sink)
@@ -71,15 +71,12 @@ class TorchServeMetrics:
                 self._sink(name, declared, labels, number, None)
 
     def _readings(self) -> Iterator[Reading]:
-        """Counters give what they have grown by."""
+        """Yield every reading. A counter's is what it has grown by."""
         for status, count in enumerate(self.statuses):
             if count:
                 self.statuses[status] = 0
-                yield (
-                    f"Requests{status // 100 if status // 100 in (2, 4) else 5}XX",
-                    ("Host",),
-                    count,
-                )
+                digit = status // 100 if status // 100 in (2, 4) else 5
+                yield f"Requests{digit}XX", ("Host",), count
         requests = [reading for each in self._registry for reading in _requests(each)]
         yield from requests
         if requests:
@@ -92,7 +89,7 @@ class TorchServeMetrics:
         self._reported = {instance.number for _, instance in workers}
 
     def _overhead(self) -> float:
-        """The mean time of a request that was neither in its queue nor in its worker."""
+        """Return the mean time of a request that was neither in its queue nor in its worker."""
         total: float = 0
         count = 0
         for stats in (each.scheduler.counts for each in self._registry if each.scheduler):
@@ -114,7 +111,7 @@ def _requests(each: RegisteredVersion) -> Iterator[Reading]:
 
 
 def _host_readings(gpus: int) -> list[Reading]:
-    """The machine's load since the last call, its memory, disk and GPUs. It blocks."""
+    """Read the machine's load since the last call, its memory, disk and GPUs. Blocks."""
     import psutil
 
     memory, disk = psutil.virtual_memory(), psutil.disk_usage("/")

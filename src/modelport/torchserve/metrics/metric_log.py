@@ -13,12 +13,14 @@ log = logging.getLogger(__name__)
 
 Entry = tuple[float, str, Declared, Labels, float, str | None]
 
-_MOST_WAITING = 500_000  # samples; more are dropped while the disk does not answer
+_MOST_WAITING = 500_000  # samples; more are dropped while the disk is stalled
 _FILE_SIZE, _OLD_FILES = 100 << 20, 5
 _CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028\u2029]")
 
 
 class MetricLog:
+    """The samples that wait to be logged, and the two rotating files that they go to."""
+
     def __init__(self, folder: Path) -> None:
         self._folder = folder
         self._waiting: list[Entry] = []
@@ -28,7 +30,7 @@ class MetricLog:
     def add(
         self, name: str, declared: Declared, labels: Labels, number: float, requests: str | None
     ) -> None:
-        """A Sink."""
+        """Queue a sample. This is a `Sink`."""
         if len(self._waiting) < _MOST_WAITING:
             self._waiting.append((time.time(), name, declared, labels, number, requests))
 
@@ -37,7 +39,7 @@ class MetricLog:
         return [] if self._broken else taken
 
     def write(self, entries: list[Entry]) -> None:
-        """Blocks."""
+        """Append the entries to their files. Blocks."""
         lines: dict[str, list[str]] = {}
         starts: dict[tuple[str, Labels], tuple[str, str]] = {}
         second, clock = 0, ""
@@ -49,9 +51,8 @@ class MetricLog:
                 starts[name, labels] = _fixed_parts(name, declared[1], labels)
             before, after = starts[name, labels]
             ids = "" if requests is None else f",requestID:{requests}"
-            lines.setdefault(
-                "ts_metrics.log" if requests is None else "model_metrics.log", []
-            ).append(
+            file = "ts_metrics.log" if requests is None else "model_metrics.log"
+            lines.setdefault(file, []).append(
                 f"{clock},{int(moment % 1 * 1000):03} - {before}{float(number)}{after}{ids}"
                 f",timestamp:{second}"
             )
@@ -72,7 +73,7 @@ class MetricLog:
 
 
 def _fixed_parts(name: str, unit: str, labels: Labels) -> tuple[str, str]:
-    """What stands before a sample's number, and after it. The last label is the host's name."""
+    """Return the text before a sample's number, and after it. The last label is the host's."""
     dimensions = ",".join(f"{key}:{value}" for key, value in labels[:-1])
     after = f"|#{dimensions}|#hostname:{labels[-1][1]}"
     return _CONTROL.sub(" ", f"{name}.{unit}:"), _CONTROL.sub(" ", after)

@@ -7,7 +7,7 @@ import msgspec
 
 from modelport.formats import documents
 
-Table = dict[str, tuple[str, str, tuple[str, ...]]]  # by name: the kind, unit and dimensions
+Table = dict[str, tuple[str, str, tuple[str, ...]]]  # by name: the type, unit and dimensions
 
 _HOST, _GPU = ("Level", "Hostname"), ("Level", "DeviceId", "Hostname")
 _MODEL = ("model_name", "model_version", "hostname")
@@ -30,6 +30,8 @@ _HANDLERS: Table = dict.fromkeys(
 
 
 class MetricsConfig(NamedTuple):
+    """The declared metrics of the server and of handlers. The defaults are TorchServe's."""
+
     server: Table = _SERVER
     handlers: Table = _HANDLERS
 

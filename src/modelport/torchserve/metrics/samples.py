@@ -9,7 +9,7 @@ from modelport.telemetry.model_metrics import Labels, ModelMetrics
 
 log = logging.getLogger(__name__)
 
-Declared = tuple[str, str, tuple[str, ...]]  # a metric's kind, unit and dimensions
+Declared = tuple[str, str, tuple[str, ...]]  # a metric's type, unit and dimensions
 # Its last argument has the ids of a handler's requests, and is None for the server's own.
 Sink = Callable[[str, Declared, Labels, float, str | None], None]
 
@@ -20,7 +20,7 @@ _UPDATES = {"counter": "increment", "gauge": "set", "histogram": "observe"}
 
 
 class MetricSamples:
-    """Until `configure` says otherwise, it takes whatever a handler reports."""
+    """The receiver of handlers' samples. Until `configure` is called, it accepts any metric."""
 
     def __init__(self, metrics: ModelMetrics) -> None:
         self._metrics = metrics
@@ -36,7 +36,7 @@ class MetricSamples:
     def take(
         self, name: str, own: Declared, values: tuple[str, ...], number: float, requests: str
     ) -> None:
-        """`own` is what the handler says of the metric, and `requests` has their ids."""
+        """Accept a sample. `reported` is the handler's declaration; `requests` has their ids."""
         declared = self._declared.get(name, own if self._detect else None)
         if declared is None:
             self._warn(name, "it is not in metrics_config, and auto-detection is off")
@@ -50,7 +50,7 @@ class MetricSamples:
     def expose(
         self, name: str, declared: Declared, labels: Labels, number: float, _: object
     ) -> None:
-        """The Sink that leads to Prometheus."""
+        """Update the metric that Prometheus reads. This is a `Sink`."""
         metrics, kind = self._metrics, declared[0]
         family = metrics.families.get(name)
         try:

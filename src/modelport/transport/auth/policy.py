@@ -13,12 +13,12 @@ from modelport.transport.auth.keys import ApiKey, Right
 from modelport.transport.exchange import BodyUse, Exchange, SignatureError
 from modelport.transport.recorder import Recorder
 
-# Given a request's headers, and over HTTP the whole request, it raises or not.
+# It gets a request's headers, and over HTTP the exchange, and raises to reject the request.
 Guard = Callable[[Mapping[bytes, bytes], Exchange | None], None]
 
 
 class Area(StrEnum):
-    """By the names in Triton's --http-restricted-api."""
+    """A group of routes that share a guard, by its name in Triton's --http-restricted-api."""
 
     HEALTH = "health"
     METADATA = "metadata"
@@ -57,10 +57,10 @@ class AccessPolicy:
     open_management: bool = False  # whether anyone who can reach it may manage the server
     restricted_code: Code = Code.FORBIDDEN  # for a restricted area; Triton's differs by protocol
     origin: str = ""  # whose web pages the operator trusts, or `*`
-    recorder: Recorder | None = None  # for the inference requests that are let in
+    recorder: Recorder | None = None  # for the inference requests that are accepted
 
     def guard(self, area: Area, change: Effect) -> Guard | None:
-        """None where there is nothing to check."""
+        """Return the guard of a route, or None where there is nothing to check."""
         keyed = bool(self.keys) and area is not Area.HEALTH
         if not keyed and area not in self.restricted:
             return None if change is Effect.NONE else partial(self._check_change, change)
@@ -78,10 +78,9 @@ class AccessPolicy:
         return check
 
     def opens(self, area: Area, headers: Mapping[bytes, bytes]) -> bool:
-        """Whether the request bears a key with the area's right."""
-        return bool(
-            keys.rights_of(keys.bearer_token(headers), self.keys) & _RIGHTS.get(area, keys.ANY)
-        )
+        """Whether the request has a key with the area's right."""
+        rights = keys.rights_of(keys.bearer_token(headers), self.keys)
+        return bool(rights & _RIGHTS.get(area, keys.ANY))
 
     def _check_key(
         self, area: Area, headers: Mapping[bytes, bytes], exchange: Exchange | None
@@ -108,7 +107,7 @@ class AccessPolicy:
     def _check_change(
         self, change: Effect, headers: Mapping[bytes, bytes], _: Exchange | None
     ) -> None:
-        """With no key. A load call can bring code with it, so strangers and pages are kept out."""
+        """Guard a change where no key is set. A load can bring code, so only local clients may."""
         if change is Effect.RUNS_CODE and not (self.loopback or self.open_management):
             raise ServingError(
                 "Management is off, because the server can be reached beyond loopback. Set "

@@ -1,4 +1,7 @@
-"""Check an AWS Signature Version 4, which is how boto3 shows that it has a key."""
+"""Check an AWS Signature Version 4, which is how boto3 shows that it has a key.
+
+This is our own code because botocore is an optional dependency, and keys must work without it.
+"""
 
 import calendar
 import hashlib
@@ -22,7 +25,7 @@ _MOST_SKEW = 15 * 60
 
 
 def check_form(head: RequestHead) -> tuple[re.Match[bytes], bytes]:
-    """All that can be checked without the body. Returns the header's parts, and the time."""
+    """Check all that can be checked without the body. Returns the header's parts, and the time."""
     match = _HEADER.fullmatch(head.headers[b"authorization"].strip())
     if not match or b"host" not in match[2].split(b";"):
         raise SignatureError("The Authorization header is not a Signature Version 4")
@@ -33,7 +36,7 @@ def check_form(head: RequestHead) -> tuple[re.Match[bytes], bytes]:
 
 
 def rights_of(exchange: Exchange, keys: Sequence[ApiKey]) -> Right:
-    """The secret access key is the key, and the access key id is anything. Raises if none fits."""
+    """Return the rights of the key that signed, whatever the access key id. Raises if none did."""
     head = exchange.head
     match, moment = check_form(head)
     scope, names = match[1], match[2].split(b";")

@@ -6,6 +6,7 @@ import ssl
 from functools import partial
 
 from modelport.system import clock
+from modelport.system.tasks import BackgroundTasks
 from modelport.transport.client.connect import Origin, connect
 from modelport.transport.client.connection import ClientConnection, ClientRequest
 
@@ -17,7 +18,7 @@ class ConnectionPool:
 
     def __init__(self, origin: Origin) -> None:
         self._origin = origin
-        self._connecting: set[asyncio.Task[None]] = set()
+        self._connecting = BackgroundTasks()
         self.all: set[ClientConnection] = set()
         self.idle: dict[ClientConnection, None] = {}  # last in, first out, so spare ones expire
 
@@ -31,9 +32,7 @@ class ConnectionPool:
         self.connect(request)
 
     def connect(self, request: ClientRequest) -> None:
-        request.connecting = task = asyncio.create_task(self._connect(request))
-        self._connecting.add(task)
-        task.add_done_callback(self._connecting.discard)
+        request.connecting = self._connecting.start(self._connect(request))
 
     def forget(self, connection: ClientConnection) -> None:
         self.all.discard(connection)

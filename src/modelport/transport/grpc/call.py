@@ -18,7 +18,7 @@ class Call(Protocol):
     on_disconnect: Callable[[], None] | None  # called if it ends in any way but with success
 
     def over_limit(self) -> str:
-        """Why its connection may ask only for the server's health, if so."""
+        """Return why its connection is served only health checks, or "" if it has no such limit."""
 
     def reply(self, message: bytes) -> None: ...
 

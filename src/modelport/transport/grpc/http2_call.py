@@ -23,7 +23,7 @@ _WORTH_COMPRESSING = 256
 
 
 def connection(router: GrpcRouter, manager: ConnectionManager) -> asyncio.Protocol:
-    """A new connection whose streams are calls to the router's methods."""
+    """Return a new connection, whose streams are calls to the router's methods."""
     return Http2Connection(manager, partial(Http2Call, router))
 
 
@@ -166,7 +166,7 @@ class Http2Call(Http2Stream):
             self._router.serve(self, request)
 
     def _hold_unfinished(self, reader: MessageReader) -> None:
-        """A stream handler bounds the messages that it has taken, and pauses if one must wait."""
+        """Count the unread bytes. A stream handler bounds those it has taken, by pausing."""
         waits = self._handler is None or self.paused
         self._hold(reader.size + (self._last if waits else 0))
 
@@ -186,7 +186,7 @@ class Http2Call(Http2Stream):
             raise ServingError("this method takes one message, and got more", Code.INTERNAL)
 
     async def _inflate(self, work: Callable[[], bytes]) -> None:
-        """In a thread, since zlib lets others run."""
+        """Inflate a message in a thread, since zlib releases the interpreter's lock."""
         message = await asyncio.to_thread(work)
         self.paused = self._inflating = False
         if not self.ended:
@@ -200,7 +200,7 @@ class Http2Call(Http2Stream):
             self.reset(CANCEL)
 
     def _release(self) -> None:
-        """These lead back here; without those cycles, no collection is needed."""
+        """Drop the references that lead back here, so that no garbage collection is needed."""
         self.on_disconnect = self._handler = self._reader = self._request = None
         self.connection.bodies.remove(self._held)
         self._held = 0

@@ -15,6 +15,8 @@ FLAG = "--grpc-max-input-size"
 
 
 class MessageReader:
+    """The buffer of a call's incoming bytes, from which messages are taken."""
+
     __slots__ = ("_chunks", "_encoding", "_limit", "_next", "size")
 
     def __init__(self, encoding: bytes, limit: int) -> None:
@@ -34,7 +36,7 @@ class MessageReader:
             self.size += size
 
     def take(self) -> bytes | Callable[[], bytes] | None:
-        """The next message, if it is whole; or a function that takes long to inflate it.
+        """Return the next message if it is complete, or a slow function that inflates it.
 
         Both raise ServingError.
         """

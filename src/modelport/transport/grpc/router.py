@@ -9,7 +9,7 @@ from modelport.transport.auth.policy import AccessPolicy, Area, Effect, Guard
 from modelport.transport.failures import HandlerTasks, public
 from modelport.transport.grpc.call import Call, StreamHandler
 
-# It gets the call and its one message, and answers at once or later, as a route's handler does.
+# It gets the call and its one message, and responds at once or later, as a route's handler does.
 Handler = Callable[[Call, bytes], Coroutine[Any, Any, None] | None]
 Opener = Callable[[Call], StreamHandler]
 
@@ -36,7 +36,7 @@ class GrpcRouter:
         self._openers[self._claim(path, area, Effect.NONE)] = opener
 
     def divert(self, handler: Handler, opener: Opener, own: Mapping[str, Handler]) -> None:
-        """From now on these take every method's calls, apart from the `own`. The guards stay."""
+        """Send every method's calls to these handlers, but for those in `kept`. The guards stay."""
         self._handlers = {path: own.get(path.decode(), handler) for path in self._handlers}
         self._openers = dict.fromkeys(self._openers, opener)
 
@@ -44,7 +44,7 @@ class GrpcRouter:
         return sorted({path.split(b"/")[1].decode() for path in self._guards})
 
     def open(self, call: Call) -> StreamHandler | None:
-        """Before any message is read. Raises unless the method exists and the caller may use it."""
+        """Admit a call before any message is read, or raise. Returns a stream's handler."""
         path = call.headers.get(b":path", b"")
         if path not in self._guards:
             shown = clip(path.decode(errors="replace"))

@@ -30,7 +30,7 @@ OK = encode([(b"grpc-status", b"0")])
 
 
 class StatusError(ServingError):
-    """For a dialect that chooses gRPC's status itself."""
+    """An error whose dialect chooses gRPC's status itself."""
 
     def __init__(self, message: str, number: int, retry_after: int) -> None:
         super().__init__(message, retry_after=retry_after)

@@ -31,17 +31,17 @@ _COUNTING = threading.Lock()  # both loops use an app's `BodyBudget`
 
 
 class Bridge(Protocol):
-    """Has a function called on the engine's loop, or raises ServingError if that cannot be."""
+    """The way to call a function on the engine's loop. Raises ServingError if that has ended."""
 
     def offer(self, function: Callable[[], object]) -> None:
-        """For new work."""
+        """Schedule new work."""
 
     def post(self, function: Callable[[], object]) -> None:
-        """For work that was accepted before."""
+        """Schedule a step of work that was accepted before."""
 
 
 class _Exchange(Exchange):
-    """It is used on the engine's loop, and read on the ASGI server's."""
+    """An exchange that is written on the engine's loop, and read on the ASGI server's."""
 
     def __init__(self, head: RequestHead, bodies: BodyBudget) -> None:
         self.bodies = bodies
@@ -111,7 +111,7 @@ async def serve(
     receive: Receive,
     send: Send,
 ) -> None:
-    """One HTTP request."""
+    """Serve one HTTP request."""
     exchange = _Exchange(_head(scope), bodies)
     try:
         if await _take(exchange, application, bridge, max_body, receive):
@@ -177,7 +177,7 @@ async def _respond(exchange: _Exchange, bridge: Bridge, receive: Receive, send: 
 
 
 def _head(scope: Message) -> RequestHead:
-    """The path is taken from where the app is mounted."""
+    """Return the request's head, with its path from where the app is mounted."""
     path: bytes = (scope.get("raw_path") or quote(scope["path"]).encode()).partition(b"?")[0]
     query = scope.get("query_string", b"")
     whole = path + (query and b"?" + query)
@@ -185,7 +185,7 @@ def _head(scope: Message) -> RequestHead:
     if path.startswith(root + b"/"):
         path = path[len(root) :]
     headers = fields_of(scope["headers"])
-    head = RequestHead(scope["method"].encode(), path, headers, keep_alive=True, old=False)
+    head = RequestHead(scope["method"].encode(), path, headers, keep_alive=True, http10=False)
     head.signed = whole
     return head
 

@@ -1,4 +1,4 @@
-"""Check a request's key when its headers have arrived, so that a stranger's body is never kept."""
+"""Check a request's key when its headers arrive, so that an unauthorized body is never kept."""
 
 import copy
 from collections.abc import Callable
@@ -8,7 +8,7 @@ from modelport.transport.exchange import Application, BodyUse, Exchange, Request
 
 
 class HeadCheck(Exchange):
-    """An exchange with no body, for an application that is a `Routes` or leads to one.
+    """An exchange with no body, for an application that is a `Router` or leads to one.
 
     That runs the route's guard and not its handler. It either sets `body_use` on the head, or
     refuses the request, in the form of the route's dialect.

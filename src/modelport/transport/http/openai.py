@@ -12,6 +12,8 @@ _ID, _NUMBERS = f"req_{secrets.token_hex(8)}%08x".encode(), itertools.count()
 
 
 class OpenAIExchange(ExchangeWrapper):
+    """An exchange that adds the request's id to its response, and writes OpenAI's errors."""
+
     __slots__ = ("id",)
 
     def __init__(self, outer: Exchange) -> None:
@@ -30,7 +32,7 @@ class OpenAIExchange(ExchangeWrapper):
         self.respond(status_of(error), _body(error), JSON + lines)
 
     def abort(self, error: ServingError) -> None:
-        """No `[DONE]` follows, so that no client takes the answer for whole."""
+        """Send the error as an event. No `[DONE]` follows, so the client sees the failure."""
         self._outer.write(b"data: %b\n\n" % _body(error), lambda: None)
         self._outer.end()
 

@@ -1,4 +1,4 @@
-"""An OpenAPI document of a route table. The words for each route are in openapi.yaml."""
+"""An OpenAPI document of a route table. The text for each route is in openapi.yaml."""
 
 import json
 import re
@@ -78,7 +78,7 @@ def _operation(path: str, method: str, about: Json) -> Json:
 
 
 def _content(kinds: str) -> Json:
-    """Each word is a schema's name, a media type, or `any`."""
+    """Return a body's content. Each word is a schema's name, a media type, or `any`."""
     content: Json = {}
     for kind in kinds.split():
         if kind == "any":

@@ -19,7 +19,7 @@ routes:
   /v2/models/{name}/generate:
     {tag: v2, summary: Run a model on a field for each input, takes: Object, gives: Object}
   /v2/models/{name}/generate_stream:
-    {tag: v2, summary: Run a model and stream its answers, takes: Object, gives: text/event-stream}
+    {tag: v2, summary: Run a model and stream its responses, takes: Object, gives: text/event-stream}
   /v2/repository/index: {tag: Management, summary: The models and their states, takes: Object, gives: Index}
   /v2/repository/models/{name}/load: {tag: Management, summary: Load a model or load it again, takes: Object}
   /v2/repository/models/{name}/unload: {tag: Management, summary: Unload a model, takes: Object}
@@ -55,7 +55,7 @@ routes:
   /explanations/{name}: {tag: TorchServe, summary: "Have an archive's handler explain", takes: any, gives: any}
   /models/{name}:predict: {tag: KServe v1, summary: Run a model on instances, takes: Instances, gives: Predictions, query: *outputs}
   /models/{name}:explain: {tag: KServe v1, summary: "Have an archive's handler explain", takes: Instances, gives: Object}
-  /chat/completions: {tag: OpenAI, summary: Answer a conversation, takes: Chat, gives: Object text/event-stream}
+  /chat/completions: {tag: OpenAI, summary: Complete a conversation, takes: Chat, gives: Object text/event-stream}
   /completions: {tag: OpenAI, summary: Continue a text, takes: Completion, gives: Object text/event-stream}
   /embeddings: {tag: OpenAI, summary: Embed texts, takes: Embedding, gives: Object}
 

@@ -17,7 +17,7 @@ from modelport.transport.failures import HandlerTasks, public
 from modelport.transport.recorder import Recorder
 
 _Work = Coroutine[Any, Any, None] | None
-# It gets the exchange and then the path's variables, and answers at once or later. A ServingError
+# It gets the exchange and then the path's variables, and responds at once or later. A ServingError
 # that it raises is the answer. If that is a NotYetError, it is called again when the time has come.
 # A handler that must wait for something other than a model is `async`.
 Handler = Callable[..., _Work]
@@ -29,10 +29,10 @@ _FORMS = {"rest": ".*"}
 
 
 class Router:
-    """An Application. The method `*` stands for all that the path has no other handler for.
+    """A table of routes, as an Application. The method `*` matches any with no other handler.
 
-    In a path, `{rest}` is all that follows, and any other word in braces is one segment.
-    A `{version}` is given as a number where it is one.
+    In a path, `{rest}` is all that follows, and any other word in braces is one segment. A
+    `{version}` is given as a number where it is one.
     """
 
     def __init__(self, access: AccessPolicy) -> None:
@@ -54,7 +54,7 @@ class Router:
         before_body: Handler | None = None,
         in_frontends: bool = False,
     ) -> None:
-        """Where two paths match a request, the one that was added first wins.
+        """Add a route. Where two paths match a request, the one that was added first wins.
 
         A handler that checks keys itself, or hands requests on, brings `before_body` for a
         `HeadCheck`. `in_frontends` says that a front-end process may serve the path itself.
@@ -69,11 +69,11 @@ class Router:
         self._own.append((method, path, area))
 
     def include(self, inner: "Router") -> None:
-        """A table that some paths are mounted on, so that `operations` has it too."""
+        """Name a router that some paths are mounted on, so that `operations` lists its routes."""
         self._inner.append(inner)
 
     def operations(self) -> list[tuple[str, str, Area]]:
-        """Each method and path."""
+        """Return the method, path and area of each route."""
         return self._own + [each for inner in self._inner for each in inner.operations()]
 
     def mount(self, path: str, application: Application) -> None:
@@ -93,8 +93,8 @@ class Router:
             handlers[b"HEAD"] = handler, guard, check
 
     def paths(self) -> dict[str, list[str]]:
-        """The methods of each."""
-        return {path: [m.decode() for m in found] for path, (_, found) in self._table.items()}
+        """Return the methods of each path."""
+        return {path: [m.decode() for m in methods] for path, (_, methods) in self._table.items()}
 
     def frontend_variables(self, target: bytes) -> tuple[str | int, ...] | None:
         """The variables in a target's path, if a front-end process may serve that."""

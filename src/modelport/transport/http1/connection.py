@@ -4,11 +4,11 @@ import asyncio
 from collections import deque
 from collections.abc import Callable
 from http import HTTPStatus
-from typing import TYPE_CHECKING, cast
+from typing import cast
 
 from modelport.core.errors import ServingError
 from modelport.transport import connections
-from modelport.transport.connections import StallDetector, linger
+from modelport.transport.connections import ConnectionManager, StallDetector, linger
 from modelport.transport.exchange import (
     JSON,
     UNBUFFERED,
@@ -22,13 +22,7 @@ from modelport.transport.exchange import (
 from modelport.transport.http.head_check import HeadCheck
 from modelport.transport.http1.parser import BadRequestError, BodyLimit, RequestParser
 
-if TYPE_CHECKING:
-    from modelport.transport.connections import ConnectionManager
-
 _NOTHING = b"", True
-if TYPE_CHECKING:
-    pass
-
 _PHRASES = {status.value: status.phrase for status in HTTPStatus}
 STATUS_LINES = {n: f"HTTP/1.1 {n} {_PHRASES.get(n, '')}\r\n".encode() for n in range(100, 600)}
 _CLOSE = b"Connection: close\r\n"
@@ -37,7 +31,7 @@ _COPIED = 16 << 10  # a larger body is sent beside the head, and not joined to i
 
 
 class Http1Connection(asyncio.Protocol):
-    """While a request waits behind the current one, nothing more is read."""
+    """One HTTP/1.1 connection. While a request waits behind the current one, it reads no more."""
 
     transport: asyncio.Transport
 
@@ -45,7 +39,7 @@ class Http1Connection(asyncio.Protocol):
         self,
         application: Application,
         limit: BodyLimit,
-        manager: "ConnectionManager",
+        manager: ConnectionManager,
         explain: Callable[[int, str], bytes] = lambda _, message: error_body(message),
         routes: Application | None = None,
     ) -> None:
@@ -107,16 +101,16 @@ class Http1Connection(asyncio.Protocol):
         self._drop_waiting()
         if exchange is not None:
             self.bodies.remove(exchange.held)
-        if exchange is not None and exchange.on_disconnect is not None:
             on_leave, exchange.on_disconnect = exchange.on_disconnect, None
-            on_leave()
+            if on_leave is not None:
+                on_leave()
 
     def data_received(self, data: bytes) -> None:
         self.silent_ticks = 0
         self.io.read(self, data)
 
     def eof_received(self) -> None:
-        """The caller has left, or at least sends no more. What can be answered at once still is."""
+        """Handle what was read, so that a client that has closed its side gets a quick response."""
         self.io.run_pass()
 
     def handle(self, data: bytes) -> None:
@@ -207,7 +201,7 @@ class Http1Connection(asyncio.Protocol):
             self.bodies.remove(self.waiting.pop().held)
 
     def _reject(self, refusal: BadRequestError) -> None:
-        """Requests that came whole before this one are still answered, in order."""
+        """Stop reading. The complete requests before this one still get responses, in order."""
         self._rejection = refusal
         self._stop_reading()
         self._next()
@@ -232,22 +226,23 @@ class Http1Connection(asyncio.Protocol):
 
     def _send_rejection(self, refusal: BadRequestError) -> None:
         self._rejection = None
-        body, lines = (
-            refusal.body or self._explain(refusal.status, refusal.message),
-            refusal.headers,
-        )
-        head = b"%bConnection: close\r\nContent-Length: %d\r\n\r\n" % (lines or JSON, len(body))
-        head = b"Retry-After: 1\r\n" * (refusal.status in (429, 503)) + head
+        body = refusal.body or self._explain(refusal.status, refusal.message)
+        lines = refusal.headers or JSON
+        head = b"%bConnection: close\r\nContent-Length: %d\r\n\r\n" % (lines, len(body))
+        if refusal.status in (429, 503):
+            head = b"Retry-After: 1\r\n" + head
         self.transport.write(STATUS_LINES[refusal.status] + head + body)
         linger(self.transport)
 
 
 class Http1Exchange(Exchange):
+    """A request on an `Http1Connection`, and the writer of its response."""
+
     __slots__ = (
         "_connection", "_keep_alive", "_over", "body", "deadline", "head", "held", "on_disconnect",
     )  # fmt: skip
 
-    def __init__(self, connection: "Http1Connection", head: RequestHead, body: bytes) -> None:
+    def __init__(self, connection: Http1Connection, head: RequestHead, body: bytes) -> None:
         self._connection = connection
         self.head = head
         self.body = body
@@ -285,9 +280,8 @@ class Http1Exchange(Exchange):
             self._keep_alive = False
         else:
             headers += b"Transfer-Encoding: chunked\r\n"
-        self._send(
-            STATUS_LINES[status] + headers + UNBUFFERED + self._connection_header() + b"\r\n"
-        )
+        headers += UNBUFFERED + self._connection_header()
+        self._send(STATUS_LINES[status] + headers + b"\r\n")
 
     def write(self, chunk: bytes, taken: Callable[[], None]) -> None:
         if self._send(chunk if self.head.is_http10 else b"%x\r\n%b\r\n" % (len(chunk), chunk)):

@@ -1,4 +1,4 @@
-"""Turn a connection's bytes into whole HTTP/1.1 requests. Parsing is llhttp's job."""
+"""Turn a connection's bytes into complete HTTP/1.1 requests. Parsing is llhttp's job."""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -12,12 +12,14 @@ _KEPT_HEADS, _KEPT_HEAD_SIZE = 32, 1024
 
 
 class BodyLimit(NamedTuple):
+    """The largest body in bytes, and the setting that an error names."""
+
     size: int
     setting: str = "--http-max-input-size"
 
 
 class BadRequestError(Exception):
-    """Nothing more can be read from this connection."""
+    """A rejected request, after which nothing more can be read from its connection."""
 
     def __init__(self, status: int, message: str, body: bytes = b"", headers: bytes = b"") -> None:
         """A dialect's own response comes as `body` and `headers`."""
@@ -28,7 +30,7 @@ class BadRequestError(Exception):
 
 
 class RequestParser:
-    """A client repeats the same few heads, so each is parsed only once (benchmark `w1`)."""
+    """A parser of one connection's requests. It caches the heads that repeat (benchmark `w1`)."""
 
     def __init__(
         self,
@@ -46,10 +48,8 @@ class RequestParser:
         self._parser = httptools.HttpRequestParser(self)
         self._known: dict[bytes, tuple[RequestHead, int]] = {}  # with its Content-Length
         self._candidate: bytes | None = None  # the bytes of the next head to be completed
-        self._awaited: RequestHead | None = (
-            None  # a known one; `_body_size` is then what it still lacks
-        )
-        self.reading = False  # a request has begun, and is not whole yet
+        self._awaited: RequestHead | None = None  # a cached one; `_body_size` is what it lacks
+        self.reading = False  # a request has begun, and is not complete yet
         self._target = b""
         self._headers: dict[bytes, bytes] = {}
         self._names: list[bytes] = []
@@ -57,15 +57,13 @@ class RequestParser:
         self._head_size = 0
         self._body_size = 0
         self._unreported = 0
-        self._head: RequestHead | None = (
-            None  # once the headers are whole; later fields are trailers
-        )
+        self._head: RequestHead | None = None  # once complete; later fields are trailers
         self._announced = False  # to `expect_body`
         self._keeps = True
         self.buffered = 0  # bytes of the body that has begun
 
     def feed(self, data: bytes) -> None:
-        """Calls `accept` for each request that is now whole. Raises RefusalError."""
+        """Call `accept` for each request that is now complete. Raises BadRequestError."""
         if self._awaited is not None:
             self._gather(self._awaited, data, 0)
             return
@@ -130,10 +128,8 @@ class RequestParser:
             raise self._body_too_large(headers[b"content-length"].decode().strip())
         if parser.should_upgrade():
             return
-        old = parser.get_http_version() != "1.1"
-        head = RequestHead(
-            parser.get_method(), self._target, headers, parser.should_keep_alive(), old
-        )
+        keep_alive, http10 = parser.should_keep_alive(), parser.get_http_version() != "1.1"
+        head = RequestHead(parser.get_method(), self._target, headers, keep_alive, http10)
         head.names, self._head = self._names, head
         if b"expect" in headers:
             self._announce(head)
@@ -166,7 +162,7 @@ class RequestParser:
             self._chunks, self.buffered = [], 0
 
     def _gather(self, head: RequestHead, data: bytes, start: int) -> None:
-        """The body of a known head passes the parser by, which would copy it (`w3-binary`)."""
+        """Collect the body of a cached head past the parser, which would copy it (`w3-binary`)."""
         end = min(len(data), start + self._body_size)
         if self._keeps:
             self._chunks.append(memoryview(data)[start:end] if start or end < len(data) else data)

@@ -11,15 +11,13 @@ from modelport.transport.limits import RESET_SECONDS
 
 
 class AbuseGuard:
-    """Ends a connection that resets too many streams, and streams that stall."""
+    """The policy that ends a connection that resets too many streams, and streams that stall."""
 
     def __init__(self, manager: ConnectionManager) -> None:
         self._manager = manager
         self._limits = manager.limits
         self._counting_since = monotonic()
-        self._paces: dict[
-            tuple[int, bool], StallDetector
-        ] = {}  # by stream, and whether it is being read
+        self._paces: dict[tuple[int, bool], StallDetector] = {}  # by stream and direction
 
     def check_resets(self, resets: int) -> bool:
         """Raise if there were too many, since the limit on open streams does not bound them.
@@ -29,14 +27,14 @@ class AbuseGuard:
         now, most = monotonic(), self._limits.max_stream_resets
         if resets > most:
             message = f"over {most} streams were reset in {RESET_SECONDS} s (--max-stream-resets)"
-            self._manager.warn(f"A caller is cut off, as {message}")
+            self._manager.warn(f"A client is disconnected, as {message}")
             raise ProtocolError(message, ENHANCE_YOUR_CALM)
         if is_over := now - self._counting_since > RESET_SECONDS:
             self._counting_since = now
         return is_over
 
     def check_stalled(self, streams: Iterable[Http2Stream], received: int, now: float) -> None:
-        """Streams share a line, so a sender is judged by all that was `received` on it."""
+        """End stalled streams. They share a socket, so all that was `received` on it counts."""
         before, self._paces, timeout = self._paces, {}, self._limits.stall_timeout
         for stream in list(streams):
             if not (stream.backlog or stream.awaited):
@@ -47,10 +45,7 @@ class AbuseGuard:
                 if watch.has_stalled(stream.sent, 1, now, timeout):
                     self._manager.warn(connections.NOT_READ)
                     stream.reset(CANCEL)
-            elif watch.has_stalled(
-                received + stream.messages_received * connections.WHOLE,
-                connections.MIN_RATE * timeout,
-                now,
-                timeout,
-            ):
-                stream.on_stall(connections.too_slow(timeout))
+            else:
+                progress = received + stream.messages_received * connections.WHOLE
+                if watch.has_stalled(progress, connections.MIN_RATE * timeout, now, timeout):
+                    stream.on_stall(connections.too_slow(timeout))

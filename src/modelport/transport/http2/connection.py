@@ -98,7 +98,7 @@ class Http2Connection(StreamOwner):
         self._plan()
 
     def begin_drain(self) -> None:
-        """The caller is told to go elsewhere. Calls that are on their way are still taken."""
+        """Send GOAWAY, so that the client goes elsewhere. Calls on their way are still served."""
         self.write(frame(frames.GOAWAY, 0, 0, WORD.pack(MAX_31_BITS) + WORD.pack(frames.NO_ERROR)))
         for stream in list(self.streams.values()):
             stream.begin_drain()
@@ -147,17 +147,17 @@ class Http2Connection(StreamOwner):
                 self._plan()
 
     def write_headers(self, id: int, block: bytes, flags: int) -> None:
-        """The block must fit in one frame."""
+        """Write a header block, which must fit in one frame."""
         opening, self.primed = (b"" if self.primed else headers.NO_TABLE), True
         self.write(frame(frames.HEADERS, flags, id, opening + block))
 
     def schedule(self, stream: Http2Stream) -> None:
-        """The stream has data to send."""
+        """Queue a stream that has data to send."""
         self._sending[stream] = None
         self._plan()
 
     def flush(self) -> None:
-        """Streams take turns, until the windows or the socket are full."""
+        """Let the streams write in turn, until the windows or the socket are full."""
         self._send()
         while self._sending and not self._blocked and not self.transport.is_closing():
             stream, window = next(iter(self._sending)), self.window
@@ -216,7 +216,7 @@ class Http2Connection(StreamOwner):
 
     def _first_fragment(self, flags: int, id: int, payload: bytes) -> None:
         if not id & 1:
-            raise ProtocolError("a caller's streams have odd numbers")
+            raise ProtocolError("a client's streams have odd numbers")
         if flags & frames.PADDED:
             payload = frames.unpadded(payload)
         if flags & frames.PRIORITIZED:
@@ -244,7 +244,7 @@ class Http2Connection(StreamOwner):
             self._last_id = id
             if len(self.streams) >= self._limits.max_streams:
                 self.resets += 1
-                self._manager.warn("A call is refused for too many others (--max-streams)")
+                self._manager.warn("A call is rejected for too many others (--max-streams)")
                 self.write(frame(frames.RST_STREAM, 0, id, WORD.pack(frames.REFUSED_STREAM)))
                 return
             stream = self.streams[id] = self._accept(self, id, fields)
@@ -257,11 +257,10 @@ class Http2Connection(StreamOwner):
             self._data(frames.END_STREAM, id, 0, [])
 
     def _control(self, kind: int, flags: int, id: int, payload: bytes) -> None:
-        """Priorities, a caller's GOAWAY and frames of unknown types call for nothing."""
+        """Handle any other frame. Priorities, a client's GOAWAY and unknown types are ignored."""
         if len(payload) != _SIZES.get(kind, len(payload)):
-            raise ProtocolError(
-                f"a frame of type {kind} has the wrong size", frames.FRAME_SIZE_ERROR
-            )
+            message = f"a frame of type {kind} has the wrong size"
+            raise ProtocolError(message, frames.FRAME_SIZE_ERROR)
         if kind in (frames.PUSH_PROMISE, frames.CONTINUATION) or (
             id and kind in (frames.SETTINGS, frames.PING, frames.GOAWAY)
         ):
@@ -315,10 +314,9 @@ class Http2Connection(StreamOwner):
             raise ProtocolError(f"stream {id} was never opened")
 
     def _send_goaway(self, code: int, why: str) -> None:
-        """The number of the last stream tells the caller which calls it may safely make again."""
-        self.write(
-            frame(frames.GOAWAY, 0, 0, WORD.pack(self._last_id) + WORD.pack(code) + why.encode())
-        )
+        """Send GOAWAY and stop. Its stream number shows which calls are safe to retry."""
+        payload = WORD.pack(self._last_id) + WORD.pack(code) + why.encode()
+        self.write(frame(frames.GOAWAY, 0, 0, payload))
         self._send()
         self._stop()
 

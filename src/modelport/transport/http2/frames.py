@@ -25,7 +25,7 @@ Frame = tuple[int, int, int, Any]  # type, flags, stream, payload: bytes, or a R
 
 
 class ProtocolError(Exception):
-    """Nothing more can be read from this connection."""
+    """A connection error, after which nothing more can be read."""
 
     def __init__(self, message: str, code: int = PROTOCOL_ERROR) -> None:
         self.message = message
@@ -33,7 +33,7 @@ class ProtocolError(Exception):
 
 
 class NotHttp2Error(Exception):
-    pass
+    """The error for a connection that does not begin with HTTP/2's preface."""
 
 
 def frame(kind: int, flags: int, stream: int, payload: bytes = b"") -> bytes:
@@ -47,13 +47,14 @@ def unpadded(payload: bytes) -> bytes:
 
 
 class FrameReader:
+    """A parser of one connection's frames. A client's reader has an empty `preface`."""
+
     def __init__(self, preface: bytes = PREFACE) -> None:
-        """A server sends none."""
         self._preface = preface  # what is yet to come of it
         self._rest = b""  # the start of a frame
 
     def feed(self, data: bytes) -> list[Frame]:
-        """The frames that `data` completes."""
+        """Return the frames that `data` completes."""
         frames: list[Frame] = []
         at = 0
         if self._preface:

@@ -21,7 +21,7 @@ def encode(headers: Iterable[tuple[bytes, bytes]]) -> bytes:
 
 
 class HeaderReader:
-    """A client repeats the same few blocks, so each is decoded only once (benchmark `w2`)."""
+    """A decoder of one connection's header blocks. It caches those that repeat (benchmark `w2`)."""
 
     def __init__(self, most: int) -> None:
         self._most = most

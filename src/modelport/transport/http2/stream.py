@@ -69,18 +69,18 @@ class Http2Stream(ABC):
     @property
     @abstractmethod
     def awaited(self) -> bool:
-        """Whether the caller owes the rest of a message."""
+        """Whether the rest of a message has yet to arrive."""
 
     @abstractmethod
     def on_stall(self, why: str) -> None:
-        """What is `awaited` does not come."""
+        """The rest of an `awaited` message has not arrived in time."""
 
     @abstractmethod
     def begin_drain(self) -> None:
         """The server is stopping."""
 
     def count(self, size: int) -> None:
-        """The caller has used this much of its window. It gets that back, unless we are paused."""
+        """Count bytes against the client's window, and give them back unless we are paused."""
         self._unread += size
         if self._unread > WINDOW:
             self.reset(frames.FLOW_CONTROL_ERROR)
@@ -92,7 +92,7 @@ class Http2Stream(ABC):
         self.connection.write_headers(self.id, block, frames.END_HEADERS)
 
     def send_data(self, data: bytes, taken: Callable[[], None] | None = None) -> None:
-        """`taken` is called once the data is written and the caller is ready for more."""
+        """Queue data. `taken` is called once it is written and the client is ready for more."""
         if self._queue is None:
             self._queue = deque()
         if data:
@@ -108,7 +108,7 @@ class Http2Stream(ABC):
             self.pump()
 
     def send_whole(self, head: bytes, data: bytes, trailers: bytes) -> None:
-        """A small answer takes one write, and no queue (benchmark `w2`)."""
+        """Send a complete response. A small one takes one write, and no queue (benchmark `w2`)."""
         connection, size = self.connection, len(data)
         fits = size <= frames.MAX_FRAME and size <= self.window and size <= connection.window
         if not (fits and self.half_closed and connection.primed):
@@ -158,7 +158,7 @@ class Http2Stream(ABC):
         return False
 
     def reset(self, code: int | None) -> None:
-        """With no `code`, the caller knows already."""
+        """End the stream at once. With no `code`, no RST_STREAM is sent."""
         if self.connection.streams.pop(self.id, None) is None:
             return
         self.connection.resets += 1

@@ -1,4 +1,4 @@
-"""ModelInfer."""
+"""The gRPC method ModelInfer."""
 
 import re
 from collections.abc import Callable
@@ -19,6 +19,8 @@ from modelport.transport.grpc.call import Call
 
 
 class GrpcInfer:
+    """The handler of ModelInfer, whose `read` also decodes the requests of a stream."""
+
     def __init__(self, service: V2Service, forwarded: re.Pattern[str] | None) -> None:
         self._find: Callable[[str, Version | None], Servable] = service.context.models.model
         self._service = service
@@ -31,10 +33,8 @@ class GrpcInfer:
         self, call: Call, parsed: grpc_messages.Parsed
     ) -> tuple[Servable, Request, OutputOptions]:
         message = parsed[0]
-        version = message.model_version
-        model = self._find(
-            message.model_name, grpc_messages.version_of(version) if version else None
-        )
+        name, version = message.model_name, message.model_version
+        model = self._find(name, grpc_messages.version_of(version) if version else None)
         try:
             if model.spec.traits.table is not None or model.spec.traits.mlserver:
                 request, options = self._decode_with_details(call, parsed, model.spec)
@@ -52,15 +52,14 @@ class GrpcInfer:
         is_custom = spec.traits.mlserver_class is not None
         shapes = grpc_messages.mend_shapes(parsed[0]) if is_custom else {}
         request, options = decode(self._service, parsed)
-        if spec.traits.table is not None or spec.traits.mlserver:
-            options = grpc_messages.add_details(parsed, request, options, spec, shapes)
+        options = grpc_messages.add_details(parsed, request, options, spec, shapes)
         if is_custom:
             mlserver.add_headers(request, call.headers)
         return request, options
 
 
 def decode(service: V2Service, parsed: grpc_messages.Parsed) -> tuple[Request, OutputOptions]:
-    """May raise NotYetError, while a helper does it."""
+    """Decode a request. A costly one goes to the codec pool, and this raises NotYetError."""
     regions, most = service.regions, service.context.limits.tensor_elements
     try:
         return grpc_messages.decode(parsed, regions.locate, most)
@@ -75,12 +74,11 @@ def decode(service: V2Service, parsed: grpc_messages.Parsed) -> tuple[Request, O
 def submit(call: Call, model: Servable, request: Request, options: OutputOptions) -> None:
     spec = model.spec
     if spec.streams:
-        message = "it is decoupled, and streams its answers; use ModelStreamInfer"
+        message = "it is decoupled, and streams its responses; use ModelStreamInfer"
         raise ServingError(message, Code.UNSUPPORTED).about(spec.name)
     request.deadline, request.trace_context = call.deadline, trace_context_of(call.headers)
-    call.on_disconnect = model.submit(
-        request, partial(_answer, call, request.id, options, spec)
-    ).cancel
+    job = model.submit(request, partial(_answer, call, request.id, options, spec))
+    call.on_disconnect = job.cancel
 
 
 def _answer(

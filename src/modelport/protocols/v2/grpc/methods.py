@@ -27,12 +27,11 @@ Answer = Callable[[Message], Json | Awaitable[Json | None] | None]
 
 
 def add_methods(methods: GrpcRouter, service: V2Service, forwarded: re.Pattern[str] | None) -> None:
-    """`forwarded` picks the metadata that become parameters."""
+    """Add every v2 method. `forwarded` picks the metadata that become parameters."""
     infer = GrpcInfer(service, forwarded)
     methods.add(_SERVICE + "ModelInfer", infer.handle, Area.INFERENCE)
-    methods.add_streaming(
-        _SERVICE + "ModelStreamInfer", partial(InferStream, infer), Area.INFERENCE
-    )
+    stream = partial(InferStream, infer)
+    methods.add_streaming(_SERVICE + "ModelStreamInfer", stream, Area.INFERENCE)
     add_answers(methods, _answers(service))
     health.add_methods(methods, service.is_ready)
     reflection.add_methods(methods)

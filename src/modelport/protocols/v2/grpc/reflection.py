@@ -34,12 +34,12 @@ class _Reflection(StreamHandler):
         response = message_class("grpc.reflection.v1.ServerReflectionResponse")(
             valid_host=request.host, original_request=request, **answer
         )
-        self.call.pause()  # one answer at a time, since each is far larger than its question
+        self.call.pause()  # one answer at a time, since each is far larger than its request
         self.call.send(response.SerializeToString(), self.call.resume)
 
 
 def _answer(request: Message, services: list[str]) -> dict[str, Any]:
-    """Raises KeyError for what the schema lacks. It has no extensions."""
+    """Return the response's fields. Raises KeyError for what the schema lacks, as extensions."""
     question = request.WhichOneof("message_request")
     if question == "list_services":
         return {"list_services_response": {"service": [{"name": name} for name in services]}}
@@ -57,7 +57,7 @@ def _answer(request: Message, services: list[str]) -> dict[str, Any]:
 
 
 def _file_of(symbol: str, services: list[str]) -> Any:
-    """The pool finds services and types, but not their methods."""
+    """Return a symbol's file. The pool finds services and types, but not their methods."""
     service, _, method = symbol.rpartition(".")
     if service in services and method in POOL.FindServiceByName(service).methods_by_name:
         symbol = service

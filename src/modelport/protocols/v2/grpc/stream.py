@@ -40,7 +40,7 @@ class _Item:
 
 
 class InferStream(StreamHandler):
-    """As in Triton, answers come in the order of their requests, except a decoupled model's.
+    """One streaming call. As in Triton, responses keep their order, except a decoupled model's.
 
     A request's error is a response, unless the call has the metadata `triton_grpc_error: true`.
     """
@@ -67,7 +67,7 @@ class InferStream(StreamHandler):
         self._review()
 
     def begin_drain(self) -> None:
-        """What was accepted is answered, and open sequences may finish."""
+        """Let accepted requests and open sequences finish."""
         self._stopping = True
         self._review()
 
@@ -82,10 +82,8 @@ class InferStream(StreamHandler):
             given = request.parameters or {}
             if self._stopping and (item.model, given.get("sequence_id")) not in self._sequences:
                 raise ServingError("the server is stopping", Code.UNAVAILABLE)
-            request.deadline, request.trace_context = (
-                self.call.deadline,
-                trace_context_of(self.call.headers),
-            )
+            request.deadline = self.call.deadline
+            request.trace_context = trace_context_of(self.call.headers)
             item.job = model.submit(request, partial(self._deliver, item))
             item.spec = model.spec
             self._follow(item.model, given)

@@ -14,6 +14,8 @@ _EVENTS = b"Content-Type: text/event-stream; charset=utf-8\r\nCache-Control: no-
 
 
 class Generate:
+    """The handlers of Triton's generate extension."""
+
     def __init__(self, models: ModelFinder, body_reader: BodyReader) -> None:
         self._models = models
         self._body_reader = body_reader
@@ -25,7 +27,7 @@ class Generate:
         self.stream_from(exchange, self._models.model(name, version))
 
     def once_from(self, exchange: Exchange, model: Servable) -> None:
-        """A streaming model may be asked too, as long as it sends exactly one answer."""
+        """Respond once. A streaming model may be called too, if it sends exactly one response."""
         spec, request = model.spec, self._read(exchange, model.spec)
         answers: list[bytes] = []
 
@@ -34,10 +36,9 @@ class Generate:
                 if (text := _encode(response, request, spec)) is not None:
                     answers.append(text)
                 if len(answers) > 1 or (response.final and not answers):
-                    found = "more than one answer" if answers else "no answer"
-                    raise ServingError(
-                        f"it sent {found}; use generate_stream", Code.UNSUPPORTED
-                    ).about(spec.name)
+                    count = "more than one response" if answers else "no response"
+                    message = f"it sent {count}; use generate_stream"
+                    raise ServingError(message, Code.UNSUPPORTED).about(spec.name)
             except ServingError as error:
                 job.cancel()
                 exchange.send_error(error)
@@ -48,7 +49,7 @@ class Generate:
         job = send(exchange, model, request, deliver)
 
     def stream_from(self, exchange: Exchange, model: Servable) -> None:
-        """Server-sent events. An error is the status if it comes first, and an event if later."""
+        """Respond with events. An error is the status if it comes first, and else an event."""
         spec, request = model.spec, self._read(exchange, model.spec)
         begun = False
 
@@ -84,7 +85,7 @@ class Generate:
 
 
 def _encode(response: Response, request: Request, spec: ModelSpec) -> bytes | None:
-    """None for the bare end of a stream. Raises the response's error."""
+    """Return the body, or None for the bare end of a stream. Raises the response's error."""
     if response.error is not None:
         raise response.error
     try:

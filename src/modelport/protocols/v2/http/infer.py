@@ -7,7 +7,7 @@ from modelport.codecs import compression
 from modelport.codecs.v2 import http_request, http_response, mlserver
 from modelport.codecs.v2.parameters import OutputOptions, SlowError, nowhere
 from modelport.core.errors import Code, ServingError, clip
-from modelport.core.messages import Response
+from modelport.core.messages import Request, Response
 from modelport.core.spec import ModelSpec
 from modelport.core.versions import Version
 from modelport.engine.scheduling.model import Servable
@@ -20,7 +20,7 @@ _BINARY = b"Content-Type: application/octet-stream\r\nInference-Header-Content-L
 
 
 class HttpInfer:
-    """It answers from a callback: a task for each request would show in benchmark `w1`."""
+    """The handler of /infer. It responds from a callback, since a task would show in `w1`."""
 
     def __init__(self, service: V2Service, body_reader: BodyReader) -> None:
         self._find: Callable[[str, Version | None], Servable] = service.context.models.model
@@ -43,28 +43,19 @@ class HttpInfer:
     def run(
         self, exchange: Exchange, model: Servable, body: bytes, size: int | None, binary: bytes
     ) -> None:
-        """`size` is that of the body's JSON, if binary tensors follow it.
+        """Decode and submit a body. `size` is that of its JSON, if binary tensors follow it.
 
-        `binary` has the headers of an answer with binary tensors, and `%d` for its JSON's size.
+        `binary` has the headers of a response with binary tensors, and `%d` for its JSON's size.
         """
-        spec, body_reader = model.spec, self._body_reader
+        spec, body_reader, rules = model.spec, self._body_reader, self._body_reader.limits
         try:
             if spec.streams:
-                message = "it is decoupled, and streams its answers; use generate_stream"
+                message = "it is decoupled, and streams its responses; use generate_stream"
                 raise ServingError(message, Code.UNSUPPORTED)
             try:
-                request, options = http_request.decode(
-                    body, size, spec, self._locate, body_reader.limits
-                )
+                request, options = http_request.decode(body, size, spec, self._locate, rules)
             except SlowError:
-                decode, rules = http_request.decode, body_reader.limits
-                request, options = (
-                    decode(body, size, spec, self._locate, rules, True)
-                    if self._regions.status("")  # which only this process has
-                    else body_reader.codec_pool.result(
-                        spec.name, decode, body, size, spec, nowhere, rules, True
-                    )
-                )
+                request, options = self._decode_costly(body, size, spec)
         except ServingError as error:
             raise error.about(spec.name) from None
         if body_reader.forwarded is not None:
@@ -73,6 +64,14 @@ class HttpInfer:
             mlserver.add_headers(request, exchange.head.headers)
         answer = partial(self._answer, exchange, request.id, options, spec, binary)
         send(exchange, model, request, answer)
+
+    def _decode_costly(
+        self, body: bytes, size: int | None, spec: ModelSpec
+    ) -> tuple[Request, OutputOptions]:
+        pool, rules = self._body_reader.codec_pool, self._body_reader.limits
+        if self._regions.status(""):  # which only this process has
+            return http_request.decode(body, size, spec, self._locate, rules, True)
+        return pool.result(spec.name, http_request.decode, body, size, spec, nowhere, rules, True)
 
     def _answer(
         self,

@@ -13,6 +13,8 @@ from modelport.transport.http.router import Router
 
 
 class ManagementRoutes:
+    """The handlers of v2's repository, logging, trace and shared memory routes."""
+
     def __init__(self, service: V2Service, body_reader: BodyReader) -> None:
         self._service = service
         self._body_reader = body_reader
@@ -30,20 +32,12 @@ class ManagementRoutes:
             ("system", self._status, self._register, self._unregister),
             ("cuda", self._cuda_status, self._cuda_register, self._cuda_unregister),
         ):
-            every = f"/v2/{kind}sharedmemory"
+            every, shared = f"/v2/{kind}sharedmemory", Area.SHARED_MEMORY
             one = every + "/region/{name}"
-            routes.add(
-                "POST", f"{one}/register", register, Area.SHARED_MEMORY, Effect.CHANGES_STATE
-            )
+            routes.add("POST", f"{one}/register", register, shared, Effect.CHANGES_STATE)
             for path in (every, one):
-                routes.add("GET", f"{path}/status", status, Area.SHARED_MEMORY)
-                routes.add(
-                    "POST",
-                    f"{path}/unregister",
-                    unregister,
-                    Area.SHARED_MEMORY,
-                    Effect.CHANGES_STATE,
-                )
+                routes.add("GET", f"{path}/status", status, shared)
+                routes.add("POST", f"{path}/unregister", unregister, shared, Effect.CHANGES_STATE)
 
     async def _index(self, exchange: Exchange) -> None:
         ready_only = typed(self._fields(exchange), "ready", bool, "the request")
@@ -93,7 +87,7 @@ class ManagementRoutes:
         exchange.respond(200)
 
     def _fields(self, exchange: Exchange) -> Json:
-        """A GET has none, whatever its body: it is not guarded as a change is."""
+        """Return a POST's JSON object. A GET's body is ignored, since its guard is weaker."""
         given = self._body_reader.json(exchange) if exchange.head.method == b"POST" else None
         return _object(given, "the body")
 
