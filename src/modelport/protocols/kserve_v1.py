@@ -31,20 +31,20 @@ def add_routes(routes: Router, lookup: Lookup, predictor: Predictor, unwraps: bo
         model = lookup.model(name)
         spec = model.spec
         if spec.payload and spec.inputs is None:
-            predictor.run(exchange, model, (*added, (payload.INSTANCES, unwraps)), kind=JSON)
+            predictor.run(exchange, model, (*added, (payload.INSTANCES, unwraps)), type_line=JSON)
         elif added is EXPLAIN:
             raise cannot_explain(name)
         else:
             body = body_reader.body(exchange, spec.name)
             request = _request(body_reader, body, spec, exchange.head.target)
-            send(exchange, model, request, partial(answer, exchange, spec))
+            send(exchange, model, request, partial(deliver, exchange, spec))
 
-    def answer(exchange: Exchange, spec: ModelSpec, response: Response) -> None:
+    def deliver(exchange: Exchange, spec: ModelSpec, response: Response) -> None:
         if quick := json_rows.write(response.outputs or []):
             exchange.respond(200, b'{"predictions":%b}' % quick, JSON)
             return
         respond = partial(exchange.respond, 200, headers=JSON)
-        body_reader.write(exchange, response, spec, respond, _answer, response, spec.payload)
+        body_reader.write(exchange, response, spec, respond, _encode, response, spec.payload)
 
     def names(exchange: Exchange) -> None:
         respond_json(exchange, {"models": lookup.names()})
@@ -72,21 +72,21 @@ def _request(body_reader: BodyReader, body: bytes, spec: ModelSpec, target: byte
     return body_reader.read(spec.name, len(body), _for_a_script, body, spec.name, max_depth)
 
 
-def _for_a_script(body: bytes, name: str, most_depth: int) -> Request:
+def _for_a_script(body: bytes, name: str, max_depth: int) -> Request:
     """Return a request whose JSON body is the list of instances."""
-    body_limits.check_depth(body, most_depth)
-    given = media_types.read_json(body)
-    if not isinstance(given, dict) or "instances" not in given:
+    body_limits.check_depth(body, max_depth)
+    fields = media_types.read_json(body)
+    if not isinstance(fields, dict) or "instances" not in fields:
         raise ServingError("expected a JSON object with `instances`").about(name)
-    return Request(payload.wrap(json.dumps(given["instances"]).encode()), "", dict(_AS_JSON))
+    return Request(payload.wrap(json.dumps(fields["instances"]).encode()), "", dict(_AS_JSON))
 
 
-def _answer(response: Response, of_a_script: bool) -> bytes:
-    text = _script_answer(response) if of_a_script else conversions.to_rows(response.outputs or [])
+def _encode(response: Response, of_a_script: bool) -> bytes:
+    text = _script_output(response) if of_a_script else conversions.to_rows(response.outputs or [])
     return f'{{"predictions":{text}}}'.encode()
 
 
-def _script_answer(response: Response) -> str:
+def _script_output(response: Response) -> str:
     body = bytes(payload.unwrap(response.outputs or []))
     status = int((response.parameters or {}).get(payload.STATUS, 200))
     if status >= 400:

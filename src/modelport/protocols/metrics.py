@@ -46,7 +46,7 @@ _HISTOGRAMS = {
     "modelport_batch_duration_seconds": ("Time that a worker took for a batch", "execution"),
 }
 # By nvidia-smi's field: the name, what it is, and the size of nvidia-smi's unit.
-_GAUGES = {
+_GPU_GAUGES = {
     "utilization.gpu": ("nv_gpu_utilization", "The share of time that it was busy", 0.01),
     "memory.total": ("nv_gpu_memory_total_bytes", "Its memory", 2**20),
     "memory.used": ("nv_gpu_memory_used_bytes", "What all processes hold of that", 2**20),
@@ -56,7 +56,7 @@ _GAUGES = {
 
 
 def add_routes(routes: Router, context: ServerContext) -> None:
-    reading: asyncio.Task[str] | None = None  # callers that come meanwhile share it
+    reading: asyncio.Task[str] | None = None  # clients that come meanwhile share it
 
     async def metrics(exchange: Exchange) -> None:
         nonlocal reading
@@ -123,19 +123,19 @@ def _lines(engine: Engine) -> Iterator[str]:
 def _model_labels(spec: ModelSpec) -> Labels:
     """Return a model's labels. As in Triton, `metric_tags` are added, with `_` in front."""
     tags = [(f"_{key}", value) for key, value in spec.config["metric_tags"].items()]
-    own = sorted(tag for tag in tags if LABEL_NAME.fullmatch(tag[0]))
-    return (*own, ("model", spec.name), ("version", version_name(spec)))
+    valid = sorted(tag for tag in tags if LABEL_NAME.fullmatch(tag[0]))
+    return (*valid, ("model", spec.name), ("version", version_name(spec)))
 
 
 def _gpu_text() -> str:
     """Return the GPUs' metrics. Blocks."""
-    return "".join(f"{line}\n" for line in _gpu_lines(machine.read_gpus("uuid", *_GAUGES)))
+    return "".join(f"{line}\n" for line in _gpu_lines(machine.read_gpus("uuid", *_GPU_GAUGES)))
 
 
 def _gpu_lines(rows: list[list[str]]) -> Iterator[str]:
-    for place, (name, description, unit) in enumerate(_GAUGES.values() if rows else (), 1):
+    for column, (name, description, unit) in enumerate(_GPU_GAUGES.values() if rows else (), 1):
         yield prometheus.heading(name, "gauge", description)
         for row in rows:
             with contextlib.suppress(ValueError):  # some GPUs say `[N/A]`
-                value = round(float(row[place]) * unit, 6)
+                value = round(float(row[column]) * unit, 6)
                 yield prometheus.sample(name, (("gpu_uuid", row[0]),), value)

@@ -1,4 +1,4 @@
-"""OpenAI's routes. The model's worker reads the request, and writes the answer."""
+"""OpenAI's routes. The model's worker reads the request, and writes the response."""
 
 import time
 from collections.abc import Callable
@@ -51,20 +51,24 @@ class OpenAIRoutes:
         def one_model(exchange: Exchange, rest: str) -> None:
             name = exchange.head.method in (b"GET", b"HEAD") and self._name(rest)
             # KServe asks this for readiness, with no key.
-            if not name or not self._answers(name) or not self._context.engine.is_ready(name, None):
+            if (
+                not name
+                or not self._has_openai_api(name)
+                or not self._context.engine.is_ready(name, None)
+            ):
                 kserve(exchange)
                 return
             entry = openai.model_entry(name, self._created)
             respond_json(exchange, {"name": name, "ready": True, **entry})
 
         for api in openai.APIS:
-            routes.add("POST", f"/v1{api.path}/?", partial(self._ask, api), Area.INFERENCE)
+            routes.add("POST", f"/v1{api.path}/?", partial(self._submit, api), Area.INFERENCE)
             outer.mount(f"/v1{api.path}/?", enter)
         routes.add("GET", "/v1/models/?", self._list, Area.METADATA)
         outer.mount("/v1/models/?", enter)
         outer.add("*", "/v1/models/{rest}", one_model, Area.HEALTH, before_body=one_model)
 
-    def _ask(self, api: Api, exchange: _Exchange) -> None:
+    def _submit(self, api: Api, exchange: _Exchange) -> None:
         body = self._body_reader.body(exchange, api.path)  # its model is named inside
         self._body_reader.screen(exchange, body, api.path, is_json=True)
         body, envelope = openai.read(body, api)
@@ -73,14 +77,14 @@ class OpenAIRoutes:
             raise openai.unknown_model(envelope.model)
         model = self._lookup.model(name)
         traits = model.spec.traits
-        if not _may_answer(model.spec, api):
-            own = [f"/v1{each.path}" for each in model_routes.openai_apis(model.spec)]
-            where = " and ".join(own) or f"none of OpenAI's routes; see /v2/models/{name}"
+        if not _accepts(model.spec, api):
+            paths = [f"/v1{each.path}" for each in model_routes.openai_apis(model.spec)]
+            where = " and ".join(paths) or f"none of OpenAI's routes; see /v2/models/{name}"
             raise OpenAIError(400, f"Model `{name}` answers on {where}", param="model")
         inputs = payload.wrap(body, traits.openai_input)
         parameters: Parameters = {payload.OPENAI: api.field, payload.STREAM: True}
         request = Request(inputs, exchange.id.decode(), parameters)
-        payloads.hand_over(exchange, model, request)
+        payloads.submit(exchange, model, request)
 
     def _list(self, exchange: Exchange) -> None:
         names, specs = self._lookup.names(), self._specs()
@@ -88,17 +92,17 @@ class OpenAIRoutes:
         data = [openai.model_entry(name, self._created) for name in shown]
         respond_json(exchange, {"object": "list", "data": data, "models": names})
 
-    def _name(self, asked: str) -> str | None:
+    def _name(self, requested: str) -> str | None:
         """Return the model's name. One from the Hub may have its owner in front, and any case."""
-        if self._context.engine.knows(asked):
-            return asked
-        short = asked.rpartition("/")[2]
+        if self._context.engine.knows(requested):
+            return requested
+        short = requested.rpartition("/")[2]
         alike = [name for name in self._lookup.names() if name.casefold() == short.casefold()]
         if self._context.engine.knows(short) or len(alike) == 1:
             return short if self._context.engine.knows(short) else alike[0]
-        return asked if self._context.engine.on_demand is not None else None  # which rescans
+        return requested if self._context.engine.on_demand is not None else None  # which rescans
 
-    def _answers(self, name: str) -> bool:
+    def _has_openai_api(self, name: str) -> bool:
         spec = self._specs().get(name)
         return spec is not None and bool(spec.traits.openai)
 
@@ -106,7 +110,7 @@ class OpenAIRoutes:
         return {spec.name: spec for spec, _ in self._context.engine.statistics()}
 
 
-def _may_answer(spec: ModelSpec, api: Api) -> bool:
+def _accepts(spec: ModelSpec, api: Api) -> bool:
     """Whether the model has the API. One with no chat template passes, and explains that itself."""
-    own = spec.traits.openai
-    return api.field in own or (api.field == "messages" and "prompt" in own)
+    fields = spec.traits.openai
+    return api.field in fields or (api.field == "messages" and "prompt" in fields)

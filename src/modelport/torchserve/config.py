@@ -112,7 +112,7 @@ class TorchServeConfig(msgspec.Struct, frozen=True, kw_only=True):
 
 def with_variables(values: Mapping[str, Property]) -> dict[str, Property]:
     """Add the TS_* variables. As in TorchServe, they win over the file and the flags alike."""
-    found = dict(values)
+    merged = dict(values)
 
     def is_on(key: str) -> bool:
         return key in values and _expand(values[key]).lower() == "true"
@@ -122,8 +122,8 @@ def with_variables(values: Mapping[str, Property]) -> dict[str, Property]:
             name = _VARIABLES.get(key, f"TS_{key.removeprefix('ts_').upper()}")
             allowed = key != "allowed_urls" or is_on("use_env_allowed_urls")
             if allowed and os.environ.get(name, "").strip():
-                found[key] = Property(os.environ[name], name)
-    return found
+                merged[key] = Property(os.environ[name], name)
+    return merged
 
 
 def read(values: Mapping[str, Property]) -> TorchServeConfig:
@@ -149,10 +149,10 @@ def _expand(value: Property) -> str:
     return re.sub(r"\$\$([^$]+)\$\$", variable, value.text).strip()
 
 
-def _convert(key: str, kind: Any, text: str, where: str) -> object:
+def _convert(key: str, field_type: Any, text: str, where: str) -> object:
     if key in ("models", "model_snapshot"):
-        return documents.shaped(documents.parse_json(text, where), kind, where)
-    if kind == Address | None:
+        return documents.shaped(documents.parse_json(text, where), field_type, where)
+    if field_type == Address | None:
         return _address(text, where, key == "management_address")
     if key == "allowed_urls":
         return tuple(_pattern(each.strip(), where, re.I) for each in text.split(","))
@@ -160,15 +160,15 @@ def _convert(key: str, kind: Any, text: str, where: str) -> object:
         return _pattern(text, where, 0).pattern
     if key == "service_envelope" and text not in ENVELOPES:
         raise SetupError(f"{where} is `{clip(text)}`; expected one of {listing(ENVELOPES)}")
-    if kind is bool:
+    if field_type is bool:
         word = text.lower()
         if key == "ts_open_inference_protocol" and word == "oip":
             return True
         if word not in ("true", "false"):
             log.warning("%s is `%s`, which counts as false, as in TorchServe", where, clip(text))
         return word == "true"
-    given = text.lower() if key == "metrics_mode" else text
-    return documents.shaped(given, kind, f"{where}, `{clip(text)}`,")
+    value = text.lower() if key == "metrics_mode" else text
+    return documents.shaped(value, field_type, f"{where}, `{clip(text)}`,")
 
 
 def _address(text: str, where: str, manages: bool) -> Address:
@@ -180,8 +180,8 @@ def _address(text: str, where: str, manages: bool) -> Address:
     if match[5]:
         return Address(match[5], 0)
     secure = match[1].lower() == "https"
-    usual = ((80, 443), (8081, 8444))[manages][secure]
-    return Address(match[2] or match[3], int(match[4] or usual), secure)
+    default_port = ((80, 443), (8081, 8444))[manages][secure]
+    return Address(match[2] or match[3], int(match[4] or default_port), secure)
 
 
 def _pattern(text: str, where: str, flags: int) -> re.Pattern[str]:

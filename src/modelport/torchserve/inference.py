@@ -25,8 +25,8 @@ def add_routes(routes: Router, service: ManagementService, predictor: Predictor)
     lookup = service.registry
 
     def ping(exchange: Exchange) -> None:
-        well = service.healthy()
-        middleware.respond(exchange, health(well), 200 if well else 500)
+        is_healthy = service.healthy()
+        middleware.respond(exchange, health(is_healthy), 200 if is_healthy else 500)
 
     def kserve(added: Pairs, exchange: TorchServeExchange, name: str) -> None:
         predictor.run(exchange, lookup.model(name), added)
@@ -40,7 +40,7 @@ def add_routes(routes: Router, service: ManagementService, predictor: Predictor)
     def run_workflow(exchange: TorchServeExchange, name: str) -> None:
         model = service.workflows.model(name)
         request = predictor.request(exchange, model.spec.name, (), payload.RAW)
-        send(exchange, model, request, partial(_answer_workflow, exchange))
+        send(exchange, model, request, partial(_respond_for_workflow, exchange))
 
     routes.add("*", "/ping/?", ping, Area.HEALTH)
     add_predictions(routes, lookup, predictor)
@@ -64,20 +64,20 @@ def _invoked(exchange: Exchange, first: list[str], predictor: Predictor) -> str:
         return name
     if len(first) == 1:
         return first[0]
-    kind = exchange.head.headers.get(b"content-type", b"").decode("latin-1")
-    body_limits.check_parts(exchange.body, kind, predictor.body_reader.limits.form_parts)
-    for part in multipart.read(exchange.body, kind):
+    content_type = exchange.head.headers.get(b"content-type", b"").decode("latin-1")
+    body_limits.check_parts(exchange.body, content_type, predictor.body_reader.limits.form_parts)
+    for part in multipart.read(exchange.body, content_type):
         if part.name == "model_name":
             return part.data.decode(errors="replace")
     raise NamedError("BadRequest", "Parameter model_name is required.")
 
 
-def _answer_workflow(exchange: Exchange, response: Response) -> None:
+def _respond_for_workflow(exchange: Exchange, response: Response) -> None:
     """Respond with the one last node's body as it is, or those of several by their names."""
     if (error := response.error) is not None:
         late = 0 < exchange.deadline <= monotonic_ns()
-        own = error.retry_after or late
-        exchange.send_error(error if own else NamedError("InternalServer", error.message))
+        keeps_status = error.retry_after or late
+        exchange.send_error(error if keeps_status else NamedError("InternalServer", error.message))
         return
     bodies = {t.name: bytes(payload.unwrap([t])) for t in response.outputs or ()}
     if len(bodies) == 1:

@@ -1,4 +1,4 @@
-"""Count a version's requests and their time, apart by whether their callers named the version."""
+"""Count a version's requests and their time, apart by whether their clients named the version."""
 
 from time import monotonic_ns
 from typing import NamedTuple
@@ -13,7 +13,7 @@ class Tally(NamedTuple):
     """Counts of requests, and the nanoseconds of those that `succeeded`."""
 
     requests: int = 0
-    answered: int = 0
+    succeeded: int = 0
     latency: float = 0
     queued: float = 0
 
@@ -37,7 +37,7 @@ class Meter:
         return every.minus(named), named
 
 
-class Named:
+class MeteredModel:
     """A `Servable` for one request that named its version, which it counts in the `Meter`."""
 
     __slots__ = ("_counts", "_deliver", "_job", "_model", "spec")
@@ -50,10 +50,10 @@ class Named:
     def submit(self, request: Request, deliver: Deliver) -> Job:
         self._counts.arrivals += 1
         self._deliver = deliver
-        self._job = job = self._model.submit(request, self._answer)
+        self._job = job = self._model.submit(request, self._on_response)
         return job
 
-    def _answer(self, response: Response) -> None:
+    def _on_response(self, response: Response) -> None:
         if response.final and response.error is None:
             job = self._job
             self._counts.succeed(0, job.started - job.arrived, monotonic_ns() - job.arrived)

@@ -38,7 +38,7 @@ def default_name(url: str) -> str:
 
 
 class ModelStore:
-    """A folder of archives, and the URLs that may add to it. Methods block, and raise NamedError."""
+    """A folder of archives, and the URLs that may add to it. It blocks, and raises NamedError."""
 
     def __init__(self, folder: Path, allowed: Sequence[re.Pattern[str]], noun: str) -> None:
         """`noun` is `Model` or `Workflow`."""

@@ -33,40 +33,42 @@ def open_model(
 ) -> tuple[Archive, ArchiveSource]:
     """Fetch, unpack and read an archive. Blocks. A NamedError leaves nothing behind."""
     path, downloaded = store.locate(request.url, request.by_operator, request.signed)
-    origin = ArchiveSource(request.url, path, None, downloaded, request.handler)
+    source = ArchiveSource(request.url, path, None, downloaded, request.handler)
     folder = path
     try:
         if path.is_file() and model_store.is_plain_file(path):
             files.recognise(path)
-            found = Archive(path, model_store.default_name(request.url))
+            model = Archive(path, model_store.default_name(request.url))
         else:
             folder, lease = archive.unpack(path, limit)
-            origin = replace(origin, lease=lease)
-            found = archive.read(folder)
-        spare = model_store.default_name(request.url) if request.by_operator else ""
-        found = replace(
-            found,
-            name=request.name or found.name or spare,
-            handler=request.handler or found.handler or config.default_service_handler,
+            source = replace(source, lease=lease)
+            model = archive.read(folder)
+        fallback = model_store.default_name(request.url) if request.by_operator else ""
+        model = replace(
+            model,
+            name=request.name or model.name or fallback,
+            handler=request.handler or model.handler or config.default_service_handler,
         )
-        check_name(found.name, "Model name")
-        check_name(found.version, "Model version")
+        check_name(model.name, "Model name")
+        check_name(model.version, "Model version")
         if not config.install_py_dep_per_model:
-            return archive.without_requirements(found, "install_py_dep_per_model=true"), origin
-        if found.requirements is not None and not request.by_operator:
-            _install(found.requirements, found)
-        return found, origin
+            return archive.without_requirements(model, "install_py_dep_per_model=true"), source
+        if model.requirements is not None and not request.by_operator:
+            _install(model.requirements, model)
+        return model, source
     except (SetupError, NamedError) as error:
-        raise refusal(error, "InvalidModel", origin, folder) from None
+        raise reject(error, "InvalidModel", source, folder) from None
 
 
-def refusal(error: Exception, kind: str, origin: ArchiveSource, folder: Path) -> NamedError:
+def reject(error: Exception, error_type: str, source: ArchiveSource, folder: Path) -> NamedError:
     """Release an archive that failed to open, and return an error that shows no path of ours."""
-    assert origin.path
-    origin.release()
-    name = origin.path.name
-    kind = error.kind.removesuffix("Exception") if isinstance(error, NamedError) else kind
-    return NamedError(kind, str(error).replace(str(folder), name).replace(str(origin.path), name))
+    assert source.path
+    source.release()
+    name = source.path.name
+    if isinstance(error, NamedError):
+        error_type = error.kind.removesuffix("Exception")
+    message = str(error).replace(str(folder), name).replace(str(source.path), name)
+    return NamedError(error_type, message)
 
 
 def check_name(name: str, what: str) -> None:
@@ -76,26 +78,26 @@ def check_name(name: str, what: str) -> None:
         raise SetupError(f"{what} is {clip(repr(name))}; expected no `/` and no control character")
 
 
-def settings(found: Archive, asked: ModelSettings, config: TorchServeConfig) -> ModelSettings:
+def settings(model: Archive, asked: ModelSettings, config: TorchServeConfig) -> ModelSettings:
     """Merge a model's settings. As in TorchServe, a call wins for batches, the archive for
     timeouts.
 
     The workers are those of the archive, else those of `models`, and may be unset.
     """
-    repository = config.models.get(found.name, {}).get(found.version, ModelSettings())
+    configured = config.models.get(model.name, {}).get(model.version, ModelSettings())
     batches = ModelSettings(batch_size=asked.batch_size, max_batch_delay=asked.max_batch_delay)
-    usual = ModelSettings(
+    timeouts = ModelSettings(
         response_timeout=config.default_response_timeout,
         startup_timeout=config.default_startup_timeout,
     )
-    return batches.over(found.config, repository, asked, usual, DEFAULTS)
+    return batches.over(model.config, configured, asked, timeouts, DEFAULTS)
 
 
-def _install(file: Path, found: Archive) -> None:
+def _install(file: Path, model: Archive) -> None:
     """Install requirements now, so that a failure fails the call. Workers then use the cache."""
     try:
-        if lease := requirements.installed(file, found.folder):
+        if lease := requirements.installed(file, model.folder):
             lease.release()
     except SetupError as error:
-        message = f"Custom pip package installation failed for model {found.name}: {error}"
+        message = f"Custom pip package installation failed for model {model.name}: {error}"
         raise NamedError("Model", message) from None

@@ -16,7 +16,7 @@ from modelport.formats.torchserve.model_settings import ModelSettings
 from modelport.system.tasks import in_thread
 from modelport.torchserve import register
 from modelport.torchserve.config import TorchServeConfig
-from modelport.torchserve.metering import Named
+from modelport.torchserve.metering import MeteredModel
 from modelport.torchserve.model_store import ModelStore
 from modelport.torchserve.register import RegisterRequest
 from modelport.torchserve.version import ArchiveSource, RegisteredVersion
@@ -30,23 +30,23 @@ class TorchServeRegistry:
         self.config = config
         self.store = ModelStore(Path(config.model_store).absolute(), config.allowed_urls, "Model")
         self.defaults: dict[str, RegisteredVersion] = {}
-        self.before_leaving: Callable[[RegisteredVersion], None] = lambda _: None
+        self.on_remove: Callable[[RegisteredVersion], None] = lambda _: None
         self.gpus = 0  # known once a model has been registered
         self._versions: dict[str, dict[str, RegisteredVersion]] = {}
         self._rules = rules
         self._turn = 0
-        self._leaving: dict[str, asyncio.Event] = {}
+        self._removals: dict[str, asyncio.Event] = {}
 
     def __iter__(self) -> Iterator[RegisteredVersion]:
-        return (found for versions in self._versions.values() for found in versions.values())
+        return (each for versions in self._versions.values() for each in versions.values())
 
     def find(self, name: str, version: str | None = None) -> RegisteredVersion:
-        found = self.defaults.get(name)
-        if found is None:
+        registered = self.defaults.get(name)
+        if registered is None:
             raise no_model(name)
-        if version is not None and (found := self._versions[name].get(version)) is None:
+        if version is not None and (registered := self._versions[name].get(version)) is None:
             raise no_version(name, version)
-        return found
+        return registered
 
     def versions(self, name: str) -> list[RegisteredVersion]:
         return list(self._versions[self.find(name).name].values())
@@ -54,12 +54,12 @@ class TorchServeRegistry:
     def model(self, name: str, version: str | None = None) -> Servable:
         if version is None:
             return (self.defaults.get(name) or self.find(name)).model()
-        found = self.find(name, version)
-        return Named(found.model(), found.meter)
+        registered = self.find(name, version)
+        return MeteredModel(registered.model(), registered.meter)
 
     def names(self) -> list[str]:
         """Return the models' names, without the functions of workflows."""
-        return sorted(name for name, found in self.defaults.items() if found.source.url)
+        return sorted(name for name, registered in self.defaults.items() if registered.source.url)
 
     def is_ready(self, name: str) -> bool:
         return self.find(name).ready
@@ -69,27 +69,28 @@ class TorchServeRegistry:
         return await in_thread(register.open_model, request, self.store, self.config, limit)
 
     async def add(
-        self, found: Archive, origin: ArchiveSource, settings: ModelSettings
+        self, opened: Archive, source: ArchiveSource, settings: ModelSettings
     ) -> RegisteredVersion:
         """Register a version with no workers yet. The first version of a name is its default."""
         await self.count_gpus()
-        while leaving := self._leaving.get(f"{found.name}:{found.version}"):
-            await leaving.wait()
-        if found.version in self._versions.get(found.name, ()):
-            await in_thread(origin.release)
-            message = f"Model version {found.version} is already registered for model {found.name}"
+        name, version = opened.name, opened.version
+        while removal := self._removals.get(f"{name}:{version}"):
+            await removal.wait()
+        if version in self._versions.get(name, ()):
+            await in_thread(source.release)
+            message = f"Model version {version} is already registered for model {name}"
             raise NamedError("ConflictStatus", message)
-        gpus = archive.gpus_for(found.config, self.gpus, self._turn)
+        gpus = archive.gpus_for(opened.config, self.gpus, self._turn)
         self._turn += bool(gpus)
 
         def describe(key: str, wanted: ModelSettings) -> Artifact:
-            made = archive.artifact(found, key, wanted, self._rules, self.config.job_queue_size)
+            made = archive.artifact(opened, key, wanted, self._rules, self.config.job_queue_size)
             archive.place(made.config, gpus)
             return made
 
         timeout = self.config.unregister_model_timeout
         settings = settings.with_workers(0, 0)
-        new = RegisteredVersion(self.engine, found, origin, settings, describe, timeout)
+        new = RegisteredVersion(self.engine, opened, source, settings, describe, timeout)
         self._versions.setdefault(new.name, {})[new.version] = new
         self.defaults.setdefault(new.name, new)
         return new
@@ -100,28 +101,28 @@ class TorchServeRegistry:
             raise NamedError("ModelVersionNotFound", message)
         self.defaults[name] = self._versions[name][version]
 
-    async def remove(self, gone: RegisteredVersion) -> None:
+    async def remove(self, registered: RegisteredVersion) -> None:
         """Unregister a version. Returns when its requests and its workers have ended."""
-        versions = self._versions.get(gone.name, {})
-        if versions.get(gone.version) is not gone:
+        versions = self._versions.get(registered.name, {})
+        if versions.get(registered.version) is not registered:
             return
-        del versions[gone.version]
+        del versions[registered.version]
         if not versions:
-            del self._versions[gone.name], self.defaults[gone.name]
-        elif self.defaults[gone.name] is gone:
-            self.defaults[gone.name] = next(iter(versions.values()))
-        self._leaving[gone.key] = asyncio.Event()
+            del self._versions[registered.name], self.defaults[registered.name]
+        elif self.defaults[registered.name] is registered:
+            self.defaults[registered.name] = next(iter(versions.values()))
+        self._removals[registered.key] = asyncio.Event()
         try:
-            await gone.scale(0, 0)
-            self.before_leaving(gone)
-            await in_thread(gone.source.release)
+            await registered.scale(0, 0)
+            self.on_remove(registered)
+            await in_thread(registered.source.release)
         finally:
-            self._leaving.pop(gone.key).set()
+            self._removals.pop(registered.key).set()
 
     async def count_gpus(self) -> int:
-        most = self.config.number_of_gpu
-        present = 0 if most == 0 else await self.engine.gpus()
-        self.gpus = present if most is None else min(present, most)
+        max_gpus = self.config.number_of_gpu
+        present = 0 if max_gpus == 0 else await self.engine.gpus()
+        self.gpus = present if max_gpus is None else min(present, max_gpus)
         return self.gpus
 
     def close(self) -> None:

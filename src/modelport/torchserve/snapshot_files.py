@@ -32,8 +32,8 @@ def log_folder(variable: str = "LOG_LOCATION") -> Path:
 
 def latest() -> Path | None:
     with contextlib.suppress(OSError):
-        found = [p for p in (log_folder() / "config").iterdir() if _NAME.fullmatch(p.name)]
-        return max((path for path in found if path.stat().st_size), default=None)
+        paths = [p for p in (log_folder() / "config").iterdir() if _NAME.fullmatch(p.name)]
+        return max((path for path in paths if path.stat().st_size), default=None)
     return None
 
 
@@ -46,13 +46,13 @@ def check_version(values: Mapping[str, Property]) -> None:
 
 
 def save(
-    kind: str, values: Mapping[str, Property], models: Mapping[str, Mapping[str, SavedVersion]]
+    occasion: str, values: Mapping[str, Property], models: Mapping[str, Mapping[str, SavedVersion]]
 ) -> None:
     """Write a snapshot atomically, to sort after all others. Blocks, and raises OSError."""
     folder, last = log_folder() / "config", latest()
     folder.mkdir(parents=True, exist_ok=True)
     now = int(datetime.now().strftime("%Y%m%d%H%M%S%f")[:-3])
-    name = f"{max(now, int(last.name[:17]) + 1 if last else 0)}-{kind}.cfg"
+    name = f"{max(now, int(last.name[:17]) + 1 if last else 0)}-{occasion}.cfg"
     snapshot = {
         "name": name,
         "modelCount": sum(map(len, models.values())),
@@ -66,11 +66,11 @@ def save(
         },
     }
     # `$$` in a model's name would be read back as a variable.
-    repository = json.dumps(snapshot, indent=2).replace("$", "\\u0024")
+    text = json.dumps(snapshot, indent=2).replace("$", "\\u0024")
     texts = {key: value.text for key, value in values.items()}
     # TorchServe takes every file in the folder for a snapshot, so the draft lies beside it.
     durable.write_text(
         folder / name,
-        properties.write(texts | {"model_snapshot": repository, _VERSION_KEY: _VERSION}),
+        properties.write(texts | {"model_snapshot": text, _VERSION_KEY: _VERSION}),
         folder.parent if os.access(folder.parent, os.W_OK) and not folder.is_mount() else folder,
     )

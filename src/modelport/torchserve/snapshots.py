@@ -21,15 +21,20 @@ from modelport.torchserve.version import RegisteredVersion
 log = logging.getLogger(__name__)
 
 
-class _First(NamedTuple):
+class _InitialModel(NamedTuple):
     request: RegisterRequest
     version: str = ""
     saved: SavedVersion | None = None  # if it comes from a snapshot
 
 
-def _request_for(name: str, saved: SavedVersion) -> RegisterRequest:
+def _initial(url: str, name: str = "") -> _InitialModel:
+    return _InitialModel(RegisterRequest(url, name, by_operator=True))
+
+
+def _from_snapshot(name: str, version: str, saved: SavedVersion) -> _InitialModel:
     url = saved.mar_path or saved.mar_name or f"{name}.mar"
-    return RegisterRequest(url, name, saved.handler, by_operator=True)
+    request = RegisterRequest(url, name, saved.handler, by_operator=True)
+    return _InitialModel(request, version, saved)
 
 
 class SnapshotStore:
@@ -50,12 +55,13 @@ class SnapshotStore:
         registry = self._registry
         requests = self._requests()
         opened = [asyncio.create_task(registry.open(first.request)) for first in requests]
-        usual = registry.config.default_workers_per_model or await registry.count_gpus()
+        default_workers = registry.config.default_workers_per_model or await registry.count_gpus()
         for (request, version, saved), task in zip(requests, opened, strict=True):
             try:
-                found, origin = await task
-                settings = register.settings(found, ModelSettings(), registry.config)
-                new = await registry.add(found, origin, saved.over(settings) if saved else settings)
+                archive, source = await task
+                settings = register.settings(archive, ModelSettings(), registry.config)
+                settings = saved.over(settings) if saved else settings
+                new = await registry.add(archive, source, settings)
             except ServingError as error:
                 shown = request.name or model_store.file_name(request.url)
                 log.error("Model `%s` failed to load: %s", shown, error)
@@ -63,11 +69,11 @@ class SnapshotStore:
                     self.unopened.setdefault(request.name, {})[version] = saved
                 continue
             if saved is None:
-                least = settings.min_workers or usual or machine.cores()
+                min_workers = settings.min_workers or default_workers or machine.cores()
                 new.at_startup = True
-                new.scale_soon(least, max(least, settings.max_workers))
+                new.scale_soon(min_workers, settings.max_workers)
             else:
-                new.scale_soon(saved.min_workers, max(saved.min_workers, saved.max_workers))
+                new.scale_soon(saved.min_workers, saved.max_workers)
                 if saved.default_version:
                     registry.set_default(new.name, new.version)
         self.first = registry.names()
@@ -78,38 +84,38 @@ class SnapshotStore:
             return self.unopened.pop(name, None) is not None
         return self.unopened.get(name, {}).pop(version, None) is not None
 
-    async def save(self, kind: str = "snapshot") -> None:
+    async def save(self, occasion: str = "snapshot") -> None:
         """Write a snapshot. A failure is only logged, since the change itself has been made."""
         if self._values is None:
             return
         async with self._lock:
             models = self._models()
-            if models == self._last and kind == "snapshot":
+            if models == self._last and occasion == "snapshot":
                 return
             try:
-                await in_thread(snapshot_files.save, kind, self._values, models)
+                await in_thread(snapshot_files.save, occasion, self._values, models)
                 self._last = models
             except OSError as error:
                 log.error("No snapshot was written: %s; LOG_LOCATION moves them", error)
 
-    def _requests(self) -> list[_First]:
+    def _requests(self) -> list[_InitialModel]:
         config, store = self._registry.config, self._registry.store
         if config.model_snapshot is not None:
             return [
-                _First(_request_for(name, saved), version, saved)
+                _from_snapshot(name, version, saved)
                 for name, versions in config.model_snapshot.models.items()
                 for version, saved in versions.items()
             ]
         if config.load_models.lower() == "all":
             try:
-                return [_First(RegisterRequest(name, by_operator=True)) for name in store.names()]
+                return [_initial(file) for file in store.names()]
             except OSError as error:
                 raise SetupError(f"{store.folder} cannot be read: {error.strerror}") from None
         requests = []
         for item in filter(None, map(str.strip, config.load_models.split(","))):
             name, named, url = item.partition("=")
             name, url = (name, url) if named and "://" not in name else ("", item)
-            requests.append(_First(RegisterRequest(url.strip(), name.strip(), by_operator=True)))
+            requests.append(_initial(url.strip(), name.strip()))
         return requests
 
     def _models(self) -> dict[str, dict[str, SavedVersion]]:
@@ -124,13 +130,13 @@ class SnapshotStore:
         return models
 
     def _saved(self, each: RegisteredVersion) -> SavedVersion:
-        origin = each.source
-        assert origin.path
-        elsewhere = origin.path.parent != self._registry.store.folder
+        source = each.source
+        assert source.path
+        elsewhere = source.path.parent != self._registry.store.folder
         return SavedVersion(
             **structs.asdict(each.settings),
             default_version=self._registry.defaults[each.name] is each,
-            mar_name=origin.path.name,
-            mar_path=str(origin.path) if elsewhere else "",
-            handler=origin.handler,
+            mar_name=source.path.name,
+            mar_path=str(source.path) if elsewhere else "",
+            handler=source.handler,
         )

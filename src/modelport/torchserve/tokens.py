@@ -24,7 +24,7 @@ _NEEDS = {
     Area.METADATA: "inference",
     Area.MODEL_REPOSITORY: "management",
 }
-_REFUSAL = "Token Authorization failed. Token either incorrect, expired, or not provided correctly"
+_BAD_KEY = "Token Authorization failed. Token either incorrect, expired, or not provided correctly"
 
 
 class Tokens:
@@ -35,18 +35,18 @@ class Tokens:
         self._seconds = minutes * 60
         self._keys: dict[str, tuple[str, float]] = {}  # each with the time at which it expires
         try:
-            self._replace({kind: self._new() for kind in _RENEWABLE} | {"API": (_key(), 0)})
+            self._replace({key_type: self._new() for key_type in _RENEWABLE} | {"API": (_key(), 0)})
         except OSError as error:
             raise SetupError(
                 f"{self.path} cannot be written: {error.strerror}; start in a folder that can be, "
                 "or pass --disable-token-auth"
             ) from None
 
-    def check(self, kind: str, headers: Mapping[bytes, bytes]) -> None:
-        key, expiry = self._keys[kind]
+    def check(self, key_type: str, headers: Mapping[bytes, bytes]) -> None:
+        key, expiry = self._keys[key_type]
         is_expired = 0 < expiry <= time.time()
         if is_expired or not secrets.compare_digest(bearer_token(headers), key.encode()):
-            raise NamedError("InvalidKey", _REFUSAL)
+            raise NamedError("InvalidKey", _BAD_KEY)
 
     def add_routes(self, routes: Router) -> None:
         routes.add("*", "/token/?", self._renew, Area.HEALTH)  # it has a key of its own
@@ -58,11 +58,11 @@ class Tokens:
 
     def _renew(self, exchange: Exchange) -> None:
         self.check("API", exchange.head.headers)
-        kind = middleware.query(exchange).get("type", "")
-        if kind not in _RENEWABLE:
+        key_type = middleware.query(exchange).get("type", "")
+        if key_type not in _RENEWABLE:
             raise NamedError("InvalidKey", "Parameter type must be `inference` or `management`")
         try:
-            self._replace(self._keys | {kind: self._new()})
+            self._replace(self._keys | {key_type: self._new()})
         except OSError as error:
             message = f"key_file.json cannot be written: {error.strerror}; the keys are unchanged"
             raise NamedError("InternalServer", message) from None
@@ -72,10 +72,11 @@ class Tokens:
         return _key(), time.time() + self._seconds
 
     def _replace(self, keys: dict[str, tuple[str, float]]) -> None:
-        written = {kind: {"key": key} for kind, (key, _) in keys.items()}
-        for kind in _RENEWABLE:
-            expiry = datetime.fromtimestamp(keys[kind][1], UTC).isoformat(timespec="microseconds")
-            written[kind]["expiration time"] = expiry.replace("+00:00", "Z")
+        written = {key_type: {"key": key} for key_type, (key, _) in keys.items()}
+        for key_type in _RENEWABLE:
+            moment = datetime.fromtimestamp(keys[key_type][1], UTC)
+            expiry = moment.isoformat(timespec="microseconds")
+            written[key_type]["expiration time"] = expiry.replace("+00:00", "Z")
         durable.write_text(self.path, json.dumps(written, indent=2), self.path.parent)  # mode 0600
         self._keys = keys
 
@@ -86,10 +87,10 @@ class TokenPolicy(AccessPolicy):
 
     tokens: Tokens | None = None
 
-    def guard(self, area: Area, change: Effect) -> Guard | None:
+    def guard(self, area: Area, effect: Effect) -> Guard | None:
         tokens = self.tokens
         if tokens is None or area not in _NEEDS:
-            return super().guard(area, change)
+            return super().guard(area, effect)
 
         def check(headers: Mapping[bytes, bytes], _: Exchange | None) -> None:
             if not (self.keys and self.opens(area, headers)):

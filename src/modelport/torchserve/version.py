@@ -49,19 +49,19 @@ class RegisteredVersion:
         self,
         engine: Engine,
         archive: Archive,
-        origin: ArchiveSource,
+        source: ArchiveSource,
         settings: ModelSettings,
         describe: Callable[[str, ModelSettings], Artifact],
         timeout: float,
     ) -> None:
         """`describe` blocks. When the last worker goes, requests get `timeout` seconds."""
-        self.archive, self.source, self.settings = archive, origin, settings
+        self.archive, self.source, self.settings = archive, source, settings
         self.name, self.version = archive.name, archive.version
         self.key = f"{self.name}:{self.version}"  # its name in the engine
         self.at_startup = self.in_workflow = False
         self.failure = ""  # of the last attempt to start its workers
         self._engine = engine
-        self._model: ModelVersion | None = None  # while it has workers
+        self.loaded: ModelVersion | None = None  # while it has workers
         self.meter = Meter()
         self._describe = describe
         self._timeout = timeout
@@ -69,23 +69,23 @@ class RegisteredVersion:
         self._changes = 0  # that are under way, or wait for their turn
         self._waiting = WaitList()
         self._failing_since = 0.0
-        self._round = 0  # each call to scale ends the retries of the one before
+        self._generation = 0  # each call to scale ends the retries of the one before
         self._tasks = BackgroundTasks()
 
     @property
     def ready(self) -> bool:
-        return self.scheduler is not None and self.scheduler.down is None
+        return self.loaded is not None and self.loaded.down is None
 
     @property
     def healthy(self) -> bool:
         """Whether /ping passes it. As in TorchServe, failing workers count only after a while."""
-        model = self.scheduler
+        model = self.loaded
         since = model.down_since if model and model.down else self.failure and self._failing_since
         return not since or time.monotonic() - since < self.archive.config.max_retry_timeout_in_sec
 
     def model(self) -> ModelVersion:
         """Return the loaded model. Raises unless it takes requests."""
-        model = self._model
+        model = self.loaded
         if model is not None and model.down is None:
             return model
         if model is None and self._changes and self.settings.min_workers and not self.failure:
@@ -97,40 +97,41 @@ class RegisteredVersion:
             + (why or "Please use scale workers API to add workers."),
         )
 
-    async def scale(self, least: int, most: int) -> None:
+    async def scale(self, min_workers: int, max_workers: int) -> None:
         """Set the number of workers and wait. If they fail, it raises, and nothing changes."""
-        before, round = self.settings, self._want(least, most)
+        before, generation = self.settings, self._want(min_workers, max_workers)
         try:
-            await self._settle()
+            await self._apply()
         except ServingError:
-            if round == self._round:
+            if generation == self._generation:
                 self.settings = before
-                self.failure = self.failure if before.min_workers and not self.scheduler else ""
+                self.failure = self.failure if before.min_workers and not self.loaded else ""
             raise
 
-    def scale_soon(self, least: int, most: int) -> None:
+    def scale_soon(self, min_workers: int, max_workers: int) -> None:
         """Scale in the background. Workers that fail are retried for `maxRetryTimeoutInSec`."""
-        self._tasks.start(self._keep_trying(self._want(least, most)))
+        self._tasks.start(self._keep_trying(self._want(min_workers, max_workers)))
 
-    def _want(self, least: int, most: int) -> int:
-        self.settings, self.failure = self.settings.with_workers(least, most), ""
+    def _want(self, min_workers: int, max_workers: int) -> int:
+        self.settings = self.settings.with_workers(min_workers, max(min_workers, max_workers))
+        self.failure = ""
         self._changes += 1
-        self._round += 1
-        if not least:
+        self._generation += 1
+        if not min_workers:
             self._engine.external.cancel_load(self.key)
-        return self._round
+        return self._generation
 
-    async def _keep_trying(self, round: int) -> None:
+    async def _keep_trying(self, generation: int) -> None:
         backoff = Backoff(1.0, 60.0)
         while True:
             with contextlib.suppress(ServingError):  # `failure` has it
-                return await self._settle()
+                return await self._apply()
             await asyncio.sleep(backoff.fail())
-            if round != self._round or not self.healthy or self._engine.stopping:
+            if generation != self._generation or not self.healthy or self._engine.stopping:
                 return None
             self._changes += 1
 
-    async def _settle(self) -> None:
+    async def _apply(self) -> None:
         try:
             async with self._lock:
                 await self._adjust()
@@ -146,16 +147,16 @@ class RegisteredVersion:
 
     async def _adjust(self) -> None:
         """Start or stop workers. As in TorchServe, a count within the range stays as it is."""
-        mounts, settings = self._engine.external, self.settings
-        have = self.scheduler.size if self.scheduler else 0
+        external, settings = self._engine.external, self.settings
+        have = self.loaded.size if self.loaded else 0
         wanted = settings.min_workers and max(settings.min_workers, min(have, settings.max_workers))
         describe = partial(self._describe, self.key, settings.with_workers(wanted, wanted))
         where = self.source.path.name if self.source.path else self.name
         source = Described(self.key, where, self.archive.folder, describe)
         if have and not wanted:
-            self._model = None
-            await mounts.remove(self.key, self._timeout)
+            self.loaded = None
+            await external.remove(self.key, self._timeout)
         elif wanted != have:
-            await (mounts.resize(source, wanted) if have else mounts.add(source))
-            self._model = self._engine.model(self.key, None)
-            self._model.counts = self.meter.counts
+            await (external.resize(source, wanted) if have else external.add(source))
+            self.loaded = self._engine.model(self.key, None)
+            self.loaded.counts = self.meter.counts

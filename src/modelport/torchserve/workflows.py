@@ -83,13 +83,13 @@ class Workflows:
         return name
 
     async def unregister(self, name: str) -> None:
-        gone, registry = self.find(name), self._registry
+        registered, registry = self.find(name), self._registry
         del self.running[name]
         self._changing.add(name)
         try:
             timeout = registry.config.unregister_model_timeout
-            await registry.engine.external.remove(gone.key, timeout)
-            await self._clear(gone)
+            await registry.engine.external.remove(registered.key, timeout)
+            await self._clear(registered)
         finally:
             self._changing.discard(name)
 
@@ -99,38 +99,39 @@ class Workflows:
 
     def _open(self, request: RegisterRequest) -> RegisteredWorkflow:
         path, downloaded = self._store.locate(request.url, False, request.signed)
-        origin, folder = ArchiveSource(request.url, path, None, downloaded), path
+        source, folder = ArchiveSource(request.url, path, None, downloaded), path
         try:
             folder, lease = archive.unpack(path, self._registry.engine.archive_limit)
-            origin = replace(origin, lease=lease)
-            found = workflow.read(folder)
-            found = replace(found, name=request.name or found.name)
-            for name in (found.name, *found.nodes):
+            source = replace(source, lease=lease)
+            flow = workflow.read(folder)
+            flow = replace(flow, name=request.name or flow.name)
+            for name in (flow.name, *flow.nodes):
                 register.check_name(name, "The name of the workflow or of a node")
         except (SetupError, NamedError) as error:
-            raise register.refusal(error, "InvalidWorkflow", origin, folder) from None
-        return RegisteredWorkflow(found, origin)
+            raise register.reject(error, "InvalidWorkflow", source, folder) from None
+        return RegisteredWorkflow(flow, source)
 
     async def _start(self, new: RegisteredWorkflow, node: str, asked: ModelSettings) -> str | None:
         """Register and start one node's model. Returns why that failed, if it did."""
         registry, flow = self._registry, new.workflow
-        name, own = f"{flow.name}__{node}", flow.nodes[node]
+        name, step = f"{flow.name}__{node}", flow.nodes[node]
         try:
-            if own.url:
-                found, origin = await registry.open(RegisterRequest(own.url, name))
+            if step.url:
+                model, source = await registry.open(RegisterRequest(step.url, name))
             else:
-                found = Archive(flow.folder, name, handler=f"{flow.handler}:{node}")
-                origin = ArchiveSource()
-            batches = ModelSettings(batch_size=own.batch_size, max_batch_delay=own.max_batch_delay)
-            settings = register.settings(found, batches.over(asked), registry.config)
-            member = new.members[node] = await registry.add(found, origin, settings)
+                model = Archive(flow.folder, name, handler=f"{flow.handler}:{node}")
+                source = ArchiveSource()
+            size, delay = step.batch_size, step.max_batch_delay
+            batches = ModelSettings(batch_size=size, max_batch_delay=delay)
+            settings = register.settings(model, batches.over(asked), registry.config)
+            member = new.members[node] = await registry.add(model, source, settings)
             member.in_workflow = True
-            least = found.config.min_workers or max(own.min_workers, own.max_workers)
-            await member.scale(least, max(least, found.config.max_workers))
+            min_workers = model.config.min_workers or max(step.min_workers, step.max_workers)
+            await member.scale(min_workers, model.config.max_workers)
         except ServingError as error:
             return f"Workflow Node {name} failed to register. Details: {error}"
         return None
 
-    async def _clear(self, gone: RegisteredWorkflow) -> None:
-        await asyncio.gather(*map(self._registry.remove, gone.members.values()))
-        await in_thread(gone.source.release)
+    async def _clear(self, registered: RegisteredWorkflow) -> None:
+        await asyncio.gather(*map(self._registry.remove, registered.members.values()))
+        await in_thread(registered.source.release)

@@ -12,8 +12,8 @@ _RESERVE = 32 << 20
 class BodyBudget:
     """A count of bytes, with a limit. Whoever calls `add` gives the bytes back with `remove`."""
 
-    def __init__(self, most: int, name: str = "request bodies") -> None:
-        self._most = most
+    def __init__(self, limit: int, name: str = "request bodies") -> None:
+        self._limit = limit
         self._name = name
         self.used = 0
         self._unverified: BodyBudget | None = None
@@ -22,17 +22,17 @@ class BodyBudget:
     def unverified(self) -> "BodyBudget":
         """A quarter as much again, for bodies whose signature cannot be checked until they end."""
         if self._unverified is None:
-            self._unverified = BodyBudget(self._most // 4, "signed bodies that are still arriving")
+            self._unverified = BodyBudget(self._limit // 4, "signed bodies that are still arriving")
         return self._unverified
 
-    def add(self, size: int, whole: int) -> None:
+    def add(self, size: int, total: int) -> None:
         """Count `size` more bytes of a body, which then has `total`, or raise ServingError."""
         used = self.used + size
-        if used > self._most and size > 0:
-            allowed = self._most + _RESERVE if whole <= _SMALL else whole + _RESERVE
+        if used > self._limit and size > 0:
+            allowed = self._limit + _RESERVE if total <= _SMALL else total + _RESERVE
             if used > allowed:
                 raise ServingError(
-                    f"the server holds its limit of {self._most} bytes of {self._name} "
+                    f"the server holds its limit of {self._limit} bytes of {self._name} "
                     "(--max-body-memory); try again later",
                     Code.UNAVAILABLE,
                     retry_after=1,

@@ -13,13 +13,13 @@ from modelport.transport.limits import ConnectionLimits
 
 log = logging.getLogger(__name__)
 
-_MOST_SURPLUS, _SURPLUS_SECONDS = 128, 2.0
-_CROWDED_IDLE = 5.0  # seconds for which a connection may idle while others are refused
-_COMPLAIN_EVERY = 60.0
-_LAST_CALL = 0.05  # seconds for requests that were on their way when draining began
+_MAX_OVER_LIMIT, _OVER_LIMIT_SECONDS = 128, 2.0
+_IDLE_WHEN_FULL = 5.0  # seconds for which a connection may idle while others are rejected
+_WARNING_INTERVAL = 60.0
+_DRAIN_GRACE = 0.05  # seconds for requests that were on their way when draining began
 MIN_RATE = 512  # bytes a second, of a request that has begun
-WHOLE = 1 << 40  # the progress, in bytes, that a completed request counts as
-_LINGER = 2.0  # seconds for the caller to stop sending and read why
+COMPLETED = 1 << 40  # the progress, in bytes, that a completed request counts as
+_LINGER = 2.0  # seconds for the client to stop sending and read why
 
 
 def linger(transport: asyncio.Transport) -> None:
@@ -38,12 +38,12 @@ class StallDetector:
         self._since: float | None = None
         self._mark = 0
 
-    def has_stalled(self, count: int | None, least: float, now: float, timeout: float) -> bool:
+    def has_stalled(self, count: int | None, min_change: float, now: float, timeout: float) -> bool:
         """Whether `count` has moved less than `min_change` in `timeout`. None means idle."""
         if count is None:
             self._since = None
             return False
-        if self._since is None or abs(count - self._mark) >= least:
+        if self._since is None or abs(count - self._mark) >= min_change:
             self._since, self._mark = now, count
         return now - self._since >= timeout
 
@@ -85,28 +85,30 @@ class ConnectionManager:
         self.limits = limits
         # A quarter of the descriptors is kept for workers, files and the other ports.
         files = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
-        self._most = min(limits.max_connections, files * 3 // 4 if files > 0 else 1 << 30)
+        self._capacity = min(limits.max_connections, files * 3 // 4 if files > 0 else 1 << 30)
         self._tick = min(limits.keep_alive / 24, limits.stall_timeout / 4)
         self._warned: dict[str, float] = {}
-        self._sweeper: asyncio.TimerHandle | None = None
+        self._timer: asyncio.TimerHandle | None = None
 
     def register(self, connection: ManagedConnection) -> str:
-        """Add a connection. Returns why it is over the limit, and gets only health checks, or ""."""
+        """Add a connection. Returns "", or why it is over the limit and gets only health checks."""
         self.connections.add(connection)
-        if len(self.connections) <= self._most:
+        if len(self.connections) <= self._capacity:
             return ""
-        setting = "--max-connections" if self._most == self.limits.max_connections else "ulimit -n"
-        why = f"the port has its {self._most} connections ({setting}); try again later"
-        self.warn(f"A client is rejected, as {why}")
-        timeout = _SURPLUS_SECONDS if len(self.connections) <= self._most + _MOST_SURPLUS else 0
+        by_flag = self._capacity == self.limits.max_connections
+        setting = "--max-connections" if by_flag else "ulimit -n"
+        reason = f"the port has its {self._capacity} connections ({setting}); try again later"
+        self.warn(f"A client is rejected, as {reason}")
+        excess = len(self.connections) - self._capacity
+        timeout = _OVER_LIMIT_SECONDS if excess <= _MAX_OVER_LIMIT else 0
         asyncio.get_running_loop().call_later(timeout, connection.close)
-        return why
+        return reason
 
     def warn(self, text: str) -> None:
         """Log a rejection that its client may never read, at most once a minute."""
         now = asyncio.get_running_loop().time()
         if now >= self._warned.get(text, 0):
-            self._warned[text] = now + _COMPLAIN_EVERY
+            self._warned[text] = now + _WARNING_INTERVAL
             log.warning("%s", text)
 
     async def drain(self) -> None:
@@ -114,12 +116,12 @@ class ConnectionManager:
         self.draining = True
         for connection in list(self.connections):
             connection.begin_drain()
-        await asyncio.sleep(_LAST_CALL)
+        await asyncio.sleep(_DRAIN_GRACE)
         await until(lambda: not any(connection.busy for connection in self.connections))
 
     def close(self) -> None:
-        if self._sweeper is not None:
-            self._sweeper.cancel()
+        if self._timer is not None:
+            self._timer.cancel()
         self.io.run_pass()
         for connection in list(self.connections):
             connection.close()
@@ -127,9 +129,9 @@ class ConnectionManager:
     def sweep(self) -> None:
         """Close idle and stalled connections, now and then on a timer."""
         loop, idle = asyncio.get_running_loop(), self.limits.keep_alive
-        if len(self.connections) >= self._most:
-            idle = min(idle, _CROWDED_IDLE)
-        self._sweeper = loop.call_later(self._tick, self.sweep)
+        if len(self.connections) >= self._capacity:
+            idle = min(idle, _IDLE_WHEN_FULL)
+        self._timer = loop.call_later(self._tick, self.sweep)
         now = clock.pause_meter().running_time()
         for connection in list(self.connections):
             connection.check_stalled(now)

@@ -83,7 +83,7 @@ class RequestHead:
         self.headers = headers  # by names in lower case
         self.keep_alive = keep_alive
         self.is_http10 = http10  # HTTP/1.0: no chunks, and keep-alive only by agreement
-        self.names: Sequence[bytes] = ()  # of the headers, in the caller's own case
+        self.names: Sequence[bytes] = ()  # of the headers, in the client's own case
         self.signed = target  # with the part in front, where an app is mounted
         self.timeout = _nanoseconds(headers[TIMEOUT]) if TIMEOUT in headers else 0
         self.trace_context = trace_context_of(headers)
@@ -158,8 +158,8 @@ def deadline_of(head: RequestHead) -> int:
 
 
 def not_a_time(head: RequestHead) -> ServingError:
-    given = clip(head.headers.get(TIMEOUT, b"").decode("latin-1"))
-    return ServingError(f"the header {TIMEOUT.decode()} is `{given}`; expected a number of seconds")
+    value = clip(head.headers.get(TIMEOUT, b"").decode("latin-1"))
+    return ServingError(f"the header {TIMEOUT.decode()} is `{value}`; expected a number of seconds")
 
 
 def _nanoseconds(header: bytes) -> int:

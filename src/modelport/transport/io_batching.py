@@ -26,26 +26,26 @@ class IOBatcher:
         self._loop = asyncio.get_running_loop()
         self._reads: list[tuple[BatchedConnection, bytes]] = []
         self._writes: list[BatchedConnection] = []
-        self._planned = False
+        self._scheduled = False
 
     def read(self, connection: BatchedConnection, data: bytes) -> None:
         self._reads.append((connection, data))
         if len(data) >= _LARGE or len(self._reads) >= _MANY:
             self.run_pass()
-        elif not self._planned:
-            self._planned = True
+        elif not self._scheduled:
+            self._scheduled = True
             self._loop.call_soon(self.run_pass)
 
     def write(self, connection: BatchedConnection) -> None:
         """Have the connection send what it has ready."""
         self._writes.append(connection)
-        if not self._planned:
-            self._planned = True
+        if not self._scheduled:
+            self._scheduled = True
             self._loop.call_soon(self.run_pass)
 
     def run_pass(self) -> None:
         """Responses go out first, so that they never wait for a large request to be parsed."""
-        self._planned = False
+        self._scheduled = False
         self._flush()
         reads, self._reads = self._reads, []
         for connection, data in reads:

@@ -24,15 +24,15 @@ _LEFT_OUT = re.compile(
     rb"|referer|x-(original|forwarded)-ur[il]|x-envoy-original-path|" + _SECRET
 )
 _SECRET_FIELD = re.compile(rb"sig|code|pass|x-amz-.*|x-goog-.*|" + _SECRET, re.DOTALL)
-_MOST_WAITING = 256 << 20
+_MAX_WAITING = 256 << 20
 
 
 class Recorder:
     """The writer of a recording, which it appends to. Raises SetupError if it cannot."""
 
-    def __init__(self, path: str, secret_headers: Iterable[str], most_bytes: int) -> None:
-        """Recording stops at the first request that would take the file past `most_bytes`."""
-        self._path, self._most = path, most_bytes
+    def __init__(self, path: str, secret_headers: Iterable[str], max_bytes: int) -> None:
+        """Recording stops at the first request that would take the file past `max_bytes`."""
+        self._path, self._max_bytes = path, max_bytes
         self._secret = {name.lower().encode() for name in secret_headers}
         try:
             self._file = os.open(path, os.O_RDWR | os.O_APPEND | os.O_CREAT, 0o600)
@@ -43,22 +43,22 @@ class Recorder:
                 raise SetupError(f"--record: {path} is there, and is no recording; name a new file")
             elif os.pread(self._file, 1, size - 1) != b"\n":
                 self._append(b"\n")
-            self._room: int | None = most_bytes - os.fstat(self._file).st_size  # None once full
+            self._room: int | None = max_bytes - os.fstat(self._file).st_size  # None once full
         except OSError as error:
             raise SetupError(f"--record: {path} cannot be written: {error.strerror}") from None
-        self._sink = BackgroundWriter(path, self._append, _MOST_WAITING)
+        self._writer = BackgroundWriter(path, self._append, _MAX_WAITING)
 
-    def note_request(self, head: RequestHead, body: bytes) -> None:
-        self._note("http", head.method, _without_secrets(head.target), head.headers, body)
+    def record_request(self, head: RequestHead, body: bytes) -> None:
+        self._record("http", head.method, _without_secrets(head.target), head.headers, body)
 
-    def note_message(self, headers: Mapping[bytes, bytes], message: bytes) -> None:
-        self._note("grpc", b"POST", headers[b":path"], headers, message)
+    def record_message(self, headers: Mapping[bytes, bytes], message: bytes) -> None:
+        self._record("grpc", b"POST", headers[b":path"], headers, message)
 
     def close(self) -> None:
-        if self._sink.close():
+        if self._writer.close():
             os.close(self._file)
 
-    def _note(
+    def _record(
         self,
         protocol: Literal["http", "grpc"],
         method: bytes,
@@ -77,11 +77,11 @@ class Recorder:
         line = recording.write(request, time.time())
         self._room -= len(line)
         if self._room >= 0:
-            self._sink.write(line)
+            self._writer.write(line)
             return
         self._room = None
         message = "The recording %s has reached %d bytes, and ends here; see --max-record-size"
-        log.warning(message, self._path, self._most)
+        log.warning(message, self._path, self._max_bytes)
 
     def _first_line(self) -> bytes:
         return os.pread(self._file, 256, 0).partition(b"\n")[0]

@@ -18,9 +18,9 @@ from modelport.core.tensor import MAX_RANK, Shape, Tensor
 _GUESSES = ((str, "BYTES"), (float, "FP64"), (int, "INT64"), (bool, "BOOL"))
 
 
-def decode(body: bytes, spec: ModelSpec, rules: BodyLimits) -> Request:
+def decode(body: bytes, spec: ModelSpec, limits: BodyLimits) -> Request:
     """Read a request. A field that names an input is that input, and any other is a parameter."""
-    check_depth(body, rules.json_depth)
+    check_depth(body, limits.json_depth)
     fields = read_json(body)
     if not isinstance(fields, dict):
         raise ServingError("the body is not a JSON object; expected one field for each input")
@@ -38,23 +38,23 @@ def decode(body: bytes, spec: ModelSpec, rules: BodyLimits) -> Request:
     return request
 
 
-def decode_table(body: bytes, spec: ModelSpec, rules: BodyLimits) -> Request:
+def decode_table(body: bytes, spec: ModelSpec, limits: BodyLimits) -> Request:
     """Read any JSON form of a table, with `id` and `parameters` unless those are features."""
-    check_depth(body, rules.json_depth)
+    check_depth(body, limits.json_depth)
     assert spec.traits.table
     features = {feature["name"] for feature in spec.traits.table["features"]}
-    own: dict[str, Any] = {}
+    extras: dict[str, Any] = {}
     if b'"id"' in body or b'"parameters"' in body:
         fields = read_json(body)
         if isinstance(fields, dict):
             if "id" not in features and isinstance(fields.get("id"), str | int):
-                own["id"] = fields.pop("id")
+                extras["id"] = fields.pop("id")
             if "parameters" not in features and isinstance(fields.get("parameters"), dict):
-                own["parameters"] = fields.pop("parameters")
-        body = json.dumps(fields).encode() if own else body
-    parameters = check_parameters(own.get("parameters", {}))
+                extras["parameters"] = fields.pop("parameters")
+        body = json.dumps(fields).encode() if extras else body
+    parameters = check_parameters(extras.get("parameters", {}))
     parameters[table_requests.MEDIA_TYPE] = media_types.JSON
-    return Request(payload.wrap(body, table_requests.BODY), str(own.get("id", "")), parameters)
+    return Request(payload.wrap(body, table_requests.BODY), str(extras.get("id", "")), parameters)
 
 
 def _tensor(declared: TensorSpec, value: Any, spec: ModelSpec) -> Tensor:
@@ -95,6 +95,5 @@ def encode(response: Response, request_id: str, spec: ModelSpec) -> bytes:
     for tensor in response.outputs or ():
         array = json_data.encode(tensor)
         texts[tensor.name] = array[1:-1] if math.prod(tensor.shape) == 1 else array
-    return b"{%b}" % b",".join(
-        b"%b:%b" % (json.dumps(name).encode(), text) for name, text in texts.items()
-    )
+    members = [b"%b:%b" % (json.dumps(name).encode(), text) for name, text in texts.items()]
+    return b"{%b}" % b",".join(members)

@@ -16,7 +16,7 @@ from modelport.codecs.v2.parameters import (
     MANY_ELEMENTS,
     Locate,
     OutputOptions,
-    SlowError,
+    TooCostlyError,
 )
 from modelport.core import mlserver_terms, versions
 from modelport.core.errors import ServingError, clip
@@ -65,30 +65,30 @@ def version_of(text: str) -> Version | None:
 
 
 def parse(data: bytes) -> Parsed:
-    """Parse a request. A large tensor stays in place, as protobuf would copy it twice (`w3-grpc`)."""
+    """Parse a request, but leave large tensors in place: protobuf copies twice (`w3-grpc`)."""
     apart = _set_raw_apart(data) if len(data) > _LARGE else None
     message = grpc_schema.parse(_InferRequest, data if apart is None else apart[0])
     return message, message.raw_input_contents[:] if apart is None else apart[1], data
 
 
-def read_patiently(data: bytes, most_elements: int) -> tuple[Request, OutputOptions]:
-    return decode(parse(data), v2_parameters.nowhere, most_elements, patient=True)
+def read_patiently(data: bytes, max_elements: int) -> tuple[Request, OutputOptions]:
+    return decode(parse(data), v2_parameters.nowhere, max_elements, may_block=True)
 
 
 def decode(
-    parsed: Parsed, locate: Locate, most_elements: int, patient: bool = False
+    parsed: Parsed, locate: Locate, max_elements: int, may_block: bool = False
 ) -> tuple[Request, OutputOptions]:
     """Return the request. Unless it `may_block`, a costly one raises TooCostlyError."""
     (message, raw, data), tensors, used = parsed, [], 0
-    if len(data) > MANY_ELEMENTS and not patient and _is_slow(message, bool(raw)):
-        raise SlowError
+    if len(data) > MANY_ELEMENTS and not may_block and _is_costly(message, bool(raw)):
+        raise TooCostlyError
     for item in message.inputs[:]:  # a slice is quicker to walk than the field
         name, datatype, shape = item.name, item.datatype, tuple(item.shape[:])
-        size = _raw_size(name, datatype, shape, most_elements)
+        size = _raw_size(name, datatype, shape, max_elements)
         tensor = None
         if item.parameters:
-            given = plain_values(item.parameters)
-            tensor = v2_parameters.shared_input(name, datatype, shape, given, locate)
+            parameters = plain_values(item.parameters)
+            tensor = v2_parameters.shared_input(name, datatype, shape, parameters, locate)
         if (tensor or raw) and item.HasField("contents") and item.contents.ListFields():
             raise ServingError(
                 f"input `{clip(name)}` has `contents` beside raw or shared data; expected just one"
@@ -104,10 +104,10 @@ def decode(
         raise ServingError(f"`raw_input_contents` has {len(raw)} entries; expected {used}")
     request, options = Request(tensors, message.id), DEFAULT_OUTPUT_OPTIONS
     if message.parameters:
-        given = plain_values(message.parameters)
-        given.pop(EMPTY_FINAL, None)
-        given.pop("binary_data_output", None)  # KServe's client sends it on both protocols
-        request.parameters = v2_parameters.check_parameters(given)
+        parameters = plain_values(message.parameters)
+        parameters.pop(EMPTY_FINAL, None)
+        parameters.pop("binary_data_output", None)  # KServe's client sends it on both protocols
+        request.parameters = v2_parameters.check_parameters(parameters)
     if outputs := message.outputs[:]:
         request.outputs = tuple(dict.fromkeys([item.name for item in outputs]))
         options = OutputOptions()
@@ -117,7 +117,7 @@ def decode(
     return request, options
 
 
-def mend_shapes(message: Message) -> dict[str, list[int]]:
+def fix_shapes(message: Message) -> dict[str, list[int]]:
     """Give each BYTES input the shape that its `contents` fill. Returns those that were sent.
 
     Requests to a user's `MLModel` often have a string's length as its shape.
@@ -138,13 +138,14 @@ def add_details(
     spec: ModelSpec,
     shapes: dict[str, list[int]],
 ) -> OutputOptions:
-    """Add what a table or MLServer model needs after `decode`. `shapes` are from `mend_shapes`."""
+    """Add what a table or MLServer model needs after `decode`. `shapes` are from `fix_shapes`."""
     message, raw, _ = parsed
     inputs: dict[str, dict[str, Any]] = {name: {"shape": shape} for name, shape in shapes.items()}
     for item in message.inputs:
         if item.parameters:
-            given = inputs.setdefault(item.name, {})["parameters"] = plain_values(item.parameters)
-            table_inputs.add_content_type(request, item.name, given)
+            parameters = plain_values(item.parameters)
+            inputs.setdefault(item.name, {})["parameters"] = parameters
+            table_inputs.add_content_type(request, item.name, parameters)
     if not spec.traits.mlserver:
         return options
     outputs = {item.name: {"parameters": plain_values(item.parameters)} for item in message.outputs}
@@ -163,13 +164,13 @@ def encode(
     parts: list[Buffer] = [_model_head(spec.name, response.version or spec.version)]
     if request_id or response.parameters:
         parts.append(_details(request_id, response.parameters or {}))
-    for made in response.outputs or ():
-        tensor, data = made, made.data
-        if made.name in options.classes:
-            tensor = classify(made, options.classes[made.name], spec)
+    for result in response.outputs or ():
+        tensor, data = result, result.data
+        if result.name in options.classes:
+            tensor = classify(result, options.classes[result.name], spec)
             data = tensor.data
-        elif made.name in options.shared:
-            options.shared[made.name].write(made)
+        elif result.name in options.shared:
+            options.shared[result.name].write(result)
             data = b""
         parts += _tensor_head(tensor.name, tensor.datatype, tensor.shape, len(data)), data
     return parts
@@ -186,15 +187,15 @@ def _encode_as_mlserver(
     )
     _fill(message.parameters, parameters)
     is_typed = options.typed and all(tensor.datatype in _CONTENTS for tensor in tensors)
-    for made in tensors:
-        name, tensor, about = made.name, made, fields[made.name]
+    for result in tensors:
+        name, tensor, details = result.name, result, fields[result.name]
         if name in options.classes:
-            tensor = classify(made, options.classes[name], spec)
-            about = {"shape": tensor.shape, "parameters": {}}
+            tensor = classify(result, options.classes[name], spec)
+            details = {"shape": tensor.shape, "parameters": {}}
         output = message.outputs.add(
-            name=_text(name), datatype=tensor.datatype, shape=about["shape"]
+            name=_text(name), datatype=tensor.datatype, shape=details["shape"]
         )
-        _fill(output.parameters, about["parameters"])
+        _fill(output.parameters, details["parameters"])
         if name in options.shared:
             options.shared[name].write(tensor)
             message.raw_output_contents.append(b"")
@@ -214,18 +215,18 @@ def stream_response(parts: list[Buffer], final: bool) -> bytes:
 
 def stream_error(error: ServingError, model: str, version: str, id: str, final: bool) -> bytes:
     message = _StreamResponse(error_message=_text(error.message) or "the model gave no reason")
-    about = message.infer_response
-    about.model_name, about.model_version, about.id = model, version, id
-    about.parameters[_FINAL].bool_param = final
+    details = message.infer_response
+    details.model_name, details.model_version, details.id = model, version, id
+    details.parameters[_FINAL].bool_param = final
     return _serialize(message)
 
 
-# The same few tensors are described in every request and answer (benchmark `w2`).
-def _raw_size(name: str, datatype: str, shape: Shape, most_elements: int) -> int:
+# The same few tensors are described in every request and response (benchmark `w2`).
+def _raw_size(name: str, datatype: str, shape: Shape, max_elements: int) -> int:
     """Return an input's size in bytes, or -1 if its shape does not fix that."""
     size = _SIZES.get((datatype, shape))
     if size is None:
-        v2_parameters.check_input(name, datatype, shape, most_elements)
+        v2_parameters.check_input(name, datatype, shape, max_elements)
         size = -1 if datatype == "BYTES" else math.prod(shape) * DTYPES[datatype].itemsize
         if len(_SIZES) >= 1024:
             _SIZES.clear()
@@ -265,8 +266,8 @@ def _fill(field: Any, parameters: Parameters) -> None:
             parameter.string_param = _text(str(value))
 
 
-def _is_slow(message: Message, has_raw: bool) -> bool:
-    """Whether it is costly to decode. Strings are read one by one, and numbers ten times as fast."""
+def _is_costly(message: Message, has_raw: bool) -> bool:
+    """Whether it is costly to decode. Strings are read one by one; numbers ten times faster."""
     count = len(message.inputs) * 10
     for item in message.inputs[:1000]:
         if has_raw and item.datatype == "BYTES":
@@ -307,13 +308,13 @@ def _set_raw_apart(data: bytes) -> tuple[bytes, list[Buffer]] | None:
         if data[at] not in _TAGS or len(rest) + len(raw) > 256:
             return None
         size = 0
-        for place, byte in enumerate(data[at + 1 : at + 6]):
-            size |= (byte & 127) << 7 * place
+        for index, byte in enumerate(data[at + 1 : at + 6]):
+            size |= (byte & 127) << 7 * index
             if byte < 128:
                 break
         else:
             return None
-        start = at + place + 2
+        start = at + index + 2
         if data[at] == _RAW_INPUT:
             raw.append(view[start : start + size])
         else:

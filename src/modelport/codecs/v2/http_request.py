@@ -11,7 +11,7 @@ from modelport.codecs.v2.parameters import (
     MANY_ELEMENTS,
     Locate,
     OutputOptions,
-    SlowError,
+    TooCostlyError,
     check_input,
     check_parameters,
     shared_input,
@@ -32,7 +32,7 @@ from modelport.core.tensor import (
     pack_strings,
 )
 
-_MUCH_JSON = 4 << 20  # bytes of numbers that take some 15 ms
+_MAX_INLINE_JSON = 4 << 20  # bytes of numbers that take some 15 ms
 _EXTENSIONS = ("binary_data_output", "binary_data", "classification", "shared_memory_region")
 
 
@@ -41,7 +41,7 @@ def decode(
     json_size: int | None,
     spec: ModelSpec,
     locate: Locate,
-    rules: BodyLimits,
+    limits: BodyLimits,
     patient: bool = False,
 ) -> tuple[Request, OutputOptions]:
     """Return the request. Unless it is `patient`, a costly one raises TooCostlyError.
@@ -52,8 +52,8 @@ def decode(
     is_mlservers = spec.traits.mlserver
     is_custom = is_mlservers and spec.traits.mlserver_class is not None
     if json_size is None and len(body) < envelope.LARGE and not is_custom:
-        if len(body) > rules.json_depth:
-            check_depth(body, rules.json_depth)
+        if len(body) > limits.json_depth:
+            check_depth(body, limits.json_depth)
         # Small and plainly right, in two library calls (benchmark `w1`). Else it is read again.
         try:
             parsed, tensors = envelope.parse_numbers(body), []
@@ -72,20 +72,20 @@ def decode(
                 f"but the body has only {len(body)} bytes"
             )
         text = body[:json_size]
-        if len(text) > _MUCH_JSON and not patient:
-            raise SlowError
-        check_depth(text, rules.json_depth)
+        if len(text) > _MAX_INLINE_JSON and not patient:
+            raise TooCostlyError
+        check_depth(text, limits.json_depth)
         parsed = envelope.parse(text)
         if is_custom and json_size is None and _is_all_json(parsed):
-            return _as_it_came(text, parsed, rules), DEFAULT_OUTPUT_OPTIONS
+            return _as_it_came(text, parsed, limits), DEFAULT_OUTPUT_OPTIONS
         is_table = spec.traits.table is not None
-        for given_input in parsed.inputs:
+        for entry in parsed.inputs:
             if is_mlservers:
-                given_input.shape = table_inputs.whole_shape(given_input.shape, given_input.data)
-            name, datatype, shape = given_input.name, given_input.datatype, given_input.shape
-            check_input(name, datatype, shape, rules.tensor_elements)
-        if not patient and _is_slow(parsed.inputs, len(body)):
-            raise SlowError
+                entry.shape = table_inputs.resolve_shape(entry.shape, entry.data)
+            name, datatype, shape = entry.name, entry.datatype, entry.shape
+            check_input(name, datatype, shape, limits.tensor_elements)
+        if not patient and _is_costly(parsed.inputs, len(body)):
+            raise TooCostlyError
         binary = memoryview(body)[json_size:] if json_size else None
         tensors = _tensors(parsed.inputs, binary, locate, is_table)
         if is_table or is_mlservers:
@@ -94,11 +94,11 @@ def decode(
                 parsed.parameters = {k: v for k, v in parsed.parameters.items() if v is not None}
     request, options = Request(tensors, parsed.id or ""), DEFAULT_OUTPUT_OPTIONS
     if parsed.parameters or parsed.outputs:
-        given = parsed.parameters or {}
-        options = OutputOptions(typed(given, "binary_data_output", bool, "the request") or False)
-        request.parameters = check_parameters(
-            {k: v for k, v in given.items() if k != "binary_data_output"}
-        )
+        parameters = parsed.parameters or {}
+        all_binary = typed(parameters, "binary_data_output", bool, "the request")
+        options = OutputOptions(all_binary or False)
+        others = {k: v for k, v in parameters.items() if k != "binary_data_output"}
+        request.parameters = check_parameters(others)
         request.outputs = tuple(dict.fromkeys(output.name for output in parsed.outputs or ()))
         for output in parsed.outputs or ():
             if output.parameters:
@@ -116,18 +116,18 @@ def _is_all_json(parsed: envelope.Envelope) -> bool:
     """Whether it uses none of Triton's extensions for its tensors."""
     asked = [parsed.parameters, *(output.parameters for output in parsed.outputs or ())]
     return all(item.data is not None for item in parsed.inputs) and not any(
-        given.get(name) for given in asked if given for name in _EXTENSIONS
+        parameters.get(name) for parameters in asked if parameters for name in _EXTENSIONS
     )
 
 
-def _as_it_came(text: bytes, parsed: envelope.Envelope, rules: BodyLimits) -> Request:
+def _as_it_came(text: bytes, parsed: envelope.Envelope, limits: BodyLimits) -> Request:
     """Pass the body on to a user's `MLModel`, whose data may be any JSON of any shape."""
     for item in parsed.inputs:
-        check_elements(item.name, tuple(map(abs, item.shape[:MAX_RANK])), rules.tensor_elements)
+        check_elements(item.name, tuple(map(abs, item.shape[:MAX_RANK])), limits.tensor_elements)
     return Request(payload.wrap(text), parsed.id or "", {mlserver_terms.JSON_BODY: True})
 
 
-def _is_slow(inputs: list[envelope.Input], size: int) -> bool:
+def _is_costly(inputs: list[envelope.Input], size: int) -> bool:
     """Whether it is costly to decode: strings, and booleans in JSON, are read one by one."""
     slow = (i for i in inputs if i.datatype == "BYTES" or (i.datatype == "BOOL" and i.data))
     return min(size, sum(math.prod(item.shape) for item in slow)) > MANY_ELEMENTS
@@ -151,8 +151,9 @@ def _tensors(
         if size is not None:
             if binary is None:
                 raise ServingError(
-                    f"input `{clip(name)}` is binary, but the header Inference-Header-Content-Length"
-                    " is missing, or on SageMaker the `json-header-size` of Content-Type"
+                    f"input `{clip(name)}` is binary, but the header "
+                    "Inference-Header-Content-Length is missing, "
+                    "or on SageMaker the `json-header-size` of Content-Type"
                 )
             data = binary[used : used + size]
             if len(data) < size:

@@ -7,13 +7,13 @@ import orjson
 
 from modelport.codecs.v2 import json_data, mlserver
 from modelport.codecs.v2.classification import classify
-from modelport.codecs.v2.parameters import OutputOptions, SlowError
+from modelport.codecs.v2.parameters import OutputOptions, TooCostlyError
 from modelport.core import mlserver_terms, payload
 from modelport.core.messages import Response
 from modelport.core.spec import ModelSpec
 from modelport.core.tensor import Buffer, Shape
 
-_MUCH_DATA = 1 << 20  # bytes of floats that take some 15 ms to write as JSON
+_MAX_INLINE_DATA = 1 << 20  # bytes of floats that take some 15 ms to write as JSON
 
 
 def encode(
@@ -21,14 +21,14 @@ def encode(
     request_id: str,
     options: OutputOptions,
     spec: ModelSpec,
-    patient: bool = False,
+    may_block: bool = False,
 ) -> tuple[bytes, int | None]:
     """Return the body, and the size of its JSON part if binary tensors follow that.
 
     Unless it `may_block`, a response with much JSON raises TooCostlyError.
     """
     if spec.traits.mlserver:
-        return _encode_as_mlserver(response, request_id, options, spec, patient)
+        return _encode_as_mlserver(response, request_id, options, spec, may_block)
     described = []
     binary: list[Buffer] = []
     for tensor in response.outputs or ():
@@ -41,8 +41,8 @@ def encode(
         elif options.binary.get(tensor.name, options.all_binary):
             described.append(b'%b"parameters":{"binary_data_size":%d}}' % (head, len(tensor.data)))
             binary.append(tensor.data)
-        elif len(tensor.data) > _MUCH_DATA and not patient:
-            raise SlowError
+        elif len(tensor.data) > _MAX_INLINE_DATA and not may_block:
+            raise TooCostlyError
         else:
             described.append(b'%b"data":%b}' % (head, json_data.encode(tensor)))
     start = _model_head(spec.name, response.version or spec.version)
@@ -55,7 +55,7 @@ def encode(
 
 
 def _encode_as_mlserver(
-    response: Response, request_id: str, options: OutputOptions, spec: ModelSpec, patient: bool
+    response: Response, request_id: str, options: OutputOptions, spec: ModelSpec, may_block: bool
 ) -> tuple[bytes, int | None]:
     """Write a response whose outputs have parameters, and null for a float that is not finite."""
     if mlserver_terms.JSON_BODY in (response.parameters or {}):
@@ -63,27 +63,26 @@ def _encode_as_mlserver(
     parameters, fields = mlserver.response_fields(response, spec)
     described = []
     binary: list[Buffer] = []
-    for made in response.outputs or ():
-        name, tensor, about, data = made.name, made, fields[made.name], b""
+    for result in response.outputs or ():
+        name, tensor, details, data = result.name, result, fields[result.name], b""
         if name in options.classes:
-            tensor = classify(made, options.classes[name], spec)
-            about = {"shape": tensor.shape, "parameters": {}}
+            tensor = classify(result, options.classes[name], spec)
+            details = {"shape": tensor.shape, "parameters": {}}
         if name in options.shared:
             options.shared[name].write(tensor)
         elif options.binary.get(name, options.all_binary):
-            about["parameters"]["binary_data_size"] = len(tensor.data)
+            details["parameters"]["binary_data_size"] = len(tensor.data)
             binary.append(tensor.data)
-        elif len(tensor.data) > _MUCH_DATA and not patient:
-            raise SlowError
+        elif len(tensor.data) > _MAX_INLINE_DATA and not may_block:
+            raise TooCostlyError
         else:
             data = b',"data":%b' % json_data.encode(tensor, as_mlserver=True)
-        head = orjson.dumps({"name": name, "datatype": tensor.datatype, **about})
+        head = orjson.dumps({"name": name, "datatype": tensor.datatype, **details})
         described.append(b"%b%b}" % (head[:-1], data))
     version = mlserver_terms.responder(response, spec)
     top = {"model_name": spec.name, "model_version": version, "id": request_id}
-    start = json.dumps(
-        {k: v for k, v in top.items() if v} | {"parameters": parameters}, separators=(",", ":")
-    )
+    top = {k: v for k, v in top.items() if v}
+    start = json.dumps({**top, "parameters": parameters}, separators=(",", ":"))
     text = b'%b,"outputs":[%b]}' % (start[:-1].encode(), b",".join(described))
     return (b"".join([text, *binary]), len(text)) if binary else (text, None)
 

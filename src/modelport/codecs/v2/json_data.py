@@ -50,11 +50,12 @@ def packer(datatype: str, shape: Shape) -> Callable[..., bytes]:
 
 def _decode_lazy(datatype: str, shape: Shape, data: Any) -> Buffer | None:
     """Copy numbers from simdjson straight into a buffer. None if anything is wrong with them."""
-    kind = _KINDS[datatype]
-    if kind not in "iuf":
+    dtype_kind = _KINDS[datatype]
+    if dtype_kind not in "iuf":
         return None
+    of_type = "d" if dtype_kind == "f" else dtype_kind
     try:
-        wide = np.frombuffer(data.as_buffer(of_type="d" if kind == "f" else kind), f"<{kind}8")
+        wide = np.frombuffer(data.as_buffer(of_type=of_type), f"<{dtype_kind}8")
     except (TypeError, ValueError):
         return None
     narrow = _narrow(wide, datatype) if len(wide) == math.prod(shape) else None
@@ -75,15 +76,15 @@ def decode(name: str, datatype: str, shape: Shape, data: Any) -> Buffer:
             f"input `{name}` has {len(values)} elements; "
             f"expected {math.prod(shape)} for shape {list(shape)}"
         )
-    kind = _KINDS[datatype]
-    allowed = {int, float} if kind == "f" else {_ELEMENT[kind]}
+    dtype_kind = _KINDS[datatype]
+    allowed = {int, float} if dtype_kind == "f" else {_ELEMENT[dtype_kind]}
     if not set(map(type, values)) <= allowed:
         at = next(i for i, value in enumerate(values) if type(value) not in allowed)
         raise ServingError(
             f"input `{name}` has {show(values[at])} at element {at}; "
-            f"expected {_EXPECTED[kind]} for {datatype}"
+            f"expected {_EXPECTED[dtype_kind]} for {datatype}"
         )
-    if kind == "O":
+    if dtype_kind == "O":
         try:
             return pack_strings(value.encode() for value in values)
         except UnicodeEncodeError:
@@ -103,13 +104,13 @@ def flatten(data: list[Any]) -> list[Any]:
 
 
 def _pack_numbers(values: list[Any], datatype: str) -> Array | None:
-    kind = _KINDS[datatype]
-    if kind == "b" or not values:
+    dtype_kind = _KINDS[datatype]
+    if dtype_kind == "b" or not values:
         return np.array(values, bool)
-    if kind == "u" and min(values) < 0:
+    if dtype_kind == "u" and min(values) < 0:
         return None
     try:
-        return _narrow(np.array(values, f"<{kind}8"), datatype)
+        return _narrow(np.array(values, f"<{dtype_kind}8"), datatype)
     except OverflowError:
         return None
 

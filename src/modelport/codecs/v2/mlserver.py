@@ -25,10 +25,10 @@ def finish_request(request: Request, spec: ModelSpec, inputs: Json, outputs: Jso
         request.outputs = ()  # the model decides what it returns
         return
     for name, fields in outputs.items():
-        kind = fields["parameters"].get("content_type")
-        if kind and kind not in ("np", "str"):
+        content_type = fields["parameters"].get("content_type")
+        if content_type and content_type not in ("np", "str"):
             raise ServingError(
-                f"output `{clip(name)}` asks for the content type `{clip(kind)}`; "
+                f"output `{clip(name)}` asks for the content type `{clip(content_type)}`; "
                 "expected `np` or `str`"
             )
 
@@ -45,25 +45,27 @@ def add_headers(request: Request, headers: Mapping[bytes, bytes]) -> None:
 
 def response_fields(response: Response, spec: ModelSpec) -> tuple[Parameters, dict[str, Json]]:
     """Return a response's parameters, and each output's `parameters` and `shape` by its name."""
-    given, tensors = response.parameters or {}, response.outputs or []
-    own = {name: value for name, value in given.items() if not name.startswith(":")}
+    parameters, tensors = response.parameters or {}, response.outputs or []
+    public = {name: value for name, value in parameters.items() if not name.startswith(":")}
     fields: dict[str, Json] = {t.name: {"shape": t.shape, "parameters": {}} for t in tensors}
     if spec.traits.mlserver_class is not None:
-        return own, fields | json.loads(str(given.get(mlserver_terms.DETAILS, "{}")))
-    kinds = _output_types(mlserver_terms.config_parameter(spec, mlserver_terms.DECLARED) or "{}")
-    for name, about in fields.items():
-        about["parameters"] = {"content_type": kinds.get(name) or "np"}
+        return public, fields | json.loads(str(parameters.get(mlserver_terms.DETAILS, "{}")))
+    content_types = _output_types(_declared(spec))
+    for name, details in fields.items():
+        details["parameters"] = {"content_type": content_types.get(name) or "np"}
     if list(fields) == ["output-1"]:  # of MLflow's runtime, which encodes the response as a whole
-        own["content_type"] = "np"
-    return own, fields
+        public["content_type"] = "np"
+    return public, fields
 
 
 def metadata(spec: ModelSpec) -> Json:
     """Return the fields that the model or its settings declare."""
-    declared = spec.traits.mlserver_class or json.loads(
-        mlserver_terms.config_parameter(spec, mlserver_terms.DECLARED) or "{}"
-    )
+    declared = spec.traits.mlserver_class or json.loads(_declared(spec))
     return {name: value for name, value in declared.items() if value}
+
+
+def _declared(spec: ModelSpec) -> str:
+    return mlserver_terms.config_parameter(spec, mlserver_terms.DECLARED) or "{}"
 
 
 @lru_cache(maxsize=256)

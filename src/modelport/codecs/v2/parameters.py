@@ -19,7 +19,7 @@ RESERVED: dict[str, tuple[type, ...]] = {
 
 
 class Window(Protocol):
-    """A part of a caller's shared memory. Both methods raise ServingError."""
+    """A part of a client's shared memory. Both methods raise ServingError."""
 
     def read(self) -> bytes: ...
 
@@ -41,14 +41,14 @@ class OutputOptions:
         self.shared: dict[str, Window] = {}
         self.typed = False  # over gRPC: in `contents`, and not raw
 
-    def read(self, name: str, given: dict[str, Any], locate: Locate) -> None:
+    def read(self, name: str, parameters: dict[str, Any], locate: Locate) -> None:
         """Read the parameters of one output."""
         what = f"output `{clip(name)}`"
-        if (binary := typed(given, "binary_data", bool, what)) is not None:
+        if (binary := typed(parameters, "binary_data", bool, what)) is not None:
             self.binary[name] = binary
-        if classes := typed(given, "classification", int, what):
+        if classes := typed(parameters, "classification", int, what):
             self.classes[name] = classes
-        if window := shared_window(given, what, locate):
+        if window := shared_window(parameters, what, locate):
             if classes:
                 raise ServingError(f"{what} cannot have both shared memory and `classification`")
             self.shared[name] = window
@@ -57,7 +57,7 @@ class OutputOptions:
 DEFAULT_OUTPUT_OPTIONS = OutputOptions()
 
 
-class SlowError(Exception):
+class TooCostlyError(Exception):
     """The error for a body that is too costly to decode or encode on the event loop.
 
     Only the parsed envelope shows the cost, so the choice cannot be made before the codec starts.
@@ -70,8 +70,8 @@ def nowhere(region: str, offset: int, size: int) -> Window:
     raise ServingError("shared memory cannot be used beside so much other data")
 
 
-def check_parameters(given: dict[str, Any]) -> Parameters:
-    for name, value in given.items():
+def check_parameters(parameters: dict[str, Any]) -> Parameters:
+    for name, value in parameters.items():
         allowed = RESERVED.get(name, (str, int, float, bool))
         if type(value) not in allowed:
             expected = " or ".join(cls.__name__ for cls in allowed)
@@ -83,10 +83,10 @@ def check_parameters(given: dict[str, Any]) -> Parameters:
                 f"parameter `{clip(name)}` has a reserved name; "
                 "expected no `triton_` or `:` in front"
             )
-    return given
+    return parameters
 
 
-def check_input(name: str, datatype: str, shape: Shape, most_elements: int) -> None:
+def check_input(name: str, datatype: str, shape: Shape, max_elements: int) -> None:
     """Check an input's datatype and shape, before anything is sized by them."""
     if datatype not in DTYPES:
         raise ServingError(
@@ -98,14 +98,14 @@ def check_input(name: str, datatype: str, shape: Shape, most_elements: int) -> N
             f"input `{clip(name)}` has shape {clip(list(shape))}; expected at most {MAX_RANK} "
             "sizes, none negative, that match its data"
         )
-    check_elements(name, shape, most_elements)
+    check_elements(name, shape, max_elements)
 
 
 def shared_input(
-    name: str, datatype: str, shape: Shape, given: dict[str, Any], locate: Locate
+    name: str, datatype: str, shape: Shape, parameters: dict[str, Any], locate: Locate
 ) -> Tensor | None:
     """Return a copy of the input, if its parameters say that it is in shared memory."""
-    window = shared_window(given, f"input `{clip(name)}`", locate)
+    window = shared_window(parameters, f"input `{clip(name)}`", locate)
     if window is None:
         return None
     tensor = Tensor(name, datatype, shape, window.read())
@@ -113,25 +113,25 @@ def shared_input(
     return tensor
 
 
-def shared_window(given: dict[str, Any], what: str, locate: Locate) -> Window | None:
-    region = given.get("shared_memory_region")
+def shared_window(parameters: dict[str, Any], what: str, locate: Locate) -> Window | None:
+    region = parameters.get("shared_memory_region")
     if region is None:
         return None
-    size = typed(given, "shared_memory_byte_size", int, what)
+    size = typed(parameters, "shared_memory_byte_size", int, what)
     if not isinstance(region, str) or size is None:
         raise ServingError(
             f"{what} needs a name as `shared_memory_region`, and `shared_memory_byte_size`"
         )
-    offset = typed(given, "shared_memory_offset", int, what) or 0
+    offset = typed(parameters, "shared_memory_offset", int, what) or 0
     try:
         return locate(region, offset, size)
     except ServingError as error:
         raise ServingError(f"{what}: {error.message}", error.code) from None
 
 
-def typed(given: dict[str, Any], key: str, kind: type[int], what: str) -> Any:
-    value: Any = given.get(key)
-    if value is not None and (type(value) is not kind or value < 0):
-        expected = "true or false" if kind is bool else "an integer of 0 or more"
+def typed(parameters: dict[str, Any], key: str, value_type: type[int], what: str) -> Any:
+    value: Any = parameters.get(key)
+    if value is not None and (type(value) is not value_type or value < 0):
+        expected = "true or false" if value_type is bool else "an integer of 0 or more"
         raise ServingError(f"{what} has `{key}` {json_data.show(value)}; expected {expected}")
     return value

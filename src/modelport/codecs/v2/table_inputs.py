@@ -14,7 +14,7 @@ from modelport.core.tensor import DTYPES, Shape, Tensor, pack_strings, unpack_st
 _FLOATS = ("FP16", "FP32", "FP64", "BF16")
 
 
-def whole_shape(shape: Shape, data: Any) -> Shape:
+def resolve_shape(shape: Shape, data: Any) -> Shape:
     """Return the shape with its one size of -1 taken from the data, as under MLServer."""
     values = _as_list(data) if shape.count(-1) == 1 else None
     if values is None:
@@ -54,14 +54,13 @@ def decode(name: str, datatype: str, shape: Shape, data: Any) -> Tensor:
 
 def add_content_type(request: Request, name: str, parameters: dict[str, Any]) -> None:
     """Copy the `content_type` of the input `name` to the request's parameters."""
-    kind = parameters.get("content_type")
-    if kind is not None and not isinstance(kind, str):
-        raise ServingError(
-            f"input `{clip(name)}` has `content_type` {json_data.show(kind)}; expected a string"
-        )
-    if kind:
+    content_type = parameters.get("content_type")
+    if content_type is not None and not isinstance(content_type, str):
+        shown = json_data.show(content_type)
+        raise ServingError(f"input `{clip(name)}` has `content_type` {shown}; expected a string")
+    if content_type:
         request.parameters = request.parameters or {}
-        request.parameters[table_requests.CONTENT_TYPE + name] = kind
+        request.parameters[table_requests.CONTENT_TYPE + name] = content_type
 
 
 def _as_list(data: Any) -> list[Any] | None:

@@ -1,4 +1,4 @@
-"""What every dialect does to a request on its way to a model, and to a large answer."""
+"""What every dialect does to a request on its way to a model, and to a large response."""
 
 import asyncio
 import copy
@@ -25,7 +25,7 @@ T = TypeVar("T")
 
 _FLAG = "--http-max-input-size"
 _MUCH_TEXT = 128 << 10  # bytes that take some 10 ms to read or write, a value at a time
-_LITTLE_TEXT, _MOST_TEXT_IN_A_PASS = _MUCH_TEXT // 16, 4 * _MUCH_TEXT
+_LITTLE_TEXT, _MAX_TEXT_IN_A_PASS = _MUCH_TEXT // 16, 4 * _MUCH_TEXT
 _MUCH_TO_COPY = 16 << 20
 _MUCH_TO_SCREEN = 4 << 20
 
@@ -74,11 +74,11 @@ class BodyReader:
         encoding = exchange.head.headers.get(b"content-encoding")
         if encoding is None:
             return exchange.body
-        given = exchange.body, encoding, self.max_body, _FLAG
-        if (body := compression.decompress_small(*given)) is not None:
+        arguments = exchange.body, encoding, self.max_body, _FLAG
+        if (body := compression.decompress_small(*arguments)) is not None:
             exchange.hold(len(body))
             return body
-        exchange.body = self.codec_pool.result(model, compression.decompress, *given)
+        exchange.body = self.codec_pool.result(model, compression.decompress, *arguments)
         exchange.hold(len(exchange.body))
         exchange.head = head = copy.copy(exchange.head)
         head.headers = {k: v for k, v in head.headers.items() if k != b"content-encoding"}
@@ -95,26 +95,26 @@ class BodyReader:
 
     def screen(self, exchange: Exchange, body: bytes, model: str, is_json: bool = False) -> None:
         """Check the limits on a body that is passed on as it is, for a worker to read."""
-        kind = exchange.head.headers.get(b"content-type", b"")
-        if is_json or b"json" in kind:
+        content_type = exchange.head.headers.get(b"content-type", b"")
+        if is_json or b"json" in content_type:
             effort = len(body) * _MUCH_TEXT / _MUCH_TO_SCREEN
             self.read(model, effort, body_limits.check_depth, body, self.limits.json_depth)
-        elif b"=" in kind:
-            body_limits.check_parts(body, kind.decode("latin-1"), self.limits.form_parts)
+        elif b"=" in content_type:
+            body_limits.check_parts(body, content_type.decode("latin-1"), self.limits.form_parts)
 
-    def convert(self, body: bytes, kind: media_types.MediaType, spec: ModelSpec) -> Request:
-        is_json = kind.name == media_types.JSON and not kind.charset
+    def convert(self, body: bytes, media_type: media_types.MediaType, spec: ModelSpec) -> Request:
+        is_json = media_type.name == media_types.JSON and not media_type.charset
         if is_json and (quick := json_rows.read(body, spec)):
             return quick
-        effort = conversions.effort(body, kind, spec)
-        given = body, kind, spec, self.limits, self.max_body
-        return self.read(spec.name, effort, conversions.to_request, *given)
+        effort = conversions.effort(body, media_type, spec)
+        arguments = body, media_type, spec, self.limits, self.max_body
+        return self.read(spec.name, effort, conversions.to_request, *arguments)
 
     def convert_plain(
-        self, body: bytes, kind: media_types.MediaType, spec: ModelSpec, target: bytes = b""
+        self, body: bytes, media_type: media_types.MediaType, spec: ModelSpec, target: bytes = b""
     ) -> Request:
         """Convert a plain route's body. In the `target`, `?outputs=A,B` chooses the outputs."""
-        request = self.convert(body, kind, spec)
+        request = self.convert(body, media_type, spec)
         if b"outputs=" in target:
             lists = parse_qs(target.partition(b"?")[2].decode(errors="replace")).get("outputs", [])
             names = [name.strip() for each in lists for name in each.split(",")]
@@ -124,7 +124,7 @@ class BodyReader:
         return request
 
     def read(self, model: str, effort: float, function: Callable[..., T], *arguments: object) -> T:
-        """Call `function`, here or in the pool. `effort` is in bytes of text read value by value."""
+        """Call `function`, here or in the pool. `effort` is in bytes read value by value."""
         if effort <= _LITTLE_TEXT or (
             effort <= _MUCH_TEXT
             and not self.codec_pool.has_result
@@ -138,7 +138,7 @@ class BodyReader:
         if not self._efforts:
             asyncio.get_running_loop().call_soon(self._efforts.clear)
         self._efforts[model] = self._efforts.get(model, 0.0) + effort
-        return self._efforts[model] <= _MOST_TEXT_IN_A_PASS
+        return self._efforts[model] <= _MAX_TEXT_IN_A_PASS
 
     def write(
         self,
@@ -154,10 +154,10 @@ class BodyReader:
 
         `is_copy` says that the tensors go out as they are, and not as text.
         """
-        most = _MUCH_TO_COPY if is_copy else _MUCH_TEXT // 4
+        max_inline = _MUCH_TO_COPY if is_copy else _MUCH_TEXT // 4
         if response.error is not None:
             exchange.send_error(response.error)
-        elif sum([len(tensor.data) for tensor in response.outputs or ()]) <= most:
+        elif sum([len(tensor.data) for tensor in response.outputs or ()]) <= max_inline:
             _finish(exchange, spec, respond, partial(function, *arguments))
         else:
             done = partial(_finish_later, exchange, spec, respond)
@@ -169,10 +169,10 @@ class BodyReader:
 
 
 def _finish(
-    exchange: Exchange, spec: ModelSpec, respond: Callable[[T], None], made: Callable[[], T]
+    exchange: Exchange, spec: ModelSpec, respond: Callable[[T], None], make_body: Callable[[], T]
 ) -> None:
     try:
-        respond(made())
+        respond(make_body())
     except Exception as error:
         fail(exchange, error.about(spec.name) if isinstance(error, ServingError) else error)
 

@@ -47,30 +47,30 @@ class Invoker:
         """Submit the request, or raise ServingError."""
         spec, headers = model.spec, exchange.head.headers
         if spec.payload:
-            self._hand_over(exchange, model)
+            self._submit_payload(exchange, model)
         elif spec.streams:
             self._v2.generate_stream(exchange, model)
         else:
-            kind = media_types.parse(headers.get(b"content-type", b"").decode("latin-1"))
+            content_type = media_types.parse(headers.get(b"content-type", b"").decode("latin-1"))
             body = self._body_reader.body(exchange, spec.name)
-            if kind.name == _BINARY_TYPE:
-                self._v2.infer(exchange, model, body, _json_size(kind), _BINARY)
-            elif _is_v2(body, kind, spec):
+            if content_type.name == _BINARY_TYPE:
+                self._v2.infer(exchange, model, body, _json_size(content_type), _BINARY)
+            elif _is_v2(body, content_type, spec):
                 self._v2.infer(exchange, model, body, None, _BINARY)
             else:
-                self._convert(exchange, model, body, kind)
+                self._convert(exchange, model, body, content_type)
 
-    def _hand_over(self, exchange: Exchange, model: Servable) -> None:
+    def _submit_payload(self, exchange: Exchange, model: Servable) -> None:
         body = self._body_reader.body(exchange, model.spec.name)
         self._body_reader.screen(exchange, body, model.spec.name)
         headers = payloads.parameters(exchange.head, _NOT_FOR_MODELS, ((payload.STREAM, True),))
-        payloads.hand_over(exchange, model, Request(payload.wrap(body), "", headers))
+        payloads.submit(exchange, model, Request(payload.wrap(body), "", headers))
 
     def _convert(
-        self, exchange: Exchange, model: Servable, body: bytes, kind: media_types.MediaType
+        self, exchange: Exchange, model: Servable, body: bytes, content_type: media_types.MediaType
     ) -> None:
         spec = model.spec
-        request = self._body_reader.convert_plain(body, kind, spec, exchange.head.target)
+        request = self._body_reader.convert_plain(body, content_type, spec, exchange.head.target)
         if request.inputs and request.inputs[0].name == table_requests.BODY:
             request.parameters = {**(request.parameters or {}), table_requests.ROUTE: self.route}
         try:
@@ -101,9 +101,8 @@ class Invoker:
         respond = partial(exchange.respond, 200, headers=header_lines({"Content-Type": media_type}))
         is_copy = media_type == media_types.NPY and all(t.datatype != "BYTES" for t in outputs)
         arguments = outputs, media_type, form
-        self._body_reader.write(
-            exchange, response, spec, respond, _write, *arguments, is_copy=is_copy
-        )
+        write = self._body_reader.write
+        write(exchange, response, spec, respond, _write, *arguments, is_copy=is_copy)
 
 
 def _write(outputs: list[Tensor], media_type: str, form: object) -> bytes:
@@ -115,18 +114,17 @@ def _write(outputs: list[Tensor], media_type: str, form: object) -> bytes:
     return body.encode() if isinstance(body, str) else body
 
 
-def _json_size(kind: media_types.MediaType) -> int:
-    if match := _JSON_SIZE.search(kind.clean):
+def _json_size(content_type: media_types.MediaType) -> int:
+    if match := _JSON_SIZE.search(content_type.clean):
         return int(match[1])
-    raise ServingError(
-        f"Content-Type is `{clip(kind.clean, 120)}`; expected `json-header-size=` and a number"
-    )
+    shown = clip(content_type.clean, 120)
+    raise ServingError(f"Content-Type is `{shown}`; expected `json-header-size=` and a number")
 
 
-def _is_v2(body: bytes, kind: media_types.MediaType, spec: ModelSpec) -> bool:
+def _is_v2(body: bytes, content_type: media_types.MediaType, spec: ModelSpec) -> bool:
     """Whether a body is a v2 request. Triton ignores its type, and its clients rely on that."""
     if body.startswith(b"[") or not text.start(body).startswith("{"):
         return False
     if spec.traits.table is not None:  # whose columns may have any names
         return b'"datatype"' in body and b'"shape"' in body and b'"inputs"' in body
-    return b'"datatype"' in body or not (spec.bare or kind.name == media_types.JSON)
+    return b'"datatype"' in body or not (spec.bare or content_type.name == media_types.JSON)

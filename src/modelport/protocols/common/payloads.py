@@ -1,4 +1,4 @@
-"""Hand an HTTP request to a model that takes a body with headers, and write its answer."""
+"""Hand an HTTP request to a model that takes a body with headers, and write its response."""
 
 import uuid
 from collections.abc import Sequence
@@ -30,35 +30,35 @@ def parameters(head: RequestHead, hidden: Sequence[bytes], added: Pairs) -> Para
 def join_sequence(request: Request, spec: ModelSpec) -> None:
     """Put a request in the sequence that its headers name, or in a new one."""
     names = spec.traits.sequence_headers
-    given = dict(request.parameters or {})
-    sent = {name.lower(): value for name, value in given.items()}
+    fields = dict(request.parameters or {})
+    sent = {name.lower(): value for name, value in fields.items()}
     id, start, end = (sent.get(name.lower(), "") for name in names)
     if not id:
-        id, given[names[1]] = f"ts-seq-{uuid.uuid4()}", "true"
-    given[names[0]] = given["sequence_id"] = id
-    given["sequence_start"] = bool(start)
-    given["sequence_end"] = str(end).lower() == "true"
-    request.parameters = given
+        id, fields[names[1]] = f"ts-seq-{uuid.uuid4()}", "true"
+    fields[names[0]] = fields["sequence_id"] = id
+    fields["sequence_start"] = bool(start)
+    fields["sequence_end"] = str(end).lower() == "true"
+    request.parameters = fields
 
 
-def hand_over(exchange: Exchange, model: Servable, request: Request, kind: bytes = b"") -> None:
+def submit(exchange: Exchange, model: Servable, request: Request, type_line: bytes = b"") -> None:
     """Submit a request. `type_line` is the Content-Type line of a response that names none."""
     if model.spec.traits.sequence_headers:
         join_sequence(request, model.spec)
-    answer = _Answer(exchange, kind)
-    answer.job = send(exchange, model, request, answer.deliver)
+    writer = _ResponseWriter(exchange, type_line)
+    writer.job = send(exchange, model, request, writer.deliver)
 
 
-class _Answer:
+class _ResponseWriter:
     """The writer of a handler's response. If that is streamed, its first piece has the headers."""
 
-    __slots__ = ("_begun", "_exchange", "_kind", "job")
+    __slots__ = ("_begun", "_exchange", "_type_line", "job")
 
     job: JobHandle
 
-    def __init__(self, exchange: Exchange, kind: bytes) -> None:
+    def __init__(self, exchange: Exchange, type_line: bytes) -> None:
         self._exchange = exchange
-        self._kind = kind
+        self._type_line = type_line
         self._begun = False
 
     def deliver(self, response: Response) -> None:
@@ -68,11 +68,11 @@ class _Answer:
             return
         body = bytes(payload.unwrap(response.outputs)) if response.outputs else b""
         if not self._begun:
-            status, lines = 200, self._kind
+            status, lines = 200, self._type_line
             if headers := response.parameters:
                 status, lines = int(headers.get(payload.STATUS, 200)), header_lines(headers)
-                if self._kind and not any(name.lower() == "content-type" for name in headers):
-                    lines += self._kind
+                if self._type_line and not any(name.lower() == "content-type" for name in headers):
+                    lines += self._type_line
             if status in (204, 304):
                 self.job.cancel()  # unless it has ended
                 exchange.respond(status, b"", lines)

@@ -40,7 +40,7 @@ class Predictor:
         model: Servable,
         added: Pairs,
         fields: list[FormPart] | None = None,
-        kind: bytes = b"",
+        type_line: bytes = b"",
     ) -> None:
         """Submit the request. A handler also gets the `added` headers and the `fields`."""
         spec = model.spec
@@ -48,7 +48,7 @@ class Predictor:
             request = self.request(exchange, spec.name, added)
             for part in fields or ():
                 request.inputs[-1:-1] = payload.wrap(part.data, payload.RAW + part.name)
-            payloads.hand_over(exchange, model, request, kind)
+            payloads.submit(exchange, model, request, type_line)
         elif EXPLAIN[-1] in added:
             raise cannot_explain(spec.name)
         else:
@@ -72,17 +72,17 @@ def cannot_explain(name: str) -> ServingError:
 
 def main_part(parts: list[FormPart]) -> FormPart:
     """Return the part of a form that goes to a model that takes one body."""
-    usual = [part for part in parts if part.name in ("data", payload.BODY)]
-    if len(usual or parts) != 1:
+    named = [part for part in parts if part.name in ("data", payload.BODY)]
+    if len(named or parts) != 1:
         names = clip(listing(part.name for part in parts), 200)
         raise ServingError(f"the request has the parts {names}; expected just one, or `data`")
-    return (usual or parts)[0]
+    return (named or parts)[0]
 
 
-def sniff(kind: str, body: bytes) -> str:
+def sniff(content_type: str, body: bytes) -> str:
     """Guess a body's media type, since TorchServe's clients seldom name it."""
-    if kind.partition(";")[0].strip().lower() not in _UNTYPED:
-        return kind
+    if content_type.partition(";")[0].strip().lower() not in _UNTYPED:
+        return content_type
     if body.startswith(b"\x93NUMPY"):
         return media_types.NPY
     if body.startswith(b"PAR1") and body.endswith(b"PAR1"):
@@ -90,18 +90,18 @@ def sniff(kind: str, body: bytes) -> str:
     return media_types.JSON if text.start(body)[:1] in ("[", "{", "") else media_types.CSV
 
 
-def _unwrap_form(exchange: ExchangeWithId, most_parts: int) -> None:
-    kind = exchange.head.headers.get(b"content-type", b"").decode("latin-1")
-    if kind != media_types.JSON:
-        body_limits.check_parts(exchange.body, kind, most_parts)
-        if parts := multipart.read(exchange.body, kind):
-            _, kind, exchange.body = main_part(parts)
+def _unwrap_form(exchange: ExchangeWithId, max_parts: int) -> None:
+    content_type = exchange.head.headers.get(b"content-type", b"").decode("latin-1")
+    if content_type != media_types.JSON:
+        body_limits.check_parts(exchange.body, content_type, max_parts)
+        if parts := multipart.read(exchange.body, content_type):
+            _, content_type, exchange.body = main_part(parts)
         if b"content-encoding" not in exchange.head.headers:
-            exchange.head = _typed(exchange.head, sniff(kind, exchange.body))
+            exchange.head = _typed(exchange.head, sniff(content_type, exchange.body))
 
 
 @lru_cache(maxsize=256)
-def _typed(head: RequestHead, kind: str) -> RequestHead:
+def _typed(head: RequestHead, content_type: str) -> RequestHead:
     typed = copy.copy(head)
-    typed.headers, typed.names = {**head.headers, b"content-type": kind.encode()}, ()
+    typed.headers, typed.names = {**head.headers, b"content-type": content_type.encode()}, ()
     return typed

@@ -22,7 +22,7 @@ _PAGE = 100
 _DELETE_PATIENCE = 350.0  # the platform gives up after 360 s
 
 
-class MemoryWatch(ExchangeWrapper):
+class OutOfMemoryExchange(ExchangeWrapper):
     """An exchange whose response is a 507 if the model ran out of memory.
 
     The platform then unloads another model, and sends the request again.
@@ -69,8 +69,8 @@ class MultiModel:
         routes.add("POST", "/models/{name}/invoke", self._invoke, Area.INFERENCE)
 
     async def _load(self, exchange: Exchange) -> None:
-        given = self._body_reader.json(exchange)
-        name, url = (_text(given, key) for key in ("model_name", "url"))
+        fields = self._body_reader.json(exchange)
+        name, url = (_text(fields, key) for key in ("model_name", "url"))
         if "/" in name:
             raise ServingError(f"`model_name` is `{clip(name)}`; expected a name without `/`")
         if self._context.engine.stopping:
@@ -84,7 +84,7 @@ class MultiModel:
                 error.status = 507 if error.reason is Reason.OUT_OF_MEMORY else 400
             raise
         self._urls[name] = url
-        self._targets.note(exchange, name)
+        self._targets.remember(exchange, name)
         respond_json(exchange, self._entry(name))
 
     def _list(self, exchange: Exchange) -> None:
@@ -119,7 +119,7 @@ class MultiModel:
     def _invoke(self, exchange: Exchange, name: str) -> None:
         """Invoke `name`. The X-Amzn-SageMaker-Target-Model header only goes on to the model."""
         self._entry(name)
-        self._invoker.invoke(MemoryWatch(exchange), self._context.engine.model(name, None))
+        self._invoker.invoke(OutOfMemoryExchange(exchange), self._context.engine.model(name, None))
 
     def _entry(self, name: str) -> dict[str, str]:
         if name not in self._urls:
@@ -139,8 +139,8 @@ class MultiModel:
         return path
 
 
-def _text(given: object, key: str) -> str:
-    value = given.get(key) if isinstance(given, dict) else None
+def _text(fields: object, key: str) -> str:
+    value = fields.get(key) if isinstance(fields, dict) else None
     if not isinstance(value, str) or not value or not value.isprintable() or len(value) > 4096:
         raise ServingError(f"the body needs a `{key}`, as one line of text")
     return value

@@ -13,7 +13,7 @@ from modelport.transport.auth.policy import Area
 from modelport.transport.exchange import Exchange, respond_json
 from modelport.transport.http.router import Router
 
-_MOST_MB_AT_ONCE = 100  # the platform refuses a transform job that asks for more
+_MAX_MB_AT_ONCE = 100  # the platform rejects a transform job that asks for more
 
 
 def add_routes(
@@ -36,22 +36,22 @@ def add_routes(
         invoker.invoke(exchange, targets.for_invocations(exchange))
 
     def execution_parameters(exchange: Exchange) -> None:
-        workers, whole_requests, own = 1, False, None
+        workers, single_record, declared = 1, False, None
         try:
             model = context.engine.model(targets.for_invocations(exchange).spec.name, None)
             workers = min(scheduler.size for scheduler in model.schedulers)
-            own = model.spec.traits.execution_parameters
-            whole_requests = not model.spec.bare  # two v2 requests do not make one
+            declared = model.spec.traits.execution_parameters
+            single_record = not model.spec.bare  # two v2 requests do not make one
         except ServingError:
             pass  # there is no one model to ask
         payload = endpoint.max_payload_mb
-        most = max(1, _MOST_MB_AT_ONCE // payload) if payload else workers
+        max_concurrent = max(1, _MAX_MB_AT_ONCE // payload) if payload else workers
         parameters = {
-            "MaxConcurrentTransforms": min(workers, most),
-            "BatchStrategy": "SINGLE_RECORD" if whole_requests else "MULTI_RECORD",
+            "MaxConcurrentTransforms": min(workers, max_concurrent),
+            "BatchStrategy": "SINGLE_RECORD" if single_record else "MULTI_RECORD",
             "MaxPayloadInMB": payload,
         }
-        respond_json(exchange, parameters if own is None else own)
+        respond_json(exchange, parameters if declared is None else declared)
 
     for method in ("GET", "POST"):  # the contract has both
         routes.add(method, "/ping", ping, Area.HEALTH)

@@ -15,10 +15,11 @@ from modelport.transport.auth.policy import Area
 from modelport.transport.exchange import JSON, TIMEOUT, Exchange, ExchangeWrapper, RequestHead
 from modelport.transport.http.router import Router
 
-_OWN = b"x-amzn-sagemaker-"
+_PREFIX = b"x-amzn-sagemaker-"
+_COMPONENT = _PREFIX + b"inference-component"
 _VARIANT = b"x-Amzn-Invoked-Production-Variant: AllTraffic\r\n"
-_MOST_GATHERED = 256 << 20
-_MOST_MESSAGE = 2048  # by botocore's model of the API
+_MAX_GATHERED = 256 << 20
+_MAX_MESSAGE = 2048  # by botocore's model of the API
 
 
 class RuntimeApi:
@@ -31,39 +32,38 @@ class RuntimeApi:
 
     def add_routes(self, routes: Router) -> None:
         path = "/endpoints/{name}/invocations"
-        routes.add("POST", path, self._whole, Area.INFERENCE, in_frontends=True)
+        routes.add("POST", path, self._buffered, Area.INFERENCE, in_frontends=True)
         routes.add("POST", f"{path}-response-stream", self._stream, Area.INFERENCE)
 
-    def _whole(self, exchange: Exchange, name: str) -> None:
-        self._invoke(exchange, name, _Whole)
+    def _buffered(self, exchange: Exchange, name: str) -> None:
+        self._invoke(exchange, name, _Buffered)
 
     def _stream(self, exchange: Exchange, name: str) -> None:
         self._invoke(exchange, name, _Streamed)
 
-    def _invoke(self, exchange: Exchange, name: str, kind: type["_Whole"]) -> None:
+    def _invoke(self, exchange: Exchange, name: str, wrapper: type["_Buffered"]) -> None:
         try:
             model = self._find(exchange, name)
         except ServingError as error:
             if error.code == Code.NOT_FOUND:
                 message = f"Endpoint {clip(name)} not found: {error.message}"
-                _refuse(exchange, 400, "ValidationError", {"Message": message})
+                _send_error(exchange, 400, "ValidationError", {"Message": message})
             else:
-                kind(exchange).send_error(error)
+                wrapper(exchange).send_error(error)
             return
-        relay = kind(exchange)
+        wrapped = wrapper(exchange)
         try:
-            self._invoker.invoke(relay, model)
+            self._invoker.invoke(wrapped, model)
         except ServingError as error:
-            relay.send_error(error)
+            wrapped.send_error(error)
 
     def _find(self, exchange: Exchange, name: str) -> Servable:
-        component = exchange.head.headers.get(_OWN + b"inference-component", b"").decode("latin-1")
-        return self._targets.by_header(exchange) or self._models.model(
-            component if self._models.knows(component) else name, None
-        )
+        component = exchange.head.headers.get(_COMPONENT, b"").decode("latin-1")
+        name = component if self._models.knows(component) else name
+        return self._targets.by_header(exchange) or self._models.model(name, None)
 
 
-class _Whole(ExchangeWrapper):
+class _Buffered(ExchangeWrapper):
     """An exchange that passes only the headers that AWS does, in either direction.
 
     A streamed response is gathered, so that a late failure is still a ModelError.
@@ -72,7 +72,7 @@ class _Whole(ExchangeWrapper):
     def __init__(self, outer: Exchange) -> None:
         super().__init__(outer)
         sent = outer.head.as_sent()
-        if accept := outer.head.headers.get(_OWN + b"accept"):
+        if accept := outer.head.headers.get(_PREFIX + b"accept"):
             sent = {k: v for k, v in sent.items() if k.lower() != b"accept"} | {b"Accept": accept}
         sent = {k: v for k, v in sent.items() if _is_passed(k.lower(), b"accept", TIMEOUT)}
         target = b"/invocations" + b"".join(outer.head.target.partition(b"?")[1:])
@@ -94,13 +94,13 @@ class _Whole(ExchangeWrapper):
     def write(self, chunk: bytes, taken: Callable[[], None]) -> None:
         assert self._gathered
         self._size += len(chunk)
-        if self._size <= _MOST_GATHERED:
+        if self._size <= _MAX_GATHERED:
             self._gathered[2].append(chunk)
             taken()
             return
         if (cancel := self.on_disconnect) is not None:
             cancel()
-        message = f"the response has over {_MOST_GATHERED} bytes; ask for it as a stream"
+        message = f"the response has over {_MAX_GATHERED} bytes; ask for it as a stream"
         self.send_error(ServingError(message, Code.INTERNAL))
 
     def end(self) -> None:
@@ -112,7 +112,7 @@ class _Whole(ExchangeWrapper):
         self.send_error(error)
 
 
-class _Streamed(_Whole):
+class _Streamed(_Buffered):
     """An exchange whose response is an event stream. Only a failure's body is gathered."""
 
     def respond(self, status: int, body: bytes = b"", headers: bytes = b"") -> None:
@@ -142,13 +142,13 @@ class _Streamed(_Whole):
             return
         late = error.code == Code.DEADLINE_EXCEEDED
         code = "ModelInvocationTimeExceeded" if late else "StreamBroken"
-        message = clip(error.message, _MOST_MESSAGE)
+        message = clip(error.message, _MAX_MESSAGE)
         self._outer.write(aws_event_stream.stream_error(message, code), lambda: None)
         self._outer.end()
 
 
 def _is_passed(name: bytes, *more: bytes) -> bool:
-    return name == b"content-type" or name.startswith(_OWN) or name in more
+    return name == b"content-type" or name.startswith(_PREFIX) or name in more
 
 
 def _passed(headers: bytes) -> bytes:
@@ -159,13 +159,13 @@ def _passed(headers: bytes) -> bytes:
 def _stream_headers(headers: bytes) -> bytes:
     """Return a stream's headers. The model's Content-Type is renamed, as the framing has one."""
     lines = _passed(headers).splitlines(keepends=True)
-    lines = [x if x.lower().startswith(_OWN) else b"X-Amzn-SageMaker-" + x for x in lines]
+    lines = [x if x.lower().startswith(_PREFIX) else b"X-Amzn-SageMaker-" + x for x in lines]
     lines += b"Content-Type: %b\r\n" % aws_event_stream.CONTENT_TYPE, _VARIANT, _request_id()
     return b"".join(lines)
 
 
 def _model_error(exchange: Exchange, status: int, body: bytes, headers: bytes) -> None:
-    original = clip(body.decode(errors="replace"), _MOST_MESSAGE)
+    original = clip(body.decode(errors="replace"), _MAX_MESSAGE)
     side, code = ("client", "CLIENT_ERROR") if status < 500 else ("server", "INTERNAL_FAILURE")
     fields = {
         "Message": f'Received {side} error ({status}) from primary with message "{original}".',
@@ -173,12 +173,14 @@ def _model_error(exchange: Exchange, status: int, body: bytes, headers: bytes) -
         "OriginalStatusCode": status,
         "OriginalMessage": original,
     }
-    advice = re.search(rb"(?m)^Retry-After: .*\n", headers)
-    _refuse(exchange, 424, "ModelError", fields, advice[0] if advice else b"")
+    retry_after = re.search(rb"(?m)^Retry-After: .*\n", headers)
+    _send_error(exchange, 424, "ModelError", fields, retry_after[0] if retry_after else b"")
 
 
-def _refuse(exchange: Exchange, status: int, kind: str, fields: object, more: bytes = b"") -> None:
-    headers = b"%bx-amzn-ErrorType: %b\r\n%b" % (JSON, kind.encode(), _request_id() + more)
+def _send_error(
+    exchange: Exchange, status: int, error_type: str, fields: object, more: bytes = b""
+) -> None:
+    headers = b"%bx-amzn-ErrorType: %b\r\n%b" % (JSON, error_type.encode(), _request_id() + more)
     exchange.respond(status, json.dumps(fields).encode(), headers)
 
 

@@ -20,7 +20,7 @@ class TargetModels:
         self._default = default
         self._names: dict[str, str] = {}  # by the TargetModel that the platform loaded it for
 
-    def note(self, exchange: Exchange, name: str) -> None:
+    def remember(self, exchange: Exchange, name: str) -> None:
         if target := _header(exchange):
             self._names[target] = name
 
@@ -49,7 +49,7 @@ class TargetModels:
         raise ServingError(
             (f"There are {clip(listing(names), 300)}; name" if names else "Name")
             + " a model in the header X-Amzn-SageMaker-Target-Model, or set "
-            "SAGEMAKER_TRITON_DEFAULT_MODEL_NAME",
+            "SAGEMAKER_TRITON_DEFAULT_MODEL_NAME"
         )
 
 

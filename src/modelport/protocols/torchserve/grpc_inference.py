@@ -31,7 +31,7 @@ _Response = message_class(f"{_PACKAGE}PredictionResponse")
 # gRPC's status by HTTP's, as TorchServe has it. Any other 4xx is 9, and any other 5xx is 13.
 _STATUS = {400: 3, 401: 16, 403: 7, 404: 5, 409: 10, 416: 11, 429: 8, 499: 1}
 _STATUS |= {501: 12, 503: 14, 504: 4}
-_MOST_OPEN = 1000  # requests of one call
+_MAX_OPEN = 1000  # requests of one call
 
 
 def add_methods(
@@ -41,23 +41,22 @@ def add_methods(
         reply = message_class(f"{_PACKAGE}TorchServeHealthResponse")
         call.reply(reply(health=middleware.pretty(inference.health(healthy()))).SerializeToString())
 
-    def predictions(live: bool, call: Call, data: bytes) -> None:
+    def predictions(streamed: bool, call: Call, data: bytes) -> None:
         try:
             message = grpc_schema.parse(_Request, data)
-            answer = _Answer(lookup, body_reader, message, call, live, call.end)
+            prediction = _Prediction(lookup, body_reader, message, call, streamed, call.end)
         except ServingError as error:
             raise _status(error) from None
-        call.on_disconnect = answer.job.cancel
+        call.on_disconnect = prediction.job.cancel
 
     methods.add(_SERVICE + "Ping", ping, Area.HEALTH)
     methods.add(_SERVICE + "Predictions", partial(predictions, False), Area.INFERENCE)
     methods.add(_SERVICE + "StreamPredictions", partial(predictions, True), Area.INFERENCE)
-    methods.add_streaming(
-        _SERVICE + "StreamPredictions2", partial(_Many, lookup, body_reader), Area.INFERENCE
-    )
+    stream = partial(_PredictionStream, lookup, body_reader)
+    methods.add_streaming(_SERVICE + "StreamPredictions2", stream, Area.INFERENCE)
 
 
-class _Answer:
+class _Prediction:
     """One request, which is submitted at once or raises. `done` is called when it ends."""
 
     __slots__ = ("_call", "_done", "_sequence", "_spec", "_unary", "job")
@@ -68,14 +67,14 @@ class _Answer:
         body_reader: BodyReader,
         message: Message,
         call: Call,
-        live: bool,
+        streamed: bool,
         done: Callable[[StatusError | None], None],
     ) -> None:
         if not message.model_name:
             raise NamedError("BadRequest", "Parameter model_name is required.")
         model = lookup.model(message.model_name, message.model_version or None)
-        self._spec, self._call, self._done, self._unary = model.spec, call, done, not live
-        request = _request(body_reader, message, model.spec, live)
+        self._spec, self._call, self._done, self._unary = model.spec, call, done, not streamed
+        request = _request(body_reader, message, model.spec, streamed)
         request.deadline, request.trace_context = call.deadline, trace_context_of(call.headers)
         self._sequence = (request.parameters or {}).get("sequence_id")
         self.job: JobHandle = model.submit(request, self._deliver)
@@ -99,7 +98,7 @@ class _Answer:
             self._done(None)
 
 
-class _Many(StreamHandler):
+class _PredictionStream(StreamHandler):
     """StreamPredictions2. A request that fails gets a `status`, and the call goes on."""
 
     def __init__(self, lookup: Lookup, body_reader: BodyReader, call: Call) -> None:
@@ -107,11 +106,11 @@ class _Many(StreamHandler):
         self._lookup, self._body_reader = lookup, body_reader
         self._open: dict[object, Callable[[], None]] = {}  # how to withdraw each request
         self._ending = False
-        call.on_disconnect = self._withdraw
+        call.on_disconnect = self._cancel_all
 
     def on_message(self, message: bytes) -> None:
         key, request = object(), grpc_schema.parse(_Request, message)
-        retrying(partial(self._submit, key, request), partial(self._hold, key))
+        retrying(partial(self._submit, key, request), partial(self._track, key))
 
     def on_half_close(self) -> None:
         self._ending = True
@@ -127,14 +126,14 @@ class _Many(StreamHandler):
     def _submit(self, key: object, message: Message) -> None:
         done = partial(self._finish, key)
         try:
-            answer = _Answer(self._lookup, self._body_reader, message, self.call, True, done)
-            self._hold(key, answer.job.cancel)
+            job = _Prediction(self._lookup, self._body_reader, message, self.call, True, done).job
+            self._track(key, job.cancel)
         except ServingError as error:
             done(_status(error))
 
-    def _hold(self, key: object, cancel: Callable[[], None]) -> None:
+    def _track(self, key: object, cancel: Callable[[], None]) -> None:
         self._open[key] = cancel
-        if len(self._open) >= _MOST_OPEN:
+        if len(self._open) >= _MAX_OPEN:
             self.call.pause()
 
     def _finish(self, key: object, error: StatusError | None) -> None:
@@ -144,34 +143,35 @@ class _Many(StreamHandler):
             reply = _Response(status={"code": error.number, "message": text})
             self.call.send(reply.SerializeToString())
         if not self._ending:
-            if len(self._open) == _MOST_OPEN - 1:
+            if len(self._open) == _MAX_OPEN - 1:
                 self.call.resume()
         elif not self._open:
             self.call.end()
 
-    def _withdraw(self) -> None:
+    def _cancel_all(self) -> None:
         while self._open:
             self._open.popitem()[1]()
 
 
-def _request(body_reader: BodyReader, message: Message, spec: ModelSpec, live: bool) -> Request:
-    given: Parameters = {payload.STREAM: live}
+def _request(body_reader: BodyReader, message: Message, spec: ModelSpec, streamed: bool) -> Request:
+    parameters: Parameters = {payload.STREAM: streamed}
     if spec.payload and spec.inputs is None:
         inputs = [payload.wrap(v, payload.RAW + k)[0] for k, v in message.input.items()]
-        request = Request(inputs, middleware.new_id(), given)
+        request = Request(inputs, middleware.new_id(), parameters)
         if names := spec.traits.sequence_headers:
-            given[names[0]] = message.sequence_id
-            given |= {name: "true" for name in names[1:] if _is_true(message.input.get(name))}
+            parameters[names[0]] = message.sequence_id
+            parameters |= {name: "true" for name in names[1:] if _is_true(message.input.get(name))}
             payloads.join_sequence(request, spec)
         return request
-    if spec.streams and not live:
+    if spec.streams and not streamed:
         raise ServingError("it streams its responses; use StreamPredictions").about(spec.name)
     parts = [FormPart(name, "", data) for name, data in message.input.items()]
     body = predict.main_part(parts).data
-    kind = predict.sniff("", body)
+    content_type = predict.sniff("", body)
     if spec.payload:
-        return Request(payload.wrap(body), "", {"Content-Type": kind, **(given if live else {})})
-    return body_reader.convert_plain(body, media_types.parse(kind), spec)
+        headers: Parameters = {"Content-Type": content_type, **(parameters if streamed else {})}
+        return Request(payload.wrap(body), "", headers)
+    return body_reader.convert_plain(body, media_types.parse(content_type), spec)
 
 
 def _is_true(value: bytes | None) -> bool:

@@ -28,8 +28,8 @@ def add_predictions(routes: Router, lookup: Lookup, predictor: Predictor) -> Non
             add_path(routes, path, handler, in_frontends=added is PREDICT and end == "/?")
 
 
-def health(well: bool) -> dict[str, str]:
-    return {"status": "Healthy" if well else "Unhealthy"}
+def health(is_healthy: bool) -> dict[str, str]:
+    return {"status": "Healthy" if is_healthy else "Unhealthy"}
 
 
 def add_path(routes: Router, path: str, handler: Handler, in_frontends: bool = False) -> None:

@@ -1,4 +1,4 @@
-"""What TorchServe does to every HTTP answer: its request id, its headers and its error bodies."""
+"""What TorchServe does to every HTTP response: its request id, its headers and its error bodies."""
 
 import itertools
 import json
@@ -66,10 +66,10 @@ class TorchServeMiddleware:
 class TorchServeExchange(ExchangeWithId):
     """An exchange that adds TorchServe's headers to its response, and writes its error bodies."""
 
-    __slots__ = ("_front", "_number")
+    __slots__ = ("_middleware", "_number")
 
-    def __init__(self, outer: Exchange, front: TorchServeMiddleware) -> None:
-        self._outer, self._front, self.head = outer, front, outer.head
+    def __init__(self, outer: Exchange, middleware: TorchServeMiddleware) -> None:
+        self._outer, self._middleware, self.head = outer, middleware, outer.head
         self._number = number = next(_ID_NUMBERS)
         self.id = _ID % number
 
@@ -77,29 +77,29 @@ class TorchServeExchange(ExchangeWithId):
         if headers:
             self._outer.respond(status, body, self._stamp(status, headers))
         else:  # the usual prediction (benchmark `echo`)
-            self._front.statuses[status] += 1
-            self._outer.respond(status, body, self._front.lines % self._number)
+            self._middleware.statuses[status] += 1
+            self._outer.respond(status, body, self._middleware.lines % self._number)
 
     def begin(self, status: int, headers: bytes) -> None:
         self._outer.begin(status, self._stamp(status, headers))
 
     def send_error(self, error: ServingError) -> None:
-        if not self._front.own_errors:
+        if not self._middleware.own_errors:
             super().send_error(error)
             return
-        status, kind, message = explain(error)
-        body = pretty({"code": status, "type": kind, "message": message})
+        status, error_type, message = explain(error)
+        body = pretty({"code": status, "type": error_type, "message": message})
         self.respond(status, f"{body}\n".encode(), JSON + error_lines(error))
 
-    def _stamp(self, status: int, own: bytes) -> bytes:
+    def _stamp(self, status: int, headers: bytes) -> bytes:
         """Count the response, and add TorchServe's headers. A handler's own headers win."""
-        self._front.statuses[status] += 1
-        added = self._front.lines % self._number
-        if own in (b"", JSON):
-            return own + added
-        names = {line.partition(b":")[0].lower() for line in own.splitlines()}
+        self._middleware.statuses[status] += 1
+        added = self._middleware.lines % self._number
+        if headers in (b"", JSON):
+            return headers + added
+        names = {line.partition(b":")[0].lower() for line in headers.splitlines()}
         lines = added.splitlines(keepends=True)
-        return own + b"".join([x for x in lines if x.partition(b":")[0].lower() not in names])
+        return headers + b"".join([x for x in lines if x.partition(b":")[0].lower() not in names])
 
 
 def explain(error: ServingError) -> tuple[int, str, str]:
@@ -107,15 +107,15 @@ def explain(error: ServingError) -> tuple[int, str, str]:
     if isinstance(error, NamedError):
         return error.status, error.kind, error.message
     if isinstance(error, NoRouteError):
-        kind, message = _BY_ROUTE[error.status]
-        return error.status, kind, f"{message}, please refer to API document."
+        error_type, message = _BY_ROUTE[error.status]
+        return error.status, error_type, f"{message}, please refer to API document."
     if error.retry_after:
         return 503, _BY_CODE[Code.UNAVAILABLE], error.message
     if error.status or error.code == Code.UNKNOWN:  # from the handler, whose words stand alone
         status = {0: 503, 413: 507}.get(error.status, error.status)
         return status, "InternalServerException", error.detail
     overran = error.reason is Reason.EXECUTION_TIMEOUT
-    status = 500 if overran else status_of(error)  # TorchServe knows no caller's deadline
+    status = 500 if overran else status_of(error)  # TorchServe knows no client's deadline
     return status, _BY_CODE.get(error.code, "InternalServerException"), error.message
 
 
@@ -137,9 +137,9 @@ def describe_api(routes: Router) -> Callable[..., None]:
     """Return the handler of `OPTIONS`, which also serves a browser's preflight."""
 
     def handle(exchange: Exchange, *_: object) -> None:
-        answers = {"responses": {"200": {"description": "OK"}}}
+        operation = {"responses": {"200": {"description": "OK"}}}
         paths = {
-            path.removesuffix("/?"): {m.lower().replace("*", "post"): answers for m in methods}
+            path.removesuffix("/?"): {m.lower().replace("*", "post"): operation for m in methods}
             for path, methods in routes.paths().items()
         }
         about = {"title": "TorchServe APIs", "version": "0.12.0"}

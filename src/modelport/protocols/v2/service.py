@@ -61,7 +61,7 @@ class V2Service:
         spec = self.engine.model(name, version).spec
         versions = self.engine.versions(name) if version is None else [version]
         inputs = [payload.BODY_SPEC] if spec.payload else (spec.inputs or {}).values()
-        found: Json = {
+        metadata: Json = {
             "name": name,
             "versions": [str(number) for number in versions],
             "platform": spec.platform,
@@ -69,12 +69,12 @@ class V2Service:
             "outputs": [_tensor(tensor, spec) for tensor in (spec.outputs or {}).values()],
         }
         if spec.traits.mlserver:
-            found |= mlserver.metadata(spec)
+            metadata |= mlserver.metadata(spec)
         if table := spec.traits.table:
-            found["features"] = table["features"]
+            metadata["features"] = table["features"]
             if table["classes"]:
-                found["classes"] = table["classes"]
-        return found
+                metadata["classes"] = table["classes"]
+        return metadata
 
     def config(self, name: str, version: Version | None = None) -> Json:
         return self.engine.model(name, version).spec.config
@@ -111,8 +111,8 @@ class V2Service:
     def unload(self, name: str, parameters: Mapping[str, object]) -> None:
         with_steps = parameters.get("unload_dependents", False)
         if not isinstance(with_steps, bool):
-            found = clip(repr(with_steps))
-            raise ServingError(f"`unload_dependents` is {found}; expected true or false")
+            shown = clip(repr(with_steps))
+            raise ServingError(f"`unload_dependents` is {shown}; expected true or false")
         self.engine.unload(name, with_steps)
 
     def log_settings(self, changes: Mapping[str, object]) -> Json:

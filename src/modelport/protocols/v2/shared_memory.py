@@ -1,4 +1,4 @@
-"""The regions of system shared memory that callers have registered."""
+"""The regions of system shared memory that clients have registered."""
 
 import os
 import stat
@@ -10,7 +10,7 @@ from modelport.core.errors import Code, ServingError, clip
 from modelport.core.tensor import Tensor
 
 _FOLDER = "/dev/shm"  # where Linux's shm_open keeps its objects
-_MOST_REGIONS = 10_000  # each holds a descriptor
+_MAX_REGIONS = 10_000  # each holds a descriptor
 
 
 @dataclass(frozen=True)
@@ -47,10 +47,8 @@ class _Window:
     def write(self, tensor: Tensor) -> None:
         rest, at = memoryview(tensor.data), self.offset
         if len(rest) > self.size:
-            raise ServingError(
-                f"output `{tensor.name}` has {len(rest)} bytes, and its shared memory has "
-                f"{self.size}"
-            )
+            message = f"has {len(rest)} bytes, and its shared memory has {self.size}"
+            raise ServingError(f"output `{tensor.name}` {message}")
         try:
             while rest:
                 written = os.pwrite(self.region.file.fileno(), rest, at)
@@ -74,8 +72,8 @@ class SharedMemoryRegions:
         if name in self._regions:
             message = f"shared memory region `{clip(name)}` is registered already"
             raise ServingError(message, Code.ALREADY_EXISTS)
-        if len(self._regions) >= _MOST_REGIONS:
-            message = f"there are {_MOST_REGIONS} shared memory regions already; unregister some"
+        if len(self._regions) >= _MAX_REGIONS:
+            message = f"there are {_MAX_REGIONS} shared memory regions already; unregister some"
             raise ServingError(message, Code.UNAVAILABLE)
         region = _Region(name, key, offset, size, _open(key))
         status = os.fstat(region.file.fileno())

@@ -44,9 +44,9 @@ class KServeRepository:
         try:
             for each in registry.versions(name):
                 before = self._unloaded.get(name, {}).get(each.version, each.settings)
-                own = each.archive.config if each is new else before
-                least = own.min_workers or int(each is registry.defaults.get(name))
-                await each.scale(least, max(least, own.max_workers))
+                wanted = each.archive.config if each is new else before
+                min_workers = wanted.min_workers or int(each is registry.defaults.get(name))
+                await each.scale(min_workers, wanted.max_workers)
         except ServingError:
             if new is not None:
                 await registry.remove(new)
@@ -68,9 +68,9 @@ class KServeRepository:
         file = next((file for file in files if file in present), None)
         if file is None:
             raise _unknown(name)
-        found, origin = await registry.open(RegisterRequest(file, name))
-        settings = register.settings(found, ModelSettings(), registry.config)
-        return await registry.add(found, origin, saved.over(settings) if saved else settings)
+        archive, source = await registry.open(RegisterRequest(file, name))
+        settings = register.settings(archive, ModelSettings(), registry.config)
+        return await registry.add(archive, source, saved.over(settings) if saved else settings)
 
     def _is_registered(self, name: str) -> bool:
         """Whether a listed model is registered. Raises for any other."""

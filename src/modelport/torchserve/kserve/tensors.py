@@ -33,7 +33,7 @@ class _AsJson:
         inner = Request(payload.wrap(body), "", {"Content-Type": media_types.JSON, **sequence})
         inner.deadline, inner.trace_context = request.deadline, request.trace_context
         wanted, spec = request.outputs, self.spec
-        return self._model.submit(inner, lambda answer: deliver(_outputs(answer, wanted, spec)))
+        return self._model.submit(inner, lambda response: deliver(_outputs(response, wanted, spec)))
 
     def _input(self, tensor: Tensor) -> bytes:
         head = {"name": tensor.name, "datatype": tensor.datatype, "shape": tensor.shape}
@@ -65,19 +65,19 @@ def _outputs(response: Response, wanted: tuple[str, ...], spec: ModelSpec) -> Re
     if response.error is not None:
         return response
     try:
-        given = json.loads(bytes(payload.unwrap(response.outputs or [])))["outputs"]
-        tensors = list(map(_tensor, given))
+        outputs = json.loads(bytes(payload.unwrap(response.outputs or [])))["outputs"]
+        tensors = list(map(_tensor, outputs))
     except (ServingError, ValueError, LookupError, TypeError, RecursionError) as error:
         message = f"its output is no v2 response ({clip(error, 200)}); see `service_envelope`"
         return Response(error=ServingError(message, Code.INTERNAL).about(spec.name))
     return Response([t for t in tensors if t.name in wanted] or tensors)
 
 
-def _tensor(given: dict[str, Any]) -> Tensor:
-    name, datatype, data = str(given["name"]), given["datatype"], given["data"]
+def _tensor(fields: dict[str, Any]) -> Tensor:
+    name, datatype, data = str(fields["name"]), fields["datatype"], fields["data"]
     if datatype not in DTYPES:
         raise ValueError(f"there is no datatype {datatype}")
     if datatype == "BYTES":
         data = [x if isinstance(x, str) else json.dumps(x) for x in json_data.flatten(data)]
-    shape = tuple(map(int, given["shape"]))
+    shape = tuple(map(int, fields["shape"]))
     return Tensor(name, datatype, shape, json_data.decode(name, datatype, shape, data))

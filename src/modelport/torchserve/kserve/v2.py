@@ -70,7 +70,7 @@ class KServeV2:
             model = repository.model(name, version)
             is_binary = b"inference-header-content-length" in exchange.head.headers
             if model.spec.payload and not is_binary:
-                predictor.run(exchange, model, PREDICT, kind=JSON)
+                predictor.run(exchange, model, PREDICT, type_line=JSON)
             else:
                 binary.serve(exchange, tensors.target(repository, name, version, over_grpc=False))
 
@@ -104,7 +104,7 @@ class KServeV2:
             name = request.name
             return {"ready": name in repository.names() and repository.is_ready(name)}
 
-        methods.add_answers(
+        methods.add_handlers(
             table,
             {
                 Area.HEALTH: {
@@ -129,8 +129,8 @@ class KServeV2:
         versions = self._repository.versions(name)
         if version is not None and version not in versions:
             self._repository.model(name, version)  # which raises
-        found: Json = {"platform": "", "inputs": [], "outputs": []}
+        metadata: Json = {"platform": "", "inputs": [], "outputs": []}
         spec = self._repository.model(name).spec if self._repository.is_ready(name) else None
         if spec is not None and not spec.payload:
-            found = self._service.metadata(spec.name)
-        return found | {"name": name, "versions": versions}
+            metadata = self._service.metadata(spec.name)
+        return metadata | {"name": name, "versions": versions}

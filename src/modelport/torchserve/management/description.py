@@ -22,10 +22,10 @@ _FIRST_ID = 9000  # TorchServe's are its workers' ports
 
 
 def of_model(each: RegisteredVersion, registry: TorchServeRegistry) -> Json:
-    settings, given, pool = each.settings, each.archive.config, each.scheduler
-    pending = pool.stats().pending if pool else 0
-    room = given.job_queue_size or registry.config.job_queue_size
-    on_gpu = registry.gpus and given.device_type.lower() != "cpu"
+    settings, config, model = each.settings, each.archive.config, each.loaded
+    pending = model.stats().pending if model else 0
+    capacity = config.job_queue_size or registry.config.job_queue_size
+    on_gpu = registry.gpus and config.device_type.lower() != "cpu"
     return {
         "modelName": each.name,
         "modelVersion": each.version,
@@ -37,29 +37,32 @@ def of_model(each: RegisteredVersion, registry: TorchServeRegistry) -> Json:
         "maxBatchDelay": settings.max_batch_delay,
         "responseTimeout": settings.response_timeout,
         "startupTimeout": settings.startup_timeout,
-        "maxRetryTimeoutInSec": given.max_retry_timeout_in_sec,
-        "clientTimeoutInMills": given.client_timeout_in_mills,
-        "parallelType": given.parallel_type,
-        "parallelLevel": given.parallel_level,
+        "maxRetryTimeoutInSec": config.max_retry_timeout_in_sec,
+        "clientTimeoutInMills": config.client_timeout_in_mills,
+        "parallelType": config.parallel_type,
+        "parallelLevel": config.parallel_level,
         "deviceType": "gpu" if on_gpu else "cpu",
-        **({"deviceIds": given.device_ids} if on_gpu and given.device_ids else {}),
-        "continuousBatching": given.continuous_batching,
-        "useJobTicket": given.use_job_ticket,
-        "useVenv": given.use_venv,
-        "stateful": given.sequence_batching,
-        "sequenceMaxIdleMSec": given.sequence_max_idle_m_sec,
-        "sequenceTimeoutMSec": given.sequence_timeout_m_sec,
-        "maxNumSequence": given.max_num_sequence,
-        "maxSequenceJobQueueSize": given.max_sequence_job_queue_size,
+        **({"deviceIds": config.device_ids} if on_gpu and config.device_ids else {}),
+        "continuousBatching": config.continuous_batching,
+        "useJobTicket": config.use_job_ticket,
+        "useVenv": config.use_venv,
+        "stateful": config.sequence_batching,
+        "sequenceMaxIdleMSec": config.sequence_max_idle_m_sec,
+        "sequenceTimeoutMSec": config.sequence_timeout_m_sec,
+        "maxNumSequence": config.max_num_sequence,
+        "maxSequenceJobQueueSize": config.max_sequence_job_queue_size,
         "loadedAtStartup": each.at_startup,
-        "workers": [_worker(instance) for instance in (workers_of(pool) if pool else ())],
-        "jobQueueStatus": {"remainingCapacity": max(0, room - pending), "pendingRequests": pending},
+        "workers": [_worker(worker) for worker in (workers_of(model) if model else ())],
+        "jobQueueStatus": {
+            "remainingCapacity": max(0, capacity - pending),
+            "pendingRequests": pending,
+        },
         **({"failure": each.failure} if each.failure else {}),
     }
 
 
-def worker_id(instance: Worker) -> str:
-    return str(_FIRST_ID + instance.number)
+def worker_id(worker: Worker) -> str:
+    return str(_FIRST_ID + worker.number)
 
 
 def measure_workers(models: list[Json]) -> None:
@@ -87,12 +90,12 @@ async def ask_handler(each: RegisteredVersion, headers: Parameters) -> Json:
     model = await _loaded(each)
     if not model.spec.payload:
         return {}
-    answers = asyncio.Queue[Response]()
-    given = {**headers, "describe": "True"}
+    responses = asyncio.Queue[Response]()
+    parameters = {**headers, "describe": "True"}
     if model.spec.traits.sequence_headers:
-        given |= {"sequence_id": f"describe-{id(answers)}", "sequence_end": True}
-    model.submit(Request([], "", given), answers.put_nowait)
-    response = await answers.get()
+        parameters |= {"sequence_id": f"describe-{id(responses)}", "sequence_end": True}
+    model.submit(Request([], "", parameters), responses.put_nowait)
+    response = await responses.get()
     if response.error is not None:
         raise response.error
     with contextlib.suppress(ValueError):
@@ -114,14 +117,14 @@ async def _loaded(each: RegisteredVersion) -> ModelVersion:
     return await loaded
 
 
-def _worker(instance: Worker) -> Json:
-    born, launch = datetime.fromtimestamp(instance.started_at, UTC), instance.launch
+def _worker(worker: Worker) -> Json:
+    started, launch = datetime.fromtimestamp(worker.started_at, UTC), worker.launch
     return {
-        "id": worker_id(instance),
-        "startTime": born.isoformat(timespec="milliseconds").replace("+00:00", "Z"),
-        "status": "UNLOADING" if instance.stopped_dispatching else "READY",
+        "id": worker_id(worker),
+        "startTime": started.isoformat(timespec="milliseconds").replace("+00:00", "Z"),
+        "status": "UNLOADING" if worker.stopped_dispatching else "READY",
         "memoryUsage": 0,
-        "pid": instance.channel.process.pid,
+        "pid": worker.channel.process.pid,
         "gpu": launch.kind == "GPU",
         "gpuUsage": f"gpuId::{launch.gpu}" if launch.kind == "GPU" else "N/A",
     }

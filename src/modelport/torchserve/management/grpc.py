@@ -18,37 +18,37 @@ _CHANGES = {
     "DescribeModel": Effect.NONE,
 }
 
-Answer = Callable[[Message], Awaitable[Status]]
+Handler = Callable[[Message], Awaitable[Status]]
 
 
 def add_methods(methods: GrpcRouter, service: ManagementService) -> None:
     async def list_models(request: Message) -> Status:
-        return Status(pretty(service.list_models(_given(request))))
+        return Status(pretty(service.list_models(_parameters(request))))
 
     async def describe(request: Message) -> Status:
-        asking: dict[str, str | int | float | bool] | None = {} if request.customized else None
-        return Status(pretty(await service.describe(*_model(request), asking)))
+        headers: dict[str, str | int | float | bool] | None = {} if request.customized else None
+        return Status(pretty(await service.describe(*_model(request), headers)))
 
-    answers: dict[str, Answer] = {
+    handlers: dict[str, Handler] = {
         "ListModels": list_models,
         "DescribeModel": describe,
-        "RegisterModel": lambda r: service.register({"synchronous": False, **_given(r)}),
-        "ScaleWorker": lambda r: service.scale(*_model(r), _given(r)),
+        "RegisterModel": lambda r: service.register({"synchronous": False, **_parameters(r)}),
+        "ScaleWorker": lambda r: service.scale(*_model(r), _parameters(r)),
         "SetDefault": lambda r: service.set_default(r.model_name, r.model_version),
         "UnregisterModel": lambda r: service.unregister(*_model(r)),
     }
-    for name, answer in answers.items():
+    for name, handler in handlers.items():
         path = f"/{_PACKAGE}ManagementAPIsService/{name}"
-        change = _CHANGES.get(name, Effect.CHANGES_STATE)
-        methods.add(path, partial(_handle, name, answer), Area.MODEL_REPOSITORY, change)
+        effect = _CHANGES.get(name, Effect.CHANGES_STATE)
+        methods.add(path, partial(_handle, name, handler), Area.MODEL_REPOSITORY, effect)
 
 
-async def _handle(name: str, answer: Answer, call: Call, data: bytes) -> None:
-    status = await answer(grpc_schema.parse(message_class(f"{_PACKAGE}{name}Request"), data))
+async def _handle(name: str, handler: Handler, call: Call, data: bytes) -> None:
+    status = await handler(grpc_schema.parse(message_class(f"{_PACKAGE}{name}Request"), data))
     call.reply(message_class(f"{_PACKAGE}ManagementResponse")(msg=status.text).SerializeToString())
 
 
-def _given(request: Message) -> dict[str, object]:
+def _parameters(request: Message) -> dict[str, object]:
     """Return the fields that are set. In protobuf, 0 is the same as unset."""
     return {field.name: value for field, value in request.ListFields()}
 

@@ -17,14 +17,14 @@ _AREA = Area.MODEL_REPOSITORY
 
 def add_routes(routes: Router, service: ManagementService) -> None:
     async def describe(exchange: Exchange, name: str, version: str | None = None) -> None:
-        asking = None
+        headers = None
         if middleware.query(exchange).get("customized", "").lower() == "true":
-            asking = payloads.parameters(exchange.head, (b"authorization",), ())
-        middleware.respond(exchange, await service.describe(name, version, asking))
+            headers = payloads.parameters(exchange.head, (b"authorization",), ())
+        middleware.respond(exchange, await service.describe(name, version, headers))
 
     def scale(exchange: Exchange, name: str, version: str | None = None) -> Awaitable[Status]:
-        given = middleware.query(exchange)
-        return service.scale(name, version or given.get("model_version") or None, given)
+        fields = middleware.query(exchange)
+        return service.scale(name, version or fields.get("model_version") or None, fields)
 
     def unregister(_: Exchange, name: str, version: str | None = None) -> Awaitable[Status]:
         return service.unregister(name, version)
@@ -71,7 +71,7 @@ def _parameters(exchange: Exchange) -> Mapping[str, object]:
     is_json = header and media_types.parse(header).name == media_types.JSON
     if not (is_json and exchange.body.strip()):
         return middleware.query(exchange)
-    given = media_types.read_json(exchange.body)
-    if not isinstance(given, dict):
+    fields = media_types.read_json(exchange.body)
+    if not isinstance(fields, dict):
         raise NamedError("BadRequest", "the body is not a JSON object")
-    return middleware.query(exchange) | given
+    return middleware.query(exchange) | fields

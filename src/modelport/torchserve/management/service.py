@@ -78,57 +78,58 @@ class ManagementService:
         defaults = self.registry.defaults.values()
         return not self.registry.engine.stopping and all(each.healthy for each in defaults)
 
-    def list_models(self, given: Mapping[str, object]) -> Json:
-        defaults = self.registry.defaults
-        rows = [
-            {"modelName": name, "modelUrl": defaults[name].source.url}
-            for name in self.registry.names()
-        ]
-        return _page("models", rows, given)
+    def list_models(self, parameters: Mapping[str, object]) -> Json:
+        defaults, names = self.registry.defaults, self.registry.names()
+        rows = [{"modelName": name, "modelUrl": defaults[name].source.url} for name in names]
+        return _page("models", rows, parameters)
 
     async def describe(
-        self, name: str, version: str | None, asking: Parameters | None
+        self, name: str, version: str | None, headers: Parameters | None
     ) -> list[Json]:
         """Describe versions. With a request's `headers`, the handler describes itself too."""
         registry = self.registry
         chosen = registry.versions(name) if version == "all" else [registry.find(name, version)]
-        own = None
-        if asking is not None and version != "all":
-            own = {"customizedMetadata": await description.ask_handler(chosen[0], asking)}
+        customized = None
+        if headers is not None and version != "all":
+            customized = {"customizedMetadata": await description.ask_handler(chosen[0], headers)}
         rows = [description.of_model(each, registry) for each in chosen]
         await in_thread(description.measure_workers, rows)
-        return [row | (own or {}) for row in rows]
+        return [row | (customized or {}) for row in rows]
 
-    async def register(self, given: Mapping[str, object]) -> Status:
+    async def register(self, parameters: Mapping[str, object]) -> Status:
         self._check_enabled()
-        asked, registry = _read(given, _Register), self.registry
-        request = _request(asked, asked.model_name, given)
-        found, origin = await registry.open(request)
-        settings = register.settings(found, request.settings, registry.config)
-        new = await registry.add(found, origin, settings)
+        options, registry = _read(parameters, _Register), self.registry
+        request = _request(options, options.model_name, parameters)
+        opened, source = await registry.open(request)
+        settings = register.settings(opened, request.settings, registry.config)
+        new = await registry.add(opened, source, settings)
         default = registry.config.default_workers_per_model
-        initial = default if asked.initial_workers < 0 else asked.initial_workers
-        least = found.config.min_workers or initial
-        done = f'Model "{new.name}" Version: {new.version} registered with {least} initial workers'
-        if not least:
+        initial = default if options.initial_workers < 0 else options.initial_workers
+        count = opened.config.min_workers or initial
+        done = f'Model "{new.name}" Version: {new.version} registered with {count} initial workers'
+        if not count:
             await self.snapshots.save()
             return Status(f"{done}. Use scale workers API to add workers for the model.")
         try:
-            return await self._scale(new, least, found.config.max_workers, asked.synchronous, done)
+            return await self._scale(
+                new, count, opened.config.max_workers, options.synchronous, done
+            )
         except ServingError:
             await registry.remove(new)
             await self.snapshots.save()
             raise
 
-    async def scale(self, name: str, version: str | None, given: Mapping[str, object]) -> Status:
-        asked = _read(given, _Scale)
-        least, most = asked.min_worker, asked.max_worker
-        if 0 <= most < least:
+    async def scale(
+        self, name: str, version: str | None, parameters: Mapping[str, object]
+    ) -> Status:
+        options = _read(parameters, _Scale)
+        min_workers, max_workers = options.min_worker, options.max_worker
+        if 0 <= max_workers < min_workers:
             raise NamedError("BadRequest", "max_worker cannot be less than min_worker.")
-        done = f"Workers scaled to {least} for model: {name}"
+        done = f"Workers scaled to {min_workers} for model: {name}"
         done += f", version: {version}" if version else ""
         registered = self.registry.find(name, version)
-        return await self._scale(registered, least, most, asked.synchronous, done)
+        return await self._scale(registered, min_workers, max_workers, options.synchronous, done)
 
     async def set_default(self, name: str, version: str) -> Status:
         self.registry.set_default(name, version)
@@ -140,27 +141,27 @@ class ManagementService:
         registry = self.registry
         is_known = name in registry.defaults and version is None
         if is_known or not self.snapshots.forget(name, version):
-            gone = registry.find(name, version)
-            if gone is registry.defaults[name] and len(registry.versions(name)) > 1:
+            registered = registry.find(name, version)
+            if registered is registry.defaults[name] and len(registry.versions(name)) > 1:
                 message = f"Cannot remove default version for model {name}"
                 raise NamedError("InvalidModelVersion", message)
-            await registry.remove(gone)
+            await registry.remove(registered)
         await self.snapshots.save()
         return Status(f'Model "{name}" unregistered')
 
-    def list_workflows(self, given: Mapping[str, object]) -> Json:
+    def list_workflows(self, parameters: Mapping[str, object]) -> Json:
         rows = [
             {"workflowName": name, "workflowUrl": running.source.url}
             for name, running in sorted(self.workflows.running.items())
         ]
-        return _page("workflows", rows, given)
+        return _page("workflows", rows, parameters)
 
     def describe_workflow(self, name: str) -> list[Json]:
         return [description.of_workflow(self.workflows.find(name))]
 
-    async def register_workflow(self, given: Mapping[str, object]) -> Status:
-        asked = _read(given, _Register)
-        name = await self.workflows.register(_request(asked, asked.workflow_name, given))
+    async def register_workflow(self, parameters: Mapping[str, object]) -> Status:
+        options = _read(parameters, _Register)
+        name = await self.workflows.register(_request(options, options.workflow_name, parameters))
         return Status(f"Workflow {name} has been registered and scaled successfully.")
 
     async def unregister_workflow(self, name: str) -> Status:
@@ -168,13 +169,13 @@ class ManagementService:
         return Status(f'Workflow "{name}" unregistered')
 
     async def _scale(
-        self, each: RegisteredVersion, least: int, most: int, wait: bool, done: str
+        self, each: RegisteredVersion, min_workers: int, max_workers: int, wait: bool, done: str
     ) -> Status:
         if not wait:
-            each.scale_soon(least, max(least, most))
+            each.scale_soon(min_workers, max_workers)
         else:
             try:
-                await each.scale(least, max(least, most))
+                await each.scale(min_workers, max_workers)
             except ServingError as error:
                 failed = f"Failed to start workers for model {each.name} version: {each.version}"
                 cause = error.cause if isinstance(error, LoadError) else error.message
@@ -191,37 +192,37 @@ class ManagementService:
             )
 
 
-def _read(given: Mapping[str, object], kind: type[T]) -> T:
-    present = {name: value for name, value in given.items() if value not in ("", None)}
+def _read(parameters: Mapping[str, object], struct: type[T]) -> T:
+    present = {name: value for name, value in parameters.items() if value not in ("", None)}
     try:
-        return msgspec.convert(present, kind, strict=False)
+        return msgspec.convert(present, struct, strict=False)
     except msgspec.ValidationError as error:
         problem, _, name = str(error).removesuffix("`").partition(" - at `$.")
-        message = f"Parameter {name} is `{clip(given.get(name))}`: {problem}"
+        message = f"Parameter {name} is `{clip(parameters.get(name))}`: {problem}"
         raise NamedError("BadRequest", message) from None
 
 
-def _request(asked: _Register, name: str, given: Mapping[str, object]) -> RegisterRequest:
-    if given.get("url") is None:
+def _request(options: _Register, name: str, parameters: Mapping[str, object]) -> RegisterRequest:
+    if parameters.get("url") is None:
         raise NamedError("BadRequest", "Parameter url is required.")
     try:
-        archive.check_runtime(asked.runtime)
+        archive.check_runtime(options.runtime)
     except SetupError:
-        message = f"Invalid RuntimeType value: {clip(asked.runtime)}"
+        message = f"Invalid RuntimeType value: {clip(options.runtime)}"
         raise NamedError("BadRequest", message) from None
     settings = ModelSettings(
-        batch_size=max(0, asked.batch_size),
-        max_batch_delay=max(-1, asked.max_batch_delay),
-        response_timeout=max(0, asked.response_timeout),
-        startup_timeout=max(0, asked.startup_timeout),
+        batch_size=max(0, options.batch_size),
+        max_batch_delay=max(-1, options.max_batch_delay),
+        response_timeout=max(0, options.response_timeout),
+        startup_timeout=max(0, options.startup_timeout),
     )
-    return RegisterRequest(asked.url, name, asked.handler, settings, signed=asked.s3_sse_kms)
+    return RegisterRequest(options.url, name, options.handler, settings, signed=options.s3_sse_kms)
 
 
-def _page(key: str, rows: Sequence[Json], given: Mapping[str, object]) -> Json:
+def _page(key: str, rows: Sequence[Json], parameters: Mapping[str, object]) -> Json:
     """Return one page. As in TorchServe, a full one has a token, even if the next is empty."""
-    asked = _read(given, _Page)
-    first = max(0, asked.next_page_token)
-    last = first + (asked.limit if 0 <= asked.limit <= _PAGE else _PAGE)
+    options = _read(parameters, _Page)
+    first = max(0, options.next_page_token)
+    last = first + (options.limit if 0 <= options.limit <= _PAGE else _PAGE)
     token = {"nextPageToken": str(last)} if last <= len(rows) else {}
     return {**token, key: rows[first:last]}

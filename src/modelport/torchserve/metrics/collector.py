@@ -38,7 +38,7 @@ class TorchServeMetrics:
         self._declared = declared.server
         self._exposed = log is None
         self._reported: set[int] = set()  # the workers whose load time has been reported
-        registry.before_leaving = lambda gone: self._report(_requests(gone))
+        registry.on_remove = lambda gone: self._report(_requests(gone))
         self._sink = log or samples.expose
         samples.configure(declared.handlers, registry.config.model_metrics_auto_detect, self._sink)
         for name, each in (declared.server | declared.handlers).items() if self._exposed else ():
@@ -81,18 +81,18 @@ class TorchServeMetrics:
         yield from requests
         if requests:
             yield "WorkerThreadTime", ("Host",), self._overhead() / 1e6
-        workers = [(r, i) for r in self._registry if r.scheduler for i in workers_of(r.scheduler)]
-        for each, instance in workers:
-            if instance.number not in self._reported:
-                name = f"W-{description.worker_id(instance)}-{each.name}_{each.version}"
-                yield "WorkerLoadTime", (name, "Host"), round(instance.load_seconds * 1e3)
-        self._reported = {instance.number for _, instance in workers}
+        workers = [(r, i) for r in self._registry if r.loaded for i in workers_of(r.loaded)]
+        for each, worker in workers:
+            if worker.number not in self._reported:
+                name = f"W-{description.worker_id(worker)}-{each.name}_{each.version}"
+                yield "WorkerLoadTime", (name, "Host"), round(worker.load_seconds * 1e3)
+        self._reported = {worker.number for _, worker in workers}
 
     def _overhead(self) -> float:
         """Return the mean time of a request that was neither in its queue nor in its worker."""
         total: float = 0
         count = 0
-        for stats in (each.scheduler.counts for each in self._registry if each.scheduler):
+        for stats in (each.loaded.counts for each in self._registry if each.loaded):
             spent = stats.compute.input_ns + stats.compute.infer_ns + stats.compute.output_ns
             total += stats.request.total - stats.queue.total - spent
             count += stats.request.count
@@ -104,10 +104,10 @@ def _requests(each: RegisteredVersion) -> Iterator[Reading]:
         labels = each.name, version
         if tally.requests:
             yield "ts_inference_requests_total", labels, tally.requests
-        if tally.answered:
+        if tally.succeeded:
             yield "ts_inference_latency_microseconds", labels, tally.latency / 1e3
             yield "ts_queue_latency_microseconds", labels, tally.queued / 1e3
-            yield "QueueTime", ("Host",), tally.queued / tally.answered / 1e6
+            yield "QueueTime", ("Host",), tally.queued / tally.succeeded / 1e6
 
 
 def _host_readings(gpus: int) -> list[Reading]:

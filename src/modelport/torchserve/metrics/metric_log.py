@@ -13,7 +13,7 @@ log = logging.getLogger(__name__)
 
 Entry = tuple[float, str, Declared, Labels, float, str | None]
 
-_MOST_WAITING = 500_000  # samples; more are dropped while the disk is stalled
+_MAX_WAITING = 500_000  # samples; more are dropped while the disk is stalled
 _FILE_SIZE, _OLD_FILES = 100 << 20, 5
 _CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028\u2029]")
 
@@ -31,7 +31,7 @@ class MetricLog:
         self, name: str, declared: Declared, labels: Labels, number: float, requests: str | None
     ) -> None:
         """Queue a sample. This is a `Sink`."""
-        if len(self._waiting) < _MOST_WAITING:
+        if len(self._waiting) < _MAX_WAITING:
             self._waiting.append((time.time(), name, declared, labels, number, requests))
 
     def take(self) -> list[Entry]:
@@ -57,8 +57,8 @@ class MetricLog:
                 f",timestamp:{second}"
             )
         try:
-            for file, own in lines.items():
-                self._file(file).emit(logging.makeLogRecord({"msg": "\n".join(own)}))
+            for file, file_lines in lines.items():
+                self._file(file).emit(logging.makeLogRecord({"msg": "\n".join(file_lines)}))
         except OSError as error:
             self._broken = True
             log.warning("Metrics are not logged: %s; METRICS_LOCATION moves them", error)

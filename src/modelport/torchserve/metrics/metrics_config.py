@@ -51,13 +51,13 @@ class _File(msgspec.Struct):
 
 
 def read(path: Path) -> MetricsConfig:
-    given = documents.shaped(documents.parse_yaml(documents.text_of(path), path), _File, path)
-    return MetricsConfig(_table(given.ts_metrics), _table(given.model_metrics))
+    file = documents.shaped(documents.parse_yaml(documents.text_of(path), path), _File, path)
+    return MetricsConfig(_table(file.ts_metrics), _table(file.model_metrics))
 
 
 def _table(section: _Section) -> Table:
     return {
-        metric.name: (kind, metric.unit or "", metric.dimensions or ())
-        for kind, metrics in (section or {}).items()
+        metric.name: (metric_type, metric.unit or "", metric.dimensions or ())
+        for metric_type, metrics in (section or {}).items()
         for metric in metrics or ()
     }

@@ -34,16 +34,17 @@ class MetricSamples:
         self._declared, self._detect, self._sink = declared, detect, sink
 
     def take(
-        self, name: str, own: Declared, values: tuple[str, ...], number: float, requests: str
+        self, name: str, reported: Declared, values: tuple[str, ...], number: float, requests: str
     ) -> None:
         """Accept a sample. `reported` is the handler's declaration; `requests` has their ids."""
-        declared = self._declared.get(name, own if self._detect else None)
+        declared = self._declared.get(name, reported if self._detect else None)
         if declared is None:
             self._warn(name, "it is not in metrics_config, and auto-detection is off")
         elif len(declared[2]) != len(values):
-            self._warn(name, f"it has the dimensions {own[2]}; expected {declared[2]}")
+            self._warn(name, f"it has the dimensions {reported[2]}; expected {declared[2]}")
         else:
-            names = own[2] if own[2] == declared[2] or {*own[2]} == {*declared[2]} else declared[2]
+            same_names = reported[2] == declared[2] or {*reported[2]} == {*declared[2]}
+            names = reported[2] if same_names else declared[2]
             labels = (*zip(names, values, strict=True), ("Hostname", HOSTNAME))
             self._sink(name, declared, labels, number, requests)
 
@@ -51,20 +52,20 @@ class MetricSamples:
         self, name: str, declared: Declared, labels: Labels, number: float, _: object
     ) -> None:
         """Update the metric that Prometheus reads. This is a `Sink`."""
-        metrics, kind = self._metrics, declared[0]
+        metrics, metric_type = self._metrics, declared[0]
         family = metrics.families.get(name)
         try:
-            if family is None or family.kind != kind or labels not in family.values:
+            if family is None or family.kind != metric_type or labels not in family.values:
                 self.announce(name, declared)
-                metrics.declare(name, labels, _BUCKETS if kind == "histogram" else None)
-            metrics.update(name, labels, _UPDATES[kind], number)
+                metrics.declare(name, labels, _BUCKETS if metric_type == "histogram" else None)
+            metrics.update(name, labels, _UPDATES[metric_type], number)
         except ServingError as error:
             self._warn(name, error.message)
 
     def announce(self, name: str, declared: Declared) -> None:
         self._metrics.declare_family(name, f"Unit: {declared[1]}", declared[0])
 
-    def _warn(self, name: str, why: str) -> None:
+    def _warn(self, name: str, reason: str) -> None:
         if name not in self._warned and len(self._warned) < 1000:
             self._warned.add(name)
-            log.warning("The metric `%s` is dropped: %s", clip(name), why)
+            log.warning("The metric `%s` is dropped: %s", clip(name), reason)

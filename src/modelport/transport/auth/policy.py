@@ -59,19 +59,19 @@ class AccessPolicy:
     origin: str = ""  # whose web pages the operator trusts, or `*`
     recorder: Recorder | None = None  # for the inference requests that are accepted
 
-    def guard(self, area: Area, change: Effect) -> Guard | None:
+    def guard(self, area: Area, effect: Effect) -> Guard | None:
         """Return the guard of a route, or None where there is nothing to check."""
         keyed = bool(self.keys) and area is not Area.HEALTH
         if not keyed and area not in self.restricted:
-            return None if change is Effect.NONE else partial(self._check_change, change)
+            return None if effect is Effect.NONE else partial(self._check_change, effect)
 
         def check(headers: Mapping[bytes, bytes], exchange: Exchange | None) -> None:
             if keyed:
                 self._check_key(area, headers, exchange)
             if area in self.restricted:
                 name, value = self.restricted[area]
-                given = headers.get(name.lower().encode(), b"").strip()
-                if not hmac.compare_digest(given, value.encode(errors="surrogateescape")):
+                sent = headers.get(name.lower().encode(), b"").strip()
+                if not hmac.compare_digest(sent, value.encode(errors="surrogateescape")):
                     message = f"This API is restricted, expecting header '{name}'"
                     raise ServingError(message, self.restricted_code)
 
@@ -105,10 +105,10 @@ class AccessPolicy:
             raise SignatureError(message) if signed else ServingError(message, Code.FORBIDDEN)
 
     def _check_change(
-        self, change: Effect, headers: Mapping[bytes, bytes], _: Exchange | None
+        self, effect: Effect, headers: Mapping[bytes, bytes], _: Exchange | None
     ) -> None:
         """Guard a change where no key is set. A load can bring code, so only local clients may."""
-        if change is Effect.RUNS_CODE and not (self.loopback or self.open_management):
+        if effect is Effect.RUNS_CODE and not (self.loopback or self.open_management):
             raise ServingError(
                 "Management is off, because the server can be reached beyond loopback. Set "
                 "MODELPORT_API_KEYS and send a key, or pass --allow-remote-management=true",
@@ -124,10 +124,8 @@ class AccessPolicy:
                 "send a key, or pass --allow-remote-management=true",
                 Code.FORBIDDEN,
             )
-        own = local and bool(host) and origin.partition(b"://")[2] == host
+        same_origin = local and bool(host) and origin.partition(b"://")[2] == host
         trusted = self.origin == "*" or (origin and self.origin.lower().encode() == origin)
-        if b"origin" in headers and not (own or trusted):
-            raise ServingError(
-                "A web page may manage the server only with a key; see MODELPORT_API_KEYS",
-                Code.FORBIDDEN,
-            )
+        if b"origin" in headers and not (same_origin or trusted):
+            message = "A web page may manage the server only with a key; see MODELPORT_API_KEYS"
+            raise ServingError(message, Code.FORBIDDEN)

@@ -21,7 +21,7 @@ _HEADER = re.compile(
     SCHEME + rb" +Credential=[^,]{0,256}?/([0-9]{8}/[^/,]{0,64}/[^/,]{1,64}/aws4_request), *"
     rb"SignedHeaders=([^, ]+), *Signature=([0-9a-f]{64})"
 )
-_MOST_SKEW = 15 * 60
+_MAX_SKEW = 15 * 60
 
 
 def check_form(head: RequestHead) -> tuple[re.Match[bytes], bytes]:
@@ -70,7 +70,7 @@ def _is_recent(moment: bytes) -> bool:
         then = calendar.timegm(tuple(map(int, match.groups()))) if match else 0
     except ValueError:
         return False
-    return abs(time.time() - then) <= _MOST_SKEW
+    return abs(time.time() - then) <= _MAX_SKEW
 
 
 @lru_cache(maxsize=1024)

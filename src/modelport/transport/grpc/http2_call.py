@@ -54,8 +54,8 @@ class Http2Call(Http2Stream):
     def over_limit(self) -> str:
         return self.connection.over_limit
 
-    def on_stall(self, why: str) -> None:
-        self.end(ServingError(why, Code.DEADLINE_EXCEEDED))
+    def on_stall(self, reason: str) -> None:
+        self.end(ServingError(reason, Code.DEADLINE_EXCEEDED))
 
     def reply(self, message: bytes) -> None:
         if self.ended:
@@ -65,7 +65,7 @@ class Http2Call(Http2Stream):
             self.end()
             return
         self._release()
-        self.send_whole(status.HEAD, PREFIX.pack(0, len(message)) + message, status.OK)
+        self.send_complete(status.HEAD, PREFIX.pack(0, len(message)) + message, status.OK)
 
     def send(self, message: bytes, taken: Callable[[], None] | None = None) -> None:
         if self.ended:
@@ -83,11 +83,11 @@ class Http2Call(Http2Stream):
     def end(self, error: ServingError | None = None) -> None:
         if self.ended:
             return
-        on_leave = self.on_disconnect
+        on_disconnect = self.on_disconnect
         self._release()
         self.send_trailers((b"" if self._begun else status.BARE_HEAD) + status.trailers(error))
-        if error is not None and on_leave is not None:
-            on_leave()
+        if error is not None and on_disconnect is not None:
+            on_disconnect()
 
     def pause(self) -> None:
         self.paused = True
@@ -129,10 +129,10 @@ class Http2Call(Http2Stream):
             self._router.fail(self, error)
 
     def on_reset(self) -> None:
-        on_leave = self.on_disconnect
+        on_disconnect = self.on_disconnect
         self._release()
-        if on_leave is not None:
-            on_leave()
+        if on_disconnect is not None:
+            on_disconnect()
 
     def begin_drain(self) -> None:
         if self._handler is not None:
@@ -196,7 +196,7 @@ class Http2Call(Http2Stream):
 
     def _time_out(self) -> None:
         self.end(ServingError("the call's deadline has passed", Code.DEADLINE_EXCEEDED))
-        if self.backlog:  # the status cannot overtake what the caller does not read
+        if self.backlog:  # the status cannot overtake what the client does not read
             self.reset(CANCEL)
 
     def _release(self) -> None:
@@ -211,7 +211,6 @@ class Http2Call(Http2Stream):
 def _seconds(timeout: bytes) -> float:
     amount, unit = timeout[:-1], timeout[-1:]
     if not amount.isdigit() or len(amount) > 10 or unit not in _SECONDS:
-        raise ServingError(
-            f"grpc-timeout `{clip(timeout.decode('latin-1'))}` is not valid", Code.INTERNAL
-        )
+        shown = clip(timeout.decode("latin-1"))
+        raise ServingError(f"grpc-timeout `{shown}` is not valid", Code.INTERNAL)
     return int(amount) * _SECONDS[unit] + 0.001  # the loop's timers may fire this much early

@@ -61,8 +61,8 @@ class MessageReader:
             message = f"the message has {size} bytes; the limit is {self._limit} ({FLAG})"
             raise ServingError(message, Code.TOO_LARGE)
         if compressed and self._encoding not in ENCODINGS:
-            found = clip(self._encoding.decode("latin-1"))
-            message = f"grpc-encoding is `{found}`; expected gzip or deflate"
+            encoding = clip(self._encoding.decode("latin-1"))
+            message = f"grpc-encoding is `{encoding}`; expected gzip or deflate"
             raise ServingError(message, Code.UNSUPPORTED)
         if compressed > (self._encoding != b"identity"):
             raise ServingError("a message's flag does not go with grpc-encoding", Code.INTERNAL)

@@ -18,7 +18,7 @@ class GrpcRouter:
     """The gRPC methods of one port, each with its handler and its guard."""
 
     def __init__(self, access: AccessPolicy, max_message: int, compression: int) -> None:
-        """`compression` is the level of gzip for answers; 0 for none."""
+        """`compression` is the level of gzip for responses; 0 for none."""
         self.max_message = max_message
         self.compression = compression
         self.access = access
@@ -29,15 +29,15 @@ class GrpcRouter:
         self._recorded: set[bytes] = set()
         self.tasks = HandlerTasks()
 
-    def add(self, path: str, handler: Handler, area: Area, change: Effect = Effect.NONE) -> None:
-        self._handlers[self._claim(path, area, change)] = handler
+    def add(self, path: str, handler: Handler, area: Area, effect: Effect = Effect.NONE) -> None:
+        self._handlers[self._claim(path, area, effect)] = handler
 
     def add_streaming(self, path: str, opener: Opener, area: Area) -> None:
         self._openers[self._claim(path, area, Effect.NONE)] = opener
 
-    def divert(self, handler: Handler, opener: Opener, own: Mapping[str, Handler]) -> None:
+    def divert(self, handler: Handler, opener: Opener, kept: Mapping[str, Handler]) -> None:
         """Send every method's calls to these handlers, but for those in `kept`. The guards stay."""
-        self._handlers = {path: own.get(path.decode(), handler) for path in self._handlers}
+        self._handlers = {path: kept.get(path.decode(), handler) for path in self._handlers}
         self._openers = dict.fromkeys(self._openers, opener)
 
     def services(self) -> list[str]:
@@ -49,15 +49,15 @@ class GrpcRouter:
         if path not in self._guards:
             shown = clip(path.decode(errors="replace"))
             raise ServingError(f"there is no method {shown}", Code.UNSUPPORTED)
-        if (surplus := call.over_limit()) and path not in self._probes:
-            raise ServingError(surplus, Code.UNAVAILABLE, retry_after=1)
+        if (over_limit := call.over_limit()) and path not in self._probes:
+            raise ServingError(over_limit, Code.UNAVAILABLE, retry_after=1)
         if guard := self._guards[path]:
             guard(call.headers, None)
         return self._openers[path](call) if path in self._openers else None
 
     def record(self, call: Call, message: bytes) -> None:
         if self.access.recorder is not None and call.headers[b":path"] in self._recorded:
-            self.access.recorder.note_message(call.headers, message)
+            self.access.recorder.record_message(call.headers, message)
 
     def serve(self, call: Call, message: bytes, again: bool = False) -> None:
         if self._recorded and not again:
@@ -75,10 +75,10 @@ class GrpcRouter:
     def fail(call: Call, error: Exception) -> None:
         call.end(public(error))
 
-    def _claim(self, path: str, area: Area, change: Effect) -> bytes:
+    def _claim(self, path: str, area: Area, effect: Effect) -> bytes:
         if path.encode() in self._guards:
             raise SetupError(f"two handlers claim {path}")
-        self._guards[path.encode()] = self.access.guard(area, change)
+        self._guards[path.encode()] = self.access.guard(area, effect)
         if area is Area.HEALTH:
             self._probes.add(path.encode())
         if area is Area.INFERENCE and self.access.recorder is not None:

@@ -21,7 +21,7 @@ _STATUS = {
     Code.UNAUTHENTICATED: 16,
 }
 _PLAIN = "".join(chr(code) for code in range(0x20, 0x7F) if chr(code) != "%")
-_LONGEST = 7000  # clients refuse metadata over 8 KiB, and would then show no reason at all
+_MAX_MESSAGE = 7000  # clients reject metadata over 8 KiB, and would then show no reason at all
 
 HEAD = encode([(b":status", b"200"), (b"content-type", b"application/grpc")])
 GZIP_HEAD = HEAD + encode([(b"grpc-encoding", b"gzip")])
@@ -44,8 +44,8 @@ def number_of(error: ServingError) -> int:
 def trailers(error: ServingError | None) -> bytes:
     if error is None:
         return OK
-    text = error.message[:_LONGEST]
-    while len(quoted := quote(text, _PLAIN, errors="replace").strip()) > _LONGEST:
+    text = error.message[:_MAX_MESSAGE]
+    while len(quoted := quote(text, _PLAIN, errors="replace").strip()) > _MAX_MESSAGE:
         text = text[: len(text) * 3 // 4]
     quoted += "..." if len(text) < len(error.message) else ""
     fields = [(b"grpc-status", b"%d" % number_of(error)), (b"grpc-message", quoted.encode())]

@@ -26,7 +26,7 @@ Message = MutableMapping[str, Any]
 Receive = Callable[[], Awaitable[Message]]
 Send = Callable[[Message], Awaitable[None]]
 
-_CUT: Message = {}
+_ABORT: Message = {}
 _COUNTING = threading.Lock()  # both loops use an app's `BodyBudget`
 
 
@@ -52,7 +52,7 @@ class _Exchange(Exchange):
         self.on_disconnect: Callable[[], None] | None = None
         self.events: asyncio.Queue[tuple[Message, Callable[[], None] | None]] = asyncio.Queue()
         self._loop = asyncio.get_running_loop()
-        self._over = False
+        self._ended = False
 
     def hold(self, size: int) -> None:
         with _COUNTING:
@@ -84,20 +84,20 @@ class _Exchange(Exchange):
         self._finish(b"")
 
     def abort(self, error: ServingError) -> None:
-        self._put(_CUT)
-        self._over, self.on_disconnect = True, None
+        self._put(_ABORT)
+        self._ended, self.on_disconnect = True, None
 
-    def leave(self) -> None:
-        on_leave, self.on_disconnect, self._over = self.on_disconnect, None, True
-        if on_leave is not None:
-            on_leave()
+    def disconnect(self) -> None:
+        on_disconnect, self.on_disconnect, self._ended = self.on_disconnect, None, True
+        if on_disconnect is not None:
+            on_disconnect()
 
     def _finish(self, rest: bytes) -> None:
         self._put({"type": "http.response.body", "body": rest})
-        self._over, self.on_disconnect = True, None
+        self._ended, self.on_disconnect = True, None
 
     def _put(self, message: Message, taken: Callable[[], None] | None = None) -> None:
-        if not self._over:
+        if not self._ended:
             with contextlib.suppress(RuntimeError):  # that loop has closed
                 self._loop.call_soon_threadsafe(self.events.put_nowait, (message, taken))
 
@@ -123,7 +123,7 @@ async def serve(
 async def _take(
     exchange: _Exchange, application: Application, bridge: Bridge, max_body: int, receive: Receive
 ) -> bool:
-    """Read the request and hand it on, or refuse it. Returns whether the client is still there."""
+    """Read the request and hand it on, or reject it. Returns whether the client is still there."""
     try:
         use = BodyUse.KEEP
         if _has_body(exchange.head):
@@ -144,9 +144,8 @@ async def _take(
 
 
 def _has_body(head: RequestHead) -> bool:
-    return head.method not in (b"GET", b"HEAD") or not head.headers.keys().isdisjoint(
-        (b"content-length", b"transfer-encoding")
-    )
+    is_framed = b"content-length" in head.headers or b"transfer-encoding" in head.headers
+    return is_framed or head.method not in (b"GET", b"HEAD")
 
 
 async def _check(application: Application, bridge: Bridge, head: RequestHead) -> HeadCheck:
@@ -161,10 +160,8 @@ async def _check(application: Application, bridge: Bridge, head: RequestHead) ->
 
 
 async def _respond(exchange: _Exchange, bridge: Bridge, receive: Receive, send: Send) -> None:
-    tasks = [
-        asyncio.create_task(_write(exchange, bridge, send)),
-        asyncio.create_task(_until_gone(receive)),
-    ]
+    writing = asyncio.create_task(_write(exchange, bridge, send))
+    tasks = [writing, asyncio.create_task(_until_disconnect(receive))]
     try:
         done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
         for task in done:
@@ -173,20 +170,20 @@ async def _respond(exchange: _Exchange, bridge: Bridge, receive: Receive, send: 
         for task in tasks:
             task.cancel()
         with contextlib.suppress(ServingError):
-            bridge.post(exchange.leave)
+            bridge.post(exchange.disconnect)
 
 
 def _head(scope: Message) -> RequestHead:
     """Return the request's head, with its path from where the app is mounted."""
     path: bytes = (scope.get("raw_path") or quote(scope["path"]).encode()).partition(b"?")[0]
     query = scope.get("query_string", b"")
-    whole = path + (query and b"?" + query)
+    signed = path + (query and b"?" + query)
     root = quote(scope.get("root_path", "")).encode().rstrip(b"/")
     if path.startswith(root + b"/"):
         path = path[len(root) :]
     headers = fields_of(scope["headers"])
     head = RequestHead(scope["method"].encode(), path, headers, keep_alive=True, http10=False)
-    head.signed = whole
+    head.signed = signed
     return head
 
 
@@ -210,7 +207,7 @@ async def _read(exchange: _Exchange, receive: Receive, limit: int, keep: bool) -
 async def _write(exchange: _Exchange, bridge: Bridge, send: Send) -> None:
     while True:
         message, taken = await exchange.events.get()
-        if message is _CUT:  # the ASGI server closes a connection whose response is unfinished
+        if message is _ABORT:  # the ASGI server closes a connection whose response is unfinished
             return
         await send(message)
         if taken is not None:
@@ -220,6 +217,6 @@ async def _write(exchange: _Exchange, bridge: Bridge, send: Send) -> None:
             return
 
 
-async def _until_gone(receive: Receive) -> None:
+async def _until_disconnect(receive: Receive) -> None:
     while (await receive())["type"] != "http.disconnect":
         pass

@@ -11,7 +11,7 @@ class HeadCheck(Exchange):
     """An exchange with no body, for an application that is a `Router` or leads to one.
 
     That runs the route's guard and not its handler. It either sets `body_use` on the head, or
-    refuses the request, in the form of the route's dialect.
+    rejects the request, in the form of the route's dialect.
     """
 
     def __init__(self, application: Application, head: RequestHead) -> None:

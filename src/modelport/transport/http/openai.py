@@ -1,4 +1,4 @@
-"""What every answer on OpenAI's routes has: a request id, and errors in OpenAI's shape."""
+"""What every response on OpenAI's routes has: a request id, and errors in OpenAI's shape."""
 
 import itertools
 import secrets

@@ -30,15 +30,15 @@ def handler(
 def _document(routes: Router, keyed: bool, is_on: Callable[[str], bool]) -> Json:
     import yaml
 
-    words = yaml.safe_load(Path(__file__).with_suffix(".yaml").read_bytes())
+    texts = yaml.safe_load(Path(__file__).with_suffix(".yaml").read_bytes())
     paths: dict[str, Json] = {}
-    for given, pattern, area in routes.operations():
+    for verb, pattern, area in routes.operations():
         path = re.sub(r"/\??$", "", pattern).replace("{label}", "{version}")
-        if given == "OPTIONS" or not is_on(path) or (given == "*" and area is Area.HEALTH):
+        if verb == "OPTIONS" or not is_on(path) or (verb == "*" and area is Area.HEALTH):
             continue  # those are a browser's, and a fork in the way to other routes
-        method = "post" if given == "*" else given.lower()
+        method = "post" if verb == "*" else verb.lower()
         general = re.sub(r"^/v1|/versions/{version}|(?<={name})/{version}.*", "", path)
-        about = words["routes"][general.replace("{rest}", "{name}")]
+        about = texts["routes"][general.replace("{rest}", "{name}")]
         operation = _operation(path, method, about)
         if keyed and area is not Area.HEALTH:
             operation["security"] = [{"key": []}]
@@ -48,16 +48,16 @@ def _document(routes: Router, keyed: bool, is_on: Callable[[str], bool]) -> Json
         "info": {"title": "modelport", "version": modelport.__version__},
         "paths": dict(sorted(paths.items())),
         "components": {
-            "schemas": words["schemas"],
+            "schemas": texts["schemas"],
             "securitySchemes": {"key": {"type": "http", "scheme": "bearer"}},
         },
     }
 
 
 def _operation(path: str, method: str, about: Json) -> Json:
-    answer: Json = {"description": "Success"}
+    response: Json = {"description": "Success"}
     if "gives" in about:
-        answer["content"] = _content(about["gives"])
+        response["content"] = _content(about["gives"])
     operation = {
         "operationId": "_".join([method, *re.findall(r"[a-z0-9]+", path)]),
         "tags": [about["tag"]],
@@ -68,7 +68,7 @@ def _operation(path: str, method: str, about: Json) -> Json:
         ]
         + about.get("query", []),
         "responses": {
-            "200": answer,
+            "200": response,
             "default": {"description": "An error", "content": _content("Error")},
         },
     }
@@ -77,14 +77,14 @@ def _operation(path: str, method: str, about: Json) -> Json:
     return operation
 
 
-def _content(kinds: str) -> Json:
+def _content(words: str) -> Json:
     """Return a body's content. Each word is a schema's name, a media type, or `any`."""
     content: Json = {}
-    for kind in kinds.split():
-        if kind == "any":
+    for word in words.split():
+        if word == "any":
             content |= _ANY_BODY
-        elif "/" in kind:
-            content[kind] = {"schema": {"type": "string"}}
+        elif "/" in word:
+            content[word] = {"schema": {"type": "string"}}
         else:
-            content["application/json"] = {"schema": {"$ref": f"#/components/schemas/{kind}"}}
+            content["application/json"] = {"schema": {"$ref": f"#/components/schemas/{word}"}}
     return content

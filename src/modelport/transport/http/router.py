@@ -18,7 +18,7 @@ from modelport.transport.recorder import Recorder
 
 _Work = Coroutine[Any, Any, None] | None
 # It gets the exchange and then the path's variables, and responds at once or later. A ServingError
-# that it raises is the answer. If that is a NotYetError, it is called again when the time has come.
+# that it raises is the response. After a NotYetError, it is called again when the wait ends.
 # A handler that must wait for something other than a model is `async`.
 Handler = Callable[..., _Work]
 # By method: the handler, its guard, and what stands for both before the body has arrived.
@@ -39,7 +39,7 @@ class Router:
         self._access = access
         self._tasks = HandlerTasks()
         self._table: dict[str, tuple[re.Pattern[str], _Handlers]] = {}
-        self._own: list[tuple[str, str, Area]] = []
+        self._operations: list[tuple[str, str, Area]] = []
         self._frontend_paths: set[str] = set()
         self._inner: list[Router] = []
         self._resolved: dict[bytes, tuple[_Handlers, tuple[str | int, ...]]] = {}
@@ -50,7 +50,7 @@ class Router:
         path: str,
         handler: Handler,
         area: Area,
-        change: Effect = Effect.NONE,
+        effect: Effect = Effect.NONE,
         before_body: Handler | None = None,
         in_frontends: bool = False,
     ) -> None:
@@ -61,12 +61,12 @@ class Router:
         """
         if in_frontends:
             self._frontend_paths.add(path)
-        guard, recorder = self._access.guard(area, change), self._access.recorder
+        guard, recorder = self._access.guard(area, effect), self._access.recorder
         check = before_body or partial(_check_head, guard, area is not Area.HEALTH)
         if recorder is not None and area is Area.INFERENCE:
             guard = partial(_record, guard, recorder)
         self._claim(method, path, handler, guard, check)
-        self._own.append((method, path, area))
+        self._operations.append((method, path, area))
 
     def include(self, inner: "Router") -> None:
         """Name a router that some paths are mounted on, so that `operations` lists its routes."""
@@ -74,12 +74,12 @@ class Router:
 
     def operations(self) -> list[tuple[str, str, Area]]:
         """Return the method, path and area of each route."""
-        return self._own + [each for inner in self._inner for each in inner.operations()]
+        return self._operations + [each for inner in self._inner for each in inner.operations()]
 
     def mount(self, path: str, application: Application) -> None:
         """Hand these requests to another table, which guards them itself."""
-        hand_on: Handler = lambda exchange, *_: application(exchange)  # noqa: E731
-        self._claim("*", path, hand_on, None, hand_on)
+        delegate: Handler = lambda exchange, *_: application(exchange)  # noqa: E731
+        self._claim("*", path, delegate, None, delegate)
 
     def _claim(
         self, method: str, path: str, handler: Handler, guard: Guard | None, check: Handler
@@ -109,12 +109,12 @@ class Router:
         head = exchange.head
         try:
             handlers, variables = self._resolved.get(head.target) or self._resolve(head.target)
-            found = handlers.get(head.method) or handlers.get(b"*")
-            if found is None:
+            route = handlers.get(head.method) or handlers.get(b"*")
+            if route is None:
                 allowed = b", ".join(handlers)
                 message = f"Method Not Allowed: this path takes {allowed.decode()}"
                 raise NoRouteError(message, allowed)
-            handler, guard, check = found
+            handler, guard, check = route
             if head.body_use is not None:
                 check(exchange, *variables)
                 return
@@ -160,7 +160,7 @@ def _record(
 ) -> None:
     if guard is not None:
         guard(headers, exchange)
-    recorder.note_request(exchange.head, exchange.body)
+    recorder.record_request(exchange.head, exchange.body)
 
 
 def _wait(exchange: Exchange, reason: NotYetError, again: Callable[[], None]) -> None:
@@ -168,19 +168,19 @@ def _wait(exchange: Exchange, reason: NotYetError, again: Callable[[], None]) ->
         exchange.on_disconnect = reason.subscribe(again)
         return
 
-    def go_on() -> None:
+    def resume() -> None:
         timer.cancel()
         again()
 
-    def give_up() -> None:
+    def cancel() -> None:
         timer.cancel()
-        withdraw()
+        unsubscribe()
 
     def time_out() -> None:
-        withdraw()
+        unsubscribe()
         message = f"{reason.message}, and the request's deadline has passed"
         exchange.send_error(ServingError(message, Code.DEADLINE_EXCEEDED))
 
     seconds = (exchange.deadline - monotonic_ns()) / 1e9
     timer = asyncio.get_running_loop().call_later(seconds, time_out)
-    withdraw, exchange.on_disconnect = reason.subscribe(go_on), give_up
+    unsubscribe, exchange.on_disconnect = reason.subscribe(resume), cancel

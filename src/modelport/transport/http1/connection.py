@@ -58,30 +58,30 @@ class Http1Connection(asyncio.Protocol):
             limit, manager.limits.max_header_size, self._accept, self._expect_body
         )
         self._over_limit = ""
-        self._sending, self._taking = StallDetector(), StallDetector()
+        self._read_stall, self._write_stall = StallDetector(), StallDetector()
         self._resumed = 0
         self.current: Http1Exchange | None = None
         self.waiting: deque[Http1Exchange] = deque()
         self.silent_ticks = 0
         self.rest = _NOTHING  # of the current response, and whether the connection stays open
         self._rejection: BadRequestError | None = None
-        self._blocked: list[Callable[[], None]] | None = None  # while the caller reads too slowly
+        self._blocked: list[Callable[[], None]] | None = None  # while the client reads too slowly
 
     @property
     def busy(self) -> bool:
         reading = self._parser is not None and self._parser.reading
-        return reading or bool(
-            self.current or self.waiting or self.transport.get_write_buffer_size()
-        )
+        serving = reading or self.current or self.waiting
+        return bool(serving or self.transport.get_write_buffer_size())
 
     def check_stalled(self, now: float) -> None:
         timeout, reader = self.manager.limits.stall_timeout, self._parser
         unsent = self.transport.get_write_buffer_size()
         sent = reader.progress if reader and reader.reading and not self.waiting else None
-        if self._taking.has_stalled(unsent + self._resumed if unsent else None, 1, now, timeout):
+        taken = unsent + self._resumed if unsent else None
+        if self._write_stall.has_stalled(taken, 1, now, timeout):
             self.manager.warn(connections.NOT_READ)
             self.transport.abort()
-        elif self._sending.has_stalled(sent, connections.MIN_RATE * timeout, now, timeout):
+        elif self._read_stall.has_stalled(sent, connections.MIN_RATE * timeout, now, timeout):
             self._reject(BadRequestError(408, connections.too_slow(timeout)))
 
     def begin_drain(self) -> None:
@@ -101,9 +101,9 @@ class Http1Connection(asyncio.Protocol):
         self._drop_waiting()
         if exchange is not None:
             self.bodies.remove(exchange.held)
-            on_leave, exchange.on_disconnect = exchange.on_disconnect, None
-            if on_leave is not None:
-                on_leave()
+            on_disconnect, exchange.on_disconnect = exchange.on_disconnect, None
+            if on_disconnect is not None:
+                on_disconnect()
 
     def data_received(self, data: bytes) -> None:
         self.silent_ticks = 0
@@ -122,8 +122,8 @@ class Http1Connection(asyncio.Protocol):
             if reader.buffered:
                 self._arriving_in.add(reader.buffered - self._arriving, reader.buffered)
                 self._arriving = reader.buffered
-        except BadRequestError as refusal:
-            self._reject(refusal)
+        except BadRequestError as rejection:
+            self._reject(rejection)
         except ServingError as error:
             self._reject(BadRequestError(503, error.message))
 
@@ -152,7 +152,7 @@ class Http1Connection(asyncio.Protocol):
         self._blocked = []
 
     def resume_writing(self) -> None:
-        self._resumed += connections.WHOLE
+        self._resumed += connections.COMPLETED
         callbacks, self._blocked = self._blocked or [], None
         for callback in callbacks:
             callback()
@@ -163,8 +163,8 @@ class Http1Connection(asyncio.Protocol):
             if head.method not in (b"GET", b"HEAD"):
                 raise BadRequestError(503, self._over_limit)
             head.keep_alive = False
-        if len(self.waiting) >= (most := self.manager.limits.max_pipelined_requests):
-            message = f"{most} requests wait on this connection (--max-pipelined-requests)"
+        if len(self.waiting) >= (limit := self.manager.limits.max_pipelined_requests):
+            message = f"{limit} requests wait on this connection (--max-pipelined-requests)"
             raise BadRequestError(429, message)
         if self._arriving:
             self._forget_arriving()
@@ -200,9 +200,9 @@ class Http1Connection(asyncio.Protocol):
         while self.waiting:
             self.bodies.remove(self.waiting.pop().held)
 
-    def _reject(self, refusal: BadRequestError) -> None:
+    def _reject(self, rejection: BadRequestError) -> None:
         """Stop reading. The complete requests before this one still get responses, in order."""
-        self._rejection = refusal
+        self._rejection = rejection
         self._stop_reading()
         self._next()
 
@@ -224,14 +224,14 @@ class Http1Connection(asyncio.Protocol):
                 self.transport.resume_reading()
             self._application(exchange)
 
-    def _send_rejection(self, refusal: BadRequestError) -> None:
+    def _send_rejection(self, rejection: BadRequestError) -> None:
         self._rejection = None
-        body = refusal.body or self._explain(refusal.status, refusal.message)
-        lines = refusal.headers or JSON
+        body = rejection.body or self._explain(rejection.status, rejection.message)
+        lines = rejection.headers or JSON
         head = b"%bConnection: close\r\nContent-Length: %d\r\n\r\n" % (lines, len(body))
-        if refusal.status in (429, 503):
+        if rejection.status in (429, 503):
             head = b"Retry-After: 1\r\n" + head
-        self.transport.write(STATUS_LINES[refusal.status] + head + body)
+        self.transport.write(STATUS_LINES[rejection.status] + head + body)
         linger(self.transport)
 
 
@@ -239,7 +239,7 @@ class Http1Exchange(Exchange):
     """A request on an `Http1Connection`, and the writer of its response."""
 
     __slots__ = (
-        "_connection", "_keep_alive", "_over", "body", "deadline", "head", "held", "on_disconnect",
+        "_connection", "_ended", "_keep_alive", "body", "deadline", "head", "held", "on_disconnect",
     )  # fmt: skip
 
     def __init__(self, connection: Http1Connection, head: RequestHead, body: bytes) -> None:
@@ -250,7 +250,7 @@ class Http1Exchange(Exchange):
         self.deadline = head.timeout and deadline_of(head)
         self.on_disconnect: Callable[[], None] | None = None
         self._keep_alive = head.keep_alive
-        self._over = False
+        self._ended = False
 
     def hold(self, size: int) -> None:
         if size > self.held and self._connection.current is self:
@@ -258,7 +258,7 @@ class Http1Exchange(Exchange):
             self.held = size
 
     def respond(self, status: int, body: bytes = b"", headers: bytes = b"") -> None:
-        if self._over:
+        if self._ended:
             return
         connection = self._connection
         if not self._keep_alive or self.head.is_http10 or connection.manager.draining:
@@ -271,7 +271,7 @@ class Http1Exchange(Exchange):
         else:
             self._send(start)
         # `on_disconnect` leads back here; without that cycle, no collection is needed.
-        self._over, self.on_disconnect = True, None
+        self._ended, self.on_disconnect = True, None
         connection.rest = body, self._keep_alive
         connection.io.write(connection)
 
@@ -288,19 +288,19 @@ class Http1Exchange(Exchange):
             self._connection.when_writable(taken)
 
     def end(self) -> None:
-        if not self._over:
-            self._over, self.on_disconnect = True, None
+        if not self._ended:
+            self._ended, self.on_disconnect = True, None
             self._connection.rest = b"" if self.head.is_http10 else b"0\r\n\r\n", self._keep_alive
             self._connection.io.write(self._connection)
 
     def abort(self, error: ServingError) -> None:
-        if not self._over:
-            self._over, self.on_disconnect = True, None
+        if not self._ended:
+            self._ended, self.on_disconnect = True, None
             self._connection.rest = b"", False
             self._connection.io.write(self._connection)
 
     def _send(self, data: bytes) -> bool:
-        if self._over or self._connection.transport.is_closing():
+        if self._ended or self._connection.transport.is_closing():
             return False
         self._connection.transport.write(data)
         return True

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import httptools
 
-from modelport.transport.connections import WHOLE
+from modelport.transport.connections import COMPLETED
 from modelport.transport.exchange import RequestHead, add_field
 
 _KEPT_HEADS, _KEPT_HEAD_SIZE = 32, 1024
@@ -153,7 +153,7 @@ class RequestParser:
                 self._known.clear()
             self._known[self._candidate] = head, self._body_size
         self._reset()
-        self.progress += WHOLE
+        self.progress += COMPLETED
         self._accept(head, body)
 
     def _announce(self, head: RequestHead) -> None:
@@ -172,7 +172,7 @@ class RequestParser:
         if not self._body_size:
             body = b"".join(self._chunks)
             self._reset()
-            self.progress += WHOLE
+            self.progress += COMPLETED
             self._accept(head, body)
             if end < len(data):
                 self.feed(data[end:])
@@ -199,9 +199,8 @@ class RequestParser:
         self.feed(head + rest)
 
     def _body_too_large(self, size: str) -> BadRequestError:
-        return BadRequestError(
-            413, f"the body has {size} bytes; the limit is {self._max_body} ({self._setting})"
-        )
+        limit = f"{self._max_body} ({self._setting})"
+        return BadRequestError(413, f"the body has {size} bytes; the limit is {limit}")
 
     def _head_too_large(self) -> BadRequestError:
         limit = f"{self._max_head} bytes (--max-header-size)"

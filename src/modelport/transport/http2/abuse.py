@@ -1,4 +1,4 @@
-"""Hold an HTTP/2 caller to its limits over time: resets, and streams that stall."""
+"""Hold an HTTP/2 client to its limits over time: resets, and streams that stall."""
 
 from collections.abc import Iterable
 from time import monotonic
@@ -17,16 +17,16 @@ class AbuseGuard:
         self._manager = manager
         self._limits = manager.limits
         self._counting_since = monotonic()
-        self._paces: dict[tuple[int, bool], StallDetector] = {}  # by stream and direction
+        self._detectors: dict[tuple[int, bool], StallDetector] = {}  # by stream and direction
 
     def check_resets(self, resets: int) -> bool:
         """Raise if there were too many, since the limit on open streams does not bound them.
 
         Returns whether the count starts again.
         """
-        now, most = monotonic(), self._limits.max_stream_resets
-        if resets > most:
-            message = f"over {most} streams were reset in {RESET_SECONDS} s (--max-stream-resets)"
+        now, limit = monotonic(), self._limits.max_stream_resets
+        if resets > limit:
+            message = f"over {limit} streams were reset in {RESET_SECONDS} s (--max-stream-resets)"
             self._manager.warn(f"A client is disconnected, as {message}")
             raise ProtocolError(message, ENHANCE_YOUR_CALM)
         if is_over := now - self._counting_since > RESET_SECONDS:
@@ -35,17 +35,17 @@ class AbuseGuard:
 
     def check_stalled(self, streams: Iterable[Http2Stream], received: int, now: float) -> None:
         """End stalled streams. They share a socket, so all that was `received` on it counts."""
-        before, self._paces, timeout = self._paces, {}, self._limits.stall_timeout
+        before, self._detectors, timeout = self._detectors, {}, self._limits.stall_timeout
         for stream in list(streams):
             if not (stream.backlog or stream.awaited):
                 continue
             key = stream.id, bool(stream.backlog)
-            watch = self._paces[key] = before.get(key) or StallDetector()
+            detector = self._detectors[key] = before.get(key) or StallDetector()
             if stream.backlog:
-                if watch.has_stalled(stream.sent, 1, now, timeout):
+                if detector.has_stalled(stream.sent, 1, now, timeout):
                     self._manager.warn(connections.NOT_READ)
                     stream.reset(CANCEL)
             else:
-                progress = received + stream.messages_received * connections.WHOLE
-                if watch.has_stalled(progress, connections.MIN_RATE * timeout, now, timeout):
+                progress = received + stream.messages_received * connections.COMPLETED
+                if detector.has_stalled(progress, connections.MIN_RATE * timeout, now, timeout):
                     stream.on_stall(connections.too_slow(timeout))

@@ -26,7 +26,7 @@ from modelport.transport.http2.stream import WINDOW, Http2Stream, StreamOwner
 _SETTING = struct.Struct(">HI")
 _MAX_CONCURRENT_STREAMS, _INITIAL_WINDOW_SIZE, _MAX_FRAME_SIZE, _MAX_HEADER_LIST_SIZE = range(3, 7)
 _FIRST_WINDOW = 65535
-_OUR_WINDOW = 1 << 30  # the connection's never holds a caller back; only a stream's does
+_OUR_WINDOW = 1 << 30  # the connection's never holds a client back; only a stream's does
 _SIZES = {frames.PRIORITY: 5, frames.RST_STREAM: 4, frames.PING: 8, frames.WINDOW_UPDATE: 4}
 _WRONG_PORT = (
     b"HTTP/1.1 400 Bad Request\r\nContent-Type: application/json\r\nConnection: close\r\n\r\n"
@@ -40,9 +40,7 @@ class Http2Connection(StreamOwner):
     transport: asyncio.Transport
 
     def __init__(
-        self,
-        manager: ConnectionManager,
-        accept: Callable[[StreamOwner, int, Headers], Http2Stream],
+        self, manager: ConnectionManager, accept: Callable[[StreamOwner, int, Headers], Http2Stream]
     ) -> None:
         super().__init__(manager.bodies)
         self._manager = manager
@@ -52,7 +50,7 @@ class Http2Connection(StreamOwner):
         self._limits = manager.limits
         self._headers = HeaderReader(self._limits.max_header_size)
         self.guard = AbuseGuard(manager)
-        self._taking = connections.StallDetector()
+        self._write_stall = connections.StallDetector()
         self._received = self._sent = 0
         self._settings_sent = False
         self._last_id = 0
@@ -60,7 +58,7 @@ class Http2Connection(StreamOwner):
         self._unread = 0
         self._out: list[Buffer] = []
         self._sending: dict[Http2Stream, None] = {}
-        self._planned = False
+        self._scheduled = False
         self._blocked = False
 
     @property
@@ -70,7 +68,7 @@ class Http2Connection(StreamOwner):
     def check_stalled(self, now: float) -> None:
         unsent = self.transport.get_write_buffer_size()
         taken = self._sent - unsent if unsent else None
-        if self._taking.has_stalled(taken, 1, now, self._limits.stall_timeout):
+        if self._write_stall.has_stalled(taken, 1, now, self._limits.stall_timeout):
             self._manager.warn(connections.NOT_READ)
             self.transport.abort()
         elif not self._blocked:
@@ -95,7 +93,7 @@ class Http2Connection(StreamOwner):
     def resume_writing(self) -> None:
         self._blocked = False
         self.transport.resume_reading()
-        self._plan()
+        self._schedule_flush()
 
     def begin_drain(self) -> None:
         """Send GOAWAY, so that the client goes elsewhere. Calls on their way are still served."""
@@ -115,18 +113,18 @@ class Http2Connection(StreamOwner):
             arrived = self._reader.feed(data)
             if arrived and not self._settings_sent:
                 self._send_settings(arrived[0][0])
-            for kind, flags, id, payload in arrived:
+            for frame_type, flags, id, payload in arrived:
                 if self._block is not None:
-                    self._continuation(kind, flags, id, payload)
-                elif kind == frames.DATA:
+                    self._continuation(frame_type, flags, id, payload)
+                elif frame_type == frames.DATA:
                     data = frames.unpadded(payload) if flags & frames.PADDED else payload
                     self._data(flags, id, len(payload), [data])
-                elif kind == frames.RUN:
+                elif frame_type == frames.RUN:
                     self._data(flags, id, len(payload) * frames.MAX_FRAME, payload)
-                elif kind == frames.HEADERS:
+                elif frame_type == frames.HEADERS:
                     self._first_fragment(flags, id, payload)
                 else:
-                    self._control(kind, flags, id, payload)
+                    self._control(frame_type, flags, id, payload)
             if self.resets and self.guard.check_resets(self.resets):
                 self.resets = 0
         except NotHttp2Error:
@@ -143,8 +141,8 @@ class Http2Connection(StreamOwner):
     def write(self, data: Buffer) -> None:
         if self._settings_sent and self._reader is not None:
             self._out.append(data)
-            if not self._planned:
-                self._plan()
+            if not self._scheduled:
+                self._schedule_flush()
 
     def write_headers(self, id: int, block: bytes, flags: int) -> None:
         """Write a header block, which must fit in one frame."""
@@ -154,7 +152,7 @@ class Http2Connection(StreamOwner):
     def schedule(self, stream: Http2Stream) -> None:
         """Queue a stream that has data to send."""
         self._sending[stream] = None
-        self._plan()
+        self._schedule_flush()
 
     def flush(self) -> None:
         """Let the streams write in turn, until the windows or the socket are full."""
@@ -169,7 +167,7 @@ class Http2Connection(StreamOwner):
             if len(self._out) > 64 or window - self.window > frames.MAX_FRAME:
                 self._send()
         self._send()
-        self._planned = False
+        self._scheduled = False
 
     def _send(self) -> None:
         out, self._out = self._out, []
@@ -178,9 +176,9 @@ class Http2Connection(StreamOwner):
             self._sent += len(data)
             self.transport.write(data)
 
-    def _plan(self) -> None:
-        if not self._planned:
-            self._planned = True
+    def _schedule_flush(self) -> None:
+        if not self._scheduled:
+            self._scheduled = True
             self._manager.io.write(self)
 
     def _send_settings(self, first: int) -> None:
@@ -222,23 +220,23 @@ class Http2Connection(StreamOwner):
         if flags & frames.PRIORITIZED:
             payload = payload[5:]
         if flags & frames.END_HEADERS:
-            self._whole_block(flags, id, payload)
+            self._complete_block(flags, id, payload)
         else:
             self._block = id, flags, bytearray(payload)
 
-    def _continuation(self, kind: int, flags: int, id: int, payload: bytes) -> None:
+    def _continuation(self, frame_type: int, flags: int, id: int, payload: bytes) -> None:
         assert self._block is not None
         expected, first_flags, block = self._block
-        if kind != frames.CONTINUATION or id != expected:
+        if frame_type != frames.CONTINUATION or id != expected:
             raise ProtocolError("another frame came in the middle of a header block")
         block += payload
         if len(block) > self._limits.max_header_size:
             raise headers.too_large(self._limits.max_header_size)
         if flags & frames.END_HEADERS:
             self._block = None
-            self._whole_block(first_flags, id, bytes(block))
+            self._complete_block(first_flags, id, bytes(block))
 
-    def _whole_block(self, flags: int, id: int, block: bytes) -> None:
+    def _complete_block(self, flags: int, id: int, block: bytes) -> None:
         fields = self._headers.read(block)  # in any case, since it may change the table
         if id > self._last_id:
             self._last_id = id
@@ -256,33 +254,33 @@ class Http2Connection(StreamOwner):
         if flags & frames.END_STREAM:
             self._data(frames.END_STREAM, id, 0, [])
 
-    def _control(self, kind: int, flags: int, id: int, payload: bytes) -> None:
+    def _control(self, frame_type: int, flags: int, id: int, payload: bytes) -> None:
         """Handle any other frame. Priorities, a client's GOAWAY and unknown types are ignored."""
-        if len(payload) != _SIZES.get(kind, len(payload)):
-            message = f"a frame of type {kind} has the wrong size"
+        if len(payload) != _SIZES.get(frame_type, len(payload)):
+            message = f"a frame of type {frame_type} has the wrong size"
             raise ProtocolError(message, frames.FRAME_SIZE_ERROR)
-        if kind in (frames.PUSH_PROMISE, frames.CONTINUATION) or (
-            id and kind in (frames.SETTINGS, frames.PING, frames.GOAWAY)
+        if frame_type in (frames.PUSH_PROMISE, frames.CONTINUATION) or (
+            id and frame_type in (frames.SETTINGS, frames.PING, frames.GOAWAY)
         ):
-            raise ProtocolError(f"a frame of type {kind} is out of place")
-        if kind == frames.WINDOW_UPDATE:
-            self._widen(id, int.from_bytes(payload) & MAX_31_BITS)
-        elif kind == frames.RST_STREAM:
+            raise ProtocolError(f"a frame of type {frame_type} is out of place")
+        if frame_type == frames.WINDOW_UPDATE:
+            self._update_window(id, int.from_bytes(payload) & MAX_31_BITS)
+        elif frame_type == frames.RST_STREAM:
             self._check_known(id)
             if id in self.streams:
                 self.streams[id].reset(None)
-        elif kind == frames.PING and not flags & frames.ACK:
+        elif frame_type == frames.PING and not flags & frames.ACK:
             self.write(frame(frames.PING, frames.ACK, 0, payload))
-        elif kind == frames.SETTINGS and not flags & frames.ACK:
+        elif frame_type == frames.SETTINGS and not flags & frames.ACK:
             self._settings(payload)
 
-    def _widen(self, id: int, increment: int) -> None:
+    def _update_window(self, id: int, increment: int) -> None:
         if not id:
             self.window += increment
             if not increment or self.window > MAX_31_BITS:
                 raise ProtocolError("a window is out of range", _window_error(increment))
             if self._sending:
-                self._plan()
+                self._schedule_flush()
         elif (stream := self.streams.get(id)) is None:
             self._check_known(id)
         else:
@@ -295,9 +293,9 @@ class Http2Connection(StreamOwner):
     def _settings(self, payload: bytes) -> None:
         if len(payload) % _SETTING.size:
             raise ProtocolError("SETTINGS has the wrong size", frames.FRAME_SIZE_ERROR)
-        given = dict(_SETTING.iter_unpack(payload))
-        window = given.get(_INITIAL_WINDOW_SIZE, self.stream_window)
-        self.max_frame = given.get(_MAX_FRAME_SIZE, self.max_frame)
+        settings = dict(_SETTING.iter_unpack(payload))
+        window = settings.get(_INITIAL_WINDOW_SIZE, self.stream_window)
+        self.max_frame = settings.get(_MAX_FRAME_SIZE, self.max_frame)
         if window > MAX_31_BITS:
             raise ProtocolError("a window is out of range", frames.FLOW_CONTROL_ERROR)
         if not frames.MAX_FRAME <= self.max_frame < 1 << 24:
@@ -313,9 +311,9 @@ class Http2Connection(StreamOwner):
         if not id & 1 or id > self._last_id:
             raise ProtocolError(f"stream {id} was never opened")
 
-    def _send_goaway(self, code: int, why: str) -> None:
+    def _send_goaway(self, code: int, reason: str) -> None:
         """Send GOAWAY and stop. Its stream number shows which calls are safe to retry."""
-        payload = WORD.pack(self._last_id) + WORD.pack(code) + why.encode()
+        payload = WORD.pack(self._last_id) + WORD.pack(code) + reason.encode()
         self.write(frame(frames.GOAWAY, 0, 0, payload))
         self._send()
         self._stop()

@@ -36,8 +36,8 @@ class NotHttp2Error(Exception):
     """The error for a connection that does not begin with HTTP/2's preface."""
 
 
-def frame(kind: int, flags: int, stream: int, payload: bytes = b"") -> bytes:
-    return HEAD.pack(len(payload) << 8 | kind, flags, stream) + payload
+def frame(frame_type: int, flags: int, stream: int, payload: bytes = b"") -> bytes:
+    return HEAD.pack(len(payload) << 8 | frame_type, flags, stream) + payload
 
 
 def unpadded(payload: bytes) -> bytes:

@@ -8,7 +8,7 @@ from modelport.transport.exchange import fields_of
 from modelport.transport.http2.frames import COMPRESSION_ERROR, ENHANCE_YOUR_CALM, ProtocolError
 
 # Opens a connection's first block. We keep no table, so every block that we send is the same
-# bytes on any connection, whatever size of table the caller allows.
+# bytes on any connection, whatever size of table the client allows.
 NO_TABLE = b"\x20"
 
 _KEPT_BLOCKS, _KEPT_BLOCK_SIZE = 32, 1024
@@ -23,9 +23,9 @@ def encode(headers: Iterable[tuple[bytes, bytes]]) -> bytes:
 class HeaderReader:
     """A decoder of one connection's header blocks. It caches those that repeat (benchmark `w2`)."""
 
-    def __init__(self, most: int) -> None:
-        self._most = most
-        self._decoder = hpack.Decoder(most)
+    def __init__(self, max_size: int) -> None:
+        self._max_size = max_size
+        self._decoder = hpack.Decoder(max_size)
         self._known: dict[bytes, Headers] = {}  # what they mean while the table stays as it is
 
     def read(self, block: bytes) -> Headers:
@@ -35,7 +35,7 @@ class HeaderReader:
         try:
             lines = list(self._decoder.decode(block, raw=True))
         except hpack.OversizedHeaderListError:
-            raise too_large(self._most) from None
+            raise too_large(self._max_size) from None
         except hpack.HPACKError as error:
             raise ProtocolError(f"bad header block: {error}", COMPRESSION_ERROR) from None
         headers = dict(lines)
@@ -53,6 +53,6 @@ class HeaderReader:
         return len(table.dynamic_entries), table.maxsize, next(iter(table.dynamic_entries), None)
 
 
-def too_large(most: int) -> ProtocolError:
-    message = f"the headers are longer than {most} bytes (--max-header-size)"
+def too_large(max_size: int) -> ProtocolError:
+    message = f"the headers are longer than {max_size} bytes (--max-header-size)"
     return ProtocolError(message, ENHANCE_YOUR_CALM)

@@ -11,7 +11,7 @@ from modelport.transport.http2 import frames
 from modelport.transport.http2.frames import HEAD, WORD, frame
 from modelport.transport.http2.headers import Headers
 
-WINDOW = 4 << 20  # what a caller may send on a stream that we have stopped reading
+WINDOW = 4 << 20  # what a client may send on a stream that we have stopped reading
 _TURN = 256 << 10  # what one stream sends before the next has its turn
 _LAST = frames.END_HEADERS | frames.END_STREAM
 
@@ -45,13 +45,13 @@ class Http2Stream(ABC):
         self.connection = connection
         self.id = id
         self.headers = headers
-        self.window = connection.stream_window  # what the caller will take
-        self.half_closed = False  # the caller sends no more
+        self.window = connection.stream_window  # what the client will take
+        self.half_closed = False  # the client sends no more
         self.ended = False
         self.paused = False
         self.backlog = 0  # bytes that wait to be written
         self.sent = self.messages_received = 0  # bytes that were written, and messages that came
-        self._unread = 0  # bytes that came, for which the caller has had no new window
+        self._unread = 0  # bytes that came, for which the client has had no new window
         self._queue: deque[memoryview | Callable[[], None]] | None = None
         self._trailers: bytes | None = None
 
@@ -72,7 +72,7 @@ class Http2Stream(ABC):
         """Whether the rest of a message has yet to arrive."""
 
     @abstractmethod
-    def on_stall(self, why: str) -> None:
+    def on_stall(self, reason: str) -> None:
         """The rest of an `awaited` message has not arrived in time."""
 
     @abstractmethod
@@ -107,7 +107,7 @@ class Http2Stream(ABC):
         if not self._queue:
             self.pump()
 
-    def send_whole(self, head: bytes, data: bytes, trailers: bytes) -> None:
+    def send_complete(self, head: bytes, data: bytes, trailers: bytes) -> None:
         """Send a complete response. A small one takes one write, and no queue (benchmark `w2`)."""
         connection, size = self.connection, len(data)
         fits = size <= frames.MAX_FRAME and size <= self.window and size <= connection.window

@@ -9,7 +9,7 @@ from modelport.transport.auth.policy import Area
 from modelport.transport.grpc.call import Call, StreamHandler
 from modelport.transport.grpc.router import GrpcRouter
 
-_LOOK_EVERY = 0.25  # seconds, for a watcher
+_POLL_INTERVAL = 0.25  # seconds, for a watcher
 
 
 def add_methods(methods: GrpcRouter, is_ready: Callable[[], bool]) -> None:
@@ -24,20 +24,20 @@ class _Watch(StreamHandler):
     def __init__(self, is_ready: Callable[[], bool], call: Call) -> None:
         super().__init__(call)
         self._is_ready = is_ready
-        self._told: bool | None = None
+        self._last_sent: bool | None = None
 
     def on_half_close(self) -> None:
         if not self.call.ended:
-            self._tell()
-            asyncio.get_running_loop().call_later(_LOOK_EVERY, self.on_half_close)
+            self._send_if_changed()
+            asyncio.get_running_loop().call_later(_POLL_INTERVAL, self.on_half_close)
 
     def begin_drain(self) -> None:
-        self._tell()
+        self._send_if_changed()
         super().begin_drain()
 
-    def _tell(self) -> None:
-        if (ready := self._is_ready()) != self._told:
-            self._told = ready
+    def _send_if_changed(self) -> None:
+        if (ready := self._is_ready()) != self._last_sent:
+            self._last_sent = ready
             self.call.send(_status(ready))
 
 

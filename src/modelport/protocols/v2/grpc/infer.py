@@ -5,7 +5,7 @@ from collections.abc import Callable
 from functools import partial
 
 from modelport.codecs.v2 import grpc_messages, mlserver
-from modelport.codecs.v2.parameters import OutputOptions, SlowError
+from modelport.codecs.v2.parameters import OutputOptions, TooCostlyError
 from modelport.core.errors import Code, ServingError
 from modelport.core.messages import Request, Response
 from modelport.core.spec import ModelSpec
@@ -50,7 +50,7 @@ class GrpcInfer:
         self, call: Call, parsed: grpc_messages.Parsed, spec: ModelSpec
     ) -> tuple[Request, OutputOptions]:
         is_custom = spec.traits.mlserver_class is not None
-        shapes = grpc_messages.mend_shapes(parsed[0]) if is_custom else {}
+        shapes = grpc_messages.fix_shapes(parsed[0]) if is_custom else {}
         request, options = decode(self._service, parsed)
         options = grpc_messages.add_details(parsed, request, options, spec, shapes)
         if is_custom:
@@ -60,15 +60,14 @@ class GrpcInfer:
 
 def decode(service: V2Service, parsed: grpc_messages.Parsed) -> tuple[Request, OutputOptions]:
     """Decode a request. A costly one goes to the codec pool, and this raises NotYetError."""
-    regions, most = service.regions, service.context.limits.tensor_elements
+    regions, max_elements = service.regions, service.context.limits.tensor_elements
     try:
-        return grpc_messages.decode(parsed, regions.locate, most)
-    except SlowError:
+        return grpc_messages.decode(parsed, regions.locate, max_elements)
+    except TooCostlyError:
         if regions.status(""):  # which only this process has
-            return grpc_messages.decode(parsed, regions.locate, most, patient=True)
-        return service.context.codec_pool.result(
-            parsed[0].model_name, grpc_messages.read_patiently, parsed[2], most
-        )
+            return grpc_messages.decode(parsed, regions.locate, max_elements, may_block=True)
+        pool, (message, _, data) = service.context.codec_pool, parsed
+        return pool.result(message.model_name, grpc_messages.read_patiently, data, max_elements)
 
 
 def submit(call: Call, model: Servable, request: Request, options: OutputOptions) -> None:
@@ -77,11 +76,11 @@ def submit(call: Call, model: Servable, request: Request, options: OutputOptions
         message = "it is decoupled, and streams its responses; use ModelStreamInfer"
         raise ServingError(message, Code.UNSUPPORTED).about(spec.name)
     request.deadline, request.trace_context = call.deadline, trace_context_of(call.headers)
-    job = model.submit(request, partial(_answer, call, request.id, options, spec))
+    job = model.submit(request, partial(_respond, call, request.id, options, spec))
     call.on_disconnect = job.cancel
 
 
-def _answer(
+def _respond(
     call: Call, request_id: str, options: OutputOptions, spec: ModelSpec, response: Response
 ) -> None:
     if response.error is not None:

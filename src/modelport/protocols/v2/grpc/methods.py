@@ -8,7 +8,7 @@ from functools import partial
 from typing import Any
 
 from modelport.codecs import grpc_schema
-from modelport.codecs.grpc_schema import Message, plain_values
+from modelport.codecs.grpc_schema import Message, message_class, plain_values
 from modelport.codecs.v2.grpc_messages import version_of
 from modelport.core.versions import Version
 from modelport.protocols.v2.grpc import health, reflection
@@ -23,7 +23,7 @@ _SERVICE = "/inference.GRPCInferenceService/"
 _SETTING_FIELDS = {bool: "bool_param", int: "uint32_param", str: "string_param"}
 
 # From the request, the response's fields as JSON has them; None if it has none.
-Answer = Callable[[Message], Json | Awaitable[Json | None] | None]
+JsonHandler = Callable[[Message], Json | Awaitable[Json | None] | None]
 
 
 def add_methods(methods: GrpcRouter, service: V2Service, forwarded: re.Pattern[str] | None) -> None:
@@ -32,22 +32,22 @@ def add_methods(methods: GrpcRouter, service: V2Service, forwarded: re.Pattern[s
     methods.add(_SERVICE + "ModelInfer", infer.handle, Area.INFERENCE)
     stream = partial(InferStream, infer)
     methods.add_streaming(_SERVICE + "ModelStreamInfer", stream, Area.INFERENCE)
-    add_answers(methods, _answers(service))
+    add_handlers(methods, _handlers(service))
     health.add_methods(methods, service.is_ready)
     reflection.add_methods(methods)
 
 
-def add_answers(methods: GrpcRouter, by_area: dict[Area, dict[str, Answer]]) -> None:
-    for area, answers in by_area.items():
-        for name, answer in answers.items():
-            change = Effect.RUNS_CODE if name.startswith("RepositoryModel") else Effect.NONE
+def add_handlers(methods: GrpcRouter, by_area: dict[Area, dict[str, JsonHandler]]) -> None:
+    for area, handlers in by_area.items():
+        for name, handler in handlers.items():
+            effect = Effect.RUNS_CODE if name.startswith("RepositoryModel") else Effect.NONE
             # One method both reads and changes settings, so its message decides.
             settings = area in (Area.LOGGING, Area.TRACE)
             guard = methods.access.guard(area, Effect.RUNS_CODE) if settings else None
-            methods.add(_SERVICE + name, partial(_handle, name, answer, guard), area, change)
+            methods.add(_SERVICE + name, partial(_handle, name, handler, guard), area, effect)
 
 
-def _answers(service: V2Service) -> dict[Area, dict[str, Answer]]:
+def _handlers(service: V2Service) -> dict[Area, dict[str, JsonHandler]]:
     regions = service.regions
 
     def model(request: Message) -> tuple[str, Version | None]:
@@ -61,7 +61,7 @@ def _answers(service: V2Service) -> dict[Area, dict[str, Answer]]:
         return {"settings": {k: {_SETTING_FIELDS[type(v)]: v} for k, v in settings.items()}}
 
     def trace_settings(request: Message) -> Json:
-        changes = {name: list(given.value) for name, given in request.settings.items()}
+        changes = {name: list(setting.value) for name, setting in request.settings.items()}
         settings = service.trace_settings(request.model_name, changes).items()
         return {"settings": {k: {"value": v if isinstance(v, list) else [v]} for k, v in settings}}
 
@@ -105,12 +105,12 @@ def _answers(service: V2Service) -> dict[Area, dict[str, Answer]]:
 
 
 def _handle(
-    name: str, answer: Answer, guard_of_changes: Guard | None, call: Call, data: bytes
+    name: str, handler: JsonHandler, guard_of_changes: Guard | None, call: Call, data: bytes
 ) -> Coroutine[Any, Any, None] | None:
-    request = grpc_schema.parse(grpc_schema.message_class(f"inference.{name}Request"), data)
+    request = grpc_schema.parse(message_class(f"inference.{name}Request"), data)
     if guard_of_changes is not None and request.settings:
         guard_of_changes(call.headers, None)
-    fields = answer(request)
+    fields = handler(request)
     if inspect.isawaitable(fields):
         return _reply_later(name, call, fields)
     _reply(name, call, fields)
@@ -124,8 +124,8 @@ async def _reply_later(name: str, call: Call, fields: Awaitable[Json | None]) ->
 def _reply(name: str, call: Call, fields: Json | None) -> None:
     from google.protobuf import json_format
 
-    response = grpc_schema.message_class(f"inference.{name}Response")()
-    # Through text, so that a name from the disk that is not UTF-8 cannot spoil the whole answer.
+    response = message_class(f"inference.{name}Response")()
+    # Through text, so that a name from the disk that is not UTF-8 cannot fail the response.
     text = json.dumps(fields or {}, ensure_ascii=False).encode(errors="replace")
     # Over HTTP, a model's metadata has fields that the protocol's message lacks.
     json_format.Parse(text, response, ignore_unknown_fields=name == "ModelMetadata")

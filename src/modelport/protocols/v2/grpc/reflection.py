@@ -25,30 +25,30 @@ class _Reflection(StreamHandler):
         self._services = [name for name in methods.services() if ".v1alpha." not in name]
 
     def on_message(self, message: bytes) -> None:
-        kind = message_class("grpc.reflection.v1.ServerReflectionRequest")
-        request = grpc_schema.parse(kind, message)
+        request_class = message_class("grpc.reflection.v1.ServerReflectionRequest")
+        request = grpc_schema.parse(request_class, message)
         try:
-            answer = _answer(request, self._services)
+            fields = _response_fields(request, self._services)
         except (KeyError, TypeError) as error:
-            answer = {"error_response": {"error_code": _NOT_FOUND, "error_message": clip(error)}}
+            fields = {"error_response": {"error_code": _NOT_FOUND, "error_message": clip(error)}}
         response = message_class("grpc.reflection.v1.ServerReflectionResponse")(
-            valid_host=request.host, original_request=request, **answer
+            valid_host=request.host, original_request=request, **fields
         )
-        self.call.pause()  # one answer at a time, since each is far larger than its request
+        self.call.pause()  # one response at a time, since each is far larger than its request
         self.call.send(response.SerializeToString(), self.call.resume)
 
 
-def _answer(request: Message, services: list[str]) -> dict[str, Any]:
+def _response_fields(request: Message, services: list[str]) -> dict[str, Any]:
     """Return the response's fields. Raises KeyError for what the schema lacks, as extensions."""
-    question = request.WhichOneof("message_request")
-    if question == "list_services":
+    query = request.WhichOneof("message_request")
+    if query == "list_services":
         return {"list_services_response": {"service": [{"name": name} for name in services]}}
-    if question == "all_extension_numbers_of_type":
+    if query == "all_extension_numbers_of_type":
         name = POOL.FindMessageTypeByName(request.all_extension_numbers_of_type).full_name
         return {"all_extension_numbers_response": {"base_type_name": name}}
-    if question == "file_by_filename":
+    if query == "file_by_filename":
         file = POOL.FindFileByName(request.file_by_filename)
-    elif question == "file_containing_symbol":
+    elif query == "file_containing_symbol":
         file = _file_of(request.file_containing_symbol, services)
     else:
         raise KeyError("there is no such extension")

@@ -18,9 +18,9 @@ from modelport.transport.failures import public
 from modelport.transport.grpc.call import Call, StreamHandler
 
 # Past any of these the call is not read, so a quick sender waits and a queue does not overflow.
-_MOST_OPEN = 4096
-_MOST_OPEN_BYTES = 256 << 20
-_MOST_UNSENT_BYTES = 4 << 20
+_MAX_OPEN = 4096
+_MAX_OPEN_BYTES = 256 << 20
+_MAX_UNSENT_BYTES = 4 << 20
 # Seconds that a stopping server waits for the next request, with a sequence open and without.
 _QUIET_IN_SEQUENCE, _QUIET = 5.0, 0.1
 
@@ -51,67 +51,70 @@ class InferStream(StreamHandler):
         self._errors_end_it = call.headers.get(b"triton_grpc_error") == b"true"
         self._open: set[_Item] = set()
         self._open_bytes = 0
-        self._line = ReorderBuffer[_Item, Response](self._send)
+        self._order = ReorderBuffer[_Item, Response](self._send)
         self._sequences: set[tuple[str, object]] = set()  # that began on this call, and go on
-        self._withdraw: Callable[[], None] | None = None  # a request that waits, as for its model
-        self._heard_all = False
+        self._cancel_wait: Callable[[], None] | None = None  # of a request, as for its model
+        self._half_closed = False
         self._stopping = False
         self._quiet: asyncio.TimerHandle | None = None
         call.on_disconnect = self._cancel_all
 
     def on_message(self, message: bytes) -> None:
-        retrying(partial(self._take, grpc_messages.parse(message), len(message)), self._wait)
+        retrying(partial(self._submit, grpc_messages.parse(message), len(message)), self._wait)
 
     def on_half_close(self) -> None:
-        self._heard_all = True
-        self._review()
+        self._half_closed = True
+        self._advance()
 
     def begin_drain(self) -> None:
         """Let accepted requests and open sequences finish."""
         self._stopping = True
-        self._review()
+        self._advance()
 
-    def _take(self, parsed: grpc_messages.Parsed, size: int) -> None:
-        has_waited, self._withdraw, message = self._withdraw is not None, None, parsed[0]
+    def _submit(self, parsed: grpc_messages.Parsed, size: int) -> None:
+        has_waited, self._cancel_wait, message = self._cancel_wait is not None, None, parsed[0]
         flag = message.parameters.get(grpc_messages.EMPTY_FINAL)
         wants_empty_final = flag is not None and flag.bool_param
         item = _Item(message.model_name, message.model_version, message.id, size, wants_empty_final)
         failure = None
         try:
             model, request, item.options = self._infer.read(self.call, parsed)
-            given = request.parameters or {}
-            if self._stopping and (item.model, given.get("sequence_id")) not in self._sequences:
+            parameters = request.parameters or {}
+            if (
+                self._stopping
+                and (item.model, parameters.get("sequence_id")) not in self._sequences
+            ):
                 raise ServingError("the server is stopping", Code.UNAVAILABLE)
             request.deadline = self.call.deadline
             request.trace_context = trace_context_of(self.call.headers)
             item.job = model.submit(request, partial(self._deliver, item))
             item.spec = model.spec
-            self._follow(item.model, given)
+            self._track_sequence(item.model, parameters)
         except Exception as error:
             failure = public(error)
         self._open.add(item)
         self._open_bytes += size
         if item.spec is None or not item.spec.streams:
-            self._line.join(item)
+            self._order.join(item)
         if failure is not None:
             self._deliver(item, Response(error=failure))
         if self._is_full():
             self.call.pause()
         if has_waited:
-            self._review()
+            self._advance()
 
     def _wait(self, cancel: Callable[[], None]) -> None:
-        self._withdraw = cancel
+        self._cancel_wait = cancel
         self.call.pause()
 
-    def _follow(self, model: str, given: Parameters) -> None:
-        if given.get("sequence_end"):
-            self._sequences.discard((model, given.get("sequence_id")))
-        elif given.get("sequence_id") and len(self._sequences) < _MOST_OPEN:
-            self._sequences.add((model, given["sequence_id"]))
+    def _track_sequence(self, model: str, parameters: Parameters) -> None:
+        if parameters.get("sequence_end"):
+            self._sequences.discard((model, parameters.get("sequence_id")))
+        elif parameters.get("sequence_id") and len(self._sequences) < _MAX_OPEN:
+            self._sequences.add((model, parameters["sequence_id"]))
 
     def _deliver(self, item: _Item, response: Response) -> None:
-        self._line.put(item, response, response.final)
+        self._order.put(item, response, response.final)
 
     def _send(self, item: _Item, response: Response) -> None:
         if self.call.ended:
@@ -120,7 +123,7 @@ class InferStream(StreamHandler):
         if final:
             self._open.remove(item)
             self._open_bytes -= item.size
-        taken = self._review if final or job is None else partial(self._taken, job)
+        taken = self._advance if final or job is None else partial(self._taken, job)
         if (spec := item.spec) is not None and error is None:
             if response.outputs is None and not item.wants_empty_final:
                 asyncio.get_running_loop().call_soon(taken)
@@ -138,24 +141,24 @@ class InferStream(StreamHandler):
 
     def _taken(self, job: JobHandle) -> None:
         job.acknowledge()
-        self._review()
+        self._advance()
 
     def _is_full(self) -> bool:
         return (
-            len(self._open) >= _MOST_OPEN
-            or self._open_bytes > _MOST_OPEN_BYTES
-            or self.call.backlog > _MOST_UNSENT_BYTES
+            len(self._open) >= _MAX_OPEN
+            or self._open_bytes > _MAX_OPEN_BYTES
+            or self.call.backlog > _MAX_UNSENT_BYTES
         )
 
-    def _review(self) -> None:
+    def _advance(self) -> None:
         """Read on, or end the call, if the time has come."""
-        if self._withdraw is not None or self.call.ended:
+        if self._cancel_wait is not None or self.call.ended:
             return
         if self.call.paused and not self._is_full():
             self.call.resume()
         if self._quiet is not None:
             self._quiet.cancel()
-        if not self._open and self._heard_all:
+        if not self._open and self._half_closed:
             self.call.end()
         elif not self._open and self._stopping:
             pause = _QUIET_IN_SEQUENCE if self._sequences else _QUIET
@@ -166,10 +169,10 @@ class InferStream(StreamHandler):
             super().begin_drain()
 
     def _cancel_all(self) -> None:
-        if self._withdraw is not None:
-            self._withdraw()
+        if self._cancel_wait is not None:
+            self._cancel_wait()
         while self._open:
             item = self._open.pop()
-            self._line.leave(item)
+            self._order.leave(item)
             if item.job is not None:
                 item.job.cancel()

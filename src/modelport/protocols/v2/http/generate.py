@@ -29,14 +29,14 @@ class Generate:
     def once_from(self, exchange: Exchange, model: Servable) -> None:
         """Respond once. A streaming model may be called too, if it sends exactly one response."""
         spec, request = model.spec, self._read(exchange, model.spec)
-        answers: list[bytes] = []
+        bodies: list[bytes] = []
 
         def deliver(response: Response) -> None:
             try:
                 if (text := _encode(response, request, spec)) is not None:
-                    answers.append(text)
-                if len(answers) > 1 or (response.final and not answers):
-                    count = "more than one response" if answers else "no response"
+                    bodies.append(text)
+                if len(bodies) > 1 or (response.final and not bodies):
+                    count = "more than one response" if bodies else "no response"
                     message = f"it sent {count}; use generate_stream"
                     raise ServingError(message, Code.UNSUPPORTED).about(spec.name)
             except ServingError as error:
@@ -44,7 +44,7 @@ class Generate:
                 exchange.send_error(error)
                 return
             if response.final:
-                exchange.respond(200, answers[0], JSON)
+                exchange.respond(200, bodies[0], JSON)
 
         job = send(exchange, model, request, deliver)
 
@@ -76,8 +76,8 @@ class Generate:
     def _read(self, exchange: Exchange, spec: ModelSpec) -> Request:
         decode = generate.decode_table if spec.traits.table is not None else generate.decode
         try:
-            body, rules = self._body_reader.body(exchange, spec.name), self._body_reader.limits
-            request = self._body_reader.read(spec.name, len(body), decode, body, spec, rules)
+            body, limits = self._body_reader.body(exchange, spec.name), self._body_reader.limits
+            request = self._body_reader.read(spec.name, len(body), decode, body, spec, limits)
         except ServingError as error:
             raise error.about(spec.name) from None
         self._body_reader.add_headers(exchange, request)

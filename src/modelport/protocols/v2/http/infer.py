@@ -5,7 +5,7 @@ from functools import partial
 
 from modelport.codecs import compression
 from modelport.codecs.v2 import http_request, http_response, mlserver
-from modelport.codecs.v2.parameters import OutputOptions, SlowError, nowhere
+from modelport.codecs.v2.parameters import OutputOptions, TooCostlyError, nowhere
 from modelport.core.errors import Code, ServingError, clip
 from modelport.core.messages import Request, Response
 from modelport.core.spec import ModelSpec
@@ -47,14 +47,14 @@ class HttpInfer:
 
         `binary` has the headers of a response with binary tensors, and `%d` for its JSON's size.
         """
-        spec, body_reader, rules = model.spec, self._body_reader, self._body_reader.limits
+        spec, body_reader, limits = model.spec, self._body_reader, self._body_reader.limits
         try:
             if spec.streams:
                 message = "it is decoupled, and streams its responses; use generate_stream"
                 raise ServingError(message, Code.UNSUPPORTED)
             try:
-                request, options = http_request.decode(body, size, spec, self._locate, rules)
-            except SlowError:
+                request, options = http_request.decode(body, size, spec, self._locate, limits)
+            except TooCostlyError:
                 request, options = self._decode_costly(body, size, spec)
         except ServingError as error:
             raise error.about(spec.name) from None
@@ -62,18 +62,18 @@ class HttpInfer:
             body_reader.add_headers(exchange, request)
         if spec.traits.mlserver_class is not None:
             mlserver.add_headers(request, exchange.head.headers)
-        answer = partial(self._answer, exchange, request.id, options, spec, binary)
-        send(exchange, model, request, answer)
+        deliver = partial(self._deliver, exchange, request.id, options, spec, binary)
+        send(exchange, model, request, deliver)
 
     def _decode_costly(
         self, body: bytes, size: int | None, spec: ModelSpec
     ) -> tuple[Request, OutputOptions]:
-        pool, rules = self._body_reader.codec_pool, self._body_reader.limits
+        pool, limits = self._body_reader.codec_pool, self._body_reader.limits
         if self._regions.status(""):  # which only this process has
-            return http_request.decode(body, size, spec, self._locate, rules, True)
-        return pool.result(spec.name, http_request.decode, body, size, spec, nowhere, rules, True)
+            return http_request.decode(body, size, spec, self._locate, limits, True)
+        return pool.result(spec.name, http_request.decode, body, size, spec, nowhere, limits, True)
 
-    def _answer(
+    def _deliver(
         self,
         exchange: Exchange,
         id: str,
@@ -91,12 +91,12 @@ class HttpInfer:
             body, size = http_response.encode(response, id, options, spec, bool(options.shared))
             if encoding:
                 if len(body) > compression.SMALL and not options.shared:
-                    raise SlowError
+                    raise TooCostlyError
                 body = compression.compress(body, encoding)
-        except SlowError:
+        except TooCostlyError:
             respond = partial(_respond, exchange, binary, encoding)
-            given = response, id, options, spec, encoding
-            self._body_reader.write(exchange, response, spec, respond, _encode, *given)
+            arguments = response, id, options, spec, encoding
+            self._body_reader.write(exchange, response, spec, respond, _encode, *arguments)
         except Exception as error:
             fail(exchange, error.about(spec.name) if isinstance(error, ServingError) else error)
         else:
@@ -105,9 +105,9 @@ class HttpInfer:
 
 def _json_size(header: bytes) -> int:
     if not header.strip().isdigit() or len(header) > 18:
-        found = clip(header.decode("latin-1"))
+        shown = clip(header.decode("latin-1"))
         raise ServingError(
-            f"Inference-Header-Content-Length is `{found}`; expected a number of bytes"
+            f"Inference-Header-Content-Length is `{shown}`; expected a number of bytes"
         )
     return int(header)
 
@@ -115,14 +115,14 @@ def _json_size(header: bytes) -> int:
 def _encode(
     response: Response, id: str, options: OutputOptions, spec: ModelSpec, encoding: bytes | None
 ) -> tuple[bytes, int | None]:
-    body, json_size = http_response.encode(response, id, options, spec, patient=True)
+    body, json_size = http_response.encode(response, id, options, spec, may_block=True)
     return compression.compress(body, encoding) if encoding else body, json_size
 
 
 def _respond(
-    exchange: Exchange, binary: bytes, encoding: bytes | None, made: tuple[bytes, int | None]
+    exchange: Exchange, binary: bytes, encoding: bytes | None, encoded: tuple[bytes, int | None]
 ) -> None:
-    headers = JSON if made[1] is None else binary % made[1]
+    headers = JSON if encoded[1] is None else binary % encoded[1]
     if encoding:
         headers += b"Content-Encoding: %b\r\n" % encoding
-    exchange.respond(200, made[0], headers)
+    exchange.respond(200, encoded[0], headers)

@@ -24,15 +24,15 @@ class ManagementRoutes:
         routes.add("POST", "/v2/repository/index", self._index, control)
         routes.add("POST", f"{models}/load", self._load, control, Effect.RUNS_CODE)
         routes.add("POST", f"{models}/unload", self._unload, control, Effect.RUNS_CODE)
-        for method, change in (("GET", Effect.NONE), ("POST", Effect.RUNS_CODE)):
-            routes.add(method, "/v2/logging", self._logging, Area.LOGGING, change)
+        for method, effect in (("GET", Effect.NONE), ("POST", Effect.RUNS_CODE)):
+            routes.add(method, "/v2/logging", self._logging, Area.LOGGING, effect)
             for path in ("/v2/trace/setting", "/v2/models/{name}/trace/setting"):
-                routes.add(method, path, self._trace, Area.TRACE, change)
-        for kind, status, register, unregister in (
+                routes.add(method, path, self._trace, Area.TRACE, effect)
+        for memory, status, register, unregister in (
             ("system", self._status, self._register, self._unregister),
             ("cuda", self._cuda_status, self._cuda_register, self._cuda_unregister),
         ):
-            every, shared = f"/v2/{kind}sharedmemory", Area.SHARED_MEMORY
+            every, shared = f"/v2/{memory}sharedmemory", Area.SHARED_MEMORY
             one = every + "/region/{name}"
             routes.add("POST", f"{one}/register", register, shared, Effect.CHANGES_STATE)
             for path in (every, one):
@@ -65,11 +65,11 @@ class ManagementRoutes:
         respond_json(exchange, self._service.regions.status(name))
 
     def _register(self, exchange: Exchange, name: str) -> None:
-        given = self._fields(exchange)
-        key, size = given.get("key"), typed(given, "byte_size", int, "the request")
+        fields = self._fields(exchange)
+        key, size = fields.get("key"), typed(fields, "byte_size", int, "the request")
         if not isinstance(key, str) or size is None:
             raise ServingError("a region needs a `key` and a `byte_size`")
-        offset = typed(given, "offset", int, "the request") or 0
+        offset = typed(fields, "offset", int, "the request") or 0
         self._service.regions.register(name, key, offset, size)
         exchange.respond(200)
 
@@ -88,8 +88,8 @@ class ManagementRoutes:
 
     def _fields(self, exchange: Exchange) -> Json:
         """Return a POST's JSON object. A GET's body is ignored, since its guard is weaker."""
-        given = self._body_reader.json(exchange) if exchange.head.method == b"POST" else None
-        return _object(given, "the body")
+        fields = self._body_reader.json(exchange) if exchange.head.method == b"POST" else None
+        return _object(fields, "the body")
 
     def _parameters(self, exchange: Exchange) -> Json:
         return _object(self._fields(exchange).get("parameters"), "`parameters`")
