@@ -1,4 +1,4 @@
-"""BaseHandler and the built-in handlers, against each framework's own answer."""
+"""BaseHandler and the built-in handlers, against each framework's own result."""
 
 import base64
 import io
@@ -114,7 +114,7 @@ def scores(colour):
 
 
 @pytest.mark.parametrize(
-    ("name", "config", "kind"),
+    ("name", "config", "model_class"),
     [
         ("eager", "", "Net"),
         ("compiled", "pt2: {compile: {enable: true, backend: eager}}", "OptimizedModule"),
@@ -122,11 +122,11 @@ def scores(colour):
         ("off", "pt2: {compile: {enable: false}}", "Net"),
     ],
 )
-def test_an_eager_model(server, name, config, kind):
+def test_an_eager_model(server, name, config, model_class):
     eager(server, name, "x", config=config)
     assert server.ask(name, json=[1, 2]).json() == [2, 4]
-    (found,) = server.admin.get(f"/models/{name}?customized=true").json()
-    assert found["customizedMetadata"] == {"model": kind}
+    (description,) = server.admin.get(f"/models/{name}?customized=true").json()
+    assert description["customizedMetadata"] == {"model": model_class}
 
 
 def test_torchscript(server):
@@ -215,9 +215,9 @@ def test_the_object_detector(server):
 
 def test_micro_batches_keep_their_order_and_a_failure_is_reported(server, pool):
     server.deploy("micro", MICRO, config="batchSize: 5\nmaxBatchDelay: 60000")
-    answers = [response.json() for response in pool.map(lambda n: server.ask("micro", n), "01234")]
-    assert [number for number, _ in answers] == [0, 1, 2, 3, 4]
-    assert sorted(size for _, size in answers) == [1, 2, 2, 2, 2]
+    results = [response.json() for response in pool.map(lambda n: server.ask("micro", n), "01234")]
+    assert [number for number, _ in results] == [0, 1, 2, 3, 4]
+    assert sorted(size for _, size in results) == [1, 2, 2, 2, 2]
     statuses = [r.status_code for r in pool.map(lambda n: server.ask("micro", n), "01x34")]
     assert statuses == [503] * 5
     assert [r.json()[0] for r in pool.map(lambda n: server.ask("micro", n), "56789")] == [
@@ -240,6 +240,11 @@ def test_a_hugging_face_text_classifier(server, pool, tmp_path):
     options = {"extra_files": tmp_path, "archive_format": "zip-store", "config": "batchSize: 2"}
     server.deploy("sentiment", SENTIMENT, **options)
     texts = ["A warm and funny film.", "Dull, and far too long for what it has to say."]
-    answers = pool.map(lambda text: server.ask("sentiment", json=text).json(), texts)
-    for answer, own, label in zip(answers, pipeline(texts), ("POSITIVE", "NEGATIVE"), strict=True):
-        assert (own["label"], answer[label]) == (label, pytest.approx(own["score"], abs=1e-4))
+    results = pool.map(lambda text: server.ask("sentiment", json=text).json(), texts)
+    for result, expected, label in zip(
+        results, pipeline(texts), ("POSITIVE", "NEGATIVE"), strict=True
+    ):
+        assert (expected["label"], result[label]) == (
+            label,
+            pytest.approx(expected["score"], abs=1e-4),
+        )

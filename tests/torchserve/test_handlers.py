@@ -1,4 +1,4 @@
-"""What a handler is given, and how its results reach the caller."""
+"""What a handler is given, and how its results reach the client."""
 
 import io
 import json
@@ -69,7 +69,7 @@ def form(*parts, end=b"--q--\r\n"):
 
 
 @pytest.mark.parametrize(
-    ("kind", "body", "row"),
+    ("content_type", "body", "row"),
     [
         ("application/json; charset=utf-8", b"[1]", {"body": [1]}),
         ("application/json", '{"a": "é"}'.encode("utf-8-sig"), {"body": {"a": "é"}}),
@@ -94,14 +94,14 @@ def form(*parts, end=b"--q--\r\n"):
         ),
     ],
 )
-def test_rows(server, kind, body, row):
-    assert server.ask("rows", body, headers={"Content-Type": kind}).json() == row
+def test_rows(server, content_type, body, row):
+    assert server.ask("rows", body, headers={"Content-Type": content_type}).json() == row
 
 
-def test_a_form_that_was_cut_is_refused(server):
-    kind, body = form(b'name="a"\r\n\r\n1', end=b"")
+def test_a_form_that_was_cut_is_rejected(server):
+    content_type, body = form(b'name="a"\r\n\r\n1', end=b"")
     assert "closing boundary" in fault(
-        server.ask("rows", body, headers={"Content-Type": kind}), 400
+        server.ask("rows", body, headers={"Content-Type": content_type}), 400
     )
 
 
@@ -247,7 +247,7 @@ def test_streams(server):
     assert server.text("eval", '[[send("") for _ in range(100)] and "end"]') == "end"
 
 
-def test_a_stream_that_fails_is_not_taken_for_whole(server):
+def test_a_stream_that_fails_is_not_taken_for_complete(server):
     code = b'[send("a"), 1 / 0]'
     with pytest.raises(httpx.RemoteProtocolError):
         server.ask("eval", code)
@@ -272,14 +272,14 @@ def test_with_replay_a_bad_row_fails_alone(tmp_path, pool):
 
 
 def test_a_batch_that_raises_fails_whole_as_in_torchserve(server, pool):
-    answers = together(server, pool, *[(tag, "predictions", tag) for tag in ("a", "bad", "c")])
-    assert [fault(answer, 422) for answer in answers] == ["InternalServer: unreadable"] * 3
+    results = together(server, pool, *[(tag, "predictions", tag) for tag in ("a", "bad", "c")])
+    assert [fault(result, 422) for result in results] == ["InternalServer: unreadable"] * 3
 
 
 def test_an_explanation_never_shares_a_call_with_predictions(server, pool):
     calls = [("a", "explanations", "x"), ("b", "predictions", "x"), ("c", "predictions", "x")]
-    answers = [response.json() for response in together(server, pool, *calls)]
-    assert answers == [["a", "True", 1], ["b", "False", 2], ["c", "False", 2]]
+    results = [response.json() for response in together(server, pool, *calls)]
+    assert results == [["a", "True", 1], ["b", "False", 2], ["c", "False", 2]]
 
 
 def test_the_queue_and_its_timeouts(server, pool, gate):
@@ -290,9 +290,9 @@ def test_the_queue_and_its_timeouts(server, pool, gate):
     gate.wait_until_reached()
     queued = pool.submit(server.text, "narrow")
     wait_for(lambda: server.describe("narrow")["jobQueueStatus"]["pendingRequests"])
-    refusal = fault(server.ask("narrow", "x"), 503)
-    assert refusal.startswith("ServiceUnavailable")
-    assert "jobQueueSize" in refusal
+    rejection = fault(server.ask("narrow", "x"), 503)
+    assert rejection.startswith("ServiceUnavailable")
+    assert "jobQueueSize" in rejection
     gate.open()
     assert held.result() == queued.result()
 
@@ -345,8 +345,8 @@ def test_a_sequence_stays_on_one_worker_and_frees_its_place_when_the_handler_end
     key = "ts_request_sequence_id"
     first, second = {key: server.ask("sums", "1").headers[key]}, {key: "mine"}
     steps = [(second, "10"), (first, "2"), (first, "3"), (second, "20"), (first, "0")]
-    answers = [server.text("sums", body, headers=id) for id, body in steps]
-    assert answers == ["10", "3", "6", "30", "6"]
+    results = [server.text("sums", body, headers=id) for id, body in steps]
+    assert results == ["10", "3", "6", "30", "6"]
     assert server.text("sums", "5") == "5"
 
 
@@ -354,7 +354,7 @@ CLASS = "class {}:\n    def handle(self, data, context): return ['{}']\n"
 
 
 @pytest.mark.parametrize(
-    ("source", "handler", "answer"),
+    ("source", "handler", "result"),
     [
         ("class Helper: pass\n" + CLASS.format("A", "a") + CLASS.format("B(A)", "b"), "", "b"),
         (CLASS.format("A", "a") + CLASS.format("B", "b"), "handler:A", "a"),
@@ -368,10 +368,10 @@ CLASS = "class {}:\n    def handle(self, data, context): return ['{}']\n"
         ),
     ],
 )
-def test_which_handler_runs(server, request, source, handler, answer):
+def test_which_handler_runs(server, request, source, handler, result):
     name = f"which{abs(hash(request.node.name))}"
     server.deploy(name, source, handler=handler or "handler.py")
-    assert server.text(name) == answer
+    assert server.text(name) == result
 
 
 @pytest.mark.parametrize(
@@ -434,13 +434,17 @@ def test_files_as_windows_saves_them(server):
         "cp1252"
     )
     server.register(zipped(server.store / "w.mar", members), initial_workers=1).raise_for_status()
-    found = server.describe("zipped")
-    assert (found["modelVersion"], found["batchSize"], found["maxBatchDelay"]) == ("2", 4, 0)
+    description = server.describe("zipped")
+    assert (
+        description["modelVersion"],
+        description["batchSize"],
+        description["maxBatchDelay"],
+    ) == ("2", 4, 0)
     assert server.text("zipped/2", "hello") == "hello"
     assert "`minWorkers: x` is passed over" in server.log
 
 
-@pytest.mark.parametrize("kind", ["tgz", "no-archive", "zip-store"])
-def test_the_other_formats(server, kind):
-    server.deploy(kind, archive_format=kind)
-    assert server.text(kind, "hello") == "hello"
+@pytest.mark.parametrize("archive_format", ["tgz", "no-archive", "zip-store"])
+def test_the_other_formats(server, archive_format):
+    server.deploy(archive_format, archive_format=archive_format)
+    assert server.text(archive_format, "hello") == "hello"

@@ -58,17 +58,17 @@ def test_kserves_v1_client(v1):
 
 
 def test_kserves_v2_client(v2):
-    answer = {"id": "r1", "x": [3, 4, 1, 2], "text": ["cba"]}
-    expected = {"up": [True, True], "ready": [True, False], "json": answer, "binary": answer}
+    result = {"id": "r1", "x": [3, 4, 1, 2], "text": ["cba"]}
+    expected = {"up": [True, True], "ready": [True, False], "json": result, "binary": result}
     assert with_kserves_client("v2", v2.url) == expected
 
 
 def test_kserves_grpc_client(v2):
-    answer = {"id": "r1", "x": [3, 4, 1, 2], "text": [base64.b64encode(b"abc").decode()[::-1]]}
+    result = {"id": "r1", "x": [3, 4, 1, 2], "text": [base64.b64encode(b"abc").decode()[::-1]]}
     assert with_kserves_client("grpc", v2.address("gRPC KServe")) == {
         "up": [True, True],
-        "typed": answer,
-        "raw": answer,
+        "typed": result,
+        "raw": result,
         "name": "m",
         "changes": [True, False, True, True],
     }
@@ -151,8 +151,8 @@ def test_with_no_model_listed_the_name_is_model(tmp_path, line):
     mar(tmp_path / "store", "other", SEEN)
     text = f"\ufeff{properties(service_envelope='kserve', job_queue_size='')}{line}\n"
     with KServe(tmp_path, text=text.replace("\n", "\r\n").encode()) as server:
-        answer = server.web.post("/v1/models/model:predict", json={"instances": [1]})
-        assert answer.json() == {"predictions": [{"saw": 1, "of": 1}]}
+        result = server.web.post("/v1/models/model:predict", json={"instances": [1]})
+        assert result.json() == {"predictions": [{"saw": 1, "of": 1}]}
 
 
 def test_reasons_not_to_start(tmp_path):

@@ -23,12 +23,12 @@ from torchserves import (
     prediction_response,
 )
 
-# It loads only while the file `well`, beside the store, exists.
+# It loads only while the file `marker`, beside the store, exists.
 FICKLE = """
 import os
 
 def handle(data, context):
-    assert data or os.path.exists(context.model_yaml_config["well"]), "not well"
+    assert data or os.path.exists(context.model_yaml_config["marker"]), "no marker"
     return data and ["up"]
 """
 
@@ -48,22 +48,22 @@ def status(response, code=200):
     return response.json()["status"]
 
 
-def refusal(call, *arguments, **fields):
+def grpc_error(call, *arguments, **fields):
     with pytest.raises(grpc.RpcError) as caught:
         call(*arguments, **fields)
     return f"{caught.value.code().name}: {caught.value.details()}"
 
 
 def test_a_rollout_loses_no_request(server, pool):
-    said = status(server.register("m1.0.mar", model_name="live", initial_workers=1))
-    assert said == 'Model "live" Version: 1.0 registered with 1 initial workers'
+    text = status(server.register("m1.0.mar", model_name="live", initial_workers=1))
+    assert text == 'Model "live" Version: 1.0 registered with 1 initial workers'
     done, seen = threading.Event(), []
 
     def keep_asking():
         while not done.is_set():
             seen.append(server.text("live"))
 
-    callers = [pool.submit(keep_asking) for _ in range(4)]
+    clients = [pool.submit(keep_asking) for _ in range(4)]
     try:
         status(server.register("m2.0.mar", model_name="live", initial_workers=2))
         status(server.scale("live", 3))
@@ -74,7 +74,7 @@ def test_a_rollout_loses_no_request(server, pool):
         wait_for(lambda: "2.0" in seen)
     finally:
         done.set()
-    assert [caller.result() for caller in callers] == [None] * 4
+    assert [client.result() for client in clients] == [None] * 4
     assert fault(server.ask("live/1.0", "x"), 404).startswith("ModelVersionNotFound")
 
 
@@ -105,30 +105,30 @@ def test_scaling_keeps_the_workers_that_stay_and_lets_the_others_finish(server, 
 
 
 def test_a_scale_that_fails_changes_nothing(server):
-    well = write(server.home / "well", "")
-    server.deploy("fickle", FICKLE, config=f"well: {well}")
+    marker = write(server.home / "marker", "")
+    server.deploy("fickle", FICKLE, config=f"marker: {marker}")
     before = server.describe("fickle")
-    well.unlink()
-    assert "not well" in fault(server.scale("fickle", 3), 500)
+    marker.unlink()
+    assert "no marker" in fault(server.scale("fickle", 3), 500)
     after = server.describe("fickle")
     assert (after["minWorkers"], server.pids("fickle")) == (1, [before["workers"][0]["pid"]])
     assert server.text("fickle") == "up"
 
 
-def test_workers_that_fail_in_the_background_are_tried_again(server):
-    well = server.home / "later"
-    mar(server.store, "patient", FICKLE, f"well: {well}")
-    status(server.register("patient.mar", initial_workers=1, synchronous="false"), 202)
-    assert "it raised AssertionError" in fault(server.ask("patient", "x"), 503)
-    assert "it raised AssertionError" in server.describe("patient")["failure"]
-    assert "AssertionError: not well" in server.log
+def test_workers_that_fail_in_the_background_are_retried(server):
+    marker = server.home / "later"
+    mar(server.store, "retried", FICKLE, f"marker: {marker}")
+    status(server.register("retried.mar", initial_workers=1, synchronous="false"), 202)
+    assert "it raised AssertionError" in fault(server.ask("retried", "x"), 503)
+    assert "it raised AssertionError" in server.describe("retried")["failure"]
+    assert "AssertionError: no marker" in server.log
     assert server.web.get("/ping").json() == {"status": "Healthy"}
-    well.touch()
-    wait_for(lambda: server.ask("patient", "x").text == "up")
+    marker.touch()
+    wait_for(lambda: server.ask("retried", "x").text == "up")
 
 
-def test_ping_fails_once_a_model_has_run_out_of_tries(server):
-    mar(server.store, "hopeless", FICKLE, "well: /absent\nmaxRetryTimeoutInSec: 0")
+def test_ping_fails_once_a_model_has_run_out_of_retries(server):
+    mar(server.store, "hopeless", FICKLE, "marker: /absent\nmaxRetryTimeoutInSec: 0")
     status(server.register("hopeless.mar", initial_workers=1, synchronous="false"), 202)
     fault(server.ask("hopeless", "x"), 503)
     assert status(server.web.get("/ping"), 500) == "Unhealthy"
@@ -136,7 +136,7 @@ def test_ping_fails_once_a_model_has_run_out_of_tries(server):
     assert status(server.web.get("/ping")) == "Healthy"
 
 
-def test_unregistering_calls_off_a_load(server, pool, gate):
+def test_unregistering_cancels_a_load(server, pool, gate):
     mar(server.store, "slow", GATED, f"gate: {gate.name}")
     loading = pool.submit(server.register, "slow.mar", initial_workers=1)
     gate.wait_until_reached()
@@ -184,7 +184,7 @@ def test_where_settings_come_from(server):
         ("GET /ping", 404, "ResourceNotFound"),
     ],
 )
-def test_refusals(server, call, code, text):
+def test_rejections(server, call, code, text):
     assert fault(server.admin.request(*call.split()), code).startswith(text)
 
 
@@ -197,11 +197,11 @@ def test_paging(server):
     for name in "cab":
         status(server.register("m1.0.mar", model_name=f"page_{name}"))
     assert "already registered" in fault(server.register("m1.0.mar", model_name="page_a"), 409)
-    names, found, page = server.names(), [], {"nextPageToken": "0"}
+    names, listed, page = server.names(), [], {"nextPageToken": "0"}
     while "nextPageToken" in page:
         page = server.admin.get(f"/models?limit=2&next_page_token={page['nextPageToken']}").json()
-        found += [model["modelName"] for model in page["models"]]
-    assert found == names == sorted(names)
+        listed += [model["modelName"] for model in page["models"]]
+    assert listed == names == sorted(names)
 
 
 def test_a_model_file_can_be_registered_and_scaled(server):
@@ -215,23 +215,26 @@ def test_a_model_file_can_be_registered_and_scaled(server):
 
 def test_grpc_management(server):
     manage, name = server.manage, {"model_name": "by_grpc"}
-    said = manage("RegisterModel", url="m1.0.mar", initial_workers=1, batch_size=3, **name)
-    assert said == "Processing worker updates..."
+    text = manage("RegisterModel", url="m1.0.mar", initial_workers=1, batch_size=3, **name)
+    assert text == "Processing worker updates..."
     manage("RegisterModel", url="m2.0.mar", **name)
     assert "scaled to 1" in manage("ScaleWorker", model_version="2.0", synchronous=True, **name)
     manage("SetDefault", model_version="2.0", **name)
     assert server.predictions("by_grpc", data=b"x") == [b"2.0"]
     assert server.predictions("by_grpc/1.0", data=b"x") == [b"1.0"]
-    found = json.loads(manage("DescribeModel", model_version="all", **name))
-    assert [(each["modelVersion"], each["batchSize"]) for each in found] == [("1.0", 3), ("2.0", 1)]
+    listed = json.loads(manage("DescribeModel", model_version="all", **name))
+    assert [(each["modelVersion"], each["batchSize"]) for each in listed] == [
+        ("1.0", 3),
+        ("2.0", 1),
+    ]
     assert {"modelName": "by_grpc", "modelUrl": "m2.0.mar"} in json.loads(manage("ListModels"))[
         "models"
     ]
-    assert refusal(manage, "RegisterModel", url="m2.0.mar", **name).startswith("ALREADY_EXISTS")
+    assert grpc_error(manage, "RegisterModel", url="m2.0.mar", **name).startswith("ALREADY_EXISTS")
     for version in ("1.0", ""):
         manage("UnregisterModel", model_version=version, **name)
-    assert refusal(manage, "DescribeModel", **name) == "NOT_FOUND: Model not found: by_grpc"
-    assert refusal(server.predictions, "by_grpc") == "NOT_FOUND: Model not found: by_grpc"
+    assert grpc_error(manage, "DescribeModel", **name) == "NOT_FOUND: Model not found: by_grpc"
+    assert grpc_error(server.predictions, "by_grpc") == "NOT_FOUND: Model not found: by_grpc"
 
 
 def test_many_requests_on_one_grpc_call(server):

@@ -120,9 +120,12 @@ def test_which_settings_win(home):
     flags = ("--ts-config=absent", "--log-config=log4j2.xml", "--models", "a=m1.0.mar", "m2.0.mar")
     with TorchServe(home, *OPEN, *flags, env=env) as server:
         assert (server.text("a"), server.text("m")) == ("1.0", "2.0")
-        found = server.describe("a")
-        assert (found["jobQueueStatus"]["remainingCapacity"], found["responseTimeout"]) == (7, 8)
-        assert (len(found["workers"]), found["loadedAtStartup"]) == (3, True)
+        description = server.describe("a")
+        assert (
+            description["jobQueueStatus"]["remainingCapacity"],
+            description["responseTimeout"],
+        ) == (7, 8)
+        assert (len(description["workers"]), description["loadedAtStartup"]) == (3, True)
         assert "does not match" in fault(server.register("http://127.0.0.1:1/m.mar"), 404)
         assert "max_request_size" in server.ask("a", b"x" * 6_553_501).text
         assert "no effect here, with no Java: --log-config, vmargs" in server.log
@@ -227,8 +230,8 @@ def test_tokens(tmp_path):
     mar(tmp_path / "store", "m", "def handle(d, c): return d and [c.get_all_request_header(0)]")
     path = tmp_path / "key_file.json"
 
-    def bearer(kind):
-        return {"authorization": f"Bearer {json.loads(path.read_text())[kind]['key']}"}
+    def bearer(key_type):
+        return {"authorization": f"Bearer {json.loads(path.read_text())[key_type]['key']}"}
 
     env = {"MODELPORT_API_KEYS": "lasting"}
     with TorchServe(tmp_path, "--ncs", "--models", "m.mar", env=env) as server:
@@ -289,7 +292,7 @@ def test_tls_a_unix_socket_and_cors(home, tmp_path_factory):
             server.process.kill()
 
 
-def test_it_listens_on_loopback_unless_told_otherwise(home):
+def test_it_listens_on_loopback_by_default(home):
     with TorchServe(
         home, *OPEN, inference_address="http://0.0.0.0:0", env={"MODELPORT_HOST": "127.0.0.2"}
     ) as server:

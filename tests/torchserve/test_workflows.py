@@ -61,8 +61,8 @@ def test_a_fork_and_a_join(server, pool):
     ]
     assert (server.describe("w__upper")["batchSize"], len(server.pids("w__upper"))) == (4, 2)
     assert "w__join" not in server.names()
-    (found,) = server.admin.get("/workflows/w").json()
-    assert found["workflowDag"] == "{first=[upper, count], upper=[join], count=[join]}"
+    (description,) = server.admin.get("/workflows/w").json()
+    assert description["workflowDag"] == "{first=[upper, count], upper=[join], count=[join]}"
     assert "already registered" in fault(server.admin.post("/workflows?url=w.war"), 409)
 
     server.scale("w__upper", 0).raise_for_status()
@@ -77,7 +77,7 @@ def test_a_fork_and_a_join(server, pool):
     assert ask("c")["upper"] == "C"
 
 
-def test_several_last_nodes_answer_by_name(server):
+def test_several_last_nodes_respond_by_name(server):
     register(server, "ends", "first: [upper, count]").raise_for_status()
     assert run(server, "ends", json={"text": "ab"}).json() == {
         "upper": "AB",
@@ -85,7 +85,7 @@ def test_several_last_nodes_answer_by_name(server):
     }
 
 
-def test_a_node_is_tried_again_as_often_as_the_spec_says(server):
+def test_a_node_is_retried_as_often_as_the_spec_says(server):
     for name, retries in (("twice", 1), ("thrice", 2)):
         register(
             server, name, "third_time: [count]", f"retry-attempts: {retries}"

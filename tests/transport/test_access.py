@@ -24,19 +24,20 @@ def test_the_banner_says_how_to_open_a_loopback_server(model):
         assert "--http-address 0.0.0.0" in server.log
 
 
-def test_beyond_loopback_management_is_off_and_the_refusal_names_the_ways_in(model):
+def test_beyond_loopback_management_is_off_and_the_error_names_the_ways_in(model):
     with Server(model, EVERYWHERE, *EXPLICIT) as server, server.grpc() as client:
-        told = [error(server.web.post(f"/v2/{path}"), 403) for path in CHANGES]
-        told += [
+        messages = [error(server.web.post(f"/v2/{path}"), 403) for path in CHANGES]
+        messages += [
             failure(client.load_model, "m"),
             failure(client.unload_model, "m"),
             failure(client.update_log_settings, {"log_info": False}),
             failure(client.update_trace_settings, None, {"trace_rate": "5"}),
         ]
         assert all(
-            "--allow-remote-management" in text and "MODELPORT_API_KEYS" in text for text in told
+            "--allow-remote-management" in text and "MODELPORT_API_KEYS" in text
+            for text in messages
         )
-        assert all(text.startswith("PERMISSION_DENIED") for text in told[4:])
+        assert all(text.startswith("PERMISSION_DENIED") for text in messages[4:])
         sneaky = server.web.request("GET", "/v2/logging", json={"log_info": False})
         assert sneaky.json()["log_info"]
         assert client.get_log_settings().settings["log_info"].bool_param
@@ -85,7 +86,7 @@ def test_tritons_restricted_areas_count_as_a_key(model):
         assert server.info("m") == {}
 
 
-def test_headers_that_match_become_parameters_in_the_callers_own_case(model):
+def test_headers_that_match_become_parameters_in_the_clients_own_case(model):
     with Server(model, "--http-header-forward-pattern=^x-|priority") as server:
         server.web.headers.update({"X-User": "Ada", "priority": "u=1", "Other": "no"})
         assert server.info("m", a=1) == {"a": 1, "X-User": "Ada"}

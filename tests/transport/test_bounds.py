@@ -1,4 +1,4 @@
-"""What clients can make a server hold is bounded in sum. A stranger's body is not kept."""
+"""What clients can make a server hold is bounded in sum. An unauthorized body is not kept."""
 
 import contextlib
 import gzip
@@ -25,7 +25,7 @@ from harness import (
 )
 
 KEY = "k" * 32
-OWN = {"Authorization": f"Bearer {KEY}"}
+AUTHORIZED = {"Authorization": f"Bearer {KEY}"}
 SIZE = "import numpy as np\nclass Size:\n    def predict(self, x: np.ndarray): return x.size\n"
 ORDERED = f"{DECOUPLED} max_batch_size: 1 dynamic_batching {{ preserve_ordering: true }}"
 BYTES = declare("input", "X", "UINT8") + declare("output", "Y", "UINT8")
@@ -33,7 +33,7 @@ ADD = "def one(self, request): return reply(Y=get(request) + 1)"
 
 
 def peak(server):
-    """The most that the server's own process has held, in MiB."""
+    """The peak memory of the server's main process, in MiB."""
     with open(f"/proc/{server.process.pid}/status") as file:
         return int(file.read().partition("VmHWM:")[2].split()[0]) >> 10
 
@@ -80,7 +80,7 @@ def test_the_key_is_checked_before_the_body_with_the_dialects_own_error(keyed, p
 
 
 def test_a_client_with_a_key_is_asked_for_its_body(keyed):
-    headers = OWN | {"Expect": "100-continue", "Content-Type": "application/json"}
+    headers = AUTHORIZED | {"Expect": "100-continue", "Content-Type": "application/json"}
     with begin(keyed, "/invocations", 3, **headers) as link:
         assert status(link) == 100
         link.sendall(b"[4]")
@@ -99,18 +99,18 @@ def test_a_body_for_a_path_that_needs_no_key_is_not_kept(keyed):
 
 @pytest.fixture(scope="module")
 def server(folder):
-    own = folder / "bounded"
-    python_model(own, "m", times(2))
-    python_model(own, "two", COUNT, ORDERED + " instance_group { count: 2 kind: KIND_CPU }")
-    python_model(own, "one", COUNT, ORDERED)
-    python_model(own, "add", ADD, tensors=BYTES)
+    repository = folder / "bounded"
+    python_model(repository, "m", times(2))
+    python_model(repository, "two", COUNT, ORDERED + " instance_group { count: 2 kind: KIND_CPU }")
+    python_model(repository, "one", COUNT, ORDERED)
+    python_model(repository, "add", ADD, tensors=BYTES)
     for count in (40, 1000):
         names = ["X", *(f"t{n}" for n in range(count - 1)), "Y"]
         steps = [f"add X={a} > Y={b}" for a, b in zip(names, names[1:], strict=False)]  # noqa: RUF007
-        ensemble(own, f"chain{count}", *steps, tensors=BYTES)
-    files = [write(own / f"{name}.py", SIZE) for name in ("busy", "calm")]
+        ensemble(repository, f"chain{count}", *steps, tensors=BYTES)
+    files = [write(repository / f"{name}.py", SIZE) for name in ("busy", "calm")]
     flags = "--max-body-memory=48MiB", f"--max-queue-bytes={20 << 20}"
-    with Server(*own.glob("*/"), *files, *flags) as running:
+    with Server(*repository.glob("*/"), *files, *flags) as running:
         yield running
 
 
@@ -138,8 +138,8 @@ def test_bodies_that_are_arriving_and_waiting_share_one_limit_on_every_port(serv
         for _ in range(4):
             stack.enter_context(begin(server, "/invocations", 11 << 20)).sendall(bytes(10 << 20))
         wait_for(lambda: "--max-body-memory" in over_grpc())
-        refused = server.web.post("/v2/models/m/infer", content=bytes(12 << 20))
-        assert ("--max-body-memory" in error(refused, 503), refused.headers["Retry-After"]) == (
+        rejected = server.web.post("/v2/models/m/infer", content=bytes(12 << 20))
+        assert ("--max-body-memory" in error(rejected, 503), rejected.headers["Retry-After"]) == (
             True,
             "1",
         )
@@ -166,7 +166,7 @@ def test_a_flood_waits_for_parsing_in_its_own_models_queue(server):
     assert sum(statuses[link] == 200 for link in done) < list(statuses.values()).count(200)
 
 
-def test_a_held_stream_pauses_and_then_comes_whole(server, tmp_path, gate, pool):
+def test_a_held_stream_pauses_and_then_comes_complete(server, tmp_path, gate, pool):
     def later():
         with server.stream("two", X=[[60]], width=250_000, progress=str(progress)) as response:
             return [event["Y"][0] for event in events(response)]

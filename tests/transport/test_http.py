@@ -36,7 +36,7 @@ def read(file):
     return status, headers, file.read(int(headers.get("Content-Length", 0)))
 
 
-def answer(file):
+def read_response(file):
     status, _, content = read(file)
     assert status == 200, content
     return json.loads(content)["outputs"][0]["data"][0]
@@ -48,17 +48,17 @@ def link(server):
         yield connection, file
 
 
-def test_equal_heads_with_different_bodies_get_their_own_answers(link):
+def test_equal_heads_with_different_bodies_get_their_own_responses(link):
     connection, file = link
     for value in (1, 2, 30, 3, 40):
         connection.sendall(request(value))
-        assert answer(file) == value
+        assert read_response(file) == value
 
 
-def test_pipelined_requests_are_answered_in_order_up_to_a_broken_one(link):
+def test_pipelined_requests_are_served_in_order_up_to_a_broken_one(link):
     connection, file = link
     connection.sendall(b"".join(map(request, range(300))) + b"nonsense\r\n\r\n")
-    assert [answer(file) for _ in range(300)] == list(range(300))
+    assert [read_response(file) for _ in range(300)] == list(range(300))
     status, _, content = read(file)
     assert (status, "not valid HTTP" in json.loads(content)["error"], file.read()) == (
         400,
@@ -74,16 +74,16 @@ def test_expect_100_continue(link):
         connection.sendall(head + b"\r\n\r\n")
         assert read(file)[0] == 100
         connection.sendall(rest)
-        assert answer(file) == 5
+        assert read_response(file) == 5
 
 
-def test_an_offer_to_upgrade_is_passed_over(link):
+def test_an_offer_to_upgrade_is_ignored(link):
     connection, file = link
     for value in (1, 2):
         connection.sendall(
             request(value, b"Connection: Upgrade, HTTP2-Settings\r\nUpgrade: h2c\r\n")
         )
-        assert answer(file) == value
+        assert read_response(file) == value
 
 
 def test_http_1_0_keeps_the_connection_only_if_asked(link):
@@ -91,7 +91,7 @@ def test_http_1_0_keeps_the_connection_only_if_asked(link):
     connection.sendall(request(1, b"Connection: keep-alive\r\n", b"1.0"))
     assert read(file)[1]["Connection"] == "keep-alive"
     connection.sendall(request(2, version=b"1.0"))
-    assert (answer(file), file.read()) == (2, b"")
+    assert (read_response(file), file.read()) == (2, b"")
 
 
 def test_head_has_no_body(link):
@@ -102,7 +102,7 @@ def test_head_has_no_body(link):
     assert whole.endswith(b"\r\n\r\n")
 
 
-def test_a_probe_that_closes_its_side_is_still_answered(link):
+def test_a_probe_that_closes_its_side_is_still_served(link):
     connection, file = link
     connection.sendall(b"GET /v2/health/live HTTP/1.0\r\n\r\n")
     connection.shutdown(socket.SHUT_WR)
@@ -124,7 +124,7 @@ def test_a_probe_that_closes_its_side_is_still_answered(link):
     ],
     ids=["body", "one header", "many headers", "path", "two framings"],
 )
-def test_refusals_reach_a_caller_that_is_still_sending(link, sent, status):
+def test_rejections_reach_a_client_that_is_still_sending(link, sent, status):
     connection, file = link
     connection.sendall(sent)
     assert read(file)[0] == status

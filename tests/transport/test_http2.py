@@ -32,7 +32,7 @@ def doubled(count):
     [{}, {"INITIAL_WINDOW_SIZE": 100, "HEADER_TABLE_SIZE": 0}, {"INITIAL_WINDOW_SIZE": 2**30}],
     ids=["usual", "tiny windows", "only the connection's window"],
 )
-def test_answers_share_a_connection_within_the_callers_windows(server, settings):
+def test_responses_share_a_connection_within_the_clients_windows(server, settings):
     with Client(server, **settings) as client:
         client.answer(client.call(message()))
         counts = {client.call(message(count)): count for count in (30000, 1, 20000, 4090)}
@@ -41,7 +41,7 @@ def test_answers_share_a_connection_within_the_callers_windows(server, settings)
             assert (headers[b"grpc-status"], data[-4 * count :]) == (b"0", doubled(count))
 
 
-def test_a_window_of_nothing_holds_an_answer_until_the_settings_change(server):
+def test_a_window_of_nothing_holds_a_response_until_the_settings_change(server):
     with Client(server, INITIAL_WINDOW_SIZE=0) as client:
         id = client.call(message(5))
         while not client.answers[id][0]:
@@ -79,7 +79,7 @@ def test_one_connection_serves_many_thousands_of_calls(server):
             assert {client.answer(id)[0][b"grpc-status"] for id in ids} == {b"0"}
 
 
-def test_answers_are_compressed_only_for_a_caller_that_takes_gzip(server):
+def test_responses_are_compressed_only_for_a_client_that_takes_gzip(server):
     with Client(server) as client:
         headers, data = client.answer(client.call(message(1000), grpc_accept_encoding="gzip"))
         assert (headers[b"grpc-encoding"], data[0]) == (b"gzip", 1)
@@ -110,8 +110,8 @@ def test_the_server_keeps_a_deadline_itself(server, gate):
 )
 def test_a_bad_call_fails_alone(server, data, headers, expected):
     with Client(server) as client:
-        told, _ = client.answer(client.call(data, **headers))
-        assert expected in told.get(b"grpc-message", told[b":status"])
+        trailers, _ = client.answer(client.call(data, **headers))
+        assert expected in trailers.get(b"grpc-message", trailers[b":status"])
         assert client.answer(client.call(message()))[0][b"grpc-status"] == b"0"
 
 
@@ -133,7 +133,7 @@ def test_a_bad_call_fails_alone(server, data, headers, expected):
     ],
     ids=["idle", "even", "hpack", "interleaved", "endless", "long", "window", "frame size"],
 )
-def test_a_broken_connection_is_told_why_and_others_go_on(server, sent, code):
+def test_a_broken_connection_gets_the_reason_and_others_go_on(server, sent, code):
     with Client(server) as client:
         client.step()
         client.socket.sendall(client.h2.data_to_send() + sent)
@@ -157,11 +157,11 @@ def test_frames_are_the_same_however_the_bytes_are_split(seed):
         for size in chance.choices([0, 5, 16384, 16384], k=30)
     ]
     data = frames.PREFACE + b"".join(frames.frame(*item) for item in sent)
-    reader, found, at = frames.FrameReader(), [], 0
+    reader, parsed, at = frames.FrameReader(), [], 0
     while at < len(data):
         size = chance.choice([1, 3, 9, 16393, 20000, 70000])
-        for kind, flags, id, payload in reader.feed(data[at : at + size]):
-            pieces = payload if kind == frames.RUN else [payload]
-            found += [(max(kind, 0), flags, id, bytes(piece)) for piece in pieces]
+        for frame_type, flags, id, payload in reader.feed(data[at : at + size]):
+            pieces = payload if frame_type == frames.RUN else [payload]
+            parsed += [(max(frame_type, 0), flags, id, bytes(piece)) for piece in pieces]
         at += size
-    assert found == sent
+    assert parsed == sent

@@ -56,8 +56,8 @@ def runtime(server, secret, **options):
 def test_each_key_has_its_rights(server, key, statuses):
     headers = {"authorization": f"Bearer {key}"}
     asked = [("/v2/models/m/generate", {"X": 1}), (UNLOAD, {})]
-    found = [server.web.post(path, json=body, headers=headers) for path, body in asked]
-    assert [response.status_code for response in found] == statuses
+    responses = [server.web.post(path, json=body, headers=headers) for path, body in asked]
+    assert [response.status_code for response in responses] == statuses
     if statuses[0] == 403:
         assert "the right to inference" in failure(server.call, "m", headers=headers)
 
@@ -75,8 +75,8 @@ def test_boto3_signs_with_the_key(model, door, options):
         assert client.invoke_endpoint(**call)["Body"].read() == b"[8]"
         (event,) = client.invoke_endpoint_with_response_stream(**call)["Body"]
         assert event["PayloadPart"]["Bytes"] == b"[8]"
-        for secret, told in (("wrong", "secret access key"), ("admin", "right to inference")):
-            with pytest.raises(ClientError, match=f"AccessDeniedException.*{told}"):
+        for secret, expected in (("wrong", "secret access key"), ("admin", "right to inference")):
+            with pytest.raises(ClientError, match=f"AccessDeniedException.*{expected}"):
                 runtime(server, secret, **options).invoke_endpoint(**call)
 
 
@@ -120,7 +120,7 @@ def test_a_signature_is_good_for_one_request_for_a_while(server):
         ("sha256:s3cret\n", "expected 64 hex digits"),
     ],
 )
-def test_a_key_file_that_is_no_use_stops_the_server(model, tmp_path, text, message):
+def test_a_key_file_that_is_unusable_stops_the_server(model, tmp_path, text, message):
     if text is not None:
         write(tmp_path / "keys", text)
     line = one_line(model, env={"MODELPORT_API_KEYS_FILE": str(tmp_path / "keys")})
@@ -154,7 +154,7 @@ def test_a_page_on_another_origin_cannot_manage_a_loopback_server(keyless, host,
     assert keyless.web.post("/v2/models/m/generate", json={"X": 1}, headers=headers).is_success
 
 
-def test_torchserves_management_has_the_same_doors(tmp_path):
+def test_torchserves_management_has_the_same_guards(tmp_path):
     mar(tmp_path / "store", "m")
     with TorchServe(tmp_path, *OPEN, "--models=m.mar") as server:
         for headers in ({"Origin": "https://pages.example"}, {"Host": "pages.example"}):

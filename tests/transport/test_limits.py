@@ -1,4 +1,4 @@
-"""Past each limit the refusal names its flag, and others are still served."""
+"""Past each limit the error names its flag, and others are still served."""
 
 import contextlib
 import gzip
@@ -112,10 +112,10 @@ def test_tensor_elements_are_checked_before_the_data(server):
     npy = b"\x93NUMPY\1\0\x46\0{'descr': '<i4', 'fortran_order': False, 'shape': (5000001,)}"
     headers = {"Content-Type": "application/x-npy", TARGET: "double"}
     response = server.web.post("/invocations", content=npy.ljust(79) + b"\n", headers=headers)
-    assert response.status_code in (400, 413)
+    assert (response.status_code, "0 bytes of data" in response.text) == (400, True)
     with grpc.insecure_channel(server.grpc_address) as channel:
-        given = service_pb2.ModelInferRequest(model_name="double", inputs=[claim])
-        call = service_pb2_grpc.GRPCInferenceServiceStub(channel).ModelInfer.future(given)
+        request = service_pb2.ModelInferRequest(model_name="double", inputs=[claim])
+        call = service_pb2_grpc.GRPCInferenceServiceStub(channel).ModelInfer.future(request)
         assert "--max-tensor-elements" in call.details()
 
 
@@ -133,15 +133,15 @@ def test_archive_entries(tmp_path):
     assert "--max-archive-entries" in one_line(archive, "--max-archive-entries=5")
 
 
-def test_pipelined_requests_up_to_the_limit_are_answered(server):
+def test_pipelined_requests_up_to_the_limit_are_served(server):
     with server.connect() as link:
         link.sendall(request() * 6)
-        *answered, (status, told) = responses(link)
-    assert [status for status, _ in answered] == [200] * 4
-    assert (status, "--max-pipelined-requests" in told) == (429, True)
+        *served, (status, text) = responses(link)
+    assert [status for status, _ in served] == [200] * 4
+    assert (status, "--max-pipelined-requests" in text) == (429, True)
 
 
-def test_streams_past_the_limit_are_refused_so_that_they_can_be_sent_again(server, gate):
+def test_streams_past_the_limit_are_rejected_so_that_they_can_be_sent_again(server, gate):
     with Client(server) as client:  # it sends before it has read our settings
         *taken, surplus = [client.call(message(gate=gate.name)) for _ in range(5)]
         assert client.answer(surplus) == ({}, b"")
@@ -168,15 +168,15 @@ def test_stream_resets(server):
 
 
 @pytest.mark.parametrize("sent", [b"GET /v2 HT", INFER % 1000 + b"{"], ids=["head", "body"])
-def test_a_sender_that_drips(server, sent):
+def test_a_sender_that_is_too_slow(server, sent):
     with server.connect() as link:
         link.sendall(sent)
         if sent.endswith(b"{"):
             for _ in range(20):
                 link.sendall(b" ")
                 time.sleep(0.1)
-        ((status, told),) = responses(link)
-    assert (status, "--stall-timeout" in told) == (408, True)
+        ((status, text),) = responses(link)
+    assert (status, "--stall-timeout" in text) == (408, True)
 
 
 def test_a_sender_that_is_slow_and_steady_is_served(server):
@@ -202,7 +202,7 @@ def test_waiting_for_a_model_or_on_an_open_stream_is_no_stall(server):
         assert stream.ys(1) == [[2]]
 
 
-def test_a_reader_that_stops_is_cut_off(server):
+def test_a_reader_that_stops_is_disconnected(server):
     with server.connect() as link:
         link.sendall(request().replace(b"double", b"wide"))
         wait_for(lambda: "has stopped reading" in server.log)
@@ -227,9 +227,9 @@ def test_connections_past_the_limit_get_only_health_checks(tmp_path):
             for _ in range(3):
                 held.enter_context(server.connect())
                 held.enter_context(Client(server)).step()
-            refusal = server.send("double", [1])
-            assert "3 connections (--max-connections)" in error(refusal, 503)
-            assert refusal.headers["Retry-After"] == "1"
+            rejection = server.send("double", [1])
+            assert "3 connections (--max-connections)" in error(rejection, 503)
+            assert rejection.headers["Retry-After"] == "1"
             assert server.web.get("/v2/health/ready").status_code == 200
             with server.grpc() as client:
                 assert client.is_server_ready()

@@ -1,5 +1,7 @@
 """GET /openapi.json."""
 
+import re
+
 import jsonschema
 from openapi_spec_validator import validate
 
@@ -8,40 +10,52 @@ from gateways import Gateway
 from harness import Server, python_model, tensor
 
 LOAD, STATUS = "/v2/repository/models/{name}/load", "/v2/systemsharedmemory/status"
+ERRORS = {
+    "^/endpoints/": 424,
+    "expla": 501,
+    "invocations|predictions|completions|embeddings|generate": 400,
+}
 
 
 def document(server, **options):
-    found = server.web.get("/openapi.json", **options).json()
-    validate(found)
-    return found
+    spec = server.web.get("/openapi.json", **options).json()
+    validate(spec)
+    return spec
 
 
-def holds(found, content, value):
+def holds(spec, content, value):
     schema = content["content"]["application/json"]["schema"]
-    jsonschema.validate(value, schema | {"components": found["components"]})
+    jsonschema.validate(value, schema | {"components": spec["components"]})
+
+
+def expected_status(method, path, may_manage):
+    """The status of a request to a tensor model, with a body only for infer and predict."""
+    if method == "post" and re.search("logging|trace", path):
+        return 200 if may_manage else 403
+    return next((status for part, status in ERRORS.items() if re.search(part, path)), 200)
 
 
 def test_it_describes_what_the_server_does(tmp_path, door):
     with door(python_model(tmp_path, "m")) as server:
-        found = document(server)
-        assert not {LOAD, STATUS} & found["paths"].keys()
+        spec = document(server)
+        assert not {LOAD, STATUS} & spec["paths"].keys()
         assert {"/v1/chat/completions", "/v1/models/{name}:predict", "/predictions/{name}"} < {
-            *found["paths"]
+            *spec["paths"]
         }
         bodies = {"infer": {"inputs": [tensor("X", "INT32", [1])]}, "predict": {"instances": [1]}}
-        for path, methods in found["paths"].items():
+        for path, methods in spec["paths"].items():
             for method, operation in methods.items():
                 body = next((body for end, body in bodies.items() if path.endswith(end)), None)
-                answer = server.web.request(
+                response = server.web.request(
                     method, path.format(name="m", version=1, rest="m"), json=body
                 )
-                assert answer.status_code not in (404, 405), path
-                described = operation["responses"]["200" if answer.is_success else "default"]
+                assert response.status_code == expected_status(method, path, door is Server), path
+                described = operation["responses"]["200" if response.is_success else "default"]
                 if "application/json" in described.get("content", ()):
-                    holds(found, described, answer.json())
+                    holds(spec, described, response.json())
                 if body:
-                    holds(found, operation["requestBody"], body)
-                    assert answer.is_success
+                    holds(spec, operation["requestBody"], body)
+                    assert response.is_success
 
 
 def test_it_follows_the_flags_and_the_keys(tmp_path):

@@ -30,8 +30,8 @@ MANAGING = re.compile(
 NO_SUCH_ROUTE = {None, 404, 405}
 
 
-def listed(kind):
-    class Listed(kind):
+def listed(server_class):
+    class Listed(server_class):
         def __setattr__(self, name, value):
             if name == "program":
                 at = value.index("-m")

@@ -17,16 +17,16 @@ from torchserves import OPEN, TorchServe, mar, predictions
 @pytest.fixture(scope="module")
 def pem(folder):
     authority = trustme.CA()
-    ours, theirs = authority.issue_cert("127.0.0.1"), authority.issue_cert("caller.example")
+    ours, theirs = authority.issue_cert("127.0.0.1"), authority.issue_cert("client.example")
     blobs = {
         "root": authority.cert_pem,
         "cert": ours.cert_chain_pems[0],
         "key": ours.private_key_pem,
         "both": ours.private_key_and_cert_chain_pem,
-        "caller_cert": theirs.cert_chain_pems[0],
-        "caller_key": theirs.private_key_pem,
-        "caller": theirs.private_key_and_cert_chain_pem,
-        "stranger": trustme.CA().issue_cert("caller.example").private_key_and_cert_chain_pem,
+        "client_cert": theirs.cert_chain_pems[0],
+        "client_key": theirs.private_key_pem,
+        "client": theirs.private_key_and_cert_chain_pem,
+        "untrusted": trustme.CA().issue_cert("client.example").private_key_and_cert_chain_pem,
     }
     return SimpleNamespace(**{k: write(folder / k, v.bytes()) for k, v in blobs.items()})
 
@@ -44,8 +44,10 @@ def https(server, pem, certificate=None):
 
 
 def channel_options(pem, known):
-    own = {"private_key": pem.caller_key, "certificate_chain": pem.caller_cert} if known else {}
-    return {"ssl": True, "root_certificates": pem.root, **own}
+    credentials = (
+        {"private_key": pem.client_key, "certificate_chain": pem.client_cert} if known else {}
+    )
+    return {"ssl": True, "root_certificates": pem.root, **credentials}
 
 
 @pytest.mark.parametrize("mutual", [False, True])
@@ -53,7 +55,7 @@ def test_both_transports(model, pem, mutual):
     flags = [f"--tls-cert={pem.cert}", f"--tls-key={pem.key}"]
     with Server(model, *flags, *[f"--tls-client-ca={pem.root}"] * mutual) as server:
         values = list(range(300_000))
-        with https(server, pem, pem.caller) as web:
+        with https(server, pem, pem.client) as web:
             assert web.post("/v2/models/m/generate", json={"X": values}).json()["Y"] == values
             too_large = web.get("/v2", headers={"a": "b" * 70_000})
             assert too_large.status_code == 431
@@ -63,7 +65,7 @@ def test_both_transports(model, pem, mutual):
             server.web.get(server.url.replace("https", "http") + "/v2")
         with server.grpc(**(channel_options(pem, known=False) if mutual else {})) as client:
             assert failure(client.is_server_live).startswith("UNAVAILABLE")
-        for certificate in (None, pem.stranger) if mutual else ():
+        for certificate in (None, pem.untrusted) if mutual else ():
             with https(server, pem, certificate) as web, pytest.raises(httpx.TransportError):
                 web.get("/v2")
         assert server.metric("nv_inference_request_success") == 1
@@ -114,13 +116,13 @@ def test_the_gateway(tmp_path, pem, upstream):
         assert server.who("a") == "a"
 
 
-def test_certificates_that_are_no_use(model, pem):
-    for flags, told in (
+def test_certificates_that_are_unusable(model, pem):
+    for flags, expected in (
         ([f"--tls-key={pem.key}"], "--tls-cert"),
         ([f"--tls-client-ca={pem.root}"], "--tls-cert"),
         (["--tls-cert=absent.pem"], "--tls-cert"),
         ([f"--tls-cert={pem.cert}"], "--tls-key"),
-        ([f"--tls-cert={pem.cert}", f"--tls-key={pem.caller_key}"], "--tls-key"),
+        ([f"--tls-cert={pem.cert}", f"--tls-key={pem.client_key}"], "--tls-key"),
         ([f"--tls-cert={pem.both}", f"--tls-client-ca={pem.key}"], "--tls-client-ca"),
     ):
-        assert told in one_line(model, *flags)
+        assert expected in one_line(model, *flags)

@@ -128,7 +128,7 @@ DIALECTS = {
 
 @pytest.mark.parametrize("dialect", DIALECTS.values())
 @pytest.mark.parametrize("name", KINDS.values())
-def test_it_answers(server, name, dialect):
+def test_it_responds(server, name, dialect):
     assert np.ravel(dialect(server, name)) == pytest.approx([2, 6], abs=0.01)
 
 
@@ -168,8 +168,13 @@ def test_errors_have_each_dialects_form(server):
 
 
 def test_archives_in_each_form_and_on_demand(tmp_path):
-    for kind in ("default", "tgz", "no-archive"):
-        mar(tmp_path, kind, "open('written', 'x').close()\n" + ECHO, archive_format=kind)
+    for archive_format in ("default", "tgz", "no-archive"):
+        mar(
+            tmp_path,
+            archive_format,
+            "open('written', 'x').close()\n" + ECHO,
+            archive_format=archive_format,
+        )
     flags = ("--on-demand", "--model-control-mode=explicit")
     with Server(tmp_path, *flags, env={"MODELPORT_API_KEYS": "k"}) as server:
         fault(server.web.post("/predictions/tgz"), 401)
@@ -187,9 +192,9 @@ def test_a_sagemaker_artifact_may_hold_an_archive(tmp_path):
         assert server.invoke([1, 2]).json() == [2, 4]
 
 
-def test_instances_that_are_no_matrix_of_numbers_take_the_careful_way(tmp_path):
+def test_instances_that_are_no_matrix_of_numbers_take_the_general_path(tmp_path):
     rows = declare("input", "X", dims="[-1, 1]") + declare("output", "Y", dims="[-1, 1]")
     with Server(python_model(tmp_path, "m", tensors=rows)) as server:
         for instances, status in (([1, 2], 200), ([{"X": [1]}], 200), (["a"], 400), ([None], 400)):
-            answer = server.web.post("/v1/models/m:predict", json={"instances": instances})
-            assert answer.status_code == status, answer.text
+            response = server.web.post("/v1/models/m:predict", json={"instances": instances})
+            assert response.status_code == status, response.text

@@ -30,7 +30,7 @@ def server(folder, door):
         yield running
 
 
-def refused(server, status=400, **request):
+def rejected(server, status=400, **request):
     before = outputs(server.post("strict", GOOD))["Y"][0]
     message = error(server.web.post("/v2/models/strict/infer", **request), status)
     assert outputs(server.post("strict", GOOD))["Y"] == [before + 1]
@@ -76,9 +76,9 @@ def sized(name, datatype, shape, size):
     ],
 )
 def test_inputs_that_do_not_match(server, inputs, message):
-    found = refused(server, json={"inputs": inputs})
-    assert found.startswith("Model `strict`: ")
-    assert message in found
+    shown = rejected(server, json={"inputs": inputs})
+    assert shown.startswith("Model `strict`: ")
+    assert message in shown
 
 
 @pytest.mark.parametrize("length", [2, 5000], ids=["small", "large"])
@@ -105,7 +105,7 @@ def test_elements_that_do_not_fit(server, length, name, filler, bad, expected):
     sent = tensor(
         name, name.replace("STRING", "BYTES"), [filler] * (length - 1) + [bad], [1, length]
     )
-    message = refused(server, json={"inputs": [GOOD, sent]})
+    message = rejected(server, json={"inputs": [GOOD, sent]})
     assert f"Model `strict`: input `{name}` has " in message
     assert f"at element {length - 1}; expected {expected}" in message
 
@@ -129,7 +129,7 @@ def test_elements_that_do_not_fit(server, length, name, filler, bad, expected):
 def test_wrong_binary_lengths(server, inputs, payload, message):
     head = json.dumps({"inputs": inputs}).encode()
     headers = {"Inference-Header-Content-Length": str(len(head))}
-    assert message in refused(server, content=head + payload, headers=headers)
+    assert message in rejected(server, content=head + payload, headers=headers)
 
 
 @pytest.mark.parametrize(
@@ -146,7 +146,7 @@ def test_wrong_binary_lengths(server, inputs, payload, message):
     ],
 )
 def test_other_fields(server, fields, message):
-    assert message in refused(server, content=json.dumps({"inputs": [GOOD]} | fields))
+    assert message in rejected(server, content=json.dumps({"inputs": [GOOD]} | fields))
 
 
 @pytest.mark.parametrize(
@@ -168,7 +168,7 @@ def test_other_fields(server, fields, message):
     ids=lambda value: str(value)[:24] if isinstance(value, str) else "",
 )
 def test_unreadable_bodies(server, body, headers, message):
-    assert message in refused(server, content=body, headers=headers)
+    assert message in rejected(server, content=body, headers=headers)
 
 
 def test_the_body_limit_holds_however_the_body_comes(server):
@@ -178,7 +178,7 @@ def test_the_body_limit_holds_however_the_body_comes(server):
         {"content": iter([big])},
         {"content": gzip.compress(big), "headers": {"Content-Encoding": "gzip"}},
     ):
-        assert "--http-max-input-size" in refused(server, 413, **request)
+        assert "--http-max-input-size" in rejected(server, 413, **request)
 
 
 def test_unknown_model_and_version(server):
@@ -203,7 +203,7 @@ ANY_JSON = st.recursive(
     st.booleans(),
     st.booleans(),
 )
-def test_any_value_in_any_field_is_answered_or_refused(server, field, value, inside, large):
+def test_any_value_in_any_field_is_served_or_rejected(server, field, value, inside, large):
     body = {"inputs": [GOOD | {field: value}]} if inside else {"inputs": [GOOD], field: value}
     response = server.web.post(
         "/v2/models/strict/infer", content=json.dumps(body) + " " * 9000 * large

@@ -1,4 +1,4 @@
-"""What a caller writes stays text: it is no path, no line of the log, and no label."""
+"""What a client writes stays text: it is no path, no line of the log, and no label."""
 
 import pickle
 import re
@@ -30,16 +30,17 @@ def server(folder):
 def test_a_name_cannot_reach_outside_the_repository(server, folder, name):
     name = name.format(folder)
     quoted = quote(name, safe="").replace(".", "%2E")
-    assert server.control("load", quoted).status_code in (400, 404)
-    assert server.send(quoted, [1]).status_code in (400, 404)
+    assert server.control("load", quoted).status_code == 404
+    assert server.send(quoted, [1]).status_code == 404
     assert server.web.get(f"/v2/models/m/versions/{quoted}").status_code == 404
     assert server.web.post(f"/predictions/m/{quoted}").status_code == 404
-    assert dialects.v2_grpc(server, name, "x").status in (400, 404)
-    assert dialects.torchserve_grpc(server, name, "x").status in (400, 404)
+    assert dialects.v2_grpc(server, name, "x").status == 404
+    # That client cuts the name at its first `/`, so an absolute path leaves no model name.
+    assert dialects.torchserve_grpc(server, name, "x").status == (400 if name[0] == "/" else 404)
     with server.grpc() as client:
         assert failure(client.load_model, name)
     if "\0" not in name:
-        assert invoke(server, [1], **{TARGET: name}).status_code in (400, 404)
+        assert invoke(server, [1], **{TARGET: name}).status_code == 404
     assert "outside" not in {row["name"] for row in server.web.post("/v2/repository/index").json()}
 
 
@@ -54,7 +55,7 @@ def test_an_array_of_pickles_is_not_loaded(server, tmp_path):
     assert not (tmp_path / "touched").exists()
 
 
-def test_a_caller_gets_no_path_and_no_traceback(server):
+def test_a_client_gets_no_path_and_no_traceback(server):
     assert error(server.send("loud", [1]), 500) == "Model `loud`: OSError: model.py"
 
 
@@ -73,7 +74,8 @@ def test_it_makes_no_label(server):
     v2_http(server, "m", "x")
     before = series(server)
     for number, ask in enumerate(dialects.ALL):
-        assert ask(server, f"absent{number}", "x").status in (400, 404)
+        status = 400 if ask is dialects.boto3 else 404  # AWS has a ValidationError for it
+        assert ask(server, f"absent{number}", "x").status == status
     assert series(server) == before
 
 

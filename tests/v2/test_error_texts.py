@@ -39,14 +39,14 @@ def server(folder):
 
 
 def test_a_plain_class_gives_the_type_and_an_id_that_finds_the_traceback(server):
-    told = error(server.generate("plain", x=1), 500)
-    assert told.startswith("Model `plain`: it raised ConnectionError; the log has the details")
-    assert f"{SECRET}\n    request id: {told.split()[-1]}\n" in server.log
+    shown = error(server.generate("plain", x=1), 500)
+    assert shown.startswith("Model `plain`: it raised ConnectionError; the log has the details")
+    assert f"{SECRET}\n    request id: {shown.split()[-1]}\n" in server.log
 
 
 def test_that_id_is_the_clients_own_if_it_sends_one(server):
-    own = {"x-request-id": "order-41"}
-    response = server.web.post("/endpoints/plain/invocations", json=[1], headers=own)
+    id_header = {"x-request-id": "order-41"}
+    response = server.web.post("/endpoints/plain/invocations", json=[1], headers=id_header)
     assert "under request id order-41" in response.json()["OriginalMessage"]
     assert f"{SECRET}\n    request id: order-41\n" in server.log
 
@@ -65,36 +65,36 @@ def test_tritons_and_the_toolkits_conventions_give_the_message_as_their_servers_
 def test_no_client_reads_anothers_input_in_the_exception_of_a_batch(server, pool):
     futures = [pool.submit(server.post, "pairs", tensor("X", "INT32", [[n]])) for n in (4711, 4712)]
     for future in futures:
-        told = error(future.result(), 500)
-        assert ("ValueError on a batch of 2" in told, "bad account" in told) == (True, False)
+        shown = error(future.result(), 500)
+        assert ("ValueError on a batch of 2" in shown, "bad account" in shown) == (True, False)
     assert "bad account [471" in server.log
 
 
 @pytest.mark.parametrize("name", ["broken", "unloadable", "unready"])
 def test_the_exception_of_a_load_reaches_no_inference_client(server, name):
-    told = error(server.generate(name, x=1), 404)
-    assert ("ConnectionError" in told, SECRET in told) == (True, False)
+    shown = error(server.generate(name, x=1), 404)
+    assert ("ConnectionError" in shown, SECRET in shown) == (True, False)
     assert (SECRET in str(server.index(name))) == (name == "unready")  # as Triton's index has it
     wait_for(lambda: f"`{name}` failed to load: ConnectionError: {SECRET}" in server.log)
 
 
 def caught(function):
-    with pytest.raises(Exception) as found:  # noqa: PT011
+    with pytest.raises(Exception) as raised:  # noqa: PT011
         function()
-    return found.value
+    return raised.value
 
 
 def test_a_native_stack_and_its_source_paths_are_left_out():
     matrix = xgboost.DMatrix(np.ones((2, 2)), label=[5, 7])
-    found = caught(lambda: xgboost.train({"objective": "binary:logistic"}, matrix))
-    assert "[bt] (0)" in str(found)
-    assert summary(found).startswith("XGBoostError: ")
-    assert not any(sign in summary(found) for sign in ("[bt]", ".so", ".cc", ".cu", "Stack trace"))
+    raised = caught(lambda: xgboost.train({"objective": "binary:logistic"}, matrix))
+    assert "[bt] (0)" in str(raised)
+    assert summary(raised).startswith("XGBoostError: ")
+    assert not any(sign in summary(raised) for sign in ("[bt]", ".so", ".cc", ".cu", "Stack trace"))
 
 
 def test_a_path_with_spaces_is_left_out_too():
-    found = caught(lambda: open("/usr/my app/private dir/creds.txt"))  # noqa: SIM115
-    assert summary(found).endswith("No such file or directory: 'creds.txt'")
+    raised = caught(lambda: open("/usr/my app/private dir/creds.txt"))  # noqa: SIM115
+    assert summary(raised).endswith("No such file or directory: 'creds.txt'")
 
 
 @pytest.mark.parametrize(
@@ -112,10 +112,10 @@ def test_a_real_failed_allocation_is_recognised(allocate):
 def test_a_clients_words_are_neither_a_lack_of_memory_nor_a_cuda_failure(text):
     errors = [caught(lambda: float(text)), KeyError(text), RuntimeError(f"unknown label {text}")]
     errors.append(caught(lambda: torch.device(text)))
-    for found in errors:
-        assert not causes.lacked_memory(found)
-        assert not causes.is_fatal_to_cuda(found)
-        assert not causes.is_from_cuda(found)
+    for raised in errors:
+        assert not causes.lacked_memory(raised)
+        assert not causes.is_fatal_to_cuda(raised)
+        assert not causes.is_from_cuda(raised)
 
 
 def test_check_is_the_operators_and_shows_the_exception(tmp_path):

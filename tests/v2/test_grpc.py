@@ -69,10 +69,11 @@ def one(self, request):
 
 @pytest.fixture(scope="module")
 def server(folder):
-    kinds = {name: name.replace("BYTES", "STRING") for name in TYPED}
+    datatypes = {name: name.replace("BYTES", "STRING") for name in TYPED}
     tensors = "".join(
-        declare("input", name, kind, extra="optional: true") + declare("output", name.lower(), kind)
-        for name, kind in kinds.items()
+        declare("input", name, datatype, extra="optional: true")
+        + declare("output", name.lower(), datatype)
+        for name, datatype in datatypes.items()
     )
     python_model(folder, "echo", ECHO, tensors=tensors)
     python_model(folder, "double", times(2), "version_policy { all {} }", versions=(1, 3))
@@ -94,7 +95,7 @@ def infer(channel, **fields):
     return service_pb2_grpc.GRPCInferenceServiceStub(channel).ModelInfer(request, timeout=60)
 
 
-def refusal(function, *arguments, **options):
+def grpc_error(function, *arguments, **options):
     with pytest.raises(grpc.RpcError) as caught:
         function(*arguments, **options)
     return f"{caught.value.code().name}: {caught.value.details()}"
@@ -108,8 +109,8 @@ def test_raw_contents_of_every_type(server):
     result = server.call("echo", {name: x for name, (_, x) in TYPED.items()}, request_id="größe")
     for name, (_, x) in TYPED.items():
         np.testing.assert_array_equal(result.as_numpy(name.lower()), x, strict=True)
-    answer = result.get_response()
-    assert (answer.model_name, answer.model_version, answer.id) == ("echo", "1", "größe")
+    response = result.get_response()
+    assert (response.model_name, response.model_version, response.id) == ("echo", "1", "größe")
 
 
 def test_typed_contents_of_every_type(channel):
@@ -145,9 +146,9 @@ def test_an_empty_tensor(server, channel):
     ids=lambda value: value if isinstance(value, str) else "",
 )
 def test_contents_that_do_not_match(channel, inputs, raw, message):
-    told = refusal(infer, channel, inputs=inputs, raw_input_contents=raw)
-    assert told.startswith("INVALID_ARGUMENT: Model `echo`: ")
-    assert message in told
+    details = grpc_error(infer, channel, inputs=inputs, raw_input_contents=raw)
+    assert details.startswith("INVALID_ARGUMENT: Model `echo`: ")
+    assert message in details
 
 
 def test_a_large_request_reads_the_same_whatever_the_order_of_its_fields(channel):
@@ -160,16 +161,16 @@ def test_a_large_request_reads_the_same_whatever_the_order_of_its_fields(channel
     for message in (raw + rest, rest + raw, rest + unknown_field + raw):
         assert send(message).endswith(x.tobytes())
     for broken in (rest + raw[:-1], b"\xff" * 50000, b"\x0a\x05ab"):
-        assert "not a valid ModelInferRequest" in refusal(send, broken)
+        assert "not a valid ModelInferRequest" in grpc_error(send, broken)
 
 
 def test_parameters_and_metadata_reach_the_model_and_come_back(server):
-    given = {"text": "é", "flag": True, "count": -(2**40), "share": 0.25}
+    parameters = {"text": "é", "flag": True, "count": -(2**40), "share": 0.25}
     headers = {"x-tenant": "seven", "other": "no"}
-    result = server.call("echo", {"INT32": ints(1)}, parameters=given, headers=headers)
+    result = server.call("echo", {"INT32": ints(1)}, parameters=parameters, headers=headers)
     back = result.get_response().parameters
     plain = {name: getattr(p, p.WhichOneof("parameter_choice")) for name, p in back.items()}
-    assert plain == given | {"x-tenant": "seven"}
+    assert plain == parameters | {"x-tenant": "seven"}
     assert plain["flag"] is True
 
 
@@ -222,16 +223,16 @@ def test_metadata_equals_that_over_http(server):
 )
 def test_a_models_error_keeps_its_code_and_text(server, code, status):
     text = "100% wrong\r\nx: ✓"
-    given = {"error": text, "n": 1, "code": code}
-    assert failure(server.call, "watchful", parameters=given) == f"{status}: {text}"
+    parameters = {"error": text, "n": 1, "code": code}
+    assert failure(server.call, "watchful", parameters=parameters) == f"{status}: {text}"
 
 
 def test_an_error_too_long_for_a_header_is_cut(server):
-    told = failure(
+    details = failure(
         server.call, "watchful", parameters={"error": "✓", "n": 50000, "code": "UNKNOWN"}
     )
-    assert told.startswith("UNKNOWN: ✓✓✓")
-    assert told.endswith("✓...")
+    assert details.startswith("UNKNOWN: ✓✓✓")
+    assert details.endswith("✓...")
 
 
 @pytest.mark.parametrize("how", ["deadline", "cancel", "hang up"])
@@ -280,40 +281,42 @@ def test_compressed_requests(server, algorithm):
     assert server.y("double", [3] * 50000, compression_algorithm=algorithm) == [6] * 50000
 
 
-def test_compressed_answers_and_the_limit_on_a_message(folder, server):
+def test_compressed_responses_and_the_limit_on_a_message(folder, server):
     flags = ["--grpc-max-input-size=100000", "--grpc-infer-response-compression-level=medium"]
     with Server(folder / "double", *flags) as small:
         assert [small.y("double", [3] * n) for n in (1, 20000)] == [[6], [6] * 20000]
         for algorithm in (None, "gzip"):
-            told = failure(small.y, "double", [3] * 5_000_000, compression_algorithm=algorithm)
-            assert told.startswith("RESOURCE_EXHAUSTED")
-            assert "--grpc-max-input-size" in told
+            details = failure(small.y, "double", [3] * 5_000_000, compression_algorithm=algorithm)
+            assert details.startswith("RESOURCE_EXHAUSTED")
+            assert "--grpc-max-input-size" in details
 
 
 def test_an_unknown_method(channel):
-    assert refusal(channel.unary_unary("/a.B/C"), b"") == "UNIMPLEMENTED: there is no method /a.B/C"
+    assert (
+        grpc_error(channel.unary_unary("/a.B/C"), b"") == "UNIMPLEMENTED: there is no method /a.B/C"
+    )
 
 
 def test_a_watcher_of_health_sees_the_server_stop(folder, server):
-    with Server(folder / "double") as own, grpc.insecure_channel(own.grpc_address) as channel:
+    with Server(folder / "double") as fresh, grpc.insecure_channel(fresh.grpc_address) as channel:
         health, request = health_pb2_grpc.HealthStub(channel), health_pb2.HealthCheckRequest()
         assert health.Check(request).status == health_pb2.HealthCheckResponse.SERVING
         watch = health.Watch(request, timeout=60)
         assert next(watch).status == health_pb2.HealthCheckResponse.SERVING
-        own.process.send_signal(signal.SIGTERM)
+        fresh.process.send_signal(signal.SIGTERM)
         assert next(watch).status == health_pb2.HealthCheckResponse.NOT_SERVING
-        assert own.process.wait(20) == 0
+        assert fresh.process.wait(20) == 0
 
 
 def test_a_call_in_flight_outlives_a_signal(folder, server, gate, pool):
-    with Server(folder / "double") as own:
-        held = pool.submit(own.y, "double", [4], parameters={"gate": gate.name})
+    with Server(folder / "double") as fresh:
+        held = pool.submit(fresh.y, "double", [4], parameters={"gate": gate.name})
         gate.wait_until_reached()
-        own.process.send_signal(signal.SIGTERM)
-        wait_for(lambda: not own.listening())
+        fresh.process.send_signal(signal.SIGTERM)
+        wait_for(lambda: not fresh.listening())
         gate.open()
         assert held.result() == [8]
-        assert own.process.wait(20) == 0
+        assert fresh.process.wait(20) == 0
 
 
 def test_reflection(channel):
@@ -336,5 +339,5 @@ def test_grpcurl(server):
     assert "inference.GRPCInferenceService\n" in grpcurl(method="list")
     assert "ModelInferResponse" in grpcurl(method=f"describe {method}")
     request = {"model_name": "echo", "inputs": [described("INT8", int_contents=[65])]}
-    answer = json.loads(grpcurl("-d", json.dumps(request), "-max-time", "50", method=method))
-    assert answer["rawOutputContents"] == ["QQ=="]
+    response = json.loads(grpcurl("-d", json.dumps(request), "-max-time", "50", method=method))
+    assert response["rawOutputContents"] == ["QQ=="]

@@ -36,13 +36,13 @@ def server(folder):
 
 
 def summary(result):
-    answer = result.get_response()
+    response = result.get_response()
     y = result.as_numpy("Y")
-    final = answer.parameters["triton_final_response"].bool_param
-    return answer.id, None if y is None else y.item(), final
+    final = response.parameters["triton_final_response"].bool_param
+    return response.id, None if y is None else y.item(), final
 
 
-def test_answers_keep_the_order_of_requests_and_a_decoupled_model_overtakes(server, gate):
+def test_responses_keep_the_order_of_requests_and_a_decoupled_model_overtakes(server, gate):
     with server.talk() as stream:
         stream.send("double", [1], request_id="slow", parameters={"gate": gate.name})
         stream.send("absent")
@@ -91,15 +91,15 @@ def test_a_quick_sender_waits_and_overflows_no_queue(server, gate):
         assert stream.ys(7000) == [[2 * n] for n in range(7000)]
 
 
-def test_a_half_closed_call_gets_every_answer_and_then_ends(server):
+def test_a_half_closed_call_gets_every_response_and_then_ends(server):
     async def requests():
         for model in ("count", "double"):
             yield {"model_name": model, "inputs": grpc_inputs(X=ints(100))}
 
     async def collect():
         async with triton_aio.InferenceServerClient(server.grpc_address) as client:
-            answers = client.stream_infer(requests(), stream_timeout=60)
-            return [result.as_numpy("Y").item() async for result, _ in answers]
+            responses = client.stream_infer(requests(), stream_timeout=60)
+            return [result.as_numpy("Y").item() async for result, _ in responses]
 
     assert sorted(asyncio.run(collect())) == [*range(100), 200]
 
@@ -114,27 +114,27 @@ def test_a_reader_that_stalls_holds_the_model_back_and_cancelling_frees_it(serve
 
     async def stall():
         async with triton_aio.InferenceServerClient(server.grpc_address) as client:
-            answers = client.stream_infer(requests())
-            await anext(answers)
+            responses = client.stream_infer(requests())
+            await anext(responses)
             await asyncio.to_thread(wait_for, progress.exists)
             sent = -1
             while sent != (sent := progress.stat().st_size):  # noqa: ASYNC110
                 await asyncio.sleep(0.5)
-            answers.cancel()
+            responses.cancel()
             return sent
 
     assert asyncio.run(stall()) < 100
     wait_for(tmp_path.joinpath("progress.cancelled").exists)
 
 
-def test_a_signal_lets_answers_and_sequences_finish_and_ends_an_idle_call(folder, server, gate):
-    with Server(folder) as own, own.talk() as idle, own.talk() as busy:
+def test_a_signal_lets_responses_and_sequences_finish_and_ends_an_idle_call(folder, server, gate):
+    with Server(folder) as fresh, fresh.talk() as idle, fresh.talk() as busy:
         idle.send("double")
         busy.send("session", [7], sequence_id=1, sequence_start=True)
         assert (idle.ys(1), busy.ys(1)) == ([[2]], [[7]])
         busy.send("count", [2], parameters={"gate": gate.name})
         assert busy.ys(1) == [[0]]
-        own.process.send_signal(signal.SIGTERM)
+        fresh.process.send_signal(signal.SIGTERM)
         assert idle.take()[0].status() == "StatusCode.UNAVAILABLE"
         busy.send("double")
         assert busy.take()[0].message() == "the server is stopping"
@@ -142,7 +142,7 @@ def test_a_signal_lets_answers_and_sequences_finish_and_ends_an_idle_call(folder
         assert busy.ys(1) == [[8]]
         gate.open()
         assert busy.ys(1) == [[1]]
-        assert own.process.wait(20) == 0
+        assert fresh.process.wait(20) == 0
 
 
 def test_requests_wait_while_their_model_loads(tmp_path, gate, pool):

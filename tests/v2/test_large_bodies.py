@@ -31,7 +31,7 @@ def is_doubled(response):
     return response.json() == TWICE
 
 
-def helpers(server):
+def pool_processes(server):
     return [each for each in server.descendants() if "codec_pool" in " ".join(each.cmdline())]
 
 
@@ -43,17 +43,17 @@ def helpers(server):
             "/v2/models/m/infer",
             f'{{"inputs": [{{"name": "X", "datatype": "INT32", "shape": [{len(ROWS)}, 2], '
             f'"data": {TEXT}}}]}}',
-            lambda answer: answer["outputs"][0]["data"],
+            lambda parsed: parsed["outputs"][0]["data"],
         ),
-        ("/v2/models/m/generate", f'{{"X": {TEXT}}}', lambda answer: answer["Y"]),
-        ("/v1/models/m:predict", f'{{"instances": {TEXT}}}', lambda answer: answer["predictions"]),
+        ("/v2/models/m/generate", f'{{"X": {TEXT}}}', lambda parsed: parsed["Y"]),
+        ("/v1/models/m:predict", f'{{"instances": {TEXT}}}', lambda parsed: parsed["predictions"]),
         ("/invocations", TEXT, list),
         ("/endpoints/m/invocations", TEXT, list),
         ("/predictions/m", TEXT, list),
     ],
     ids=["v2", "generate", "kserve", "sagemaker", "boto3", "torchserve"],
 )
-def test_a_large_request_and_its_large_answer(server, path, body, read, encoding):
+def test_a_large_request_and_its_large_response(server, path, body, read, encoding):
     if encoding == "gzip" and "endpoints" in path:  # AWS does not pass that header on
         encoding = "identity"
     content = gzip.compress(body.encode(), 1) if encoding == "gzip" else body
@@ -61,7 +61,7 @@ def test_a_large_request_and_its_large_answer(server, path, body, read, encoding
     response = server.web.post(path, content=content, headers=headers)
     assert response.status_code == 200, response.text
     assert np.array_equal(np.ravel(read(response.json())), 2 * ROWS.ravel())
-    assert 1 <= len(helpers(server)) <= 2
+    assert 1 <= len(pool_processes(server)) <= 2
 
 
 def test_many_strings(server):
@@ -74,14 +74,14 @@ def test_many_strings(server):
 
 
 def test_a_mistake_in_a_large_body_is_named_as_in_a_small_one(server):
-    told = [
+    messages = [
         error(invoke(server, "1,2\n" * rows + "3,x\n", CSV, **{TARGET: "m"}))
         for rows in (2, 99_999)
     ]
-    assert told[1] == told[0].replace("3", "100000")
+    assert messages[1] == messages[0].replace("3", "100000")
 
 
-def test_large_requests_at_once_get_their_own_answers(server, pool):
+def test_large_requests_at_once_get_their_own_responses(server, pool):
     def ask(n):
         call = {"EndpointName": "m", "ContentType": CSV, "Accept": CSV, "Body": f"{n},1\n" * 60_000}
         return set(client.invoke_endpoint(**call)["Body"].read().split())
@@ -90,18 +90,18 @@ def test_large_requests_at_once_get_their_own_answers(server, pool):
     assert list(pool.map(ask, range(8))) == [{b"%d,2" % (2 * n)} for n in range(8)]
 
 
-def test_a_helper_that_is_killed_is_replaced(server):
+def test_a_pool_process_that_is_killed_is_replaced(server):
     assert is_doubled(server.web.post("/predictions/m", content=TEXT))
-    for each in (killed := helpers(server)):
+    for each in (killed := pool_processes(server)):
         each.kill()
     wait_for(lambda: not any(map(alive, killed)))
     assert is_doubled(server.web.post("/predictions/m", content=TEXT))
 
 
 @pytest.mark.parametrize("how", ["terminate", "kill"])
-def test_helpers_end_with_the_server(server, folder, how):
-    with Server(folder) as own:
-        assert own.web.post("/predictions/m", content=TEXT).status_code == 200
-        started = helpers(own)
-        getattr(psutil.Process(own.process.pid), how)()
+def test_pool_processes_end_with_the_server(server, folder, how):
+    with Server(folder) as fresh:
+        assert fresh.web.post("/predictions/m", content=TEXT).status_code == 200
+        started = pool_processes(fresh)
+        getattr(psutil.Process(fresh.process.pid), how)()
         wait_for(lambda: started and not any(map(alive, started)))

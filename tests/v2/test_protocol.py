@@ -19,9 +19,9 @@ SAMPLES = {
         for name in ("int8", "int16", "int32", "int64", "uint8", "uint16", "uint32", "uint64")
     },
     **{
-        f"FP{bits}": np.array([kind.min, kind.smallest_subnormal, 1 + kind.eps], kind.dtype)
+        f"FP{bits}": np.array([info.min, info.smallest_subnormal, 1 + info.eps], info.dtype)
         for bits in (16, 32, 64)
-        for kind in [np.finfo(f"float{bits}")]
+        for info in [np.finfo(f"float{bits}")]
     },
     "STRING": np.array([b"", b'say "hi"\n\\', "größe 猫".encode()], object),
 }
@@ -100,9 +100,9 @@ def test_every_datatype_as_json(server, name, rows, nested):
     response = server.post(
         "echo", tensor(name, wire_type(name), data if nested else flat, [rows, 3])
     )
-    (answer,) = response.json()["outputs"]
-    assert (answer["datatype"], answer["shape"]) == (wire_type(name), [rows, 3])
-    assert np.array(answer["data"], array.dtype).tolist() == flat
+    (output,) = response.json()["outputs"]
+    assert (output["datatype"], output["shape"]) == (wire_type(name), [rows, 3])
+    assert np.array(output["data"], array.dtype).tolist() == flat
 
 
 def test_bf16_as_json_rounds_as_ml_dtypes_does(server):
@@ -195,8 +195,8 @@ def test_classification(server):
 
 def test_classification_without_batching_ranks_the_whole_tensor(server):
     wanted = [triton.InferRequestedOutput("UINT8", class_count=9)]
-    answer = server.infer("echo", {"UINT8": np.array([[0, 200], [3, 1]], np.uint8)}, outputs=wanted)
-    assert answer["UINT8"].tolist() == [b"200:1", b"3:2", b"1:3", b"0:0"]
+    output = server.infer("echo", {"UINT8": np.array([[0, 200], [3, 1]], np.uint8)}, outputs=wanted)
+    assert output["UINT8"].tolist() == [b"200:1", b"3:2", b"1:3", b"0:0"]
 
 
 @pytest.mark.parametrize("algorithm", ["gzip", "deflate"])
@@ -218,7 +218,7 @@ def test_compression_through_the_client(server, algorithm):
         ("br", None),
     ],
 )
-def test_the_callers_preferred_encoding_is_used(server, accepted, chosen):
+def test_the_clients_preferred_encoding_is_used(server, accepted, chosen):
     body = {"inputs": [tensor("INT8", "INT8", [[1]])]}
     response = server.web.post(
         "/v2/models/echo/infer", json=body, headers={"Accept-Encoding": accepted}
@@ -261,8 +261,8 @@ def test_a_name_that_needs_quoting(server):
 
 
 def test_generate_takes_and_gives_plain_fields(server):
-    answer = server.generate("scores", X=[1, 2, 3], id="g").json()
-    assert answer == {"id": "g", "model_name": "scores", "model_version": "1", "X": [1, 2, 3]}
+    output = server.generate("scores", X=[1, 2, 3], id="g").json()
+    assert output == {"id": "g", "model_name": "scores", "model_version": "1", "X": [1, 2, 3]}
     assert server.generate("blob", X="hi").json()["X"] == "hi"
     assert json.loads(server.generate("mirror", X=1, a=1, parameters={"b": 2}).json()["Y"])[1] == {
         "a": 1,

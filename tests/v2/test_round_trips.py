@@ -25,7 +25,7 @@ BLOBS = arrays.arrays(object, SHAPES, elements=st.binary(max_size=8))
 FIELDS = {"BOOL": "bool", "FP32": "fp32", "FP64": "fp64", "INT64": "int64", "UINT64": "uint64"}
 
 
-def kind(x):
+def datatype_of(x):
     return np_to_triton_dtype(x.dtype)
 
 
@@ -44,62 +44,68 @@ def plain(x):
 
 
 def v2_json(server, x):
-    return outputs(server.post(kind(x), tensor("X", kind(x), plain(x), list(x.shape))))["Y"]
+    return outputs(
+        server.post(datatype_of(x), tensor("X", datatype_of(x), plain(x), list(x.shape)))
+    )["Y"]
 
 
 def v2_flat_gzip(server, x):
     flat = [value for row in plain(x) for value in row]
-    body = json.dumps({"inputs": [tensor("X", kind(x), flat, list(x.shape))]}).encode()
-    path, headers = f"/v2/models/{kind(x)}/infer", {"Content-Encoding": "gzip"}
+    body = json.dumps({"inputs": [tensor("X", datatype_of(x), flat, list(x.shape))]}).encode()
+    path, headers = f"/v2/models/{datatype_of(x)}/infer", {"Content-Encoding": "gzip"}
     return outputs(server.web.post(path, content=gzip.compress(body), headers=headers))["Y"]
 
 
 def v2_binary(server, x):
-    return server.infer(kind(x), {"X": x})["Y"]
+    return server.infer(datatype_of(x), {"X": x})["Y"]
 
 
 def grpc_raw(server, x):
-    return server.call(kind(x), {"X": x}).as_numpy("Y")
+    return server.call(datatype_of(x), {"X": x}).as_numpy("Y")
 
 
 def grpc_typed(server, x):
     if x.dtype == np.float16:  # it has no field
         return grpc_raw(server, x)
-    field = FIELDS.get(kind(x), kind(x).rstrip("0123456789").lower())
-    given = {"name": "X", "datatype": kind(x), "shape": x.shape}
-    given["contents"] = {f"{field}_contents": x.ravel().tolist()}
-    request = service_pb2.ModelInferRequest(model_name=kind(x), inputs=[given])
+    field = FIELDS.get(datatype_of(x), datatype_of(x).rstrip("0123456789").lower())
+    fields = {"name": "X", "datatype": datatype_of(x), "shape": x.shape}
+    fields["contents"] = {f"{field}_contents": x.ravel().tolist()}
+    request = service_pb2.ModelInferRequest(model_name=datatype_of(x), inputs=[fields])
     reply = service_pb2_grpc.GRPCInferenceServiceStub(server.channel).ModelInfer(request)
     return InferResult(reply).as_numpy("Y")
 
 
 def generate(server, x):
     return server.web.post(
-        f"/v2/models/{kind(x)}/generate", content=json.dumps({"X": plain(x)})
+        f"/v2/models/{datatype_of(x)}/generate", content=json.dumps({"X": plain(x)})
     ).json()["Y"]
 
 
 def kserve_v1(server, x):
     body = json.dumps({"instances": plain(x)})
-    return server.web.post(f"/v1/models/{kind(x)}:predict", content=body).json()["predictions"]
+    return server.web.post(f"/v1/models/{datatype_of(x)}:predict", content=body).json()[
+        "predictions"
+    ]
 
 
 def sagemaker_json(server, x):
-    return invoke(server, plain(x), JSON, **{TARGET: kind(x)}).json()
+    return invoke(server, plain(x), JSON, **{TARGET: datatype_of(x)}).json()
 
 
 def torchserve_grpc(server, x):
-    return json.loads(*predictions(server.channel, kind(x), data=json.dumps(plain(x)).encode()))
+    return json.loads(
+        *predictions(server.channel, datatype_of(x), data=json.dumps(plain(x)).encode())
+    )
 
 
 def sagemaker_npy(server, x):
-    return np.load(io.BytesIO(invoke(server, npy(x), NPY, NPY, **{TARGET: kind(x)}).content))
+    return np.load(io.BytesIO(invoke(server, npy(x), NPY, NPY, **{TARGET: datatype_of(x)}).content))
 
 
 def sagemaker_csv(server, x):
     """There and back, and then there again."""
-    text = invoke(server, npy(x), NPY, CSV, **{TARGET: kind(x)}).text
-    response = invoke(server, text, CSV, NPY, **{TARGET: kind(x)})
+    text = invoke(server, npy(x), NPY, CSV, **{TARGET: datatype_of(x)}).text
+    response = invoke(server, text, CSV, NPY, **{TARGET: datatype_of(x)})
     assert response.status_code == 200, (text, response.text)
     return np.load(io.BytesIO(response.content))
 
@@ -114,9 +120,9 @@ seeded = settings(max_examples=100, derandomize=True, database=None, deadline=No
 @given(x=arrays.arrays(st.sampled_from(NUMBERS), SHAPES), repeat=st.sampled_from([1] * 9 + [1500]))
 def test_numbers(server, send, x, repeat):
     x = np.tile(x, (repeat, 1))
-    found = np.array(send(server, x), x.dtype).reshape(x.shape)
-    np.testing.assert_array_equal(found, x, strict=True)
-    assert np.array_equal(np.signbit(found[found == 0]), np.signbit(x[x == 0]))
+    returned = np.array(send(server, x), x.dtype).reshape(x.shape)
+    np.testing.assert_array_equal(returned, x, strict=True)
+    assert np.array_equal(np.signbit(returned[returned == 0]), np.signbit(x[x == 0]))
 
 
 @pytest.mark.parametrize("send", TEXTUAL)

@@ -72,13 +72,13 @@ def test_log_settings_change_the_log(server):
         ("trace/setting", {"trace_file": "x"}, 501, "cannot be changed"),
     ],
 )
-def test_a_change_that_is_refused_changes_nothing(server, path, body, status, message):
+def test_a_change_that_is_rejected_changes_nothing(server, path, body, status, message):
     before = server.get(path)
     assert message in error(server.web.post(f"/v2/{path}", json=body), status)
     assert server.get(path) == before
 
 
-def test_a_models_trace_settings_lie_over_the_servers(server):
+def test_a_models_trace_settings_override_the_servers(server):
     def rate(client, model=None):
         return client.get_trace_settings(model).settings["trace_rate"].value[0]
 

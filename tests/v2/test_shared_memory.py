@@ -98,19 +98,19 @@ def test_a_request_that_does_not_fit_writes_nothing(api, client, memory, options
 
 
 def test_regions_that_cannot_be_registered(client, key):
-    def told(*arguments):
+    def register_error(*arguments):
         return failure(client.register_system_shared_memory, *arguments)
 
-    assert "registered already" in told("r", key, 4)
-    assert "has 256 bytes; expected at least 257" in told("s", key, 250, 7)
-    assert "cannot be opened: No such file" in told("s", key + "x", 4)
-    assert "expected a name such as" in told("s", "/../shm" + key, 4)
+    assert "registered already" in register_error("r", key, 4)
+    assert "has 256 bytes; expected at least 257" in register_error("s", key, 250, 7)
+    assert "cannot be opened: No such file" in register_error("s", key + "x", 4)
+    assert "expected a name such as" in register_error("s", "/../shm" + key, 4)
 
 
 def test_a_region_may_go_while_a_request_uses_it(server, client, memory, gate, pool):
     def held():
-        with server.grpc() as own:
-            return infer(triton_grpc, own, parameters={"gate": gate.name})
+        with server.grpc() as grpc_client:
+            return infer(triton_grpc, grpc_client, parameters={"gate": gate.name})
 
     future = pool.submit(held)
     gate.wait_until_reached()
@@ -128,7 +128,7 @@ def test_memory_that_shrinks_is_an_error_and_no_crash(api, client, key):
 def test_it_is_off_unless_asked_for(folder, server, key, memory):
     with Server(folder / "double") as plain, plain.grpc() as client:
         client.unregister_system_shared_memory()
-        told = [
+        errors = [
             failure(client.register_system_shared_memory, "r", key, 4),
             failure(infer, triton_grpc, client),
             error(
@@ -137,5 +137,5 @@ def test_it_is_off_unless_asked_for(folder, server, key, memory):
                 )
             ),
         ]
-        assert all("--allow-client-shm=true" in text for text in told)
+        assert all("--allow-client-shm=true" in text for text in errors)
         assert "system_shared_memory" not in plain.web.get("/v2").json()["extensions"]
