@@ -21,45 +21,39 @@ _AS_JSON = {"Content-Type": media_types.JSON, "Accept": media_types.JSON}
 
 
 def add_routes(routes: Router, lookup: Lookup, predictor: Predictor, unwraps: bool) -> None:
-    """If it `unwraps`, an archive with no envelope gets each instance as a row.
+    """Add the routes. If it `unwraps`, an archive with no envelope gets each instance as a row.
 
     Otherwise that gets the body as it is, as behind KServe's wrapper.
     """
+    body_reader = predictor.body_reader
 
     def predict(added: Pairs, exchange: ExchangeWithId, name: str) -> None:
         model = lookup.model(name)
         spec = model.spec
         if spec.payload and spec.inputs is None:
-            predictor.run(exchange, model, (*added, (payload.INSTANCES, unwraps)), kind=JSON)
+            predictor.run(exchange, model, (*added, (payload.INSTANCES, unwraps)), type_line=JSON)
         elif added is EXPLAIN:
             raise cannot_explain(name)
         else:
-            body = predictor.body_reader.body(exchange, spec.name)
-            request = _request(predictor.body_reader, body, spec, exchange.head.target)
-            send(exchange, model, request, partial(answer, exchange, spec))
+            body = body_reader.body(exchange, spec.name)
+            request = _request(body_reader, body, spec, exchange.head.target)
+            send(exchange, model, request, partial(deliver, exchange, spec))
 
-    def answer(exchange: Exchange, spec: ModelSpec, response: Response) -> None:
+    def deliver(exchange: Exchange, spec: ModelSpec, response: Response) -> None:
         if quick := json_rows.write(response.outputs or []):
             exchange.respond(200, b'{"predictions":%b}' % quick, JSON)
             return
         respond = partial(exchange.respond, 200, headers=JSON)
-        predictor.body_reader.write(
-            exchange, response, spec, respond, _answer, response, spec.payload
-        )
+        body_reader.write(exchange, response, spec, respond, _encode, response, spec.payload)
 
     def names(exchange: Exchange) -> None:
         respond_json(exchange, {"models": lookup.names()})
 
-    routes.add(
-        "POST",
-        "/v1/models/{name}:predict",
-        partial(predict, PREDICT),
-        Area.INFERENCE,
-        in_frontends=True,
-    )
-    routes.add("POST", "/v1/models/{name}:explain", partial(predict, EXPLAIN), Area.INFERENCE)
+    path, area = "/v1/models/{name}", Area.INFERENCE
+    routes.add("POST", f"{path}:predict", partial(predict, PREDICT), area, in_frontends=True)
+    routes.add("POST", f"{path}:explain", partial(predict, EXPLAIN), area)
     routes.add("GET", "/v1/models/?", names, Area.METADATA)
-    routes.add("GET", "/v1/models/{name}", partial(model_ready, lookup), Area.HEALTH)
+    routes.add("GET", path, partial(model_ready, lookup), Area.HEALTH)
 
 
 def model_ready(lookup: Lookup, exchange: Exchange, name: str) -> None:
@@ -70,30 +64,29 @@ def model_ready(lookup: Lookup, exchange: Exchange, name: str) -> None:
 
 def _request(body_reader: BodyReader, body: bytes, spec: ModelSpec, target: bytes) -> Request:
     if spec.streams:
-        message = "it is decoupled, and streams its answers; use generate_stream"
+        message = "it is decoupled, and streams its responses; use generate_stream"
         raise ServingError(message, Code.UNSUPPORTED).about(spec.name)
     if not spec.payload:
         return body_reader.convert_plain(body, media_types.parse(media_types.JSON), spec, target)
-    return body_reader.read(
-        spec.name, len(body), _for_a_script, body, spec.name, body_reader.limits.json_depth
-    )
+    max_depth = body_reader.limits.json_depth
+    return body_reader.read(spec.name, len(body), _for_a_script, body, spec.name, max_depth)
 
 
-def _for_a_script(body: bytes, name: str, most_depth: int) -> Request:
-    """It gets the list of instances as its JSON body."""
-    body_limits.check_depth(body, most_depth)
-    given = media_types.read_json(body)
-    if not isinstance(given, dict) or "instances" not in given:
+def _for_a_script(body: bytes, name: str, max_depth: int) -> Request:
+    """Return a request whose JSON body is the list of instances."""
+    body_limits.check_depth(body, max_depth)
+    fields = media_types.read_json(body)
+    if not isinstance(fields, dict) or "instances" not in fields:
         raise ServingError("expected a JSON object with `instances`").about(name)
-    return Request(payload.wrap(json.dumps(given["instances"]).encode()), "", dict(_AS_JSON))
+    return Request(payload.wrap(json.dumps(fields["instances"]).encode()), "", dict(_AS_JSON))
 
 
-def _answer(response: Response, of_a_script: bool) -> bytes:
-    text = _script_answer(response) if of_a_script else conversions.to_rows(response.outputs or [])
+def _encode(response: Response, of_a_script: bool) -> bytes:
+    text = _script_output(response) if of_a_script else conversions.to_rows(response.outputs or [])
     return f'{{"predictions":{text}}}'.encode()
 
 
-def _script_answer(response: Response) -> str:
+def _script_output(response: Response) -> str:
     body = bytes(payload.unwrap(response.outputs or []))
     status = int((response.parameters or {}).get(payload.STATUS, 200))
     if status >= 400:
@@ -101,6 +94,6 @@ def _script_answer(response: Response) -> str:
     try:
         value = json.loads(body)
     except ValueError:
-        raise ServingError("its answer is not JSON", Code.INTERNAL) from None
+        raise ServingError("its response is not JSON", Code.INTERNAL) from None
     wrapped = isinstance(value, dict) and value.keys() == {"predictions"}
     return json.dumps(value["predictions"] if wrapped else value)

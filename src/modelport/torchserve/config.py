@@ -1,4 +1,4 @@
-"""All that `modelport torchserve` is told: config.properties, its flags and TS_* variables."""
+"""The settings of `modelport torchserve`: config.properties, its flags and TS_* variables."""
 
 import logging
 import os
@@ -27,6 +27,8 @@ _RECORDS = ("python", "tsConfigFile", "version", "modelport_snapshot_version")
 
 
 class Address(NamedTuple):
+    """Where one of TorchServe's APIs listens."""
+
     host: str  # or the path of a Unix socket
     port: int
     secure: bool = False
@@ -45,11 +47,13 @@ class SavedVersion(ModelSettings, frozen=True, kw_only=True):
 
 
 class Snapshot(msgspec.Struct, frozen=True):
+    """A `model_snapshot`: the saved versions, by model and version."""
+
     models: dict[str, dict[str, SavedVersion]] = {}
 
 
 class TorchServeConfig(msgspec.Struct, frozen=True, kw_only=True):
-    """Each field is a key. docs/torchserve.md says what they mean."""
+    """The parsed settings. Each field is a key; docs/torchserve.md says what they mean."""
 
     inference_address: Address | None = None
     management_address: Address | None = None
@@ -107,8 +111,8 @@ class TorchServeConfig(msgspec.Struct, frozen=True, kw_only=True):
 
 
 def with_variables(values: Mapping[str, Property]) -> dict[str, Property]:
-    """As in TorchServe, TS_* variables win over the file and the flags alike."""
-    found = dict(values)
+    """Add the TS_* variables. As in TorchServe, they win over the file and the flags alike."""
+    merged = dict(values)
 
     def is_on(key: str) -> bool:
         return key in values and _expand(values[key]).lower() == "true"
@@ -118,12 +122,12 @@ def with_variables(values: Mapping[str, Property]) -> dict[str, Property]:
             name = _VARIABLES.get(key, f"TS_{key.removeprefix('ts_').upper()}")
             allowed = key != "allowed_urls" or is_on("use_env_allowed_urls")
             if allowed and os.environ.get(name, "").strip():
-                found[key] = Property(os.environ[name], name)
-    return found
+                merged[key] = Property(os.environ[name], name)
+    return merged
 
 
 def read(values: Mapping[str, Property]) -> TorchServeConfig:
-    """An empty value means the default. Raises SetupError, with the place of what is wrong."""
+    """Parse the properties. An empty one means the default. Raises SetupError, with its origin."""
     chosen: dict[str, Any] = {}
     for field in msgspec.structs.fields(TorchServeConfig):
         if field.name in values and (text := _expand(values[field.name])):
@@ -145,10 +149,10 @@ def _expand(value: Property) -> str:
     return re.sub(r"\$\$([^$]+)\$\$", variable, value.text).strip()
 
 
-def _convert(key: str, kind: Any, text: str, where: str) -> object:
+def _convert(key: str, field_type: Any, text: str, where: str) -> object:
     if key in ("models", "model_snapshot"):
-        return documents.convert(documents.parse_json(text, where), kind, where)
-    if kind == Address | None:
+        return documents.convert(documents.parse_json(text, where), field_type, where)
+    if field_type == Address | None:
         return _address(text, where, key == "management_address")
     if key == "allowed_urls":
         return tuple(_pattern(each.strip(), where, re.I) for each in text.split(","))
@@ -156,15 +160,15 @@ def _convert(key: str, kind: Any, text: str, where: str) -> object:
         return _pattern(text, where, 0).pattern
     if key == "service_envelope" and text not in ENVELOPES:
         raise SetupError(f"{where} is `{clip(text)}`; expected one of {listing(ENVELOPES)}")
-    if kind is bool:
+    if field_type is bool:
         word = text.lower()
         if key == "ts_open_inference_protocol" and word == "oip":
             return True
         if word not in ("true", "false"):
             log.warning("%s is `%s`, which counts as false, as in TorchServe", where, clip(text))
         return word == "true"
-    given = text.lower() if key == "metrics_mode" else text
-    return documents.convert(given, kind, f"{where}, `{clip(text)}`,")
+    value = text.lower() if key == "metrics_mode" else text
+    return documents.convert(value, field_type, f"{where}, `{clip(text)}`,")
 
 
 def _address(text: str, where: str, manages: bool) -> Address:
@@ -176,8 +180,8 @@ def _address(text: str, where: str, manages: bool) -> Address:
     if match[5]:
         return Address(match[5], 0)
     secure = match[1].lower() == "https"
-    usual = ((80, 443), (8081, 8444))[manages][secure]
-    return Address(match[2] or match[3], int(match[4] or usual), secure)
+    default_port = ((80, 443), (8081, 8444))[manages][secure]
+    return Address(match[2] or match[3], int(match[4] or default_port), secure)
 
 
 def _pattern(text: str, where: str, flags: int) -> re.Pattern[str]:

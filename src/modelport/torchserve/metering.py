@@ -1,4 +1,4 @@
-"""Count a version's requests and their time, apart by whether their callers named the version."""
+"""Count a version's requests and their time, apart by whether their clients named the version."""
 
 from time import monotonic_ns
 from typing import NamedTuple
@@ -10,20 +10,20 @@ from modelport.telemetry.statistics import Stats
 
 
 class Tally(NamedTuple):
-    """Times are in nanoseconds, and of the requests that were `answered`."""
+    """Counts of requests, and the nanoseconds of those that `succeeded`."""
 
     requests: int = 0
-    answered: int = 0
+    succeeded: int = 0
     latency: float = 0
     queued: float = 0
 
     def minus(self, other: "Tally") -> "Tally":
-        """Never below 0, since the two counts read the clock apart."""
+        """Subtract, but never below 0, since the two counts read the clock apart."""
         return Tally(*(max(0, a - b) for a, b in zip(self, other, strict=True)))  # type: ignore[arg-type]
 
 
 class Meter:
-    """The engine counts all requests anyway, so only those that name the version cost more."""
+    """A version's counters. The engine counts all requests, so only named ones cost more."""
 
     def __init__(self) -> None:
         self.counts = Stats()  # whichever workers it has at the time
@@ -31,14 +31,14 @@ class Meter:
         self._read = Tally(), Tally()
 
     def read(self) -> tuple[Tally, Tally]:
-        """Since the last reading: of those that took the default, and of those that named it."""
+        """Return what is new: for the requests that took the default, and those that named it."""
         before, self._read = self._read, (_tally(self.counts), _tally(self.named))
         every, named = (now.minus(then) for now, then in zip(self._read, before, strict=True))
         return every.minus(named), named
 
 
-class Named:
-    """A Target for one request that named its version."""
+class MeteredModel:
+    """A `Servable` for one request that named its version, which it counts in the `Meter`."""
 
     __slots__ = ("_counts", "_deliver", "_job", "_model", "spec")
 
@@ -50,10 +50,10 @@ class Named:
     def submit(self, request: Request, deliver: Deliver) -> Job:
         self._counts.arrivals += 1
         self._deliver = deliver
-        self._job = job = self._model.submit(request, self._answer)
+        self._job = job = self._model.submit(request, self._on_response)
         return job
 
-    def _answer(self, response: Response) -> None:
+    def _on_response(self, response: Response) -> None:
         if response.final and response.error is None:
             job = self._job
             self._counts.succeed(0, job.started - job.arrived, monotonic_ns() - job.arrived)

@@ -1,4 +1,4 @@
-"""The registered workflows. Each is an ensemble, whose steps are models of the roster."""
+"""The registered workflows. Each is an ensemble, whose steps are models of the registry."""
 
 import asyncio
 from dataclasses import dataclass, field, replace
@@ -23,6 +23,8 @@ from modelport.torchserve.version import ArchiveSource, RegisteredVersion
 
 @dataclass
 class RegisteredWorkflow:
+    """A workflow, with its archive and the model of each node."""
+
     workflow: Workflow
     source: ArchiveSource
     members: dict[str, RegisteredVersion] = field(default_factory=dict)  # by node
@@ -34,7 +36,7 @@ class RegisteredWorkflow:
 
 
 class Workflows:
-    """Its methods raise NamedError."""
+    """The registered workflows, by name. The methods raise NamedError."""
 
     def __init__(self, registry: TorchServeRegistry) -> None:
         config = registry.config
@@ -56,7 +58,7 @@ class Workflows:
         return self._registry.engine.model(running.key, None)
 
     async def register(self, request: RegisterRequest) -> str:
-        """Returns its name once all its models serve. If one fails, none is left."""
+        """Register a workflow, and return its name once it serves. A failure leaves no model."""
         new = await in_thread(self._open, request)
         name, nodes = new.workflow.name, new.workflow.nodes
         if name in self.running or name in self._changing:
@@ -69,9 +71,8 @@ class Workflows:
                 raise ServingError(", ".join(failures))
             keys = {node: member.key for node, member in new.members.items()}
             describe = partial(workflow.ensemble, new.workflow, new.key, keys)
-            await self._registry.engine.external.add(
-                Described(new.key, name, new.workflow.folder, describe)
-            )
+            ensemble = Described(new.key, name, new.workflow.folder, describe)
+            await self._registry.engine.external.add(ensemble)
         except ServingError as error:
             await self._clear(new)
             message = f"Workflow {name} has failed to register. Failures: [{error}]"
@@ -82,14 +83,13 @@ class Workflows:
         return name
 
     async def unregister(self, name: str) -> None:
-        gone, registry = self.find(name), self._registry
+        registered, registry = self.find(name), self._registry
         del self.running[name]
         self._changing.add(name)
         try:
-            await registry.engine.external.remove(
-                gone.key, registry.config.unregister_model_timeout
-            )
-            await self._clear(gone)
+            timeout = registry.config.unregister_model_timeout
+            await registry.engine.external.remove(registered.key, timeout)
+            await self._clear(registered)
         finally:
             self._changing.discard(name)
 
@@ -99,38 +99,39 @@ class Workflows:
 
     def _open(self, request: RegisterRequest) -> RegisteredWorkflow:
         path, downloaded = self._store.locate(request.url, False, request.signed)
-        origin, folder = ArchiveSource(request.url, path, None, downloaded), path
+        source, folder = ArchiveSource(request.url, path, None, downloaded), path
         try:
             folder, lease = archive.unpack(path, self._registry.engine.archive_limit)
-            origin = replace(origin, lease=lease)
-            found = workflow.read(folder)
-            found = replace(found, name=request.name or found.name)
-            for name in (found.name, *found.nodes):
+            source = replace(source, lease=lease)
+            flow = workflow.read(folder)
+            flow = replace(flow, name=request.name or flow.name)
+            for name in (flow.name, *flow.nodes):
                 register.check_name(name, "The name of the workflow or of a node")
         except (SetupError, NamedError) as error:
-            raise register.refusal(error, "InvalidWorkflow", origin, folder) from None
-        return RegisteredWorkflow(found, origin)
+            raise register.reject(error, "InvalidWorkflow", source, folder) from None
+        return RegisteredWorkflow(flow, source)
 
     async def _start(self, new: RegisteredWorkflow, node: str, asked: ModelSettings) -> str | None:
-        """Returns why it failed, if it did."""
+        """Register and start one node's model. Returns why that failed, if it did."""
         registry, flow = self._registry, new.workflow
-        name, own = f"{flow.name}__{node}", flow.nodes[node]
+        name, step = f"{flow.name}__{node}", flow.nodes[node]
         try:
-            if own.url:
-                found, origin = await registry.open(RegisterRequest(own.url, name))
+            if step.url:
+                model, source = await registry.open(RegisterRequest(step.url, name))
             else:
-                found = Archive(flow.folder, name, handler=f"{flow.handler}:{node}")
-                origin = ArchiveSource()
-            batches = ModelSettings(batch_size=own.batch_size, max_batch_delay=own.max_batch_delay)
-            settings = register.settings(found, batches.over(asked), registry.config)
-            member = new.members[node] = await registry.add(found, origin, settings)
+                model = Archive(flow.folder, name, handler=f"{flow.handler}:{node}")
+                source = ArchiveSource()
+            size, delay = step.batch_size, step.max_batch_delay
+            batches = ModelSettings(batch_size=size, max_batch_delay=delay)
+            settings = register.settings(model, batches.over(asked), registry.config)
+            member = new.members[node] = await registry.add(model, source, settings)
             member.in_workflow = True
-            least = found.config.min_workers or max(own.min_workers, own.max_workers)
-            await member.scale(least, max(least, found.config.max_workers))
+            min_workers = model.config.min_workers or max(step.min_workers, step.max_workers)
+            await member.scale(min_workers, model.config.max_workers)
         except ServingError as error:
             return f"Workflow Node {name} failed to register. Details: {error}"
         return None
 
-    async def _clear(self, gone: RegisteredWorkflow) -> None:
-        await asyncio.gather(*map(self._registry.remove, gone.members.values()))
-        await in_thread(gone.source.release)
+    async def _clear(self, registered: RegisteredWorkflow) -> None:
+        await asyncio.gather(*map(self._registry.remove, registered.members.values()))
+        await in_thread(registered.source.release)

@@ -8,13 +8,15 @@ _MANY = 64  # and so are these; with 1,000 connections a pass reads more than th
 
 
 class BatchedConnection(Protocol):
+    """A connection whose reads and writes go through an `IOBatcher`."""
+
     def handle(self, data: bytes) -> None: ...
 
     def flush(self) -> None: ...
 
 
 class IOBatcher:
-    """What one pass of the event loop read is handled in one go, and written in one go.
+    """The reads of one pass of the event loop, which are handled together, and their writes.
 
     Nothing waits for a timer. But the interpreter's caches stay warm, and a busy client is woken
     once for many responses: benchmark `w1` gains about a half.
@@ -24,26 +26,26 @@ class IOBatcher:
         self._loop = asyncio.get_running_loop()
         self._reads: list[tuple[BatchedConnection, bytes]] = []
         self._writes: list[BatchedConnection] = []
-        self._planned = False
+        self._scheduled = False
 
     def read(self, connection: BatchedConnection, data: bytes) -> None:
         self._reads.append((connection, data))
         if len(data) >= _LARGE or len(self._reads) >= _MANY:
             self.run_pass()
-        elif not self._planned:
-            self._planned = True
+        elif not self._scheduled:
+            self._scheduled = True
             self._loop.call_soon(self.run_pass)
 
     def write(self, connection: BatchedConnection) -> None:
         """Have the connection send what it has ready."""
         self._writes.append(connection)
-        if not self._planned:
-            self._planned = True
+        if not self._scheduled:
+            self._scheduled = True
             self._loop.call_soon(self.run_pass)
 
     def run_pass(self) -> None:
-        """Answers go out first, so that they never wait for a large request to be parsed."""
-        self._planned = False
+        """Responses go out first, so that they never wait for a large request to be parsed."""
+        self._scheduled = False
         self._flush()
         reads, self._reads = self._reads, []
         for connection, data in reads:

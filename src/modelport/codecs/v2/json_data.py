@@ -29,6 +29,7 @@ _STRUCT_CODES = {
     **{f"UINT{bits}": code for bits, code in zip((8, 16, 32, 64), "BHIQ", strict=True)},
     **{f"FP{bits}": code for bits, code in zip((16, 32, 64), "efd", strict=True)},
 }
+# numpy's `dtype.kind` of each datatype.
 _KINDS = {name: "f" if name == "BF16" else dtype.kind for name, dtype in DTYPES.items()}
 _ELEMENT: dict[str, Any] = {"b": bool, "i": int, "u": int, "f": float, "O": str}
 _EXPECTED = {
@@ -43,17 +44,18 @@ _LETTER_N = ord("n")
 
 @lru_cache(maxsize=1024)
 def packer(datatype: str, shape: Shape) -> Callable[..., bytes]:
-    """A function of the tensor's numbers. It raises if their count is wrong or one does not fit."""
+    """Return a function that packs the numbers, and raises if they do not fit the tensor."""
     return struct.Struct(f"<{math.prod(shape)}{_STRUCT_CODES[datatype]}").pack
 
 
 def _decode_lazy(datatype: str, shape: Shape, data: Any) -> Buffer | None:
-    """From simdjson straight into a buffer, flat or nested. None unless all is well."""
-    kind = _KINDS[datatype]
-    if kind not in "iuf":
+    """Copy numbers from simdjson straight into a buffer. None if anything is wrong with them."""
+    dtype_kind = _KINDS[datatype]
+    if dtype_kind not in "iuf":
         return None
+    of_type = "d" if dtype_kind == "f" else dtype_kind
     try:
-        wide = np.frombuffer(data.as_buffer(of_type="d" if kind == "f" else kind), f"<{kind}8")
+        wide = np.frombuffer(data.as_buffer(of_type=of_type), f"<{dtype_kind}8")
     except (TypeError, ValueError):
         return None
     narrow = _narrow(wide, datatype) if len(wide) == math.prod(shape) else None
@@ -74,15 +76,15 @@ def decode(name: str, datatype: str, shape: Shape, data: Any) -> Buffer:
             f"input `{name}` has {len(values)} elements; "
             f"expected {math.prod(shape)} for shape {list(shape)}"
         )
-    kind = _KINDS[datatype]
-    allowed = {int, float} if kind == "f" else {_ELEMENT[kind]}
+    dtype_kind = _KINDS[datatype]
+    allowed = {int, float} if dtype_kind == "f" else {_ELEMENT[dtype_kind]}
     if not set(map(type, values)) <= allowed:
         at = next(i for i, value in enumerate(values) if type(value) not in allowed)
         raise ServingError(
             f"input `{name}` has {show(values[at])} at element {at}; "
-            f"expected {_EXPECTED[kind]} for {datatype}"
+            f"expected {_EXPECTED[dtype_kind]} for {datatype}"
         )
-    if kind == "O":
+    if dtype_kind == "O":
         try:
             return pack_strings(value.encode() for value in values)
         except UnicodeEncodeError:
@@ -102,19 +104,19 @@ def flatten(data: list[Any]) -> list[Any]:
 
 
 def _pack_numbers(values: list[Any], datatype: str) -> Array | None:
-    kind = _KINDS[datatype]
-    if kind == "b" or not values:
+    dtype_kind = _KINDS[datatype]
+    if dtype_kind == "b" or not values:
         return np.array(values, bool)
-    if kind == "u" and min(values) < 0:
+    if dtype_kind == "u" and min(values) < 0:
         return None
     try:
-        return _narrow(np.array(values, f"<{kind}8"), datatype)
+        return _narrow(np.array(values, f"<{dtype_kind}8"), datatype)
     except OverflowError:
         return None
 
 
 def _narrow(wide: Array, datatype: str) -> Array | None:
-    """None if a value does not fit. Rounding a float is fine; turning it into infinity is not."""
+    """Cast, or return None if a value does not fit. A float may round, but not to infinity."""
     dtype = DTYPES[datatype]
     if dtype.kind in "iu":
         limits = np.iinfo(dtype)
@@ -130,9 +132,8 @@ def _does_not_fit(name: str, datatype: str, values: list[Any]) -> ServingError:
     low, high = 0, len(values)  # halve the range that holds the first bad value
     while high - low > 1:
         middle = (low + high) // 2
-        low, high = (
-            (low, middle) if _pack_numbers(values[low:middle], datatype) is None else (middle, high)
-        )
+        fits = _pack_numbers(values[low:middle], datatype) is not None
+        low, high = (middle, high) if fits else (low, middle)
     dtype = DTYPES[datatype]
     if dtype.kind in "iu":
         bounds = f"{np.iinfo(dtype).min} to {np.iinfo(dtype).max}"
@@ -144,7 +145,7 @@ def _does_not_fit(name: str, datatype: str, values: list[Any]) -> ServingError:
 
 
 def show(value: object) -> str:
-    """A caller's JSON value, to quote in a message."""
+    """Return a client's JSON value as text, to quote in a message."""
     try:
         return clip(json.dumps(value), 40)
     except RecursionError:
@@ -152,7 +153,7 @@ def show(value: object) -> str:
 
 
 def encode(tensor: Tensor, as_mlserver: bool = False) -> bytes:
-    """A flat array. As in Triton, floats that are not finite are `NaN` and `Infinity`.
+    """Write a flat array. As in Triton, floats that are not finite are `NaN` and `Infinity`.
 
     MLServer writes those as null, and every float with the digits of a double.
     """

@@ -17,7 +17,7 @@ _SECRET_HEADERS = (b"authorization", b"x-amz-security-token")
 
 
 def finish_request(request: Request, spec: ModelSpec, inputs: Json, outputs: Json) -> None:
-    """`inputs` and `outputs` have, by a tensor's name, those of its fields that a Request lacks."""
+    """Add what MLServer's models need. `inputs` and `outputs` have the other fields by tensor."""
     request.id = request.id or str(uuid.uuid4())
     if spec.traits.mlserver_class is not None:
         details = json.dumps({"inputs": inputs, "outputs": outputs})
@@ -25,16 +25,16 @@ def finish_request(request: Request, spec: ModelSpec, inputs: Json, outputs: Jso
         request.outputs = ()  # the model decides what it returns
         return
     for name, fields in outputs.items():
-        kind = fields["parameters"].get("content_type")
-        if kind and kind not in ("np", "str"):
+        content_type = fields["parameters"].get("content_type")
+        if content_type and content_type not in ("np", "str"):
             raise ServingError(
-                f"output `{clip(name)}` asks for the content type `{clip(kind)}`; "
+                f"output `{clip(name)}` asks for the content type `{clip(content_type)}`; "
                 "expected `np` or `str`"
             )
 
 
 def add_headers(request: Request, headers: Mapping[bytes, bytes]) -> None:
-    """For a user's `MLModel`. It does not get the server's key."""
+    """Pass the headers to a user's `MLModel`, without the server's key."""
     shown = {
         name.decode("latin-1"): value.decode("latin-1")
         for name, value in headers.items()
@@ -44,26 +44,28 @@ def add_headers(request: Request, headers: Mapping[bytes, bytes]) -> None:
 
 
 def response_fields(response: Response, spec: ModelSpec) -> tuple[Parameters, dict[str, Json]]:
-    """A response's own parameters, and by each output's name its `parameters` and its `shape`."""
-    given, tensors = response.parameters or {}, response.outputs or []
-    own = {name: value for name, value in given.items() if not name.startswith(":")}
+    """Return a response's parameters, and each output's `parameters` and `shape` by its name."""
+    parameters, tensors = response.parameters or {}, response.outputs or []
+    public = {name: value for name, value in parameters.items() if not name.startswith(":")}
     fields: dict[str, Json] = {t.name: {"shape": t.shape, "parameters": {}} for t in tensors}
     if spec.traits.mlserver_class is not None:
-        return own, fields | json.loads(str(given.get(mlserver_terms.DETAILS, "{}")))
-    kinds = _output_types(mlserver_terms.config_parameter(spec, mlserver_terms.DECLARED) or "{}")
-    for name, about in fields.items():
-        about["parameters"] = {"content_type": kinds.get(name) or "np"}
+        return public, fields | json.loads(str(parameters.get(mlserver_terms.DETAILS, "{}")))
+    content_types = _output_types(_declared(spec))
+    for name, details in fields.items():
+        details["parameters"] = {"content_type": content_types.get(name) or "np"}
     if list(fields) == ["output-1"]:  # of MLflow's runtime, which encodes the response as a whole
-        own["content_type"] = "np"
-    return own, fields
+        public["content_type"] = "np"
+    return public, fields
 
 
 def metadata(spec: ModelSpec) -> Json:
-    """The fields that the model or its settings declare."""
-    declared = spec.traits.mlserver_class or json.loads(
-        mlserver_terms.config_parameter(spec, mlserver_terms.DECLARED) or "{}"
-    )
+    """Return the fields that the model or its settings declare."""
+    declared = spec.traits.mlserver_class or json.loads(_declared(spec))
     return {name: value for name, value in declared.items() if value}
+
+
+def _declared(spec: ModelSpec) -> str:
+    return mlserver_terms.config_parameter(spec, mlserver_terms.DECLARED) or "{}"
 
 
 @lru_cache(maxsize=256)

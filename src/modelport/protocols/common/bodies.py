@@ -1,4 +1,4 @@
-"""What every dialect does to a request on its way to a model, and to a large answer."""
+"""What every dialect does to a request on its way to a model, and to a large response."""
 
 import asyncio
 import copy
@@ -25,13 +25,13 @@ T = TypeVar("T")
 
 _FLAG = "--http-max-input-size"
 _MUCH_TEXT = 128 << 10  # bytes that take some 10 ms to read or write, a value at a time
-_LITTLE_TEXT, _MOST_TEXT_IN_A_PASS = _MUCH_TEXT // 16, 4 * _MUCH_TEXT
+_LITTLE_TEXT, _MAX_TEXT_IN_A_PASS = _MUCH_TEXT // 16, 4 * _MUCH_TEXT
 _MUCH_TO_COPY = 16 << 20
 _MUCH_TO_SCREEN = 4 << 20
 
 
 def forward(pattern: re.Pattern[str], headers: Mapping[bytes, bytes], request: Request) -> None:
-    """Those whose names the pattern is found in. A header wins over a parameter of its name."""
+    """Make parameters of the headers that match the pattern. A header wins over a parameter."""
     chosen = {
         name: value.decode(errors="replace")
         for key, value in headers.items()
@@ -42,7 +42,7 @@ def forward(pattern: re.Pattern[str], headers: Mapping[bytes, bytes], request: R
 
 
 def send(exchange: Exchange, model: Servable, request: Request, deliver: Deliver) -> JobHandle:
-    """The exchange lets go of its body, so a queued request is held only once."""
+    """Submit a request. The exchange drops its body, so a queued request is held only once."""
     if deadline := exchange.deadline:
         if deadline == NOT_A_TIME:
             raise not_a_time(exchange.head)
@@ -54,7 +54,7 @@ def send(exchange: Exchange, model: Servable, request: Request, deliver: Deliver
 
 
 class BodyReader:
-    """Reads request bodies and writes large responses, on the event loop or in the codec pool.
+    """The reader of bodies and writer of large responses, on the loop or in the codec pool.
 
     A method that reads may raise NotYetError. Its `model` is the name under which the body waits.
     """
@@ -70,15 +70,15 @@ class BodyReader:
         self._efforts: dict[str, float] = {}  # by model, in this pass of the event loop
 
     def body(self, exchange: Exchange, model: str) -> bytes:
-        """Inflated."""
+        """Return the body, inflated."""
         encoding = exchange.head.headers.get(b"content-encoding")
         if encoding is None:
             return exchange.body
-        given = exchange.body, encoding, self.max_body, _FLAG
-        if (body := compression.decompress_small(*given)) is not None:
+        arguments = exchange.body, encoding, self.max_body, _FLAG
+        if (body := compression.decompress_small(*arguments)) is not None:
             exchange.hold(len(body))
             return body
-        exchange.body = self.codec_pool.result(model, compression.decompress, *given)
+        exchange.body = self.codec_pool.result(model, compression.decompress, *arguments)
         exchange.hold(len(exchange.body))
         exchange.head = head = copy.copy(exchange.head)
         head.headers = {k: v for k, v in head.headers.items() if k != b"content-encoding"}
@@ -86,7 +86,7 @@ class BodyReader:
         return exchange.body
 
     def json(self, exchange: Exchange) -> object:
-        """For management, which may hold other requests up. None if the body is empty."""
+        """Parse a management call's body on the event loop. None if it is empty."""
         encoding = exchange.head.headers.get(b"content-encoding", b"")
         body = compression.decompress(exchange.body, encoding, self.max_body, _FLAG)
         exchange.body = b""
@@ -94,30 +94,27 @@ class BodyReader:
         return media_types.read_json(body) if body.strip() else None
 
     def screen(self, exchange: Exchange, body: bytes, model: str, is_json: bool = False) -> None:
-        """For a body that is passed on as it is, to be read by its type in a worker."""
-        kind = exchange.head.headers.get(b"content-type", b"")
-        if is_json or b"json" in kind:
+        """Check the limits on a body that is passed on as it is, for a worker to read."""
+        content_type = exchange.head.headers.get(b"content-type", b"")
+        if is_json or b"json" in content_type:
             effort = len(body) * _MUCH_TEXT / _MUCH_TO_SCREEN
             self.read(model, effort, body_limits.check_depth, body, self.limits.json_depth)
-        elif b"=" in kind:
-            body_limits.check_parts(body, kind.decode("latin-1"), self.limits.form_parts)
+        elif b"=" in content_type:
+            body_limits.check_parts(body, content_type.decode("latin-1"), self.limits.form_parts)
 
-    def convert(self, body: bytes, kind: media_types.MediaType, spec: ModelSpec) -> Request:
-        if (
-            kind.name == media_types.JSON
-            and not kind.charset
-            and (quick := json_rows.read(body, spec))
-        ):
+    def convert(self, body: bytes, media_type: media_types.MediaType, spec: ModelSpec) -> Request:
+        is_json = media_type.name == media_types.JSON and not media_type.charset
+        if is_json and (quick := json_rows.read(body, spec)):
             return quick
-        effort = conversions.effort(body, kind, spec)
-        given = body, kind, spec, self.limits, self.max_body
-        return self.read(spec.name, effort, conversions.to_request, *given)
+        effort = conversions.effort(body, media_type, spec)
+        arguments = body, media_type, spec, self.limits, self.max_body
+        return self.read(spec.name, effort, conversions.to_request, *arguments)
 
     def convert_plain(
-        self, body: bytes, kind: media_types.MediaType, spec: ModelSpec, target: bytes = b""
+        self, body: bytes, media_type: media_types.MediaType, spec: ModelSpec, target: bytes = b""
     ) -> Request:
-        """For a plain response. In the `target`, `?outputs=A,B` chooses the outputs."""
-        request = self.convert(body, kind, spec)
+        """Convert a plain route's body. In the `target`, `?outputs=A,B` chooses the outputs."""
+        request = self.convert(body, media_type, spec)
         if b"outputs=" in target:
             lists = parse_qs(target.partition(b"?")[2].decode(errors="replace")).get("outputs", [])
             names = [name.strip() for each in lists for name in each.split(",")]
@@ -127,7 +124,7 @@ class BodyReader:
         return request
 
     def read(self, model: str, effort: float, function: Callable[..., T], *arguments: object) -> T:
-        """`effort` is in bytes of text that is read a value at a time."""
+        """Call `function`, here or in the pool. `effort` is in bytes read value by value."""
         if effort <= _LITTLE_TEXT or (
             effort <= _MUCH_TEXT
             and not self.codec_pool.has_result
@@ -137,11 +134,11 @@ class BodyReader:
         return self.codec_pool.result(model, function, *arguments)
 
     def _has_time(self, model: str, effort: float) -> bool:
-        """Many bodies of a middle size would hold the event loop up as one large body does."""
+        """Whether this pass has time, since many mid-size bodies block as a large one does."""
         if not self._efforts:
             asyncio.get_running_loop().call_soon(self._efforts.clear)
         self._efforts[model] = self._efforts.get(model, 0.0) + effort
-        return self._efforts[model] <= _MOST_TEXT_IN_A_PASS
+        return self._efforts[model] <= _MAX_TEXT_IN_A_PASS
 
     def write(
         self,
@@ -153,14 +150,14 @@ class BodyReader:
         *arguments: object,
         is_copy: bool = False,
     ) -> None:
-        """Make the answer with `function`, and give it to `respond`. Any failure is the answer.
+        """Make the body with `function`, and give it to `respond`. A failure is the response.
 
         `is_copy` says that the tensors go out as they are, and not as text.
         """
-        most = _MUCH_TO_COPY if is_copy else _MUCH_TEXT // 4
+        max_inline = _MUCH_TO_COPY if is_copy else _MUCH_TEXT // 4
         if response.error is not None:
             exchange.send_error(response.error)
-        elif sum([len(tensor.data) for tensor in response.outputs or ()]) <= most:
+        elif sum([len(tensor.data) for tensor in response.outputs or ()]) <= max_inline:
             _finish(exchange, spec, respond, partial(function, *arguments))
         else:
             done = partial(_finish_later, exchange, spec, respond)
@@ -172,10 +169,10 @@ class BodyReader:
 
 
 def _finish(
-    exchange: Exchange, spec: ModelSpec, respond: Callable[[T], None], made: Callable[[], T]
+    exchange: Exchange, spec: ModelSpec, respond: Callable[[T], None], make_body: Callable[[], T]
 ) -> None:
     try:
-        respond(made())
+        respond(make_body())
     except Exception as error:
         fail(exchange, error.about(spec.name) if isinstance(error, ServingError) else error)
 

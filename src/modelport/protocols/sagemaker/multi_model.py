@@ -22,7 +22,7 @@ _PAGE = 100
 _DELETE_PATIENCE = 350.0  # the platform gives up after 360 s
 
 
-class MemoryWatch(ExchangeWrapper):
+class OutOfMemoryExchange(ExchangeWrapper):
     """An exchange whose response is a 507 if the model ran out of memory.
 
     The platform then unloads another model, and sends the request again.
@@ -43,6 +43,8 @@ class MemoryWatch(ExchangeWrapper):
 
 
 class MultiModel:
+    """The handlers of /models, which load, list, invoke and unload an endpoint's models."""
+
     def __init__(
         self,
         context: ServerContext,
@@ -67,8 +69,8 @@ class MultiModel:
         routes.add("POST", "/models/{name}/invoke", self._invoke, Area.INFERENCE)
 
     async def _load(self, exchange: Exchange) -> None:
-        given = self._body_reader.json(exchange)
-        name, url = (_text(given, key) for key in ("model_name", "url"))
+        fields = self._body_reader.json(exchange)
+        name, url = (_text(fields, key) for key in ("model_name", "url"))
         if "/" in name:
             raise ServingError(f"`model_name` is `{clip(name)}`; expected a name without `/`")
         if self._context.engine.stopping:
@@ -82,11 +84,11 @@ class MultiModel:
                 error.status = 507 if error.reason is Reason.OUT_OF_MEMORY else 400
             raise
         self._urls[name] = url
-        self._targets.note(exchange, name)
+        self._targets.remember(exchange, name)
         respond_json(exchange, self._entry(name))
 
     def _list(self, exchange: Exchange) -> None:
-        """The token is the last name, so a load or a delete between pages skips no other model."""
+        """List a page. Its token is its last name, so a change between pages skips no model."""
         query = parse_qs(exchange.head.target.decode(errors="replace").partition("?")[2])
         token, limit = (query.get(key, [""])[-1] for key in ("next_page_token", "limit"))
         try:
@@ -115,9 +117,9 @@ class MultiModel:
         respond_json(exchange, entry)
 
     def _invoke(self, exchange: Exchange, name: str) -> None:
-        """`name` decides. The X-Amzn-SageMaker-Target-Model header only goes on to the model."""
+        """Invoke `name`. The X-Amzn-SageMaker-Target-Model header only goes on to the model."""
         self._entry(name)
-        self._invoker.invoke(MemoryWatch(exchange), self._context.engine.model(name, None))
+        self._invoker.invoke(OutOfMemoryExchange(exchange), self._context.engine.model(name, None))
 
     def _entry(self, name: str) -> dict[str, str]:
         if name not in self._urls:
@@ -125,7 +127,7 @@ class MultiModel:
         return {"modelName": name, "modelUrl": self._urls[name]}
 
     def _confined(self, url: str) -> Path:
-        """The route is open to anyone who reaches it, so it runs only what the platform has put."""
+        """Return a path inside the platform's models folder, since the route needs no key."""
         folder = Path(os.path.realpath(self._root / "models"))
         path = Path(os.path.realpath(relocated(Path(url), self._root)))
         if not os.path.isabs(url) or folder not in path.parents:
@@ -137,8 +139,8 @@ class MultiModel:
         return path
 
 
-def _text(given: object, key: str) -> str:
-    value = given.get(key) if isinstance(given, dict) else None
+def _text(fields: object, key: str) -> str:
+    value = fields.get(key) if isinstance(fields, dict) else None
     if not isinstance(value, str) or not value or not value.isprintable() or len(value) > 4096:
         raise ServingError(f"the body needs a `{key}`, as one line of text")
     return value

@@ -12,13 +12,15 @@ _TARGET = b"x-amzn-sagemaker-target-model"
 
 
 class TargetModels:
+    """The choice of an invocation's model: the default, the header's, or the only one."""
+
     def __init__(self, context: ServerContext, default: str) -> None:
         self._context = context
         self._models = context.models
         self._default = default
         self._names: dict[str, str] = {}  # by the TargetModel that the platform loaded it for
 
-    def note(self, exchange: Exchange, name: str) -> None:
+    def remember(self, exchange: Exchange, name: str) -> None:
         if target := _header(exchange):
             self._names[target] = name
 
@@ -26,7 +28,7 @@ class TargetModels:
         self._names = {k: v for k, v in self._names.items() if v != name}
 
     def by_header(self, exchange: Exchange) -> Servable | None:
-        """A TargetModel is an archive's name, so `a.tar.gz` is the model `a`."""
+        """Return the TargetModel, if any. It names an archive, so `a.tar.gz` is the model `a`."""
         target = _header(exchange)
         if not target:
             return None
@@ -47,7 +49,7 @@ class TargetModels:
         raise ServingError(
             (f"There are {clip(listing(names), 300)}; name" if names else "Name")
             + " a model in the header X-Amzn-SageMaker-Target-Model, or set "
-            "SAGEMAKER_TRITON_DEFAULT_MODEL_NAME",
+            "SAGEMAKER_TRITON_DEFAULT_MODEL_NAME"
         )
 
 

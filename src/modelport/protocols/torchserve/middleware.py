@@ -1,4 +1,4 @@
-"""What TorchServe does to every HTTP answer: its request id, its headers and its error bodies."""
+"""What TorchServe does to every HTTP response: its request id, its headers and its error bodies."""
 
 import itertools
 import json
@@ -38,7 +38,7 @@ _ID, _ID_NUMBERS = f"{str(uuid.uuid4())[:24]}%012x", itertools.count()
 
 
 def new_id() -> str:
-    """A UUID in form, and quicker to make than a random one."""
+    """Return an id in the form of a UUID, which is quicker to make than a random one."""
     return _ID % next(_ID_NUMBERS)
 
 
@@ -52,7 +52,7 @@ class TorchServeMiddleware:
         cors: bytes = b"",
         own_errors: bool = True,
     ) -> None:
-        """`statuses` counts answers by status. Without `own_errors`, errors keep our usual body."""
+        """`statuses` counts responses by status. Without `own_errors`, errors keep our body."""
         self.routes = routes
         self.statuses = statuses or [0] * STATUSES
         # To be filled with the number of a request's id.
@@ -64,10 +64,12 @@ class TorchServeMiddleware:
 
 
 class TorchServeExchange(ExchangeWithId):
-    __slots__ = ("_front", "_number")
+    """An exchange that adds TorchServe's headers to its response, and writes its error bodies."""
 
-    def __init__(self, outer: Exchange, front: TorchServeMiddleware) -> None:
-        self._outer, self._front, self.head = outer, front, outer.head
+    __slots__ = ("_middleware", "_number")
+
+    def __init__(self, outer: Exchange, middleware: TorchServeMiddleware) -> None:
+        self._outer, self._middleware, self.head = outer, middleware, outer.head
         self._number = number = next(_ID_NUMBERS)
         self.id = _ID % number
 
@@ -75,45 +77,45 @@ class TorchServeExchange(ExchangeWithId):
         if headers:
             self._outer.respond(status, body, self._stamp(status, headers))
         else:  # the usual prediction (benchmark `echo`)
-            self._front.statuses[status] += 1
-            self._outer.respond(status, body, self._front.lines % self._number)
+            self._middleware.statuses[status] += 1
+            self._outer.respond(status, body, self._middleware.lines % self._number)
 
     def begin(self, status: int, headers: bytes) -> None:
         self._outer.begin(status, self._stamp(status, headers))
 
     def send_error(self, error: ServingError) -> None:
-        if not self._front.own_errors:
+        if not self._middleware.own_errors:
             super().send_error(error)
             return
-        status, kind, message = explain(error)
-        body = pretty({"code": status, "type": kind, "message": message})
+        status, error_type, message = explain(error)
+        body = pretty({"code": status, "type": error_type, "message": message})
         self.respond(status, f"{body}\n".encode(), JSON + error_lines(error))
 
-    def _stamp(self, status: int, own: bytes) -> bytes:
-        """A handler's own headers win."""
-        self._front.statuses[status] += 1
-        added = self._front.lines % self._number
-        if own in (b"", JSON):
-            return own + added
-        names = {line.partition(b":")[0].lower() for line in own.splitlines()}
+    def _stamp(self, status: int, headers: bytes) -> bytes:
+        """Count the response, and add TorchServe's headers. A handler's own headers win."""
+        self._middleware.statuses[status] += 1
+        added = self._middleware.lines % self._number
+        if headers in (b"", JSON):
+            return headers + added
+        names = {line.partition(b":")[0].lower() for line in headers.splitlines()}
         lines = added.splitlines(keepends=True)
-        return own + b"".join([x for x in lines if x.partition(b":")[0].lower() not in names])
+        return headers + b"".join([x for x in lines if x.partition(b":")[0].lower() not in names])
 
 
 def explain(error: ServingError) -> tuple[int, str, str]:
-    """The status, the exception's name and the message, as TorchServe would give them."""
+    """Return the status, the exception's name and the message, as TorchServe would give them."""
     if isinstance(error, NamedError):
         return error.status, error.exception_name, error.message
     if isinstance(error, NoRouteError):
-        kind, message = _BY_ROUTE[error.status]
-        return error.status, kind, f"{message}, please refer to API document."
+        error_type, message = _BY_ROUTE[error.status]
+        return error.status, error_type, f"{message}, please refer to API document."
     if error.retry_after:
         return 503, _BY_CODE[Code.UNAVAILABLE], error.message
     if error.status or error.code == Code.UNKNOWN:  # from the handler, whose words stand alone
         status = {0: 503, 413: 507}.get(error.status, error.status)
         return status, "InternalServerException", error.detail
     overran = error.reason is Reason.EXECUTION_TIMEOUT
-    status = 500 if overran else status_of(error)  # TorchServe knows no caller's deadline
+    status = 500 if overran else status_of(error)  # TorchServe knows no client's deadline
     return status, _BY_CODE.get(error.code, "InternalServerException"), error.message
 
 
@@ -126,20 +128,18 @@ def respond(exchange: Exchange, value: object, status: int = 200) -> None:
 
 
 def query(exchange: Exchange) -> dict[str, str]:
-    """Of a name that is given twice, the first counts."""
+    """Return the query's fields. Of a name that is given twice, the first counts."""
     text = exchange.head.target.partition(b"?")[2].decode(errors="replace")
     return dict(reversed(parse_qsl(text, keep_blank_values=True)))
 
 
 def describe_api(routes: Router) -> Callable[..., None]:
-    """The handler of `OPTIONS`, which also answers a browser's preflight."""
+    """Return the handler of `OPTIONS`, which also serves a browser's preflight."""
 
     def handle(exchange: Exchange, *_: object) -> None:
-        answers = {"responses": {"200": {"description": "OK"}}}
+        operation = {"responses": {"200": {"description": "OK"}}}
         paths = {
-            path.removesuffix("/?"): {
-                method.lower().replace("*", "post"): answers for method in methods
-            }
+            path.removesuffix("/?"): {m.lower().replace("*", "post"): operation for m in methods}
             for path, methods in routes.paths().items()
         }
         about = {"title": "TorchServe APIs", "version": "0.12.0"}

@@ -1,4 +1,4 @@
-"""The regions of system shared memory that callers have registered."""
+"""The regions of system shared memory that clients have registered."""
 
 import os
 import stat
@@ -10,12 +10,12 @@ from modelport.core.errors import Code, ServingError, clip
 from modelport.core.tensor import Tensor
 
 _FOLDER = "/dev/shm"  # where Linux's shm_open keeps its objects
-_MOST_REGIONS = 10_000  # each holds a descriptor
+_MAX_REGIONS = 10_000  # each holds a descriptor
 
 
 @dataclass(frozen=True)
 class _Region:
-    """The file closes with the last request that uses it, though the region is unregistered."""
+    """A registered region. Its file closes with the last request that uses it."""
 
     name: str
     key: str
@@ -29,7 +29,7 @@ class _Region:
 
 @dataclass(frozen=True)
 class _Window:
-    """It reads and writes, and maps nothing: a mapping that its owner cut short would kill us."""
+    """A part of a region. It maps nothing, since a mapping that its owner shrank would crash us."""
 
     region: _Region
     offset: int
@@ -47,10 +47,8 @@ class _Window:
     def write(self, tensor: Tensor) -> None:
         rest, at = memoryview(tensor.data), self.offset
         if len(rest) > self.size:
-            raise ServingError(
-                f"output `{tensor.name}` has {len(rest)} bytes, and its shared memory has "
-                f"{self.size}"
-            )
+            message = f"has {len(rest)} bytes, and its shared memory has {self.size}"
+            raise ServingError(f"output `{tensor.name}` {message}")
         try:
             while rest:
                 written = os.pwrite(self.region.file.fileno(), rest, at)
@@ -61,6 +59,8 @@ class _Window:
 
 
 class SharedMemoryRegions:
+    """The regions of one server, by name. The methods raise ServingError."""
+
     def __init__(self, allowed: bool) -> None:
         self.allowed = allowed
         self._regions: dict[str, _Region] = {}
@@ -72,8 +72,8 @@ class SharedMemoryRegions:
         if name in self._regions:
             message = f"shared memory region `{clip(name)}` is registered already"
             raise ServingError(message, Code.ALREADY_EXISTS)
-        if len(self._regions) >= _MOST_REGIONS:
-            message = f"there are {_MOST_REGIONS} shared memory regions already; unregister some"
+        if len(self._regions) >= _MAX_REGIONS:
+            message = f"there are {_MAX_REGIONS} shared memory regions already; unregister some"
             raise ServingError(message, Code.UNAVAILABLE)
         region = _Region(name, key, offset, size, _open(key))
         status = os.fstat(region.file.fileno())
@@ -85,7 +85,7 @@ class SharedMemoryRegions:
         self._regions[name] = region
 
     def unregister(self, name: str) -> None:
-        """All of them, if `name` is empty. Clients begin with that, so it works while off."""
+        """Drop a region, or all if `name` is empty. Clients begin so, even while this is off."""
         if name:
             self._regions.pop(name, None)
         else:
@@ -115,7 +115,7 @@ class SharedMemoryRegions:
     def _check_allowed(self) -> None:
         if not self.allowed:
             raise ServingError(
-                "shared memory is off, since it lets callers read and write any of this user's "
+                "shared memory is off, since it lets clients read and write any of this user's "
                 "regions; start the server with --allow-client-shm=true"
             )
 

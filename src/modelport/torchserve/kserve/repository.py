@@ -11,7 +11,7 @@ from modelport.torchserve.version import RegisteredVersion
 
 
 class KServeRepository:
-    """A Lookup. A model that is unloaded stays registered, with no workers."""
+    """The `Lookup` of KServe's port. An unloaded model stays registered, with no workers."""
 
     def __init__(self, registry: TorchServeRegistry, snapshots: SnapshotStore) -> None:
         self._registry = registry
@@ -38,15 +38,15 @@ class KServeRepository:
         return [each.version for each in registered]
 
     async def load(self, name: str) -> None:
-        """Returns when it serves. A name that is new must be that of an archive in the store."""
+        """Load a model, and return when it serves. A new name must be an archive's in the store."""
         registry = self._registry
         new = None if name in registry.defaults else await self._register(name)
         try:
             for each in registry.versions(name):
                 before = self._unloaded.get(name, {}).get(each.version, each.settings)
-                own = each.archive.config if each is new else before
-                least = own.min_workers or int(each is registry.defaults.get(name))
-                await each.scale(least, max(least, own.max_workers))
+                wanted = each.archive.config if each is new else before
+                min_workers = wanted.min_workers or int(each is registry.defaults.get(name))
+                await each.scale(min_workers, wanted.max_workers)
         except ServingError:
             if new is not None:
                 await registry.remove(new)
@@ -68,12 +68,12 @@ class KServeRepository:
         file = next((file for file in files if file in present), None)
         if file is None:
             raise _unknown(name)
-        found, origin = await registry.open(RegisterRequest(file, name))
-        settings = register.settings(found, ModelSettings(), registry.config)
-        return await registry.add(found, origin, saved.over(settings) if saved else settings)
+        archive, source = await registry.open(RegisterRequest(file, name))
+        settings = register.settings(archive, ModelSettings(), registry.config)
+        return await registry.add(archive, source, saved.over(settings) if saved else settings)
 
     def _is_registered(self, name: str) -> bool:
-        """Raises unless it is listed."""
+        """Whether a listed model is registered. Raises for any other."""
         registered = name in self._registry.defaults
         if name in self._unloaded or not (registered or name in self._unopened):
             raise _unknown(name)

@@ -7,7 +7,7 @@ import msgspec
 
 from modelport.formats import documents
 
-Table = dict[str, tuple[str, str, tuple[str, ...]]]  # by name: the kind, unit and dimensions
+Table = dict[str, tuple[str, str, tuple[str, ...]]]  # by name: the type, unit and dimensions
 
 _HOST, _GPU = ("Level", "Hostname"), ("Level", "DeviceId", "Hostname")
 _MODEL = ("model_name", "model_version", "hostname")
@@ -30,6 +30,8 @@ _HANDLERS: Table = dict.fromkeys(
 
 
 class MetricsConfig(NamedTuple):
+    """The declared metrics of the server and of handlers. The defaults are TorchServe's."""
+
     server: Table = _SERVER
     handlers: Table = _HANDLERS
 
@@ -49,13 +51,13 @@ class _File(msgspec.Struct):
 
 
 def read(path: Path) -> MetricsConfig:
-    given = documents.convert(documents.parse_yaml(documents.text_of(path), path), _File, path)
-    return MetricsConfig(_table(given.ts_metrics), _table(given.model_metrics))
+    file = documents.convert(documents.parse_yaml(documents.text_of(path), path), _File, path)
+    return MetricsConfig(_table(file.ts_metrics), _table(file.model_metrics))
 
 
 def _table(section: _Section) -> Table:
     return {
-        metric.name: (kind, metric.unit or "", metric.dimensions or ())
-        for kind, metrics in (section or {}).items()
+        metric.name: (metric_type, metric.unit or "", metric.dimensions or ())
+        for metric_type, metrics in (section or {}).items()
         for metric in metrics or ()
     }

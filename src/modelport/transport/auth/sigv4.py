@@ -1,4 +1,7 @@
-"""Check an AWS Signature Version 4, which is how boto3 shows that it has a key."""
+"""Check an AWS Signature Version 4, which is how boto3 shows that it has a key.
+
+This is our own code because botocore is an optional dependency, and keys must work without it.
+"""
 
 import calendar
 import hashlib
@@ -18,11 +21,11 @@ _HEADER = re.compile(
     SCHEME + rb" +Credential=[^,]{0,256}?/([0-9]{8}/[^/,]{0,64}/[^/,]{1,64}/aws4_request), *"
     rb"SignedHeaders=([^, ]+), *Signature=([0-9a-f]{64})"
 )
-_MOST_SKEW = 15 * 60
+_MAX_SKEW = 15 * 60
 
 
 def check_form(head: RequestHead) -> tuple[re.Match[bytes], bytes]:
-    """All that can be checked without the body. Returns the header's parts, and the time."""
+    """Check all that can be checked without the body. Returns the header's parts, and the time."""
     match = _HEADER.fullmatch(head.headers[b"authorization"].strip())
     if not match or b"host" not in match[2].split(b";"):
         raise SignatureError("The Authorization header is not a Signature Version 4")
@@ -33,7 +36,7 @@ def check_form(head: RequestHead) -> tuple[re.Match[bytes], bytes]:
 
 
 def rights_of(exchange: Exchange, keys: Sequence[ApiKey]) -> Right:
-    """The secret access key is the key, and the access key id is anything. Raises if none fits."""
+    """Return the rights of the key that signed, whatever the access key id. Raises if none did."""
     head = exchange.head
     match, moment = check_form(head)
     scope, names = match[1], match[2].split(b";")
@@ -67,7 +70,7 @@ def _is_recent(moment: bytes) -> bool:
         then = calendar.timegm(tuple(map(int, match.groups()))) if match else 0
     except ValueError:
         return False
-    return abs(time.time() - then) <= _MOST_SKEW
+    return abs(time.time() - then) <= _MAX_SKEW
 
 
 @lru_cache(maxsize=1024)

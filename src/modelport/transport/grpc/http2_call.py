@@ -23,7 +23,7 @@ _WORTH_COMPRESSING = 256
 
 
 def connection(router: GrpcRouter, manager: ConnectionManager) -> asyncio.Protocol:
-    """A new connection whose streams are calls to the router's methods."""
+    """Return a new connection, whose streams are calls to the router's methods."""
     return Http2Connection(manager, partial(Http2Call, router))
 
 
@@ -54,8 +54,8 @@ class Http2Call(Http2Stream):
     def over_limit(self) -> str:
         return self.connection.over_limit
 
-    def on_stall(self, why: str) -> None:
-        self.end(ServingError(why, Code.DEADLINE_EXCEEDED))
+    def on_stall(self, reason: str) -> None:
+        self.end(ServingError(reason, Code.DEADLINE_EXCEEDED))
 
     def reply(self, message: bytes) -> None:
         if self.ended:
@@ -65,7 +65,7 @@ class Http2Call(Http2Stream):
             self.end()
             return
         self._release()
-        self.send_whole(status.HEAD, PREFIX.pack(0, len(message)) + message, status.OK)
+        self.send_complete(status.HEAD, PREFIX.pack(0, len(message)) + message, status.OK)
 
     def send(self, message: bytes, taken: Callable[[], None] | None = None) -> None:
         if self.ended:
@@ -83,11 +83,11 @@ class Http2Call(Http2Stream):
     def end(self, error: ServingError | None = None) -> None:
         if self.ended:
             return
-        on_leave = self.on_disconnect
+        on_disconnect = self.on_disconnect
         self._release()
         self.send_trailers((b"" if self._begun else status.BARE_HEAD) + status.trailers(error))
-        if error is not None and on_leave is not None:
-            on_leave()
+        if error is not None and on_disconnect is not None:
+            on_disconnect()
 
     def pause(self) -> None:
         self.paused = True
@@ -129,10 +129,10 @@ class Http2Call(Http2Stream):
             self._router.fail(self, error)
 
     def on_reset(self) -> None:
-        on_leave = self.on_disconnect
+        on_disconnect = self.on_disconnect
         self._release()
-        if on_leave is not None:
-            on_leave()
+        if on_disconnect is not None:
+            on_disconnect()
 
     def begin_drain(self) -> None:
         if self._handler is not None:
@@ -166,7 +166,7 @@ class Http2Call(Http2Stream):
             self._router.serve(self, request)
 
     def _hold_unfinished(self, reader: MessageReader) -> None:
-        """A stream handler bounds the messages that it has taken, and pauses if one must wait."""
+        """Count the unread bytes. A stream handler bounds those it has taken, by pausing."""
         waits = self._handler is None or self.paused
         self._hold(reader.size + (self._last if waits else 0))
 
@@ -186,7 +186,7 @@ class Http2Call(Http2Stream):
             raise ServingError("this method takes one message, and got more", Code.INTERNAL)
 
     async def _inflate(self, work: Callable[[], bytes]) -> None:
-        """In a thread, since zlib lets others run."""
+        """Inflate a message in a thread, since zlib releases the interpreter's lock."""
         message = await asyncio.to_thread(work)
         self.paused = self._inflating = False
         if not self.ended:
@@ -196,11 +196,11 @@ class Http2Call(Http2Stream):
 
     def _time_out(self) -> None:
         self.end(ServingError("the call's deadline has passed", Code.DEADLINE_EXCEEDED))
-        if self.backlog:  # the status cannot overtake what the caller does not read
+        if self.backlog:  # the status cannot overtake what the client does not read
             self.reset(CANCEL)
 
     def _release(self) -> None:
-        """These lead back here; without those cycles, no collection is needed."""
+        """Drop the references that lead back here, so that no garbage collection is needed."""
         self.on_disconnect = self._handler = self._reader = self._request = None
         self.connection.bodies.remove(self._held)
         self._held = 0
@@ -211,7 +211,6 @@ class Http2Call(Http2Stream):
 def _seconds(timeout: bytes) -> float:
     amount, unit = timeout[:-1], timeout[-1:]
     if not amount.isdigit() or len(amount) > 10 or unit not in _SECONDS:
-        raise ServingError(
-            f"grpc-timeout `{clip(timeout.decode('latin-1'))}` is not valid", Code.INTERNAL
-        )
+        shown = clip(timeout.decode("latin-1"))
+        raise ServingError(f"grpc-timeout `{shown}` is not valid", Code.INTERNAL)
     return int(amount) * _SECONDS[unit] + 0.001  # the loop's timers may fire this much early

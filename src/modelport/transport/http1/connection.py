@@ -4,11 +4,11 @@ import asyncio
 from collections import deque
 from collections.abc import Callable
 from http import HTTPStatus
-from typing import TYPE_CHECKING, cast
+from typing import cast
 
 from modelport.core.errors import ServingError
 from modelport.transport import connections
-from modelport.transport.connections import StallDetector, linger
+from modelport.transport.connections import ConnectionManager, StallDetector, linger
 from modelport.transport.exchange import (
     JSON,
     UNBUFFERED,
@@ -22,13 +22,7 @@ from modelport.transport.exchange import (
 from modelport.transport.http.head_check import HeadCheck
 from modelport.transport.http1.parser import BadRequestError, BodyLimit, RequestParser
 
-if TYPE_CHECKING:
-    from modelport.transport.connections import ConnectionManager
-
 _NOTHING = b"", True
-if TYPE_CHECKING:
-    pass
-
 _PHRASES = {status.value: status.phrase for status in HTTPStatus}
 STATUS_LINES = {n: f"HTTP/1.1 {n} {_PHRASES.get(n, '')}\r\n".encode() for n in range(100, 600)}
 _CLOSE = b"Connection: close\r\n"
@@ -37,7 +31,7 @@ _COPIED = 16 << 10  # a larger body is sent beside the head, and not joined to i
 
 
 class Http1Connection(asyncio.Protocol):
-    """While a request waits behind the current one, nothing more is read."""
+    """One HTTP/1.1 connection. While a request waits behind the current one, it reads no more."""
 
     transport: asyncio.Transport
 
@@ -45,7 +39,7 @@ class Http1Connection(asyncio.Protocol):
         self,
         application: Application,
         limit: BodyLimit,
-        manager: "ConnectionManager",
+        manager: ConnectionManager,
         explain: Callable[[int, str], bytes] = lambda _, message: error_body(message),
         routes: Application | None = None,
     ) -> None:
@@ -64,30 +58,30 @@ class Http1Connection(asyncio.Protocol):
             limit, manager.limits.max_header_size, self._accept, self._expect_body
         )
         self._over_limit = ""
-        self._sending, self._taking = StallDetector(), StallDetector()
+        self._read_stall, self._write_stall = StallDetector(), StallDetector()
         self._resumed = 0
         self.current: Http1Exchange | None = None
         self.waiting: deque[Http1Exchange] = deque()
         self.silent_ticks = 0
         self.rest = _NOTHING  # of the current response, and whether the connection stays open
         self._rejection: BadRequestError | None = None
-        self._blocked: list[Callable[[], None]] | None = None  # while the caller reads too slowly
+        self._blocked: list[Callable[[], None]] | None = None  # while the client reads too slowly
 
     @property
     def busy(self) -> bool:
         reading = self._parser is not None and self._parser.reading
-        return reading or bool(
-            self.current or self.waiting or self.transport.get_write_buffer_size()
-        )
+        serving = reading or self.current or self.waiting
+        return bool(serving or self.transport.get_write_buffer_size())
 
     def check_stalled(self, now: float) -> None:
         timeout, reader = self.manager.limits.stall_timeout, self._parser
         unsent = self.transport.get_write_buffer_size()
         sent = reader.progress if reader and reader.reading and not self.waiting else None
-        if self._taking.has_stalled(unsent + self._resumed if unsent else None, 1, now, timeout):
+        taken = unsent + self._resumed if unsent else None
+        if self._write_stall.has_stalled(taken, 1, now, timeout):
             self.manager.warn(connections.NOT_READ)
             self.transport.abort()
-        elif self._sending.has_stalled(sent, connections.MIN_RATE * timeout, now, timeout):
+        elif self._read_stall.has_stalled(sent, connections.MIN_RATE * timeout, now, timeout):
             self._reject(BadRequestError(408, connections.too_slow(timeout)))
 
     def begin_drain(self) -> None:
@@ -107,16 +101,16 @@ class Http1Connection(asyncio.Protocol):
         self._drop_waiting()
         if exchange is not None:
             self.bodies.remove(exchange.held)
-        if exchange is not None and exchange.on_disconnect is not None:
-            on_leave, exchange.on_disconnect = exchange.on_disconnect, None
-            on_leave()
+            on_disconnect, exchange.on_disconnect = exchange.on_disconnect, None
+            if on_disconnect is not None:
+                on_disconnect()
 
     def data_received(self, data: bytes) -> None:
         self.silent_ticks = 0
         self.io.read(self, data)
 
     def eof_received(self) -> None:
-        """The caller has left, or at least sends no more. What can be answered at once still is."""
+        """Handle what was read, so that a client that has closed its side gets a quick response."""
         self.io.run_pass()
 
     def handle(self, data: bytes) -> None:
@@ -128,8 +122,8 @@ class Http1Connection(asyncio.Protocol):
             if reader.buffered:
                 self._arriving_in.add(reader.buffered - self._arriving, reader.buffered)
                 self._arriving = reader.buffered
-        except BadRequestError as refusal:
-            self._reject(refusal)
+        except BadRequestError as rejection:
+            self._reject(rejection)
         except ServingError as error:
             self._reject(BadRequestError(503, error.message))
 
@@ -158,7 +152,7 @@ class Http1Connection(asyncio.Protocol):
         self._blocked = []
 
     def resume_writing(self) -> None:
-        self._resumed += connections.WHOLE
+        self._resumed += connections.COMPLETED
         callbacks, self._blocked = self._blocked or [], None
         for callback in callbacks:
             callback()
@@ -169,8 +163,8 @@ class Http1Connection(asyncio.Protocol):
             if head.method not in (b"GET", b"HEAD"):
                 raise BadRequestError(503, self._over_limit)
             head.keep_alive = False
-        if len(self.waiting) >= (most := self.manager.limits.max_pipelined_requests):
-            message = f"{most} requests wait on this connection (--max-pipelined-requests)"
+        if len(self.waiting) >= (limit := self.manager.limits.max_pipelined_requests):
+            message = f"{limit} requests wait on this connection (--max-pipelined-requests)"
             raise BadRequestError(429, message)
         if self._arriving:
             self._forget_arriving()
@@ -206,9 +200,9 @@ class Http1Connection(asyncio.Protocol):
         while self.waiting:
             self.bodies.remove(self.waiting.pop().held)
 
-    def _reject(self, refusal: BadRequestError) -> None:
-        """Requests that came whole before this one are still answered, in order."""
-        self._rejection = refusal
+    def _reject(self, rejection: BadRequestError) -> None:
+        """Stop reading. The complete requests before this one still get responses, in order."""
+        self._rejection = rejection
         self._stop_reading()
         self._next()
 
@@ -230,24 +224,25 @@ class Http1Connection(asyncio.Protocol):
                 self.transport.resume_reading()
             self._application(exchange)
 
-    def _send_rejection(self, refusal: BadRequestError) -> None:
+    def _send_rejection(self, rejection: BadRequestError) -> None:
         self._rejection = None
-        body, lines = (
-            refusal.body or self._explain(refusal.status, refusal.message),
-            refusal.headers,
-        )
-        head = b"%bConnection: close\r\nContent-Length: %d\r\n\r\n" % (lines or JSON, len(body))
-        head = b"Retry-After: 1\r\n" * (refusal.status in (429, 503)) + head
-        self.transport.write(STATUS_LINES[refusal.status] + head + body)
+        body = rejection.body or self._explain(rejection.status, rejection.message)
+        lines = rejection.headers or JSON
+        head = b"%bConnection: close\r\nContent-Length: %d\r\n\r\n" % (lines, len(body))
+        if rejection.status in (429, 503):
+            head = b"Retry-After: 1\r\n" + head
+        self.transport.write(STATUS_LINES[rejection.status] + head + body)
         linger(self.transport)
 
 
 class Http1Exchange(Exchange):
+    """A request on an `Http1Connection`, and the writer of its response."""
+
     __slots__ = (
-        "_connection", "_keep_alive", "_over", "body", "deadline", "head", "held", "on_disconnect",
+        "_connection", "_ended", "_keep_alive", "body", "deadline", "head", "held", "on_disconnect",
     )  # fmt: skip
 
-    def __init__(self, connection: "Http1Connection", head: RequestHead, body: bytes) -> None:
+    def __init__(self, connection: Http1Connection, head: RequestHead, body: bytes) -> None:
         self._connection = connection
         self.head = head
         self.body = body
@@ -255,7 +250,7 @@ class Http1Exchange(Exchange):
         self.deadline = head.timeout and deadline_of(head)
         self.on_disconnect: Callable[[], None] | None = None
         self._keep_alive = head.keep_alive
-        self._over = False
+        self._ended = False
 
     def hold(self, size: int) -> None:
         if size > self.held and self._connection.current is self:
@@ -263,7 +258,7 @@ class Http1Exchange(Exchange):
             self.held = size
 
     def respond(self, status: int, body: bytes = b"", headers: bytes = b"") -> None:
-        if self._over:
+        if self._ended:
             return
         connection = self._connection
         if not self._keep_alive or self.head.is_http10 or connection.manager.draining:
@@ -276,7 +271,7 @@ class Http1Exchange(Exchange):
         else:
             self._send(start)
         # `on_disconnect` leads back here; without that cycle, no collection is needed.
-        self._over, self.on_disconnect = True, None
+        self._ended, self.on_disconnect = True, None
         connection.rest = body, self._keep_alive
         connection.io.write(connection)
 
@@ -285,28 +280,27 @@ class Http1Exchange(Exchange):
             self._keep_alive = False
         else:
             headers += b"Transfer-Encoding: chunked\r\n"
-        self._send(
-            STATUS_LINES[status] + headers + UNBUFFERED + self._connection_header() + b"\r\n"
-        )
+        headers += UNBUFFERED + self._connection_header()
+        self._send(STATUS_LINES[status] + headers + b"\r\n")
 
     def write(self, chunk: bytes, taken: Callable[[], None]) -> None:
         if self._send(chunk if self.head.is_http10 else b"%x\r\n%b\r\n" % (len(chunk), chunk)):
             self._connection.when_writable(taken)
 
     def end(self) -> None:
-        if not self._over:
-            self._over, self.on_disconnect = True, None
+        if not self._ended:
+            self._ended, self.on_disconnect = True, None
             self._connection.rest = b"" if self.head.is_http10 else b"0\r\n\r\n", self._keep_alive
             self._connection.io.write(self._connection)
 
     def abort(self, error: ServingError) -> None:
-        if not self._over:
-            self._over, self.on_disconnect = True, None
+        if not self._ended:
+            self._ended, self.on_disconnect = True, None
             self._connection.rest = b"", False
             self._connection.io.write(self._connection)
 
     def _send(self, data: bytes) -> bool:
-        if self._over or self._connection.transport.is_closing():
+        if self._ended or self._connection.transport.is_closing():
             return False
         self._connection.transport.write(data)
         return True
