@@ -73,7 +73,7 @@ class LoopThread:
                 raise self._not_running()
             self._loop.call_soon_threadsafe(function)
 
-    def offer(self, function: Callable[[], object]) -> None:
+    def submit(self, function: Callable[[], object]) -> None:
         """Schedule new work. Raises ServingError unless the server is running."""
         with self._lock:
             if not self.running:
@@ -99,7 +99,7 @@ class LoopThread:
             task = self._tasks.start(run(value))
             task.add_done_callback(lambda _: _fail(result, self._not_running()))
 
-        self.offer(partial(retrying, begin, lambda _: None))
+        self.submit(partial(retrying, begin, lambda _: None))
         return result
 
     def _not_running(self) -> ServingError:

@@ -88,7 +88,7 @@ class PendingRequest:
                 self._timer = asyncio.get_running_loop().call_later(timeout, self._end, error)
             retrying(submit, self._set_cancel)
 
-        self._loop_thread.offer(begin)
+        self._loop_thread.submit(begin)
 
     def _set_cancel(self, cancel: Callable[[], None]) -> None:
         self._cancel = cancel

@@ -33,7 +33,7 @@ _COUNTING = threading.Lock()  # both loops use an app's `BodyBudget`
 class Bridge(Protocol):
     """The way to call a function on the engine's loop. Raises ServingError if that has ended."""
 
-    def offer(self, function: Callable[[], object]) -> None:
+    def submit(self, function: Callable[[], object]) -> None:
         """Schedule new work."""
 
     def post(self, function: Callable[[], object]) -> None:
@@ -137,7 +137,7 @@ async def _take(
         if not await _read(exchange, receive, max_body, keep=use is not BodyUse.DISCARD):
             return False
         exchange.deadline = deadline_of(exchange.head)
-        bridge.offer(partial(application, exchange))
+        bridge.submit(partial(application, exchange))
     except ServingError as error:
         exchange.send_error(error)
     return True
@@ -155,7 +155,7 @@ async def _check(application: Application, bridge: Bridge, head: RequestHead) ->
         if result.set_running_or_notify_cancel():
             result.set_result(HeadCheck(application, head))
 
-    bridge.offer(run)
+    bridge.submit(run)
     return await asyncio.wrap_future(result)
 
 
