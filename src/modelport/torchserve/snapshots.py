@@ -22,6 +22,8 @@ log = logging.getLogger(__name__)
 
 
 class _InitialModel(NamedTuple):
+    """A model to register at start."""
+
     request: RegisterRequest
     version: str = ""
     saved: SavedVersion | None = None  # if it comes from a snapshot

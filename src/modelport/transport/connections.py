@@ -127,7 +127,7 @@ class ConnectionManager:
             connection.close()
 
     def sweep(self) -> None:
-        """Close idle and stalled connections, now and then on a timer."""
+        """Close the idle and the stalled connections, and schedule the next sweep."""
         loop, idle = asyncio.get_running_loop(), self.limits.keep_alive
         if len(self.connections) >= self._capacity:
             idle = min(idle, _IDLE_WHEN_FULL)

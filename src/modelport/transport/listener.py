@@ -25,7 +25,7 @@ _BACKLOG = 4096
 
 
 class Listener(ConnectionManager):
-    """One bound port and its connections. Making one raises SetupError if it cannot bind."""
+    """One bound port and its connections. Raises SetupError if it cannot bind."""
 
     def __init__(
         self,

@@ -101,8 +101,9 @@ class Invoker:
         respond = partial(exchange.respond, 200, headers=header_lines({"Content-Type": media_type}))
         is_copy = media_type == media_types.NPY and all(t.datatype != "BYTES" for t in outputs)
         arguments = outputs, media_type, form
-        write = self._body_reader.write
-        write(exchange, response, spec, respond, _write, *arguments, is_copy=is_copy)
+        self._body_reader.write(
+            exchange, response, spec, respond, _write, *arguments, is_copy=is_copy
+        )
 
 
 def _write(outputs: list[Tensor], media_type: str, form: object) -> bytes:
