@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+RESET_SECONDS = 10
+
 
 @dataclass(frozen=True)
 class ConnectionLimits:
@@ -15,6 +17,3 @@ class ConnectionLimits:
     max_stream_resets: int = 20_000  # in RESET_SECONDS
     stall_timeout: float = 60
     keep_alive: float = 120  # longer than a load balancer keeps an idle connection
-
-
-RESET_SECONDS = 10

@@ -35,9 +35,6 @@ class Status(NamedTuple):
     code: int = 200
 
 
-_UNDER_WAY = Status("Processing worker updates...", 202)
-
-
 class _Register(msgspec.Struct):
     url: str = ""
     model_name: str = ""
@@ -181,7 +178,7 @@ class ManagementService:
                 cause = error.cause if isinstance(error, LoadError) else error.message
                 raise NamedError("InternalServer", f"{failed}: {cause}") from None
         await self.snapshots.save()
-        return Status(done) if wait else _UNDER_WAY
+        return Status(done) if wait else Status("Processing worker updates...", 202)
 
     def _check_enabled(self) -> None:
         if not self.registry.config.enable_model_api:

@@ -14,8 +14,6 @@ from modelport.transport.http.router import Router
 
 Json = dict[str, Any]
 
-_ANY_BODY = {"*/*": {"schema": {"type": "string", "format": "binary"}}}
-
 
 def handler(
     routes: Router, keyed: bool, is_on: Callable[[str], bool] = lambda path: True
@@ -82,7 +80,7 @@ def _content(words: str) -> Json:
     content: Json = {}
     for word in words.split():
         if word == "any":
-            content |= _ANY_BODY
+            content["*/*"] = {"schema": {"type": "string", "format": "binary"}}
         elif "/" in word:
             content[word] = {"schema": {"type": "string"}}
         else:
