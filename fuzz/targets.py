@@ -147,7 +147,7 @@ def infer_request(**fields: object) -> bytes:
 )
 def v2_protobuf(data: bytes) -> None:
     for padding in (b"", infer_request(model_name="m" * 70_000)):
-        sound(lambda _, more=padding: grpc_messages.read_patiently(data + more, 1 << 20)[0])
+        sound(lambda _, more=padding: grpc_messages.decode_blocking(data + more, 1 << 20)[0])
 
 
 @target(b'{"x": [[1, 2.5]], "y": true, "parameters": {"a": "b"}, "id": "c"}', b'{"x": "text"}')

@@ -181,7 +181,7 @@ def test_completions(server, generate, tokenizer):
         ({"messages": user("\ud83d")}, "not valid JSON"),
         ({"path": "completions", "prompt": [-1], "messages": None}, "outside 0 to"),
         ({"path": "completions", "prompt": "a", "logprobs": 0, "messages": None}, "`logprobs`"),
-        ({"path": "embeddings", "input": "a"}, "answers on /v1/chat/completions and"),
+        ({"path": "embeddings", "input": "a"}, "is served on /v1/chat/completions and"),
     ],
 )
 def test_what_cannot_be_honoured_is_refused(server, fields, cause):

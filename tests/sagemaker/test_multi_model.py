@@ -120,7 +120,7 @@ def test_delete_kills_a_model_that_outlasts_its_patience(tmp_path, gate, pool):
         start = """if True:
             from modelport.cli.main import main
             from modelport.protocols.sagemaker import multi_model
-            multi_model._DELETE_PATIENCE = 0.2
+            multi_model._DELETE_GRACE_PERIOD = 0.2
             main()
             """
         program = (sys.executable, "-c", start, "sagemaker", "serve")

@@ -18,7 +18,7 @@ class Api(NamedTuple):
     path: str  # after /v1
     field: str  # that only its requests have
 
-    def asking(self, text: str) -> dict[str, Any]:
+    def example_body(self, text: str) -> dict[str, Any]:
         """The part of a request that holds a text."""
         chat = self.field == "messages"
         return {self.field: [{"role": "user", "content": text}] if chat else text}

@@ -80,7 +80,7 @@ class OpenAIRoutes:
         if not _accepts(model.spec, api):
             paths = [f"/v1{each.path}" for each in model_routes.openai_apis(model.spec)]
             where = " and ".join(paths) or f"none of OpenAI's routes; see /v2/models/{name}"
-            raise OpenAIError(400, f"Model `{name}` answers on {where}", param="model")
+            raise OpenAIError(400, f"Model `{name}` is served on {where}", param="model")
         inputs = payload.wrap(body, traits.openai_input)
         parameters: Parameters = {payload.OPENAI: api.field, payload.STREAM: True}
         request = Request(inputs, exchange.id.decode(), parameters)

@@ -71,7 +71,7 @@ def _models(engine: Engine) -> list[str]:
 
 def _example(spec: ModelSpec, url: str) -> str | None:
     for api in model_routes.openai_apis(spec):
-        body = json.dumps({"model": spec.name, **api.asking("Hello")})
+        body = json.dumps({"model": spec.name, **api.example_body("Hello")})
         return f"curl {shlex.quote(f'{url}/v1{api.path}')} -d {shlex.quote(body)}"
     if spec.payload:
         path = model_routes.path_of(spec.name, "/endpoints" if spec.inputs else "/predictions")

@@ -168,7 +168,7 @@ async def _infer_openai(client: HttpClient, prefix: str, options: InferOptions) 
         document = documents.parse_json(text, options.file)
     errors = []
     for api in openai.APIS:
-        body = api.asking(text) if document is None else document
+        body = api.example_body(text) if document is None else document
         if not isinstance(body, dict) or api.field not in body:
             continue
         body, path = body | {"model": options.model}, prefix + api.path

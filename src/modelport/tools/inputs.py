@@ -91,7 +91,7 @@ def read(path: Path, spec: ModelSpec, steps: Steps | None = PRESETS["zero-to-one
     inputs = list((spec.inputs or {}).values())
     try:
         if content_type == media_types.JSON and is_v2(data):
-            return http_request.decode(data, None, spec, nowhere, LIMITS, patient=True)[0]
+            return http_request.decode(data, None, spec, nowhere, LIMITS, may_block=True)[0]
         is_table = spec.traits.table is not None
         is_bytes = len(inputs) == 1 and not is_table and inputs[0].datatype == "BYTES"
         only = inputs[0] if is_bytes else None

@@ -126,12 +126,12 @@ class ConnectionManager:
         for connection in list(self.connections):
             connection.close()
 
-    def sweep(self) -> None:
-        """Close the idle and the stalled connections, and schedule the next sweep."""
+    def check_timeouts(self) -> None:
+        """Close the idle and the stalled connections, and schedule the next check."""
         loop, idle = asyncio.get_running_loop(), self.limits.keep_alive
         if len(self.connections) >= self._capacity:
             idle = min(idle, _IDLE_WHEN_FULL)
-        self._timer = loop.call_later(self._tick, self.sweep)
+        self._timer = loop.call_later(self._tick, self.check_timeouts)
         now = clock.pause_meter().running_time()
         for connection in list(self.connections):
             connection.check_stalled(now)

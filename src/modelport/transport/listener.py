@@ -63,7 +63,7 @@ class Listener(ConnectionManager):
             ssl=tls,
             ssl_handshake_timeout=self.limits.stall_timeout if tls else None,
         )
-        self.sweep()
+        self.check_timeouts()
 
     def hand_off(self, take: Callable[[socket.socket], bool]) -> None:
         """In the place of `open`: offer each connection to `take`, until that returns true."""

@@ -71,7 +71,7 @@ def parse(data: bytes) -> Parsed:
     return message, message.raw_input_contents[:] if apart is None else apart[1], data
 
 
-def read_patiently(data: bytes, max_elements: int) -> tuple[Request, OutputOptions]:
+def decode_blocking(data: bytes, max_elements: int) -> tuple[Request, OutputOptions]:
     return decode(parse(data), v2_parameters.nowhere, max_elements, may_block=True)
 
 

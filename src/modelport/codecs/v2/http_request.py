@@ -42,9 +42,9 @@ def decode(
     spec: ModelSpec,
     locate: Locate,
     limits: BodyLimits,
-    patient: bool = False,
+    may_block: bool = False,
 ) -> tuple[Request, OutputOptions]:
-    """Return the request. Unless it is `patient`, a costly one raises TooCostlyError.
+    """Return the request. Unless it is `may_block`, a costly one raises TooCostlyError.
 
     `json_size` is the Inference-Header-Content-Length header: where binary data starts.
     """
@@ -72,7 +72,7 @@ def decode(
                 f"but the body has only {len(body)} bytes"
             )
         text = body[:json_size]
-        if len(text) > _MAX_INLINE_JSON and not patient:
+        if len(text) > _MAX_INLINE_JSON and not may_block:
             raise TooCostlyError
         check_depth(text, limits.json_depth)
         parsed = envelope.parse(text)
@@ -84,7 +84,7 @@ def decode(
                 entry.shape = table_inputs.resolve_shape(entry.shape, entry.data)
             name, datatype, shape = entry.name, entry.datatype, entry.shape
             check_input(name, datatype, shape, limits.tensor_elements)
-        if not patient and _is_costly(parsed.inputs, len(body)):
+        if not may_block and _is_costly(parsed.inputs, len(body)):
             raise TooCostlyError
         binary = memoryview(body)[json_size:] if json_size else None
         tensors = _tensors(parsed.inputs, binary, locate, is_table)

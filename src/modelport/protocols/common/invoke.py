@@ -36,12 +36,11 @@ class V2Handlers(NamedTuple):
 class Invoker:
     """The handler that sends a body of any media type to any model, and returns plain arrays."""
 
-    route = "predictions"  # see `table_requests.ROUTE`
-    default_accept = media_types.JSON
-
     def __init__(self, body_reader: BodyReader, v2: V2Handlers) -> None:
         self._body_reader = body_reader
         self._v2 = v2
+        self.route = "predictions"  # see `table_requests.ROUTE`
+        self.default_accept = media_types.JSON
 
     def invoke(self, exchange: Exchange, model: Servable) -> None:
         """Submit the request, or raise ServingError."""

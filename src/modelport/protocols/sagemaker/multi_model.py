@@ -19,7 +19,7 @@ from modelport.transport.exchange import Exchange, ExchangeWrapper, RequestHead,
 from modelport.transport.http.router import Router
 
 _PAGE = 100
-_DELETE_PATIENCE = 350.0  # the platform gives up after 360 s
+_DELETE_GRACE_PERIOD = 350.0  # the platform gives up after 360 s
 
 
 class OutOfMemoryExchange(ExchangeWrapper):
@@ -113,7 +113,7 @@ class MultiModel:
         entry = self._entry(name)
         del self._urls[name]
         self._targets.forget(name)
-        await self._context.engine.external.remove(name, _DELETE_PATIENCE)
+        await self._context.engine.external.remove(name, _DELETE_GRACE_PERIOD)
         respond_json(exchange, entry)
 
     def _invoke(self, exchange: Exchange, name: str) -> None:

@@ -92,7 +92,7 @@ class _Process:
         if self._frontend.start is not None:
             await self._frontend.start()
         for manager in self._managers.values():
-            manager.sweep()
+            manager.check_timeouts()
         run.schedule_gc()
         asyncio.get_running_loop().add_reader(self._handoff_socket, self._receive)
         self._started.set()

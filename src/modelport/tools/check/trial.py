@@ -61,7 +61,7 @@ async def run(
 def _request(spec: ModelSpec, file: Path | None, shapes: dict[str, Shape]) -> Request:
     for api in model_routes.openai_apis(spec)[-1:] if file is None else ():
         limit = {} if api.field == "input" else {"max_tokens": 2}
-        body = json.dumps({"model": spec.name, **api.asking("Hi"), **limit}).encode()
+        body = json.dumps({"model": spec.name, **api.example_body("Hi"), **limit}).encode()
         wrapped = payload.wrap(body, spec.traits.openai_input)
         return Request(wrapped, "", {payload.OPENAI: api.field})
     table = spec.traits.table

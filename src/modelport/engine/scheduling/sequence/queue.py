@@ -19,8 +19,8 @@ from modelport.formats.triton.sequences import SequenceSettings
 class SlotBatcher:
     """The ready steps of one worker under the direct strategy, in which a sequence has a row."""
 
-    def __init__(self, least_ready: int, delay_ns: int) -> None:
-        self._least_ready = least_ready
+    def __init__(self, min_ready: int, delay_ns: int) -> None:
+        self._min_ready = min_ready
         self._delay_ns = delay_ns
         self.jobs: dict[Job, int] = {}  # each with its row
 
@@ -31,7 +31,7 @@ class SlotBatcher:
         """
         oldest = min(self.jobs, key=lambda job: job.arrived)
         due = oldest.arrived + self._delay_ns
-        if len(self.jobs) < self._least_ready and now < due and not draining:
+        if len(self.jobs) < self._min_ready and now < due and not draining:
             return due
         rows = {row: job for job, row in self.jobs.items() if job.batch_key == oldest.batch_key}
         for job in rows.values():

@@ -67,7 +67,7 @@ def decode(service: V2Service, parsed: grpc_messages.Parsed) -> tuple[Request, O
         if regions.status(""):  # which only this process has
             return grpc_messages.decode(parsed, regions.locate, max_elements, may_block=True)
         pool, (message, _, data) = service.context.codec_pool, parsed
-        return pool.result(message.model_name, grpc_messages.read_patiently, data, max_elements)
+        return pool.result(message.model_name, grpc_messages.decode_blocking, data, max_elements)
 
 
 def submit(call: Call, model: Servable, request: Request, options: OutputOptions) -> None:
