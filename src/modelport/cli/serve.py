@@ -24,6 +24,7 @@ examples:
   modelport serve --model-repository ./models --http-address 0.0.0.0
   modelport serve --model-repository s3://bucket/models --model-control-mode poll
 
+MODELPORT_API_KEYS sets the keys that clients must send.
 The other flags of tritonserver are accepted; the log names those that have no effect."""
 
 

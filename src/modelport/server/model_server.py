@@ -93,7 +93,7 @@ class ModelServer:
         return RouteBuilder(self.service, self._endpoint, keys.read(), self._recorder)
 
     def body_memory(self, setting: int | None) -> int:
-        """Return --max-body-memory. By default, a model's full queue leaves as much for others."""
+        """Return --max-body-memory: by default two full queues, or at most half of the memory."""
         default = min(2 * self._settings.max_queue_bytes, memory.total() // 2 or DEFAULT_SIZE)
         return setting or max(default, _MIN_BODY_MEMORY)
 

@@ -27,7 +27,7 @@ class Port(NamedTuple):
     name: str
     host: str  # or the path of a Unix socket
     number: int
-    setting: str  # with which the user can change it
+    setting: str  # the flag or property that an error names
     tls: "SSLContext | None" = None
     shared: bool = False  # whether other servers may bind it too
 

@@ -14,7 +14,7 @@ from modelport.transport.limits import ConnectionLimits
 
 
 class Flag(NamedTuple):
-    """A setting's place and text in `--help`. Its type and range decide how its value is read."""
+    """A setting's place and text in `--help`. A float is in seconds, and an int has a range."""
 
     group: str
     help: str
@@ -22,7 +22,7 @@ class Flag(NamedTuple):
 
 
 MODELS, NETWORK, ACCESS, LIMITS, LOG = "models", "network", "access", "limits and failures", "log"
-WORKERS = "deadlines, workers and bodies"  # for every command that runs models
+WORKERS = "requests and workers"  # for every command that runs models
 CONNECTIONS = "connections"  # for every command that listens
 BARE, OPTIONAL = "bare", "optional"  # as a metavar: a switch that takes no value, or may take one
 
@@ -50,7 +50,7 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
         Flag(MODELS, "load all at start; load and unload by calls; or follow the repositories"),
     ] = "none"
     model_name: Annotated[
-        str, Flag(MODELS, "for the one model of PATH; a repository's keep their own", "NAME")
+        str, Flag(MODELS, "the name of the one model of PATH, unless that is a repository", "NAME")
     ] = ""
     load_model: Annotated[
         _Texts, Flag(MODELS, "in explicit mode, a model to load at start, or * for all", "NAME")
@@ -64,11 +64,11 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
     on_demand: Annotated[bool, Flag(MODELS, "load each model at its first request", BARE)] = False
     memory_budget: Annotated[
         _Count | None,
-        Flag(MODELS, "with that, unload the least recently used to stay within", "SIZE"),
+        Flag(MODELS, "with --on-demand, the memory above which models are unloaded", "SIZE"),
     ] = None
     idle_unload: Annotated[
         _PositiveSeconds | None,
-        Flag(MODELS, "with that, unload a model that has had no request for so long"),
+        Flag(MODELS, "with --on-demand, unload a model that is idle for this long"),
     ] = None
     instances: Annotated[
         Annotated[int, Meta(ge=1, le=1024)] | None, Flag(MODELS, "worker processes for each model")
@@ -105,8 +105,8 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
     allow_client_shm: Annotated[bool, Flag(ACCESS, "let clients share memory", OPTIONAL)] = False
     max_queue_size: Annotated[_Count, Flag(LIMITS, "requests that may wait for a model")] = 10_000
     max_queue_bytes: Annotated[_Count, Flag(LIMITS, "bytes that may wait for a model")] = 1 << 30
-    load_timeout: Annotated[_Seconds, Flag(LIMITS, "for an instance to load and warm up")] = 600
-    exit_timeout_secs: Annotated[_Seconds, Flag(LIMITS, "for requests to end after SIGTERM")] = 30
+    load_timeout: Annotated[_Seconds, Flag(LIMITS, "time for a model to load and warm up")] = 600
+    exit_timeout_secs: Annotated[_Seconds, Flag(LIMITS, "time for requests after SIGTERM")] = 30
     exit_on_error: Annotated[bool, Flag(LIMITS, "exit if a model fails to load at start")] = True
     strict_readiness: Annotated[bool, Flag(LIMITS, "be ready only while every model is")] = True
     execution_timeout: Annotated[
@@ -120,7 +120,9 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
         Flag(WORKERS, "replace a larger worker (default: 80%% of the memory)", "SIZE"),
     ] = None
     max_worker_failures: Annotated[
-        int, Meta(ge=0), Flag(WORKERS, "replace a worker after so many in a row; 0 for never")
+        int,
+        Meta(ge=0),
+        Flag(WORKERS, "failed calls in a row before a worker is replaced; 0 for never"),
     ] = 10
     replay: Annotated[
         bool,
@@ -130,10 +132,12 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
         bool, Flag(WORKERS, "run no request again, even of a model that has no user's code", BARE)
     ] = False
     max_json_depth: Annotated[
-        int, Meta(ge=8, le=900), Flag(WORKERS, "arrays and objects inside each other")
+        int, Meta(ge=8, le=900), Flag(WORKERS, "the deepest nesting of a JSON body")
     ] = 256
     max_form_parts: Annotated[_Count, Flag(WORKERS, "parts of a multipart form")] = 10_000
-    max_tensor_elements: Annotated[int, Meta(ge=1, le=2**40), Flag(WORKERS, "in an input")] = 2**32
+    max_tensor_elements: Annotated[
+        int, Meta(ge=1, le=2**40), Flag(WORKERS, "elements of an input")
+    ] = 2**32
     max_archive_size: Annotated[
         _Count | None,
         Flag(
@@ -142,7 +146,7 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
             "SIZE",
         ),
     ] = None
-    max_archive_entries: Annotated[_Count, Flag(WORKERS, "files and folders in one")] = 1_000_000
+    max_archive_entries: Annotated[_Count, Flag(WORKERS, "files in an archive")] = 1_000_000
     log_requests: Annotated[bool, Flag(WORKERS, "log each request, with its id", BARE)] = False
     trace_config: Annotated[_Texts, Flag(LOG, "a setting for tracing", "[MODE,]KEY=VALUE")] = ()
 
@@ -199,14 +203,14 @@ class NetworkSettings(HttpSettings, frozen=True, kw_only=True):
     sagemaker_safe_port_range: Annotated[
         str,
         Meta(pattern=r"^([0-9]{1,5}-[0-9]{1,5})?$"),
-        Flag(NETWORK, "where the other ports lie", "FIRST-LAST"),
+        Flag(NETWORK, "the range for the other ports", "FIRST-LAST"),
     ] = ""
     grpc_restricted_protocol: _Restricted = ()
     grpc_use_ssl: Annotated[bool, Flag(ACCESS, "serve gRPC over TLS")] = False
-    grpc_use_ssl_mutual: Annotated[bool, Flag(ACCESS, "and ask clients for a certificate")] = False
+    grpc_use_ssl_mutual: Annotated[bool, Flag(ACCESS, "require client certificates")] = False
     grpc_server_cert: Annotated[str, Flag(ACCESS, "the server's certificate, as PEM", "FILE")] = ""
-    grpc_server_key: Annotated[str, Flag(ACCESS, "its key", "FILE")] = ""
-    grpc_root_cert: Annotated[str, Flag(ACCESS, "what must have signed a client's", "FILE")] = ""
+    grpc_server_key: Annotated[str, Flag(ACCESS, "the server's private key, as PEM", "FILE")] = ""
+    grpc_root_cert: Annotated[str, Flag(ACCESS, "the CA of client certificates", "FILE")] = ""
     grpc_max_input_size: Annotated[_Count, Flag(LIMITS, "bytes in an inflated message")] = 2**31 - 1
     max_streams: Annotated[
         int, Meta(ge=1, le=2**31 - 1), Flag(WORKERS, "open gRPC calls on a connection")
@@ -215,24 +219,24 @@ class NetworkSettings(HttpSettings, frozen=True, kw_only=True):
         _Count, Flag(WORKERS, "calls that a connection may cancel in ten seconds")
     ] = ConnectionLimits.max_stream_resets
     tls_cert: Annotated[str, Flag(CONNECTIONS, "serve TLS with this PEM certificate", "FILE")] = ""
-    tls_key: Annotated[str, Flag(CONNECTIONS, "its key, if that is in another file", "FILE")] = ""
+    tls_key: Annotated[str, Flag(CONNECTIONS, "the private key, if in another file", "FILE")] = ""
     tls_client_ca: Annotated[
-        str, Flag(CONNECTIONS, "take only clients with a certificate that this signed", "FILE")
+        str, Flag(CONNECTIONS, "accept only clients with a certificate from this CA", "FILE")
     ] = ""
     max_header_size: Annotated[
         int, Meta(ge=1024, le=2**31 - 1), Flag(CONNECTIONS, "bytes in a request's line and headers")
     ] = ConnectionLimits.max_header_size
-    max_connections: Annotated[_Count, Flag(CONNECTIONS, "on each port")] = (
+    max_connections: Annotated[_Count, Flag(CONNECTIONS, "open connections on each port")] = (
         ConnectionLimits.max_connections
     )
     max_pipelined_requests: Annotated[
         _Count, Flag(CONNECTIONS, "requests that may wait on one connection")
     ] = ConnectionLimits.max_pipelined_requests
     stall_timeout: Annotated[
-        _PositiveSeconds, Flag(CONNECTIONS, "for which a client may hardly send, or not read")
+        _PositiveSeconds, Flag(CONNECTIONS, "time before a stalled client is disconnected")
     ] = ConnectionLimits.stall_timeout
     keep_alive: Annotated[
-        _PositiveSeconds, Flag(CONNECTIONS, "for which a connection may idle")
+        _PositiveSeconds, Flag(CONNECTIONS, "time before an idle connection is closed")
     ] = ConnectionLimits.keep_alive
     record: Annotated[str, Flag(LOG, "write requests there, for `modelport replay`", "FILE")] = ""
     max_record_size: Annotated[_Count, Flag(LOG, "stop recording at this size", "SIZE")] = 1 << 30

@@ -45,7 +45,7 @@ class ExitStatus(NamedTuple):
 
     @property
     def reason(self) -> Reason:
-        """SIGKILL is how the kernel reclaims memory."""
+        """Why it ended. SIGKILL counts as out of memory, since the kernel's OOM killer sends it."""
         lacked_memory = self.code == -signal.SIGKILL or self.errno == ENOMEM
         return Reason.OUT_OF_MEMORY if lacked_memory else Reason.WORKER_EXITED
 

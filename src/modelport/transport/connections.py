@@ -30,7 +30,7 @@ def linger(transport: asyncio.Transport) -> None:
 
 
 class StallDetector:
-    """A watch on one count of bytes, which says when the transfer has stalled."""
+    """A detector of a stalled transfer, by its count of bytes."""
 
     __slots__ = ("_mark", "_since")
 

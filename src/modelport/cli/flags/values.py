@@ -3,6 +3,7 @@
 import re
 from argparse import ArgumentTypeError
 from collections.abc import Callable
+from math import inf
 
 from modelport.core import units
 
@@ -19,13 +20,9 @@ def boolean(text: str) -> bool:
 
 def integer(min_value: int, max_value: int | None = None) -> Callable[[str], int]:
     def parse(text: str) -> int:
-        if not re.fullmatch(r"[0-9]+", text) or not min_value <= int(text) <= (
-            max_value or int(text)
-        ):
-            expected = (
-                f"from {min_value} to {max_value}" if max_value else f"of {min_value} or more"
-            )
-            raise ArgumentTypeError(f"expected a whole number {expected}, not {text!r}")
+        if not (re.fullmatch(r"[0-9]+", text) and min_value <= int(text) <= (max_value or inf)):
+            span = f"from {min_value} to {max_value}" if max_value else f"of {min_value} or more"
+            raise ArgumentTypeError(f"expected a whole number {span}, not {text!r}")
         return int(text)
 
     return parse

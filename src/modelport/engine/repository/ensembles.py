@@ -33,8 +33,10 @@ class EnsembleLinker:
         return list({step.model: None for artifact, _ in definition for step in steps_of(artifact)})
 
     def users(self, name: str) -> list[ModelEntry]:
-        entries = (e for e in self._registry.entries.values() if e.definition or e.proposal)
-        return [e for e in entries if name in self.steps([*e.definition, *e.proposal])]
+        entries = (
+            e for e in self._registry.entries.values() if e.definition or e.pending_definition
+        )
+        return [e for e in entries if name in self.steps([*e.definition, *e.pending_definition])]
 
     def build(self, entry: ModelEntry, definition: EnsembleDefinition) -> bool:
         """Serve the definition, or raise SetupError. Returns whether anything changed."""
@@ -51,18 +53,18 @@ class EnsembleLinker:
                 ensemble.close()
             raise
         if definition is not entry.definition or not entry.versions:
-            entry.definition, entry.proposal, entry.failure = definition, [], None
+            entry.definition, entry.pending_definition, entry.failure = definition, [], None
             entry.others.pop(None, None)
         self._version_manager.swap(entry, dict(built))
         return True
 
-    def follow(self, name: str) -> None:
-        """The model has come, gone or been replaced."""
+    def repair_users(self, name: str) -> None:
+        """Repair the ensembles that use a model which was loaded, unloaded or replaced."""
         for entry in self.users(name):
             self.repair(entry)
 
     def repair(self, entry: ModelEntry) -> None:
-        """An ensemble goes and comes back with its steps.
+        """Build an ensemble anew from its steps' versions, or unload it while one is missing.
 
         If a step's new version does not fit, the ensemble keeps the old one running.
         """
@@ -80,11 +82,11 @@ class EnsembleLinker:
                     "Model `%s` keeps the earlier versions of its steps: %s", entry.name, error
                 )
         if changed:
-            self.follow(entry.name)
+            self.repair_users(entry.name)
 
     def _adopt_proposal(self, entry: ModelEntry) -> bool:
         with contextlib.suppress(SetupError):  # the log has had the reason
-            return bool(entry.proposal) and self.build(entry, entry.proposal)
+            return bool(entry.pending_definition) and self.build(entry, entry.pending_definition)
         return False
 
     def _find(self, artifact: Artifact, step: Step) -> ModelVersion:

@@ -116,13 +116,13 @@ class Loader:
             return
         steps = self._linker.steps(entry.definition)
         entry.wanted = entry.pinned = entry.overridden = False
-        entry.failure, entry.tried, entry.definition, entry.proposal = None, None, [], []
+        entry.failure, entry.tried, entry.definition, entry.pending_definition = None, None, [], []
         for task in entry.loads:
             task.cancel()
         self._close_loading_rows(entry, UNLOADED)
         entry.others.pop(None, None)
         self._version_manager.swap(entry, {})
-        self._linker.follow(name)
+        self._linker.repair_users(name)
         members, entry.members = entry.members, {}
         for member in members:
             self.unload(member, with_steps=False)
@@ -141,7 +141,7 @@ class Loader:
             async with entry.lock, contextlib.nullcontext() if request.urgent else self._load_slots:
                 fingerprint = await in_thread(source.fingerprint)
                 if self._is_due(entry, fingerprint, request):
-                    entry.tried, entry.proposal = fingerprint, []
+                    entry.tried, entry.pending_definition = fingerprint, []
                     definition = await self._read_and_start(entry, source, fingerprint, request)
                 elif not (definition := entry.definition):
                     return None if entry.versions else entry.failure
@@ -157,7 +157,7 @@ class Loader:
                 entry.release_waiters()
         if failure:
             self._linker.repair(entry)
-        self._linker.follow(entry.name)
+        self._linker.repair_users(entry.name)
         return failure
 
     def _is_due(self, entry: ModelEntry, fingerprint: Fingerprint, request: LoadRequest) -> bool:
@@ -244,7 +244,7 @@ class Loader:
         if not entry.versions:
             entry.definition = definition  # so that it comes up once its steps do
         elif request.policy is ReloadPolicy.UNLESS_TRIED and definition is not entry.definition:
-            entry.proposal = definition
+            entry.pending_definition = definition
         policy = (
             ReloadPolicy.UNLESS_TRIED
             if request.policy is ReloadPolicy.UNLESS_TRIED

@@ -101,7 +101,7 @@ class ModelEntry:
         self.failure: LoadFailure | None = None  # of the last load
         self.tried: Fingerprint | None = None  # its files at the last load
         self.definition: EnsembleDefinition = []
-        self.proposal: EnsembleDefinition = []  # a newer one, whose steps do not fit yet
+        self.pending_definition: EnsembleDefinition = []  # a newer one, whose steps do not fit yet
         self.loads: set[asyncio.Task[LoadFailure | None]] = set()
         self.lock = asyncio.Lock()
         self.members: Mapping[str, Source] = {}  # the other models of its bundle

@@ -41,7 +41,7 @@ class Ensemble(ModelVersion):
         self.schedulers = tuple(scheduler for step in steps for scheduler in step.schedulers)
         uses = Counter(scheduler for scheduler in self.schedulers if scheduler.spec.streams)
         # The steps whose senders must not wait, since other steps may wait for their instances.
-        self.needed_again = {
+        self.steps_without_backpressure = {
             number for number, step in enumerate(steps) if any(uses[p] > 1 for p in step.schedulers)
         }
         self.runs: dict[Job, EnsembleRun] = {}

@@ -24,7 +24,7 @@ class _Ensemble(Protocol):
     spec: ModelSpec
     graph: Graph
     steps: Sequence[ModelVersion]
-    needed_again: set[int]
+    steps_without_backpressure: set[int]
 
     def emit(self, job: Job, response: Response) -> None: ...
 
@@ -208,7 +208,7 @@ class EnsembleRun:
             if not job.model.spec.streams:
                 scope.put(values)
             elif made:
-                source = None if number in self._ensemble.needed_again else job
+                source = None if number in self._ensemble.steps_without_backpressure else job
                 self._open((*scope.level, number), scope.values | values, scope, source)
                 if source is None:
                     job.acknowledge()

@@ -115,7 +115,9 @@ class Instance(ABC):
         self.serving = False  # it has loaded and warmed up
         self.stopped_dispatching = False
         self.exited = asyncio.Event()  # its channel has closed
-        self.overran = ""  # if it was killed for its execution timeout, a phrase that says so
+        self.timeout_message = (
+            ""  # if it was killed for its execution timeout, a phrase that says so
+        )
 
     @property
     @abstractmethod

@@ -23,9 +23,9 @@ class _Stream:
 class ResponseOrder:
     """The order of one model's responses, and the bound on those that are held.
 
-    A held stream's sender gets credit until `_PAUSE_AT` bytes are held, and then blocks. It may
-    be the very thread that owes the first request's responses, though. While that may be so, it
-    goes on up to `max_bytes`, and its request then fails.
+    A held stream's sender blocks once `_PAUSE_AT` bytes are held. That would be a deadlock if the
+    same thread also owes the first request's responses. So a sender that may owe them goes on up to
+    `max_bytes`, and then its request fails.
     """
 
     def __init__(
@@ -37,26 +37,26 @@ class ResponseOrder:
         self._release = release
         self._fail = fail
         self._max_bytes = max_bytes
-        self._line = ReorderBuffer[Job, Response](self._pass_on)
+        self._buffer = ReorderBuffer[Job, Response](self._pass_on)
         self._streams: dict[Job, _Stream] = {}
         self._uncredited: dict[Job, int] = {}  # held responses that their senders wait for
         self._bytes = 0
 
     def join(self, job: Job) -> None:
-        self._line.join(job)
+        self._buffer.join(job)
 
     def put(self, job: Job, response: Response) -> None:
-        if not (response.final or job.ended or self._line.first is job):
+        if not (response.final or job.ended or self._buffer.first is job):
             size = _OVERHEAD + sum(len(tensor.data) for tensor in response.outputs or ())
             self._streams.setdefault(job, _Stream()).held_bytes += size
             self._bytes += size
             self._uncredited[job] = self._uncredited.get(job, 0) + 1
-        self._line.put(job, response, response.final)
+        self._buffer.put(job, response, response.final)
         self.give_credit()
 
     def leave(self, job: Job) -> None:
         self._forget(job, ended=True)
-        self._line.leave(job)
+        self._buffer.leave(job)
         self.give_credit()
 
     def still_owed(self, job: Job, count: int) -> int:
@@ -81,8 +81,11 @@ class ResponseOrder:
                 job.worker.credit(job, count)
 
     def _may_block_the_first(self, job: Job) -> bool:
-        """While the first has unread responses, their being read brings us back here."""
-        first = self._line.first
+        """Whether the job's worker may owe the first request's responses.
+
+        While the first request has unread responses it needs no more, and this is asked again.
+        """
+        first = self._buffer.first
         return first is not None and not first.unread and first.worker in (None, job.worker)
 
     def _overflow(self) -> ServingError:

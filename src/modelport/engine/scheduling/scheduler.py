@@ -143,7 +143,7 @@ class Scheduler(ModelVersion):
         if failed := self._retry(held, RetryEvent.WORKER_DIED):
             self._dying.update(failed)
             worker.exit_status.add_done_callback(
-                lambda status: self._fail(failed, worker.overran, status.result())
+                lambda status: self._fail(failed, worker.timeout_message, status.result())
             )
         self._dispatch()
 
@@ -193,7 +193,7 @@ class Scheduler(ModelVersion):
             yield from worker.held.values()
             yield from worker.prefetched or ()
 
-    def _fail(self, jobs: list[Job], overran: str, status: ExitStatus) -> None:
+    def _fail(self, jobs: list[Job], timeout_message: str, status: ExitStatus) -> None:
         if status.is_orphaned:  # so all workers are gone, and a retry may have gone to one
             for worker in self.workers:
                 if worker.exit_status.done():
@@ -202,13 +202,13 @@ class Scheduler(ModelVersion):
             jobs = self._retry(jobs, RetryEvent.FORK_SERVER_DIED)
             self._dispatch()
         death = f"its worker died while running this request: it {status}"
-        if overran:
-            error = ServingError(f"it {overran}", Code.DEADLINE_EXCEEDED)
+        if timeout_message:
+            error = ServingError(f"it {timeout_message}", Code.DEADLINE_EXCEEDED)
         elif self._replay:  # so it is the cause, or has had effects that others have seen
             error = ServingError(death, Code.INTERNAL)
         else:
             error = ServingError(death, Code.UNAVAILABLE, retry_after=1)
-        error.reason = Reason.EXECUTION_TIMEOUT if overran else status.reason
+        error.reason = Reason.EXECUTION_TIMEOUT if timeout_message else status.reason
         for job in jobs:
             self._dying.discard(job)
             Scheduler.on_partial_response(self, job, Response(error=error.about(self.spec.name)))

@@ -91,7 +91,7 @@ class Supervisor:
         self._started.discard(worker)
         how = await asyncio.shield(worker.exit_status)
         name, instance = worker.launch.name, worker.launch.instance
-        text = f"Model `{name}`: the worker of instance {instance} {worker.overran or how}"
+        text = f"Model `{name}`: the worker of instance {instance} {worker.timeout_message or how}"
         log.error("%s; starting another", text)
         self._scheduler.request_log.record_error(name, text)
         self._scheduler.counts.restarts += 1

@@ -60,7 +60,7 @@ class Worker(Instance):
         self.launch = launch
         self._on_file = on_file
         self.runs_users_code = True  # until the process says otherwise
-        self._offered = False  # a prefetch during this batch; a stuck worker gets no more than one
+        self._has_prefetched = False  # during this batch; a stuck worker gets only one prefetch
         self._calls = ModelCalls(self, launch, self._send, callbacks)
         self.unhealthy = asyncio.Event()  # it has exited, or should be replaced
         self.health = RecyclePolicy(limits, tolerance, self.unhealthy.set)
@@ -73,7 +73,7 @@ class Worker(Instance):
         self._time_limit = limits.execution or DEFAULT_TIME_LIMIT
         self._timer: asyncio.TimerHandle | None = None
         self._pauses = clock.pause_meter()
-        self._paused = 0  # what that showed when the timer was set
+        self._paused = 0  # the meter's total when the timer was set
 
     async def open(
         self, fork: Callable[[list[int]], Awaitable[WorkerProcess]]
@@ -92,11 +92,11 @@ class Worker(Instance):
             for _ in range(sample.count):
                 await self._warm_up(sample)
         if self.exited.is_set():
-            await self._reply()
+            await self._reply()  # raises WorkerExitedError
         self.serving, self.load_seconds = True, time.time() - self.started_at
 
     async def stop(self, grace_period: float, after_batch: bool) -> None:
-        """Let the model finalize, and end the worker. A busy one does so only `after_batch`."""
+        """Let the model finalize and end the worker. A busy one is killed, unless `after_batch`."""
         if self.serving and (self.batch is None or after_batch) and not self.exited.is_set():
             self.channel.send(Tag.STOP, None)
             try:
@@ -126,7 +126,7 @@ class Worker(Instance):
             self.channel.close()
 
     def run(self, batch: list[Job], now: int) -> None:
-        self.batch, self.began, self._offered = batch, now, False
+        self.batch, self.began, self._has_prefetched = batch, now, False
         requests = []
         for job in batch:
             if job.worker is None:  # or else it was rescheduled, and its stream goes on
@@ -142,10 +142,10 @@ class Worker(Instance):
     @property
     def can_prefetch(self) -> bool:
         busy = self.batch is not None and not self.stopped_dispatching
-        return busy and not self._offered and bool(self.channel.prefetch_token.files)
+        return busy and not self._has_prefetched and bool(self.channel.prefetch_token.files)
 
     def prefetch(self, batch: list[Job]) -> None:
-        self.prefetched, self._offered = batch, True
+        self.prefetched, self._has_prefetched = batch, True
         for job in batch:
             job.request.key = next(self._keys)
         self.channel.prefetch_token.turn()
@@ -160,7 +160,12 @@ class Worker(Instance):
 
     def begin_prefetched(self, now: int) -> None:
         assert self.prefetched
-        self.batch, self.prefetched, self.began, self._offered = self.prefetched, None, now, False
+        self.batch, self.prefetched, self.began, self._has_prefetched = (
+            self.prefetched,
+            None,
+            now,
+            False,
+        )
         for job in self.batch:
             job.worker, job.started = self, now
             self.held[job.request.key] = job
@@ -212,7 +217,9 @@ class Worker(Instance):
         if left > 0:
             self._timer = asyncio.get_running_loop().call_later(left + 0.001, self._check_timeout)
             return
-        self.overran = f"did not respond within {seconds:g} s" + (setting and f" ({setting})")
+        self.timeout_message = f"did not respond within {seconds:g} s" + (
+            setting and f" ({setting})"
+        )
         if len(self.held) == 1:  # so it is the cause
             next(iter(self.held.values())).apply(RetryEvent.BLAMED)
         self.kill()
@@ -281,10 +288,10 @@ class Worker(Instance):
             return
         self.batch = None
         self.scheduler.on_batch_done(self, batch, responses, body[1], body[2], body[3])
-        self._note(responses, self.began)
+        self._update_health(responses, self.began)
 
     def _log(self, level: int, text: str, explained: list[int]) -> None:
-        """A traceback ends with the ids of the requests that it `explained`, by their keys."""
+        """Log a worker's line. `explained` has the keys of the requests whose ids it gets."""
         jobs = [self.held[key] for key in explained if key in self.held]
         exception = text.rpartition("\n")[2] if text.startswith("Traceback") else ""
         if ids := [
@@ -304,10 +311,10 @@ class Worker(Instance):
             job.unread, self._last_progress = job.unread + (not job.ended), monotonic_ns()
             if response.final:
                 del self.held[key]
-            self._note([response], self._last_progress)
+            self._update_health([response], self._last_progress)
             self.scheduler.on_partial_response(job, response)
 
-    def _note(self, responses: list[Response | None], now: int) -> None:
+    def _update_health(self, responses: list[Response | None], now: int) -> None:
         self.health.note(responses)
         if now >= self.health.next_sample:
             self.health.sample_memory(self.pid(), now)

@@ -43,7 +43,8 @@ def reject_unsupported(config: Message, origin: ConfigFile) -> None:
     for field in _set_fields(config):
         for name in _REJECTED:
             if _under(field, name):
-                raise origin.error(f"`{name}` is not supported", *name.split("."))
+                problem = f"`{name}` is not supported; remove it if the model is right without it"
+                raise origin.error(problem, *name.split("."))
     if config.runtime.endswith(".py") and config.backend != "python":
         raise origin.error(f"`runtime` {config.runtime} is not supported", "runtime")
 

@@ -114,8 +114,8 @@ def explain(error: ServingError) -> tuple[int, str, str]:
     if error.status or error.code == Code.UNKNOWN:  # from the handler, whose words stand alone
         status = {0: 503, 413: 507}.get(error.status, error.status)
         return status, "InternalServerException", error.detail
-    overran = error.reason is Reason.EXECUTION_TIMEOUT
-    status = 500 if overran else status_of(error)  # TorchServe knows no client's deadline
+    timed_out = error.reason is Reason.EXECUTION_TIMEOUT
+    status = 500 if timed_out else status_of(error)  # TorchServe knows no client's deadline
     return status, _BY_CODE.get(error.code, "InternalServerException"), error.message
 
 

@@ -39,7 +39,7 @@ class GatewayCoordinator:
         self._buckets = Buckets()
         self._redis = in_redis(config, self._buckets)
         self._pages: dict[Channel, str] = {}
-        self._retired = ""  # the counts of processes that died, so that none falls
+        self._retired = ""  # the metrics of processes that died, so that no counter decreases
         share = -(-max_open // network.http_workers)
         setup = _Setup(config, network, share, max_body, access_log.as_json)
         self.frontends = FrontendPool(network.http_workers, network.limits(), setup, self._attach)
@@ -84,7 +84,7 @@ class GatewayCoordinator:
 
 @dataclass(frozen=True)
 class _Setup:
-    """The builder of the gateway of a front-end process."""
+    """The settings from which a front-end process builds its gateway."""
 
     config: GatewayConfig
     network: NetworkSettings

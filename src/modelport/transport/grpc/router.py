@@ -36,7 +36,7 @@ class GrpcRouter:
         self._openers[self._claim(path, area, Effect.NONE)] = opener
 
     def divert(self, handler: Handler, opener: Opener, kept: Mapping[str, Handler]) -> None:
-        """Send every method's calls to these handlers, but for those in `kept`. The guards stay."""
+        """Send every method's calls to these handlers, except those in `kept`. The guards stay."""
         self._handlers = {path: kept.get(path.decode(), handler) for path in self._handlers}
         self._openers = dict.fromkeys(self._openers, opener)
 

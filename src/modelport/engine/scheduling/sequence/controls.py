@@ -1,4 +1,4 @@
-"""The tensors that the server adds to a sequence's steps, and those that it takes back."""
+"""The tensors that the server adds to a sequence's steps."""
 
 import numpy as np
 
@@ -26,7 +26,7 @@ def check_id(rules: SequenceSettings, id: SequenceId) -> None:
 def controls(
     rules: SequenceSettings, id: SequenceId | None, start: bool, end: bool
 ) -> list[Tensor]:
-    """With no `id`, those of a row that holds no step."""
+    """Return a step's control tensors. An `id` of None is for an empty row of a batch."""
     flags = ((rules.start, start), (rules.end, end), (rules.ready, id is not None))
     tensors = [flag[value] for flag, value in flags if flag is not None]
     if rules.id_input is not None:

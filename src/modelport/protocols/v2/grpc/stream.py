@@ -53,7 +53,7 @@ class InferStream(StreamHandler):
         self._open_bytes = 0
         self._order = ReorderBuffer[_Item, Response](self._send)
         self._sequences: set[tuple[str, object]] = set()  # that began on this call, and go on
-        self._cancel_wait: Callable[[], None] | None = None  # of a request, as for its model
+        self._cancel_wait: Callable[[], None] | None = None  # while a request's model loads
         self._half_closed = False
         self._stopping = False
         self._quiet: asyncio.TimerHandle | None = None
@@ -151,7 +151,7 @@ class InferStream(StreamHandler):
         )
 
     def _advance(self) -> None:
-        """Read on, or end the call, if the time has come."""
+        """Resume reading if there is room, and end the call once every request has ended."""
         if self._cancel_wait is not None or self.call.ended:
             return
         if self.call.paused and not self._is_full():

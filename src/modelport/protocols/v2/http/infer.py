@@ -20,7 +20,7 @@ _BINARY = b"Content-Type: application/octet-stream\r\nInference-Header-Content-L
 
 
 class HttpInfer:
-    """The handler of /infer. It responds from a callback, since a task would show in `w1`."""
+    """The handler of /infer. It responds from a callback, as a task would slow benchmark `w1`."""
 
     def __init__(self, service: V2Service, body_reader: BodyReader) -> None:
         self._find: Callable[[str, Version | None], Servable] = service.context.models.model
