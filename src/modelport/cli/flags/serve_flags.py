@@ -68,5 +68,5 @@ def _parser_options(annotation: Any, metavar: str) -> dict[str, Any]:
         return {"metavar": "|".join(choices), "type": str.lower, "choices": choices}
     if float in parts:
         return {"metavar": "SECONDS", "type": values.seconds}
-        bounds: Any = next((p for p in parts if isinstance(p, msgspec.Meta)), msgspec.Meta(ge=0))
+    bounds: Any = next((p for p in parts if isinstance(p, msgspec.Meta)), msgspec.Meta(ge=0))
     return {"metavar": "N", "type": values.integer(bounds.ge, bounds.le)}
