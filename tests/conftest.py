@@ -26,8 +26,9 @@ os.environ |= {
     "AWS_SHARED_CREDENTIALS_FILE": os.devnull,
 }
 
-# A compiled class can have no fake as a subclass, so only `make test-unit` runs these.
-collect_ignore = ["unit/test_scheduler.py"] if modelport._IS_COMPILED else []
+# Compiled classes take no fakes, so these run in `make test-unit`, which uses the plain source.
+_WITH_FAKES = ("batcher", "deadline_policy", "retries", "scheduler")
+collect_ignore = [f"unit/test_{name}.py" for name in _WITH_FAKES if modelport._IS_COMPILED]
 
 
 @pytest.fixture(scope="session", autouse=True)

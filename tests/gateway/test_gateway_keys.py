@@ -101,7 +101,7 @@ def test_buckets_fill_evenly_and_no_further_than_full():
         try:
             return buckets.take(key, 10, now)
         except OpenAIError as error:
-            return int(error.lines.split()[1])
+            return int(error.headers.split()[1])
 
     assert [wait(now) for now in (0, 0, 0, 29, 30, 30)] == [None, None, 30, 1, None, 30]
     assert [wait(1000) for _ in range(3)] == [None, None, 30]

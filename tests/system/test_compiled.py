@@ -5,6 +5,8 @@ import os
 import shutil
 import subprocess
 import sys
+from enum import Enum
+from importlib import import_module
 
 import numpy as np
 import pytest
@@ -45,6 +47,18 @@ def test_an_edit_is_never_hidden_by_an_older_build(tmp_path, edited, is_stale):
     source = tmp_path / "modelport" / edited
     source.write_bytes(source.read_bytes() + b"\n")
     assert is_source() is is_stale
+
+
+def test_no_compiled_class_has_a_plain_base_with_fields():
+    """mypyc would lay its own fields over the base's, and a garbage collection would crash."""
+    names = {f"modelport.{name}" for name in compiled.MODULES}
+    values = [value for name in names for value in vars(import_module(name)).values()]
+    classes = [value for value in values if isinstance(value, type) and value.__module__ in names]
+    assert len(classes) > 40
+    for each in classes:
+        for base in () if issubclass(each, (Enum, tuple)) else each.__bases__:
+            if base.__module__ not in names and base is not Exception:
+                assert (base.__basicsize__, base.__dictoffset__) == (object.__basicsize__, 0), each
 
 
 NUMBERS = st.integers(-300, 300) | st.floats(allow_nan=False) | st.sampled_from([2**40, True, None])

@@ -100,6 +100,8 @@ class Host(Protocol):
 class Runtime(ABC):
     """The code that loads and runs one type of model. It is made from a LaunchConfig and a Host."""
 
+    __slots__ = ()  # as the base of a compiled class
+
     # Whether requests reach code that a user wrote. It may have side effects, so it runs once.
     runs_users_code = False
     # Whether a client gets an exception's message. It does where the replaced server gives it.

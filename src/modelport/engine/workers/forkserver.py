@@ -8,12 +8,17 @@ import socket
 import sys
 from collections.abc import Callable, Sequence
 
+from modelport.core.errors import SetupError
 from modelport.core.runtime_table import RUNTIMES
 from modelport.engine.workers import prestart
 from modelport.formats.environments import Environment
 from modelport.ipc.fork_protocol import FORK, FORKED, KILL, MESSAGE
 from modelport.system.children import ExitStatus
 from modelport.system.tasks import until
+
+
+class WorkerExitedError(SetupError):
+    """A worker's process ended before it had loaded its model."""
 
 
 class WorkerProcess:

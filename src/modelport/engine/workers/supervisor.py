@@ -8,7 +8,8 @@ from time import monotonic_ns
 
 from modelport.core.errors import SetupError, without_paths
 from modelport.engine.scheduling.scheduler import Scheduler
-from modelport.engine.workers.worker import Worker, WorkerExitedError, workers_of
+from modelport.engine.workers.forkserver import WorkerExitedError
+from modelport.engine.workers.worker import Worker, workers_of
 from modelport.system import memory
 from modelport.system.tasks import Backoff, until
 

@@ -21,7 +21,7 @@ from modelport.engine.scheduling.retries import RetryEvent
 from modelport.engine.scheduling.scheduler import Scheduler
 from modelport.engine.workers.bls import EngineCallbacks, ModelCalls
 from modelport.engine.workers.channel import WorkerChannel
-from modelport.engine.workers.forkserver import WorkerProcess
+from modelport.engine.workers.forkserver import WorkerExitedError, WorkerProcess
 from modelport.engine.workers.health import RecyclePolicy
 from modelport.formats.triton.warmup import Sample
 from modelport.ipc import frames
@@ -34,10 +34,6 @@ log = logging.getLogger(__name__)
 
 _NUMBERS = itertools.count()
 _MAX_REQUEUES = 3  # since reading a request may be what kills a worker
-
-
-class WorkerExitedError(SetupError):
-    """A worker's process ended before it had loaded its model."""
 
 
 class Worker(Instance):
