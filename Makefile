@@ -117,7 +117,7 @@ $(BIN)/python:
 	@touch $@
 
 .venv/.unit: pyproject.toml constraints.txt | $(BIN)/python
-	$(INSTALL) -e . pytest hypothesis
+	$(INSTALL) -e . pytest hypothesis hpack
 	@touch $@
 
 # KServe's clients, which tests/support/kserve_client.py runs apart from the rest.

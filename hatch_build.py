@@ -12,6 +12,7 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -69,12 +70,39 @@ def build() -> None:
         os.chdir(name)
         Path("mypy.ini").write_text(_CHECKS)
         files = [f"modelport/{module.replace('.', '/')}.py" for module in compiled.MODULES]
-        extensions = mypycify(files, opt_level="1", debug_level="0", group_name=compiled.GROUP)
+        extensions = mypycify(
+            files, opt_level="1", debug_level="0", group_name=compiled.GROUP, multi_file=True
+        )
+        extensions[0].include_dirs.append("build/modelport")  # mypyc puts the group's headers there
         arguments = ["--quiet", "build_ext", "--build-lib=made", f"--parallel={os.cpu_count()}"]
-        setup(name="modelport", packages=[], ext_modules=extensions, script_args=arguments)
+        setup(
+            name="modelport",
+            packages=[],
+            ext_modules=extensions,
+            script_args=arguments,
+            cmdclass={"build_ext": _parallel_build()},
+        )
         shutil.rmtree(compiled.FOLDER, ignore_errors=True)
         shutil.move("made/modelport", compiled.FOLDER)
     Path(compiled.STAMP).write_text(stamp)
+
+
+def _parallel_build() -> type:
+    """Return a `build_ext` that uses every core for the many C files of one extension."""
+    from setuptools.command.build_ext import build_ext
+
+    class ParallelBuild(build_ext):
+        def build_extensions(self) -> None:
+            compile_all = self.compiler.compile
+
+            def compile_each(files: list[str], **options: Any) -> list[str]:
+                with ThreadPoolExecutor(os.cpu_count()) as pool:
+                    return list(pool.map(lambda file: compile_all([file], **options)[0], files))
+
+            self.compiler.compile = compile_each
+            super().build_extensions()
+
+    return ParallelBuild
 
 
 def _is_wanted() -> bool:

@@ -41,13 +41,13 @@ from modelport.training.diagnosis import Diagnosis
 from modelport.transport.auth import keys, sigv4
 from modelport.transport.auth.policy import AccessPolicy, Area
 from modelport.transport.body_budget import BodyBudget
-from modelport.transport.exchange import RequestHead
 from modelport.transport.grpc import http2_call
 from modelport.transport.grpc.router import GrpcRouter
 from modelport.transport.http1.parser import BadRequestError, BodyLimit, RequestParser
 from modelport.transport.http2 import frames, headers
 from modelport.transport.limits import ConnectionLimits
 from modelport.transport.listener import Listener
+from modelport.transport.request_head import RequestHead
 
 Target = Callable[[bytes], None]
 TARGETS: dict[str, tuple[Target, tuple[bytes, ...]]] = {}

@@ -15,12 +15,18 @@ from importlib.machinery import EXTENSION_SUFFIXES, ExtensionFileLoader, ModuleS
 # them. Nothing here is handed to a user's model. An inner function that calls another makes a
 # cycle, which keeps all that they see alive until a collection.
 MODULES = """
+    codecs.v2.grpc_layouts core.histogram engine.scheduling.deadlines engine.scheduling.latency
+    ipc.packing server.frontends.jobs system.timeouts transport.http1.plain_head
+    transport.http2.headers transport.request_head transport.grpc.messages
+    codecs.v2.plain_numbers codecs.v2.parameters system.socket_writer
+    gateway.gateway gateway.failover gateway.exchange gateway.access_log gateway.metrics
+    gateway.upstreams.balancing transport.client.connection transport.client.pool
     codecs.json_rows codecs.v2.grpc_messages codecs.v2.http_request codecs.v2.http_response
     codecs.v2.json_data core.messages core.reshape core.tensor core.validation
     engine.scheduling.batcher engine.scheduling.dynamic engine.scheduling.ensemble
     engine.scheduling.job engine.scheduling.model engine.scheduling.priority
     engine.scheduling.retries engine.scheduling.scheduler engine.scheduling.sequence.scheduler
-    engine.workers.channel engine.workers.worker ipc.frames ipc.shared_memory
+    engine.workers.channel engine.workers.worker ipc.frames
     protocols.common.bodies protocols.common.invoke protocols.common.lookup
     protocols.common.payloads protocols.common.predict protocols.kserve_v1
     protocols.sagemaker.invoke protocols.torchserve.inference protocols.v2.grpc.infer

@@ -336,6 +336,7 @@ def test_loading_has_a_time_limit(tmp_path):
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 def test_shared_memory_has_no_name_and_the_server_loads_no_framework(server):
+    server.infer("echo", {"X": np.zeros((1, 10_000), np.int32)})
     paths = [region.path for region in psutil.Process(server.process.pid).memory_maps()]
     assert any("memfd:modelport" in path for path in paths)
     assert not [path for path in paths if re.search("/dev/shm|torch(?!serve/)|onnx|libcuda", path)]

@@ -31,7 +31,7 @@ from gateways import (
     text_of,
 )
 from harness import refusal, wait_for, write
-from modelport.gateway import access_log
+from modelport.gateway import log_file
 
 
 def from_file(folder, upstream, text, *flags, **env):
@@ -300,7 +300,7 @@ def test_two_writers_rotate_one_log_and_lose_no_line(tmp_path):
     path, line = tmp_path / "access.log", "x" * 1023 + "\n"
     for number in range(1, 33):
         write(tmp_path / f"access.log.{number}", f"old {number}")
-    for sink in (both := [access_log.open_file(path), access_log.open_file(path)]):
+    for sink in (both := [log_file.open_file(path), log_file.open_file(path)]):
         for _ in range(12):
             sink.write(line * 1024)
     wait_for(lambda: sum(p.stat().st_size for p in (path, tmp_path / "access.log.1")) == 24 << 20)

@@ -205,4 +205,5 @@ def _array(tensor: Tensor) -> Array:
     array = to_array(tensor)
     if array.dtype == BF16:
         return bf16_to_float(array)
-    return array if array.flags.writeable else array.copy()
+    is_own = array.flags.writeable and isinstance(tensor.data, bytearray)
+    return array if is_own else array.copy()

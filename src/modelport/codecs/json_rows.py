@@ -8,7 +8,7 @@ import struct
 import msgspec
 import orjson
 
-from modelport.codecs.v2 import json_data
+from modelport.codecs.v2 import plain_numbers
 from modelport.core.messages import Request
 from modelport.core.spec import ModelSpec, fits
 from modelport.core.tensor import Tensor, to_array
@@ -40,7 +40,7 @@ def read(body: bytes, spec: ModelSpec) -> Request | None:
         shape = len(rows), len(rows[0])
         if not (shape[1] and fits(shape, pattern)):
             return None
-        pack = json_data.packer(datatype, shape[1:])
+        pack = plain_numbers.packer(datatype, shape[1:])
         data = b"".join([pack(*row) for row in rows])
         request = Request([Tensor(declared.name, datatype, shape, data)])
     except (msgspec.DecodeError, struct.error, ArithmeticError, LookupError, ValueError):

@@ -92,7 +92,7 @@ Subscribe = Callable[[Callable[[], None]], Callable[[], None]]
 class NotYetError(BaseException):
     """A request must wait, as for its model to load, and its handler must then run again.
 
-    Like a cancellation it passes `except Exception`. Only the routers and `retrying` catch it.
+    Like a cancellation it passes `except Exception`. Only what runs handlers catches it.
     """
 
     def __init__(self, message: str, subscribe: Subscribe) -> None:

@@ -2,6 +2,7 @@
 
 from bisect import bisect_left
 from collections.abc import Sequence
+from typing import Any
 
 
 class Histogram:
@@ -12,9 +13,9 @@ class Histogram:
     def __init__(self, bounds: Sequence[float]) -> None:
         self.bounds = bounds
         self.counts = [0] * (len(bounds) + 1)  # not cumulative; the last is for all above
-        self.total: float = 0
+        self.total: Any = 0  # an int for as long as the values are
 
-    def observe(self, value: float) -> None:
+    def observe(self, value: Any) -> None:
         self.counts[bisect_left(self.bounds, value)] += 1
         self.total += value
 

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from typing import Any, Union
 
 from modelport.core.errors import ServingError
 from modelport.core.tensor import Tensor
-from modelport.core.trace_context import TraceContext
+from modelport.core.trace_context import TraceContext, trace_context_of
 
 Parameters = dict[str, Union[str, int, float, bool]]
 
@@ -16,9 +17,13 @@ class Request:
 
     `key` is set by the engine, and names the request on a worker's channel. `deadline` is by
     `time.monotonic_ns`, or 0 for none; it stays in the server, as does `trace_context`.
+    `owns_inputs` says that nothing else uses its inputs' buffers, so a model may write into them.
     """
 
-    __slots__ = ("deadline", "id", "inputs", "key", "outputs", "parameters", "trace_context")
+    __slots__ = (
+        "_trace_context", "deadline", "id", "inputs", "key", "outputs", "owns_inputs", "parameters",
+        "trace_headers",
+    )  # fmt: skip
 
     def __init__(
         self,
@@ -34,7 +39,20 @@ class Request:
         self.outputs = outputs
         self.key = key
         self.deadline = 0
-        self.trace_context: TraceContext | None = None
+        self.owns_inputs = False
+        self.trace_headers: Mapping[bytes, bytes] | None = None  # those of the client's request
+        self._trace_context: TraceContext | None = None
+
+    @property
+    def trace_context(self) -> TraceContext | None:
+        """It is read from `trace_headers` only when a log line or a span needs it."""
+        if self.trace_headers is not None:
+            self._trace_context, self.trace_headers = trace_context_of(self.trace_headers), None
+        return self._trace_context
+
+    @trace_context.setter
+    def trace_context(self, context: TraceContext | None) -> None:
+        self._trace_context, self.trace_headers = context, None
 
     def __reduce__(self) -> tuple[Any, ...]:
         """For `protocols.common.codec_pool`, which has it before it has a key or a deadline."""

@@ -48,6 +48,14 @@ class FileUse(IntEnum):
     PROGRAM = 3  # it has run another program after it loaded, which may write any file
 
 
+class InputUse(IntEnum):
+    """How a runtime takes the large inputs that arrive in shared memory."""
+
+    COPIES = 0  # in memory of its own
+    WRITES = 1  # in place, unless the server may need them again
+    READS = 2  # always in place, since it never writes into them
+
+
 class Responses(Protocol):
     """The responses to a call, ending with the final one."""
 
@@ -106,6 +114,7 @@ class Runtime(ABC):
     runs_users_code = False
     # Whether a client gets an exception's message. It does where the replaced server gives it.
     discloses_exceptions = True
+    input_use = InputUse.COPIES
 
     def signature(self, trial: bool) -> Signature | None:
         """What the model's file says of its tensors. Asked of the first instance only.

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import struct
 from collections.abc import Iterable
-from typing import Any, Union
+from typing import Any, Final, Union
 
 import numpy as np
 from numpy.typing import NDArray
@@ -20,7 +20,7 @@ Shape = tuple[int, ...]
 # and is never mistaken for UINT16.
 BF16 = np.dtype([("bf16", "<u2")])
 
-DTYPES: dict[str, np.dtype[Any]] = {
+DTYPES: Final[dict[str, np.dtype[Any]]] = {
     "BOOL": np.dtype(np.bool_),
     **{f"UINT{bits}": np.dtype(f"uint{bits}") for bits in (8, 16, 32, 64)},
     **{f"INT{bits}": np.dtype(f"int{bits}") for bits in (8, 16, 32, 64)},
@@ -28,8 +28,8 @@ DTYPES: dict[str, np.dtype[Any]] = {
     "BYTES": np.dtype(object),
     "BF16": BF16,
 }
-DATATYPES = {dtype: name for name, dtype in DTYPES.items()}
-MAX_RANK = 32  # the most that numpy 1.x can hold
+DATATYPES: Final = {dtype: name for name, dtype in DTYPES.items()}
+MAX_RANK: Final = 32  # the most that numpy 1.x can hold
 
 _LENGTH = struct.Struct("<I")
 _EXCESS = 1000  # strings that are counted beyond a shape's, for the message
@@ -52,6 +52,17 @@ class Tensor:
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Tensor, (self.name, self.datatype, self.shape, self.data)
+
+
+def same_layout(first: list[Tensor], second: list[Tensor]) -> bool:
+    """Whether two lists of tensors have the same names, datatypes and shapes, in order."""
+    if len(first) != len(second):
+        return False
+    for index, one in enumerate(first):
+        other = second[index]
+        if one.name != other.name or one.datatype != other.datatype or one.shape != other.shape:
+            return False
+    return True
 
 
 def check_elements(name: str, shape: Shape, limit: int) -> None:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import NamedTuple
 
+HEADERS = (b"x-request-id", b"traceparent", b"tracestate")
 MAX_ID = 128
 _MAX_STATE = 512  # what W3C Trace Context asks everyone to pass on
 
@@ -22,7 +23,6 @@ def trace_context_of(headers: Mapping[bytes, bytes]) -> TraceContext | None:
     if b"traceparent" not in headers and b"x-request-id" not in headers:
         return None
     id, parent, state = (
-        headers.get(name, b"")[:_MAX_STATE].decode("latin-1").strip()
-        for name in (b"x-request-id", b"traceparent", b"tracestate")
+        headers.get(name, b"")[:_MAX_STATE].decode("latin-1").strip() for name in HEADERS
     )
     return TraceContext(id[:MAX_ID], parent, state)

@@ -9,7 +9,7 @@ from modelport.core.errors import ServingError, clip, listing
 from modelport.core.messages import Request
 from modelport.core.payload import BODY
 from modelport.core.spec import ModelSpec, TensorSpec, fits
-from modelport.core.tensor import Shape, check_elements
+from modelport.core.tensor import Shape, Tensor, check_elements, same_layout
 
 Layout = tuple[tuple[str, str, Shape], ...]  # each input's name, datatype and shape
 
@@ -25,29 +25,40 @@ class InputValidator:
         self._max_elements = max_elements
         table = spec.traits.table
         self._table_width: int = max(1, len(table["features"])) if table else 0
+        self._is_payload, self._same_parameters = spec.payload, spec.batching.same_parameters
+        self._last: list[Tensor] = []  # the layout of the last request, with no data
+        self._last_result: tuple[int, Hashable] = 1, None
         self._accepted: dict[Layout, tuple[int, Hashable]] = {}
 
     def check(self, request: Request) -> tuple[int, Hashable]:
         """Return the request's rows and batch key, or raise. A batch has only one key."""
-        if self._spec.payload and len(request.inputs) == 1 and not request.outputs:
+        if self._is_payload and len(request.inputs) == 1 and not request.outputs:
             (only,) = request.inputs
             if only.name == BODY and only.shape == (1,) and only.datatype == "BYTES":
                 return 1, None
         if self._table_width:
             self._check_outputs(request.outputs)
             return self._table_rows(request), None
-        layout = tuple([(t.name, t.datatype, t.shape) for t in request.inputs])
+        is_as_last = bool(self._last) and same_layout(self._last, request.inputs)
+        result = self._last_result if is_as_last else self._check_inputs(request.inputs)
+        if request.outputs:
+            self._check_outputs(request.outputs)
+        if request.parameters and self._same_parameters:
+            return result[0], (result[1], repr(sorted(request.parameters.items())))
+        return result
+
+    def _check_inputs(self, inputs: list[Tensor]) -> tuple[int, Hashable]:
+        layout = tuple([(t.name, t.datatype, t.shape) for t in inputs])
         result = self._accepted.get(layout)
         if result is None:
             result = self._check_layout(layout)
-            if self._spec.inputs is not None or len(repr(layout)) < 1024:  # names may be any size
-                if len(self._accepted) >= _MAX_CACHED:
-                    self._accepted.clear()
-                self._accepted[layout] = result
-        if request.outputs:
-            self._check_outputs(request.outputs)
-        if request.parameters and self._spec.batching.same_parameters:
-            return result[0], (result[1], repr(sorted(request.parameters.items())))
+            if self._spec.inputs is None and len(repr(layout)) >= 1024:  # names may be any size
+                return result
+            if len(self._accepted) >= _MAX_CACHED:
+                self._accepted.clear()
+            self._accepted[layout] = result
+        self._last = [Tensor(t.name, t.datatype, t.shape, b"") for t in inputs]
+        self._last_result = result
         return result
 
     def _table_rows(self, request: Request) -> int:

@@ -7,8 +7,9 @@ from typing import TYPE_CHECKING
 
 from modelport.core.errors import Code, ServingError
 from modelport.gateway.settings import GatewayKey
-from modelport.transport.exchange import NOT_A_TIME, Exchange, not_a_time, status_of
-from modelport.transport.http.openai import OpenAIExchange
+from modelport.transport.exchange import Exchange, status_of
+from modelport.transport.http import openai
+from modelport.transport.request_head import NOT_A_TIME, RequestHead, not_a_time
 
 if TYPE_CHECKING:
     from modelport.telemetry.spans import Span
@@ -16,17 +17,20 @@ if TYPE_CHECKING:
 _CLIENT_CLOSED = 499  # nginx's status for a client that did not wait
 
 
-class GatewayExchange(OpenAIExchange):
-    """One request, with the fields of its line in the access log. Calls `on_close` exactly once."""
+class GatewayExchange(Exchange):
+    """One request, with the fields of its line in the access log. Calls `on_close` exactly once.
 
-    __slots__ = (
-        "_on_close", "_timer", "began", "begun", "cancel", "charged", "completion_tokens",
-        "endpoint", "error", "estimated", "key", "model", "path", "prompt_tokens", "span", "status",
-        "tries",
-    )  # fmt: skip
+    It responds as an `OpenAIExchange` does, but a compiled class cannot have that as its base.
+    """
+
+    head: RequestHead
 
     def __init__(self, outer: Exchange, on_close: Callable[["GatewayExchange"], None]) -> None:
-        super().__init__(outer)
+        self._outer, self.head, self.id = outer, outer.head, openai.new_id()
+        self.body: bytes = outer.body
+        self.deadline: int = outer.deadline
+        self.on_disconnect: Callable[[], None] | None = None  # see `cancel`
+        outer.body = b""
         self._on_close = on_close
         self._timer: asyncio.TimerHandle | None = None
         outer.on_disconnect = self._on_disconnect
@@ -44,20 +48,26 @@ class GatewayExchange(OpenAIExchange):
         self.cancel: Callable[[], None] | None = None  # cancels its upstream call
 
     def respond(self, status: int, body: bytes = b"", headers: bytes = b"") -> None:
-        super().respond(status, body, headers)
+        self._outer.respond(status, body, headers + openai.ID_LINE % self.id)
         self._close(status)
 
     def begin(self, status: int, headers: bytes) -> None:
         self.begun = True
-        super().begin(status, headers)
+        self._outer.begin(status, headers + openai.ID_LINE % self.id + openai.NO_CACHE)
+
+    def write(self, chunk: bytes, taken: Callable[[], None]) -> None:
+        self._outer.write(chunk, taken)
 
     def end(self) -> None:
-        super().end()
+        self._outer.end()
         self._close(200)
 
     def abort(self, error: ServingError) -> None:
-        super().abort(error)
+        openai.abort(self._outer, error)
         self._close(status_of(error))
+
+    def send_error(self, error: ServingError) -> None:
+        openai.send_error(self, error)
 
     def start_deadline_timer(self) -> None:
         """Start the timer of a request that has a deadline. Raises if its header is wrong."""

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from time import monotonic, monotonic_ns
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Final
 
 from modelport.codecs import openai
 from modelport.codecs.openai import Api, OpenAIRequest
@@ -14,13 +14,13 @@ from modelport.gateway.upstreams import failures
 from modelport.gateway.upstreams.balancing import Balancer
 from modelport.gateway.upstreams.failures import FailureKind, UpstreamFailure
 from modelport.gateway.upstreams.upstream import Unframe, Upstream
-from modelport.transport.client.connection import ClientRequest
+from modelport.transport.client.request import ClientRequest
 from modelport.transport.exchange import JSON, header_lines
 
 if TYPE_CHECKING:
     from modelport.telemetry.spans import Span
 
-BYTES_PER_TOKEN = 4  # as a rule of thumb
+BYTES_PER_TOKEN: Final = 4  # as a rule of thumb
 _EVENTS = b"Content-Type: text/event-stream\r\n"
 _MAX_RESPONSE, _MAX_AFTER_DONE = 256 << 20, 1024
 _END_TIMEOUT = 2.0  # for an upstream to end its body after `[DONE]`
@@ -37,11 +37,6 @@ class FailoverPolicy:
 
 class Failover:
     """The tries of one request. It responds exactly once, unless the client disconnects first."""
-
-    __slots__ = (
-        "_api", "_ask_usage", "_attempt", "_body", "_failures", "_groups", "_model", "_policy",
-        "_size", "_tried", "exchange", "streams", "wants_usage",
-    )  # fmt: skip
 
     def __init__(
         self,
@@ -120,11 +115,6 @@ class Failover:
 
 
 class _Attempt(ClientRequest):
-    __slots__ = (
-        "_failover", "_headers", "_parts", "_size", "_span", "_status", "_stream", "_unframe",
-        "_unread", "_upstream",
-    )  # fmt: skip
-
     _unframe: Unframe
     _headers: dict[bytes, bytes]
 
@@ -139,7 +129,8 @@ class _Attempt(ClientRequest):
             }
             self._span = span.part("upstream", monotonic_ns(), attributes, remote=True)
             message = message.replace(b"\r\n", b"\r\n" + header_lines(self._span.headers()), 1)
-        super().__init__(message, timeout)
+        self.message, self.timeout = message, timeout
+        self.connection = self.connecting = None
         self._failover: Failover | None = failover  # until this has ended
         self._upstream = upstream
         upstream.busy += 1

@@ -8,6 +8,7 @@ from typing import Any, Protocol
 
 from modelport.codecs import compression, openai, prometheus
 from modelport.codecs.openai import Api, OpenAIError
+from modelport.core.trace_context import trace_context_of
 from modelport.gateway.access_log import AccessLog
 from modelport.gateway.exchange import GatewayExchange
 from modelport.gateway.failover import BYTES_PER_TOKEN, Failover, FailoverPolicy
@@ -18,10 +19,11 @@ from modelport.gateway.table import RoutedModel, RoutingTable
 from modelport.gateway.upstreams.balancing import Balancer
 from modelport.telemetry.export import open_spans
 from modelport.transport.auth.policy import AccessPolicy, Area
-from modelport.transport.exchange import JSON, BodyUse, Exchange, respond_json
+from modelport.transport.exchange import JSON, Exchange, respond_json
 from modelport.transport.http import openapi
 from modelport.transport.http.router import Router
 from modelport.transport.http1.parser import BodyLimit
+from modelport.transport.request_head import BodyUse
 
 
 class SharedLimits(Protocol):
@@ -128,7 +130,7 @@ class Gateway:
                 "gen_ai.request.model": model.name,
                 "modelport.request_id": exchange.id.decode(),
             }
-            name, origin = f"gateway {model.name}", exchange.head.trace_context
+            name, origin = f"gateway {model.name}", trace_context_of(exchange.head.trace_headers)
             exchange.span = self._spans.begin(name, origin, time.monotonic_ns(), attributes)
         if len(self._open) >= self._max_requests:
             message = f"The gateway holds {self._max_requests} requests; see --max-requests"

@@ -1,30 +1,26 @@
-"""The frames on a worker's channel.
+"""The frames on a channel between two of a server's processes.
 
-A frame is a fixed prefix, a header and raw buffers. The header is `marshal` data of plain
-values: reading it calls no code, and format 4 is the same on every Python that we support. Small
-tensors sit in the header. Large ones go through shared memory, or follow the header when that is
-full. The reader copies them out, so a model may keep or change its inputs.
+A frame is a fixed prefix and a header of `marshal` data: reading that calls no code, and format 4
+is the same on every Python that we support. A large buffer stays in shared memory, and is lent to
+the reader until a later frame returns it. When that memory is full, the buffer follows the header.
 """
 
 from __future__ import annotations
 
 import marshal
-import mmap
 import struct
+from collections import deque
 from enum import IntEnum
-from typing import Any
+from functools import partial
+from typing import Any, Final
 
-from modelport.core.errors import Code, Reason, ServingError
-from modelport.core.messages import Request, Response
-from modelport.core.tensor import Buffer, Tensor
-from modelport.ipc.shared_memory import Arena
+from modelport.core.tensor import Buffer
+from modelport.ipc.shared_memory import SharedMemory
 
-STREAM_WINDOW = 16  # responses that a stream may be ahead of its reader
+STREAM_WINDOW: Final = 16  # responses that a stream may be ahead of its reader
 
-_LARGE = 32 << 10
-# tag, header size, buffers' size, their offset in shared memory or -1, regions read so far
-_PREFIX = struct.Struct("<BQQqQ")
-_BEGUN = struct.Struct("<Q")  # in the last page of the worker's shared memory
+_PREFIX: Final = struct.Struct("<BQQ")  # the tag, the header's size, the size of what follows it
+_PREFIX_SIZE: Final = 17
 
 
 class Tag(IntEnum):
@@ -33,7 +29,7 @@ class Tag(IntEnum):
     # Server to worker.
     OPEN = 1  # a LaunchConfig
     START = 2  # the ModelSpec
-    BATCH = 3  # [request, ...]
+    BATCH = 3  # requests; see `ipc.packing`
     ENGINE_RESULT = 4  # (key, value, error message) for an ENGINE_CALL
     STOP = 5  # None
     DROP = 6  # the key of a rescheduled request that will not come again
@@ -42,11 +38,12 @@ class Tag(IntEnum):
     OPENED = 10  # (Signature or None, config or None, whether it runs users' code)
     STARTED = 11  # None
     FAILED = 12  # why the model cannot load, as the arguments of a SetupError
-    DONE = 13  # ({key: response or None}, whether it raised, three durations, keys to reschedule)
-    CALL = 14  # (model, version, whether the caller reads a stream, [request])
+    DONE = 13  # (keys, their responses, whether it raised, three durations, keys to reschedule)
+    CALL = 14  # (model, version, whether the caller reads a stream, the request)
     ENGINE_CALL = 15  # (key or None for no result, function, arguments)
     LOG = 16  # (level, text, the keys of the requests that it explains)
     FILE = 17  # (a path in the model's folders, the number of a FileUse)
+    RETURN = 18  # None; it only returns buffers
     # Both ways: about the server's requests, or about a worker's calls to other models.
     PART = 20  # (key, response)
     CREDIT = 21  # (key, how many more responses the reader will take)
@@ -57,137 +54,94 @@ Frame = tuple[int, Any, list[Buffer]]  # tag, body, the large buffers that the b
 
 
 class Framer:
-    """One end of a channel. Frames must be sent in the order in which they were encoded."""
+    """One end of a channel. Frames must be sent in the order in which they were encoded.
 
-    def __init__(self, outgoing: mmap.mmap, incoming: mmap.mmap) -> None:
-        self._begun_at = len(outgoing) - mmap.PAGESIZE
-        self._arena = Arena(outgoing, self._begun_at)
-        self._incoming = incoming
-        self._regions_read = 0
+    The reader may write into a buffer, unless it was given here as a read-only view.
+    """
+
+    def __init__(self, memory: SharedMemory) -> None:
+        self._memory = memory
         self._pending = bytearray()
+        self._loans = 0
+        self._lent: dict[int, Buffer] = {}  # by the numbers of their loans
+        self._borrowed: set[int] = set()
+        self._returned: deque[int] = deque()  # a finalizer adds to it, on any thread
 
-    def encode(self, tag: Tag, body: object, buffers: list[Buffer] | None = None) -> bytes:
-        if not buffers:
-            header = marshal.dumps((body, None), 4)  # type: ignore[arg-type]
-            return _PREFIX.pack(tag, len(header), 0, -1, self._regions_read) + header
-        sizes = [len(buffer) for buffer in buffers]
-        header = marshal.dumps((body, sizes), 4)  # type: ignore[arg-type]
-        at = self._arena.take(sum(sizes))
-        offset = -1 if at is None else at
-        prefix = _PREFIX.pack(tag, len(header), sum(sizes), offset, self._regions_read)
-        if at is None:
-            return b"".join([prefix, header, *buffers])
-        for buffer in buffers:
-            self._arena.memory[at : at + len(buffer)] = buffer
-            at += len(buffer)
-        return prefix + header
+    @property
+    def has_returns(self) -> bool:
+        """Whether the next frame would return a buffer."""
+        return bool(self._returned)
+
+    def encode(self, tag: int, body: Any, buffers: list[Buffer] | None = None) -> bytes:
+        returned = []
+        while self._returned:
+            returned.append(self._returned.popleft())
+        following: list[Buffer] = []
+        places = [self._place(buffer, following) for buffer in buffers or ()]
+        header = marshal.dumps((body, places, returned), 4)
+        if not following:
+            return _PREFIX.pack(tag, len(header), 0) + header
+        prefix = _PREFIX.pack(tag, len(header), sum([len(buffer) for buffer in following]))
+        return b"".join([prefix, header, *following])
 
     def feed(self, data: bytes) -> list[Frame]:
         """Return the frames that `data` completes."""
         pending = self._pending
         pending += data
         frames = []
-        while len(pending) >= _PREFIX.size:
-            tag, header_size, total, offset, regions_read = _PREFIX.unpack_from(pending)
-            header_end = _PREFIX.size + header_size
-            end = header_end + (total if offset < 0 else 0)
+        while len(pending) >= _PREFIX_SIZE:
+            tag, header_size, following = _PREFIX.unpack_from(pending)
+            at: int = _PREFIX_SIZE + header_size
+            end: int = at + following
             if len(pending) < end:
                 break
-            body, sizes = marshal.loads(pending[_PREFIX.size : header_end])
-            self._arena.free(regions_read)
+            body, places, returned = marshal.loads(pending[_PREFIX_SIZE:at])
             buffers: list[Buffer] = []
-            if offset >= 0:
-                buffers = _copy_out(self._incoming, offset, sizes)
-                self._regions_read += 1
-            elif sizes:
-                buffers = _copy_out(pending, header_end, sizes)
+            for place in places:
+                if isinstance(place, int):
+                    buffers.append(pending[at : at + place])
+                    at += place
+                else:
+                    buffers.append(self._borrow(place[0], place[1], place[2], place[3]))
+            for loan in returned:
+                self._lent.pop(loan, None)
             del pending[:end]
             frames.append((tag, body, buffers))
         return frames
 
-    def mark_begun(self, key: int) -> None:
-        """In a worker: record the highest key that it has begun to run. It outlasts the process."""
-        _BEGUN.pack_into(self._arena.memory, self._begun_at, key)
-
-    def last_begun(self) -> int:
-        """In the server: what the worker has recorded with `mark_begun`."""
-        key: int = _BEGUN.unpack_from(self._incoming, self._begun_at)[0]
-        return key
+    def keep_borrowed(self) -> bool:
+        """Never return the buffers that are borrowed now. Returns whether there are any."""
+        has_any = bool(self._borrowed)
+        self._borrowed.clear()
+        return has_any
 
     def close(self) -> None:
-        self._arena.memory.close()
-        self._incoming.close()
+        """Take back all that was lent. The reader's process must have ended."""
+        self._lent.clear()
 
-
-def _copy_out(source: mmap.mmap | bytearray, at: int, sizes: list[int]) -> list[Buffer]:
-    buffers: list[Buffer] = []
-    with memoryview(source) as view:
-        for size in sizes:
-            buffers.append(bytearray(view[at : at + size]))
-            at += size
-    return buffers
-
-
-def _pack_tensors(tensors: list[Tensor], buffers: list[Buffer]) -> list[Any]:
-    packed: list[Any] = []
-    for tensor in tensors:
-        if len(tensor.data) < _LARGE:
-            packed.append((tensor.name, tensor.datatype, tensor.shape, tensor.data))
+    def _place(self, buffer: Buffer, following: list[Buffer]) -> object:
+        """Return the loan of a buffer, or its size if it has to follow the header."""
+        offset, is_writable = self._memory.offset_of(buffer), True
+        if offset is not None:
+            is_writable = not memoryview(buffer).readonly
+        elif buffer and (copy := self._memory.allocate(len(buffer))) is not None:
+            copy[:] = buffer
+            buffer, offset = copy, self._memory.offset_of(copy)
         else:
-            packed.append((tensor.name, tensor.datatype, tensor.shape, len(buffers)))
-            buffers.append(tensor.data)
-    return packed
+            following.append(buffer)
+            return len(buffer)
+        self._loans += 1
+        self._lent[self._loans] = buffer
+        return self._loans, offset, len(buffer), is_writable
+
+    def _borrow(self, loan: int, offset: int, size: int, is_writable: bool) -> Buffer:
+        self._borrowed.add(loan)
+        release = partial(_give_back, loan, self._borrowed, self._returned)
+        view = self._memory.borrow(offset, size, release)
+        return view if is_writable else view.toreadonly()
 
 
-def _unpack_tensors(packed: list[Any], buffers: list[Buffer]) -> list[Tensor]:
-    tensors = []
-    for name, datatype, shape, data in packed:
-        tensors.append(
-            Tensor(name, datatype, shape, buffers[data] if type(data) is int else bytearray(data))
-        )
-    return tensors
-
-
-def pack_requests(requests: list[Request], buffers: list[Buffer]) -> list[Any]:
-    return [
-        (_pack_tensors(r.inputs, buffers), r.id, r.parameters, r.outputs, r.key) for r in requests
-    ]
-
-
-def unpack_requests(packed: list[Any], buffers: list[Buffer]) -> list[Request]:
-    return [
-        Request(_unpack_tensors(inputs, buffers), id, parameters, outputs, key)
-        for inputs, id, parameters, outputs, key in packed
-    ]
-
-
-def _pack_error(error: ServingError) -> tuple[Any, ...]:
-    numbers = int(error.code), error.status, error.retry_after, int(error.reason)
-    return error.detail, error.model, numbers, error.withheld
-
-
-def _unpack_error(packed: tuple[Any, ...]) -> ServingError:
-    detail, model, (code, status, retry_after, reason), withheld = packed
-    error = ServingError(detail, Code(code), status, retry_after, Reason(reason))
-    error.withheld = withheld
-    return error.about(model) if model else error
-
-
-def pack_response(response: Response, buffers: list[Buffer]) -> tuple[Any, ...]:
-    outputs, error = response.outputs, response.error
-    return (
-        outputs and _pack_tensors(outputs, buffers),
-        response.parameters,
-        error and _pack_error(error),
-        response.final,
-    )
-
-
-def unpack_response(packed: tuple[Any, ...], buffers: list[Buffer]) -> Response:
-    outputs, parameters, error, final = packed
-    return Response(
-        outputs and _unpack_tensors(outputs, buffers),
-        parameters,
-        error and _unpack_error(error),
-        final,
-    )
+def _give_back(loan: int, borrowed: set[int], returned: deque[int]) -> None:
+    if loan in borrowed:
+        borrowed.discard(loan)
+        returned.append(loan)

@@ -38,8 +38,26 @@ def split(outputs: Arrays, requests: list[Request], batched: bool) -> list[Respo
                 f"return one row for each of the {sum(counts)} that it was given",
                 Code.INTERNAL,
             )
-    responses, at = [], 0
+    rows: list[list[Tensor]] = [[] for _ in counts]
+    for name, array in outputs.items():
+        for at, tensor in enumerate(_split_rows(name, array, counts)):
+            rows[at].append(tensor)
+    return [Response(tensors) for tensors in rows]
+
+
+def _split_rows(name: str, array: Array, counts: list[int]) -> list[Tensor]:
+    """Convert an output once, and cut its buffer. Strings differ in size, so each is converted."""
+    tensors, at = [], 0
+    if len(counts) == 1 or array.dtype.kind in "OSUT" or not array.size:
+        for count in counts:
+            tensors.append(from_array(name, array[at : at + count]))
+            at += count
+        return tensors
+    whole = from_array(name, array)
+    data, rest = whole.data, whole.shape[1:]
+    row_size = len(data) // whole.shape[0]
     for count in counts:
-        responses.append(Response([from_array(k, v[at : at + count]) for k, v in outputs.items()]))
-        at += count
-    return responses
+        end = at + count * row_size
+        tensors.append(Tensor(name, whole.datatype, (count, *rest), data[at:end]))
+        at = end
+    return tensors

@@ -15,7 +15,7 @@ import onnxruntime as ort
 from onnxruntime.capi.onnxruntime_pybind11_state import InvalidArgument
 
 from modelport.core.errors import ServingError, SetupError
-from modelport.core.runtime import Host, LaunchConfig
+from modelport.core.runtime import Host, InputUse, LaunchConfig
 from modelport.core.spec import ModelSpec, Signature, TensorSpec
 from modelport.core.tensor import BF16, Array, Shape
 from modelport.runtimes import onnx_file
@@ -44,6 +44,8 @@ _CUDA = "CUDAExecutionProvider"
 
 class OnnxRuntime(ArrayRuntime):
     """An ONNX model in one session, on the CPU or a GPU."""
+
+    input_use = InputUse.READS
 
     def __init__(self, launch: LaunchConfig, host: Host) -> None:
         providers: list[Any] = ["CPUExecutionProvider"]

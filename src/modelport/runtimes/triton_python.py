@@ -17,7 +17,7 @@ from modelport.compat import triton_python_backend_utils as pb_utils
 from modelport.compat.triton_python_backend_utils import _worker
 from modelport.core.errors import Code, ServingError, SetupError
 from modelport.core.messages import Request, Response
-from modelport.core.runtime import Host, LaunchConfig, Runtime
+from modelport.core.runtime import Host, InputUse, LaunchConfig, Runtime
 from modelport.core.spec import ModelSpec
 from modelport.runtimes import user_code
 
@@ -32,10 +32,12 @@ class TritonPythonRuntime(Runtime):
     """One instance of a `TritonPythonModel`, decoupled or not."""
 
     runs_users_code = True
+    input_use: InputUse
 
     def __init__(self, launch: LaunchConfig, host: Host, module: ModuleType | None = None) -> None:
         self._launch = launch
         self._host = host
+        self.input_use = InputUse.WRITES  # Triton gives its models shared memory too
         path = Path(launch.path)
         self._folder = path.parent if launch.bare else _version_folder(launch).parent
         if module is None:

@@ -15,9 +15,9 @@ from typing import TYPE_CHECKING
 from modelport.core.errors import SetupError, clip
 from modelport.gateway import keys
 from modelport.gateway.access_log import AccessLog
-from modelport.gateway.access_log import open_file as log_file
 from modelport.gateway.app import GatewayApp
 from modelport.gateway.config import litellm
+from modelport.gateway.log_file import open_file as log_file
 from modelport.gateway.settings import GatewayConfig
 from modelport.server import certificates, run
 from modelport.server.ports import Port, Ports, default_host, reachable

@@ -19,6 +19,7 @@ from typing import Any, NamedTuple, cast
 
 import uvloop
 
+from modelport.core.allocator import keep_freed_memory
 from modelport.core.errors import Reason
 from modelport.core.tensor import Buffer
 from modelport.ipc import shared_memory
@@ -65,10 +66,9 @@ class Channel(asyncio.Protocol):
     All that one pass of the event loop sends leaves as one frame.
     """
 
-    def __init__(self, connection: socket.socket, memory: int, is_parent: bool) -> None:
+    def __init__(self, connection: socket.socket) -> None:
         self._socket = connection
-        halves = shared_memory.halves(memory)
-        self._framer = Framer(*(halves if is_parent else reversed(halves)))
+        self.framer = Framer(shared_memory.of_this_process())
         self._loop = asyncio.get_running_loop()
         self._transport: asyncio.Transport | None = None
         self._handlers: dict[str, Callable[..., object]] = {}
@@ -114,7 +114,7 @@ class Channel(asyncio.Protocol):
         if self._transport is not None and self._waiting:
             messages, buffers, self._waiting, self.outgoing = self._waiting, self.outgoing, [], []
             if not self._transport.is_closing():
-                self._transport.write(self._framer.encode(Tag.BATCH, messages, buffers))
+                self._transport.write(self.framer.encode(Tag.BATCH, messages, buffers))
 
     def close(self) -> None:
         self.flush()
@@ -125,12 +125,11 @@ class Channel(asyncio.Protocol):
         self.flush()
 
     def connection_lost(self, exc: Exception | None) -> None:
-        self._framer.close()
         self.closed.set_result(None)
 
     def data_received(self, data: bytes) -> None:
         handlers = self._handlers
-        for _, messages, buffers in self._framer.feed(data):
+        for _, messages, buffers in self.framer.feed(data):
             self.incoming = buffers
             for message in messages:
                 handlers[message[0]](*message[1:])
@@ -150,11 +149,15 @@ async def child(module: str, *files: int) -> AsyncIterator[Channel]:
     """Run `module.child_main(channel, *files)` in a new process, which is killed at the end."""
     ours, theirs = socket.socketpair()
     with contextlib.ExitStack() as stack:
-        with theirs, open(shared_memory.anonymous_file(), "rb") as memory:  # noqa: ASYNC230
-            channel = Channel(ours, memory.fileno(), is_parent=True)
+        with theirs:
+            channel, memory = Channel(ours), shared_memory.of_this_process()
             stack.callback(channel.close)
-            passed = theirs.fileno(), memory.fileno(), *files
-            command = [sys.executable, "-P", "-c", _BOOT, module, ",".join(map(str, passed))]
+            stack.callback(channel.framer.close)
+            segment = memory.new_segment()  # which is the child's until this returns
+            index = shared_memory.NO_SEGMENT if segment is None else segment.index
+            passed = theirs.fileno(), memory.file, *files
+            numbers = ",".join(map(str, (index, *passed)))
+            command = [sys.executable, "-P", "-c", _BOOT, module, numbers]
             process = subprocess.Popen(  # noqa: ASYNC220 - it does not wait
                 [*command, *sys.path], stdin=subprocess.DEVNULL, pass_fds=passed, process_group=0
             )
@@ -163,12 +166,13 @@ async def child(module: str, *files: int) -> AsyncIterator[Channel]:
         yield channel
 
 
-def main(module: str, files: str) -> None:
+def main(module: str, numbers: str) -> None:
     """The entry point of a child."""
 
-    async def run(connection: int, memory: int, *others: int) -> None:
-        channel = Channel(socket.socket(fileno=connection), memory, is_parent=False)
-        os.close(memory)
+    async def run(segment: int, connection: int, memory: int, *others: int) -> None:
+        keep_freed_memory()
+        shared_memory.join(memory, segment)
+        channel = Channel(socket.socket(fileno=connection))
         await import_module(module).child_main(channel, *others)
 
-    uvloop.run(run(*map(int, files.split(","))))
+    uvloop.run(run(*map(int, numbers.split(","))))

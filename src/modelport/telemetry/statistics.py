@@ -1,13 +1,13 @@
 """What one version of a model has done so far. Durations are in nanoseconds."""
 
-from bisect import bisect_left
 from dataclasses import dataclass, field
 from functools import partial
+from typing import Final
 
 from modelport.core.histogram import Histogram
 
 _MILLISECONDS = 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 25, 50, 100, 250, 500, 1e3, 2.5e3, 5e3, 1e4, 3e4, 6e4
-LATENCY_BOUNDS = tuple(round(milliseconds * 1e6) for milliseconds in _MILLISECONDS)
+LATENCY_BOUNDS: Final = tuple(round(milliseconds * 1e6) for milliseconds in _MILLISECONDS)
 _latencies = partial(Histogram, LATENCY_BOUNDS)
 
 
@@ -67,10 +67,15 @@ class Stats:
     pending_bytes: int = 0
 
     def succeed(self, rows: int, queued: int, took: int) -> None:
-        """`observe` twice over, in one call (benchmark `w1`)."""
-        request, queue = self.request, self.queue
         self.rows += rows
-        request.counts[bisect_left(LATENCY_BOUNDS, took)] += 1
-        request.total += took
-        queue.counts[bisect_left(LATENCY_BOUNDS, queued)] += 1
-        queue.total += queued
+        _observe(self.request, took)
+        _observe(self.queue, queued)
+
+
+def _observe(latencies: Histogram, duration: int) -> None:
+    """As `Histogram.observe`, in a form that compiles to plain arithmetic (benchmark `w1`)."""
+    at = 0
+    while at < len(LATENCY_BOUNDS) and duration > LATENCY_BOUNDS[at]:
+        at += 1
+    latencies.counts[at] += 1
+    latencies.total += duration

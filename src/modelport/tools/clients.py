@@ -9,8 +9,8 @@ from urllib.parse import SplitResult, quote, urlsplit
 from modelport.core.errors import SetupError, clip
 from modelport.tools.grpc_client import GrpcConnection, GrpcResult, Metadata
 from modelport.transport.client import connect as sockets
-from modelport.transport.client.connection import ClientRequest
 from modelport.transport.client.pool import ConnectionPools, reason
+from modelport.transport.client.request import ClientRequest
 
 Headers = Mapping[str, str]
 
@@ -84,12 +84,11 @@ class HttpClient:
 
 
 class _BufferedRequest(ClientRequest):
-    __slots__ = ("_head", "_on_data", "_pieces", "response")
-
     def __init__(
         self, message: bytes, timeout: float, on_data: Callable[[bytes], None] | None
     ) -> None:
-        super().__init__(message, timeout)
+        self.message, self.timeout = message, timeout
+        self.connection = self.connecting = None
         self._on_data = on_data
         self._pieces: list[bytes] = []
         self.response: asyncio.Future[HttpResponse] = asyncio.get_running_loop().create_future()

@@ -3,10 +3,11 @@
 import asyncio
 import logging
 import resource
-from typing import Protocol
+from typing import Final, Protocol
 
 from modelport.system import clock
 from modelport.system.tasks import until
+from modelport.system.timeouts import Timeouts
 from modelport.transport.body_budget import BodyBudget
 from modelport.transport.io_batching import IOBatcher
 from modelport.transport.limits import ConnectionLimits
@@ -18,7 +19,8 @@ _IDLE_WHEN_FULL = 5.0  # seconds for which a connection may idle while others ar
 _WARNING_INTERVAL = 60.0
 _DRAIN_GRACE = 0.05  # seconds for requests that were on their way when draining began
 MIN_RATE = 512  # bytes a second, of a request that has begun
-COMPLETED = 1 << 40  # the progress, in bytes, that a completed request counts as
+COMPLETED: Final = 1 << 40  # the progress, in bytes, that a completed request counts as
+_SCRATCH = 16 << 10
 _LINGER = 2.0  # seconds for the client to stop sending and read why
 
 
@@ -83,6 +85,8 @@ class ConnectionManager:
         self.draining = False  # if so, each connection's next response is its last
         self.io = IOBatcher()
         self.limits = limits
+        self.scratch = memoryview(bytearray(_SCRATCH))  # see `DirectReads`
+        self.timeouts = Timeouts()  # for the deadlines of gRPC calls
         # A quarter of the descriptors is kept for workers, files and the other ports.
         files = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
         self._capacity = min(limits.max_connections, files * 3 // 4 if files > 0 else 1 << 30)

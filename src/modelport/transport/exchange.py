@@ -3,22 +3,17 @@
 import json
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from enum import Enum, auto
+from collections.abc import Callable, Mapping
 from functools import lru_cache
-from time import monotonic_ns
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Final
 
-from modelport.core import units
-from modelport.core.errors import Code, ServingError, clip
-from modelport.core.trace_context import trace_context_of
+from modelport.core.errors import Code, ServingError
+from modelport.core.tensor import Buffer
+from modelport.transport.request_head import RequestHead
 
 # Response headers are complete lines, each ending in CRLF. Others' text needs `header_lines`.
-JSON = b"Content-Type: application/json\r\n"
+JSON: Final = b"Content-Type: application/json\r\n"
 UNBUFFERED = b"X-Accel-Buffering: no\r\n"  # or else nginx holds a stream back
-
-TIMEOUT = b"x-request-timeout-seconds"
-NOT_A_TIME = -1  # the timeout and the deadline of a request whose header is no number
 
 _TOKEN = re.compile(r"[-!#$%&'*+.^_`|~0-9A-Za-z]+")
 _CONTROL = re.compile(r"[\x00-\x1f\x7f]")
@@ -54,45 +49,6 @@ class SignatureError(ServingError):
         return json.dumps({"error": self.message, "message": self.message}).encode()
 
 
-class BodyUse(Enum):
-    """What becomes of a body that has yet to arrive. See `transport.http.head_check`."""
-
-    KEEP = auto()
-    UNVERIFIED = auto()  # it is kept, but only its signature will show whether the client has a key
-    DISCARD = auto()  # the request's route reads none
-
-
-class RequestHead:
-    """A request's line and headers. Requests with the same bytes there share one: read only."""
-
-    __slots__ = (
-        "body_use", "headers", "is_http10", "keep_alive", "method", "names", "signed", "target",
-        "timeout", "trace_context",
-    )  # fmt: skip
-
-    def __init__(
-        self,
-        method: bytes,
-        target: bytes,
-        headers: dict[bytes, bytes],
-        keep_alive: bool,
-        http10: bool,
-    ) -> None:
-        self.method = method
-        self.target = target  # the path and query, as sent
-        self.headers = headers  # by names in lower case
-        self.keep_alive = keep_alive
-        self.is_http10 = http10  # HTTP/1.0: no chunks, and keep-alive only by agreement
-        self.names: Sequence[bytes] = ()  # of the headers, in the client's own case
-        self.signed = target  # with the part in front, where an app is mounted
-        self.timeout = _nanoseconds(headers[TIMEOUT]) if TIMEOUT in headers else 0
-        self.trace_context = trace_context_of(headers)
-        self.body_use: BodyUse | None = None  # set only while it is checked without its body
-
-    def as_sent(self) -> dict[bytes, bytes]:
-        return {name: self.headers[name.lower()] for name in self.names or self.headers}
-
-
 class Exchange(ABC):
     """One complete request and its response.
 
@@ -125,6 +81,10 @@ class Exchange(ABC):
     def abort(self, error: ServingError) -> None:
         """End a response that has begun, so that the client sees that it is incomplete."""
 
+    def buffer(self) -> Buffer:
+        """Return the body where it lies. A large one is in shared memory, and `body` copies it."""
+        return self.body
+
     def hold(self, size: int) -> None:  # noqa: B027
         """Count the body as inflated to `size` bytes. Raises ServingError if there is no room."""
 
@@ -135,36 +95,6 @@ class Exchange(ABC):
 
 
 Application = Callable[[Exchange], None]
-
-
-def add_field(fields: dict[bytes, bytes], name: bytes, value: bytes) -> None:
-    """Add a header by its name in lower case. Repeated lines are one list (RFC 9110, 5.3)."""
-    if (earlier := fields.get(name)) is None:
-        fields[name] = value
-    elif name != b"content-type" or value != earlier:  # which some clients set twice
-        fields[name] = earlier + (b"; " if name == b"cookie" else b", ") + value
-
-
-def fields_of(lines: Iterable[tuple[bytes, bytes]]) -> dict[bytes, bytes]:
-    fields: dict[bytes, bytes] = {}
-    for name, value in lines:
-        add_field(fields, name.lower(), value)
-    return fields
-
-
-def deadline_of(head: RequestHead) -> int:
-    """Return the deadline of a request that has just arrived."""
-    return head.timeout + monotonic_ns() if head.timeout > 0 else head.timeout
-
-
-def not_a_time(head: RequestHead) -> ServingError:
-    value = clip(head.headers.get(TIMEOUT, b"").decode("latin-1"))
-    return ServingError(f"the header {TIMEOUT.decode()} is `{value}`; expected a number of seconds")
-
-
-def _nanoseconds(header: bytes) -> int:
-    seconds = units.seconds(header.decode("latin-1"))
-    return NOT_A_TIME if seconds is None else max(1, int(seconds * 1e9))
 
 
 def error_body(message: str) -> bytes:
@@ -230,6 +160,9 @@ class ExchangeWrapper(Exchange):
     @on_disconnect.setter
     def on_disconnect(self, callback: Callable[[], None] | None) -> None:
         self._outer.on_disconnect = callback
+
+    def buffer(self) -> Buffer:
+        return self._outer.buffer()
 
     def hold(self, size: int) -> None:
         self._outer.hold(size)

@@ -1,10 +1,11 @@
 """Keep a listener's system calls apart from its Python work."""
 
 import asyncio
-from typing import Protocol
+from typing import Final, Protocol
 
-_LARGE = 16 << 10  # handled at once, while these bytes are still in the cache
-_MANY = 64  # and so are these; with 1,000 connections a pass reads more than the cache holds
+_LARGE: Final = 16 << 10  # handled at once, while these bytes are still in the cache
+# And so are these: with 1,000 connections a pass reads more than the cache holds.
+_MANY: Final = 64
 
 
 class BatchedConnection(Protocol):

@@ -12,7 +12,7 @@ from modelport.codecs import recording
 from modelport.codecs.recording import Recorded
 from modelport.core.errors import SetupError
 from modelport.telemetry.background_writer import BackgroundWriter
-from modelport.transport.exchange import RequestHead
+from modelport.transport.request_head import RequestHead
 
 log = logging.getLogger(__name__)
 

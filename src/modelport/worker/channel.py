@@ -7,10 +7,13 @@ import socket
 import threading
 from typing import Callable
 
+from modelport.core.runtime import InputUse
 from modelport.core.tensor import Buffer
 from modelport.ipc import shared_memory
 from modelport.ipc.frames import Frame, Framer, Tag
 from modelport.worker.failures import ForkedError
+
+_ALIGNMENT = 16  # what `malloc` gives, and so what native code may count on
 
 
 class Channel:
@@ -25,8 +28,14 @@ class Channel:
         os.set_inheritable(socket_fd, False)
         self._socket = socket.socket(fileno=socket_fd)
         self._socket.setblocking(True)
-        self._framer = Framer(*reversed(shared_memory.halves(memory_fd)))
-        os.close(memory_fd)
+        index = int.from_bytes(self._socket.recv(8, socket.MSG_WAITALL), "little")
+        if not index:
+            os._exit(1)
+        memory = shared_memory.join(memory_fd, index)
+        assert memory.own is not None
+        self._segment = memory.own
+        self._framer = Framer(memory)
+        self.input_use = InputUse.COPIES  # its runtime's, once that is open
         self._receive = receive
         self._sending = threading.Lock()
         self._framing = threading.Lock()
@@ -37,6 +46,11 @@ class Channel:
         self._reading = False
         self._waiters = 0
         self.forked = False  # whether this process is a fork of the worker
+
+    def before_fork(self) -> None:
+        """A fork may use inputs for longer than we can see, so theirs are never returned."""
+        if self._framer.keep_borrowed():
+            self.input_use = InputUse.COPIES
 
     def disown(self) -> None:
         """Close the socket in a fork, so that the server still sees the worker itself exit."""
@@ -50,7 +64,13 @@ class Channel:
         return self._sending.locked() or self._framing.locked()
 
     def mark_begun(self, key: int) -> None:
-        self._framer.mark_begun(key)
+        """Record the highest key that has begun to run, for the server to read after a crash."""
+        self._segment.write_mark(key)
+
+    def return_buffers(self) -> None:
+        """Tell the server of the inputs that were dropped since the last frame."""
+        if self._framer.has_returns:
+            self.send(Tag.RETURN, None)
 
     def send(
         self, tag: Tag, body: object, buffers: list[Buffer] | None = None, defer: bool = False
@@ -108,6 +128,15 @@ class Channel:
             os._exit(1)
         with self._framing:
             frames = self._framer.feed(data)
-        for frame in frames:
-            self._receive(frame)
+        for tag, body, buffers in frames:
+            buffers[:] = [self._for_the_runtime(buffer) for buffer in buffers]
+            self._receive((tag, body, buffers))
         return True
+
+    def _for_the_runtime(self, buffer: Buffer) -> Buffer:
+        """Return the buffer itself if the runtime may use it in place, and otherwise a copy."""
+        if (block := shared_memory.block_of(buffer)) is None:
+            return buffer
+        needed = InputUse.READS if memoryview(buffer).readonly else InputUse.WRITES
+        in_place = self.input_use >= needed and block.offset % _ALIGNMENT == 0
+        return buffer if in_place else bytearray(buffer)

@@ -16,7 +16,7 @@ from modelport.core.errors import Code, ServingError
 from modelport.core.messages import Request, Response
 from modelport.core.reshape import Reshaper
 from modelport.core.tensor import Buffer
-from modelport.ipc import frames
+from modelport.ipc import packing
 from modelport.ipc.frames import STREAM_WINDOW, Frame, Tag
 from modelport.ipc.prefetch_token import PrefetchToken
 from modelport.worker import failures
@@ -85,7 +85,7 @@ class WorkerHost:
         self._token = PrefetchToken(counters)
         self._upcoming: list[Request] | None = None
         self.channel = Channel(socket_fd, memory_fd, self._receive)
-        os.register_at_fork(after_in_child=self.channel.disown)
+        os.register_at_fork(before=self.channel.before_fork, after_in_child=self.channel.disown)
         self.model = ""
         self.discloses_exceptions = False  # as its runtime does, once that is open
         self.running: Sequence[Request] = ()
@@ -101,6 +101,8 @@ class WorkerHost:
         self._keys = itertools.count(1)
 
     def next_command(self) -> Frame:
+        if not self._commands:
+            self.channel.return_buffers()
         self.channel.wait(self._commands.__len__)
         return self._commands.popleft()
 
@@ -159,7 +161,7 @@ class WorkerHost:
             if key in self._cancelled:
                 return
         buffers: list[Buffer] = []
-        self.channel.send(Tag.PART, (key, frames.pack_response(response, buffers)), buffers)
+        self.channel.send(Tag.PART, (key, packing.pack_response(response, buffers)), buffers)
         if response.error is not None:
             self._sent_error = True
             if not self.running:
@@ -190,7 +192,7 @@ class WorkerHost:
         with self.channel.state:
             self._calls[key] = call
         buffers: list[Buffer] = []
-        packed = frames.pack_requests([request], buffers)
+        packed = packing.pack_requests([request], buffers)
         self.channel.send(Tag.CALL, (model, version, stream, packed), buffers)
         return call
 
@@ -243,7 +245,7 @@ class WorkerHost:
     def _receive(self, frame: Frame) -> None:
         tag, body, buffers = frame
         if tag in _BATCHES:
-            requests = frames.unpack_requests(body, buffers)
+            requests = packing.unpack_requests(body, buffers)
             if tag == Tag.NEXT:
                 self.reshaper.incoming(requests)
                 self._upcoming = requests
@@ -258,7 +260,7 @@ class WorkerHost:
         elif tag == Tag.DROP:
             self.forget(body)
         elif tag == Tag.PART:
-            response = frames.unpack_response(body[1], buffers)
+            response = packing.unpack_response(body[1], buffers)
             call = self._calls.pop(body[0]) if response.final else self._calls[body[0]]
             call.arrived.append(response)
         elif tag == Tag.ENGINE_RESULT:

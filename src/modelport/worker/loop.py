@@ -19,7 +19,7 @@ from modelport.core.reshape import Reshaper
 from modelport.core.runtime import LaunchConfig, Runtime
 from modelport.core.spec import ModelSpec
 from modelport.core.tensor import Buffer
-from modelport.ipc import frames
+from modelport.ipc import packing
 from modelport.ipc.frames import Tag
 from modelport.worker import failures
 from modelport.worker.failures import ForkedError
@@ -43,6 +43,7 @@ def _serve(host: WorkerHost, runtime: Runtime) -> None:
             break
         if tag == Tag.BATCH or host.claim(requests):
             _run(host, runtime, requests, shaped=tag == Tag.NEXT)
+        requests = []  # so that their inputs are returned before the wait for the next
     try:
         runtime.stop()
     except Exception as error:
@@ -71,7 +72,10 @@ def _load_or_exit(host: WorkerHost) -> Runtime:
 def _load(host: WorkerHost, launch: LaunchConfig) -> Runtime:
     host.model, files = launch.name, FileAccess(host.channel, launch)
     runtime = runtimes.open_model(launch, host)
-    host.discloses_exceptions = runtime.discloses_exceptions
+    host.discloses_exceptions, host.channel.input_use = (
+        runtime.discloses_exceptions,
+        runtime.input_use,
+    )
     signature = runtime.signature(launch.trial) if launch.first else None
     config = runtime.complete_config() if launch.first and launch.auto_complete else None
     opened = signature and signature.to_wire(), config, runtime.runs_users_code
@@ -102,16 +106,18 @@ def _run(host: WorkerHost, runtime: Runtime, requests: list[Request], shaped: bo
     if host.channel.forked:
         raise ForkedError
 
-    buffers: list[Buffer] = []
-    packed: dict[int, object] = {}
+    keys: list[int] = []
+    ended: list[Response | None] = []
     for request, response in zip(requests, responses):
-        if response is None:
-            packed[request.key] = None
-        else:
+        keys.append(request.key)
+        ended.append(response)
+        if response is not None:
             failed = failed or response.error is not None
             host.reshaper.outgoing(request, response)
             host.forget(request.key)
-            packed[request.key] = frames.pack_response(response, buffers)
+            request.inputs = []  # so that this frame returns them
+    buffers: list[Buffer] = []
+    packed = packing.pack_responses(ended, buffers)
     durations = (called - began, returned - called, perf_counter_ns() - returned)
-    host.channel.send(Tag.DONE, (packed, raised, durations, host.rescheduled), buffers)
+    host.channel.send(Tag.DONE, (keys, packed, raised, durations, host.rescheduled), buffers)
     host.end(failed)

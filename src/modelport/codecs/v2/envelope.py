@@ -2,7 +2,7 @@
 
 import contextlib
 import re
-from typing import Annotated, Any
+from typing import Annotated, Any, Final
 
 import msgspec
 
@@ -11,11 +11,11 @@ from modelport.core.errors import ServingError, clip
 from modelport.core.tensor import MAX_RANK
 
 try:
-    import simdjson
+    import simdjson as simdjson
 except ImportError:  # it has no wheel for some Pythons; msgspec then reads large bodies too
     simdjson = None
 
-LARGE = 8192  # bytes of JSON from which simdjson is the quickest (benchmark `w3-json`)
+_LARGE: Final = 8192  # bytes of JSON from which simdjson is the quickest (benchmark `w3-json`)
 
 _Size = Annotated[int, msgspec.Meta(ge=1)]
 
@@ -37,13 +37,15 @@ class Output(msgspec.Struct, gc=False):
     parameters: dict[str, Any] | None = None
 
 
-class _Options(msgspec.Struct, gc=False, kw_only=True):
+class Options(msgspec.Struct, gc=False, kw_only=True):
+    """The fields of a request beside its `inputs`."""
+
     id: str | None = None
     parameters: dict[str, Any] | None = None
     outputs: list[Output] | None = None
 
 
-class Envelope(_Options, gc=False):
+class Envelope(Options, gc=False):
     """The JSON of any inference request."""
 
     inputs: list[Input]
@@ -56,7 +58,7 @@ class _Numbers(msgspec.Struct, gc=False, forbid_unknown_fields=True):
     data: tuple[int | float, ...]
 
 
-class NumbersEnvelope(_Options, gc=False):
+class NumbersEnvelope(Options, gc=False, forbid_unknown_fields=True):
     """The JSON of the usual request, in which every input is a flat array of numbers."""
 
     inputs: list[_Numbers]
@@ -69,7 +71,7 @@ _parse_strictly = msgspec.json.Decoder(Envelope).decode
 def parse(text: bytes) -> Envelope:
     """Parse a request. What a quick parser rejects goes to the lenient one, which words errors."""
     with contextlib.suppress(ValueError, TypeError, RuntimeError, msgspec.DecodeError):
-        if simdjson is not None and len(text) >= LARGE:
+        if simdjson is not None and len(text) >= _LARGE:
             return _parse_lazily(text)
         return _parse_strictly(text)
     return _parse_leniently(text)
@@ -81,9 +83,7 @@ def _parse_lazily(text: bytes) -> Envelope:
     def fields(node: Any, known: tuple[str, ...], lazy: str) -> dict[str, Any]:
         if not isinstance(node, simdjson.Object):
             raise TypeError(node)
-        return {
-            key: node[key] if key == lazy else _plain(node[key]) for key in known if key in node
-        }
+        return {key: node[key] if key == lazy else plain(node[key]) for key in known if key in node}
 
     tree = fields(simdjson.Parser().parse(text), Envelope.__struct_fields__, "inputs")
     if not isinstance(tree.get("inputs"), simdjson.Array):
@@ -95,7 +95,8 @@ def _parse_lazily(text: bytes) -> Envelope:
     return msgspec.convert(tree, Envelope)
 
 
-def _plain(node: Any) -> Any:
+def plain(node: Any) -> Any:
+    """Return a value of simdjson's as Python's own objects."""
     if isinstance(node, simdjson.Object):
         return node.as_dict()
     return node.as_list() if isinstance(node, simdjson.Array) else node

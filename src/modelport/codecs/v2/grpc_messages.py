@@ -2,7 +2,7 @@
 
 import math
 from functools import lru_cache
-from typing import Any
+from typing import Any, Final
 
 import numpy as np
 
@@ -53,25 +53,27 @@ _CONTENTS = {
 # A message is its fields one after another, in any order. So a tensor's bytes need only these
 # tags and a length in front, and are not copied into a message and out again.
 _RAW_OUTPUT, _INFER_RESPONSE = b"\x32", b"\x12"
-_RAW_INPUT = 0x3A
-_TAGS = range(0x0A, _RAW_INPUT + 1, 8)  # of a request's seven fields; a length follows each
-_LARGE = 32 << 10
+RAW_INPUT: Final = 0x3A
+ID: Final = 0x1A  # of a request, and of a response
+_ID: Final = bytes([ID])
+_TAGS = range(0x0A, RAW_INPUT + 1, 8)  # of a request's seven fields; a length follows each
+_LARGE: Final = 32 << 10
 
-Parsed = tuple[Message, list[Buffer], bytes]  # a request, its `raw_input_contents`, and its bytes
+Parsed = tuple[Message, list[Buffer], Buffer]  # a request, its `raw_input_contents`, and its bytes
 
 
 def version_of(text: str) -> Version | None:
     return versions.parse(text) if text else None
 
 
-def parse(data: bytes) -> Parsed:
+def parse(data: Buffer) -> Parsed:
     """Parse a request, but leave large tensors in place: protobuf copies twice (`w3-grpc`)."""
     apart = _set_raw_apart(data) if len(data) > _LARGE else None
-    message = grpc_schema.parse(_InferRequest, data if apart is None else apart[0])
+    message = grpc_schema.parse(_InferRequest, bytes(data) if apart is None else apart[0])
     return message, message.raw_input_contents[:] if apart is None else apart[1], data
 
 
-def decode_blocking(data: bytes, max_elements: int) -> tuple[Request, OutputOptions]:
+def decode_blocking(data: Buffer, max_elements: int) -> tuple[Request, OutputOptions]:
     return decode(parse(data), v2_parameters.nowhere, max_elements, may_block=True)
 
 
@@ -84,7 +86,7 @@ def decode(
         raise TooCostlyError
     for item in message.inputs[:]:  # a slice is quicker to walk than the field
         name, datatype, shape = item.name, item.datatype, tuple(item.shape[:])
-        size = _raw_size(name, datatype, shape, max_elements)
+        v2_parameters.check_input(name, datatype, shape, max_elements)
         tensor = None
         if item.parameters:
             parameters = plain_values(item.parameters)
@@ -97,8 +99,7 @@ def decode(
             if used == len(raw):
                 raise ServingError(f"input `{clip(name)}` has no entry in `raw_input_contents`")
             tensor, used = Tensor(name, datatype, shape, raw[used]), used + 1
-            if len(tensor.data) != size:
-                check_size(tensor)
+            check_size(tensor)
         tensors.append(tensor or _typed_input(name, datatype, shape, item.contents))
     if used < len(raw):
         raise ServingError(f"`raw_input_contents` has {len(raw)} entries; expected {used}")
@@ -162,8 +163,11 @@ def encode(
     if spec.traits.mlserver:
         return [_encode_as_mlserver(response, request_id, options, spec)]
     parts: list[Buffer] = [_model_head(spec.name, response.version or spec.version)]
-    if request_id or response.parameters:
-        parts.append(_details(request_id, response.parameters or {}))
+    if request_id:
+        id = request_id.encode()
+        parts += _ID, varint(len(id)), id
+    if response.parameters:
+        parts.append(_details(response.parameters))
     for result in response.outputs or ():
         tensor, data = result, result.data
         if result.name in options.classes:
@@ -210,7 +214,7 @@ def _encode_as_mlserver(
 def stream_response(parts: list[Buffer], final: bool) -> bytes:
     """Return a ModelStreamInferResponse around the parts from `encode`."""
     parts = [*parts, _FINAL_FLAGS[final]]
-    return b"".join([_INFER_RESPONSE, _varint(sum(map(len, parts))), *parts])
+    return b"".join([_INFER_RESPONSE, varint(sum(map(len, parts))), *parts])
 
 
 def stream_error(error: ServingError, model: str, version: str, id: str, final: bool) -> bytes:
@@ -221,19 +225,7 @@ def stream_error(error: ServingError, model: str, version: str, id: str, final: 
     return _serialize(message)
 
 
-# The same few tensors are described in every request and response (benchmark `w2`).
-def _raw_size(name: str, datatype: str, shape: Shape, max_elements: int) -> int:
-    """Return an input's size in bytes, or -1 if its shape does not fix that."""
-    size = _SIZES.get((datatype, shape))
-    if size is None:
-        v2_parameters.check_input(name, datatype, shape, max_elements)
-        size = -1 if datatype == "BYTES" else math.prod(shape) * DTYPES[datatype].itemsize
-        if len(_SIZES) >= 1024:
-            _SIZES.clear()
-        _SIZES[datatype, shape] = size
-    return size
-
-
+# The same few tensors are described in every response (benchmark `w2`).
 @lru_cache(maxsize=1024)
 def _model_head(name: str, version: int) -> bytes:
     return _serialize(_InferResponse(model_name=_text(name), model_version=str(version)))
@@ -242,11 +234,11 @@ def _model_head(name: str, version: int) -> bytes:
 @lru_cache(maxsize=1024)
 def _tensor_head(name: str, datatype: str, shape: Shape, size: int) -> bytes:
     output = {"name": _text(name), "datatype": datatype, "shape": shape}
-    return _serialize(_InferResponse(outputs=[output])) + _RAW_OUTPUT + _varint(size)
+    return _serialize(_InferResponse(outputs=[output])) + _RAW_OUTPUT + varint(size)
 
 
-def _details(request_id: str, parameters: Parameters) -> bytes:
-    message = _InferResponse(id=request_id)
+def _details(parameters: Parameters) -> bytes:
+    message = _InferResponse()
     _fill(message.parameters, parameters)
     return _serialize(message)
 
@@ -299,7 +291,7 @@ def _typed_input(name: str, datatype: str, shape: Shape, contents: Any) -> Tenso
     return Tensor(name, datatype, shape, np.array(values, dtype).tobytes())
 
 
-def _set_raw_apart(data: bytes) -> tuple[bytes, list[Buffer]] | None:
+def _set_raw_apart(data: Buffer) -> tuple[bytes, list[Buffer]] | None:
     """Split a request from its raw contents. None leaves anything unusual to protobuf."""
     view, at = memoryview(data), 0
     rest: list[Buffer] = []
@@ -315,7 +307,7 @@ def _set_raw_apart(data: bytes) -> tuple[bytes, list[Buffer]] | None:
         else:
             return None
         start = at + index + 2
-        if data[at] == _RAW_INPUT:
+        if data[at] == RAW_INPUT:
             raw.append(view[start : start + size])
         else:
             rest.append(view[at : start + size])
@@ -333,7 +325,7 @@ def _text(text: str) -> str:
     return text if text.isascii() else text.encode(errors="replace").decode()
 
 
-def _varint(number: int) -> bytes:
+def varint(number: int) -> bytes:
     groups = bytearray()
     while number > 127:
         groups.append(number & 127 | 128)
@@ -342,5 +334,4 @@ def _varint(number: int) -> bytes:
     return bytes(groups)
 
 
-_SIZES: dict[tuple[str, Shape], int] = {}
-_FINAL_FLAGS = [_details("", {_FINAL: final}) for final in (False, True)]
+_FINAL_FLAGS = [_details({_FINAL: final}) for final in (False, True)]

@@ -1,11 +1,8 @@
 """Read the body of a v2 inference request: JSON, JSON with binary tensors, or raw bytes."""
 
 import math
-import struct
 
-from msgspec import DecodeError
-
-from modelport.codecs.v2 import envelope, json_data, mlserver, table_inputs
+from modelport.codecs.v2 import envelope, json_data, mlserver, plain_numbers, table_inputs
 from modelport.codecs.v2.parameters import (
     DEFAULT_OUTPUT_OPTIONS,
     MANY_ELEMENTS,
@@ -37,7 +34,7 @@ _EXTENSIONS = ("binary_data_output", "binary_data", "classification", "shared_me
 
 
 def decode(
-    body: bytes,
+    body: Buffer,
     json_size: int | None,
     spec: ModelSpec,
     locate: Locate,
@@ -48,22 +45,14 @@ def decode(
 
     `json_size` is the Inference-Header-Content-Length header: where binary data starts.
     """
-    parsed: envelope.Envelope | envelope.NumbersEnvelope | None = None
     is_mlservers = spec.traits.mlserver
     is_custom = is_mlservers and spec.traits.mlserver_class is not None
-    if json_size is None and len(body) < envelope.LARGE and not is_custom:
-        if len(body) > limits.json_depth:
-            check_depth(body, limits.json_depth)
-        # Small and plainly right, in two library calls (benchmark `w1`). Else it is read again.
-        try:
-            parsed, tensors = envelope.parse_numbers(body), []
-            for item in parsed.inputs:
-                data = json_data.packer(item.datatype, item.shape)(*item.data)
-                tensors.append(Tensor(item.name, item.datatype, item.shape, data))
-        except (ValueError, KeyError, ArithmeticError, RecursionError, DecodeError, struct.error):
-            parsed = None
+    is_small = json_size is None and len(body) < plain_numbers.MAX_SIZE and not is_custom
     with_parameters: list[envelope.Input] = []
-    if parsed is None:
+    parsed: envelope.Options
+    if is_small and (plain := plain_numbers.read(body, limits.json_depth)) is not None:
+        tensors, parsed = plain
+    else:
         if json_size == 0:
             return Request([_raw_tensor(body, spec)]), OutputOptions(all_binary=True)
         if json_size is not None and json_size > len(body):
@@ -71,9 +60,9 @@ def decode(
                 f"the JSON is said to take {json_size} bytes, "
                 f"but the body has only {len(body)} bytes"
             )
-        text = body[:json_size]
-        if len(text) > _MAX_INLINE_JSON and not may_block:
+        if (json_size or len(body)) > _MAX_INLINE_JSON and not may_block:
             raise TooCostlyError
+        text = bytes(body[:json_size])
         check_depth(text, limits.json_depth)
         parsed = envelope.parse(text)
         if is_custom and json_size is None and _is_all_json(parsed):
@@ -191,7 +180,7 @@ def _binary_size(item: envelope.Input) -> int | None:
     return size
 
 
-def _raw_tensor(body: bytes, spec: ModelSpec) -> Tensor:
+def _raw_tensor(body: Buffer, spec: ModelSpec) -> Tensor:
     """Read the body as one row of the model's only input."""
     inputs = list((spec.inputs or {}).values())
     if len(inputs) != 1:
@@ -208,6 +197,8 @@ def _raw_tensor(body: bytes, spec: ModelSpec) -> Tensor:
     fixed = math.prod(size for size in dims if size != -1)
     free = 1 if datatype == "BYTES" else len(body) // max(1, fixed * DTYPES[datatype].itemsize)
     shape = tuple(free if size == -1 else size for size in ((1, *dims) if spec.batched else dims))
-    tensor = Tensor(name, datatype, shape, pack_strings([body]) if datatype == "BYTES" else body)
+    tensor = Tensor(
+        name, datatype, shape, pack_strings([bytes(body)]) if datatype == "BYTES" else body
+    )
     check_size(tensor)
     return tensor

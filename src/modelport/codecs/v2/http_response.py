@@ -2,6 +2,7 @@
 
 import json
 from functools import lru_cache
+from typing import Final
 
 import orjson
 
@@ -13,7 +14,7 @@ from modelport.core.messages import Response
 from modelport.core.spec import ModelSpec
 from modelport.core.tensor import Buffer, Shape
 
-_MAX_INLINE_DATA = 1 << 20  # bytes of floats that take some 15 ms to write as JSON
+_MAX_INLINE_DATA: Final = 1 << 20  # bytes of floats that take some 15 ms to write as JSON
 
 
 def encode(

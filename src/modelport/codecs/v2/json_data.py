@@ -2,10 +2,7 @@
 
 import json
 import math
-import struct
-from collections.abc import Callable
-from functools import lru_cache
-from typing import Any
+from typing import Any, Final
 
 import numpy as np
 import orjson
@@ -24,13 +21,8 @@ from modelport.core.tensor import (
     unpack_strings,
 )
 
-_STRUCT_CODES = {
-    **{f"INT{bits}": code for bits, code in zip((8, 16, 32, 64), "bhiq", strict=True)},
-    **{f"UINT{bits}": code for bits, code in zip((8, 16, 32, 64), "BHIQ", strict=True)},
-    **{f"FP{bits}": code for bits, code in zip((16, 32, 64), "efd", strict=True)},
-}
 # numpy's `dtype.kind` of each datatype.
-_KINDS = {name: "f" if name == "BF16" else dtype.kind for name, dtype in DTYPES.items()}
+_KINDS: Final = {name: "f" if name == "BF16" else dtype.kind for name, dtype in DTYPES.items()}
 _ELEMENT: dict[str, Any] = {"b": bool, "i": int, "u": int, "f": float, "O": str}
 _EXPECTED = {
     "b": "true or false",
@@ -39,33 +31,33 @@ _EXPECTED = {
     "f": "a number",
     "O": "a string",
 }
-_LETTER_N = ord("n")
+_LETTER_N: Final = 0x6E
+_WIDE: Final = {kind: np.dtype(f"<{kind}8") for kind in "iuf"}
+_frombuffer: Final[Any] = np.frombuffer
+_dumps: Final[Any] = orjson.dumps
+_AS_ARRAY: Final = orjson.OPT_SERIALIZE_NUMPY
 
 
-@lru_cache(maxsize=1024)
-def packer(datatype: str, shape: Shape) -> Callable[..., bytes]:
-    """Return a function that packs the numbers, and raises if they do not fit the tensor."""
-    return struct.Struct(f"<{math.prod(shape)}{_STRUCT_CODES[datatype]}").pack
-
-
-def _decode_lazy(datatype: str, shape: Shape, data: Any) -> Buffer | None:
+def decode_lazy(datatype: str, shape: Shape, data: Any) -> Buffer | None:
     """Copy numbers from simdjson straight into a buffer. None if anything is wrong with them."""
     dtype_kind = _KINDS[datatype]
     if dtype_kind not in "iuf":
         return None
     of_type = "d" if dtype_kind == "f" else dtype_kind
     try:
-        wide = np.frombuffer(data.as_buffer(of_type=of_type), f"<{dtype_kind}8")
+        wide = _frombuffer(data.as_buffer(of_type=of_type), _WIDE[dtype_kind])
     except (TypeError, ValueError):
         return None
     narrow = _narrow(wide, datatype) if len(wide) == math.prod(shape) else None
-    return None if narrow is None else narrow.view(np.uint8).data
+    if narrow is None:
+        return None
+    return narrow.tobytes() if len(narrow) < 4096 else narrow.view(np.uint8).data
 
 
 def decode(name: str, datatype: str, shape: Shape, data: Any) -> Buffer:
     """Pack a parsed JSON array, flat or nested, or say exactly what is wrong with it."""
     if hasattr(data, "as_buffer"):
-        if (buffer := _decode_lazy(datatype, shape, data)) is not None:
+        if (buffer := decode_lazy(datatype, shape, data)) is not None:
             return buffer
         data = data.as_list()
     if not isinstance(data, list):
@@ -118,6 +110,14 @@ def _pack_numbers(values: list[Any], datatype: str) -> Array | None:
 def _narrow(wide: Array, datatype: str) -> Array | None:
     """Cast, or return None if a value does not fit. A float may round, but not to infinity."""
     dtype = DTYPES[datatype]
+    if dtype.itemsize == 8:
+        return wide
+    if datatype == "FP32":
+        try:
+            with np.errstate(over="raise"):
+                return wide.astype(dtype)
+        except FloatingPointError:
+            return None
     if dtype.kind in "iu":
         limits = np.iinfo(dtype)
         fits = not wide.size or limits.min <= int(wide.min()) <= int(wide.max()) <= limits.max
@@ -166,12 +166,12 @@ def encode(tensor: Tensor, as_mlserver: bool = False) -> bytes:
                 f"output `{tensor.name}` holds bytes that are not UTF-8 text, which JSON cannot "
                 'carry; ask for it with the parameter "binary_data": true'
             ) from None
-    array = np.frombuffer(tensor.data, DTYPES[datatype])
+    array = _frombuffer(tensor.data, DTYPES[datatype])
     if datatype == "BF16":
         array = bf16_to_float(array)
     if as_mlserver and array.dtype.kind == "f":
         array = array.astype(np.float64, copy=False)
-    text = orjson.dumps(array, option=orjson.OPT_SERIALIZE_NUMPY)
+    text: bytes = _dumps(array, None, _AS_ARRAY)
     if _LETTER_N in text and not as_mlserver:  # of the `null` that orjson writes for them
         return json.dumps(array.tolist(), separators=(",", ":")).encode()
     return text

@@ -1,14 +1,14 @@
 """What the parameters of a v2 request mean, over HTTP and gRPC alike."""
 
 from collections.abc import Callable
-from typing import Any, Protocol
+from typing import Any, Final, Protocol
 
 from modelport.codecs.v2 import json_data
 from modelport.core.errors import ServingError, clip
 from modelport.core.messages import Parameters
 from modelport.core.tensor import DTYPES, MAX_RANK, Shape, Tensor, check_elements, check_size
 
-MANY_ELEMENTS = 30_000  # one by one, they take some 10 ms
+MANY_ELEMENTS: Final = 30_000  # one by one, they take some 10 ms
 RESERVED: dict[str, tuple[type, ...]] = {
     "sequence_id": (int, str),
     "sequence_start": (bool,),
@@ -54,7 +54,7 @@ class OutputOptions:
             self.shared[name] = window
 
 
-DEFAULT_OUTPUT_OPTIONS = OutputOptions()
+DEFAULT_OUTPUT_OPTIONS: Final = OutputOptions()
 
 
 class TooCostlyError(Exception):

@@ -77,7 +77,7 @@ class InferenceResponse:
             error = ServingError(self._error.message(), self._error.code())
             error.reason = causes.reason_of_a_message(error.message)
             return Response(error=error, final=final)
-        outputs = [tensor._to_core() for tensor in self._outputs]
+        outputs = list(map(Tensor._to_core, self._outputs))
         return Response(outputs, self._parameters, None, final)
 
     def output_tensors(self) -> list[Tensor]:
@@ -191,7 +191,7 @@ class InferenceRequest:
     def _received(cls, request: Request) -> InferenceRequest:
         made = cls.__new__(cls)
         made._request = request
-        made._inputs = [Tensor._from_core(tensor) for tensor in request.inputs]
+        made._inputs = list(map(Tensor._from_core, request.inputs))
         return made
 
     def inputs(self) -> list[Tensor]:

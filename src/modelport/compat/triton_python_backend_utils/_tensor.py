@@ -27,7 +27,7 @@ class Tensor:
             raise TritonModelException(
                 f"tensor `{name}` has numpy type {array.dtype}, which is not supported"
             )
-        self._name = as_text(name)
+        self._name = name if type(name) is str else as_text(name)
         self._array = array
         self._on_gpu: Any = None  # a torch tensor; `_array` then gives only its type and shape
 

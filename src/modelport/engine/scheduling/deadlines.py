@@ -92,7 +92,8 @@ class DeadlinePolicy:
         """
         latency, now = self.latency, job.arrived
         left = job.request.deadline - now
-        if 2 * (len(queue.jobs) + 2) * latency.slowest() < left:
+        turns = 2 * (len(queue.jobs) + 2)
+        if turns * latency.longest < left or turns * latency.slowest() < left:
             return
         if idle and not queue.jobs:
             self._forecasts.clear()
@@ -108,11 +109,21 @@ class DeadlinePolicy:
             raise _late(wait, cost, left)
         forecast.add(job, batch, cost)
 
+    def is_far(self, batch: list[Job], now: int) -> bool:
+        """Whether the deadlines are so far off that no estimate could matter (benchmark `w2`)."""
+        rows = max(self._size, batch[0].rows)
+        horizon = now + _padded(4 * rows * self.latency.longest)
+        return not any(0 < job.request.deadline < horizon for job in batch)
+
     def is_too_late(self, job: Job, now: int) -> bool:
+        if job.request.deadline > now + self.latency.longest:
+            return False
         return 0 < job.request.deadline < now + self.latency.fastest()
 
     def trim(self, batch: list[Job], now: int) -> bool:
         """Leave out the last requests, if that lets the first be on time. Says whether it did."""
+        if self.is_far(batch, now):
+            return False
         estimate, rows, deadline = self.latency.estimate, 0, math.inf
         alone = estimate(batch[0].rows)
         for count, job in enumerate(batch):
@@ -126,6 +137,8 @@ class DeadlinePolicy:
 
     def can_follow(self, batch: list[Job], running: tuple[int, int] | None, now: int) -> bool:
         """Whether all of a batch will be on time after the one that is `running`."""
+        if self.is_far(batch, now):
+            return True
         cost = _padded(self.latency.estimate(sum(job.rows for job in batch)))
         end = self._free_at(running, now) + cost
         return not any(0 < job.request.deadline < end for job in batch)

@@ -29,7 +29,7 @@ class DynamicBatchScheduler(Scheduler):
         super().__init__(spec, context, size, batching.ordered)
         batcher = PriorityBatcher if PriorityBatcher.is_needed(batching) else Batcher
         self._queue = batcher(batching, limits.queue)
-        self._replay = replay
+        self._replay, self.runs_once = replay, not replay
         self._retry_budget = RetryBudget()
         self._deadlines = DeadlinePolicy(batching.size, self._running)
         self._learn = self._deadlines.latency.learn

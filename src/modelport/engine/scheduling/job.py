@@ -9,6 +9,7 @@ from modelport.core.messages import Request, Response
 from modelport.core.spec import ModelSpec
 from modelport.engine.scheduling.retries import TRANSITIONS, RetryEvent, RetryState
 from modelport.system.children import ExitStatus
+from modelport.system.timeouts import Timeout
 from modelport.telemetry.requests import RequestTrace
 
 Deliver = Callable[[Response], None]
@@ -61,7 +62,7 @@ class Job:
         self.requeues = 0  # how many workers have died after it was sent, and before it began
         self.decided = False  # it is in no queue, and its final response is on its way
         self.ended = False
-        self.timer: asyncio.TimerHandle | None = None  # for its deadline
+        self.timer: Timeout | None = None  # for its deadline
         self.trace: RequestTrace | None = None
         self.unread = 0  # parts of its stream that its worker has had no credit for
 

@@ -26,6 +26,7 @@ class LatencyEstimator:
         self._bands = defaultdict[int, deque[tuple[int, int, int]]](partial(deque, maxlen=_KEPT))
         self._points: list[_Point] | None = []
         self._stale = False
+        self.longest = 0  # no batch that is still kept took longer
         self.learned = 0  # when the newest batch ended
 
     def learn(self, rows: int, took: int, now: int) -> None:
@@ -34,7 +35,7 @@ class LatencyEstimator:
             if 2 * took < self.estimate(rows):
                 self._bands.clear()
         self._bands[(rows - 1).bit_length()].append((took, rows, now))
-        self._points, self.learned = None, now
+        self._points, self.learned, self.longest = None, now, max(self.longest, took)
 
     def mark_stale(self) -> None:
         """If the next batch is far quicker than expected, all that came before is forgotten."""
@@ -71,6 +72,7 @@ class LatencyEstimator:
     def _curve(self) -> list[_Point]:
         if self._points is None:
             self._points = []
+            self.longest = max([max(batches)[0] for batches in self._bands.values()], default=0)
             for _, batches in sorted(self._bands.items()):
                 if self.learned - batches[-1][2] > _FORGOTTEN and len(self._bands) > 1:
                     continue

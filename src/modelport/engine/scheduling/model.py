@@ -6,6 +6,7 @@ import time
 from abc import abstractmethod
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from time import monotonic_ns
 from typing import Protocol
 
@@ -17,6 +18,7 @@ from modelport.engine.limits import ModelLimits
 from modelport.engine.scheduling import deadlines
 from modelport.engine.scheduling.cache import ResponseCache
 from modelport.engine.scheduling.job import Deliver, Instance, Job, JobHandle, JobOwner
+from modelport.system.timeouts import Timeouts
 from modelport.telemetry.requests import RequestLog, RequestTrace
 from modelport.telemetry.statistics import Stats
 from modelport.telemetry.triton_trace import Tracer
@@ -61,6 +63,7 @@ class ModelVersion(JobOwner):
         self._loop = asyncio.get_running_loop()
         self._validator = InputValidator(spec, context.limits.tensor_elements)
         self._timeout = int(context.limits.request_timeout * 1e9)
+        self._timeouts = Timeouts()
         self._tracer = context.tracer
         self.request_log = context.request_log
         self._cache = _cache_for(spec, context.cache)
@@ -169,9 +172,9 @@ class ModelVersion(JobOwner):
         if request.deadline <= job.arrived:
             raise deadlines.passed()
         self._accept(job)
-        # The loop's timers may fire a millisecond early.
-        seconds = (request.deadline - job.arrived) / 1e9 + 0.001
-        job.timer = self._loop.call_later(seconds, self._time_out, job)
+        job.timer = self._timeouts.start(
+            request.deadline, job.arrived, partial(self._time_out, job)
+        )
 
     def _time_out(self, job: Job) -> None:
         self.counts.late += 1

@@ -22,6 +22,7 @@ class Scheduler(ModelVersion):
     """A model version that runs in workers. A subclass has the queue, and chooses each batch."""
 
     pinned = False  # whether requests belong to one worker, so that no other can stand in
+    runs_once = False  # whether a request that has begun is never sent to a worker again
     _replay = False  # whether a request that has begun may run again
 
     def __init__(self, spec: ModelSpec, context: EngineContext, size: int, ordered: bool) -> None:
@@ -90,18 +91,22 @@ class Scheduler(ModelVersion):
         rescheduled: list[int],
     ) -> None:
         """A worker has run a batch. If that raised, its requests may run again, one by one."""
-        ended: dict[Job, Response] = {}
-        for job, response in zip(batch, responses, strict=True):
-            if response is not None and worker.held.pop(job.request.key, None) is not None:
-                ended[job] = response
+        ended: list[tuple[Job, Response]] = []
+        succeeded = 0
+        for at, job in enumerate(batch):
+            if (response := responses[at]) is None:
+                succeeded += 1
+            elif worker.held.pop(job.request.key, None) is not None:
+                ended.append((job, response))
         if raised and len(batch) > 1:
-            ended = {job: ended[job] for job in self._retry(list(ended), RetryEvent.BATCH_RAISED)}
+            failed = set(self._retry([job for job, _ in ended], RetryEvent.BATCH_RAISED))
+            ended = [pair for pair in ended if pair[0] in failed]
         began, now = worker.began, monotonic_ns()
         self._advance(worker, now)
         self._dispatch()  # first, so that the worker runs while the responses are written
 
         if self._counts_rows_late:
-            for job, response in ended.items():
+            for job, response in ended:
                 job.rows = response.outputs[0].shape[0] if response.outputs else job.rows
         rows = sum([job.rows for job in batch])
         if self._learn is not None and not raised:
@@ -111,8 +116,8 @@ class Scheduler(ModelVersion):
             for job in batch:
                 if job.trace is not None:
                     job.trace.batch, job.trace.batches = ran, job.trace.batches + 1
-        counts, succeeded = self.counts, responses.count(None)
-        for job, response in ended.items():
+        counts = self.counts
+        for job, response in ended:
             succeeded += response.error is None and not job.ended
             if self._order is None:
                 self.respond(job, response, now)

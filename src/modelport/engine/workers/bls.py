@@ -14,7 +14,7 @@ from modelport.engine.scheduling.ensemble import Ensemble
 from modelport.engine.scheduling.job import Instance, Job
 from modelport.engine.scheduling.model import ModelVersion
 from modelport.engine.scheduling.retries import RetryEvent
-from modelport.ipc import frames
+from modelport.ipc import packing
 from modelport.ipc.frames import Frame, Tag
 from modelport.system.tasks import BackgroundTasks
 
@@ -50,7 +50,7 @@ class ModelCalls:
     def receive(self, frame: Frame) -> None:
         tag, body, buffers = frame
         if tag == Tag.CALL:
-            (request,) = frames.unpack_requests(body[3], buffers)
+            (request,) = packing.unpack_requests(body[3], buffers)
             self._try_call(request.key, body[0], body[1], body[2], request)
         elif tag == Tag.ENGINE_CALL:
             self._ask(*body)
@@ -115,7 +115,7 @@ class ModelCalls:
         if response.final:
             self.open.pop(key, None)
         buffers: list[Buffer] = []
-        self._send(Tag.PART, (key, frames.pack_response(response, buffers)), buffers)
+        self._send(Tag.PART, (key, packing.pack_response(response, buffers)), buffers)
 
     def _ask(self, key: int | None, function: str, arguments: tuple[object, ...]) -> None:
         caller = self._worker

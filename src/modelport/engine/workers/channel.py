@@ -10,6 +10,10 @@ from modelport.core.tensor import Buffer
 from modelport.engine.workers.forkserver import WorkerProcess
 from modelport.ipc import prefetch_token, shared_memory
 from modelport.ipc.frames import Frame, Framer, Tag
+from modelport.system.children import ExitStatus
+from modelport.system.socket_writer import SocketWriter
+
+_ORPHAN_SECONDS = 5.0
 
 
 class WorkerChannel(asyncio.Protocol):
@@ -17,10 +21,10 @@ class WorkerChannel(asyncio.Protocol):
 
     process: WorkerProcess
 
-    def __init__(
-        self, framer: Framer, receive: Callable[[Frame], None], lost: Callable[[], None]
-    ) -> None:
-        self._framer = framer
+    def __init__(self, receive: Callable[[Frame], None], lost: Callable[[], None]) -> None:
+        self._memory = shared_memory.of_this_process()
+        self._segment = self._memory.new_segment()
+        self._framer = Framer(self._memory)
         self._receive = receive
         self._lost = lost
         self._closed = self._aborted = False
@@ -37,12 +41,13 @@ class WorkerChannel(asyncio.Protocol):
         """Start a worker. `lost` is called once, when no more frames will come."""
         loop = asyncio.get_running_loop()
         ours, theirs = socket.socketpair()
-        with theirs, open(shared_memory.anonymous_file(), "rb") as memory:  # noqa: ASYNC230
-            framer = Framer(*shared_memory.halves(memory.fileno()))
-            channel = cls(framer, receive, lost)
+        with theirs:
+            channel = cls(receive, lost)
+            assert channel._segment is not None
+            ours.sendall(channel._segment.index.to_bytes(8, "little"))
             try:
                 channel.process = await fork(
-                    [theirs.fileno(), memory.fileno(), *channel.prefetch_token.files]
+                    [theirs.fileno(), channel._memory.file, *channel.prefetch_token.files]
                 )
             except BaseException:
                 channel.prefetch_token.close()
@@ -54,6 +59,7 @@ class WorkerChannel(asyncio.Protocol):
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._transport = cast(asyncio.Transport, transport)
+        self._writer = SocketWriter(self._transport)
 
     def data_received(self, data: bytes) -> None:
         for frame in self._framer.feed(data):
@@ -62,15 +68,25 @@ class WorkerChannel(asyncio.Protocol):
     def connection_lost(self, exc: Exception | None) -> None:
         self._closed = True
         if not self._aborted or self.process.exited.done():  # or else it may yet begin a batch
-            self.last_begun = self._framer.last_begun()
-        self._framer.close()
+            assert self._segment is not None
+            self.last_begun = self._segment.read_mark()
         self.process.kill()
+        self.process.exited.add_done_callback(self._free_memory_soon)
         self._lost()
         self.prefetch_token.close()
 
+    def _free_memory_soon(self, exited: asyncio.Future[ExitStatus]) -> None:
+        """Take back what the worker could write to. An orphan has yet to notice that it is one."""
+        delay = _ORPHAN_SECONDS if exited.result().is_orphaned else 0
+        asyncio.get_running_loop().call_later(delay, self._free_memory)
+
+    def _free_memory(self) -> None:
+        self._framer.close()
+        self._segment = None
+
     def send(self, tag: Tag, body: object, buffers: list[Buffer] | None = None) -> None:
         if not self._closed and not self._transport.is_closing():
-            self._transport.write(self._framer.encode(tag, body, buffers))
+            self._writer.write(self._framer.encode(tag, body, buffers))
 
     def close(self) -> None:
         if not self._closed:

@@ -24,7 +24,7 @@ from modelport.engine.workers.channel import WorkerChannel
 from modelport.engine.workers.forkserver import WorkerExitedError, WorkerProcess
 from modelport.engine.workers.health import RecyclePolicy
 from modelport.formats.triton.warmup import Sample
-from modelport.ipc import frames
+from modelport.ipc import packing
 from modelport.ipc.frames import STREAM_WINDOW, Frame, Tag
 from modelport.system import clock
 from modelport.system.children import ExitStatus
@@ -225,7 +225,8 @@ class Worker(Instance):
 
     def _send_batch(self, requests: list[Request], tag: Tag = Tag.BATCH) -> None:
         buffers: list[Buffer] = []
-        self.channel.send(tag, frames.pack_requests(requests, buffers), buffers)
+        packed = packing.pack_requests(requests, buffers, self.scheduler.runs_once)
+        self.channel.send(tag, packed, buffers)
 
     async def _reply(self) -> Any:
         reply = await self._replies.get()
@@ -256,34 +257,28 @@ class Worker(Instance):
         if tag == Tag.DONE and self.serving:
             self._done(body, buffers)
         elif tag == Tag.DONE:
-            responses = [frames.unpack_response(each, buffers) for each in body[0].values() if each]
-            self._replies.put_nowait((tag, (responses, body[3])))
+            responses = [each for each in packing.unpack_responses(body[1], buffers) if each]
+            self._replies.put_nowait((tag, (responses, body[4])))
         elif tag == Tag.PART:
-            self._part(body[0], frames.unpack_response(body[1], buffers))
+            self._part(body[0], packing.unpack_response(body[1], buffers))
         elif tag == Tag.LOG:
             self._log(body[0], body[1], body[2])
         elif tag == Tag.FILE:
             self._on_file(body[0], body[1])
         elif tag in (Tag.OPENED, Tag.STARTED, Tag.FAILED):
             self._replies.put_nowait((tag, body))
-        else:
+        elif tag != Tag.RETURN:
             self._calls.receive(frame)
 
     def _done(self, body: Any, buffers: list[Buffer]) -> None:
-        """Each request gets the response that has its key."""
-        by_key: dict[int, Any] = body[0]
+        """Hand on a batch's responses, which must have the keys of its requests."""
         batch = self.batch or []
-        responses: list[Response | None] = []
-        for job in batch:
-            if job.request.key in by_key:
-                packed = by_key[job.request.key]
-                responses.append(packed and frames.unpack_response(packed, buffers))
-        if not batch or len(responses) != len(batch):
+        if not batch or body[0] != [job.request.key for job in batch]:
             log.error("Model `%s`: its worker responded to the wrong requests", self.launch.name)
             self.kill()
             return
-        self.batch = None
-        self.scheduler.on_batch_done(self, batch, responses, body[1], body[2], body[3])
+        self.batch, responses = None, packing.unpack_responses(body[1], buffers)
+        self.scheduler.on_batch_done(self, batch, responses, body[2], body[3], body[4])
         self._update_health(responses, self.began)
 
     def _log(self, level: int, text: str, explained: list[int]) -> None:

@@ -1,7 +1,6 @@
 """What every dialect does to a request on its way to a model, and to a large response."""
 
 import asyncio
-import copy
 import re
 from collections.abc import Callable, Mapping
 from functools import partial
@@ -15,11 +14,13 @@ from modelport.core import table_requests
 from modelport.core.errors import ServingError
 from modelport.core.messages import Request, Response
 from modelport.core.spec import ModelSpec
+from modelport.core.tensor import Buffer
 from modelport.engine.scheduling.job import Deliver, JobHandle
 from modelport.engine.scheduling.model import Servable
 from modelport.protocols.common.context import ServerContext
-from modelport.transport.exchange import NOT_A_TIME, Exchange, not_a_time
+from modelport.transport.exchange import Exchange
 from modelport.transport.http.router import fail
+from modelport.transport.request_head import NOT_A_TIME, not_a_time
 
 T = TypeVar("T")
 
@@ -47,7 +48,7 @@ def send(exchange: Exchange, model: Servable, request: Request, deliver: Deliver
         if deadline == NOT_A_TIME:
             raise not_a_time(exchange.head)
         request.deadline = deadline
-    exchange.body, request.trace_context = b"", exchange.head.trace_context
+    exchange.body, request.trace_headers = b"", exchange.head.trace_headers
     job = model.submit(request, deliver)
     exchange.on_disconnect = job.cancel
     return job
@@ -80,10 +81,15 @@ class BodyReader:
             return body
         exchange.body = self.codec_pool.result(model, compression.decompress, *arguments)
         exchange.hold(len(exchange.body))
-        exchange.head = head = copy.copy(exchange.head)
+        exchange.head = head = exchange.head.copy()
         head.headers = {k: v for k, v in head.headers.items() if k != b"content-encoding"}
         head.names = [name for name in head.names if name.lower() in head.headers]
         return exchange.body
+
+    def buffer(self, exchange: Exchange, model: str) -> Buffer:
+        """As `body`, but a large one may be a view of shared memory."""
+        is_encoded = b"content-encoding" in exchange.head.headers
+        return self.body(exchange, model) if is_encoded else exchange.buffer()
 
     def json(self, exchange: Exchange) -> object:
         """Parse a management call's body on the event loop. None if it is empty."""

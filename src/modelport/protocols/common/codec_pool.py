@@ -18,6 +18,7 @@ from modelport.codecs import compression
 from modelport.core.errors import Code, NotYetError, ServingError
 from modelport.core.tensor import Buffer
 from modelport.engine.limits import queue_full
+from modelport.ipc.shared_memory import LARGE
 from modelport.system import children
 from modelport.system.children import Channel
 from modelport.system.tasks import BackgroundTasks, in_thread
@@ -28,7 +29,6 @@ _Call = tuple[Callable[..., Any], tuple[object, ...]]
 _MAX_RUNNING, _MAX_FOR_A_MODEL = 3, 2  # so that one model's flood leaves a process for the others
 _IDLE_SECONDS = 20.0
 _ENDED = "the process that reads and writes large bodies has ended, perhaps for lack of memory"
-_LARGE = 32 << 10  # a buffer that goes through shared memory, and not through the pickle
 
 
 @dataclass(eq=False)
@@ -84,6 +84,7 @@ class CodecPool:
         self._backlog = _Backlog(_MAX_FOR_A_MODEL)
         self._runners = BackgroundTasks()
         self._count = 0  # of the runners
+        self._has_responded = False  # one of their processes has
         self._idle: list[asyncio.Future[tuple[str, _Task]]] = []  # one for each idle runner
         self._ready: tuple[_Call, asyncio.Future[Any]] | None = None
 
@@ -91,6 +92,10 @@ class CodecPool:
     def has_result(self) -> bool:
         """Whether the handler that runs now was called again, to take its result."""
         return self._ready is not None
+
+    def is_starting(self) -> bool:
+        """Whether a call would have to queue for a process that is still starting."""
+        return self._count >= _MAX_FOR_A_MODEL and not self._has_responded
 
     def result(self, model: str, function: Callable[..., T], *arguments: object) -> T:
         """Raise NotYetError, and return the function's result when the handler runs again.
@@ -154,6 +159,7 @@ class CodecPool:
                 await self._run_task(process, *taken.pop())
                 taken += filter(None, [self._backlog.take() or await self._wait_for_task()])
             self._count -= 1
+            self._has_responded &= self._count > 0
 
     async def _run_task(self, process: "_Process", model: str, task: _Task) -> None:
         with contextlib.suppress(asyncio.InvalidStateError):  # it was cancelled meanwhile
@@ -162,6 +168,7 @@ class CodecPool:
                     task.future.set_result(await in_thread(task.call[0], *task.call[1]))
                 else:
                     task.future.set_result(await process.call(task.call))
+                    self._has_responded = True
             except Exception as error:
                 task.future.set_exception(error)
         self._backlog.finish(model)
@@ -240,7 +247,7 @@ async def child_main(channel: Channel) -> None:
 def _dump(channel: Channel, value: object) -> bytes:
     class Pickler(pickle.Pickler):
         def persistent_id(self, obj: object) -> object:
-            is_large = isinstance(obj, bytes | bytearray) and len(obj) > _LARGE
+            is_large = isinstance(obj, bytes | bytearray) and len(obj) > LARGE
             if not (is_large or isinstance(obj, memoryview)):
                 return None
             channel.outgoing.append(cast(Buffer, obj))
@@ -259,4 +266,4 @@ def _load(channel: Channel, data: bytes) -> Any:
 
 
 def _size(arguments: tuple[object, ...]) -> int:
-    return sum(len(each) for each in arguments if isinstance(each, bytes | bytearray))
+    return sum(len(each) for each in arguments if isinstance(each, bytes | bytearray | memoryview))

@@ -7,6 +7,7 @@ from modelport.core.versions import Version
 from modelport.engine.engine import Engine
 from modelport.engine.scheduling.model import Servable
 from modelport.protocols.common.codec_pool import CodecPool
+from modelport.system import machine
 
 
 class ModelFinder(Protocol):
@@ -25,6 +26,8 @@ class ServerContext:
         self.models = models
         self.limits = limits
         self.codec_pool = CodecPool(limits.queue_bytes)
+        # Front-end processes spread the parsing over the cores by themselves.
+        self.may_offload = isinstance(models, Engine) and machine.cores() > 1
         self._strict = strict
 
     @property

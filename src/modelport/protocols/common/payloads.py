@@ -2,7 +2,6 @@
 
 import uuid
 from collections.abc import Sequence
-from functools import lru_cache
 
 from modelport.core import payload
 from modelport.core.messages import Parameters, Request, Response
@@ -10,14 +9,14 @@ from modelport.core.spec import ModelSpec
 from modelport.engine.scheduling.job import JobHandle
 from modelport.engine.scheduling.model import Servable
 from modelport.protocols.common.bodies import send
-from modelport.transport.exchange import Exchange, RequestHead, header_lines
+from modelport.transport.exchange import Exchange, header_lines
+from modelport.transport.request_head import RequestHead
 
 Pairs = tuple[tuple[str, str | bool], ...]
 
 
-@lru_cache(maxsize=256)
 def parameters(head: RequestHead, hidden: Sequence[bytes], added: Pairs) -> Parameters:
-    """Return the headers in the client's own case. Requests share the result: read only."""
+    """Return the headers in the client's own case."""
     hidden = [*hidden, *(name.encode() for name, _ in added)]
     sent: Parameters = {
         name.decode("latin-1"): value.decode(errors="replace")

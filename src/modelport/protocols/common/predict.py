@@ -1,8 +1,6 @@
 """One prediction over HTTP, by any kind of model."""
 
-import copy
 from collections.abc import Callable
-from functools import lru_cache
 
 from modelport.content import body_limits, media_types, multipart, text
 from modelport.content.multipart import FormPart
@@ -13,7 +11,8 @@ from modelport.engine.scheduling.model import Servable
 from modelport.protocols.common import payloads
 from modelport.protocols.common.bodies import BodyReader
 from modelport.protocols.common.payloads import Pairs
-from modelport.transport.exchange import Exchange, ExchangeWithId, RequestHead
+from modelport.transport.exchange import Exchange, ExchangeWithId
+from modelport.transport.request_head import RequestHead
 
 STREAM: Pairs = ((payload.STREAM, True),)
 PREDICT: Pairs = (*STREAM, ("explain", "False"))
@@ -100,8 +99,7 @@ def _unwrap_form(exchange: ExchangeWithId, max_parts: int) -> None:
             exchange.head = _typed(exchange.head, sniff(content_type, exchange.body))
 
 
-@lru_cache(maxsize=256)
 def _typed(head: RequestHead, content_type: str) -> RequestHead:
-    typed = copy.copy(head)
+    typed = head.copy()
     typed.headers, typed.names = {**head.headers, b"content-type": content_type.encode()}, ()
     return typed

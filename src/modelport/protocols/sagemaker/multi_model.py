@@ -15,8 +15,9 @@ from modelport.protocols.common.invoke import Invoker
 from modelport.protocols.sagemaker.endpoint import Endpoint
 from modelport.protocols.sagemaker.targets import TargetModels
 from modelport.transport.auth.policy import Area, Effect
-from modelport.transport.exchange import Exchange, ExchangeWrapper, RequestHead, respond_json
+from modelport.transport.exchange import Exchange, ExchangeWrapper, respond_json
 from modelport.transport.http.router import Router
+from modelport.transport.request_head import RequestHead
 
 _PAGE = 100
 _DELETE_GRACE_PERIOD = 350.0  # the platform gives up after 360 s

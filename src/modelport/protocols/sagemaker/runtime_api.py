@@ -12,8 +12,9 @@ from modelport.protocols.common.context import ModelFinder
 from modelport.protocols.common.invoke import Invoker
 from modelport.protocols.sagemaker.targets import TargetModels
 from modelport.transport.auth.policy import Area
-from modelport.transport.exchange import JSON, TIMEOUT, Exchange, ExchangeWrapper, RequestHead
+from modelport.transport.exchange import JSON, Exchange, ExchangeWrapper
 from modelport.transport.http.router import Router
+from modelport.transport.request_head import TIMEOUT, RequestHead
 
 _PREFIX = b"x-amzn-sagemaker-"
 _COMPONENT = _PREFIX + b"inference-component"
@@ -78,7 +79,7 @@ class _Buffered(ExchangeWrapper):
         target = b"/invocations" + b"".join(outer.head.target.partition(b"?")[1:])
         headers = {name.lower(): value for name, value in sent.items()}
         self.head = RequestHead(b"POST", target, headers, keep_alive=True, http10=False)
-        self.head.names, self.head.trace_context = list(sent), outer.head.trace_context
+        self.head.names, self.head.trace_headers = list(sent), outer.head.trace_headers
         self._size = 0
         self._gathered: tuple[int, bytes, list[bytes]] | None = None
 

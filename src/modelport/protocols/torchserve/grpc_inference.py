@@ -11,7 +11,6 @@ from modelport.core import payload
 from modelport.core.errors import ServingError, retrying
 from modelport.core.messages import Parameters, Request, Response
 from modelport.core.spec import ModelSpec
-from modelport.core.trace_context import trace_context_of
 from modelport.engine.scheduling.job import JobHandle
 from modelport.formats.torchserve.errors import NamedError
 from modelport.protocols.common import payloads, predict
@@ -75,7 +74,7 @@ class _Prediction:
         model = lookup.model(message.model_name, message.model_version or None)
         self._spec, self._call, self._done, self._unary = model.spec, call, done, not streamed
         request = _request(body_reader, message, model.spec, streamed)
-        request.deadline, request.trace_context = call.deadline, trace_context_of(call.headers)
+        request.deadline, request.trace_headers = call.deadline, call.headers
         self._sequence = (request.parameters or {}).get("sequence_id")
         self.job: JobHandle = model.submit(request, self._deliver)
 

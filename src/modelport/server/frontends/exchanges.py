@@ -7,7 +7,8 @@ from typing import Any
 
 from modelport.core.errors import ServingError
 from modelport.system.children import Channel
-from modelport.transport.exchange import Application, Exchange, RequestHead
+from modelport.transport.exchange import Application, Exchange
+from modelport.transport.request_head import RequestHead
 
 
 class ExchangeSender:

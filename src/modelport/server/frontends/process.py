@@ -8,7 +8,6 @@ import socket
 from collections.abc import Awaitable, Callable, Iterator, Mapping
 from typing import TYPE_CHECKING, NamedTuple
 
-from modelport.core.allocator import keep_freed_memory
 from modelport.server import run
 from modelport.system.children import Channel
 from modelport.system.tasks import BackgroundTasks
@@ -33,7 +32,6 @@ Setup = Callable[[Channel], Frontend]
 
 
 async def child_main(channel: Channel, handoff_socket: int) -> None:
-    keep_freed_memory()
     await _Process(socket.socket(fileno=handoff_socket)).run(channel)
 
 

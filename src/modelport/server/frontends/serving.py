@@ -10,17 +10,17 @@ from functools import lru_cache, partial
 
 import msgspec
 
-from modelport.codecs.v2 import grpc_messages
 from modelport.content.body_limits import BodyLimits
+from modelport.core.tensor import Buffer
 from modelport.protocols.common.context import ServerContext
 from modelport.protocols.sagemaker.endpoint import Endpoint
-from modelport.protocols.v2.grpc.infer import GrpcInfer, submit
+from modelport.protocols.v2.grpc.infer import GrpcInfer
 from modelport.protocols.v2.service import V2Service
 from modelport.protocols.v2.shared_memory import SharedMemoryRegions
 from modelport.server import certificates
 from modelport.server.frontends.calls import CallReceiver, CallSender
 from modelport.server.frontends.exchanges import ExchangeReceiver, ExchangeSender
-from modelport.server.frontends.jobs import JobReceiver, ModelKey, RemoteEngine
+from modelport.server.frontends.jobs import JobReceiver, ModelKey, NotCurrentError, RemoteEngine
 from modelport.server.frontends.pool import FrontendPool
 from modelport.server.frontends.process import Frontend
 from modelport.server.routes import RouteBuilder, connector, forwarded_metadata
@@ -116,15 +116,13 @@ class _Setup:
 
     def _divert(self, methods: GrpcRouter, service: V2Service, engine: RemoteEngine) -> None:
         calls = CallSender(engine.channel)
-        infer = GrpcInfer(service, forwarded_metadata(self.network))
+        infer = GrpcInfer(service, forwarded_metadata(self.network), engine.current_model)
 
-        def handle(call: Call, data: bytes) -> None:
-            parsed = grpc_messages.parse(data)
-            version = grpc_messages.version_of(parsed[0].model_version)
-            if engine.has((parsed[0].model_name, version)):
-                submit(call, *infer.read(call, parsed))
-            else:
-                calls.send(call, data)
+        def handle(call: Call, data: Buffer) -> None:
+            try:
+                infer.handle(call, data)
+            except NotCurrentError:
+                calls.send(call, bytes(data))
 
         served = {"/inference.GRPCInferenceService/ModelInfer": handle}
         methods.divert(calls.send, calls.stream, served if self.runs_inference else {})

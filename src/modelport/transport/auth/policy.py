@@ -10,8 +10,9 @@ from functools import partial
 from modelport.core.errors import Code, ServingError, clip
 from modelport.transport.auth import keys, sigv4
 from modelport.transport.auth.keys import ApiKey, Right
-from modelport.transport.exchange import BodyUse, Exchange, SignatureError
+from modelport.transport.exchange import Exchange, SignatureError
 from modelport.transport.recorder import Recorder
+from modelport.transport.request_head import BodyUse
 
 # It gets a request's headers, and over HTTP the exchange, and raises to reject the request.
 Guard = Callable[[Mapping[bytes, bytes], Exchange | None], None]

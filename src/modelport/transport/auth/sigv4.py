@@ -13,7 +13,8 @@ from functools import lru_cache
 from urllib.parse import quote
 
 from modelport.transport.auth.keys import ApiKey, Right
-from modelport.transport.exchange import Exchange, RequestHead, SignatureError
+from modelport.transport.exchange import Exchange, SignatureError
+from modelport.transport.request_head import RequestHead
 
 SCHEME = b"AWS4-HMAC-SHA256"
 

@@ -2,53 +2,18 @@
 
 import asyncio
 import math
-from abc import ABC, abstractmethod
-from typing import Protocol, cast
+from typing import Any, Final, Protocol, cast
 
 import httptools
 
-from modelport.transport.exchange import add_field
+from modelport.system.socket_writer import SocketWriter
+from modelport.transport.client.request import ClientRequest
 from modelport.transport.failures import public
+from modelport.transport.request_head import add_field
 
-_IDLE_SECONDS = 50.0  # less than load balancers and NAT keep one
+_IDLE_SECONDS: Final = 50.0  # less than load balancers and NAT keep one
 _STALE_SECONDS = 2.0  # within which a close may have crossed our request on the wire
-_MAX_HEAD = 256 << 10
-
-
-class ClientRequest(ABC):
-    """One request and its response. It ends once: with `finish`, with `fail`, or by `cancel`."""
-
-    __slots__ = ("connecting", "connection", "message", "timeout")
-
-    def __init__(self, message: bytes, timeout: float) -> None:
-        """`message` is the whole request. `timeout` is for connecting, and for each read."""
-        self.message = message
-        self.timeout = timeout
-        self.connection: ClientConnection | None = None
-        self.connecting: asyncio.Task[None] | None = None
-
-    def cancel(self) -> None:
-        if self.connection is not None:
-            self.connection.drop()
-        elif self.connecting is not None:
-            self.connecting.cancel()
-
-    @abstractmethod
-    def receive_head(self, status: int, headers: dict[bytes, bytes]) -> None: ...
-
-    @abstractmethod
-    def receive(self, data: bytes) -> None: ...
-
-    @abstractmethod
-    def finish(self) -> None: ...
-
-    @abstractmethod
-    def fail(self, what: str, timed_out: bool) -> None:
-        """Report a failure. `what` is what the server did, with no address in it."""
-
-    def fail_to_connect(self, what: str, timed_out: bool) -> None:
-        """As `fail`, for a request that was never sent."""
-        self.fail(what, timed_out)
+_MAX_HEAD: Final = 256 << 10
 
 
 class _Pool(Protocol):
@@ -67,7 +32,7 @@ class ClientConnection(asyncio.Protocol):
     def __init__(self, pool: _Pool) -> None:
         self._pool = pool
         self._now = asyncio.get_running_loop().time
-        self._parser = httptools.HttpResponseParser(self)
+        self._parser: Any = httptools.HttpResponseParser(self)
         self.request: ClientRequest | None = None
         self.deadline = math.inf  # for the next byte, or for the next request
         self._used = False  # it has carried a complete response before
@@ -84,7 +49,7 @@ class ClientConnection(asyncio.Protocol):
         self._complete = False
         self._sent = now = self._now()
         self.deadline = now + request.timeout
-        self.transport.write(request.message)
+        self._writer.write(request.message)
 
     def pause(self) -> None:
         self.deadline = math.inf
@@ -109,6 +74,7 @@ class ClientConnection(asyncio.Protocol):
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self.transport = cast(asyncio.Transport, transport)
+        self._writer = SocketWriter(self.transport)
 
     def connection_lost(self, exc: Exception | None) -> None:
         self._pool.forget(self)

@@ -8,7 +8,8 @@ from functools import partial
 from modelport.system import clock
 from modelport.system.tasks import BackgroundTasks
 from modelport.transport.client.connect import Origin, connect
-from modelport.transport.client.connection import ClientConnection, ClientRequest
+from modelport.transport.client.connection import ClientConnection
+from modelport.transport.client.request import ClientRequest
 
 _TICK = 0.25  # one timer serves every connection (benchmark `w6`)
 

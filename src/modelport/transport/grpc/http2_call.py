@@ -5,20 +5,26 @@ import zlib
 from collections.abc import Callable
 from functools import partial
 from time import monotonic_ns
+from typing import Final
 
 from modelport.core.errors import Code, ServingError, clip
 from modelport.core.tensor import Buffer
+from modelport.system.timeouts import Timeout
 from modelport.transport.connections import ConnectionManager
 from modelport.transport.grpc import status
 from modelport.transport.grpc.call import StreamHandler
 from modelport.transport.grpc.messages import PREFIX, MessageReader
 from modelport.transport.grpc.router import GrpcRouter
 from modelport.transport.http2.connection import Http2Connection
-from modelport.transport.http2.frames import CANCEL
+from modelport.transport.http2.frames import CANCEL, word_at
 from modelport.transport.http2.headers import Headers
 from modelport.transport.http2.stream import Http2Stream, StreamOwner
+from modelport.transport.request_head import whole_number
 
-_SECONDS = {b"H": 3600, b"M": 60, b"S": 1, b"m": 1e-3, b"u": 1e-6, b"n": 1e-9}
+_NANOSECONDS: Final = dict(
+    zip(b"HMSmun", (3600 * 10**9, 60 * 10**9, 10**9, 10**6, 1000, 1), strict=True)
+)
+_PREFIX_SIZE: Final = 5
 _WORTH_COMPRESSING = 256
 
 
@@ -38,8 +44,8 @@ class Http2Call(Http2Stream):
         self.on_disconnect: Callable[[], None] | None = None
         self._handler: StreamHandler | None = None
         self._reader: MessageReader | None = None
-        self._request: bytes | None = None
-        self._timer: asyncio.TimerHandle | None = None
+        self._request: Buffer | None = None
+        self._timer: Timeout | None = None
         self._begun = self._inflating = False
         self._held = 0  # what it counts for in the connection's `BodyBudget`
         self._last = 0  # the size of its latest message
@@ -106,23 +112,24 @@ class Http2Call(Http2Stream):
             self.send_trailers(status.not_grpc(405))
         else:
             try:
-                if b"grpc-timeout" in headers:
-                    seconds = _seconds(headers[b"grpc-timeout"])
-                    self.deadline = monotonic_ns() + int(seconds * 1e9)
-                    self._timer = asyncio.get_running_loop().call_later(seconds, self._time_out)
+                if (timeout := headers.get(b"grpc-timeout")) is not None:
+                    now = monotonic_ns()
+                    self.deadline = now + _nanoseconds(timeout)
+                    self._timer = self.connection.timeouts.start(self.deadline, now, self._time_out)
                 self._handler = self._router.open(self)
             except Exception as error:
                 self._router.fail(self, error)
 
     def on_data(self, pieces: list[Buffer]) -> None:
         try:
-            if self._reader is None and self._handler is None and self.half_closed:
+            if self._reader is None and self._handler is None and self.half_closed and pieces:
                 # The usual call: one small message in one frame (benchmark `w2`).
-                data = pieces[0] if pieces else b""
-                size = len(data) - PREFIX.size
-                if 0 <= size <= self._router.max_message and PREFIX.unpack_from(data) == (0, size):
+                data = pieces[0]
+                size = len(data) - _PREFIX_SIZE
+                fits = 0 <= size <= self._router.max_message
+                if fits and isinstance(data, bytes) and not data[0] and word_at(data, 1) == size:
                     self._hold(size)
-                    self._router.serve(self, bytes(data[PREFIX.size :]))
+                    self._router.serve(self, data[_PREFIX_SIZE:])
                     return
             self._read(pieces)
         except Exception as error:
@@ -141,7 +148,8 @@ class Http2Call(Http2Stream):
     def _read(self, pieces: list[Buffer]) -> None:
         if self._reader is None:
             encoding = self.headers.get(b"grpc-encoding", b"identity")
-            self._reader = MessageReader(encoding, self._router.max_message)
+            in_place = self.headers[b":path"] in self._router.in_place
+            self._reader = MessageReader(encoding, self._router.max_message, in_place)
         reader = self._reader
         reader.add(pieces)
         self._hold_unfinished(reader)
@@ -175,11 +183,11 @@ class Http2Call(Http2Stream):
             self.connection.bodies.add(size - self._held, size)
             self._held = size
 
-    def _on_message(self, message: bytes) -> None:
+    def _on_message(self, message: Buffer) -> None:
         self.messages_received, self._last = self.messages_received + 1, len(message)
         if self._handler is not None:
             self._router.record(self, message)
-            self._handler.on_message(message)
+            self._handler.on_message(bytes(message))
         elif self._request is None:
             self._request = message
         else:
@@ -208,9 +216,9 @@ class Http2Call(Http2Stream):
             self._timer.cancel()
 
 
-def _seconds(timeout: bytes) -> float:
-    amount, unit = timeout[:-1], timeout[-1:]
-    if not amount.isdigit() or len(amount) > 10 or unit not in _SECONDS:
+def _nanoseconds(timeout: bytes) -> int:
+    amount = whole_number(timeout, len(timeout) - 1)
+    if amount < 0 or len(timeout) > 11 or timeout[-1] not in _NANOSECONDS:
         shown = clip(timeout.decode("latin-1"))
         raise ServingError(f"grpc-timeout `{shown}` is not valid", Code.INTERNAL)
-    return int(amount) * _SECONDS[unit] + 0.001  # the loop's timers may fire this much early
+    return amount * _NANOSECONDS[timeout[-1]]

@@ -4,12 +4,14 @@ import struct
 from collections import deque
 from collections.abc import Callable
 from functools import partial
+from typing import Final
 
 from modelport.codecs import compression
 from modelport.core.errors import Code, ServingError, clip
 from modelport.core.tensor import Buffer
+from modelport.ipc.shared_memory import LARGE, message_buffer
 
-PREFIX = struct.Struct(">BI")  # whether it is compressed, and its size
+PREFIX: Final = struct.Struct(">BI")  # whether it is compressed, and its size
 ENCODINGS = (b"identity", b"deflate", b"gzip")
 FLAG = "--grpc-max-input-size"
 
@@ -17,9 +19,11 @@ FLAG = "--grpc-max-input-size"
 class MessageReader:
     """The buffer of a call's incoming bytes, from which messages are taken."""
 
-    __slots__ = ("_chunks", "_encoding", "_limit", "_next", "size")
-
-    def __init__(self, encoding: bytes, limit: int) -> None:
+    def __init__(self, encoding: bytes, limit: int, in_place: bool = False) -> None:
+        """If `in_place`, a large message is gathered in shared memory, and taken as a view."""
+        self._in_place = in_place
+        self._block: memoryview | None = None  # of the message that has begun
+        self._filled = 0
         self._encoding = encoding
         self._limit = limit
         self._chunks: deque[Buffer] = deque()
@@ -35,7 +39,7 @@ class MessageReader:
             self._chunks += pieces
             self.size += size
 
-    def take(self) -> bytes | Callable[[], bytes] | None:
+    def take(self) -> Buffer | Callable[[], bytes] | None:
         """Return the next message if it is complete, or a slow function that inflates it.
 
         Both raise ServingError.
@@ -45,6 +49,10 @@ class MessageReader:
                 return None
             self._next = PREFIX.unpack(self._cut(PREFIX.size))
             self._check(*self._next)
+            if self._in_place and not self._next[0] and self._next[1] >= LARGE:
+                self._block, self._filled = message_buffer(self._next[1]), 0
+        if self._block is not None:
+            return self._fill(self._block)
         compressed, size = self._next
         if self.size < size:
             return None
@@ -55,6 +63,21 @@ class MessageReader:
         if inflated is None:
             return partial(compression.decompress, message, self._encoding, self._limit, FLAG)
         return inflated
+
+    def _fill(self, block: memoryview) -> memoryview | None:
+        """Copy the frames' payloads while they are still in the cache (benchmark `w3-grpc`)."""
+        while self._chunks and self._filled < len(block):
+            chunk, room = self._chunks.popleft(), len(block) - self._filled
+            if len(chunk) > room:
+                self._chunks.appendleft(memoryview(chunk)[room:])
+                chunk = chunk[:room]
+            block[self._filled : self._filled + len(chunk)] = chunk
+            self._filled += len(chunk)
+        if self._filled < len(block):
+            return None
+        self._next = self._block = None
+        self.size -= len(block)
+        return block
 
     def _check(self, compressed: int, size: int) -> None:
         if size > self._limit:

@@ -5,12 +5,14 @@ from functools import partial
 from typing import Any
 
 from modelport.core.errors import Code, NotYetError, ServingError, SetupError, clip
+from modelport.core.tensor import Buffer
 from modelport.transport.auth.policy import AccessPolicy, Area, Effect, Guard
 from modelport.transport.failures import HandlerTasks, public
 from modelport.transport.grpc.call import Call, StreamHandler
 
 # It gets the call and its one message, and responds at once or later, as a route's handler does.
-Handler = Callable[[Call, bytes], Coroutine[Any, Any, None] | None]
+# The message is `bytes`, unless the method was added as `in_place`.
+Handler = Callable[[Call, Any], Coroutine[Any, Any, None] | None]
 Opener = Callable[[Call], StreamHandler]
 
 
@@ -25,11 +27,22 @@ class GrpcRouter:
         self._guards: dict[bytes, Guard | None] = {}
         self._handlers: dict[bytes, Handler] = {}
         self._openers: dict[bytes, Opener] = {}
+        self.in_place: set[bytes] = set()
         self._probes: set[bytes] = set()
         self._recorded: set[bytes] = set()
         self.tasks = HandlerTasks()
 
-    def add(self, path: str, handler: Handler, area: Area, effect: Effect = Effect.NONE) -> None:
+    def add(
+        self,
+        path: str,
+        handler: Handler,
+        area: Area,
+        effect: Effect = Effect.NONE,
+        in_place: bool = False,
+    ) -> None:
+        """Add a method. If `in_place`, it gets a large message as a view of shared memory."""
+        if in_place:
+            self.in_place.add(path.encode())
         self._handlers[self._claim(path, area, effect)] = handler
 
     def add_streaming(self, path: str, opener: Opener, area: Area) -> None:
@@ -55,11 +68,11 @@ class GrpcRouter:
             guard(call.headers, None)
         return self._openers[path](call) if path in self._openers else None
 
-    def record(self, call: Call, message: bytes) -> None:
+    def record(self, call: Call, message: Buffer) -> None:
         if self.access.recorder is not None and call.headers[b":path"] in self._recorded:
-            self.access.recorder.record_message(call.headers, message)
+            self.access.recorder.record_message(call.headers, bytes(message))
 
-    def serve(self, call: Call, message: bytes, again: bool = False) -> None:
+    def serve(self, call: Call, message: Buffer, again: bool = False) -> None:
         if self._recorded and not again:
             self.record(call, message)
         try:

@@ -1,5 +1,6 @@
 """The header blocks that begin and end a call."""
 
+from typing import Final
 from urllib.parse import quote
 
 from modelport.core.errors import Code, ServingError
@@ -23,10 +24,10 @@ _STATUS = {
 _PLAIN = "".join(chr(code) for code in range(0x20, 0x7F) if chr(code) != "%")
 _MAX_MESSAGE = 7000  # clients reject metadata over 8 KiB, and would then show no reason at all
 
-HEAD = encode([(b":status", b"200"), (b"content-type", b"application/grpc")])
+HEAD: Final = encode([(b":status", b"200"), (b"content-type", b"application/grpc")])
 GZIP_HEAD = HEAD + encode([(b"grpc-encoding", b"gzip")])
 BARE_HEAD = HEAD + encode([(b"grpc-accept-encoding", b",".join(ENCODINGS))])  # with no message
-OK = encode([(b"grpc-status", b"0")])
+OK: Final = encode([(b"grpc-status", b"0")])
 
 
 class StatusError(ServingError):

@@ -11,16 +11,9 @@ from urllib.parse import quote
 
 from modelport.core.errors import Code, ServingError
 from modelport.transport.body_budget import BodyBudget
-from modelport.transport.exchange import (
-    UNBUFFERED,
-    Application,
-    BodyUse,
-    Exchange,
-    RequestHead,
-    deadline_of,
-    fields_of,
-)
+from modelport.transport.exchange import UNBUFFERED, Application, Exchange
 from modelport.transport.http.head_check import HeadCheck
+from modelport.transport.request_head import BodyUse, RequestHead, deadline_of, fields_of
 
 Message = MutableMapping[str, Any]
 Receive = Callable[[], Awaitable[Message]]

@@ -1,10 +1,10 @@
 """Check a request's key when its headers arrive, so that an unauthorized body is never kept."""
 
-import copy
 from collections.abc import Callable
 
 from modelport.core.errors import ServingError
-from modelport.transport.exchange import Application, BodyUse, Exchange, RequestHead
+from modelport.transport.exchange import Application, Exchange
+from modelport.transport.request_head import BodyUse, RequestHead
 
 
 class HeadCheck(Exchange):
@@ -15,7 +15,7 @@ class HeadCheck(Exchange):
     """
 
     def __init__(self, application: Application, head: RequestHead) -> None:
-        self.head = copy.copy(head)
+        self.head = head.copy()
         self.head.body_use = BodyUse.DISCARD
         self.body, self.deadline, self.on_disconnect = b"", 0, None
         self.rejection: tuple[int, bytes, bytes] | None = None  # the arguments of `respond`

@@ -12,9 +12,10 @@ from urllib.parse import unquote, urlsplit
 from modelport.core import versions
 from modelport.core.errors import Code, NotYetError, ServingError, SetupError, clip
 from modelport.transport.auth.policy import AccessPolicy, Area, Effect, Guard
-from modelport.transport.exchange import Application, BodyUse, Exchange, NoRouteError
+from modelport.transport.exchange import Application, Exchange, NoRouteError
 from modelport.transport.failures import HandlerTasks, public
 from modelport.transport.recorder import Recorder
+from modelport.transport.request_head import BodyUse
 
 _Work = Coroutine[Any, Any, None] | None
 # It gets the exchange and then the path's variables, and responds at once or later. A ServingError

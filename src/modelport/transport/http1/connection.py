@@ -4,36 +4,34 @@ import asyncio
 from collections import deque
 from collections.abc import Callable
 from http import HTTPStatus
-from typing import cast
+from typing import Final, cast
 
 from modelport.core.errors import ServingError
+from modelport.core.tensor import Buffer
+from modelport.system.socket_writer import SocketWriter
 from modelport.transport import connections
 from modelport.transport.connections import ConnectionManager, StallDetector, linger
-from modelport.transport.exchange import (
-    JSON,
-    UNBUFFERED,
-    Application,
-    BodyUse,
-    Exchange,
-    RequestHead,
-    deadline_of,
-    error_body,
-)
+from modelport.transport.exchange import JSON, UNBUFFERED, Application, Exchange, error_body
 from modelport.transport.http.head_check import HeadCheck
+from modelport.transport.http1.direct_reads import DirectReads
 from modelport.transport.http1.parser import BadRequestError, BodyLimit, RequestParser
+from modelport.transport.request_head import BodyUse, RequestHead, deadline_of
 
-_NOTHING = b"", True
+_NOTHING: Final = b"", True
 _PHRASES = {status.value: status.phrase for status in HTTPStatus}
-STATUS_LINES = {n: f"HTTP/1.1 {n} {_PHRASES.get(n, '')}\r\n".encode() for n in range(100, 600)}
-_CLOSE = b"Connection: close\r\n"
-_KEEP_ALIVE = b"Connection: keep-alive\r\n"
-_COPIED = 16 << 10  # a larger body is sent beside the head, and not joined to it
+STATUS_LINES: Final = {
+    n: f"HTTP/1.1 {n} {_PHRASES.get(n, '')}\r\n".encode() for n in range(100, 600)
+}
+_CLOSE: Final = b"Connection: close\r\n"
+_KEEP_ALIVE: Final = b"Connection: keep-alive\r\n"
+_COPIED: Final = 16 << 10  # a larger body is sent beside the head, and not joined to it
 
 
 class Http1Connection(asyncio.Protocol):
     """One HTTP/1.1 connection. While a request waits behind the current one, it reads no more."""
 
     transport: asyncio.Transport
+    _writer: SocketWriter
 
     def __init__(
         self,
@@ -58,6 +56,7 @@ class Http1Connection(asyncio.Protocol):
             limit, manager.limits.max_header_size, self._accept, self._expect_body
         )
         self._over_limit = ""
+        self._may_read_directly = True  # until it does, or is found to have TLS
         self._read_stall, self._write_stall = StallDetector(), StallDetector()
         self._resumed = 0
         self.current: Http1Exchange | None = None
@@ -92,6 +91,7 @@ class Http1Connection(asyncio.Protocol):
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self.transport = cast(asyncio.Transport, transport)
+        self._writer = SocketWriter(self.transport)
         self._over_limit = self.manager.register(self)
 
     def connection_lost(self, exc: Exception | None) -> None:
@@ -114,18 +114,14 @@ class Http1Connection(asyncio.Protocol):
         self.io.run_pass()
 
     def handle(self, data: bytes) -> None:
-        reader = self._parser
-        if reader is None or self.transport.is_closing():
-            return
-        try:
-            reader.feed(data)
-            if reader.buffered:
-                self._arriving_in.add(reader.buffered - self._arriving, reader.buffered)
-                self._arriving = reader.buffered
-        except BadRequestError as rejection:
-            self._reject(rejection)
-        except ServingError as error:
-            self._reject(BadRequestError(503, error.message))
+        self._parse(data, 0)
+
+    def space(self) -> memoryview | None:
+        return None if self._parser is None else self._parser.space()
+
+    def filled(self, size: int) -> None:
+        self.silent_ticks = 0
+        self._parse(b"", size)
 
     def flush(self) -> None:
         """Send the rest of the current response, and go on to the next request."""
@@ -133,9 +129,8 @@ class Http1Connection(asyncio.Protocol):
         if self.current is not None:
             self.bodies.remove(self.current.held)
         self.current, self.rest = None, _NOTHING
-        if self.transport.is_closing():
+        if not self._writer.write(rest):
             return
-        self.transport.write(rest)
         if not keep_alive:
             self._drop_waiting()
             self.transport.close()
@@ -158,7 +153,32 @@ class Http1Connection(asyncio.Protocol):
             callback()
         self._next()
 
-    def _accept(self, head: RequestHead, body: bytes) -> None:
+    def _parse(self, data: bytes, filled: int) -> None:
+        """Parse `data`, or else the bytes that were `filled` into the parser's own space."""
+        reader = self._parser
+        if reader is None or self.transport.is_closing():
+            return
+        try:
+            if filled:
+                reader.filled(filled)
+            else:
+                reader.feed(data)
+            if reader.buffered:
+                self._arriving_in.add(reader.buffered - self._arriving, reader.buffered)
+                self._arriving = reader.buffered
+                if self._may_read_directly and not self.waiting and reader.space() is not None:
+                    self._read_directly()
+        except BadRequestError as rejection:
+            self._reject(rejection)
+        except ServingError as error:
+            self._reject(BadRequestError(503, error.message))
+
+    def _read_directly(self) -> None:
+        self._may_read_directly = False
+        if self.transport.get_extra_info("sslcontext") is None:
+            DirectReads(self, self.manager.scratch).take_over(self.transport)
+
+    def _accept(self, head: RequestHead, body: Buffer) -> None:
         if self._over_limit:
             if head.method not in (b"GET", b"HEAD"):
                 raise BadRequestError(503, self._over_limit)
@@ -239,18 +259,34 @@ class Http1Exchange(Exchange):
     """A request on an `Http1Connection`, and the writer of its response."""
 
     __slots__ = (
-        "_connection", "_ended", "_keep_alive", "body", "deadline", "head", "held", "on_disconnect",
+        "_body", "_connection", "_ended", "_keep_alive", "deadline", "head", "held",
+        "on_disconnect",
     )  # fmt: skip
 
-    def __init__(self, connection: Http1Connection, head: RequestHead, body: bytes) -> None:
+    head: RequestHead
+
+    def __init__(self, connection: Http1Connection, head: RequestHead, body: Buffer) -> None:
         self._connection = connection
         self.head = head
-        self.body = body
+        self._body = body
         self.held = len(body)  # what it counts for in the connection's `BodyBudget`
         self.deadline = head.timeout and deadline_of(head)
         self.on_disconnect: Callable[[], None] | None = None
         self._keep_alive = head.keep_alive
         self._ended = False
+
+    @property
+    def body(self) -> bytes:
+        if not isinstance(self._body, bytes):
+            self._body = bytes(self._body)
+        return self._body
+
+    @body.setter
+    def body(self, body: bytes) -> None:
+        self._body = body
+
+    def buffer(self) -> Buffer:
+        return self._body
 
     def hold(self, size: int) -> None:
         if size > self.held and self._connection.current is self:

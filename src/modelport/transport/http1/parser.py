@@ -1,14 +1,15 @@
 """Turn a connection's bytes into complete HTTP/1.1 requests. Parsing is llhttp's job."""
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import httptools
 
+from modelport.core.tensor import Buffer
+from modelport.ipc.shared_memory import LARGE, message_buffer
 from modelport.transport.connections import COMPLETED
-from modelport.transport.exchange import RequestHead, add_field
-
-_KEPT_HEADS, _KEPT_HEAD_SIZE = 32, 1024
+from modelport.transport.http1 import plain_head
+from modelport.transport.request_head import RequestHead, add_field, whole_number
 
 
 class BodyLimit(NamedTuple):
@@ -30,13 +31,17 @@ class BadRequestError(Exception):
 
 
 class RequestParser:
-    """A parser of one connection's requests. It caches the heads that repeat (benchmark `w1`)."""
+    """A parser of one connection's requests.
+
+    A request with a `plain_head` and a Content-Length is only checked by llhttp, and a large body
+    of one goes into shared memory. For any other, llhttp calls the `on_` methods.
+    """
 
     def __init__(
         self,
         limit: BodyLimit,
         max_head: int,
-        accept: Callable[[RequestHead, bytes], None],
+        accept: Callable[[RequestHead, Buffer], None],
         expect_body: Callable[[RequestHead], bool],
     ) -> None:
         """`expect_body` gets each head whose body comes later, and says whether to keep that."""
@@ -45,15 +50,16 @@ class RequestParser:
         self.progress = 0  # grows as a request comes
         self._accept = accept
         self._expect_body = expect_body
-        self._parser = httptools.HttpRequestParser(self)
-        self._known: dict[bytes, tuple[RequestHead, int]] = {}  # with its Content-Length
-        self._candidate: bytes | None = None  # the bytes of the next head to be completed
-        self._awaited: RequestHead | None = None  # a cached one; `_body_size` is what it lacks
+        self._check = _new_check()
+        self._parser: Any = None  # made for the first request that needs it
+        self._awaited: RequestHead | None = None  # a plain one; `_body_size` is what it lacks
+        self._block: memoryview | None = None  # for all of its body
+        self._is_last = False  # a request has said that none follows
         self.reading = False  # a request has begun, and is not complete yet
         self._target = b""
         self._headers: dict[bytes, bytes] = {}
         self._names: list[bytes] = []
-        self._chunks: list[bytes | memoryview] = []
+        self._chunks: list[bytes] = []
         self._head_size = 0
         self._body_size = 0
         self._unreported = 0
@@ -65,22 +71,73 @@ class RequestParser:
     def feed(self, data: bytes) -> None:
         """Call `accept` for each request that is now complete. Raises BadRequestError."""
         if self._awaited is not None:
-            self._gather(self._awaited, data, 0)
-            return
-        if not self.reading:
-            end = data.find(b"\r\n\r\n", 0, _KEPT_HEAD_SIZE)
-            text = data[: max(end, 0)]
-            if (known := self._known.get(text)) is not None:
-                head, size = known
-                if len(data) - end - 4 == size:
-                    self._accept(head, data[end + 4 :])
-                    return
-                if len(data) - end - 4 < size and b"expect" not in head.headers:
-                    self.reading, self._awaited, self._body_size = True, head, size
-                    self._keeps = self._expect_body(head)
-                    self._gather(head, data, end + 4)
-                    return
-            self._candidate = text if text[:1].isalpha() else None
+            self._gather(data, 0)
+        elif self.reading or self._is_last or not self._read_plain(data):
+            self._read_any(data)
+
+    def space(self) -> memoryview | None:
+        """Return where the rest of a large body goes. Call `filled` after reading into it."""
+        return None if self._block is None else self._block[self.buffered :]
+
+    def filled(self, size: int) -> None:
+        assert self._block is not None
+        self._check(self._block[self.buffered : self.buffered + size])
+        self.buffered += size
+        self._advance(size)
+
+    def _read_plain(self, data: bytes) -> bool:
+        """Read a request that begins with a plain head, and say whether `data` was that."""
+        end = data.find(b"\r\n\r\n", 0, self._max_head)
+        head = plain_head.read(data[:end]) if end > 0 else None
+        if head is None:
+            return False
+        length, start = head.headers.get(b"content-length", b"0"), end + 4
+        size = whole_number(length, len(length))
+        if not len(data) - start <= size <= self._max_body:
+            return False
+        is_complete = len(data) - start == size
+        try:
+            self._check(data if is_complete else data[:start])
+        except (httptools.HttpParserError, httptools.HttpParserUpgrade):
+            self._check = _new_check()
+            return False
+        if is_complete:
+            self._accept(head, data[start:])
+            return True
+        self.reading, self._awaited, self._body_size = True, head, size
+        self._keeps = self._expect_body(head)
+        if self._keeps and size >= LARGE:
+            self._block = message_buffer(size)
+        self._gather(data, start)
+        return True
+
+    def _gather(self, data: bytes, start: int) -> None:
+        """Add to the body of a plain head."""
+        end = min(len(data), start + self._body_size)
+        part = memoryview(data)[start:end]
+        self._check(part)
+        if self._block is not None:
+            self._block[self.buffered : self.buffered + len(part)] = part
+        elif self._keeps:
+            self._chunks.append(data[start:end])
+        self.buffered += len(part) if self._keeps else 0
+        self._advance(len(part))
+        if end < len(data):
+            self.feed(data[end:])
+
+    def _advance(self, size: int) -> None:
+        self._body_size -= size
+        self.progress += size
+        if not self._body_size:
+            head, body = self._awaited, self._block or b"".join(self._chunks)
+            assert head is not None
+            self._reset()
+            self.progress += COMPLETED
+            self._accept(head, body)
+
+    def _read_any(self, data: bytes) -> None:
+        if self._parser is None:
+            self._parser = httptools.HttpRequestParser(self)
         self._unreported += len(data)
         self.progress += len(data)
         try:
@@ -130,7 +187,7 @@ class RequestParser:
             return
         keep_alive, http10 = parser.should_keep_alive(), parser.get_http_version() != "1.1"
         head = RequestHead(parser.get_method(), self._target, headers, keep_alive, http10)
-        head.names, self._head = self._names, head
+        head.names, self._head, self._is_last = self._names, head, not keep_alive
         if b"expect" in headers:
             self._announce(head)
 
@@ -148,10 +205,6 @@ class RequestParser:
         if head is None:  # it offers an upgrade
             return
         body = b"".join(self._chunks)
-        if self._candidate and head.keep_alive and b"transfer-encoding" not in head.headers:
-            if len(self._known) >= _KEPT_HEADS:
-                self._known.clear()
-            self._known[self._candidate] = head, self._body_size
         self._reset()
         self.progress += COMPLETED
         self._accept(head, body)
@@ -161,24 +214,8 @@ class RequestParser:
         if not self._keeps:
             self._chunks, self.buffered = [], 0
 
-    def _gather(self, head: RequestHead, data: bytes, start: int) -> None:
-        """Collect the body of a cached head past the parser, which would copy it (`w3-binary`)."""
-        end = min(len(data), start + self._body_size)
-        if self._keeps:
-            self._chunks.append(memoryview(data)[start:end] if start or end < len(data) else data)
-            self.buffered += end - start
-        self._body_size -= end - start
-        self.progress += len(data)
-        if not self._body_size:
-            body = b"".join(self._chunks)
-            self._reset()
-            self.progress += COMPLETED
-            self._accept(head, body)
-            if end < len(data):
-                self.feed(data[end:])
-
     def _reset(self) -> None:
-        self.reading, self._candidate, self._awaited = False, None, None
+        self.reading, self._awaited, self._block = False, None, None
         self._target, self._headers, self._names, self._chunks = b"", {}, [], []
         self._head_size = self._body_size = self._unreported = self.buffered = 0
         self._head, self._announced, self._keeps = None, False, True
@@ -195,7 +232,7 @@ class RequestParser:
         lines = [b"%b: %b\r\n" % (name, self._headers[key]) for key, name in names.items()]
         head = b"%b %b HTTP/%b\r\n%b\r\n" % (method, self._target, version, b"".join(lines))
         self._reset()
-        self._parser = httptools.HttpRequestParser(self)
+        self._parser = None
         self.feed(head + rest)
 
     def _body_too_large(self, size: str) -> BadRequestError:
@@ -205,3 +242,8 @@ class RequestParser:
     def _head_too_large(self) -> BadRequestError:
         limit = f"{self._max_head} bytes (--max-header-size)"
         return BadRequestError(431, f"the request's line and headers are longer than {limit}")
+
+
+def _new_check() -> Callable[[Buffer], None]:
+    """Return a parser with no callbacks, which only raises for what is not valid HTTP."""
+    return httptools.HttpRequestParser(None).feed_data

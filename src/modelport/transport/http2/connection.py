@@ -4,9 +4,10 @@ import asyncio
 import struct
 from collections.abc import Callable
 from itertools import starmap
-from typing import cast
+from typing import Final, cast
 
 from modelport.core.tensor import Buffer
+from modelport.system.socket_writer import SocketWriter
 from modelport.transport import connections
 from modelport.transport.connections import ConnectionManager, linger
 from modelport.transport.failures import public
@@ -25,8 +26,8 @@ from modelport.transport.http2.stream import WINDOW, Http2Stream, StreamOwner
 
 _SETTING = struct.Struct(">HI")
 _MAX_CONCURRENT_STREAMS, _INITIAL_WINDOW_SIZE, _MAX_FRAME_SIZE, _MAX_HEADER_LIST_SIZE = range(3, 7)
-_FIRST_WINDOW = 65535
-_OUR_WINDOW = 1 << 30  # the connection's never holds a client back; only a stream's does
+_FIRST_WINDOW: Final = 65535
+_OUR_WINDOW: Final = 1 << 30  # the connection's never holds a client back; only a stream's does
 _SIZES = {frames.PRIORITY: 5, frames.RST_STREAM: 4, frames.PING: 8, frames.WINDOW_UPDATE: 4}
 _WRONG_PORT = (
     b"HTTP/1.1 400 Bad Request\r\nContent-Type: application/json\r\nConnection: close\r\n\r\n"
@@ -38,16 +39,18 @@ class Http2Connection(StreamOwner):
     """One HTTP/2 connection. While the client does not read, neither does the server."""
 
     transport: asyncio.Transport
+    _writer: SocketWriter
 
     def __init__(
         self, manager: ConnectionManager, accept: Callable[[StreamOwner, int, Headers], Http2Stream]
     ) -> None:
-        super().__init__(manager.bodies)
+        super().__init__(manager.bodies, manager.timeouts)
         self._manager = manager
         self._accept = accept
         self.silent_ticks = 0
         self._reader: FrameReader | None = FrameReader()
         self._limits = manager.limits
+        self._io, self._max_streams = manager.io, manager.limits.max_streams
         self._headers = HeaderReader(self._limits.max_header_size)
         self.guard = AbuseGuard(manager)
         self._write_stall = connections.StallDetector()
@@ -76,6 +79,7 @@ class Http2Connection(StreamOwner):
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self.transport = cast(asyncio.Transport, transport)
+        self._writer = SocketWriter(self.transport)
         self.over_limit = self._manager.register(self)
 
     def connection_lost(self, exc: Exception | None) -> None:
@@ -84,7 +88,7 @@ class Http2Connection(StreamOwner):
 
     def data_received(self, data: bytes) -> None:
         self.silent_ticks = 0
-        self._manager.io.read(self, data)
+        self._io.read(self, data)
 
     def pause_writing(self) -> None:
         self._blocked = True
@@ -170,16 +174,16 @@ class Http2Connection(StreamOwner):
         self._scheduled = False
 
     def _send(self) -> None:
-        out, self._out = self._out, []
-        if out and not self.transport.is_closing():
-            data = b"".join(out)
+        if self._out:
+            data = b"".join(self._out)
+            self._out.clear()
             self._sent += len(data)
-            self.transport.write(data)
+            self._writer.write(data)
 
     def _schedule_flush(self) -> None:
         if not self._scheduled:
             self._scheduled = True
-            self._manager.io.write(self)
+            self._io.write(self)
 
     def _send_settings(self, first: int) -> None:
         self._settings_sent = True
@@ -240,7 +244,7 @@ class Http2Connection(StreamOwner):
         fields = self._headers.read(block)  # in any case, since it may change the table
         if id > self._last_id:
             self._last_id = id
-            if len(self.streams) >= self._limits.max_streams:
+            if len(self.streams) >= self._max_streams:
                 self.resets += 1
                 self._manager.warn("A call is rejected for too many others (--max-streams)")
                 self.write(frame(frames.RST_STREAM, 0, id, WORD.pack(frames.REFUSED_STREAM)))

@@ -1,25 +1,47 @@
 """Cut a connection's bytes into frames (RFC 9113, section 4)."""
 
 import struct
-from typing import Any
+from typing import Any, Final
 
-DATA, HEADERS, PRIORITY, RST_STREAM, SETTINGS, PUSH_PROMISE, PING, GOAWAY = range(8)
-WINDOW_UPDATE, CONTINUATION = 8, 9
-END_STREAM, ACK, END_HEADERS, PADDED, PRIORITIZED = 1, 1, 4, 8, 32
-NO_ERROR, PROTOCOL_ERROR, INTERNAL_ERROR, FLOW_CONTROL_ERROR = range(4)
-STREAM_CLOSED, FRAME_SIZE_ERROR, REFUSED_STREAM, CANCEL, COMPRESSION_ERROR = range(5, 10)
-ENHANCE_YOUR_CALM = 11
+# The types of frames.
+DATA: Final = 0
+HEADERS: Final = 1
+PRIORITY: Final = 2
+RST_STREAM: Final = 3
+SETTINGS: Final = 4
+PUSH_PROMISE: Final = 5
+PING: Final = 6
+GOAWAY: Final = 7
+WINDOW_UPDATE: Final = 8
+CONTINUATION: Final = 9
+# Their flags.
+END_STREAM: Final = 1
+ACK: Final = 1
+END_HEADERS: Final = 4
+PADDED: Final = 8
+PRIORITIZED: Final = 32
+# Error codes.
+NO_ERROR: Final = 0
+PROTOCOL_ERROR: Final = 1
+INTERNAL_ERROR: Final = 2
+FLOW_CONTROL_ERROR: Final = 3
+STREAM_CLOSED: Final = 5
+FRAME_SIZE_ERROR: Final = 6
+REFUSED_STREAM: Final = 7
+CANCEL: Final = 8
+COMPRESSION_ERROR: Final = 9
+ENHANCE_YOUR_CALM: Final = 11
 
 PREFACE = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n"
-HEAD = struct.Struct(">IBI")  # the length and the type, the flags, the stream
-WORD = struct.Struct(">I")
-MAX_FRAME = 16384  # the protocol's default, which we keep
-MAX_31_BITS = 2**31 - 1
+HEAD: Final = struct.Struct(">IBI")  # the length and the type, the flags, the stream
+WORD: Final = struct.Struct(">I")
+MAX_FRAME: Final = 16384  # the protocol's default, which we keep
+MAX_31_BITS: Final = 2**31 - 1
 
 # A large message is a run of full DATA frames. They are passed on as one, and their payloads are
 # not copied out of what was read (benchmark `w3-grpc`).
-RUN = -1
-_FULL_DATA = MAX_FRAME << 8 | DATA
+RUN: Final = -1
+_FULL_DATA: Final = MAX_FRAME << 8 | DATA
 
 Frame = tuple[int, int, int, Any]  # type, flags, stream, payload: bytes, or a RUN's list of views
 
@@ -38,6 +60,11 @@ class NotHttp2Error(Exception):
 
 def frame(frame_type: int, flags: int, stream: int, payload: bytes = b"") -> bytes:
     return HEAD.pack(len(payload) << 8 | frame_type, flags, stream) + payload
+
+
+def word_at(data: bytes, at: int) -> int:
+    """Read four bytes. Compiled, this is quicker than `struct`."""
+    return data[at] << 24 | data[at + 1] << 16 | data[at + 2] << 8 | data[at + 3]
 
 
 def unpadded(payload: bytes) -> bytes:
@@ -75,7 +102,7 @@ class FrameReader:
     def _cut(self, data: bytes, at: int, frames: list[Frame]) -> None:
         total = len(data)
         while total - at >= 9:
-            word, flags, stream = HEAD.unpack_from(data, at)
+            word, flags, stream = word_at(data, at), data[at + 4], word_at(data, at + 5)
             size = word >> 8
             if size > MAX_FRAME:
                 raise ProtocolError(f"a frame has more than {MAX_FRAME} bytes", FRAME_SIZE_ERROR)

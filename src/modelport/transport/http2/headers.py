@@ -1,58 +1,98 @@
-"""Header blocks. Compression is the job of the hpack library."""
+"""Header blocks (RFC 7541). Compression is the job of the Rust code in the jh2 library."""
 
 from collections.abc import Iterable
+from typing import Any, Final
 
-import hpack
+from jh2._hazmat import Decoder, Encoder, HPACKError, OversizedHeaderListError
 
-from modelport.transport.exchange import fields_of
 from modelport.transport.http2.frames import COMPRESSION_ERROR, ENHANCE_YOUR_CALM, ProtocolError
+from modelport.transport.request_head import fields_of
 
 # Opens a connection's first block. We keep no table, so every block that we send is the same
 # bytes on any connection, whatever size of table the client allows.
-NO_TABLE = b"\x20"
+NO_TABLE: Final = b"\x20"
 
-_KEPT_BLOCKS, _KEPT_BLOCK_SIZE = 32, 1024
+_FIELD_OVERHEAD: Final = 32  # what each field adds to the size of a list (RFC 9113, 6.5.2)
+_MAX_SHIFT: Final = 21  # no size or index that we take has more bits than this, and seven
 
-Headers = dict[bytes, bytes]  # calls with the same block share one: read only
+Headers = dict[bytes, bytes]
 
 
 def encode(headers: Iterable[tuple[bytes, bytes]]) -> bytes:
-    return hpack.Encoder().encode([(name, value, True) for name, value in headers], huffman=False)
+    block: bytes = Encoder().encode([(name, value, True) for name, value in headers], False)
+    return block
 
 
 class HeaderReader:
-    """A decoder of one connection's header blocks. It caches those that repeat (benchmark `w2`)."""
+    """A decoder of one connection's header blocks."""
 
     def __init__(self, max_size: int) -> None:
         self._max_size = max_size
-        self._decoder = hpack.Decoder(max_size)
-        self._known: dict[bytes, Headers] = {}  # what they mean while the table stays as it is
+        self._decode: Any = Decoder(min(max_size, 2**32 - 1)).decode
 
     def read(self, block: bytes) -> Headers:
-        if (headers := self._known.get(block)) is not None:
-            return headers
-        count, size, newest = self._table()
+        size = _count_fields(block) * _FIELD_OVERHEAD
+        if size > self._max_size:
+            raise too_large(self._max_size)
         try:
-            lines = list(self._decoder.decode(block, raw=True))
-        except hpack.OversizedHeaderListError:
+            lines: list[Any] = self._decode(block)
+        except OversizedHeaderListError:
             raise too_large(self._max_size) from None
-        except hpack.HPACKError as error:
-            raise ProtocolError(f"bad header block: {error}", COMPRESSION_ERROR) from None
-        headers = dict(lines)
-        if len(headers) < len(lines):
-            headers = fields_of(lines)
-        after = self._table()
-        if after[:2] != (count, size) or after[2] is not newest or len(self._known) >= _KEPT_BLOCKS:
-            self._known.clear()
-        elif len(block) <= _KEPT_BLOCK_SIZE:
-            self._known[block] = headers
-        return headers
-
-    def _table(self) -> tuple[int, int, object]:
-        table = self._decoder.header_table
-        return len(table.dynamic_entries), table.maxsize, next(iter(table.dynamic_entries), None)
+        except HPACKError:
+            raise _bad_block("it has a wrong index, size of table or Huffman code") from None
+        headers: Headers = {}
+        for line in lines:
+            name: bytes = line[0]
+            value: bytes = line[1]
+            headers[name] = value
+            size += len(name) + len(value)
+        if size > self._max_size:
+            raise too_large(self._max_size)
+        return headers if len(headers) == len(lines) else fields_of([line[:2] for line in lines])
 
 
 def too_large(max_size: int) -> ProtocolError:
     message = f"the headers are longer than {max_size} bytes (--max-header-size)"
     return ProtocolError(message, ENHANCE_YOUR_CALM)
+
+
+def _count_fields(block: bytes) -> int:
+    """Return how many fields a block has. Raises if it is cut short, which makes jh2 panic."""
+    at = count = 0
+    while at < len(block):
+        first = block[at]
+        if 0x80 <= first < 0xFF:  # a small index
+            at, count = at + 1, count + 1
+            continue
+        if first & 0xE0 == 0x20:
+            if count:
+                raise _bad_block("it changes the size of the table after a field")
+            at = _integer(block, at, 0x1F)[1]
+            continue
+        index, at = _integer(block, at, 0x7F if first & 0x80 else 0x3F if first & 0x40 else 0x0F)
+        for _ in range(0 if first & 0x80 else 1 if index else 2):  # the name, and the value
+            size, at = _integer(block, at, 0x7F)
+            at += size
+        count += 1
+    if at > len(block):
+        raise _bad_block("it is cut short")
+    return count
+
+
+def _integer(block: bytes, at: int, mask: int) -> tuple[int, int]:
+    """Return the integer that begins in the `mask` of a byte, and where it ends."""
+    if at >= len(block):
+        raise _bad_block("it is cut short")
+    value, shift = block[at] & mask, 0
+    has_more = value == mask
+    while has_more:
+        at += 1
+        if at >= len(block) or shift > _MAX_SHIFT:
+            raise _bad_block("it has a number that is cut short or too large")
+        value += (block[at] & 0x7F) << shift
+        has_more, shift = block[at] >= 0x80, shift + 7
+    return value, at + 1
+
+
+def _bad_block(why: str) -> ProtocolError:
+    return ProtocolError(f"bad header block: {why}", COMPRESSION_ERROR)

@@ -4,23 +4,26 @@ import asyncio
 from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Callable
+from typing import Final
 
 from modelport.core.tensor import Buffer
+from modelport.system.timeouts import Timeouts
 from modelport.transport.body_budget import BodyBudget
 from modelport.transport.http2 import frames
 from modelport.transport.http2.frames import HEAD, WORD, frame
 from modelport.transport.http2.headers import Headers
 
-WINDOW = 4 << 20  # what a client may send on a stream that we have stopped reading
-_TURN = 256 << 10  # what one stream sends before the next has its turn
-_LAST = frames.END_HEADERS | frames.END_STREAM
+WINDOW: Final = 4 << 20  # what a client may send on a stream that we have stopped reading
+_TURN: Final = 256 << 10  # what one stream sends before the next has its turn
+_LAST: Final = frames.END_HEADERS | frames.END_STREAM
 
 
 class StreamOwner(asyncio.Protocol):
     """The part of a connection that its streams use."""
 
-    def __init__(self, bodies: BodyBudget) -> None:
+    def __init__(self, bodies: BodyBudget, timeouts: Timeouts) -> None:
         self.bodies = bodies
+        self.timeouts = timeouts
         self.streams: dict[int, Http2Stream] = {}
         self.window = self.stream_window = 65535  # what the client allows; at first by RFC 9113
         self.max_frame = frames.MAX_FRAME

@@ -2,14 +2,14 @@
 
 import re
 from collections.abc import Callable
-from functools import partial
 
 from modelport.codecs.v2 import grpc_messages, mlserver
-from modelport.codecs.v2.parameters import OutputOptions, TooCostlyError
+from modelport.codecs.v2.grpc_layouts import Layouts
+from modelport.codecs.v2.parameters import DEFAULT_OUTPUT_OPTIONS, OutputOptions, TooCostlyError
 from modelport.core.errors import Code, ServingError
 from modelport.core.messages import Request, Response
 from modelport.core.spec import ModelSpec
-from modelport.core.trace_context import trace_context_of
+from modelport.core.tensor import Buffer
 from modelport.core.versions import Version
 from modelport.engine.scheduling.model import Servable
 from modelport.protocols.common.bodies import forward
@@ -17,17 +17,34 @@ from modelport.protocols.v2.service import V2Service
 from modelport.transport.failures import public
 from modelport.transport.grpc.call import Call
 
+Find = Callable[[str, Version | None], Servable]
+
 
 class GrpcInfer:
     """The handler of ModelInfer, whose `read` also decodes the requests of a stream."""
 
-    def __init__(self, service: V2Service, forwarded: re.Pattern[str] | None) -> None:
-        self._find: Callable[[str, Version | None], Servable] = service.context.models.model
+    def __init__(
+        self, service: V2Service, forwarded: re.Pattern[str] | None, find: Find | None = None
+    ) -> None:
+        self._find: Find = find or service.context.models.model
+        self._layouts = Layouts()
         self._service = service
         self._forwarded = forwarded
 
-    def handle(self, call: Call, data: bytes) -> None:
-        submit(call, *self.read(call, grpc_messages.parse(data)))
+    def handle(self, call: Call, data: Buffer) -> None:
+        if (known := self._layouts.read(data)) is not None:
+            layout, request = known
+            model = self._find(layout.model, layout.version)
+            if not _needs_details(model.spec):
+                if self._forwarded is not None:
+                    forward(self._forwarded, call.headers, request)
+                submit(call, model, request, DEFAULT_OUTPUT_OPTIONS)
+                return
+        parsed = grpc_messages.parse(data)
+        model, request, options = self.read(call, parsed)
+        if not _needs_details(model.spec):
+            self._layouts.add(parsed, request)
+        submit(call, model, request, options)
 
     def read(
         self, call: Call, parsed: grpc_messages.Parsed
@@ -36,7 +53,7 @@ class GrpcInfer:
         name, version = message.model_name, message.model_version
         model = self._find(name, grpc_messages.version_of(version) if version else None)
         try:
-            if model.spec.traits.table is not None or model.spec.traits.mlserver:
+            if _needs_details(model.spec):
                 request, options = self._decode_with_details(call, parsed, model.spec)
             else:
                 request, options = decode(self._service, parsed)
@@ -75,18 +92,29 @@ def submit(call: Call, model: Servable, request: Request, options: OutputOptions
     if spec.streams:
         message = "it is decoupled, and streams its responses; use ModelStreamInfer"
         raise ServingError(message, Code.UNSUPPORTED).about(spec.name)
-    request.deadline, request.trace_context = call.deadline, trace_context_of(call.headers)
-    job = model.submit(request, partial(_respond, call, request.id, options, spec))
+    request.deadline, request.trace_headers = call.deadline, call.headers
+    request.owns_inputs = True
+    job = model.submit(request, _Responder(call, request.id, options, spec))
     call.on_disconnect = job.cancel
 
 
-def _respond(
-    call: Call, request_id: str, options: OutputOptions, spec: ModelSpec, response: Response
-) -> None:
-    if response.error is not None:
-        call.end(response.error)
-        return
-    try:
-        call.reply(b"".join(grpc_messages.encode(response, request_id, options, spec)))
-    except Exception as error:
-        call.end(public(error).about(spec.name))
+def _needs_details(spec: ModelSpec) -> bool:
+    traits = spec.traits
+    return traits.table is not None or traits.mlserver
+
+
+class _Responder:
+    """The `deliver` of one call."""
+
+    def __init__(self, call: Call, id: str, options: OutputOptions, spec: ModelSpec) -> None:
+        self._call, self._id, self._options, self._spec = call, id, options, spec
+
+    def __call__(self, response: Response) -> None:
+        if response.error is not None:
+            self._call.end(response.error)
+            return
+        try:
+            parts = grpc_messages.encode(response, self._id, self._options, self._spec)
+            self._call.reply(b"".join(parts))
+        except Exception as error:
+            self._call.end(public(error).about(self._spec.name))

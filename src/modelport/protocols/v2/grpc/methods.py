@@ -29,7 +29,7 @@ JsonHandler = Callable[[Message], Json | Awaitable[Json | None] | None]
 def add_methods(methods: GrpcRouter, service: V2Service, forwarded: re.Pattern[str] | None) -> None:
     """Add every v2 method. `forwarded` picks the metadata that become parameters."""
     infer = GrpcInfer(service, forwarded)
-    methods.add(_SERVICE + "ModelInfer", infer.handle, Area.INFERENCE)
+    methods.add(_SERVICE + "ModelInfer", infer.handle, Area.INFERENCE, in_place=True)
     stream = partial(InferStream, infer)
     methods.add_streaming(_SERVICE + "ModelStreamInfer", stream, Area.INFERENCE)
     add_handlers(methods, _handlers(service))

@@ -11,7 +11,6 @@ from modelport.core.errors import Code, ServingError, retrying
 from modelport.core.messages import Parameters, Response
 from modelport.core.reorder_buffer import ReorderBuffer
 from modelport.core.spec import ModelSpec
-from modelport.core.trace_context import trace_context_of
 from modelport.engine.scheduling.job import JobHandle
 from modelport.protocols.v2.grpc.infer import GrpcInfer
 from modelport.transport.failures import public
@@ -86,7 +85,7 @@ class InferStream(StreamHandler):
             ):
                 raise ServingError("the server is stopping", Code.UNAVAILABLE)
             request.deadline = self.call.deadline
-            request.trace_context = trace_context_of(self.call.headers)
+            request.trace_headers = self.call.headers
             item.job = model.submit(request, partial(self._deliver, item))
             item.spec = model.spec
             self._track_sequence(item.model, parameters)

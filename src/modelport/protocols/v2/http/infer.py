@@ -2,6 +2,8 @@
 
 from collections.abc import Callable
 from functools import partial
+from time import monotonic
+from typing import Final
 
 from modelport.codecs import compression
 from modelport.codecs.v2 import http_request, http_response, mlserver
@@ -9,14 +11,17 @@ from modelport.codecs.v2.parameters import OutputOptions, TooCostlyError, nowher
 from modelport.core.errors import Code, ServingError, clip
 from modelport.core.messages import Request, Response
 from modelport.core.spec import ModelSpec
+from modelport.core.tensor import Buffer
 from modelport.core.versions import Version
 from modelport.engine.scheduling.model import Servable
 from modelport.protocols.common.bodies import BodyReader, send
+from modelport.protocols.common.loop_load import LoopLoad
 from modelport.protocols.v2.service import V2Service
 from modelport.transport.exchange import JSON, Exchange
 from modelport.transport.http.router import fail
 
 _BINARY = b"Content-Type: application/octet-stream\r\nInference-Header-Content-Length: %d\r\n"
+_MUCH_JSON: Final = 256 << 10  # bytes that take far longer to parse than to hand to the codec pool
 
 
 class HttpInfer:
@@ -27,6 +32,7 @@ class HttpInfer:
         self._regions = service.regions
         self._locate = service.regions.locate
         self._body_reader = body_reader
+        self._load = LoopLoad() if service.context.may_offload else None
 
     def handle(self, exchange: Exchange, name: str, version: Version | None = None) -> None:
         self.serve(exchange, self._find(name, version))
@@ -34,14 +40,14 @@ class HttpInfer:
     def serve(self, exchange: Exchange, model: Servable) -> None:
         header = exchange.head.headers.get(b"inference-header-content-length")
         try:
-            body = self._body_reader.body(exchange, model.spec.name)
+            body = self._body_reader.buffer(exchange, model.spec.name)
             size = None if header is None else _json_size(header)
         except ServingError as error:
             raise error.about(model.spec.name) from None
         self.run(exchange, model, body, size, _BINARY)
 
     def run(
-        self, exchange: Exchange, model: Servable, body: bytes, size: int | None, binary: bytes
+        self, exchange: Exchange, model: Servable, body: Buffer, size: int | None, binary: bytes
     ) -> None:
         """Decode and submit a body. `size` is that of its JSON, if binary tensors follow it.
 
@@ -53,7 +59,10 @@ class HttpInfer:
                 message = "it is decoupled, and streams its responses; use generate_stream"
                 raise ServingError(message, Code.UNSUPPORTED)
             try:
-                request, options = http_request.decode(body, size, spec, self._locate, limits)
+                if size is None and len(body) >= _MUCH_JSON and self._load is not None:
+                    request, options = self._decode_large(body, spec, self._load)
+                else:
+                    request, options = http_request.decode(body, size, spec, self._locate, limits)
             except TooCostlyError:
                 request, options = self._decode_costly(body, size, spec)
         except ServingError as error:
@@ -62,26 +71,48 @@ class HttpInfer:
             body_reader.add_headers(exchange, request)
         if spec.traits.mlserver_class is not None:
             mlserver.add_headers(request, exchange.head.headers)
-        deliver = partial(self._deliver, exchange, request.id, options, spec, binary)
+        request.owns_inputs = True
+        deliver = _Responder(body_reader, exchange, request.id, options, spec, binary)
         send(exchange, model, request, deliver)
 
+    def _decode_large(
+        self, body: Buffer, spec: ModelSpec, load: LoopLoad
+    ) -> tuple[Request, OutputOptions]:
+        """Parse here, but share a steady load with the codec pool (benchmark `w3-json`)."""
+        pool, began = self._body_reader.codec_pool, monotonic()
+        if pool.has_result or (load.add(len(body), began) and not pool.is_starting()):
+            raise TooCostlyError
+        decoded = http_request.decode(body, None, spec, self._locate, self._body_reader.limits)
+        load.learn(len(body), monotonic() - began)
+        return decoded
+
     def _decode_costly(
-        self, body: bytes, size: int | None, spec: ModelSpec
+        self, body: Buffer, size: int | None, spec: ModelSpec
     ) -> tuple[Request, OutputOptions]:
         pool, limits = self._body_reader.codec_pool, self._body_reader.limits
         if self._regions.status(""):  # which only this process has
             return http_request.decode(body, size, spec, self._locate, limits, True)
         return pool.result(spec.name, http_request.decode, body, size, spec, nowhere, limits, True)
 
-    def _deliver(
+
+class _Responder:
+    """The `deliver` of one request."""
+
+    def __init__(
         self,
+        body_reader: BodyReader,
         exchange: Exchange,
         id: str,
         options: OutputOptions,
         spec: ModelSpec,
         binary: bytes,
-        response: Response,
     ) -> None:
+        self._body_reader, self._exchange, self._id = body_reader, exchange, id
+        self._options, self._spec, self._binary = options, spec, binary
+
+    def __call__(self, response: Response) -> None:
+        exchange, id, options = self._exchange, self._id, self._options
+        spec, binary = self._spec, self._binary
         if response.error is not None:
             exchange.send_error(response.error)
             return
