@@ -43,11 +43,12 @@ class AccessLog:
             self._add(_json("info", "request", exchange, fields))
             return
         labels = _labels(key, exchange.path, exchange.model, exchange.endpoint)
+        tenths = int(seconds * 10_000 + 0.5)  # of a millisecond; formatting a float is slow
         rough = "~" if exchange.estimated else ""
         why = exchange.error and f" why={_quoted(exchange.error)}"
         self._add(
             f"I id={exchange.id.decode()} {labels} status={exchange.status} "
-            f"ms={seconds * 1000:.1f} prompt_tokens={rough}{exchange.prompt_tokens} "
+            f"ms={tenths // 10}.{tenths % 10} prompt_tokens={rough}{exchange.prompt_tokens} "
             f"completion_tokens={rough}{exchange.completion_tokens} tries={exchange.tries}{why}\n"
         )
 

@@ -24,7 +24,6 @@ class IOBatcher:
     """
 
     def __init__(self) -> None:
-        self._loop = asyncio.get_running_loop()
         self._reads: list[tuple[BatchedConnection, bytes]] = []
         self._writes: list[BatchedConnection] = []
         self._scheduled = False
@@ -35,14 +34,14 @@ class IOBatcher:
             self.run_pass()
         elif not self._scheduled:
             self._scheduled = True
-            self._loop.call_soon(self.run_pass)
+            asyncio.get_running_loop().call_soon(self.run_pass)
 
     def write(self, connection: BatchedConnection) -> None:
         """Have the connection send what it has ready."""
         self._writes.append(connection)
         if not self._scheduled:
             self._scheduled = True
-            self._loop.call_soon(self.run_pass)
+            asyncio.get_running_loop().call_soon(self.run_pass)
 
     def run_pass(self) -> None:
         """Responses go out first, so that they never wait for a large request to be parsed."""

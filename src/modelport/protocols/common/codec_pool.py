@@ -244,25 +244,37 @@ async def child_main(channel: Channel) -> None:
     await channel.closed
 
 
-def _dump(channel: Channel, value: object) -> bytes:
-    class Pickler(pickle.Pickler):
-        def persistent_id(self, obj: object) -> object:
-            is_large = isinstance(obj, bytes | bytearray) and len(obj) > LARGE
-            if not (is_large or isinstance(obj, memoryview)):
-                return None
-            channel.outgoing.append(cast(Buffer, obj))
-            return len(channel.outgoing) - 1, isinstance(obj, bytes)
+class _Pickler(pickle.Pickler):
+    """A pickler that sends large buffers beside the pickle, through shared memory."""
 
-    Pickler(stream := io.BytesIO()).dump(value)
+    buffers: list[Buffer]
+
+    def persistent_id(self, obj: object) -> object:
+        kind = type(obj)
+        if kind is memoryview or (kind in (bytes, bytearray) and len(cast(bytes, obj)) > LARGE):
+            self.buffers.append(cast(Buffer, obj))
+            return len(self.buffers) - 1, kind is bytes
+        return None
+
+
+class _Unpickler(pickle.Unpickler):
+    buffers: list[Buffer]
+
+    def persistent_load(self, pid: Any) -> Buffer:
+        return bytes(self.buffers[pid[0]]) if pid[1] else self.buffers[pid[0]]
+
+
+def _dump(channel: Channel, value: object) -> bytes:
+    pickler = _Pickler(stream := io.BytesIO())
+    pickler.buffers = channel.outgoing
+    pickler.dump(value)
     return stream.getvalue()
 
 
 def _load(channel: Channel, data: bytes) -> Any:
-    class Unpickler(pickle.Unpickler):
-        def persistent_load(self, pid: Any) -> Buffer:
-            return bytes(channel.incoming[pid[0]]) if pid[1] else channel.incoming[pid[0]]
-
-    return Unpickler(io.BytesIO(data)).load()
+    unpickler = _Unpickler(io.BytesIO(data))
+    unpickler.buffers = channel.incoming
+    return unpickler.load()
 
 
 def _size(arguments: tuple[object, ...]) -> int:

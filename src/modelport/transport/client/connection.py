@@ -9,6 +9,7 @@ import httptools
 from modelport.system.socket_writer import SocketWriter
 from modelport.transport.client.request import ClientRequest
 from modelport.transport.failures import public
+from modelport.transport.io_batching import IOBatcher
 from modelport.transport.request_head import add_field
 
 _IDLE_SECONDS: Final = 50.0  # less than load balancers and NAT keep one
@@ -18,6 +19,7 @@ _MAX_HEAD: Final = 256 << 10
 
 class _Pool(Protocol):
     idle: dict["ClientConnection", None]
+    io: IOBatcher
 
     def connect(self, request: ClientRequest) -> None: ...
 
@@ -31,6 +33,8 @@ class ClientConnection(asyncio.Protocol):
 
     def __init__(self, pool: _Pool) -> None:
         self._pool = pool
+        self._io = pool.io
+        self._unsent = b""
         self._now = asyncio.get_running_loop().time
         self._parser: Any = httptools.HttpResponseParser(self)
         self.request: ClientRequest | None = None
@@ -49,7 +53,12 @@ class ClientConnection(asyncio.Protocol):
         self._complete = False
         self._sent = now = self._now()
         self.deadline = now + request.timeout
-        self._writer.write(request.message)
+        self._unsent = request.message
+        self._io.write(self)
+
+    def flush(self) -> None:
+        message, self._unsent = self._unsent, b""
+        self._writer.write(message)
 
     def pause(self) -> None:
         self.deadline = math.inf
@@ -77,6 +86,7 @@ class ClientConnection(asyncio.Protocol):
         self._writer = SocketWriter(self.transport)
 
     def connection_lost(self, exc: Exception | None) -> None:
+        self._io.run_pass()  # for what came before the end
         self._pool.forget(self)
         request = self._release()
         if request is None:
@@ -90,6 +100,12 @@ class ClientConnection(asyncio.Protocol):
             request.fail("closed the connection", timed_out=False)
 
     def data_received(self, data: bytes) -> None:
+        if self.request is None or self._unsent:  # so it is no response
+            self.transport.abort()
+        else:
+            self._io.read(self, data)
+
+    def handle(self, data: bytes) -> None:
         request = self.request
         if request is None:
             self.drop()

@@ -10,6 +10,7 @@ from modelport.system.tasks import BackgroundTasks
 from modelport.transport.client.connect import Origin, connect
 from modelport.transport.client.connection import ClientConnection
 from modelport.transport.client.request import ClientRequest
+from modelport.transport.io_batching import IOBatcher
 
 _TICK = 0.25  # one timer serves every connection (benchmark `w6`)
 
@@ -20,6 +21,7 @@ class ConnectionPool:
     def __init__(self, origin: Origin) -> None:
         self._origin = origin
         self._connecting = BackgroundTasks()
+        self.io = IOBatcher()
         self.all: set[ClientConnection] = set()
         self.idle: dict[ClientConnection, None] = {}  # last in, first out, so spare ones expire
 
