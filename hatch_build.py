@@ -23,13 +23,17 @@ compiled: Any = importlib.util.module_from_spec(_spec)
 _spec.loader.exec_module(compiled)
 
 _NEEDED = ["msgspec>=0.19", "mypy>=2.5,<2.6", "numpy>=1.26", "setuptools>=70"]
-# No other package's types count, so the result is the same whatever else is installed.
+# No other package's types count, so the result is the same whatever else is installed. Where errors
+# are ignored, mypy skips the functions' bodies, which saves time.
 _CHECKS = """
 [mypy]
 ignore_missing_imports = True
 follow_imports = skip
 [mypy-modelport.*,msgspec.*,numpy.*]
 follow_imports = silent
+ignore_errors = True
+[mypy-{compiled}]
+ignore_errors = False
 """
 
 
@@ -64,27 +68,57 @@ def build() -> None:
     from setuptools import setup
 
     stamp = compiled.stamp(sources())
-    with tempfile.TemporaryDirectory() as name:
+    with tempfile.TemporaryDirectory() as folder:
         skipped = shutil.ignore_patterns("_compiled", "__pycache__")
-        shutil.copytree(compiled.HERE, Path(name, "modelport"), ignore=skipped)
-        os.chdir(name)
-        Path("mypy.ini").write_text(_CHECKS)
-        files = [f"modelport/{module.replace('.', '/')}.py" for module in compiled.MODULES]
-        extensions = mypycify(
+        shutil.copytree(compiled.HERE, Path(folder, "modelport"), ignore=skipped)
+        os.chdir(folder)
+        names = [f"modelport.{module}" for module in compiled.MODULES]
+        Path("mypy.ini").write_text(_CHECKS.format(compiled=",".join(names)))
+        files = [f"{name.replace('.', '/')}.py" for name in names]
+        library, *shims = mypycify(
             files, opt_level="1", debug_level="0", group_name=compiled.GROUP, multi_file=True
         )
-        extensions[0].include_dirs.append("build/modelport")  # mypyc puts the group's headers there
-        arguments = ["--quiet", "build_ext", "--build-lib=made", f"--parallel={os.cpu_count()}"]
+        _join_sources(library)
         setup(
             name="modelport",
             packages=[],
-            ext_modules=extensions,
-            script_args=arguments,
+            ext_modules=[library, *_join_shims(shims)],
+            script_args=["--quiet", "build_ext", "--build-lib=made"],
             cmdclass={"build_ext": _parallel_build()},
         )
         shutil.rmtree(compiled.FOLDER, ignore_errors=True)
         shutil.move("made/modelport", compiled.FOLDER)
     Path(compiled.STAMP).write_text(stamp)
+
+
+def _join_sources(library: Any) -> None:
+    """Make one C file for each core. In a file for each module, the headers would take longest."""
+    modules = [file for file in library.sources if "__native_modelport" in file]
+    parts: list[list[str]] = [[] for _ in range(min(os.cpu_count() or 1, len(modules)))]
+    for file in sorted(modules, key=os.path.getsize, reverse=True):
+        min(parts, key=lambda part: sum(map(os.path.getsize, part))).append(file)
+    joined = [_including(f"part{number}.c", part) for number, part in enumerate(parts)]
+    library.sources = joined + [file for file in library.sources if file not in modules]
+    library.include_dirs.append("build/modelport")  # where mypyc puts the group's headers
+
+
+def _join_shims(shims: list[Any]) -> list[Any]:
+    """Put mypyc's small library for each module into the few that `compiled.shim_of` names."""
+    joined: dict[str, Any] = {}
+    for shim in shims:
+        name = compiled.shim_of(shim.name.removeprefix("modelport."))
+        if joined.setdefault(name, shim) is not shim:
+            joined[name].sources += shim.sources
+    for name, shim in joined.items():
+        shim.name, shim.sources = f"modelport.{name}", [_including(f"{name}.c", shim.sources)]
+    return list(joined.values())
+
+
+def _including(name: str, files: list[str]) -> str:
+    """Write a C file that includes others. Each shim defines `PyInit___init__`, for Windows."""
+    lines = '#define PyInit___init__ unused{}\n#include "{}"\n#undef PyInit___init__\n'
+    Path(name).write_text("".join(lines.format(*each) for each in enumerate(files)))
+    return name
 
 
 def _parallel_build() -> type:

@@ -15,26 +15,23 @@ from importlib.machinery import EXTENSION_SUFFIXES, ExtensionFileLoader, ModuleS
 # them. Nothing here is handed to a user's model. An inner function that calls another makes a
 # cycle, which keeps all that they see alive until a collection.
 MODULES = """
-    codecs.v2.grpc_layouts core.histogram engine.scheduling.deadlines engine.scheduling.latency
-    ipc.packing server.frontends.jobs system.timeouts transport.http1.plain_head
-    transport.http2.headers transport.request_head transport.grpc.messages
-    codecs.v2.plain_numbers codecs.v2.parameters system.socket_writer
-    gateway.gateway gateway.failover gateway.exchange gateway.access_log gateway.metrics
-    gateway.upstreams.balancing transport.client.connection transport.client.pool
-    codecs.json_rows codecs.v2.grpc_messages codecs.v2.http_request codecs.v2.http_response
-    codecs.v2.json_data core.messages core.reshape core.tensor core.validation
-    engine.scheduling.batcher engine.scheduling.dynamic engine.scheduling.ensemble
-    engine.scheduling.job engine.scheduling.model engine.scheduling.priority
-    engine.scheduling.retries engine.scheduling.scheduler engine.scheduling.sequence.scheduler
-    engine.workers.channel engine.workers.worker ipc.frames
-    protocols.common.bodies protocols.common.invoke protocols.common.lookup
-    protocols.common.payloads protocols.common.predict protocols.kserve_v1
-    protocols.sagemaker.invoke protocols.torchserve.inference protocols.v2.grpc.infer
-    protocols.v2.http.infer runtimes.batches runtimes.triton_python telemetry.statistics
-    transport.body_budget transport.grpc.http2_call transport.grpc.router transport.http.router
-    transport.http1.connection transport.http1.parser transport.http2.connection
-    transport.http2.frames transport.http2.stream transport.io_batching worker.channel worker.host
-    worker.loop
+    codecs.json_rows codecs.v2.grpc_layouts codecs.v2.grpc_messages codecs.v2.http_request
+    codecs.v2.http_response codecs.v2.json_data codecs.v2.parameters codecs.v2.plain_numbers
+    core.histogram core.messages core.reshape core.tensor core.validation engine.scheduling.batcher
+    engine.scheduling.deadlines engine.scheduling.dynamic engine.scheduling.ensemble
+    engine.scheduling.job engine.scheduling.latency engine.scheduling.model
+    engine.scheduling.priority engine.scheduling.retries engine.scheduling.scheduler
+    engine.scheduling.sequence.scheduler engine.workers.channel engine.workers.health
+    engine.workers.worker gateway.access_log gateway.exchange gateway.failover gateway.gateway
+    gateway.metrics gateway.upstreams.balancing ipc.frames ipc.packing protocols.common.bodies
+    protocols.common.invoke protocols.sagemaker.invoke protocols.v2.grpc.infer
+    protocols.v2.http.infer runtimes.batches runtimes.triton_python server.frontends.jobs
+    system.socket_writer system.timeouts telemetry.statistics transport.body_budget
+    transport.client.connection transport.client.pool transport.grpc.http2_call
+    transport.grpc.messages transport.grpc.router transport.http.router transport.http1.connection
+    transport.http1.parser transport.http1.plain_head transport.http2.connection
+    transport.http2.frames transport.http2.headers transport.http2.stream transport.io_batching
+    transport.request_head worker.channel worker.host worker.loop
 """.split()  # noqa: SIM905
 HERE = os.path.dirname(os.path.abspath(__file__))
 FOLDER = os.path.join(HERE, "_compiled")
@@ -61,13 +58,22 @@ def is_current() -> bool:
         return False
 
 
+def shim_of(module: str) -> str:
+    """The library that starts a module. Modules with the same last name cannot share one."""
+    last = module.rpartition(".")[2]
+    namesakes = [each for each in MODULES if each.endswith(f".{last}")]
+    return f"shims{namesakes.index(module)}"
+
+
 class _Finder:
     _names = frozenset([f"{GROUP}__mypyc", *(f"modelport.{module}" for module in MODULES)])
 
     def find_spec(self, name: str, *_: object) -> ModuleSpec | None:
         if name not in self._names:
             return None
-        path = os.path.join(FOLDER, *name.split(".")[1:]) + EXTENSION_SUFFIXES[0]
+        module = name.partition(".")[2]
+        path = os.path.join(FOLDER, shim_of(module) if module in MODULES else module)
+        path += EXTENSION_SUFFIXES[0]
         spec = ModuleSpec(name, ExtensionFileLoader(name, path), origin=path)
         spec.has_location = True
         return spec

@@ -10,6 +10,7 @@ from __future__ import annotations
 import marshal
 import struct
 from collections import deque
+from collections.abc import Callable
 from enum import IntEnum
 from functools import partial
 from typing import Any, Final
@@ -21,6 +22,8 @@ STREAM_WINDOW: Final = 16  # responses that a stream may be ahead of its reader
 
 _PREFIX: Final = struct.Struct("<BQQ")  # the tag, the header's size, the size of what follows it
 _PREFIX_SIZE: Final = 17
+_dumps: Final[Callable[..., bytes]] = marshal.dumps
+_loads: Final[Any] = marshal.loads
 
 
 class Tag(IntEnum):
@@ -78,7 +81,7 @@ class Framer:
             returned.append(self._returned.popleft())
         following: list[Buffer] = []
         places = [self._place(buffer, following) for buffer in buffers or ()]
-        header = marshal.dumps((body, places, returned), 4)
+        header = _dumps((body, places, returned), 4)
         if not following:
             return _PREFIX.pack(tag, len(header), 0) + header
         prefix = _PREFIX.pack(tag, len(header), sum([len(buffer) for buffer in following]))
@@ -86,27 +89,32 @@ class Framer:
 
     def feed(self, data: bytes) -> list[Frame]:
         """Return the frames that `data` completes."""
-        pending = self._pending
-        pending += data
-        frames = []
-        while len(pending) >= _PREFIX_SIZE:
-            tag, header_size, following = _PREFIX.unpack_from(pending)
-            at: int = _PREFIX_SIZE + header_size
-            end: int = at + following
-            if len(pending) < end:
+        source: Any = data
+        if self._pending:
+            self._pending += data
+            source = self._pending
+        frames, at, size = [], 0, len(source)
+        while size - at >= _PREFIX_SIZE:
+            tag, header_size, following = _PREFIX.unpack_from(source, at)
+            start: int = at + _PREFIX_SIZE + header_size
+            if size < start + following:
                 break
-            body, places, returned = marshal.loads(pending[_PREFIX_SIZE:at])
+            body, places, returned = _loads(source[at + _PREFIX_SIZE : start])
+            at = start
             buffers: list[Buffer] = []
             for place in places:
                 if isinstance(place, int):
-                    buffers.append(pending[at : at + place])
+                    buffers.append(bytearray(memoryview(source)[at : at + place]))
                     at += place
                 else:
                     buffers.append(self._borrow(place[0], place[1], place[2], place[3]))
             for loan in returned:
                 self._lent.pop(loan, None)
-            del pending[:end]
             frames.append((tag, body, buffers))
+        if source is not data:
+            del self._pending[:at]
+        elif at < size:
+            self._pending += data[at:]
         return frames
 
     def keep_borrowed(self) -> bool:

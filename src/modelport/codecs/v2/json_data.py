@@ -2,6 +2,7 @@
 
 import json
 import math
+from collections.abc import Callable
 from typing import Any, Final
 
 import numpy as np
@@ -34,6 +35,7 @@ _EXPECTED = {
 _LETTER_N: Final = 0x6E
 _WIDE: Final = {kind: np.dtype(f"<{kind}8") for kind in "iuf"}
 _frombuffer: Final[Any] = np.frombuffer
+_cast_or_raise: Final[Callable[..., Array]] = np.errstate(over="raise")(np.ndarray.astype)
 _dumps: Final[Any] = orjson.dumps
 _AS_ARRAY: Final = orjson.OPT_SERIALIZE_NUMPY
 
@@ -110,12 +112,11 @@ def _pack_numbers(values: list[Any], datatype: str) -> Array | None:
 def _narrow(wide: Array, datatype: str) -> Array | None:
     """Cast, or return None if a value does not fit. A float may round, but not to infinity."""
     dtype = DTYPES[datatype]
-    if dtype.itemsize == 8:
+    if datatype.endswith("64"):
         return wide
     if datatype == "FP32":
         try:
-            with np.errstate(over="raise"):
-                return wide.astype(dtype)
+            return _cast_or_raise(wide, dtype)
         except FloatingPointError:
             return None
     if dtype.kind in "iu":

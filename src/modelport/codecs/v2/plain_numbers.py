@@ -41,7 +41,9 @@ def read(body: Buffer, max_depth: int) -> tuple[list[Tensor], Options] | None:
         tensors, options = _into_buffers(bytes(body)) if is_lazy else _as_objects(body)
     except _FAULTS:
         return None
-    if is_lazy or options.parameters or options.outputs:  # or else it is flat
+    # Only the data's arrays can be nested otherwise, and each level of those takes a bracket.
+    may_be_deep = is_lazy and bytes(body).find(b"[", max_depth - 2) >= 0
+    if may_be_deep or options.parameters or options.outputs:
         check_depth(bytes(body), max_depth)
     return tensors, options
 
