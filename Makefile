@@ -11,7 +11,7 @@ ALONE := unshare -rn sh -c 'ip link set lo up && exec "$$@"' sh
 
 .PHONY: serve compile test test-source lint bench bench-on-demand bench-torchserve bench-gateway bench-language
 .PHONY: bench-peers bench-variations bench-training bench-overload bench-sizes soak fuzz schema constraints
-.PHONY: bench-tables test-unit test-slow test-all test-packages reference
+.PHONY: bench-tables test-unit test-slow test-all test-packages reference wheels
 
 # Serve the example repository. ARGS passes flags: make serve ARGS="--http-port 9000"
 serve: .venv/.serve
@@ -40,6 +40,11 @@ test-source: .venv/.dev .venv/.kserve .venv/.mlserver
 # The sdist, git, the image's script and numpy 1.26 too, and the wheel under each of PYTHONS.
 test-packages: .venv/.dev
 	PYTHONS="$(or $(PYTHONS),$(PYTHON))" $(BIN)/pytest tests/system/test_packages.py $(ARGS)
+
+# A compiled wheel for each supported Python, in dist/. On Linux it needs Docker or Podman.
+wheels: | $(BIN)/python
+	$(INSTALL) cibuildwheel
+	$(BIN)/cibuildwheel --output-dir dist $(ARGS)
 
 reference: .venv/.dev
 	$(BIN)/python tests/support/reference.py

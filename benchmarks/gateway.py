@@ -50,8 +50,10 @@ class Chat:
     stream: bool = False
     path = "/v1/chat/completions"
 
-    def request(self) -> tuple[bytes, dict[str, str]]:
-        messages = [{"role": "user", "content": "Say hello in one word."}]
+    def request(self, number: int = 0) -> tuple[bytes, dict[str, str]]:
+        messages = [
+            {"role": "user", "content": f"Greet guest {number}" + ", please" * (number % 20)}
+        ]
         body = json.dumps({"model": self.model, "messages": messages, "stream": self.stream})
         return body.encode(), {"Content-Type": "application/json", "Authorization": f"Bearer {KEY}"}
 
@@ -93,7 +95,7 @@ class Door:
 
     def load(self, chat: Chat, seconds: int) -> Result:
         wire = Http(chat, self.port, self.folder)
-        result = wire.load(seconds, 0)
+        result = wire.load(seconds)
         if json.loads(wire.post()[1])["choices"][0]["message"]["content"] != "Hello.":
             raise SystemExit("the response is wrong")
         return result

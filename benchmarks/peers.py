@@ -41,18 +41,15 @@ class Place:
 
 class Peer(NamedTuple):
     command: Callable[[Place], list[str]]
-    wires: Sequence[str] = ("json", "binary", "grpc")
+    wires: Sequence[str] = ("json", "binary", "grpc", "tritonclient")
     best: dict[str, tuple[int, int]] | None = None  # batch and instances, where not Triton's
     path: str = ""  # if it has no protocol for tensors
     warm_seconds: int = 1
 
 
 def modelport(place: Place) -> list[str]:
-    """Much JSON is the one case in which a second front-end process pays on two cores."""
     place.workload.write_repository(place.folder / "models", native=True)
-    http_workers = 2 if len(place.workload.request()[0]) > 1 << 20 else 1
-    flags = [f"--http-workers={http_workers}", *place.addresses()]
-    return [sys.executable, "-m", "modelport", "serve", "models", *flags]
+    return [sys.executable, "-m", "modelport", "serve", "models", *place.addresses()]
 
 
 def triton(place: Place) -> list[str]:
@@ -112,14 +109,14 @@ def torchserve(place: Place) -> list[str]:
 
 _PLAIN = {"w3-binary": (1, 2), "w3-json": (1, 2), "w4": (16, 2), "w5": (8, 2)}
 _HTTP = ("json", "binary")
-OURS = Peer(modelport, best={"w4": (32, 1)})
+OURS = Peer(modelport, best={"w2": (32, 1), "w4": (32, 1)})
 PEERS = {
     "Triton": Peer(triton),
     "mosec": Peer(mosec, _HTTP, _PLAIN, "/inference"),
     "TorchServe": Peer(torchserve, _HTTP, _PLAIN, "/predictions/m", warm_seconds=12),
     "LitServe": Peer(lambda place: place.python("litserve"), _HTTP, _PLAIN, "/predict"),
     "MLServer": Peer(mlserver, ("json", "grpc")),
-    "KServe": Peer(kserve),
+    "KServe": Peer(kserve, ("json", "binary", "grpc")),
 }
 
 

@@ -96,7 +96,7 @@ def main() -> None:
     args = parser.parse_args()
     if unknown := set(args.names) - set(known):
         parser.error(f"there is no workload {', '.join(sorted(unknown))}")
-    for program in ("wrk", "h2load", args.peers / "tritonserver"):
+    for program in ("wrk", args.peers / "tritonserver"):
         if not shutil.which(program):
             parser.error(f"{program} is not installed; see docs/performance.md")
     if any(name != "lo" for _, name in socket.if_nameindex()):  # KServe binds every address

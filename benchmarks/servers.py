@@ -10,7 +10,7 @@ from pathlib import Path
 
 import numpy as np
 import psutil
-from wires import Grpc, Http, Result
+from wires import WIRES, Result
 from workloads import Workload
 
 
@@ -20,24 +20,23 @@ class Server:
 
     def __init__(self, workload: Workload, ports: list[int], folder: Path) -> None:
         """The first port is for HTTP, and the second for gRPC."""
-        self._expected_output, self._ports, self._folder = workload.expected_output(), ports, folder
-        wire_class, port = (Grpc, ports[1]) if workload.wire == "grpc" else (Http, ports[0])
-        self._wire = wire_class(workload, port, folder)
+        self._ports, self._folder = ports, folder
+        self._wire = WIRES[workload.wire](workload, ports[workload.is_grpc], folder)
+        self._expected = {number: workload.expected_output(number) for number in (0, 3)}
 
     def asked(self, workload: Workload) -> "Server":
         """The same server, with another load on the same model."""
         return Server(workload, self._ports, self._folder)
 
-    def check(self) -> int:
-        """Raise unless a response is right. Returns its size."""
-        reply, values = self._wire.ask()
-        np.testing.assert_allclose(values, self._expected_output.ravel(), rtol=1e-3, atol=1e-4)
-        return len(reply)
+    def check(self, number: int = 0) -> None:
+        """Raise unless the response to a request is right."""
+        values, expected = self._wire.ask(number), self._expected[number].ravel()
+        np.testing.assert_allclose(values, expected, rtol=1e-3, atol=1e-4)
 
     def load(self, seconds: int) -> Result:
         """A closed loop. Any failed request, or a wrong response afterwards, ends the run."""
-        result = self._wire.load(seconds, self.check())
-        self.check()
+        result = self._wire.load(seconds)
+        self.check(3)
         return result
 
 

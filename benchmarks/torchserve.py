@@ -12,7 +12,7 @@ import tempfile
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 
 import numpy as np
@@ -45,8 +45,9 @@ class Load:
     workers: int = 1
     path = "/predictions/m"
 
-    def request(self) -> tuple[bytes, dict[str, str]]:
-        random = np.random.default_rng(0)
+    @cache  # noqa: B019 - a few loads live as long as the program
+    def request(self, number: int) -> tuple[bytes, dict[str, str]]:
+        random = np.random.default_rng(number)
         if self.model == "echo":
             return json.dumps(random.random(16).tolist()).encode(), {
                 "Content-Type": "application/json"
@@ -99,7 +100,7 @@ class Running:
         return reply
 
     def load(self, seconds: int, expected: bytes) -> Result:
-        result = self._wire.load(seconds, 0)
+        result = self._wire.load(seconds)
         if self.fetch_response() != expected:
             raise SystemExit("the servers' responses differ")
         return result

@@ -61,7 +61,7 @@ def defaults() -> None:
 
 
 def fronts() -> None:
-    for name in ("w1", "w3-json"):
+    for name in ("w1", "w2", "w3-binary", "w3-json"):
         workload = at_its_best(OURS, name)
         with (
             running(OURS, workload, "", "--http-workers=2") as two,

@@ -1,6 +1,5 @@
 """The models and requests. Run by itself, it downloads the one model that needs that."""
 
-import json
 import os
 import shutil
 from dataclasses import dataclass
@@ -9,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import orjson
 from numpy.typing import NDArray
 from tritonclient.grpc.service_pb2 import ModelInferRequest
 
@@ -25,47 +25,52 @@ class Workload:
     connections: int
     batch: int
     instances: int = 1
-    wire: str = "json"  # or binary, or grpc
+    wire: str = "json"  # or binary, grpc or tritonclient
     path: str = "/v2/models/m/infer"
     form: str = "v2"  # or plain, for a peer with no protocol for tensors; or rows, or instances
 
-    def input(self) -> NDArray[Any]:
-        random = np.random.default_rng(0)
+    @property
+    def is_grpc(self) -> bool:
+        return self.wire in ("grpc", "tritonclient")
+
+    def input(self, number: int = 0) -> NDArray[Any]:
+        """Each request has its own values. Where vectors are batched, a quarter have two rows."""
+        random = np.random.default_rng(number)
         if self.model == "minilm":
             return random.integers(1000, 20000, (1, 32))
-        shape = {"echo": (1, 16), "mlp": (1, 256), "mean": (1, 3, 224, 224)}[self.model]
-        return random.random(shape, np.float32)
+        if self.model == "mean":
+            return random.random((1, 3, 224, 224), np.float32)
+        rows = 2 if number % 4 == 3 and self.batch > 1 else 1
+        return random.random((rows, {"echo": 16, "mlp": 256}[self.model]), np.float32)
 
     def onnx(self) -> bytes:
         """Empty unless the model is that."""
         return {"mlp": mlp, "minilm": minilm}.get(self.model, bytes)()
 
-    def expected_output(self) -> NDArray[Any]:
-        x = self.input()
+    def expected_output(self, number: int = 0) -> NDArray[Any]:
+        x = self.input(number)
         if self.onnx():
             return session(self.onnx()).run(None, {"x": x})[0]
         return x if self.model == "echo" else x.mean().reshape(1, 1)
 
-    def request(self) -> tuple[bytes, dict[str, str]]:
-        x = self.input()
+    @cache  # noqa: B019 - a few workloads live as long as the program
+    def request(self, number: int) -> tuple[bytes, dict[str, str]]:
+        x = self.input(number)
         tensor: dict[str, Any] = {"name": "x", "shape": x.shape, "datatype": _datatype(x)}
-        if self.wire == "grpc":
-            message = ModelInferRequest(
-                model_name="m", inputs=[tensor], raw_input_contents=[x.tobytes()]
-            )
-            return message.SerializeToString(), {
-                "content-type": "application/grpc",
-                "te": "trailers",
-            }
+        if self.is_grpc:
+            fields = {"model_name": "m", "id": str(number), "inputs": [tensor]}
+            message = ModelInferRequest(**fields, raw_input_contents=[x.tobytes()])
+            return message.SerializeToString(), {}
         untyped = {"Content-Type": "application/octet-stream"}
         if self.wire == "binary" and self.form == "plain":
             return x.tobytes(), untyped
         if self.wire == "binary":
-            head = _json({"inputs": [tensor | {"parameters": {"binary_data_size": x.nbytes}}]})
+            tensor["parameters"] = {"binary_data_size": x.nbytes}
+            head = _json({"id": str(number), "inputs": [tensor]})
             return head + x.tobytes(), untyped | {"Inference-Header-Content-Length": str(len(head))}
-        data = [json.loads(str(value)) for value in x.flat]  # the fewest digits that keep each
-        whole = {"inputs": [tensor | {"data": data}]}
-        body = _json({"rows": [data], "instances": {"instances": [data]}}.get(self.form, whole))
+        rows = x.reshape(len(x), -1)
+        whole = {"id": str(number), "inputs": [tensor | {"data": x.ravel()}]}
+        body = _json({"rows": rows, "instances": {"instances": rows}}.get(self.form, whole))
         return body, untyped if self.form == "plain" else {"Content-Type": "application/json"}
 
     def write_repository(self, repository: Path, native: bool = False, name: str = "m") -> None:
@@ -95,6 +100,7 @@ WORKLOADS = {
     "w1-c1": Workload("echo", connections=1, batch=1),
     "w2": Workload("echo", connections=64, batch=32, instances=2, wire="grpc"),
     "w2-c1": Workload("echo", connections=1, batch=1, wire="grpc"),
+    "w2-client": Workload("echo", connections=64, batch=32, wire="tritonclient"),
     "w3-binary": Workload("mean", connections=8, batch=1, wire="binary"),
     "w3-grpc": Workload("mean", connections=8, batch=1, instances=2, wire="grpc"),
     "w3-json": Workload("mean", connections=8, batch=1),
@@ -108,7 +114,8 @@ def _datatype(array: NDArray[Any]) -> str:
 
 
 def _json(value: object) -> bytes:
-    return json.dumps(value, separators=(",", ":")).encode()
+    """A float gets the fewest digits that keep it."""
+    return orjson.dumps(value, option=orjson.OPT_SERIALIZE_NUMPY)
 
 
 @cache

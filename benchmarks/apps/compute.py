@@ -9,7 +9,7 @@ WORKLOAD = json.loads(os.environ["WORKLOAD"])
 
 
 def load():
-    """A function from a list of one-row arrays to a list of their responses."""
+    """A function from a list of arrays to a list of their responses."""
     if WORKLOAD["onnx"]:
         import onnxruntime
 
@@ -23,7 +23,10 @@ def load():
             y = session.run(None, {"x": x})[0]
         elif WORKLOAD["model"] == "mean":
             y = x.reshape(len(x), -1).mean(axis=1, keepdims=True)
-        return [y[n : n + 1] for n in range(len(rows))]
+        responses, at = [], 0
+        for each in rows:
+            responses.append(y[at : (at := at + len(each))])
+        return responses
 
     return model
 

@@ -91,6 +91,17 @@ def test_an_input_that_a_model_keeps_is_never_overwritten(infer):
     assert kept[-12:].tolist() == [value for value in range(6) for _ in "ab"]
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_a_model_that_keeps_every_input_leaves_shared_memory_for_the_others(tmp_path):
+    python_model(tmp_path, "keeps", KEEPS)
+    python_model(tmp_path, "where", WHERE)
+    x = np.zeros(8 << 20, np.int32)
+    with Server(tmp_path) as server:
+        for _ in range(17):  # more than a segment
+            server.infer("keeps", {"X": x})
+        assert server.infer("where", {"X": x})["Y"].tolist() == [True, 0, 0]
+
+
 def test_a_model_may_write_into_its_input(infer):
     for value in range(3):
         assert np.array_equal(infer("adds", full(value)), full(value + 1))

@@ -67,13 +67,16 @@ class Framer:
         self._pending = bytearray()
         self._loans = 0
         self._lent: dict[int, Buffer] = {}  # by the numbers of their loans
-        self._borrowed: set[int] = set()
+        self._borrowed: dict[int, int] = {}  # the size of each loan
         self._returned: deque[int] = deque()  # a finalizer adds to it, on any thread
 
     @property
     def has_returns(self) -> bool:
         """Whether the next frame would return a buffer."""
         return bool(self._returned)
+
+    def borrowed_size(self) -> int:
+        return sum(self._borrowed.copy().values())
 
     def encode(self, tag: int, body: Any, buffers: list[Buffer] | None = None) -> bytes:
         returned = []
@@ -143,13 +146,12 @@ class Framer:
         return self._loans, offset, len(buffer), is_writable
 
     def _borrow(self, loan: int, offset: int, size: int, is_writable: bool) -> Buffer:
-        self._borrowed.add(loan)
+        self._borrowed[loan] = size
         release = partial(_give_back, loan, self._borrowed, self._returned)
         view = self._memory.borrow(offset, size, release)
         return view if is_writable else view.toreadonly()
 
 
-def _give_back(loan: int, borrowed: set[int], returned: deque[int]) -> None:
-    if loan in borrowed:
-        borrowed.discard(loan)
+def _give_back(loan: int, borrowed: dict[int, int], returned: deque[int]) -> None:
+    if borrowed.pop(loan, None) is not None:
         returned.append(loan)

@@ -14,6 +14,7 @@ from modelport.ipc.frames import Frame, Framer, Tag
 from modelport.worker.failures import ForkedError
 
 _ALIGNMENT = 16  # what `malloc` gives, and so what native code may count on
+_MAX_BORROWED = 128 << 20  # so that a model that keeps its inputs leaves room for other models'
 
 
 class Channel:
@@ -129,14 +130,17 @@ class Channel:
         with self._framing:
             frames = self._framer.feed(data)
         for tag, body, buffers in frames:
-            buffers[:] = [self._for_the_runtime(buffer) for buffer in buffers]
+            if buffers:
+                has_room = self._framer.borrowed_size() <= _MAX_BORROWED
+                use = self.input_use if has_room else InputUse.COPIES
+                buffers[:] = [_for_the_runtime(buffer, use) for buffer in buffers]
             self._receive((tag, body, buffers))
         return True
 
-    def _for_the_runtime(self, buffer: Buffer) -> Buffer:
-        """Return the buffer itself if the runtime may use it in place, and otherwise a copy."""
-        if (block := shared_memory.block_of(buffer)) is None:
-            return buffer
-        needed = InputUse.READS if memoryview(buffer).readonly else InputUse.WRITES
-        in_place = self.input_use >= needed and block.offset % _ALIGNMENT == 0
-        return buffer if in_place else bytearray(buffer)
+
+def _for_the_runtime(buffer: Buffer, use: InputUse) -> Buffer:
+    """Return the buffer itself if the runtime may use it in place, and otherwise a copy."""
+    if (block := shared_memory.block_of(buffer)) is None:
+        return buffer
+    needed = InputUse.READS if memoryview(buffer).readonly else InputUse.WRITES
+    return buffer if use >= needed and block.offset % _ALIGNMENT == 0 else bytearray(buffer)

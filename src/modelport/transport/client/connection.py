@@ -107,8 +107,8 @@ class ClientConnection(asyncio.Protocol):
 
     def handle(self, data: bytes) -> None:
         request = self.request
-        if request is None:
-            self.drop()
+        if request is None or self._unsent:
+            self.transport.abort()
             return
         self._received += len(data)
         begun, broken = self._status, False
