@@ -237,6 +237,8 @@ def _address_of(buffer: Buffer | Block) -> int:
 
 
 def _offset_in(block: Block, view: Buffer) -> int:
+    if len(view) == len(block):
+        return block.offset
     return block.offset + _address_of(view) - _address_of(block)
 
 
