@@ -70,7 +70,7 @@ def fronts() -> None:
             compare(f"{name}, 2 front-end processes", two, one, SECONDS)
             others = two.process.children(recursive=True)
             own = [each for each in others if "frontends" in " ".join(each.cmdline())]
-            groups = {"engine": [two.process], "fronts": own, "model": set(others) - set(own)}
+            groups = {"engine": [two.process], "front ends": own, "model": set(others) - set(own)}
             before = {k: sum(sum(p.cpu_times()[:2]) for p in v) for k, v in groups.items()}
             count = two.load(5).rate * 5
             for group, members in groups.items():
