@@ -5,6 +5,7 @@ import os
 import re
 import signal
 import sys
+from pathlib import Path
 
 import numpy as np
 import psutil
@@ -226,13 +227,18 @@ def test_concurrent_clients_each_get_their_own_response(server, pool):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
-def test_the_memory_of_a_huge_tensor_is_given_back(tmp_path):
+@pytest.mark.parametrize("front_ends", [1, 2])
+def test_an_idle_server_gives_back_the_memory_of_a_huge_tensor(tmp_path, front_ends):
     x = np.arange(25 << 20, dtype=np.int32)
-    with Server(python_model(tmp_path, "m")) as server:
-        assert np.array_equal(server.infer("m", {"X": x})["Y"], x)
-        assert outputs(server.send("m", [1])) == {"Y": [1]}
-        regions = psutil.Process(server.process.pid).memory_maps()
-        assert 0 < sum(region.rss for region in regions if "memfd" in region.path) <= 64 << 20
+
+    def held():
+        files = sorted(Path(f"/proc/{server.process.pid}/fd").iterdir(), key=lambda f: int(f.name))
+        return next(file.stat().st_blocks * 512 for file in files if "memfd" in str(file.resolve()))
+
+    with Server(python_model(tmp_path, "m"), f"--http-workers={front_ends}") as server:
+        for _ in range(3):
+            assert np.array_equal(server.infer("m", {"X": x})["Y"], x)
+        wait_for(lambda: 0 < held() <= 2 * front_ends * 32.1 * 2**20)
 
 
 @pytest.mark.parametrize("how", ["SIGTERM", "SIGINT to the group", "SIGTERM to every process"])

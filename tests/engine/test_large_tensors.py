@@ -48,6 +48,17 @@ def one(self, request):
         os._exit(0)
     return reply(Y=x[:1].copy())
 """
+CHILD_WRITES = """
+def one(self, request):
+    x = get(request)
+    for added in (1, 2):
+        x += added
+        if not (child := os.fork()):
+            x.fill(0)
+            os._exit(0)
+        os.waitpid(child, 0)
+    return reply(Y=x)
+"""
 REPLAY = 'parameters { key: "modelport_replay" value { string_value: "true" } }'
 
 
@@ -56,11 +67,12 @@ def server(request, tmp_path_factory):
     models = tmp_path_factory.mktemp("models")
     for name, body in (("where", WHERE), ("keeps", KEEPS), ("adds", ADDS), ("forks", FORKS)):
         python_model(models, name, body)
+    python_model(models, "child", CHILD_WRITES)
     python_model(models, "replayed", ADDS, REPLAY)
     tensors = declare("input", "X") + declare("output", "A") + declare("output", "B")
     ensemble(models, "twice", "adds X=X > Y=A", "adds X=X > Y=B", tensors=tensors)
     with Server(models, f"--http-workers={request.param}") as running:
-        for name in ("where", "keeps", "adds", "forks", "replayed", "twice"):
+        for name in ("where", "keeps", "adds", "forks", "child", "replayed", "twice"):
             for _ in range(2):  # so that each front end knows the model
                 running.post(name)
         yield running
@@ -126,6 +138,11 @@ def test_a_forked_process_never_sees_a_later_request(infer, tmp_path):
     (tmp_path / "seen.go").touch()
     wait_for(path.exists)
     assert path.read_text() == "[7]"
+
+
+def test_what_a_forked_process_writes_into_an_input_stays_its_own(infer):
+    for value in range(3):
+        assert np.array_equal(infer("child", full(value)), full(value + 3))
 
 
 def binary_request(x):

@@ -46,11 +46,11 @@ class Tag(IntEnum):
     ENGINE_CALL = 15  # (key or None for no result, function, arguments)
     LOG = 16  # (level, text, the keys of the requests that it explains)
     FILE = 17  # (a path in the model's folders, the number of a FileUse)
-    RETURN = 18  # None; it only returns buffers
     # Both ways: about the server's requests, or about a worker's calls to other models.
     PART = 20  # (key, response)
     CREDIT = 21  # (key, how many more responses the reader will take)
     CANCEL = 22  # key
+    RETURN = 23  # None; it only returns buffers
 
 
 Frame = tuple[int, Any, list[Buffer]]  # tag, body, the large buffers that the body refers to
@@ -67,7 +67,7 @@ class Framer:
         self._pending = bytearray()
         self._loans = 0
         self._lent: dict[int, Buffer] = {}  # by the numbers of their loans
-        self._borrowed: dict[int, int] = {}  # the size of each loan
+        self._borrowed: dict[int, tuple[int, int]] = {}  # each loan's offset and size
         self._returned: deque[int] = deque()  # a finalizer adds to it, on any thread
 
     @property
@@ -76,7 +76,7 @@ class Framer:
         return bool(self._returned)
 
     def borrowed_size(self) -> int:
-        return sum(self._borrowed.copy().values())
+        return sum([size for _, size in self._borrowed.copy().values()])
 
     def encode(self, tag: int, body: Any, buffers: list[Buffer] | None = None) -> bytes:
         returned = []
@@ -120,11 +120,12 @@ class Framer:
             self._pending += data[at:]
         return frames
 
-    def keep_borrowed(self) -> bool:
-        """Never return the buffers that are borrowed now. Returns whether there are any."""
-        has_any = bool(self._borrowed)
-        self._borrowed.clear()
-        return has_any
+    def copy_borrowed(self) -> None:
+        """Return every loan, and leave a copy at its address for the views that are in use."""
+        loans = self._borrowed.copy()
+        self._memory.make_private(loans.values())
+        for loan in loans:
+            _give_back(loan, self._borrowed, self._returned)
 
     def close(self) -> None:
         """Take back all that was lent. The reader's process must have ended."""
@@ -146,12 +147,12 @@ class Framer:
         return self._loans, offset, len(buffer), is_writable
 
     def _borrow(self, loan: int, offset: int, size: int, is_writable: bool) -> Buffer:
-        self._borrowed[loan] = size
+        self._borrowed[loan] = offset, size
         release = partial(_give_back, loan, self._borrowed, self._returned)
         view = self._memory.borrow(offset, size, release)
         return view if is_writable else view.toreadonly()
 
 
-def _give_back(loan: int, borrowed: dict[int, int], returned: deque[int]) -> None:
+def _give_back(loan: int, borrowed: dict[int, tuple[int, int]], returned: deque[int]) -> None:
     if borrowed.pop(loan, None) is not None:
         returned.append(loan)

@@ -7,13 +7,14 @@ each process allocates blocks in its own. A block is free again when the last vi
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import mmap
 import os
 import struct
 import threading
 import weakref
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import partial
 from typing import IO, Any, Final
 
@@ -27,6 +28,7 @@ NO_SEGMENT = -1
 
 _KEPT = 32 << 20  # pages past this go back to the system once no block lies there
 _ALIGNMENT = 64
+_MAP_FIXED = 0x10  # on Linux and macOS; the `mmap` module cannot map at an address
 _MARK = struct.Struct("<Q")
 _MARK_AT = SEGMENT - mmap.PAGESIZE
 
@@ -67,6 +69,20 @@ class Segment:
         """Give these pages back to the system. Some sandboxes and macOS cannot."""
         with contextlib.suppress(AttributeError, OSError):
             self.mapping.madvise(mmap.MADV_REMOVE, start, end - start)
+
+    def make_private(self, ranges: list[tuple[int, int]]) -> None:
+        """Map these pages copy-on-write in their place, and write to each, so that it is copied."""
+        first, end = min(ranges)[0], max(end for _, end in ranges)
+        remap = ctypes.CDLL(None, use_errno=True).mmap
+        remap.restype = ctypes.c_void_p
+        remap.argtypes = ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_int64
+        address = _address_of(memoryview(self.mapping)) + first
+        mode = mmap.PROT_READ | mmap.PROT_WRITE, mmap.MAP_PRIVATE | _MAP_FIXED
+        if remap(address, end - first, *mode, self._file, self.index * SEGMENT + first) != address:
+            raise OSError(ctypes.get_errno(), "inputs cannot be made private")
+        for start, stop in ranges:
+            for at in range(start, stop, mmap.PAGESIZE):
+                self.mapping[at] = self.mapping[at]
 
     def write_mark(self, number: int) -> None:
         """Store a number that outlasts the process."""
@@ -130,7 +146,7 @@ class SharedMemory:
         self.file = file
         self.own = None if index == NO_SEGMENT else Segment(file, index)
         self._allocator = None if self.own is None else _Allocator(self.own)
-        self._segments: Any = {} if self.own is None else {index: self.own}
+        self._segments: Any = {}  # by index, as they are mapped for borrowed blocks
 
     def allocate(self, size: int, limit: int = _MARK_AT) -> memoryview | None:
         """Return a new block in the segment's first `limit` bytes, or None if there is no room."""
@@ -148,6 +164,15 @@ class SharedMemory:
         block: Block = self._segments[index].block(start, size, release)
         block.is_borrowed = True
         return block.data
+
+    def make_private(self, places: Iterable[tuple[int, int]]) -> None:
+        """Turn borrowed blocks, by offset and size, into copies at the same addresses."""
+        ranges: dict[int, list[tuple[int, int]]] = {}
+        for offset, size in places:
+            index, start = divmod(offset, SEGMENT)
+            ranges.setdefault(index, []).append((start - start % mmap.PAGESIZE, start + size))
+        for index, own in ranges.items():
+            self._segments.pop(index).make_private(own)  # later blocks get a new mapping
 
     def offset_of(self, buffer: Buffer) -> int | None:
         """Return where a buffer lies in the file, if this process may lend it as it is.
@@ -170,7 +195,7 @@ class MainMemory(SharedMemory):
         with _anonymous_file() as file:
             file.truncate(SEGMENT)
             super().__init__(os.dup(file.fileno()), 0)
-        self._segments = weakref.WeakValueDictionary(self._segments)
+        self._segments = weakref.WeakValueDictionary({0: self.own})
         self._count = 1
         self._unused: deque[int] = deque()
         self._lock = threading.Lock()  # several servers may run in one process

@@ -26,6 +26,7 @@ from modelport.ipc import shared_memory
 from modelport.ipc.frames import Framer, Tag
 from modelport.system.tasks import BackgroundTasks
 
+_RETURN_SECONDS = 1.0
 # A child ignores the signals that stop a server, since its parent drains first.
 _BOOT = (
     "import signal, sys; "
@@ -60,6 +61,26 @@ class ExitStatus(NamedTuple):
         return f"exited with status {self.code}"
 
 
+class IdleReturns:
+    """A timer that returns a channel's borrowed buffers when no other frame does."""
+
+    def __init__(self, framer: Framer, send: Callable[[], None]) -> None:
+        self._framer, self._send = framer, send
+        self._is_set = False
+
+    def start(self) -> None:
+        if not self._is_set:
+            self._is_set = True
+            asyncio.get_running_loop().call_later(_RETURN_SECONDS, self._check)
+
+    def _check(self) -> None:
+        self._is_set, has_more = False, self._framer.borrowed_size()
+        if self._framer.has_returns:
+            self._send()
+        if has_more:
+            self.start()
+
+
 class Channel(asyncio.Protocol):
     """Named messages between a parent and a child, in both directions. Values are `marshal`'s.
 
@@ -69,6 +90,7 @@ class Channel(asyncio.Protocol):
     def __init__(self, connection: socket.socket) -> None:
         self._socket = connection
         self.framer = Framer(shared_memory.of_this_process())
+        self._returns = IdleReturns(self.framer, lambda: self.send("returns"))
         self._loop = asyncio.get_running_loop()
         self._transport: asyncio.Transport | None = None
         self._handlers: dict[str, Callable[..., object]] = {}
@@ -81,6 +103,7 @@ class Channel(asyncio.Protocol):
         self.closed: asyncio.Future[None] = self._loop.create_future()
         self.on("invoke", lambda *call: self._tasks.start(self._serve(*call)))
         self.on("result", self._resolve)
+        self.on("returns", lambda: None)
 
     async def open(self) -> None:
         """Begin to handle messages. Add the handlers first."""
@@ -131,6 +154,8 @@ class Channel(asyncio.Protocol):
         handlers = self._handlers
         for _, messages, buffers in self.framer.feed(data):
             self.incoming = buffers
+            if buffers:
+                self._returns.start()
             for message in messages:
                 handlers[message[0]](*message[1:])
         self.incoming = []

@@ -49,9 +49,10 @@ class Channel:
         self.forked = False  # whether this process is a fork of the worker
 
     def before_fork(self) -> None:
-        """A fork may use inputs for longer than we can see, so theirs are never returned."""
-        if self._framer.keep_borrowed():
-            self.input_use = InputUse.COPIES
+        """Take the inputs out of shared memory, so that a fork has its own, as of all others."""
+        if not self.forked and self._framer.borrowed_size():
+            with self._framing:
+                self._framer.copy_borrowed()
 
     def disown(self) -> None:
         """Close the socket in a fork, so that the server still sees the worker itself exit."""

@@ -265,5 +265,5 @@ class WorkerHost:
             call.arrived.append(response)
         elif tag == Tag.ENGINE_RESULT:
             self._replies[body[0]] = body[1:]
-        else:
+        elif tag != Tag.RETURN:
             self._commands.append(frame)

@@ -4,13 +4,14 @@ import asyncio
 import socket
 import sys
 from collections.abc import Awaitable, Callable
+from functools import partial
 from typing import cast
 
 from modelport.core.tensor import Buffer
 from modelport.engine.workers.forkserver import WorkerProcess
 from modelport.ipc import prefetch_token, shared_memory
 from modelport.ipc.frames import Frame, Framer, Tag
-from modelport.system.children import ExitStatus
+from modelport.system.children import ExitStatus, IdleReturns
 from modelport.system.socket_writer import SocketWriter
 
 _ORPHAN_SECONDS = 5.0
@@ -25,6 +26,7 @@ class WorkerChannel(asyncio.Protocol):
         self._memory = shared_memory.of_this_process()
         self._segment = self._memory.new_segment()
         self._framer = Framer(self._memory)
+        self._returns = IdleReturns(self._framer, partial(self.send, Tag.RETURN, None))
         self._receive = receive
         self._lost = lost
         self._closed = self._aborted = False
@@ -63,6 +65,8 @@ class WorkerChannel(asyncio.Protocol):
 
     def data_received(self, data: bytes) -> None:
         for frame in self._framer.feed(data):
+            if frame[2]:
+                self._returns.start()
             self._receive(frame)
 
     def connection_lost(self, exc: Exception | None) -> None:
