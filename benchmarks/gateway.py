@@ -171,7 +171,7 @@ async def streams() -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("litellm", help="its command, from an environment of its own")
-    parser.add_argument("--seconds", type=int, default=4)
+    parser.add_argument("--seconds", type=int, default=3)
     parser.add_argument("--rounds", type=int, default=5)
     args = parser.parse_args()
     if not (shutil.which("wrk") and shutil.which("nginx")):

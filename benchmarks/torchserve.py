@@ -140,8 +140,8 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("environment", type=Path, help="see install_torchserve.sh")
     parser.add_argument("names", nargs="*", help=f"any of {', '.join(LOADS)}; all by default")
-    parser.add_argument("--seconds", type=int, default=5)
-    parser.add_argument("--rounds", type=int, default=7)
+    parser.add_argument("--seconds", type=int, default=3)
+    parser.add_argument("--rounds", type=int, default=5)
     args = parser.parse_args()
     if unknown := set(args.names) - set(LOADS):
         parser.error(f"there is no workload {', '.join(sorted(unknown))}")

@@ -84,7 +84,8 @@ class CodecPool:
         self._backlog = _Backlog(_MAX_FOR_A_MODEL)
         self._runners = BackgroundTasks()
         self._count = 0  # of the runners
-        self._has_responded = False  # one of their processes has
+        self._processes: set[_Process] = set()  # one for each runner
+        self._warming = 0  # calls of `warm_up` that have not ended
         self._idle: list[asyncio.Future[tuple[str, _Task]]] = []  # one for each idle runner
         self._ready: tuple[_Call, asyncio.Future[Any]] | None = None
 
@@ -93,9 +94,17 @@ class CodecPool:
         """Whether the handler that runs now was called again, to take its result."""
         return self._ready is not None
 
-    def is_starting(self) -> bool:
-        """Whether a call would have to queue for a process that is still starting."""
-        return self._count >= _MAX_FOR_A_MODEL and not self._has_responded
+    def warm_up(self, model: str, function: Callable[..., object]) -> bool:
+        """Return whether a model's share of the processes is running. If not, they are started.
+
+        They import `function` meanwhile, so that no request has to wait for that.
+        """
+        is_warm = sum(process.is_running for process in self._processes) >= _MAX_FOR_A_MODEL
+        if not is_warm and not self._warming:
+            self._warming = _MAX_FOR_A_MODEL
+            for _ in range(_MAX_FOR_A_MODEL):
+                self.run(model, callable, (function,), self._on_warm)
+        return is_warm
 
     def result(self, model: str, function: Callable[..., T], *arguments: object) -> T:
         """Raise NotYetError, and return the function's result when the handler runs again.
@@ -152,14 +161,19 @@ class CodecPool:
     async def close(self) -> None:
         await self._runners.cancel()
 
+    def _on_warm(self, future: asyncio.Future[bool]) -> None:
+        self._warming -= 1
+        future.exception()  # if a process cannot start, the bodies are parsed here
+
     async def _run_tasks(self, taken: list[tuple[str, _Task]]) -> None:
         """Run tasks in one process. `taken` is a list so that no task outlives its run."""
         async with contextlib.aclosing(_Process()) as process:
+            self._processes.add(process)
             while taken:
                 await self._run_task(process, *taken.pop())
                 taken += filter(None, [self._backlog.take() or await self._wait_for_task()])
             self._count -= 1
-            self._has_responded &= self._count > 0
+            self._processes.remove(process)
 
     async def _run_task(self, process: "_Process", model: str, task: _Task) -> None:
         with contextlib.suppress(asyncio.InvalidStateError):  # it was cancelled meanwhile
@@ -168,7 +182,6 @@ class CodecPool:
                     task.future.set_result(await in_thread(task.call[0], *task.call[1]))
                 else:
                     task.future.set_result(await process.call(task.call))
-                    self._has_responded = True
             except Exception as error:
                 task.future.set_exception(error)
         self._backlog.finish(model)
@@ -189,6 +202,7 @@ class _Process:
     def __init__(self) -> None:
         self._stack = contextlib.AsyncExitStack()
         self._channel: Channel | None = None
+        self.is_running = False  # it has started, and ended a call
 
     async def call(self, call: _Call) -> Any:
         outcome = await _exchange(self._channel, call) if self._channel else None
@@ -200,13 +214,14 @@ class _Process:
                 outcome = await _exchange(self._channel, call)
         if outcome is None:
             raise ServingError(_ENDED, Code.UNAVAILABLE, retry_after=1)
+        self.is_running = True
         value, error, crash = outcome
         if error or crash:
             raise ServingError(*error) if error else RuntimeError(crash)
         return value
 
     async def aclose(self) -> None:
-        self._channel = None
+        self._channel, self.is_running = None, False
         await self._stack.aclose()
 
 

@@ -80,7 +80,9 @@ class HttpInfer:
     ) -> tuple[Request, OutputOptions]:
         """Parse here, but share a steady load with the codec pool (benchmark `w3-json`)."""
         pool, began = self._body_reader.codec_pool, monotonic()
-        if pool.has_result or (load.add(len(body), began) and not pool.is_starting()):
+        if pool.has_result:
+            raise TooCostlyError
+        if load.add(len(body), began) and pool.warm_up(spec.name, http_request.decode):
             raise TooCostlyError
         decoded = http_request.decode(body, None, spec, self._locate, self._body_reader.limits)
         load.learn(len(body), monotonic() - began)
