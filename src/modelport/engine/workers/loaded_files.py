@@ -14,6 +14,7 @@ import tempfile
 import threading
 import time
 import uuid
+import weakref
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
@@ -33,6 +34,9 @@ log = logging.getLogger(__name__)
 # Small files are copied. Of larger ones, so many stay open.
 _LARGEST_COPY, _ALL_COPIES, _MAX_OPEN = 8 << 20, 32 << 20, 128
 _MAX_RECORDED = 10_000
+
+_ALL: "weakref.WeakSet[LoadedFiles]" = weakref.WeakSet()  # of the versions that run users' code
+_ALL_LOCK = threading.Lock()
 
 
 @dataclass
@@ -65,6 +69,9 @@ class LoadedFiles:
         self._closed = False
         # Those in which the use of files is followed. There are none without users' code.
         self.folders = tuple(model_files.folders(artifact) * model_files.runs_code(artifact))
+        if self.folders:
+            with _ALL_LOCK:
+                _ALL.add(self)
 
     def save(self) -> None:
         """Before the first worker starts."""
@@ -123,7 +130,7 @@ class LoadedFiles:
             copies = {path: self._restore(path) for path in wanted if self._is_kept(path)}
             self._report([path for path in copies if path in self._read])
             weights = model_files.weights_in(self._artifact)
-            suspects = {*edited, *filter(self._is_new, weights)}
+            suspects = {*edited, *filter(self._is_new, weights)} - self._of_other_models(edited)
             watch = OpenWatch([*filter(os.path.exists, suspects)])
             return Restart(replace(launch, restored=copies), watch)
 
@@ -187,6 +194,13 @@ class LoadedFiles:
         """Whether a file that is not saved has appeared or been edited since the load."""
         is_known = path in self._files or path in self._written
         return not is_known and 0 < self._loaded_at < _changed_at(path)
+
+    def _of_other_models(self, paths: list[str]) -> set[str]:
+        """The code that only other models have read. A watch would take their opens for ours."""
+        with _ALL_LOCK:
+            others = [each for each in _ALL if each._artifact.name != self._artifact.name]
+        unread = (path for path in paths if path.endswith(".py") and path not in self._read)
+        return {path for path in unread if any(path in other._read for other in others)}
 
     def _is_kept(self, path: str) -> bool:
         """Whether to restore a file. Not data, if a program that the model runs may write it."""
