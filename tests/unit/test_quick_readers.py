@@ -169,3 +169,13 @@ def test_json_reads_the_same_at_every_size():
         body = json.dumps({"inputs": [tensor | pick(in_tensor)]} | fields).encode()
         general = decoded(body + b" " * plain_numbers.MAX_SIZE)
         assert decoded(body) == decoded(body + b" " * 2000) == general, body
+
+
+def test_objects_that_are_nested_too_deeply_are_rejected_at_every_size():
+    tensor = {"name": "x", "datatype": "FP32", "shape": [1], "data": [1]}
+    nested = json.loads('{"a":' * 300 + "1" + "}" * 300)
+    body = json.dumps({"inputs": [tensor], "unknown": nested}).encode()
+    spec, limits = ModelSpec("m", 1, "onnx", None, None), BodyLimits(256, 10, 1 << 20)
+    for padding in (0, plain_numbers.MAX_SIZE):
+        with pytest.raises(ServingError, match="nested too deeply"):
+            http_request.decode(body + b" " * padding, None, spec, nowhere, limits)

@@ -29,6 +29,7 @@ _FAULTS: Final = (
     msgspec.DecodeError, struct.error,
 )  # fmt: skip
 _NO_OPTIONS: Final = Options()
+_OPTION_NAMES: Final = frozenset(Options.__struct_fields__)
 _parse: Final[Any] = envelope.parse_numbers
 # It raises RuntimeError while another thread still uses its last result.
 _parse_lazily: Final[Any] = envelope.simdjson and envelope.simdjson.Parser().parse
@@ -73,8 +74,8 @@ def _into_buffers(body: bytes) -> tuple[list[Tensor], Any]:
     if len(root) == 1:
         return tensors, _NO_OPTIONS
     others = {key: envelope.plain(root[key]) for key in root if key != "inputs"}
-    if len(others) + 1 < len(root):
-        raise ValueError("a key is there twice")
+    if len(others) + 1 < len(root) or not others.keys() <= _OPTION_NAMES:
+        raise ValueError("a key is unknown, or is there twice")
     return tensors, msgspec.convert(others, Options)
 
 
