@@ -11,17 +11,25 @@ import time
 import hpack
 import uvloop
 
+from modelport.transport.http2.frames import (
+    ACK,
+    DATA,
+    END_HEADERS,
+    END_STREAM,
+    HEAD,
+    HEADERS,
+    MAX_FRAME,
+    PING,
+    PREFACE,
+    RST_STREAM,
+    SETTINGS,
+    WINDOW_UPDATE,
+    frame,
+)
+
 METHOD = "/inference.GRPCInferenceService/ModelInfer"
 
-_DATA, _HEADERS, _RST_STREAM, _SETTINGS, _PING, _WINDOW_UPDATE = 0, 1, 3, 4, 6, 8
-_END_STREAM = _ACK = 1
-_END_HEADERS = _INITIAL_WINDOW_SIZE = 4
-_MAX_FRAME, _FIRST_WINDOW = 16384, 65535
-_HEAD = struct.Struct(">IBI")
-
-
-def _frame(kind: int, flags: int, stream: int, payload: bytes = b"") -> bytes:
-    return _HEAD.pack(len(payload) << 8 | kind, flags, stream) + payload
+_INITIAL_WINDOW_SIZE, _FIRST_WINDOW = 4, 65535
 
 
 class Calls:
@@ -73,8 +81,8 @@ class _Caller(asyncio.Protocol):
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._transport = transport
-        opening = _frame(_SETTINGS, 0, 0) + _frame(_WINDOW_UPDATE, 0, 0, (1 << 30).to_bytes(4))
-        transport.write(b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n" + opening)
+        opening = frame(SETTINGS, 0, 0) + frame(WINDOW_UPDATE, 0, 0, (1 << 30).to_bytes(4))
+        transport.write(PREFACE + opening)
         self._call(self._calls.first)
 
     def connection_lost(self, exc: Exception | None) -> None:
@@ -84,15 +92,15 @@ class _Caller(asyncio.Protocol):
     def data_received(self, data: bytes) -> None:
         data, at = self._rest + data, 0
         while len(data) - at >= 9:
-            word, flags, stream = _HEAD.unpack_from(data, at)
+            word, flags, stream = HEAD.unpack_from(data, at)
             kind, end = word & 255, at + 9 + (word >> 8)
             if end > len(data):
                 break
-            if kind == _DATA:
+            if kind == DATA:
                 self._has_message = True  # which a failed call lacks
-            elif kind == _RST_STREAM or (kind == _HEADERS and flags & _END_STREAM):
+            elif kind == RST_STREAM or (kind == HEADERS and flags & END_STREAM):
                 self._finish(stream)
-            elif kind != _HEADERS:
+            elif kind != HEADERS:
                 self._control(kind, flags, stream, data[at + 9 : end])
             at = end
         self._rest = data[at:]
@@ -113,12 +121,12 @@ class _Caller(asyncio.Protocol):
         self._stream, self._has_message, self._began = self._stream + 2, False, time.perf_counter()
         self._unsent = memoryview(self._calls.messages[self._number])
         self._stream_window = self._first_stream_window
-        self._send([_frame(_HEADERS, _END_HEADERS, self._stream, block)])
+        self._send([frame(HEADERS, END_HEADERS, self._stream, block)])
 
     def _send(self, parts: list[bytes | memoryview]) -> None:
         unsent = self._unsent
-        while (size := min(len(unsent), self._window, self._stream_window, _MAX_FRAME)) > 0:
-            parts += _HEAD.pack(size << 8, size == len(unsent), self._stream), unsent[:size]
+        while (size := min(len(unsent), self._window, self._stream_window, MAX_FRAME)) > 0:
+            parts += HEAD.pack(size << 8, size == len(unsent), self._stream), unsent[:size]
             unsent = unsent[size:]
             self._window -= size
             self._stream_window -= size
@@ -128,16 +136,16 @@ class _Caller(asyncio.Protocol):
 
     def _control(self, kind: int, flags: int, stream: int, payload: bytes) -> None:
         replies: list[bytes | memoryview] = []
-        if kind == _WINDOW_UPDATE and stream == 0:
+        if kind == WINDOW_UPDATE and stream == 0:
             self._window += int.from_bytes(payload)
-        elif kind == _WINDOW_UPDATE and stream == self._stream:
+        elif kind == WINDOW_UPDATE and stream == self._stream:
             self._stream_window += int.from_bytes(payload)
-        elif kind == _SETTINGS and not flags & _ACK:
+        elif kind == SETTINGS and not flags & ACK:
             settings = dict(struct.iter_unpack(">HI", payload))
             window = settings.get(_INITIAL_WINDOW_SIZE, self._first_stream_window)
             self._stream_window += window - self._first_stream_window
             self._first_stream_window = window
-            replies.append(_frame(_SETTINGS, _ACK, 0))
-        elif kind == _PING and not flags & _ACK:
-            replies.append(_frame(_PING, _ACK, 0, payload))
+            replies.append(frame(SETTINGS, ACK, 0))
+        elif kind == PING and not flags & ACK:
+            replies.append(frame(PING, ACK, 0, payload))
         self._send(replies)

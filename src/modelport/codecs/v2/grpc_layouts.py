@@ -60,6 +60,8 @@ class Layouts:
         message, raw, data = parsed
         if message.parameters or len(raw) != len(request.inputs):
             return
+        if any(tensor.datatype == "BYTES" for tensor in request.inputs):
+            return
         if any(item.parameters for item in (*message.inputs, *message.outputs)):
             return
         layout = Layout(
@@ -67,8 +69,7 @@ class Layouts:
         )
         key, _, at = _split(data)
         # With any field after the data, or a length in another form, the sizes would not add up.
-        is_exact = bool(key) and at + layout.size == len(data)
-        if is_exact and all(each.datatype != "BYTES" for each in layout.inputs):
+        if key and at + layout.size == len(data):
             if len(self._known) >= _MAX_LAYOUTS:
                 self._known.clear()
             self._known[key] = layout

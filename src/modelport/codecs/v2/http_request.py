@@ -50,7 +50,7 @@ def decode(
     is_small = json_size is None and len(body) < plain_numbers.MAX_SIZE and not is_custom
     with_parameters: list[envelope.Input] = []
     parsed: envelope.Options
-    if is_small and (plain := plain_numbers.read(body, limits.json_depth)) is not None:
+    if is_small and (plain := plain_numbers.read(bytes(body), limits.json_depth)) is not None:
         tensors, parsed = plain
     else:
         if json_size == 0:

@@ -14,7 +14,7 @@ import msgspec
 from modelport.codecs.v2 import envelope, json_data
 from modelport.codecs.v2.envelope import Options
 from modelport.content.body_limits import check_depth
-from modelport.core.tensor import MAX_RANK, Buffer, Shape, Tensor
+from modelport.core.tensor import MAX_RANK, Shape, Tensor
 
 MAX_SIZE: Final = 64 << 10
 
@@ -35,21 +35,21 @@ _parse: Final[Any] = envelope.parse_numbers
 _parse_lazily: Final[Any] = envelope.simdjson and envelope.simdjson.Parser().parse
 
 
-def read(body: Buffer, max_depth: int) -> tuple[list[Tensor], Options] | None:
+def read(body: bytes, max_depth: int) -> tuple[list[Tensor], Options] | None:
     """Return the inputs and the other fields. Raises only for a body that is nested too deeply."""
     is_lazy = len(body) >= _MANY_NUMBERS and _parse_lazily is not None
     try:
-        tensors, options = _into_buffers(bytes(body)) if is_lazy else _as_objects(body)
+        tensors, options = _into_buffers(body) if is_lazy else _as_objects(body)
     except _FAULTS:
         return None
     # Only the data's arrays can be nested otherwise, and each level of those takes a bracket.
-    may_be_deep = is_lazy and bytes(body).find(b"[", max_depth - 2) >= 0
+    may_be_deep = is_lazy and body.find(b"[", max_depth - 2) >= 0
     if may_be_deep or options.parameters or options.outputs:
-        check_depth(bytes(body), max_depth)
+        check_depth(body, max_depth)
     return tensors, options
 
 
-def _as_objects(body: Buffer) -> tuple[list[Tensor], Any]:
+def _as_objects(body: bytes) -> tuple[list[Tensor], Any]:
     parsed, tensors = _parse(body), []
     inputs: list[Any] = parsed.inputs
     for item in inputs:

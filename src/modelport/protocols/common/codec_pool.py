@@ -83,7 +83,6 @@ class CodecPool:
         self._max_bytes = max_bytes
         self._backlog = _Backlog(_MAX_FOR_A_MODEL)
         self._runners = BackgroundTasks()
-        self._count = 0  # of the runners
         self._processes: set[_Process] = set()  # one for each runner
         self._warming = 0  # calls of `warm_up` that have not ended
         self._idle: list[asyncio.Future[tuple[str, _Task]]] = []  # one for each idle runner
@@ -144,12 +143,12 @@ class CodecPool:
         callbacks = [done]
         task.future.add_done_callback(lambda future: callbacks and callbacks.pop()(future))
         self._backlog.add(model, task, _size(arguments))
-        if (self._idle or self._count < _MAX_RUNNING) and (taken := self._backlog.take()):
+        if (self._idle or len(self._processes) < _MAX_RUNNING) and (taken := self._backlog.take()):
             if self._idle:
                 self._idle.pop().set_result(taken)
             else:
-                self._count += 1
-                self._runners.start(self._run_tasks([taken]))
+                self._processes.add(process := _Process())
+                self._runners.start(self._run_tasks(process, [taken]))
 
         def cancel() -> None:
             callbacks.clear()
@@ -165,14 +164,12 @@ class CodecPool:
         self._warming -= 1
         future.exception()  # if a process cannot start, the bodies are parsed here
 
-    async def _run_tasks(self, taken: list[tuple[str, _Task]]) -> None:
+    async def _run_tasks(self, process: "_Process", taken: list[tuple[str, _Task]]) -> None:
         """Run tasks in one process. `taken` is a list so that no task outlives its run."""
-        async with contextlib.aclosing(_Process()) as process:
-            self._processes.add(process)
+        async with contextlib.aclosing(process):
             while taken:
                 await self._run_task(process, *taken.pop())
                 taken += filter(None, [self._backlog.take() or await self._wait_for_task()])
-            self._count -= 1
             self._processes.remove(process)
 
     async def _run_task(self, process: "_Process", model: str, task: _Task) -> None:

@@ -36,7 +36,6 @@ class RemoteEngine:
     def __init__(self, channel: Channel) -> None:
         self.channel = channel
         self.open: dict[int, Deliver] = {}
-        self.last_key = 0
         self._models: dict[ModelKey, _Model] = {}  # stale ones too: a body may be waiting for one
         self._fresh: set[ModelKey] = set()
         channel.on("model", self._store)
@@ -84,7 +83,7 @@ class _Model:
     def submit(self, request: Request, deliver: Deliver) -> "_Job":
         """Send a request to the engine, whose errors come back as responses."""
         engine = self._engine
-        request.key = engine.last_key = engine.last_key + 1
+        request.key = next(engine.channel.keys)
         engine.open[request.key] = deliver
         if not self._unsent:
             asyncio.get_running_loop().call_soon(self._send)
