@@ -51,9 +51,13 @@ def frontends(server):
     ]
 
 
-def connections(server):
-    """How many connections each front end holds."""
-    return [len(each.net_connections("tcp")) for each in frontends(server)]
+def held_of(clients, server):
+    """How many of these clients' connections each front end holds."""
+    addresses = {client.getsockname() for client in clients}
+    return [
+        len(addresses & {connection.raddr for connection in each.net_connections("tcp")})
+        for each in frontends(server)
+    ]
 
 
 @contextlib.contextmanager
@@ -83,11 +87,9 @@ def server(folder):
 
 def test_connections_are_spread_evenly(server):
     server.get("models/m")
-    before = connections(server)
     with contextlib.ExitStack() as stack:
-        for _ in range(8):
-            stack.enter_context(server.connect())
-        wait_for(lambda: connections(server) == [count + 4 for count in before])
+        clients = [stack.enter_context(server.connect()) for _ in range(8)]
+        wait_for(lambda: held_of(clients, server) == [4, 4])
 
 
 @on_every_dialect
