@@ -1,4 +1,4 @@
-"""Compile the hot path with mypyc: when a wheel is built, or as `python hatch_build.py`.
+"""Compile the hot path with mypyc and Cython: when a wheel is built, or as `python hatch_build.py`.
 
 A wheel is built without it if that fails, as it does with no C compiler, or with
 MODELPORT_COMPILED=0.
@@ -22,7 +22,7 @@ _spec = importlib.util.spec_from_file_location(
 compiled: Any = importlib.util.module_from_spec(_spec)
 _spec.loader.exec_module(compiled)
 
-_NEEDED = ["msgspec>=0.19", "mypy>=2.5,<2.6", "numpy>=1.26", "setuptools>=70"]
+_NEEDED = ["cython>=3.1,<4", "msgspec>=0.19", "mypy>=2.5,<2.6", "numpy>=1.26", "setuptools>=70"]
 # No other package's types count, so the result is the same whatever else is installed. Where errors
 # are ignored, mypy skips the functions' bodies, which saves time.
 _CHECKS = """
@@ -51,7 +51,11 @@ def sources() -> list[str]:
             if package == "modelport" and module and path not in paths and (root / path).is_file():
                 paths.add(path)
                 pending += _imported_names(root / path)
-    return sorted(paths)
+    return sorted(paths) + _cython_sources()
+
+
+def _cython_sources() -> list[str]:
+    return [f"{module.replace('.', '/')}.pyx" for module in compiled.CYTHON_MODULES]
 
 
 def _imported_names(path: Path) -> Iterator[str]:
@@ -72,6 +76,7 @@ def build() -> None:
         skipped = shutil.ignore_patterns("_compiled", "__pycache__")
         shutil.copytree(compiled.HERE, Path(folder, "modelport"), ignore=skipped)
         os.chdir(folder)
+        cython = _start_cython(Path("cython"))  # on the core that mypy leaves free
         names = [f"modelport.{module}" for module in compiled.MODULES]
         Path("mypy.ini").write_text(_CHECKS.format(compiled=",".join(names)))
         files = [f"{name.replace('.', '/')}.py" for name in names]
@@ -86,9 +91,21 @@ def build() -> None:
             script_args=["--quiet", "build_ext", "--build-lib=made"],
             cmdclass={"build_ext": _parallel_build()},
         )
+        if cython.wait():
+            sys.exit("Cython failed")
+        for library in Path("cython").glob("*.so"):
+            shutil.move(library, "made/modelport")
         shutil.rmtree(compiled.FOLDER, ignore_errors=True)
         shutil.move("made/modelport", compiled.FOLDER)
     Path(compiled.STAMP).write_text(stamp)
+
+
+def _start_cython(folder: Path) -> subprocess.Popen[bytes]:
+    folder.mkdir()
+    names = [Path(shutil.copy(f"modelport/{file}", folder)).name for file in _cython_sources()]
+    command = [sys.executable, "-m", "Cython.Build.Cythonize", "--quiet", "--inplace", *names]
+    flags = f"{os.environ.get('CFLAGS', '')} -O3 -g0"
+    return subprocess.Popen(command, cwd=folder, env=os.environ | {"CFLAGS": flags})
 
 
 def _join_sources(library: Any) -> None:

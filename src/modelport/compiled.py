@@ -1,7 +1,7 @@
 """Take the hot path's modules from their compiled form, where that fits this source and Python.
 
-`hatch_build.py` makes it, with mypyc. The plain source does the same, and is taken in any other
-case, or with MODELPORT_COMPILED=0.
+`hatch_build.py` makes it, with mypyc and Cython. The plain source gives the same results, and is
+taken in any other case, or with MODELPORT_COMPILED=0.
 """
 
 from __future__ import annotations
@@ -9,6 +9,7 @@ from __future__ import annotations
 import os
 import sys
 import zlib
+from importlib import import_module
 from importlib.machinery import EXTENSION_SUFFIXES, ExtensionFileLoader, ModuleSpec
 
 # These check their annotations while they run, and a class of theirs can have subclasses only among
@@ -16,7 +17,7 @@ from importlib.machinery import EXTENSION_SUFFIXES, ExtensionFileLoader, ModuleS
 # cycle, which keeps all that they see alive until a collection.
 MODULES = """
     codecs.json_rows codecs.v2.grpc_layouts codecs.v2.grpc_messages codecs.v2.http_request
-    codecs.v2.http_response codecs.v2.json_data codecs.v2.parameters codecs.v2.plain_numbers
+    codecs.v2.http_response codecs.v2.json_data codecs.v2.parameters
     core.histogram core.messages core.reshape core.tensor core.validation engine.scheduling.batcher
     engine.scheduling.deadlines engine.scheduling.dynamic engine.scheduling.ensemble
     engine.scheduling.job engine.scheduling.latency engine.scheduling.model
@@ -29,10 +30,16 @@ MODULES = """
     system.socket_writer system.timeouts telemetry.statistics transport.body_budget
     transport.client.connection transport.client.pool transport.grpc.http2_call
     transport.grpc.messages transport.grpc.router transport.http.router transport.http1.connection
-    transport.http1.parser transport.http1.plain_head transport.http2.connection
+    transport.http1.parser transport.http2.connection
     transport.http2.frames transport.http2.headers transport.http2.stream transport.io_batching
     transport.request_head worker.channel worker.host worker.loop
 """.split()  # noqa: SIM905
+# These read bytes, and are written in Cython. Without them, libraries read the same bytes.
+CYTHON_MODULES = [
+    "codecs.v2.plain_request",
+    "transport.http1.plain_head",
+    "transport.http2.hpack_decoder",
+]
 HERE = os.path.dirname(os.path.abspath(__file__))
 FOLDER = os.path.join(HERE, "_compiled")
 GROUP = "modelport.hot"
@@ -66,13 +73,15 @@ def shim_of(module: str) -> str:
 
 
 class _Finder:
-    _names = frozenset([f"{GROUP}__mypyc", *(f"modelport.{module}" for module in MODULES)])
+    _names = frozenset(
+        [f"{GROUP}__mypyc", *(f"modelport.{module}" for module in MODULES + CYTHON_MODULES)]
+    )
 
     def find_spec(self, name: str, *_: object) -> ModuleSpec | None:
         if name not in self._names:
             return None
         module = name.partition(".")[2]
-        path = os.path.join(FOLDER, shim_of(module) if module in MODULES else module)
+        path = os.path.join(FOLDER, shim_of(module) if module in MODULES else module.split(".")[-1])
         path += EXTENSION_SUFFIXES[0]
         spec = ModuleSpec(name, ExtensionFileLoader(name, path), origin=path)
         spec.has_location = True
@@ -85,3 +94,9 @@ def install() -> bool:
     if used:
         sys.meta_path.insert(0, _Finder())
     return used
+
+
+def from_cython(module: str, name: str) -> object:
+    """Return a name from one of the `CYTHON_MODULES`, or None if the plain source is in use."""
+    is_built = any(isinstance(finder, _Finder) for finder in sys.meta_path)
+    return getattr(import_module(f"modelport.{module}"), name) if is_built else None

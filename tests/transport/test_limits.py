@@ -90,6 +90,14 @@ def test_json_depth(server, path, start, depth):
     assert (response.status_code, "10 (--max-json-depth)" in response.text) == (400, True)
 
 
+@pytest.mark.parametrize("field", ["parameters", "unknown"])
+def test_json_depth_beside_plain_inputs(server, field):
+    inputs = '[{"name": "X", "datatype": "INT32", "shape": [1], "data": [1]}]'
+    body = f'{{"inputs": {inputs}, "{field}": ' + '{"a":' * 10 + "1" + "}" * 11
+    response = server.web.post("/v2/models/double/infer", content=body)
+    assert (response.status_code, "10 (--max-json-depth)" in response.text) == (400, True)
+
+
 def test_brackets_in_a_text_are_no_depth(server):
     assert v2_http(server, "m", "[" * 50).echo == "[" * 50
     assert v2_http(server, "m", '\\"' + "{" * 50 + "\\").status == 200

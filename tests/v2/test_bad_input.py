@@ -155,6 +155,7 @@ def test_other_fields(server, fields, message):
         (b"", {}, "it is empty"),
         (b'{"inputs":\n [', {}, "line 2 column 3"),
         (b'{"inputs": "\xff"}', {}, "not valid JSON"),
+        (b'{"inputs": [{"data": [-1e999]}]}', {}, "-1e999 is too large for any datatype"),
         (b"[]", {}, "Expected `object`"),
         (b'{"instances": []}', {}, "`inputs`"),
         (b'{"parameters": ' + b"[" * 50_000, {}, "nested too deeply"),

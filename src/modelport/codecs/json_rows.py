@@ -8,12 +8,16 @@ import struct
 import msgspec
 import orjson
 
-from modelport.codecs.v2 import plain_numbers
 from modelport.core.messages import Request
 from modelport.core.spec import ModelSpec, fits
 from modelport.core.tensor import Tensor, to_array
 
 _SMALL = 8192
+_STRUCT_CODES = {
+    **{f"INT{bits}": code for bits, code in zip((8, 16, 32, 64), "bhiq", strict=True)},
+    **{f"UINT{bits}": code for bits, code in zip((8, 16, 32, 64), "BHIQ", strict=True)},
+    **{f"FP{bits}": code for bits, code in zip((16, 32, 64), "efd", strict=True)},
+}
 
 
 # Compiled code keeps no more of a class's annotation than `list`, so this is made by a call.
@@ -40,8 +44,8 @@ def read(body: bytes, spec: ModelSpec) -> Request | None:
         shape = len(rows), len(rows[0])
         if not (shape[1] and fits(shape, pattern)):
             return None
-        pack = plain_numbers.packer(datatype, shape[1:])
-        data = b"".join([pack(*row) for row in rows])
+        layout = f"<{shape[1]}{_STRUCT_CODES[datatype]}"
+        data = b"".join([struct.pack(layout, *row) for row in rows])
         request = Request([Tensor(declared.name, datatype, shape, data)])
     except (msgspec.DecodeError, struct.error, ArithmeticError, LookupError, ValueError):
         return None

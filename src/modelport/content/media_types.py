@@ -98,10 +98,10 @@ def text(body: Buffer | str, charset: str = "") -> str:
         ) from None
 
 
-def read_json(body: bytes | str) -> Any:
+def read_json(body: bytes | str, **hooks: Any) -> Any:
     """The standard library's parser, which also takes `NaN`, `Infinity` and a byte-order mark."""
     try:
-        return json.loads(body)
+        return json.loads(body, **hooks)
     except RecursionError:
         raise ServingError("the body's JSON is nested too deeply") from None
     except ValueError as error:

@@ -15,7 +15,7 @@ import threading
 import weakref
 from collections import deque
 from collections.abc import Callable, Iterable
-from functools import partial
+from functools import cached_property, partial
 from typing import IO, Any, Final
 
 import numpy as np
@@ -60,6 +60,10 @@ class Segment:
             self._mapping = mmap.mmap(self._file, SEGMENT, offset=self.index * SEGMENT)
         return self._mapping
 
+    @cached_property
+    def address(self) -> int:
+        return _address_of(memoryview(self.mapping))
+
     def block(self, start: int, size: int, release: Callable[[], None]) -> Block:
         block = Block((size,), np.uint8, self.mapping, start)
         block.offset, block.release, block.segment = self.index * SEGMENT + start, release, self
@@ -76,7 +80,7 @@ class Segment:
         remap = ctypes.CDLL(None, use_errno=True).mmap
         remap.restype = ctypes.c_void_p
         remap.argtypes = ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_int64
-        address = _address_of(memoryview(self.mapping)) + first
+        address = self.address + first
         mode = mmap.PROT_READ | mmap.PROT_WRITE, mmap.MAP_PRIVATE | _MAP_FIXED
         if remap(address, end - first, *mode, self._file, self.index * SEGMENT + first) != address:
             raise OSError(ctypes.get_errno(), "inputs cannot be made private")
@@ -256,7 +260,7 @@ def block_of(buffer: Buffer) -> Block | None:
     return owner if isinstance(owner, Block) else None
 
 
-def _address_of(buffer: Buffer | Block) -> int:
+def _address_of(buffer: Buffer) -> int:
     address: int = np.frombuffer(buffer, np.uint8).__array_interface__["data"][0]
     return address
 
@@ -264,7 +268,8 @@ def _address_of(buffer: Buffer | Block) -> int:
 def _offset_in(block: Block, view: Buffer) -> int:
     if len(view) == len(block):
         return block.offset
-    return block.offset + _address_of(view) - _address_of(block)
+    assert block.segment is not None
+    return block.segment.index * SEGMENT + _address_of(view) - block.segment.address
 
 
 def _anonymous_file() -> IO[bytes]:

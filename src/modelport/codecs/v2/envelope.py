@@ -1,14 +1,14 @@
 """Parse the JSON of a v2 inference request, by the quickest parser that can take it."""
 
 import contextlib
+import math
 import re
-from typing import Annotated, Any, Final
+from typing import Any, Final
 
 import msgspec
 
 from modelport.content.media_types import read_json
 from modelport.core.errors import ServingError, clip
-from modelport.core.tensor import MAX_RANK
 
 try:
     import simdjson as simdjson
@@ -16,8 +16,6 @@ except ImportError:  # it has no wheel for some Pythons; msgspec then reads larg
     simdjson = None
 
 _LARGE: Final = 8192  # bytes of JSON from which simdjson is the quickest (benchmark `w3-json`)
-
-_Size = Annotated[int, msgspec.Meta(ge=1)]
 
 
 class Input(msgspec.Struct, gc=False):
@@ -51,20 +49,11 @@ class Envelope(Options, gc=False):
     inputs: list[Input]
 
 
-class _Numbers(msgspec.Struct, gc=False, forbid_unknown_fields=True):
-    name: str
-    shape: Annotated[tuple[_Size, ...], msgspec.Meta(max_length=MAX_RANK)]
-    datatype: str
-    data: tuple[int | float, ...]
+class _OnlyOptions(Options, gc=False, forbid_unknown_fields=True):
+    pass
 
 
-class NumbersEnvelope(Options, gc=False, forbid_unknown_fields=True):
-    """The JSON of the usual request, in which every input is a flat array of numbers."""
-
-    inputs: list[_Numbers]
-
-
-parse_numbers = msgspec.json.Decoder(NumbersEnvelope).decode
+parse_options = msgspec.json.Decoder(_OnlyOptions).decode
 _parse_strictly = msgspec.json.Decoder(Envelope).decode
 
 
@@ -83,7 +72,9 @@ def _parse_lazily(text: bytes) -> Envelope:
     def fields(node: Any, known: tuple[str, ...], lazy: str) -> dict[str, Any]:
         if not isinstance(node, simdjson.Object):
             raise TypeError(node)
-        return {key: node[key] if key == lazy else plain(node[key]) for key in known if key in node}
+        return {
+            key: node[key] if key == lazy else _plain(node[key]) for key in known if key in node
+        }
 
     tree = fields(simdjson.Parser().parse(text), Envelope.__struct_fields__, "inputs")
     if not isinstance(tree.get("inputs"), simdjson.Array):
@@ -95,15 +86,21 @@ def _parse_lazily(text: bytes) -> Envelope:
     return msgspec.convert(tree, Envelope)
 
 
-def plain(node: Any) -> Any:
+def _plain(node: Any) -> Any:
     """Return a value of simdjson's as Python's own objects."""
     if isinstance(node, simdjson.Object):
         return node.as_dict()
     return node.as_list() if isinstance(node, simdjson.Array) else node
 
 
+def _finite(literal: str) -> float:
+    if math.isinf(number := float(literal)):
+        raise ServingError(f"the number {clip(literal)} is too large for any datatype")
+    return number
+
+
 def _parse_leniently(text: bytes) -> Envelope:
-    tree = read_json(text)
+    tree = read_json(text, parse_float=_finite)
     try:
         parsed = msgspec.convert(tree, Envelope)
         names = [item.name for item in parsed.inputs] + [item.name for item in parsed.outputs or ()]

@@ -1,8 +1,11 @@
 """Read the body of a v2 inference request: JSON, JSON with binary tensors, or raw bytes."""
 
 import math
+from typing import Any, Final
 
-from modelport.codecs.v2 import envelope, json_data, mlserver, plain_numbers, table_inputs
+import msgspec
+
+from modelport.codecs.v2 import envelope, json_data, mlserver, table_inputs
 from modelport.codecs.v2.parameters import (
     DEFAULT_OUTPUT_OPTIONS,
     MANY_ELEMENTS,
@@ -14,6 +17,7 @@ from modelport.codecs.v2.parameters import (
     shared_input,
     typed,
 )
+from modelport.compiled import from_cython
 from modelport.content.body_limits import BodyLimits, check_depth
 from modelport.core import mlserver_terms, payload
 from modelport.core.errors import ServingError, clip, listing
@@ -23,13 +27,17 @@ from modelport.core.tensor import (
     DTYPES,
     MAX_RANK,
     Buffer,
+    Shape,
     Tensor,
     check_elements,
     check_size,
     pack_strings,
 )
 
-_MAX_INLINE_JSON = 4 << 20  # bytes of numbers that take some 15 ms
+_read_plain_request: Final[Any] = from_cython("codecs.v2.plain_request", "read")
+_NO_OPTIONS: Final = envelope.Options()
+_MAX_LIMIT: Final = 1 << 60  # which fits in C's integers
+_MAX_INLINE_JSON: Final = 4 << 20  # bytes of numbers that take some 15 ms
 _EXTENSIONS = ("binary_data_output", "binary_data", "classification", "shared_memory_region")
 
 
@@ -47,10 +55,13 @@ def decode(
     """
     is_mlservers = spec.traits.mlserver
     is_custom = is_mlservers and spec.traits.mlserver_class is not None
-    is_small = json_size is None and len(body) < plain_numbers.MAX_SIZE and not is_custom
+    # Table models and MLServer's read more from an input's parameters than its size.
+    is_table = spec.traits.table is not None
+    may_be_plain = not (is_custom if json_size is None else is_mlservers or is_table)
+    is_inline = may_block or (json_size or len(body)) <= _MAX_INLINE_JSON
     with_parameters: list[envelope.Input] = []
     parsed: envelope.Options
-    if is_small and (plain := plain_numbers.read(bytes(body), limits.json_depth)) is not None:
+    if may_be_plain and is_inline and (plain := _read_plain(body, json_size, limits)) is not None:
         tensors, parsed = plain
     else:
         if json_size == 0:
@@ -60,14 +71,13 @@ def decode(
                 f"the JSON is said to take {json_size} bytes, "
                 f"but the body has only {len(body)} bytes"
             )
-        if (json_size or len(body)) > _MAX_INLINE_JSON and not may_block:
+        if not is_inline:
             raise TooCostlyError
         text = bytes(body[:json_size])
         check_depth(text, limits.json_depth)
         parsed = envelope.parse(text)
         if is_custom and json_size is None and _is_all_json(parsed):
             return _as_it_came(text, parsed, limits), DEFAULT_OUTPUT_OPTIONS
-        is_table = spec.traits.table is not None
         for entry in parsed.inputs:
             if is_mlservers:
                 entry.shape = table_inputs.resolve_shape(entry.shape, entry.data)
@@ -99,6 +109,28 @@ def decode(
         outputs = {o.name: {"parameters": o.parameters or {}} for o in parsed.outputs or ()}
         mlserver.finish_request(request, spec, inputs, outputs)
     return request, options
+
+
+def _read_plain(
+    body: Buffer, json_size: int | None, limits: BodyLimits
+) -> tuple[list[Tensor], envelope.Options] | None:
+    """Return the inputs and other fields of the usual request, or None for the general reader."""
+    if _read_plain_request is None:
+        return None
+    depth, elements = min(limits.json_depth, _MAX_LIMIT), min(limits.tensor_elements, _MAX_LIMIT)
+    found = _read_plain_request(body, -1 if json_size is None else json_size, depth, elements)
+    if found is None:
+        return None
+    inputs: list[tuple[str, str, Shape, Buffer]] = found[0]
+    others: bytes = found[1]
+    tensors = [Tensor(name, datatype, shape, data) for name, datatype, shape, data in inputs]
+    if not others:
+        return tensors, _NO_OPTIONS
+    check_depth(others, depth)
+    try:
+        return tensors, envelope.parse_options(others)
+    except (ValueError, RuntimeError, msgspec.DecodeError):
+        return None
 
 
 def _is_all_json(parsed: envelope.Envelope) -> bool:

@@ -40,7 +40,7 @@ _dumps: Final[Any] = orjson.dumps
 _AS_ARRAY: Final = orjson.OPT_SERIALIZE_NUMPY
 
 
-def decode_lazy(datatype: str, shape: Shape, data: Any) -> Buffer | None:
+def _decode_lazy(datatype: str, shape: Shape, data: Any) -> Buffer | None:
     """Copy numbers from simdjson straight into a buffer. None if anything is wrong with them."""
     dtype_kind = _KINDS[datatype]
     if dtype_kind not in "iuf":
@@ -59,7 +59,7 @@ def decode_lazy(datatype: str, shape: Shape, data: Any) -> Buffer | None:
 def decode(name: str, datatype: str, shape: Shape, data: Any) -> Buffer:
     """Pack a parsed JSON array, flat or nested, or say exactly what is wrong with it."""
     if hasattr(data, "as_buffer"):
-        if (buffer := decode_lazy(datatype, shape, data)) is not None:
+        if (buffer := _decode_lazy(datatype, shape, data)) is not None:
             return buffer
         data = data.as_list()
     if not isinstance(data, list):

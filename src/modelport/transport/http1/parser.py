@@ -1,15 +1,18 @@
-"""Turn a connection's bytes into complete HTTP/1.1 requests. Parsing is llhttp's job."""
+"""Turn a connection's bytes into complete HTTP/1.1 requests. llhttp decides what is valid."""
 
+import sys
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, Final, NamedTuple
 
 import httptools
 
+from modelport.compiled import from_cython
 from modelport.core.tensor import Buffer
 from modelport.ipc.shared_memory import LARGE, message_buffer
 from modelport.transport.connections import COMPLETED
-from modelport.transport.http1 import plain_head
-from modelport.transport.request_head import RequestHead, add_field, whole_number
+from modelport.transport.request_head import RequestHead, add_field
+
+_read_plain_head: Final[Any] = from_cython("transport.http1.plain_head", "read")
 
 
 class BodyLimit(NamedTuple):
@@ -33,8 +36,8 @@ class BadRequestError(Exception):
 class RequestParser:
     """A parser of one connection's requests.
 
-    A request with a `plain_head` and a Content-Length is only checked by llhttp, and a large body
-    of one goes into shared memory. For any other, llhttp calls the `on_` methods.
+    `plain_head` reads the usual head, and llhttp any other, by calling the `on_` methods. A large
+    body with a Content-Length goes into shared memory, past both.
     """
 
     def __init__(
@@ -46,13 +49,12 @@ class RequestParser:
     ) -> None:
         """`expect_body` gets each head whose body comes later, and says whether to keep that."""
         self._max_body, self._setting = limit
-        self._max_head = max_head
+        self._max_head = min(max_head, sys.maxsize)
         self.progress = 0  # grows as a request comes
         self._accept = accept
         self._expect_body = expect_body
-        self._check = _new_check()
         self._parser: Any = None  # made for the first request that needs it
-        self._awaited: RequestHead | None = None  # a plain one; `_body_size` is what it lacks
+        self._awaited: RequestHead | None = None  # its body lacks `_body_size` bytes, by count
         self._block: memoryview | None = None  # for all of its body
         self._is_last = False  # a request has said that none follows
         self.reading = False  # a request has begun, and is not complete yet
@@ -80,42 +82,46 @@ class RequestParser:
         return None if self._block is None else self._block[self.buffered :]
 
     def filled(self, size: int) -> None:
-        assert self._block is not None
-        self._check(self._block[self.buffered : self.buffered + size])
         self.buffered += size
         self._advance(size)
 
     def _read_plain(self, data: bytes) -> bool:
         """Read a request that begins with a plain head, and say whether `data` was that."""
-        end = data.find(b"\r\n\r\n", 0, self._max_head)
-        head = plain_head.read(data[:end]) if end > 0 else None
-        if head is None:
+        found = _read_plain_head and _read_plain_head(data, self._max_head)
+        if found is None:
             return False
-        length, start = head.headers.get(b"content-length", b"0"), end + 4
-        size = whole_number(length, len(length))
+        start: int = found[4]
+        size: int = found[5]
         if not len(data) - start <= size <= self._max_body:
             return False
-        is_complete = len(data) - start == size
-        try:
-            self._check(data if is_complete else data[:start])
-        except (httptools.HttpParserError, httptools.HttpParserUpgrade):
-            self._check = _new_check()
-            return False
-        if is_complete:
+        head = RequestHead(found[0], found[1], found[2], True, False)
+        head.names = found[3]
+        if len(data) - start == size:
             self._accept(head, data[start:])
-            return True
-        self.reading, self._awaited, self._body_size = True, head, size
-        self._keeps = self._expect_body(head)
-        if self._keeps and size >= LARGE:
-            self._block = message_buffer(size)
-        self._gather(data, start)
+        else:
+            self._announce(head)
+            self._await_body(head, size)
+            self._gather(data, start)
         return True
 
+    def _await_body(self, head: RequestHead, size: int) -> None:
+        self.reading, self._awaited, self._body_size = True, head, size
+        if self._keeps and size >= LARGE:
+            self._block = message_buffer(size)
+
+    def _take_over_body(self, head: RequestHead) -> None:
+        """Read the rest of a large body without llhttp, which would copy it."""
+        size = int(head.headers.get(b"content-length", 0))
+        if size >= LARGE and head.keep_alive and self._keeps:
+            begun = b"".join(self._chunks)
+            self._parser, self._chunks, self.buffered = None, [], 0
+            self._await_body(head, size)
+            self._gather(begun, 0)
+
     def _gather(self, data: bytes, start: int) -> None:
-        """Add to the body of a plain head."""
+        """Add to the body that is awaited."""
         end = min(len(data), start + self._body_size)
         part = memoryview(data)[start:end]
-        self._check(part)
         if self._block is not None:
             self._block[self.buffered : self.buffered + len(part)] = part
         elif self._keeps:
@@ -150,8 +156,10 @@ class RequestParser:
             raise BadRequestError(400, f"the request is not valid HTTP/1.1: {error}") from None
         if self._unreported > self._max_head:  # the parser holds a header back until it ends
             raise self._head_too_large()
-        if self._head is not None and not self._announced:
-            self._announce(self._head)
+        if (head := self._head) is not None:
+            if not self._announced:
+                self._announce(head)
+            self._take_over_body(head)
 
     def close(self) -> None:
         """Let go of a half-read body now; the parser's cycle would hold it until a collection."""
@@ -242,8 +250,3 @@ class RequestParser:
     def _head_too_large(self) -> BadRequestError:
         limit = f"{self._max_head} bytes (--max-header-size)"
         return BadRequestError(431, f"the request's line and headers are longer than {limit}")
-
-
-def _new_check() -> Callable[[Buffer], None]:
-    """Return a parser with no callbacks, which only raises for what is not valid HTTP."""
-    return httptools.HttpRequestParser(None).feed_data

@@ -1,10 +1,11 @@
-"""Header blocks (RFC 7541). Compression is the job of the Rust code in the jh2 library."""
+"""Header blocks (RFC 7541), which `hpack_decoder` reads, or in the plain source the jh2 library."""
 
 from collections.abc import Iterable
 from typing import Any, Final
 
 from jh2._hazmat import Decoder, Encoder, HPACKError, OversizedHeaderListError
 
+from modelport.compiled import from_cython
 from modelport.transport.http2.frames import COMPRESSION_ERROR, ENHANCE_YOUR_CALM, ProtocolError
 from modelport.transport.request_head import fields_of
 
@@ -12,6 +13,7 @@ from modelport.transport.request_head import fields_of
 # bytes on any connection, whatever size of table the client allows.
 NO_TABLE: Final = b"\x20"
 
+_CompiledDecoder: Final[Any] = from_cython("transport.http2.hpack_decoder", "Decoder")
 _FIELD_OVERHEAD: Final = 32  # what each field adds to the size of a list (RFC 9113, 6.5.2)
 _MAX_SHIFT: Final = 21  # no size or index that we take has more bits than this, and seven
 
@@ -28,27 +30,41 @@ class HeaderReader:
 
     def __init__(self, max_size: int) -> None:
         self._max_size = max_size
-        self._decode: Any = Decoder(min(max_size, 2**32 - 1)).decode
+        decoder = _CompiledDecoder or LibraryDecoder
+        self._decode: Any = decoder(min(max_size, 2**31 - 1)).decode
 
     def read(self, block: bytes) -> Headers:
+        try:
+            fields: list[Any] | None = self._decode(block)
+        except ValueError as error:
+            raise ProtocolError(f"bad header block: {error}", COMPRESSION_ERROR) from None
+        if fields is None:
+            raise too_large(self._max_size)
+        headers: Headers = {}
+        for field in fields:
+            headers[field[0]] = field[1]
+        return headers if len(headers) == len(fields) else fields_of(fields)
+
+
+class LibraryDecoder:
+    """jh2's decoder, with the interface of `hpack_decoder.Decoder`."""
+
+    def __init__(self, max_size: int) -> None:
+        self._max_size = max_size
+        self._decoder: Any = Decoder(max_size)
+
+    def decode(self, block: bytes) -> list[Any] | None:
         size = _count_fields(block) * _FIELD_OVERHEAD
         if size > self._max_size:
-            raise too_large(self._max_size)
+            return None
         try:
-            lines: list[Any] = self._decode(block)
+            fields = [line[:2] for line in self._decoder.decode(block)]
         except OversizedHeaderListError:
-            raise too_large(self._max_size) from None
+            return None
         except HPACKError:
-            raise _bad_block("it has a wrong index, size of table or Huffman code") from None
-        headers: Headers = {}
-        for line in lines:
-            name: bytes = line[0]
-            value: bytes = line[1]
-            headers[name] = value
-            size += len(name) + len(value)
-        if size > self._max_size:
-            raise too_large(self._max_size)
-        return headers if len(headers) == len(lines) else fields_of([line[:2] for line in lines])
+            raise ValueError("it has a wrong index, size of table or Huffman code") from None
+        size += sum([len(name) + len(value) for name, value in fields])
+        return fields if size <= self._max_size else None
 
 
 def too_large(max_size: int) -> ProtocolError:
@@ -66,7 +82,7 @@ def _count_fields(block: bytes) -> int:
             continue
         if first & 0xE0 == 0x20:
             if count:
-                raise _bad_block("it changes the size of the table after a field")
+                raise ValueError("it changes the size of the table after a field")
             at = _integer(block, at, 0x1F)[1]
             continue
         index, at = _integer(block, at, 0x7F if first & 0x80 else 0x3F if first & 0x40 else 0x0F)
@@ -75,24 +91,20 @@ def _count_fields(block: bytes) -> int:
             at += size
         count += 1
     if at > len(block):
-        raise _bad_block("it is cut short")
+        raise ValueError("it is cut short")
     return count
 
 
 def _integer(block: bytes, at: int, mask: int) -> tuple[int, int]:
     """Return the integer that begins in the `mask` of a byte, and where it ends."""
     if at >= len(block):
-        raise _bad_block("it is cut short")
+        raise ValueError("it is cut short")
     value, shift = block[at] & mask, 0
     has_more = value == mask
     while has_more:
         at += 1
         if at >= len(block) or shift > _MAX_SHIFT:
-            raise _bad_block("it has a number that is cut short or too large")
+            raise ValueError("it has a number that is cut short or too large")
         value += (block[at] & 0x7F) << shift
         has_more, shift = block[at] >= 0x80, shift + 7
     return value, at + 1
-
-
-def _bad_block(why: str) -> ProtocolError:
-    return ProtocolError(f"bad header block: {why}", COMPRESSION_ERROR)
