@@ -8,6 +8,7 @@ from functools import partial
 from peers import OURS, Peer, Place, at_its_best, modelport, running
 from rounds import in_turns, report
 from servers import Server
+from workloads import Workload
 
 from modelport.server.run import allow_files
 
@@ -33,6 +34,16 @@ def dialects() -> None:
             ("KServe v1", "/v1/models/m:predict", "instances"),
         ):
             compare(name, server.asked(replace(workload, path=path, form=form)), server)
+
+
+def plain_source() -> None:
+    def uncompiled(place: Place) -> list[str]:
+        return ["env", "MODELPORT_COMPILED=0", *modelport(place)]
+
+    for name in ("w1", "w2"):
+        workload = at_its_best(OURS, name)
+        with running(Peer(uncompiled), workload) as plain, running(OURS, workload) as compiled:
+            compare(f"{name}, plain source", plain, compiled)
 
 
 def crowds() -> None:
@@ -61,25 +72,35 @@ def defaults() -> None:
 
 
 def fronts() -> None:
+    """With four times the connections, a front end's messages are as full as on a busy engine."""
     for name in ("w1", "w2", "w3-binary", "w3-json"):
         workload = at_its_best(OURS, name)
-        with (
-            running(OURS, workload, "", "--http-workers=2") as two,
-            running(OURS, workload, "", "--http-workers=1") as one,
-        ):
-            compare(f"{name}, 2 front-end processes", two, one, SECONDS)
-            others = two.process.children(recursive=True)
-            own = [each for each in others if "frontends" in " ".join(each.cmdline())]
-            groups = {"engine": [two.process], "front ends": own, "model": set(others) - set(own)}
-            before = {k: sum(sum(p.cpu_times()[:2]) for p in v) for k, v in groups.items()}
-            count = two.load(5).rate * 5
-            for group, members in groups.items():
-                took = sum(sum(p.cpu_times()[:2]) for p in members) - before[group]
-                print(f"{name}: CPU time of a request in the {group}: {took / count * 1e6:.1f} us")
+        with running(OURS, workload, "", "--http-workers=2") as two, running(OURS, workload) as one:
+            compare(f"{name}, 2 front-end processes", two, one)
+            busier = replace(workload, connections=4 * workload.connections)
+            print(f"{name}: microseconds of CPU time for a request")
+            for _ in range(3):
+                print(f"  without: {cpu_times(one, busier)}; with: {cpu_times(two, busier)}")
+
+
+def cpu_times(server: Server, workload: Workload) -> dict[str, float]:
+    """The CPU time for a request in each part of a server."""
+    others = server.process.children(recursive=True)
+    model = [each for each in others if "worker.loop" in " ".join(each.cmdline())]
+    groups = {"main": [server.process], "others": set(others) - set(model), "model": model}
+
+    def seconds(group: str) -> float:
+        return sum(sum(each.cpu_times()[:2]) for each in groups[group])
+
+    client = server.asked(workload)
+    client.load(1)
+    before = {group: seconds(group) for group in groups}
+    count = client.load(SECONDS).rate * SECONDS
+    return {group: round((seconds(group) - before[group]) / count * 1e6, 1) for group in groups}
 
 
 def main() -> None:
-    parts = {part.__name__: part for part in (dialects, crowds, defaults, fronts)}
+    parts = {part.__name__: part for part in (dialects, plain_source, crowds, defaults, fronts)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", help=f"any of {', '.join(parts)}; all by default")
     for name in parser.parse_args().names or parts:

@@ -92,6 +92,14 @@ def test_connections_are_spread_evenly(server):
         wait_for(lambda: held_of(clients, server) == [4, 4])
 
 
+def test_it_warns_of_too_few_cores(tmp_path):
+    class OnOneCore(Server):
+        program = ("taskset", "--cpu-list", str(min(os.sched_getaffinity(0))), *Server.program)
+
+    with OnOneCore(python_model(tmp_path, "m"), FRONTENDS) as server:
+        assert "needs 4 cores, with the engine and one model, and there are 1" in server.log
+
+
 @on_every_dialect
 def test_responses_and_errors_are_those_of_one_process(server, ask):
     for n in range(5):  # a front end forwards a model's first request to the main process

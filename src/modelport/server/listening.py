@@ -10,6 +10,7 @@ from modelport.server import certificates
 from modelport.server.ports import Port, Ports, default_host
 from modelport.server.routes import RouteBuilder, connector
 from modelport.server.settings import NetworkSettings
+from modelport.system import machine
 from modelport.transport.http1.parser import BodyLimit
 
 log = logging.getLogger(__name__)
@@ -32,6 +33,7 @@ async def listen(ports: Ports, builder: RouteBuilder, network: NetworkSettings) 
     if network.http_workers > 1:
         from modelport.server.frontends import serving
 
+        _warn_if_cores_are_few(network.http_workers)
         await ports.open(connects, serving.start(builder, network, routers, loopback))
     else:
         limit = BodyLimit(network.http_max_input_size)
@@ -55,6 +57,15 @@ def _ports(network: NetworkSettings, host: str) -> Iterator[Port]:
                 certificates.of_port(network, name),
                 getattr(network, f"reuse_{name}_port", False),
             )
+
+
+def _warn_if_cores_are_few(frontends: int) -> None:
+    if (cores := machine.cores()) < frontends + 2:
+        log.warning(
+            "--http-workers %d needs %d cores, with the engine and one model, and there are %d; "
+            "small requests are likely to be faster without it",
+            *(frontends, frontends + 2, cores),
+        )
 
 
 def _warn_if_unmanageable(network: NetworkSettings, has_keys: bool) -> None:
