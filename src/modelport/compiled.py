@@ -9,7 +9,6 @@ from __future__ import annotations
 import os
 import sys
 import zlib
-from importlib import import_module
 from importlib.machinery import EXTENSION_SUFFIXES, ExtensionFileLoader, ModuleSpec
 
 # These check their annotations while they run, and a class of theirs can have subclasses only among
@@ -34,7 +33,7 @@ MODULES = """
     transport.http2.frames transport.http2.headers transport.http2.stream transport.io_batching
     transport.request_head worker.channel worker.host worker.loop
 """.split()  # noqa: SIM905
-# These read bytes, and are written in Cython. Without them, libraries read the same bytes.
+# These read a client's bytes. Each is compiled from a Cython file with the same interface.
 CYTHON_MODULES = [
     "codecs.v2.plain_request",
     "transport.http1.plain_head",
@@ -94,9 +93,3 @@ def install() -> bool:
     if used:
         sys.meta_path.insert(0, _Finder())
     return used
-
-
-def from_cython(module: str, name: str) -> object:
-    """Return a name from one of the `CYTHON_MODULES`, or None if the plain source is in use."""
-    is_built = any(isinstance(finder, _Finder) for finder in sys.meta_path)
-    return getattr(import_module(f"modelport.{module}"), name) if is_built else None

@@ -10,14 +10,9 @@ import orjson
 
 from modelport.core.messages import Request
 from modelport.core.spec import ModelSpec, fits
-from modelport.core.tensor import Tensor, to_array
+from modelport.core.tensor import STRUCT_CODES, Tensor, to_array
 
 _SMALL = 8192
-_STRUCT_CODES = {
-    **{f"INT{bits}": code for bits, code in zip((8, 16, 32, 64), "bhiq", strict=True)},
-    **{f"UINT{bits}": code for bits, code in zip((8, 16, 32, 64), "BHIQ", strict=True)},
-    **{f"FP{bits}": code for bits, code in zip((16, 32, 64), "efd", strict=True)},
-}
 
 
 # Compiled code keeps no more of a class's annotation than `list`, so this is made by a call.
@@ -44,7 +39,7 @@ def read(body: bytes, spec: ModelSpec) -> Request | None:
         shape = len(rows), len(rows[0])
         if not (shape[1] and fits(shape, pattern)):
             return None
-        layout = f"<{shape[1]}{_STRUCT_CODES[datatype]}"
+        layout = f"<{shape[1]}{STRUCT_CODES[datatype]}"
         data = b"".join([struct.pack(layout, *row) for row in rows])
         request = Request([Tensor(declared.name, datatype, shape, data)])
     except (msgspec.DecodeError, struct.error, ArithmeticError, LookupError, ValueError):

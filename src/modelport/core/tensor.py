@@ -29,6 +29,12 @@ DTYPES: Final[dict[str, np.dtype[Any]]] = {
     "BF16": BF16,
 }
 DATATYPES: Final = {dtype: name for name, dtype in DTYPES.items()}
+# The `struct` module's code for each datatype of numbers that it has.
+STRUCT_CODES: Final = {
+    **{f"INT{bits}": code for bits, code in zip((8, 16, 32, 64), "bhiq")},
+    **{f"UINT{bits}": code for bits, code in zip((8, 16, 32, 64), "BHIQ")},
+    **{f"FP{bits}": code for bits, code in zip((16, 32, 64), "efd")},
+}
 MAX_RANK: Final = 32  # the most that numpy 1.x can hold
 
 _LENGTH = struct.Struct("<I")

@@ -5,7 +5,7 @@ from typing import Any, Final
 
 import msgspec
 
-from modelport.codecs.v2 import envelope, json_data, mlserver, table_inputs
+from modelport.codecs.v2 import envelope, json_data, mlserver, plain_request, table_inputs
 from modelport.codecs.v2.parameters import (
     DEFAULT_OUTPUT_OPTIONS,
     MANY_ELEMENTS,
@@ -17,7 +17,6 @@ from modelport.codecs.v2.parameters import (
     shared_input,
     typed,
 )
-from modelport.compiled import from_cython
 from modelport.content.body_limits import BodyLimits, check_depth
 from modelport.core import mlserver_terms, payload
 from modelport.core.errors import ServingError, clip, listing
@@ -34,7 +33,7 @@ from modelport.core.tensor import (
     pack_strings,
 )
 
-_read_plain_request: Final[Any] = from_cython("codecs.v2.plain_request", "read")
+_read_plain_request: Final[Any] = plain_request.read
 _NO_OPTIONS: Final = envelope.Options()
 _MAX_LIMIT: Final = 1 << 60  # which fits in C's integers
 _MAX_INLINE_JSON: Final = 4 << 20  # bytes of numbers that take some 15 ms
@@ -115,8 +114,6 @@ def _read_plain(
     body: Buffer, json_size: int | None, limits: BodyLimits
 ) -> tuple[list[Tensor], envelope.Options] | None:
     """Return the inputs and other fields of the usual request, or None for the general reader."""
-    if _read_plain_request is None:
-        return None
     depth, elements = min(limits.json_depth, _MAX_LIMIT), min(limits.tensor_elements, _MAX_LIMIT)
     found = _read_plain_request(body, -1 if json_size is None else json_size, depth, elements)
     if found is None:

@@ -52,11 +52,7 @@ class UnusualError(Exception):
 
 
 def read(body, Py_ssize_t json_size, Py_ssize_t max_depth, int64_t max_elements):
-    """Return each input's name, datatype, shape and data, or None to leave the body to another.
-
-    The request's other fields come second, as the text of a JSON object that is not checked yet,
-    or empty if there are none. Binary data starts at `json_size`, which is -1 if there is none.
-    """
+    """As `read` in `plain_request.py`, whose place this module takes."""
     cdef Py_buffer view
     cdef Reader reader = Reader.__new__(Reader)
     PyObject_GetBuffer(body, &view, PyBUF_SIMPLE)

@@ -6,13 +6,13 @@ from typing import Any, Final, NamedTuple
 
 import httptools
 
-from modelport.compiled import from_cython
 from modelport.core.tensor import Buffer
 from modelport.ipc.shared_memory import LARGE, message_buffer
 from modelport.transport.connections import COMPLETED
+from modelport.transport.http1 import plain_head
 from modelport.transport.request_head import RequestHead, add_field
 
-_read_plain_head: Final[Any] = from_cython("transport.http1.plain_head", "read")
+_read_plain_head: Final[Any] = plain_head.read
 
 
 class BodyLimit(NamedTuple):
@@ -87,7 +87,7 @@ class RequestParser:
 
     def _read_plain(self, data: bytes) -> bool:
         """Read a request that begins with a plain head, and say whether `data` was that."""
-        found = _read_plain_head and _read_plain_head(data, self._max_head)
+        found = _read_plain_head(data, self._max_head)
         if found is None:
             return False
         start: int = found[4]

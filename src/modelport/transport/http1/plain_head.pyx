@@ -27,11 +27,7 @@ cdef list names_seen = [(b"", b"")] * NAME_SLOTS
 
 
 def read(bytes data not None, Py_ssize_t max_size):
-    """Return the head of an HTTP/1.1 POST or GET that keeps its connection, or else None.
-
-    Each header must come once, as `Name: value`. The result is the method, the target, the headers
-    by lower-case names, their names as sent, where the body starts, and its Content-Length.
-    """
+    """As `read` in `plain_head.py`, whose place this module takes."""
     # A `bytes` object ends with a zero byte, which is in none of the tables and stops every loop.
     cdef const char* text = PyBytes_AS_STRING(data)
     cdef Py_ssize_t at, start, size = PyBytes_GET_SIZE(data), length = 0

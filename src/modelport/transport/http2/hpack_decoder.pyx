@@ -1,5 +1,5 @@
 # cython: language_level=3, auto_pickle=False, binding=False
-"""Decode header blocks (RFC 7541), in a fifth of the jh2 library's time (benchmark `w2`)."""
+"""Decode header blocks (RFC 7541), in a third of the jh2 library's time (benchmark `w2`)."""
 
 cimport cython
 from cpython.bytes cimport PyBytes_AS_STRING, PyBytes_FromStringAndSize
@@ -69,10 +69,7 @@ cdef class Decoder:
         self.table, self.max_table_size, self.max_size = [], MAX_TABLE, max_size
 
     def decode(self, bytes block not None):
-        """Return each field's name and value, or None if together they are over `max_size`.
-
-        Raises ValueError for a block that is not valid.
-        """
+        """As in `hpack_decoder.py`, whose place this module takes."""
         cdef list fields = []
         cdef tuple field
         cdef Py_ssize_t index, size = 0
