@@ -97,7 +97,7 @@ def test_it_warns_of_too_few_cores(tmp_path):
         program = ("taskset", "--cpu-list", str(min(os.sched_getaffinity(0))), *Server.program)
 
     with OnOneCore(python_model(tmp_path, "m"), FRONTENDS) as server:
-        assert "needs 4 cores, with the engine and one model, and there are 1" in server.log
+        assert "4 cores, with the main process and one model, and there are 1" in server.log
 
 
 @on_every_dialect

@@ -1,6 +1,7 @@
 """Each reader with a Cython form gives what a general reader gives, or leaves the input to that."""
 
 import codecs
+import itertools
 import json
 import random
 import struct
@@ -40,14 +41,14 @@ STARTS = [b"POST /a?b HTTP/1.1"] * 8 + [
 ]  # fmt: skip
 
 
-def parsed_requests(parts):
+def parsed_requests(parts, max_body=1000):
     found = []
 
     def accept(head, body):
         line = head.method, head.target, head.keep_alive, head.is_http10
         found.append((line, head.headers, list(head.names), bytes(body)))
 
-    parser = RequestParser(BodyLimit(1000), 300, accept, lambda _: True)
+    parser = RequestParser(BodyLimit(max_body), 300, accept, lambda _: True)
     try:
         for part in filter(None, parts):
             parser.feed(part)
@@ -87,6 +88,29 @@ def test_a_head_with_any_byte_at_any_place_reads_as_llhttp_reads_it():
             for skipped in (0, 1):
                 data = USUAL_HEAD[:at] + bytes([byte]) + USUAL_HEAD[at + skipped :] + b"hi"
                 assert parsed_requests([data]) == parsed_requests([data[:2], data[2:]]), data
+
+
+@pytest.mark.parametrize(
+    "lines",
+    [
+        b"",
+        b"Odd:spacing\r\n",
+        b"Expect: 100-continue\r\n",
+        b"Connection: Upgrade\r\nUpgrade: h2c\r\n",  # as Java's client and `curl --http2` offer
+        b"Connection: Upgrade\r\nUpgrade: h2c\r\nExpect: 100-continue\r\n",
+    ],
+)
+@pytest.mark.parametrize("size", [100, 40_000])
+def test_a_body_is_whole_however_its_request_is_cut(lines, size):
+    chance = random.Random(0)
+    bodies = [chance.randbytes(size), chance.randbytes(size), b""]
+    head = b"POST / HTTP/1.1\r\n" + lines + b"Content-Length: %d\r\n\r\n"
+    data = b"".join(head % len(body) + body for body in bodies)
+    near_heads = [at + step for at in (0, len(head) + size) for step in range(len(head) + 20)]
+    for _ in range(500):
+        cuts = sorted([0, *chance.sample(near_heads, 2), chance.randrange(len(data)), len(data)])
+        parts = [data[start:end] for start, end in itertools.pairwise(cuts)]
+        assert [found[-1] for found in parsed_requests(parts, size)] == bodies, cuts
 
 
 def test_more_header_names_than_are_remembered():
@@ -204,6 +228,13 @@ def test_the_usual_body_is_taken_and_any_change_to_it_reads_the_same(text, binar
                 assert_readers_agree(text[:at] + byte + text[at + skipped :], binary)
     for other in (None, b"", b"abc", b"abcde"):
         assert_readers_agree(text, other)
+
+
+@pytest.mark.parametrize("padding", [0, 8000, 40_000])
+def test_of_a_repeated_key_the_last_counts_at_every_size(padding):
+    tensor = b'{"name":"x","datatype":"INT8","shape":[1],"data":[1],"data":[2]}'
+    body = b'{"inputs":[%b],"id":"a","id":"b"}' % tensor + b" " * padding
+    assert decoded(body)[:2] == ([("x", "INT8", (1,), b"\2")], "b")
 
 
 def numbers(datatype, literals):

@@ -62,8 +62,8 @@ def _ports(network: NetworkSettings, host: str) -> Iterator[Port]:
 def _warn_if_cores_are_few(frontends: int) -> None:
     if (cores := machine.cores()) < frontends + 2:
         log.warning(
-            "--http-workers %d needs %d cores, with the engine and one model, and there are %d; "
-            "small requests are likely to be faster without it",
+            "--http-workers %d needs %d cores, with the main process and one model, and there are "
+            "%d; small requests are likely to be faster without it",
             *(frontends, frontends + 2, cores),
         )
 

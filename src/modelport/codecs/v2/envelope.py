@@ -70,7 +70,8 @@ def _parse_lazily(text: bytes) -> Envelope:
     """Parse all but the data, which stays in simdjson so that no number becomes an object."""
 
     def fields(node: Any, known: tuple[str, ...], lazy: str) -> dict[str, Any]:
-        if not isinstance(node, simdjson.Object):
+        # Of a repeated key, simdjson finds the first value, and the other parsers the last.
+        if not isinstance(node, simdjson.Object) or len(set(node)) < len(node):
             raise TypeError(node)
         return {
             key: node[key] if key == lazy else _plain(node[key]) for key in known if key in node

@@ -114,7 +114,7 @@ class RequestParser:
         size = int(head.headers.get(b"content-length", 0))
         if size >= LARGE and head.keep_alive and self._keeps:
             begun = b"".join(self._chunks)
-            self._parser, self._chunks, self.buffered = None, [], 0
+            self._parser, self._head, self._chunks, self.buffered = None, None, [], 0
             self._await_body(head, size)
             self._gather(begun, 0)
 
@@ -150,6 +150,7 @@ class RequestParser:
             self._parser.feed_data(data)
         except httptools.HttpParserUpgrade as upgrade:
             self._decline_upgrade(data[upgrade.args[0] :])
+            return
         except httptools.HttpParserError as error:
             if isinstance(error.__context__, BadRequestError):
                 raise error.__context__ from None
