@@ -1,28 +1,37 @@
 """Measure a served language model and an embedding model beside their bare libraries."""
 
 import argparse
+import itertools
 import os
+import random
+import shutil
 import sys
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sized
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
 
+import numpy as np
+import onnxruntime
 import openai
+import tokenizers
 import torch
 import transformers
-from huggingface_hub import snapshot_download
+from huggingface_hub import hf_hub_download, snapshot_download
 from rounds import in_turns, report
 from sentence_transformers import SentenceTransformer
 from servers import free_ports, process
+
+onnxruntime.disable_telemetry_events()
 
 SMOL, MINI = "HuggingFaceTB/SmolLM2-135M-Instruct", "sentence-transformers/all-MiniLM-L6-v2"
 STREAMS, TOKENS, ALONE = 16, 96, 4  # `generate` is timed on the first few prompts in each round
 ANIMALS = "cat dog owl fox bee elk ant bat cow pig hen ram yak eel emu ape"
 CHATS = [[{"role": "user", "content": f"Write a long story about a {a}."}] for a in ANIMALS.split()]
-TEXTS = [f"Text {n}. " + "It goes on for a while. " * (n * 7 % 20) for n in range(512)]
+TEXTS = [f"Text {n}. " + "It goes on for a while. " * (n * 7 % 20) for n in range(256)]
+QUERIES = [f"How do I reset password number {n}?" for n in range(200)]
 
 
 def rate(work: Callable[[], int]) -> Callable[[], float]:
@@ -72,16 +81,52 @@ def generation(client: openai.OpenAI, folder: str, rounds: int) -> None:
     report("1 stream", "tokens/s", one, "generate")
 
 
+def prefix_cache(client: openai.OpenAI, rounds: int) -> None:
+    seeds, words = itertools.count(), []
+
+    def first_token(is_new: bool) -> int:
+        if is_new:
+            words[:] = random.Random(next(seeds)).choices(ANIMALS.split()[:4], k=1000)
+        prompt = " ".join([*words, str(next(seeds))])
+        return client.completions.create(
+            model="smol", prompt=prompt, max_tokens=1
+        ).usage.completion_tokens
+
+    first_token(True)
+    again, new = (rate(partial(first_token, is_new)) for is_new in (False, True))
+    report("known start", "first tokens/s", in_turns(again, new, rounds), "a new prompt")
+
+
 def embeddings(client: openai.OpenAI, folder: str, rounds: int) -> None:
-    model = SentenceTransformer(folder, device="cpu")
+    """Bare onnxruntime gets the texts of each length in one call, with no padding."""
+    tokenizer = tokenizers.Tokenizer.from_file(f"{folder}/tokenizer.json")
+    tokenizer.no_padding()
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = len(os.sched_getaffinity(0))
+    options.add_session_config_entry("session.force_spinning_stop", "1")
+    session = onnxruntime.InferenceSession(f"{folder}/onnx/model.onnx", options)
+    library = SentenceTransformer(folder, device="cpu")
+
+    def bare(texts: list[str]) -> list[str]:
+        by_length = sorted((each.ids for each in tokenizer.encode_batch(texts)), key=len)
+        for _, rows in itertools.groupby(by_length, len):
+            ids = np.array(list(rows))
+            inputs = {"attention_mask": np.ones_like(ids), "token_type_ids": np.zeros_like(ids)}
+            session.run(None, {"input_ids": ids, **inputs})[0].mean(1)
+        return texts
 
     def embed(text: str) -> int:
         return len(client.embeddings.create(model="mini", input=text).data)
 
-    with ThreadPoolExecutor(64) as pool:
-        served = rate(lambda: sum(pool.map(embed, TEXTS)))
-        bare = rate(lambda: sum(len(model.encode(TEXTS[n : n + 64])) for n in range(0, 512, 64)))
-        report("embeddings", "texts/s", in_turns(served, bare, rounds), "encode")
+    def in_batches(run: Callable[[list[str]], Sized], texts: list[str], size: int) -> int:
+        return sum(len(run(texts[at : at + size])) for at in range(0, len(texts), size))
+
+    for clients, texts in ((1, QUERIES), (64, TEXTS)):
+        with ThreadPoolExecutor(clients) as pool:
+            served = rate(partial(lambda texts: sum(pool.map(embed, texts)), texts))
+            for peer, run in (("onnxruntime", bare), ("encode", library.encode)):
+                pairs = in_turns(served, rate(partial(in_batches, run, texts, clients)), rounds)
+                report(f"embeddings, {clients} at once", "texts/s", pairs, peer)
 
 
 def main() -> None:
@@ -101,12 +146,14 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as name:
         for short, model in (("smol", SMOL), ("mini", MINI)):
             patterns = ["*.json", "*.txt", "model.safetensors"]
-            Path(name, short).symlink_to(snapshot_download(model, allow_patterns=patterns))
+            shutil.copytree(snapshot_download(model, allow_patterns=patterns), Path(name, short))
+        hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx", local_dir=f"{name}/mini")
         flags = f"--http-port={ports[0]} --allow-grpc=false --allow-metrics=false"
         flags += f" --threads={len(os.sched_getaffinity(0))}"
         command = [sys.executable, "-m", "modelport", "serve", "smol", "mini", *flags.split()]
         with process(command, Path(name), {}, check):
             embeddings(client, f"{name}/mini", rounds)
+            prefix_cache(client, rounds)
             generation(client, f"{name}/smol", rounds)
 
 

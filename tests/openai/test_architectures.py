@@ -254,5 +254,7 @@ def test_only_the_files_that_are_needed_come_from_the_hub():
     items = dict.fromkeys([*wanted, *spare, "modeling.py"])
     assert list(huggingface.needed(items, "hf://a/b", trusted=False)) == wanted
     assert list(huggingface.needed(items, "hf://a/b", trusted=True)) == [*wanted, "modeling.py"]
+    embedder = huggingface.needed(items | {"modules.json": None}, "hf://a/b", trusted=False)
+    assert list(embedder) == [*wanted, "onnx/model.onnx", "modules.json"]
     with pytest.raises(SetupError, match="--trust-remote-code"):
         huggingface.needed(items | {"code/inference.py": None}, "hf://a/b", trusted=False)

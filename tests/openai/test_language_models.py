@@ -76,7 +76,8 @@ def test_a_chat_whole_and_streamed(server, generate):
     assert (whole.usage.prompt_tokens, whole.usage.completion_tokens) == (read, written)
     assert (whole.model, "Paris" in text, whole._request_id[:4]) == (NAME, True, "req_")
     *chunks, counted = chat(server, FRANCE, stream=True, stream_options={"include_usage": True})
-    assert (text_of(chunks), counted.choices, counted.usage) == (text, [], whole.usage)
+    assert (text_of(chunks), counted.choices) == (text, [])
+    assert (counted.usage.prompt_tokens, counted.usage.completion_tokens) == (read, written)
     assert chunks[0].choices[0].delta.role == "assistant"
     assert [c.choices[0].finish_reason for c in chunks] == [None] * written + ["stop"]
 
@@ -165,9 +166,14 @@ def test_completions(server, generate, tokenizer):
 @pytest.mark.parametrize(
     ("fields", "cause"),
     [
-        ({"tools": [{"type": "function"}]}, "`tools` is not supported"),
-        ({"response_format": {"type": "json_object"}}, "`response_format` is not"),
-        ({"logprobs": True}, "`logprobs` is not"),
+        ({"tools": [{"type": "function"}]}, "`tools[0]` is"),
+        ({"tools": [{"type": "function", "function": {"name": "a b"}}]}, "function.name` is"),
+        ({"tool_choice": "required"}, "there are no `tools`"),
+        ({"tool_choice": {"function": {"name": "x"}}}, "`x`, which is not in `tools`"),
+        ({"functions": [{"name": "f"}]}, "`functions` is not supported"),
+        ({"response_format": {"type": "yaml"}}, "`response_format` is"),
+        ({"response_format": {"type": "json_schema"}}, "an object with a `schema`"),
+        ({"top_logprobs": 2}, "needs `logprobs`"),
         ({"max_token": 5}, "`max_token` is not"),
         ({"temperature": 3}, "`temperature` is 3; expected a number from 0 to 2"),
         ({"max_tokens": "5"}, "`max_tokens` is '5'"),
@@ -175,12 +181,13 @@ def test_completions(server, generate, tokenizer):
         ({"stop": [1]}, "`stop` is [1]"),
         ({"logit_bias": {"99999": 1}}, "outside 0 to 49151"),
         ({"messages": []}, "not empty"),
-        ({"messages": [{"role": "tool", "content": ""}]}, "tool call"),
+        ({"messages": [{"role": "tool", "content": ""}]}, "`messages[0].tool_call_id` is"),
+        ({"messages": [{"role": "assistant", "tool_calls": [{}]}]}, "calls with an `id`"),
         ({"messages": [{"role": "user"}]}, "`messages[0].content` is None"),
         ({"messages": user([{"type": "image_url"}])}, "`image_url`"),
         ({"messages": user("\ud83d")}, "not valid JSON"),
         ({"path": "completions", "prompt": [-1], "messages": None}, "outside 0 to"),
-        ({"path": "completions", "prompt": "a", "logprobs": 0, "messages": None}, "`logprobs`"),
+        ({"path": "completions", "prompt": "a", "logprobs": 21, "messages": None}, "`logprobs`"),
         ({"path": "embeddings", "input": "a"}, "is served on /v1/chat/completions and"),
     ],
 )
@@ -229,8 +236,8 @@ def test_the_client_through_the_gateway_and_sagemakers_api(server, generate, tmp
         chunks = list(chat(gateway, FRANCE, model="smol", stream=True))
         assert [text_of(chunks)] == said(gateway, FRANCE, model="smol") == [generate(FRANCE, 12)[0]]
         assert (len(chunks) > 5, chunks[-1].choices[0].finish_reason) == (True, "stop")
-        with pytest.raises(openai.BadRequestError, match="`logprobs` is not supported"):
-            chat(gateway, FRANCE, model="smol", logprobs=True, stream=True)
+        with pytest.raises(openai.BadRequestError, match="`audio` is not supported"):
+            chat(gateway, FRANCE, model="smol", audio={"voice": "a"}, stream=True)
 
 
 def test_a_worker_that_dies_ends_its_streams_with_an_error(server):

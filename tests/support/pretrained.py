@@ -5,10 +5,12 @@ from huggingface_hub import snapshot_download
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 MINI = "sentence-transformers/all-MiniLM-L6-v2"
+RANKER = "cross-encoder/ms-marco-MiniLM-L6-v2"
+WHISPER = "openai/whisper-tiny"
 
 
-def download(name):
+def download(name, patterns=("*.json", "*.txt", "model.safetensors")):
     try:
-        return snapshot_download(name, allow_patterns=["*.json", "*.txt", "model.safetensors"])
+        return snapshot_download(name, allow_patterns=list(patterns))
     except OSError as error:
         pytest.skip(f"{name} cannot be had: {error}")

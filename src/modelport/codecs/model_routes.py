@@ -10,6 +10,13 @@ def openai_apis(spec: ModelSpec) -> list[openai.Api]:
     return [api for api in openai.APIS if api.field in spec.traits.openai]
 
 
+def openai_paths(spec: ModelSpec) -> list[str]:
+    """Return all of the model's routes under /v1, also those that take more than a text."""
+    fields, apis = spec.traits.openai, openai_apis(spec)
+    apis += [api for api in (openai.RERANK, openai.TRANSCRIPTIONS) if api.field in fields]
+    return [f"/v1{api.path}" for api in apis + [openai.RESPONSES] * ("messages" in fields)]
+
+
 def path_of(model: str, start: str = "/v2/models") -> str:
     return f"{start}/{quote(model, safe='', errors='replace')}"
 
@@ -23,7 +30,7 @@ def keeps_sequences(spec: ModelSpec) -> bool:
 def routes(spec: ModelSpec) -> list[str]:
     """Return the model's routes under `modelport serve`."""
     model, endpoint = path_of(spec.name), path_of(spec.name, "/endpoints")
-    lines = [f"POST /v1{api.path}" for api in openai_apis(spec)]
+    lines = [f"POST {path}" for path in openai_paths(spec)]
     if spec.streams and not spec.payload:
         return [
             f"POST {model}/generate_stream",

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import msgspec
 
+from modelport.content import multipart
 from modelport.content.text import decode
 from modelport.core.errors import ServingError, clip
 
@@ -29,6 +30,11 @@ APIS = (
     Api("/completions", "prompt"),
     Api("/embeddings", "input"),
 )
+CHAT = APIS[0]
+# The gateway does not relay these.
+RESPONSES = Api("/responses", "input")
+RERANK = Api("/rerank", "documents")
+TRANSCRIPTIONS = Api("/audio/transcriptions", "file")
 
 
 class OpenAIError(ServingError):
@@ -54,6 +60,7 @@ class OpenAIRequest(msgspec.Struct, gc=False):
     messages: msgspec.Raw = msgspec.Raw()
     prompt: msgspec.Raw = msgspec.Raw()
     input: msgspec.Raw = msgspec.Raw()
+    documents: msgspec.Raw = msgspec.Raw()
 
 
 _ENVELOPE = msgspec.json.Decoder(OpenAIRequest)
@@ -72,10 +79,21 @@ def read(body: bytes, api: Api) -> tuple[bytes, OpenAIRequest]:
         problem = clip(error, 200) if body.strip() else "it is empty"
         raise OpenAIError(400, f"The body is not valid JSON in UTF-8: {problem}") from None
     first = bytes(memoryview(getattr(envelope, api.field))[:1])
-    if first != b"[" and (first != b'"' or api.field == "messages"):
-        expected = "a list" if api.field == "messages" else "text or a list"
+    needs_list = api.field in ("messages", "documents")
+    if first != b"[" and (first != b'"' or needs_list):
+        expected = "a list" if needs_list else "text or a list"
         raise OpenAIError(400, f"The request needs `{api.field}`, as {expected}", param=api.field)
     return body, envelope
+
+
+def model_in_form(body: bytes, content_type: str) -> str:
+    """Return the model that a form with a file names. Raises ServingError."""
+    if not multipart.boundary_of(content_type):
+        raise OpenAIError(400, f"The request must be a form, of the type {multipart.MULTIPART}")
+    names = [part.data for part in multipart.read(body, content_type) if part.name == "model"]
+    if len(names) != 1:
+        raise OpenAIError(400, "The form needs one `model`", param="model")
+    return names[0].decode(errors="replace")
 
 
 def edit(body: bytes, model: str | None, ask_usage: bool) -> bytes:

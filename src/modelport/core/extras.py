@@ -4,6 +4,7 @@ from __future__ import annotations
 
 OF_PACKAGE = {
     "onnxruntime": "onnx",
+    "tokenizers": "embeddings",
     "torch": "torch",
     "sklearn": "sklearn",
     "joblib": "sklearn",
@@ -17,6 +18,7 @@ OF_PACKAGE = {
     "pyarrow": "parquet",
     "transformers": "transformers",
     "sentence_transformers": "transformers",
+    "llguidance": "transformers",
     "PIL": "torchserve",
 }
 

@@ -20,6 +20,7 @@ STATUS = ":status"  # of a response; 200 if it is missing
 STREAM = ":stream"  # of a request whose client reads a streamed response
 INSTANCES = ":instances"  # of a request whose body is KServe v1's, for a model with no envelope
 OPENAI = ":openai"  # of a request to one of its routes: the field that only that route has
+CLIENT = ":client"  # of such a request: a value that differs for each API key
 LAST = ":last"  # of a response that ends its sequence
 
 _LENGTH = struct.Struct("<I")

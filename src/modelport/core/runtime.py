@@ -96,6 +96,9 @@ class Host(Protocol):
     def notify_engine(self, function: str, *arguments: object, soon: bool = False) -> None:
         """As `call_engine`, without waiting. With `soon` it travels with the batch's responses."""
 
+    def count_tokens(self, prompt: int = 0, cached: int = 0, generated: int = 0) -> None:
+        """Add to the model's token metrics. `cached` are those of `prompt` that it did not read."""
+
     def log(self, level: int, text: str) -> None: ...
 
     def report(self, error: BaseException, batch: Sequence[Request] = ()) -> ServingError:

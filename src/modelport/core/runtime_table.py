@@ -30,12 +30,18 @@ def _table(title: str, factory: str, packages: str, *preload: str) -> RuntimeInf
     )
 
 
-def _language(title: str, name: str, package: str) -> RuntimeInfo:
+def _language(title: str, factory: str, package: str, *modules: str) -> RuntimeInfo:
     # transformers imports these only as a model loads, which would take each worker seconds.
     lazy = "modeling_utils models.auto.modeling_auto models.auto.tokenization_auto generation.utils"
-    preload = (*_ours(f"language.{name}"), *(f"transformers.{each}" for each in lazy.split()))
-    factory = f"language.{name}.{name.title()}Runtime"
+    ours = _ours(factory.rpartition(".")[0], *modules)
+    preload = (*ours, *(f"transformers.{each}" for each in lazy.split()))
     return RuntimeInfo(title, factory, (package, "torch"), preload, takes_payload=True)
+
+
+def _export(title: str, factory: str) -> RuntimeInfo:
+    preload = _ours(factory.rpartition(".")[0], "retrieval.onnx_encoder")
+    packages = "onnxruntime", "tokenizers"
+    return RuntimeInfo(f"{title} in ONNX", factory, packages, preload, takes_payload=True)
 
 
 def _script(framework: str, packages: str, *preload: str) -> RuntimeInfo:
@@ -60,6 +66,11 @@ def _archive(*packages: str) -> RuntimeInfo:
 _TABLE, _ESTIMATORS = "tabular.runtime.TableRuntime", _ours("tabular.runtime", "tabular.estimators")
 _FOREST, _FIL = "fil.open_forest", _ours("fil")
 _TORCH, _PYTHON = (("torch",), _ours("pytorch.base")), ((), _ours("triton_python"))
+_EMBEDDING = "a Hugging Face embedding model", "retrieval.embedding.EmbeddingRuntime"
+_RERANKER = "a Hugging Face reranker", "retrieval.reranking.RerankRuntime"
+_LIBRARY = "sentence_transformers", "retrieval.torch_encoder"
+# transformers is not preloaded, since it reads variables that a script may yet set.
+_PIPELINE = _script("Hugging Face", "transformers torch", "torch")
 
 RUNTIMES = {
     "onnx": RuntimeInfo("an ONNX model", "onnx.OnnxRuntime", ("onnxruntime",), _ours("onnx")),
@@ -103,13 +114,19 @@ RUNTIMES = {
         lists_exceptions=True,
     ),
     "ensemble": RuntimeInfo("an ensemble", ""),
-    "generation": _language("a Hugging Face language model", "generation", "transformers"),
-    "embedding": _language("a Hugging Face embedding model", "embedding", "sentence_transformers"),
+    "generation": _language(
+        "a Hugging Face language model", "language.generation.GenerationRuntime", "transformers"
+    ),
+    "embedding": _language(*_EMBEDDING, *_LIBRARY),
+    "embedding_onnx": _export(*_EMBEDDING),
+    "reranker": _language(*_RERANKER, *_LIBRARY),
+    "reranker_onnx": _export(*_RERANKER),
+    "classifier": _PIPELINE._replace(factory="sagemaker.classifier.ClassifierRuntime"),
+    "transcription": _PIPELINE._replace(factory="transcription.TranscriptionRuntime"),
     "torchserve": _archive(),
     "torchserve_torch": _archive("torch"),
     "sagemaker_pytorch": _script("PyTorch", "torch", "torch"),
-    # transformers is not preloaded, since it reads variables that a script may yet set.
-    "sagemaker_huggingface": _script("Hugging Face", "transformers torch", "torch"),
+    "sagemaker_huggingface": _PIPELINE,
     "sagemaker_sklearn": _script("scikit-learn", "sklearn", "joblib", "sklearn.base"),
     "sagemaker_xgboost": _script("XGBoost", "xgboost", "xgboost"),
     "sagemaker_generic": _script("", ""),

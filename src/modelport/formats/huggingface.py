@@ -4,6 +4,7 @@ import json
 import re
 from collections.abc import Collection, Mapping
 from dataclasses import replace
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -25,7 +26,9 @@ _UNNEEDED = re.compile(
     r"|(training_args|openvino[^/]*)\.bin|.*\.(onnx|onnx_data|h5|msgpack|ot|gguf|tflite|pth|pt)"
 )
 _CODE = re.compile(r"code/.*|.*\.py")
-_TEXTS, _REQUESTS = 32, 64  # that an instance writes at once, and embeds at once
+_EXPORTS = ("onnx/model.onnx", "model.onnx")  # where sentence-transformers looks for one
+_TEXT_CLASSIFICATION = ("", "text-classification", "sentiment-analysis")
+_TEXTS, _REQUESTS = 32, 64  # that an instance writes at once, and embeds or classifies at once
 
 
 def is_model(folder: Path) -> bool:
@@ -33,7 +36,9 @@ def is_model(folder: Path) -> bool:
         names = [path.name for path in folder.iterdir()]
     except OSError:
         return False
-    return _embeds(folder) or (is_listing(names) and "model_type" in _read(folder / "config.json"))
+    config = _read(folder / "config.json")
+    is_exported = (folder / _EXPORTS[0]).is_file() and _runtime_for(folder, "", True) == "reranker"
+    return _embeds(folder) or is_exported or (is_listing(names) and "model_type" in config)
 
 
 def is_listing(paths: Collection[str]) -> bool:
@@ -51,7 +56,13 @@ def needed(items: Mapping[str, T], url: str, trusted: bool) -> dict[str, T]:
             )
         return dict(items)
 
+    # The names of the files do not show a reranker, so its export comes only if it is the one way.
+    may_use_export = "modules.json" in items or not _is_installed("torch")
+    uses_export = may_use_export and _is_installed("onnxruntime", "tokenizers")
+
     def is_needed(path: str) -> bool:
+        if uses_export and path.removesuffix("_data") == _EXPORTS[0]:
+            return True
         twin = re.sub(r"pytorch_model[^/]*$", "model.safetensors", path)
         repeated = twin != path and (twin in items or f"{twin}.index.json" in items)
         untrusted = not trusted and _CODE.fullmatch(path)
@@ -60,26 +71,52 @@ def needed(items: Mapping[str, T], url: str, trusted: bool) -> dict[str, T]:
     return {path: item for path, item in items.items() if is_needed(path)}
 
 
-def for_openai(artifact: Artifact, options: LoadOptions) -> Artifact:
-    """Give a model that generates or embeds text its runtime. Any other stays a pipeline."""
+def with_own_runtime(artifact: Artifact, options: LoadOptions) -> Artifact:
+    """Give a model the runtime for its task, if there is one. Any other stays a plain pipeline."""
     folder, script, config = artifact.path, options.script, artifact.config
-    architecture = str((_read(folder / "config.json").get("architectures") or [""])[0])
-    if not script.task and _embeds(folder):
-        runtime, size = "embedding", _REQUESTS
-        config.dynamic_batching.SetInParent()
-    elif script.task in ("", "text-generation") and architecture.endswith(_GENERATIVE):
-        runtime, size = "generation", _TEXTS
+    export = next((name for name in _EXPORTS if (folder / name).is_file()), "")
+    export = export if _is_installed("onnxruntime", "tokenizers") else ""
+    runtime = _runtime_for(folder, script.task, bool(export))
+    if runtime in ("", "transcription"):
+        return replace(artifact, runtime=runtime or artifact.runtime)
+    if runtime == "generation":
         config.sequence_batching.iterative_sequence = True
         config.sequence_batching.oldest.SetInParent()
     else:
-        return artifact
-    config.backend = runtime
+        config.dynamic_batching.SetInParent()
+    if runtime in ("generation", "embedding"):
+        config.backend = runtime
+    size = _TEXTS if runtime == "generation" else _REQUESTS
     config.max_batch_size = size if options.max_batch_size is None else options.max_batch_size or 1
-    # It batches, so unlike a script it has one worker by default.
-    workers, extras = script.workers or None, artifact.extras | {"truncate": options.auto_truncate}
     return replace(
-        artifact, runtime=runtime, workers=workers, time_limit=script.timeout, extras=extras
+        artifact,
+        runtime=f"{runtime}_onnx" if export and runtime in ("embedding", "reranker") else runtime,
+        workers=script.workers or None,  # it batches, so unlike a script it has one by default
+        time_limit=script.timeout,
+        extras=artifact.extras | {"truncate": options.auto_truncate, "export": export},
     )
+
+
+def _runtime_for(folder: Path, task: str, has_export: bool) -> str:
+    """`task` is that of HF_TASK, if it is set."""
+    config = _read(folder / "config.json")
+    architecture = str((config.get("architectures") or [""])[0])
+    if not task and _embeds(folder):
+        return "embedding"
+    if task in ("", "text-generation") and architecture.endswith(_GENERATIVE):
+        return "generation"
+    if task in _TEXT_CLASSIFICATION and architecture.endswith("ForSequenceClassification"):
+        has_one_label = len(config.get("id2label") or ()) == 1
+        can_rerank = has_export or _is_installed("sentence_transformers")
+        return "reranker" if has_one_label and can_rerank else "classifier"
+    if task in ("", "image-classification") and architecture.endswith("ForImageClassification"):
+        return "classifier"
+    is_whisper = architecture == "WhisperForConditionalGeneration"
+    return "transcription" if is_whisper and task in ("", "automatic-speech-recognition") else ""
+
+
+def _is_installed(*packages: str) -> bool:
+    return all(map(find_spec, packages))
 
 
 def _embeds(folder: Path) -> bool:

@@ -46,6 +46,7 @@ class Tag(IntEnum):
     ENGINE_CALL = 15  # (key or None for no result, function, arguments)
     LOG = 16  # (level, text, the keys of the requests that it explains)
     FILE = 17  # (a path in the model's folders, the number of a FileUse)
+    TOKENS = 18  # (prompt, cached, generated), to add to the model's counts
     # Both ways: about the server's requests, or about a worker's calls to other models.
     PART = 20  # (key, response)
     CREDIT = 21  # (key, how many more responses the reader will take)

@@ -39,6 +39,12 @@ _SCALARS = {
     "modelport_deadline_refusals_total": ("Rejected as too late", "shed"),
     "modelport_deadline_misses_total": ("Accepted, and too late", "late"),
 }
+# As above, for the models that are on OpenAI's routes.
+_TOKENS = {
+    "modelport_prompt_tokens_total": ("Tokens of prompts and other inputs", "prompt_tokens"),
+    "modelport_cached_tokens_total": ("Those that came from the prefix cache", "cached_tokens"),
+    "modelport_generated_tokens_total": ("Tokens generated", "generated_tokens"),
+}
 _GAUGE_FIELDS = ("pending", "pending_bytes")  # the others are counters
 _HISTOGRAMS = {
     "modelport_request_duration_seconds": ("Time from queue to response", "request"),
@@ -93,6 +99,10 @@ def _lines(engine: Engine) -> Iterator[str]:
         read, unit = attrgetter(field), 1000 if "_duration_" in name else 1
         yield prometheus.heading(name, metric_type, description)
         yield from (prometheus.sample(name, labels, read(s) // unit) for labels, s in models)
+    texts = [(_model_labels(spec), s) for spec, s in engine.statistics() if spec.traits.openai]
+    for name, (description, field) in _TOKENS.items() if texts else ():
+        yield prometheus.heading(name, "counter", description)
+        yield from (prometheus.sample(name, labels, getattr(s, field)) for labels, s in texts)
     name = "nv_inference_request_failure"
     yield prometheus.heading(name, "counter", "Requests that failed")
     for labels, stats in models:

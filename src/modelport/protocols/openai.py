@@ -1,21 +1,26 @@
 """OpenAI's routes. The model's worker reads the request, and writes the response."""
 
+import hashlib
+import json
+import secrets
 import time
 from collections.abc import Callable
 from functools import partial
 
-from modelport.codecs import model_routes, openai
+from modelport.codecs import model_routes, openai, responses_api
 from modelport.codecs.openai import Api, OpenAIError
+from modelport.codecs.responses_api import ResponseWriter
 from modelport.core import payload
 from modelport.core.errors import Reason, ServingError
 from modelport.core.messages import Parameters, Request
 from modelport.core.spec import ModelSpec
+from modelport.engine.scheduling.model import Servable
 from modelport.protocols.common import payloads
 from modelport.protocols.common.bodies import BodyReader
 from modelport.protocols.common.context import ServerContext
 from modelport.protocols.common.lookup import EngineLookup
 from modelport.transport.auth.policy import AccessPolicy, Area
-from modelport.transport.exchange import Exchange, respond_json
+from modelport.transport.exchange import Exchange, ExchangeWrapper, respond_json
 from modelport.transport.http.openai import OpenAIExchange
 from modelport.transport.http.router import Router
 
@@ -29,6 +34,52 @@ class _Exchange(OpenAIExchange):
         super().send_error(error)
 
 
+class _ResponsesExchange(ExchangeWrapper):
+    """An exchange that takes a chat's response, whole or as events, and writes a Response."""
+
+    __slots__ = ("_streams", "_writer")
+
+    def __init__(self, outer: Exchange, writer: ResponseWriter, streams: bool) -> None:
+        super().__init__(outer)
+        self._writer, self._streams = writer, streams
+
+    def respond(self, status: int, body: bytes = b"", headers: bytes = b"") -> None:
+        writer = self._writer
+        if self._streams:  # and has ended with its first piece
+            body = writer.begin() + self._events(body) + writer.end()
+        else:
+            writer.add(json.loads(body))
+            writer.end()
+            body = json.dumps(writer.response).encode()
+        self._outer.respond(status, body, headers)
+
+    def send_error(self, error: ServingError) -> None:
+        self._outer.send_error(error)
+
+    def begin(self, status: int, headers: bytes) -> None:
+        self._outer.begin(status, headers)
+        self._outer.write(self._writer.begin(), lambda: None)
+
+    def write(self, chunk: bytes, taken: Callable[[], None]) -> None:
+        if events := self._events(chunk):
+            self._outer.write(events, taken)
+        else:
+            taken()
+
+    def end(self) -> None:
+        self._outer.write(self._writer.end(), lambda: None)
+        self._outer.end()
+
+    def abort(self, error: ServingError) -> None:
+        self._outer.write(self._writer.fail(error.message), lambda: None)
+        self._outer.end()
+
+    def _events(self, piece: bytes) -> bytes:
+        """Each piece from a worker has whole events, of one line each."""
+        lines = (line for line in piece.split(b"\n") if line.startswith(b"data: {"))
+        return b"".join([self._writer.add(json.loads(line[len(b"data: ") :])) for line in lines])
+
+
 class OpenAIRoutes:
     """The handlers of OpenAI's routes, for the models that this server runs."""
 
@@ -37,6 +88,7 @@ class OpenAIRoutes:
         self._lookup = EngineLookup(context)
         self._body_reader = body_reader
         self._created = int(time.time())
+        self._salt = secrets.token_bytes(16)
 
     def add_routes(
         self, outer: Router, access: AccessPolicy, kserve: Callable[[Exchange], None]
@@ -61,30 +113,67 @@ class OpenAIRoutes:
             entry = openai.model_entry(name, self._created)
             respond_json(exchange, {"name": name, "ready": True, **entry})
 
-        for api in openai.APIS:
-            routes.add("POST", f"/v1{api.path}/?", partial(self._submit, api), Area.INFERENCE)
-            outer.mount(f"/v1{api.path}/?", enter)
+        handlers = {f"/v1{api.path}": partial(self._submit_json, api) for api in openai.APIS}
+        for version in ("/v1", "/v2"):  # Cohere's clients call both
+            handlers[version + openai.RERANK.path] = partial(self._submit_json, openai.RERANK)
+        handlers[f"/v1{openai.RESPONSES.path}"] = partial(self._submit_as_chat)
+        handlers[f"/v1{openai.TRANSCRIPTIONS.path}"] = partial(self._submit_form)
+        for path, handler in handlers.items():
+            routes.add("POST", f"{path}/?", handler, Area.INFERENCE)
+            outer.mount(f"{path}/?", enter)
         routes.add("GET", "/v1/models/?", self._list, Area.METADATA)
         outer.mount("/v1/models/?", enter)
         outer.add("*", "/v1/models/{rest}", one_model, Area.HEALTH, before_body=one_model)
 
-    def _submit(self, api: Api, exchange: _Exchange) -> None:
-        body = self._body_reader.body(exchange, api.path)  # its model is named inside
-        self._body_reader.screen(exchange, body, api.path, is_json=True)
-        body, envelope = openai.read(body, api)
-        name = self._name(envelope.model)
-        if name is None:
-            raise openai.unknown_model(envelope.model)
-        model = self._lookup.model(name)
-        traits = model.spec.traits
-        if not _accepts(model.spec, api):
-            paths = [f"/v1{each.path}" for each in model_routes.openai_apis(model.spec)]
-            where = " and ".join(paths) or f"none of OpenAI's routes; see /v2/models/{name}"
-            raise OpenAIError(400, f"Model `{name}` is served on {where}", param="model")
-        inputs = payload.wrap(body, traits.openai_input)
-        parameters: Parameters = {payload.OPENAI: api.field, payload.STREAM: True}
-        request = Request(inputs, exchange.id.decode(), parameters)
+    def _submit_json(self, api: Api, exchange: _Exchange) -> None:
+        body, envelope = openai.read(self._body(exchange, api), api)
+        model = self._model(envelope.model, api)
+        payloads.submit(exchange, model, self._request(exchange, model, api, body))
+
+    def _submit_as_chat(self, exchange: _Exchange) -> None:
+        body, envelope = openai.read(self._body(exchange, openai.RESPONSES), openai.RESPONSES)
+        model = self._model(envelope.model, openai.CHAT)
+        name = model.spec.name
+        body, echoed = self._body_reader.read(name, len(body) / 4, responses_api.to_chat, body)
+        outer = _ResponsesExchange(exchange, ResponseWriter(name, echoed), bool(envelope.stream))
+        payloads.submit(outer, model, self._request(exchange, model, openai.CHAT, body))
+
+    def _submit_form(self, exchange: _Exchange) -> None:
+        api, form = openai.TRANSCRIPTIONS, exchange.head.headers.get(b"content-type", b"")
+        body, content_type = self._body(exchange, api), form.decode("latin-1")
+        effort = len(body) / 64  # a file is only searched and copied
+        name = self._body_reader.read(api.path, effort, openai.model_in_form, body, content_type)
+        model = self._model(name, api)
+        request = self._request(exchange, model, api, body)
+        request.parameters = {**(request.parameters or {}), "Content-Type": content_type}
         payloads.submit(exchange, model, request)
+
+    def _body(self, exchange: Exchange, api: Api) -> bytes:
+        body = self._body_reader.body(exchange, api.path)  # its model is named inside
+        self._body_reader.screen(exchange, body, api.path, is_json=api != openai.TRANSCRIPTIONS)
+        return body
+
+    def _model(self, requested: str, api: Api) -> Servable:
+        name = self._name(requested)
+        if name is None:
+            raise openai.unknown_model(requested)
+        model = self._lookup.model(name)
+        if not _accepts(model.spec, api):
+            where = " and ".join(model_routes.openai_paths(model.spec))
+            where = where or f"none of OpenAI's routes; see /v2/models/{name}"
+            raise OpenAIError(400, f"Model `{name}` is served on {where}", param="model")
+        return model
+
+    def _request(self, exchange: _Exchange, model: Servable, api: Api, body: bytes) -> Request:
+        key = exchange.head.headers.get(b"authorization", b"")
+        client = hashlib.blake2b(key, digest_size=16, key=self._salt).hexdigest()
+        parameters: Parameters = {
+            payload.OPENAI: api.field,
+            payload.STREAM: True,
+            payload.CLIENT: client,
+        }
+        inputs = payload.wrap(body, model.spec.traits.openai_input)
+        return Request(inputs, exchange.id.decode(), parameters)
 
     def _list(self, exchange: Exchange) -> None:
         names, specs = self._lookup.names(), self._specs()

@@ -6,12 +6,14 @@ So this reads protobuf's wire format itself. The numbers are those of the fields
 
 from __future__ import annotations
 
+import math
 import mmap
 import os
 import struct
 from collections.abc import Iterator
 from functools import cached_property
 from itertools import islice
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -124,6 +126,15 @@ class Constant:
         if self._type != 1 or self._message.blobs(13):
             return None
         return self._message.floats(9) or self._message.floats(4)
+
+    def float_array(self, folder: Path) -> Any:
+        """Return a view of 32-bit floats that are stored as bytes, here or in a `folder`."""
+        place = {entry.text(1): entry.text(2) for entry in self._message.messages(13)}
+        if self._type == 1 and place:
+            offset, count = int(place.get("offset", 0)), math.prod(self.dims)
+            return np.memmap(folder / place["location"], "<f4", "r", offset, count)
+        raw = self._message.blobs(9)
+        return np.frombuffer(raw[-1], "<f4") if self._type == 1 and raw else None
 
 
 class Node:

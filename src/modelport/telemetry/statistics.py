@@ -62,9 +62,17 @@ class Stats:
     retries: int = 0
     shed: int = 0  # rejected at once, for their deadlines
     late: int = 0  # accepted, and then ended by their deadlines
+    prompt_tokens: int = 0
+    cached_tokens: int = 0  # of those
+    generated_tokens: int = 0
     # The queue right now; filled in when the statistics are read.
     pending: int = 0
     pending_bytes: int = 0
+
+    def add_tokens(self, prompt: int, cached: int, generated: int) -> None:
+        self.prompt_tokens += prompt
+        self.cached_tokens += cached
+        self.generated_tokens += generated
 
     def succeed(self, rows: int, queued: int, took: int) -> None:
         self.rows += rows

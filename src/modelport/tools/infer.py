@@ -55,14 +55,14 @@ async def run(options: InferOptions) -> int:
             spec = await v2_client.describe(client, options.model)
             if isinstance(client, GrpcClient):
                 await _infer_grpc(client, options.model, await _request(client, options, spec))
+            elif spec.platform.startswith(("torchserve", "sagemaker")):
+                await _send_raw(client, options)
             elif await _speaks_openai(client, options):
                 await _infer_openai(client, "/v1", options)
             elif "features" in (
                 metadata := await v2_client.get(client, model_routes.path_of(options.model))
             ):
                 await _infer_table(client, options, spec, metadata["outputs"])
-            elif spec.platform.startswith(("torchserve", "sagemaker")):
-                await _send_raw(client, options)
             else:
                 await _infer_http(client, options.model, await _request(client, options, spec))
         except ConnectionError as error:

@@ -209,6 +209,9 @@ class WorkerHost:
         if not self.channel.forked:
             self.channel.send(Tag.ENGINE_CALL, (None, function, arguments), defer=soon)
 
+    def count_tokens(self, prompt: int = 0, cached: int = 0, generated: int = 0) -> None:
+        self.channel.send(Tag.TOKENS, (prompt, cached, generated), defer=True)
+
     def log(self, level: int, text: str) -> None:
         if self.channel.forked:
             print(text, file=sys.stderr)

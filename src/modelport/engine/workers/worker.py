@@ -263,6 +263,8 @@ class Worker(Instance):
             self._part(body[0], packing.unpack_response(body[1], buffers))
         elif tag == Tag.LOG:
             self._log(body[0], body[1], body[2])
+        elif tag == Tag.TOKENS:
+            self.scheduler.counts.add_tokens(body[0], body[1], body[2])
         elif tag == Tag.FILE:
             self._on_file(body[0], body[1])
         elif tag in (Tag.OPENED, Tag.STARTED, Tag.FAILED):

@@ -83,7 +83,7 @@ def versions(folder: Path, options: LoadOptions) -> list[Artifact]:
     )
     # Requirements may pin a transformers that is too old for anything but its pipeline.
     as_it_is = script or requirements or framework != "huggingface"
-    return [artifact if as_it_is else huggingface.for_openai(artifact, options)]
+    return [artifact if as_it_is else huggingface.with_own_runtime(artifact, options)]
 
 
 def _among(folders: list[Path], settings: ScriptOptions) -> Path | None:

@@ -53,11 +53,21 @@ class Fields:
         body = media_types.read_json(bytes(payload.unwrap(request.inputs)))
         if not isinstance(body, dict):
             raise ServingError("the body is not a JSON object")
-        self.all = {name: value for name, value in body.items() if value is not None}
-        self._unread = dict(self.all)
+        self._hold(body)
         # Where the route does not say which API is meant, the fields do.
         present = (name for name in ("messages", "prompt", "input") if name in self.all)
         self.main = str((request.parameters or {}).get(payload.OPENAI) or next(present, ""))
+
+    @classmethod
+    def of(cls, values: dict[str, Any]) -> Fields:
+        """Return the fields of a form, or of an object inside a request."""
+        fields = cls.__new__(cls)
+        fields._hold(values)
+        return fields
+
+    def _hold(self, values: dict[str, Any]) -> None:
+        self.all = {name: value for name, value in values.items() if value is not None}
+        self._unread = dict(self.all)
 
     def take(self, name: str, default: Any = None) -> Any:
         return self._unread.pop(name, default)

@@ -3,10 +3,7 @@
 from __future__ import annotations
 
 import logging
-import resource
-import sys
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import Any
 
 import torch
@@ -18,45 +15,27 @@ from modelport.core.messages import Request, Response
 from modelport.core.runtime import Host, LaunchConfig, Runtime
 from modelport.core.spec import Signature, Traits
 from modelport.runtimes.language import decoding, loading
+from modelport.runtimes.language.cache_budget import CacheBudget
+from modelport.runtimes.language.constraints import Constraints
 from modelport.runtimes.language.fields import Fields
+from modelport.runtimes.language.grammar import Grammars
 from modelport.runtimes.language.params import SamplingParams
-from modelport.runtimes.language.responses import Choice, Reply
+from modelport.runtimes.language.prefix_cache import PrefixCache
+from modelport.runtimes.language.responses import Reply
 from modelport.runtimes.language.sampling import Sampler
+from modelport.runtimes.language.text import Rules, Text
 from modelport.runtimes.language.tokens import Detokenizer, Prompter
+from modelport.runtimes.language.tool_calls import CallReader
 
 _PROMPT_TOKENS = 256  # that one step reads, so that a long prompt holds no stream up for long
-_TRIAL_LENGTHS = (2, 4)
-_UNKNOWN_MEMORY = 8 << 30
-_MAX_DEPTH = 6
-
-
-class _Text(decoding.Row):
-    """One choice of a request."""
-
-    def __init__(
-        self, prompt: list[int], limit: int, choice: Choice, sampler: Sampler, decoder: Detokenizer
-    ) -> None:
-        super().__init__(prompt, limit)
-        self._limit, self.choice, self._sampler, self._decoder = limit, choice, sampler, decoder
-
-    def write(self, logits: Any, seen: list[int], endings: set[int]) -> None:
-        """Add the next token. `seen` are the tokens that a repetition penalty counts."""
-        choice = self.choice
-        token = self._sampler.choose(logits, seen, choice.tokens)
-        self.tokens.append(token)
-        choice.tokens += 1
-        if token not in endings:
-            choice.add(self._decoder.add(token))
-        if not choice.reason and (token in endings or choice.tokens == self._limit):
-            choice.add(self._decoder.rest())
-            choice.end("stop" if token in endings else "length")
-        if choice.reason:
-            self.cache.clear()
+_MAX_PREFIX_CACHE = 1 << 30  # bytes, and at most a quarter of the budget for caches
 
 
 class _Task:
-    def __init__(self, reply: Reply, texts: list[_Text]) -> None:
-        self.reply, self.texts = reply, texts
+    """One request. Only one with a `client` uses the prefix cache."""
+
+    def __init__(self, reply: Reply, texts: list[Text], client: str | None) -> None:
+        self.reply, self.texts, self.client = reply, texts, client
         self.error: ServingError | None = None
 
 
@@ -82,7 +61,10 @@ class GenerationRuntime(Runtime):
         if why and launch.first:
             host.log(logging.WARNING, f"its requests take turns, and are not batched: {why}")
         eos = model.generation_config.eos_token_id
-        self._endings = {*(eos if isinstance(eos, list) else [eos]), self._tokenizer.eos_token_id}
+        endings = *(eos if isinstance(eos, list) else [eos]), self._tokenizer.eos_token_id
+        self._endings = {token for token in endings if token is not None}
+        self._grammars = Grammars(self._tokenizer, self._prompter.vocabulary, self._endings)
+        self._prefixes = PrefixCache(min(self._caches.size // 4, _MAX_PREFIX_CACHE))
         self._slots = launch.config["max_batch_size"]
         self._tasks: dict[int, _Task] = {}  # by their requests' keys, the oldest first
         self._container: Runtime | None = None
@@ -105,35 +87,68 @@ class GenerationRuntime(Runtime):
             fields = _openai_fields(request)
             if fields is None:
                 return self._as_container(request)
-            params = SamplingParams(fields)
-            fields.reject_unread()
-            reply, texts = Reply(request, params, self._launch.name), list[_Text]()
-            goes_on = self._prompter.continues and not params.chat
-            for prompt, limit in self._prompter.prompts(params):
-                reply.prompt_tokens += len(prompt)
-                start = len(prompt) if self._prompter.continues else 1
-                for n in range(params.n):
-                    sampler = Sampler(params, self._model.generation_config, n, start)
-                    decoder = Detokenizer(self._tokenizer, prompt if goes_on else [])
-                    texts.append(_Text(prompt, limit, reply.choices[len(texts)], sampler, decoder))
+            self._tasks[request.key] = self._task_of(request, fields)
         except Exception as error:
             return Response(error=self._host.report(error))
-        self._tasks[request.key] = _Task(reply, texts)
         return None
 
-    def _work(self) -> list[tuple[_Task, _Text, int]]:
+    def _task_of(self, request: Request, fields: Fields) -> _Task:
+        params, prompter = SamplingParams(fields, is_model=True), self._prompter
+        constraints = Constraints(fields, params.chat)
+        fields.reject_unread()
+        rules, names = self._rules(params, constraints), constraints.callable
+        reply, texts = Reply(request, params, self._launch.name), list[Text]()
+        goes_on = prompter.continues and not params.chat
+        for prompt, limit in prompter.prompts(params, constraints.tools):
+            reply.prompt_tokens += len(prompt)
+            start = len(prompt) if prompter.continues else 1
+            for n in range(params.n):
+                sampler = Sampler(params, self._model.generation_config, n, start)
+                decoder = Detokenizer(self._tokenizer, prompt if goes_on else [])
+                calls = CallReader(prompter.call_format, names) if names else None
+                choice = reply.choices[len(texts)]
+                texts.append(Text(prompt, limit, choice, sampler, decoder, rules, calls))
+        self._host.count_tokens(prompt=reply.prompt_tokens)
+        client = (request.parameters or {}).get(payload.CLIENT) if self._stepper.packs else None
+        return _Task(reply, texts, None if client is None else str(client))
+
+    def _rules(self, params: SamplingParams, constraints: Constraints) -> Rules:
+        form, is_json = self._prompter.call_format, constraints.schema is not None
+        return Rules(
+            self._endings,
+            self._grammars.compile(constraints, form),
+            may_be_free=not (constraints.must_call or is_json),
+            calls_only=constraints.must_call or not is_json,
+            special_tokens=self._grammars.special_tokens(form) if constraints.callable else {},
+            top_logprobs=params.top_logprobs,
+            bytes_of=self._grammars.bytes_of,
+        )
+
+    def _work(self) -> list[tuple[_Task, Text, int]]:
         work, budget = [], _PROMPT_TOKENS
         for task, text in self._admit():
             count = len(text.tokens) - text.read
             if count > 1 or not text.choice.tokens:
                 if budget <= 0:
                     continue
+                count -= 0 if text.read else self._skip_known_start(task, text)
                 count = min(count, budget) if self._stepper.packs else count
                 budget -= count
             work.append((task, text, count))
         return work
 
-    def _admit(self) -> list[tuple[_Task, _Text]]:
+    def _skip_known_start(self, task: _Task, text: Text) -> int:
+        """Return how many of a text's tokens the prefix cache has."""
+        if task.client is not None:
+            self._prefixes.restore(task.client, text)
+        is_first_choice = task.texts.index(text) % task.reply.choices_per_prompt == 0
+        if is_first_choice and (more := min(text.read, text.prompt_length) - text.cached) > 0:
+            text.cached += more
+            task.reply.cached_tokens += more
+            self._host.count_tokens(cached=more)
+        return text.read
+
+    def _admit(self) -> list[tuple[_Task, Text]]:
         """The texts that have a slot and room for their caches. The others wait.
 
         Those that have begun come first, and free slots go to each request in turn. When the caches
@@ -145,7 +160,7 @@ class GenerationRuntime(Runtime):
             for rank, text in enumerate(text for text in task.texts if not text.choice.reason)
         ]
         live.sort(key=lambda item: (item[0], not item[3].read, item[0] and item[1]))
-        admitted: list[tuple[_Task, _Text]] = []
+        admitted: list[tuple[_Task, Text]] = []
         room = self._caches.size
         for _, _, task, text in live:
             room -= self._caches.needed_for(text)
@@ -155,9 +170,10 @@ class GenerationRuntime(Runtime):
                 text.forget()
             else:
                 break
+        self._prefixes.shrink_to(room)
         return admitted
 
-    def _step(self, work: list[tuple[_Task, _Text, int]]) -> None:
+    def _step(self, work: list[tuple[_Task, Text, int]]) -> None:
         """Run one step. If the model raises, each text is tried alone, so one alone fails."""
         if not work:
             return
@@ -173,13 +189,24 @@ class GenerationRuntime(Runtime):
             for item in work:
                 self._step([item])
             return
+        generated = 0
         for (task, text, count), row in zip(work, logits):
             text.read += count
-            try:
-                if text.read == len(text.tokens):
-                    text.write(row, self._stepper.decoder_tokens(text), self._endings)
-            except Exception as error:
-                task.error = self._host.report(error)
+            if text.read == len(text.tokens):
+                generated += 1
+                self._write(task, text, row)
+        self._host.count_tokens(generated=generated)
+
+    def _write(self, task: _Task, text: Text, logits: Any) -> None:
+        try:
+            text.write(logits, self._stepper.decoder_tokens(text))
+        except Exception as error:
+            task.error = self._host.report(error)
+            return
+        if task.client is not None and (text.choice.tokens == 1 or text.choice.reason):
+            self._prefixes.add(task.client, text)
+        if text.choice.reason:
+            text.cache.clear()
 
     def _respond(self, request: Request) -> Response | None:
         """Send what is new. A slow reader holds nobody up: its text gathers until it has room."""
@@ -205,8 +232,7 @@ class GenerationRuntime(Runtime):
                 pipeline = transformers.pipeline(
                     "text-generation", self._model, tokenizer=self._tokenizer
                 )
-                launch = replace(self._launch, runtime="sagemaker_huggingface")
-                self._container = ScriptRuntime(launch, self._host, pipeline)
+                self._container = ScriptRuntime(self._launch, self._host, pipeline)
             return self._container.run([request])[0]
 
 
@@ -220,47 +246,3 @@ def _openai_fields(request: Request) -> Fields | None:
     if fields.main == "input":
         raise ServingError("it writes text, and gives no embeddings")
     return fields if fields.main else None
-
-
-class CacheBudget:
-    """The memory for all key-value caches: half of what the model leaves. A trial sizes a text."""
-
-    def __init__(self, stepper: decoding.OneByOne, device: Any, worker_memory: int) -> None:
-        """`worker_memory` is what the worker may hold in all, or 0 if that is not known."""
-        short, long = _TRIAL_LENGTHS
-        first, second = (_measure(stepper, length) for length in _TRIAL_LENGTHS)
-        self._per_token = max(1, (second - first) // (long - short))
-        self._fixed = max(0, first - short * self._per_token)  # as a state-space model has it
-        self.size = _free_memory(device, worker_memory or _UNKNOWN_MEMORY) // 2
-
-    @property
-    def longest_text(self) -> int:
-        """The most tokens that a text may have, if it runs alone."""
-        return max(0, self.size - self._fixed) // self._per_token
-
-    def needed_for(self, row: decoding.Row) -> int:
-        return self._fixed + self._per_token * row.room
-
-
-def _free_memory(device: Any, worker_memory: int) -> int:
-    """Return the free memory. A worker that is past its limit already may grow by a quarter."""
-    if device.type == "cuda":
-        return int(torch.cuda.mem_get_info(device)[0])
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-    held = peak if sys.platform == "darwin" else peak << 10
-    return max(worker_memory - held, held // 4)
-
-
-def _measure(stepper: decoding.OneByOne, length: int) -> int:
-    row = decoding.Row(stepper.trial_tokens(range(10, 10 + length)))
-    stepper.step([(row, length)])
-    return _bytes_in(row.cache, _MAX_DEPTH)
-
-
-def _bytes_in(value: Any, depth: int) -> int:
-    """Return the size of the tensors in a cache, whose class differs from model to model."""
-    if isinstance(value, torch.Tensor):
-        return int(value.nbytes)
-    named = value if isinstance(value, dict) else getattr(value, "__dict__", {})
-    inner = value if isinstance(value, (list, tuple)) else named.values()
-    return sum(_bytes_in(each, depth - 1) for each in inner) if depth else 0

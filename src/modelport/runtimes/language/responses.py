@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import json
+import random
+import string
 import time
 import uuid
-from typing import Any
+from typing import Any, NamedTuple
 
 from modelport.content import media_types
 from modelport.core import payload
@@ -15,6 +17,20 @@ from modelport.runtimes.language.params import SamplingParams
 _EVENTS = "text/event-stream"
 
 
+class Logprob(NamedTuple):
+    """A token's bytes, and its log probability."""
+
+    data: bytes
+    value: float
+
+    @property
+    def text(self) -> str:
+        return self.data.decode(errors="replace")
+
+    def entry(self) -> dict[str, object]:
+        return {"token": self.text, "logprob": self.value, "bytes": list(self.data)}
+
+
 class Choice:
     """One generated text. What may be the start of a stop sequence is held until that is known."""
 
@@ -22,6 +38,9 @@ class Choice:
         self._stops = stops
         self._held = ""
         self.fresh: list[str] = []  # safe to send, and not sent yet
+        self.logprobs: list[list[Logprob]] = []  # not sent yet: a token's own, then the highest
+        self.offset = 0  # the characters of the tokens whose log probabilities were sent
+        self.calls: list[tuple[str, str]] = []  # each tool's name and arguments, once it has ended
         self.tokens = 0
         self.reason: str | None = None  # once it has ended
         self.opened = self.closed = False  # whether its first chunk, and its last, were written
@@ -55,7 +74,8 @@ class Reply:
         self._params, self._output = params, output
         self.live = params.stream and bool((request.parameters or {}).get(payload.STREAM))
         self.choices = [Choice(params.stops) for _ in range(params.n * (len(params.prompts) or 1))]
-        self.prompt_tokens = 0
+        self.choices_per_prompt = params.n
+        self.prompt_tokens = self.cached_tokens = 0
         prefix = "chatcmpl" if params.chat else "cmpl"
         chat_object = "chat.completion.chunk" if params.stream else "chat.completion"
         self._about = {
@@ -80,14 +100,18 @@ class Reply:
             "prompt_tokens": self.prompt_tokens,
             "completion_tokens": written,
             "total_tokens": self.prompt_tokens + written,
+            "prompt_tokens_details": {"cached_tokens": self.cached_tokens},
         }
         if self._params.stream:
             counted = self._event([], usage) if self._params.include_usage else ""
             return self._response(f"{self._events()}{counted}data: [DONE]\n\n", _EVENTS)
-        choices = [
-            self._entry(n, "message", {"role": "assistant", "content": "".join(c.fresh)}, c.reason)
-            for n, c in enumerate(self.choices)
-        ]
+        choices = []
+        for n, choice in enumerate(self.choices):
+            text = "".join(choice.fresh)
+            message: dict[str, Any] = {"role": "assistant", "content": text}
+            if choice.calls:
+                message.update(content=text or None, tool_calls=_calls(choice))
+            choices.append(self._entry(n, "message", message, choice.reason))
         body = {**self._about, "choices": choices, "usage": usage}
         return self._response(json.dumps(body), media_types.JSON)
 
@@ -102,12 +126,39 @@ class Reply:
             choice.fresh.clear()
             if choice.reason and not choice.closed:
                 choice.closed = True
+                for at, call in enumerate(_calls(choice)):
+                    delta = {"tool_calls": [{"index": at, **call}]}
+                    entries.append(self._entry(n, "delta", delta, None))
                 entries.append(self._entry(n, "delta", {}, choice.reason))
         return "".join([self._event([entry], None) for entry in entries])
 
-    def _entry(self, index: int, key: str, message: dict[str, str], reason: str | None) -> object:
+    def _entry(self, index: int, key: str, message: dict[str, Any], reason: str | None) -> object:
         content = {key: message} if self._params.chat else {"text": message.get("content", "")}
-        return {"index": index, **content, "logprobs": None, "finish_reason": reason}
+        is_opening = key == "delta" and "role" in message
+        is_asked = self._params.top_logprobs is not None and not is_opening
+        logprobs = self._take_logprobs(self.choices[index]) if is_asked else None
+        return {"index": index, **content, "logprobs": logprobs, "finish_reason": reason}
+
+    def _take_logprobs(self, choice: Choice) -> object:
+        tokens, choice.logprobs = choice.logprobs, []
+        if self._params.chat:
+            entries = [
+                {**own.entry(), "top_logprobs": [each.entry() for each in best]}
+                for own, *best in tokens
+            ]
+            return {"content": entries, "refusal": None}
+        offsets = []
+        for own, *_ in tokens:
+            offsets.append(choice.offset)
+            choice.offset += len(own.text)
+        return {
+            "tokens": [own.text for own, *_ in tokens],
+            "token_logprobs": [own.value for own, *_ in tokens],
+            "top_logprobs": [
+                {each.text: each.value for each in (*best, own)} for own, *best in tokens
+            ],
+            "text_offset": offsets,
+        }
 
     def _event(self, choices: list[object], usage: object) -> str:
         chunk: dict[str, Any] = {**self._about, "choices": choices}
@@ -118,3 +169,15 @@ class Reply:
     def _response(self, body: str, content_type: str, final: bool = True) -> Response:
         outputs = payload.wrap(body.encode(), self._output)
         return Response(outputs, {"Content-Type": content_type}, final=final)
+
+
+def _calls(choice: Choice) -> list[dict[str, object]]:
+    """An id has nine letters and digits, since Mistral's templates take no other."""
+    return [
+        {
+            "id": "".join(random.choices(string.ascii_letters + string.digits, k=9)),
+            "type": "function",
+            "function": {"name": name, "arguments": arguments},
+        }
+        for name, arguments in choice.calls
+    ]

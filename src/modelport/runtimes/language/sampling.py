@@ -42,11 +42,19 @@ class Sampler:
         else:  # far apart, so that the next seed does not repeat this one's choices
             self._random.manual_seed((params.seed + choice * 0x9E3779B97F4A7C15) % 2**64)
 
-    def choose(self, logits: Any, tokens: list[int], written: int) -> int:
-        """Return the next token. `logits` may be changed. The last `written` tokens are output."""
+    def choose(self, logits: Any, tokens: list[int], written: int, forbidden: Any = None) -> int:
+        """Return the next token. `logits` may be changed. The last `written` tokens are output.
+
+        A grammar's `forbidden` tokens outrank the model's constraints, where both cannot hold.
+        """
         self._penalize(logits, tokens, written)
+        if forbidden is not None:
+            logits[forbidden] = -torch.inf
         if self._constraints:
-            logits = self._constraints(torch.tensor([tokens]), logits[None])[0]
+            narrowed = self._constraints(torch.tensor([tokens]), logits[None].clone())[0]
+            if forbidden is not None:
+                narrowed[forbidden] = -torch.inf
+            logits = narrowed if narrowed.max() > -torch.inf else logits
         if self._temperature < _GREEDY_BELOW:
             return int(logits.numpy().argmax())
         if 0 < self._top_k < len(logits):

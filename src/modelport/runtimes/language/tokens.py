@@ -6,8 +6,10 @@ from os.path import commonprefix
 from typing import Any
 
 from modelport.core.errors import Reason, ServingError, clip
-from modelport.runtimes.language.fields import check_tokens
+from modelport.runtimes.language import tool_calls
+from modelport.runtimes.language.fields import check_tokens, unicode
 from modelport.runtimes.language.params import SamplingParams
+from modelport.runtimes.language.tool_calls import Message
 
 _COMPLETION_TOKENS = 16  # OpenAI's default on /v1/completions
 _MAX_CHARACTERS = 100  # for each token of the context; more are rejected before they are tokenized
@@ -20,7 +22,7 @@ class Prompter:
 
     def __init__(self, tokenizer: Any, model: Any, cached_tokens: int) -> None:
         self._tokenizer = tokenizer
-        self._vocabulary = model.get_input_embeddings().weight.shape[0]
+        self.vocabulary = model.get_input_embeddings().weight.shape[0]
         self.continues = not model.config.is_encoder_decoder  # its output follows its prompt
         stated = getattr(model.config.get_text_config(), "max_position_embeddings", None)
         default = tokenizer.model_max_length
@@ -28,28 +30,35 @@ class Prompter:
         limit = cached_tokens if self.continues else cached_tokens // 2  # or else it has two texts
         self.is_shortened = limit < self.context
         self.context = min(self.context, limit)
+        self._own_format = tool_calls.format_of(self._render) if tokenizer.chat_template else None
+        self.call_format = self._own_format or tool_calls.GENERAL
 
-    def prompts(self, params: SamplingParams) -> list[tuple[list[int], int]]:
+    def prompts(self, params: SamplingParams, tools: list[Any]) -> list[tuple[list[int], int]]:
         """Return each prompt with the most tokens that may follow it. Raises ServingError."""
-        check_tokens("logit_bias", params.logit_bias, self._vocabulary)
+        check_tokens("logit_bias", params.logit_bias, self.vocabulary)
         if params.chat:
-            return [self._fitted(self._chat(params.messages), params.max_tokens, self.context)]
+            tokens = self._chat(params.messages, tools)
+            return [self._fitted(tokens, params.max_tokens, self.context)]
         texts = [self._encode(p, True) if isinstance(p, str) else p for p in params.prompts]
         return [self._fitted(tokens, params.max_tokens, _COMPLETION_TOKENS) for tokens in texts]
 
-    def _chat(self, messages: list[dict[str, str]]) -> list[int]:
+    def _render(self, messages: list[Message], tools: list[Any], is_prompt: bool = False) -> str:
+        options = {"tokenize": False, "add_generation_prompt": is_prompt}
+        return str(self._tokenizer.apply_chat_template(messages, tools or None, **options))
+
+    def _chat(self, messages: list[Message], tools: list[Any]) -> list[int]:
+        if self._own_format is None:
+            messages, tools = tool_calls.as_plain_messages(messages, tools), []
         if not self._tokenizer.chat_template:
             if self.continues:
                 raise ServingError("it has no chat template; use /v1/completions")
             return self._encode("\n".join(message["content"] for message in messages), True)
         try:
-            text = self._tokenizer.apply_chat_template(
-                messages, tokenize=False, add_generation_prompt=True
-            )
+            text = self._render(messages, tools, is_prompt=True)
         except Exception as error:  # a template may raise what it likes
             cause = clip(error, 300)
             raise ServingError(f"its chat template rejects `messages`: {cause}") from None
-        return self._encode(text, False)
+        return self._encode(unicode("tools", text), False)
 
     def _encode(self, text: str, marked: bool) -> list[int]:
         if len(text) > self.context * _MAX_CHARACTERS:
@@ -59,7 +68,7 @@ class Prompter:
         return tokens or [next(mark for mark in marks if mark is not None)]
 
     def _fitted(self, tokens: list[int], asked: int | None, default: int) -> tuple[list[int], int]:
-        check_tokens("prompt", tokens, self._vocabulary)
+        check_tokens("prompt", tokens, self.vocabulary)
         room = self.context - len(tokens) if self.continues else self.context
         if len(tokens) > self.context or room < 1:
             raise self._too_long(f"the prompt has {len(tokens)}")

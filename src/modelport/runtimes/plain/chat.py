@@ -53,12 +53,16 @@ class ChatRuntime(PlainRuntime):
         choices = iter(reply.choices)
         for messages in _conversations(params):
             size = sum(len(message["content"]) for message in messages)
-            reply.prompt_tokens += -(-size // _CHARACTERS_PER_TOKEN)
+            reply.prompt_tokens += (tokens := -(-size // _CHARACTERS_PER_TOKEN))
+            self._host.count_tokens(prompt=tokens)
             for _ in range(params.n):
                 asked = list(map(dict, messages)) if self._chats else _transcript(messages)
                 with runtime.client_errors():
                     result = user_code.resolve(self._model.predict(asked, **options))
-                if not self._write(request, reply, next(choices), result, params.max_tokens):
+                choice = next(choices)
+                is_wanted = self._write(request, reply, choice, result, params.max_tokens)
+                self._host.count_tokens(generated=choice.tokens)
+                if not is_wanted:
                     return [Response()]
         return [reply.last()]
 

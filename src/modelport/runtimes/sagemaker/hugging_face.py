@@ -11,6 +11,7 @@ from modelport.compat.sagemaker import hugging_face
 from modelport.content import media_types
 from modelport.core.errors import ServingError, SetupError, summary
 from modelport.core.runtime import LaunchConfig
+from modelport.runtimes.sagemaker import audio
 from modelport.runtimes.sagemaker.defaults import Defaults
 from modelport.runtimes.sagemaker.pytorch import claim_device
 from modelport.runtimes.support import untrusted
@@ -74,22 +75,24 @@ class HuggingFace(Defaults):
 
     def predict(self, data: Any, model: Any) -> Any:
         if not isinstance(data, dict):
-            return _as_in_transformers_4(model, data, {})
+            return call_pipeline(model, data, {})
         parameters = data.pop("parameters", None) or {}
         if not isinstance(parameters, dict):
             raise ServingError("`parameters` is not a JSON object")
-        return _as_in_transformers_4(model, data.pop("inputs", data), parameters)
+        return call_pipeline(model, data.pop("inputs", data), parameters)
 
     def output_fn(self, prediction: Any, accept: str) -> Any:
         media_type = media_types.negotiate(accept, hugging_face.WRITABLE, self.accept)
         return hugging_face.encode(prediction, media_type), media_type
 
 
-def _as_in_transformers_4(model: Any, inputs: Any, parameters: dict[str, Any]) -> Any:
+def call_pipeline(model: Any, inputs: Any, parameters: dict[str, Any]) -> Any:
     """Call the pipeline with the container's parameters. Transformers 5 ignores two of them."""
     task = getattr(model, "task", None)
     if task == "zero-shot-classification" and parameters.get("multi_class") is not None:
         parameters["multi_label"] = parameters.pop("multi_class")
+    if task == "automatic-speech-recognition" and isinstance(inputs, bytes):
+        inputs = audio.read(inputs, model.feature_extractor.sampling_rate)
     if task not in ("text-classification", "sentiment-analysis"):
         return model(inputs, **parameters)
     config, wanted = model.model.config, parameters.pop("return_all_scores", None)

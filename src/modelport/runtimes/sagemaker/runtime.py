@@ -33,8 +33,8 @@ _DEFAULTS = {
     "sagemaker_sklearn": "defaults.Sklearn",
     "sagemaker_xgboost": "defaults.Xgboost",
     "sagemaker_pytorch": "pytorch.Pytorch",
-    "sagemaker_huggingface": "hugging_face.HuggingFace",
 }
+_PIPELINE = "hugging_face.HuggingFace"  # for any other runtime, all of which are Hugging Face's
 _ARGUMENTS = {  # of each function, before the `context` that it may also take
     "pre_model_fn": ("model_dir",),
     "model_fn": ("model_dir",),
@@ -57,7 +57,7 @@ class ScriptRuntime(Runtime):
         self._begin({})
         self._writing = False  # whether the running request has come to `output_fn`
         _prepare_process(launch)
-        module, _, name = _DEFAULTS[launch.runtime].partition(".")
+        module, _, name = _DEFAULTS.get(launch.runtime, _PIPELINE).partition(".")
         defaults = getattr(importlib.import_module(f"{__package__}.{module}"), name)
         self._defaults: Defaults = defaults(launch)
         self._script = script = self._read_script(launch.extras["script"])
@@ -86,16 +86,19 @@ class ScriptRuntime(Runtime):
         return payload.signature(Traits(execution_parameters=media_types.read_json(body)))
 
     def run(self, requests: list[Request]) -> Sequence[Response | None]:
-        (request,) = requests
+        return [self.respond(request) for request in requests]
+
+    def respond(self, request: Request, prediction: Any = None) -> Response:
+        """Run a request through the script's functions, or only its `prediction` if it has one."""
         state, self._writing = self._begin(request.parameters or {}), False
         try:
-            body = self._transform(payload.unwrap(request.inputs), state)
+            body = self._transform(payload.unwrap(request.inputs), state, prediction)
             if not isinstance(body, Iterator):
-                return [Response(payload.wrap(_to_bytes(body)), _head(state))]
-            return [self._stream(request, body, state)]
+                return Response(payload.wrap(_to_bytes(body)), _head(state))
+            return self._stream(request, body, state)
         except (Exception, SystemExit) as error:
             failure = _failure(error, self._defaults.error_status, self._writing)
-            return [Response(error=self._host.report(failure))]
+            return Response(error=self._host.report(failure))
 
     def _begin(self, headers: Parameters) -> RequestProcessor:
         state = RequestProcessor(Headers({k: str(v) for k, v in headers.items() if k[:1] != ":"}))
@@ -103,17 +106,22 @@ class ScriptRuntime(Runtime):
         self._context.request_ids = {0: str(uuid.uuid4())}
         return state
 
-    def _transform(self, body: Any, state: RequestProcessor) -> Any:
+    def _content(self, body: Any, state: RequestProcessor) -> tuple[Any, str]:
+        """Return the body as a script gets it, and its type."""
         headers = state.request
         media = media_types.parse(headers.get("Content-Type") or headers.get("ContentType") or "")
         is_text = media.clean in (media_types.JSON, media_types.CSV)
         content = media_types.text(body, media.charset) if is_text else self._defaults.binary(body)
-        accept = self._accept(headers.get("Accept", ""))
+        return content, media.clean
+
+    def _transform(self, body: Any, state: RequestProcessor, result: Any) -> Any:
+        accept = self._accept(state.request.get("Accept", ""))
         if "transform_fn" in self._script:
-            result = self._script["transform_fn"](self._model, content, media.clean, accept)
+            result = self._script["transform_fn"](self._model, *self._content(body, state), accept)
         else:
             read, predict, write = self._steps
-            result = predict(read(content, media.clean), self._model)
+            if result is None:
+                result = predict(read(*self._content(body, state)), self._model)
             self._writing = True
             if "output_fn" in self._script or not isinstance(result, (Iterator, AsyncIterator)):
                 result = write(result, accept)

@@ -19,7 +19,12 @@ from modelport.tools.check import findings
 from modelport.tools.check.findings import CheckReport, Finding
 from modelport.tools.check.imports import ImportScanner
 
-_OPENAI = {"generation": ("messages", "prompt"), "embedding": ("input",)}
+_OPENAI = {
+    "generation": ("messages", "prompt"),
+    **dict.fromkeys(("embedding", "embedding_onnx"), ("input",)),
+    **dict.fromkeys(("reranker", "reranker_onnx"), ("documents",)),
+    "transcription": ("file",),
+}
 
 
 def read(

@@ -57,7 +57,11 @@ routes:
   /models/{name}:explain: {tag: KServe v1, summary: "Have an archive's handler explain", takes: Instances, gives: Object}
   /chat/completions: {tag: OpenAI, summary: Complete a conversation, takes: Chat, gives: Object text/event-stream}
   /completions: {tag: OpenAI, summary: Continue a text, takes: Completion, gives: Object text/event-stream}
-  /embeddings: {tag: OpenAI, summary: Embed texts, takes: Embedding, gives: Object}
+  /embeddings: {tag: OpenAI, summary: Embed texts, takes: Input, gives: Object}
+  /responses: {tag: OpenAI, summary: Respond to a conversation, takes: Input, gives: Object text/event-stream}
+  /rerank: &rerank {tag: OpenAI, summary: Rank documents for a query, takes: Rerank, gives: Object}
+  /v2/rerank: *rerank
+  /audio/transcriptions: {tag: OpenAI, summary: Transcribe speech, takes: multipart/form-data, gives: Object text/plain}
 
 schemas:
   Object: {type: object}
@@ -140,6 +144,14 @@ schemas:
       max_tokens: {type: integer}
       temperature: {type: number}
       stream: {type: boolean}
+  Rerank:
+    type: object
+    required: [model, query, documents]
+    properties:
+      model: {type: string}
+      query: {type: string}
+      documents: {type: array, items: {type: [string, object]}}
+      top_n: {type: integer}
   Completion:
     type: object
     required: [model, prompt]
@@ -149,7 +161,7 @@ schemas:
       max_tokens: {type: integer}
       temperature: {type: number}
       stream: {type: boolean}
-  Embedding:
+  Input:
     type: object
     required: [model, input]
     properties: {model: {type: string}, input: {type: [string, array]}}

@@ -1,0 +1,134 @@
+"""Keep a text to a JSON Schema or to calls of tools, token by token, with llguidance."""
+
+from __future__ import annotations
+
+import json
+import re
+from collections.abc import Collection
+from functools import cached_property
+from typing import Any
+
+import torch
+
+from modelport.core import extras
+from modelport.core.errors import ServingError, clip, summary
+from modelport.runtimes.language.constraints import Constraints, Schema
+from modelport.runtimes.language.tool_calls import CallFormat
+
+# With free white space, a small model may write nothing else until its limit.
+_STYLE = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+
+
+class Grammars:
+    """The maker of one model's grammars. Its methods raise ServingError."""
+
+    def __init__(self, tokenizer: Any, vocabulary: int, endings: Collection[int]) -> None:
+        self._tokenizer, self._endings = tokenizer, sorted(endings)
+        self._size = max(vocabulary, len(tokenizer))
+
+    @property
+    def tokens(self) -> Any:
+        if isinstance(self._tokens, str):
+            raise ServingError(f"it takes no `tools` or `response_format`, since {self._tokens}")
+        return self._tokens
+
+    @cached_property
+    def _tokens(self) -> Any:
+        """llguidance's form of the tokenizer, which takes a second to make, or why it has none."""
+        try:
+            from llguidance import hf
+
+            return hf.from_tokenizer(self._tokenizer, self._size, self._endings)
+        except ModuleNotFoundError:
+            return f"llguidance is not installed; run {extras.command('transformers')}"
+        except ValueError as error:
+            return f"llguidance cannot read its tokenizer: {summary(error)}"
+
+    def bytes_of(self, token: int) -> bytes:
+        """Return a token's bytes, which may be a part of a character."""
+        if isinstance(self._tokens, str) or self._tokens.is_special_token(token):
+            return str(self._tokenizer.decode([token])).encode()
+        return bytes(self._tokens.decode_bytes([token]))
+
+    def special_tokens(self, form: CallFormat) -> dict[int, str]:
+        """Those in a format that are no ordinary text, each with its text."""
+        added = self._tokenizer.get_added_vocab().items()
+        return {
+            token: text
+            for text, token in added
+            if any(text in part for part in form) and self.tokens.is_special_token(token)
+        }
+
+    def compile(self, constraints: Constraints, form: CallFormat) -> Matcher | None:
+        """Return the grammar of all that the request allows, apart from free text."""
+        choices, rules = [], []
+        if constraints.schema is not None and not constraints.must_call:
+            choices.append("answer")
+            rules.append(f"answer: {_json_rule(constraints.schema)}")
+        if constraints.callable:
+            head, middle, between, tail = self._literals(form)
+            more = f"({between} call)*" if between and constraints.may_call_several else ""
+            choices.append(f"{head} call {more} {tail}")
+            calls = []
+            for number, (name, schema) in enumerate(constraints.callable.items()):
+                calls.append(f"{json.dumps(name)} {middle} arguments{number}")
+                rules.append(f"arguments{number}: {_json_rule(schema)}")
+            rules.append(f"call: {' | '.join(calls)}")
+        if not choices:
+            return None
+        tokens, lark = self.tokens, "\n".join([f"start: {' | '.join(choices)}", *rules])
+        from llguidance import LLMatcher, LLParserLimits
+
+        matcher = LLMatcher(tokens, lark, log_level=0, limits=LLParserLimits(verbose_errors=False))
+        if matcher.is_error():
+            raise _unusable(matcher)
+        return Matcher(matcher, tokens)
+
+    def _literals(self, form: CallFormat) -> list[str]:
+        ids = {text: token for token, text in self.special_tokens(form).items()}
+        special = "|".join(map(re.escape, sorted(ids, key=len, reverse=True))) or "(?!)"
+        return [
+            " ".join(
+                f"<[{ids[piece]}]>" if piece in ids else json.dumps(piece, ensure_ascii=False)
+                for piece in filter(None, re.split(f"({special})", part))
+            )
+            for part in form
+        ]
+
+
+class Matcher:
+    """One text's place in a grammar."""
+
+    def __init__(self, matcher: Any, tokens: Any) -> None:
+        self._matcher, self._tokens = matcher, tokens
+
+    def copy(self) -> Matcher:
+        return Matcher(self._matcher.deep_copy(), self._tokens)
+
+    def after(self, text: str) -> Matcher | None:
+        """Return a copy that has read a text, or None if the grammar does not begin with that."""
+        copy, tokens = self.copy(), self._tokens.tokenize_str(text, parse_special=True)
+        return copy if copy._matcher.try_consume_tokens(tokens) == len(tokens) else None
+
+    def forbidden(self) -> Any:
+        """Return for each token whether it may not come next."""
+        allowed = bytearray(self._matcher.compute_logit_bias())
+        if self._matcher.is_error():
+            raise _unusable(self._matcher)
+        return torch.frombuffer(allowed, dtype=torch.uint8) == 0
+
+    def add(self, token: int) -> None:
+        if not self._matcher.consume_token(token):
+            raise _unusable(self._matcher)
+
+
+def _json_rule(schema: Schema) -> str:
+    options = {**_STYLE, "lenient": not schema.strict, "coerce_one_of": not schema.strict}
+    return "%json " + json.dumps({**schema.value, "x-guidance": options})
+
+
+def _unusable(matcher: Any) -> ServingError:
+    cause = re.sub(r"^at \d+\(\d+\): ", "", matcher.get_error().strip().partition("\n")[0])
+    return ServingError(
+        f"a schema in `response_format` or `tools` cannot be enforced: {clip(cause, 300)}"
+    )

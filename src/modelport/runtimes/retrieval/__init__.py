@@ -1,0 +1,1 @@
+"""Embedding models and rerankers, on onnxruntime or on sentence-transformers."""
