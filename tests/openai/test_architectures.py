@@ -1,6 +1,7 @@
 """Language models of many architectures, tiny and with random weights, and models' own code."""
 
 import json
+import platform
 import re
 import shutil
 
@@ -14,6 +15,7 @@ from gateways import complaint
 from harness import Server, wait_for, write
 from modelport.core.errors import SetupError
 from modelport.formats import huggingface
+from modelport.runtimes.language import decoding
 from modelport.runtimes.language.tokens import Detokenizer
 from pretrained import SMOL, download
 
@@ -109,6 +111,21 @@ def test_it_writes_what_transformers_does(server, folder, kind):
     assert [choice["text"] for choice in answer["choices"]] == expected
     assert len(set(expected)) == 3
     assert (f"`{kind}`: its requests take turns" in server.log) == (kind in IN_TURNS)
+
+
+@pytest.mark.parametrize("reads_weight", [False, True])
+def test_a_layer_is_prepacked_only_if_the_model_calls_it(tmp_path, reads_weight):
+    model, tokens = make(tmp_path, "llama", **LLAMA), [50, 60, 70]
+    mlp = model.model.layers[0].mlp
+    if reads_weight:
+        mlp.forward = lambda rows: rows @ mlp.up_proj.weight.T
+    with torch.inference_mode():
+        expected = model(torch.tensor([tokens])).logits[:, -1]
+        stepper, _ = decoding.best_for(model)
+        logits = stepper.step([(decoding.Row(tokens), 3)])
+    assert (stepper.packs, logits) == (True, pytest.approx(expected.numpy(), abs=1e-4))
+    is_x86 = platform.machine() == "x86_64"
+    assert ("forward" in vars(mlp.up_proj)) == (is_x86 and not reads_weight)
 
 
 def test_a_t5s_repetition_penalty_leaves_its_input_alone(server, folder):

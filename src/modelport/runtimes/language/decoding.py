@@ -9,11 +9,13 @@ from __future__ import annotations
 import contextlib
 import inspect
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, Callable
 
 import torch
 import transformers
 from torch.nn.functional import scaled_dot_product_attention
+
+from modelport.runtimes.language import prepacking
 
 _NAME = "modelport"
 _ROOM = 128  # tokens that a cache grows by, at the least
@@ -184,16 +186,23 @@ def best_for(model: Any) -> tuple[OneByOne, str]:
         return plain, "its positions depend on the longest text"
     texts = plain.trial_tokens(range(10, 22)), plain.trial_tokens(range(40, 33, -1))
     expected = plain.step([(Row(text), len(text)) for text in texts])
-    packed, (long, short) = Packed(model), map(Row, texts)
-    try:
-        model.set_attn_implementation(_NAME)
-        packed.step([(long, 5), (short, 6)])
-        long.read, short.read = 5, 6
-        error = (packed.step([(long, 7), (short, 1)]) - expected).abs().max()
-        if error <= expected.abs().max() * (1e-3 if model.dtype == torch.float32 else 0.05):
-            return packed, ""
-        why = "a trial gave other results in a batch"
-    except Exception as failure:  # a model's own code may do anything
-        why = str(failure).partition("\n")[0] or type(failure).__name__
-    model.set_attn_implementation(packed._original)
-    return plain, why
+    packed = Packed(model)
+
+    def obstacle(prepare: Callable[[], object]) -> str:
+        long, short = map(Row, texts)
+        try:
+            prepare()
+            packed.step([(long, 5), (short, 6)])
+            long.read, short.read = 5, 6
+            error = (packed.step([(long, 7), (short, 1)]) - expected).abs().max()
+        except Exception as failure:  # a model's own code may do anything
+            return str(failure).partition("\n")[0] or type(failure).__name__
+        is_close = error <= expected.abs().max() * (1e-3 if model.dtype == torch.float32 else 0.05)
+        return "" if is_close else "a trial gave other results in a batch"
+
+    if why := obstacle(lambda: model.set_attn_implementation(_NAME)):
+        model.set_attn_implementation(packed._original)
+        return plain, why
+    if obstacle(lambda: prepacking.prepack(model)):
+        prepacking.undo(model)
+    return packed, ""
