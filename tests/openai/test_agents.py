@@ -239,6 +239,8 @@ def test_a_response_that_fails_midway_says_so(server):
         ({"reasoning": {"effort": "high"}}, "`reasoning` is not supported"),
         ({"tools": [{"type": "web_search"}]}, "only functions"),
         ({"input": [{"type": "item_reference"}]}, "`input[0]` is a `item_reference`"),
+        ({"input": [*user("a" * 600_000), 5]}, "`input[1]` is 5"),
+        ({"metadata": json.loads("[" * 300 + "]" * 300)}, "nested too deeply"),
         ({"input": [5]}, "`input[0]` is 5"),
         ({"input": user([{"type": "input_image"}])}, "`input_image`"),
         ({"input": None}, "needs `input`"),

@@ -17,7 +17,7 @@ from modelport.core.errors import SetupError
 from modelport.formats import huggingface
 from modelport.runtimes.language import decoding
 from modelport.runtimes.language.tokens import Detokenizer
-from pretrained import SMOL, download
+from pretrained import SMOL, download, edit
 
 pytestmark = [pytest.mark.usefixtures("one_thread"), pytest.mark.slow]
 
@@ -79,10 +79,6 @@ def make(folder, kind, **options):
     settings = {"tokenizer_class": "PreTrainedTokenizerFast", "eos_token": "<|im_end|>"}
     write(folder / "tokenizer_config.json", json.dumps(settings))
     return model
-
-
-def edit(path, **changes):
-    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
 
 
 @pytest.fixture(scope="module")

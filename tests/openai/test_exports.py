@@ -1,6 +1,5 @@
 """Embedding models and rerankers that ship an ONNX export, beside sentence-transformers."""
 
-import json
 import os
 import shutil
 from pathlib import Path
@@ -14,7 +13,7 @@ from sentence_transformers.sentence_transformer.modules import Dense, Pooling, T
 
 from gateways import client, complaint
 from harness import Server, write
-from pretrained import MINI, RANKER, download
+from pretrained import MINI, RANKER, download, edit
 
 pytestmark = [
     pytest.mark.usefixtures("one_thread"),
@@ -72,10 +71,6 @@ def tiny_embedder(folder, pooling="mean", more=(), **options):
     SentenceTransformer(modules=modules, **options).save(str(folder), create_model_card=False)
     export(model, folder, "last_hidden_state")
     return folder
-
-
-def edit(path, **changes):
-    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
 
 
 @pytest.fixture(scope="module")

@@ -143,6 +143,7 @@ def test_a_transcript_with_times(server, speech):
         ({"stream": True}, "`stream` is not supported"),
         ({"temperature": 3}, "`temperature` is 3"),
         ({"data": b"no audio"}, "the audio is"),
+        ({"data": b"x" * (9 << 20)}, "the audio is"),  # whose form the codec pool reads
     ],
 )
 def test_a_bad_transcription_request_says_why(server, speech, options, cause):

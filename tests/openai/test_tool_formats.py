@@ -36,6 +36,10 @@ FORMATS = {
         template(OBJECT, ", ", "[CALLS][", "]"),
         CallFormat(f"[CALLS][{NAME}", ARGUMENTS, f"}}, {NAME}", "}]"),
     ),
+    "spaced": (
+        template(OBJECT, ", ", "[CALLS] [", "]"),
+        CallFormat(f"[CALLS] [{NAME}", ARGUMENTS, f"}}, {NAME}", "}]"),
+    ),
     "special": (
         template("[CALLS]{{ c.function.name }}[ARGS]{{ c.function.arguments | tojson }}"),
         CallFormat("[CALLS]", "[ARGS]", "[CALLS]", ""),
@@ -51,6 +55,15 @@ def tokenizer():
     made = transformers.AutoTokenizer.from_pretrained(download(SMOL))
     made.add_tokens(["[CALLS]", "[ARGS]"], special_tokens=True)
     made.add_tokens(["<call>", "</call>"])
+    return made
+
+
+def as_sentencepiece():
+    """A tokenizer like Mistral's, whose decoder drops the space that a text begins with."""
+    pieces = ["<unk>", "<s>", "</s>", "▁", *(f"<0x{byte:02X}>" for byte in range(256))]
+    vocabulary = {piece: number for number, piece in enumerate(pieces)}
+    made = transformers.LlamaTokenizer(vocab=vocabulary, merges=[])
+    made.add_tokens(["[CALLS]"], special_tokens=True)
     return made
 
 
@@ -90,6 +103,7 @@ def test_json_in_the_middle_of_a_text_is_no_call():
 @pytest.mark.usefixtures("one_thread")
 @pytest.mark.parametrize("name", FORMATS)
 def test_a_call_is_written_and_read_in_the_templates_format(server, folder, tokenizer, name):
+    tokenizer = as_sentencepiece() if name == "spaced" else tokenizer
     sizes = {"hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 2}
     config = transformers.LlamaConfig(**sizes, num_hidden_layers=1, vocab_size=len(tokenizer))
     torch.manual_seed(0)

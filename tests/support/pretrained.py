@@ -1,5 +1,7 @@
 """The small real models that several tests use, from the Hugging Face Hub."""
 
+import json
+
 import pytest
 from huggingface_hub import snapshot_download
 
@@ -14,3 +16,7 @@ def download(name, patterns=("*.json", "*.txt", "model.safetensors")):
         return snapshot_download(name, allow_patterns=list(patterns))
     except OSError as error:
         pytest.skip(f"{name} cannot be had: {error}")
+
+
+def edit(path, **changes):
+    path.write_text(json.dumps(json.loads(path.read_text()) | changes))

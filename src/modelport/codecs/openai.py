@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import msgspec
 
 from modelport.content import multipart
+from modelport.content.body_limits import check_parts
 from modelport.content.text import decode
 from modelport.core.errors import ServingError, clip
 
@@ -86,10 +87,11 @@ def read(body: bytes, api: Api) -> tuple[bytes, OpenAIRequest]:
     return body, envelope
 
 
-def model_in_form(body: bytes, content_type: str) -> str:
+def model_in_form(body: bytes, content_type: str, max_parts: int) -> str:
     """Return the model that a form with a file names. Raises ServingError."""
     if not multipart.boundary_of(content_type):
         raise OpenAIError(400, f"The request must be a form, of the type {multipart.MULTIPART}")
+    check_parts(body, content_type, max_parts)
     names = [part.data for part in multipart.read(body, content_type) if part.name == "model"]
     if len(names) != 1:
         raise OpenAIError(400, "The form needs one `model`", param="model")

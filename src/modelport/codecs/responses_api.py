@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from modelport.codecs.openai import OpenAIError
+from modelport.content.body_limits import check_depth
 from modelport.core.errors import clip
 
 Json = dict[str, Any]
@@ -17,7 +18,14 @@ Json = dict[str, Any]
 # These ask for nothing at these values. At any other, the model rejects them by name.
 _NEUTRAL: Json = {"include": [], "truncation": "disabled", "background": False, "reasoning": {}}
 _STATEFUL = ("previous_response_id", "conversation", "prompt")
-_ONLY_IN_CHATS = ("messages", "n", "max_tokens", "max_completion_tokens", "response_format")
+_ONLY_IN_CHATS = (
+    "messages",
+    "n",
+    "logprobs",
+    "max_tokens",
+    "max_completion_tokens",
+    "response_format",
+)
 _ECHOED: Json = {
     "instructions": None,
     "max_output_tokens": None,
@@ -31,8 +39,9 @@ _ECHOED: Json = {
 }
 
 
-def to_chat(body: bytes) -> tuple[bytes, Json]:
-    """Return the chat request, and the fields that the response repeats. Raises OpenAIError."""
+def to_chat(body: bytes, max_depth: int) -> tuple[bytes, Json]:
+    """Return the chat request, and the fields that the response repeats. Raises ServingError."""
+    check_depth(body, max_depth)
     fields = {name: value for name, value in json.loads(body).items() if value is not None}
     echoed = {name: fields.get(name, default) for name, default in _ECHOED.items()}
     for name in fields.keys() & {*_STATEFUL, *_ONLY_IN_CHATS}:

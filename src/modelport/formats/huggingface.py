@@ -107,7 +107,9 @@ def _runtime_for(folder: Path, task: str, has_export: bool) -> str:
         return "generation"
     if task in _TEXT_CLASSIFICATION and architecture.endswith("ForSequenceClassification"):
         has_one_label = len(config.get("id2label") or ()) == 1
-        can_rerank = has_export or _is_installed("sentence_transformers")
+        # Where only its pipeline could stand in for the export, it stays with that.
+        has_only_export = has_export and not _is_installed("transformers", "torch")
+        can_rerank = has_only_export or _is_installed("sentence_transformers")
         return "reranker" if has_one_label and can_rerank else "classifier"
     if task in ("", "image-classification") and architecture.endswith("ForImageClassification"):
         return "classifier"

@@ -126,32 +126,31 @@ class OpenAIRoutes:
         outer.add("*", "/v1/models/{rest}", one_model, Area.HEALTH, before_body=one_model)
 
     def _submit_json(self, api: Api, exchange: _Exchange) -> None:
-        body, envelope = openai.read(self._body(exchange, api), api)
+        body = self._body_reader.body(exchange, api.path)  # its model is named inside
+        self._body_reader.screen(exchange, body, api.path, is_json=True)
+        body, envelope = openai.read(body, api)
         model = self._model(envelope.model, api)
         payloads.submit(exchange, model, self._request(exchange, model, api, body))
 
     def _submit_as_chat(self, exchange: _Exchange) -> None:
-        body, envelope = openai.read(self._body(exchange, openai.RESPONSES), openai.RESPONSES)
+        api, reader = openai.RESPONSES, self._body_reader
+        body, envelope = openai.read(reader.body(exchange, api.path), api)
         model = self._model(envelope.model, openai.CHAT)
-        name = model.spec.name
-        body, echoed = self._body_reader.read(name, len(body) / 4, responses_api.to_chat, body)
+        name, arguments = model.spec.name, (body, reader.limits.json_depth)
+        body, echoed = reader.read(name, len(body) / 4, responses_api.to_chat, *arguments)
         outer = _ResponsesExchange(exchange, ResponseWriter(name, echoed), bool(envelope.stream))
         payloads.submit(outer, model, self._request(exchange, model, openai.CHAT, body))
 
     def _submit_form(self, exchange: _Exchange) -> None:
-        api, form = openai.TRANSCRIPTIONS, exchange.head.headers.get(b"content-type", b"")
-        body, content_type = self._body(exchange, api), form.decode("latin-1")
+        api, reader = openai.TRANSCRIPTIONS, self._body_reader
+        body = reader.body(exchange, api.path)
+        content_type = exchange.head.headers.get(b"content-type", b"").decode("latin-1")
         effort = len(body) / 64  # a file is only searched and copied
-        name = self._body_reader.read(api.path, effort, openai.model_in_form, body, content_type)
-        model = self._model(name, api)
+        arguments = body, content_type, reader.limits.form_parts
+        model = self._model(reader.read(api.path, effort, openai.model_in_form, *arguments), api)
         request = self._request(exchange, model, api, body)
         request.parameters = {**(request.parameters or {}), "Content-Type": content_type}
         payloads.submit(exchange, model, request)
-
-    def _body(self, exchange: Exchange, api: Api) -> bytes:
-        body = self._body_reader.body(exchange, api.path)  # its model is named inside
-        self._body_reader.screen(exchange, body, api.path, is_json=api != openai.TRANSCRIPTIONS)
-        return body
 
     def _model(self, requested: str, api: Api) -> Servable:
         name = self._name(requested)

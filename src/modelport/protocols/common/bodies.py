@@ -130,7 +130,10 @@ class BodyReader:
         return request
 
     def read(self, model: str, effort: float, function: Callable[..., T], *arguments: object) -> T:
-        """Call `function`, here or in the pool. `effort` is in bytes read value by value."""
+        """Call `function`, here or in the pool. `effort` is in bytes read value by value.
+
+        A handler may call this or `screen` only once, since the pool keeps one result for it.
+        """
         if effort <= _LITTLE_TEXT or (
             effort <= _MUCH_TEXT
             and not self.codec_pool.has_result

@@ -57,11 +57,18 @@ class Text(decoding.Row):
         if token not in rules.endings:
             if self._matcher is not None:
                 self._matcher.add(token)
-            self._add(rules.special_tokens.get(token) or self._decoder.add(token))
+            self._add(self._piece_of(token))
             if logprobs is not None:
                 choice.logprobs.append(self._logprobs(logprobs, token))
         if not choice.reason and (token in rules.endings or choice.tokens == self._limit):
             self._end("stop" if token in rules.endings else "length")
+
+    def _piece_of(self, token: int) -> str:
+        if token not in self._rules.special_tokens:
+            return self._decoder.add(token)
+        piece = self._decoder.rest() + self._rules.special_tokens[token]
+        self._decoder.follow_a_word()
+        return piece
 
     def _add(self, piece: str) -> None:
         calls, grammar = self._calls, self._rules.grammar

@@ -96,6 +96,11 @@ class Detokenizer:
                 break
         self._decoded = len(self._tokens)  # how many those are
 
+    def follow_a_word(self) -> None:
+        """Go on as after a word, since some tokenizers drop the space that a text begins with."""
+        self._tokens = self._tokenizer.encode("a", add_special_tokens=False)
+        self._decoded, self._known = len(self._tokens), self._decode()
+
     def add(self, token: int) -> str:
         self._tokens.append(token)
         fresh = self.rest()
