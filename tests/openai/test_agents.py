@@ -75,12 +75,26 @@ def test_a_response_keeps_to_its_schema(server):
     assert json.loads(text_of(chunks)) == {"city": "Paris"}
 
 
+def with_schema(schema, strict=True):
+    return {"type": "json_schema", "json_schema": {"name": "a", "schema": schema, "strict": strict}}
+
+
+@pytest.mark.parametrize("text", ["<|im_end|>", "<filename>"])
+def test_a_schema_may_spell_a_special_token(server, text):
+    answer = chat(server, response_format=with_schema({"const": text}))
+    assert json.loads(answer.choices[0].message.content) == text
+
+
+def test_a_pattern_that_cannot_be_enforced_is_named(server):
+    with pytest.raises(openai.BadRequestError, match=r"\(\?!a\).*look-around"):
+        chat(server, response_format=with_schema({"type": "string", "pattern": "^(?!a).*$"}))
+
+
 def test_only_a_strict_schema_must_be_enforced_in_full(server):
     schema = {"type": "array", "items": {"const": 1}, "maxItems": 1, "uniqueItems": True}
 
     def ask(strict):
-        about = {"name": "a", "schema": schema, "strict": strict}
-        return chat(server, response_format={"type": "json_schema", "json_schema": about})
+        return chat(server, response_format=with_schema(schema, strict))
 
     assert ask(False).choices[0].message.content in ("[]", "[1]")
     with pytest.raises(openai.BadRequestError, match=r"cannot be enforced.*uniqueItems"):
@@ -111,8 +125,13 @@ def test_a_streamed_call_and_one_that_is_cut_short(server):
     calls = [(call.function.name, call.function.arguments) for call in choice.message.tool_calls]
     assert (calls, choice.finish_reason) == ([("clock", "{}")], "tool_calls")
     assert not choice.message.content
-    cut = chat(server, **options, max_tokens=6).choices[0]
-    assert (cut.finish_reason, cut.message.content, cut.message.tool_calls) == ("length", "", None)
+    for limit in (2, 8):
+        cut = chat(server, **options, max_tokens=limit).choices[0]
+        assert (cut.finish_reason, cut.message.content, cut.message.tool_calls) == (
+            "length",
+            "",
+            None,
+        )
 
 
 def test_with_tools_a_model_may_write_text_or_begin_a_call(server):
@@ -238,9 +257,10 @@ def test_a_response_that_fails_midway_says_so(server):
         ({"background": True}, "`background` is not supported"),
         ({"reasoning": {"effort": "high"}}, "`reasoning` is not supported"),
         ({"tools": [{"type": "web_search"}]}, "only functions"),
-        ({"input": [{"type": "item_reference"}]}, "`input[0]` is a `item_reference`"),
+        ({"input": [{"type": "item_reference"}]}, "`input[0]` has the type `item_reference`"),
         ({"input": [*user("a" * 600_000), 5]}, "`input[1]` is 5"),
         ({"metadata": json.loads("[" * 300 + "]" * 300)}, "nested too deeply"),
+        ({"tools": [CLOCK]}, "`tools[0]` needs a `name`"),
         ({"input": [5]}, "`input[0]` is 5"),
         ({"input": user([{"type": "input_image"}])}, "`input_image`"),
         ({"input": None}, "needs `input`"),

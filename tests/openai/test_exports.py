@@ -12,7 +12,7 @@ from sentence_transformers import CrossEncoder, SentenceTransformer
 from sentence_transformers.sentence_transformer.modules import Dense, Pooling, Transformer
 
 from gateways import client, complaint
-from harness import Server, write
+from harness import Server, tool, write
 from pretrained import MINI, RANKER, download, edit
 
 pytestmark = [
@@ -221,6 +221,7 @@ def test_an_exported_cross_encoder(no_torch, folder, activation):
         CrossEncoder(str(own), activation_fn=activation).save(str(own), create_model_card=False)
     export(model, own, "logits")
     assert_ranks_as_the_library(no_torch, own)
+    assert "answered a request" in tool("check", own, "--strict")
     plain = no_torch.web.post(f"/predictions/{own.name}", json={"inputs": "a"})
     assert (plain.status_code, "modelport[transformers]" in plain.text) == (400, True)
 
@@ -245,7 +246,7 @@ def test_a_cross_encoder_is_still_a_classifier(server, folder, has_export):
         ({"documents": ["a"] * 2049}, "the limit is 2048"),
         ({"top_n": 0}, "`top_n` is 0"),
         ({"max_tokens_per_doc": 5}, "`max_tokens_per_doc` is 5"),
-        ({"rank_fields": ["title"]}, "`rank_fields` is not supported"),
+        ({"rank_fields": ["title"]}, "`rank_fields` is ['title']"),
         ({"path": "/v1/embeddings", "input": "a"}, "is served on /v1/rerank"),
     ],
 )

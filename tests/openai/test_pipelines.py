@@ -142,6 +142,7 @@ def test_a_transcript_with_times(server, speech):
         ({"timestamp_granularities": ["word", "segment"]}, "`timestamp_granularities` is"),
         ({"stream": True}, "`stream` is not supported"),
         ({"temperature": 3}, "`temperature` is 3"),
+        ({"data": b""}, "the audio is empty"),
         ({"data": b"no audio"}, "the audio is"),
         ({"data": b"x" * (9 << 20)}, "the audio is"),  # whose form the codec pool reads
     ],

@@ -7,13 +7,14 @@ from modelport.core.spec import ModelSpec
 
 
 def openai_apis(spec: ModelSpec) -> list[openai.Api]:
-    return [api for api in openai.APIS if api.field in spec.traits.openai]
+    """Return those that take JSON with a text in it."""
+    return [api for api in (*openai.APIS, openai.RERANK) if api.field in spec.traits.openai]
 
 
 def openai_paths(spec: ModelSpec) -> list[str]:
-    """Return all of the model's routes under /v1, also those that take more than a text."""
+    """Return all of the model's routes under /v1."""
     fields, apis = spec.traits.openai, openai_apis(spec)
-    apis += [api for api in (openai.RERANK, openai.TRANSCRIPTIONS) if api.field in fields]
+    apis += [openai.TRANSCRIPTIONS] * (openai.TRANSCRIPTIONS.field in fields)
     return [f"/v1{api.path}" for api in apis + [openai.RESPONSES] * ("messages" in fields)]
 
 

@@ -22,6 +22,8 @@ class Api(NamedTuple):
 
     def example_body(self, text: str) -> dict[str, Any]:
         """The part of a request that holds a text."""
+        if self.field == "documents":
+            return {"query": text, "documents": [text, "Goodbye"]}
         chat = self.field == "messages"
         return {self.field: [{"role": "user", "content": text}] if chat else text}
 

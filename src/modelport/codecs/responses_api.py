@@ -22,6 +22,7 @@ _ONLY_IN_CHATS = (
     "messages",
     "n",
     "logprobs",
+    "top_logprobs",
     "max_tokens",
     "max_completion_tokens",
     "response_format",
@@ -43,6 +44,8 @@ def to_chat(body: bytes, max_depth: int) -> tuple[bytes, Json]:
     """Return the chat request, and the fields that the response repeats. Raises ServingError."""
     check_depth(body, max_depth)
     fields = {name: value for name, value in json.loads(body).items() if value is not None}
+    if fields.get("top_logprobs") == 0:
+        del fields["top_logprobs"]
     echoed = {name: fields.get(name, default) for name, default in _ECHOED.items()}
     for name in fields.keys() & {*_STATEFUL, *_ONLY_IN_CHATS}:
         why = "this server stores nothing; send all as `input`" if name in _STATEFUL else "omit it"
@@ -86,7 +89,8 @@ def _add_item(messages: list[Json], item: Json, where: str) -> None:
         messages[-1].setdefault("tool_calls", []).append(call)
     else:
         expected = "message, function_call or function_call_output"
-        raise OpenAIError(400, f"`{where}` is a `{clip(kind)}`; expected {expected}", param=where)
+        message = f"`{where}` has the type `{clip(kind)}`; expected {expected}"
+        raise OpenAIError(400, message, param=where)
 
 
 def _content(content: Any) -> Any:
@@ -102,14 +106,17 @@ def _response_format(text: Json) -> Json:
         raise OpenAIError(400, "The parameter `text.verbosity` is not supported", param="text")
     form = _object("text.format", text.get("format") or {"type": "text"})
     is_schema = form.get("type") == "json_schema"
-    return {"type": "json_schema", "json_schema": form} if is_schema else form
+    schema = {name: value for name, value in form.items() if name != "type"}
+    return {"type": "json_schema", "json_schema": schema} if is_schema else form
 
 
 def _function(where: str, tool: object) -> Json:
     fields = {name: value for name, value in _object(where, tool).items() if value is not None}
     if (kind := fields.pop("type", None)) != "function":
-        message = f"`{where}` is a `{clip(kind)}`; only functions are supported"
+        message = f"`{where}` has the type `{clip(kind)}`; only functions are supported"
         raise OpenAIError(400, message, param=where)
+    if "name" not in fields:
+        raise OpenAIError(400, f"`{where}` needs a `name` beside its `type`", param=where)
     return {"type": "function", "function": fields}
 
 

@@ -7,7 +7,7 @@ from typing import Any
 import msgspec
 
 import modelport
-from modelport.codecs import model_routes, preprocessing
+from modelport.codecs import model_routes, openai, preprocessing
 from modelport.core import versions
 from modelport.core.errors import SetupError
 from modelport.core.spec import ModelSpec
@@ -53,7 +53,7 @@ def card(spec: ModelSpec) -> Json:
         "payload": spec.payload,
         "streams": spec.streams,
         "sequences": model_routes.keeps_sequences(spec),
-        "openai": [api.field for api in model_routes.openai_apis(spec)],
+        "openai": [api.field for api in openai.APIS if api.field in spec.traits.openai],
         "images": msgspec.to_builtins(_images(spec)),
     }
 

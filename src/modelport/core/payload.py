@@ -26,9 +26,11 @@ LAST = ":last"  # of a response that ends its sequence
 _LENGTH = struct.Struct("<I")
 
 
-def signature(traits: Traits, parts: bool = False) -> Signature:
+def signature(traits: Traits, parts: bool = False, batching_reason: str = "") -> Signature:
     inputs = None if parts else (BODY_SPEC,)
-    return Signature(inputs, (BODY_SPEC,), rows_independent=False, payload=True, traits=traits)
+    return Signature(
+        inputs, (BODY_SPEC,), False, payload=True, traits=traits, batching_reason=batching_reason
+    )
 
 
 def status(chosen: object) -> int:

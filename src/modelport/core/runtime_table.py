@@ -121,8 +121,12 @@ RUNTIMES = {
     "embedding_onnx": _export(*_EMBEDDING),
     "reranker": _language(*_RERANKER, *_LIBRARY),
     "reranker_onnx": _export(*_RERANKER),
-    "classifier": _PIPELINE._replace(factory="sagemaker.classifier.ClassifierRuntime"),
-    "transcription": _PIPELINE._replace(factory="transcription.TranscriptionRuntime"),
+    "classifier": _PIPELINE._replace(
+        title="a Hugging Face classifier", factory="sagemaker.classifier.ClassifierRuntime"
+    ),
+    "transcription": _PIPELINE._replace(
+        title="a Whisper model", factory="transcription.TranscriptionRuntime"
+    ),
     "torchserve": _archive(),
     "torchserve_torch": _archive("torch"),
     "sagemaker_pytorch": _script("PyTorch", "torch", "torch"),

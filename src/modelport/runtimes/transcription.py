@@ -36,7 +36,7 @@ class TranscriptionRuntime(ScriptRuntime):
         data, fields = _read_form(request)
         form = fields.take("response_format", "json")
         if form not in _FORMATS:
-            raise wrong("response_format", form, " or ".join(_FORMATS))
+            raise wrong("response_format", form, f"one of {', '.join(_FORMATS)}")
         if (unit := fields.take("timestamp_granularities[]", "segment")) != "segment":
             raise wrong("timestamp_granularities", unit, "segment")
         options = self._generate_options(fields)

@@ -5,7 +5,7 @@ import math
 import shlex
 from collections.abc import Collection
 
-from modelport.codecs import model_routes
+from modelport.codecs import model_routes, openai
 from modelport.core.errors import clip
 from modelport.core.spec import ModelSpec, TensorSpec
 from modelport.engine.engine import Engine
@@ -73,6 +73,11 @@ def _example(spec: ModelSpec, url: str) -> str | None:
     for api in model_routes.openai_apis(spec):
         body = json.dumps({"model": spec.name, **api.example_body("Hello")})
         return f"curl {shlex.quote(f'{url}/v1{api.path}')} -d {shlex.quote(body)}"
+    if openai.TRANSCRIPTIONS.field in spec.traits.openai:
+        target = shlex.quote(f"{url}/v1{openai.TRANSCRIPTIONS.path}")
+        return (
+            f"curl {target} --form-string {shlex.quote(f'model={spec.name}')} -F file=@speech.wav"
+        )
     if spec.payload:
         path = model_routes.path_of(spec.name, "/endpoints" if spec.inputs else "/predictions")
         target = shlex.quote(f"{url}{path}/invocations" if spec.inputs else url + path)

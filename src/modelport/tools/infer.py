@@ -167,13 +167,13 @@ async def _infer_openai(client: HttpClient, prefix: str, options: InferOptions) 
     if options.file and options.file.suffix.lower() == ".json":
         document = documents.parse_json(text, options.file)
     errors = []
-    for api in openai.APIS:
+    for api in openai.APIS if document is None else (*openai.APIS, openai.RERANK):
         body = api.example_body(text) if document is None else document
         if not isinstance(body, dict) or api.field not in body:
             continue
         body, path = body | {"model": options.model}, prefix + api.path
         try:
-            if api.field == "input":
+            if api.field in ("input", "documents"):
                 response = await _post(client, path, _JSON, json.dumps(body).encode())
                 _write(response.body.decode(errors="replace"))
             else:
@@ -186,7 +186,7 @@ async def _infer_openai(client: HttpClient, prefix: str, options: InferOptions) 
             return
     if errors:
         raise errors[0]
-    raise SetupError(f"{options.file} has none of `messages`, `prompt` and `input`")
+    raise SetupError(f"{options.file} has none of `messages`, `prompt`, `input` and `documents`")
 
 
 def _piece(event: dict[str, Any]) -> str:

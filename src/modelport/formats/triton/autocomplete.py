@@ -107,7 +107,7 @@ def _bare_reason(artifact: Artifact, signature: Signature, options: LoadOptions)
     """Why the requests to a model with no config are merged, or why they are not."""
     if options.max_batch_size in (0, 1):
         return f"--max-batch-size is {options.max_batch_size}"
-    if signature.payload:
+    if signature.payload and not signature.batching_reason:
         return "a handler's requests are merged only where its own settings ask for it"
     if artifact.runtime == "python":
         return f"its class has {'a' if signature.max_rows else 'no'} `max_batch_size`"

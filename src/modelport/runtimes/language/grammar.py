@@ -77,6 +77,10 @@ class Grammars:
         if not choices:
             return None
         tokens, lark = self.tokens, "\n".join([f"start: {' | '.join(choices)}", *rules])
+        # llguidance tokenizes the text that a grammar fixes, and would so write special tokens.
+        schemas = json.dumps([constraints.schema, constraints.callable], ensure_ascii=False)
+        if any(text in schemas for text in self._tokenizer.get_added_vocab()):
+            lark = f'%llguidance {{"no_forcing": true}}\n{lark}'
         from llguidance import LLMatcher, LLParserLimits
 
         matcher = LLMatcher(tokens, lark, log_level=0, limits=LLParserLimits(verbose_errors=False))
@@ -128,7 +132,8 @@ def _json_rule(schema: Schema) -> str:
 
 
 def _unusable(matcher: Any) -> ServingError:
-    cause = re.sub(r"^at \d+\(\d+\): ", "", matcher.get_error().strip().partition("\n")[0])
+    lines = re.split(r"\n *\d+ \|", matcher.get_error())[0]  # what follows quotes our grammar
+    cause = re.sub(r"^at \d+\(\d+\): ", "", " ".join(lines.split()))
     return ServingError(
         f"a schema in `response_format` or `tools` cannot be enforced: {clip(cause, 300)}"
     )

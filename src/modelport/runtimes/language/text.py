@@ -54,9 +54,9 @@ class Text(decoding.Row):
         token = self._sampler.choose(logits, seen, choice.tokens, forbidden)
         self.tokens.append(token)
         choice.tokens += 1
+        if self._matcher is not None:
+            self._matcher.add(token)
         if token not in rules.endings:
-            if self._matcher is not None:
-                self._matcher.add(token)
             self._add(self._piece_of(token))
             if logprobs is not None:
                 choice.logprobs.append(self._logprobs(logprobs, token))
@@ -83,7 +83,7 @@ class Text(decoding.Row):
         self._add(self._decoder.rest())
         if self._calls is not None and not self.choice.reason:
             self.choice.calls = self._calls.calls()
-            is_cut_call = reason == "length" and self._calls.text and self._rules.calls_only
+            is_cut_call = reason == "length" and self._matcher and self._rules.calls_only
             if not (self.choice.calls or is_cut_call):
                 self.choice.add(self._calls.give_up())
         self.choice.end("tool_calls" if self.choice.calls and reason == "stop" else reason)

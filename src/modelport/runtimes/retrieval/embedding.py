@@ -14,7 +14,7 @@ from modelport.core.messages import Request, Response
 from modelport.core.runtime import Host, LaunchConfig, Runtime
 from modelport.core.spec import Signature, Traits
 from modelport.runtimes.language.fields import Fields, check_tokens, wrong
-from modelport.runtimes.retrieval.encoder import MAX_CHARACTERS, Item
+from modelport.runtimes.retrieval.encoder import BATCHING_REASON, MAX_CHARACTERS, Item
 from modelport.runtimes.retrieval.loading import open_encoder
 
 _MAX_INPUTS = 2048  # as at OpenAI
@@ -39,7 +39,7 @@ class EmbeddingRuntime(Runtime):
         self._truncates = bool(launch.extras["truncate"])
 
     def signature(self, trial: bool) -> Signature:
-        return payload.signature(Traits(openai=("input",)))
+        return payload.signature(Traits(openai=("input",)), batching_reason=BATCHING_REASON)
 
     def run(self, requests: list[Request]) -> Sequence[Response | None]:
         responses: dict[Request, Response] = {}

@@ -10,6 +10,7 @@ from modelport.core.tensor import Array
 from modelport.runtimes import text_batches
 
 MAX_CHARACTERS = 100  # for each token that the model reads; more are not even tokenized
+BATCHING_REASON = "an encoder reads each text of a batch by itself"
 
 
 class Item(NamedTuple):

@@ -21,7 +21,7 @@ def open_encoder(launch: LaunchConfig, host: Host, reranks: bool) -> Encoder:
 
         on_gpu(launch, host, False, f"a GPU needs sentence_transformers. {remedy}")
         try:
-            return (onnx_encoder.Reranker if reranks else onnx_encoder.Embedder)(launch)
+            encoder = (onnx_encoder.Reranker if reranks else onnx_encoder.Embedder)(launch)
         except UnsupportedExportError as error:
             problem = f"its ONNX export is not used, since {error}"
             if not has_library:
@@ -30,6 +30,10 @@ def open_encoder(launch: LaunchConfig, host: Host, reranks: bool) -> Encoder:
                 ) from None
             if launch.first:
                 host.log(logging.INFO, problem)
+        else:
+            if launch.first:
+                host.log(logging.INFO, f"it runs on onnxruntime, from {launch.extras['export']}")
+            return encoder
     from modelport.runtimes.retrieval import torch_encoder
 
     return (torch_encoder.Reranker if reranks else torch_encoder.Embedder)(launch, host)

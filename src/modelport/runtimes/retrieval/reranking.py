@@ -15,7 +15,7 @@ from modelport.core.messages import Request, Response
 from modelport.core.runtime import Host, LaunchConfig, Runtime
 from modelport.core.spec import Signature, Traits
 from modelport.runtimes.language.fields import Fields, unicode, wrong
-from modelport.runtimes.retrieval.encoder import MAX_CHARACTERS, Item
+from modelport.runtimes.retrieval.encoder import BATCHING_REASON, MAX_CHARACTERS, Item
 from modelport.runtimes.retrieval.loading import open_encoder
 
 _MAX_DOCUMENTS = 2048
@@ -39,7 +39,7 @@ class RerankRuntime(Runtime):
         self._classifier: Runtime | None = None
 
     def signature(self, trial: bool) -> Signature:
-        return payload.signature(Traits(openai=("documents",)))
+        return payload.signature(Traits(openai=("documents",)), batching_reason=BATCHING_REASON)
 
     def run(self, requests: list[Request]) -> Sequence[Response | None]:
         responses: dict[Request, Response | None] = {}
@@ -70,6 +70,8 @@ class RerankRuntime(Runtime):
         returns_documents = "return_documents" not in fields.all or fields.flag("return_documents")
         # A limit that the model's own length is within changes nothing.
         fields.integer("max_tokens_per_doc", self._encoder.max_length, 2**31 - 1)
+        if (keys := fields.take("rank_fields", ["text"])) != ["text"]:
+            raise wrong("rank_fields", keys, "only `text`")
         fields.reject_unread()
         length = self._encoder.max_length * MAX_CHARACTERS
         query = unicode("query", query[:length])

@@ -14,6 +14,7 @@ from modelport.core import payload
 from modelport.core.errors import summary
 from modelport.core.messages import Request, Response
 from modelport.core.runtime import Host, LaunchConfig
+from modelport.core.spec import Signature, Traits
 from modelport.runtimes import text_batches
 from modelport.runtimes.sagemaker.hugging_face import call_pipeline
 from modelport.runtimes.sagemaker.runtime import ScriptRuntime
@@ -58,6 +59,11 @@ class ClassifierRuntime(ScriptRuntime):
             "text-classification", weights, tokenizer=launch.path, **options
         )
         return cls(launch, host, pipeline)
+
+    def signature(self, trial: bool) -> Signature:
+        passed = "a trial gave each input its own logits in a batch"
+        reason = f"but they run one by one: {self._obstacle}" if self._obstacle else passed
+        return payload.signature(Traits(), batching_reason=reason)
 
     def run(self, requests: list[Request]) -> Sequence[Response | None]:
         groups: dict[str, list[_Parsed]] = {}  # by their parameters

@@ -2,13 +2,15 @@
 
 import asyncio
 import contextlib
+import io
 import json
+import wave
 from dataclasses import replace
 from logging import LogRecord
 from pathlib import Path
 from typing import Any
 
-from modelport.codecs import model_routes
+from modelport.codecs import model_routes, openai
 from modelport.codecs.preprocessing import PRESETS, Steps
 from modelport.content import conversions, media_types
 from modelport.core import payload
@@ -58,12 +60,21 @@ async def run(
             report.add(Finding(level, f"a made-up request failed: {problem}", _INPUT_HINT))
 
 
+def _silence() -> bytes:
+    with wave.open(file := io.BytesIO(), "wb") as writer:
+        writer.setparams((1, 2, 16000, 0, "NONE", ""))
+        writer.writeframes(bytes(16000))
+    return file.getvalue()
+
+
 def _request(spec: ModelSpec, file: Path | None, shapes: dict[str, Shape]) -> Request:
     for api in model_routes.openai_apis(spec)[-1:] if file is None else ():
-        limit = {} if api.field == "input" else {"max_tokens": 2}
+        limit = {"max_tokens": 2} if api.field in ("messages", "prompt") else {}
         body = json.dumps({"model": spec.name, **api.example_body("Hi"), **limit}).encode()
         wrapped = payload.wrap(body, spec.traits.openai_input)
         return Request(wrapped, "", {payload.OPENAI: api.field})
+    if file is None and openai.TRANSCRIPTIONS.field in spec.traits.openai:
+        return Request(payload.wrap(_silence()), "", {"Content-Type": "audio/wav"})
     table = spec.traits.table
     if spec.payload:
         body = inputs.bytes_of(file) if file else b"[[1.0]]"
