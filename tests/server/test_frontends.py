@@ -232,7 +232,7 @@ def test_a_signal_to_every_process_lets_requests_and_streams_finish(tmp_path, ga
         assert stream.ys(2) == [[1], [2]]
         assert server.process.wait(60) == 0
         wait_for(lambda: not any(map(alive, processes)))
-        assert "--http-workers" not in server.log
+        assert "is replaced" not in server.log
 
 
 def test_keys_and_tls_hold_in_the_front_ends(tmp_path):

@@ -13,7 +13,7 @@ LOAD, STATUS = "/v2/repository/models/{name}/load", "/v2/systemsharedmemory/stat
 ERRORS = {
     "^/endpoints/": 424,
     "expla": 501,
-    "invocations|predictions|completions|embeddings|generate": 400,
+    "invocations|predictions|completions|embeddings|responses|rerank|transcriptions|generate": 400,
 }
 
 
