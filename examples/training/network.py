@@ -51,4 +51,5 @@ if rank == 0:
     program = torch.export.export(network.eval(), (features[:2].clone(),), dynamic_shapes=rows)
     torch.export.save(program, Path(os.environ["SM_MODEL_DIR"], "model.pt2"))
 if ranks > 1:
+    distributed.barrier()
     distributed.destroy_process_group()

@@ -39,8 +39,9 @@ def test_other_jobs_and_strangers_leave_a_job_alone(tmp_path):
         assert is_rejected("runs another job", "--hp=lr=2")
         assert is_rejected("has another secret", MODELPORT_JOB_SECRET="another user's secret")
         with socket.create_connection((HOSTS[0], port + 1)) as stranger:
-            for message in (["hello", HOSTS[1], HOSTS], *[["stop", HOSTS[1], None]] * 3):
-                stranger.sendall(json.dumps(message).encode() + b"\n")
+            messages = ["hello", HOSTS[1], HOSTS], *[["stop", HOSTS[1], None]] * 3
+            # In one write, since the master closes the connection at the first.
+            stranger.sendall("".join(f"{json.dumps(each)}\n" for each in messages).encode())
             with contextlib.suppress(ConnectionResetError):
                 assert b"ready" not in stranger.makefile("rb").read()
         worker = begin(HOSTS[1])

@@ -30,7 +30,8 @@ shared = torch.nn.parallel.DistributedDataParallel(net)
 torch.nn.functional.mse_loss(shared(x[rank::ranks]), y[rank::ranks]).backward()
 with open(f"{os.environ['SM_MODEL_DIR']}/{rank}.json", "w") as file:
     json.dump(net.weight.grad[0].tolist(), file)
-dist.destroy_process_group()
+dist.barrier()
+os._exit(0)  # gloo's threads sometimes abort the interpreter while it shuts down
 """
 JOIN = {
     "torchrun": """
